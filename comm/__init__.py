@@ -1,0 +1,1 @@
+"""What crosses a wire: messages, HTTP calls, ring links and tensor channels."""

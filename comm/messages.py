@@ -1,0 +1,191 @@
+"""What workers and the coordinator say to each other, as MessagePack over HTTP."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
+PROTOCOL = 1
+
+Channel = Literal["nccl", "gloo", "inline"]
+ChannelWish = Literal["auto", "distributed", "inline"]
+FinishReason = Literal["stop", "length"]
+WorkerState = Literal["starting", "spare", "downloading", "loading", "connecting", "ready", "failed"]
+
+
+class ModelCard(Struct, frozen=True, kw_only=True):
+    """All that the coordinator knows of a model. It is stored, so a new field needs a default."""
+
+    fingerprint: str  # of the config, tokenizer and weights; only equal ones share a pipeline
+    layer_count: int
+    head_cost: float  # the head's work for one token, in layers
+    vocab_size: int  # ids that the model takes, which may be more than the tokenizer has
+    context_limit: int
+    eos_ids: list[int]
+    tokenizer_json: str  # for `tokenizers.Tokenizer.from_str`; encodes as `AutoTokenizer` does
+    token_bytes: list[bytes]  # what each of the `vocab_size` ids stands for in the middle of a text
+    special_ids: list[int]  # ids that add nothing to generated text
+    special_tokens: dict[str, str]  # "bos_token" and its kin, as chat templates name them
+    chat_template: str | None
+
+
+class WorkerInfo(Struct, frozen=True, kw_only=True):
+    """What a worker says of itself on joining."""
+
+    id: str
+    incarnation: str  # new for each process, to tell a restart from a repeated join
+    pid: int
+    model: str
+    stages: int
+    address: str
+    coordinator_address: str  # where this worker reaches the coordinator's machine
+    port: int  # of its control link
+    store_port: int  # becomes the NCCL port when it is rank 0
+    public_key: str
+    device: str
+    gpu_id: str | None  # NCCL cannot join two ranks on one card
+    free_memory: int
+    channel: ChannelWish
+
+
+class Member(Struct, frozen=True):
+    """How to reach one rank of a pipeline."""
+
+    id: str
+    address: str
+    port: int
+    public_key: str
+
+
+class Assignment(Struct, frozen=True, kw_only=True):
+    """One worker's place in one epoch."""
+
+    pipeline: str
+    epoch: int  # never used twice by a coordinator's store
+    rank: int
+    prime_ip: str
+    nccl_port: int
+    layers: tuple[int, int]  # first, end
+    members: list[Member]  # by rank
+    channels: list[Channel]  # `channels[r]` carries tensors from rank r to rank r + 1
+
+    @property
+    def world_size(self) -> int:
+        return len(self.members)
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a job's tokens are chosen and reported. It is stored, so a new field needs a default."""
+
+    seed: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    ignore_eos: bool = False
+    logprobs: int = 0  # alternatives to report beside each token
+    score_prompt: bool = False  # report the prompt's tokens too
+
+
+class Resume(Struct, frozen=True, kw_only=True):
+    """A sequence and how far it has come: enough for any pipeline to start it or to go on with it."""
+
+    index: int  # among the job's sequences
+    choice: int  # among its prompt's sequences
+    prompt: list[int]
+    max_tokens: int
+    generated: list[int] = []
+    delivered: int = 0  # tokens that the coordinator has, which is the next delta's number
+
+
+class Lease(Struct, frozen=True):
+    """A job's unfinished sequences, handed to rank 0."""
+
+    job: str
+    sampling: Sampling
+    sequences: list[Resume]
+
+
+class Token(Struct, frozen=True, array_like=True, gc=False):
+    id: int
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
+    top: list[tuple[int, float]]  # the likeliest ids with their logprobs, best first
+
+
+class Ending(Struct, frozen=True):
+    reason: FinishReason
+    generated: int  # tokens sampled, for `usage`
+
+
+class Delta(Struct, frozen=True, array_like=True):
+    """More of a sequence's output: its scored prompt if that was asked for, then what it generated."""
+
+    job: str
+    index: int
+    number: int  # how many tokens came before these, so that a repeat adds nothing
+    tokens: list[Token]
+    ending: Ending | None = None
+
+
+class Failure(Struct, frozen=True):
+    job: str
+    message: str
+
+
+class Results(Struct, frozen=True):
+    """What the last stage posts."""
+
+    epoch: int
+    deltas: list[Delta]
+    failures: list[Failure]
+
+
+class Receipt(Struct, frozen=True):
+    """The coordinator's answer to `Results`."""
+
+    wanted: list[tuple[str, int, int]]  # job, sequence index, and the number of its next delta
+    settled: list[str]  # jobs whose output is no longer needed
+
+
+class Capacity(Struct, frozen=True):
+    """What a whole pipeline can hold, as rank 0 knows it."""
+
+    sequences: int
+    cache_tokens: int
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """A worker's state."""
+
+    worker: str
+    incarnation: str
+    serial: int  # reports can overtake each other
+    state: WorkerState
+    detail: str = ""  # progress, or the cause of a failure
+    fingerprint: str | None = None  # known once the model's card has been read
+    epoch: int | None = None
+    capacity: Capacity | None = None
+
+
+class Poll(Struct, frozen=True):
+    """A worker's heartbeat, answered when there is news for it."""
+
+    report: Report
+    held: list[str]  # rank 0's jobs, so that a lost reply strands none
+    note: str  # the last one that it was given
+
+
+class Instruction(Struct, frozen=True, kw_only=True):
+    action: Literal["run", "continue", "break"]
+    assignment: Assignment | None = None  # with `run`: the place to take, or None to give it up
+    note: str = ""  # what the worker is waiting for, or why it must stop
+    leases: list[Lease] = []
+    dropped: list[str] = []  # held jobs that have ended or were cancelled
+
+
+class Join(Struct, frozen=True):
+    protocol: int
+    worker: WorkerInfo
+
+
+class CardUpload(Struct, frozen=True):
+    model: str
+    card: ModelCard

@@ -1,0 +1,1 @@
+"""The HTTP API, the job store and membership. Never imports torch."""

@@ -1,0 +1,1 @@
+"""The engine: model slices, the KV cache, scheduling and sampling. No HTTP."""

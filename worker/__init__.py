@@ -1,0 +1,1 @@
+"""The daemon that holds one stage of a pipeline."""
