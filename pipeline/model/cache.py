@@ -1,0 +1,74 @@
+"""The paged KV cache: its tensors and its size. Rank 0's scheduler decides who uses which block."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from ...comm.frames import BLOCK_SIZE
+
+# By default a cache holds no more than this, or one whole context if that is more.
+_AMPLE_TOKENS = 1 << 18
+# A whole pipeline on one host takes this much of its free memory, and leaves the rest to replicas and to steps.
+_HOST_SHARE = 0.3
+_LEAST_HOST_SHARE = 0.1
+_GPU_SHARE = 0.8
+_GPU_RESERVE = 1 << 30  # for activations, logits and NCCL
+
+
+@dataclass(frozen=True, slots=True)
+class CacheShape:
+    """What one call of attention keeps for one token."""
+
+    heads: int
+    key_width: int
+    value_width: int
+    dtype: torch.dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return self.heads * (self.key_width + self.value_width) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Pages:
+    """The cache of one call of attention."""
+
+    keys: Tensor  # [slots, heads, key width]
+    values: Tensor  # [slots, heads, value width]
+
+
+def allocate(shapes: Sequence[CacheShape], block_count: int, device: torch.device) -> list[Pages]:
+    """Never cleared, so on a CPU a block takes no memory until it is first written."""
+    slots = block_count * BLOCK_SIZE
+    return [
+        Pages(
+            torch.empty(slots, shape.heads, shape.key_width, dtype=shape.dtype, device=device),
+            torch.empty(slots, shape.heads, shape.value_width, dtype=shape.dtype, device=device),
+        )
+        for shape in shapes
+    ]
+
+
+def default_tokens(token_bytes: int, layer_share: float, context_limit: int, device: torch.device) -> int:
+    """A cache size for a stage that holds `layer_share` of a model's layers, and has loaded them."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        budget = (torch.cuda.mem_get_info(device)[0] - _GPU_RESERVE) * _GPU_SHARE
+    else:
+        budget = _free_host_memory() * max(_HOST_SHARE * layer_share, _LEAST_HOST_SHARE)
+    return min(int(budget) // token_bytes, max(_AMPLE_TOKENS, context_limit))
+
+
+def _free_host_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    # psutil reports the host's memory even in a container that may use less.
+    cgroup = Path("/sys/fs/cgroup")
+    try:
+        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())["anon"]
+        return min(free, int((cgroup / "memory.max").read_text()) - int(used))
+    except (OSError, KeyError, ValueError):  # no such group, or no limit
+        return free

@@ -1,0 +1,82 @@
+"""The last guard against a model that would be served wrong: packed and chunked must equal alone.
+
+Each layer is checked by itself, on the same inputs both ways. Over a whole stage, rounding would grow until no
+limit could tell a noisy model from a broken one.
+"""
+
+import torch
+from torch import Tensor
+
+from ...comm.frames import Span
+from .attention import AttentionInputs
+from .batch import Batch
+from .cache import CacheShape, Pages, allocate
+from .errors import UnsupportedError
+from .runner import Runner, StockRunner
+from .shell import Shell
+
+_LENGTH = 7
+# Two sequences take turns in short spans, so that most rows have a stranger before them and a past in the cache.
+_STEPS = (
+    (Span(1, 0, 1, [1]), Span(0, 0, 2, [0])),
+    (Span(0, 2, 3, [0]), Span(1, 1, 4, [1])),
+    (Span(1, 4, 5, [1]), Span(0, 3, 4, [0])),
+    (Span(1, 5, 7, [1]), Span(0, 4, 7, [0])),
+)
+# Of the typical row's error, as a share of what the layer added to that row.
+_LIMITS = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+
+
+def cache_shapes(runner: StockRunner, hidden_size: int, device: torch.device) -> list[CacheShape]:
+    """What the runner's layers need cached, as seen from one token's way through them."""
+    shapes = []
+
+    def note(inputs: AttentionInputs) -> Tensor:
+        shapes.append(inputs.cache_shape)
+        return inputs.new_output().zero_()
+
+    runner.run_with(torch.ones(1, hidden_size, device=device), torch.zeros(1, dtype=torch.int64, device=device), note)
+    if not shapes:
+        raise UnsupportedError("one of its layers does not use the attention interface of transformers")
+    return shapes
+
+
+def check_layer(runner: Runner, shapes: list[CacheShape], hidden_size: int, device: torch.device) -> None:
+    # Small inputs, or in 16 bits the rounding of the sum would hide what the layer adds to them.
+    inputs = torch.randn(2, _LENGTH, hidden_size, generator=torch.Generator().manual_seed(0)).mul(0.02).to(device)
+    cache = _poisoned(shapes, device)
+    packed = torch.empty_like(inputs)
+    for spans in _STEPS:
+        rows = torch.cat([inputs[span.sequence, span.start : span.end] for span in spans])
+        outputs = runner.run(rows, Batch(spans, device), cache).split([span.end - span.start for span in spans])
+        for span, output in zip(spans, outputs, strict=True):
+            packed[span.sequence, span.start : span.end] = output
+    whole = Batch([Span(0, 0, _LENGTH, [0])], device)
+    alone = torch.stack([runner.run(sequence, whole, _poisoned(shapes, device)) for sequence in inputs])
+    if not alone.isfinite().all():
+        raise FloatingPointError
+    added = (alone - inputs).norm(dim=-1) + 0.1 * inputs.norm(dim=-1)
+    # The median, because rounding can send an odd row to another expert.
+    error = ((packed - alone).norm(dim=-1) / added).median()
+    if not error <= _LIMITS[alone.dtype]:
+        raise UnsupportedError(f"a layer's output changes by {float(error):.1%} when sequences are packed and chunked")
+
+
+def check_embedding(shell: Shell, vocab_size: int, device: torch.device) -> None:
+    """Learned positions must follow the position ids, and start where the model starts them when given none."""
+    positions = torch.arange(_LENGTH, device=device)
+    ids = (positions + vocab_size // 2) % vocab_size
+    alone = shell.embed(ids, None).float()
+    backwards = shell.embed(ids.flip(0), positions.flip(0))
+    if not alone.isfinite().all():
+        raise FloatingPointError
+    if (backwards.flip(0) - alone).norm() > _LIMITS[backwards.dtype] / 10 * alone.norm():
+        raise UnsupportedError("its embedding does not follow position ids, which packed sequences need")
+
+
+def _poisoned(shapes: list[CacheShape], device: torch.device) -> list[Pages]:
+    cache = allocate(shapes, 2, device)
+    for pages in cache:
+        pages.keys.fill_(torch.nan)
+        pages.values.fill_(torch.nan)
+    return cache

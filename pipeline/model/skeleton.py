@@ -1,0 +1,148 @@
+"""The stock transformers model with no weights in it, cut into a shell and layers."""
+
+import copy
+import inspect
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from . import bridge
+from .checkpoint import Checkpoint
+from .errors import UnsupportedError, refusing
+from .limits import check_config, context_limit
+from .shell import Shell
+from .trace import Trace, trace_model
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """The place of one weight in the model."""
+
+    module: nn.Module
+    attribute: str
+    shape: torch.Size
+    dtype: torch.dtype
+    tied: tuple[str, ...]  # the other names of the same weight
+
+    def fill(self, tensor: Tensor) -> None:
+        is_parameter = isinstance(getattr(self.module, self.attribute), nn.Parameter)
+        setattr(self.module, self.attribute, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+
+    def hollow(self, device: torch.device) -> None:
+        """Fills it with zeros that take no memory, so that code which only passes through it still runs."""
+        self.fill(torch.zeros((), dtype=self.dtype, device=device).expand(self.shape))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skeleton:
+    model: PreTrainedModel  # with hollow weights, and stand-ins for its layers
+    shell: Shell
+    layers: list[nn.Module]  # on the meta device
+    layers_name: str  # such as "model.layers"
+    slots: dict[str, Slot]  # every weight that a checkpoint holds, by its name in the uncut model
+    trace: Trace
+    context_limit: int
+
+    def layer_weights(self, index: int) -> list[str]:
+        return [name for name in self.slots if name.startswith(f"{self.layers_name}.{index}.")]
+
+
+def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Skeleton:
+    """Refuses every model that can be seen, without its weights, not to work in stages."""
+    with refusing(checkpoint.name, checkpoint.config.model_type), torch.no_grad():
+        check_config(checkpoint.config)
+        model = _build_on_meta(checkpoint.config, dtype, device)
+        layers_name, layer_list = _find_layers(model)
+        _check_modules(model, layer_list)
+        slots = _find_slots(model, dtype)
+        _compute_buffers(model, slots)
+        layers = list(layer_list)
+        shell = Shell(model, layer_list)
+        outside = {name: slot for name, slot in slots.items() if not name.startswith(f"{layers_name}.")}
+        for slot in outside.values():
+            slot.hollow(torch.device("cpu"))
+        limit = context_limit(checkpoint.config)
+        weights = {name: getattr(slot.module, slot.attribute) for name, slot in outside.items()}
+        trace = trace_model(shell, layers, weights, limit)
+        trace = replace(trace, vocab_size=min(trace.vocab_size, len(model.get_input_embeddings().weight)))
+    for slot in outside.values():
+        slot.hollow(device)
+    # With the weights there already, this moves the computed buffers only.
+    model.to(device)
+    return Skeleton(
+        model=model, shell=shell, layers=layers, layers_name=layers_name, slots=slots, trace=trace, context_limit=limit
+    )
+
+
+def _build_on_meta(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    bridge.register()
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config()):
+        for output in ("output_attentions", "output_hidden_states", "output_router_logits"):
+            if getattr(part, output, False):
+                setattr(part, output, False)
+        part.return_dict = True
+    with torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            config,
+            dtype=dtype,
+            attn_implementation=bridge.IMPLEMENTATION,
+            # Named, so that a config cannot ask for a kernel to be downloaded and run.
+            experts_implementation="eager",
+            trust_remote_code=False,
+        )
+    return model.eval()
+
+
+def _find_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
+    """The heaviest list of modules, looking first among those of the stated length: a vision tower has one too."""
+    stated = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList) and module]
+    outermost = [
+        (name, module) for name, module in lists if not any(name.startswith(f"{other}.") for other, _ in lists)
+    ]
+    if not outermost:
+        raise UnsupportedError("it has no list of layers")
+    return max(outermost, key=lambda item: (len(item[1]) == stated, sum(map(Tensor.numel, item[1].parameters()))))
+
+
+def _check_modules(model: PreTrainedModel, layers: nn.ModuleList) -> None:
+    if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in layers.modules()):
+        raise UnsupportedError("it carries recurrent or convolutional state from token to token")
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise UnsupportedError("it takes no position ids, which packed sequences need")
+
+
+def _find_slots(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, Slot]:
+    weights = model.state_dict(keep_vars=True)
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, weight in weights.items():
+        names[id(weight)].append(name)
+    # Weights that overflow or round too much in 16 bits, as `from_pretrained` treats them.
+    sensitive = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16:
+        sensitive += getattr(model, "_keep_in_fp32_modules", None) or ()
+    slots = {}
+    for name, weight in weights.items():
+        path, _, attribute = name.rpartition(".")
+        widen = weight.is_floating_point() and any(re.search(part.replace("*", ".*"), name) for part in sensitive)
+        tied = tuple(other for other in names[id(weight)] if other != name)
+        slots[name] = Slot(
+            model.get_submodule(path), attribute, weight.shape, torch.float32 if widen else weight.dtype, tied
+        )
+    return slots
+
+
+def _compute_buffers(model: PreTrainedModel, slots: dict[str, Slot]) -> None:
+    """Rotary frequencies and their kin are in no checkpoint: the model's own initializer works them out."""
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name not in slots:
+            path, _, attribute = name.rpartition(".")
+            # One that the initializer forgets then fails the self-check.
+            blank = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
+            setattr(model.get_submodule(path), attribute, blank)
+    model.initialize_weights()

@@ -1,0 +1,173 @@
+"""A range of a model's layers with its KV cache: the one thing here that the engine runs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ...comm.frames import BLOCK_SIZE, Span
+from .batch import Batch
+from .cache import CacheShape, allocate, default_tokens
+from .checkpoint import Checkpoint
+from .errors import ModelError, refusing, summary
+from .loader import Loader
+from .precision import checked_device, choose_precision
+from .runner import Runner, StockRunner
+from .selfcheck import cache_shapes, check_embedding, check_layer
+from .skeleton import Skeleton, build_skeleton
+from .weights import WeightReader
+
+Progress = Callable[[Literal["downloading", "loading"], str], None]
+
+
+@dataclass(frozen=True)
+class StageOptions:
+    device: torch.device
+    dtype: str = "auto"  # auto | float32 | bfloat16 | float16
+    cache_tokens: int | None = None  # None for a default from the free memory
+
+
+class Stage:
+    """Any thread may call it, but only one at a time. Its results are on its device."""
+
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        layers: tuple[int, int],
+        runner: Runner,
+        shapes: Sequence[CacheShape],
+        block_count: int,
+        device: torch.device,
+    ) -> None:
+        self.layers = layers
+        self.device = device
+        self.hidden_size = skeleton.trace.hidden_size
+        self.block_count = block_count
+        self.cache_bytes = block_count * BLOCK_SIZE * sum(shape.token_bytes for shape in shapes)
+        self.cache = allocate(shapes, block_count, device)
+        self._skeleton = skeleton
+        self._runner = runner
+
+    def forward(self, spans: Sequence[Span], inputs: Tensor) -> Tensor:
+        """Writes the spans' keys and values, and returns the last local layer's output, [rows, hidden].
+
+        The rows are the spans' positions, in order: ids on the first stage, and activations on the others.
+        """
+        batch = Batch(spans, self.device)
+        first = self.layers[0] == 0
+        expected = (batch.row_count,) if first else (batch.row_count, self.hidden_size)
+        if not batch.row_count or inputs.shape != expected or inputs.is_floating_point() == first:
+            wanted = "ids" if first else "activations"
+            raise ValueError(f"These spans need {wanted} of shape {expected}, not {inputs.dtype} {tuple(inputs.shape)}")
+        # One position too far would switch some models' rotary scaling, for every sequence in the step.
+        if max(span.end for span in spans) > self._skeleton.context_limit:
+            raise ValueError(f"A span ends past the context limit of {self._skeleton.context_limit}")
+        with torch.inference_mode():
+            output = self._runner.run(inputs.to(self.device), batch, self.cache)
+        # Outside inference mode, so that the caller may change it in place.
+        return output.clone(memory_format=torch.contiguous_format)
+
+    @torch.no_grad()
+    def logits(self, hidden: Tensor) -> Tensor:
+        """On the last stage, turns rows of `forward`'s output into float32 [rows, vocabulary]."""
+        if self.layers[1] != len(self._skeleton.layers):
+            raise ValueError("Only the last stage holds the head")
+        vocab_size = self._skeleton.trace.vocab_size
+        if not len(hidden):
+            return torch.empty(0, vocab_size, device=self.device)
+        return self._skeleton.shell.logits(hidden.to(self.device))[:, :vocab_size].float()
+
+
+def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOptions, progress: Progress) -> Stage:
+    """Downloads, loads and checks the layers from `layers[0]` up to `layers[1]`. `progress` may raise to give up."""
+    device = checked_device(options.device)
+    if options.cache_tokens is not None and options.cache_tokens < 1:
+        raise ModelError(f"A KV cache of {options.cache_tokens} tokens is of no use. Ask for {BLOCK_SIZE} or more.")
+    precision = choose_precision(checkpoint, options.dtype, device)
+    skeleton = build_skeleton(checkpoint, precision.dtype, device)
+    first, end = layers
+    if not 0 <= first < end <= len(skeleton.layers):
+        raise ModelError(
+            f"{checkpoint.name} has {len(skeleton.layers)} layers, so no stage can hold [{first}, {end}). "
+            "Use no more stages than layers."
+        )
+    outside = _weights_outside_layers(skeleton, layers)
+    inside = [name for index in range(first, end) for name in skeleton.layer_weights(index)]
+    if len(checkpoint.files) == 1:  # it has no index, so even the names of its tensors take the download
+        _download(checkpoint, checkpoint.files, progress)
+    reader = WeightReader(checkpoint, skeleton)
+    _download(checkpoint, reader.files([*outside, *inside]), progress)
+
+    loader = Loader(skeleton, reader, device, pack=precision.pack)
+    hidden_size, shapes = skeleton.trace.hidden_size, []
+    try:
+        # The largest tensors come first, while there is most room for their temporary copies.
+        if outside:
+            progress("loading", "the weights outside the layers")
+            loader.load_weights(outside)
+        if first == 0:
+            with _checking(checkpoint, "the embedding"):
+                check_embedding(skeleton.shell, skeleton.trace.vocab_size, device)
+        for index in range(first, end):
+            progress("loading", f"layer {index - first + 1} of {end - first}")
+            single = StockRunner(skeleton.shell, index, [loader.load_layer(index)])
+            with _checking(checkpoint, f"layer {index}"):
+                layer_shapes = cache_shapes(single, hidden_size, device)
+                check_layer(single, layer_shapes, hidden_size, device)
+            shapes += layer_shapes
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise ModelError(
+            f"Layers [{first}, {end}) of {checkpoint.name} do not fit on {device} ({summary(error)}). Use more stages."
+        ) from error
+
+    runner = StockRunner(skeleton.shell, first, skeleton.layers[first:end])
+    block_count = _block_count(skeleton, layers, shapes, options.cache_tokens, device)
+    try:
+        return Stage(skeleton, layers, runner, shapes, block_count, device)
+    except RuntimeError as error:  # the CPU's allocator has no error of its own
+        raise ModelError(
+            f"A KV cache of {block_count * BLOCK_SIZE} tokens does not fit on {device} ({summary(error)}). "
+            "Ask for a smaller one."
+        ) from error
+
+
+def _weights_outside_layers(skeleton: Skeleton, layers: tuple[int, int]) -> frozenset[str]:
+    names = skeleton.trace.argument_weights
+    if layers[0] == 0:
+        names |= skeleton.trace.embedding_weights
+    if layers[1] == len(skeleton.layers):
+        names |= skeleton.trace.head_weights
+    return names
+
+
+def _download(checkpoint: Checkpoint, files: Sequence[str], progress: Progress) -> None:
+    missing = [file for file in files if checkpoint.needs_download(file)]
+    for number, file in enumerate(missing, 1):
+        progress("downloading", f"{file} ({number} of {len(missing)})")
+        checkpoint.download(file)
+
+
+@contextmanager
+def _checking(checkpoint: Checkpoint, part: str) -> Iterator[None]:
+    with refusing(checkpoint.name, checkpoint.config.model_type), torch.inference_mode():
+        try:
+            yield
+        except FloatingPointError as error:
+            raise ModelError(
+                f"Cannot serve {checkpoint.name}: {part} gives numbers that are not finite. "
+                "Try --dtype float32; if that fails too, the weights are damaged."
+            ) from error
+
+
+def _block_count(
+    skeleton: Skeleton, layers: tuple[int, int], shapes: Sequence[CacheShape], tokens: int | None, device: torch.device
+) -> int:
+    if tokens is None:
+        share = (layers[1] - layers[0]) / len(skeleton.layers)
+        tokens = default_tokens(sum(shape.token_bytes for shape in shapes), share, skeleton.context_limit, device)
+        if tokens < BLOCK_SIZE:
+            raise ModelError(f"The weights leave no memory on {device} for a KV cache. Use more stages.")
+    return -(-tokens // BLOCK_SIZE)

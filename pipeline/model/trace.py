@@ -1,0 +1,161 @@
+"""Runs a model's forward without its weights, to prove that it can be cut between layers and to see what goes where."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .attention import AttentionInputs
+from .bridge import Mask
+from .dataflow import Dataflow, leaves
+from .errors import UnsupportedError
+from .shell import LayerCall, Shell
+
+_ROWS = 5
+_IDS = "the ids"
+_LAST_OUTPUT = "the last layer's output"
+_OTHER_OUTPUT = "another output of a layer"
+_NOT_A_CHAIN = "more than one tensor of hidden states passes between its layers, or is changed on the way"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    hidden_size: int
+    vocab_size: int
+    # The weights outside the layers, by what they are needed for.
+    embedding_weights: frozenset[str]
+    argument_weights: frozenset[str]  # for the layers' other arguments, and so on every stage
+    head_weights: frozenset[str]
+
+
+def trace_model(shell: Shell, layers: Sequence[nn.Module], weights: Mapping[str, Tensor], context_limit: int) -> Trace:
+    """`weights` are the shell's, and hollow. The layers are on the meta device."""
+    _find_output_form(shell)
+    flow = Dataflow()
+    for name, weight in weights.items():
+        flow.label(weight, name)
+    calls: list[LayerCall] = []
+    outputs: list[Tensor] = []
+
+    def respond(call: LayerCall) -> object:
+        calls.append(call)
+        last = len(calls) == len(layers)
+        # From here on the meta device spares us the head's work and memory.
+        output = torch.zeros_like(call.hidden, device="meta" if last else None)
+        outputs.append(flow.label(output, _LAST_OUTPUT if last else _OTHER_OUTPUT))
+        return shell.as_output(output, flow.label(torch.zeros_like(output), _OTHER_OUTPUT))
+
+    with flow:
+        logits = shell.run(flow.label(_ids(), _IDS), torch.arange(_ROWS), respond)
+    if [call.index for call in calls] != list(range(len(layers))):
+        raise UnsupportedError("it does not run its layers once each, in order")
+    arguments = [(call.args, call.kwargs) for call in calls]
+    if (
+        calls[0].hidden.shape[:-1] != (1, _ROWS)
+        or any(call.hidden is not output for call, output in zip(calls[1:], outputs, strict=False))
+        or flow.sources(arguments) - weights.keys()
+        or flow.sources(logits) - weights.keys() != {_LAST_OUTPUT}
+    ):
+        raise UnsupportedError(_NOT_A_CHAIN)
+    if logits.shape[:-1] != (_ROWS,):
+        raise UnsupportedError("it does not give one row of logits for each token")
+    _check_layers(layers, calls)
+    _check_arguments(calls, context_limit)
+    _check_positions(shell, len(layers), context_limit)
+    return Trace(
+        hidden_size=calls[0].hidden.shape[-1],
+        vocab_size=logits.shape[-1],
+        embedding_weights=flow.sources(calls[0].hidden) - {_IDS},
+        argument_weights=flow.sources(arguments),
+        head_weights=flow.sources(logits) - {_LAST_OUTPUT},
+    )
+
+
+def _ids() -> Tensor:
+    return torch.zeros(_ROWS, dtype=torch.int64)
+
+
+def _find_output_form(shell: Shell) -> None:
+    """Some models expect a tensor from a layer, and some a tuple. The right form gets through to the logits."""
+    shell.embed(_ids(), torch.arange(_ROWS))  # a failure before the layers is not a matter of form
+
+    def respond(call: LayerCall) -> object:
+        if call.hidden.ndim < 3:  # the model took the first member of what was not a tuple
+            raise UnsupportedError(_NOT_A_CHAIN)
+        return shell.as_output(call.hidden.to("meta"))
+
+    errors = []
+    for extra_outputs in (None, 0, 1, 2, 3):
+        shell.extra_outputs = extra_outputs
+        try:
+            with Dataflow():
+                if shell.run(_ids(), torch.arange(_ROWS), respond).ndim == 2:
+                    return
+        except Exception as error:
+            errors.append(error)
+    raise UnsupportedError(_NOT_A_CHAIN) from (errors[0] if errors else None)
+
+
+def _check_layers(layers: Sequence[nn.Module], calls: Sequence[LayerCall]) -> None:
+    """Runs one layer of each kind as far as its attention, past which experts would need real numbers."""
+    kinds = {tuple(map(type, layer.modules())): (layer, call) for layer, call in zip(layers, calls, strict=True)}
+
+    def stop(_: AttentionInputs) -> Tensor:
+        raise _AttendedError
+
+    for layer, call in kinds.values():
+        try:
+            with Dataflow():
+                call.apply(layer, call.hidden.to("meta"), stop)
+        except _AttendedError:
+            continue
+        raise UnsupportedError(f"layer {call.index} does not use the attention interface of transformers")
+
+
+def _check_arguments(calls: Sequence[LayerCall], context_limit: int) -> None:
+    masks: dict[int, Mask] = {}
+    for call in calls:
+        for leaf in leaves([*call.args, *call.kwargs.values(), None]):
+            if isinstance(leaf, Mask):
+                masks[id(leaf)] = leaf
+            elif not isinstance(leaf, Tensor | int | float | str | None):
+                raise UnsupportedError(f"its layers share state, in a {type(leaf).__name__}")
+    for mask in masks.values():
+        _check_mask(mask, context_limit)
+
+
+def _check_mask(mask: Mask, context_limit: int) -> None:
+    window = mask.window or context_limit
+    queries = torch.tensor([0, 1, window, window + 1, context_limit - 1]).clamp(max=context_limit - 1)[:, None]
+    keys, zero = torch.arange(context_limit), torch.tensor(0)
+    allowed = mask.allows(zero, zero, queries, keys)
+    if (allowed & (keys > queries)).any():
+        raise UnsupportedError("its attention is not causal")
+    if (allowed != ((keys <= queries) & (keys > queries - window))).any():
+        raise UnsupportedError("its attention mask is neither full nor a sliding window")
+
+
+def _check_positions(shell: Shell, layer_count: int, context_limit: int) -> None:
+    """What the layers are told of a row must depend on its position only: not on its place, nor on other rows."""
+    alone = shell.calls(_ids(), None, layer_count)
+    positions = torch.cat([torch.tensor([context_limit - 1]), torch.arange(_ROWS)])
+    packed = shell.calls(torch.zeros_like(positions), positions, layer_count)
+    for one, other in zip(alone, packed, strict=True):
+        shared = [*zip(one.args, other.args, strict=True)]
+        # `cache_position` is a row's place in a transformers cache, and no layer is given one.
+        shared += [(value, other.kwargs[name]) for name, value in one.kwargs.items() if name != "cache_position"]
+        for expected, actual in (pair for both in shared for pair in zip(*map(leaves, both), strict=False)):
+            if isinstance(expected, Tensor) and isinstance(actual, Tensor) and not _same_rows(expected, actual):
+                raise UnsupportedError("its encoding of positions depends on the other sequences in a batch")
+
+
+def _same_rows(alone: Tensor, packed: Tensor) -> bool:
+    for dimension, (size, packed_size) in enumerate(zip(alone.shape, packed.shape, strict=True)):
+        if size != packed_size:
+            packed = packed.narrow(dimension, 1, size)
+    return torch.allclose(alone, packed, rtol=0, atol=1e-5 if alone.element_size() > 2 else 1e-2)
+
+
+class _AttendedError(Exception):
+    """A layer has reached its attention."""

@@ -1,0 +1,156 @@
+"""Tiny random checkpoints on disk, and the unsplit transformers model that every result is held against."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers.pytorch_utils import Conv1D
+
+VOCAB_SIZE = 512  # a few more than either tokenizer has, as in many real models
+_TOKENS = 500
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_TEXT = """The capital of France is Paris, and the capital of England is London. Hello, world! How are you today?
+Once upon a time there was a little boat on a long canal, and a horse that pulled it with a line from the path.
+The quick brown fox jumps over the lazy dog. What is the answer to this question? The answer is that nobody knows.
+A user asks and the assistant answers: the system should be helpful, and tell a short story about the weather.
+When the morning came, they walked down to the river together, because the water was warm and the light was good.
+One, two, three, four, five, six, seven, eight, nine, ten. There are 365 days in a year and 24 hours in a day.
+She said that it would be better to write the first part again than to change every other word of the second.
+People who work with language models often measure how many tokens each machine can produce in one second."""
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_WITH_BOS = (
+    "{{ bos_token }}{% for message in messages %}[{{ message.role }}] {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+# Each is applied to the architectures whose config has such a field.
+_TINY = {
+    "vocab_size": VOCAB_SIZE,
+    "num_hidden_layers": 4,
+    "max_position_embeddings": 512,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "ffn_dim": 96,
+    "word_embed_proj_dim": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rotary_dim": 8,
+    "num_local_experts": 4,
+    "num_experts": 4,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
+_LATENT_ATTENTION = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+    "head_dim": 8,
+}
+
+
+def save_tiny_model(folder, architecture="llama", *, dtype=torch.float32, tokenizer="byte_level", seed=0, **config):
+    """Writes a checkpoint of 4 layers and a context of 512, and returns its folder. `config` overrides any field."""
+    text_tokenizer = tiny_tokenizer(tokenizer)
+    ids = {"bos_token_id": text_tokenizer.bos_token_id, "eos_token_id": text_tokenizer.eos_token_id}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(tiny_config(architecture, **(ids | config)))
+        _randomize(model)
+    model.to(dtype).save_pretrained(folder)
+    text_tokenizer.save_pretrained(folder)
+    return Path(folder)
+
+
+def tiny_config(architecture, **overrides):
+    kind = CONFIG_MAPPING[architecture]
+    default = kind().to_dict()
+    sizes = _TINY | _LATENT_ATTENTION if "kv_lora_rank" in default else _TINY
+    fields = {kind.attribute_map.get(name, name): value for name, value in sizes.items()}
+    fields = {name: value for name, value in fields.items() if name in default} | {"pad_token_id": None}
+    return kind(**(fields | {kind.attribute_map.get(name, name): value for name, value in overrides.items()}))
+
+
+@torch.no_grad()
+def _randomize(model):
+    """The stock initializer leaves logprobs nearly uniform, biases at zero and norms at one, which hides mistakes."""
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            if weight.ndim < 2:
+                weight.add_(torch.randn_like(weight), alpha=0.1)
+            else:
+                inputs = weight.shape[0 if isinstance(module, Conv1D) else -1]
+                weight.normal_(std=1.2 * inputs**-0.5)
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        head.weight.mul_(2)
+
+
+@cache
+def tiny_tokenizer(kind="byte_level"):
+    return {"byte_level": _byte_level, "sentencepiece": _sentencepiece}[kind]()
+
+
+def _byte_level():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=_TOKENS, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([_TEXT], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=_CHATML)
+
+
+def _sentencepiece():
+    # The trainer can only reserve the byte tokens as special ones, so its result moves to a fresh tokenizer.
+    reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trained = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trainer = trainers.BpeTrainer(vocab_size=_TOKENS, special_tokens=reserved, show_progress=False)
+    trained.train_from_iterator(_TEXT.splitlines(), trainer)
+    tokenizer = Tokenizer(trained.model)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, unk_token="<unk>", bos_token="<s>", eos_token="</s>", chat_template=_WITH_BOS
+    )
+
+
+class Oracle:
+    """The whole model in float32, as transformers runs it."""
+
+    def __init__(self, model, attention="eager"):
+        self.tokenizer = AutoTokenizer.from_pretrained(model)
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation=attention)
+
+    @torch.no_grad()
+    def logprobs(self, ids):
+        """Row i is the distribution of the token that follows `ids[i]`."""
+        return self.model(torch.tensor([list(ids)]), use_cache=False).logits[0].float().log_softmax(-1)
+
+    @torch.no_grad()
+    def greedy(self, ids, count):
+        """The next `count` tokens. EOS does not end them."""
+        tokens = list(ids)
+        for _ in range(count):
+            tokens.append(int(self.model(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
+        return tokens[len(ids) :]
