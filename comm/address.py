@@ -1,0 +1,97 @@
+"""Which of this machine's addresses to give to other workers, and which to listen on."""
+
+import socket
+from dataclasses import dataclass
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+import netifaces
+
+
+class AddressError(Exception):
+    """No usable address was found."""
+
+
+@dataclass(frozen=True)
+class Route:
+    address: str  # this machine's
+    coordinator_address: str
+
+
+def find_route(coordinator_url: str, interface: str | None) -> Route:
+    """This machine's address is that of `interface`, or else the one from which it reaches the coordinator."""
+    chosen = None if interface is None else _address_of(interface)
+    failure = None
+    for target in _resolve(coordinator_url):
+        try:
+            with socket.socket(family_of(target), socket.SOCK_DGRAM) as probe:
+                probe.connect((target, 9))  # on a datagram socket this only asks the routing table
+                return Route(chosen or probe.getsockname()[0], probe.getpeername()[0])
+        except OSError as error:
+            failure = error
+    raise AddressError(f"This machine has no route to the coordinator at {coordinator_url} ({failure}).")
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def with_port(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def is_local(address: str) -> bool:
+    """False behind NAT, where others know this machine by an address that it does not have."""
+    try:
+        with socket.socket(family_of(address)) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True
+
+
+def listening_address(address: str) -> str:
+    """Where to listen so as to be reached at `address`."""
+    if is_local(address):
+        return address
+    return "::" if ":" in address else "0.0.0.0"
+
+
+def interface_of(address: str) -> str | None:
+    return next((name for name in netifaces.interfaces() if address in _addresses(name)), None)
+
+
+def _resolve(url: str) -> list[str]:
+    try:
+        host = urlsplit(url).hostname
+    except ValueError:
+        host = None
+    if not host:
+        raise AddressError(f"The coordinator's URL {url!r} names no host. Write it as http://HOST:PORT.")
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)
+    except (OSError, UnicodeError) as error:
+        raise AddressError(
+            f"Cannot resolve the coordinator's host {host!r} ({error}). Check the name, or give its IP address."
+        ) from None
+    return sorted((str(entry[4][0]) for entry in found), key=lambda address: ":" in address)
+
+
+def _address_of(interface: str) -> str:
+    usable = {name: addresses[0] for name in netifaces.interfaces() if (addresses := _addresses(name))}
+    if interface in usable:
+        return usable[interface]
+    problem = "has no IP address" if interface in netifaces.interfaces() else "does not exist"
+    choices = ", ".join(f"{name} ({address})" for name, address in usable.items())
+    raise AddressError(f"The network interface {interface!r} {problem}. Choose one of: {choices}.")
+
+
+def _addresses(interface: str) -> list[str]:
+    """IPv4 first. Link-local IPv6 is left out: it needs a zone, which means nothing on another machine."""
+    try:
+        by_family = netifaces.ifaddresses(interface)
+    except ValueError:  # it has just gone, as containers' interfaces do
+        return []
+    four = [entry["addr"] for entry in by_family.get(netifaces.AF_INET, [])]
+    six = [entry["addr"] for entry in by_family.get(netifaces.AF_INET6, [])]
+    return four + [address for address in six if not ip_address(address).is_link_local]

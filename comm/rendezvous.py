@@ -1,0 +1,89 @@
+"""How the two ends of an edge meet, through rank 0's store, and make a NCCL or gloo group."""
+
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore  # only here do type checkers find them
+
+from .address import family_of, interface_of, is_local, listening_address
+from .edge import Edge, RingError
+from .messages import Assignment
+
+FORMING_LIMIT = timedelta(seconds=60)  # runs only once both ends are there
+TRANSFER_LIMIT = timedelta(seconds=120)  # a last resort: the control link reports a lost peer long before
+
+SENDER, RECEIVER = 0, 1  # ranks within a group
+
+# torch's stubs leave out `send` and `recv` on its backends, and misname gloo's options.
+Group = Any
+
+# torch reads these as it makes a group. The user's own values win.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # these two would kill the process when a peer is lost
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # would poll a store that goes away with rank 0
+    "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",  # lets another thread abort
+}
+
+
+def host_store(assignment: Assignment) -> TCPStore:
+    """Serves until the last reference to it goes. Groups use clients of their own, so a stuck one cannot keep it."""
+    host, port = listening_address(assignment.prime_ip), assignment.nccl_port
+    # Left to itself, the store would listen on every interface.
+    descriptor = socket.create_server((host, port), family=family_of(host)).detach()
+    return TCPStore(
+        _store_address(assignment),
+        port,
+        is_master=True,
+        timeout=FORMING_LIMIT,
+        wait_for_workers=False,
+        master_listen_fd=descriptor,
+    )
+
+
+def form_group(edge: Edge) -> Group:
+    assignment = edge.assignment
+    rank = SENDER if assignment.rank == edge.source_rank else RECEIVER
+    address = assignment.members[assignment.rank].address
+    if not is_local(address):
+        raise RingError(f"{address} is not an address of this machine, and {edge.channel} cannot cross NAT")
+    client = TCPStore(_store_address(assignment), assignment.nccl_port, timeout=FORMING_LIMIT)
+    store = PrefixStore(edge.key, client)
+    if edge.channel == "nccl":
+        return _nccl_group(store, rank, address, edge.key)
+    return _gloo_group(store, rank, address)
+
+
+def _store_address(assignment: Assignment) -> str:
+    if assignment.rank == 0 and not is_local(assignment.prime_ip):
+        return "::1" if ":" in assignment.prime_ip else "127.0.0.1"
+    return assignment.prime_ip
+
+
+def _gloo_group(store: Store, rank: int, address: str) -> Group:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]  # the default can be loopback on a real host
+    options._threads = 1  # they run collectives, of which there are none
+    options._timeout = FORMING_LIMIT
+    return gloo(store, rank, 2, options)
+
+
+def _nccl_group(store: Store, rank: int, address: str, name: str) -> Group:
+    if not dist.is_nccl_available():
+        raise RingError("this build of torch has no NCCL")
+    for variable, value in _NCCL_SETTINGS.items():
+        os.environ.setdefault(variable, value)
+    if interface := interface_of(address):
+        # Without "=" it is a prefix. NCCL reads it once in a process's life.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options.is_high_priority_stream = True  # a transfer need not wait for a gap between the stage's kernels
+    options.group_name = name
+    options.global_ranks_in_group = [SENDER, RECEIVER]
+    options._timeout = TRANSFER_LIMIT
+    return nccl(store, rank, 2, options)

@@ -1,0 +1,238 @@
+"""One rank's place in one epoch's ring: frames and tensors in from the previous rank, and out to the next."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+from itertools import count
+
+import torch
+
+from . import packet
+from .control_link import Inlet, Outlet
+from .edge import Edge, RingError, summary
+from .endpoint import Endpoint
+from .frames import Frame
+from .messages import Assignment
+from .rendezvous import FORMING_LIMIT, host_store
+from .tensor_channel import ADVICE, TensorChannel, TensorReceiver, TensorSender
+
+__all__ = ["Arrival", "Endpoint", "Ring", "RingBroken", "RingError"]
+
+SILENCE_LIMIT = 10.0  # seconds without a heartbeat after which a neighbour is lost
+_CLOSING_LIMIT = 2.0  # seconds after which a thread that is stuck inside torch is left behind
+
+
+@dataclass(frozen=True)
+class Arrival:
+    frame: Frame
+    tensor: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class RingBroken:
+    """The last thing that a ring delivers."""
+
+    cause: str
+
+
+class _Milestone(Enum):
+    CALLED = auto()
+    RECEIVING = auto()
+    ANSWERED = auto()
+    SENDING = auto()
+    CONNECTED = auto()
+
+
+class Ring:
+    """`deliver` is called from the ring's threads, one call at a time, and must not block."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        assignment: Assignment,
+        device: torch.device,
+        deliver: Callable[[Arrival | RingBroken], None],
+        *,
+        silence_limit: float = SILENCE_LIMIT,
+    ) -> None:
+        if device.type == "cuda" and device.index is None:  # the current device is not the same on every thread
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._endpoint = endpoint
+        self._assignment = assignment
+        self._device = device
+        self._deliver = deliver
+        self._silence_limit = silence_limit
+        self._incoming = Edge(assignment, (assignment.rank - 1) % assignment.world_size)
+        self._outgoing = Edge(assignment, assignment.rank)
+        self._receiver = TensorReceiver(self._incoming, device) if self._incoming.has_group else None
+        self._sender = TensorSender(self._outgoing, device) if self._outgoing.has_group else None
+
+        self._sending = threading.Lock()
+        self._sent = 0
+
+        self._state = threading.Condition()  # guards what follows, and every call of `deliver`
+        self._reached: set[_Milestone] = set()
+        self._ending: str | None = None  # why nothing more is sent or delivered
+        self._closed = False
+        self._store: object = None  # rank 0's, kept only so that it goes on serving
+        self._inlet: Inlet | None = None
+        self._outlet: Outlet | None = None
+        self._threads: list[threading.Thread] = []
+
+        self.waiting_for = ""  # the link that `connect` is waiting for, in words
+
+    def connect(self) -> None:
+        """Forms this rank's edges. A failure until it returns is a `RingError`, and one afterwards a `RingBroken`.
+
+        Edges form in turn from rank 0: a rank calls the next only once it has been called. So whoever forms a group
+        knows that the other end and rank 0's store are there, and no timeout runs while someone loads weights.
+        """
+        try:
+            with self._state:  # let go only while waiting, so `close` sees all that has been started
+                self._check()
+                self._form_incoming()
+                self._form_outgoing()
+                self._reached.add(_Milestone.CONNECTED)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self.waiting_for = ""
+
+    def send(self, frame: Frame, tensor: torch.Tensor | None = None) -> None:
+        """Queues a frame for the next rank. A ring that is broken or closed drops it."""
+        with self._sending:
+            if self._ending is not None:
+                return
+            if self._outlet is None or _Milestone.CONNECTED not in self._reached:
+                raise RingError(f"The {self._outgoing} is not up yet. Send only after `connect` has returned.")
+            message = packet.encode(self._assignment.epoch, self._sent, frame, tensor, self._outgoing.channel)
+            if tensor is not None and self._sender is not None:
+                try:
+                    self._sender.send(tensor)
+                except (RuntimeError, RingError) as error:
+                    self._fail(self._outgoing, summary(error))
+                    return
+            self._outlet.send(message)
+            self._sent += 1
+
+    def close(self) -> None:
+        """Drops whatever has not been sent. The neighbours see a broken ring."""
+        with self._state:
+            self._ending = self._ending or "The ring was closed before it had formed."
+            self._state.notify_all()
+            if not self._closed:
+                self._closed = True
+                self._store = None
+                for edge, channel in (self._incoming, self._receiver), (self._outgoing, self._sender):
+                    if channel is not None:
+                        self._start("abort", edge, channel.abort)  # NCCL's can hang
+        for end in self._inlet, self._outlet:
+            if end is not None:
+                end.close()
+        deadline = time.monotonic() + _CLOSING_LIMIT
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _form_incoming(self) -> None:
+        edge = self._incoming
+        self._inlet = inlet = Inlet(
+            self._endpoint,
+            edge,
+            self._silence_limit,
+            partial(self._reach, _Milestone.CALLED),
+            partial(self._fail, edge),
+        )
+        self._start("receiver", edge, partial(self._receive, inlet), self._receiver)
+        if self._assignment.rank > 0:
+            self._await(_Milestone.CALLED, edge)
+            self._await(_Milestone.RECEIVING, edge, FORMING_LIMIT.total_seconds())
+        elif any(channel != "inline" for channel in self._assignment.channels):
+            try:
+                self._store = host_store(self._assignment)
+            except (OSError, RuntimeError) as error:
+                raise RingError(
+                    f"Rank 0 cannot open its store on port {self._assignment.nccl_port} ({summary(error)}). "
+                    "Restart the worker, or use the inline channel."
+                ) from None
+
+    def _form_outgoing(self) -> None:
+        edge = self._outgoing
+        answered = partial(self._reach, _Milestone.ANSWERED)
+        self._outlet = Outlet(self._endpoint, edge, self._silence_limit, answered, partial(self._fail, edge))
+        self._await(_Milestone.ANSWERED, edge)
+        if self._sender is not None:
+            self._start("sender", edge, partial(self._see_through, self._sender), self._sender)
+            self._await(_Milestone.SENDING, edge, FORMING_LIMIT.total_seconds())
+
+    def _receive(self, inlet: Inlet) -> None:
+        with self._state:
+            self._state.wait_for(lambda: _Milestone.CALLED in self._reached or self._ending)
+            self._check()
+        if self._receiver is not None:
+            self._receiver.form()
+        self._reach(_Milestone.RECEIVING)
+        for number in count():
+            if not self._receive_one(inlet, number):
+                return
+
+    def _receive_one(self, inlet: Inlet, number: int) -> bool:
+        if (message := inlet.receive(packet.MAX_PACKET_BYTES)) is None:
+            return False
+        received = packet.decode(message, self._assignment.epoch, number, self._incoming.channel)
+        tensor = received.tensor
+        if received.layout is not None and self._receiver is not None:
+            tensor = self._receiver.receive(received.layout)
+        if tensor is not None and tensor.device != self._device:
+            tensor = tensor.to(self._device)
+        with self._state:
+            if self._ending is None:
+                self._deliver(Arrival(received.frame, tensor))
+            return self._ending is None
+
+    def _see_through(self, sender: TensorSender) -> None:
+        sender.form()
+        self._reach(_Milestone.SENDING)
+        sender.see_through()
+
+    def _start(self, name: str, edge: Edge, work: Callable[[], None], channel: TensorChannel | None = None) -> None:
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:  # whatever it is, the ring must not go quiet without a word
+                self._fail(edge, summary(error))
+            if channel is not None:
+                channel.abort()  # its group may have formed after `close`
+
+        thread = threading.Thread(target=run, name=f"ring-{name}", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _reach(self, milestone: _Milestone) -> None:
+        with self._state:
+            self._reached.add(milestone)
+            self._state.notify_all()
+
+    def _await(self, milestone: _Milestone, edge: Edge, limit: float | None = None) -> None:
+        self.waiting_for = f"the {edge}"
+        # The limit is kept here because torch's store ignores its own when its host is frozen.
+        if not self._state.wait_for(lambda: milestone in self._reached or self._ending, limit):
+            self._fail(edge, f"its {edge.channel} group did not form in {limit:g} s. {ADVICE}")
+        self._check()
+
+    def _check(self) -> None:
+        if self._ending is not None:
+            raise RingError(self._ending)
+
+    def _fail(self, edge: Edge, what: str) -> None:
+        with self._state:
+            if self._ending is not None:
+                return
+            self._ending = f"The {edge} failed: {what.rstrip('.')}."
+            self._state.notify_all()
+            if _Milestone.CONNECTED in self._reached:
+                self._deliver(RingBroken(self._ending))

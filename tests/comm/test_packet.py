@@ -1,0 +1,78 @@
+import random
+
+import msgspec
+import pytest
+import torch
+
+from tests.comm.ranks import activations, same, step
+from towline.comm.frames import Opening, Outcome, Sample, Span, Step, Survey
+from towline.comm.messages import Resume, Sampling
+from towline.comm.packet import Header, Layout, PacketError, decode, encode
+
+OPENING = Opening(4, "job-é", Sampling(seed=9, top_p=0.5), Resume(index=0, choice=0, prompt=[1, 2], max_tokens=3))
+FRAMES = [Step(1, [Span(4, 0, 2, [7])], [OPENING]), Outcome(1, [Sample(4, 50), Sample(5, None)]), Survey(12)]
+
+
+def forged(layout, payload=b""):
+    header = msgspec.msgpack.encode(Header(1, 0, step(0), layout))
+    return len(header).to_bytes(4) + header + payload
+
+
+@pytest.mark.parametrize("frame", FRAMES)
+def test_every_kind_of_frame_survives(frame):
+    assert decode(encode(1, 0, frame, None, None), 1, 0, None).frame == frame
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        activations(0, 3, dtype=torch.float64),
+        activations(0, 3, dtype=torch.float8_e4m3fn),
+        activations(0, 5).T,
+        activations(0, 5)[2:4],
+        activations(0, 5)[:1, :1],
+        activations(0, 0),
+        activations(0, 2).requires_grad_(),
+    ],
+    ids=["float64", "float8", "transposed", "offset", "one value", "empty", "with a gradient"],
+)
+def test_an_inline_tensor_survives(tensor):
+    assert same(decode(encode(1, 0, step(0), tensor, "inline"), 1, 0, "inline").tensor, tensor)
+
+
+@pytest.mark.parametrize(
+    ("data", "channel", "complaint"),
+    [
+        (forged(Layout("torch.int64", 1, 1), bytes(8)), "inline", "not a floating-point dtype"),
+        (forged(Layout("torch.float32", -1, -1), bytes(4)), "inline", "could not be decoded"),
+        (forged(Layout("torch.float32", 1 << 20, 1 << 20)), "gloo", "over the limit"),
+        (forged(Layout("torch.float32", 2, 2), bytes(15)), "inline", "15 bytes follow"),
+        (forged(Layout("torch.float32", 2, 2), bytes(16)), "gloo", "16 bytes follow"),
+        (forged(Layout("torch.float32", 2, 2)), None, "carries no tensors"),
+        (b"", "inline", "claims a header"),
+    ],
+    ids=["integers", "negative", "huge", "short", "wrong channel", "back edge", "nothing"],
+)
+def test_a_packet_that_misdescribes_its_tensor_is_refused(data, channel, complaint):
+    with pytest.raises(PacketError, match=complaint):
+        decode(data, 1, 0, channel)
+
+
+def test_damaged_packets_are_refused_or_read_whole():
+    chance = random.Random(0)
+    sound = [encode(1, 0, frame, tensor, "inline") for frame in FRAMES for tensor in (None, activations(0, 2, 3))]
+    refused = 0
+    for _ in range(20_000):
+        data = bytearray(chance.choice(sound))
+        for _ in range(chance.randint(1, 3)):
+            start, cut = chance.randint(0, len(data)), chance.randint(0, 3)
+            data[start : start + cut] = chance.randbytes(chance.choice([cut, cut, cut, 0, 5]))
+        try:
+            packet = decode(bytes(data), 1, 0, "inline")
+        except PacketError:
+            refused += 1
+            continue
+        assert isinstance(packet.frame, Step | Outcome | Survey)
+        if packet.layout is not None:
+            assert packet.tensor.shape == (packet.layout.rows, packet.layout.width)
+    assert 10_000 < refused < 20_000

@@ -1,0 +1,258 @@
+import socket
+import time
+from concurrent.futures import wait
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+from msgspec.structs import replace
+
+from tests.comm.ranks import PATIENCE, Rank, RemoteRank, activations, connect, form, plan, same, step
+from tests.comm.relay import Relay
+from towline.comm import rendezvous, ring
+from towline.comm.frames import Outcome, Sample, Span, Step, Survey
+from towline.comm.ring import Arrival, RingBroken, RingError
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def assert_laps(ranks, rows=(1, 1, 7, 0, None, 1500, 3, 600, None, 1)):
+    """Sends every step before any is taken, so that several are in flight."""
+    tensors = [None if n is None else activations(i, n, dtype=DTYPES[i % 3]) for i, n in enumerate(rows)]
+    for number, tensor in enumerate(tensors):
+        ranks[0].send(step(number), tensor)
+    for rank in ranks[1:]:
+        for number, tensor in enumerate(tensors):
+            arrival = rank.take()
+            assert isinstance(arrival, Arrival), arrival
+            assert arrival.frame == step(number)
+            assert arrival.tensor is None if tensor is None else same(arrival.tensor, tensor)
+            if rank is ranks[-1]:
+                rank.send(Outcome(number, [Sample(0, number)]))
+            else:
+                rank.send(arrival.frame, arrival.tensor)
+    for number in range(len(tensors)):
+        assert ranks[0].take() == Arrival(Outcome(number, [Sample(0, number)]), None)
+
+
+def usage():
+    process = psutil.Process()
+    return process.num_threads(), process.num_fds()
+
+
+def settles_to(measure, limits):
+    """A thread that has been joined can still be counted for a moment."""
+    deadline = time.monotonic() + PATIENCE / 6
+    while time.monotonic() < deadline:
+        if all(now <= limit for now, limit in zip(measure(), limits, strict=True)):
+            return True
+    return False
+
+
+@pytest.mark.parametrize(
+    "channels",
+    [["gloo"], ["inline"], ["gloo", "gloo"], ["inline", "inline"], ["gloo", "inline"], ["inline", "gloo"]],
+    ids="-".join,
+)
+def test_frames_and_tensors_go_round_in_order_and_unchanged(own, channels):
+    ranks = [own(RemoteRank()) for _ in range(len(channels) + 1)]
+    form(ranks, channels)
+    assert_laps(ranks)
+
+
+@pytest.mark.gpu
+def test_nccl_carries_tensors_between_two_ranks_on_one_card(own):
+    # NCCL refuses two ranks on one card unless it takes them for different hosts.
+    ranks = [own(RemoteRank("cuda", NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo")) for rank in range(2)]
+    for channel in "nccl", "inline", "nccl":
+        ranks.reverse()
+        form(ranks, [channel])
+        assert_laps(ranks)
+    ranks[0].kill()
+    assert isinstance(ranks[1].take(), RingBroken)
+    ranks[1].leave()
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_a_ring_forms_over_ipv6(own):
+    ranks = [own(Rank()) for _ in range(3)]
+    form(ranks, ["gloo", "inline"], "::1")
+    assert_laps(ranks)
+
+
+def test_a_frame_larger_than_one_part_arrives_whole(own):
+    ranks = [own(Rank()), own(Rank())]
+    form(ranks, ["inline"])
+    frame = Step(0, [Span(0, 0, 1, list(range(200_000)))])
+    ranks[0].send(frame)
+    assert ranks[1].take() == Arrival(frame, None)
+
+
+def test_rings_form_again_in_any_order_and_leak_nothing(own):
+    ranks = [own(RemoteRank()) for _ in range(3)]
+
+    def every_order():
+        for channels in ["gloo", "gloo"], ["gloo"], ["inline", "gloo"], ["inline"]:
+            for _ in ranks:
+                ranks.append(ranks.pop(0))
+                members = ranks[: len(channels) + 1]
+                form(members, channels)
+                assert_laps(members, rows=[2, 600])
+                members[0].send(step(99), activations(0, 600))  # never taken, and must not show in the next epoch
+        for rank in ranks:
+            rank.leave()
+
+    every_order()
+    before = [(rank, rank.usage()) for rank in ranks]
+    every_order()
+    for rank, limits in before:
+        assert settles_to(rank.usage, limits)
+
+
+@pytest.mark.parametrize("late", [0, 1, 2])
+def test_no_timeout_runs_while_a_neighbour_is_late(own, monkeypatch, late):
+    limit = timedelta(seconds=0.2)
+    ranks = [own(Rank()) for _ in range(3)]
+    assignments = plan(ranks, ["gloo", "gloo"])
+    early = [rank for rank in range(3) if rank != late]
+    for rank in early:
+        ranks[rank].begin(assignments[rank])
+    if late == 2:  # the first edge does form meanwhile, and a busy machine must not fail it
+        ranks[0].connected()
+    with monkeypatch.context() as patch:
+        for module in rendezvous, ring:
+            patch.setattr(module, "FORMING_LIMIT", limit)
+        if late != 2:
+            for rank in early:
+                ranks[rank].begin(assignments[rank])
+        waiting = ranks[late - 1]
+        assert not wait([waiting.connecting], 3 * limit.total_seconds()).done
+    assert "the link from rank" in waiting.ring.waiting_for
+    ranks[late].begin(assignments[late])
+    for rank in ranks:
+        rank.connected()
+    assert_laps(ranks, rows=[1])
+
+
+@pytest.mark.parametrize("alone", [0, 1])
+def test_closing_ends_the_wait_for_a_neighbour(own, alone):
+    ranks = [own(Rank()), own(Rank())]
+    rank = ranks[alone]
+    rank.begin(plan(ranks, ["gloo"])[alone])
+    assert not wait([rank.connecting], 0.1).done
+    with pytest.raises(RingError, match="not up yet"):
+        rank.send(Survey(1))
+    rank.leave()
+    with pytest.raises(RingError, match="closed"):
+        rank.connected()
+    assert rank.inbox.empty()
+
+
+@pytest.mark.skipif(torch.distributed.is_nccl_available(), reason="needs a torch without NCCL")
+def test_a_group_that_cannot_form_fails_both_ends(own):
+    ranks = [own(Rank()), own(Rank())]
+    for rank, assignment in zip(ranks, plan(ranks, ["nccl"]), strict=True):
+        rank.begin(assignment)
+    errors = [rank.connecting.exception(PATIENCE) for rank in ranks]
+    assert all(isinstance(error, RingError) for error in errors)
+    assert any("nccl group could not form" in str(error) and "inline" in str(error) for error in errors)
+
+
+@pytest.mark.parametrize("channel", ["gloo", "inline"])
+@pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
+@pytest.mark.parametrize("fate", ["kill", "freeze"])
+def test_a_peer_lost_in_mid_transfer_breaks_the_ring_once_and_leaves_nothing_behind(own, channel, victim, fate):
+    survivor, spare, lost = own(Rank()), own(Rank()), own(RemoteRank())
+    form([survivor, spare], [channel])  # whatever starts on first use starts now
+    survivor.leave()
+    spare.leave()
+    before = usage()
+    ranks = [survivor, lost] if victim else [lost, survivor]
+    form(ranks, [channel], silence_limit=1)
+
+    big = torch.empty(4096 if channel == "gloo" else 512, 4096)  # inline is slower
+    for number in range(3):
+        if victim:
+            survivor.send(step(number), big)
+        else:
+            lost.send_zeros(step(number), *big.shape)
+    if victim:  # once the first has arrived, the next is under way
+        lost.discard()
+    else:
+        assert survivor.take().frame == step(0)
+    getattr(lost, fate)()
+
+    while isinstance(event := survivor.take(), Arrival):
+        assert not event.tensor.numpy().any()
+    for rank, each in enumerate(ranks):
+        assert f"rank {rank} (worker-{rank} at 127.0.0.1:{each.port})" in event.cause
+    survivor.send(Survey(1))
+    started = time.monotonic()
+    survivor.leave()
+    assert time.monotonic() - started < 1.5
+    assert survivor.inbox.empty()
+    assert settles_to(usage, before)
+
+    form([survivor, spare], [channel])
+    assert_laps([survivor, spare], rows=[1])
+
+
+def test_closing_does_not_wait_for_a_frozen_peer(own):
+    ranks = [own(Rank()), own(RemoteRank())]
+    form(ranks, ["gloo"])
+    ranks[1].freeze()
+    started = time.monotonic()
+    ranks[0].send(step(0), torch.empty(4096, 4096))
+    ranks[0].leave()
+    ranks[0].leave()
+    assert time.monotonic() - started < 1.5
+    assert ranks[0].inbox.empty()
+
+
+def test_a_peer_that_holds_the_gil_is_not_taken_for_dead(own):
+    ranks = [own(Rank()), own(RemoteRank())]
+    form(ranks, ["gloo"], silence_limit=1)
+    ranks[1].hold_the_gil(1.8)
+    assert_laps(ranks, rows=[1])
+
+
+def test_a_message_that_takes_longer_than_the_silence_limit_still_arrives(own):
+    ranks = [own(Rank()), own(Rank())]
+    tensor = activations(0, 2048, 256)
+    with Relay(ranks[1].port, bytes_per_second=tensor.nbytes / 2) as relay:
+        first, last = plan(ranks, ["inline"])
+        detour = [first.members[0], replace(first.members[1], port=relay.port)]
+        connect(ranks, [replace(first, members=detour), last], silence_limit=1)
+        started = time.monotonic()
+        ranks[0].send(step(0), tensor)
+        assert time.monotonic() - started < 1
+        assert same(ranks[1].take().tensor, tensor)
+        assert time.monotonic() - started > 1.5
+        assert ranks[0].inbox.empty()
+
+
+def test_a_ring_on_loopback_listens_nowhere_else(own):
+    ranks = [own(RemoteRank()), own(RemoteRank())]
+    form(ranks, ["gloo"])
+    sockets = [each for rank in ranks for each in psutil.Process(rank.process.pid).net_connections()]
+    listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert {ranks[0].port, ranks[0].store_port, ranks[1].port} <= {address.port for address in listening}
+    assert {address.ip for address in listening} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("rank", "tensor", "complaint"),
+    [
+        (0, torch.zeros(3), "rows, width"),
+        (0, torch.zeros(2, 2, dtype=torch.int32), "floating-point"),
+        (0, torch.zeros(1, 1).expand(1 << 15, 1 << 15), "over the limit"),
+        (1, torch.zeros(2, 2), "carries no tensors"),
+    ],
+)
+def test_a_tensor_that_cannot_be_sent_is_refused_and_harms_nothing(own, rank, tensor, complaint):
+    ranks = [own(Rank()), own(Rank())]
+    form(ranks, ["gloo"])
+    with pytest.raises(ValueError, match=complaint):
+        ranks[rank].send(step(0), tensor)
+    assert_laps(ranks, rows=[1])
