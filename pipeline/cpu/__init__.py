@@ -1,0 +1,1 @@
+"""The fast CPU path: kernels that are compiled for this machine as a stage loads."""

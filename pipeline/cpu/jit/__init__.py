@@ -1,0 +1,1 @@
+"""Turns Python functions into vectorised machine code, and runs lists of them on several threads."""
