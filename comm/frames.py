@@ -31,7 +31,7 @@ class Step(Struct, frozen=True, tag=True):
     number: int
     spans: list[Span]
     openings: list[Opening] = []
-    closings: list[int] = []  # cancelled sequences
+    closings: list[str] = []  # cancelled jobs
 
 
 class Sample(Struct, frozen=True, array_like=True, gc=False):

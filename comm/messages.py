@@ -1,11 +1,15 @@
 """What workers and the coordinator say to each other, as MessagePack over HTTP."""
 
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
 
 # Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
 PROTOCOL = 1
+MEDIA_TYPE = "application/msgpack"
+POLL_SECONDS = 2.0  # the longest that a poll waits for news
+MAX_ALTERNATIVES = 20  # beside each token
 
 Channel = Literal["nccl", "gloo", "inline"]
 ChannelWish = Literal["auto", "distributed", "inline"]
@@ -13,7 +17,7 @@ FinishReason = Literal["stop", "length"]
 WorkerState = Literal["starting", "spare", "downloading", "loading", "connecting", "ready", "failed"]
 
 
-class ModelCard(Struct, frozen=True, kw_only=True):
+class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     """All that the coordinator knows of a model. It is stored, so a new field needs a default."""
 
     fingerprint: str  # of the config, tokenizer and weights; only equal ones share a pipeline
@@ -27,6 +31,13 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     special_ids: list[int]  # ids that add nothing to generated text
     special_tokens: dict[str, str]  # "bos_token" and its kin, as chat templates name them
     chat_template: str | None
+
+    def generated_bytes(self, token: int) -> bytes:
+        return b"" if token in self._special else self.token_bytes[token]
+
+    @cached_property
+    def _special(self) -> frozenset[int]:
+        return frozenset(self.special_ids)
 
 
 class WorkerInfo(Struct, frozen=True, kw_only=True):
@@ -79,8 +90,17 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     seed: int
     temperature: float = 1.0
+    top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
-    ignore_eos: bool = False
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop: list[str] = []
+    stop_ids: list[int] = []  # the model's EOS ids among them, unless the job ignores those
+    json_schema: str | None = None
     logprobs: int = 0  # alternatives to report beside each token
     score_prompt: bool = False  # report the prompt's tokens too
 
@@ -113,6 +133,7 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
 class Ending(Struct, frozen=True):
     reason: FinishReason
     generated: int  # tokens sampled, for `usage`
+    trim: int = 0  # bytes at the end of the last token that belong to a stop
 
 
 class Delta(Struct, frozen=True, array_like=True):
@@ -141,7 +162,7 @@ class Results(Struct, frozen=True):
 class Receipt(Struct, frozen=True):
     """The coordinator's answer to `Results`."""
 
-    wanted: list[tuple[str, int, int]]  # job, sequence index, and the number of its next delta
+    wanted: list[tuple[str, int, int]]  # for each unfinished sequence of the posted jobs: job, index, next number
     settled: list[str]  # jobs whose output is no longer needed
 
 
@@ -177,15 +198,11 @@ class Instruction(Struct, frozen=True, kw_only=True):
     action: Literal["run", "continue", "break"]
     assignment: Assignment | None = None  # with `run`: the place to take, or None to give it up
     note: str = ""  # what the worker is waiting for, or why it must stop
+    card_wanted: bool = False
     leases: list[Lease] = []
     dropped: list[str] = []  # held jobs that have ended or were cancelled
 
 
-class Join(Struct, frozen=True):
-    protocol: int
-    worker: WorkerInfo
-
-
 class CardUpload(Struct, frozen=True):
-    model: str
+    report: Report
     card: ModelCard

@@ -1,0 +1,68 @@
+"""Who uses which block of the KV cache, and which prefixes the blocks hold."""
+
+from array import array
+from collections import OrderedDict
+from hashlib import blake2b
+
+from ..comm.frames import BLOCK_SIZE
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def prefix_key(parent: bytes, tokens: list[int]) -> bytes:
+    """Names a full block by its tokens and, through its parent's key, by all that came before."""
+    return blake2b(parent + array("q", tokens).tobytes(), digest_size=16).digest()
+
+
+class BlockPool:
+    """Counts each block's users. A full block that nobody uses keeps its prefix until its room is needed."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._users = [0] * count
+        # A stack, so that a light load keeps reusing the same few pages of memory.
+        self._blank = list(reversed(range(count)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def take(self) -> int:
+        """A block to write into. The caller has checked `available`."""
+        if self._blank:
+            block = self._blank.pop()
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self._users[block] = 1
+        return block
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Offers a block, now full, to later sequences with the same prefix."""
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def share(self, key: bytes) -> int | None:
+        """The block that holds this prefix, if any, with one more user."""
+        block = self._block_of.get(key)
+        if block is not None:
+            self._users[block] += 1
+            self._idle.pop(block, None)
+        return block
+
+    def release(self, blocks: list[int]) -> None:
+        # Last block first: the end of a prefix is useless without its start, so it should be evicted sooner.
+        for block in reversed(blocks):
+            self._users[block] -= 1
+            if self._users[block] > 0:
+                continue
+            if block in self._key_of:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)

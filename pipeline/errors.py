@@ -1,0 +1,2 @@
+class SequenceError(Exception):
+    """One sequence cannot go on. Its job fails, and its batch mates are not affected."""

@@ -1,0 +1,72 @@
+"""The last stage's record of one sequence: what it has said, and when it ends."""
+
+from ..comm.frames import Opening
+from ..comm.messages import Delta, Ending, FinishReason, ModelCard, Token
+from .grammar import Grammar
+from .sampling import Draw
+from .stops import StopFilter
+
+
+class Output:
+    def __init__(self, opening: Opening, card: ModelCard, grammar: Grammar | None) -> None:
+        self.job = opening.job
+        self.sampling = opening.sampling
+        self.tokens = opening.resume.prompt + opening.resume.generated
+        self.ending: Ending | None = None
+        self._resume = opening.resume
+        self._card = card
+        self._grammar = grammar
+        self._stops = StopFilter(self.sampling.stop)
+        self._number = opening.resume.delivered
+        self._ready: list[Token] = []
+        if self.sampling.score_prompt and self._number == 0:
+            self._ready.append(Token(self.tokens[0], None, []))
+
+    def unscored(self, computed: int) -> range:
+        """The prompt's positions that still need a score, among those that `computed` tokens predict."""
+        if not self.sampling.score_prompt:
+            return range(0)
+        return range(self._number + len(self._ready), min(computed + 1, len(self._resume.prompt)))
+
+    def add_scores(self, tokens: list[Token]) -> None:
+        self._ready += tokens
+
+    def next_draw(self) -> Draw | None:
+        """How to sample, now that every known token is computed. None ends a sequence that generates nothing."""
+        if self._generated >= self._resume.max_tokens:
+            self._end("length", [])
+            return None
+        allowed = self._grammar.allowed() if self._grammar else None
+        return Draw(self.sampling, self._resume.choice, self.tokens, len(self._resume.prompt), allowed)
+
+    def add_sample(self, token: Token) -> None:
+        self.tokens.append(token.id)
+        text = self._card.generated_bytes(token.id)
+        if token.id in self.sampling.stop_ids:
+            self._end("stop", [*self._stops.flush(), token], trim=len(text))
+            return
+        self._stops.push(token, text)
+        if self._generated > self.sampling.min_tokens and (cut := self._stops.cut()):
+            self._end("stop", *cut)
+        elif self._grammar and self._grammar.advance(token.id):
+            self._end("stop", self._stops.flush())
+        elif self._generated >= self._resume.max_tokens:
+            self._end("length", self._stops.flush())
+        else:
+            self._ready += self._stops.release()
+
+    def take_delta(self) -> Delta | None:
+        if not self._ready and self.ending is None:
+            return None
+        delta = Delta(self.job, self._resume.index, self._number, self._ready, self.ending)
+        self._number += len(self._ready)
+        self._ready = []
+        return delta
+
+    @property
+    def _generated(self) -> int:
+        return len(self.tokens) - len(self._resume.prompt)
+
+    def _end(self, reason: FinishReason, tokens: list[Token], trim: int = 0) -> None:
+        self._ready += tokens
+        self.ending = Ending(reason, self._generated, trim)

@@ -1,0 +1,108 @@
+"""Choosing a token for each row of logits, and reading logprobs from them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..comm.messages import Sampling, Token
+
+LOGPROB_FLOOR = -9999.0
+_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+
+
+@dataclass(frozen=True)
+class Draw:
+    """All that decides a sequence's next token, besides the logits."""
+
+    sampling: Sampling
+    choice: int
+    tokens: list[int]  # prompt, then generated
+    prompt_length: int
+    allowed: Tensor | None = None  # a grammar's mask over the vocabulary
+
+
+def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """One id per row, by Gumbel-max. Overwrites `logits`.
+
+    The noise depends on seed, choice, position and token id alone, so neither batch mates nor recomputation
+    change the text, and rounding in the logits matters only between two near-equal winners.
+    """
+    for row, draw in zip(logits, draws, strict=True):
+        _adjust(row, draw)
+    random = [index for index, draw in enumerate(draws) if draw.sampling.temperature >= _GREEDY_BELOW]
+    if random:
+        chosen = [draws[index] for index in random]
+        logits[random] = _truncate(logits[random], chosen) + _gumbel(chosen, logits.shape[1], logits.device)
+    return logits.max(dim=-1).indices
+
+
+def describe(logprobs: Tensor, ids: Tensor, alternatives: int) -> Tensor:
+    """A row for each id: itself, its logprob, the likeliest ids, their logprobs. One tensor, for one device sync."""
+    top = logprobs.topk(alternatives)
+    own = logprobs.gather(1, ids[:, None])
+    ids_and_values = [ids[:, None], own.clamp(min=LOGPROB_FLOOR), top.indices, top.values.clamp(min=LOGPROB_FLOOR)]
+    return torch.cat([part.float() for part in ids_and_values], dim=1)  # exact for ids below 2**24
+
+
+def to_token(row: list[float], alternatives: int) -> Token:
+    """Reads a row of `describe`, which may hold more alternatives than this token wants."""
+    values = len(row) // 2 + 1
+    return Token(int(row[0]), row[1], [(int(row[2 + rank]), row[values + rank]) for rank in range(alternatives)])
+
+
+def _adjust(logits: Tensor, draw: Draw) -> None:
+    sampling = draw.sampling
+    if sampling.repetition_penalty != 1:
+        seen = list(set(draw.tokens))
+        old = logits[seen]
+        logits[seen] = torch.where(old > 0, old / sampling.repetition_penalty, old * sampling.repetition_penalty)
+    bias = dict(sampling.logit_bias)
+    if sampling.frequency_penalty or sampling.presence_penalty:
+        for token, count in Counter(draw.tokens[draw.prompt_length :]).items():
+            bias[token] = bias.get(token, 0.0) - count * sampling.frequency_penalty - sampling.presence_penalty
+    if bias:
+        logits[list(bias)] += logits.new_tensor(list(bias.values()))
+    if len(draw.tokens) - draw.prompt_length < sampling.min_tokens:
+        logits[sampling.stop_ids] = -torch.inf
+    if draw.allowed is not None:
+        logits.masked_fill_(~draw.allowed.to(logits.device), -torch.inf)
+
+
+def _truncate(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Applies temperature, `top_k`, `top_p` and `min_p`, in that order. Tokens that tie stay or go together."""
+    size = logits.shape[1]
+    settings = [(s.temperature, min(s.top_k or size, size), s.top_p, s.min_p) for s in (d.sampling for d in draws)]
+    temperature, top_k, top_p, min_p = logits.new_tensor(settings).split(1, dim=1)
+    logits = (logits - logits.amax(dim=-1, keepdim=True)) / temperature
+    floor = min_p.log()
+    if any(draw.sampling.top_k or draw.sampling.top_p < 1 for draw in draws):
+        ranked = _descending(logits)
+        in_top_k = torch.arange(size, device=logits.device) < top_k
+        mass = (ranked.exp() * in_top_k).cumsum(dim=-1)
+        last = torch.where(top_p < 1, (mass < top_p * mass[:, -1:]).sum(dim=-1, keepdim=True), top_k.long() - 1)
+        floor = torch.maximum(floor, ranked.gather(1, last))
+    return logits.masked_fill_(logits < floor, -torch.inf)
+
+
+def _descending(logits: Tensor) -> Tensor:
+    if logits.is_cpu:  # numpy sorts values alone, with vector instructions; torch drags the indices along
+        return -torch.from_numpy(np.sort(-logits.numpy()))
+    return logits.sort(descending=True).values
+
+
+def _gumbel(draws: Sequence[Draw], size: int, device: torch.device) -> Tensor:
+    """SplitMix64 of each row's key and each token id. Integer arithmetic gives the same bits on every device."""
+    names = (f"{draw.sampling.seed}/{draw.choice}/{len(draw.tokens)}".encode() for draw in draws)
+    keys = [int.from_bytes(blake2b(name, digest_size=8).digest(), signed=True) for name in names]
+    bits = torch.tensor(keys, device=device)[:, None] + torch.arange(size, device=device) * (0x9E3779B97F4A7C15 - 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= (bits >> shift) & (2 ** (64 - shift) - 1)
+        bits *= factor - 2**64
+    # Large noise comes from values near 0, where floats are dense, so that rare tokens keep their true chance.
+    uniform = ((bits & (2**63 - 1)).float() * 2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)
+    return -torch.log(-torch.log1p(-uniform))

@@ -1,0 +1,157 @@
+"""Rank 0's choice of what each step computes. Plain data: no torch, no sockets, no clock."""
+
+import itertools
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from math import ceil
+
+from ..comm.frames import BLOCK_SIZE, Opening, Outcome, Span, Step
+from ..comm.messages import Lease
+from .blocks import BlockPool
+from .sequence import Sequence
+
+# A smaller chunk would spend more on reading the weights than on its tokens.
+_SMALLEST_CHUNK = 32
+
+
+@dataclass(frozen=True)
+class Limits:
+    blocks: int  # in the smallest KV cache of the pipeline
+    sequences: int  # running at once
+    chunk: int  # prompt tokens in one step
+    depth: int  # steps in flight
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.pool = BlockPool(limits.blocks)
+        self.running: list[Sequence] = []  # oldest first
+        self._limits = limits
+        self._waiting: OrderedDict[str, deque[Sequence]] = OrderedDict()  # jobs take turns
+        self._sequences: dict[int, Sequence] = {}
+        self._closings: list[str] = []
+        self._in_flight = 0
+        self._sequence_ids = itertools.count()
+        self._step_numbers = itertools.count()
+
+    def add(self, lease: Lease) -> None:
+        for resume in lease.sequences:
+            if len(resume.prompt) + resume.max_tokens > self._limits.blocks * BLOCK_SIZE:
+                raise ValueError(f"job {lease.job} was leased although it can never fit the KV cache")
+            opening = Opening(next(self._sequence_ids), lease.job, lease.sampling, resume)
+            sequence = Sequence(opening.sequence, lease.job, resume.prompt + resume.generated, opening)
+            self._sequences[sequence.id] = sequence
+            self._waiting.setdefault(lease.job, deque()).append(sequence)
+
+    def drop(self, job: str) -> None:
+        """Cancels what is left of a job. Its blocks are free at once, since later steps cannot overtake its own."""
+        left = [*self._waiting.pop(job, ()), *(sequence for sequence in self.running if sequence.job == job)]
+        for sequence in left:
+            self._remove(sequence)
+        if left:
+            self._closings.append(job)
+
+    def schedule(self) -> tuple[Step, list[int]] | None:
+        """The next step and its token ids, or None until an outcome or a job arrives."""
+        if self._in_flight >= self._limits.depth:
+            return None
+        spans = self._decode() + self._prefill()
+        if not spans and not self._closings:
+            return None
+        tokens: list[int] = []
+        openings: list[Opening] = []
+        for span in spans:
+            sequence = self._sequences[span.sequence]
+            tokens += sequence.tokens[span.start : span.end]
+            if sequence.opening is not None:
+                openings.append(sequence.opening)
+                sequence.opening = None
+        closings, self._closings = self._closings, []
+        self._in_flight += 1
+        return Step(next(self._step_numbers), spans, openings, closings), tokens
+
+    def complete(self, outcome: Outcome) -> None:
+        self._in_flight -= 1
+        for sample in outcome.samples:
+            sequence = self._sequences.get(sample.sequence)
+            if sequence is None:  # dropped while the step was in flight
+                continue
+            if sample.token is None:
+                self._remove(sequence)
+            else:
+                sequence.tokens.append(sample.token)
+                sequence.sampling = False
+
+    def _decode(self) -> list[Span]:
+        """One token each for an even share of the sequences, so that every stage has a step to work on."""
+        share = ceil(sum(sequence.gap <= 1 for sequence in self.running) / self._limits.depth)
+        spans: list[Span] = []
+        for sequence in self.running:  # preemption shortens the list from its end
+            if len(spans) < share and sequence.gap == 1 and self._make_room(sequence):
+                spans.append(sequence.advance(1, self.pool))
+        return spans
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Preempts the youngest, so the oldest always ends. False if that was this sequence."""
+        while sequence.missing_blocks > self.pool.available:
+            victim = self.running.pop()
+            victim.release(self.pool)
+            self._waiting.setdefault(victim.job, deque()).appendleft(victim)
+            self._waiting.move_to_end(victim.job, last=False)
+            if victim is sequence:
+                return False
+        sequence.grow(self.pool)
+        return True
+
+    def _prefill(self) -> list[Span]:
+        """Reads prompts one after another, so that each finds the blocks of those before it in the cache."""
+        spans: list[Span] = []
+        room = self._limits.chunk
+        sequence = next((sequence for sequence in self.running if sequence.gap > 1), None)
+        while room > 0 and (sequence := sequence or self._admit()):
+            if not spans:
+                room = self._chunk(sequence)
+            count = min(sequence.gap, room)
+            spans.append(sequence.advance(count, self.pool))
+            room -= count
+            sequence = None
+        return spans
+
+    def _chunk(self, sequence: Sequence) -> int:
+        """A large step beside small ones leaves stages idle, so the last prompt is spread over several."""
+        if self._waiting and len(self.running) < self._limits.sequences:
+            return self._limits.chunk
+        return min(self._limits.chunk, max(_SMALLEST_CHUNK, ceil(sequence.gap / self._limits.depth)))
+
+    def _admit(self) -> Sequence | None:
+        """Starts the next sequence with blocks for all its known tokens, so a half-read prompt always advances."""
+        if not self._waiting or len(self.running) >= self._limits.sequences:
+            return None
+        job, queue = next(iter(self._waiting.items()))
+        sequence = queue[0]
+        if sequence.sampling:  # preempted with a token on its way
+            return None
+        sequence.share_prefix(self.pool)
+        # A spare block for each running sequence, or the newcomer would be preempted at once.
+        if sequence.missing_blocks + len(self.running) > self.pool.available:
+            sequence.release(self.pool)
+            return None
+        sequence.grow(self.pool)
+        self._waiting.move_to_end(job)
+        self._stop_waiting(sequence)
+        self.running.append(sequence)
+        return sequence
+
+    def _remove(self, sequence: Sequence) -> None:
+        if sequence.blocks:
+            self.running.remove(sequence)
+            sequence.release(self.pool)
+        elif sequence.job in self._waiting:
+            self._stop_waiting(sequence)
+        del self._sequences[sequence.id]
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        queue = self._waiting[sequence.job]
+        queue.remove(sequence)
+        if not queue:
+            del self._waiting[sequence.job]

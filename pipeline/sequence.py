@@ -1,0 +1,59 @@
+"""Rank 0's record of one prompt and choice."""
+
+from dataclasses import dataclass, field
+
+from ..comm.frames import BLOCK_SIZE, Opening, Span
+from .blocks import BlockPool, blocks_for, prefix_key
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: int
+    job: str
+    tokens: list[int]  # known: the prompt, then what has been sampled
+    opening: Opening | None  # until it has been sent
+    computed: int = 0  # counts steps still in flight, because the ring keeps order
+    sampling: bool = False  # a step in flight will bring its next token
+    blocks: list[int] = field(default_factory=list)
+    _keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def missing_blocks(self) -> int:
+        return blocks_for(len(self.tokens)) - len(self.blocks)
+
+    def share_prefix(self, pool: BlockPool) -> None:
+        """Starts after the cached blocks. The last token is always computed, since it is sampled from."""
+        for index in range((len(self.tokens) - 1) // BLOCK_SIZE):
+            block = pool.share(self._key(index))
+            if block is None:
+                break
+            self.blocks.append(block)
+        self.computed = len(self.blocks) * BLOCK_SIZE
+
+    def grow(self, pool: BlockPool) -> None:
+        self.blocks += [pool.take() for _ in range(self.missing_blocks)]
+
+    def advance(self, count: int, pool: BlockPool) -> Span:
+        start, end = self.computed, self.computed + count
+        for index in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
+            pool.publish(self.blocks[index], self._key(index))
+        self.computed = end
+        self.sampling = self.gap == 0
+        return Span(self.id, start, end, self.blocks[: blocks_for(end)])
+
+    def release(self, pool: BlockPool) -> None:
+        pool.release(self.blocks)
+        self.blocks = []
+        self.computed = 0
+
+    def _key(self, index: int) -> bytes:
+        while len(self._keys) <= index:
+            start = len(self._keys) * BLOCK_SIZE
+            self._keys.append(
+                prefix_key(self._keys[-1] if self._keys else b"", self.tokens[start : start + BLOCK_SIZE])
+            )
+        return self._keys[index]
