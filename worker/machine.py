@@ -1,0 +1,51 @@
+"""What a worker finds out about the machine that it runs on."""
+
+import getpass
+import itertools
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+from filelock import FileLock, Timeout
+
+from .options import WorkerError
+
+
+@contextmanager
+def claim_slot() -> Iterator[int]:
+    """This host's lowest free number: the same after a restart, and different for identical commands."""
+    for slot in itertools.count():
+        lock = FileLock(Path(tempfile.gettempdir(), f"towline-{getpass.getuser()}-{slot}.lock"))
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            continue
+        try:
+            yield slot
+        finally:
+            lock.release()
+        return
+
+
+def choose_device(name: str, slot: int) -> torch.device:
+    """Workers that name no card take the host's cards in turn."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    card = cards[slot % len(cards)] if name == "cuda" and cards else name
+    if card not in cards:
+        raise WorkerError(f"There is no device {name!r} here. --device can be: {', '.join(['auto', 'cpu', *cards])}.")
+    return torch.device(card)
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else int(psutil.virtual_memory().available)
+
+
+def gpu_id(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None

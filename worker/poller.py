@@ -1,0 +1,67 @@
+"""The worker's side of the conversation with the coordinator: join, poll, report."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+
+from loguru import logger
+
+from ..comm.coordinator_link import CoordinatorLink
+from ..comm.http import Refused, TowlineError, Unavailable
+from ..comm.messages import CardUpload, Instruction, ModelCard, Poll, Report, WorkerInfo
+from .events import Event
+
+RETRY_SECONDS = 0.5
+
+
+class Poller:
+    """The main thread sets `poll` and `card`. `run_polls` and `run_reports` each take a thread."""
+
+    def __init__(self, link: CoordinatorLink, info: WorkerInfo, poll: Poll, tell: Callable[[Event], None]) -> None:
+        self.poll = poll
+        self.card: ModelCard | None = None
+        self.followed: SimpleQueue[None] = SimpleQueue()  # the main thread has acted on an instruction
+        self.reports: SimpleQueue[Report] = SimpleQueue()
+        self._link = link
+        self._info = info
+        self._tell = tell
+        self._joined = False
+
+    def run_polls(self) -> None:
+        trouble = ""
+        while True:
+            try:
+                instruction = self._ask()
+            except TowlineError as error:
+                if isinstance(error, Refused) and error.code == "unknown_worker":
+                    self._joined = False
+                elif isinstance(error, Refused) and error.code != "id_in_use":
+                    raise
+                elif str(error) != trouble:
+                    trouble = str(error)
+                    logger.warning("{} Waiting for it.", trouble)
+                time.sleep(RETRY_SECONDS)
+                continue
+            if trouble:
+                trouble = ""
+                logger.info("The coordinator answers")
+            self._tell(instruction)
+            self.followed.get()
+
+    def run_reports(self) -> None:
+        while True:
+            report = self.reports.get()
+            if self.reports.empty():
+                with suppress(Unavailable, Refused):  # the next poll says the same
+                    self._link.report(report)
+
+    def _ask(self) -> Instruction:
+        if not self._joined:
+            self._link.join(self._info)
+            self._joined = True
+            logger.info("Joined {} as {}", self._link.url, self._info.id)
+        instruction = self._link.poll(self.poll)
+        if instruction.card_wanted and self.card is not None:
+            self._link.upload(CardUpload(self.poll.report, self.card))
+        return instruction
