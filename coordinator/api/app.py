@@ -1,0 +1,61 @@
+"""The HTTP application: its routes, and one shape for every error."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from loguru import logger
+from pydantic.json_schema import models_json_schema
+from sqlalchemy.exc import OperationalError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ..bodies import Body, ChatBody, CompletionBody, invalid
+from ..errors import ApiError, Problem
+from . import cluster, completions, jobs, models, workers
+from .http import problem_response
+from .service import Service
+
+_BODIES: list[type[Body]] = [CompletionBody, ChatBody, models.TokenizeBody, models.DetokenizeBody]
+
+
+class _Api(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        _, bodies = models_json_schema(
+            [(body, "validation") for body in _BODIES], ref_template="#/components/schemas/{model}"
+        )
+        document["components"]["schemas"] |= bodies["$defs"]
+        return document
+
+
+def create_app(service: Service) -> FastAPI:
+    # FastAPI's documentation pages would load scripts from other sites.
+    app = _Api(title="Towline", version=version("towline"), docs_url=None, redoc_url=None)
+    app.state.service = service
+    for module in (workers, completions, jobs, models, cluster):
+        app.include_router(module.router)
+    for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect, OperationalError, Exception):
+        app.add_exception_handler(kind, _handle)
+    return app
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    match error:
+        case ApiError():
+            problem = error.problem
+        case RequestValidationError():
+            problem = invalid([detail | {"loc": detail["loc"][1:]} for detail in error.errors()]).problem
+        case HTTPException():
+            problem = Problem(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
+        case ClientDisconnect():
+            problem = Problem(499, "The caller hung up.")
+        case OperationalError():
+            logger.error("The store failed: {}", error.orig)
+            problem = Problem(503, f"The coordinator cannot use its store: {error.orig}.", "store_failed")
+        case _:
+            problem = Problem(500, "The coordinator met an error of its own. Its log has the details.")
+    response = problem_response(problem)
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response

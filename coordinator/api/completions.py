@@ -1,0 +1,78 @@
+"""OpenAI's completions and chat. Each call is a job that lives as long as its caller stays on the line."""
+
+from collections.abc import AsyncGenerator
+
+from fastapi import APIRouter, Request, Response
+
+from ..bodies import ChatBody, CompletionBody, StreamOptions, check_body
+from ..errors import ApiError, Problem
+from ..job import Job
+from ..replies import ChunkWriter, chunk, usage
+from .http import EventStream, Json, event, read_json, takes, while_connected
+from .service import Served, Service
+
+router = APIRouter(prefix="/v1", tags=["OpenAI"])
+
+
+@router.post("/completions", openapi_extra=takes(CompletionBody))
+async def completions(request: Request, service: Served) -> Response:
+    return await _answer(request, service, CompletionBody)
+
+
+@router.post("/chat/completions", openapi_extra=takes(ChatBody))
+async def chat_completions(request: Request, service: Served) -> Response:
+    return await _answer(request, service, ChatBody)
+
+
+async def _answer(request: Request, service: Service, shape: type[CompletionBody | ChatBody]) -> Response:
+    raw, data = await read_json(request)
+    body = check_body(data, shape)
+    job = await service.submit(raw, body, attached=True)
+
+    def abandon() -> None:
+        if not job.ended:
+            service.call(service.core.ledger.cancel, [job.id])
+
+    try:
+        # A stream's status line waits for its first token, so that a job that cannot run gets a real error.
+        await while_connected(request.receive, _begun(service, job) if body.stream else service.ended(job))
+        _raise_if_unsuccessful(job)
+    except BaseException:
+        abandon()
+        raise
+    if body.stream:
+        return EventStream(_chunks(service, job, body.stream_options), closed=abandon)
+    return Response(job.result, media_type=Json.media_type)
+
+
+async def _begun(service: Service, job: Job) -> None:
+    async for deltas in service.follow(job):
+        if deltas:
+            return
+
+
+async def _chunks(service: Service, job: Job, options: StreamOptions) -> AsyncGenerator[bytes]:
+    writer = ChunkWriter(job, await service.call(service.core.catalog.require, job.model))
+    try:
+        async for deltas in service.follow(job):
+            events = []
+            for choice in filter(None, map(writer.write, deltas)):
+                data = chunk(job, [choice])
+                if options.include_usage:
+                    data["usage"] = usage(job, writer.generated) if options.continuous_usage_stats else None
+                events.append(event(data))
+            yield b"".join(events)
+        _raise_if_unsuccessful(job)
+        if options.include_usage:
+            yield event(chunk(job, []) | {"usage": usage(job)})
+    except ApiError as error:
+        yield event({"error": error.problem.body()})
+    yield b"data: [DONE]\n\n"
+
+
+def _raise_if_unsuccessful(job: Job) -> None:
+    if job.status == "cancelled":
+        # Not 409 or 5xx, which OpenAI's clients would answer by submitting it again.
+        raise ApiError(Problem(400, f"Job {job.id} was cancelled.", "cancelled"))
+    if job.problem is not None:
+        raise ApiError(job.problem)

@@ -1,0 +1,121 @@
+"""Jobs that outlive the request that made them."""
+
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from msgspec import Raw
+
+from ..bodies import ChatBody, CompletionBody, parse_body
+from ..core import Core
+from ..errors import ApiError, bad_request
+from ..job import Job, Status
+from ..replies import ChunkWriter, chunk
+from ..store.jobs import Record
+from .http import EventStream, Json, event, read_json, takes, while_connected
+from .service import Served, Service
+from .signals import after
+
+router = APIRouter(prefix="/jobs", tags=["Jobs"])
+
+_PULSE_SECONDS = 15  # so that a reader can tell a quiet job from a dead connection
+
+
+@router.post("", status_code=202, openapi_extra=takes(CompletionBody, ChatBody))
+async def submit(
+    request: Request, service: Served, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
+) -> Response:
+    raw, data = await read_json(request)
+    job = await service.submit(raw, parse_body(data), attached=False, idempotency_key=idempotency_key or None)
+    return Json({"id": job.id, "status": job.status}, 202)
+
+
+@router.get("")
+async def list_jobs(
+    service: Served,
+    status: Status | None = None,
+    model: str | None = None,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+) -> Response:
+    """Newest first. For the next page, pass the last job's id as `after`."""
+
+    def page(core: Core) -> list[dict[str, Any]]:
+        if after is not None:
+            core.ledger.find(after)
+        records = core.ledger.store.page(status, model, after, limit + 1)
+        return [_view(core, core.ledger.with_progress(record)) for record in records]
+
+    views = await service.call(page, service.core)
+    return Json({"object": "list", "data": views[:limit], "has_more": len(views) > limit})
+
+
+@router.get("/{id}")
+async def get_job(
+    request: Request, service: Served, id: str, wait: Annotated[float, Query(ge=0, le=86400)] = 0
+) -> Response:
+    """With `wait`, answers when the job has ended or so many seconds have passed."""
+    if wait:
+        job = await service.call(service.core.ledger.find, id)
+        await while_connected(request.receive, service.ended(job, after(wait)))
+    return Json(await _look_up(service, id))
+
+
+@router.post("/{id}/cancel")
+async def cancel(service: Served, id: str) -> Response:
+    """A job that has already ended stays as it is."""
+    await service.call(service.core.ledger.cancel, [id])
+    return Json(await _look_up(service, id))
+
+
+@router.get("/{id}/events")
+async def events(service: Served, id: str, last_event_id: Annotated[str, Header()] = "") -> Response:
+    """`status` events, `tokens` events that hold OpenAI chunks, and last an `end` event with the whole job."""
+    job = await service.call(service.core.ledger.find, id)
+    counts = last_event_id.split(".") if last_event_id else []
+    if counts and not (len(counts) == len(job.outputs) and all(n.isdecimal() and len(n) < 12 for n in counts)):
+        raise bad_request(f"That Last-Event-ID is not one of job {id}.", "Last-Event-ID")
+    return EventStream(_events(service, job, [int(count) for count in counts]))
+
+
+async def _events(service: Service, job: Job, seen: list[int]) -> AsyncGenerator[bytes]:
+    writer: ChunkWriter | None = None
+    told: Status | None = None
+    with suppress(ApiError):  # the coordinator is shutting down, and the reader will come back
+        async for deltas in service.follow(job, _PULSE_SECONDS):
+            if (status := job.status) != told and not job.ended:
+                told = status
+                yield event({"id": job.id, "status": status}, "status")
+            if not deltas:
+                yield b":\n\n"
+                continue
+            writer = writer or ChunkWriter(job, await service.call(service.core.catalog.require, job.model), seen)
+            # Under `best_of`, which choices are kept is known only at the end.
+            choices = list(filter(None, map(writer.write, deltas))) if job.plan.kept == job.plan.choices else []
+            if choices:
+                yield event(chunk(job, choices), "tokens", ".".join(map(str, writer.position)))
+        yield event(await _look_up(service, job.id), "end")
+
+
+async def _look_up(service: Service, id: str) -> dict[str, Any]:
+    record, view = await service.call(lambda: (found := service.core.ledger.record(id), _view(service.core, found)))
+    # A request may span lines, which an event may not. Inside JSON strings, line ends are escaped.
+    request = (record.request or b"null").translate(None, b"\r\n")
+    return view | {"request": Raw(request), "result": Raw(record.result or b"null")}
+
+
+def _view(core: Core, record: Record) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "status": record.status,
+        "model": record.model,
+        "batch": record.batch,
+        "preview": record.preview,
+        "created_at": record.created,
+        "started_at": record.started,
+        "ended_at": record.ended,
+        "progress": {"prompt_tokens": record.prompt_tokens, "completion_tokens": record.generated_tokens},
+        "waiting_for": core.members.job_waits_for(record.model) if record.status == "submitted" else None,
+        "error": record.problem and record.problem.body(),
+    }

@@ -1,0 +1,129 @@
+"""The routes' way to the core: its calls run on its one thread, and slow checks on others."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, NoReturn, ParamSpec, TypeVar
+
+import msgspec
+from fastapi import Depends, Request
+from loguru import logger
+
+from ...comm.messages import Delta
+from ..bodies import ChatBody, CompletionBody, parse_body
+from ..core import Core
+from ..errors import ApiError
+from ..job import Job
+from ..model import Model
+from ..plan import Plan, make_plan
+from ..store.jobs import Submission
+from ..topics import UNCHECKED
+from .signals import Signals, after
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_TICK_SECONDS = 0.25
+_CHECKED_AT_ONCE = 128
+
+
+class Service:
+    def __init__(self, core: Core, signals: Signals, thread: ThreadPoolExecutor) -> None:
+        self.core = core
+        self.signals = signals
+        self._thread = thread
+
+    def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
+        """The call is made even if nobody awaits it."""
+        return asyncio.shield(asyncio.wrap_future(self._thread.submit(function, *args, **kwargs)))
+
+    async def submit(
+        self, raw: bytes, body: CompletionBody | ChatBody, *, attached: bool, idempotency_key: str | None = None
+    ) -> Job:
+        model = await self.call(self.core.catalog.resolve, body.model, announced=attached)
+        job = Job(id=f"job-{uuid.uuid4().hex[:20]}", model=body.model, created=time.time(), attached=attached)
+        if model is not None:
+            job.model = model.name
+            job.set_plan(await asyncio.to_thread(make_plan, body, model))
+        return await self.call(self.core.ledger.submit, Submission(job, raw, body.preview(), idempotency_key))
+
+    async def ended(self, job: Job, deadline: float | None = None) -> None:
+        with self.signals.listen(job.id) as listener:
+            while not job.ended and await listener.wait(deadline):
+                pass
+
+    async def follow(self, job: Job, pulse: float | None = None) -> AsyncIterator[list[Delta]]:
+        """What is new in a job's log at each change, and at least every `pulse` seconds, until the job has ended.
+
+        Each reader has only a position, so a slow one holds up nobody.
+        """
+        read = 0
+        with self.signals.listen(job.id) as listener:
+            while True:
+                ended = job.ended
+                deltas = job.log[read:]
+                read += len(deltas)
+                yield deltas
+                if ended:
+                    return
+                await listener.wait(None if pulse is None else after(pulse))
+
+    async def run(self) -> None:
+        """The work that no request asks for."""
+        await asyncio.gather(self._keep_trying(self._tick), self._keep_trying(self._check_jobs))
+
+    async def _keep_trying(self, work: Callable[[], Awaitable[NoReturn]]) -> None:
+        while not self.signals.closed:
+            try:
+                await work()
+            except Exception:  # such as a full disk, which may pass
+                if not self.signals.closed:
+                    logger.exception("Background work failed, and will be tried again")
+                    await asyncio.sleep(1)
+
+    async def _tick(self) -> NoReturn:
+        while True:
+            await self.call(self.core.tick)
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _check_jobs(self) -> NoReturn:
+        """Plans the jobs that were stored before their model's card came."""
+        with self.signals.listen(UNCHECKED) as listener:
+            while True:
+                waiting = await self.call(self._unchecked)
+                verdicts = await asyncio.to_thread(_verdicts, waiting)
+                await self.call(self.core.ledger.check, verdicts)
+                if not waiting:
+                    await listener.wait()
+
+    def _unchecked(self) -> list[tuple[Job, bytes, Model | ApiError]]:
+        waiting: list[tuple[Job, bytes, Model | ApiError]] = []
+        for job, request in self.core.ledger.unchecked(_CHECKED_AT_ONCE):
+            try:
+                if model := self.core.catalog.resolve(job.model, announced=False):
+                    waiting.append((job, request, model))
+            except ApiError as error:
+                waiting.append((job, request, error))
+        return waiting
+
+
+def _verdicts(waiting: list[tuple[Job, bytes, Model | ApiError]]) -> list[tuple[Job, tuple[str, Plan] | ApiError]]:
+    def verdict(request: bytes, model: Model | ApiError) -> tuple[str, Plan] | ApiError:
+        if isinstance(model, ApiError):
+            return model
+        try:
+            return model.name, make_plan(parse_body(msgspec.json.decode(request)), model)
+        except ApiError as error:
+            return error
+
+    return [(job, verdict(request, model)) for job, request, model in waiting]
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]

@@ -1,0 +1,93 @@
+"""The routes that workers call. They speak MessagePack, and are no part of the public API."""
+
+import asyncio
+import time
+from typing import TypeVar
+
+from fastapi import APIRouter, Request, Response
+from msgspec import DecodeError, Struct, msgpack
+from starlette.requests import ClientDisconnect
+
+from ...comm.messages import (
+    MEDIA_TYPE,
+    POLL_SECONDS,
+    PROTOCOL,
+    CardUpload,
+    Instruction,
+    Poll,
+    Report,
+    Results,
+    WorkerInfo,
+)
+from ..errors import bad_request
+from ..model import Model
+from ..topics import WORKERS, queue_topic
+from .http import while_connected
+from .service import Served, Service
+from .signals import after
+
+router = APIRouter(prefix="/workers", include_in_schema=False)
+Message = TypeVar("Message", bound=Struct)
+
+
+@router.post("/join", status_code=204)
+async def join(request: Request, service: Served, protocol: int) -> None:
+    if protocol != PROTOCOL:
+        raise bad_request(f"This worker speaks protocol {protocol}, its coordinator {PROTOCOL}. Install one Towline.")
+    await service.call(service.core.join, await _read(request, WorkerInfo))
+
+
+@router.post("/card", status_code=204)
+async def card(request: Request, service: Served) -> None:
+    upload = await _read(request, CardUpload)
+    worker = await service.call(service.core.hear, upload.report)
+    model = await asyncio.to_thread(Model, worker.info.model, upload.card, time.time())
+    await service.call(service.core.add_model, upload.report, model)
+
+
+@router.post("/poll")
+async def poll(request: Request, service: Served) -> Response:
+    poll = await _read(request, Poll)
+    try:
+        return _reply(await while_connected(request.receive, _instruction(service, poll)))
+    except ClientDisconnect:
+        await service.call(service.core.hang_up, poll.report)
+        raise
+
+
+@router.post("/report", status_code=204)
+async def report(request: Request, service: Served) -> None:
+    await service.call(service.core.hear, await _read(request, Report))
+
+
+@router.post("/results")
+async def results(request: Request, service: Served) -> Response:
+    return _reply(await service.call(service.core.ledger.receive, await _read(request, Results)))
+
+
+@router.post("/leave", status_code=204)
+async def leave(request: Request, service: Served) -> None:
+    await service.call(service.core.leave, await _read(request, Report))
+
+
+async def _instruction(service: Service, poll: Poll) -> Instruction:
+    deadline = after(POLL_SECONDS)
+    worker = await service.call(service.core.hear, poll.report)
+    place = worker.place
+    leads = place is not None and place.rank == 0
+    with service.signals.listen(WORKERS, *([queue_topic(worker.info.model)] if leads else [])) as listener:
+        while (instruction := await service.call(service.core.instruct, poll)) is None:
+            if not await listener.wait(deadline):
+                return Instruction(action="continue", note=poll.note)
+    return instruction
+
+
+async def _read(request: Request, shape: type[Message]) -> Message:
+    try:
+        return msgpack.decode(await request.body(), type=shape)
+    except DecodeError as error:
+        raise bad_request(f"That is not a worker's {shape.__name__}: {error}.") from None
+
+
+def _reply(message: Struct) -> Response:
+    return Response(msgpack.encode(message), media_type=MEDIA_TYPE)

@@ -1,0 +1,54 @@
+"""Which model a request means."""
+
+from collections.abc import Iterable
+
+from .errors import ApiError, Problem, bad_request, not_found
+from .membership import Membership
+from .model import Model
+
+
+class Catalog:
+    def __init__(self, stored: list[Model], members: Membership) -> None:
+        self.models = {model.name: model for model in stored}  # every one whose card has ever come
+        self._members = members
+
+    def put(self, model: Model) -> None:
+        self.models[model.name] = model
+
+    def listing(self) -> list[Model]:
+        """Those with workers come first, since clients take the first as their default."""
+        served = self._served()
+        return sorted(self.models.values(), key=lambda model: model.name not in served)
+
+    def resolve(self, name: str | None, announced: bool) -> Model | None:
+        """The named model, or else the only one. None while its card has yet to come.
+
+        With `announced`, a model that no worker has told of is an error rather than something to wait for.
+        """
+        served = self._served()
+        if name is None:
+            candidates = served or self.models.keys()
+            if len(candidates) > 1:
+                raise bad_request(f"`model` is required, since there are several: {_listed(candidates)}.", "model")
+            name = next(iter(candidates), None)
+        if announced and name not in served and name not in self.models:
+            raise self._unknown(name)
+        return None if name is None else self.models.get(name)
+
+    def require(self, name: str | None) -> Model:
+        model = self.resolve(name, announced=True)
+        if model is None:
+            raise ApiError(Problem(503, "The model's workers are still starting. Try again shortly.", "starting"))
+        return model
+
+    def _served(self) -> set[str]:
+        return {worker.info.model for worker in self._members.workers.values()}
+
+    def _unknown(self, name: str | None) -> ApiError:
+        subject = "No worker has announced a model" + (f" called {name!r}" if name else "")
+        remedy = f"Known models: {_listed(self.models)}" if self.models else "Start one with `towline worker`"
+        return not_found(f"{subject}. {remedy}.", "model_not_found", "model")
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(sorted(names))

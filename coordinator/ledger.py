@@ -1,0 +1,179 @@
+"""Every change to a job. The store is written first, so a failed write changes nothing."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from ..comm.messages import Capacity, Receipt, Results
+from .errors import ApiError, Problem, conflict, not_found
+from .job import Job
+from .lanes import Lanes
+from .model import Model
+from .plan import Plan, too_long
+from .replies import whole_reply
+from .store.jobs import End, JobStore, Record, Submission
+from .topics import UNCHECKED, Notify, queue_topic
+
+
+class Ledger:
+    def __init__(
+        self, store: JobStore, models: Mapping[str, Model], notify: Notify, clock: Callable[[], float]
+    ) -> None:
+        self.store = store
+        self._models = models
+        self._notify = notify
+        self._clock = clock
+        # One object for a job for as long as anyone holds it, so a stream follows it through every state.
+        self._live: WeakValueDictionary[str, Job] = WeakValueDictionary()
+        self._leased: dict[int, dict[str, Job]] = {}  # by epoch
+        self._end([End(job, "cancelled") for job in store.attached()])  # their callers were cut off
+        for job in store.running():
+            assert job.epoch is not None
+            self._leased.setdefault(job.epoch, {})[job.id] = self._one(job)
+
+    def submit(self, submission: Submission) -> Job:
+        """Stores a job, or finds the one that an earlier try stored."""
+        key = submission.idempotency_key
+        if key is not None and (earlier := self.store.record_by_key(key)):
+            if msgspec.json.decode(earlier.request or b"") != msgspec.json.decode(submission.request):
+                raise conflict(f"This Idempotency-Key made job {earlier.id}, from another request.", "key_reused")
+            return self.find(earlier.id)
+        self.store.add([submission])
+        self._wake_for(submission.job)
+        return self._one(submission.job)
+
+    def find(self, id: str) -> Job:
+        job = self._live.get(id) or self.store.load(id)
+        if job is None:
+            raise _no_such_job(id)
+        return self._one(job)
+
+    def record(self, id: str) -> Record:
+        record = self.store.record(id)
+        if record is None:
+            raise _no_such_job(id)
+        return self.with_progress(record)
+
+    def with_progress(self, record: Record) -> Record:
+        job = self._live.get(record.id)
+        return replace(record, generated_tokens=job.generated) if job and job.status == "running" else record
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        self._end([End(job, "cancelled") for job in map(self.find, ids) if not job.ended])
+
+    def unchecked(self, limit: int) -> list[tuple[Job, bytes]]:
+        found = self.store.unchecked([*self._models, None] if self._models else [], limit)
+        return [(self._one(job), request) for job, request in found]
+
+    def check(self, checks: Sequence[tuple[Job, tuple[str, Plan] | ApiError]]) -> None:
+        """Takes the verdicts on jobs that came before their model's card: its name and a plan, or a refusal."""
+        checks = [(job, verdict) for job, verdict in checks if not job.ended]
+        self._end([End(job, "failed", problem=no.problem) for job, no in checks if isinstance(no, ApiError)])
+        self._set_plans([(job, *verdict) for job, verdict in checks if not isinstance(verdict, ApiError)])
+
+    def leased(self, epoch: int) -> Mapping[str, Job]:
+        return self._leased.get(epoch, {})
+
+    def lease(self, model: Model, epoch: int, capacity: Capacity, largest_cache: int) -> None:
+        """Leases the oldest jobs that an epoch has room for. `largest_cache` is among all the model's pipelines."""
+        lanes = Lanes(capacity.sequences, self.leased(epoch).values())
+        taken: list[Job] = []
+        for bulk in (False, True):
+            if lanes.room(bulk) <= 0:
+                continue
+            queued = [self._one(job) for job in self.store.queued(model.name, bulk, lanes.room(bulk))]
+            for job in self._weed(queued, model, largest_cache):
+                if lanes.room(bulk) > 0 and job.room_needed() <= capacity.cache_tokens:
+                    lanes.add(job)
+                    taken.append(job)
+        if taken:
+            self.store.lease(taken, epoch, self._clock())
+        for job in taken:
+            job.status, job.epoch = "running", epoch
+            self._leased.setdefault(epoch, {})[job.id] = job
+            self._notify(job.id)
+
+    def receive(self, results: Results) -> Receipt:
+        """Takes the last stage's output. Whatever its epoch no longer holds changes nothing."""
+        held = self.leased(results.epoch)
+        named = {delta.job for delta in results.deltas} | {failure.job for failure in results.failures}
+        for delta in results.deltas:
+            if delta.job in held:
+                held[delta.job].record(delta)
+        problems = {failure.job: Problem(500, failure.message, "generation_failed") for failure in results.failures}
+        touched = [held[id] for id in named if id in held]
+        self._end([self._conclude(job, problems.get(job.id)) for job in touched if job.id in problems or not job.open])
+        going = [job for job in touched if not job.ended]
+        for job in going:
+            self._notify(job.id)
+        if any(delta.ending for delta in results.deltas) and going:
+            self._wake_for(going[0])  # an ended sequence leaves room
+        return Receipt([wanted for job in going for wanted in job.wanted()], list(named - {job.id for job in going}))
+
+    def requeue(self, epoch: int) -> None:
+        """Returns an epoch's jobs to the queue, with the tokens that it delivered."""
+        held = list(self.leased(epoch).values())
+        self._end([self._conclude(job, None) for job in held if not job.open])  # only their last write had failed
+        returned = [job for job in held if not job.ended]
+        self.store.requeue(returned)
+        self._leased.pop(epoch, None)
+        for job in returned:
+            job.status, job.epoch = "submitted", None
+            self._notify(job.id)
+            self._wake_for(job)
+
+    def requeue_all_but(self, epochs: Collection[int]) -> None:
+        for epoch in self._leased.keys() - epochs:
+            self.requeue(epoch)
+
+    def _weed(self, queued: list[Job], model: Model, largest_cache: int) -> list[Job]:
+        """Takes out jobs that no pipeline can run as planned, and returns the rest."""
+        stale = [job for job in queued if job.plan.fingerprint != model.card.fingerprint]
+        self._set_plans([(job, job.model, None) for job in stale if not job.log])
+        changed = Problem(409, f"{model.name} was replaced while this job was under way. Submit it again.", "replaced")
+        self._end([End(job, "failed", problem=changed) for job in stale if job.log])
+        current = [job for job in queued if job not in stale]
+        self._end([_never_fits(job, largest_cache) for job in current if job.room_needed() > largest_cache])
+        return [job for job in current if not job.ended]
+
+    def _conclude(self, job: Job, problem: Problem | None) -> End:
+        if problem is not None:
+            return End(job, "failed", problem=problem)
+        assert job.model is not None
+        return End(job, "finished", result=msgspec.json.encode(whole_reply(job, self._models[job.model])))
+
+    def _end(self, ends: Sequence[End]) -> None:
+        self.store.end(ends, self._clock())
+        for end in ends:
+            job = end.job
+            if job.epoch is not None:
+                self._leased.get(job.epoch, {}).pop(job.id, None)
+            job.result, job.problem, job.epoch = end.result, end.problem, None
+            job.status = end.status  # last, for readers on other threads
+            self._notify(job.id)
+        for topic in {queue_topic(end.job.model) for end in ends} | {end.job.batch for end in ends if end.job.batch}:
+            self._notify(topic)
+
+    def _set_plans(self, plans: Sequence[tuple[Job, str | None, Plan | None]]) -> None:
+        self.store.set_plans(plans)
+        for job, model, plan in plans:
+            job.model = model
+            job.set_plan(plan)
+            self._wake_for(job)
+
+    def _wake_for(self, job: Job) -> None:
+        self._notify(queue_topic(job.model) if job.planned else UNCHECKED)
+
+    def _one(self, job: Job) -> Job:
+        return self._live.setdefault(job.id, job)
+
+
+def _never_fits(job: Job, cache_tokens: int) -> End:
+    message = too_long(job.plan, f"the pipeline's KV cache holds {cache_tokens} tokens (its workers' --cache-tokens)")
+    return End(job, "failed", problem=Problem(400, message, "context_length_exceeded"))
+
+
+def _no_such_job(id: str) -> ApiError:
+    return not_found(f"There is no job {id!r}.", "job_not_found")

@@ -1,0 +1,214 @@
+"""Stored jobs. Each method is one transaction."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import msgpack
+from sqlalchemy import ColumnElement, Engine, Row, bindparam, func, select
+
+from ...comm.messages import Delta
+from ..errors import Problem
+from ..job import Job, Status
+from ..plan import Plan
+from .schema import jobs
+
+_PREVIEW_CHARACTERS = 100
+_LARGE = ("request", "plan", "transcript", "result")
+_SMALL = [column for column in jobs.c if column.name not in _LARGE]
+_UPDATE = jobs.update().where(jobs.c.id == bindparam("job"))
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: Job
+    request: bytes
+    preview: str
+    idempotency_key: str | None = None
+
+
+@dataclass(frozen=True)
+class End:
+    job: Job
+    status: Status
+    result: bytes | None = None
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """A job as users see it. `request` and `result` are left out of lists."""
+
+    id: str
+    status: Status
+    model: str | None
+    batch: str | None
+    preview: str
+    created: float
+    started: float | None
+    ended: float | None
+    prompt_tokens: int | None
+    generated_tokens: int
+    problem: Problem | None
+    request: bytes | None
+    result: bytes | None
+
+
+class JobStore:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def add(self, submissions: Sequence[Submission]) -> None:
+        with self._engine.begin() as db:
+            db.execute(jobs.insert(), [_new_row(submission) for submission in submissions])
+
+    def set_plans(self, plans: Sequence[tuple[Job, str | None, Plan | None]]) -> None:
+        self._update([{"job": job.id, "model": model} | _plan_columns(plan) for job, model, plan in plans])
+
+    def lease(self, leased: Sequence[Job], epoch: int, now: float) -> None:
+        started = func.coalesce(jobs.c.started, now)
+        with self._engine.begin() as db:
+            chosen = jobs.update().where(jobs.c.id.in_([job.id for job in leased]))
+            db.execute(chosen.values(status="running", epoch=epoch, started=started))
+
+    def requeue(self, returned: Sequence[Job]) -> None:
+        self._update([{"job": job.id, "status": "submitted", "epoch": None} | _output(job, True) for job in returned])
+
+    def end(self, ends: Sequence[End], now: float) -> None:
+        self._update([_end_row(end, now) for end in ends])
+
+    def load(self, id: str) -> Job | None:
+        return next(iter(self._load(jobs.c.id == id)), None)
+
+    def running(self) -> list[Job]:
+        return self._load(jobs.c.status == "running")
+
+    def attached(self) -> list[Job]:
+        return self._load(jobs.c.status.in_(["submitted", "running"]), jobs.c.attached)
+
+    def queued(self, model: str, bulk: bool, limit: int) -> list[Job]:
+        waiting = (jobs.c.status == "submitted", jobs.c.checked == True)  # noqa: E712 (a bare column skips the index)
+        return self._load(*waiting, jobs.c.model == model, jobs.c.bulk == bulk, limit=limit)
+
+    def unchecked(self, models: Collection[str | None], limit: int) -> list[tuple[Job, bytes]]:
+        """Jobs of these models that have no plan, each with its request. Interactive ones come first."""
+        found: list[tuple[Job, bytes]] = []
+        with self._engine.connect() as db:
+            for model in models:
+                waiting = select(jobs).filter_by(status="submitted", checked=False, model=model)
+                rows = db.execute(waiting.order_by(jobs.c.bulk, jobs.c.number).limit(limit))
+                found += [(_job(row), row.request) for row in rows]
+        return found
+
+    def record(self, id: str) -> Record | None:
+        return self._record(jobs.c.id == id)
+
+    def record_by_key(self, idempotency_key: str) -> Record | None:
+        return self._record(jobs.c.idempotency_key == idempotency_key)
+
+    def page(self, status: Status | None, model: str | None, after: str | None, limit: int) -> list[Record]:
+        """Newest first, starting after the job with that id."""
+        query = select(*_SMALL).order_by(jobs.c.number.desc()).limit(limit)
+        if status is not None:
+            query = query.filter_by(status=status)
+        if model is not None:
+            query = query.filter_by(model=model)
+        if after is not None:
+            query = query.where(jobs.c.number < select(jobs.c.number).filter_by(id=after).scalar_subquery())
+        with self._engine.connect() as db:
+            return [_record(row, None, None) for row in db.execute(query)]
+
+    def counts(self) -> dict[Status, int]:
+        with self._engine.connect() as db:
+            return {row[0]: row[1] for row in db.execute(select(jobs.c.status, func.count()).group_by(jobs.c.status))}
+
+    def _update(self, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            with self._engine.begin() as db:
+                db.execute(_UPDATE, rows)
+
+    def _load(self, *conditions: ColumnElement[bool], limit: int | None = None) -> list[Job]:
+        query = select(*_SMALL, jobs.c.plan, jobs.c.transcript, jobs.c.result).where(*conditions)
+        with self._engine.connect() as db:
+            return [_job(row) for row in db.execute(query.order_by(jobs.c.number).limit(limit))]
+
+    def _record(self, condition: ColumnElement[bool]) -> Record | None:
+        with self._engine.connect() as db:
+            row = db.execute(select(*_SMALL, jobs.c.request, jobs.c.result).where(condition)).first()
+        return None if row is None else _record(row, row.request, row.result)
+
+
+def _new_row(submission: Submission) -> dict[str, Any]:
+    job = submission.job
+    return {
+        "id": job.id,
+        "status": job.status,
+        "model": job.model,
+        "bulk": job.batch is not None,
+        "batch": job.batch,
+        "attached": job.attached,
+        "idempotency_key": submission.idempotency_key,
+        "created": job.created,
+        "generated_tokens": 0,
+        "preview": submission.preview[:_PREVIEW_CHARACTERS].encode(),
+        "request": submission.request,
+    } | _plan_columns(job.plan if job.planned else None)
+
+
+def _plan_columns(plan: Plan | None) -> dict[str, Any]:
+    if plan is None:
+        return {"checked": False, "plan": None, "prompt_tokens": None}
+    return {"checked": True, "plan": msgpack.encode(plan), "prompt_tokens": plan.prompt_tokens}
+
+
+def _output(job: Job, keep: bool) -> dict[str, Any]:
+    return {"transcript": msgpack.encode(job.transcript()) if keep else None, "generated_tokens": job.generated}
+
+
+def _end_row(end: End, now: float) -> dict[str, Any]:
+    problem = None if end.problem is None else msgpack.encode(end.problem)
+    row = {"job": end.job.id, "status": end.status, "epoch": None, "ended": now, "result": end.result}
+    # Only a job from POST /jobs has readers who may come back for its events.
+    return row | {"problem": problem} | _output(end.job, keep=end.job.batch is None and not end.job.attached)
+
+
+def _problem(row: Row[*tuple[Any, ...]]) -> Problem | None:
+    return None if row.problem is None else msgpack.decode(row.problem, type=Problem)
+
+
+def _job(row: Row[*tuple[Any, ...]]) -> Job:
+    job = Job(
+        id=row.id,
+        model=row.model,
+        created=row.created,
+        status=row.status,
+        epoch=row.epoch,
+        batch=row.batch,
+        attached=row.attached,
+        result=row.result,
+        problem=_problem(row),
+    )
+    if row.plan is not None:
+        job.set_plan(msgpack.decode(row.plan, type=Plan))
+    if row.transcript is not None:
+        for delta in msgpack.decode(row.transcript, type=list[Delta]):
+            job.record(delta)
+    return job
+
+
+def _record(row: Row[*tuple[Any, ...]], request: bytes | None, result: bytes | None) -> Record:
+    return Record(
+        id=row.id,
+        status=row.status,
+        model=row.model,
+        batch=row.batch,
+        preview=row.preview.decode(),
+        created=row.created,
+        started=row.started,
+        ended=row.ended,
+        prompt_tokens=row.prompt_tokens,
+        generated_tokens=row.generated_tokens,
+        problem=_problem(row),
+        request=request,
+        result=result,
+    )

@@ -1,0 +1,52 @@
+"""The tables. A change here needs a migration; a test compares the two."""
+
+from sqlalchemy import Boolean, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text
+
+metadata = MetaData()
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("number", Integer, primary_key=True),  # the order of submission
+    Column("id", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("model", Text),
+    Column("checked", Boolean, nullable=False),  # has a plan
+    Column("bulk", Boolean, nullable=False),  # has a batch
+    Column("batch", Text),
+    Column("attached", Boolean, nullable=False),
+    Column("idempotency_key", Text),
+    Column("epoch", Integer),
+    Column("created", Double, nullable=False),
+    Column("started", Double),
+    Column("ended", Double),
+    Column("prompt_tokens", Integer),
+    Column("generated_tokens", Integer, nullable=False),
+    Column("preview", LargeBinary, nullable=False),  # UTF-8; users' text can hold NUL, which not every database takes
+    Column("problem", LargeBinary),  # MessagePack, like `plan` and `transcript`
+    Column("request", LargeBinary, nullable=False),  # JSON, as it was sent
+    Column("plan", LargeBinary),
+    Column("transcript", LargeBinary),  # the tokens delivered when its last epoch ended
+    Column("result", LargeBinary),  # JSON
+    Index("jobs_by_id", "id", unique=True),
+    Index("jobs_by_idempotency_key", "idempotency_key", unique=True),
+    Index("jobs_queue", "status", "checked", "model", "bulk", "number"),
+    Index("jobs_by_batch", "batch", "status"),
+    sqlite_autoincrement=True,
+)
+
+models = Table(
+    "models",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("created", Double, nullable=False),
+    Column("card", LargeBinary, nullable=False),  # MessagePack
+)
+
+# Rows are never deleted, so no epoch's number is used twice.
+epochs = Table(
+    "epochs",
+    metadata,
+    Column("epoch", Integer, primary_key=True, autoincrement=False),
+    Column("pipeline", LargeBinary),  # MessagePack; null once it has ended
+)
