@@ -1,0 +1,76 @@
+"""`towline` commands run as child processes, which never outlive their parent."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+
+_LIFELINE = "TOWLINE_LIFELINE"
+_GRACE_SECONDS = 10
+
+
+class Child:
+    def __init__(
+        self, name: str, arguments: Sequence[str], show: Callable[[str], None], env: Mapping[str, str] | None = None
+    ) -> None:
+        self.name = name
+        self._show = show
+        self._last_lines: deque[str] = deque(maxlen=20)
+        # In a session of its own, so that Ctrl-C reaches only the parent, which stops its children in order.
+        # -P keeps a `towline` folder in the working directory from standing in for the package.
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "towline.scripts", *arguments],
+            env={**os.environ, **(env or {}), _LIFELINE: "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            text=True,
+            errors="replace",
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def epitaph(self) -> str:
+        """Why it ended, once it has."""
+        self._reader.join(2)
+        code = self.process.returncode
+        ended = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        errors = [line.removeprefix("Error: ") for line in self._last_lines if line.startswith("Error: ")]
+        return (
+            f"{self.name} {ended}: {errors[-1]}" if errors else "\n".join([f"{self.name} {ended}.", *self._last_lines])
+        )
+
+    def _read(self) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as output:
+            for line in output:
+                self._last_lines.append(line.rstrip())
+                self._show(line.rstrip())
+
+
+def stop_all(children: Sequence[Child]) -> None:
+    for child in children:
+        child.process.terminate()
+    for child in children:
+        try:
+            child.process.wait(_GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            child.process.kill()
+            child.process.wait()
+        assert child.process.stdin is not None
+        child.process.stdin.close()
+
+
+def follow_parent() -> None:
+    """In a child: stop when standard input closes, as it does even if the parent is killed."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if os.environ.pop(_LIFELINE, None):
+        threading.Thread(target=watch, daemon=True).start()

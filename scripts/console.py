@@ -1,0 +1,21 @@
+"""How commands speak to the terminal."""
+
+import sys
+from typing import NoReturn
+
+
+class CommandError(Exception):
+    """A command cannot do as it was asked, for a reason that its user can mend."""
+
+
+def fail(message: str) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(1)
+
+
+def start_log() -> None:
+    from loguru import logger
+
+    logger.remove()
+    # `diagnose` would print variables, and so prompts, beside a traceback.
+    logger.add(sys.stderr, level="INFO", format="<dim>{time:HH:mm:ss}</dim> <level>{message}</level>", diagnose=False)

@@ -1,0 +1,27 @@
+"""The `towline` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import typer
+
+from ..comm.http import TowlineError
+from . import coordinator, serve, worker
+from .children import follow_parent
+from .console import CommandError, fail
+
+app = typer.Typer(
+    help="Serve one language model from several machines, none of which holds it whole.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(serve.serve)
+app.command()(coordinator.coordinator)
+app.command()(worker.worker)
+
+
+def main() -> None:
+    follow_parent()
+    try:
+        app(prog_name="towline")
+    except (CommandError, TowlineError) as error:
+        fail(str(error))
