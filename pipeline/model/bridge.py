@@ -4,7 +4,8 @@ A stock model hands its mask from its own forward, through a layer, to the atten
 inside. So the mask is what carries a step's state there, and a model that does look inside fails at start-up.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ IMPLEMENTATION = "towline"
 # Passed along to attention by some models, with no bearing on its result. `sliding_window` is for kernels that take
 # no mask, and some models leave it out or pass one that they do not use: the mask is what their reference follows.
 _IGNORED = frozenset(
-    {"cache_position", "logits_to_keep", "output_attentions", "output_hidden_states", "output_router_logits"}
+    {"logits_to_keep", "output_attentions", "output_hidden_states", "output_router_logits"}
     | {"position_ids", "return_dict", "sliding_window", "use_cache"}
 )
 
@@ -42,6 +43,21 @@ class BoundMask:
 def register() -> None:
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+
+
+@contextmanager
+def explaining_misuse() -> Iterator[None]:
+    """Gives a reason to the errors of a model that does not go through these two functions."""
+    try:
+        yield
+    except KeyError as error:
+        if error.args == (IMPLEMENTATION,):  # it looked us up in a table of its own attention classes
+            raise UnsupportedError("it does not use the attention interface of transformers") from error
+        raise
+    except (AttributeError, TypeError) as error:
+        if Mask.__name__ in str(error):
+            raise UnsupportedError("it works on the attention mask itself") from error
+        raise
 
 
 def _mask(

@@ -98,7 +98,7 @@ class Checkpoint:
             config: PreTrainedConfig = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:
             raise self._unreadable("config.json", error) from error
-        if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+        if any(getattr(part, "quantization_config", None) for part in (config, getattr(config, "text_config", None))):
             raise ModelError(
                 f"Cannot serve {self.name}: its weights are pre-quantized. "
                 "Use a float32, bfloat16 or float16 checkpoint of the model."

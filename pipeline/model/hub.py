@@ -1,9 +1,11 @@
 """One revision of a model on the Hugging Face Hub, fetched a file at a time into the Hub's cache."""
 
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 
 from .errors import ModelError, summary
 
@@ -50,10 +52,16 @@ class Snapshot:
         )
 
 
+class _NoBar(tqdm):
+    """The Hub's client would draw progress bars at every start, even with nothing to fetch."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+
+
 def _fetch_small_files(repository: str) -> Path:
     try:
-        with huggingface_hub.utils.disable_progress_bars():
-            return Path(huggingface_hub.snapshot_download(repository, allow_patterns=_SMALL_FILES))
+        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=_SMALL_FILES, tqdm_class=_NoBar))
     except HFValidationError as error:
         raise ModelError(f"{repository!r} is neither a folder nor a Hugging Face id. Check the path.") from error
     # The Hub's client lets its HTTP library's errors through, and that library differs between releases.

@@ -4,6 +4,8 @@ Each layer is checked by itself, on the same inputs both ways. Over a whole stag
 limit could tell a noisy model from a broken one.
 """
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -15,14 +17,12 @@ from .errors import UnsupportedError
 from .runner import Runner, StockRunner
 from .shell import Shell
 
-_LENGTH = 7
-# Two sequences take turns in short spans, so that most rows have a stranger before them and a past in the cache.
-_STEPS = (
-    (Span(1, 0, 1, [1]), Span(0, 0, 2, [0])),
-    (Span(0, 2, 3, [0]), Span(1, 1, 4, [1])),
-    (Span(1, 4, 5, [1]), Span(0, 3, 4, [0])),
-    (Span(1, 5, 7, [1]), Span(0, 4, 7, [0])),
-)
+_LENGTH = 12
+# Two sequences take turns in very short spans, so that most rows have a stranger in the row before them.
+_STEPS = [
+    [Span(sequence, start, end, [sequence]) for start, end in pairwise(cuts) for sequence in (0, 1)]
+    for cuts in ((0, 2, 3, 4, 5), (5, 6, 7, 10, 11, _LENGTH))
+]
 # Of the typical row's error, as a share of what the layer added to that row.
 _LIMITS = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 
@@ -58,7 +58,7 @@ def check_layer(runner: Runner, shapes: list[CacheShape], hidden_size: int, devi
     added = (alone - inputs).norm(dim=-1) + 0.1 * inputs.norm(dim=-1)
     # The median, because rounding can send an odd row to another expert.
     error = ((packed - alone).norm(dim=-1) / added).median()
-    if not error <= _LIMITS[alone.dtype]:
+    if not error <= max(_LIMITS[shape.dtype] for shape in shapes):
         raise UnsupportedError(f"a layer's output changes by {float(error):.1%} when sequences are packed and chunked")
 
 
@@ -72,6 +72,11 @@ def check_embedding(shell: Shell, vocab_size: int, device: torch.device) -> None
         raise FloatingPointError
     if (backwards.flip(0) - alone).norm() > _LIMITS[backwards.dtype] / 10 * alone.norm():
         raise UnsupportedError("its embedding does not follow position ids, which packed sequences need")
+
+
+def check_head(shell: Shell, hidden_size: int, device: torch.device) -> None:
+    if shell.logits(torch.linspace(-1, 1, hidden_size, device=device)[None]).isnan().any():
+        raise FloatingPointError
 
 
 def _poisoned(shapes: list[CacheShape], device: torch.device) -> list[Pages]:

@@ -38,10 +38,10 @@ class Shell:
 
     def __init__(self, model: PreTrainedModel, layers: nn.ModuleList) -> None:
         self._model = model
-        self._respond: Callable[[LayerCall], object] | None = None
+        self._line = _Line()
         self.extra_outputs: int | None = None  # for models that expect a tuple from a layer: its other members
         for index, layer in enumerate(layers):
-            layers[index] = _StandIn(index, layer, self._on_call)
+            layers[index] = _StandIn(index, layer, self._line)
 
     def calls(self, ids: Tensor, positions: Tensor | None, end: int) -> list[LayerCall]:
         """What the layers below `end` would be given. The first call's hidden states are the embedded ids."""
@@ -68,7 +68,7 @@ class Shell:
 
     def run(self, ids: Tensor, positions: Tensor | None, respond: Callable[[LayerCall], object]) -> Tensor:
         """The logits of one packed row, with `respond` in the place of every layer."""
-        self._respond = respond
+        self._line.respond = respond
         try:
             output = self._model(
                 input_ids=ids[None],
@@ -78,7 +78,7 @@ class Shell:
                 use_cache=False,
             )
         finally:
-            self._respond = None
+            self._line.respond = None
         logits: Tensor = output.logits[0]
         return logits
 
@@ -86,9 +86,12 @@ class Shell:
         """Hidden states in the form in which the model expects them from a layer."""
         return hidden if self.extra_outputs is None else (hidden, *[extra] * self.extra_outputs)
 
-    def _on_call(self, call: LayerCall) -> object:
-        assert self._respond is not None
-        return self._respond(call)
+
+@dataclass
+class _Line:
+    """From the stand-ins to the run in progress. A link to the shell would be a cycle, and delay freeing weights."""
+
+    respond: Callable[[LayerCall], object] | None = None
 
 
 class _EnoughError(Exception):
@@ -96,14 +99,14 @@ class _EnoughError(Exception):
 
 
 class _StandIn(nn.Module):
-    def __init__(self, index: int, layer: nn.Module, on_call: Callable[[LayerCall], object]) -> None:
+    def __init__(self, index: int, layer: nn.Module, line: _Line) -> None:
         super().__init__()
         # Set past `nn.Module`, which would make the layer a child of the model again.
-        vars(self).update(_index=index, _layer=layer, _on_call=on_call)
+        vars(self).update(_index=index, _layer=layer, _line=line)
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
         hidden = args[0] if args else kwargs.pop("hidden_states")
-        return self._on_call(LayerCall(self._index, hidden, args[1:], kwargs))
+        return self._line.respond(LayerCall(self._index, hidden, args[1:], kwargs))
 
     def __getattr__(self, name: str) -> Any:
         # Some models ask a layer which mask it wants.

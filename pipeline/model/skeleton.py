@@ -53,7 +53,7 @@ class Skeleton:
 
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Skeleton:
     """Refuses every model that can be seen, without its weights, not to work in stages."""
-    with refusing(checkpoint.name, checkpoint.config.model_type), torch.no_grad():
+    with refusing(checkpoint.name, checkpoint.config.model_type), bridge.explaining_misuse(), torch.no_grad():
         check_config(checkpoint.config)
         model = _build_on_meta(checkpoint.config, dtype, device)
         layers_name, layer_list = _find_layers(model)
@@ -68,7 +68,9 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.dev
         limit = context_limit(checkpoint.config)
         weights = {name: getattr(slot.module, slot.attribute) for name, slot in outside.items()}
         trace = trace_model(shell, layers, weights, limit)
-        trace = replace(trace, vocab_size=min(trace.vocab_size, len(model.get_input_embeddings().weight)))
+        # A head may be padded with ids that could not be fed back in.
+        embedded = len(model.get_input_embeddings().get_parameter("weight"))
+        trace = replace(trace, vocab_size=min(trace.vocab_size, embedded))
     for slot in outside.values():
         slot.hollow(device)
     # With the weights there already, this moves the computed buffers only.
@@ -91,11 +93,12 @@ def _build_on_meta(config: PreTrainedConfig, dtype: torch.dtype, device: torch.d
             config,
             dtype=dtype,
             attn_implementation=bridge.IMPLEMENTATION,
-            # Named, so that a config cannot ask for a kernel to be downloaded and run.
-            experts_implementation="eager",
+            # None is transformers' own choice. Either way a config cannot ask for a kernel to be downloaded.
+            experts_implementation="eager" if device.type == "cpu" else None,
             trust_remote_code=False,
         )
-    return model.eval()
+    model.eval()
+    return model
 
 
 def _find_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:

@@ -16,7 +16,7 @@ from .errors import ModelError, refusing, summary
 from .loader import Loader
 from .precision import checked_device, choose_precision
 from .runner import Runner, StockRunner
-from .selfcheck import cache_shapes, check_embedding, check_layer
+from .selfcheck import cache_shapes, check_embedding, check_head, check_layer
 from .skeleton import Skeleton, build_skeleton
 from .weights import WeightReader
 
@@ -102,21 +102,19 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
     _download(checkpoint, reader.files([*outside, *inside]), progress)
 
     loader = Loader(skeleton, reader, device, pack=precision.pack)
-    hidden_size, shapes = skeleton.trace.hidden_size, []
     try:
         # The largest tensors come first, while there is most room for their temporary copies.
         if outside:
             progress("loading", "the weights outside the layers")
             loader.load_weights(outside)
-        if first == 0:
-            with _checking(checkpoint, "the embedding"):
-                check_embedding(skeleton.shell, skeleton.trace.vocab_size, device)
+        _check_ends(checkpoint, skeleton, layers, device)
+        shapes = []
         for index in range(first, end):
             progress("loading", f"layer {index - first + 1} of {end - first}")
             single = StockRunner(skeleton.shell, index, [loader.load_layer(index)])
             with _checking(checkpoint, f"layer {index}"):
-                layer_shapes = cache_shapes(single, hidden_size, device)
-                check_layer(single, layer_shapes, hidden_size, device)
+                layer_shapes = cache_shapes(single, skeleton.trace.hidden_size, device)
+                check_layer(single, layer_shapes, skeleton.trace.hidden_size, device)
             shapes += layer_shapes
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise ModelError(
@@ -148,6 +146,15 @@ def _download(checkpoint: Checkpoint, files: Sequence[str], progress: Progress) 
     for number, file in enumerate(missing, 1):
         progress("downloading", f"{file} ({number} of {len(missing)})")
         checkpoint.download(file)
+
+
+def _check_ends(checkpoint: Checkpoint, skeleton: Skeleton, layers: tuple[int, int], device: torch.device) -> None:
+    if layers[0] == 0:
+        with _checking(checkpoint, "the embedding"):
+            check_embedding(skeleton.shell, skeleton.trace.vocab_size, device)
+    if layers[1] == len(skeleton.layers):
+        with _checking(checkpoint, "the head"):
+            check_head(skeleton.shell, skeleton.trace.hidden_size, device)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Runs a model's forward without its weights, to prove that it can be cut between layers and to see what goes where."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -85,16 +86,12 @@ def _find_output_form(shell: Shell) -> None:
             raise UnsupportedError(_NOT_A_CHAIN)
         return shell.as_output(call.hidden.to("meta"))
 
-    errors = []
     for extra_outputs in (None, 0, 1, 2, 3):
         shell.extra_outputs = extra_outputs
-        try:
-            with Dataflow():
-                if shell.run(_ids(), torch.arange(_ROWS), respond).ndim == 2:
-                    return
-        except Exception as error:
-            errors.append(error)
-    raise UnsupportedError(_NOT_A_CHAIN) from (errors[0] if errors else None)
+        with suppress(Exception), Dataflow():
+            if shell.run(_ids(), torch.arange(_ROWS), respond).ndim == 2:
+                return
+    raise UnsupportedError(_NOT_A_CHAIN)
 
 
 def _check_layers(layers: Sequence[nn.Module], calls: Sequence[LayerCall]) -> None:
@@ -110,6 +107,10 @@ def _check_layers(layers: Sequence[nn.Module], calls: Sequence[LayerCall]) -> No
                 call.apply(layer, call.hidden.to("meta"), stop)
         except _AttendedError:
             continue
+        except RuntimeError as error:
+            if "meta tensor" in str(error):  # it needs real numbers sooner, so the self-check has to judge it
+                continue
+            raise
         raise UnsupportedError(f"layer {call.index} does not use the attention interface of transformers")
 
 
@@ -143,8 +144,7 @@ def _check_positions(shell: Shell, layer_count: int, context_limit: int) -> None
     packed = shell.calls(torch.zeros_like(positions), positions, layer_count)
     for one, other in zip(alone, packed, strict=True):
         shared = [*zip(one.args, other.args, strict=True)]
-        # `cache_position` is a row's place in a transformers cache, and no layer is given one.
-        shared += [(value, other.kwargs[name]) for name, value in one.kwargs.items() if name != "cache_position"]
+        shared += [(value, other.kwargs[name]) for name, value in one.kwargs.items()]
         for expected, actual in (pair for both in shared for pair in zip(*map(leaves, both), strict=False)):
             if isinstance(expected, Tensor) and isinstance(actual, Tensor) and not _same_rows(expected, actual):
                 raise UnsupportedError("its encoding of positions depends on the other sequences in a batch")

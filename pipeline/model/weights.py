@@ -123,5 +123,5 @@ class WeightReader:
 
     def _refusal(self, reason: str) -> ModelError:
         return ModelError(
-            f"Cannot load {self._checkpoint.name}: {reason}. Use a complete, unquantized checkpoint with its own config."
+            f"Cannot load {self._checkpoint.name}: {reason}. Use a complete, unquantized checkpoint and its config."
         )

@@ -4,6 +4,7 @@ import random
 from itertools import pairwise
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from towline.comm.frames import BLOCK_SIZE, Span
 from towline.pipeline.model.checkpoint import Checkpoint
@@ -65,3 +66,14 @@ def worst_error(stages, oracle, sequences=None, **schedule):
     sequences = sequences or random_sequences()
     expected = torch.cat([oracle.logprobs(ids) for ids in sequences])
     return float((torch.cat(run_sequences(stages, sequences, **schedule)) - expected).abs().max())
+
+
+@torch.no_grad()
+def own_error(model, oracle, dtype, device=CPU):
+    """What `worst_error` is for the unsplit transformers model in a 16-bit type."""
+    rounded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager").to(device)
+    gaps = [
+        rounded(torch.tensor([ids], device=device)).logits[0].float().log_softmax(-1).cpu() - oracle.logprobs(ids)
+        for ids in random_sequences()
+    ]
+    return float(torch.cat(gaps).abs().max())

@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from tests.pipeline.model.driver import CPU, load, load_pipeline, own_error, worst_error
+from tests.pipeline.model.test_architectures import ARCHITECTURES
+from tests.support.models import Oracle, save_tiny_model
+from towline.pipeline.model.errors import ModelError
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda")
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_float32_stages_match_the_unsplit_model(tmp_path, architecture):
+    save_tiny_model(tmp_path, architecture, **ARCHITECTURES[architecture])
+    assert worst_error(load_pipeline(tmp_path, device=CUDA), Oracle(tmp_path)) < 3e-4
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "qwen3"])
+def test_a_bfloat16_checkpoint_runs_in_bfloat16_within_twice_the_error_of_transformers(tmp_path, architecture):
+    save_tiny_model(tmp_path, architecture, dtype=torch.bfloat16, **ARCHITECTURES[architecture])
+    stages, oracle = load_pipeline(tmp_path, device=CUDA), Oracle(tmp_path)
+    assert stages[0].cache[0].keys.dtype == torch.bfloat16
+    assert worst_error(stages, oracle) < 2 * own_error(tmp_path, oracle, "bfloat16", CUDA)
+
+
+def test_gpu_and_cpu_stages_share_a_pipeline(llama):
+    stages = [load(llama, (0, 1), device=CUDA), load(llama, (1, 3), device=CPU), load(llama, (3, 4), device=CUDA)]
+    assert worst_error(stages, Oracle(llama)) < 3e-4
+
+
+def test_the_default_cache_fits_and_one_that_cannot_is_refused(llama):
+    assert load(llama, (0, 4), device=CUDA, cache_tokens=None).block_count >= 512 // 16
+    with pytest.raises(ModelError, match="does not fit"):
+        load(llama, (0, 4), device=CUDA, cache_tokens=1 << 40)

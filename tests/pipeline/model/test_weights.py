@@ -1,0 +1,149 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.pipeline.model.driver import load, load_pipeline, worst_error
+from tests.pipeline.model.editing import edit_json, edit_tensors, shard
+from tests.support.models import Oracle, save_tiny_model
+from towline.pipeline.model import packing
+from towline.pipeline.model.checkpoint import Checkpoint
+from towline.pipeline.model.errors import ModelError
+from towline.pipeline.model.precision import choose_precision
+
+needs_packing = pytest.mark.skipif(not packing.packing_available(), reason="needs fbgemm")
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def packed(monkeypatch):
+    """The shapes of the linear layers that get packed."""
+    packing.packing_available()
+    shapes, initialize = [], packing.PackedLinear.__init__
+
+    def spy(self, weight, bias):
+        shapes.append(tuple(weight.shape))
+        initialize(self, weight, bias)
+
+    monkeypatch.setattr(packing.PackedLinear, "__init__", spy)
+    return shapes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("cuts", [(0, 4), (0, 2, 4)])
+def test_a_checkpoint_that_stores_no_head_uses_its_embedding(tmp_path, cuts, dtype):
+    save_tiny_model(tmp_path, dtype=dtype, tie_word_embeddings=True)
+    assert "lm_head.weight" not in Checkpoint(str(tmp_path)).tensor_files
+    assert worst_error(load_pipeline(tmp_path, cuts), Oracle(tmp_path)) < 3e-4
+
+
+def test_a_checkpoint_that_stores_only_its_head_uses_that_as_its_embedding(tmp_path):
+    oracle = Oracle(save_tiny_model(tmp_path, tie_word_embeddings=True))
+    with edit_tensors(tmp_path) as tensors:
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    assert worst_error(load_pipeline(tmp_path), oracle) < 3e-4
+
+
+def test_an_old_checkpoint_with_no_prefix_and_with_mask_buffers_loads(tmp_path):
+    oracle = Oracle(save_tiny_model(tmp_path, "gpt2"))
+    with edit_tensors(tmp_path) as tensors:
+        for name in list(tensors):
+            tensors[name.removeprefix("transformer.")] = tensors.pop(name)
+        tensors["h.1.attn.bias"] = torch.ones(1, 1, 8, 8).tril()
+        tensors["h.1.attn.masked_bias"] = torch.tensor(-1e4)
+    assert worst_error(load_pipeline(tmp_path), oracle) < 3e-4
+
+
+def test_a_sharded_checkpoint_matches(tmp_path):
+    shard(save_tiny_model(tmp_path, "mixtral"))
+    assert worst_error(load_pipeline(tmp_path), Oracle(tmp_path)) < 3e-4
+
+
+@pytest.mark.parametrize(
+    ("layers", "prefixes"),
+    [
+        ((0, 1), ("model.embed_tokens.", "model.layers.0.")),
+        ((1, 3), ("model.layers.1.", "model.layers.2.")),
+        ((3, 4), ("model.layers.3.", "model.norm.", "lm_head.")),
+    ],
+)
+def test_a_stage_reads_its_own_tensors_once_each_and_no_others(llama, monkeypatch, layers, prefixes):
+    checkpoint, names = Checkpoint(str(llama)), []
+    read = checkpoint.read_tensor
+    monkeypatch.setattr(checkpoint, "read_tensor", lambda name: names.append(name) or read(name))
+    load(checkpoint, layers)
+    assert sorted(names) == sorted(name for name in checkpoint.tensor_files if name.startswith(prefixes))
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
+def test_the_file_is_not_left_mapped(tmp_path):
+    stage = load(save_tiny_model(tmp_path), (0, 4))
+    assert stage.block_count
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+@needs_packing
+@pytest.mark.parametrize(
+    ("architecture", "stored", "dtype", "count"),
+    [
+        ("llama", torch.bfloat16, "auto", 7 + 1),
+        ("gpt2", torch.float16, "auto", 4 + 1),
+        ("llama", torch.bfloat16, "float32", 0),
+        ("llama", torch.float32, "auto", 0),
+    ],
+)
+def test_16_bit_linears_and_the_head_are_packed_by_default_only(tmp_path, packed, architecture, stored, dtype, count):
+    load(save_tiny_model(tmp_path, architecture, dtype=stored), (3, 4), dtype=dtype)
+    assert len(packed) == count
+
+
+def test_a_machine_without_fbgemm_computes_in_plain_float32(tmp_path, packed, monkeypatch):
+    monkeypatch.setattr(packing, "packing_available", lambda: False)
+    save_tiny_model(tmp_path, dtype=torch.bfloat16)
+    assert worst_error(load_pipeline(tmp_path), Oracle(tmp_path)) < 3e-4
+    assert not packed
+
+
+@needs_packing
+def test_a_weight_too_large_for_float16_is_not_packed():
+    assert packing.can_pack(torch.tensor([[6e4, -1.0]], dtype=torch.bfloat16))
+    assert not packing.can_pack(torch.tensor([[-7e4, 1.0]], dtype=torch.bfloat16))
+
+
+@needs_packing
+def test_a_packed_linear_still_shows_its_weight():
+    weight = torch.linspace(-1, 1, 35).view(5, 7).half()
+    assert torch.equal(packing.PackedLinear(weight, None).weight, weight.float())
+
+
+@pytest.mark.parametrize("stated", [True, False])
+def test_a_gpu_takes_the_checkpoints_dtype(tmp_path, stated):
+    save_tiny_model(tmp_path, dtype=torch.bfloat16)
+    if not stated:
+        with edit_json(tmp_path / "config.json") as config:
+            del config["dtype"]
+    precision = choose_precision(Checkpoint(str(tmp_path)), "auto", torch.device("cuda"))
+    assert (precision.dtype, precision.pack) == (torch.bfloat16, False)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "change", "message"),
+    [
+        ("llama", UP, None, f"lacks the tensor {UP}"),
+        ("llama", "lm_head.weight", None, "lacks the tensor lm_head.weight"),
+        ("llama", UP, lambda weight: weight[1:], r"shape \[95, 64\] where its config implies \[96, 64\]"),
+        ("llama", UP, lambda weight: weight.to(torch.int8), "pre-quantized"),
+        ("llama", UP, lambda weight: weight.to(torch.float8_e4m3fn), "pre-quantized"),
+        ("llama", UP, lambda weight: weight * torch.nan, "layer 1 gives numbers that are not finite"),
+        ("llama", "lm_head.weight", lambda weight: weight * torch.nan, "the head gives numbers that are not finite"),
+        ("qwen3_moe", "model.layers.1.mlp.experts.2.up_proj.weight", None, "layers.1.mlp.experts"),
+        ("qwen3_moe", "model.layers.1.mlp.experts.2.down_proj.weight", None, "layers.1.mlp.experts"),
+    ],
+)
+def test_a_missing_or_wrong_tensor_is_an_error(tmp_path, architecture, name, change, message):
+    with edit_tensors(save_tiny_model(tmp_path, architecture)) as tensors:
+        weight = tensors.pop(name)
+        if change:
+            tensors[name] = change(weight)
+    with pytest.raises(ModelError, match=message):
+        load(tmp_path, (1, 4))
