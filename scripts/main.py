@@ -3,9 +3,10 @@
 import typer
 
 from ..comm.http import TowlineError
-from . import coordinator, serve, worker
+from . import cancel, coordinator, serve, status, stop, submit, worker
 from .children import follow_parent
 from .console import CommandError, fail
+from .plain import many_lines
 
 app = typer.Typer(
     help="Serve one language model from several machines, none of which holds it whole.",
@@ -17,6 +18,10 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(coordinator.coordinator)
 app.command()(worker.worker)
+app.command()(submit.submit)
+app.command()(status.status)
+app.command()(cancel.cancel)
+app.command()(stop.stop)
 
 
 def main() -> None:
@@ -24,4 +29,4 @@ def main() -> None:
     try:
         app(prog_name="towline")
     except (CommandError, TowlineError) as error:
-        fail(str(error))
+        fail(many_lines(str(error)))

@@ -1,0 +1,97 @@
+"""The client that users hold."""
+
+import math
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Unpack
+
+from .events import follow
+from .records import Choice, Failure, Job, JobFailed, Result, Status, read_choices, read_job
+from .request import Options, Prompt, Submission, make_request
+from .routes import LONG_POLL_SECONDS, PATIENCE_SECONDS, Routes
+from .window import WINDOW, Window
+
+_PAGE = 200
+
+
+class Client:
+    """A coordinator's jobs. Safe to share between threads.
+
+    `url` defaults to TOWLINE_COORDINATOR, then to this machine. Once the coordinator has answered, calls ride out
+    an outage of up to `patience` seconds before they raise `Unavailable`.
+    """
+
+    def __init__(self, url: str | None = None, *, patience: float = PATIENCE_SECONDS) -> None:
+        self._routes = Routes(url, patience)
+
+    def submit(self, prompt: Prompt, *, idempotency_key: str | None = None, **options: Unpack[Options]) -> str:
+        """Stores a job and returns its id. The same `idempotency_key` gives the same job, even in another process."""
+        return self._routes.submit(Submission.of(make_request(prompt, options), idempotency_key))
+
+    def get(self, job_id: str) -> Job:
+        return read_job(self._routes.job(job_id))
+
+    def wait(self, job_id: str, *, timeout: float | None = None) -> Result:
+        """Returns when the job ends, in whatever way. After `timeout` seconds raises `TimeoutError`; the job goes on."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            left = max(0.0, deadline - time.monotonic())
+            job = read_job(self._routes.job(job_id, min(left, LONG_POLL_SECONDS), self._routes.patience(left)))
+            if job.result is not None:
+                return job.result
+            if time.monotonic() >= deadline:
+                state = f"waiting for {job.waiting_for}" if job.waiting_for else job.status
+                raise TimeoutError(f"{job_id} is still {state} after {timeout} seconds.")
+
+    def stream(self, job_id: str) -> Generator[Choice, None, None]:
+        """A job's output from its start, piece by piece. Raises `JobFailed` if it fails or is cancelled."""
+        streamed = False
+        with closing(follow(self._routes, job_id)) as events:
+            for event in events:
+                if event.name == "tokens":
+                    streamed = True
+                    yield from read_choices(event.data)
+                elif event.name == "end":
+                    result = read_job(event.data).result
+                    assert result is not None
+                    if result.error is not None:
+                        raise JobFailed(result.error, job_id)
+                    if not streamed:  # under `best_of`, the choices are known only at the end
+                        yield from result.choices
+
+    def cancel(self, job_id: str) -> Job:
+        """A job that has already ended stays as it is."""
+        return read_job(self._routes.cancel(job_id))
+
+    def list(self, *, status: Status | None = None, model: str | None = None) -> Iterator[Job]:
+        """Jobs without their requests and results, newest first, fetched as they are read."""
+        after = None
+        while True:
+            page = self._routes.jobs(_PAGE, status, model, after)
+            yield from map(read_job, page["data"])
+            if not page["has_more"]:
+                return
+            after = page["data"][-1]["id"]
+
+    def map(
+        self, prompts: Iterable[Prompt], *, window: int = WINDOW, **options: Unpack[Options]
+    ) -> Generator[Result, None, None]:
+        """One result for each prompt, in order, with at most `window` jobs submitted and not yet read.
+
+        A prompt that fails gives a result with an `error`. Closing the generator cancels the jobs that are left.
+        """
+        if isinstance(prompts, str):
+            raise TypeError("`map` takes many prompts, and would take each character for one. Use `submit`.")
+        jobs = Window(self._routes, window)
+        try:
+            yield from jobs.run(_task(prompt, options) for prompt in prompts)
+        finally:
+            jobs.abandon()
+
+
+def _task(prompt: Prompt, options: Options) -> Submission | Result:
+    try:
+        return Submission.of(make_request(prompt, options))
+    except TypeError as error:
+        return Result(error=Failure(str(error)))

@@ -1,0 +1,73 @@
+"""From a prompt and options to the body of a job. The coordinator checks the values."""
+
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypedDict
+
+from .records import Json
+
+# Text, token ids, or chat messages.
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    """The fields of OpenAI's requests, and a few more. None is the same as leaving one out."""
+
+    model: str | None
+    max_tokens: int | None
+    min_tokens: int | None
+    n: int | None
+    best_of: int | None
+    seed: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    response_format: Mapping[str, Any] | None
+    echo: bool | None
+    logprobs: int | None  # how many alternatives to give for each token, for chat too
+
+
+@dataclass(frozen=True)
+class Submission:
+    """However often it is sent, its key lets it make only one job."""
+
+    body: bytes
+    key: str
+
+    @classmethod
+    def of(cls, request: Json, key: str | None = None) -> "Submission":
+        return cls(json.dumps(request, default=_plain).encode(), key or uuid.uuid4().hex)
+
+
+def make_request(prompt: Prompt, options: Mapping[str, Any]) -> Json:
+    request = {name: value for name, value in options.items() if value is not None}
+    if not (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+        return {"prompt": prompt} | request
+    return {"messages": prompt} | for_chat(request)
+
+
+def for_chat(options: Json) -> Json:
+    """Chat spells `logprobs` as two fields, and has no `echo` even to turn off."""
+    options = {name: value for name, value in options.items() if name != "echo" or value}
+    if type(count := options.get("logprobs")) is int:
+        options |= {"logprobs": True, "top_logprobs": count}
+    return options
+
+
+def _plain(value: object) -> object:
+    """The types above promise any mapping or sequence, and `json` knows only the built-in ones."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
+        return list(value)
+    raise TypeError(f"A request cannot hold a value of type {type(value).__name__}.")

@@ -1,0 +1,94 @@
+"""The coordinator's routes as methods, each safe to repeat and so tried again through an outage."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote
+
+from ..comm.http import DEFAULT_URL, Connection, Refused, TowlineError, Unavailable
+from .patience import Patience
+from .records import Json, Status
+from .request import Submission
+
+PATIENCE_SECONDS = 120.0
+LONG_POLL_SECONDS = 20.0
+_REPLY_SECONDS = 60.0
+_GREETING_PATIENCE_SECONDS = 0.5
+_GREETING_REPLY_SECONDS = 10.0
+
+
+class Routes:
+    def __init__(
+        self,
+        url: str | None = None,
+        patience: float = PATIENCE_SECONDS,
+        on_outage: Callable[[Unavailable], None] | None = None,
+    ) -> None:
+        self.connection = Connection(url or os.environ.get("TOWLINE_COORDINATOR") or DEFAULT_URL)
+        self._patience = patience
+        self._on_outage = on_outage
+        self._greeted = False
+
+    def submit(self, submission: Submission) -> str:
+        # Quoted, since a header holds only some characters.
+        headers = {"Content-Type": "application/json", "Idempotency-Key": quote(submission.key, safe="")}
+        return str(self._call("POST", "/jobs", self.patience(), data=submission.body, headers=headers)["id"])
+
+    def job(self, id: str, wait: float = 0, patience: Patience | None = None) -> Json:
+        """Answers when the job has ended, or after `wait` seconds."""
+        params = {"wait": wait}
+        return self._call("GET", job_path(id), patience or self.patience(), wait + _REPLY_SECONDS, params=params)
+
+    def jobs(
+        self, limit: int, status: Status | None = None, model: str | None = None, after: str | None = None
+    ) -> Json:
+        params = {"limit": limit, "status": status, "model": model, "after": after}
+        return self._call("GET", "/jobs", self.patience(), params=params)
+
+    def cancel(self, id: str, patience: Patience | None = None) -> Json:
+        return self._call("POST", f"{job_path(id)}/cancel", patience or self.patience())
+
+    def cluster(self) -> Json:
+        return self._call("GET", "/cluster", self.patience())
+
+    def stop_workers(self) -> list[str]:
+        # Tried once: a repeat could stop workers that had joined since.
+        return list(self._call("POST", "/cluster/stop", Patience(0))["stopping"])
+
+    def patience(self, at_most: float = float("inf")) -> Patience:
+        return Patience(min(self._patience, at_most), self._on_outage)
+
+    def greet(self) -> None:
+        """Only a coordinator that has answered once is worth waiting for. Otherwise the URL is likely wrong."""
+        if self._greeted:
+            return
+        patience = Patience(min(self._patience, _GREETING_PATIENCE_SECONDS))
+        try:
+            self._repeat("GET", "/health", patience, _GREETING_REPLY_SECONDS)
+        except Unavailable as error:
+            remedy = "Start one with `towline serve` or `towline coordinator`, or set TOWLINE_COORDINATOR to its URL."
+            raise Unavailable(f"{error} {remedy}") from None
+        self._greeted = True
+
+    def _call(
+        self, method: str, path: str, patience: Patience, timeout: float = _REPLY_SECONDS, **options: Any
+    ) -> Json:
+        self.greet()
+        return self._repeat(method, path, patience, timeout, **options)
+
+    def _repeat(self, method: str, path: str, patience: Patience, timeout: float, **options: Any) -> Json:
+        while True:
+            try:
+                reply: Json = self.connection.call(method, path, timeout=timeout, **options).json()
+                return reply
+            except Unavailable as error:
+                patience.pause(error)
+            except ValueError:
+                raise TowlineError(f"{self.connection.url} did not send JSON. Is it a Towline coordinator?") from None
+
+
+def job_path(id: str) -> str:
+    # Even quoted, these would be taken for another route.
+    if not id.strip(".") or "/" in id:
+        raise Refused(f"There is no job {id!r}.", 404, "job_not_found")
+    return f"/jobs/{quote(id, safe='', errors='replace')}"

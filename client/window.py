@@ -1,0 +1,71 @@
+"""Many jobs, a bounded number at a time, with their results in order."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+
+from ..comm.http import Refused, TowlineError
+from .patience import Patience
+from .records import Failure, Job, Result, read_job
+from .request import Submission
+from .routes import LONG_POLL_SECONDS, Routes
+
+WINDOW = 512  # twice a GPU pipeline's batch, so that one long answer does not leave it idle
+_REPORT_SECONDS = 1.0
+_ABOUT_ONE_JOB = (400, 413)  # any other refusal would meet every job alike
+
+
+class Window:
+    """`on_wait` is told, every second or so, of a job that holds up the others."""
+
+    def __init__(self, routes: Routes, size: int = WINDOW, on_wait: Callable[[Job], None] | None = None) -> None:
+        if size < 1:
+            raise ValueError(f"The window must hold at least one job, not {size}.")
+        self._routes = routes
+        self._size = size
+        self._on_wait = on_wait
+        self._open: deque[str | Result] = deque()  # a job's id, or what is known without one
+
+    def run(self, tasks: Iterable[Submission | Result]) -> Generator[Result, None, None]:
+        """A task that is already a result keeps its place in the order."""
+        self._routes.greet()
+        for task in tasks:
+            self._open.append(task if isinstance(task, Result) else self._submit(task))
+            yield from self._drain(leave=self._size - 1)
+        yield from self._drain(leave=0)
+
+    def abandon(self) -> None:
+        """Cancels the jobs whose results were not taken, if the coordinator is there to be told."""
+        with suppress(TowlineError):
+            while self._open:
+                # Newest first, or each cancelled job would make room for the next one to start.
+                if isinstance(id := self._open.pop(), str):
+                    self._routes.cancel(id, Patience(0))
+
+    def _drain(self, leave: int) -> Iterator[Result]:
+        while self._open and (len(self._open) > leave or isinstance(self._open[0], Result)):
+            first = self._open[0]
+            result = first if isinstance(first, Result) else self._wait(first)
+            self._open.popleft()
+            yield result
+
+    def _submit(self, submission: Submission) -> str | Result:
+        try:
+            return self._routes.submit(submission)
+        except Refused as error:
+            if error.status not in _ABOUT_ONE_JOB:
+                raise
+            return Result(error=Failure(str(error), error.code))
+
+    def _wait(self, id: str) -> Result:
+        while True:
+            try:
+                job = read_job(self._routes.job(id, _REPORT_SECONDS if self._on_wait else LONG_POLL_SECONDS))
+            except Refused as error:
+                if error.code != "job_not_found":  # as when the coordinator comes back with other state
+                    raise
+                return Result(job_id=id, error=Failure(str(error), error.code))
+            if job.result is not None:
+                return job.result
+            if self._on_wait is not None:
+                self._on_wait(job)

@@ -1,0 +1,88 @@
+"""One job, as `towline status JOB` shows it."""
+
+import json
+import time
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from ..client import Job
+from ..client.records import Json, read_job
+from .plain import many_lines, one_line
+from .tables import token_table
+
+_COLOURS = {"ready": "green", "finished": "green", "running": "cyan", "failed": "red", "cancelled": "dim"}
+_LABEL_WIDTH = 10
+
+
+class JobReport:
+    def __init__(self, data: Json) -> None:
+        self.data = data
+        self._job = read_job(data)
+        self.exit_code = int(self._job.error is not None) if self._job.ended else None
+
+    def view(self) -> RenderableType:
+        job = self._job
+        options = dict(job.request or {})
+        prompt = options.pop("messages", None) or options.pop("prompt", "")
+        options.pop("model", None)
+        facts = {
+            "Job": job.id,
+            "Status": state(job.status),
+            "Waits for": job.waiting_for,
+            "Error": job.error.message if job.status == "failed" and job.error else None,
+            "Model": job.model,
+            "Times": _times(job),
+            "Tokens": job.prompt_tokens and f"{job.prompt_tokens} in the prompt, {job.completion_tokens} generated",
+            "Options": options and json.dumps(options, ensure_ascii=False),
+        }
+        parts: list[RenderableType] = [_fact(label, value) for label, value in facts.items() if value]
+        parts += _section("Prompt", prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False))
+        choices = job.result.choices if job.result and not job.error else ()
+        for choice in choices:
+            title = "Answer" if len(choices) == 1 else f"Answer {choice.index}"
+            parts += _section(f"{title} (finish reason: {choice.finish_reason})", choice.text)
+            if choice.tokens:
+                parts += [Text(), token_table(choice)]
+        return Group(*parts)
+
+    def lines(self) -> dict[str, str]:
+        return {self._job.id: job_line(self._job)}
+
+
+def state(name: str) -> Text:
+    return Text(one_line(name), _COLOURS.get(name, "yellow"))
+
+
+def clock(seconds: float) -> str:
+    today = time.localtime(seconds)[:3] == time.localtime()[:3]
+    return time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def hindrance(job: Job) -> str | None:
+    """Why a job has no answer, where its status does not say."""
+    if job.waiting_for:
+        return f"waiting for {job.waiting_for}"
+    return job.error.message if job.error and job.status == "failed" else None
+
+
+def job_line(job: Job) -> str:
+    return f"{job.id} {job.status}, {hindrance(job) or f'{job.completion_tokens} tokens'}"
+
+
+def _times(job: Job) -> str:
+    times = f"submitted at {clock(job.created_at)}"
+    if job.started_at is not None:
+        times += f", waited {job.started_at - job.created_at:.2f} s"
+        if job.ended_at is not None:
+            times += f", ran {job.ended_at - job.started_at:.2f} s"
+    return times
+
+
+def _fact(label: str, value: object) -> Text:
+    shown = value if isinstance(value, Text) else one_line(str(value))
+    return Text.assemble((label.ljust(_LABEL_WIDTH), "bold"), shown)
+
+
+def _section(title: str, text: str) -> list[RenderableType]:
+    return [Text(), Text(title, "bold"), Text(many_lines(text))]

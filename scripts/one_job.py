@@ -1,0 +1,82 @@
+"""`towline submit PROMPT`: one job, from submitting it to printing its answer."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import IO
+
+import typer
+
+from ..client import Result, TowlineError
+from ..client.patience import Patience
+from ..client.records import Json, read_job
+from ..client.request import Submission
+from ..client.routes import Routes
+from .console import CommandError
+from .plain import many_lines, note, one_line
+
+INTERRUPTED = 130  # as shells report Ctrl-C
+_LOOK_SECONDS = 1.0
+
+
+def start_one(routes: Routes, request: Json, as_json: bool) -> None:
+    id = routes.submit(Submission.of(request))
+    print(json.dumps({"id": id}) if as_json else id)
+
+
+def answer_one(routes: Routes, request: Json, as_json: bool, output: Path | None, overwrite: bool) -> None:
+    if output is not None:
+        _check_output(output, overwrite)
+    result = _wait(routes, routes.submit(Submission.of(request)))
+    if result.error is not None:
+        raise CommandError(one_line(f"{result.job_id} has no answer: {result.error.message}"))
+    if output is None:
+        _print(result, as_json, sys.stdout)
+    else:
+        try:
+            with output.open("w", encoding="utf-8") as file:
+                _print(result, as_json, file)
+        except OSError as error:
+            remedy = f"`towline status {result.job_id}` shows the answer"
+            raise CommandError(f"Cannot write {output}: {error.strerror}. {remedy}.") from error
+    if result.choices[0].finish_reason == "length" and "max_tokens" not in request and sys.stderr.isatty():
+        note("The answer was cut short. --max-tokens sets its length.")
+
+
+def _check_output(output: Path, overwrite: bool) -> None:
+    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise CommandError(f"Cannot write {output}. Give --output a file in a folder that you can write to.")
+    if output.is_file() and output.stat().st_size and not overwrite:
+        raise CommandError(f"{output} already exists. Choose another --output, or pass --overwrite.")
+
+
+def _wait(routes: Routes, id: str) -> Result:
+    told = None
+    try:
+        while (job := read_job(routes.job(id, _LOOK_SECONDS))).result is None:
+            if job.waiting_for not in (None, told):
+                note(f"{id} is waiting for {job.waiting_for}. Ctrl-C cancels it.")
+            told = job.waiting_for
+    except KeyboardInterrupt:
+        try:
+            note(f"{id} is {routes.cancel(id, Patience(0))['status']}.")
+        except TowlineError as error:
+            note(f"{error} To cancel the job later: towline cancel {id}")
+        raise typer.Exit(INTERRUPTED) from None
+    except TowlineError as error:
+        raise CommandError(f"{error} To look for the job later: towline status {id}") from error
+    return job.result
+
+
+def _print(result: Result, as_json: bool, file: IO[str]) -> None:
+    if as_json:
+        print(json.dumps(result.reply, indent=2), file=file)
+        return
+    # A pipe or a file gets exactly what the model wrote.
+    print(many_lines(result.text) if file.isatty() else result.text, file=file)
+    if result.choices[0].tokens:
+        from .tables import show, token_table
+
+        print(file=file)
+        show(token_table(result.choices[0]), file)

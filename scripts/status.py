@@ -1,0 +1,34 @@
+from typing import Annotated
+
+import typer
+
+from ..comm.http import DEFAULT_URL
+from .options import AsJson, Coordinator
+
+
+def status(
+    job: Annotated[str | None, typer.Argument(help="A job's id, to see it in full.", show_default=False)] = None,
+    coordinator: Coordinator = DEFAULT_URL,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C or JOB ends.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the workers, pipelines and jobs, or one job with its result."""
+    import json
+
+    from ..client.routes import Routes
+    from .cluster_report import ClusterReport
+    from .job_report import JobReport
+    from .tables import show
+    from .watch import Report, watch_reports
+
+    routes = Routes(coordinator, patience=0)  # a watch reports an outage rather than wait in silence
+
+    def fetch() -> Report:
+        return ClusterReport.fetch(routes) if job is None else JobReport(routes.job(job))
+
+    if watch:
+        raise typer.Exit(watch_reports(fetch, as_json))
+    if as_json:
+        print(json.dumps(fetch().data, indent=2))
+    else:
+        show(fetch().view())
