@@ -33,7 +33,7 @@ class Client:
         return read_job(self._routes.job(job_id))
 
     def wait(self, job_id: str, *, timeout: float | None = None) -> Result:
-        """Returns when the job ends, in whatever way. After `timeout` seconds raises `TimeoutError`; the job goes on."""
+        """Returns when the job ends, even if it fails. After `timeout` seconds raises `TimeoutError`."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             left = max(0.0, deadline - time.monotonic())

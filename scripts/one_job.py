@@ -1,7 +1,6 @@
 """`towline submit PROMPT`: one job, from submitting it to printing its answer."""
 
 import json
-import os
 import sys
 from pathlib import Path
 from typing import IO
@@ -26,8 +25,8 @@ def start_one(routes: Routes, request: Json, as_json: bool) -> None:
 
 
 def answer_one(routes: Routes, request: Json, as_json: bool, output: Path | None, overwrite: bool) -> None:
-    if output is not None:
-        _check_output(output, overwrite)
+    if output is not None and output.is_file() and output.stat().st_size and not overwrite:
+        raise CommandError(f"{output} already exists. Choose another --output, or pass --overwrite.")
     result = _wait(routes, routes.submit(Submission.of(request)))
     if result.error is not None:
         raise CommandError(one_line(f"{result.job_id} has no answer: {result.error.message}"))
@@ -42,13 +41,6 @@ def answer_one(routes: Routes, request: Json, as_json: bool, output: Path | None
             raise CommandError(f"Cannot write {output}: {error.strerror}. {remedy}.") from error
     if result.choices[0].finish_reason == "length" and "max_tokens" not in request and sys.stderr.isatty():
         note("The answer was cut short. --max-tokens sets its length.")
-
-
-def _check_output(output: Path, overwrite: bool) -> None:
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise CommandError(f"Cannot write {output}. Give --output a file in a folder that you can write to.")
-    if output.is_file() and output.stat().st_size and not overwrite:
-        raise CommandError(f"{output} already exists. Choose another --output, or pass --overwrite.")
 
 
 def _wait(routes: Routes, id: str) -> Result:
