@@ -26,13 +26,15 @@ def free_port():
 class Process(Child):
     """A `towline` command whose output is kept, and shown with a failing test."""
 
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, quiet=False):
         self.lines = []
+        self._quiet = quiet
         super().__init__(str(arguments[0]), [str(argument) for argument in arguments], self._keep, env)
 
     def _keep(self, line):
         self.lines.append(line)
-        print(f"[{self.name} {self.process.pid}] {line}")
+        if not self._quiet:
+            print(f"[{self.name} {self.process.pid}] {line}")
 
     def says(self, text):
         """Waits for a line that holds `text`, and returns it."""
@@ -52,7 +54,8 @@ class Process(Child):
 class Cluster:
     """Use as a context manager. Nothing runs until it is started."""
 
-    def __init__(self, state):
+    def __init__(self, state, quiet=False):
+        self._quiet = quiet
         self.state = state
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -75,14 +78,14 @@ class Cluster:
 
     def start_coordinator(self, *flags):
         self._stopped += filter(None, [self.coordinator])
-        self.coordinator = Process("coordinator", "--port", self.port, "--state", self.state, *flags)
+        self.coordinator = Process("coordinator", "--port", self.port, "--state", self.state, *flags, quiet=self._quiet)
         self.coordinator.says("Coordinator at")
         self.get("/health").raise_for_status()
         return self
 
     def start_worker(self, model, stages, *flags, env=None):
         options = ["--coordinator", self.url, "--model", model, "--stages", stages, "--threads", 1, "--device", "cpu"]
-        self.workers.append(Process("worker", *options, *flags, env=env))
+        self.workers.append(Process("worker", *options, *flags, env=env, quiet=self._quiet))
         return self.workers[-1]
 
     def start_pipeline(self, model, stages, *flags):

@@ -1,0 +1,214 @@
+"""The coordinator's decisions, on a real store, with invented workers and an invented clock."""
+
+import itertools
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.cards import make_card, make_worker
+from towline.comm.messages import Capacity, Delta, Ending, Failure, Poll, Report, Results, Token
+from towline.coordinator.bodies import parse_body
+from towline.coordinator.core import Core
+from towline.coordinator.errors import ApiError
+from towline.coordinator.job import Job
+from towline.coordinator.model import Model
+from towline.coordinator.plan import make_plan
+from towline.coordinator.store.database import open_database
+from towline.coordinator.store.jobs import Submission
+
+
+class World:
+    def __init__(self, engine):
+        self.now = 0.0
+        self.reports = {}
+        self._engine = engine
+        self._serials = itertools.count()
+        self.restart()
+
+    def restart(self, replicas=None):
+        self.core = Core(self._engine, lambda topic: None, replicas, lambda: self.now)
+
+    def join(self, id, fingerprint="f", **changes):
+        info = make_worker(id, **changes)
+        self.core.join(info)
+        self.reports[id] = Report(worker=id, incarnation=info.incarnation, serial=0, state="starting")
+        self.say(id, state="spare", fingerprint=fingerprint)
+        self.core.add_model(self.reports[id], Model("m", make_card(fingerprint=fingerprint), self.now))
+
+    def say(self, id, **changes):
+        self.reports[id] = replace(self.reports[id], serial=next(self._serials), **changes)
+        self.core.hear(self.reports[id])
+
+    def poll(self, id, held=()):
+        return self.core.instruct(Poll(self.reports[id], list(held), ""))
+
+    def obey(self, *ids, sequences=4, cache_tokens=128):
+        """Each worker takes the place that it is told to, or gives its place up."""
+        for id in ids:
+            place = self.poll(id).assignment
+            capacity = Capacity(sequences, cache_tokens) if place and place.rank == 0 else None
+            self.say(id, state="ready" if place else "spare", epoch=place and place.epoch, capacity=capacity)
+
+    def pipeline(self, **capacity):
+        self.join("a")
+        self.join("b")
+        self.obey("a", "b", **capacity)
+
+    def wait(self, seconds, alive):
+        for _ in range(seconds):
+            self.now += 1
+            for id in alive:
+                self.say(id)
+            self.core.tick()
+
+    def submit(self, attached=False, **body):
+        body = {"prompt": [1, 2, 3], "max_tokens": 4} | body
+        job = Job(id=f"job-{next(self._serials)}", model="m", created=self.now, attached=attached)
+        job.set_plan(make_plan(parse_body(body), self.core.catalog.models["m"]))
+        return self.core.ledger.submit(Submission(job, json.dumps(body).encode(), "")).id
+
+    def post(self, epoch, job, number, text, ends=False):
+        tokens = [Token(byte, -1.0, []) for byte in text]
+        ending = Ending("length", number + len(tokens)) if ends else None
+        return self.core.ledger.receive(Results(epoch, [Delta(job, 0, number, tokens, ending)], []))
+
+    def text(self, job):
+        return json.loads(self.core.ledger.record(job).result)["choices"][0]["text"]
+
+    def status(self, job):
+        return self.core.ledger.record(job).status
+
+
+@pytest.fixture
+def world(tmp_path):
+    with open_database(tmp_path) as engine:
+        yield World(engine)
+
+
+def test_a_lone_worker_still_waits_after_minutes_and_is_told_for_what(world):
+    world.join("a")
+    world.wait(600, alive=["a"])
+    assert world.poll("a").note == "Waiting for 1 more worker of m with --stages 2"
+    world.join("b")
+    assert [world.poll(id).assignment.rank for id in "ab"] == [0, 1]
+
+
+def test_workers_that_disagree_on_stages_are_told_so(world):
+    world.join("a")
+    world.join("b", stages=3)
+    assert "another was started with --stages 3" in world.poll("a").note
+
+
+def test_joining_twice_is_joining_once(world):
+    world.pipeline()
+    world.core.join(make_worker("a"))
+    assert (list(world.core.members.workers), list(world.core.members.pipelines)) == (["a", "b"], [1])
+
+
+def test_a_restarted_worker_replaces_itself_but_another_machine_cannot_take_its_id(world):
+    world.pipeline()
+    with pytest.raises(ApiError, match="another --id"):
+        world.join("a", incarnation="second", address="198.51.100.7")
+    world.join("a", incarnation="second")
+    world.obey("b", "b", "a")
+    assert [(world.reports[id].epoch, world.core.members.workers[id].place.rank) for id in "ab"] == [(2, 0), (2, 1)]
+
+
+def test_only_equal_fingerprints_share_a_name(world):
+    world.join("a")
+    with pytest.raises(ApiError, match="another config, tokenizer or weights"):
+        world.join("b", fingerprint="other")
+    assert not world.core.members.pipelines
+
+
+def test_every_whole_pipeline_is_formed_up_to_the_replicas_asked_for(world):
+    world.restart(replicas=2)
+    for id in "abcdef":
+        world.join(id)
+    assert [pipeline.name for pipeline in world.core.members.pipelines.values()] == ["p0", "p1"]
+    assert "has all its pipelines" in world.poll("f").note
+
+
+def test_rank_0_gets_only_what_it_has_room_for_and_a_lost_reply_strands_nothing(world):
+    world.pipeline(sequences=4)
+    jobs = [world.submit() for _ in range(9)]
+    assert [lease.job for lease in world.poll("a").leases] == jobs[:5]
+    assert [lease.job for lease in world.poll("a", held=jobs[:2]).leases] == jobs[2:5]
+    assert world.poll("a", held=jobs[:5]) is None
+    world.core.ledger.cancel([jobs[0]])
+    instruction = world.poll("a", held=jobs[:5])
+    assert ([lease.job for lease in instruction.leases], instruction.dropped) == ([jobs[5]], [jobs[0]])
+
+
+def test_a_repeated_delta_adds_nothing_and_a_gap_is_asked_for(world):
+    world.pipeline()
+    job = world.submit()
+    world.poll("a")
+    world.post(1, job, 0, b"a")
+    assert world.post(1, job, 0, b"ab").wanted == [(job, 0, 2)]
+    assert world.post(1, job, 3, b"d", ends=True).wanted == [(job, 0, 2)]
+    assert world.post(1, job, 1, b"bcd", ends=True).settled == [job]
+    assert world.text(job) == "abcd"
+
+
+def test_a_lost_workers_job_resumes_from_its_delivered_tokens_and_the_old_epoch_is_ignored(world):
+    world.pipeline()
+    job = world.submit()
+    world.poll("a")
+    world.post(1, job, 0, b"ab")
+    world.wait(12, alive=["b"])
+    assert world.status(job) == "submitted"
+    world.restart()
+    world.join("b")
+    world.join("c")
+    world.obey("b", "c")
+    (resume,) = world.poll("b").leases[0].sequences
+    assert (bytes(resume.generated), resume.delivered) == (b"ab", 2)
+    assert world.post(1, job, 2, b"XX", ends=True).settled == [job]
+    world.post(2, job, 2, b"cd", ends=True)
+    assert world.text(job) == "abcd"
+
+
+def test_a_pipeline_and_its_leases_outlive_a_restart_but_waiting_callers_do_not(world):
+    world.pipeline()
+    job, call = world.submit(), world.submit(attached=True)
+    world.poll("a")
+    world.post(1, job, 0, b"ab")
+    world.restart()
+    world.say("a")
+    assert world.poll("a", held=[job, call]).dropped == [call]
+    assert world.post(1, job, 2, b"c").wanted == [(job, 0, 0)]
+
+
+def test_a_coordinator_that_was_paused_blames_nobody(world):
+    world.pipeline()
+    world.now += 3600
+    world.core.tick()
+    assert list(world.core.members.pipelines) == [1]
+
+
+def test_a_job_that_can_never_fit_fails_with_the_limit_and_one_without_a_length_gets_what_there_is(world):
+    world.pipeline(cache_tokens=16)
+    too_long, open_ended = world.submit(max_tokens=14), world.submit(max_tokens=None)
+    (lease,) = world.poll("a").leases
+    assert (lease.job, lease.sequences[0].max_tokens) == (open_ended, 13)
+    assert "KV cache holds 16 tokens" in world.core.ledger.record(too_long).problem.message
+
+
+def test_a_failure_on_the_last_stage_fails_just_its_job(world):
+    world.pipeline()
+    bad, good = world.submit(), world.submit()
+    world.poll("a")
+    world.core.ledger.receive(Results(1, [], [Failure(bad, "no number")]))
+    assert [world.status(bad), world.status(good)] == ["failed", "running"]
+
+
+def test_a_job_planned_for_a_model_that_was_replaced_is_checked_again(world):
+    world.join("a", stages=1)
+    job = world.submit()
+    world.core.leave(world.reports["a"])
+    world.join("b", stages=1, fingerprint="newer")
+    world.obey("b")
+    assert world.poll("b") is None
+    assert [unchecked.id for unchecked, _ in world.core.ledger.unchecked(10)] == [job]

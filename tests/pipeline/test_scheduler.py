@@ -1,0 +1,176 @@
+from collections import deque
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from towline.comm.frames import BLOCK_SIZE, Outcome, Sample
+from towline.comm.messages import Lease, Resume, Sampling
+from towline.pipeline.blocks import blocks_for
+from towline.pipeline.scheduler import Limits, Scheduler
+
+
+def lease(job, *prompts, max_tokens=4):
+    resumes = [Resume(index=i, choice=i, prompt=list(p), max_tokens=max_tokens) for i, p in enumerate(prompts)]
+    return Lease(job, Sampling(seed=0), resumes)
+
+
+class Ring:
+    """Stands in for the stages. Each slot of its cache holds the whole prefix that was computed into it."""
+
+    def __init__(self, limits):
+        self.limits = limits
+        self.scheduler = Scheduler(limits)
+        self.outcomes = deque()
+        self.steps = []
+        self.ended = []
+        self._cache = {}
+        self._open = {}
+
+    def start_step(self):
+        scheduled = self.scheduler.schedule()
+        if scheduled is None:
+            return False
+        step, tokens = scheduled
+        self.steps.append(step)
+        self._open = {id: entry for id, entry in self._open.items() if entry[0].job not in step.closings}
+        self._open |= {opening.sequence: (opening, list(opening.resume.prompt)) for opening in step.openings}
+        assert tokens == [token for span in step.spans for token in self._open[span.sequence][1][span.start : span.end]]
+        assert len({span.sequence for span in step.spans}) == len(step.spans)
+        for span in step.spans:
+            for position in range(span.start, span.end):
+                self._cache[self._slot(span, position)] = self._open[span.sequence][1][: position + 1]
+        self.outcomes.append(Outcome(step.number, [sample for span in step.spans for sample in self._attend(span)]))
+        assert len(self.outcomes) <= self.limits.depth
+        assert len(self.scheduler.running) <= self.limits.sequences
+        return True
+
+    def finish_step(self):
+        if self.outcomes:
+            self.scheduler.complete(self.outcomes.popleft())
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.start_step():
+                if not self.outcomes:
+                    assert not self._open
+                    return
+                self.finish_step()
+        pytest.fail("the scheduler makes no headway")
+
+    def _attend(self, span):
+        opening, known = self._open[span.sequence]
+        for position in range(span.end):
+            assert self._cache[self._slot(span, position)] == known[: position + 1]
+        if span.end < len(known):
+            return []
+        known.append((sum(known) + opening.resume.choice) % 3)
+        if len(known) - len(opening.resume.prompt) < opening.resume.max_tokens:
+            return [Sample(span.sequence, known[-1])]
+        del self._open[span.sequence]
+        self.ended.append((opening.job, opening.resume.index))
+        return [Sample(span.sequence, None)]
+
+    def _slot(self, span, position):
+        assert max(span.blocks) < self.limits.blocks
+        return span.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+
+
+# Runs of one token, so that prompts often share whole blocks.
+prompts = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 24)), min_size=1, max_size=3).map(
+    lambda runs: [token for token, length in runs for _ in range(length)]
+)
+jobs = st.lists(st.tuples(st.lists(prompts, min_size=1, max_size=3), st.integers(0, 40)), min_size=1, max_size=6)
+
+
+@settings(max_examples=400)
+@given(
+    jobs=jobs,
+    spare_blocks=st.integers(0, 8),
+    sequences=st.integers(1, 6),
+    chunk=st.sampled_from([1, 7, 16, 64]),
+    depth=st.integers(1, 4),
+    script=st.lists(
+        st.sampled_from(["add", "add", "start", "start", "start", "finish", "finish", "drop"]), max_size=80
+    ),
+)
+def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
+    jobs, spare_blocks, sequences, chunk, depth, script
+):
+    blocks = max(blocks_for(len(prompt) + count) for job, count in jobs for prompt in job) + spare_blocks
+    ring = Ring(Limits(blocks, sequences, chunk, depth))
+    leases = [lease(str(number), *job, max_tokens=count) for number, (job, count) in enumerate(jobs)]
+    pending, added, dropped = deque(leases), [], set()
+    for action in script + ["add"] * len(leases):
+        if action == "add" and pending:
+            added.append(pending[0].job)
+            ring.scheduler.add(pending.popleft())
+        elif action == "drop" and added:
+            dropped.add(added[0])
+            ring.scheduler.drop(added.pop(0))
+        elif action == "start":
+            ring.start_step()
+        elif action == "finish":
+            ring.finish_step()
+    ring.drain()
+    expected = [(each.job, resume.index) for each in leases if each.job not in dropped for resume in each.sequences]
+    assert sorted(end for end in ring.ended if end[0] not in dropped) == expected
+    assert ring.scheduler.pool.available == blocks
+
+
+def computed(ring):
+    return sum(span.end - span.start for step in ring.steps for span in step.spans)
+
+
+def test_a_half_read_prompt_advances_with_room_for_one_sequence():
+    ring = Ring(Limits(blocks=blocks_for(204), sequences=1, chunk=64, depth=2))
+    ring.scheduler.add(lease("a", range(200), range(1, 201)))
+    assert ring.start_step() and ring.start_step(), "a prompt's chunks follow each other down the ring"
+    ring.drain()
+    assert ring.ended == [("a", 0), ("a", 1)]
+
+
+def test_sequences_that_outgrow_the_cache_are_preempted_and_recomputed():
+    ring = Ring(Limits(blocks=5, sequences=8, chunk=64, depth=2))
+    ring.scheduler.add(lease("a", [5], [6], max_tokens=79))
+    ring.drain()
+    assert len(ring.ended) == 2
+    assert computed(ring) > 2 * 79
+
+
+def test_choices_share_their_prompts_prefill():
+    ring = Ring(Limits(blocks=100, sequences=8, chunk=64, depth=2))
+    ring.scheduler.add(lease("a", *[range(163)] * 8, max_tokens=1))
+    ring.drain()
+    assert computed(ring) == 160 + 8 * 3
+
+
+def test_decodes_are_spread_evenly_over_the_steps_in_flight():
+    ring = Ring(Limits(blocks=100, sequences=12, chunk=64, depth=3))
+    ring.scheduler.add(lease("a", *[[token] for token in range(12)], max_tokens=10))
+    ring.drain()
+    assert [len(step.spans) for step in ring.steps[3:12]] == [4] * 9
+
+
+def test_a_long_prompt_does_not_stall_a_running_stream():
+    ring = Ring(Limits(blocks=300, sequences=8, chunk=64, depth=2))
+    ring.scheduler.add(lease("stream", [1], max_tokens=100))
+    ring.scheduler.add(lease("long", range(4096)))
+    ring.drain()
+    turns = [step.number for step in ring.steps if any(span.sequence == 0 for span in step.spans)]
+    assert max(after - before for before, after in pairwise(turns)) <= 2
+    assert max(sum(span.end - span.start for span in step.spans) for step in ring.steps) <= 64 + 2
+
+
+def test_a_small_job_does_not_wait_for_all_of_a_large_one():
+    ring = Ring(Limits(blocks=100, sequences=2, chunk=64, depth=1))
+    ring.scheduler.add(lease("large", *[[1]] * 50))
+    ring.scheduler.add(lease("small", [2]))
+    ring.drain()
+    assert ring.ended.index(("small", 0)) < 4
+
+
+def test_a_sequence_that_can_never_fit_is_not_queued():
+    with pytest.raises(ValueError, match="never fit"):
+        Scheduler(Limits(blocks=1, sequences=1, chunk=64, depth=1)).add(lease("a", range(16), max_tokens=1))

@@ -1,0 +1,25 @@
+import pytest
+
+from tests.support.cards import make_card, make_worker
+from towline.comm.messages import Instruction
+from towline.coordinator.placement import assign
+from towline.worker.decision import Action, decide
+
+PLACE = assign("p0", 7, [make_worker("a")], make_card())[0]
+
+
+@pytest.mark.parametrize(
+    ("instruction", "epoch", "action"),
+    [
+        (Instruction(action="break"), None, Action.EXIT),
+        (Instruction(action="break"), 7, Action.EXIT),
+        (Instruction(action="continue"), 7, Action.KEEP),
+        (Instruction(action="run", assignment=PLACE), None, Action.START),
+        (Instruction(action="run", assignment=PLACE), 6, Action.START),
+        (Instruction(action="run", assignment=PLACE), 7, Action.KEEP),
+        (Instruction(action="run"), 7, Action.STAND_BY),
+        (Instruction(action="run"), None, Action.KEEP),
+    ],
+)
+def test_an_instruction_that_is_already_obeyed_changes_nothing(instruction, epoch, action):
+    assert decide(instruction, epoch) is action
