@@ -44,6 +44,11 @@ class Ledger:
         self._wake_for(submission.job)
         return self._one(submission.job)
 
+    def announce(self, jobs: Sequence[Job]) -> None:
+        """Takes note of jobs that were stored together with their batch's progress."""
+        for job in {(job.model, job.planned): job for job in jobs}.values():
+            self._wake_for(job)
+
     def find(self, id: str) -> Job:
         job = self._live.get(id) or self.store.load(id)
         if job is None:
@@ -62,6 +67,11 @@ class Ledger:
 
     def cancel(self, ids: Sequence[str]) -> None:
         self._end([End(job, "cancelled") for job in map(self.find, ids) if not job.ended])
+
+    def cancel_batch(self, batch: str, limit: int) -> None:
+        """Cancels some of a batch's jobs. The queued go first, or they would take the places of the running."""
+        some = self.store.of_batch(batch, "submitted", limit) or self.store.of_batch(batch, "running", limit)
+        self._end([End(self._one(job), "cancelled") for job in some])
 
     def unchecked(self, limit: int) -> list[tuple[Job, bytes]]:
         found = self.store.unchecked([*self._models, None] if self._models else [], limit)

@@ -13,9 +13,12 @@ from sqlalchemy import Engine
 from .api.app import create_app
 from .api.service import Service
 from .api.signals import Signals
+from .batches.runner import BatchRunner
 from .core import Core
 from .listener import listen, url_of
+from .store.batches import BatchStore
 from .store.database import open_database
+from .store.files import FileStore
 
 
 def run_coordinator(host: str, port: int, state: Path, replicas: int | None) -> None:
@@ -44,7 +47,10 @@ class _Server(uvicorn.Server):
 async def _serve(listener: socket.socket, engine: Engine, replicas: int | None) -> None:
     signals = Signals()
     with ThreadPoolExecutor(1, "core") as thread:
-        service = Service(Core(engine, signals.notify, replicas), signals, thread)
+        core = Core(engine, signals.notify, replicas)
+        service = Service(core, FileStore(engine), BatchStore(engine), signals, thread)
         background = asyncio.create_task(service.run())
+        batches = asyncio.create_task(service.keep_trying(BatchRunner(service).run))
         await _Server(service).serve([listener])
         background.cancel()
+        batches.cancel()

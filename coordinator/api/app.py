@@ -13,11 +13,11 @@ from starlette.requests import ClientDisconnect
 
 from ..bodies import Body, ChatBody, CompletionBody, invalid
 from ..errors import ApiError, Problem
-from . import cluster, completions, jobs, models, workers
+from . import batches, cluster, completions, files, jobs, models, workers
 from .http import problem_response
 from .service import Service
 
-_BODIES: list[type[Body]] = [CompletionBody, ChatBody, models.TokenizeBody, models.DetokenizeBody]
+_BODIES: list[type[Body]] = [CompletionBody, ChatBody, models.TokenizeBody, models.DetokenizeBody, batches.BatchBody]
 
 
 class _Api(FastAPI):
@@ -34,7 +34,7 @@ def create_app(service: Service) -> FastAPI:
     # FastAPI's documentation pages would load scripts from other sites.
     app = _Api(title="Towline", version=version("towline"), docs_url=None, redoc_url=None)
     app.state.service = service
-    for module in (workers, completions, jobs, models, cluster):
+    for module in (workers, completions, files, batches, jobs, models, cluster):
         app.include_router(module.router)
     for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect, OperationalError, Exception):
         app.add_exception_handler(kind, _handle)

@@ -18,6 +18,8 @@ from ..errors import ApiError
 from ..job import Job
 from ..model import Model
 from ..plan import Plan, make_plan
+from ..store.batches import BatchStore
+from ..store.files import FileStore
 from ..store.jobs import Submission
 from ..topics import UNCHECKED
 from .signals import Signals, after
@@ -26,12 +28,17 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.25
+_SWEEP_SECONDS = 2.0
 _CHECKED_AT_ONCE = 128
 
 
 class Service:
-    def __init__(self, core: Core, signals: Signals, thread: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, core: Core, files: FileStore, batches: BatchStore, signals: Signals, thread: ThreadPoolExecutor
+    ) -> None:
         self.core = core
+        self.files = files
+        self.batches = batches
         self.signals = signals
         self._thread = thread
 
@@ -72,12 +79,13 @@ class Service:
 
     async def run(self) -> None:
         """The work that no request asks for."""
-        await asyncio.gather(self._keep_trying(self._tick), self._keep_trying(self._check_jobs))
+        await asyncio.gather(*map(self.keep_trying, (self._tick, self._check_jobs, self._sweep_files)))
 
-    async def _keep_trying(self, work: Callable[[], Awaitable[NoReturn]]) -> None:
+    async def keep_trying(self, work: Callable[[], Awaitable[None]]) -> None:
         while not self.signals.closed:
             try:
                 await work()
+                return
             except Exception:  # such as a full disk, which may pass
                 if not self.signals.closed:
                     logger.exception("Background work failed, and will be tried again")
@@ -87,6 +95,11 @@ class Service:
         while True:
             await self.call(self.core.tick)
             await asyncio.sleep(_TICK_SECONDS)
+
+    async def _sweep_files(self) -> NoReturn:
+        while True:
+            if not await self.call(self.files.sweep, time.time()):
+                await asyncio.sleep(_SWEEP_SECONDS)
 
     async def _check_jobs(self) -> NoReturn:
         """Plans the jobs that were stored before their model's card came."""

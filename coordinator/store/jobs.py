@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from msgspec import msgpack
-from sqlalchemy import ColumnElement, Engine, Row, bindparam, func, select
+from sqlalchemy import ColumnElement, Connection, Engine, Row, bindparam, func, select
 
 from ...comm.messages import Delta
 from ..errors import Problem
@@ -60,7 +60,7 @@ class JobStore:
 
     def add(self, submissions: Sequence[Submission]) -> None:
         with self._engine.begin() as db:
-            db.execute(jobs.insert(), [_new_row(submission) for submission in submissions])
+            insert_jobs(db, submissions)
 
     def set_plans(self, plans: Sequence[tuple[Job, str | None, Plan | None]]) -> None:
         self._update([{"job": job.id, "model": model} | _plan_columns(plan) for job, model, plan in plans])
@@ -85,6 +85,9 @@ class JobStore:
 
     def attached(self) -> list[Job]:
         return self._load(jobs.c.status.in_(["submitted", "running"]), jobs.c.attached)
+
+    def of_batch(self, batch: str, status: Status, limit: int) -> list[Job]:
+        return self._load(jobs.c.batch == batch, jobs.c.status == status, limit=limit)
 
     def queued(self, model: str, bulk: bool, limit: int) -> list[Job]:
         waiting = (jobs.c.status == "submitted", jobs.c.checked == True)  # noqa: E712 (a bare column skips the index)
@@ -136,6 +139,10 @@ class JobStore:
         with self._engine.connect() as db:
             row = db.execute(select(*_SMALL, jobs.c.request, jobs.c.result).where(condition)).first()
         return None if row is None else _record(row, row.request, row.result)
+
+
+def insert_jobs(db: Connection, submissions: Sequence[Submission]) -> None:
+    db.execute(jobs.insert(), [_new_row(submission) for submission in submissions])
 
 
 def _new_row(submission: Submission) -> dict[str, Any]:

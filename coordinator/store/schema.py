@@ -1,6 +1,6 @@
 """The tables. A change here needs a migration; a test compares the two."""
 
-from sqlalchemy import Boolean, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text
 
 metadata = MetaData()
 
@@ -49,4 +49,49 @@ epochs = Table(
     metadata,
     Column("epoch", Integer, primary_key=True, autoincrement=False),
     Column("pipeline", LargeBinary),  # MessagePack; null once it has ended
+)
+
+files = Table(
+    "files",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("listed", Boolean, nullable=False),  # all its chunks are there
+    Column("name", LargeBinary, nullable=False),  # UTF-8
+    Column("purpose", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("expires", Double),
+    Index("files_by_expiry", "expires"),
+)
+
+file_chunks = Table(
+    "file_chunks",
+    metadata,
+    Column("file", Text, primary_key=True),
+    Column("start", BigInteger, primary_key=True, autoincrement=False),
+    Column("data", LargeBinary, nullable=False),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("input_file", Text, nullable=False),
+    Column("active", Boolean, nullable=False),
+    Column("ordered", LargeBinary, nullable=False),  # MessagePack, like `progress` and `stop`
+    Column("progress", LargeBinary, nullable=False),
+    Column("stop", LargeBinary),
+    Index("batches_active", "active"),
+)
+
+# The requests that have been read from a batch's input file, and are not yet in its output or error file.
+batch_entries = Table(
+    "batch_entries",
+    metadata,
+    Column("batch", Text, primary_key=True),
+    Column("line", Integer, primary_key=True, autoincrement=False),
+    Column("custom_id", LargeBinary),  # UTF-8
+    Column("job", Text),
+    Column("problem", LargeBinary),  # MessagePack
+    Index("batch_entries_by_custom_id", "batch", "custom_id", "line"),
 )

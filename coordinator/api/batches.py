@@ -1,0 +1,156 @@
+"""OpenAI's batches."""
+
+import asyncio
+import re
+import time
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
+
+from ..batches.batch import Batch, Endpoint, Order, Output, Progress, Stop
+from ..batches.runner import NEW_BATCH
+from ..bodies import Body, Name, check_body
+from ..errors import bad_request
+from ..job import ENDED
+from ..store.batches import BatchStore
+from ..store.ids import new_id
+from .http import Json, read_json, takes
+from .pages import page
+from .service import Served
+from .upload import Lifetime
+
+router = APIRouter(prefix="/v1/batches", tags=["OpenAI"])
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_LONGEST_WINDOW_DAYS = 30
+
+Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
+
+
+class Expiry(Body):
+    anchor: Literal["created_at"]
+    seconds: Lifetime
+
+
+class BatchBody(Body):
+    input_file_id: Name
+    endpoint: Endpoint
+    completion_window: str = Field(examples=["24h"])
+    metadata: Annotated[Metadata, Field(max_length=16)] | None = None
+    output_expires_after: Expiry | None = None
+
+
+@router.post("", openapi_extra=takes(BatchBody))
+async def create_batch(request: Request, service: Served) -> Response:
+    body, now = check_body((await read_json(request))[1], BatchBody), time.time()
+    order = Order(
+        endpoint=body.endpoint,
+        window=body.completion_window,
+        created=now,
+        expires=now + _seconds(body.completion_window),
+        metadata=body.metadata,
+        output_seconds=body.output_expires_after.seconds if body.output_expires_after else None,
+    )
+    batch = Batch(new_id("batch_"), body.input_file_id, order, Progress())
+
+    def add() -> None:  # as one call, so that the file cannot be swept away between the two
+        if service.files.find(batch.input_file, time.time(), "input_file_id").purpose != "batch":
+            raise bad_request(f"{batch.input_file} holds a batch's results, not requests.", "input_file_id")
+        service.batches.add(batch)
+        service.signals.notify(NEW_BATCH)
+
+    await service.call(add)
+    return Json(await asyncio.to_thread(_view, service.batches, batch))
+
+
+@router.get("")
+async def list_batches(
+    service: Served, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+) -> Response:
+    store = service.batches
+    return await asyncio.to_thread(lambda: page(store.page(after or None, limit + 1), limit, partial(_view, store)))
+
+
+@router.get("/{id}")
+async def get_batch(service: Served, id: str) -> Response:
+    return Json(await asyncio.to_thread(lambda: _view(service.batches, service.batches.find(id))))
+
+
+@router.post("/{id}/cancel")
+async def cancel_batch(service: Served, id: str) -> Response:
+    """What has finished is kept. A batch whose requests have all ended stays as it is."""
+
+    def stop() -> Batch:
+        batch = service.batches.stop(id, Stop("cancelled", time.time()))
+        service.signals.notify(id)
+        return batch
+
+    return Json(await asyncio.to_thread(_view, service.batches, await service.call(stop)))
+
+
+def _seconds(window: str) -> int:
+    """OpenAI has only 24h, but a small cluster can need longer."""
+    match = re.fullmatch(r"([0-9]{1,7})([smhd])", window)
+    seconds = int(match[1]) * _UNITS[match[2]] if match else 0
+    if not 0 < seconds <= _LONGEST_WINDOW_DAYS * _UNITS["d"]:
+        message = f"`completion_window` must be a time such as '24h', '90m' or '7d', up to {_LONGEST_WINDOW_DAYS} days."
+        raise bad_request(message, "completion_window")
+    return seconds
+
+
+def _view(store: BatchStore, batch: Batch) -> dict[str, Any]:
+    order, progress = batch.order, batch.progress
+    times = {
+        "created_at": order.created,
+        "expires_at": order.expires,
+        "in_progress_at": progress.started,
+        "finalizing_at": progress.finalizing,
+        "cancelling_at": batch.stop.time if batch.stop and batch.stop.reason == "cancelled" else None,
+    }
+    view: dict[str, Any] = {
+        "id": batch.id,
+        "object": "batch",
+        "endpoint": order.endpoint,
+        "input_file_id": batch.input_file,
+        "completion_window": order.window,
+        "status": batch.status,
+        "request_counts": _counts(store, batch),
+        "metadata": order.metadata,
+    }
+    if progress.phase == "done":
+        times[f"{batch.status}_at"] = progress.ended
+        view |= _ending(progress)
+    return view | {name: int(at) for name, at in times.items() if at is not None}
+
+
+def _counts(store: BatchStore, batch: Batch) -> dict[str, int]:
+    progress = batch.progress
+    if progress.phase == "done":
+        return {"total": progress.total, "completed": _lines(progress.results), "failed": _lines(progress.errors)}
+    jobs = store.count_jobs(batch.id, ENDED)
+    return {
+        "total": 0 if progress.phase == "counting" else progress.total,
+        "completed": jobs["finished"],
+        "failed": progress.refused + jobs["failed"] + jobs["cancelled"],
+    }
+
+
+def _ending(progress: Progress) -> dict[str, Any]:
+    if problem := progress.problem:
+        error = {"code": problem.code, "message": problem.message, "param": problem.param}
+        return {"errors": {"object": "list", "data": [error | {"line": progress.cursor.line or None}]}}
+    usage = {
+        "input_tokens": progress.input_tokens,
+        "input_tokens_details": {"cached_tokens": 0},
+        "output_tokens": progress.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": progress.input_tokens + progress.output_tokens,
+    }
+    outputs = {"output_file_id": progress.results, "error_file_id": progress.errors}
+    return {"usage": usage} | {name: output.file for name, output in outputs.items() if output and output.lines}
+
+
+def _lines(output: Output | None) -> int:
+    return output.lines if output else 0

@@ -1,0 +1,88 @@
+"""Reads the form that carries a file, without ever holding the file in memory."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Literal
+
+from fastapi import Request
+from pydantic import Field
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from ..bodies import Body, check_body
+from ..errors import ApiError, Problem, bad_request
+
+MAX_FILE_BYTES = 200 * 2**20
+_FORM_BYTES = 2**16  # for all that a form holds beside its file
+_NAME_CHARACTERS = 255
+
+Lifetime = Annotated[int, Field(ge=3600, le=30 * 86400)]
+
+
+class UploadFields(Body):
+    purpose: Literal["batch"]
+    anchor: Literal["created_at"] = Field("created_at", alias="expires_after[anchor]")
+    seconds: Annotated[Lifetime, Field(strict=False)] | None = Field(None, alias="expires_after[seconds]")
+
+
+@asynccontextmanager
+async def read_upload(request: Request) -> AsyncIterator[tuple[UploadFields, str, UploadFile]]:
+    """The fields, the file's name, and the file, which waits in a temporary one: the fields may come after it."""
+    form = await _read_form(request)
+    try:
+        file = form.get("file")
+        if not isinstance(file, UploadFile):
+            raise bad_request("`file` is required, as a file with a name. With curl: -F file=@requests.jsonl", "file")
+        if (file.size or 0) > MAX_FILE_BYTES:
+            raise _too_large()
+        name = _text(file.filename or "")
+        if len(name) > _NAME_CHARACTERS:
+            raise bad_request(f"A file's name can be {_NAME_CHARACTERS} characters at most.", "file")
+        fields = {_text(key): _text(value) for key, value in form.items() if isinstance(value, str)}
+        yield check_body(fields, UploadFields), name, file
+    finally:
+        await form.close()
+
+
+class _WholeForm(MultiPartParser):
+    """Starlette's own takes a form that was cut short for a whole one."""
+
+    closed = False
+
+    def on_end(self) -> None:
+        self.closed = True
+
+
+async def _read_form(request: Request) -> FormData:
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise bad_request("Send multipart/form-data. With curl: -F purpose=batch -F file=@requests.jsonl")
+    parser = _WholeForm(request.headers, _limited(request), max_files=1, max_fields=16, max_part_size=1024)
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise bad_request(f"The form cannot be read: {error}") from None
+    except OSError as error:
+        raise ApiError(Problem(503, f"The coordinator cannot write a temporary file: {error}.")) from None
+    if not parser.closed:
+        await form.close()
+        raise bad_request("The form breaks off before its closing boundary. Send it again.")
+    return form
+
+
+async def _limited(request: Request) -> AsyncGenerator[bytes]:
+    size = 0
+    async for data in request.stream():
+        size += len(data)
+        if size > MAX_FILE_BYTES + _FORM_BYTES:
+            raise _too_large()
+        yield data
+
+
+def _text(text: str) -> str:
+    """A form names its own charset, and some of those can spell half a character."""
+    return text.encode(errors="replace").decode()
+
+
+def _too_large() -> ApiError:
+    message = f"A file can be {MAX_FILE_BYTES // 2**20} MB at most. Split it into several."
+    return ApiError(Problem(413, message, "file_too_large", "file"))

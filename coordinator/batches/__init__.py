@@ -1,0 +1,1 @@
+"""Batches: from a file of requests, through jobs, to files of results."""

@@ -1,0 +1,66 @@
+"""From the outcomes of requests to the lines of a batch's output and error files."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ..errors import Problem
+from .batch import Batch, Outcome, Output, Report
+
+_SLICE_BYTES = 2**20
+
+
+def write_report(batch: Batch, outcomes: Iterable[Outcome]) -> Report | None:
+    """Takes as many outcomes as make a slice. None if there are none."""
+    results, errors = bytearray(), bytearray()
+    progress, line = batch.progress, None
+    input_tokens, output_tokens = progress.input_tokens, progress.output_tokens
+    for outcome in outcomes:
+        line = outcome.entry.line
+        if outcome.result is None:
+            errors += _failure(batch, outcome)
+        else:
+            results += _line(batch, outcome, _response(outcome, 200, msgspec.Raw(outcome.result)), None)
+            input_tokens += outcome.prompt_tokens
+            output_tokens += outcome.generated_tokens
+        if len(results) + len(errors) >= _SLICE_BYTES:
+            break
+    if line is None:
+        return None
+    progress = replace(progress, results=_grown(progress.results, results), errors=_grown(progress.errors, errors))
+    progress = replace(progress, input_tokens=input_tokens, output_tokens=output_tokens)
+    return Report(line, bytes(results), bytes(errors), progress)
+
+
+def _failure(batch: Batch, outcome: Outcome) -> bytes:
+    stopped = batch.stop.problem if batch.stop else None
+    problem = outcome.problem or stopped or Problem(400, f"Job {outcome.entry.job} was cancelled.", "cancelled")
+    # As at OpenAI, a request that the batch never came to has no response.
+    response = None if problem == stopped else _response(outcome, problem.status, {"error": problem.body()})
+    error = {
+        "code": problem.code or problem.body()["type"],
+        "message": problem.message,
+        "param": problem.param,
+        "line": outcome.entry.line,
+    }
+    return _line(batch, outcome, response, error)
+
+
+def _response(outcome: Outcome, status: int, body: object) -> dict[str, Any]:
+    return {"status_code": status, "request_id": outcome.entry.job or "", "body": body}
+
+
+def _line(batch: Batch, outcome: Outcome, response: object, error: object) -> bytes:
+    id = f"batch_req_{batch.id.removeprefix('batch_')}_{outcome.entry.line}"
+    data = msgspec.json.encode({"id": id, "custom_id": outcome.entry.custom_id, "response": response, "error": error})
+    # JSON allows these in a string, but `str.splitlines`, with which people read such files, would cut there.
+    for character in "\x85\u2028\u2029":
+        data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return data + b"\n"
+
+
+def _grown(output: Output | None, data: bytearray) -> Output:
+    assert output is not None
+    return Output(output.file, output.size + len(data), output.lines + data.count(b"\n"))

@@ -1,0 +1,144 @@
+"""Moves every unfinished batch on. Each step is a slice of work on some thread, then one short write on the core's."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from contextlib import closing
+from functools import partial
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from ..api.service import Service
+from ..api.signals import after
+from ..errors import ApiError, Problem
+from ..model import Model
+from ..topics import UNCHECKED
+from .batch import MAX_REQUESTS, Batch, Progress, Report, Stop
+from .intake import Intake, Models, Request, read_request, refuse_repeats, take_in
+from .lines import Cursor, Slice, read_slice
+from .report import write_report
+
+NEW_BATCH = "batches"  # a topic
+
+# A batch keeps only so many jobs queued. So batches take turns, and stopping one takes no longer for its size.
+_QUEUED_JOBS = 1024
+_JOBS_AT_ONCE = 128
+_REPORTED_AT_ONCE = 512
+_REST_SECONDS = 0.05  # between looks at a batch whose jobs keep ending
+
+
+class BatchRunner:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._store = service.batches
+        self._turn = asyncio.Lock()  # one slice in memory at a time, however many batches there are
+
+    async def run(self) -> NoReturn:
+        following: set[str] = set()
+        with self._service.signals.listen(NEW_BATCH) as listener:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    active = await asyncio.to_thread(self._store.active)
+                    for id in active:
+                        if id not in following:
+                            tasks.create_task(self._service.keep_trying(partial(self._follow, id)))
+                    following = set(active)
+                    await listener.wait()
+        raise AssertionError("a task group hides no exception")
+
+    async def _follow(self, id: str) -> None:
+        with self._service.signals.listen(id, UNCHECKED) as listener:
+            while True:
+                async with self._turn:
+                    batch = await asyncio.to_thread(self._store.find, id)
+                    if batch.progress.phase == "done":
+                        return
+                    moved = await self._step(batch)
+                if not moved:
+                    await listener.wait(after(batch.order.expires - time.time()))
+                    await asyncio.sleep(_REST_SECONDS)
+
+    async def _step(self, batch: Batch) -> bool:
+        """Whether there was anything to do."""
+        call, phase = self._service.call, batch.progress.phase
+        if phase == "counting":
+            await call(self._store.advance, batch.id, await asyncio.to_thread(self._count, batch))
+            return True
+        if phase == "writing":
+            report = await asyncio.to_thread(self._report, batch)
+            await (call(self._store.append, batch, report) if report else call(self._store.finish, batch, time.time()))
+            return True
+        queued, running = await asyncio.to_thread(self._store.open_jobs, batch.id)
+        if phase == "draining" and not queued + running:
+            await call(self._store.begin_writing, batch, time.time())
+        elif batch.stop is None and time.time() >= batch.order.expires:
+            await call(self._store.stop, batch.id, Stop("expired", time.time()))
+        elif batch.stop is not None and queued + running:
+            await call(self._service.core.ledger.cancel_batch, batch.id, _JOBS_AT_ONCE)
+        # Before the first model has come, every request would fail for naming an unknown one.
+        elif phase == "feeding" and queued < _QUEUED_JOBS and (batch.stop or self._service.core.catalog.models):
+            await self._feed(batch)
+        else:
+            return False
+        return True
+
+    def _count(self, batch: Batch) -> Progress:
+        """A file with too many requests must fail before any has run."""
+        read = self._read(batch, MAX_REQUESTS + 1 - batch.progress.total)
+        progress = replace(batch.progress, cursor=read.end, total=batch.progress.total + len(read.lines))
+        if progress.total > MAX_REQUESTS:
+            message = f"A batch can hold {MAX_REQUESTS:,} requests, and line {read.end.line} is one more. Split it."
+            problem = Problem(400, message, "too_many_requests", "input_file_id")
+        elif not read.last:
+            return progress
+        elif not progress.total:
+            problem = Problem(400, "The file holds no requests. Put one on each line.", "empty_file", "input_file_id")
+        else:
+            return replace(progress, phase="feeding", cursor=Cursor(), started=time.time())
+        return replace(progress, phase="done", total=0, problem=problem, ended=time.time())
+
+    async def _feed(self, batch: Batch) -> None:
+        read, requests = await asyncio.to_thread(self._requests, batch)
+        names = {request.body.model for request in requests if not isinstance(request.body, Problem)}
+        models: Models
+        if batch.stop is None:
+            models = await self._service.call(self._resolve, names)
+        else:  # the rest of the file is still read, so that every request is reported
+            models = dict.fromkeys(names, batch.stop.problem)
+        intake = await asyncio.to_thread(take_in, batch.id, requests, models, read.end)
+        progress = replace(
+            batch.progress,
+            phase="draining" if read.last and intake.end == read.end else "feeding",
+            cursor=intake.end,
+            refused=batch.progress.refused + len(intake.entries) - len(intake.submissions),
+        )
+        await self._service.call(self._admit, batch.id, intake, progress)
+
+    def _requests(self, batch: Batch) -> tuple[Slice, list[Request]]:
+        read = self._read(batch, _JOBS_AT_ONCE)
+        requests = [read_request(line, batch.order.endpoint) for line in read.lines]
+        earlier = self._store.first_lines(batch.id, [request.custom_id for request in requests if request.custom_id])
+        return read, refuse_repeats(requests, earlier)
+
+    def _resolve(self, names: Collection[str | None]) -> Models:
+        def resolve(name: str | None) -> Model | Problem | None:
+            try:
+                return self._service.core.catalog.resolve(name, announced=True)
+            except ApiError as error:
+                return error.problem
+
+        return {name: resolve(name) for name in names}
+
+    def _admit(self, id: str, intake: Intake, progress: Progress) -> None:
+        self._store.feed(id, intake.entries, intake.submissions, progress)
+        self._service.core.ledger.announce([submission.job for submission in intake.submissions])
+
+    def _read(self, batch: Batch, limit: int) -> Slice:
+        at = batch.progress.cursor
+        with self._service.files.open(batch.input_file, at.offset) as source:
+            return read_slice(source, at, limit)
+
+    def _report(self, batch: Batch) -> Report | None:
+        with closing(self._store.outcomes(batch.id, _REPORTED_AT_ONCE)) as outcomes:
+            return write_report(batch, outcomes)

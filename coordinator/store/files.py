@@ -1,0 +1,140 @@
+"""Stored files, in chunks. Only the core's thread writes; any thread may read."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+from sqlalchemy import ColumnElement, Connection, Engine, Row, and_, or_, select
+
+from ..errors import not_found
+from .schema import batches, file_chunks, files
+
+CHUNK_BYTES = 2**20
+_SWEPT_AT_ONCE = 4  # chunks
+
+
+@dataclass(frozen=True)
+class File:
+    id: str
+    name: str  # only ever text: nothing on disk is called by it
+    purpose: str
+    size: int
+    created: float
+    expires: float | None
+
+
+class FileStore:
+    """A file goes by expiring. Users lose it at once, but its chunks stay for as long as anything needs them."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._held: list[str] = []
+
+    @contextmanager
+    def hold(self, id: str) -> Iterator[None]:
+        """Keeps `sweep` away during an upload or a download."""
+        self._held.append(id)
+        try:
+            yield
+        finally:
+            self._held.remove(id)
+
+    def begin(self, id: str) -> None:
+        """It starts out expired, so that an upload that breaks off, or a crash, leaves nothing behind."""
+        with self._engine.begin() as db:
+            reserve(db, id, expires=0)
+
+    def write(self, id: str, start: int, data: bytes) -> None:
+        with self._engine.begin() as db:
+            add_chunk(db, id, start, data)
+
+    def finish(self, file: File) -> None:
+        with self._engine.begin() as db:
+            publish(db, file)
+
+    def delete(self, id: str, now: float) -> None:
+        self.find(id, now)
+        with self._engine.begin() as db:
+            db.execute(files.update().filter_by(id=id).values(expires=0))
+
+    def sweep(self, now: float) -> bool:
+        """Frees a part of one expired file. Whether there was any."""
+        in_use = select(batches.c.input_file).where(batches.c.active)
+        expired = select(files.c.id).where(files.c.expires <= now, files.c.id.not_in(in_use))
+        with self._engine.begin() as db:
+            id = db.scalar(expired.where(files.c.id.not_in(list(self._held))).limit(1))
+            if id is None:
+                return False
+            some = select(file_chunks.c.start).filter_by(file=id).limit(_SWEPT_AT_ONCE)
+            if not db.execute(file_chunks.delete().filter_by(file=id).where(file_chunks.c.start.in_(some))).rowcount:
+                db.execute(files.delete().filter_by(id=id))
+            else:  # even if the clock goes back
+                db.execute(files.update().filter_by(id=id).values(listed=False))
+            return True
+
+    def find(self, id: str, now: float, param: str | None = None) -> File:
+        with self._engine.connect() as db:
+            row = db.execute(select(files).filter_by(id=id).where(_visible(now))).first()
+        if row is None:
+            raise not_found(f"There is no file {id!r}.", "file_not_found", param)
+        return _file(row)
+
+    def page(self, purpose: str | None, after: str | None, newest_first: bool, limit: int, now: float) -> list[File]:
+        query = select(files).where(_visible(now)).order_by(files.c.id.desc() if newest_first else files.c.id)
+        if purpose is not None:
+            query = query.filter_by(purpose=purpose)
+        if after is not None:
+            query = query.where(files.c.id < after if newest_first else files.c.id > after)
+        with self._engine.connect() as db:
+            return [_file(row) for row in db.execute(query.limit(limit))]
+
+    def read(self, id: str, offset: int) -> bytes:
+        """From `offset` to the end of its chunk. Empty at the end of the file."""
+        query = select(file_chunks).filter_by(file=id).where(file_chunks.c.start <= offset)
+        with self._engine.connect() as db:
+            row = db.execute(query.order_by(file_chunks.c.start.desc()).limit(1)).first()
+        return b"" if row is None else row.data[offset - row.start :]
+
+    def open(self, id: str, offset: int) -> IO[bytes]:
+        return io.BufferedReader(_Reader(self, id, offset))
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, store: FileStore, id: str, offset: int) -> None:
+        self._store = store
+        self._id = id
+        self._offset = offset
+        self._chunk = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := self._chunk.readinto(buffer)):
+            self._chunk = io.BytesIO(self._store.read(self._id, self._offset))
+            count = self._chunk.readinto(buffer)
+        self._offset += count
+        return count
+
+
+def reserve(db: Connection, id: str, expires: float | None) -> None:
+    db.execute(files.insert().values(id=id, listed=False, name=b"", purpose="", size=0, created=0, expires=expires))
+
+
+def add_chunk(db: Connection, id: str, start: int, data: bytes) -> None:
+    db.execute(file_chunks.insert(), {"file": id, "start": start, "data": data})
+
+
+def publish(db: Connection, file: File) -> None:
+    described = files.update().filter_by(id=file.id).values(name=file.name.encode(), purpose=file.purpose)
+    db.execute(described.values(listed=True, size=file.size, created=file.created, expires=file.expires))
+
+
+def _visible(now: float) -> ColumnElement[bool]:
+    return and_(files.c.listed, or_(files.c.expires.is_(None), files.c.expires > now))
+
+
+def _file(row: Row[*tuple[Any, ...]]) -> File:
+    return File(row.id, row.name.decode(), row.purpose, row.size, row.created, row.expires)
