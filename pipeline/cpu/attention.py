@@ -26,7 +26,8 @@ def attend(
     share: Share,
     heads: Heads,
     table: Pointer,
-    cache: Pointer,
+    keys: Pointer,
+    values: Pointer,
     qkv: Pointer,
     stride: Value,
     out: Pointer,
@@ -38,7 +39,7 @@ def attend(
     decode_tile = math.ceil(heads.group / math.ceil(heads.group / tile))
     turn = Variable(constant(0))
     for index in loop(0, share.rows):
-        row = Row(table, index, cache, heads)
+        row = Row(table, index, heads)
         for head in loop(0, select(row.run > 0, constant(heads.keys), 0)):
             columns = head * (heads.group * heads.width)
             with when((turn.value % share.parts).equals(share.part)):
@@ -46,7 +47,7 @@ def attend(
                     with when(applies):
                         run = _Run(share.target, heads, row, head, window, height)
                         run.gather(qkv + index * stride + columns, stride, scale)
-                        run.attend()
+                        run.attend(keys, values)
                         run.scatter(out + index * (heads.queries * heads.width) + columns)
             turn.value += 1
 
@@ -75,16 +76,16 @@ class _Run:
             (self._totals + query * lanes).store(zeros(lanes))
             self._peaks[query] = constant(_MASKED, torch.float32)
 
-    def attend(self) -> None:
+    def attend(self, keys: Pointer, values: Pointer) -> None:
         for chunk in loop(self._oldest(constant(0)) // _CHUNK * _CHUNK, self._row.position + self._row.run, _CHUNK):
             for first in loop(0, self._count, self._height):
                 start = maximum(chunk, self._oldest(first))
                 stop = minimum(chunk + _CHUNK, self._position(first + self._height - 1) + 1)
                 with when(start < stop):
-                    self._score(first, start, stop)
+                    self._score(keys, values, first, start, stop)
                     for offset in loop(0, self._height):
                         self._weigh(first + offset, self._scores + offset * _CHUNK, start, stop)
-                    self._add_values(first, start, stop)
+                    self._add_values(values, first, start, stop)
 
     def scatter(self, out: Pointer) -> None:
         group, width, lanes = self._heads.group, self._heads.width, self._target.lanes
@@ -99,27 +100,28 @@ class _Run:
     def _oldest(self, query: Value) -> Value:
         return maximum(self._position(query) - self._window + 1, 0)
 
-    def _score(self, first: Value, start: Value, stop: Value) -> None:
+    def _score(self, keys: Pointer, values: Pointer, first: Value, start: Value, stop: Value) -> None:
         """Dot products with whole blocks of keys. Slots that were never written give garbage, which `_weigh` masks."""
         width, panel = self._heads.width, self._target.panel
         queries, unroll = self._queries + first * width, math.gcd(width, 4)
         for key in loop(start // panel * panel, stop, panel):
             places = [minimum(key + offset, stop - 1) for offset in range(0, panel, BLOCK_SIZE)]
-            blocks = [self._row.keys(self._head, place) for place in places]
+            pages = [self._row.page(self._head, place) for place in places]
+            blocks = [keys + page for page in pages]
             # Blocks lie anywhere, so the processor cannot guess what is needed next: these values, and the next keys.
             end = self._row.position + self._row.run - 1
-            upcoming = [block + BLOCK_SIZE * width for block in blocks]
-            upcoming += [self._row.keys(self._head, minimum(place + panel, end)) for place in places]
+            upcoming = [values + page for page in pages]
+            upcoming += [keys + self._row.page(self._head, minimum(place + panel, end)) for place in places]
             sums = [[Variable(zeros(BLOCK_SIZE)) for _ in blocks] for _ in range(self._height)]
             for base in loop(0, width, unroll):
                 for element in (base + offset for offset in range(unroll)):
                     for block in upcoming:
                         (block + element * BLOCK_SIZE).prefetch()
-                    keys = [(block + element * BLOCK_SIZE).load(BLOCK_SIZE).to(torch.float32) for block in blocks]
+                    vectors = [(block + element * BLOCK_SIZE).load(BLOCK_SIZE).to(torch.float32) for block in blocks]
                     for query, cells in enumerate(sums):
                         factor = (queries + element)[query * width].broadcast(BLOCK_SIZE)
-                        for cell, elements in zip(cells, keys, strict=True):
-                            cell.value = fma(factor, elements, cell.value)
+                        for cell, vector in zip(cells, vectors, strict=True):
+                            cell.value = fma(factor, vector, cell.value)
             for query, cells in enumerate(sums):
                 for offset, cell in enumerate(cells):
                     (self._scores + key % _CHUNK + (query * _CHUNK + offset * BLOCK_SIZE)).store(cell.value)
@@ -150,7 +152,7 @@ class _Run:
             running.value += weights
         totals.store(running.value)
 
-    def _add_values(self, first: Value, start: Value, stop: Value) -> None:
+    def _add_values(self, values: Pointer, first: Value, start: Value, stop: Value) -> None:
         """Reads no slot from `stop` on: a zero weight would not hide a NaN there."""
         width = self._heads.width
         lanes = math.gcd(width, self._target.panel)
@@ -158,9 +160,9 @@ class _Run:
             homes = [self._sums + (first * width + column) + query * width for query in range(self._height)]
             sums = [Variable(home.load(lanes)) for home in homes]
             for block in loop(start // BLOCK_SIZE * BLOCK_SIZE, stop, BLOCK_SIZE):
-                values, weights = self._row.values(self._head, block) + column, self._scores + block % _CHUNK
+                page, weights = values + self._row.page(self._head, block) + column, self._scores + block % _CHUNK
                 for slot in loop(maximum(start - block, 0), minimum(stop - block, BLOCK_SIZE)):
-                    value = (values + slot * width).load(lanes).to(torch.float32)
+                    value = (page + slot * width).load(lanes).to(torch.float32)
                     for query, cell in enumerate(sums):
                         cell.value = fma((weights + slot)[query * _CHUNK], value, cell.value)
             for home, cell in zip(homes, sums, strict=True):

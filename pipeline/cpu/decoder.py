@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from ...comm.frames import Span
+from ...comm.frames import BLOCK_SIZE, Span
 from .attention import NO_WINDOW, attend
 from .feed import feed_gated, feed_normed, feed_plain
 from .jit.kernel import Call
 from .jit.program import Program
-from .jit.target import Target
 from .matmul import Product
-from .memory import reserve
 from .packing import PackedMatrix
 from .paging import ROW_WORDS, Heads, RowTable
 from .rotary import rotate_and_store
@@ -24,35 +22,43 @@ _PASS_ROWS = 544  # the buffers' size; a larger step goes through the layers in 
 class PackedLayer:
     heads: Heads
     attention_norm: torch.Tensor
-    qkv: PackedMatrix
+    query: PackedMatrix
+    key: PackedMatrix
+    value: PackedMatrix
     query_norm: torch.Tensor | None
     key_norm: torch.Tensor | None
     output: PackedMatrix
     mlp_norm: torch.Tensor
-    gate_up: PackedMatrix
+    gate: PackedMatrix
+    up: PackedMatrix
     down: PackedMatrix
     epsilon: float
     scale: float
     window: int | None
 
+    @property
+    def shape(self) -> tuple[Heads, int, int]:
+        """Layers for which this is equal can share a decoder."""
+        return self.heads, self.down.inputs, self.down.outputs
+
 
 class Decoder:
-    """Layers of one shape, and their KV cache. Its buffers are reused, so one thread at a time may call it."""
+    """Layers of one shape, bound to their keys and values. It reuses its buffers, so it is for one thread at a time."""
 
-    def __init__(self, layers: Sequence[PackedLayer], blocks: int, target: Target) -> None:
+    def __init__(self, layers: Sequence[PackedLayer], cache: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         layer, heads = layers[0], layers[0].heads
-        self._blocks = blocks
-        self.cache = reserve((len(layers), blocks, *heads.block_shape), torch.float32)
+        self._blocks = min(part.numel() for pair in cache for part in pair) // (heads.keys * heads.width * BLOCK_SIZE)
         self._table = torch.empty(_PASS_ROWS, ROW_WORDS, dtype=torch.int64)
         self._cos, self._sin = _buffer(heads.width), _buffer(heads.width)
         self._hidden = _buffer(layer.down.padded_outputs)
-        self._qkv = _buffer(layer.qkv.padded_outputs)
+        self._qkv = _side_by_side(layer.query, layer.key, layer.value)
         self._attended = _buffer(layer.output.inputs)
-        self._gate_up = _buffer(layer.gate_up.padded_outputs)
-        widest = max(layer.qkv.inputs, layer.output.inputs, layer.down.inputs)
-        self._product = Product(_PASS_ROWS, widest, int8=layer.qkv.scales is not None)
-        calls = [call for each, cache in zip(layers, self.cache, strict=True) for call in self._calls(each, cache)]
-        self._program = Program(calls, target)
+        self._gate_up = _side_by_side(layer.gate, layer.up)
+        self._product = Product(
+            _PASS_ROWS, max(layer.query.inputs, layer.output.inputs, layer.down.inputs), layer.down.int8
+        )
+        calls = [call for each, pair in zip(layers, cache, strict=True) for call in self._calls(each, *pair)]
+        self._program = Program(calls, layer.down.target)
 
     def forward(
         self, spans: Sequence[Span], hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
@@ -71,18 +77,35 @@ class Decoder:
             out[piece] = state
         return out
 
-    def _calls(self, layer: PackedLayer, cache: torch.Tensor) -> list[Call]:
-        product, hidden, epsilon = self._product.calls, self._hidden, float(layer.epsilon)
-        paged = (layer.heads, self._table, cache, self._qkv, self._qkv.stride(0))
+    def _calls(self, layer: PackedLayer, keys: torch.Tensor, values: torch.Tensor) -> list[Call]:
+        feed, multiply = self._product.feed, self._product.multiply
+        (query, key, value), (gate, up) = self._qkv, self._gate_up
+        hidden, epsilon = self._hidden[:, : layer.down.outputs], float(layer.epsilon)
+        paged = (layer.heads, self._table, keys, values, query, query.stride(0))
+        rotary = (self._cos, self._sin, layer.query_norm, layer.key_norm, epsilon)
         return [
-            *product(feed_normed, hidden, layer.qkv, self._qkv, layer.attention_norm, epsilon),
-            Call(rotate_and_store, *paged, self._cos, self._sin, layer.query_norm, layer.key_norm, epsilon),
+            feed(feed_normed, hidden, layer.attention_norm, epsilon),
+            multiply(layer.query, query),
+            multiply(layer.key, key),
+            multiply(layer.value, value),
+            Call(rotate_and_store, *paged, key.storage_offset(), value.storage_offset(), *rotary),
             Call(attend, *paged, self._attended, float(layer.scale), min(layer.window or NO_WINDOW, NO_WINDOW)),
-            *product(feed_plain, self._attended, layer.output, hidden, add=True),
-            *product(feed_normed, hidden, layer.gate_up, self._gate_up, layer.mlp_norm, epsilon),
-            *product(feed_gated, self._gate_up, layer.down, hidden, add=True),
+            feed(feed_plain, self._attended),
+            multiply(layer.output, self._hidden, add=True),
+            feed(feed_normed, hidden, layer.mlp_norm, epsilon),
+            multiply(layer.gate, gate),
+            multiply(layer.up, up),
+            feed(feed_gated, gate[:, : layer.gate.outputs], up),
+            multiply(layer.down, self._hidden, add=True),
         ]
 
 
 def _buffer(width: int) -> torch.Tensor:
-    return reserve((_PASS_ROWS, width), torch.float32)
+    return torch.empty(_PASS_ROWS, width, dtype=torch.float32)
+
+
+def _side_by_side(*matrices: PackedMatrix) -> tuple[torch.Tensor, ...]:
+    """Room for the products of these matrices, as columns of one buffer."""
+    widths = [matrix.padded_outputs for matrix in matrices]
+    # One more cache line, or with a width such as 4096 all rows would compete for one set of the cache.
+    return _buffer(sum(widths) + 16)[:, :-16].split(widths, dim=1)

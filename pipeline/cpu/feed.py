@@ -59,14 +59,16 @@ def feed_normed(
     _feed(share, tiles, scales, width, reader)
 
 
-def feed_gated(share: Share, tiles: Pointer, scales: Pointer, width: Value, source: Pointer, stride: Value) -> None:
-    """SiLU of the first `width` columns, times the next `width`."""
+def feed_gated(
+    share: Share, tiles: Pointer, scales: Pointer, width: Value, source: Pointer, stride: Value, up: Pointer
+) -> None:
+    """SiLU of the source, times `up`, which has the same stride."""
 
-    def read(gates: Pointer) -> Value:
-        gate = gates.load(STRIP)
-        return gate / (1.0 + exp(0.0 - gate)) * (gates + width).load(STRIP)
+    def read(offset: Value) -> Value:
+        gate = (source + offset).load(STRIP)
+        return gate / (1.0 + exp(0.0 - gate)) * (up + offset).load(STRIP)
 
-    _feed(share, tiles, scales, width, lambda row: lambda column: read(source + row * stride + column))
+    _feed(share, tiles, scales, width, lambda row: lambda column: read(row * stride + column))
 
 
 def _feed(share: Share, tiles: Pointer, scales: Pointer, width: Value, reader: Callable[[Value], Reader]) -> None:

@@ -1,7 +1,7 @@
 """How kernels find a row's keys and values.
 
-A layer's cache has the shape (blocks, key heads, 2, BLOCK_SIZE * head width): a head's keys, then its values. Keys are
-transposed, so that one vector holds the same element of all a block's keys.
+A layer's values are laid out as (block, head, slot, element) and its keys as (block, head, element, slot), so that one
+vector holds the same element of all a block's keys.
 """
 
 from collections.abc import Sequence
@@ -31,10 +31,6 @@ class Heads:
     @property
     def group(self) -> int:
         return self.queries // self.keys
-
-    @property
-    def block_shape(self) -> tuple[int, int, int]:
-        return self.keys, 2, BLOCK_SIZE * self.width
 
 
 class RowTable:
@@ -69,17 +65,13 @@ class RowTable:
 class Row:
     """One record of a `RowTable`, inside a kernel."""
 
-    def __init__(self, table: Pointer, row: Value, cache: Pointer, heads: Heads) -> None:
+    def __init__(self, table: Pointer, row: Value, heads: Heads) -> None:
         record = table + row * ROW_WORDS
         self.position = record[_POSITION]
         self.run = record[_RUN]  # rows in the run that starts here, or 0 inside one
         self._blocks = Pointer.at(record[_BLOCKS], torch.int64)
-        self._cache, self._heads = cache, heads
+        self._heads = heads
 
-    def keys(self, head: Value, position: Value) -> Pointer:
-        """The keys of the block that holds a position of this row's sequence."""
-        page = self._blocks[position // BLOCK_SIZE] * self._heads.keys + head
-        return self._cache + page * (2 * BLOCK_SIZE * self._heads.width)
-
-    def values(self, head: Value, position: Value) -> Pointer:
-        return self.keys(head, position) + BLOCK_SIZE * self._heads.width
+    def page(self, head: Value, position: Value) -> Value:
+        """Where a head's part of the block that holds a position of this sequence starts, in keys and in values."""
+        return (self._blocks[position // BLOCK_SIZE] * self._heads.keys + head) * (BLOCK_SIZE * self._heads.width)

@@ -1,11 +1,11 @@
-"""The kernel between the QKV product and attention: it rotates queries and keys, and fills the cache."""
+"""The kernel between the projections and attention: it rotates queries and keys, and fills the cache."""
 
 import math
 
 import torch
 
 from ...comm.frames import BLOCK_SIZE
-from .jit.functions import fma, sqrt, total
+from .jit.functions import fma, maximum, minimum, sqrt, total
 from .jit.kernel import Share
 from .jit.language import Pointer, Value, constant, local_array, loop
 from .paging import Heads, Row
@@ -15,9 +15,12 @@ def rotate_and_store(
     share: Share,
     heads: Heads,
     table: Pointer,
-    cache: Pointer,
+    key_cache: Pointer,
+    value_cache: Pointer,
     qkv: Pointer,
     stride: Value,
+    key_column: Value,
+    value_column: Value,
     cos: Pointer,
     sin: Pointer,
     query_norm: Pointer | None,
@@ -26,7 +29,7 @@ def rotate_and_store(
 ) -> None:
     """Queries are rotated in place. The norms are RMSNorm weights for one head, applied first."""
     width, half = heads.width, heads.width // 2
-    key = local_array(cache.dtype, width)
+    key = local_array(key_cache.dtype, width)
 
     def rotated(head: Pointer, norm: Pointer | None, index: Value) -> Value:
         x = head.load(width) if norm is None else _normed(head, width, epsilon) * norm.load(width)
@@ -34,17 +37,22 @@ def rotate_and_store(
         return fma(x, (cos + index * width).load(width), turned * (sin + index * width).load(width))
 
     for index in loop(*share.bounds(share.rows)):
-        row, queries = Row(table, index, cache, heads), qkv + index * stride
-        keys, values = queries + heads.queries * width, queries + (heads.queries + heads.keys) * width
+        row, queries = Row(table, index, heads), qkv + index * stride
         for head in loop(0, heads.queries):
             (queries + head * width).store(rotated(queries + head * width, query_norm, index))
         slot = row.position % BLOCK_SIZE
         for head in loop(0, heads.keys):
-            key.store(rotated(keys + head * width, key_norm, index).to(cache.dtype))
-            column = row.keys(head, row.position) + slot
+            page = row.page(head, row.position)
+            key.store(_narrowed(rotated(queries + key_column + head * width, key_norm, index), key_cache.dtype))
             for element in loop(0, width):
-                column[element * BLOCK_SIZE] = key[element]
-            (row.values(head, row.position) + slot * width).store((values + head * width).load(width).to(cache.dtype))
+                key_cache[page + element * BLOCK_SIZE + slot] = key[element]
+            value = (queries + value_column + head * width).load(width)
+            value_cache[page + slot * width] = _narrowed(value, value_cache.dtype)
+
+
+def _narrowed(x: Value, dtype: torch.dtype) -> Value:
+    largest = torch.finfo(dtype).max
+    return x if dtype == x.dtype else minimum(maximum(x, -largest), largest).to(dtype)
 
 
 def _normed(head: Pointer, width: int, epsilon: Value) -> Value:

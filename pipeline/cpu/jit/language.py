@@ -190,8 +190,8 @@ class Pointer:
         builder.get().store(value.llvm, self.llvm, align=1)
 
     def prefetch(self) -> None:
-        """Start fetching this line into the second-level cache. Any address is safe."""
-        arguments = [self.llvm, *(_TYPES[torch.int32](flag) for flag in (0, 2, 1))]  # read, L2, data
+        """Start fetching this cache line. Any address is safe."""
+        arguments = [self.llvm, *(_TYPES[torch.int32](flag) for flag in (0, 3, 1))]  # read, keep close, data
         builder.get().call(_declare("llvm.prefetch.p0", ir.VoidType(), arguments), arguments)
 
     def atomic_load(self) -> Value:
@@ -231,6 +231,12 @@ class Variable:
     @value.setter
     def value(self, new: Value) -> None:
         self._home.store(new.broadcast(self._width))
+
+
+def in_register(vector: Value) -> Value:
+    """Have x86 code compute a vector by this point. LLVM reorders an unrolled loop until it runs out of registers."""
+    signature = ir.FunctionType(vector.llvm.type, [vector.llvm.type])
+    return Value(builder.get().asm(signature, "", "=v,0", [vector.llvm], side_effect=True), vector.dtype, vector.width)
 
 
 @contextmanager

@@ -25,9 +25,9 @@ class Sequence:
         self.norms = [torch.rand(heads.width) + 0.5 if normed else None for _ in range(2)]
         self.blocks = torch.randperm(BLOCKS).tolist()
 
-    def computed(self, *steps):
+    def computed(self, *steps, dtype=torch.float32):
         """Each step is a list of cuts: [0, 5, 9] has the spans 0 to 5 and 5 to 9."""
-        cache = torch.full((BLOCKS, *self.heads.block_shape), torch.nan)
+        cache = torch.full((2, BLOCKS * BLOCK_SIZE, self.heads.keys, self.heads.width), torch.nan, dtype=dtype)
         return torch.cat([self._step(cache, cuts) for cuts in steps])
 
     def _step(self, cache, cuts):
@@ -35,9 +35,10 @@ class Sequence:
         table, rows = RowTable(spans, BLOCKS), slice(cuts[0], cuts[-1])
         qkv, angles = self.qkv[rows].clone(), self.angles[rows]
         out = torch.empty(len(qkv), self.heads.queries * self.heads.width)
-        paged = (self.heads, table.records, cache, qkv, qkv.stride(0))
+        paged = (self.heads, table.records, *cache, qkv, qkv.stride(0))
+        columns = [(self.heads.queries + before) * self.heads.width for before in (0, self.heads.keys)]
         calls = [
-            Call(rotate_and_store, *paged, angles.cos(), angles.sin(), *self.norms, 1e-6),
+            Call(rotate_and_store, *paged, *columns, angles.cos(), angles.sin(), *self.norms, 1e-6),
             Call(attend, *paged, out, SCALE, self.window),
         ]
         Program(calls, self.target).run(len(qkv))
@@ -76,6 +77,15 @@ def test_matches_torch_however_a_prompt_is_cut_and_whatever_the_window(target, h
 def test_norms_queries_and_keys(host):
     sequence = Sequence(Heads(2, 2, 80), host, normed=True)
     torch.testing.assert_close(sequence.computed([0, LENGTH]), sequence.expected(), atol=2e-5, rtol=0)
+
+
+def test_a_float16_cache_rounds_a_little_and_clips_what_it_cannot_hold(host):
+    sequence = Sequence(Heads(9, 3, 64), host)
+    torch.testing.assert_close(
+        sequence.computed(*IN_PIECES, dtype=torch.float16), sequence.expected(), atol=1e-2, rtol=0
+    )
+    sequence.qkv *= 1e6
+    assert sequence.computed([0, LENGTH], dtype=torch.float16).isfinite().all()
 
 
 def test_scores_far_beyond_the_range_of_exp_are_safe(host):

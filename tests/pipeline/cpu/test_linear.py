@@ -3,12 +3,11 @@ import torch
 from torch.nn.functional import linear
 
 from towline.pipeline.cpu.linear import PackedLinear
-from towline.pipeline.cpu.memory import Arena
 from towline.pipeline.cpu.packing import Packer
 
 
 def packed(weight, target, bias=None, int8=False):
-    return PackedLinear(weight, bias, Packer(target, int8, Arena()))
+    return PackedLinear(weight, bias, Packer(target, int8))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -26,6 +25,7 @@ def test_matches_torch_for_every_tile_height_and_ragged_panels(target, dtype):
 def test_keeps_every_bit_of_16_bit_weights(target, dtype):
     weight = (torch.randn(70, 24) * torch.logspace(-7, 3, 24)).to(dtype)
     assert torch.equal(packed(weight, target)(torch.eye(24)), weight.float().T)
+    assert torch.equal(packed(weight, target).weight, weight.float())
 
 
 def test_packs_a_weight_too_large_to_convert_at_once(host):
