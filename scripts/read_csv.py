@@ -62,7 +62,7 @@ def _find_header(path: Path, lines: list[str], column: str) -> _Header:
     """The first line that names the column, and so also the delimiter: the one that sets that name apart."""
     for start in range(min(len(lines), _HEADER_WITHIN)):
         for header in _readings(lines, start):
-            if any(same_name(name, column) for name in header.names):
+            if any(same_name(name, column) for name in header.names) and _only_titles_above(header, lines):
                 return header
     first = next((n for n, line in enumerate(lines) if line.strip() and not _EXCEL_HINT.fullmatch(line)), None)
     if first is None:
@@ -72,6 +72,13 @@ def _find_header(path: Path, lines: list[str], column: str) -> _Header:
         f"{path} has no column called {column!r}. Line {first + 1} has {found}. "
         "Name the prompts' column with --column, or add a header line."
     )
+
+
+def _only_titles_above(header: _Header, lines: list[str]) -> bool:
+    """Under a line that is as full, it is rather a row in which a cell happens to hold the column's name."""
+    above = csv.reader(lines[: header.line - 1], delimiter=header.delimiter)
+    width = max(2, sum(map(bool, header.names)))
+    return all(sum(bool(cell.strip()) for cell in cells) < width for cells in above)
 
 
 def _readings(lines: list[str], start: int) -> list[_Header]:

@@ -1,6 +1,7 @@
 """Prompts as JSON Lines: strings, objects, or the lines of a file for OpenAI's batch API."""
 
 import json
+import math
 from pathlib import Path
 
 from ..client.records import Json
@@ -45,7 +46,7 @@ def _row(number: int, line: str, wanted: tuple[str, ...]) -> Row:
         return Row(number, {}, problem="Each line must be one JSON string or one object.")
     if "custom_id" in value and isinstance(value.get("body"), dict):
         return _batch_row(number, value)
-    given = {name: field for name, field in value.items() if field is not None}
+    given = _given(value)
     names = [name for name in wanted if name in given] or [n for n in given if any(same_name(n, w) for w in wanted)]
     if len(names) > 1:
         return Row(number, value, problem=f"It has both `{names[0]}` and `{names[1]}`. Choose one with --column.")
@@ -61,5 +62,13 @@ def _row(number: int, line: str, wanted: tuple[str, ...]) -> Row:
 def _batch_row(number: int, line: Json) -> Row:
     url = line.get("url", _BATCH_URLS[0])
     problem = None if url in _BATCH_URLS else f"`url` must be {_BATCH_URLS[0]} or {_BATCH_URLS[1]}, not {url!r}."
-    request = {name: field for name, field in line["body"].items() if field is not None}
-    return Row(number, {"custom_id": line["custom_id"]}, request, problem, batch_line=True)
+    return Row(number, {"custom_id": line["custom_id"]}, _given(line["body"]), problem, batch_line=True)
+
+
+def _given(fields: Json) -> Json:
+    """A data frame's column with gaps is saved as floats: 16.0 for 16, and null or NaN for nothing."""
+    return {
+        name: int(field) if isinstance(field, float) and field.is_integer() else field
+        for name, field in fields.items()
+        if not (field is None or (isinstance(field, float) and math.isnan(field)))
+    }
