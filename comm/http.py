@@ -3,10 +3,11 @@
 import ipaddress
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-import requests
+if TYPE_CHECKING:  # imported on first use, since it would be half of the time that `towline --help` takes
+    import requests
 
 DEFAULT_PORT = 5000
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
@@ -61,7 +62,9 @@ class Connection:
         timeout: float | None = 60,
         headers: Mapping[str, str] | None = None,
         **options: Any,
-    ) -> requests.Response:
+    ) -> "requests.Response":
+        import requests
+
         try:
             response = self._session().request(
                 method, self.url + path, headers=headers, timeout=(_CONNECT_SECONDS, timeout), **options
@@ -79,7 +82,9 @@ class Connection:
             raise Unavailable(message)
         raise Refused(message, response.status_code, code)
 
-    def _session(self) -> requests.Session:
+    def _session(self) -> "requests.Session":
+        import requests
+
         if not hasattr(self._thread, "session"):
             self._thread.session = requests.Session()
             self._thread.session.trust_env = not self._local  # a proxy cannot reach our loopback

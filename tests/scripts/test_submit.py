@@ -95,4 +95,4 @@ def test_help_loads_nothing_that_only_a_running_command_needs():
     code = "import sys, towline.scripts.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=True).stdout
     assert "towline.scripts.submit" in loaded.split()
-    assert not {"torch", "fastapi", "pydantic", "rich.table", "sqlite3"} & {*loaded.split()}
+    assert not {"torch", "fastapi", "pydantic", "requests", "rich.table", "sqlite3"} & {*loaded.split()}
