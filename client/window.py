@@ -1,5 +1,6 @@
 """Many jobs, a bounded number at a time, with their results in order."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
@@ -29,9 +30,13 @@ class Window:
     def run(self, tasks: Iterable[Submission | Result]) -> Generator[Result, None, None]:
         """A task that is already a result keeps its place in the order."""
         self._routes.greet()
+        looked = time.monotonic()
         for task in tasks:
             self._open.append(task if isinstance(task, Result) else self._submit(task))
             yield from self._drain(leave=self._size - 1)
+            if time.monotonic() - looked > _REPORT_SECONDS:  # filling the window can take long, with a slow source
+                yield from self._take_ended()
+                looked = time.monotonic()
         yield from self._drain(leave=0)
 
     def abandon(self) -> None:
@@ -44,10 +49,20 @@ class Window:
 
     def _drain(self, leave: int) -> Iterator[Result]:
         while self._open and (len(self._open) > leave or isinstance(self._open[0], Result)):
-            first = self._open[0]
-            result = first if isinstance(first, Result) else self._wait(first)
-            self._open.popleft()
+            if result := self._take(_REPORT_SECONDS if self._on_wait else LONG_POLL_SECONDS):
+                yield result
+
+    def _take_ended(self) -> Iterator[Result]:
+        while self._open and (result := self._take(0)):
             yield result
+
+    def _take(self, wait: float) -> Result | None:
+        """The first result, if it comes within `wait` seconds."""
+        first = self._open[0]
+        result = first if isinstance(first, Result) else self._look(first, wait)
+        if result is not None:
+            self._open.popleft()
+        return result
 
     def _submit(self, submission: Submission) -> str | Result:
         try:
@@ -57,15 +72,13 @@ class Window:
                 raise
             return Result(error=Failure(str(error), error.code))
 
-    def _wait(self, id: str) -> Result:
-        while True:
-            try:
-                job = read_job(self._routes.job(id, _REPORT_SECONDS if self._on_wait else LONG_POLL_SECONDS))
-            except Refused as error:
-                if error.code != "job_not_found":  # as when the coordinator comes back with other state
-                    raise
-                return Result(job_id=id, error=Failure(str(error), error.code))
-            if job.result is not None:
-                return job.result
-            if self._on_wait is not None:
-                self._on_wait(job)
+    def _look(self, id: str, wait: float) -> Result | None:
+        try:
+            job = read_job(self._routes.job(id, wait))
+        except Refused as error:
+            if error.code != "job_not_found":  # as when the coordinator comes back with other state
+                raise
+            return Result(job_id=id, error=Failure(str(error), error.code))
+        if job.result is None and self._on_wait is not None:
+            self._on_wait(job)
+        return job.result

@@ -75,8 +75,19 @@ def test_map_reads_no_further_than_its_window_and_closing_cancels_the_rest(clien
     results = client.map((f"Endless {next(drawn)}" for _ in itertools.repeat(None)), window=4, **GREEDY)
     assert next(results).error is None
     results.close()
-    assert next(drawn) == 4
+    assert next(drawn) <= 4
     assert all(job.ended for job in client.list() if job.preview.startswith("Endless"))
+
+
+def test_map_gives_ended_results_without_waiting_for_its_window_to_fill(client, monkeypatch):
+    def prompts():
+        yield "Early"
+        client.wait(next(client.list()).id)
+        yield "Second"
+        pytest.fail("the first result was held back")
+
+    monkeypatch.setattr("towline.client.window._REPORT_SECONDS", 0)
+    assert next(client.map(prompts(), **GREEDY)).error is None
 
 
 def test_map_refuses_a_lone_string(client):
