@@ -14,6 +14,7 @@ from .grammar import Grammars
 from .output import Output
 from .sampling import Draw, describe, sample, to_token
 from .scores import LOGIT_ROWS, PromptScores
+from .transfer import indices
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,8 @@ class Head:
         if hidden is None:
             return result
         self._scores.remember(step.spans, hidden)
-        rows = self._read_spans(step.spans, result)
-        for start in range(0, len(rows), LOGIT_ROWS):
-            self._sample(rows[start : start + LOGIT_ROWS], hidden, result)
+        if rows := self._read_spans(step.spans, result):
+            self._sample(rows, hidden, result)
         for span in step.spans:
             self._collect(span.sequence, result)
         return result
@@ -87,11 +87,10 @@ class Head:
         return rows
 
     def _sample(self, rows: list[_Row], hidden: Tensor, result: StepResult) -> None:
-        logits = self._logits(hidden[[row.index for row in rows]])
-        logprobs = logits.log_softmax(dim=-1)  # the model's own distribution, before sampling reshapes it
-        ids = sample(logits, [row.draw for row in rows])
-        described = describe(logprobs, ids, max(row.draw.sampling.logprobs for row in rows))
-        for row, values in zip(rows, described.tolist(), strict=True):
+        alternatives = max(row.draw.sampling.logprobs for row in rows)
+        slices = (rows[start : start + LOGIT_ROWS] for start in range(0, len(rows), LOGIT_ROWS))
+        described = torch.cat([self._draw(part, hidden, alternatives) for part in slices])
+        for row, values in zip(rows, described.tolist(), strict=True):  # the step's one wait for the device
             output = self._outputs[row.sequence]
             try:
                 output.add_sample(_checked(to_token(values, output.sampling.logprobs)))
@@ -100,6 +99,11 @@ class Head:
                 continue
             if output.ending is None:
                 result.outcome.samples.append(Sample(row.sequence, output.tokens[-1]))
+
+    def _draw(self, rows: list[_Row], hidden: Tensor, alternatives: int) -> Tensor:
+        logits = self._logits(hidden[indices([row.index for row in rows], hidden.device)])
+        logprobs = logits.log_softmax(dim=-1)  # the model's own distribution, before sampling reshapes it
+        return describe(logprobs, sample(logits, [row.draw for row in rows]), alternatives)
 
     def _collect(self, sequence: int, result: StepResult) -> None:
         output = self._outputs.get(sequence)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..comm.messages import Sampling, Token
+from .transfer import indices, to_device
 
 LOGPROB_FLOOR = -9999.0
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
@@ -27,7 +28,7 @@ class Draw:
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """One id per row, by Gumbel-max. Overwrites `logits`.
+    """One id per row, by Gumbel-max. Overwrites `logits`, and never waits for their device.
 
     The noise depends on seed, choice, position and token id alone, so neither batch mates nor recomputation
     change the text, and rounding in the logits matters only between two near-equal winners.
@@ -36,8 +37,8 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         _adjust(row, draw)
     random = [index for index, draw in enumerate(draws) if draw.sampling.temperature >= _GREEDY_BELOW]
     if random:
-        chosen = [draws[index] for index in random]
-        logits[random] = _truncate(logits[random], chosen) + _gumbel(chosen, logits.shape[1], logits.device)
+        chosen, rows = [draws[index] for index in random], indices(random, logits.device)
+        logits[rows] = _truncate(logits[rows], chosen) + _gumbel(chosen, logits.shape[1], logits.device)
     return logits.max(dim=-1).indices
 
 
@@ -56,9 +57,9 @@ def to_token(row: list[float], alternatives: int) -> Token:
 
 
 def _adjust(logits: Tensor, draw: Draw) -> None:
-    sampling = draw.sampling
+    sampling, device = draw.sampling, logits.device
     if sampling.repetition_penalty != 1:
-        seen = list(set(draw.tokens))
+        seen = indices(list(set(draw.tokens)), device)
         old = logits[seen]
         logits[seen] = torch.where(old > 0, old / sampling.repetition_penalty, old * sampling.repetition_penalty)
     bias = dict(sampling.logit_bias)
@@ -66,18 +67,19 @@ def _adjust(logits: Tensor, draw: Draw) -> None:
         for token, count in Counter(draw.tokens[draw.prompt_length :]).items():
             bias[token] = bias.get(token, 0.0) - count * sampling.frequency_penalty - sampling.presence_penalty
     if bias:
-        logits[list(bias)] += logits.new_tensor(list(bias.values()))
+        logits[indices(list(bias), device)] += to_device(torch.tensor(list(bias.values()), dtype=logits.dtype), device)
     if len(draw.tokens) - draw.prompt_length < sampling.min_tokens:
-        logits[sampling.stop_ids] = -torch.inf
+        logits.index_fill_(0, indices(sampling.stop_ids, device), -torch.inf)
     if draw.allowed is not None:
-        logits.masked_fill_(~draw.allowed.to(logits.device), -torch.inf)
+        logits.masked_fill_(~to_device(draw.allowed, device), -torch.inf)
 
 
 def _truncate(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """Applies temperature, `top_k`, `top_p` and `min_p`, in that order. Tokens that tie stay or go together."""
     size = logits.shape[1]
     settings = [(s.temperature, min(s.top_k or size, size), s.top_p, s.min_p) for s in (d.sampling for d in draws)]
-    temperature, top_k, top_p, min_p = logits.new_tensor(settings).split(1, dim=1)
+    table = to_device(torch.tensor(settings, dtype=logits.dtype), logits.device)
+    temperature, top_k, top_p, min_p = table.split(1, dim=1)
     logits = (logits - logits.amax(dim=-1, keepdim=True)) / temperature
     floor = min_p.log()
     if any(draw.sampling.top_k or draw.sampling.top_p < 1 for draw in draws):
@@ -99,7 +101,7 @@ def _gumbel(draws: Sequence[Draw], size: int, device: torch.device) -> Tensor:
     """SplitMix64 of each row's key and each token id. Integer arithmetic gives the same bits on every device."""
     names = (f"{draw.sampling.seed}/{draw.choice}/{len(draw.tokens)}".encode() for draw in draws)
     keys = [int.from_bytes(blake2b(name, digest_size=8).digest(), signed=True) for name in names]
-    bits = torch.tensor(keys, device=device)[:, None] + torch.arange(size, device=device) * (0x9E3779B97F4A7C15 - 2**64)
+    bits = indices(keys, device)[:, None] + torch.arange(size, device=device) * (0x9E3779B97F4A7C15 - 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= (bits >> shift) & (2 ** (64 - shift) - 1)
         bits *= factor - 2**64

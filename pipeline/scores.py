@@ -10,6 +10,7 @@ from torch import Tensor
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import MAX_ALTERNATIVES, Token
 from .sampling import describe, to_token
+from .transfer import indices, to_device
 
 LOGIT_ROWS = 64  # logits are computed this many rows at a time, to bound their memory
 
@@ -28,7 +29,7 @@ class PromptScores:
         if self._hidden is None:
             self._hidden = hidden.new_empty(self._size, hidden.shape[1])
         slots = [slot for span in spans for slot in _slots(span.blocks, range(span.start, span.end))]
-        self._hidden[slots] = hidden
+        self._hidden[indices(slots, hidden.device)] = hidden
         self._alternatives[slots] = -1
 
     def score(self, blocks: list[int], tokens: list[int], positions: range, alternatives: int) -> list[Token]:
@@ -37,16 +38,18 @@ class PromptScores:
         ids = np.array(tokens[positions.start : positions.stop])
         # A shared block's last slot can be followed by a different token in each sequence.
         missing = np.flatnonzero((self._alternatives[slots] < alternatives) | (self._rows[slots, 0] != ids))
-        for start in range(0, len(missing), LOGIT_ROWS):
-            part = missing[start : start + LOGIT_ROWS]
-            self._compute(slots[part], ids[part], alternatives)
+        if len(missing):
+            self._compute(slots[missing], ids[missing], alternatives)
         return [to_token(row, alternatives) for row in self._rows[np.ix_(slots, _columns(alternatives))].tolist()]
 
     def _compute(self, slots: NDArray[np.int64], ids: NDArray[np.int64], alternatives: int) -> None:
         assert self._hidden is not None
-        logprobs = self._logits(self._hidden[torch.from_numpy(slots)]).log_softmax(dim=-1)
-        rows = describe(logprobs, torch.from_numpy(ids).to(logprobs.device), alternatives)
-        self._rows[np.ix_(slots, _columns(alternatives))] = rows.cpu().numpy()
+        pairs = to_device(torch.from_numpy(np.stack([slots, ids])), self._hidden.device)
+        rows = [
+            describe(self._logits(self._hidden[places]).log_softmax(dim=-1), following, alternatives)
+            for places, following in pairs.split(LOGIT_ROWS, dim=1)
+        ]
+        self._rows[np.ix_(slots, _columns(alternatives))] = torch.cat(rows).cpu().numpy()  # one wait for the device
         self._alternatives[slots] = alternatives
 
 
