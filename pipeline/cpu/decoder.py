@@ -108,4 +108,4 @@ def _side_by_side(*matrices: PackedMatrix) -> tuple[torch.Tensor, ...]:
     """Room for the products of these matrices, as columns of one buffer."""
     widths = [matrix.padded_outputs for matrix in matrices]
     # One more cache line, or with a width such as 4096 all rows would compete for one set of the cache.
-    return _buffer(sum(widths) + 16)[:, :-16].split(widths, dim=1)
+    return torch.split(_buffer(sum(widths) + 16)[:, :-16], widths, dim=1)

@@ -127,13 +127,13 @@ def _sum_tile(target: Target, tile: Pointer, height: int, panel: _Panel, out: Po
                 x = (tile + strip * (height * STRIP) + (row * STRIP + offset)).view(word).load().broadcast(target.lanes)
                 for half, cell in zip(halves, sums[2 * row : 2 * row + 2], strict=True):
                     summed = cell.value + _dot_pairs(target, x, half) if int8 else fma(x, half, cell.value)
-                    cell.value = summed if target.vectors == "portable" else in_register(summed)
+                    cell.value = in_register(summed, target)
     for index, cell in enumerate(sums):
         (out + index * target.lanes).store(cell.value.to(torch.float32))
 
 
 def _dot_pairs(target: Target, pairs: Value, weights: Value) -> Value:
-    """Multiply int16 by int16 and add neighbours. Where there is VNNI, LLVM may fuse this with the sum."""
+    """Multiply int16 by int16 and add neighbours. Where there is VNNI, LLVM fuses this with the sum."""
     values = pairs.view(torch.int16)
     if target.vectors == "portable":
         products = values.to(torch.int32) * weights.to(torch.int32)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE
+from ..cpu.memory import reserve
 
 # By default a cache holds no more than this, or one whole context if that is more.
 _AMPLE_TOKENS = 1 << 18
@@ -42,15 +43,15 @@ class Pages:
 
 
 def allocate(shapes: Sequence[CacheShape], block_count: int, device: torch.device) -> list[Pages]:
-    """Never cleared, so on a CPU a block takes no memory until it is first written."""
-    slots = block_count * BLOCK_SIZE
-    return [
-        Pages(
-            torch.empty(slots, shape.heads, shape.key_width, dtype=shape.dtype, device=device),
-            torch.empty(slots, shape.heads, shape.value_width, dtype=shape.dtype, device=device),
+    """Never cleared, so on a CPU it takes memory only as blocks are first written."""
+
+    def empty(shape: CacheShape, width: int) -> Tensor:
+        size = (block_count * BLOCK_SIZE, shape.heads, width)
+        return (
+            reserve(size, shape.dtype) if device.type == "cpu" else torch.empty(size, dtype=shape.dtype, device=device)
         )
-        for shape in shapes
-    ]
+
+    return [Pages(empty(shape, shape.key_width), empty(shape, shape.value_width)) for shape in shapes]
 
 
 def default_tokens(token_bytes: int, layer_share: float, context_limit: int, device: torch.device) -> int:

@@ -1,32 +1,10 @@
-"""16-bit weights under float32 arithmetic, for CPUs: half the memory to hold, and half to read for each token."""
+"""Compact stand-ins for a model's weighty modules, for CPUs: less memory to hold, and less to read for each token."""
 
-from functools import cache, cached_property
-
-import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-_FLOAT16_MAX = torch.finfo(torch.float16).max
-
-
-class PackedLinear(nn.Module):
-    """A linear layer in fbgemm's layout: float16 weights, float32 inputs and sums."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        """`weight` is [outputs, inputs]."""
-        super().__init__()
-        self.out_features, self.in_features = weight.shape
-        self.bias = None if bias is None else bias.detach().float()
-        self.packed = torch.ops.quantized.linear_prepack_fp16(weight.float().contiguous(), self.bias)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = torch.ops.quantized.linear_dynamic_fp16(inputs, self.packed)
-        return outputs
-
-    @cached_property
-    def weight(self) -> Tensor:
-        """An unpacked copy, made only for the few models that reach past a linear layer to its weight."""
-        weight: Tensor = torch.ops.quantized.linear_unpack_fp16(self.packed)[0]
-        return weight
+from ..cpu.linear import PackedLinear
+from ..cpu.packing import Packer, can_pack
 
 
 class NarrowEmbedding(nn.Module):
@@ -40,17 +18,12 @@ class NarrowEmbedding(nn.Module):
         return nn.functional.embedding(ids, self.weight).float()
 
 
-def can_pack(weight: Tensor) -> bool:
-    """Whether packing keeps this weight: it would round a float32 one, and clip a very large bfloat16 one."""
-    if weight.element_size() != 2 or not weight.numel() or not packing_available():
-        return False
-    return max(abs(float(bound)) for bound in torch.aminmax(weight)) <= _FLOAT16_MAX
-
-
-@cache
-def packing_available() -> bool:
-    """fbgemm needs an x86 processor with AVX2, and a torch that was built with it."""
-    try:
-        return bool(PackedLinear(torch.ones(1, 1), None)(torch.ones(1, 1)) == 1)
-    except (AttributeError, RuntimeError):
-        return False
+def packed(module: nn.Module, weight: Tensor, packer: Packer) -> nn.Module | None:
+    """A compact replacement for the module, if there is one. A subclass may compute anything, so it has none."""
+    if type(module) is nn.Linear and can_pack(weight):
+        return PackedLinear(weight, module.bias, packer)
+    if type(module) is Conv1D and can_pack(weight.T):
+        return PackedLinear(weight.T, module.bias, packer)
+    if type(module) is nn.Embedding and module.max_norm is None and weight.element_size() == 2:
+        return NarrowEmbedding(weight)
+    return None

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 import torch
+from loguru import logger
 
+from ..cpu.jit.target import host_target
+from ..cpu.packing import Packer
 from .checkpoint import Checkpoint
 from .errors import ModelError
 
@@ -14,7 +17,7 @@ _STORED = {"BF16": torch.bfloat16, "F16": torch.float16}
 @dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype  # of the arithmetic, the activations and the cache
-    pack: bool = False  # keep 16-bit weights in 16 bits under float32 arithmetic
+    packer: Packer | None = None  # for the CPU kernels, which compute in float32 from weights as stored, or int8
 
 
 def checked_device(device: torch.device) -> torch.device:
@@ -29,12 +32,25 @@ def checked_device(device: torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def choose_precision(checkpoint: Checkpoint, dtype: str, device: torch.device) -> Precision:
-    if dtype in _DTYPES:
-        return Precision(_DTYPES[dtype])
-    if dtype != "auto":
+def choose_precision(
+    checkpoint: Checkpoint, dtype: str, device: torch.device, quantize: str | None = None
+) -> Precision:
+    if dtype != "auto" and dtype not in _DTYPES:
         raise ModelError(f"The dtype {dtype!r} is not known. Use --dtype auto, {', '.join(_DTYPES)}.")
-    return Precision(torch.float32, pack=True) if device.type == "cpu" else Precision(stored_dtype(checkpoint))
+    if quantize not in (None, "int8"):
+        raise ModelError(f"The quantization {quantize!r} is not known. Use --quantize int8, or leave it out.")
+    if dtype == "auto" and device.type == "cpu" and (target := host_target()):
+        return Precision(torch.float32, Packer(target, int8=quantize == "int8"))
+    if quantize:
+        raise ModelError(
+            f"--quantize {quantize} needs --dtype auto and a CPU with AVX2 or NEON. Change those, or leave it out."
+        )
+    if dtype != "auto":
+        return Precision(_DTYPES[dtype])
+    if device.type != "cpu":
+        return Precision(stored_dtype(checkpoint))
+    logger.info("All layers take the plain CPU path, because the kernels need AVX2 or NEON, and Linux or macOS")
+    return Precision(torch.float32)
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .attention import Attend, paged_attention
 from .batch import Batch
-from .cache import Pages
+from .cache import CacheShape, Pages
 from .shell import Shell
 
 
@@ -41,3 +41,21 @@ class StockRunner:
         for layer, call in zip(self._layers, calls, strict=True):
             hidden = call.apply(layer, hidden, attend)
         return hidden[0]
+
+
+class Chain:
+    """Runners for consecutive layers, one after another."""
+
+    def __init__(self) -> None:
+        self.shapes: list[CacheShape] = []
+        self._links: list[tuple[Runner, slice]] = []
+
+    def append(self, runner: Runner, shapes: Sequence[CacheShape]) -> None:
+        """`shapes` are what the runner needs cached."""
+        self._links.append((runner, slice(len(self.shapes), len(self.shapes) + len(shapes))))
+        self.shapes += shapes
+
+    def run(self, inputs: Tensor, batch: Batch, cache: Sequence[Pages]) -> Tensor:
+        for runner, own in self._links:
+            inputs = runner.run(inputs, batch, cache[own])
+        return inputs

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, Span
+from . import shortcuts
 from .batch import Batch
 from .cache import CacheShape, allocate, default_tokens
 from .checkpoint import Checkpoint
 from .errors import ModelError, refusing, summary
+from .fused import fuse_layers
 from .loader import Loader
 from .precision import checked_device, choose_precision
 from .runner import Runner, StockRunner
@@ -28,6 +30,7 @@ class StageOptions:
     device: torch.device
     dtype: str = "auto"  # auto | float32 | bfloat16 | float16
     cache_tokens: int | None = None  # None for a default from the free memory
+    quantize: Literal["int8"] | None = None
 
 
 class Stage:
@@ -38,6 +41,7 @@ class Stage:
         skeleton: Skeleton,
         layers: tuple[int, int],
         runner: Runner,
+        head: Callable[[Tensor], Tensor],
         shapes: Sequence[CacheShape],
         block_count: int,
         device: torch.device,
@@ -50,6 +54,7 @@ class Stage:
         self.cache = allocate(shapes, block_count, device)
         self._skeleton = skeleton
         self._runner = runner
+        self._head = head
 
     def forward(self, spans: Sequence[Span], inputs: Tensor) -> Tensor:
         """Writes the spans' keys and values, and returns the last local layer's output, [rows, hidden].
@@ -78,7 +83,7 @@ class Stage:
         vocab_size = self._skeleton.trace.vocab_size
         if not len(hidden):
             return torch.empty(0, vocab_size, device=self.device)
-        return self._skeleton.shell.logits(hidden.to(self.device))[:, :vocab_size].float()
+        return self._head(hidden.to(self.device))[:, :vocab_size].float()
 
 
 def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOptions, progress: Progress) -> Stage:
@@ -86,7 +91,7 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
     device = checked_device(options.device)
     if options.cache_tokens is not None and options.cache_tokens < 1:
         raise ModelError(f"A KV cache of {options.cache_tokens} tokens is of no use. Ask for {BLOCK_SIZE} or more.")
-    precision = choose_precision(checkpoint, options.dtype, device)
+    precision = choose_precision(checkpoint, options.dtype, device, options.quantize)
     skeleton = build_skeleton(checkpoint, precision.dtype, device)
     first, end = layers
     if not 0 <= first < end <= len(skeleton.layers):
@@ -101,31 +106,38 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
     reader = WeightReader(checkpoint, skeleton)
     _download(checkpoint, reader.files([*outside, *inside]), progress)
 
-    loader = Loader(skeleton, reader, device, pack=precision.pack)
+    loader = Loader(skeleton, reader, device, precision.packer)
     try:
         # The largest tensors come first, while there is most room for their temporary copies.
         if outside:
             progress("loading", "the weights outside the layers")
             loader.load_weights(outside)
         _check_ends(checkpoint, skeleton, layers, device)
-        shapes = []
+        layer_shapes = {}
         for index in range(first, end):
             progress("loading", f"layer {index - first + 1} of {end - first}")
             single = StockRunner(skeleton.shell, index, [loader.load_layer(index)])
             with _checking(checkpoint, f"layer {index}"):
-                layer_shapes = cache_shapes(single, skeleton.trace.hidden_size, device)
-                check_layer(single, layer_shapes, skeleton.trace.hidden_size, device)
-            shapes += layer_shapes
+                layer_shapes[index] = cache_shapes(single, skeleton.trace.hidden_size, device)
+                check_layer(single, layer_shapes[index], skeleton.trace.hidden_size, device)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise ModelError(
             f"Layers [{first}, {end}) of {checkpoint.name} do not fit on {device} ({summary(error)}). Use more stages."
         ) from error
 
-    runner = StockRunner(skeleton.shell, first, skeleton.layers[first:end])
+    runner: Runner = StockRunner(skeleton.shell, first, skeleton.layers[first:end])
+    head: Callable[[Tensor], Tensor] = skeleton.shell.logits
+    shapes = [shape for each in layer_shapes.values() for shape in each]
+    if precision.packer:
+        with _checking(checkpoint, "the CPU kernels"):
+            runner = chain = fuse_layers(skeleton, layer_shapes)
+            shapes = chain.shapes
+            if end == len(skeleton.layers):
+                head = shortcuts.head(skeleton)
     block_count = _block_count(skeleton, layers, shapes, options.cache_tokens, device)
     try:
-        return Stage(skeleton, layers, runner, shapes, block_count, device)
-    except RuntimeError as error:  # the CPU's allocator has no error of its own
+        return Stage(skeleton, layers, runner, head, shapes, block_count, device)
+    except (MemoryError, RuntimeError) as error:  # PyTorch's CPU allocator has no error of its own
         raise ModelError(
             f"A KV cache of {block_count * BLOCK_SIZE} tokens does not fit on {device} ({summary(error)}). "
             "Ask for a smaller one."

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 import torch
 from llvmlite import ir
 
+from .target import Target
+
 _TYPES = {
     torch.float32: ir.FloatType(),
     torch.float16: ir.HalfType(),
@@ -233,10 +235,15 @@ class Variable:
         self._home.store(new.broadcast(self._width))
 
 
-def in_register(vector: Value) -> Value:
-    """Have x86 code compute a vector by this point. LLVM reorders an unrolled loop until it runs out of registers."""
+def in_register(vector: Value, target: Target) -> Value:
+    """Have a vector computed by this point, or LLVM reorders an unrolled loop until it runs out of registers."""
+    code = builder.get()
+    if target.vectors == "portable" and vector.width > 4:  # it lives in two registers
+        low, high = (in_register(vector.take(range(start, start + 4)), target).llvm for start in (0, 4))
+        return Value(code.shuffle_vector(low, high, _type(torch.int32, 8)(list(range(8)))), vector.dtype, 8)
+    constraint = "=v,0" if target.triple.startswith("x86_64") else "=w,0"
     signature = ir.FunctionType(vector.llvm.type, [vector.llvm.type])
-    return Value(builder.get().asm(signature, "", "=v,0", [vector.llvm], side_effect=True), vector.dtype, vector.width)
+    return Value(code.asm(signature, "", constraint, [vector.llvm], side_effect=True), vector.dtype, vector.width)
 
 
 @contextmanager

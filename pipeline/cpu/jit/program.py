@@ -28,13 +28,14 @@ class Program:
     def __init__(self, calls: Sequence[Call], target: Target) -> None:
         self._calls = list(calls)
         self._work = _compiled_work(target)
-        self._table = (ctypes.c_int64 * _CALL_WORDS * len(calls))(*(tuple(each.encode(target)) for each in calls))
+        encoded = [each.encode(target) for each in calls]
+        self._table = torch.tensor([words + [0] * (_CALL_WORDS - len(words)) for words in encoded], dtype=torch.int64)
 
     def run(self, rows: int) -> None:
         threads = torch.get_num_threads()
         parallel = _openmp_parallel() if threads > 1 else None
         parts = threads if parallel else 1
-        state = _State(ctypes.addressof(self._table), len(self._calls), rows, parts, _sched_yield())
+        state = _State(self._table.data_ptr(), len(self._calls), rows, parts, _sched_yield())
         if parallel:
             parallel(self._work, state, threads, 0)
         else:
@@ -72,8 +73,8 @@ def _compiled_work(target: Target) -> Callable[..., None]:
 
 
 @cache
-def _sched_yield() -> int | None:
-    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+def _sched_yield() -> int:
+    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
 
 
 @cache

@@ -36,6 +36,10 @@ def host_target() -> Target | None:
     """This machine, or None if the kernels cannot run well on it."""
     if sys.platform == "win32":
         return None
+    try:
+        llvm.check_jit_execution()
+    except OSError:  # a security policy forbids making memory executable
+        return None
     triple = llvm.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
         return Target(triple, "generic", "+neon", "portable")
@@ -44,4 +48,6 @@ def host_target() -> Target | None:
     features = llvm.get_host_cpu_features()
     if not all(features.get(name) for name in ("avx2", "fma", "f16c")):
         return None
+    # Otherwise LLVM splits VNNI's multiply-and-add in two to cut its latency, which a tile's many sums hide anyway.
+    features["fast-dpwssd"] = True
     return Target(triple, llvm.get_host_cpu_name(), features.flatten(), "avx512" if features["avx512bw"] else "avx2")

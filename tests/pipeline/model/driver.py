@@ -13,9 +13,11 @@ from towline.pipeline.model.stage import StageOptions, load_stage
 CPU = torch.device("cpu")
 
 
-def load(model, layers, *, device=CPU, dtype="auto", cache_tokens=1024, progress=lambda state, detail: None):
+def load(
+    model, layers, *, device=CPU, dtype="auto", cache_tokens=1024, quantize=None, progress=lambda state, detail: None
+):
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(str(model))
-    return load_stage(checkpoint, layers, StageOptions(device, dtype, cache_tokens), progress)
+    return load_stage(checkpoint, layers, StageOptions(device, dtype, cache_tokens, quantize), progress)
 
 
 def load_pipeline(model, cuts=(0, 1, 3, 4), **options):

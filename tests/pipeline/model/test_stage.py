@@ -22,25 +22,32 @@ def oracle(llama):
     return Oracle(llama)
 
 
+@pytest.fixture(params=["auto", "float32"], ids=["fused", "plain"])
+def path(request):
+    return request.param
+
+
 @pytest.mark.parametrize("cuts", [(0, 4), (0, 2, 4), (0, 1, 2, 3, 4)])
-def test_any_number_of_stages_matches(llama, oracle, cuts):
-    assert worst_error(load_pipeline(llama, cuts), oracle) < 3e-4
+def test_any_number_of_stages_matches(llama, oracle, cuts, path):
+    assert worst_error(load_pipeline(llama, cuts, dtype=path), oracle) < 3e-4
 
 
-def test_a_full_context_matches_beside_short_sequences(llama, oracle):
+def test_a_full_context_matches_beside_short_sequences(llama, oracle, path):
     sequences = random_sequences([512, 300, 7, 8, 9])
-    assert worst_error(load_pipeline(llama), oracle, sequences, chunk=600) < 3e-4
+    assert worst_error(load_pipeline(llama, dtype=path), oracle, sequences, chunk=600) < 3e-4
 
 
-def test_a_span_reads_blocks_that_another_writes_in_the_same_step(llama, oracle):
+def test_a_span_reads_blocks_that_another_writes_in_the_same_step(llama, oracle, path):
     first, tail = random_sequences([40, 5])
     second = first[:32] + tail
-    logprobs = run_step(load_pipeline(llama), [Span(0, 0, 40, [7, 2, 9]), Span(1, 32, 37, [7, 2, 4])], [first, second])
+    logprobs = run_step(
+        load_pipeline(llama, dtype=path), [Span(0, 0, 40, [7, 2, 9]), Span(1, 32, 37, [7, 2, 4])], [first, second]
+    )
     assert (logprobs[40:] - oracle.logprobs(second)[32:]).abs().max() < 3e-4
 
 
-def test_a_sequence_rolls_back_by_starting_earlier(llama, oracle):
-    stages = load_pipeline(llama)
+def test_a_sequence_rolls_back_by_starting_earlier(llama, oracle, path):
+    stages = load_pipeline(llama, dtype=path)
     first, tail = random_sequences([30, 2])
     second = first[:20] + tail
     run_step(stages, [Span(0, 0, 30, [5, 1])], [first])
@@ -54,9 +61,9 @@ def test_decodes_of_like_length_attend_in_one_call_and_are_not_padded_to_a_long_
     assert [tuple(tile.slots.shape) for tile in Batch(spans, CPU).tiles(8)] == [(5, 8)]
 
 
-def test_a_stage_runs_on_another_thread_than_the_one_that_loaded_it(llama, oracle):
+def test_a_stage_runs_on_another_thread_than_the_one_that_loaded_it(llama, oracle, path):
     with torch.inference_mode():
-        stages = load_pipeline(llama)
+        stages = load_pipeline(llama, dtype=path)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(worst_error, stages, oracle).result() < 3e-4
 
@@ -141,6 +148,8 @@ def test_progress_is_reported_for_each_layer_and_may_abandon_the_load(llama):
         ((0, 4), {"dtype": "int3"}, "--dtype"),
         ((0, 4), {"device": torch.device("cuda", 99)}, "--device"),
         ((0, 4), {"device": torch.device("meta")}, "--device"),
+        ((0, 4), {"quantize": "int3"}, "--quantize int8"),
+        ((0, 4), {"quantize": "int8", "dtype": "float32"}, "needs --dtype auto"),
         ((0, 4), {"cache_tokens": 0}, "KV cache"),
         ((0, 4), {"cache_tokens": 1 << 50}, "does not fit"),
         ((2, 2), {}, "has 4 layers"),

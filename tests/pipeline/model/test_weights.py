@@ -6,24 +6,24 @@ import torch
 from tests.pipeline.model.driver import load, load_pipeline, worst_error
 from tests.pipeline.model.editing import edit_json, edit_tensors, shard
 from tests.support.models import Oracle, save_tiny_model
-from towline.pipeline.model import packing
+from towline.pipeline.cpu.jit.target import host_target
+from towline.pipeline.model import packing, precision
 from towline.pipeline.model.checkpoint import Checkpoint
 from towline.pipeline.model.errors import ModelError
 from towline.pipeline.model.precision import choose_precision
 
-needs_packing = pytest.mark.skipif(not packing.packing_available(), reason="needs fbgemm")
+needs_packing = pytest.mark.skipif(host_target() is None, reason="needs a processor that the kernels run on")
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
 @pytest.fixture
 def packed(monkeypatch):
     """The shapes of the linear layers that get packed."""
-    packing.packing_available()
     shapes, initialize = [], packing.PackedLinear.__init__
 
-    def spy(self, weight, bias):
+    def spy(self, weight, *rest):
         shapes.append(tuple(weight.shape))
-        initialize(self, weight, bias)
+        initialize(self, weight, *rest)
 
     monkeypatch.setattr(packing.PackedLinear, "__init__", spy)
     return shapes
@@ -89,31 +89,19 @@ def test_the_file_is_not_left_mapped(tmp_path):
         ("llama", torch.bfloat16, "auto", 7 + 1),
         ("gpt2", torch.float16, "auto", 4 + 1),
         ("llama", torch.bfloat16, "float32", 0),
-        ("llama", torch.float32, "auto", 0),
+        ("llama", torch.float32, "auto", 7 + 1),
     ],
 )
-def test_16_bit_linears_and_the_head_are_packed_by_default_only(tmp_path, packed, architecture, stored, dtype, count):
+def test_linears_and_the_head_are_packed_by_default_only(tmp_path, packed, architecture, stored, dtype, count):
     load(save_tiny_model(tmp_path, architecture, dtype=stored), (3, 4), dtype=dtype)
     assert len(packed) == count
 
 
-def test_a_machine_without_fbgemm_computes_in_plain_float32(tmp_path, packed, monkeypatch):
-    monkeypatch.setattr(packing, "packing_available", lambda: False)
+def test_a_machine_that_the_kernels_do_not_suit_computes_in_plain_float32(tmp_path, packed, monkeypatch):
+    monkeypatch.setattr(precision, "host_target", lambda: None)
     save_tiny_model(tmp_path, dtype=torch.bfloat16)
     assert worst_error(load_pipeline(tmp_path), Oracle(tmp_path)) < 3e-4
     assert not packed
-
-
-@needs_packing
-def test_a_weight_too_large_for_float16_is_not_packed():
-    assert packing.can_pack(torch.tensor([[6e4, -1.0]], dtype=torch.bfloat16))
-    assert not packing.can_pack(torch.tensor([[-7e4, 1.0]], dtype=torch.bfloat16))
-
-
-@needs_packing
-def test_a_packed_linear_still_shows_its_weight():
-    weight = torch.linspace(-1, 1, 35).view(5, 7).half()
-    assert torch.equal(packing.PackedLinear(weight, None).weight, weight.float())
 
 
 @pytest.mark.parametrize("stated", [True, False])
@@ -122,8 +110,8 @@ def test_a_gpu_takes_the_checkpoints_dtype(tmp_path, stated):
     if not stated:
         with edit_json(tmp_path / "config.json") as config:
             del config["dtype"]
-    precision = choose_precision(Checkpoint(str(tmp_path)), "auto", torch.device("cuda"))
-    assert (precision.dtype, precision.pack) == (torch.bfloat16, False)
+    chosen = choose_precision(Checkpoint(str(tmp_path)), "auto", torch.device("cuda"))
+    assert (chosen.dtype, chosen.packer) == (torch.bfloat16, None)
 
 
 @pytest.mark.parametrize(

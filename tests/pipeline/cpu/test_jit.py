@@ -1,0 +1,69 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from towline.pipeline.cpu.attention import attend
+from towline.pipeline.cpu.feed import feed_gated
+from towline.pipeline.cpu.jit.compiler import assembly
+from towline.pipeline.cpu.jit.functions import exp
+from towline.pipeline.cpu.jit.kernel import ARITY, Call
+from towline.pipeline.cpu.jit.language import loop
+from towline.pipeline.cpu.jit.program import Program
+from towline.pipeline.cpu.jit.target import Target
+from towline.pipeline.cpu.matmul import Product
+from towline.pipeline.cpu.packing import Packer
+from towline.pipeline.cpu.paging import Heads
+
+
+def exponentials(share, source, out):
+    for row in loop(*share.bounds(share.rows)):
+        out[row] = exp(source[row])
+
+
+def mirror_and_count(share, source, out):
+    for row in loop(*share.bounds(share.rows)):
+        out[row] = source[share.rows - 1 - row] + 1
+
+
+def test_exp_is_as_good_as_float32_allows_and_keeps_nan(host):
+    x = torch.cat([torch.linspace(-60, 60, 100_001), torch.tensor([torch.nan])])
+    out = torch.empty_like(x)
+    Program([Call(exponentials, x, out)], host).run(len(x))
+    torch.testing.assert_close(out, x.exp(), rtol=4e-7, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 9])
+def test_each_call_sees_all_of_the_one_before_even_with_more_threads_than_cores(host, threads):
+    def count_up(_):
+        torch.set_num_threads(threads)
+        first, second = torch.arange(1000), torch.zeros(1000, dtype=torch.int64)
+        Program([Call(mirror_and_count, first, second), Call(mirror_and_count, second, first)] * 500, host).run(1000)
+        return first
+
+    with ThreadPoolExecutor(2) as pool:
+        for result in pool.map(count_up, range(4)):
+            assert torch.equal(result, torch.arange(1000) + 1000)
+
+
+def test_a_python_branch_on_a_run_time_value_is_an_error(host):
+    def kernel(share):
+        if share.rows > 0:
+            pass
+
+    with pytest.raises(TypeError, match="only at run time"):
+        Program([Call(kernel)], host)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_kernels_build_for_arm(int8):
+    arm = Target("aarch64-unknown-linux-gnu", "generic", "+neon", "portable")
+    product, x, table = Product(1, 16, int8), torch.empty(1, 16), torch.empty(3, dtype=torch.int64)
+    cache = x.half() if int8 else x
+    calls = [
+        product.feed(feed_gated, x, x),
+        product.multiply(Packer(arm, int8).pack(torch.ones(16, 16).bfloat16()), x),
+        Call(attend, Heads(2, 1, 16), table, cache, cache, x, 0, x, 1.0, 0),
+    ]
+    for call in calls:
+        assert ".4s" in assembly(call.signature.body(arm), ARITY, arm)
