@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Sets up .venv, then runs the linters and the tests. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh" worker,dev
+
+scripts/lint.sh
+pytest "$@"

@@ -1,0 +1,54 @@
+"""Real weights, split over real processes, against the unsplit float32 model."""
+
+from functools import cache
+
+import pytest
+
+from tests.support.models import Oracle
+from tests.support.scores import NEW_TOKENS, PROMPTS, greedy_sequences, worst_error, worst_gap
+from towline.comm.messages import Sampling
+from towline.pipeline.sampling import Draw, sample
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-70m"
+LIMITS = {"float32": 3e-4, "auto": 2e-3}
+SEEDED = {"seed": 7, "temperature": 0.9, "top_p": 0.95}
+
+
+@cache
+def reference(model):
+    oracle = Oracle(model)
+    seeded = oracle.tokenizer(PROMPTS[0]).input_ids
+    start = len(seeded)
+    for _ in range(NEW_TOKENS):
+        seeded.append(sample(oracle.logprobs(seeded)[-1:], [Draw(Sampling(**SEEDED), 0, seeded, start)]).item())
+    return oracle, greedy_sequences(oracle), oracle.tokenizer.decode(seeded[start:], skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forget_the_oracles():
+    yield
+    reference.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", LIMITS)
+@pytest.mark.parametrize(
+    ("model", "stages"), [(SMOL, 1), (SMOL, 2), (SMOL, 3), ("distilbert/distilgpt2", 2), (PYTHIA, 2)]
+)
+def test_a_split_model_says_what_the_whole_one_says(cluster, model, stages, dtype):
+    oracle, sequences, seeded_text = reference(model)
+    limit = 3 * worst_gap(oracle, Oracle(model, "sdpa"), sequences) if model == PYTHIA else LIMITS[dtype]
+    cluster.start(model, stages, "--dtype", dtype)
+    common = {"model": model, "max_tokens": NEW_TOKENS, "ignore_eos": True}
+
+    among_others = cluster.submit(prompt=[PROMPTS[2], PROMPTS[0], PROMPTS[1]], **common, **SEEDED)
+    for prefixes in ("cold", "cached"):
+        choices = cluster.complete(prompt=PROMPTS, temperature=0, echo=True, logprobs=5, **common)["choices"]
+        for choice, prompt, ids in zip(choices, PROMPTS, sequences, strict=True):
+            assert choice["text"] == prompt + oracle.tokenizer.decode(ids[-NEW_TOKENS:], skip_special_tokens=True)
+        error = worst_error(choices, oracle, sequences)
+        print(f"{model}, {stages} stages, {dtype}, {prefixes}: worst error {error:.1e}, limit {limit:.1e}")
+        assert error <= limit
+
+    alone = cluster.complete(prompt=PROMPTS[0], **common, **SEEDED)
+    assert alone["choices"][0]["text"] == cluster.result(among_others)["choices"][1]["text"] == seeded_text
