@@ -1,0 +1,1 @@
+"""Speed and memory, measured through HTTP. Run each as `python -m benchmarks.NAME`."""

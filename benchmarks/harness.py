@@ -1,0 +1,46 @@
+"""What the benchmarks share: a Towline to measure, and the way results are printed."""
+
+import os
+import platform
+import statistics
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from tests.support.cluster import Cluster
+
+
+@contextmanager
+def towline(model: str, stages: int, threads: int, *flags: object) -> Iterator[Cluster]:
+    with tempfile.TemporaryDirectory() as state, Cluster(state, quiet=True) as cluster:
+        yield cluster.start(model, stages, "--threads", threads, *flags)
+
+
+def peak_bytes(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return 1024 * int(next(line for line in lines if line.startswith("VmHWM")).split()[1])
+
+
+def print_machine() -> None:
+    processor = platform.processor()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        processor = next(line for line in lines if line.startswith("model name")).split(": ")[1]
+    print(
+        f"{os.cpu_count()} cores of {processor}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
+    )
+
+
+def print_goal(what: str, value: float, unit: str, *, least: float | None = None, most: float | None = None) -> None:
+    goal, met = (f"at least {least:g}", value >= least) if most is None else (f"under {most:g}", value < most)
+    print(f"{what}: {value:.2f}{unit} (goal: {goal}{unit}, {'met' if met else 'MISSED'})", flush=True)
+
+
+def print_runs(what: str, runs: list[float], unit: str) -> float:
+    """Returns the median."""
+    middle = statistics.median(runs)
+    print(f"{what}: {middle:.2f} {unit} (runs: {', '.join(f'{run:.2f}' for run in runs)})", flush=True)
+    return middle

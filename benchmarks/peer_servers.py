@@ -1,0 +1,83 @@
+"""Starts llama.cpp and vLLM on loopback. They are only measured, and each lives in an environment of its own."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from ctypes.util import find_library
+from pathlib import Path
+
+import psutil
+import requests
+
+from tests.support.cluster import free_port, wait_for
+
+from .workloads import MODEL
+
+
+@contextmanager
+def llama_cpp(folder: Path, weights: Path, *, split: bool = False) -> Iterator[str]:
+    """Two threads, or with `split` two RPC servers of one thread each."""
+    port = free_port()
+    command = [folder / "llama-server", "-m", weights, "--host", "127.0.0.1", "--port", port]
+    command += ["-np", 16, "-c", 8192, "-kvu", "--offline", "--no-ui", "-t", 1 if split else 2]
+    with ExitStack() as running:
+        if split:
+            stages = [free_port(), free_port()]
+            for stage in stages:
+                running.enter_context(
+                    _server([folder / "ggml-rpc-server", "-H", "127.0.0.1", "-p", stage, "-t", 1], stage)
+                )
+            command += ["--rpc", ",".join(f"127.0.0.1:{stage}" for stage in stages), "-ngl", 99]
+        running.enter_context(_server(command, port))
+        yield _once_healthy(port)
+
+
+@contextmanager
+def vllm(python: Path) -> Iterator[str]:
+    """Its CPU build, unsplit, on two threads, with the allocator and OpenMP that its documentation asks for."""
+    port = free_port()
+    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, "--host", "127.0.0.1"]
+    command += ["--port", port, "--dtype", "float32", "--max-model-len", 1024, "--max-num-seqs", 16]
+    preload = [find_library("tcmalloc_minimal"), *map(str, python.parents[1].glob("lib/libiomp5.so"))]
+    env = {
+        "LD_PRELOAD": ":".join(filter(None, preload)),
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "0-1",
+    }
+    with _server(command, port, env):
+        yield _once_healthy(port)
+
+
+@contextmanager
+def _server(command: list, port: int, env: dict[str, str] | None = None) -> Iterator[None]:
+    with tempfile.TemporaryFile() as log:
+        process = psutil.Popen(
+            list(map(str, command)), stdout=log, stderr=subprocess.STDOUT, env=os.environ | (env or {})
+        )
+
+        def listening() -> bool:
+            if process.poll() is not None:
+                log.seek(0)
+                raise RuntimeError(f"{command[0]} has exited:\n{log.read().decode(errors='replace')[-3000:]}")
+            return any(each.laddr.port == port and each.status == "LISTEN" for each in process.net_connections())
+
+        try:
+            wait_for(listening, f"{command[0]} to listen", 900)
+            yield
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                family = [*process.children(recursive=True), process]
+                process.terminate()
+                for survivor in psutil.wait_procs(family, timeout=20)[1]:
+                    survivor.kill()
+
+
+def _once_healthy(port: int) -> str:
+    url = f"http://127.0.0.1:{port}"
+    wait_for(lambda: requests.get(f"{url}/health", timeout=900).ok, "the peer to load its model", 900)
+    return url

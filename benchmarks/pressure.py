@@ -1,0 +1,55 @@
+"""Two stages under pressure: a long queue, a long prompt beside a stream, and scoring a whole context."""
+
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+from .harness import peak_bytes, print_machine, towline
+from .workloads import MODEL, Request, Target
+
+CACHE_TOKENS = 8192
+
+
+def random_prompt(length: int) -> list[int]:
+    return random.Random(length).choices(range(100, 40_000), k=length)
+
+
+def long_queue(target: Target) -> None:
+    """All requests are sent at once, and 16 run at a time."""
+    short, long = (target.rate("mixed", 0, scale, concurrency=32 * scale) for scale in (1, 10))
+    print(f"mixed: {short:.0f} tokens/s with 32 requests, {long:.0f} with 320 ({long / short:.2f}x)")
+
+
+def long_prompt(target: Target) -> None:
+    with ThreadPoolExecutor() as pool:
+        stream = pool.submit(target.arrivals, Request(random_prompt(32), 400))
+        time.sleep(2)
+        start = time.perf_counter()
+        target.complete(Request(random_prompt(4096), 1))
+        end = time.perf_counter()
+        arrivals = stream.result()
+    assert arrivals[-1] > end, "the stream ended before the prompt was read"
+    calm = statistics.median(after - before for before, after in pairwise(arrivals) if after < start)
+    gaps = [after - before for before, after in pairwise(arrivals) if after > start and before < end]
+    print(f"a 4,096-token prompt took {end - start:.1f} s, in which a running stream got {len(gaps)} tokens")
+    print(f"its gaps: median {statistics.median(gaps):.3f} s, longest {max(gaps):.3f} s, and {calm:.3f} s when alone")
+
+
+def whole_context(target: Target, last_stage: int) -> None:
+    """The cache is already full from the runs before, so any growth is the scoring's own."""
+    before = peak_bytes(last_stage)
+    target.complete(Request(random_prompt(CACHE_TOKENS), 0), echo=True, logprobs=5)
+    growth = peak_bytes(last_stage) - before
+    print(f"scoring {CACHE_TOKENS} tokens raised the last stage's peak by {growth / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    print_machine()
+    with towline(MODEL, 2, 1, "--auto-batch-size", 16, "--cache-tokens", CACHE_TOKENS) as cluster:
+        target = Target(cluster.url)
+        target.warm_up()
+        long_queue(target)
+        long_prompt(target)
+        whole_context(target, next(worker["pid"] for worker in cluster.view()["workers"] if worker["rank"] == 1))

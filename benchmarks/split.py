@@ -1,0 +1,99 @@
+"""What splitting a model gains and costs, on two CPU cores: throughput, readiness, idling and memory."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+
+import psutil
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.cluster import Cluster
+
+from .baseline import generate_rate
+from .harness import peak_bytes, print_goal, print_machine, print_runs, towline
+from .workloads import MODEL, Request, Target, requests_of
+
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CACHE_TOKENS = 2048
+
+
+def throughput(runs: int) -> None:
+    torch.set_num_threads(2)
+    whole = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    generate_rate(whole, [Request([5] * 16, 4)])
+    with towline(MODEL, 2, 1) as split, towline(MODEL, 1, 1) as unsplit:
+        targets = [Target(split.url), Target(unsplit.url)]
+        for target in targets:
+            target.warm_up()
+        # Taking turns spreads the machine's moods over all three.
+        rounds = [
+            [*(target.rate("mixed", seed) for target in targets), generate_rate(whole, requests_of("mixed", seed))]
+            for seed in range(runs)
+        ]
+        names = ("2 stages x 1 thread", "1 stage x 1 thread", "transformers, 2 threads")
+        two, one, stock = (
+            print_runs(f"mixed, {name}", [r[n] for r in rounds], "tokens/s") for n, name in enumerate(names)
+        )
+        print_goal("two stages over transformers", two / stock, "x", least=2)
+        print_goal("two stages over one", two / one, "x", least=1.5)
+        readiness(split)
+        idling(split)
+
+
+def readiness(cluster: Cluster) -> None:
+    """A one-token job's whole trip, less its one lap, is an upper bound on how long it took to start."""
+    target = Target(cluster.url)
+    arrivals = target.arrivals(Request([5], 33))
+    lap = (arrivals[-1] - arrivals[0]) / 32
+    leased, trips = [], []
+    for token in range(10, 50):
+        time.sleep(0.1)
+        sent = time.time()
+        id = target.complete(Request([token], 1))["id"]
+        trips.append(time.time() - sent)
+        leased.append(cluster.job(id)["started_at"] - sent)
+    trip = statistics.median(trips)
+    print(f"idle pipeline, median of 40: a one-token job takes {1000 * trip:.1f} ms, a lap {1000 * lap:.1f} ms")
+    print_goal("from sending a job to its lease", 1000 * statistics.median(leased), " ms", most=20)
+    print_goal("a one-token job's trip, less one lap", 1000 * (trip - lap), " ms", most=20)
+
+
+def idling(cluster: Cluster) -> None:
+    workers = [psutil.Process(worker.process.pid) for worker in cluster.workers]
+    for worker in workers:
+        worker.cpu_percent()
+    time.sleep(10)
+    print_goal("the busiest idle worker", max(worker.cpu_percent() for worker in workers), "% of a core", most=2)
+
+
+def memory() -> None:
+    config = AutoConfig.from_pretrained(LARGER_MODEL)
+    with torch.device("meta"):
+        whole = 4 * AutoModelForCausalLM.from_config(config).num_parameters()
+    imports = "import towline.scripts.main, towline.worker.daemon, transformers.models.llama.modeling_llama"
+    command = [sys.executable, "-c", f"{imports}; print(flush=True); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        empty = peak_bytes(process.pid)
+        process.communicate(b"\n")
+    with towline(LARGER_MODEL, 3, 1, "--cache-tokens", CACHE_TOKENS) as cluster:
+        Target(cluster.url, LARGER_MODEL).rate("mixed", 0)  # fills the whole cache
+        (middle,) = (worker for worker in cluster.view()["workers"] if worker["rank"] == 1)
+        peak = peak_bytes(middle["pid"])
+    first, end = middle["layers"]
+    cache = CACHE_TOKENS * (end - first) * 2 * config.num_key_value_heads * config.head_dim * 4
+    sizes = {"peak": peak, "empty process": empty, "KV cache": cache, "whole model in float32": whole}
+    print(f"middle of three, {end - first} layers:", ", ".join(f"{k} {v / 1e6:.0f} MB" for k, v in sizes.items()))
+    print_goal("its peak, less process and cache", 100 * (peak - empty - cache) / whole, "% of the model", most=40)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3)
+    runs = parser.parse_args().runs
+    print_machine()
+    throughput(runs)
+    memory()

@@ -1,0 +1,91 @@
+"""The three loads, and how each is sent to any server that has /v1/completions."""
+
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pydoc_data.topics import topics
+
+from tokenizers import Tokenizer
+
+from towline.comm.http import Connection
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+UNITS = {"single": "tokens/s", "mixed": "tokens/s", "score": "requests/s"}
+SHARED_TOKENS = 384
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    new_tokens: int
+
+
+@cache
+def _corpus() -> list[int]:
+    """Real English that every Python has: the sentences of its language reference."""
+    paragraphs = [" ".join(block.split()) for _, topic in sorted(topics.items()) for block in topic.split("\n\n")]
+    sentences = [text for text in paragraphs if len(text) > 120 and text.endswith(".") and not set(text) & set("|=*>")]
+    return Tokenizer.from_pretrained(MODEL).encode("\n".join(dict.fromkeys(sentences))).ids
+
+
+def requests_of(workload: str, seed: int, scale: int = 1) -> list[Request]:
+    """Each seed has text of its own, so that no run finds an earlier one's prompts cached. The lengths are fixed."""
+    places, lengths = random.Random(f"{workload} {seed} {scale}"), random.Random(0)
+
+    def passage(length: int) -> list[int]:
+        start = places.randrange(len(_corpus()) - length)
+        return _corpus()[start : start + length]
+
+    match workload:
+        case "single":
+            return [Request(passage(64), 96)]
+        case "mixed":
+            shapes = [(lengths.randint(16, 256), lengths.randint(16, 128)) for _ in range(32)]
+            return [Request(passage(prompt), new) for prompt, new in shapes * scale]
+        case _:
+            shared = passage(SHARED_TOKENS)
+            return [Request(shared + passage(24), 1) for _ in range(48 * scale)]
+
+
+class Target:
+    """A running server."""
+
+    def __init__(self, url: str, model: str = MODEL) -> None:
+        self._connection = Connection(url)
+        self._model = model
+
+    def warm_up(self) -> None:
+        self.complete(Request(list(range(100, 140)), 8))
+
+    def rate(self, workload: str, seed: int, scale: int = 1, concurrency: int | None = None) -> float:
+        requests = requests_of(workload, seed, scale)
+        if workload == "single":
+            arrivals = self.arrivals(requests[0])
+            return (requests[0].new_tokens - 1) / (arrivals[-1] - arrivals[0])
+        extra = {"echo": True, "logprobs": 1} if workload == "score" else {}
+        start = time.perf_counter()
+        with ThreadPoolExecutor(concurrency or (8 if workload == "score" else 16)) as pool:
+            replies = list(pool.map(lambda request: self.complete(request, **extra), requests))
+        seconds = time.perf_counter() - start
+        if workload == "mixed":
+            return sum(reply["usage"]["completion_tokens"] for reply in replies) / seconds
+        for request, reply in zip(requests, replies, strict=True):
+            assert len(reply["choices"][0]["logprobs"]["token_logprobs"]) > len(request.prompt), "no prompt scores"
+        return len(replies) / seconds
+
+    def complete(self, request: Request, **extra: object) -> dict:
+        return self._post(request, extra).json()
+
+    def arrivals(self, request: Request) -> list[float]:
+        """When each chunk of a stream came."""
+        with self._post(request, {"stream": True}, stream=True) as response:
+            lines = (line[6:] for line in response.iter_lines(chunk_size=None) if line.startswith(b"data: {"))
+            return [time.perf_counter() for line in lines if json.loads(line)["choices"]]
+
+    def _post(self, request: Request, extra: dict, stream: bool = False):
+        body = {"model": self._model, "prompt": request.prompt, "max_tokens": request.new_tokens}
+        body |= {"temperature": 0, "ignore_eos": True} | extra
+        return self._connection.call("POST", "/v1/completions", json=body, timeout=900, stream=stream)
