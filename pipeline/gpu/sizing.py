@@ -1,0 +1,62 @@
+"""How large a KV cache a card has room for, beside the largest step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...comm.frames import BLOCK_SIZE, Span
+from ...comm.messages import MAX_ALTERNATIVES, Sampling
+from ..model.batch import Batch
+from ..model.cache import CacheShape, allocate
+from ..model.runner import Runner
+from ..sampling import Draw, describe, sample
+from ..scores import LOGIT_ROWS
+from .card import Card
+
+# The kernel's memory does not depend on the context. Plain attention's does, and is tried only this far.
+_TRIAL_CONTEXT = 8192
+_PEAK_FACTOR = 1.5  # steps of many sizes cut the allocator's memory into pieces that fit worse
+_RESERVE = 1 << 30  # for graphs, NCCL and activations on their way
+_SHARE = 0.95
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """The largest step that a stage will be given."""
+
+    runner: Runner
+    shapes: Sequence[CacheShape]
+    blank: Tensor  # a valid input, with a row for each prompt token and each decode
+    context_limit: int
+    head: Callable[[Tensor], Tensor] | None  # on the last stage
+
+    def tokens_that_fit(self, card: Card) -> int:
+        kept: list[int] = []
+        memory = card.measure(lambda: kept.append(self._run()))
+        token_bytes = sum(shape.token_bytes for shape in self.shapes) + kept[0]
+        return max(0, int((memory.free - _PEAK_FACTOR * memory.peak - _RESERVE) * _SHARE)) // token_bytes
+
+    @torch.inference_mode()
+    def _run(self) -> int:
+        """Returns the bytes that the stage keeps for each token, besides keys and values."""
+        device = self.blank.device
+        cache = allocate(self.shapes, 1, device)
+        for pages in cache:
+            pages.keys.zero_()
+            pages.values.zero_()
+        hidden = self.runner.run(self.blank, Batch(self._spans(), device), cache)
+        if self.head is None:
+            return 0
+        logits = self.head(hidden[:1].repeat(LOGIT_ROWS, 1)).float()
+        logprobs = logits.log_softmax(dim=-1)
+        costliest = Draw(Sampling(seed=0, top_p=0.5), 0, [0], 1)
+        describe(logprobs, sample(logits, [costliest] * LOGIT_ROWS), min(MAX_ALTERNATIVES, logits.shape[1]))
+        return hidden[0].nbytes  # `PromptScores` keeps each slot's output
+
+    def _spans(self) -> list[Span]:
+        """Only memory matters, so one block stands for all."""
+        rows, end = len(self.blank), min(self.context_limit, _TRIAL_CONTEXT)
+        blocks = [0] * -(-end // BLOCK_SIZE)
+        return [Span(0, end - min(end, rows - done), end, blocks) for done in range(0, rows, end)]

@@ -1,0 +1,35 @@
+"""Without a card, the kernels run on the CPU, in Triton's interpreter. With one, the same tests run on it."""
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+from loguru import logger
+
+if find_spec("triton") is None:
+    collect_ignore_glob = ["test_*.py"]
+elif not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+    from triton.runtime.jit import JITFunction
+
+    # transformers may have imported Triton already, and then its own functions, such as `tl.sum`, missed the setting.
+    JITFunction.__call__ = lambda self, *args, **kwargs: InterpretedFunction(self.fn)(*args, **kwargs)
+    # These checks are computed for every sum and product, and then ignored outside debug mode.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture
+def log():
+    lines = []
+    handler = logger.add(lambda message: lines.append(message.record["message"]), level="INFO")
+    yield lines
+    logger.remove(handler)
