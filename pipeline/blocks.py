@@ -48,12 +48,14 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
-    def share(self, key: bytes) -> int | None:
-        """The block that holds this prefix, if any, with one more user."""
-        block = self._block_of.get(key)
-        if block is not None:
-            self._users[block] += 1
-            self._idle.pop(block, None)
+    def holds(self, key: bytes) -> bool:
+        return key in self._block_of
+
+    def share(self, key: bytes) -> int:
+        """The block that holds this prefix, with one more user."""
+        block = self._block_of[key]
+        self._users[block] += 1
+        self._idle.pop(block, None)
         return block
 
     def release(self, blocks: list[int]) -> None:

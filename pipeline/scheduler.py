@@ -10,8 +10,7 @@ from ..comm.messages import Lease
 from .blocks import BlockPool
 from .sequence import Sequence
 
-# A smaller chunk would spend more on reading the weights than on its tokens.
-_SMALLEST_CHUNK = 32
+_PREFILL_LAPS = 4
 
 
 @dataclass(frozen=True)
@@ -118,10 +117,19 @@ class Scheduler:
         return spans
 
     def _chunk(self, sequence: Sequence) -> int:
-        """A large step beside small ones leaves stages idle, so the last prompt is spread over several."""
-        if self._waiting and len(self.running) < self._limits.sequences:
-            return self._limits.chunk
-        return min(self._limits.chunk, max(_SMALLEST_CHUNK, ceil(sequence.gap / self._limits.depth)))
+        """A large step beside small ones leaves stages idle, so what there is to read is spread over a few laps."""
+        limits = self._limits
+        if limits.depth == 1:
+            return limits.chunk
+        steps = _PREFILL_LAPS * limits.depth
+        backlog = sequence.gap
+        waiting = itertools.chain.from_iterable(self._waiting.values())
+        for next_up in itertools.islice(waiting, limits.sequences - len(self.running)):
+            if backlog >= steps * limits.chunk:
+                break
+            backlog += next_up.uncached(self.pool)
+        # A still smaller chunk would spend more on reading the weights than on its tokens.
+        return min(limits.chunk, max(limits.chunk // 4, ceil(backlog / steps)))
 
     def _admit(self) -> Sequence | None:
         """Starts the next sequence with blocks for all its known tokens, so a half-read prompt always advances."""

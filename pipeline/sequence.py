@@ -1,6 +1,7 @@
 """Rank 0's record of one prompt and choice."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from ..comm.frames import BLOCK_SIZE, Opening, Span
 from .blocks import BlockPool, blocks_for, prefix_key
@@ -25,13 +26,12 @@ class Sequence:
     def missing_blocks(self) -> int:
         return blocks_for(len(self.tokens)) - len(self.blocks)
 
+    def uncached(self, pool: BlockPool) -> int:
+        """How many tokens it would have to compute if it started now."""
+        return len(self.tokens) - BLOCK_SIZE * len(self._cached_keys(pool))
+
     def share_prefix(self, pool: BlockPool) -> None:
-        """Starts after the cached blocks. The last token is always computed, since it is sampled from."""
-        for index in range((len(self.tokens) - 1) // BLOCK_SIZE):
-            block = pool.share(self._key(index))
-            if block is None:
-                break
-            self.blocks.append(block)
+        self.blocks = [pool.share(key) for key in self._cached_keys(pool)]
         self.computed = len(self.blocks) * BLOCK_SIZE
 
     def grow(self, pool: BlockPool) -> None:
@@ -49,6 +49,10 @@ class Sequence:
         pool.release(self.blocks)
         self.blocks = []
         self.computed = 0
+
+    def _cached_keys(self, pool: BlockPool) -> list[bytes]:
+        """The last token is always computed, since it is sampled from."""
+        return list(takewhile(pool.holds, map(self._key, range((len(self.tokens) - 1) // BLOCK_SIZE))))
 
     def _key(self, index: int) -> bytes:
         while len(self._keys) <= index:

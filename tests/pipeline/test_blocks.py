@@ -25,7 +25,8 @@ def test_a_block_is_never_handed_out_while_in_use_and_never_lost(count, operatio
         elif operation == "publish" and held and held[-1] not in contents:
             contents[held[-1]] = key
             pool.publish(held[-1], key)
-        elif operation == "share" and (block := pool.share(key)) is not None:
+        elif operation == "share" and pool.holds(key):
+            block = pool.share(key)
             assert contents[block] == key
             held.append(block)
         elif operation == "release" and held:
@@ -42,7 +43,7 @@ def test_the_end_of_an_idle_prefix_is_evicted_before_its_start():
     pool.publish(end, b"end")
     pool.release([start, end])
     assert pool.take() == end
-    assert (pool.share(b"start"), pool.share(b"end")) == (start, None)
+    assert (pool.share(b"start"), pool.holds(b"end")) == (start, False)
 
 
 def test_equal_blocks_after_different_prefixes_have_different_keys():
