@@ -1,7 +1,9 @@
 """Runs a coordinator until it is told to stop."""
 
 import asyncio
+import gc
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import FrameType
@@ -44,6 +46,11 @@ class _Server(uvicorn.Server):
         self.should_exit = True  # uvicorn's own would raise the signal again, before the store is closed
 
 
+def _keep_pauses_short() -> None:
+    gc.freeze()  # a full collection would walk through every imported module, for a tenth of a second
+    sys.setswitchinterval(0.001)  # while other threads compute, the event loop waits this long after each system call
+
+
 async def _serve(listener: socket.socket, engine: Engine, replicas: int | None) -> None:
     signals = Signals()
     with ThreadPoolExecutor(1, "core") as thread:
@@ -51,6 +58,8 @@ async def _serve(listener: socket.socket, engine: Engine, replicas: int | None) 
         service = Service(core, FileStore(engine), BatchStore(engine), signals, thread)
         background = asyncio.create_task(service.run())
         batches = asyncio.create_task(service.keep_trying(BatchRunner(service).run))
-        await _Server(service).serve([listener])
+        server = _Server(service)
+        _keep_pauses_short()
+        await server.serve([listener])
         background.cancel()
         batches.cancel()

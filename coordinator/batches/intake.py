@@ -16,10 +16,11 @@ from ..model import Model
 from ..plan import MAX_SEQUENCES, make_plan
 from ..store.ids import new_id
 from ..store.jobs import Submission
-from .batch import Endpoint, Entry
+from .batch import Batch, Entry
 from .lines import MAX_LINE_BYTES, Cursor, Line
 
 _ID_CHARACTERS = 512
+_FORMAT = "The file must be UTF-8, with one whole request on each line and no array around them."
 
 Models = Mapping[str | None, Model | Problem | None]  # by the name asked for; None while its card has yet to come
 
@@ -50,12 +51,14 @@ class Intake:
     submissions: list[Submission] = field(default_factory=list)
 
 
-def read_request(line: Line, endpoint: Endpoint) -> Request:
-    custom_id = None
+def read_request(line: Line, batch: Batch) -> Request:
+    custom_id, endpoint = None, batch.order.endpoint
     try:
         data = _decode(line)
         if isinstance(given := data.get("custom_id"), str) and len(given) <= _ID_CHARACTERS:
             custom_id = given or None
+        if batch.stop is not None:  # the rest of its file is read only so that every request is reported
+            return Request(line.end, custom_id, batch.stop.problem)
         envelope = check_body(data, _Envelope)
         if envelope.url != endpoint:
             raise bad_request(f"`url` must be the batch's endpoint, {endpoint}, not {envelope.url[:80]!r}.", "url")
@@ -101,7 +104,7 @@ def take_in(batch: str, requests: Sequence[Request], models: Models, end: Cursor
 
 def _decode(line: Line) -> dict[str, Any]:
     if line.data is None:
-        message = f"The line is longer than {MAX_LINE_BYTES // 2**20} MB. Put one request on each line."
+        message = f"The line is longer than {MAX_LINE_BYTES // 2**20} MB. {_FORMAT}"
         raise bad_request(message, code="line_too_long")
     try:
         data = msgspec.json.decode(line.data.decode())
@@ -109,10 +112,10 @@ def _decode(line: Line) -> dict[str, Any]:
         message = f"The line is not UTF-8, at its byte {error.start + 1}. Save the file as UTF-8."
         raise bad_request(message, code="invalid_encoding") from None
     except (ValueError, RecursionError) as error:
-        message = f"The line is not valid JSON: {error}. Each must be one whole JSON object, in UTF-8."
+        message = f"The line is not valid JSON: {error}. {_FORMAT}"
         raise bad_request(message, code="invalid_json_line") from None
     if not isinstance(data, dict):
-        raise bad_request("The line is not a JSON object. Put one request on each line.", code="invalid_json_line")
+        raise bad_request(f"The line is not a JSON object. {_FORMAT}", code="invalid_json_line")
     return data
 
 

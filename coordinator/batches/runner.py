@@ -101,11 +101,7 @@ class BatchRunner:
     async def _feed(self, batch: Batch) -> None:
         read, requests = await asyncio.to_thread(self._requests, batch)
         names = {request.body.model for request in requests if not isinstance(request.body, Problem)}
-        models: Models
-        if batch.stop is None:
-            models = await self._service.call(self._resolve, names)
-        else:  # the rest of the file is still read, so that every request is reported
-            models = dict.fromkeys(names, batch.stop.problem)
+        models = await self._service.call(self._resolve, names)
         intake = await asyncio.to_thread(take_in, batch.id, requests, models, read.end)
         progress = replace(
             batch.progress,
@@ -116,8 +112,8 @@ class BatchRunner:
         await self._service.call(self._admit, batch.id, intake, progress)
 
     def _requests(self, batch: Batch) -> tuple[Slice, list[Request]]:
-        read = self._read(batch, _JOBS_AT_ONCE)
-        requests = [read_request(line, batch.order.endpoint) for line in read.lines]
+        read = self._read(batch, _REPORTED_AT_ONCE if batch.stop else _JOBS_AT_ONCE)
+        requests = [read_request(line, batch) for line in read.lines]
         earlier = self._store.first_lines(batch.id, [request.custom_id for request in requests if request.custom_id])
         return read, refuse_repeats(requests, earlier)
 

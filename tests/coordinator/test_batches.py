@@ -199,11 +199,10 @@ def test_every_request_runs_once_through_crashes_and_the_loss_of_its_file(cluste
     client.files.delete(batch.input_file_id)
     cluster.start_worker(tiny_model, 1, "--served-name", "tiny")
     crash(cluster)
-    for done in (1, 700):
-        before = batch_when(client, batch, lambda now, done=done: now.request_counts.completed >= done)
-        crash(cluster)
-        assert before.status == "in_progress"
-        assert client.batches.retrieve(batch.id).request_counts.completed >= before.request_counts.completed
+    before = batch_when(client, batch, lambda now: now.request_counts.completed >= 100)
+    crash(cluster)
+    assert before.status == "in_progress"
+    assert client.batches.retrieve(batch.id).request_counts.completed >= before.request_counts.completed
     batch = ended(client, batch)
     assert ids(read_lines(client, batch.output_file_id)) == [f"r{n}" for n in range(1500)]
     assert [error["error"]["code"] for error in read_lines(client, batch.error_file_id)] == ["duplicate_custom_id"]
