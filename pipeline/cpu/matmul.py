@@ -117,18 +117,21 @@ def _sum_tile(target: Target, tile: Pointer, height: int, panel: _Panel, out: Po
     """The innermost loop: `height` rows by one panel, with all the sums in registers."""
     int8 = panel.dtype == torch.int8
     word = torch.int32 if int8 else torch.float32  # two int16 inputs, or one float
-    sums = [Variable(zeros(target.lanes, word)) for _ in range(2 * height)]
+    cells = [Variable(zeros(target.lanes, word)) for _ in range(2 * height)]
     for strip in loop(0, panel.strips):
+        inputs, sums = tile + strip * (height * STRIP), [cell.value for cell in cells]
         for offset in range(0, STRIP, 2 if int8 else 1):
             if offset % 2 == 0:
                 panel.prefetch(strip, offset // 2)
             halves = panel.load(strip, offset)
             for row in range(height):
-                x = (tile + strip * (height * STRIP) + (row * STRIP + offset)).view(word).load().broadcast(target.lanes)
-                for half, cell in zip(halves, sums[2 * row : 2 * row + 2], strict=True):
-                    summed = cell.value + _dot_pairs(target, x, half) if int8 else fma(x, half, cell.value)
-                    cell.value = in_register(summed, target)
-    for index, cell in enumerate(sums):
+                x = (inputs + (row * STRIP + offset)).view(word).load().broadcast(target.lanes)
+                for index, half in enumerate(halves, 2 * row):
+                    summed = sums[index] + _dot_pairs(target, x, half) if int8 else fma(x, half, sums[index])
+                    sums[index] = in_register(summed, target)
+        for cell, summed in zip(cells, sums, strict=True):
+            cell.value = summed
+    for index, cell in enumerate(cells):
         (out + index * target.lanes).store(cell.value.to(torch.float32))
 
 

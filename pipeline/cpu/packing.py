@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.functional import pad
 
+from ..quantize import quantize
 from .jit.target import Target
 from .memory import Arena
 
@@ -65,7 +66,7 @@ class Packer:
             rows = weight.detach()[start : start + step]
             rows = pad(rows, (0, 0, 0, -len(rows) % panel))
             if scales is not None:
-                rows, scales[start : start + step] = _quantize(rows)
+                rows, scales[start : start + step] = quantize(rows)
             arranged = _arrange(rows, self.target)
             panels[:, start // panel : (start + step) // panel].view(arranged.shape).copy_(arranged)
         padded_bias = torch.zeros(padded, dtype=torch.float32)
@@ -76,12 +77,6 @@ class Packer:
 
 def can_pack(weight: torch.Tensor) -> bool:
     return weight.dtype in FORMATS and weight.numel() > 0 and weight.shape[1] % STRIP == 0
-
-
-def _quantize(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    rows = rows.float()
-    scales = rows.abs().amax(dim=1).clamp_min(1e-30) / 127
-    return (rows / scales[:, None]).round_().to(torch.int8), scales
 
 
 def _arrange(rows: torch.Tensor, target: Target) -> torch.Tensor:
