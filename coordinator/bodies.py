@@ -29,6 +29,11 @@ def _one_of(forms: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and data frames write 2 as 2.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+
+
 class Body(BaseModel):
     """Null means absent. A field that we do not know is refused by name, unless it cannot change the answer."""
 
@@ -41,7 +46,7 @@ class Body(BaseModel):
     def _drop_what_says_nothing(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        said = {key: value for key, value in data.items() if value is not None and key not in cls.harmless}
+        said = {key: _whole(value) for key, value in data.items() if value is not None and key not in cls.harmless}
         return {key: value for key, value in said.items() if value not in cls.neutral.get(key, ())}
 
 

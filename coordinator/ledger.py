@@ -36,13 +36,19 @@ class Ledger:
     def submit(self, submission: Submission) -> Job:
         """Stores a job, or finds the one that an earlier try stored."""
         key = submission.idempotency_key
-        if key is not None and (earlier := self.store.record_by_key(key)):
-            if msgspec.json.decode(earlier.request or b"") != msgspec.json.decode(submission.request):
-                raise conflict(f"This Idempotency-Key made job {earlier.id}, from another request.", "key_reused")
-            return self.find(earlier.id)
+        if key is not None and (earlier := self.earlier(key, submission.request)):
+            return earlier
         self.store.add([submission])
         self._wake_for(submission.job)
         return self._one(submission.job)
+
+    def earlier(self, idempotency_key: str, request: bytes) -> Job | None:
+        record = self.store.record_by_key(idempotency_key)
+        if record is None:
+            return None
+        if msgspec.json.decode(record.request or b"") != msgspec.json.decode(request):
+            raise conflict(f"This Idempotency-Key made job {record.id}, from another request.", "key_reused")
+        return self.find(record.id)
 
     def announce(self, jobs: Sequence[Job]) -> None:
         """Takes note of jobs that were stored together with their batch's progress."""

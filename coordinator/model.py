@@ -16,6 +16,7 @@ class Model:
         self.card = card
         self.created = created
         self._tokenizer = Tokenizer.from_str(card.tokenizer_json)
+        self._longest_text = max(1 << 20, card.context_limit * max(map(len, card.token_bytes)))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         encoding = self._encode(text, add_special_tokens)
@@ -54,6 +55,10 @@ class Model:
         return pieces[_doubled_start(encoding) :]
 
     def _encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        # Tokenizing takes about a hundred times a text's size, so one that cannot possibly fit is turned away first.
+        if len(text) > self._longest_text:
+            limit = f"the maximum context length of {self.name} is {self.card.context_limit} tokens"
+            raise bad_request(f"A prompt has {len(text)} characters, but {limit}.", "prompt", "context_length_exceeded")
         # Unlike `encode`, the batch call lets other threads run meanwhile.
         return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 

@@ -26,6 +26,7 @@ Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
     option("dtype", "The arithmetic. auto keeps the checkpoint's weights, with float32 sums on a CPU."),
 ]
+Quantize = Annotated[Literal["int8"] | None, option("quantize", "Round the weights to 8 bits as they load.")]
 Threads = Annotated[int | None, option("threads", "CPU threads for each worker.", min=1)]
 BatchSize = Annotated[
     int | None, option("auto-batch-size", "The most sequences that run at once: 64 on a CPU, 256 on a GPU.", min=1)

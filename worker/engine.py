@@ -75,7 +75,9 @@ class Engine:
         torch.set_num_threads(self._options.threads or max(1, self._cores // neighbours))
         if place.layers not in self._loaded:
             self._loaded.clear()
-            options = StageOptions(self._device, self._options.dtype, self._options.cache_tokens)
+            options = StageOptions(
+                self._device, self._options.dtype, self._options.cache_tokens, self._options.quantize
+            )
             self._loaded[place.layers] = load_stage(checkpoint, place.layers, options, progress)
         return self._loaded[place.layers]
 

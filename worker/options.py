@@ -1,6 +1,7 @@
 """What the user asks of a worker. Importing this loads no engine."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ..comm.messages import ChannelWish
 
@@ -14,6 +15,7 @@ class WorkerOptions:
     stages: int = 1
     device: str = "auto"
     dtype: str = "auto"
+    quantize: Literal["int8"] | None = None
     threads: int | None = None
     batch_size: int | None = None
     chunk_size: int | None = None

@@ -12,9 +12,11 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..errors import Problem, bad_request
+from ..errors import ApiError, Problem, bad_request
 
 T = TypeVar("T")
+
+MAX_BODY_BYTES = 32 << 20
 
 
 class Json(Response):
@@ -30,7 +32,12 @@ def problem_response(problem: Problem) -> Response:
 
 async def read_json(request: Request) -> tuple[bytes, Any]:
     """The body, and what it says. The content type is not asked for, since `curl -d` gets it wrong."""
-    raw = (await request.body()).removeprefix(codecs.BOM_UTF8)
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MAX_BODY_BYTES:
+            raise ApiError(Problem(413, f"A request's body can be {MAX_BODY_BYTES >> 20} MB at most. Send several."))
+    raw = bytes(body).removeprefix(codecs.BOM_UTF8)
     try:
         return raw, msgspec.json.decode(raw)
     except (ValueError, RecursionError) as error:

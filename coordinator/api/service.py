@@ -14,7 +14,7 @@ from loguru import logger
 from ...comm.messages import Delta
 from ..bodies import ChatBody, CompletionBody, parse_body
 from ..core import Core
-from ..errors import ApiError
+from ..errors import ApiError, Problem
 from ..job import Job
 from ..model import Model
 from ..plan import Plan, make_plan
@@ -49,6 +49,9 @@ class Service:
     async def submit(
         self, raw: bytes, body: CompletionBody | ChatBody, *, attached: bool, idempotency_key: str | None = None
     ) -> Job:
+        # Looked up first: a retry must find its job even if the request would no longer be accepted.
+        if idempotency_key and (earlier := await self.call(self.core.ledger.earlier, idempotency_key, raw)):
+            return earlier
         model = await self.call(self.core.catalog.resolve, body.model, announced=attached)
         job = Job(id=f"job-{uuid.uuid4().hex[:20]}", model=body.model, created=time.time(), attached=attached)
         if model is not None:
@@ -130,6 +133,9 @@ def _verdicts(waiting: list[tuple[Job, bytes, Model | ApiError]]) -> list[tuple[
             return model.name, make_plan(parse_body(msgspec.json.decode(request)), model)
         except ApiError as error:
             return error
+        except Exception as error:  # or this job would be tried for ever, ahead of all the others
+            logger.exception("A job could not be checked")
+            return ApiError(Problem(500, f"The job could not be checked: {error}"))
 
     return [(job, verdict(request, model)) for job, request, model in waiting]
 

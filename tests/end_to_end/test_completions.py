@@ -52,7 +52,7 @@ def test_no_tokens_and_one_token_both_work(served):
     assert texts(served.complete(prompt="Hello", max_tokens=0)) == [""]
     assert texts(served.complete(prompt="Hello", max_tokens=0, echo=True)) == ["Hello"]
     assert served.complete(prompt=[9], max_tokens=0, echo=True, logprobs=0)["choices"][0]["logprobs"]["tokens"]
-    assert served.complete(prompt="Hello", max_tokens=1)["usage"]["completion_tokens"] == 1
+    assert served.complete(prompt="Hello", max_tokens=1.0)["usage"]["completion_tokens"] == 1
     assert served.complete(prompt="Hello", max_tokens=None, stop=None, **GREEDY)["usage"]["completion_tokens"] == 16
 
 
@@ -101,6 +101,8 @@ BAD = [
     ({"prompt": None}, "prompt", "required"),
     ({"prompt": ["a", 1]}, "prompt", "a list of token ids"),
     ({"prompt": [1] * 500, "max_tokens": 13}, "prompt", "512 tokens"),
+    ({"prompt": "a" * 2_000_000}, "prompt", "512 tokens"),
+    ({"max_tokens": 1.5}, "max_tokens", "integer"),
     ({"prompt": ["a"] * 33, "n": 128}, "prompt", "4096"),
     ({"max_tokens": -1}, "max_tokens", "greater than or equal to 0"),
     ({"max_tokens": "5"}, "max_tokens", "integer"),
@@ -137,6 +139,11 @@ def test_a_body_that_is_no_json_object_gets_a_400(served, body):
     response = served.post("/v1/completions", data=body)
     assert response.status_code == 400
     assert "JSON" in response.json()["error"]["message"]
+
+
+def test_a_body_beyond_the_limit_is_refused(served):
+    response = served.post("/jobs", data=b" " * (33 << 20))
+    assert (response.status_code, "32 MB" in response.json()["error"]["message"]) == (413, True)
 
 
 def test_an_unknown_model_is_a_404_that_lists_the_known(served):
