@@ -6,7 +6,7 @@ from ..comm.http import TowlineError
 from . import cancel, coordinator, serve, status, stop, submit, worker
 from .children import follow_parent
 from .console import CommandError, fail
-from .plain import many_lines
+from .display.plain import many_lines
 
 app = typer.Typer(
     help="Serve one language model from several machines, none of which holds it whole.",

@@ -16,10 +16,10 @@ def status(
     import json
 
     from ..client.routes import Routes
-    from .cluster_report import ClusterReport
-    from .job_report import JobReport
-    from .tables import show
-    from .watch import Report, watch_reports
+    from .display.cluster_report import ClusterReport
+    from .display.job_report import JobReport
+    from .display.tables import show
+    from .display.watch import Report, watch_reports
 
     routes = Routes(coordinator, patience=0)  # a watch reports an outage rather than wait in silence
 

@@ -1,6 +1,6 @@
 from ..comm.http import DEFAULT_URL
+from .display.plain import one_line
 from .options import Coordinator
-from .plain import one_line
 
 
 def stop(coordinator: Coordinator = DEFAULT_URL) -> None:

@@ -41,9 +41,9 @@ def submit(
     from where it stopped.
     """
     from ..client.routes import Routes
+    from .display.plain import note
+    from .files.rows import Sheet, prompt_row
     from .one_job import answer_one, start_one
-    from .plain import note
-    from .rows import Sheet, prompt_row
 
     if (prompt is None) == (file is None):
         raise CommandError("Give either a PROMPT or --file.")
@@ -68,8 +68,8 @@ def submit(
             answer_one(routes, request, as_json, output, overwrite)
         return
 
-    from .many_jobs import ManyJobs
-    from .read_prompts import read_prompts
+    from .files.many_jobs import ManyJobs
+    from .files.read_prompts import read_prompts
 
     sheet = read_prompts(file, column) if file else Sheet([prompt_row(None, prompt or "")])
     for remark in sheet.remarks:

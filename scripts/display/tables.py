@@ -8,7 +8,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..client import Choice
+from ...client import Choice
 from .plain import one_line
 
 _UNLIMITED = 10_000

@@ -10,9 +10,9 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from ..client import Unavailable
-from ..client.records import Json
-from .one_job import INTERRUPTED
+from ...client import Unavailable
+from ...client.records import Json
+from ..one_job import INTERRUPTED
 from .plain import note, one_line
 from .tables import console, show
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .console import CommandError
+from ..console import CommandError
 from .rows import CsvStyle, Row, Sheet, read_text, same_name
 
 _DELIMITERS = ",;\t|"

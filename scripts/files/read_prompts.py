@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .console import CommandError
+from ..console import CommandError
 from .read_csv import read_csv
 from .read_jsonl import read_jsonl
 from .rows import Sheet, numbered_lines, prompt_row, read_text

@@ -12,8 +12,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from ..client import Result
-from .console import CommandError
+from ...client import Result
+from ..console import CommandError
 
 _SCHEMA = """
 PRAGMA locking_mode = EXCLUSIVE;  -- held until this process ends, however it does

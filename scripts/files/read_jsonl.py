@@ -4,9 +4,9 @@ import json
 import math
 from pathlib import Path
 
-from ..client.records import Json
-from ..coordinator.bodies import ChatBody, CompletionBody
-from .console import CommandError
+from ...client.records import Json
+from ...coordinator.bodies import ChatBody, CompletionBody
+from ..console import CommandError
 from .rows import Row, Sheet, numbered_lines, prompt_row, read_text, same_name
 
 _PROMPTS = ("prompt", "messages")

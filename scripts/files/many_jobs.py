@@ -11,15 +11,15 @@ from typing import BinaryIO
 
 import typer
 
-from ..client import Failure, Result, Unavailable
-from ..client.records import Json
-from ..client.request import Submission, for_chat
-from ..client.routes import Routes
-from ..client.window import Window
-from .console import CommandError
+from ...client import Failure, Result, Unavailable
+from ...client.records import Json
+from ...client.request import Submission, for_chat
+from ...client.routes import Routes
+from ...client.window import Window
+from ..console import CommandError
+from ..display.plain import note
+from ..one_job import INTERRUPTED
 from .journal import Journal, open_journal
-from .one_job import INTERRUPTED
-from .plain import note
 from .rows import Row, Sheet
 from .tally import Tally
 from .write_answers import choose_format

@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..client import Result
-from ..client.records import Json
-from .console import CommandError
+from ...client import Result
+from ...client.records import Json
+from ..console import CommandError
 from .rows import CsvStyle, Row, Sheet
 
 _ADDED = ("text", "finish_reason", "error", "reply")

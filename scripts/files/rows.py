@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..client.records import Json
-from .console import CommandError
+from ...client.records import Json
+from ..console import CommandError
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import time
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from ..client import Job
-from ..client.records import Json, read_job
+from ...client import Job
+from ...client.records import Json, read_job
 from .plain import many_lines, one_line
 from .tables import token_table
 

@@ -6,9 +6,9 @@ import msgspec
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from ..client import Job
-from ..client.records import Json, read_job
-from ..client.routes import Routes
+from ...client import Job
+from ...client.records import Json, read_job
+from ...client.routes import Routes
 from .job_report import clock, hindrance, job_line, state
 from .plain import one_line
 from .tables import table

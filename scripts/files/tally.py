@@ -7,9 +7,9 @@ from typing import Self
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from ..client import Job, Result
-from .plain import note, one_line
-from .tables import console
+from ...client import Job, Result
+from ..display.plain import note, one_line
+from ..display.tables import console
 
 _FAILURES_SHOWN = 20
 _LOG_SECONDS = 10

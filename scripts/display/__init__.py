@@ -1,0 +1,1 @@
+"""Jobs and the cluster, as a terminal shows them."""
