@@ -101,7 +101,7 @@ class Head:
                 result.outcome.samples.append(Sample(row.sequence, output.tokens[-1]))
 
     def _draw(self, rows: list[_Row], hidden: Tensor, alternatives: int) -> Tensor:
-        logits = self._logits(hidden[indices([row.index for row in rows], hidden.device)])
+        logits = self._logits(hidden.index_select(0, indices([row.index for row in rows], hidden.device)))
         logprobs = logits.log_softmax(dim=-1)  # the model's own distribution, before sampling reshapes it
         return describe(logprobs, sample(logits, [row.draw for row in rows]), alternatives)
 

@@ -38,7 +38,8 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     random = [index for index, draw in enumerate(draws) if draw.sampling.temperature >= _GREEDY_BELOW]
     if random:
         chosen, rows = [draws[index] for index in random], indices(random, logits.device)
-        logits[rows] = _truncate(logits[rows], chosen) + _gumbel(chosen, logits.shape[1], logits.device)
+        noisy = _truncate(logits.index_select(0, rows), chosen) + _gumbel(chosen, logits.shape[1], logits.device)
+        logits.index_copy_(0, rows, noisy)
     return logits.max(dim=-1).indices
 
 

@@ -29,7 +29,7 @@ class PromptScores:
         if self._hidden is None:
             self._hidden = hidden.new_empty(self._size, hidden.shape[1])
         slots = [slot for span in spans for slot in _slots(span.blocks, range(span.start, span.end))]
-        self._hidden[indices(slots, hidden.device)] = hidden
+        self._hidden.index_copy_(0, indices(slots, hidden.device), hidden)
         self._alternatives[slots] = -1
 
     def score(self, blocks: list[int], tokens: list[int], positions: range, alternatives: int) -> list[Token]:

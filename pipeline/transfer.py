@@ -4,6 +4,7 @@
 its queue. The host could spend that time queueing the rest of the step.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,4 +17,4 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def indices(values: list[int], device: torch.device) -> Tensor:
-    return to_device(torch.tensor(values, dtype=torch.int64), device)
+    return to_device(torch.from_numpy(np.array(values, dtype=np.int64)), device)  # quicker than `torch.tensor`

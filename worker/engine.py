@@ -36,6 +36,8 @@ class Engine:
         self._device = device
         self._link = link
         self._tell = tell
+        self._sequences = options.batch_size or _BATCH_SIZE[device.type]
+        self._chunk = options.chunk_size or _CHUNK_SIZE[device.type]
         self._cores = torch.get_num_threads()
         self._loaded: dict[tuple[int, int], Stage] = {}  # one at most, kept for an epoch with the same layers
 
@@ -76,7 +78,12 @@ class Engine:
         if place.layers not in self._loaded:
             self._loaded.clear()
             options = StageOptions(
-                self._device, self._options.dtype, self._options.cache_tokens, self._options.quantize
+                self._device,
+                self._options.dtype,
+                self._options.cache_tokens,
+                self._options.quantize,
+                sequences=self._sequences,
+                chunk=self._chunk,
             )
             self._loaded[place.layers] = load_stage(checkpoint, place.layers, options, progress)
         return self._loaded[place.layers]
@@ -91,12 +98,7 @@ class Engine:
         if place.rank > 0:
             self._tell(Progress(place.epoch, "ready"))
             roles.follow(epoch, stage, tail)
-        limits = Limits(
-            blocks=blocks,
-            sequences=self._options.batch_size or _BATCH_SIZE[self._device.type],
-            chunk=self._options.chunk_size or _CHUNK_SIZE[self._device.type],
-            depth=place.world_size,
-        )
+        limits = Limits(blocks=blocks, sequences=self._sequences, chunk=self._chunk, depth=place.world_size)
         self._tell(Progress(place.epoch, "ready", capacity=Capacity(limits.sequences, blocks * BLOCK_SIZE)))
         roles.lead(epoch, stage, Scheduler(limits), tail)
 

@@ -16,8 +16,6 @@ _AMPLE_TOKENS = 1 << 18
 # A whole pipeline on one host takes this much of its free memory, and leaves the rest to replicas and to steps.
 _HOST_SHARE = 0.3
 _LEAST_HOST_SHARE = 0.1
-_GPU_SHARE = 0.8
-_GPU_RESERVE = 1 << 30  # for activations, logits and NCCL
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,14 +52,13 @@ def allocate(shapes: Sequence[CacheShape], block_count: int, device: torch.devic
     return [Pages(empty(shape, shape.key_width), empty(shape, shape.value_width)) for shape in shapes]
 
 
-def default_tokens(token_bytes: int, layer_share: float, context_limit: int, device: torch.device) -> int:
-    """A cache size for a stage that holds `layer_share` of a model's layers, and has loaded them."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        budget = (torch.cuda.mem_get_info(device)[0] - _GPU_RESERVE) * _GPU_SHARE
-    else:
-        budget = _free_host_memory() * max(_HOST_SHARE * layer_share, _LEAST_HOST_SHARE)
-    return min(int(budget) // token_bytes, max(_AMPLE_TOKENS, context_limit))
+def ample_tokens(context_limit: int) -> int:
+    return max(_AMPLE_TOKENS, context_limit)
+
+
+def host_tokens(token_bytes: int, layer_share: float) -> int:
+    """The room on a CPU for a stage that holds `layer_share` of a model's layers, and has loaded them."""
+    return int(_free_host_memory() * max(_HOST_SHARE * layer_share, _LEAST_HOST_SHARE)) // token_bytes
 
 
 def _free_host_memory() -> int:

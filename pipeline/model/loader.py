@@ -3,20 +3,21 @@
 from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..cpu.packing import Packer
+from ..gpu import int8
 from .packing import packed
-from .skeleton import Skeleton
+from .precision import Precision
+from .skeleton import Skeleton, Slot
 from .weights import WeightReader
 
 
 class Loader:
-    def __init__(self, skeleton: Skeleton, reader: WeightReader, device: torch.device, packer: Packer | None) -> None:
+    def __init__(self, skeleton: Skeleton, reader: WeightReader, device: torch.device, precision: Precision) -> None:
         self._skeleton = skeleton
         self._reader = reader
         self._device = device
-        self._packer = packer
+        self._precision = precision
 
     def load_layer(self, index: int) -> nn.Module:
         self.load_weights(self._skeleton.layer_weights(index))
@@ -28,13 +29,14 @@ class Loader:
             converted = None
             for name in aliases:
                 slot = self._skeleton.slots[name]
-                if (
-                    self._packer
-                    and slot.attribute == "weight"
-                    and (compact := packed(slot.module, stored, self._packer))
-                ):
+                if slot.attribute == "weight" and (compact := self._compact(slot, stored)):
                     self._skeleton.model.set_submodule(name.removesuffix(".weight"), compact)
                     continue
                 if converted is None:  # tied weights stay one tensor
                     converted = stored.to(self._device, slot.dtype).contiguous()
                 slot.fill(converted)
+
+    def _compact(self, slot: Slot, weight: Tensor) -> nn.Module | None:
+        if self._precision.packer:
+            return packed(slot.module, weight, self._precision.packer)
+        return int8.stand_in(slot.module, weight, slot.dtype, self._device) if self._precision.gpu_int8 else None

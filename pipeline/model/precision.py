@@ -18,6 +18,7 @@ _STORED = {"BF16": torch.bfloat16, "F16": torch.float16}
 class Precision:
     dtype: torch.dtype  # of the arithmetic, the activations and the cache
     packer: Packer | None = None  # for the CPU kernels, which compute in float32 from weights as stored, or int8
+    gpu_int8: bool = False
 
 
 def checked_device(device: torch.device) -> torch.device:
@@ -41,14 +42,14 @@ def choose_precision(
         raise ModelError(f"The quantization {quantize!r} is not known. Use --quantize int8, or leave it out.")
     if dtype == "auto" and device.type == "cpu" and (target := host_target()):
         return Precision(torch.float32, Packer(target, int8=quantize == "int8"))
+    if device.type != "cpu":
+        return Precision(_DTYPES.get(dtype) or stored_dtype(checkpoint), gpu_int8=quantize == "int8")
     if quantize:
         raise ModelError(
-            f"--quantize {quantize} needs --dtype auto and a CPU with AVX2 or NEON. Change those, or leave it out."
+            f"--quantize {quantize} on a CPU needs --dtype auto, and AVX2 or NEON. Change those, or leave it out."
         )
     if dtype != "auto":
         return Precision(_DTYPES[dtype])
-    if device.type != "cpu":
-        return Precision(stored_dtype(checkpoint))
     logger.info("All layers take the plain CPU path, because the kernels need AVX2 or NEON, and Linux or macOS")
     return Precision(torch.float32)
 

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, Span
+from ..gpu.card import card_of
+from ..gpu.path import GpuPath
+from ..transfer import to_device
 from . import shortcuts
 from .batch import Batch
-from .cache import CacheShape, allocate, default_tokens
+from .cache import CacheShape, Pages, allocate, ample_tokens, host_tokens
 from .checkpoint import Checkpoint
 from .errors import ModelError, refusing, summary
 from .fused import fuse_layers
@@ -31,6 +34,9 @@ class StageOptions:
     dtype: str = "auto"  # auto | float32 | bfloat16 | float16
     cache_tokens: int | None = None  # None for a default from the free memory
     quantize: Literal["int8"] | None = None
+    # The largest step, for which a GPU keeps memory free and records graphs.
+    sequences: int = 256
+    chunk: int = 2048
 
 
 class Stage:
@@ -42,7 +48,7 @@ class Stage:
         layers: tuple[int, int],
         runner: Runner,
         head: Callable[[Tensor], Tensor],
-        shapes: Sequence[CacheShape],
+        cache: Sequence[Pages],
         block_count: int,
         device: torch.device,
     ) -> None:
@@ -50,8 +56,8 @@ class Stage:
         self.device = device
         self.hidden_size = skeleton.trace.hidden_size
         self.block_count = block_count
-        self.cache_bytes = block_count * BLOCK_SIZE * sum(shape.token_bytes for shape in shapes)
-        self.cache = allocate(shapes, block_count, device)
+        self.cache_bytes = sum(pages.keys.nbytes + pages.values.nbytes for pages in cache)
+        self.cache = cache
         self._skeleton = skeleton
         self._runner = runner
         self._head = head
@@ -71,7 +77,7 @@ class Stage:
         if max(span.end for span in spans) > self._skeleton.context_limit:
             raise ValueError(f"A span ends past the context limit of {self._skeleton.context_limit}")
         with torch.inference_mode():
-            output = self._runner.run(inputs.to(self.device), batch, self.cache)
+            output = self._runner.run(to_device(inputs, self.device), batch, self.cache)
         # Outside inference mode, so that the caller may change it in place.
         return output.clone(memory_format=torch.contiguous_format)
 
@@ -106,7 +112,7 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
     reader = WeightReader(checkpoint, skeleton)
     _download(checkpoint, reader.files([*outside, *inside]), progress)
 
-    loader = Loader(skeleton, reader, device, precision.packer)
+    loader = Loader(skeleton, reader, device, precision)
     try:
         # The largest tensors come first, while there is most room for their temporary copies.
         if outside:
@@ -134,14 +140,21 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
             shapes = chain.shapes
             if end == len(skeleton.layers):
                 head = shortcuts.head(skeleton)
-    block_count = _block_count(skeleton, layers, shapes, options.cache_tokens, device)
+    gpu = None
+    if card := card_of(device):
+        progress("loading", "the GPU kernels")
+        gpu = GpuPath(skeleton, layers, shapes, card)
+    block_count = _block_count(skeleton, layers, shapes, options, gpu)
     try:
-        return Stage(skeleton, layers, runner, head, shapes, block_count, device)
+        cache = allocate(shapes, block_count + (1 if gpu else 0), device)  # a scratch block for padding rows
     except (MemoryError, RuntimeError) as error:  # PyTorch's CPU allocator has no error of its own
         raise ModelError(
             f"A KV cache of {block_count * BLOCK_SIZE} tokens does not fit on {device} ({summary(error)}). "
             "Ask for a smaller one."
         ) from error
+    if gpu:
+        runner = gpu.runner(cache, options.sequences)
+    return Stage(skeleton, layers, runner, head, cache, block_count, device)
 
 
 def _weights_outside_layers(skeleton: Skeleton, layers: tuple[int, int]) -> frozenset[str]:
@@ -182,11 +195,20 @@ def _checking(checkpoint: Checkpoint, part: str) -> Iterator[None]:
 
 
 def _block_count(
-    skeleton: Skeleton, layers: tuple[int, int], shapes: Sequence[CacheShape], tokens: int | None, device: torch.device
+    skeleton: Skeleton,
+    layers: tuple[int, int],
+    shapes: Sequence[CacheShape],
+    options: StageOptions,
+    gpu: GpuPath | None,
 ) -> int:
+    tokens = options.cache_tokens
     if tokens is None:
-        share = (layers[1] - layers[0]) / len(skeleton.layers)
-        tokens = default_tokens(sum(shape.token_bytes for shape in shapes), share, skeleton.context_limit, device)
+        if gpu:
+            room = gpu.tokens_that_fit(options.chunk + options.sequences)
+        else:
+            share = (layers[1] - layers[0]) / len(skeleton.layers)
+            room = host_tokens(sum(shape.token_bytes for shape in shapes), share)
+        tokens = min(room, ample_tokens(skeleton.context_limit))
         if tokens < BLOCK_SIZE:
-            raise ModelError(f"The weights leave no memory on {device} for a KV cache. Use more stages.")
+            raise ModelError(f"The weights leave no memory on {options.device} for a KV cache. Use more stages.")
     return -(-tokens // BLOCK_SIZE)
