@@ -24,7 +24,7 @@ def throughput(runs: int) -> None:
     torch.set_num_threads(2)
     whole = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     generate_rate(whole, [Request([5] * 16, 4)])
-    with towline(MODEL, 2, 1) as split, towline(MODEL, 1, 1) as unsplit:
+    with towline(MODEL, 2, 1, "--verbose") as split, towline(MODEL, 1, 1) as unsplit:
         targets = [Target(split.url), Target(unsplit.url)]
         for target in targets:
             target.warm_up()
@@ -44,21 +44,16 @@ def throughput(runs: int) -> None:
 
 
 def readiness(cluster: Cluster) -> None:
-    """A one-token job's whole trip, less its one lap, is an upper bound on how long it took to start."""
-    target = Target(cluster.url)
-    arrivals = target.arrivals(Request([5], 33))
-    lap = (arrivals[-1] - arrivals[0]) / 32
-    leased, trips = [], []
+    """From sending a job until rank 0 says that it is starting the job's first step."""
+    (pid,) = (worker["pid"] for worker in cluster.view()["workers"] if worker["rank"] == 0)
+    (first,) = (worker for worker in cluster.workers if worker.process.pid == pid)
+    target, waits = Target(cluster.url), []
     for token in range(10, 50):
         time.sleep(0.1)
-        sent = time.time()
+        sent = time.monotonic()
         id = target.complete(Request([token], 1))["id"]
-        trips.append(time.time() - sent)
-        leased.append(cluster.job(id)["started_at"] - sent)
-    trip = statistics.median(trips)
-    print(f"idle pipeline, median of 40: a one-token job takes {1000 * trip:.1f} ms, a lap {1000 * lap:.1f} ms")
-    print_goal("from sending a job to its lease", 1000 * statistics.median(leased), " ms", most=20)
-    print_goal("a one-token job's trip, less one lap", 1000 * (trip - lap), " ms", most=20)
+        waits.append(first.heard[first.lines.index(first.says(id))] - sent)
+    print_goal("a job's start on an idle pipeline, median of 40", 1000 * statistics.median(waits), " ms", most=20)
 
 
 def idling(cluster: Cluster) -> None:

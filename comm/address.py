@@ -12,6 +12,10 @@ class AddressError(Exception):
     """No usable address was found."""
 
 
+class NoRouteYet(AddressError):
+    """The coordinator's name or network may still come up."""
+
+
 @dataclass(frozen=True)
 class Route:
     address: str  # this machine's
@@ -29,7 +33,7 @@ def find_route(coordinator_url: str, interface: str | None) -> Route:
                 return Route(chosen or probe.getsockname()[0], probe.getpeername()[0])
         except OSError as error:
             failure = error
-    raise AddressError(f"This machine has no route to the coordinator at {coordinator_url} ({failure}).")
+    raise NoRouteYet(f"This machine has no route to the coordinator at {coordinator_url} ({failure}).")
 
 
 def family_of(address: str) -> socket.AddressFamily:
@@ -71,7 +75,7 @@ def _resolve(url: str) -> list[str]:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)
     except (OSError, UnicodeError) as error:
-        raise AddressError(
+        raise NoRouteYet(
             f"Cannot resolve the coordinator's host {host!r} ({error}). Check the name, or give its IP address."
         ) from None
     return sorted((str(entry[4][0]) for entry in found), key=lambda address: ":" in address)

@@ -1,5 +1,7 @@
 """A worker's calls to its coordinator."""
 
+import io
+
 import msgspec
 
 from .http import Connection
@@ -42,5 +44,6 @@ class CoordinatorLink:
         self._post("leave", report, timeout=2)
 
     def _post(self, route: str, message: msgspec.Struct, timeout: float = 10) -> bytes:
-        body, headers = msgspec.msgpack.encode(message), {"Content-Type": MEDIA_TYPE}
+        # As a file it goes out in blocks, each with its own timeout, so a large one survives a slow link.
+        body, headers = io.BytesIO(msgspec.msgpack.encode(message)), {"Content-Type": MEDIA_TYPE}
         return self._connection.call("POST", f"/workers/{route}", data=body, headers=headers, timeout=timeout).content

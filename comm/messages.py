@@ -103,13 +103,14 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     json_schema: str | None = None
     logprobs: int = 0  # alternatives to report beside each token
     score_prompt: bool = False  # report the prompt's tokens too
+    stream: bool = False  # someone may be reading along, so deliver each token as it comes
 
 
 class Resume(Struct, frozen=True, kw_only=True):
     """A sequence and how far it has come: enough for any pipeline to start it or to go on with it."""
 
     index: int  # among the job's sequences
-    choice: int  # among its prompt's sequences
+    choice: int  # with the seed, picks its noise
     prompt: list[int]
     max_tokens: int
     generated: list[int] = []
@@ -122,6 +123,7 @@ class Lease(Struct, frozen=True):
     job: str
     sampling: Sampling
     sequences: list[Resume]
+    bulk: bool = False  # batch work, which others go ahead of
 
 
 class Token(Struct, frozen=True, array_like=True, gc=False):

@@ -27,7 +27,7 @@ class Catalog:
         """
         served = self._served()
         if name is None:
-            candidates = served or self.models.keys()
+            candidates = served or (self.models.keys() if announced else set())
             if len(candidates) > 1:
                 raise bad_request(f"`model` is required, since there are several: {_listed(candidates)}.", "model")
             name = next(iter(candidates), None)

@@ -69,7 +69,6 @@ class Core:
                 )
         self._store.put_model(model)
         self.catalog.put(model)
-        self._notify(UNCHECKED)
         self._settle()
 
     def hear(self, report: Report) -> Worker:
@@ -141,6 +140,7 @@ class Core:
     def _settle(self) -> None:
         self._form()
         self._notify(WORKERS)
+        self._notify(UNCHECKED)
 
     def _form(self) -> None:
         fingerprints = {name: model.card.fingerprint for name, model in self.catalog.models.items()}

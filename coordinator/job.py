@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from ..comm.messages import Delta, Ending, Lease, Resume, Token
 from .errors import Problem
 from .plan import Plan
@@ -38,6 +40,11 @@ class Job:
     @property
     def ended(self) -> bool:
         return self.status in ENDED
+
+    @property
+    def has_events(self) -> bool:
+        """Only a job from POST /jobs has readers who may come, or come back, for its events."""
+        return self.batch is None and not self.attached
 
     @property
     def planned(self) -> bool:
@@ -89,7 +96,7 @@ class Job:
         sequences = [
             Resume(
                 index=index,
-                choice=index % plan.choices,
+                choice=index % plan.choices if plan.seeded else index,
                 prompt=plan.prompt_of(index).ids,
                 max_tokens=min(plan.max_tokens, room - len(plan.prompt_of(index).ids)),
                 generated=[token.id for token in self.outputs[index].tokens[plan.scored(index) :]],
@@ -97,7 +104,8 @@ class Job:
             )
             for index in sorted(self.open)
         ]
-        return Lease(self.id, plan.sampling, sequences)
+        sampling = replace(plan.sampling, stream=plan.sampling.stream or self.has_events)
+        return Lease(self.id, sampling, sequences, bulk=self.batch is not None)
 
     def room_needed(self) -> int:
         """As its plan says, or more if it has already generated more elsewhere."""

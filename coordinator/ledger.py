@@ -12,7 +12,7 @@ from .job import Job
 from .lanes import Lanes
 from .model import Model
 from .plan import Plan, too_long
-from .replies import whole_reply
+from .replies import write_replies
 from .store.jobs import End, JobStore, Record, Submission
 from .topics import UNCHECKED, Notify, queue_topic
 
@@ -111,16 +111,26 @@ class Ledger:
             self._leased.setdefault(epoch, {})[job.id] = job
             self._notify(job.id)
 
-    def receive(self, results: Results) -> Receipt:
-        """Takes the last stage's output. Whatever its epoch no longer holds changes nothing."""
+    def receive(self, results: Results) -> list[tuple[Job, Model]]:
+        """Takes the last stage's output, and returns the jobs that now need only their replies written.
+
+        Whatever its epoch no longer holds changes nothing.
+        """
         held = self.leased(results.epoch)
-        named = {delta.job for delta in results.deltas} | {failure.job for failure in results.failures}
         for delta in results.deltas:
             if delta.job in held:
                 held[delta.job].record(delta)
-        problems = {failure.job: Problem(500, failure.message, "generation_failed") for failure in results.failures}
+        touched = (held[id] for id in {delta.job for delta in results.deltas} if id in held)
+        return [(job, self._model_of(job)) for job in touched if not job.open]
+
+    def settle(self, results: Results, replies: Mapping[str, bytes]) -> Receipt:
+        """Follows `receive`, with the replies, which may have taken too long to write on this thread."""
+        held = self.leased(results.epoch)
+        named = {delta.job for delta in results.deltas} | {failure.job for failure in results.failures}
         touched = [held[id] for id in named if id in held]
-        self._end([self._conclude(job, problems.get(job.id)) for job in touched if job.id in problems or not job.open])
+        problems = {failure.job: Problem(500, failure.message, "generation_failed") for failure in results.failures}
+        self._end([End(job, "finished", result=replies[job.id]) for job in touched if job.id in replies])
+        self._end([End(job, "failed", problem=problems[job.id]) for job in touched if job.id in problems and job.open])
         going = [job for job in touched if not job.ended]
         for job in going:
             self._notify(job.id)
@@ -131,7 +141,8 @@ class Ledger:
     def requeue(self, epoch: int) -> None:
         """Returns an epoch's jobs to the queue, with the tokens that it delivered."""
         held = list(self.leased(epoch).values())
-        self._end([self._conclude(job, None) for job in held if not job.open])  # only their last write had failed
+        replies = write_replies([(job, self._model_of(job)) for job in held if not job.open])
+        self._end([End(job, "finished", result=replies[job.id]) for job in held if job.id in replies])
         returned = [job for job in held if not job.ended]
         self.store.requeue(returned)
         self._leased.pop(epoch, None)
@@ -154,11 +165,9 @@ class Ledger:
         self._end([_never_fits(job, largest_cache) for job in current if job.room_needed() > largest_cache])
         return [job for job in current if not job.ended]
 
-    def _conclude(self, job: Job, problem: Problem | None) -> End:
-        if problem is not None:
-            return End(job, "failed", problem=problem)
+    def _model_of(self, job: Job) -> Model:
         assert job.model is not None
-        return End(job, "finished", result=msgspec.json.encode(whole_reply(job, self._models[job.model])))
+        return self._models[job.model]
 
     def _end(self, ends: Sequence[End]) -> None:
         self.store.end(ends, self._clock())

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from ..comm.messages import Assignment, Capacity, Report, WorkerInfo
+from ..comm.messages import POLL_SECONDS, Assignment, Capacity, Report, WorkerInfo
 from .errors import conflict, not_found
 
 SILENCE_SECONDS = 10.0  # a worker not heard from for this long is gone
-HANG_UP_SECONDS = 1.5  # or for this long, once its poll's connection has closed
+# Or for this long, once a poll's connection has closed. It may have been an old poll, with a new one under way.
+HANG_UP_SECONDS = POLL_SECONDS + 1
 
 
 class Pipeline(Struct, frozen=True):

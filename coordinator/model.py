@@ -1,5 +1,7 @@
 """A model as the coordinator knows it: a card, and the tokenizer in it."""
 
+from functools import lru_cache
+
 from tokenizers import Encoding, Tokenizer
 
 from ..comm.messages import ModelCard
@@ -16,6 +18,7 @@ class Model:
         self.card = card
         self.created = created
         self._tokenizer = Tokenizer.from_str(card.tokenizer_json)
+        self.split = lru_cache(maxsize=4)(self._split)  # each of a prompt's choices asks
         self._longest_text = max(1 << 20, card.context_limit * max(map(len, card.token_bytes)))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -37,7 +40,7 @@ class Model:
             wrong = next(token for token in ids if not 0 <= token < size)
             raise bad_request(f"`{param}` holds token id {wrong}, but {self.name} has only 0 to {size - 1}.", param)
 
-    def split(self, text: str) -> list[bytes]:
+    def _split(self, text: str) -> list[bytes]:
         """The bytes of `text` that each of its tokens stands for. They join to the text, exactly as it was written."""
         encoding = self._encode(text, True)
         data = text.encode()

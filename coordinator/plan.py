@@ -1,18 +1,20 @@
 """From a request to a plan: checked against its model, tokenized, and seeded. Only plans reach a pipeline."""
 
-import json
 import secrets
 
-from llguidance import LLMatcher
 from msgspec import Struct
 
 from ..comm.messages import Sampling
 from .bodies import ChatBody, CompletionBody, JobBody
 from .errors import bad_request
+from .json_schema import checked_schema
 from .model import Model
 
 MAX_SEQUENCES = 4096  # prompts times choices, in one job
+MAX_PROMPT_TOKENS = 4_000_000  # over all of a job's sequences
+MAX_LOGPROBS = 2_000_000  # in one reply, alternatives included
 MAX_STOP_BYTES = 16384  # the last stage looks for every stop after every token
+MAX_LISTED_IDS = 4096  # in `logit_bias` or `stop_token_ids`, which travel with every sequence
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
@@ -27,6 +29,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     fingerprint: str
     prompts: list[Prompt]
     sampling: Sampling
+    seeded: bool  # by the user, so a prompt gets the same text wherever it stands in a list
     max_tokens: int
     up_to: bool  # the user set no `max_tokens`, so a sequence gets what there is room for
     choices: int  # sampled for each prompt
@@ -76,6 +79,7 @@ def make_plan(body: CompletionBody | ChatBody, model: Model) -> Plan:
         fingerprint=model.card.fingerprint,
         prompts=prompts,
         sampling=_sampling(body, model, alternatives or 0, score_prompt=echo and logprobs),
+        seeded=body.seed is not None,
         max_tokens=max(default, body.min_tokens) if max_tokens is None else max_tokens,
         up_to=max_tokens is None,
         choices=choices,
@@ -85,6 +89,7 @@ def make_plan(body: CompletionBody | ChatBody, model: Model) -> Plan:
         logprobs=logprobs,
     )
     _check_prompts(plan, model)
+    _check_size(plan)
     return plan
 
 
@@ -115,6 +120,16 @@ def _check_prompts(plan: Plan, model: Model) -> None:
         )
 
 
+def _check_size(plan: Plan) -> None:
+    """A few bytes can ask for a reply that no memory holds."""
+    read = plan.prompt_tokens * plan.choices
+    if read > MAX_PROMPT_TOKENS:
+        raise bad_request(f"Prompt tokens times choices can be {MAX_PROMPT_TOKENS:,} at most. Send several requests.")
+    new = 0 if plan.up_to else plan.max_tokens * plan.sequences
+    if plan.logprobs and (read * plan.echo + new) * (plan.sampling.logprobs + 1) > MAX_LOGPROBS:
+        raise bad_request(f"A reply can hold {MAX_LOGPROBS:,} logprobs at most. Send several requests.", "logprobs")
+
+
 def too_long(plan: Plan, limit: str) -> str:
     longest = max(len(prompt.ids) for prompt in plan.prompts)
     return (
@@ -128,8 +143,10 @@ def _sampling(body: JobBody, model: Model, alternatives: int, score_prompt: bool
         bias = {int(token): value for token, value in body.logit_bias.items()}
     except ValueError:
         raise bad_request("The keys of `logit_bias` must be token ids.", "logit_bias") from None
-    model.check_ids(list(bias), "logit_bias")
-    model.check_ids(body.stop_token_ids, "stop_token_ids")
+    for param, ids in (("logit_bias", list(bias)), ("stop_token_ids", body.stop_token_ids)):
+        model.check_ids(ids, param)
+        if len(ids) > MAX_LISTED_IDS:
+            raise bad_request(f"`{param}` can name {MAX_LISTED_IDS} tokens at most.", param)
     stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
     if len("".join(stops).encode()) > MAX_STOP_BYTES:
         raise bad_request(f"The `stop` strings can be {MAX_STOP_BYTES} bytes in all, at most.", "stop")
@@ -146,25 +163,8 @@ def _sampling(body: JobBody, model: Model, alternatives: int, score_prompt: bool
         min_tokens=body.min_tokens,
         stop=stops,
         stop_ids=sorted({*body.stop_token_ids, *([] if body.ignore_eos else model.card.eos_ids)}),
-        json_schema=_json_schema(body),
+        json_schema=checked_schema(body.response_format),
         logprobs=min(alternatives, model.card.vocab_size),
         score_prompt=score_prompt,
+        stream=body.stream,
     )
-
-
-def _json_schema(body: JobBody) -> str | None:
-    wanted = body.response_format
-    if wanted is None or wanted.type == "text":
-        return None
-    if wanted.type == "json_object":
-        return json.dumps({"type": "object"})
-    if wanted.json_schema is None:
-        raise bad_request("`response_format.json_schema` is required.", "response_format.json_schema")
-    schema = json.dumps(wanted.json_schema.definition)
-    try:
-        complaint = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
-    except ValueError as error:
-        complaint = str(error)
-    if complaint:
-        raise bad_request(f"The JSON schema cannot be used: {complaint}", "response_format.json_schema")
-    return schema

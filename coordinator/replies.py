@@ -3,12 +3,18 @@
 import math
 from typing import Any
 
-from ..comm.messages import Delta, ModelCard, Token
+import msgspec
+
+from ..comm.messages import Delta, ModelCard
 from .job import Job
 from .model import Model
 from .token_text import Piece, TextWriter, Written, spell, spell_bytes
 
 Json = dict[str, Any]
+
+
+def write_replies(finished: list[tuple[Job, Model]]) -> dict[str, bytes]:
+    return {job.id: msgspec.json.encode(whole_reply(job, model)) for job, model in finished}
 
 
 def whole_reply(job: Job, model: Model) -> Json:
@@ -22,7 +28,7 @@ def whole_reply(job: Job, model: Model) -> Json:
         if plan.kept < plan.choices:
             choices.sort(key=lambda piece: -_mean_logprob(piece.tokens[plan.scored(first) :]))
         kept += choices[: plan.kept]
-    shaped = [_choice(job, model.card, index, piece, "message") for index, piece in enumerate(kept)]
+    shaped = [_choice(job, model.card, index, piece, streamed=False) for index, piece in enumerate(kept)]
     return _envelope(job, "chat.completion", shaped) | {"usage": usage(job)}
 
 
@@ -52,6 +58,9 @@ class ChunkWriter:
         """What the reader has been given, to pass as `seen` if it comes back."""
         return list(map(max, self._cursor, self._seen))
 
+    def write_all(self, deltas: list[Delta]) -> list[Json]:
+        return list(filter(None, map(self.write, deltas)))
+
     def write(self, delta: Delta) -> Json | None:
         plan, index = self._job.plan, delta.index
         if index not in self._writers:
@@ -66,12 +75,8 @@ class ChunkWriter:
             writer.write(delta.tokens[:skipped], None)
         if self._cursor[index] <= self._seen[index]:
             return None
-        choice = _choice(
-            self._job, self._model.card, index, writer.write(delta.tokens[skipped:], delta.ending), "delta"
-        )
-        if plan.chat and before + skipped > 0:
-            del choice["delta"]["role"]
-        return choice
+        piece = writer.write(delta.tokens[skipped:], delta.ending)
+        return _choice(self._job, self._model.card, index, piece, streamed=True)
 
 
 def _envelope(job: Job, chat_object: str, choices: list[Json]) -> Json:
@@ -79,14 +84,15 @@ def _envelope(job: Job, chat_object: str, choices: list[Json]) -> Json:
     return {"id": job.id, "object": kind, "created": int(job.created), "model": job.model, "choices": choices}
 
 
-def _choice(job: Job, card: ModelCard, index: int, piece: Piece, chat_key: str) -> Json:
+def _choice(job: Job, card: ModelCard, index: int, piece: Piece, streamed: bool) -> Json:
     choice: Json = {"index": index}
-    if job.plan.chat:
-        choice[chat_key] = {"role": "assistant", "content": piece.text, "refusal": None}
-        logprobs = _chat_logprobs
-    else:
+    if not job.plan.chat:
         choice["text"] = piece.text
-        logprobs = _completion_logprobs
+    elif streamed:
+        choice["delta"] = {"content": piece.text}
+    else:
+        choice["message"] = {"role": "assistant", "content": piece.text, "refusal": None}
+    logprobs = _chat_logprobs if job.plan.chat else _completion_logprobs
     choice["logprobs"] = logprobs(piece.tokens, card) if job.plan.logprobs else None
     choice["finish_reason"] = piece.ending.reason if piece.ending else None
     return choice
@@ -103,15 +109,16 @@ def _completion_logprobs(tokens: list[Written], card: ModelCard) -> Json:
 
 def _alternatives(written: Written, card: ModelCard) -> dict[str, float] | None:
     """The likeliest tokens and, as at OpenAI, the chosen one. Two that read alike still get different keys."""
-    token: Token = written.token
+    token = written.token
     if token.logprob is None:
         return None
     own = spell(written.data)
     keyed: dict[str, float] = {}
     for id, logprob in (dict(token.top) | {token.id: token.logprob}).items():
-        data = card.token_bytes[id]
-        keys = (key for key in (spell(data), spell_bytes(data), f"token_id:{id}") if key != own and key not in keyed)
-        keyed[own if id == token.id else next(keys)] = logprob
+        key = own if id == token.id else spell(card.token_bytes[id])
+        if id != token.id and (key == own or key in keyed):
+            key = next(key for key in (spell_bytes(card.token_bytes[id]), f"token_id:{id}") if key not in {own, *keyed})
+        keyed[key] = logprob
     return keyed
 
 

@@ -1,15 +1,16 @@
 """From a sequence's token ids to its text. Streamed or whole, the same tokens give the same text and offsets."""
 
-import codecs
 from dataclasses import dataclass
+from encodings.utf_8 import IncrementalDecoder
+
+from msgspec import Struct
 
 from ..comm.messages import Ending, Token
 from .model import Model
 from .plan import Plan
 
 
-@dataclass(frozen=True)
-class Written:
+class Written(Struct, frozen=True, gc=False):
     """A token as it stands in the text."""
 
     token: Token
@@ -39,7 +40,7 @@ def spell_bytes(data: bytes) -> str:
 class TextWriter:
     def __init__(self, plan: Plan, sequence: int, model: Model) -> None:
         self._card = model.card
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoder = IncrementalDecoder("replace")
         self._count = 0  # of tokens written
         self._offset = 0
         self._echo = b""  # a prompt that is shown but not scored
@@ -65,7 +66,8 @@ class TextWriter:
             self._count += 1
             if ending is not None and len(written) == len(tokens) - 1:
                 data = data[: len(data) - ending.trim]
-            if data and data[0] & 0xC0 != 0x80:  # starts a character, so an unfinished one before it is broken
+            # A token that starts a character breaks an unfinished one before it.
+            if self._decoder.buffer and data and data[0] & 0xC0 != 0x80:
                 text.append(self._decode(b"", final=True))
             written.append(Written(token, data, self._offset))
             text.append(self._decode(data))

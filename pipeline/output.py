@@ -6,6 +6,9 @@ from .grammar import Grammar
 from .sampling import Draw
 from .stops import StopFilter
 
+# With nobody reading along, a delivery serves only to show progress and to save work after a failure.
+_UNWATCHED_TOKENS = 32
+
 
 class Output:
     def __init__(self, opening: Opening, card: ModelCard, grammar: Grammar | None) -> None:
@@ -56,7 +59,7 @@ class Output:
             self._ready += self._stops.release()
 
     def take_delta(self) -> Delta | None:
-        if not self._ready and self.ending is None:
+        if self.ending is None and len(self._ready) < (1 if self.sampling.stream else _UNWATCHED_TOKENS):
             return None
         delta = Delta(self.job, self._resume.index, self._number, self._ready, self.ending)
         self._number += len(self._ready)

@@ -14,6 +14,7 @@ from .transfer import indices, to_device
 
 LOGPROB_FLOOR = -9999.0
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+_GROUP = 128
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,15 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         chosen, rows = [draws[index] for index in random], indices(random, logits.device)
         noisy = _truncate(logits.index_select(0, rows), chosen) + _gumbel(chosen, logits.shape[1], logits.device)
         logits.index_copy_(0, rows, noisy)
-    return logits.max(dim=-1).indices
+    # numpy's argmax uses vector instructions, and torch's does not.
+    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(dim=-1)
 
 
 def describe(logprobs: Tensor, ids: Tensor, alternatives: int) -> Tensor:
     """A row for each id: itself, its logprob, the likeliest ids, their logprobs. One tensor, for one device sync."""
-    top = logprobs.topk(alternatives)
+    top_values, top_ids = _top(logprobs, alternatives)
     own = logprobs.gather(1, ids[:, None])
-    ids_and_values = [ids[:, None], own.clamp(min=LOGPROB_FLOOR), top.indices, top.values.clamp(min=LOGPROB_FLOOR)]
+    ids_and_values = [ids[:, None], own.clamp(min=LOGPROB_FLOOR), top_ids, top_values.clamp(min=LOGPROB_FLOOR)]
     return torch.cat([part.float() for part in ids_and_values], dim=1)  # exact for ids below 2**24
 
 
@@ -55,6 +57,19 @@ def to_token(row: list[float], alternatives: int) -> Token:
     """Reads a row of `describe`, which may hold more alternatives than this token wants."""
     values = len(row) // 2 + 1
     return Token(int(row[0]), row[1], [(int(row[2 + rank]), row[values + rank]) for rank in range(alternatives)])
+
+
+def _top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, but only over the groups of ids with the highest peaks. On a CPU that is several times quicker."""
+    rows, size = logprobs.shape
+    groups, rest = divmod(size, _GROUP)
+    if not logprobs.is_cpu or not 0 < count < groups:
+        return logprobs.topk(count)
+    best = logprobs[:, : size - rest].unflatten(1, (groups, _GROUP)).amax(dim=-1).topk(count).indices
+    ids = (best[..., None] * _GROUP + torch.arange(_GROUP)).flatten(1)
+    ids = torch.cat([ids, torch.arange(size - rest, size).expand(rows, rest)], dim=1)
+    values, places = logprobs.gather(1, ids).topk(count)
+    return values, ids.gather(1, places)
 
 
 def _adjust(logits: Tensor, draw: Draw) -> None:

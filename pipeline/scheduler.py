@@ -1,16 +1,19 @@
 """Rank 0's choice of what each step computes. Plain data: no torch, no sockets, no clock."""
 
 import itertools
-from collections import OrderedDict, deque
 from dataclasses import dataclass
 from math import ceil
+
+from msgspec import msgpack
 
 from ..comm.frames import BLOCK_SIZE, Opening, Outcome, Span, Step
 from ..comm.messages import Lease
 from .blocks import BlockPool
 from .sequence import Sequence
+from .waiting import Waiting
 
 _PREFILL_LAPS = 4
+_OPENING_BYTES = 8 << 20  # in one step, which must stay far below what the ring takes
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Scheduler:
         self.pool = BlockPool(limits.blocks)
         self.running: list[Sequence] = []  # oldest first
         self._limits = limits
-        self._waiting: OrderedDict[str, deque[Sequence]] = OrderedDict()  # jobs take turns
+        self._waiting = Waiting()
         self._sequences: dict[int, Sequence] = {}
         self._closings: list[str] = []
         self._in_flight = 0
@@ -38,13 +41,13 @@ class Scheduler:
             if len(resume.prompt) + resume.max_tokens > self._limits.blocks * BLOCK_SIZE:
                 raise ValueError(f"job {lease.job} was leased although it can never fit the KV cache")
             opening = Opening(next(self._sequence_ids), lease.job, lease.sampling, resume)
-            sequence = Sequence(opening.sequence, lease.job, resume.prompt + resume.generated, opening)
+            sequence = Sequence(opening.sequence, lease.job, lease.bulk, resume.prompt + resume.generated, opening)
             self._sequences[sequence.id] = sequence
-            self._waiting.setdefault(lease.job, deque()).append(sequence)
+            self._waiting.add(sequence)
 
     def drop(self, job: str) -> None:
         """Cancels what is left of a job. Its blocks are free at once, since later steps cannot overtake its own."""
-        left = [*self._waiting.pop(job, ()), *(sequence for sequence in self.running if sequence.job == job)]
+        left = [*self._waiting.of(job), *(sequence for sequence in self.running if sequence.job == job)]
         for sequence in left:
             self._remove(sequence)
         if left:
@@ -95,8 +98,7 @@ class Scheduler:
         while sequence.missing_blocks > self.pool.available:
             victim = self.running.pop()
             victim.release(self.pool)
-            self._waiting.setdefault(victim.job, deque()).appendleft(victim)
-            self._waiting.move_to_end(victim.job, last=False)
+            self._waiting.put_back(victim)
             if victim is sequence:
                 return False
         sequence.grow(self.pool)
@@ -105,14 +107,15 @@ class Scheduler:
     def _prefill(self) -> list[Span]:
         """Reads prompts one after another, so that each finds the blocks of those before it in the cache."""
         spans: list[Span] = []
-        room = self._limits.chunk
+        room, opened = self._limits.chunk, 0
         sequence = next((sequence for sequence in self.running if sequence.gap > 1), None)
-        while room > 0 and (sequence := sequence or self._admit()):
+        while room > 0 and opened < _OPENING_BYTES and (sequence := sequence or self._admit()):
             if not spans:
                 room = self._chunk(sequence)
             count = min(sequence.gap, room)
             spans.append(sequence.advance(count, self.pool))
             room -= count
+            opened += len(msgpack.encode(sequence.opening))
             sequence = None
         return spans
 
@@ -123,8 +126,7 @@ class Scheduler:
             return limits.chunk
         steps = _PREFILL_LAPS * limits.depth
         backlog = sequence.gap
-        waiting = itertools.chain.from_iterable(self._waiting.values())
-        for next_up in itertools.islice(waiting, limits.sequences - len(self.running)):
+        for next_up in itertools.islice(self._waiting, limits.sequences - len(self.running)):
             if backlog >= steps * limits.chunk:
                 break
             backlog += next_up.uncached(self.pool)
@@ -133,10 +135,9 @@ class Scheduler:
 
     def _admit(self) -> Sequence | None:
         """Starts the next sequence with blocks for all its known tokens, so a half-read prompt always advances."""
-        if not self._waiting or len(self.running) >= self._limits.sequences:
+        sequence = next(iter(self._waiting), None)
+        if sequence is None or len(self.running) >= self._limits.sequences:
             return None
-        job, queue = next(iter(self._waiting.items()))
-        sequence = queue[0]
         if sequence.sampling:  # preempted with a token on its way
             return None
         sequence.share_prefix(self.pool)
@@ -145,8 +146,7 @@ class Scheduler:
             sequence.release(self.pool)
             return None
         sequence.grow(self.pool)
-        self._waiting.move_to_end(job)
-        self._stop_waiting(sequence)
+        self._waiting.start(sequence)
         self.running.append(sequence)
         return sequence
 
@@ -154,12 +154,6 @@ class Scheduler:
         if sequence.blocks:
             self.running.remove(sequence)
             sequence.release(self.pool)
-        elif sequence.job in self._waiting:
-            self._stop_waiting(sequence)
+        else:
+            self._waiting.remove(sequence)
         del self._sequences[sequence.id]
-
-    def _stop_waiting(self, sequence: Sequence) -> None:
-        queue = self._waiting[sequence.job]
-        queue.remove(sequence)
-        if not queue:
-            del self._waiting[sequence.job]

@@ -11,6 +11,7 @@ from .blocks import BlockPool, blocks_for, prefix_key
 class Sequence:
     id: int
     job: str
+    bulk: bool
     tokens: list[int]  # known: the prompt, then what has been sampled
     opening: Opening | None  # until it has been sent
     computed: int = 0  # counts steps still in flight, because the ring keeps order

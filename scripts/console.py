@@ -13,9 +13,14 @@ def fail(message: str) -> NoReturn:
     sys.exit(1)
 
 
-def start_log() -> None:
+def start_log(verbose: bool = False) -> None:
     from loguru import logger
 
     logger.remove()
     # `diagnose` would print variables, and so prompts, beside a traceback.
-    logger.add(sys.stderr, level="INFO", format="<dim>{time:HH:mm:ss}</dim> <level>{message}</level>", diagnose=False)
+    logger.add(
+        sys.stderr,
+        level="DEBUG" if verbose else "INFO",
+        format="<dim>{time:HH:mm:ss}</dim> <level>{message}</level>",
+        diagnose=False,
+    )

@@ -74,7 +74,8 @@ def serve(
         cache_tokens=cache_tokens,
         channel=channel,
     )
-    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    stops = [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
     for number in stops:
         signal.signal(number, signal.default_int_handler)
     children: list[Child] = []

@@ -38,13 +38,14 @@ def worker(
     channel: Channel = "auto",
     net_interface: Annotated[str | None, option("net-interface", "The interface that other workers reach.")] = None,
     id: Annotated[str | None, option("id", "This worker's name; by default the host's and a number.")] = None,
+    verbose: Annotated[bool, option("verbose", "Log each sequence that starts.")] = False,
 ) -> None:
     """Run a worker, which holds one stage of a model. Start one on each node."""
     require_engine()
     # Importing the engine takes seconds, in which there is nothing to clean up.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))
-    start_log()
+    start_log(verbose)
     from loguru import logger
 
     from ..worker.daemon import run_worker

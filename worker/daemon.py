@@ -12,7 +12,6 @@ import torch
 from loguru import logger
 from msgspec.structs import replace
 
-from ..comm.address import AddressError, find_route
 from ..comm.coordinator_link import CoordinatorLink
 from ..comm.http import Connection, TowlineError
 from ..comm.messages import Instruction, Poll, Report, WorkerInfo
@@ -22,7 +21,7 @@ from .decision import Action, decide
 from .engine import Engine
 from .epoch import Epoch
 from .events import CardRead, Event, Exit, Progress
-from .options import WorkerError, WorkerOptions
+from .options import WorkerOptions
 from .poller import Poller
 from .threads import start_thread
 
@@ -120,10 +119,7 @@ class Daemon:
 
 
 def _describe(name: str, options: WorkerOptions, url: str, device: torch.device, endpoint: Endpoint) -> WorkerInfo:
-    try:
-        route = find_route(url, options.net_interface)
-    except AddressError as error:
-        raise WorkerError(str(error)) from error
+    route = machine.wait_for_route(url, options.net_interface)
     return WorkerInfo(
         id=name,
         incarnation=uuid.uuid4().hex,

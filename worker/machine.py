@@ -1,8 +1,8 @@
 """What a worker finds out about the machine that it runs on."""
 
-import getpass
 import itertools
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +10,9 @@ from pathlib import Path
 import psutil
 import torch
 from filelock import FileLock, Timeout
+from loguru import logger
 
+from ..comm.address import AddressError, NoRouteYet, Route, find_route
 from .options import WorkerError
 
 
@@ -18,16 +20,35 @@ from .options import WorkerError
 def claim_slot() -> Iterator[int]:
     """This host's lowest free number: the same after a restart, and different for identical commands."""
     for slot in itertools.count():
-        lock = FileLock(Path(tempfile.gettempdir(), f"towline-{getpass.getuser()}-{slot}.lock"))
+        lock = FileLock(Path(tempfile.gettempdir(), f"towline-{slot}.lock"))
         try:
             lock.acquire(blocking=False)
         except Timeout:
             continue
+        except PermissionError:
+            if not Path(lock.lock_file).exists():
+                raise
+            continue  # another user's
         try:
             yield slot
         finally:
             lock.release()
         return
+
+
+def wait_for_route(url: str, interface: str | None) -> Route:
+    """At boot or in a container, a worker can start before the coordinator's name resolves."""
+    warned = False
+    while True:
+        try:
+            return find_route(url, interface)
+        except NoRouteYet as error:
+            if not warned:
+                logger.warning("{} Waiting for it.", error)
+            warned = True
+            time.sleep(1)
+        except AddressError as error:
+            raise WorkerError(str(error)) from error
 
 
 def choose_device(name: str, slot: int) -> torch.device:

@@ -41,7 +41,7 @@ class Outbox:
                 continue
             try:
                 receipt = self._deliver(
-                    Results(self._epoch, [self._delta(*key) for key in self._unsent], self._failures)
+                    Results(self._epoch, [self._delta(*key) for key in sorted(self._unsent)], self._failures)
                 )
             except Unavailable:
                 self._ended.wait(RETRY_SECONDS)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -9,7 +10,7 @@ from loguru import logger
 
 from ..comm.coordinator_link import CoordinatorLink
 from ..comm.http import Refused, TowlineError, Unavailable
-from ..comm.messages import CardUpload, Instruction, ModelCard, Poll, Report, WorkerInfo
+from ..comm.messages import POLL_SECONDS, CardUpload, Instruction, ModelCard, Poll, Report, WorkerInfo
 from .events import Event
 
 RETRY_SECONDS = 0.5
@@ -27,6 +28,8 @@ class Poller:
         self._info = info
         self._tell = tell
         self._joined = False
+        self._uploader = ThreadPoolExecutor(1, "upload")
+        self._upload: Future[None] | None = None
 
     def run_polls(self) -> None:
         trouble = ""
@@ -63,5 +66,12 @@ class Poller:
             logger.info("Joined {} as {}", self._link.url, self._info.id)
         instruction = self._link.poll(self.poll)
         if instruction.card_wanted and self.card is not None:
-            self._link.upload(CardUpload(self.poll.report, self.card))
+            self._upload_card(self.card)
         return instruction
+
+    def _upload_card(self, card: ModelCard) -> None:
+        """On a slow link this can take longer than a worker may be silent, so polls go on meanwhile."""
+        upload = self._upload or self._uploader.submit(self._link.upload, CardUpload(self.poll.report, card))
+        self._upload = None if wait([upload], POLL_SECONDS).done else upload
+        if self._upload is None:
+            upload.result()

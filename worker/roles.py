@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
+from loguru import logger
 from torch import Tensor
 
 from ..comm.frames import Outcome, Step, Survey
@@ -52,6 +53,8 @@ def lead(epoch: Epoch, stage: Stage, scheduler: Scheduler, tail: Tail | None) ->
             _take_in(epoch.receive(), scheduler)
             continue
         step, tokens = scheduled
+        for opening in step.openings:
+            logger.debug("Starting {}, sequence {}", opening.job, opening.resume.index)
         hidden = stage.forward(step.spans, torch.tensor(tokens)) if tokens else None
         if tail is not None:
             scheduler.complete(tail.finish(step, hidden))

@@ -1,15 +1,19 @@
 """OpenAI's completions and chat. Each call is a job that lives as long as its caller stays on the line."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
+from itertools import chain
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from ...comm.messages import Delta
 from ..bodies import ChatBody, CompletionBody, StreamOptions, check_body
+from ..chat_stream import ChatOpener
 from ..errors import ApiError, Problem
 from ..job import Job
 from ..replies import ChunkWriter, chunk, usage
 from .http import EventStream, Json, event, read_json, takes, while_connected
-from .service import Served, Service
+from .service import Served, Service, written
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
@@ -53,15 +57,22 @@ async def _begun(service: Service, job: Job) -> None:
 
 async def _chunks(service: Service, job: Job, options: StreamOptions) -> AsyncGenerator[bytes]:
     writer = ChunkWriter(job, await service.call(service.core.catalog.require, job.model))
+    opener = ChatOpener()
+
+    def events(deltas: list[Delta]) -> bytes:
+        choices: Iterable[dict[str, Any]] = filter(None, map(writer.write, deltas))  # lazily, so that usage keeps step
+        if job.plan.chat:
+            choices = chain.from_iterable(map(opener.parts, choices))
+        return b"".join(event(chunk(job, [choice]) | running_usage()) for choice in choices)
+
+    def running_usage() -> dict[str, Any]:
+        if options.include_usage and options.continuous_usage_stats:
+            return {"usage": usage(job, writer.generated)}
+        return {"usage": None} if options.include_usage and job.plan.chat else {}
+
     try:
         async for deltas in service.follow(job):
-            events = []
-            for choice in filter(None, map(writer.write, deltas)):
-                data = chunk(job, [choice])
-                if options.include_usage:
-                    data["usage"] = usage(job, writer.generated) if options.continuous_usage_stats else None
-                events.append(event(data))
-            yield b"".join(events)
+            yield await written(events, deltas)
         _raise_if_unsuccessful(job)
         if options.include_usage:
             yield event(chunk(job, []) | {"usage": usage(job)})

@@ -14,7 +14,7 @@ from ..job import Job, Status
 from ..replies import ChunkWriter, chunk
 from ..store.jobs import Record
 from .http import EventStream, Json, event, read_json, takes, while_connected
-from .service import Served, Service
+from .service import Served, Service, written
 from .signals import after
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
@@ -92,7 +92,7 @@ async def _events(service: Service, job: Job, seen: list[int]) -> AsyncGenerator
                 continue
             writer = writer or ChunkWriter(job, await service.call(service.core.catalog.require, job.model), seen)
             # Under `best_of`, which choices are kept is known only at the end.
-            choices = list(filter(None, map(writer.write, deltas))) if job.plan.kept == job.plan.choices else []
+            choices = await written(writer.write_all, deltas) if job.plan.kept == job.plan.choices else []
             if choices:
                 yield event(chunk(job, choices), "tokens", ".".join(map(str, writer.position)))
         yield event(await _look_up(service, job.id), "end")

@@ -30,6 +30,7 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.25
 _SWEEP_SECONDS = 2.0
 _CHECKED_AT_ONCE = 128
+_INLINE_TOKENS = 64
 
 
 class Service:
@@ -123,6 +124,13 @@ class Service:
             except ApiError as error:
                 waiting.append((job, request, error))
         return waiting
+
+
+async def written(write: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
+    """A few tokens are written on the spot, but a long prompt's would hold up the event loop."""
+    if any(delta.number == 0 for delta in deltas) or sum(len(delta.tokens) for delta in deltas) > _INLINE_TOKENS:
+        return await asyncio.to_thread(write, deltas)
+    return write(deltas)
 
 
 def _verdicts(waiting: list[tuple[Job, bytes, Model | ApiError]]) -> list[tuple[Job, tuple[str, Plan] | ApiError]]:

@@ -21,6 +21,7 @@ from ...comm.messages import (
 )
 from ..errors import bad_request
 from ..model import Model
+from ..replies import write_replies
 from ..topics import WORKERS, queue_topic
 from .http import while_connected
 from .service import Served, Service
@@ -62,7 +63,10 @@ async def report(request: Request, service: Served) -> None:
 
 @router.post("/results")
 async def results(request: Request, service: Served) -> Response:
-    return _reply(await service.call(service.core.ledger.receive, await _read(request, Results)))
+    results = await _read(request, Results)
+    finished = await service.call(service.core.ledger.receive, results)
+    replies = await asyncio.to_thread(write_replies, finished) if finished else {}
+    return _reply(await service.call(service.core.ledger.settle, results, replies))
 
 
 @router.post("/leave", status_code=204)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from msgspec import msgpack
-from sqlalchemy import ColumnElement, Connection, Engine, Row, bindparam, func, select
+from sqlalchemy import ColumnElement, Connection, Engine, Executable, Row, bindparam, func, select
 
 from ...comm.messages import Delta
 from ..errors import Problem
@@ -16,7 +16,18 @@ from .schema import jobs
 _PREVIEW_CHARACTERS = 100
 _LARGE = ("request", "plan", "transcript", "result")
 _SMALL = [column for column in jobs.c if column.name not in _LARGE]
+
+# Building a statement costs more than running it, so those that every job needs are built once.
+_INSERT = jobs.insert()
 _UPDATE = jobs.update().where(jobs.c.id == bindparam("job"))
+_LEASE = _UPDATE.values(status="running", started=func.coalesce(jobs.c.started, bindparam("now")))
+_JOBS = select(*_SMALL, jobs.c.plan, jobs.c.transcript, jobs.c.result).order_by(jobs.c.number)
+_QUEUED = _JOBS.filter_by(status="submitted", checked=True, model=bindparam("model"), bulk=bindparam("bulk")).limit(
+    bindparam("limit")
+)
+_RECORD = select(*_SMALL, jobs.c.request, jobs.c.result)
+_RECORD_BY_ID = _RECORD.filter_by(id=bindparam("key"))
+_RECORD_BY_KEY = _RECORD.filter_by(idempotency_key=bindparam("key"))
 
 
 @dataclass(frozen=True)
@@ -66,10 +77,8 @@ class JobStore:
         self._update([{"job": job.id, "model": model} | _plan_columns(plan) for job, model, plan in plans])
 
     def lease(self, leased: Sequence[Job], epoch: int, now: float) -> None:
-        started = func.coalesce(jobs.c.started, now)
         with self._engine.begin() as db:
-            chosen = jobs.update().where(jobs.c.id.in_([job.id for job in leased]))
-            db.execute(chosen.values(status="running", epoch=epoch, started=started))
+            db.execute(_LEASE, [{"job": job.id, "epoch": epoch, "now": now} for job in leased])
 
     def requeue(self, returned: Sequence[Job]) -> None:
         self._update([{"job": job.id, "status": "submitted", "epoch": None} | _output(job, True) for job in returned])
@@ -90,8 +99,8 @@ class JobStore:
         return self._load(jobs.c.batch == batch, jobs.c.status == status, limit=limit)
 
     def queued(self, model: str, bulk: bool, limit: int) -> list[Job]:
-        waiting = (jobs.c.status == "submitted", jobs.c.checked == True)  # noqa: E712 (a bare column skips the index)
-        return self._load(*waiting, jobs.c.model == model, jobs.c.bulk == bulk, limit=limit)
+        with self._engine.connect() as db:
+            return [_job(row) for row in db.execute(_QUEUED, {"model": model, "bulk": bulk, "limit": limit})]
 
     def unchecked(self, models: Collection[str | None], limit: int) -> list[tuple[Job, bytes]]:
         """Jobs of these models that have no plan, each with its request. Interactive ones come first."""
@@ -104,10 +113,10 @@ class JobStore:
         return found
 
     def record(self, id: str) -> Record | None:
-        return self._record(jobs.c.id == id)
+        return self._record(_RECORD_BY_ID, id)
 
     def record_by_key(self, idempotency_key: str) -> Record | None:
-        return self._record(jobs.c.idempotency_key == idempotency_key)
+        return self._record(_RECORD_BY_KEY, idempotency_key)
 
     def page(self, status: Status | None, model: str | None, after: str | None, limit: int) -> list[Record]:
         """Newest first, starting after the job with that id."""
@@ -131,18 +140,17 @@ class JobStore:
                 db.execute(_UPDATE, rows)
 
     def _load(self, *conditions: ColumnElement[bool], limit: int | None = None) -> list[Job]:
-        query = select(*_SMALL, jobs.c.plan, jobs.c.transcript, jobs.c.result).where(*conditions)
         with self._engine.connect() as db:
-            return [_job(row) for row in db.execute(query.order_by(jobs.c.number).limit(limit))]
+            return [_job(row) for row in db.execute(_JOBS.where(*conditions).limit(limit))]
 
-    def _record(self, condition: ColumnElement[bool]) -> Record | None:
+    def _record(self, query: Executable, key: str) -> Record | None:
         with self._engine.connect() as db:
-            row = db.execute(select(*_SMALL, jobs.c.request, jobs.c.result).where(condition)).first()
+            row = db.execute(query, {"key": key}).first()
         return None if row is None else _record(row, row.request, row.result)
 
 
 def insert_jobs(db: Connection, submissions: Sequence[Submission]) -> None:
-    db.execute(jobs.insert(), [_new_row(submission) for submission in submissions])
+    db.execute(_INSERT, [_new_row(submission) for submission in submissions])
 
 
 def _new_row(submission: Submission) -> dict[str, Any]:
@@ -175,8 +183,7 @@ def _output(job: Job, keep: bool) -> dict[str, Any]:
 def _end_row(end: End, now: float) -> dict[str, Any]:
     problem = None if end.problem is None else msgpack.encode(end.problem)
     row = {"job": end.job.id, "status": end.status, "epoch": None, "ended": now, "result": end.result}
-    # Only a job from POST /jobs has readers who may come back for its events.
-    return row | {"problem": problem} | _output(end.job, keep=end.job.batch is None and not end.job.attached)
+    return row | {"problem": problem} | _output(end.job, keep=end.job.has_events)
 
 
 def _problem(row: Row[*tuple[Any, ...]]) -> Problem | None:

@@ -14,6 +14,7 @@ from towline.coordinator.errors import ApiError
 from towline.coordinator.job import Job
 from towline.coordinator.model import Model
 from towline.coordinator.plan import make_plan
+from towline.coordinator.replies import write_replies
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
 
@@ -71,7 +72,10 @@ class World:
     def post(self, epoch, job, number, text, ends=False):
         tokens = [Token(byte, -1.0, []) for byte in text]
         ending = Ending("length", number + len(tokens)) if ends else None
-        return self.core.ledger.receive(Results(epoch, [Delta(job, 0, number, tokens, ending)], []))
+        return self.deliver(Results(epoch, [Delta(job, 0, number, tokens, ending)], []))
+
+    def deliver(self, results):
+        return self.core.ledger.settle(results, write_replies(self.core.ledger.receive(results)))
 
     def text(self, job):
         return json.loads(self.core.ledger.record(job).result)["choices"][0]["text"]
@@ -181,6 +185,21 @@ def test_a_pipeline_and_its_leases_outlive_a_restart_but_waiting_callers_do_not(
     assert world.post(1, job, 2, b"c").wanted == [(job, 0, 0)]
 
 
+def test_an_old_polls_late_hang_up_does_not_lose_a_worker_but_silence_after_it_does(world):
+    world.pipeline()
+    world.core.hang_up(world.reports["a"])
+    world.wait(2, alive=["b"])
+    assert "a" in world.core.members.workers
+    world.wait(2, alive=["b"])
+    assert "a" not in world.core.members.workers
+
+
+def test_a_job_that_names_no_model_is_not_bound_to_one_that_nobody_serves(world):
+    world.join("a")
+    world.core.leave(world.reports["a"])
+    assert world.core.catalog.resolve(None, announced=False) is None
+
+
 def test_a_coordinator_that_was_paused_blames_nobody(world):
     world.pipeline()
     world.now += 3600
@@ -200,7 +219,7 @@ def test_a_failure_on_the_last_stage_fails_just_its_job(world):
     world.pipeline()
     bad, good = world.submit(), world.submit()
     world.poll("a")
-    world.core.ledger.receive(Results(1, [], [Failure(bad, "no number")]))
+    world.deliver(Results(1, [], [Failure(bad, "no number")]))
     assert [world.status(bad), world.status(good)] == ["failed", "running"]
 
 

@@ -51,7 +51,7 @@ def new_job(model, **body):
 
 def speak(model, ids, **body):
     """A job whose model says `ids`, passed token by token through the last stage's own logic."""
-    job = new_job(model, max_tokens=len(ids), logprobs=0, ignore_eos=True, **body)
+    job = new_job(model, max_tokens=len(ids), logprobs=0, stream=True, ignore_eos=True, **body)
     lease = job.lease(room=512)
     output = Output(Opening(0, job.id, lease.sampling, lease.sequences[0]), model.card, None)
     output.add_scores([Token(output.tokens[at], -1.0, []) for at in output.unscored(len(output.tokens))])

@@ -90,6 +90,21 @@ def test_best_of_keeps_the_likeliest_choices(served):
     assert (texts(best), best["usage"]["completion_tokens"]) == ([every[0]["text"], every[1]["text"]], 36)
 
 
+def chained_schema(links):
+    chain = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(links)}
+    schema = {"$ref": "#/$defs/d0", "$defs": chain | {f"d{links}": {"type": "null"}}}
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def test_the_deepest_schema_that_is_accepted_can_be_followed(served):
+    assert texts(served.complete(prompt="a", max_tokens=1, response_format=chained_schema(498))) == ["["]
+
+
+def test_equal_prompts_differ_unless_they_are_given_a_seed(served):
+    body = {"prompt": ["Hello"] * 3, "max_tokens": 20, "ignore_eos": True}
+    assert [len(set(texts(served.complete(**body, seed=seed)))) for seed in (None, 1)] == [3, 1]
+
+
 BAD = [
     ({"prompt": [1, 999999]}, "prompt", "999999"),
     ({"prompt": [[1], [-1]]}, "prompt", "-1"),
@@ -102,6 +117,9 @@ BAD = [
     ({"prompt": ["a", 1]}, "prompt", "a list of token ids"),
     ({"prompt": [1] * 500, "max_tokens": 13}, "prompt", "512 tokens"),
     ({"prompt": "a" * 2_000_000}, "prompt", "512 tokens"),
+    ({"prompt": [[1] * 500] * 2, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0}, "logprobs", "2,000,000"),
+    ({"stop_token_ids": [1] * 5000}, "stop_token_ids", "4096"),
+    ({"response_format": chained_schema(1500)}, "response_format.json_schema", "subschemas"),
     ({"max_tokens": 1.5}, "max_tokens", "integer"),
     ({"prompt": ["a"] * 33, "n": 128}, "prompt", "4096"),
     ({"max_tokens": -1}, "max_tokens", "greater than or equal to 0"),

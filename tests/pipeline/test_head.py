@@ -15,7 +15,7 @@ def opening(sequence, prompt, max_tokens=4, generated=(), delivered=0, **setting
     resume = Resume(
         index=0, choice=0, prompt=list(prompt), max_tokens=max_tokens, generated=list(generated), delivered=delivered
     )
-    return Opening(sequence, f"job-{sequence}", Sampling(seed=0, **settings), resume)
+    return Opening(sequence, f"job-{sequence}", Sampling(seed=0, stream=True, **settings), resume)
 
 
 def noise(rows, width=256, seed=0):
@@ -88,3 +88,11 @@ def test_a_schema_is_followed_even_after_a_resume(tiny_model):
     value = json.loads(b"".join(map(card.generated_bytes, ids)))
     assert (type(value["ok"]), value["city"] in ("Paris", "Köln"), ending.reason) == (bool, True, "stop")
     assert run(card, opening(0, [5], generated=ids[:4], delivered=4, **settings)) == (ids[4:], ending)
+
+
+def test_a_long_prompts_logits_are_computed_a_slice_at_a_time():
+    rows = []
+    head = Head(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_card(), blocks=64)
+    step = Step(0, [Span(0, 0, 1024, list(range(64)))], [opening(0, [7] * 1024, 0, score_prompt=True, logprobs=20)])
+    assert len(head.process(step, noise(1024)).deltas[0].tokens) == 1024
+    assert (max(rows), sum(rows)) == (64, 1023)

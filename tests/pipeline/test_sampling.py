@@ -93,6 +93,16 @@ def test_logprobs_are_finite_and_the_best_is_equal_to_itself():
     assert token.top == [(1, token.logprob), (2, logprobs[0, 2].item()), (0, LOGPROB_FLOOR)]
 
 
+@pytest.mark.parametrize("size", [300, 4096, 50257])
+def test_the_alternatives_are_the_likeliest_wherever_they_lie(size):
+    logprobs = torch.randn(3, size, generator=torch.Generator().manual_seed(0))
+    logprobs[1, -5:] += 10
+    logprobs[2, 130:150] += 10
+    for row, expected in zip(describe(logprobs, torch.zeros(3).long(), 20).tolist(), logprobs, strict=True):
+        values, ids = expected.topk(20)
+        assert to_token(row, 20).top == list(zip(ids.tolist(), values.tolist(), strict=True))
+
+
 @pytest.mark.gpu
 def test_a_gpu_draws_what_a_cpu_draws():
     logits = torch.randn(64, 5000, generator=torch.Generator().manual_seed(0))

@@ -11,9 +11,9 @@ from towline.pipeline.blocks import blocks_for
 from towline.pipeline.scheduler import Limits, Scheduler
 
 
-def lease(job, *prompts, max_tokens=4):
+def lease(job, *prompts, max_tokens=4, bulk=False, **settings):
     resumes = [Resume(index=i, choice=i, prompt=list(p), max_tokens=max_tokens) for i, p in enumerate(prompts)]
-    return Lease(job, Sampling(seed=0), resumes)
+    return Lease(job, Sampling(seed=0, **settings), resumes, bulk)
 
 
 class Ring:
@@ -100,7 +100,9 @@ def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
 ):
     blocks = max(blocks_for(len(prompt) + count) for job, count in jobs for prompt in job) + spare_blocks
     ring = Ring(Limits(blocks, sequences, chunk, depth))
-    leases = [lease(str(number), *job, max_tokens=count) for number, (job, count) in enumerate(jobs)]
+    leases = [
+        lease(str(number), *job, max_tokens=count, bulk=count % 3 == 0) for number, (job, count) in enumerate(jobs)
+    ]
     pending, added, dropped = deque(leases), [], set()
     for action in script + ["add"] * len(leases):
         if action == "add" and pending:
@@ -169,6 +171,22 @@ def test_a_small_job_does_not_wait_for_all_of_a_large_one():
     ring.scheduler.add(lease("small", [2]))
     ring.drain()
     assert ring.ended.index(("small", 0)) < 4
+
+
+def test_interactive_jobs_start_ahead_of_batch_work_but_do_not_starve_it():
+    ring = Ring(Limits(blocks=100, sequences=1, chunk=64, depth=1))
+    for number in range(3):
+        ring.scheduler.add(lease(f"batch {number}", [1], bulk=True))
+    ring.scheduler.add(lease("interactive", *[[2]] * 7))
+    ring.drain()
+    assert "".join(job[0] for job, _ in ring.ended) == "iiibiiibib"
+
+
+def test_large_settings_are_spread_over_steps_that_the_ring_can_carry():
+    ring = Ring(Limits(blocks=100, sequences=64, chunk=2048, depth=2))
+    ring.scheduler.add(lease("a", *[[1]] * 40, json_schema="x" * 2**20))
+    ring.drain()
+    assert max(len(step.openings) for step in ring.steps) == 8
 
 
 def test_a_sequence_that_can_never_fit_is_not_queued():

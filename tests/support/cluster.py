@@ -28,10 +28,12 @@ class Process(Child):
 
     def __init__(self, *arguments, env=None, quiet=False):
         self.lines = []
+        self.heard = []  # when each line came
         self._quiet = quiet
         super().__init__(str(arguments[0]), [str(argument) for argument in arguments], self._keep, env)
 
     def _keep(self, line):
+        self.heard.append(time.monotonic())
         self.lines.append(line)
         if not self._quiet:
             print(f"[{self.name} {self.process.pid}] {line}")
