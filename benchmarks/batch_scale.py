@@ -5,13 +5,11 @@ Run `python -m benchmarks.batch_scale`. It exits with 1 if a limit is missed.
 
 import argparse
 import http.client
-import io
 import multiprocessing
 import re
 import sys
 import tempfile
 import time
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,7 +58,7 @@ def peak_megabytes(pid):
 def measure(model, count, stages):
     """On a fresh cluster, from the start of the upload to the end of the download."""
     content = numbered_requests(count, max_tokens=1)
-    with tempfile.TemporaryDirectory() as state, redirect_stdout(io.StringIO()), Cluster(Path(state)) as cluster:
+    with tempfile.TemporaryDirectory() as state, Cluster(Path(state), benchmark=True) as cluster:
         client = openai_client(cluster.start(model, stages, "--served-name", "tiny"))
         cluster.complete(prompt="Warm up", max_tokens=1)
         pipe, far_end = multiprocessing.Pipe()

@@ -6,6 +6,10 @@ from collections.abc import Callable
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from towline.pipeline.cpu.jit.target import host_target
+from towline.pipeline.cpu.linear import PackedLinear
+from towline.pipeline.cpu.packing import Packer
+
 from .workloads import MODEL, SHARED_TOKENS, requests_of
 
 
@@ -15,9 +19,13 @@ def ceilings() -> dict[str, float]:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
     head = model.lm_head.weight.numel()
     layers = model.num_parameters(exclude_embeddings=True)
-    square, large = torch.randn(2048, 2048), torch.ones(2**27)
-    flops = 2 * 2048**3 / _best_seconds(lambda: square @ square, threads=2)
-    one, two = (large.nbytes / _best_seconds(large.sum, threads) for threads in (1, 2))
+    # The better of stock torch and our own kernel counts, so that a share of the ceiling cannot flatter.
+    square, large = torch.randn(2048, 2048), torch.ones(2**17, 2048, dtype=torch.bfloat16)
+    packer = Packer(host_target(), int8=False)
+    small, streamed = PackedLinear(square.bfloat16(), None, packer), PackedLinear(large, None, packer)
+    flops = 2 * 2048**3 / _best_seconds([lambda: square @ square, lambda: small(square)], threads=2)
+    reads = [large.view(torch.float32).sum, lambda: streamed(square[:1])]
+    one, two = (large.nbytes / _best_seconds(reads, threads) for threads in (1, 2))
     print(f"matmul {flops / 1e9:.0f} GFLOP/s on two cores; memory reads {one / 1e9:.1f} and {two / 1e9:.1f} GB/s")
 
     mixed, score = requests_of("mixed", 0), requests_of("score", 0)
@@ -31,10 +39,10 @@ def ceilings() -> dict[str, float]:
     }
 
 
-def _best_seconds(work: Callable[[], object], threads: int) -> float:
+def _best_seconds(ways: list[Callable[[], object]], threads: int) -> float:
     torch.set_num_threads(threads)
     runs = []
-    for _ in range(6):
+    for work in ways * 6:
         start = time.perf_counter()
         work()
         runs.append(time.perf_counter() - start)

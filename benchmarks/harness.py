@@ -15,7 +15,7 @@ from tests.support.cluster import Cluster
 
 @contextmanager
 def towline(model: str, stages: int, threads: int, *flags: object) -> Iterator[Cluster]:
-    with tempfile.TemporaryDirectory() as state, Cluster(state, quiet=True) as cluster:
+    with tempfile.TemporaryDirectory() as state, Cluster(state, benchmark=True) as cluster:
         yield cluster.start(model, stages, "--threads", threads, *flags)
 
 
@@ -24,14 +24,18 @@ def peak_bytes(pid: int) -> int:
     return 1024 * int(next(line for line in lines if line.startswith("VmHWM")).split()[1])
 
 
+def use_two_cores() -> None:
+    """Children inherit this, so on a larger host the coordinator and the load still get no cores of their own."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+
+
 def print_machine() -> None:
     processor = platform.processor()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         processor = next(line for line in lines if line.startswith("model name")).split(": ")[1]
-    print(
-        f"{os.cpu_count()} cores of {processor}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
-    )
+    vectors = torch.backends.cpu.get_cpu_capability()
+    print(f"{len(os.sched_getaffinity(0))} cores of {processor}, {vectors}, torch {torch.__version__}")
 
 
 def print_goal(what: str, value: float, unit: str, *, least: float | None = None, most: float | None = None) -> None:

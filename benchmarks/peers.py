@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from .ceilings import ceilings
-from .harness import print_goal, print_machine, print_runs, towline
+from .harness import print_goal, print_machine, print_runs, towline, use_two_cores
 from .peer_servers import llama_cpp, vllm
 from .workloads import MODEL, UNITS, Target
 
@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
 
+    use_two_cores()
     print_machine()
     limits = ceilings()
     rates: dict[tuple[str, str], float] = {}

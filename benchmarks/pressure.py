@@ -5,8 +5,9 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from pathlib import Path
 
-from .harness import peak_bytes, print_machine, towline
+from .harness import peak_bytes, print_machine, towline, use_two_cores
 from .workloads import MODEL, Request, Target
 
 CACHE_TOKENS = 8192
@@ -39,6 +40,7 @@ def long_prompt(target: Target) -> None:
 
 def whole_context(target: Target, last_stage: int) -> None:
     """The cache is already full from the runs before, so any growth is the scoring's own."""
+    Path(f"/proc/{last_stage}/clear_refs").write_text("5")  # forgets the earlier peak
     before = peak_bytes(last_stage)
     target.complete(Request(random_prompt(CACHE_TOKENS), 0), echo=True, logprobs=5)
     growth = peak_bytes(last_stage) - before
@@ -46,6 +48,7 @@ def whole_context(target: Target, last_stage: int) -> None:
 
 
 if __name__ == "__main__":
+    use_two_cores()
     print_machine()
     with towline(MODEL, 2, 1, "--auto-batch-size", 16, "--cache-tokens", CACHE_TOKENS) as cluster:
         target = Target(cluster.url)

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.support.cluster import Cluster
 
 from .baseline import generate_rate
-from .harness import peak_bytes, print_goal, print_machine, print_runs, towline
+from .harness import peak_bytes, print_goal, print_machine, print_runs, towline, use_two_cores
 from .workloads import MODEL, Request, Target, requests_of
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -89,6 +89,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
     runs = parser.parse_args().runs
+    use_two_cores()
     print_machine()
     throughput(runs)
     memory()

@@ -81,9 +81,11 @@ class Target:
 
     def arrivals(self, request: Request) -> list[float]:
         """When each chunk of a stream came."""
-        with self._post(request, {"stream": True}, stream=True) as response:
+        with self._post(request, {"stream": True, "stream_options": {"include_usage": True}}, stream=True) as response:
             lines = (line[6:] for line in response.iter_lines(chunk_size=None) if line.startswith(b"data: {"))
-            return [time.perf_counter() for line in lines if json.loads(line)["choices"]]
+            chunks = [(time.perf_counter(), json.loads(line)) for line in lines]
+        assert chunks[-1][1]["usage"]["completion_tokens"] == request.new_tokens, "the stream stopped early"
+        return [when for when, chunk in chunks if chunk["choices"]]
 
     def _post(self, request: Request, extra: dict, stream: bool = False):
         body = {"model": self._model, "prompt": request.prompt, "max_tokens": request.new_tokens}

@@ -47,9 +47,11 @@ class Outcome(Struct, frozen=True, tag=True):
 
 
 class Survey(Struct, frozen=True, tag=True):
-    """Goes round once before the first step: it proves the ring whole and finds the smallest cache."""
+    """Goes round once before the first step: it proves the ring whole and finds the smallest limits."""
 
     blocks: int
+    sequences: int
+    chunk: int
 
 
 Frame = Step | Outcome | Survey

@@ -66,6 +66,7 @@ class Member(Struct, frozen=True):
     address: str
     port: int
     public_key: str
+    gpu_id: str | None = None
 
 
 class Assignment(Struct, frozen=True, kw_only=True):

@@ -24,7 +24,7 @@ def assign(pipeline: str, epoch: int, workers: Sequence[WorkerInfo], card: Model
     # One that joined over loopback shares the coordinator's machine, so the others can reach it where they reach that.
     outside = next((worker.coordinator_address for worker in workers if not is_loopback(worker.address)), None)
     members = [
-        Member(w.id, outside if outside and is_loopback(w.address) else w.address, w.port, w.public_key)
+        Member(w.id, outside if outside and is_loopback(w.address) else w.address, w.port, w.public_key, w.gpu_id)
         for w in workers
     ]
     channels = [choose_channel(sender, receiver) for sender, receiver in pairwise(workers)]

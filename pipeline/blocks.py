@@ -6,6 +6,8 @@ from hashlib import blake2b
 
 from ..comm.frames import BLOCK_SIZE
 
+UNSCORED = -1
+
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
@@ -27,6 +29,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._scored = [UNSCORED] * count  # alternatives that the last stage keeps for a published block's tokens
 
     @property
     def available(self) -> int:
@@ -42,14 +45,19 @@ class BlockPool:
         self._users[block] = 1
         return block
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Offers a block, now full, to later sequences with the same prefix."""
-        if key not in self._block_of:
-            self._block_of[key] = block
-            self._key_of[block] = key
+    def publish(self, block: int, key: bytes, scored: int = UNSCORED) -> None:
+        """Offers a block, now full, to later sequences with the same prefix. It replaces one with poorer scores."""
+        if self.holds(key, scored):
+            return
+        if (poorer := self._block_of.get(key)) is not None:
+            del self._key_of[poorer]
+            if poorer in self._idle:
+                del self._idle[poorer]
+                self._blank.append(poorer)
+        self._block_of[key], self._key_of[block], self._scored[block] = block, key, scored
 
-    def holds(self, key: bytes) -> bool:
-        return key in self._block_of
+    def holds(self, key: bytes, scored: int = UNSCORED) -> bool:
+        return key in self._block_of and self._scored[self._block_of[key]] >= scored
 
     def share(self, key: bytes) -> int:
         """The block that holds this prefix, with one more user."""

@@ -41,7 +41,15 @@ class Scheduler:
             if len(resume.prompt) + resume.max_tokens > self._limits.blocks * BLOCK_SIZE:
                 raise ValueError(f"job {lease.job} was leased although it can never fit the KV cache")
             opening = Opening(next(self._sequence_ids), lease.job, lease.sampling, resume)
-            sequence = Sequence(opening.sequence, lease.job, lease.bulk, resume.prompt + resume.generated, opening)
+            sequence = Sequence(
+                id=opening.sequence,
+                job=lease.job,
+                bulk=lease.bulk,
+                tokens=resume.prompt + resume.generated,
+                opening=opening,
+                scored_tokens=len(resume.prompt) if lease.sampling.score_prompt else 0,
+                alternatives=lease.sampling.logprobs,
+            )
             self._sequences[sequence.id] = sequence
             self._waiting.add(sequence)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from ..comm.frames import BLOCK_SIZE, Opening, Span
-from .blocks import BlockPool, blocks_for, prefix_key
+from .blocks import UNSCORED, BlockPool, blocks_for, prefix_key
 
 
 @dataclass(eq=False)
@@ -14,6 +14,8 @@ class Sequence:
     bulk: bool
     tokens: list[int]  # known: the prompt, then what has been sampled
     opening: Opening | None  # until it has been sent
+    scored_tokens: int  # its prompt's, if it wants them scored
+    alternatives: int
     computed: int = 0  # counts steps still in flight, because the ring keeps order
     sampling: bool = False  # a step in flight will bring its next token
     blocks: list[int] = field(default_factory=list)
@@ -41,7 +43,7 @@ class Sequence:
     def advance(self, count: int, pool: BlockPool) -> Span:
         start, end = self.computed, self.computed + count
         for index in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
-            pool.publish(self.blocks[index], self._key(index))
+            pool.publish(self.blocks[index], self._key(index), self._scored(index))
         self.computed = end
         self.sampling = self.gap == 0
         return Span(self.id, start, end, self.blocks[: blocks_for(end)])
@@ -52,8 +54,16 @@ class Sequence:
         self.computed = 0
 
     def _cached_keys(self, pool: BlockPool) -> list[bytes]:
-        """The last token is always computed, since it is sampled from."""
-        return list(takewhile(pool.holds, map(self._key, range((len(self.tokens) - 1) // BLOCK_SIZE))))
+        """The last token is always computed, since it is sampled from.
+
+        A block that lacks the scores that it wants is computed again too. Otherwise the last stage would have to score
+        a whole long prefix in one step, while every stream waited.
+        """
+        full = range((len(self.tokens) - 1) // BLOCK_SIZE)
+        return [self._key(index) for index in takewhile(lambda n: pool.holds(self._key(n), self._scored(n)), full)]
+
+    def _scored(self, index: int) -> int:
+        return self.alternatives if (index + 1) * BLOCK_SIZE <= self.scored_tokens else UNSCORED
 
     def _key(self, index: int) -> bytes:
         while len(self._keys) <= index:

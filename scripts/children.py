@@ -19,18 +19,7 @@ class Child:
         self.name = name
         self._show = show
         self._last_lines: deque[str] = deque(maxlen=20)
-        # In a session of its own, so that Ctrl-C reaches only the parent, which stops its children in order.
-        # -P keeps a `towline` folder in the working directory from standing in for the package.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "towline.scripts", *arguments],
-            env={**os.environ, **(env or {}), _LIFELINE: "1"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            text=True,
-            errors="replace",
-        )
+        self.process = self._spawn(arguments, {**os.environ, **(env or {}), _LIFELINE: "1"})
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -42,6 +31,20 @@ class Child:
         errors = [line.removeprefix("Error: ") for line in self._last_lines if line.startswith("Error: ")]
         return (
             f"{self.name} {ended}: {errors[-1]}" if errors else "\n".join([f"{self.name} {ended}.", *self._last_lines])
+        )
+
+    def _spawn(self, arguments: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[str]:
+        # In a session of its own, so that Ctrl-C reaches only the parent, which stops its children in order.
+        # -P keeps a `towline` folder in the working directory from standing in for the package.
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "towline.scripts", *arguments],
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            text=True,
+            errors="replace",
         )
 
     def _read(self) -> None:

@@ -1,5 +1,6 @@
 """The thread that owns the model: it loads each epoch's stage, and plays its rank's role."""
 
+import gc
 from collections.abc import Callable
 from queue import SimpleQueue
 
@@ -7,7 +8,7 @@ import torch
 from loguru import logger
 
 from ..comm.coordinator_link import CoordinatorLink
-from ..comm.frames import BLOCK_SIZE
+from ..comm.frames import BLOCK_SIZE, Survey
 from ..comm.messages import Capacity, ModelCard, WorkerState
 from ..comm.ring import RingError
 from ..pipeline.head import Head
@@ -73,10 +74,12 @@ class Engine:
             f"{place.layers[1] - 1} on {self._device}, prime {place.prime_ip}:{place.nccl_port}"
         )
         # Stages on one host work at the same time, so by default they share its cores.
-        neighbours = sum(member.address == place.members[place.rank].address for member in place.members)
+        me = place.members[place.rank]
+        neighbours = sum(member.address == me.address for member in place.members)
         torch.set_num_threads(self._options.threads or max(1, self._cores // neighbours))
         if place.layers not in self._loaded:
             self._loaded.clear()
+            gc.collect()  # the old weights must be gone before the new ones come
             options = StageOptions(
                 self._device,
                 self._options.dtype,
@@ -84,6 +87,7 @@ class Engine:
                 self._options.quantize,
                 sequences=self._sequences,
                 chunk=self._chunk,
+                sharers=sum(member.gpu_id == me.gpu_id for member in place.members),
             )
             self._loaded[place.layers] = load_stage(checkpoint, place.layers, options, progress)
         return self._loaded[place.layers]
@@ -93,13 +97,13 @@ class Engine:
         if epoch.ring is not None:
             self._tell(Progress(place.epoch, "connecting", "waiting for the other stages"))
             epoch.ring.connect()
-        blocks = roles.survey(epoch, stage.block_count)
-        tail = self._tail(epoch, stage, card, blocks) if place.rank == place.world_size - 1 else None
+        smallest = roles.survey(epoch, Survey(stage.block_count, self._sequences, self._chunk))
+        tail = self._tail(epoch, stage, card, smallest.blocks) if place.rank == place.world_size - 1 else None
         if place.rank > 0:
             self._tell(Progress(place.epoch, "ready"))
             roles.follow(epoch, stage, tail)
-        limits = Limits(blocks=blocks, sequences=self._sequences, chunk=self._chunk, depth=place.world_size)
-        self._tell(Progress(place.epoch, "ready", capacity=Capacity(limits.sequences, blocks * BLOCK_SIZE)))
+        limits = Limits(smallest.blocks, smallest.sequences, smallest.chunk, depth=place.world_size)
+        self._tell(Progress(place.epoch, "ready", capacity=Capacity(limits.sequences, limits.blocks * BLOCK_SIZE)))
         roles.lead(epoch, stage, Scheduler(limits), tail)
 
     def _tail(self, epoch: Epoch, stage: Stage, card: ModelCard, blocks: int) -> roles.Tail:

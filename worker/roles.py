@@ -5,6 +5,7 @@ from typing import NoReturn
 
 import torch
 from loguru import logger
+from msgspec.structs import astuple
 from torch import Tensor
 
 from ..comm.frames import Outcome, Step, Survey
@@ -29,20 +30,20 @@ class Tail:
         return result.outcome
 
 
-def survey(epoch: Epoch, blocks: int) -> int:
-    """The smallest cache among the stages so far, which for rank 0 and the last rank is all of them."""
+def survey(epoch: Epoch, own: Survey) -> Survey:
+    """The smallest limits among the stages so far, which for rank 0 and the last rank is all of them."""
     if epoch.ring is None:
-        return blocks
+        return own
     if epoch.assignment.rank == 0:
-        epoch.ring.send(Survey(blocks))
+        epoch.ring.send(own)
     match epoch.receive():
-        case Arrival(Survey(smallest)):
-            blocks = min(blocks, smallest)
+        case Arrival(Survey() as earlier):
+            smallest = Survey(*map(min, astuple(own), astuple(earlier)))
         case other:
             raise _out_of_turn(other)
     if epoch.assignment.rank > 0:
-        epoch.ring.send(Survey(blocks))
-    return blocks
+        epoch.ring.send(smallest)
+    return smallest
 
 
 def lead(epoch: Epoch, stage: Stage, scheduler: Scheduler, tail: Tail | None) -> NoReturn:

@@ -29,13 +29,14 @@ class Card(Protocol):
     def measure(self, work: Callable[[], object]) -> Memory: ...
 
 
-def card_of(device: torch.device) -> Card | None:
-    return CudaCard(device) if device.type == "cuda" else None
+def card_of(device: torch.device, sharers: int) -> Card | None:
+    return CudaCard(device, sharers) if device.type == "cuda" else None
 
 
 class CudaCard:
-    def __init__(self, device: torch.device) -> None:
-        gc.collect()  # an earlier stage must neither count as memory in use, nor be freed during a capture
+    def __init__(self, device: torch.device, sharers: int = 1) -> None:
+        gc.collect()  # garbage must neither count as memory in use, nor be freed during a capture
+        self._sharers = sharers
         self.device = device
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
@@ -69,7 +70,9 @@ class CudaCard:
         torch.cuda.synchronize(self.device)
         peak = torch.cuda.max_memory_reserved(self.device) - before
         torch.cuda.empty_cache()
-        return Memory(peak, torch.cuda.mem_get_info(self.device)[0])
+        free, total = torch.cuda.mem_get_info(self.device)
+        # Stages on one card load at the same time, so what is free now may be another's.
+        return Memory(peak, min(free, total // self._sharers - torch.cuda.memory_reserved(self.device)))
 
 
 @contextmanager

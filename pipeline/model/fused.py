@@ -1,7 +1,6 @@
 """Runs a stage's layers on the CPU, as fused kernels wherever they allow it."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -11,7 +10,8 @@ from torch import Tensor
 from ..cpu.decoder import Decoder, PackedLayer
 from .batch import Batch
 from .cache import CacheShape, Pages
-from .fusion import Fused, NotFusableError, fuse, rotary_of
+from .errors import summary
+from .fusion import Fused, NotFusableError, cache_shape, fuse, rotary_of
 from .runner import Chain, StockRunner
 from .shell import Shell
 from .shortcuts import embedder
@@ -28,8 +28,7 @@ def fuse_layers(skeleton: Skeleton, shapes: dict[int, list[CacheShape]]) -> Chai
         indices = list(group)
         needs = [shape for index in indices for shape in shapes[index]]
         if layers := [verdict.layer for index in indices if isinstance(verdict := verdicts[index], Fused)]:
-            if layers[0].down.int8:  # beside int8 weights a float32 cache would be half of what a step reads
-                needs = [replace(shape, dtype=torch.float16) for shape in needs]
+            needs = [cache_shape(layers[0], shape) for shape in needs]
             chain.append(FusedRunner(skeleton, indices[0], layers), needs)
         else:
             chain.append(StockRunner(skeleton.shell, indices[0], [skeleton.layers[index] for index in indices]), needs)
@@ -48,6 +47,8 @@ def _verdict(skeleton: Skeleton, index: int) -> Fused | str:
         return fuse(skeleton, index)
     except NotFusableError as error:
         return str(error)
+    except Exception as error:  # the stock layer has passed its own check, so it can serve
+        return f"its kernels failed ({summary(error)})"
 
 
 def _likeness(verdict: Fused | str) -> Hashable:

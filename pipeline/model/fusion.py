@@ -1,6 +1,6 @@
 """Decides whether a layer can run as fused CPU kernels: first from its structure, then by running it both ways."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ..cpu.packing import PackedMatrix
 from ..cpu.paging import Heads
 from .attention import AttentionInputs, paged_attention
 from .batch import Batch
-from .cache import allocate
+from .cache import CacheShape, allocate
 from .shell import LayerCall
 from .skeleton import Skeleton
 
@@ -24,7 +24,8 @@ _HEAD_NORMS = {"self_attn.q_norm.weight", "self_attn.k_norm.weight"}
 _LARGEST_GROUP = 4096  # floats in the queries that share a key head; attention keeps them on its stack
 
 _PROBE_ROWS = 12
-_LIMIT = 1e-3  # of the worst row's error, as a share of what the layer added to that row
+# Of the worst row's error, as a share of what the layer added to that row, by the type of the cache.
+_LIMITS = {torch.float32: 1e-3, torch.float16: 5e-2}
 
 
 class NotFusableError(Exception):
@@ -62,12 +63,19 @@ def fuse(skeleton: Skeleton, index: int) -> Fused:
     if cos.shape != (_PROBE_ROWS, layer.heads.width):
         raise NotFusableError("its rotary encoding covers only part of a head")
 
-    pages = allocate([seen[0].cache_shape], 1, inputs.device)[0]
-    actual = Decoder([layer], [(pages.keys, pages.values)]).forward(spans, inputs, cos, sin)
     added = (expected - inputs).norm(dim=-1) + 1e-3 * inputs.norm(dim=-1)
-    if not ((actual - expected).norm(dim=-1) / added).max() <= _LIMIT:
-        raise NotFusableError("it has the parts of a Llama layer but computes something else")
+    # First with an exact cache, which lets the limit be tight, and then with the one that will serve.
+    for shape in dict.fromkeys([seen[0].cache_shape, cache_shape(layer, seen[0].cache_shape)]):
+        pages = allocate([shape], 1, inputs.device)[0]
+        actual = Decoder([layer], [(pages.keys, pages.values)]).forward(spans, inputs, cos, sin)
+        if not ((actual - expected).norm(dim=-1) / added).max() <= _LIMITS[shape.dtype]:
+            raise NotFusableError("it has the parts of a Llama layer but computes something else")
     return Fused(layer, torch.cat([cos, sin]).numpy().tobytes())
+
+
+def cache_shape(layer: PackedLayer, stock: CacheShape) -> CacheShape:
+    """Beside int8 weights, a float32 cache would be half of what a step reads."""
+    return replace(stock, dtype=torch.float16) if layer.down.int8 else stock
 
 
 def rotary_of(call: LayerCall) -> tuple[Tensor, Tensor]:

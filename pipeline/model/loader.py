@@ -18,6 +18,7 @@ class Loader:
         self._reader = reader
         self._device = device
         self._precision = precision
+        self.uncompacted_bytes = 0  # of matrices, embeddings aside
 
     def load_layer(self, index: int) -> nn.Module:
         self.load_weights(self._skeleton.layer_weights(index))
@@ -34,6 +35,8 @@ class Loader:
                     continue
                 if converted is None:  # tied weights stay one tensor
                     converted = stored.to(self._device, slot.dtype).contiguous()
+                    if converted.ndim > 1 and not isinstance(slot.module, nn.Embedding):
+                        self.uncompacted_bytes += converted.nbytes
                 slot.fill(converted)
 
     def _compact(self, slot: Slot, weight: Tensor) -> nn.Module | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from loguru import logger
 from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, Span
@@ -37,6 +38,7 @@ class StageOptions:
     # The largest step, for which a GPU keeps memory free and records graphs.
     sequences: int = 256
     chunk: int = 2048
+    sharers: int = 1  # stages on this GPU, this one included
 
 
 class Stage:
@@ -131,6 +133,9 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
             f"Layers [{first}, {end}) of {checkpoint.name} do not fit on {device} ({summary(error)}). Use more stages."
         ) from error
 
+    if options.quantize and loader.uncompacted_bytes:
+        logger.warning("{:,} bytes of weights, such as stacked experts, are not quantised", loader.uncompacted_bytes)
+
     runner: Runner = StockRunner(skeleton.shell, first, skeleton.layers[first:end])
     head: Callable[[Tensor], Tensor] = skeleton.shell.logits
     shapes = [shape for each in layer_shapes.values() for shape in each]
@@ -141,7 +146,7 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
             if end == len(skeleton.layers):
                 head = shortcuts.head(skeleton)
     gpu = None
-    if card := card_of(device):
+    if card := card_of(device, options.sharers):
         progress("loading", "the GPU kernels")
         gpu = GpuPath(skeleton, layers, shapes, card)
     block_count = _block_count(skeleton, layers, shapes, options, gpu)

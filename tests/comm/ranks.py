@@ -1,7 +1,6 @@
 """Ranks to test with: in this process, or in one of their own that can be killed or frozen."""
 
 import ctypes
-import multiprocessing
 import os
 import queue
 import signal
@@ -11,6 +10,7 @@ from itertools import count
 import psutil
 import torch
 
+from tests.support.forking import CONTEXT
 from towline.comm.frames import Span, Step
 from towline.comm.messages import Assignment, Member
 from towline.comm.ring import Arrival, Endpoint, Ring
@@ -151,10 +151,8 @@ class RemoteRank:
     """A `Rank` in a child process. The children are forked from one that has already imported torch."""
 
     def __init__(self, device="cpu", **environment):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["towline.comm.ring"])
-        self._pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_obey, args=(theirs, device, environment), daemon=True)
+        self._pipe, theirs = CONTEXT.Pipe()
+        self.process = CONTEXT.Process(target=_obey, args=(theirs, device, environment), daemon=True)
         self.process.start()
         theirs.close()
         self.port, self.store_port, self.public_key = self.ports_and_key()

@@ -10,7 +10,7 @@ from towline.comm.messages import Resume, Sampling
 from towline.comm.packet import Header, Layout, PacketError, decode, encode
 
 OPENING = Opening(4, "job-é", Sampling(seed=9, top_p=0.5), Resume(index=0, choice=0, prompt=[1, 2], max_tokens=3))
-FRAMES = [Step(1, [Span(4, 0, 2, [7])], [OPENING]), Outcome(1, [Sample(4, 50), Sample(5, None)]), Survey(12)]
+FRAMES = [Step(1, [Span(4, 0, 2, [7])], [OPENING]), Outcome(1, [Sample(4, 50), Sample(5, None)]), Survey(12, 4, 64)]
 
 
 def forged(layout, payload=b""):

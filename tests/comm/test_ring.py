@@ -142,7 +142,7 @@ def test_closing_ends_the_wait_for_a_neighbour(own, alone):
     rank.begin(plan(ranks, ["gloo"])[alone])
     assert not wait([rank.connecting], 0.1).done
     with pytest.raises(RingError, match="not up yet"):
-        rank.send(Survey(1))
+        rank.send(Survey(1, 1, 1))
     rank.leave()
     with pytest.raises(RingError, match="closed"):
         rank.connected()
@@ -187,7 +187,7 @@ def test_a_peer_lost_in_mid_transfer_breaks_the_ring_once_and_leaves_nothing_beh
         assert not event.tensor.numpy().any()
     for rank, each in enumerate(ranks):
         assert f"rank {rank} (worker-{rank} at 127.0.0.1:{each.port})" in event.cause
-    survivor.send(Survey(1))
+    survivor.send(Survey(1, 1, 1))
     started = time.monotonic()
     survivor.leave()
     assert time.monotonic() - started < 1.5

@@ -13,14 +13,17 @@ from tests.support.scores import worst_error
 def cramped(tmp_path_factory, tiny_model):
     with Cluster(tmp_path_factory.mktemp("state")) as cluster:
         cluster.start_coordinator()
-        flags = ["--auto-batch-size", 3, "--chunk-size", 64, "--channel", "inline", "--cache-tokens"]
-        cluster.ready([cluster.start_worker(tiny_model, 3, *flags, size) for size in (1024, 256, 512)])
+        flags = ["--chunk-size", 64, "--channel", "inline"]
+        limits = [
+            ("--cache-tokens", tokens, "--auto-batch-size", batch) for tokens, batch in ((1024, 3), (256, 8), (512, 9))
+        ]
+        cluster.ready([cluster.start_worker(tiny_model, 3, *flags, *own) for own in limits])
         yield cluster
 
 
-def test_the_smallest_cache_sets_the_pipelines(cramped):
+def test_the_smallest_limits_are_the_pipelines(cramped):
     (pipeline,) = cramped.view()["pipelines"]
-    assert (pipeline["cache_tokens"], pipeline["channels"]) == (256, ["inline", "inline"])
+    assert (pipeline["cache_tokens"], pipeline["batch_size"], pipeline["channels"]) == (256, 3, ["inline", "inline"])
 
 
 def test_more_long_jobs_than_the_cache_holds_are_preempted_and_finish_unchanged(cramped, tiny_model):

@@ -24,7 +24,7 @@ def test_a_block_is_never_handed_out_while_in_use_and_never_lost(count, operatio
             held.append(block)
         elif operation == "publish" and held and held[-1] not in contents:
             contents[held[-1]] = key
-            pool.publish(held[-1], key)
+            pool.publish(held[-1], key, scored=len(held) % 3)
         elif operation == "share" and pool.holds(key):
             block = pool.share(key)
             assert contents[block] == key

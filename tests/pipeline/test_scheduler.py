@@ -101,7 +101,8 @@ def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
     blocks = max(blocks_for(len(prompt) + count) for job, count in jobs for prompt in job) + spare_blocks
     ring = Ring(Limits(blocks, sequences, chunk, depth))
     leases = [
-        lease(str(number), *job, max_tokens=count, bulk=count % 3 == 0) for number, (job, count) in enumerate(jobs)
+        lease(str(number), *job, max_tokens=count, bulk=count % 3 == 0, score_prompt=count % 2 == 0, logprobs=count % 5)
+        for number, (job, count) in enumerate(jobs)
     ]
     pending, added, dropped = deque(leases), [], set()
     for action in script + ["add"] * len(leases):
@@ -146,6 +147,18 @@ def test_choices_share_their_prompts_prefill():
     ring.scheduler.add(lease("a", *[range(163)] * 8, max_tokens=1))
     ring.drain()
     assert computed(ring) == 160 + 8 * 3
+
+
+def test_a_prefix_is_shared_for_scoring_only_once_it_has_been_scored():
+    ring = Ring(Limits(blocks=100, sequences=8, chunk=64, depth=2))
+    work = []
+    for wanted in [{}, *({"score_prompt": True, "logprobs": count} for count in (1, 1, 5, 1)), {}]:
+        ring.steps.clear()
+        ring.scheduler.add(lease("a", range(163), max_tokens=1, **wanted))
+        ring.drain()
+        work.append(computed(ring))
+    assert work == [163, 163, 3, 163, 3, 3]
+    assert ring.scheduler.pool.available == 100
 
 
 def test_decodes_are_spread_evenly_over_the_steps_in_flight():

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import requests
 
+from tests.support.forking import Fork
 from towline.scripts.children import Child, stop_all
 
 
@@ -53,11 +54,20 @@ class Process(Child):
         return self.process.wait(60)
 
 
-class Cluster:
-    """Use as a context manager. Nothing runs until it is started."""
+class ForkedProcess(Process):
+    def _spawn(self, arguments, env):
+        return Fork(arguments, env)
 
-    def __init__(self, state, quiet=False):
-        self._quiet = quiet
+
+class Cluster:
+    """Use as a context manager. Nothing runs until it is started.
+
+    A benchmark's cluster is quiet, and starts its workers from nothing, as a user does.
+    """
+
+    def __init__(self, state, benchmark=False):
+        self._quiet = benchmark
+        self._worker = Process if benchmark else ForkedProcess
         self.state = state
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -87,7 +97,7 @@ class Cluster:
 
     def start_worker(self, model, stages, *flags, env=None):
         options = ["--coordinator", self.url, "--model", model, "--stages", stages, "--threads", 1, "--device", "cpu"]
-        self.workers.append(Process("worker", *options, *flags, env=env, quiet=self._quiet))
+        self.workers.append(self._worker("worker", *options, *flags, env=env, quiet=self._quiet))
         return self.workers[-1]
 
     def start_pipeline(self, model, stages, *flags):

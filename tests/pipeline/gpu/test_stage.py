@@ -34,7 +34,7 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def card(monkeypatch):
     card = PretendCard()
-    monkeypatch.setattr(stages, "card_of", lambda device: card)
+    monkeypatch.setattr(stages, "card_of", lambda device, sharers: card)
     # The interpreter takes milliseconds for each program.
     monkeypatch.setattr(attention, "_programs_to_fill", lambda device: 1)
     monkeypatch.setattr(probes, "_GRAPH_POSITIONS", 4)
