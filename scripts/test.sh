@@ -4,4 +4,5 @@ set -euo pipefail
 source "$(dirname "$0")/environment.sh" worker,dev
 
 scripts/lint.sh
-pytest "$@"
+# Two files at a time: most tests keep only one core busy.
+pytest --numprocesses 2 --dist loadfile "$@"
