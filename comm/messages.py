@@ -6,11 +6,13 @@ from typing import Literal
 from msgspec import Struct
 
 # Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
-PROTOCOL = 1
+PROTOCOL = 2
 MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # the longest that a poll waits for news
+SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
 MAX_ALTERNATIVES = 20  # beside each token
 
+Layers = tuple[int, int]  # first, end
 Channel = Literal["nccl", "gloo", "inline"]
 ChannelWish = Literal["auto", "distributed", "inline"]
 FinishReason = Literal["stop", "length"]
@@ -31,6 +33,7 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     special_ids: list[int]  # ids that add nothing to generated text
     special_tokens: dict[str, str]  # "bos_token" and its kin, as chat templates name them
     chat_template: str | None
+    revision: str | None = None  # the Hub's commit, to which later workers are held
 
     def generated_bytes(self, token: int) -> bytes:
         return b"" if token in self._special else self.token_bytes[token]
@@ -47,7 +50,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     incarnation: str  # new for each process, to tell a restart from a repeated join
     pid: int
     model: str
-    stages: int
+    stages: int | None  # None leaves the number to placement
     address: str
     coordinator_address: str  # where this worker reaches the coordinator's machine
     port: int  # of its control link
@@ -57,6 +60,49 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     gpu_id: str | None  # NCCL cannot join two ranks on one card
     free_memory: int
     channel: ChannelWish
+    layers: Layers | None = None  # the only ones that it will hold
+
+
+class Welcome(Struct, frozen=True):
+    """The coordinator's answer to a join."""
+
+    revision: str | None  # that the model's other workers serve
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    """What the model costs on one worker, in that worker's precision. Times are for one typical step."""
+
+    memory: int  # bytes that its stage may take
+    layer_bytes: list[int]  # each layer's weights
+    embedding_bytes: int  # on the first stage
+    head_bytes: int  # on the last stage
+    tied_bytes: int  # counted in both, but held once by a stage that is first and last
+    token_bytes: int  # of KV cache, for one token in one layer
+    score_bytes: int  # what the last stage keeps besides, for each token of its cache
+    least_tokens: int  # the smallest KV cache worth having
+    layer_seconds: float  # of the mean layer
+    head_seconds: float
+    step_bytes: int  # of activations, to the next stage
+
+    def weight_bytes(self, layers: Layers) -> int:
+        first, last = layers[0] == 0, layers[1] == len(self.layer_bytes)
+        ends = first * self.embedding_bytes + last * self.head_bytes - (first and last) * self.tied_bytes
+        return sum(self.layer_bytes[slice(*layers)]) + ends
+
+    def cache_bytes(self, layers: Layers) -> int:
+        """For each token."""
+        return (layers[1] - layers[0]) * self.token_bytes + (layers[1] == len(self.layer_bytes)) * self.score_bytes
+
+    def needs(self, layers: Layers) -> int:
+        return self.weight_bytes(layers) + self.least_tokens * self.cache_bytes(layers)
+
+
+class Link(Struct, frozen=True):
+    """What a worker found when it dialled a peer."""
+
+    peer: str
+    delay: float | None  # seconds, one way; None if it could not get through
+    bandwidth: float | None = None  # bytes a second
 
 
 class Member(Struct, frozen=True):
@@ -77,9 +123,10 @@ class Assignment(Struct, frozen=True, kw_only=True):
     rank: int
     prime_ip: str
     nccl_port: int
-    layers: tuple[int, int]  # first, end
+    layers: Layers
     members: list[Member]  # by rank
     channels: list[Channel]  # `channels[r]` carries tensors from rank r to rank r + 1
+    silence: float = SILENCE_SECONDS  # after which a neighbour is lost
 
     @property
     def world_size(self) -> int:
@@ -187,6 +234,12 @@ class Report(Struct, frozen=True, kw_only=True):
     fingerprint: str | None = None  # known once the model's card has been read
     epoch: int | None = None
     capacity: Capacity | None = None
+    profile: Profile | None = None  # known before it first says `spare`
+    held: Layers | None = None  # in its memory
+    preparing: Layers | None = None  # that it was last told to load ahead of a place
+    peers: list[str] = []  # the public keys of those that it was last told to measure
+    links: list[Link] = []  # to those that it has dialled so far
+    draining: bool = False  # it wants to hand its work over and stop
 
 
 class Poll(Struct, frozen=True):
@@ -202,6 +255,8 @@ class Instruction(Struct, frozen=True, kw_only=True):
     assignment: Assignment | None = None  # with `run`: the place to take, or None to give it up
     note: str = ""  # what the worker is waiting for, or why it must stop
     card_wanted: bool = False
+    peers: list[Member] | None = None  # to measure, and to be measured by
+    prepare: Layers | None = None  # to load now, for a place that is coming
     leases: list[Lease] = []
     dropped: list[str] = []  # held jobs that have ended or were cancelled
 

@@ -8,20 +8,16 @@ import torch
 from loguru import logger
 
 from ..comm.coordinator_link import CoordinatorLink
-from ..comm.frames import BLOCK_SIZE, Survey
-from ..comm.messages import Capacity, ModelCard, WorkerState
+from ..comm.frames import Survey
+from ..comm.messages import WorkerState
 from ..comm.ring import RingError
-from ..pipeline.head import Head
 from ..pipeline.model.card import read_card
 from ..pipeline.model.checkpoint import Checkpoint
 from ..pipeline.model.stage import Stage, StageOptions, load_stage
-from ..pipeline.scheduler import Limits, Scheduler
-from . import roles
 from .epoch import Epoch, EpochEnded
 from .events import CardRead, Event, Progress
 from .options import WorkerError, WorkerOptions
-from .outbox import Outbox
-from .threads import start_thread
+from .player import Player
 
 # Running sequences and prompt tokens in a step, by kind of device.
 _BATCH_SIZE = {"cpu": 64, "cuda": 256}
@@ -35,7 +31,7 @@ class Engine:
         self.epochs: SimpleQueue[Epoch] = SimpleQueue()
         self._options = options
         self._device = device
-        self._link = link
+        self._player = Player(options, device, link, tell)
         self._tell = tell
         self._sequences = options.batch_size or _BATCH_SIZE[device.type]
         self._chunk = options.chunk_size or _CHUNK_SIZE[device.type]
@@ -48,13 +44,18 @@ class Engine:
             torch.cuda.set_device(self._device)
         checkpoint = Checkpoint(options.model)
         card = read_card(checkpoint)
-        if options.stages > card.layer_count:
+        if (options.stages or 1) > card.layer_count:
             raise WorkerError(f"{options.model} has {card.layer_count} layers, too few for --stages {options.stages}.")
+        self._player.prepare(card)
         self._tell(CardRead(card))
         while True:
             epoch = self.epochs.get()
             try:
-                self._play(epoch, self._load(epoch, checkpoint), card)
+                stage = self._load(epoch, checkpoint)
+                if epoch.ring is not None:
+                    self._tell(Progress(epoch.assignment.epoch, "connecting", "waiting for the other stages"))
+                    epoch.ring.connect()
+                self._player.play(epoch, stage, card, Survey(stage.block_count, self._sequences, self._chunk))
             except EpochEnded:
                 pass
             except RingError as error:
@@ -91,22 +92,3 @@ class Engine:
             )
             self._loaded[place.layers] = load_stage(checkpoint, place.layers, options, progress)
         return self._loaded[place.layers]
-
-    def _play(self, epoch: Epoch, stage: Stage, card: ModelCard) -> None:
-        place = epoch.assignment
-        if epoch.ring is not None:
-            self._tell(Progress(place.epoch, "connecting", "waiting for the other stages"))
-            epoch.ring.connect()
-        smallest = roles.survey(epoch, Survey(stage.block_count, self._sequences, self._chunk))
-        tail = self._tail(epoch, stage, card, smallest.blocks) if place.rank == place.world_size - 1 else None
-        if place.rank > 0:
-            self._tell(Progress(place.epoch, "ready"))
-            roles.follow(epoch, stage, tail)
-        limits = Limits(smallest.blocks, smallest.sequences, smallest.chunk, depth=place.world_size)
-        self._tell(Progress(place.epoch, "ready", capacity=Capacity(limits.sequences, limits.blocks * BLOCK_SIZE)))
-        roles.lead(epoch, stage, Scheduler(limits), tail)
-
-    def _tail(self, epoch: Epoch, stage: Stage, card: ModelCard, blocks: int) -> roles.Tail:
-        outbox = Outbox(epoch.assignment.epoch, self._link.deliver, epoch.ended)
-        start_thread("outbox", outbox.run, self._tell)
-        return roles.Tail(Head(stage.logits, card, blocks), outbox)

@@ -6,6 +6,7 @@ from queue import SimpleQueue
 
 import torch
 
+from ..comm.frames import Frame
 from ..comm.messages import Assignment, Lease
 from ..comm.ring import Arrival, Endpoint, Ring, RingBroken, RingError
 
@@ -31,6 +32,10 @@ class Epoch:
 
     def give(self, leases: list[Lease], dropped: list[str]) -> None:
         self._inbox.put(Jobs(leases, dropped))
+
+    def send(self, frame: Frame, tensor: torch.Tensor | None = None) -> None:
+        assert self.ring is not None
+        self.ring.send(frame, tensor)
 
     def end(self) -> None:
         self.ended.set()

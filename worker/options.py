@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..comm.messages import ChannelWish
+from ..comm.messages import ChannelWish, Layers
+
+DRAIN_SECONDS = 20.0  # under the 30 s after which Kubernetes and Slurm send SIGKILL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +14,11 @@ class WorkerOptions:
     model: str
     served_name: str | None = None
     id: str | None = None
-    stages: int = 1
+    revision: str | None = None
+    trust_remote_code: bool = False
+    stages: int | None = None
+    layers: Layers | None = None
+    max_memory: int | None = None
     device: str = "auto"
     dtype: str = "auto"
     quantize: Literal["int8"] | None = None
@@ -21,7 +27,14 @@ class WorkerOptions:
     chunk_size: int | None = None
     cache_tokens: int | None = None
     net_interface: str | None = None
+    advertise: str | None = None
+    port: int = 0
     channel: ChannelWish = "auto"
+    activation_bits: Literal[8, 16] | None = None
+    speculation: bool = True
+    draft_model: str | None = None
+    step_timeout: float | None = None
+    drain_timeout: float = DRAIN_SECONDS
 
 
 class WorkerError(Exception):

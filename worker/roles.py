@@ -35,14 +35,14 @@ def survey(epoch: Epoch, own: Survey) -> Survey:
     if epoch.ring is None:
         return own
     if epoch.assignment.rank == 0:
-        epoch.ring.send(own)
+        epoch.send(own)
     match epoch.receive():
         case Arrival(Survey() as earlier):
             smallest = Survey(*map(min, astuple(own), astuple(earlier)))
         case other:
             raise _out_of_turn(other)
     if epoch.assignment.rank > 0:
-        epoch.ring.send(smallest)
+        epoch.send(smallest)
     return smallest
 
 
@@ -60,13 +60,11 @@ def lead(epoch: Epoch, stage: Stage, scheduler: Scheduler, tail: Tail | None) ->
         if tail is not None:
             scheduler.complete(tail.finish(step, hidden))
         else:
-            assert epoch.ring is not None
-            epoch.ring.send(step, hidden)
+            epoch.send(step, hidden)
 
 
 def follow(epoch: Epoch, stage: Stage, tail: Tail | None) -> NoReturn:
     """Every other rank: obey each step, and pass on its activations or, at the end, its outcome."""
-    assert epoch.ring is not None
     while True:
         match epoch.receive():
             case Arrival(Step() as step, inputs):
@@ -74,9 +72,9 @@ def follow(epoch: Epoch, stage: Stage, tail: Tail | None) -> NoReturn:
             case other:
                 raise _out_of_turn(other)
         if tail is not None:
-            epoch.ring.send(tail.finish(step, hidden))
+            epoch.send(tail.finish(step, hidden))
         else:
-            epoch.ring.send(step, hidden)
+            epoch.send(step, hidden)
 
 
 def _take_in(message: Arrival | Jobs, scheduler: Scheduler) -> None:
