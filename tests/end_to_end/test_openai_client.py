@@ -7,6 +7,7 @@ import openai
 import pytest
 from pydantic import BaseModel
 
+from tests.support.batches import openai_client
 from tests.support.models import Oracle
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Tea 🍵?"}]
@@ -15,7 +16,7 @@ SAMPLED = {"model": "tiny", "max_tokens": 24, "seed": 5, "n": 2, "extra_body": {
 
 @pytest.fixture
 def client(served):
-    with openai.OpenAI(base_url=f"{served.url}/v1", api_key="unused", max_retries=0) as client:
+    with openai_client(served) as client:
         yield client
 
 

@@ -10,7 +10,7 @@ ENDED = ("completed", "failed", "expired", "cancelled")
 
 
 def openai_client(cluster):
-    return OpenAI(base_url=f"{cluster.url}/v1", api_key="unused", max_retries=0)
+    return OpenAI(base_url=f"{cluster.url}/v1", api_key="unused", default_headers=cluster.headers, max_retries=0)
 
 
 def request_line(custom_id, url="/v1/completions", **body):

@@ -1,4 +1,4 @@
-"""Real coordinators and workers, as processes on loopback."""
+"""Real coordinators and workers, as processes on this machine."""
 
 import socket
 import time
@@ -7,7 +7,7 @@ from contextlib import suppress
 import requests
 
 from tests.support.forking import Fork
-from towline.scripts.children import Child, stop_all
+from towline.scripts.children import Child
 
 
 def wait_for(condition, what="a condition", seconds=120):
@@ -55,32 +55,43 @@ class Process(Child):
 
 
 class ForkedProcess(Process):
+    def __init__(self, *arguments, before=None, **options):
+        self._before = before
+        super().__init__(*arguments, **options)
+
     def _spawn(self, arguments, env):
-        return Fork(arguments, env)
+        return Fork(arguments, env, self._before)
 
 
 class Cluster:
     """Use as a context manager. Nothing runs until it is started.
 
-    A benchmark's cluster is quiet, and starts its workers from nothing, as a user does.
+    The coordinator listens on `host`. Every process gets `env`, and every request gets `headers`.
+    Processes are forked unless they are started `cold`, as a user does it. A benchmark's are all cold, and quiet.
     """
 
-    def __init__(self, state, benchmark=False):
-        self._quiet = benchmark
-        self._worker = Process if benchmark else ForkedProcess
+    def __init__(self, state, benchmark=False, *, host="127.0.0.1", env=None, headers=None):
+        self._benchmark = benchmark
         self.state = state
+        self.host = host
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{host}:{self.port}"
+        self.env = dict(env or {})
+        self.headers = dict(headers or {})
         self.coordinator = None
         self.workers = []
-        self._stopped = []
+        self._started = []
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        stop_all(self.workers)
-        stop_all([*self._stopped, *filter(None, [self.coordinator])])
+        # No gentler signal will do: a frozen process would not answer it, and a busy worker would drain first.
+        for each in self._started:
+            each.process.kill()
+        for each in self._started:
+            each.process.wait()
+            each.process.stdin.close()
 
     def start(self, model, stages, *flags):
         """A coordinator and one whole pipeline, ready."""
@@ -88,38 +99,65 @@ class Cluster:
         self.start_pipeline(model, stages, *flags)
         return self
 
-    def start_coordinator(self, *flags):
-        self._stopped += filter(None, [self.coordinator])
-        self.coordinator = Process("coordinator", "--port", self.port, "--state", self.state, *flags, quiet=self._quiet)
+    def start_command(self, *arguments, env=None, before=None, cold=False):
+        """Any `towline` command, which ends with the cluster. One that has a `before` is always forked."""
+        options = {"env": self.env | (env or {}), "quiet": self._benchmark}
+        if before is None and (cold or self._benchmark):
+            self._started.append(Process(*arguments, **options))
+        else:
+            self._started.append(ForkedProcess(*arguments, before=before, **options))
+        return self._started[-1]
+
+    def start_coordinator(self, *flags, **how):
+        options = ["--host", self.host, "--port", self.port, "--state", self.state]
+        self.coordinator = self.start_command("coordinator", *options, *flags, **how)
         self.coordinator.says("Coordinator at")
         self.get("/health").raise_for_status()
         return self
 
-    def start_worker(self, model, stages, *flags, env=None):
-        options = ["--coordinator", self.url, "--model", model, "--stages", stages, "--threads", 1, "--device", "cpu"]
-        self.workers.append(self._worker("worker", *options, *flags, env=env, quiet=self._quiet))
-        return self.workers[-1]
+    def start_worker(self, model, stages, *flags, **how):
+        """With `stages` None, the coordinator chooses how many there are."""
+        options = ["--coordinator", self.url, "--model", model, "--threads", 1, "--device", "cpu"]
+        options += ["--stages", stages] if stages is not None else []
+        worker = self.start_command("worker", *options, *flags, **how)
+        worker.stages = stages
+        self.workers.append(worker)
+        return worker
 
-    def start_pipeline(self, model, stages, *flags):
+    def start_pipeline(self, model, stages, *flags, **how):
         """Returns its workers, ready, in rank order."""
-        return self.ready([self.start_worker(model, stages, *flags) for _ in range(stages)])
+        return self.ready([self.start_worker(model, stages, *flags, **how) for _ in range(stages)])
 
-    def ready(self, workers):
-        def ranks():
+    def ready(self, workers, spares=None):
+        """Waits until `spares` of them are spare and the rest are ready. Returns them by rank, with the spares last.
+
+        By default the spares are those left over when they have made whole pipelines of their `--stages`.
+        """
+        if spares is None:
+            stages = workers[0].stages
+            spares = len(workers) % stages if stages and len(workers) > stages else 0
+        wanted = ["ready"] * (len(workers) - spares) + ["spare"] * spares
+
+        def settled():
             for worker in workers:
                 assert worker.process.poll() is None, worker.epitaph()
             with suppress(requests.ConnectionError):
-                found = {w["pid"]: w["rank"] for w in self.view()["workers"] if w["state"] == "ready"}
-                return all(worker.process.pid in found for worker in workers) and found
+                shown = {each["pid"]: each for each in self.view()["workers"]}
+                found = {worker: shown[worker.process.pid] for worker in workers if worker.process.pid in shown}
+                return sorted(each["state"] for each in found.values()) == wanted and found
 
-        found = wait_for(ranks, "the workers to be ready", 240)
-        return sorted(workers, key=lambda worker: found[worker.process.pid])
+        found = wait_for(settled, "the workers to be ready", 240)
+        return sorted(workers, key=lambda worker: (found[worker]["state"], found[worker]["rank"] or 0))
+
+    def request(self, method, path, headers=None, timeout=120, **options):
+        headers = self.headers | (headers or {})
+        return requests.request(method, self.url + path, headers=headers, timeout=timeout, **options)
 
     def get(self, path, **options):
-        return requests.get(self.url + path, timeout=120, **options)
+        return self.request("GET", path, **options)
 
     def post(self, path, body=None, **options):
-        return requests.post(self.url + path, json=body, timeout=120, **options)
+        return self.request("POST", path, json=body, **options)
 
     def view(self):
         return self.get("/cluster").json()

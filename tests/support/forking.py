@@ -1,25 +1,38 @@
-"""Workers as forks of one process that has already imported the engine, which saves each of them ten seconds."""
+"""Commands as forks of a process that has done their imports, which saves a worker ten seconds and a coordinator two.
+
+A setting that a library reads as it is imported, such as HF_ENDPOINT, does not reach a fork. Start such a command cold.
+"""
 
 import multiprocessing
 import os
 import subprocess
 import sys
+import threading
+from multiprocessing import forkserver
+from unittest import mock
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["towline.scripts.main", "towline.worker.daemon", "transformers.models.llama.modeling_llama", "torch._dynamo"]
 )
 
+# Every command but the worker comes from a second server, which holds no torch.
+_WITHOUT_ENGINE = forkserver.ForkServer()
+_WITHOUT_ENGINE.set_forkserver_preload(["towline.scripts.main", "towline.coordinator.server"])
+_STARTING = threading.Lock()
+
 
 class Fork:
-    """As much of `subprocess.Popen` as a `Child` uses."""
+    """As much of `subprocess.Popen` as a `Child` uses. `before` is pickled, and is called ahead of the command."""
 
-    def __init__(self, arguments, env):
+    def __init__(self, arguments, env, before=None):
         far_input, self.stdin = CONTEXT.Pipe(duplex=False)
         output, far_output = CONTEXT.Pipe(duplex=False)
-        self._process = CONTEXT.Process(target=_run, args=(arguments, env, far_input, far_output), daemon=True)
-        with far_input, far_output, output:
-            self._process.start()
+        self._process = CONTEXT.Process(target=_run, args=(arguments, env, before, far_input, far_output), daemon=True)
+        with far_input, far_output, output, _STARTING:
+            server = forkserver if arguments[0] == "worker" else _WITHOUT_ENGINE
+            with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
+                self._process.start()
             self.stdout = os.fdopen(os.dup(output.fileno()), errors="replace")
         self.pid = self._process.pid
 
@@ -47,11 +60,15 @@ class Fork:
         self._process.kill()
 
 
-def _run(arguments, env, input, output):
+def _run(arguments, env, before, input, output):
     from towline.scripts.main import main
 
     for end, descriptor in ((input, 0), (output, 1), (output, 2)):
         os.dup2(end.fileno(), descriptor)
+    os.environ.clear()
     os.environ.update(env)
     sys.argv = ["towline", *arguments]
+    sys.orig_argv = [sys.executable, "-P", "-m", "towline.scripts", *arguments]
+    if before:
+        before()
     main()
