@@ -43,6 +43,7 @@ def read_card(checkpoint: Checkpoint) -> ModelCard:
             name: token for name, token in checkpoint.tokenizer.special_tokens_map.items() if isinstance(token, str)
         },
         chat_template=template.get("default") if isinstance(template, dict) else template,
+        revision=checkpoint.commit,
     )
 
 

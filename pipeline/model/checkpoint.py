@@ -23,10 +23,11 @@ _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 class Checkpoint:
     """A Hugging Face id or a folder. Opening it reads no weights, and none of the model's own code ever runs."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None, trust_code: bool = False) -> None:
         self.name = model
+        self.trust_code = trust_code
         folder = Path(model).expanduser()
-        self._snapshot = None if model and folder.is_dir() else Snapshot(model)
+        self._snapshot = None if model and folder.is_dir() else Snapshot(model, revision)
         self.folder = self._snapshot.folder if self._snapshot else folder
         self.config = self._read_config()
         self._index = self._read_index()

@@ -26,9 +26,9 @@ _SMALL_FILES = ["config.json", "generation_config.json", "model.safetensors.inde
 class Snapshot:
     """Pinned to one commit, so that a push during start-up cannot mix two revisions."""
 
-    def __init__(self, repository: str) -> None:
+    def __init__(self, repository: str, revision: str | None) -> None:
         self._repository = repository
-        self.folder = _fetch_small_files(repository)
+        self.folder = _fetch_small_files(repository, revision)
         self.commit = self.folder.name
 
     def has(self, file: str) -> bool:
@@ -59,14 +59,18 @@ class _NoBar(tqdm):
         super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def _fetch_small_files(repository: str) -> Path:
+def _fetch_small_files(repository: str, revision: str | None) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=_SMALL_FILES, tqdm_class=_NoBar))
+        return Path(
+            huggingface_hub.snapshot_download(
+                repository, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoBar
+            )
+        )
     except HFValidationError as error:
         raise ModelError(f"{repository!r} is neither a folder nor a Hugging Face id. Check the path.") from error
     # The Hub's client lets its HTTP library's errors through, and that library differs between releases.
     except Exception as error:
-        cached = huggingface_hub.try_to_load_from_cache(repository, "config.json")
+        cached = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
         if isinstance(cached, str):
             return Path(cached).parent
         if isinstance(error, GatedRepoError):

@@ -10,6 +10,7 @@ from loguru import logger
 from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, Span
+from ..blocks import blocks_for
 from ..gpu.card import card_of
 from ..gpu.path import GpuPath
 from ..transfer import to_device
@@ -17,7 +18,7 @@ from . import shortcuts
 from .batch import Batch
 from .cache import CacheShape, Pages, allocate, ample_tokens, host_tokens
 from .checkpoint import Checkpoint
-from .errors import ModelError, refusing, summary
+from .errors import ModelError, NoRoom, fitting, refusing, summary
 from .fused import fuse_layers
 from .loader import Loader
 from .precision import checked_device, choose_precision
@@ -39,6 +40,7 @@ class StageOptions:
     sequences: int = 256
     chunk: int = 2048
     sharers: int = 1  # stages on this GPU, this one included
+    most_tokens: int | None = None  # an upper bound on the default cache
 
 
 class Stage:
@@ -115,7 +117,7 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
     _download(checkpoint, reader.files([*outside, *inside]), progress)
 
     loader = Loader(skeleton, reader, device, precision)
-    try:
+    with fitting(f"Layers [{first}, {end}) of {checkpoint.name} do not fit on {device}", "Use more stages."):
         # The largest tensors come first, while there is most room for their temporary copies.
         if outside:
             progress("loading", "the weights outside the layers")
@@ -128,10 +130,6 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
             with _checking(checkpoint, f"layer {index}"):
                 layer_shapes[index] = cache_shapes(single, skeleton.trace.hidden_size, device)
                 check_layer(single, layer_shapes[index], skeleton.trace.hidden_size, device)
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise ModelError(
-            f"Layers [{first}, {end}) of {checkpoint.name} do not fit on {device} ({summary(error)}). Use more stages."
-        ) from error
 
     if options.quantize and loader.uncompacted_bytes:
         logger.warning("{:,} bytes of weights, such as stacked experts, are not quantised", loader.uncompacted_bytes)
@@ -153,7 +151,7 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
     try:
         cache = allocate(shapes, block_count + (1 if gpu else 0), device)  # a scratch block for padding rows
     except (MemoryError, RuntimeError) as error:  # PyTorch's CPU allocator has no error of its own
-        raise ModelError(
+        raise NoRoom(
             f"A KV cache of {block_count * BLOCK_SIZE} tokens does not fit on {device} ({summary(error)}). "
             "Ask for a smaller one."
         ) from error
@@ -214,6 +212,8 @@ def _block_count(
             share = (layers[1] - layers[0]) / len(skeleton.layers)
             room = host_tokens(sum(shape.token_bytes for shape in shapes), share)
         tokens = min(room, ample_tokens(skeleton.context_limit))
+        if options.most_tokens is not None:
+            tokens = min(tokens, options.most_tokens // BLOCK_SIZE * BLOCK_SIZE)
         if tokens < BLOCK_SIZE:
-            raise ModelError(f"The weights leave no memory on {options.device} for a KV cache. Use more stages.")
-    return -(-tokens // BLOCK_SIZE)
+            raise NoRoom(f"The weights leave no memory on {options.device} for a KV cache. Use more stages.")
+    return blocks_for(tokens)

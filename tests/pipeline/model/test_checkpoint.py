@@ -34,7 +34,7 @@ def downloads(folder, cache, monkeypatch):
     """Serves `folder` in place of the Hub, and lists the weight files that are fetched."""
     snapshot, fetched = cache / "snapshots" / COMMIT, []
 
-    def snapshot_download(repository, allow_patterns, tqdm_class):
+    def snapshot_download(repository, revision, allow_patterns, tqdm_class):
         snapshot.mkdir(parents=True, exist_ok=True)
         for path in folder.iterdir():
             if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
