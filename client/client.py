@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import Unpack
 
 from .events import follow
@@ -18,12 +19,20 @@ _PAGE = 200
 class Client:
     """A coordinator's jobs. Safe to share between threads.
 
-    `url` defaults to TOWLINE_COORDINATOR, then to this machine. Once the coordinator has answered, calls ride out
-    an outage of up to `patience` seconds before they raise `Unavailable`.
+    `url` defaults to TOWLINE_COORDINATOR, then to this machine. `api_key` defaults to TOWLINE_API_KEY, and
+    `ca_file` to TOWLINE_CA_FILE. Once the coordinator has answered, calls ride out an outage, and `submit` a full
+    queue, for up to `patience` seconds before they raise `Unavailable`.
     """
 
-    def __init__(self, url: str | None = None, *, patience: float = PATIENCE_SECONDS) -> None:
-        self._routes = Routes(url, patience)
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        ca_file: str | Path | None = None,
+        patience: float = PATIENCE_SECONDS,
+    ) -> None:
+        self._routes = Routes(url, patience, api_key=api_key, ca_file=ca_file)
 
     def submit(self, prompt: Prompt, *, idempotency_key: str | None = None, **options: Unpack[Options]) -> str:
         """Stores a job and returns its id. The same `idempotency_key` gives the same job, even in another process."""
@@ -80,6 +89,7 @@ class Client:
         """One result for each prompt, in order, with at most `window` jobs submitted and not yet read.
 
         A prompt that fails gives a result with an `error`. Closing the generator cancels the jobs that are left.
+        A full queue is waited out, however long it takes.
         """
         if isinstance(prompts, str):
             raise TypeError("`map` takes many prompts, and would take each character for one. Use `submit`.")

@@ -1,9 +1,9 @@
-"""How long to keep trying a coordinator that does not answer."""
+"""How long to keep trying a coordinator that does not answer, or has no room."""
 
 import time
 from collections.abc import Callable
 
-from ..comm.http import Unavailable
+from ..comm.http import Busy, Unavailable
 
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 1.0
@@ -27,7 +27,8 @@ class Patience:
         waited = now - self._since
         if waited >= self._seconds:
             raise error
-        time.sleep(min(max(waited, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS, self._seconds - waited))
+        pause = min(max(waited, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+        time.sleep(min(error.retry_after if isinstance(error, Busy) else pause, self._seconds - waited))
 
     def renew(self) -> None:
         self._since = None

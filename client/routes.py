@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ..comm.http import DEFAULT_URL, Connection, Refused, TowlineError, Unavailable
+from ..comm.http import DEFAULT_URL, Busy, Connection, Refused, TowlineError, Unavailable
+from ..comm.secrets import API_KEY, first_secret
 from .patience import Patience
 from .records import Json, Status
 from .request import Submission
@@ -23,16 +25,23 @@ class Routes:
         url: str | None = None,
         patience: float = PATIENCE_SECONDS,
         on_outage: Callable[[Unavailable], None] | None = None,
+        *,
+        api_key: str | None = None,
+        ca_file: str | Path | None = None,
     ) -> None:
-        self.connection = Connection(url or os.environ.get("TOWLINE_COORDINATOR") or DEFAULT_URL)
+        url = url or os.environ.get("TOWLINE_COORDINATOR") or DEFAULT_URL
+        ca_file = ca_file or os.environ.get("TOWLINE_CA_FILE")
+        self.connection = Connection(url, api_key or first_secret(API_KEY), Path(ca_file) if ca_file else None)
         self._patience = patience
         self._on_outage = on_outage
         self._greeted = False
 
-    def submit(self, submission: Submission) -> str:
+    def submit(self, submission: Submission, wait_for_room: bool = True) -> str:
         # Quoted, since a header holds only some characters.
         headers = {"Content-Type": "application/json", "Idempotency-Key": quote(submission.key, safe="")}
-        return str(self._call("POST", "/jobs", self.patience(), data=submission.body, headers=headers)["id"])
+        body = submission.body
+        job = self._call("POST", "/jobs", self.patience(), wait_for_room=wait_for_room, data=body, headers=headers)
+        return str(job["id"])
 
     def job(self, id: str, wait: float = 0, patience: Patience | None = None) -> Json:
         """Answers when the job has ended, or after `wait` seconds."""
@@ -55,6 +64,10 @@ class Routes:
         # Tried once: a repeat could stop workers that had joined since.
         return list(self._call("POST", "/cluster/stop", Patience(0))["stopping"])
 
+    def drain(self, worker: str) -> None:
+        # Tried once: by the time of a repeat, the worker could have left and come back.
+        self._call("POST", "/cluster/drain", Patience(0), json={"worker": worker})
+
     def patience(self, at_most: float = float("inf")) -> Patience:
         return Patience(min(self._patience, at_most), self._on_outage)
 
@@ -76,12 +89,16 @@ class Routes:
         self.greet()
         return self._repeat(method, path, patience, timeout, **options)
 
-    def _repeat(self, method: str, path: str, patience: Patience, timeout: float, **options: Any) -> Json:
+    def _repeat(
+        self, method: str, path: str, patience: Patience, timeout: float, wait_for_room: bool = True, **options: Any
+    ) -> Json:
         while True:
             try:
                 reply: Json = self.connection.call(method, path, timeout=timeout, **options).json()
                 return reply
             except Unavailable as error:
+                if isinstance(error, Busy) and not wait_for_room:
+                    raise
                 patience.pause(error)
             except ValueError:
                 raise TowlineError(f"{self.connection.url} did not send JSON. Is it a Towline coordinator?") from None

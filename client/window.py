@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 
-from ..comm.http import Refused, TowlineError
+from ..comm.http import Busy, Refused, TowlineError
 from .patience import Patience
 from .records import Failure, Job, Result, read_job
 from .request import Submission
@@ -17,14 +17,21 @@ _ABOUT_ONE_JOB = (400, 413)  # any other refusal would meet every job alike
 
 
 class Window:
-    """`on_wait` is told, every second or so, of a job that holds up the others."""
+    """`on_wait` is told, every second or so, of a job that holds up the others, and `on_full` of a full queue."""
 
-    def __init__(self, routes: Routes, size: int = WINDOW, on_wait: Callable[[Job], None] | None = None) -> None:
+    def __init__(
+        self,
+        routes: Routes,
+        size: int = WINDOW,
+        on_wait: Callable[[Job], None] | None = None,
+        on_full: Callable[[], None] = lambda: None,
+    ) -> None:
         if size < 1:
             raise ValueError(f"The window must hold at least one job, not {size}.")
         self._routes = routes
         self._size = size
         self._on_wait = on_wait
+        self._on_full = on_full
         self._open: deque[str | Result] = deque()  # a job's id, or what is known without one
 
     def run(self, tasks: Iterable[Submission | Result]) -> Generator[Result, None, None]:
@@ -32,7 +39,9 @@ class Window:
         self._routes.greet()
         looked = time.monotonic()
         for task in tasks:
-            self._open.append(task if isinstance(task, Result) else self._submit(task))
+            while isinstance(entry := task if isinstance(task, Result) else self._submit(task), Busy):
+                yield from self._wait_for_room(entry.retry_after)
+            self._open.append(entry)
             yield from self._drain(leave=self._size - 1)
             if time.monotonic() - looked > _REPORT_SECONDS:  # filling the window can take long, with a slow source
                 yield from self._take_ended()
@@ -52,6 +61,15 @@ class Window:
             if result := self._take(_REPORT_SECONDS if self._on_wait else LONG_POLL_SECONDS):
                 yield result
 
+    def _wait_for_room(self, seconds: float) -> Iterator[Result]:
+        """A job of our own that ends makes room at once, and its result need not wait for the next to get in."""
+        self._on_full()
+        if not self._open:
+            time.sleep(seconds)
+        elif result := self._take(seconds):
+            yield result
+            yield from self._take_ended()
+
     def _take_ended(self) -> Iterator[Result]:
         while self._open and (result := self._take(0)):
             yield result
@@ -64,9 +82,11 @@ class Window:
             self._open.popleft()
         return result
 
-    def _submit(self, submission: Submission) -> str | Result:
+    def _submit(self, submission: Submission) -> str | Result | Busy:
         try:
-            return self._routes.submit(submission)
+            return self._routes.submit(submission, wait_for_room=False)
+        except Busy as error:
+            return error
         except Refused as error:
             if error.status not in _ABOUT_ONE_JOB:
                 raise

@@ -7,9 +7,15 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
 
 _LIFELINE = "TOWLINE_LIFELINE"
 _GRACE_SECONDS = 10
+# -P keeps a `towline` folder in the working directory from standing in for the package.
+_COMMAND = [sys.executable, "-P", "-m", "towline.scripts"]
+_has_parent = threading.Event()
 
 
 class Child:
@@ -35,9 +41,8 @@ class Child:
 
     def _spawn(self, arguments: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[str]:
         # In a session of its own, so that Ctrl-C reaches only the parent, which stops its children in order.
-        # -P keeps a `towline` folder in the working directory from standing in for the package.
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "towline.scripts", *arguments],
+            [*_COMMAND, *arguments],
             env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -57,7 +62,7 @@ class Child:
 
 def stop_all(children: Sequence[Child]) -> None:
     for child in children:
-        child.process.terminate()
+        child.process.send_signal(signal.SIGINT)  # on SIGTERM a worker would first hand its work over
     for child in children:
         try:
             child.process.wait(_GRACE_SECONDS)
@@ -73,7 +78,21 @@ def follow_parent() -> None:
 
     def watch() -> None:
         os.read(0, 1)
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGINT)
 
     if os.environ.pop(_LIFELINE, None):
+        _has_parent.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job is born ignoring it
         threading.Thread(target=watch, daemon=True).start()
+
+
+def restart() -> NoReturn:
+    """Becomes the same command anew, with the same pid, environment and lifeline. From any thread."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Native libraries open sockets that would outlive this, and their peers would wait on them.
+    for descriptor in (int(entry.name) for entry in Path("/dev/fd").iterdir()):
+        with suppress(OSError):
+            os.set_inheritable(descriptor, descriptor <= 2)
+    lifeline = {_LIFELINE: "1"} if _has_parent.is_set() else {}
+    os.execve(sys.executable, [*_COMMAND, *sys.argv[1:]], {**os.environ, **lifeline})

@@ -4,6 +4,7 @@ import typer
 
 from ..comm.http import DEFAULT_URL
 from .options import AsJson, Coordinator
+from .secrets import ApiKeyFile, CaFile, read_api_key
 
 
 def status(
@@ -11,6 +12,8 @@ def status(
     coordinator: Coordinator = DEFAULT_URL,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C or JOB ends.")] = False,
     as_json: AsJson = False,
+    api_key_file: ApiKeyFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Show the workers, pipelines and jobs, or one job with its result."""
     import json
@@ -21,7 +24,8 @@ def status(
     from .display.tables import show
     from .display.watch import Report, watch_reports
 
-    routes = Routes(coordinator, patience=0)  # a watch reports an outage rather than wait in silence
+    # No patience: a watch reports an outage rather than wait in silence.
+    routes = Routes(coordinator, patience=0, api_key=read_api_key(api_key_file), ca_file=ca_file)
 
     def fetch() -> Report:
         return ClusterReport.fetch(routes) if job is None else JobReport(routes.job(job))

@@ -7,6 +7,7 @@ import typer
 from ..comm.http import DEFAULT_URL
 from .console import CommandError
 from .options import AsJson, Coordinator, option
+from .secrets import ApiKeyFile, CaFile, read_api_key
 
 
 def submit(
@@ -34,6 +35,8 @@ def submit(
     output: Annotated[Path | None, option("output", "Write to this .jsonl, .csv or .txt file.", metavar="FILE")] = None,
     overwrite: Annotated[bool, option("overwrite", "Let --output replace a file that holds something else.")] = False,
     as_json: AsJson = False,
+    api_key_file: ApiKeyFile = None,
+    ca_file: CaFile = None,
 ) -> None:
     """Submit a prompt, or a file of them, and wait for the answers.
 
@@ -56,7 +59,10 @@ def submit(
     given = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "seed": seed, "logprobs": logprobs}
     given |= {"stop": stop or None, "echo": echo or None}
     options = {name: value for name, value in given.items() if value is not None}
-    routes = Routes(coordinator, on_outage=lambda error: note(f"{error} Trying again."))
+    api_key = read_api_key(api_key_file)
+    routes = Routes(
+        coordinator, on_outage=lambda error: note(f"{error} Trying again."), api_key=api_key, ca_file=ca_file
+    )
 
     if prompt is not None and (output is None or output.suffix.lower() not in (".csv", ".jsonl")):
         from ..client.request import make_request

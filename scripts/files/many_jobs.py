@@ -43,7 +43,7 @@ class ManyJobs:
         self._format = choose_format(output, sheet, whole_replies)
         # A bar would garble answers that go to the same screen.
         self._tally = Tally(len(self._tasks), sys.stderr.isatty() and not (output is None and sys.stdout.isatty()))
-        self._window = Window(routes, on_wait=self._tally.wait)
+        self._window = Window(routes, on_wait=self._tally.wait, on_full=self._tally.queue_full)
 
     def run(self, overwrite: bool) -> None:
         self._routes.greet()  # before any file is touched

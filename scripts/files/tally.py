@@ -23,6 +23,7 @@ class Tally:
         self.done = 0
         self.failed = 0
         self._waiting_for: str | None = None
+        self._told_full = False
         self._logged = time.monotonic()
         self._bar = Progress(
             BarColumn(),
@@ -57,6 +58,12 @@ class Tally:
         if self._bar.disable and time.monotonic() - self._logged >= _LOG_SECONDS:
             self._logged = time.monotonic()
             note(f"{self.done} of {self.total} rows are done.")
+
+    def queue_full(self) -> None:
+        self._bar.update(self._task, description="waiting for room in the queue")
+        if self._bar.disable and not self._told_full:
+            self._told_full = True
+            note("The coordinator's queue is full. Rows go in as it makes room.")
 
     def wait(self, job: Job) -> None:
         self._bar.update(self._task, description=one_line(f"waiting for {job.waiting_for}") if job.waiting_for else "")

@@ -1,0 +1,41 @@
+"""API keys and join tokens, from a file or a variable. No error here quotes one."""
+
+import os
+import re
+from pathlib import Path
+
+from .http import TowlineError, check_secret
+
+API_KEY = "TOWLINE_API_KEY"
+JOIN_TOKEN = "TOWLINE_JOIN_TOKEN"
+_COMMENT = re.compile(r"(^|\s)#.*")
+
+
+def read_secrets(variable: str, file: Path | None = None) -> list[str]:
+    """Those in `file`, or else in the file that `variable`_FILE names, or else in `variable`."""
+    source, text = variable, os.environ.get(variable, "")
+    if named := file or os.environ.get(f"{variable}_FILE"):
+        source, text = str(named), _read(Path(named))
+    elif not text:
+        return []
+    found = []
+    for number, line in enumerate(text.splitlines(), 1):
+        for secret in filter(None, map(str.strip, _COMMENT.sub("", line).split(","))):
+            found.append(check_secret(secret, f"Line {number} of {source}" if named else source))
+    if not found:  # taken for "no keys", it would open the door
+        raise TowlineError(f"{source} holds no secret. Make one with: openssl rand -hex 32")
+    return found
+
+
+def first_secret(variable: str, file: Path | None = None) -> str | None:
+    """A coordinator accepts all of a list, and its callers send the first."""
+    return next(iter(read_secrets(variable, file)), None)
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise TowlineError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeError:
+        raise TowlineError(f"{file} is not UTF-8. Save it as UTF-8, with one secret on each line.") from None
