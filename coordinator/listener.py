@@ -1,11 +1,12 @@
 """The coordinator's listening socket."""
 
 import errno
+import ipaddress
 import socket
 
 
 class ListenError(Exception):
-    pass
+    """The coordinator cannot, or must not, listen as it was asked to."""
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -20,8 +21,14 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def is_exposed(listener: socket.socket) -> bool:
+    """Whether other machines can reach it."""
+    return not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket, encrypted: bool) -> str:
     """Where this machine reaches it."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if encrypted else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

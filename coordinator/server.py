@@ -5,6 +5,7 @@ import gc
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
@@ -12,28 +13,55 @@ import uvicorn
 from loguru import logger
 from sqlalchemy import Engine
 
+from .access import Access
 from .api.app import create_app
+from .api.protocol import BoundedProtocol
 from .api.service import Service
 from .api.signals import Signals
 from .batches.runner import BatchRunner
 from .core import Core
-from .listener import listen, url_of
+from .listener import is_exposed, listen, url_of
 from .store.batches import BatchStore
 from .store.database import open_database
 from .store.files import FileStore
+from .tls import Tls
 
 
-def run_coordinator(host: str, port: int, state: Path, replicas: int | None) -> None:
-    with listen(host, port) as listener, open_database(state) as engine:
-        logger.info("Coordinator at {} (listening on {}), with its state in {}", url_of(listener), host, state)
-        asyncio.run(_serve(listener, engine, replicas))
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str
+    port: int
+    access: Access
+    tls: Tls | None
+    state: Path
+    replicas: int | None
+
+
+def run_coordinator(settings: Settings) -> None:
+    host, encrypted = settings.host, settings.tls is not None
+    with listen(host, settings.port) as listener:
+        if exposed := is_exposed(listener):
+            settings.access.check_exposure(host)
+        for warning in settings.access.warnings(exposed, encrypted):
+            logger.warning(warning)
+        with open_database(settings.state) as engine:
+            url = url_of(listener, encrypted)
+            logger.info("Coordinator at {} (listening on {}), with its state in {}", url, host, settings.state)
+            asyncio.run(_serve(listener, engine, settings))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
-        # Clients reuse an idle connection for up to a minute, and must not find it closing.
+    def __init__(self, service: Service, access: Access, tls: Tls | None) -> None:
         options = uvicorn.Config(
-            create_app(service), log_level="warning", lifespan="off", timeout_keep_alive=75, timeout_graceful_shutdown=3
+            create_app(service, access),
+            http=BoundedProtocol,
+            ws="none",
+            log_level="warning",
+            lifespan="off",
+            timeout_keep_alive=75,  # clients reuse an idle connection for up to a minute, and must not find it closing
+            timeout_graceful_shutdown=3,
+            ssl_certfile=str(tls.certificate) if tls else None,
+            ssl_keyfile=str(tls.key) if tls else None,
         )
         super().__init__(options)
         self._signals = service.signals
@@ -51,14 +79,14 @@ def _keep_pauses_short() -> None:
     sys.setswitchinterval(0.001)  # while other threads compute, the event loop waits this long after each system call
 
 
-async def _serve(listener: socket.socket, engine: Engine, replicas: int | None) -> None:
+async def _serve(listener: socket.socket, engine: Engine, settings: Settings) -> None:
     signals = Signals()
     with ThreadPoolExecutor(1, "core") as thread:
-        core = Core(engine, signals.notify, replicas)
+        core = Core(engine, signals.notify, settings.replicas)
         service = Service(core, FileStore(engine), BatchStore(engine), signals, thread)
         background = asyncio.create_task(service.run())
         batches = asyncio.create_task(service.keep_trying(BatchRunner(service).run))
-        server = _Server(service)
+        server = _Server(service, settings.access, settings.tls)
         _keep_pauses_short()
         await server.serve([listener])
         background.cancel()

@@ -1,9 +1,11 @@
 from typing import Annotated
 
 from ..comm.http import DEFAULT_PORT
+from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..coordinator.listener import ListenError
 from .console import CommandError, start_log
 from .options import DEFAULT_STATE, Host, Port, State, option
+from .secrets import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
 
 
 def coordinator(
@@ -11,13 +13,28 @@ def coordinator(
     port: Port = DEFAULT_PORT,
     state: State = DEFAULT_STATE,
     replicas: Annotated[int | None, option("replicas", "The most pipelines to form for each model.", min=1)] = None,
+    api_key_file: ApiKeyFile = None,
+    join_token_file: JoinTokenFile = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    insecure: Insecure = False,
 ) -> None:
     """Run the coordinator, which keeps the jobs and forms workers into pipelines."""
-    from ..coordinator.server import run_coordinator
+    from ..coordinator.access import Access
+    from ..coordinator.server import Settings, run_coordinator
     from ..coordinator.store.database import StoreError
+    from ..coordinator.tls import load_tls
 
     start_log()
     try:
-        run_coordinator(host, port, state.expanduser(), replicas)
+        settings = Settings(
+            host=host,
+            port=port,
+            access=Access(read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file), insecure),
+            tls=load_tls(tls_cert, tls_key),
+            state=state.expanduser(),
+            replicas=replicas,
+        )
+        run_coordinator(settings)
     except (ListenError, StoreError) as error:
         raise CommandError(str(error)) from error

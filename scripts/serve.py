@@ -1,16 +1,13 @@
 import os
-import signal
-import sys
-import time
-from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from ..comm.http import DEFAULT_PORT, Connection, Unavailable
+from ..comm.http import DEFAULT_PORT, Connection, pinned
+from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..coordinator.listener import ListenError, listen, url_of
-from .children import Child, stop_all
 from .console import CommandError
+from .local_cluster import Command, run_cluster
 from .options import (
     DEFAULT_STATE,
     BatchSize,
@@ -28,9 +25,11 @@ from .options import (
     Threads,
     option,
 )
+from .secrets import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
 from .worker import require_engine
 
-_LOOK_SECONDS = 0.2
+# A worker may run a model's own code, so it gets no secret but the join token. A file may be readable only once.
+_NOT_INHERITED = (API_KEY, f"{API_KEY}_FILE", f"{JOIN_TOKEN}_FILE")
 
 
 def serve(
@@ -49,85 +48,59 @@ def serve(
     chunk_size: ChunkSize = None,
     cache_tokens: CacheTokens = None,
     channel: Channel = "auto",
+    api_key_file: ApiKeyFile = None,
+    join_token_file: JoinTokenFile = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    insecure: Insecure = False,
 ) -> None:
     """Run a coordinator and its workers on this machine."""
+    from secrets import token_hex
+
+    from ..coordinator.tls import load_tls
+
     require_engine()
+    keys, tokens = read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file)
+    if keys and not tokens:
+        tokens = [token_hex(32)]
     try:
+        tls = load_tls(tls_cert, tls_key)
         # Tried first, or the workers could join whatever already holds the port.
         with listen(host, port) as listener:
-            url, port = url_of(listener), listener.getsockname()[1]
+            url, port = url_of(listener, tls is not None), listener.getsockname()[1]
     except ListenError as error:
         raise CommandError(str(error)) from error
+    if tls is not None:
+        url = pinned(url, tls.fingerprint)  # a certificate seldom names loopback
     if threads is None and replicas > 1:
         threads = max(1, (os.cpu_count() or 1) // (stages * replicas))
-    worker_flags = _flags(
-        coordinator=url,
-        model=model,
-        stages=stages,
-        served_name=served_name,
-        device=device,
-        dtype=dtype,
-        quantize=quantize,
-        threads=threads,
-        auto_batch_size=batch_size,
-        chunk_size=chunk_size,
-        cache_tokens=cache_tokens,
-        channel=channel,
+    coordinator_flags = {
+        "host": host,
+        "port": port,
+        "state": state,
+        "tls_cert": tls_cert,
+        "tls_key": tls_key,
+        "insecure": insecure,
+    }
+    worker_flags = {
+        "coordinator": url,
+        "model": model,
+        "stages": stages,
+        "served_name": served_name,
+        "device": device,
+        "dtype": dtype,
+        "quantize": quantize,
+        "threads": threads,
+        "auto_batch_size": batch_size,
+        "chunk_size": chunk_size,
+        "cache_tokens": cache_tokens,
+        "channel": channel,
+    }
+    env = dict.fromkeys(_NOT_INHERITED, "") | {JOIN_TOKEN: ",".join(tokens)}
+    run_cluster(
+        Command("coordinator", coordinator_flags, env | {API_KEY: ",".join(keys)}),
+        Command("worker", worker_flags, env),
+        stages * replicas,
+        Connection(url, keys[0] if keys else None),
+        served_name or model,
     )
-    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    stops = [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
-    for number in stops:
-        signal.signal(number, signal.default_int_handler)
-    children: list[Child] = []
-    try:
-        children.append(_start("coordinator", ["coordinator", *_flags(host=host, port=port, state=state)]))
-        _wait_until_ready(Connection(url), children)
-        for index in range(stages * replicas):
-            children.append(_start(f"worker {index}", ["worker", *worker_flags]))
-        _wait_until_ready(Connection(url), children)
-        print(f"Towline is ready at {url}, serving {served_name or model}", flush=True)
-        _watch(children[0], children[1:])
-    except KeyboardInterrupt:
-        pass
-    finally:
-        for number in stops:
-            signal.signal(number, signal.SIG_IGN)
-        stop_all(children[1:])  # first, so that they can take their leave
-        stop_all(children[:1])
-
-
-def _flags(**values: object) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
-
-
-def _start(name: str, arguments: list[str]) -> Child:
-    return Child(name, arguments, lambda line: print(f"[{name}] {line}\n", end="", file=sys.stderr, flush=True))
-
-
-def _wait_until_ready(connection: Connection, children: list[Child]) -> None:
-    """Until the coordinator, which is the first child, answers and has all the others ready."""
-    while True:
-        for child in children:
-            if child.process.poll() is not None:
-                raise CommandError(child.epitaph())
-        with suppress(Unavailable):
-            workers = connection.call("GET", "/cluster", timeout=5).json()["workers"]
-            ready = {worker["pid"] for worker in workers if worker["state"] == "ready"}
-            if all(child.process.pid in ready for child in children[1:]):
-                return
-        time.sleep(_LOOK_SECONDS)
-
-
-def _watch(coordinator: Child, workers: list[Child]) -> None:
-    """Goes on without a lost worker, since its jobs can wait for one that is started by hand."""
-    left = list(workers)
-    while left:
-        time.sleep(_LOOK_SECONDS)
-        if coordinator.process.poll() is not None:
-            raise CommandError(coordinator.epitaph())
-        for worker in [worker for worker in left if worker.process.poll() is not None]:
-            left.remove(worker)
-            if worker.process.returncode and not left:
-                raise CommandError(worker.epitaph())
-            if worker.process.returncode:
-                print(worker.epitaph(), file=sys.stderr)

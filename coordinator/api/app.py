@@ -11,9 +11,11 @@ from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from ..access import Access
 from ..bodies import Body, ChatBody, CompletionBody, invalid
 from ..errors import ApiError, Problem
 from . import batches, cluster, completions, files, jobs, models, workers
+from .gate import Gate
 from .http import problem_response
 from .service import Service
 
@@ -30,10 +32,11 @@ class _Api(FastAPI):
         return document
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, access: Access) -> FastAPI:
     # FastAPI's documentation pages would load scripts from other sites.
     app = _Api(title="Towline", version=version("towline"), docs_url=None, redoc_url=None)
     app.state.service = service
+    app.add_middleware(Gate, access)
     for module in (workers, completions, files, batches, jobs, models, cluster):
         app.include_router(module.router)
     for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect, OperationalError, Exception):

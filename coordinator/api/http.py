@@ -12,11 +12,12 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..errors import ApiError, Problem, bad_request
+from ..depth import check_depth
+from ..errors import Problem, bad_request
 
 T = TypeVar("T")
 
-MAX_BODY_BYTES = 32 << 20
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class Json(Response):
@@ -27,20 +28,16 @@ class Json(Response):
 
 
 def problem_response(problem: Problem) -> Response:
-    return Json({"error": problem.body()}, problem.status)
+    return Json({"error": problem.body()}, problem.status, _HEADERS.get(problem.status))
 
 
 async def read_json(request: Request) -> tuple[bytes, Any]:
     """The body, and what it says. The content type is not asked for, since `curl -d` gets it wrong."""
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise ApiError(Problem(413, f"A request's body can be {MAX_BODY_BYTES >> 20} MB at most. Send several."))
-    raw = bytes(body).removeprefix(codecs.BOM_UTF8)
+    raw = (await request.body()).removeprefix(codecs.BOM_UTF8)
+    check_depth(raw)
     try:
         return raw, msgspec.json.decode(raw)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise bad_request(f"The request's body is not valid JSON: {error}.") from None
 
 

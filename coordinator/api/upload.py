@@ -1,6 +1,6 @@
 """Reads the form that carries a file, without ever holding the file in memory."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Literal
 
@@ -13,7 +13,10 @@ from ..bodies import Body, check_body
 from ..errors import ApiError, Problem, bad_request
 
 MAX_FILE_BYTES = 200 * 2**20
-_FORM_BYTES = 2**16  # for all that a form holds beside its file
+MAX_FORM_BYTES = MAX_FILE_BYTES + 2**16  # with all that a form holds beside its file
+TOO_LARGE = Problem(
+    413, f"A file can be {MAX_FILE_BYTES // 2**20} MB at most. Split it into several.", "file_too_large", "file"
+)
 _NAME_CHARACTERS = 255
 
 Lifetime = Annotated[int, Field(ge=3600, le=30 * 86400)]
@@ -34,7 +37,7 @@ async def read_upload(request: Request) -> AsyncIterator[tuple[UploadFields, str
         if not isinstance(file, UploadFile):
             raise bad_request("`file` is required, as a file with a name. With curl: -F file=@requests.jsonl", "file")
         if (file.size or 0) > MAX_FILE_BYTES:
-            raise _too_large()
+            raise ApiError(TOO_LARGE)
         name = _text(file.filename or "")
         if len(name) > _NAME_CHARACTERS:
             raise bad_request(f"A file's name can be {_NAME_CHARACTERS} characters at most.", "file")
@@ -56,7 +59,7 @@ class _WholeForm(MultiPartParser):
 async def _read_form(request: Request) -> FormData:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise bad_request("Send multipart/form-data. With curl: -F purpose=batch -F file=@requests.jsonl")
-    parser = _WholeForm(request.headers, _limited(request), max_files=1, max_fields=16, max_part_size=1024)
+    parser = _WholeForm(request.headers, request.stream(), max_files=1, max_fields=16, max_part_size=1024)
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
@@ -69,20 +72,6 @@ async def _read_form(request: Request) -> FormData:
     return form
 
 
-async def _limited(request: Request) -> AsyncGenerator[bytes]:
-    size = 0
-    async for data in request.stream():
-        size += len(data)
-        if size > MAX_FILE_BYTES + _FORM_BYTES:
-            raise _too_large()
-        yield data
-
-
 def _text(text: str) -> str:
     """A form names its own charset, and some of those can spell half a character."""
     return text.encode(errors="replace").decode()
-
-
-def _too_large() -> ApiError:
-    message = f"A file can be {MAX_FILE_BYTES // 2**20} MB at most. Split it into several."
-    return ApiError(Problem(413, message, "file_too_large", "file"))

@@ -1,0 +1,80 @@
+import subprocess
+
+import pytest
+
+from tests.scripts.command import towline
+from tests.support.cluster import Cluster
+from towline.client import Client, Refused, TowlineError, Unavailable
+from towline.comm.http import Connection, pinned
+from towline.coordinator.listener import ListenError
+from towline.coordinator.tls import load_tls
+
+
+@pytest.fixture(scope="module")
+def secure(tmp_path_factory, certificates):
+    with Cluster(tmp_path_factory.mktemp("secure")) as cluster:
+        flags = ["--tls-cert", certificates.cert, "--tls-key", certificates.key]
+        coordinator = cluster.start_command("coordinator", "--port", cluster.port, "--state", cluster.state, *flags)
+        coordinator.says("Coordinator at https://")
+        cluster.url = f"https://localhost:{cluster.port}"
+        yield cluster
+
+
+def test_callers_that_are_given_the_authority_trust_the_coordinator(secure, certificates, monkeypatch):
+    id = Client(secure.url, ca_file=certificates.ca).submit("Hello")
+    assert id in towline(secure, "status", "--ca-file", certificates.ca).out
+    monkeypatch.setenv("TOWLINE_CA_FILE", str(certificates.ca))
+    assert Client(secure.url).get(id).preview == "Hello"
+
+
+def test_an_unknown_authority_or_another_name_is_refused_without_a_retry(secure, certificates):
+    with pytest.raises(Refused, match=r"not trusted: unable to get local issuer.*--ca-file"):
+        Client(secure.url).submit("Hello")
+    with pytest.raises(Refused, match="not trusted: IP address mismatch"):
+        Client(f"https://127.0.0.1:{secure.port}", ca_file=certificates.ca).submit("Hello")
+
+
+def test_a_worker_joins_only_a_coordinator_that_it_trusts(secure, certificates, tiny_model):
+    doubter = secure.start_worker(tiny_model, 2)
+    assert doubter.exit_code() == 1
+    assert doubter.says("is not trusted")
+    assert secure.start_worker(tiny_model, 2, "--ca-file", certificates.ca).says("Joined https://")
+
+
+def test_a_pin_admits_its_certificate_and_no_other(secure, certificates):
+    url = f"https://127.0.0.1:{secure.port}"
+    assert Connection(pinned(url, load_tls(certificates.cert, certificates.key).fingerprint)).call("GET", "/health").ok
+    with pytest.raises(TowlineError, match="Fingerprints did not match"):
+        Connection(pinned(url, load_tls(certificates.ca, certificates.ca_key).fingerprint)).call("GET", "/health")
+
+
+def test_the_wrong_scheme_is_named(secure, keyless):
+    with pytest.raises(Unavailable, match="starts with https://"):
+        Client(f"http://localhost:{secure.port}", patience=0).submit("Hello")
+    with pytest.raises(Refused, match="does not speak TLS"):
+        Client(f"https://127.0.0.1:{keyless.port}").submit("Hello")
+
+
+def test_files_that_cannot_be_used_are_named(certificates, tmp_path):
+    locked = tmp_path / "locked.key"
+    subprocess.run(
+        ["openssl", "pkey", "-in", certificates.key, "-out", locked, "-aes128", "-passout", "pass:word"], check=True
+    )
+    for cert, key, complaint in [
+        (None, certificates.key, "--tls-key needs --tls-cert"),
+        (certificates.cert, None, "Give --tls-key its private key"),
+        (certificates.cert, certificates.ca_key, "mismatch"),
+        (certificates.key, certificates.cert, "holds no PEM certificate"),
+        (certificates.cert, tmp_path / "absent", "Cannot read .*absent"),
+        (certificates.cert, locked, "has a password"),
+    ]:
+        with pytest.raises(ListenError, match=complaint):
+            load_tls(cert, key)
+    with pytest.raises(TowlineError, match="holds no PEM certificate"):
+        Client(ca_file=certificates.key)
+
+
+def test_one_file_as_windows_saves_it_can_hold_both_certificate_and_key(certificates, tmp_path):
+    both = tmp_path / "both.pem"
+    both.write_text(certificates.cert.read_text() + certificates.key.read_text(), "utf-8-sig", newline="\r\n")
+    assert load_tls(both, None).fingerprint == load_tls(certificates.cert, certificates.key).fingerprint
