@@ -14,7 +14,7 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Name = Annotated[str, Field(min_length=1, max_length=1024)]
+Name = Annotated[str, Field(min_length=1, max_length=512)]  # PostgreSQL cannot index a longer one
 
 
 def _one_of(forms: str) -> WrapValidator:
