@@ -1,4 +1,4 @@
-"""uvicorn's HTTP parser keeps a header of any length in memory, before the sender has shown a key."""
+"""uvicorn's handling of one connection, with bounds on its headers and on its closing."""
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -6,7 +6,10 @@ MAX_HEAD_BYTES = 64 << 10
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    """Counts read by read, so a longer head passes if the read that takes it over the limit also ends it."""
+    """uvicorn's own would keep a header of any length in memory, before its sender has shown a key.
+
+    This counts read by read, so a longer head passes if the read that takes it over the limit also ends it.
+    """
 
     _held = 0
 
@@ -23,3 +26,10 @@ class BoundedProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._held = 0
         super().on_message_complete()
+
+    def shutdown(self) -> None:
+        idle = self.cycle is None or self.cycle.response_complete
+        if idle and self.scheme == "https" and not self.transport.get_write_buffer_size():
+            self.transport.abort()  # closing would wait for a goodbye, which a caller's idle connection never sends
+        else:
+            super().shutdown()

@@ -144,6 +144,7 @@ def test_serve_takes_keys_and_tls_and_shows_no_secret(cluster, tiny_model, certi
     assert not [secret for secret in (ALICE, BOB, token) if secret in shown]
     serve.process.terminate()
     assert serve.exit_code() == 0
+    assert not [line for line in serve.lines if "ERROR" in line]
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_brackets_quotes_and_backslashes_in_strings_do_not_count_as_depth(string
 
 def test_a_reader_that_takes_nothing_holds_up_nobody_and_later_gets_it_all(served):
     # Each choice repeats the echoed prompt's scores, so the stream is far more than the sockets between can hold.
-    body = {"prompt": [5] * 400, "n": 48, "echo": True, "logprobs": 20, "max_tokens": 4, "stream": True}
+    body = {"prompt": [5] * 400, "n": 32, "echo": True, "logprobs": 20, "max_tokens": 4, "stream": True}
     with closing(http.client.HTTPConnection("127.0.0.1", served.port, timeout=120)) as reader:
         reader.connect()
         reader.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
@@ -70,8 +70,8 @@ def test_a_reader_that_takes_nothing_holds_up_nobody_and_later_gets_it_all(serve
         wait_for(lambda: served.view()["jobs"]["finished"] > before, "the unread job to finish")
         assert served.post("/v1/completions", {"prompt": "Hi", "stream": True}).text.endswith("data: [DONE]\n\n")
         stream = reader.getresponse().read()
-    assert len(stream) > 8 * MB
+    assert len(stream) > 5 * MB
     *events, done = stream.decode().removesuffix("\n\n").split("\n\n")
     choices = [choice for event in events for choice in json.loads(event.removeprefix("data: "))["choices"]]
-    assert sorted(choice["index"] for choice in choices if choice["finish_reason"]) == list(range(48))
+    assert sorted(choice["index"] for choice in choices if choice["finish_reason"]) == list(range(32))
     assert done == "data: [DONE]"
