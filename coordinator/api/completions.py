@@ -1,6 +1,7 @@
 """OpenAI's completions and chat. Each call is a job that lives as long as its caller stays on the line."""
 
 from collections.abc import AsyncGenerator, Iterable
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -32,11 +33,7 @@ async def _answer(request: Request, service: Service, shape: type[CompletionBody
     raw, data = await read_json(request)
     body = check_body(data, shape)
     job = await service.submit(raw, body, attached=True)
-
-    def abandon() -> None:
-        if not job.ended:
-            service.call(service.core.ledger.cancel, [job.id])
-
+    abandon = partial(service.abandon, job)
     try:
         # A stream's status line waits for its first token, so that a job that cannot run gets a real error.
         await while_connected(request.receive, _begun(service, job) if body.stream else service.ended(job))

@@ -31,6 +31,7 @@ def _form() -> dict[str, Any]:
 async def upload_file(request: Request, service: Served) -> Response:
     async with read_upload(request) as (fields, name, upload):
         id, size, now = new_id("file-"), 0, time.time()
+        await asyncio.to_thread(service.files.require_room, upload.size or 0)
         with service.files.hold(id):
             await service.call(service.files.begin, id)
             while data := await upload.read(CHUNK_BYTES):

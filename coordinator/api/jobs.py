@@ -1,7 +1,9 @@
 """Jobs that outlive the request that made them."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
+from functools import cache
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
@@ -40,14 +42,11 @@ async def list_jobs(
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> Response:
     """Newest first. For the next page, pass the last job's id as `after`."""
-
-    def page(core: Core) -> list[dict[str, Any]]:
-        if after is not None:
-            core.ledger.find(after)
-        records = core.ledger.store.page(status, model, after, limit + 1)
-        return [_view(core, core.ledger.with_progress(record)) for record in records]
-
-    views = await service.call(page, service.core)
+    ledger = service.core.ledger
+    if after is not None:
+        await service.call(ledger.find, after)
+    records = await asyncio.to_thread(ledger.store.page, status, model, after, limit + 1)
+    views = await service.call(_views, service.core, records)
     return Json({"object": "list", "data": views[:limit], "has_more": len(views) > limit})
 
 
@@ -99,13 +98,19 @@ async def _events(service: Service, job: Job, seen: list[int]) -> AsyncGenerator
 
 
 async def _look_up(service: Service, id: str) -> dict[str, Any]:
-    record, view = await service.call(lambda: (found := service.core.ledger.record(id), _view(service.core, found)))
+    core = service.core
+    record, view = await service.call(lambda: (it := core.ledger.record(id), _view(it, core.members.job_waits_for)))
     # A request may span lines, which an event may not. Inside JSON strings, line ends are escaped.
     request = (record.request or b"null").translate(None, b"\r\n")
     return view | {"request": Raw(request), "result": Raw(record.result or b"null")}
 
 
-def _view(core: Core, record: Record) -> dict[str, Any]:
+def _views(core: Core, records: list[Record]) -> list[dict[str, Any]]:
+    waits_for = cache(core.members.job_waits_for)  # it looks at every worker
+    return [_view(core.ledger.with_progress(record), waits_for) for record in records]
+
+
+def _view(record: Record, waits_for: Callable[[str | None], str]) -> dict[str, Any]:
     return {
         "id": record.id,
         "status": record.status,
@@ -116,6 +121,6 @@ def _view(core: Core, record: Record) -> dict[str, Any]:
         "started_at": record.started,
         "ended_at": record.ended,
         "progress": {"prompt_tokens": record.prompt_tokens, "completion_tokens": record.generated_tokens},
-        "waiting_for": core.members.job_waits_for(record.model) if record.status == "submitted" else None,
+        "waiting_for": waits_for(record.model) if record.status == "submitted" else None,
         "error": record.problem and record.problem.body(),
     }

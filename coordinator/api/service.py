@@ -10,6 +10,7 @@ from typing import Annotated, NoReturn, ParamSpec, TypeVar
 import msgspec
 from fastapi import Depends, Request
 from loguru import logger
+from sqlalchemy.exc import OperationalError
 
 from ...comm.messages import Delta
 from ..bodies import ChatBody, CompletionBody, parse_body
@@ -19,8 +20,10 @@ from ..job import Job
 from ..model import Model
 from ..plan import Plan, make_plan
 from ..store.batches import BatchStore
+from ..store.errors import cause_of
 from ..store.files import FileStore
 from ..store.jobs import Submission
+from ..store.limits import MAX_QUEUE
 from ..topics import UNCHECKED
 from .signals import Signals, after
 
@@ -35,13 +38,21 @@ _INLINE_TOKENS = 64
 
 class Service:
     def __init__(
-        self, core: Core, files: FileStore, batches: BatchStore, signals: Signals, thread: ThreadPoolExecutor
+        self,
+        core: Core,
+        files: FileStore,
+        batches: BatchStore,
+        signals: Signals,
+        thread: ThreadPoolExecutor,
+        max_queue: int = MAX_QUEUE,
     ) -> None:
         self.core = core
         self.files = files
         self.batches = batches
         self.signals = signals
         self._thread = thread
+        self._max_queue = max_queue
+        self._abandoning: set[asyncio.Task[None]] = set()
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
         """The call is made even if nobody awaits it."""
@@ -50,15 +61,30 @@ class Service:
     async def submit(
         self, raw: bytes, body: CompletionBody | ChatBody, *, attached: bool, idempotency_key: str | None = None
     ) -> Job:
-        # Looked up first: a retry must find its job even if the request would no longer be accepted.
-        if idempotency_key and (earlier := await self.call(self.core.ledger.earlier, idempotency_key, raw)):
-            return earlier
-        model = await self.call(self.core.catalog.resolve, body.model, announced=attached)
+        def earlier() -> Job | None:
+            """A retry must find its job even if the request would no longer be accepted."""
+            job = self.core.ledger.earlier(idempotency_key, raw) if idempotency_key else None
+            if job is None and self.core.ledger.store.queue_length() >= self._max_queue:
+                message = f"The queue is full, at {self._max_queue:,} waiting jobs (--max-queue). Try again later."
+                raise ApiError(Problem(429, message, "queue_full"))
+            return job
+
+        found = await self.call(lambda: earlier() or self.core.catalog.resolve(body.model, announced=attached))
+        if isinstance(found, Job):
+            return found
         job = Job(id=f"job-{uuid.uuid4().hex[:20]}", model=body.model, created=time.time(), attached=attached)
-        if model is not None:
-            job.model = model.name
-            job.set_plan(await asyncio.to_thread(make_plan, body, model))
-        return await self.call(self.core.ledger.submit, Submission(job, raw, body.preview(), idempotency_key))
+        if found is not None:
+            job.model = found.name
+            job.set_plan(await asyncio.to_thread(make_plan, body, found))
+        submission = Submission(job, raw, body.preview(), idempotency_key)
+        return await self.call(lambda: earlier() or self.core.ledger.submit(submission))  # others came meanwhile
+
+    def abandon(self, job: Job) -> None:
+        """Cancels a job whose caller has gone, as soon as the store can take note of it."""
+        if not job.ended:
+            task = asyncio.create_task(self.keep_trying(lambda: self.call(self.core.ledger.cancel, [job.id])))
+            self._abandoning.add(task)
+            task.add_done_callback(self._abandoning.discard)
 
     async def ended(self, job: Job, deadline: float | None = None) -> None:
         with self.signals.listen(job.id) as listener:
@@ -86,14 +112,19 @@ class Service:
         await asyncio.gather(*map(self.keep_trying, (self._tick, self._check_jobs, self._sweep_files)))
 
     async def keep_trying(self, work: Callable[[], Awaitable[None]]) -> None:
+        trouble = ""
         while not self.signals.closed:
             try:
                 await work()
                 return
-            except Exception:  # such as a full disk, which may pass
-                if not self.signals.closed:
-                    logger.exception("Background work failed, and will be tried again")
-                    await asyncio.sleep(1)
+            except OperationalError as error:  # a full disk or an absent server, which may last long
+                if trouble != (trouble := cause_of(error)):
+                    logger.error("Background work is waiting for the store: {}", trouble)
+            except Exception:
+                if self.signals.closed:
+                    return
+                logger.exception("Background work failed, and will be tried again")
+            await asyncio.sleep(1)
 
     async def _tick(self) -> NoReturn:
         while True:

@@ -121,8 +121,8 @@ class BatchStore:
 
 
 def _advance(db: Connection, id: str, progress: Progress) -> None:
-    active = progress.phase != "done"
-    db.execute(batches.update().filter_by(id=id).values(progress=msgpack.encode(progress), active=active))
+    row = batches.update().filter_by(id=id).values(active=progress.phase != "done", ended=progress.ended)
+    db.execute(row.values(progress=msgpack.encode(progress)))
 
 
 def _outputs(batch: Batch) -> tuple[Output, Output]:

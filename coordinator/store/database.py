@@ -1,51 +1,46 @@
-"""Opening a state folder: one coordinator at a time, with its tables brought up to date."""
+"""Opening the store: one coordinator at a time, with its tables brought up to date."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from filelock import FileLock, Timeout
-from sqlalchemy import URL, Engine, create_engine, event
+from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
+from .errors import StoreError, cause_of
+from .sqlite import open_sqlite
 
-class StoreError(Exception):
-    """The state folder cannot be used."""
+__all__ = ["StoreError", "open_database", "place_of"]
 
 
 @contextmanager
-def open_database(folder: Path) -> Iterator[Engine]:
-    with ExitStack() as stack:
+def open_database(folder: Path, url: str | None = None) -> Iterator[Engine]:
+    """PostgreSQL if there is a `url`, and else SQLite in `folder`."""
+    with _open_postgres(url) if url else open_sqlite(folder) as engine:
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder / "lock", blocking=False))
-            engine = _sqlite(folder / "towline.db")
-            stack.callback(engine.dispose)
             _migrate(engine)
-        except Timeout:
-            raise StoreError(f"Another coordinator is using {folder}. Stop it, or choose another --state.") from None
-        except CommandError as error:
-            raise StoreError(f"{folder} was written by a newer Towline. Upgrade this one. ({error})") from error
-        except (OSError, DBAPIError) as error:
-            raise StoreError(f"Cannot keep state in {folder}: {getattr(error, 'orig', error)}") from error
-        yield engine
+            yield engine
+        except DBAPIError as error:
+            raise StoreError(f"Cannot keep state in {place_of(engine)}: {cause_of(error)}.") from None
 
 
-def _sqlite(path: Path) -> Engine:
-    engine = create_engine(URL.create("sqlite", database=str(path)))
+def place_of(engine: Engine) -> str:
+    """Fit for a log: an engine's URL never holds the password."""
+    url = engine.url
+    return str(Path(url.database or "").parent) if engine.name == "sqlite" else str(url.set(drivername="postgresql"))
 
-    @event.listens_for(engine, "connect")
-    def configure(connection: Any, _: Any) -> None:
-        connection.isolation_level = None  # the driver's own transactions would leave out schema changes
-        connection.execute("PRAGMA journal_mode = WAL")
-        connection.execute("PRAGMA synchronous = FULL")  # an acknowledged job survives a power cut
 
-    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
-    return engine
+def _open_postgres(url: str) -> AbstractContextManager[Engine]:
+    if not url.startswith(("postgres://", "postgresql://")):
+        raise StoreError("--database takes a URL like postgresql://USER@HOST/DATABASE. For SQLite, use --state.")
+    try:
+        from .postgres import open_postgres
+    except ImportError as error:
+        raise StoreError(f"--database needs psycopg ({cause_of(error)}): pip install 'towline[postgres]'") from None
+    return open_postgres(url)
 
 
 def _migrate(engine: Engine) -> None:
@@ -53,4 +48,8 @@ def _migrate(engine: Engine) -> None:
     config.set_main_option("script_location", f"{__package__}:migrations")
     with engine.begin() as connection:
         config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+        try:
+            command.upgrade(config, "head")
+        except CommandError as error:
+            message = f"{place_of(engine)} was written by a newer Towline, or by another program. ({error})"
+            raise StoreError(f"{message} Upgrade this one, or give it a store of its own.") from None

@@ -8,8 +8,10 @@ from typing import IO, Any
 
 from sqlalchemy import ColumnElement, Connection, Engine, Row, and_, or_, select
 
-from ..errors import not_found
+from ..errors import ApiError, not_found
+from .errors import no_room
 from .schema import batches, file_chunks, files
+from .sqlite import LOG_BYTES, free_bytes
 
 CHUNK_BYTES = 2**20
 _SWEPT_AT_ONCE = 4  # chunks
@@ -41,6 +43,13 @@ class FileStore:
         finally:
             self._held.remove(id)
 
+    def require_room(self, size: int) -> None:
+        """An upload that filled the disk would leave no room to write down its own removal."""
+        with self._engine.connect() as db:
+            free = free_bytes(db)
+        if size + min(size, LOG_BYTES) > free:
+            raise ApiError(no_room(f"{free / 2**20:.1f} MB are free, too few for a file of {size / 2**20:.1f} MB"))
+
     def begin(self, id: str) -> None:
         """It starts out expired, so that an upload that breaks off, or a crash, leaves nothing behind."""
         with self._engine.begin() as db:
@@ -63,10 +72,11 @@ class FileStore:
         """Frees a part of one expired file. Whether there was any."""
         in_use = select(batches.c.input_file).where(batches.c.active)
         expired = select(files.c.id).where(files.c.expires <= now, files.c.id.not_in(in_use))
-        with self._engine.begin() as db:
+        with self._engine.connect() as db:
             id = db.scalar(expired.where(files.c.id.not_in(list(self._held))).limit(1))
-            if id is None:
-                return False
+        if id is None:
+            return False
+        with self._engine.begin() as db:
             some = select(file_chunks.c.start).filter_by(file=id).limit(_SWEPT_AT_ONCE)
             if not db.execute(file_chunks.delete().filter_by(file=id).where(file_chunks.c.start.in_(some))).rowcount:
                 db.execute(files.delete().filter_by(id=id))

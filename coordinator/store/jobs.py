@@ -11,7 +11,7 @@ from ...comm.messages import Delta
 from ..errors import Problem
 from ..job import Job, Status
 from ..plan import Plan
-from .schema import jobs
+from .schema import job_counts, jobs
 
 _PREVIEW_CHARACTERS = 100
 _LARGE = ("request", "plan", "transcript", "result")
@@ -28,6 +28,8 @@ _QUEUED = _JOBS.filter_by(status="submitted", checked=True, model=bindparam("mod
 _RECORD = select(*_SMALL, jobs.c.request, jobs.c.result)
 _RECORD_BY_ID = _RECORD.filter_by(id=bindparam("key"))
 _RECORD_BY_KEY = _RECORD.filter_by(idempotency_key=bindparam("key"))
+_COUNTS = select(job_counts.c.status, func.sum(job_counts.c.jobs)).group_by(job_counts.c.status)
+_QUEUE_LENGTH = select(job_counts.c.jobs).filter_by(status="submitted", bulk=False)
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class JobStore:
         with self._engine.connect() as db:
             for model in models:
                 waiting = select(jobs).filter_by(status="submitted", checked=False, model=model)
-                rows = db.execute(waiting.order_by(jobs.c.bulk, jobs.c.number).limit(limit))
+                rows = db.execute(waiting.order_by(jobs.c.model, jobs.c.bulk, jobs.c.number).limit(limit))
                 found += [(_job(row), row.request) for row in rows]
         return found
 
@@ -132,7 +134,12 @@ class JobStore:
 
     def counts(self) -> dict[Status, int]:
         with self._engine.connect() as db:
-            return {row[0]: row[1] for row in db.execute(select(jobs.c.status, func.count()).group_by(jobs.c.status))}
+            return {status: int(count) for status, count in db.execute(_COUNTS) if count}
+
+    def queue_length(self) -> int:
+        """Batches' jobs are left out: a batch limits its own, and must not crowd others out."""
+        with self._engine.connect() as db:
+            return db.scalar(_QUEUE_LENGTH) or 0
 
     def _update(self, rows: list[dict[str, Any]]) -> None:
         if rows:

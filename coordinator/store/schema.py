@@ -1,27 +1,29 @@
 """The tables. A change here needs a migration; a test compares the two."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, LargeBinary, MetaData, Table
+
+from .columns import Number, String
 
 metadata = MetaData()
 
 jobs = Table(
     "jobs",
     metadata,
-    Column("number", Integer, primary_key=True),  # the order of submission
-    Column("id", Text, nullable=False),
-    Column("status", Text, nullable=False),
-    Column("model", Text),
+    Column("number", Number, primary_key=True),  # the order of submission
+    Column("id", String, nullable=False),
+    Column("status", String, nullable=False),
+    Column("model", String),
     Column("checked", Boolean, nullable=False),  # has a plan
     Column("bulk", Boolean, nullable=False),  # has a batch
-    Column("batch", Text),
+    Column("batch", String),
     Column("attached", Boolean, nullable=False),
-    Column("idempotency_key", Text),
-    Column("epoch", Integer),
+    Column("idempotency_key", String),
+    Column("epoch", Number),
     Column("created", Double, nullable=False),
     Column("started", Double),
     Column("ended", Double),
-    Column("prompt_tokens", Integer),
-    Column("generated_tokens", Integer, nullable=False),
+    Column("prompt_tokens", Number),
+    Column("generated_tokens", Number, nullable=False),
     Column("preview", LargeBinary, nullable=False),  # UTF-8; users' text can hold NUL, which not every database takes
     Column("problem", LargeBinary),  # MessagePack, like `plan` and `transcript`
     Column("request", LargeBinary, nullable=False),  # JSON, as it was sent
@@ -32,32 +34,44 @@ jobs = Table(
     Index("jobs_by_idempotency_key", "idempotency_key", unique=True),
     Index("jobs_queue", "status", "checked", "model", "bulk", "number"),
     Index("jobs_by_batch", "batch", "status"),
+    Index("jobs_by_status", "status", "number"),
+    Index("jobs_by_model", "model", "number"),
+    Index("jobs_by_end", "ended"),
     sqlite_autoincrement=True,
+)
+
+# Triggers on `jobs` keep this true.
+job_counts = Table(
+    "job_counts",
+    metadata,
+    Column("status", String, primary_key=True),
+    Column("bulk", Boolean, primary_key=True),
+    Column("jobs", BigInteger, nullable=False),
 )
 
 models = Table(
     "models",
     metadata,
-    Column("name", Text, primary_key=True),
+    Column("name", String, primary_key=True),
     Column("created", Double, nullable=False),
     Column("card", LargeBinary, nullable=False),  # MessagePack
 )
 
-# Rows are never deleted, so no epoch's number is used twice.
+# The newest row is never deleted, so no epoch's number is used twice.
 epochs = Table(
     "epochs",
     metadata,
-    Column("epoch", Integer, primary_key=True, autoincrement=False),
+    Column("epoch", Number, primary_key=True, autoincrement=False),
     Column("pipeline", LargeBinary),  # MessagePack; null once it has ended
 )
 
 files = Table(
     "files",
     metadata,
-    Column("id", Text, primary_key=True),
+    Column("id", String, primary_key=True),
     Column("listed", Boolean, nullable=False),  # all its chunks are there
     Column("name", LargeBinary, nullable=False),  # UTF-8
-    Column("purpose", Text, nullable=False),
+    Column("purpose", String, nullable=False),
     Column("size", BigInteger, nullable=False),
     Column("created", Double, nullable=False),
     Column("expires", Double),
@@ -67,7 +81,7 @@ files = Table(
 file_chunks = Table(
     "file_chunks",
     metadata,
-    Column("file", Text, primary_key=True),
+    Column("file", String, primary_key=True),
     Column("start", BigInteger, primary_key=True, autoincrement=False),
     Column("data", LargeBinary, nullable=False),
 )
@@ -75,12 +89,13 @@ file_chunks = Table(
 batches = Table(
     "batches",
     metadata,
-    Column("id", Text, primary_key=True),
-    Column("input_file", Text, nullable=False),
+    Column("id", String, primary_key=True),
+    Column("input_file", String, nullable=False),
     Column("active", Boolean, nullable=False),
     Column("ordered", LargeBinary, nullable=False),  # MessagePack, like `progress` and `stop`
     Column("progress", LargeBinary, nullable=False),
     Column("stop", LargeBinary),
+    Column("ended", Double),
     Index("batches_active", "active"),
 )
 
@@ -88,10 +103,10 @@ batches = Table(
 batch_entries = Table(
     "batch_entries",
     metadata,
-    Column("batch", Text, primary_key=True),
-    Column("line", Integer, primary_key=True, autoincrement=False),
+    Column("batch", String, primary_key=True),
+    Column("line", Number, primary_key=True, autoincrement=False),
     Column("custom_id", LargeBinary),  # UTF-8
-    Column("job", Text),
+    Column("job", String),
     Column("problem", LargeBinary),  # MessagePack
     Index("batch_entries_by_custom_id", "batch", "custom_id", "line"),
 )

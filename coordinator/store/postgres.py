@@ -1,0 +1,137 @@
+"""The store on a PostgreSQL server, which can restart, or be cut off, under a running coordinator.
+
+Every connection shares an advisory lock that a new coordinator must first get alone, so none starts while another has
+a connection. Every commit also swaps a random mark in the database. A coordinator that comes back to a mark that it
+did not leave has been replaced, and writes no more.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy import URL, Engine, create_engine
+
+from .errors import StoreError, Superseded, cause_of
+
+_LOCK = int.from_bytes(b"towline")
+_DOUBT_SECONDS = 30  # that a commit whose answer was lost waits for the server, to ask what became of it
+# Each side gives up on a silent other within half a minute. The server then frees a dead coordinator's lock.
+_CLIENT_SETTINGS = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 25_000}
+_SERVER_SETTINGS = "SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_user_timeout = 25000"
+
+
+@contextmanager
+def open_postgres(url: str) -> Iterator[Engine]:
+    given = _parse(url)
+    host = ":".join(str(given[part]) for part in ("host", "port") if part in given)
+    place = f"postgresql://{host}/{given.get('dbname', '')}"
+    tenure = _Tenure(_CLIENT_SETTINGS | {"application_name": "towline", "client_encoding": "UTF8"} | given)
+    # The pool's URL is only a label, since its connections come from `creator`.
+    label = URL.create("postgresql+psycopg", host=given.get("host"), database=given.get("dbname"))
+    engine = create_engine(label, creator=tenure.connect, max_overflow=32)
+    try:
+        with tenure.begin():
+            engine.pool.connect().close()  # it stays in the pool, and holds the lock from here on
+    except psycopg.errors.LockNotAvailable:
+        raise StoreError(f"Another coordinator is using {place}. Stop it, or choose another --database.") from None
+    except psycopg.Error as error:
+        advice = "Check that the server is up, and the user, password and database in --database."
+        raise StoreError(f"Cannot keep state in {place}: {cause_of(error)}. {advice}") from None
+    try:
+        yield engine
+    finally:
+        engine.dispose()
+
+
+def _parse(url: str) -> dict[str, Any]:
+    """A stray sign puts part of the password where errors would quote it, so nothing of such a URL is repeated."""
+    with suppress(psycopg.Error, UnicodeError):
+        given = conninfo_to_dict(url)
+        if not any("@" in str(given.get(part)) for part in ("host", "port", "dbname")):
+            return given
+    raise StoreError(
+        "--database is not a URL like postgresql://USER:PASSWORD@HOST:PORT/DATABASE. "
+        "In a password write @ as %40, / as %2F and % as %25, or put it in PGPASSWORD."
+    )
+
+
+class _Superseded(psycopg.OperationalError, Superseded):
+    def __init__(self) -> None:
+        super().__init__("another coordinator has used the database, or it is not as this one left it")
+
+
+class _Connection(psycopg.Connection[Any]):
+    tenure: "_Tenure"
+
+    def commit(self) -> None:
+        self.tenure.commit(self)
+
+
+class _Tenure:
+    """One coordinator's hold on the database."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._mark = secrets.randbits(63)
+        self._marking = threading.Lock()
+
+    @contextmanager
+    def begin(self) -> Iterator[None]:
+        with self._dial() as db:
+            if (encoding := db.info.parameter_status("server_encoding")) != "UTF8":
+                raise StoreError(f"The database's encoding is {encoding}. Make one with: createdb -E UTF8 -T template0")
+            db.execute("SET lock_timeout = '2s'")  # the connections of one that was just killed take a moment to go
+            db.execute("SELECT pg_advisory_lock(%s)", [_LOCK])
+            with db.transaction():
+                db.execute("CREATE TABLE IF NOT EXISTS towline_owner (mark bigint NOT NULL)")
+                db.execute("DELETE FROM towline_owner")
+                db.execute("INSERT INTO towline_owner VALUES (%s)", [self._mark])
+            db.execute("SELECT pg_advisory_lock_shared(%s)", [_LOCK])
+            db.execute("SELECT pg_advisory_unlock(%s)", [_LOCK])
+            yield
+
+    def connect(self) -> _Connection:
+        db = _Connection.connect(**self._settings, autocommit=True, prepare_threshold=None)
+        try:
+            db.execute(_SERVER_SETTINGS)
+            db.execute("SELECT pg_advisory_lock_shared(%s)", [_LOCK])
+            with self._marking:
+                if db.execute("SELECT mark FROM towline_owner").fetchone() != (self._mark,):
+                    raise _Superseded
+        except BaseException:
+            db.close()
+            raise
+        db.tenure, db.autocommit = self, False
+        return db
+
+    def commit(self, db: _Connection) -> None:
+        """The core takes an error to mean that nothing was written, so a lost answer is not yet an error."""
+        with self._marking:
+            mark = secrets.randbits(63)
+            if not db.execute("UPDATE towline_owner SET mark = %s WHERE mark = %s", [mark, self._mark]).rowcount:
+                db.close()
+                raise _Superseded
+            try:
+                psycopg.Connection.commit(db)
+            except psycopg.OperationalError:
+                if not (db.broken and self._has_landed(mark)):
+                    raise
+            self._mark = mark
+
+    def _has_landed(self, mark: int) -> bool:
+        """If the server stays away and the commit did land, `connect` will find a mark that it does not know."""
+        deadline = time.monotonic() + _DOUBT_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(psycopg.OperationalError), self._dial() as db:
+                db.execute("SET lock_timeout = '2s'")  # the row is locked for as long as that commit is undecided
+                return db.execute("SELECT mark FROM towline_owner FOR SHARE").fetchone() == (mark,)
+            time.sleep(0.2)
+        return False
+
+    def _dial(self) -> psycopg.Connection[Any]:
+        return psycopg.connect(**self._settings, autocommit=True)
