@@ -10,6 +10,7 @@ from loguru import logger
 from pydantic import Field
 
 from ..bodies import Body, ChatBody, CompletionBody, check_body
+from ..depth import check_depth
 from ..errors import ApiError, Problem, bad_request
 from ..job import Job
 from ..model import Model
@@ -106,12 +107,13 @@ def _decode(line: Line) -> dict[str, Any]:
     if line.data is None:
         message = f"The line is longer than {MAX_LINE_BYTES // 2**20} MB. {_FORMAT}"
         raise bad_request(message, code="line_too_long")
+    check_depth(line.data)
     try:
         data = msgspec.json.decode(line.data.decode())
     except UnicodeDecodeError as error:
         message = f"The line is not UTF-8, at its byte {error.start + 1}. Save the file as UTF-8."
         raise bad_request(message, code="invalid_encoding") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         message = f"The line is not valid JSON: {error}. {_FORMAT}"
         raise bad_request(message, code="invalid_json_line") from None
     if not isinstance(data, dict):

@@ -28,9 +28,8 @@ def open_database(folder: Path, url: str | None = None) -> Iterator[Engine]:
 
 
 def place_of(engine: Engine) -> str:
-    """Fit for a log: an engine's URL never holds the password."""
-    url = engine.url
-    return str(Path(url.database or "").parent) if engine.name == "sqlite" else str(url.set(drivername="postgresql"))
+    """Its folder, or its URL without the password."""
+    return str(engine.logging_name)
 
 
 def _open_postgres(url: str) -> AbstractContextManager[Engine]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from sqlalchemy import URL, Engine, create_engine
+from sqlalchemy import Engine, create_engine
 
 from .errors import StoreError, Superseded, cause_of
 
@@ -31,9 +31,7 @@ def open_postgres(url: str) -> Iterator[Engine]:
     host = ":".join(str(given[part]) for part in ("host", "port") if part in given)
     place = f"postgresql://{host}/{given.get('dbname', '')}"
     tenure = _Tenure(_CLIENT_SETTINGS | {"application_name": "towline", "client_encoding": "UTF8"} | given)
-    # The pool's URL is only a label, since its connections come from `creator`.
-    label = URL.create("postgresql+psycopg", host=given.get("host"), database=given.get("dbname"))
-    engine = create_engine(label, creator=tenure.connect, max_overflow=32)
+    engine = create_engine("postgresql+psycopg://", creator=tenure.connect, max_overflow=32, logging_name=place)
     try:
         with tenure.begin():
             engine.pool.connect().close()  # it stays in the pool, and holds the lock from here on

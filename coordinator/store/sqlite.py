@@ -25,7 +25,8 @@ def open_sqlite(folder: Path) -> Iterator[Engine]:
             raise StoreError(f"Another coordinator is using {folder}. Stop it, or choose another --state.") from None
         except OSError as error:
             raise StoreError(f"Cannot keep state in {folder}: {error}") from error
-        engine = create_engine(URL.create("sqlite", database=str(folder / "towline.db")), max_overflow=-1)
+        url = URL.create("sqlite", database=str(folder / "towline.db"))
+        engine = create_engine(url, max_overflow=-1, logging_name=str(folder))
         stack.callback(engine.dispose)
         event.listen(engine, "connect", _configure)
         event.listen(engine, "begin", _begin)

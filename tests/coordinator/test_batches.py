@@ -88,7 +88,7 @@ def test_a_bad_request_fails_alone_with_its_id_line_and_cause(client):
     bad = [
         (b'{"custom_id": "cut', None, "not valid JSON"),
         (b"[1, 2]", None, "not a JSON object"),
-        (b"[" * 100_000, None, "not valid JSON"),
+        (b"[" * 100_000, None, "nest"),
         (b'{"custom_id": "\\ud800"}', None, "not valid JSON"),
         ('{"custom_id": "é"}'.encode("cp1252"), None, "not UTF-8"),
         (b"x" * (MAX_LINE_BYTES + 2**20 + 5), None, "longer than 4 MB"),

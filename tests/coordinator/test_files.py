@@ -12,7 +12,6 @@ import pytest
 from tests.support.batches import openai_client
 from tests.support.cluster import Cluster, wait_for
 from towline.coordinator.errors import ApiError
-from towline.coordinator.store.database import open_database
 from towline.coordinator.store.files import File, FileStore
 
 MB = 2**20
@@ -152,17 +151,16 @@ def test_an_upload_can_ask_to_expire(client):
     assert file.expires_at == file.created_at + 3600
 
 
-def test_expired_and_half_written_files_are_swept_and_others_are_not(tmp_path):
-    with open_database(tmp_path) as engine:
-        store = FileStore(engine)
-        for id in ("kept", "expiring", "half"):
-            store.begin(id)
-            store.write(id, 0, b"data")
-        store.finish(File("kept", "a", "batch", 4, created=10, expires=None))
-        store.finish(File("expiring", "a", "batch", 4, created=10, expires=20))
-        assert [file.id for file in store.page(None, None, True, 10, now=19)] == ["kept", "expiring"]
-        with pytest.raises(ApiError, match="no file"):
-            store.find("expiring", now=20)
-        while store.sweep(now=20):
-            pass
-        assert [store.read(id, 0) for id in ("kept", "expiring", "half")] == [b"data", b"", b""]
+def test_expired_and_half_written_files_are_swept_and_others_are_not(engine):
+    store = FileStore(engine)
+    for id in ("kept", "expiring", "half"):
+        store.begin(id)
+        store.write(id, 0, b"data")
+    store.finish(File("kept", "a", "batch", 4, created=10, expires=None))
+    store.finish(File("expiring", "a", "batch", 4, created=10, expires=20))
+    assert [file.id for file in store.page(None, None, True, 10, now=19)] == ["kept", "expiring"]
+    with pytest.raises(ApiError, match="no file"):
+        store.find("expiring", now=20)
+    while store.sweep(now=20):
+        pass
+    assert [store.read(id, 0) for id in ("kept", "expiring", "half")] == [b"data", b"", b""]

@@ -1,0 +1,104 @@
+"""What only a database server can do to a coordinator: be absent, refuse it, restart, or lose an answer."""
+
+import select
+import socket
+import socketserver
+import sys
+import threading
+import traceback
+
+import pytest
+from sqlalchemy.exc import OperationalError
+
+from tests.support.cluster import free_port
+from towline.coordinator.job import Job
+from towline.coordinator.store.database import StoreError, open_database, place_of
+from towline.coordinator.store.jobs import JobStore, Submission
+
+
+def add(engine, id):
+    JobStore(engine).add([Submission(Job(id=id, model="m", created=0.0), b"{}", "")])
+
+
+def stored(postgres):
+    return [id for (id,) in postgres.execute("SELECT id FROM jobs ORDER BY number")]
+
+
+def refusal(tmp_path, url):
+    with pytest.raises(StoreError) as caught, open_database(tmp_path, url):
+        pass
+    assert "secret" not in "".join(traceback.format_exception_only(caught.value))
+    return str(caught.value)
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    """Once `cut` is set, it hangs up on the next COMMIT: "before" the server has it, or "after" it has answered."""
+
+    daemon_threads = True
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), None)
+        self.cut = None
+        self._port = port
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def finish_request(self, client, _):
+        with socket.create_connection(("127.0.0.1", self._port)) as server:
+            while data := (source := select.select([client, server], [], [])[0][0]).recv(65536):
+                if b"COMMIT" in data and self.cut == ("before" if source is client else "after"):
+                    self.cut = None
+                    return
+                (server if source is client else client).sendall(data)
+
+
+def test_both_spellings_of_a_url_work_and_its_place_is_told_without_the_password(tmp_path, postgres):
+    with open_database(tmp_path / "unused", postgres.url.replace("postgresql:", "postgres:")) as engine:
+        assert place_of(engine) == f"postgresql://127.0.0.1:{postgres.port}/postgres"
+    assert not (tmp_path / "unused").exists()
+
+
+def test_a_server_that_cannot_be_used_is_named_with_the_cause_and_never_the_password(tmp_path, postgres_server):
+    url, port = postgres_server.url, str(postgres_server.port)
+    assert "password authentication failed" in refusal(tmp_path, url.replace("tow-secret", "wrong-secret"))
+    assert "Connection refused" in refusal(tmp_path, url.replace(port, str(free_port())))
+    assert '"absent" does not exist' in refusal(tmp_path, url.removesuffix("postgres") + "absent")
+    assert "takes a URL like" in refusal(tmp_path, url.replace("postgresql:", "mysql:"))
+    for password in ("a@secret", "secret/a", "1/secret", "%secret", "a/b?secret", "%ffsecret"):
+        assert "%40" in refusal(tmp_path, url.replace("tow-secret", password))
+
+
+def test_a_missing_driver_is_named_with_its_remedy(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    monkeypatch.delitem(sys.modules, "towline.coordinator.store.postgres", raising=False)
+    assert "towline[postgres]" in refusal(tmp_path, "postgresql://towline:secret@127.0.0.1/towline")
+
+
+def test_a_coordinator_that_was_replaced_while_cut_off_never_writes_again(tmp_path, postgres):
+    with open_database(tmp_path, postgres.url) as old:
+        postgres.cut_connections()
+        with open_database(tmp_path, postgres.url) as new:
+            for _ in range(2):  # on its dead connection, then on a fresh one
+                with pytest.raises(OperationalError):
+                    add(old, "old")
+            add(new, "new")
+        with pytest.raises(OperationalError, match="another coordinator has used"):
+            add(old, "old")
+    assert stored(postgres) == ["new"]
+
+
+def test_a_commit_whose_answer_is_lost_fails_only_if_it_did_not_land(tmp_path, postgres):
+    with Relay(postgres.port) as relay:
+        url = postgres.url.replace(str(postgres.port), str(relay.server_address[1]))
+        with open_database(tmp_path, url) as engine:
+            relay.cut = "after"
+            add(engine, "landed")
+            assert relay.cut is None
+            relay.cut = "before"
+            with pytest.raises(OperationalError):
+                add(engine, "lost")
+            add(engine, "next")
+    assert stored(postgres) == ["landed", "next"]
