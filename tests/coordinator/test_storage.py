@@ -1,11 +1,11 @@
 """A real coordinator whose store is in trouble, or at one of its limits."""
 
 import resource
+import signal
 
 import openai
 import pytest
 
-from tests.coordinator.conftest import postgres, postgres_server  # noqa: F401
 from tests.support.batches import batch_when, ended, numbered_requests, openai_client, read_lines, start_batch
 from tests.support.cluster import wait_for
 
@@ -30,7 +30,7 @@ def limit_files(cluster, size):
     resource.prlimit(cluster.coordinator.process.pid, resource.RLIMIT_FSIZE, (size, UNLIMITED))
 
 
-def test_on_postgresql_nothing_is_lost_to_a_killed_coordinator_or_a_restarted_server(cluster, tiny_model, postgres):  # noqa: F811
+def test_on_postgresql_nothing_is_lost_to_a_killed_coordinator_or_a_restarted_server(cluster, tiny_model, postgres):
     cluster.env["TOWLINE_DATABASE"] = postgres.url
     client = openai_client(cluster.start(tiny_model, 1, "--served-name", "tiny"))
     expected = text(cluster.complete(**LONG))
@@ -68,9 +68,14 @@ def test_a_full_disk_acknowledges_nothing_and_loses_nothing(cluster, tiny_model)
     content = numbered_requests(200, max_tokens=2)
     worker = cluster.workers[0].process
     batch, job = start_batch(client, content), cluster.submit(**LONG)
-    wait_for(lambda: cluster.job(job)["status"] != "submitted")
+
+    def frozen_with_the_job():
+        worker.send_signal(signal.SIGSTOP)
+        return cluster.job(job)["status"] == "running" or worker.send_signal(signal.SIGCONT)
+
+    wait_for(frozen_with_the_job)
     limit_files(cluster, 0)
-    assert cluster.job(job)["status"] == "running"
+    worker.send_signal(signal.SIGCONT)
 
     refused = cluster.post("/jobs", LONG, headers={"Idempotency-Key": "again"})
     assert error(refused) == error(cluster.post("/v1/completions", LONG)) == (503, "store_full")
