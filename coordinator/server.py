@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import resource
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
@@ -22,9 +24,12 @@ from .batches.runner import BatchRunner
 from .core import Core
 from .listener import is_exposed, listen, url_of
 from .store.batches import BatchStore
-from .store.database import open_database
+from .store.database import open_database, place_of
 from .store.files import FileStore
+from .store.upkeep import Upkeep
 from .tls import Tls
+
+_DESCRIPTORS = 65536
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,19 +39,23 @@ class Settings:
     access: Access
     tls: Tls | None
     state: Path
+    database: str | None = field(repr=False)  # it may hold a password
+    max_queue: int
+    keep_days: float
     replicas: int | None
 
 
 def run_coordinator(settings: Settings) -> None:
+    _allow_many_connections()
     host, encrypted = settings.host, settings.tls is not None
     with listen(host, settings.port) as listener:
         if exposed := is_exposed(listener):
             settings.access.check_exposure(host)
         for warning in settings.access.warnings(exposed, encrypted):
             logger.warning(warning)
-        with open_database(settings.state) as engine:
+        with open_database(settings.state, settings.database) as engine:
             url = url_of(listener, encrypted)
-            logger.info("Coordinator at {} (listening on {}), with its state in {}", url, host, settings.state)
+            logger.info("Coordinator at {} (listening on {}), with its state in {}", url, host, place_of(engine))
             asyncio.run(_serve(listener, engine, settings))
 
 
@@ -74,6 +83,15 @@ class _Server(uvicorn.Server):
         self.should_exit = True  # uvicorn's own would raise the signal again, before the store is closed
 
 
+def _allow_many_connections() -> None:
+    """Each worker and each open stream takes descriptors, of which the usual allowance is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a ceiling below the one that it states
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 def _keep_pauses_short() -> None:
     gc.freeze()  # a full collection would walk through every imported module, for a tenth of a second
     sys.setswitchinterval(0.001)  # while other threads compute, the event loop waits this long after each system call
@@ -83,11 +101,15 @@ async def _serve(listener: socket.socket, engine: Engine, settings: Settings) ->
     signals = Signals()
     with ThreadPoolExecutor(1, "core") as thread:
         core = Core(engine, signals.notify, settings.replicas)
-        service = Service(core, FileStore(engine), BatchStore(engine), signals, thread)
+        service = Service(core, FileStore(engine), BatchStore(engine), signals, thread, settings.max_queue)
         background = asyncio.create_task(service.run())
         batches = asyncio.create_task(service.keep_trying(BatchRunner(service).run))
         server = _Server(service, settings.access, settings.tls)
+        upkeep = asyncio.create_task(Upkeep(service, engine, settings.keep_days).run())
+        upkeep.add_done_callback(lambda _: setattr(server, "should_exit", True))
         _keep_pauses_short()
         await server.serve([listener])
         background.cancel()
         batches.cancel()
+        if not upkeep.cancel():
+            upkeep.result()  # raises what stopped it

@@ -3,15 +3,26 @@ from typing import Annotated
 from ..comm.http import DEFAULT_PORT
 from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..coordinator.listener import ListenError
+from ..coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
 from .console import CommandError, start_log
 from .options import DEFAULT_STATE, Host, Port, State, option
 from .secrets import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
+
+Database = Annotated[
+    str | None,
+    option("database", "Keep state in PostgreSQL. Give a URL with a password by the variable.", metavar="URL"),
+]
+MaxQueue = Annotated[int, option("max-queue", "The most jobs that may wait. More get a 429.", min=1)]
+KeepDays = Annotated[float, option("keep-days", "How long results are kept; 0 keeps them all.", min=0)]
 
 
 def coordinator(
     host: Host = "127.0.0.1",
     port: Port = DEFAULT_PORT,
     state: State = DEFAULT_STATE,
+    database: Database = None,
+    max_queue: MaxQueue = MAX_QUEUE,
+    keep_days: KeepDays = KEEP_DAYS,
     replicas: Annotated[int | None, option("replicas", "The most pipelines to form for each model.", min=1)] = None,
     api_key_file: ApiKeyFile = None,
     join_token_file: JoinTokenFile = None,
@@ -33,6 +44,9 @@ def coordinator(
             access=Access(read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file), insecure),
             tls=load_tls(tls_cert, tls_key),
             state=state.expanduser(),
+            database=database,
+            max_queue=max_queue,
+            keep_days=keep_days,
             replicas=replicas,
         )
         run_coordinator(settings)

@@ -6,7 +6,9 @@ import typer
 from ..comm.http import DEFAULT_PORT, Connection, pinned
 from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..coordinator.listener import ListenError, listen, url_of
+from ..coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
 from .console import CommandError
+from .coordinator import Database, KeepDays, MaxQueue
 from .local_cluster import Command, run_cluster
 from .options import (
     DEFAULT_STATE,
@@ -28,8 +30,9 @@ from .options import (
 from .secrets import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
 from .worker import require_engine
 
-# A worker may run a model's own code, so it gets no secret but the join token. A file may be readable only once.
-_NOT_INHERITED = (API_KEY, f"{API_KEY}_FILE", f"{JOIN_TOKEN}_FILE")
+_DATABASE = "TOWLINE_DATABASE"
+_FILES = (f"{API_KEY}_FILE", f"{JOIN_TOKEN}_FILE")  # read once, here, since they may be pipes
+_NOT_FOR_WORKERS = (API_KEY, _DATABASE, "PGPASSWORD")
 
 
 def serve(
@@ -39,6 +42,9 @@ def serve(
     host: Host = "127.0.0.1",
     port: Port = DEFAULT_PORT,
     state: State = DEFAULT_STATE,
+    database: Database = None,
+    max_queue: MaxQueue = MAX_QUEUE,
+    keep_days: KeepDays = KEEP_DAYS,
     served_name: ServedName = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -78,6 +84,8 @@ def serve(
         "host": host,
         "port": port,
         "state": state,
+        "max_queue": max_queue,
+        "keep_days": keep_days,
         "tls_cert": tls_cert,
         "tls_key": tls_key,
         "insecure": insecure,
@@ -96,10 +104,10 @@ def serve(
         "cache_tokens": cache_tokens,
         "channel": channel,
     }
-    env = dict.fromkeys(_NOT_INHERITED, "") | {JOIN_TOKEN: ",".join(tokens)}
+    env = dict.fromkeys(_FILES, "") | {JOIN_TOKEN: ",".join(tokens)}
     run_cluster(
-        Command("coordinator", coordinator_flags, env | {API_KEY: ",".join(keys)}),
-        Command("worker", worker_flags, env),
+        Command("coordinator", coordinator_flags, env | {API_KEY: ",".join(keys), _DATABASE: database or ""}),
+        Command("worker", worker_flags, env | dict.fromkeys(_NOT_FOR_WORKERS, "")),
         stages * replicas,
         Connection(url, keys[0] if keys else None),
         served_name or model,

@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect
 from ..access import Access
 from ..bodies import Body, ChatBody, CompletionBody, invalid
 from ..errors import ApiError, Problem
+from ..store.errors import store_problem
 from . import batches, cluster, completions, files, jobs, models, workers
 from .gate import Gate
 from .http import problem_response
@@ -55,8 +56,8 @@ async def _handle(request: Request, error: Exception) -> Response:
         case ClientDisconnect():
             problem = Problem(499, "The caller hung up.")
         case OperationalError():
-            logger.error("The store failed: {}", error.orig)
-            problem = Problem(503, f"The coordinator cannot use its store: {error.orig}.", "store_failed")
+            problem = store_problem(error)
+            logger.error(problem.message)
         case _:
             problem = Problem(500, "The coordinator met an error of its own. Its log has the details.")
     response = problem_response(problem)
