@@ -3,10 +3,11 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 from .checkpoint import Checkpoint
-from .hub import TOKENIZER_FILES
+from .header import DTYPE_NAMES, ByteRange
+from .hub import CODE_FILES, TOKENIZER_FILES
+from .weight_file import WeightFile
 
 _PROVENANCE = ("transformers_version", "_name_or_path", "name_or_path")
 _SAMPLE_BYTES = 256
@@ -15,7 +16,9 @@ _SAMPLE_BYTES = 256
 def fingerprint(checkpoint: Checkpoint) -> str:
     """Made from the files as stored, since what transformers makes of them changes with its version."""
     # A commit covers every file, however few of them this machine's cache holds.
-    parts = [checkpoint.commit.encode()] if checkpoint.commit else _folder_parts(checkpoint)
+    parts = [checkpoint.commit.encode()] if checkpoint.commit else list(_folder_parts(checkpoint))
+    if checkpoint.runs_own_code:  # it may compute something else than transformers' code for the same weights
+        parts.append(b"own code")
     digest = hashlib.sha256()
     for part in parts:
         digest.update(hashlib.sha256(part).digest())
@@ -23,7 +26,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def _folder_parts(checkpoint: Checkpoint) -> Iterator[bytes]:
-    for pattern in ("config.json", "generation_config.json", *TOKENIZER_FILES):
+    code = CODE_FILES if checkpoint.runs_own_code else ()
+    for pattern in ("config.json", "generation_config.json", *TOKENIZER_FILES, *code):
         for path in sorted(checkpoint.folder.glob(pattern)):
             if path.suffix == ".json":
                 content = {
@@ -32,25 +36,16 @@ def _folder_parts(checkpoint: Checkpoint) -> Iterator[bytes]:
                 yield json.dumps(content, sort_keys=True).encode()
             else:
                 yield path.read_bytes()
-    samples: list[bytes] = []
-    for file in checkpoint.files:
-        # Opening a file checks its header against its length.
-        with checkpoint.open(file):
-            samples.extend(_sample_tensors(checkpoint.folder / file))
-    yield from sorted(samples)  # whatever the sharding
+    # Sorted, whatever the sharding.
+    yield from sorted(sample for file in checkpoint.files for sample in _sample_tensors(checkpoint.weight_file(file)))
 
 
-def _sample_tensors(path: Path) -> Iterator[bytes]:
+def _sample_tensors(file: WeightFile) -> Iterator[bytes]:
     """Each tensor's name, type and shape, with a little of its start, middle and end."""
-    with path.open("rb", buffering=0) as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(header_size))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            start, end = entry["data_offsets"]
-            size = min(_SAMPLE_BYTES, end - start)
-            sample = json.dumps([name, entry["dtype"], entry["shape"]]).encode()
-            for offset in (start, start + (end - start - size) // 2, end - size):
-                file.seek(8 + header_size + offset)
-                sample += file.read(size)
-            yield sample
+    for name, stored in file.header.items():
+        start, end = stored.place
+        size = min(_SAMPLE_BYTES, end - start)
+        sample = json.dumps([name, DTYPE_NAMES[stored.dtype], stored.shape]).encode()
+        for offset in (start, start + (end - start - size) // 2, end - size):
+            sample += file.read_bytes(ByteRange(offset, offset + size))
+        yield sample

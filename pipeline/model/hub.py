@@ -1,13 +1,22 @@
-"""One revision of a model on the Hugging Face Hub, fetched a file at a time into the Hub's cache."""
+"""One revision of a model on the Hugging Face Hub: its small files whole, and its weights by byte range."""
 
+import errno
+import hashlib
+import uuid
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+import msgspec
+from huggingface_hub import constants
+from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
+from loguru import logger
 
 from .errors import ModelError, summary
+from .hub_file import HubFile, explaining, refusal
+from .ranges import RangeCache, writing
+from .source import Interrupted, Retries
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -20,36 +29,74 @@ TOKENIZER_FILES = (
     "*.model",
     "chat_template.jinja",
 )
-_SMALL_FILES = ["config.json", "generation_config.json", "model.safetensors.index.json", *TOKENIZER_FILES]
+CODE_FILES = ("*.py", "*.tiktoken")
+_SMALL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json", *TOKENIZER_FILES)
+# Beside a tokenizer.json these are not read, and without one the tokenizer fails for want of them.
+_SPARE_FILES = ["vocab.json", "vocab.txt", "merges.txt", "*.model"]
+
+
+class _Content(msgspec.Struct):
+    """What a commit holds under one file name."""
+
+    etag: str
+    size: int
 
 
 class Snapshot:
     """Pinned to one commit, so that a push during start-up cannot mix two revisions."""
 
-    def __init__(self, repository: str, revision: str | None) -> None:
+    def __init__(self, repository: str, revision: str | None, with_code: bool) -> None:
         self._repository = repository
-        self.folder = _fetch_small_files(repository, revision)
+        self.folder = _fetch_small_files(repository, revision, [*_SMALL_FILES, *(CODE_FILES if with_code else ())])
         self.commit = self.folder.name
+        # Not in the Hub's own cache, whose tools would take a part for a damaged file.
+        self._ranges = Path(constants.HF_ASSETS_CACHE) / "towline" / repository.replace("/", "--")
 
-    def has(self, file: str) -> bool:
+    def store(self, file: str) -> Path | RangeCache | None:
+        """The whole file if the Hub's cache has it, or else its ranges. None if the model has no such file."""
         if (self.folder / file).is_file():
-            return True
-        try:
-            return huggingface_hub.file_exists(self._repository, file, revision=self.commit)
-        except Exception as error:
-            raise self._unavailable(file, error) from error
+            return self.folder / file
+        if (content := self._content(file)) is None:
+            return None
+        # Both go by content, so a commit that changes only the README costs no download.
+        blob = self.folder.parents[1] / "blobs" / Path(content.etag).name
+        if blob.is_file() and blob.stat().st_size == content.size:
+            return blob
+        folder = self._ranges / "ranges" / hashlib.sha256(msgspec.json.encode(content)).hexdigest()[:32]
+        return RangeCache(folder, HubFile(self._repository, self.commit, file, content.size))
 
-    def fetch(self, file: str) -> None:
+    def _content(self, file: str) -> _Content | None:
+        """Asks the Hub once for each commit, so that later starts need no network."""
+        note = self._ranges / "commits" / self.commit / f"{file}.json"
         try:
-            huggingface_hub.hf_hub_download(self._repository, file, revision=self.commit)
-        except Exception as error:
-            raise self._unavailable(file, error) from error
+            return msgspec.json.decode(note.read_bytes(), type=_Content)
+        except (OSError, msgspec.DecodeError):
+            pass
+        if content := self._ask(file):
+            with writing(self._ranges):
+                note.parent.mkdir(parents=True, exist_ok=True)
+                draft = note.with_name(uuid.uuid4().hex)
+                draft.write_bytes(msgspec.json.encode(content))
+                draft.replace(note)
+        return content
 
-    def _unavailable(self, file: str, error: Exception) -> ModelError:
-        return ModelError(
-            f"{file} of {self._repository} is not in the cache and could not be downloaded ({summary(error)}). "
-            "Check the connection to the Hub, HF_TOKEN and the free disk space."
-        )
+    def _ask(self, file: str) -> _Content | None:
+        url = huggingface_hub.hf_hub_url(self._repository, file, revision=self.commit)
+        retries = Retries(f"{file} of {self._repository}")
+        while True:
+            try:
+                with explaining(self._repository, file):
+                    try:
+                        answer = huggingface_hub.get_hf_file_metadata(url)
+                    except RemoteEntryNotFoundError:
+                        return None
+            except Interrupted as error:
+                logger.warning("Cannot reach {} of {} ({})", file, self._repository, error)
+                retries.wait(error)
+                continue
+            if answer.size is None:
+                raise ModelError(f"{constants.ENDPOINT} does not give the size of {file}. Check HF_ENDPOINT.")
+            return _Content(answer.etag or f"{self.commit}/{file}", answer.size)
 
 
 class _NoBar(tqdm):
@@ -59,30 +106,36 @@ class _NoBar(tqdm):
         super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def _fetch_small_files(repository: str, revision: str | None) -> Path:
+def _fetch_small_files(repository: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(
-            huggingface_hub.snapshot_download(
-                repository, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoBar
-            )
+            huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar)
         )
     except HFValidationError as error:
         raise ModelError(f"{repository!r} is neither a folder nor a Hugging Face id. Check the path.") from error
+    except RevisionNotFoundError as error:
+        raise ModelError(
+            f"{repository} has no revision {revision or 'main'!r}. Give --revision a branch, a tag or a commit of it."
+        ) from error
     # The Hub's client lets its HTTP library's errors through, and that library differs between releases.
     except Exception as error:
-        cached = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
-        if isinstance(cached, str):
-            return Path(cached).parent
-        if isinstance(error, GatedRepoError):
-            message = f"{repository} is gated. Accept its terms on the Hugging Face Hub, then set HF_TOKEN."
-        elif isinstance(error, RepositoryNotFoundError):
-            message = (
-                f"{repository} is not a folder, and the Hugging Face Hub has no such model. "
-                "Check the name, or set HF_TOKEN if the model is private."
-            )
-        else:
-            message = (
-                f"{repository} is not a folder, is not in the cache, and could not be downloaded ({summary(error)}). "
-                "Check the name and the connection to the Hub."
-            )
-        raise ModelError(message) from error
+        if cached := _cached(repository, revision, patterns):
+            return cached
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        raise ModelError(
+            refusal(repository, error)
+            or f"{repository}{f' at {revision}' if revision else ''} is not a folder, is not in the cache, and could "
+            f"not be downloaded ({summary(error)}). "
+            + (f"Make room in {constants.HF_HUB_CACHE}." if full else "Check the name and the connection to the Hub.")
+        ) from error
+
+
+def _cached(repository: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """Not a snapshot that a cut download left incomplete: it could lack the chat template, or the EOS ids."""
+    try:
+        folder = huggingface_hub.snapshot_download(
+            repository, revision=revision, allow_patterns=patterns, ignore_patterns=_SPARE_FILES, local_files_only=True
+        )
+    except OSError:
+        return None
+    return Path(folder) if Path(folder, "config.json").is_file() else None

@@ -11,12 +11,15 @@ _UNSTATED_CONTEXT = 2048
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
 
-def check_config(config: PreTrainedConfig) -> None:
+def check_config(config: PreTrainedConfig, trust_code: bool) -> None:
     text = config.get_text_config()
     if config.is_encoder_decoder or getattr(text, "add_cross_attention", False):
         raise UnsupportedError("it is an encoder-decoder")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UnsupportedError("it is not a causal language model")
+        if "AutoModelForCausalLM" not in (getattr(config, "auto_map", None) or ()):
+            raise UnsupportedError("it is not a causal language model")
+        if not trust_code:
+            raise UnsupportedError("it needs its own code, which runs only with --trust-remote-code")
     if getattr(text, "num_kv_shared_layers", 0):
         raise UnsupportedError("its layers share keys and values")
     if others := set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS:

@@ -11,7 +11,6 @@ from .checkpoint import Checkpoint
 from .errors import ModelError
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_STORED = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -59,10 +58,7 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     for stated in (checkpoint.config.dtype, checkpoint.config.get_text_config().dtype):
         if isinstance(stated, torch.dtype) and stated in _DTYPES.values():
             return stated
-    with checkpoint.open(checkpoint.files[0]) as tensors:
-        slices = map(tensors.get_slice, tensors.keys())
-        # Matrices only: the masks in old checkpoints are large too.
-        matrices = [
-            (torch.Size(part.get_shape()).numel(), part.get_dtype()) for part in slices if len(part.get_shape()) == 2
-        ]
-    return _STORED.get(max(matrices)[1], torch.float32) if matrices else torch.float32
+    # Matrices only: the masks in old checkpoints are large too.
+    matrices = [stored for stored in checkpoint.header(checkpoint.files[0]).values() if len(stored.shape) == 2]
+    largest = max(matrices, key=lambda stored: torch.Size(stored.shape).numel(), default=None)
+    return largest.dtype if largest and largest.dtype in _DTYPES.values() else torch.float32

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from . import bridge
 from .checkpoint import Checkpoint
@@ -54,8 +54,8 @@ class Skeleton:
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Skeleton:
     """Refuses every model that can be seen, without its weights, not to work in stages."""
     with refusing(checkpoint.name, checkpoint.config.model_type), bridge.explaining_misuse(), torch.no_grad():
-        check_config(checkpoint.config)
-        model = _build_on_meta(checkpoint.config, dtype, device)
+        check_config(checkpoint.config, checkpoint.trust_code)
+        model = _build_on_meta(checkpoint, dtype, device)
         layers_name, layer_list = _find_layers(model)
         _check_modules(model, layer_list)
         slots = _find_slots(model, dtype)
@@ -80,9 +80,9 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.dev
     )
 
 
-def _build_on_meta(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+def _build_on_meta(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
     bridge.register()
-    config = copy.deepcopy(config)
+    config = copy.deepcopy(checkpoint.config)
     for part in (config, config.get_text_config()):
         for output in ("output_attentions", "output_hidden_states", "output_router_logits"):
             if getattr(part, output, False):
@@ -95,7 +95,7 @@ def _build_on_meta(config: PreTrainedConfig, dtype: torch.dtype, device: torch.d
             attn_implementation=bridge.IMPLEMENTATION,
             # None is transformers' own choice. Either way a config cannot ask for a kernel to be downloaded.
             experts_implementation="eager" if device.type == "cpu" else None,
-            trust_remote_code=False,
+            trust_remote_code=checkpoint.trust_code,
         )
     model.eval()
     return model

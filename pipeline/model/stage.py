@@ -111,53 +111,75 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
         )
     outside = _weights_outside_layers(skeleton, layers)
     inside = [name for index in range(first, end) for name in skeleton.layer_weights(index)]
-    if len(checkpoint.files) == 1:  # it has no index, so even the names of its tensors take the download
-        _download(checkpoint, checkpoint.files, progress)
     reader = WeightReader(checkpoint, skeleton)
-    _download(checkpoint, reader.files([*outside, *inside]), progress)
+    checkpoint.download(reader.keys([*outside, *inside]), lambda detail: progress("downloading", detail))
 
-    loader = Loader(skeleton, reader, device, precision)
     with fitting(f"Layers [{first}, {end}) of {checkpoint.name} do not fit on {device}", "Use more stages."):
-        # The largest tensors come first, while there is most room for their temporary copies.
-        if outside:
-            progress("loading", "the weights outside the layers")
-            loader.load_weights(outside)
-        _check_ends(checkpoint, skeleton, layers, device)
-        layer_shapes = {}
-        for index in range(first, end):
-            progress("loading", f"layer {index - first + 1} of {end - first}")
-            single = StockRunner(skeleton.shell, index, [loader.load_layer(index)])
-            with _checking(checkpoint, f"layer {index}"):
-                layer_shapes[index] = cache_shapes(single, skeleton.trace.hidden_size, device)
-                check_layer(single, layer_shapes[index], skeleton.trace.hidden_size, device)
+        loader = Loader(skeleton, reader, device, precision)
+        layer_shapes = _load_weights(checkpoint, skeleton, loader, layers, device, progress)
+        if options.quantize and loader.uncompacted_bytes:
+            logger.warning(
+                "{:,} bytes of weights, such as stacked experts, are not quantised", loader.uncompacted_bytes
+            )
 
-    if options.quantize and loader.uncompacted_bytes:
-        logger.warning("{:,} bytes of weights, such as stacked experts, are not quantised", loader.uncompacted_bytes)
+        runner: Runner = StockRunner(skeleton.shell, first, skeleton.layers[first:end])
+        head: Callable[[Tensor], Tensor] = skeleton.shell.logits
+        shapes = [shape for each in layer_shapes.values() for shape in each]
+        if precision.packer:
+            with _checking(checkpoint, "the CPU kernels"):
+                runner = chain = fuse_layers(skeleton, layer_shapes)
+                shapes = chain.shapes
+                if end == len(skeleton.layers):
+                    head = shortcuts.head(skeleton)
+        gpu = None
+        if card := card_of(device, options.sharers):
+            progress("loading", "the GPU kernels")
+            gpu = GpuPath(skeleton, layers, shapes, card)
+        block_count = _block_count(skeleton, layers, shapes, options, gpu)
+        cache = _allocate(shapes, block_count, options, device, gpu)
+        if gpu:
+            runner = gpu.runner(cache, options.sequences)
+    return Stage(skeleton, layers, runner, head, cache, block_count, device)
 
-    runner: Runner = StockRunner(skeleton.shell, first, skeleton.layers[first:end])
-    head: Callable[[Tensor], Tensor] = skeleton.shell.logits
-    shapes = [shape for each in layer_shapes.values() for shape in each]
-    if precision.packer:
-        with _checking(checkpoint, "the CPU kernels"):
-            runner = chain = fuse_layers(skeleton, layer_shapes)
-            shapes = chain.shapes
-            if end == len(skeleton.layers):
-                head = shortcuts.head(skeleton)
-    gpu = None
-    if card := card_of(device, options.sharers):
-        progress("loading", "the GPU kernels")
-        gpu = GpuPath(skeleton, layers, shapes, card)
-    block_count = _block_count(skeleton, layers, shapes, options, gpu)
+
+def _load_weights(
+    checkpoint: Checkpoint,
+    skeleton: Skeleton,
+    loader: Loader,
+    layers: tuple[int, int],
+    device: torch.device,
+    progress: Progress,
+) -> dict[int, list[CacheShape]]:
+    """Returns what each layer needs cached."""
+    # The largest tensors come first, while there is most room for their temporary copies.
+    if outside := _weights_outside_layers(skeleton, layers):
+        progress("loading", "the weights outside the layers")
+        loader.load_weights(outside)
+    _check_ends(checkpoint, skeleton, layers, device)
+    shapes = {}
+    for number, index in enumerate(range(*layers), 1):
+        progress("loading", f"layer {number} of {layers[1] - layers[0]}")
+        single = StockRunner(skeleton.shell, index, [loader.load_layer(index)])
+        with _checking(checkpoint, f"layer {index}"):
+            shapes[index] = cache_shapes(single, skeleton.trace.hidden_size, device)
+            check_layer(single, shapes[index], skeleton.trace.hidden_size, device)
+    return shapes
+
+
+def _allocate(
+    shapes: Sequence[CacheShape], block_count: int, options: StageOptions, device: torch.device, gpu: GpuPath | None
+) -> list[Pages]:
+    problem = f"A KV cache of {block_count * BLOCK_SIZE} tokens does not fit on {device}"
     try:
         cache = allocate(shapes, block_count + (1 if gpu else 0), device)  # a scratch block for padding rows
-    except (MemoryError, RuntimeError) as error:  # PyTorch's CPU allocator has no error of its own
-        raise NoRoom(
-            f"A KV cache of {block_count * BLOCK_SIZE} tokens does not fit on {device} ({summary(error)}). "
-            "Ask for a smaller one."
-        ) from error
-    if gpu:
-        runner = gpu.runner(cache, options.sequences)
-    return Stage(skeleton, layers, runner, head, cache, block_count, device)
+    except (MemoryError, RuntimeError) as error:  # an absurd size overflows before it is refused
+        raise NoRoom(f"{problem} ({summary(error)}). Ask for a smaller one.") from error
+    if gpu and options.cache_tokens is not None:  # the default has been sized around a trial step
+        try:
+            gpu.tokens_that_fit(options.chunk + options.sequences)
+        except ModelError as error:
+            raise NoRoom(f"{problem} beside the largest step. Lower --cache-tokens or --chunk-size.") from error
+    return cache
 
 
 def _weights_outside_layers(skeleton: Skeleton, layers: tuple[int, int]) -> frozenset[str]:
@@ -167,13 +189,6 @@ def _weights_outside_layers(skeleton: Skeleton, layers: tuple[int, int]) -> froz
     if layers[1] == len(skeleton.layers):
         names |= skeleton.trace.head_weights
     return names
-
-
-def _download(checkpoint: Checkpoint, files: Sequence[str], progress: Progress) -> None:
-    missing = [file for file in files if checkpoint.needs_download(file)]
-    for number, file in enumerate(missing, 1):
-        progress("downloading", f"{file} ({number} of {len(missing)})")
-        checkpoint.download(file)
 
 
 def _check_ends(checkpoint: Checkpoint, skeleton: Skeleton, layers: tuple[int, int], device: torch.device) -> None:

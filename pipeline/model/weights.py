@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from .checkpoint import Checkpoint
-from .errors import ModelError, summary
+from .errors import ModelError, is_out_of_memory, summary
 from .skeleton import Skeleton
 
 
@@ -44,9 +44,9 @@ class WeightReader:
         for key in sorted(checkpoint.tensor_files, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key)):
             self._place(key, transforms)
 
-    def files(self, names: Iterable[str]) -> list[str]:
-        """The files that hold these weights. Fails if the checkpoint lacks one."""
-        return sorted({self._checkpoint.tensor_files[part.key] for name in names for part in self._recipe(name).parts})
+    def keys(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that these weights are made of. Fails if the checkpoint lacks one."""
+        return sorted({part.key for name in names for part in self._recipe(name).parts})
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[list[str], Tensor]]:
         """Each weight in its stored type, one at a time, with all of those names that it goes by."""
@@ -103,9 +103,9 @@ class WeightReader:
             converter.add_tensor(recipe.target, part.key, part.pattern, partial(self._checkpoint.read_tensor, part.key))
         try:
             made = converter.convert(recipe.target, model=self._model, config=self._model.config)
-        except ModelError:
-            raise
         except Exception as error:
+            if isinstance(error, ModelError) or is_out_of_memory(error):
+                raise
             raise self._refusal(f"the parts of {recipe.target} do not fit together ({summary(error)})") from error
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 

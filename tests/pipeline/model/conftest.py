@@ -1,9 +1,24 @@
 import pytest
+from huggingface_hub import constants
 
+from tests.support.hub import Hub, settings
 from tests.support.models import save_tiny_model
+from towline.pipeline.model import source
 
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """A tiny checkpoint that no test may change."""
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A Hub with nothing published, and an empty cache in `tmp_path / "home"`. Retries do not pause."""
+    hub = Hub()
+    for name, value in settings(hub.url, tmp_path / "home").items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr(source, "PAUSES", (0, 0, 0))
+    yield hub
+    hub.close()

@@ -1,19 +1,17 @@
 import shutil
-from fnmatch import fnmatch
-from unittest.mock import Mock
 
-import huggingface_hub
 import pytest
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests.pipeline.model.driver import load
 from tests.pipeline.model.editing import edit_json, shard
+from towline.comm.frames import BLOCK_SIZE
+from towline.pipeline.model import loader
 from towline.pipeline.model.card import read_card
 from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
-
-REPOSITORY = "someone/tiny"
-COMMIT = "c0ffee" * 6 + "c0de"
+from towline.pipeline.model.errors import ModelError, NoRoom
+from towline.pipeline.model.stage import StageOptions, load_stage
 
 
 @pytest.fixture
@@ -21,90 +19,52 @@ def folder(llama, tmp_path):
     return shutil.copytree(llama, tmp_path / "model")
 
 
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    """An empty Hub cache, with the network off."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    return tmp_path / "cache" / "models--someone--tiny"
-
-
-@pytest.fixture
-def downloads(folder, cache, monkeypatch):
-    """Serves `folder` in place of the Hub, and lists the weight files that are fetched."""
-    snapshot, fetched = cache / "snapshots" / COMMIT, []
-
-    def snapshot_download(repository, revision, allow_patterns, tqdm_class):
-        snapshot.mkdir(parents=True, exist_ok=True)
-        for path in folder.iterdir():
-            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
-                shutil.copy(path, snapshot)
-        return str(snapshot)
-
-    def hf_hub_download(repository, file, revision):
-        assert revision == COMMIT
-        fetched.append(file)
-        return shutil.copy(folder / file, snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
-    monkeypatch.setattr(huggingface_hub, "file_exists", lambda repository, file, revision: (folder / file).exists())
-    return fetched
-
-
-def test_the_card_needs_no_weights_and_a_stage_downloads_only_its_shards(folder, downloads):
-    shard(folder)
-    checkpoint = Checkpoint(REPOSITORY)
-    read_card(checkpoint)
-    assert (checkpoint.commit, downloads) == (COMMIT, [])
-    assert not list(checkpoint.folder.glob("*.safetensors"))
-    states = []
-    load(checkpoint, (1, 3), progress=lambda state, detail: states.append(state))
-    assert downloads == ["layer1.safetensors", "layer2.safetensors"]
-    assert states == ["downloading", "downloading", "loading", "loading"]
-
-
-def test_a_single_file_is_downloaded_once_and_only_for_a_stage(downloads):
-    checkpoint = Checkpoint(REPOSITORY)
-    read_card(checkpoint)
-    assert downloads == []
-    states = []
-    for layers in (1, 2), (2, 3):
-        load(checkpoint, layers, progress=lambda state, detail: states.append(state))
-    assert (downloads, states) == (["model.safetensors"], ["downloading", "loading", "loading"])
-
-
-def test_a_hub_model_without_safetensors_is_refused(folder, downloads):
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(ModelError, match="no safetensors"):
-        Checkpoint(REPOSITORY)
-
-
-def test_offline_the_cache_serves_what_it_holds_and_names_what_it_lacks(folder, cache):
-    shutil.copytree(shard(folder), cache / "snapshots" / COMMIT, ignore=shutil.ignore_patterns("layer3*"))
-    (cache / "refs").mkdir()
-    (cache / "refs" / "main").write_text(COMMIT)
-    checkpoint = Checkpoint(REPOSITORY)
-    assert read_card(checkpoint).layer_count == 4
-    load(checkpoint, (0, 2))
-    with pytest.raises(ModelError, match=r"layer3\.safetensors of someone/tiny is not in the cache"):
-        load(checkpoint, (2, 4))
+def test_tensors_are_read_as_safetensors_reads_them(folder):
+    types = [torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int8, torch.bool]
+    tensors = {str(dtype): torch.arange(15).view(3, 5).to(dtype) for dtype in types}
+    save_file(tensors | {"scalar": torch.tensor(2.5), "empty": torch.empty(0, 4)}, folder / "model.safetensors")
+    checkpoint = Checkpoint(str(folder))
+    ours = {name: checkpoint.read_tensor(name) for name in checkpoint.tensor_files}
+    torch.testing.assert_close(ours, load_file(folder / "model.safetensors"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
-    [(REPOSITORY, "is not in the cache"), ("/no/such/folder", "neither a folder nor"), ("", "neither a folder nor")],
+    ("old", "new", "message"),
+    [
+        (b"[512,64]", b"[512,32]", "does not match"),
+        (b'"F32"', b'"F4" ', "stored as F4"),
+        (b'"data_offsets":[0,131072]', b'"data_offsets":[4,131076]', "overlap or leave gaps"),
+        (b'"shape"', b'"shapy"', "missing required field"),
+        (b"\0\0\0\0{", b"text{", "does not start with a safetensors header"),
+    ],
 )
-def test_a_model_that_is_nowhere_is_refused(cache, name, message):
-    with pytest.raises(ModelError, match=message):
-        Checkpoint(name)
+def test_a_damaged_header_is_named(folder, old, new, message):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    with pytest.raises(ModelError, match=f"Cannot read model.safetensors.*{message}"):
+        Checkpoint(str(folder)).header("model.safetensors")
 
 
-@pytest.mark.parametrize(("error", "message"), [(GatedRepoError, "gated"), (RepositoryNotFoundError, "no such model")])
-def test_the_hubs_refusal_is_explained(cache, monkeypatch, error, message):
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(side_effect=error("no", response=Mock(headers={}))))
-    with pytest.raises(ModelError, match=f"{message}.*HF_TOKEN"):
-        Checkpoint(REPOSITORY)
+@pytest.mark.parametrize(
+    "file", ["../layer1.safetensors", "/layer1.safetensors", "a/../../b.safetensors", "layer1.bin"]
+)
+def test_an_index_may_name_only_safetensors_inside_the_folder(folder, file):
+    with edit_json(shard(folder) / "model.safetensors.index.json") as index:
+        index["weight_map"]["model.layers.1.mlp.up_proj.weight"] = file
+    with pytest.raises(ModelError, match="only safetensors files inside the model's folder"):
+        Checkpoint(str(folder))
+
+
+def test_an_index_that_names_the_wrong_shard_is_named(folder):
+    with edit_json(shard(folder) / "model.safetensors.index.json") as index:
+        index["weight_map"]["model.layers.1.mlp.up_proj.weight"] = "layer2.safetensors"
+    with pytest.raises(ModelError, match=r"up_proj\.weight in layer2\.safetensors, which has no such tensor"):
+        load(folder, (1, 2))
+
+
+def test_a_folder_has_no_revisions(llama):
+    with pytest.raises(ModelError, match="Leave out --revision"):
+        Checkpoint(str(llama), "main")
 
 
 @pytest.mark.parametrize(
@@ -135,12 +95,17 @@ def test_a_pre_quantized_checkpoint_is_refused(folder):
         Checkpoint(str(folder))
 
 
-def test_a_models_own_code_never_runs(folder):
-    (folder / "custom.py").write_text("raise SystemExit('it ran')")
-    with edit_json(folder / "config.json") as config:
-        config["auto_map"] = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
-    load(folder, (0, 1))
-    with edit_json(folder / "config.json") as config:
-        config["model_type"] = "homemade"
-    with pytest.raises(ModelError, match="homemade, and a model's own code is never run"):
-        Checkpoint(str(folder))
+def test_the_default_cache_stays_within_its_bound(llama):
+    def blocks(most_tokens):
+        options = StageOptions(torch.device("cpu"), "float32", most_tokens=most_tokens)
+        return load_stage(Checkpoint(str(llama)), (1, 2), options, lambda *_: None).block_count
+
+    assert blocks(3 * BLOCK_SIZE - 1) == 2
+    with pytest.raises(NoRoom):
+        blocks(BLOCK_SIZE - 1)
+
+
+def test_weights_that_the_cpu_allocator_refuses_are_no_room(llama, monkeypatch):
+    monkeypatch.setattr(loader.Loader, "load_layer", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(NoRoom, match=r"Layers \[1, 2\) of .* do not fit on cpu"):
+        load(llama, (1, 2))

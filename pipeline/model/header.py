@@ -1,0 +1,82 @@
+"""The header of a safetensors file, which says where each tensor's bytes are."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+import torch
+
+_LENGTH_BYTES = 8
+_LONGEST = 100_000_000  # the format's own limit
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class ByteRange(NamedTuple):
+    start: int
+    end: int  # one past the last
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    place: ByteRange  # in the file
+
+    @property
+    def nbytes(self) -> int:
+        return self.place.size
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def read_header(read: Callable[[ByteRange], bytes], file_size: int) -> dict[str, StoredTensor]:
+    """Raises `ValueError` unless the tensors fill the rest of the file exactly."""
+    length = int.from_bytes(read(ByteRange(0, _LENGTH_BYTES)), "little") if file_size > _LENGTH_BYTES else 0
+    if not 0 < length <= min(_LONGEST, file_size - _LENGTH_BYTES):
+        raise ValueError("it does not start with a safetensors header")
+    data = _LENGTH_BYTES + length
+    entries = msgspec.json.decode(read(ByteRange(_LENGTH_BYTES, data)), type=dict[str, msgspec.Raw])
+    entries.pop("__metadata__", None)
+    tensors = {name: _tensor(name, msgspec.json.decode(entry, type=_Entry), data) for name, entry in entries.items()}
+    reached = data
+    for place in sorted(tensor.place for tensor in tensors.values()):
+        if place.start != reached:
+            raise ValueError("its tensors overlap or leave gaps")
+        reached = place.end
+    if reached != file_size:
+        raise ValueError(f"it has {file_size:,} bytes where its header implies {reached:,}")
+    return tensors
+
+
+def _tensor(name: str, entry: _Entry, data: int) -> StoredTensor:
+    if entry.dtype not in _DTYPES:
+        raise ValueError(f"{name} is stored as {entry.dtype}, which is not supported")
+    start, end = entry.data_offsets
+    tensor = StoredTensor(_DTYPES[entry.dtype], entry.shape, ByteRange(data + start, data + end))
+    if min(tensor.shape, default=0) < 0 or tensor.nbytes != math.prod(tensor.shape) * tensor.dtype.itemsize:
+        raise ValueError(f"the shape of {name} does not match its {tensor.nbytes:,} bytes")
+    return tensor

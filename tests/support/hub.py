@@ -1,0 +1,134 @@
+"""As much of the Hugging Face Hub as a download needs, on loopback: an API, and a CDN on another port.
+
+It counts the bytes that it sends, and misbehaves on request.
+"""
+
+import hashlib
+import json
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+REPOSITORY = "someone/tiny"
+
+
+def settings(endpoint, home):
+    """What `huggingface_hub.constants` makes of HF_ENDPOINT and HF_HOME when it is imported."""
+    return {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(home / "hub"),
+        "HF_ASSETS_CACHE": str(home / "assets"),
+        "HF_TOKEN_PATH": str(home / "token"),
+        "HF_HUB_OFFLINE": False,
+    }
+
+
+class Hub:
+    def __init__(self):
+        self.commits = {}  # each one's files
+        self.refs = {}
+        self.sent = 0  # bytes of all bodies
+        self.weights_sent = 0
+        self.ranges = []  # asked of the CDN
+        self.cdn_tokens = set()
+        self.token = None  # if set, the model is gated
+        self.refused = set()  # files that are not to be had
+        # For the next answers of the CDN: a status, "whole", "shifted", or ("cut" | "short" | "stall", bytes).
+        self.faults = []
+        self.released = threading.Event()  # ends a stall
+        self.lock = threading.Lock()
+        self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), handler) for handler in (_Api, _Cdn)]
+        self.url, self.cdn_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+        for server in self._servers:
+            server.hub = self
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def publish(self, folder, ref="main"):
+        """Returns the commit."""
+        files = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir()) if path.is_file()}
+        commit = hashlib.sha1(b"".join(files.values())).hexdigest()
+        self.commits[commit] = files
+        self.refs[ref] = commit
+        return commit
+
+    def close(self):
+        self.released.set()
+        for server in self._servers:
+            server.shutdown()
+            server.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def answer(self, status, headers=(), body=b"", length=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body) if length is None else length, **dict(headers)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            with self.server.hub.lock:
+                self.server.hub.sent += len(body)
+            with suppress(ConnectionError):
+                self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class _Api(_Handler):
+    def do_GET(self):
+        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        if f"/{REPOSITORY}/" not in path + "/":
+            return self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        _, action, revision, file = (path.partition(REPOSITORY)[2].split("/", 3) + [""] * 3)[:4]
+        commit = hub.refs.get(revision or "main", revision)
+        if (files := hub.commits.get(commit)) is None:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if action == "resolve":
+            return self.resolve(commit, file, files.get(file))
+        listing = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
+        model = {"id": REPOSITORY, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        return self.answer(200, body=json.dumps(listing if action == "tree" else model).encode())
+
+    do_HEAD = do_GET
+
+    def resolve(self, commit, file, data):
+        hub, headers = self.server.hub, {"X-Repo-Commit": commit}
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if file in hub.refused:
+            return self.answer(403)
+        if data is None:
+            return self.answer(404, headers | {"X-Error-Code": "EntryNotFound"})
+        etag = f'"{hashlib.sha256(data).hexdigest()}"'
+        if not file.endswith(".safetensors"):
+            return self.answer(200, headers | {"ETag": etag}, data)
+        location = f"{hub.cdn_url}/{commit}/{file}?signature=secret"
+        return self.answer(302, headers | {"Location": location, "X-Linked-ETag": etag, "X-Linked-Size": len(data)})
+
+
+class _Cdn(_Handler):
+    def do_GET(self):
+        hub = self.server.hub
+        _, commit, file = urlsplit(self.path).path.split("/")
+        data, asked = hub.commits[commit][file], self.headers["Range"]
+        with hub.lock:
+            hub.cdn_tokens.add(self.headers["Authorization"])
+            hub.ranges.append(asked)
+            fault = hub.faults.pop(0) if hub.faults else None
+        if isinstance(fault, int):
+            return self.answer(fault)
+        if fault == "whole" or asked is None:
+            return self.answer(200, body=data)
+        first, last = (int(bound) - (fault == "shifted") for bound in asked.removeprefix("bytes=").split("-"))
+        kind, count = fault if isinstance(fault, tuple) else (None, None)
+        body = data[first : last + 1][:count]
+        with hub.lock:
+            hub.weights_sent += len(body)
+        length = len(body) if kind == "short" else last + 1 - first
+        self.answer(206, {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, body, length)
+        if kind == "stall":
+            hub.released.wait()
+        return None
