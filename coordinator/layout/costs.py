@@ -1,0 +1,115 @@
+"""What a layout costs: the seconds in which a train of steps gets round its ring."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from statistics import fmean, median
+from typing import NamedTuple
+
+from ...comm.messages import Layers
+from .records import Links, Node
+
+# Steps behind the first, each of which adds the slowest stage or transfer. With none, a lone stream would be all that
+# counts, and with very many, distance would not count at all.
+FOLLOWERS = 7
+NEAR_SECONDS = 0.002  # a shorter delay or transfer says more about a host's load than about its link
+
+_SAME_SPEED = 1.35  # equal cores differ by almost this much from one second to the next
+_USUAL_BANDWIDTH = 125e6  # 1 Gbit/s, while nothing is measured
+
+
+class Speed(NamedTuple):
+    layer: float  # seconds
+    head: float
+
+    def seconds(self, layers: Layers, layer_count: int) -> float:
+        return (layers[1] - layers[0]) * self.layer + (layers[1] == layer_count) * self.head
+
+
+class Network:
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self._edges: dict[tuple[str, str], tuple[float, float]] = {}
+
+    def joins(self, one: str, other: str) -> bool:
+        """An edge works if either end can dial the other."""
+        there = self._links.get((one, other))
+        if there is None or there.delay is not None:
+            return True
+        back = self._links.get((other, one))
+        return back is None or back.delay is not None
+
+    def edge(self, sender: Node, receiver: Node) -> tuple[float, float]:
+        """The seconds of delay, endless where there is no way, and those that a step's activations take to send."""
+        pair = sender.id, receiver.id
+        if (edge := self._edges.get(pair)) is None:
+            delay, bandwidth = self._measured(*pair)
+            transfer = sender.profile.step_bytes / bandwidth
+            edge = self._edges[pair] = max(delay, NEAR_SECONDS), transfer if transfer > NEAR_SECONDS else 0.0
+        return edge
+
+    def travel(self, ring: Sequence[Node]) -> tuple[float, float]:
+        """The seconds that a lap spends between its stages, and those of its slowest transfer."""
+        if len(ring) == 1:
+            return 0.0, 0.0
+        total, slowest = self.edge(ring[-1], ring[0])[0], 0.0  # only tokens come back
+        for sender, receiver in pairwise(ring):
+            delay, transfer = self.edge(sender, receiver)
+            total += delay + transfer
+            slowest = max(slowest, transfer)
+        return total, slowest
+
+    def _measured(self, one: str, other: str) -> tuple[float, float]:
+        """Noise only ever makes a link look worse, so the better of two measurements counts."""
+        delay, bandwidth = math.inf, 0.0
+        for link in (self._links.get((one, other)), self._links.get((other, one))):
+            if link and link.delay is not None:
+                delay, bandwidth = min(delay, link.delay), max(bandwidth, link.bandwidth or 0.0)
+        if delay == math.inf and self.joins(one, other):
+            delay = self._typical_delay
+        return delay, bandwidth or self._typical_bandwidth
+
+    @cached_property
+    def _typical_delay(self) -> float:
+        return median([link.delay for link in self._links.values() if link.delay is not None] or [0.0])
+
+    @cached_property
+    def _typical_bandwidth(self) -> float:
+        return median([link.bandwidth for link in self._links.values() if link.bandwidth] or [_USUAL_BANDWIDTH])
+
+
+def cost_of(nodes: Sequence[Node], layers: Sequence[Layers], links: Links) -> float:
+    """For `nodes` in rank order. Endless if two neighbours cannot reach each other. Memory is not looked at."""
+    seconds = stage_seconds(nodes, layers)
+    travel, transfer = Network(links).travel(nodes)
+    return sum(seconds) + travel + FOLLOWERS * max(transfer, *seconds)
+
+
+def stage_seconds(nodes: Sequence[Node], layers: Sequence[Layers]) -> list[float]:
+    count = len(nodes[0].profile.layer_bytes)
+    return [speed.seconds(own, count) for speed, own in zip(speeds(nodes), layers, strict=True)]
+
+
+def speeds(nodes: Sequence[Node]) -> list[Speed]:
+    """Nodes that differ by no more than noise share their mean."""
+    found = {}
+    for group in _alike(sorted(nodes, key=lambda node: node.profile.layer_seconds)):
+        profiles = [node.profile for node in group]
+        speed = Speed(fmean([each.layer_seconds for each in profiles]), fmean([each.head_seconds for each in profiles]))
+        found.update({node.id: speed for node in group})
+    return [found[node.id] for node in nodes]
+
+
+def _alike(fastest_first: list[Node]) -> Iterator[list[Node]]:
+    """Cuts at the widest gap, again and again, so that near neighbours are the last to be parted."""
+    seconds = [node.profile.layer_seconds for node in fastest_first]
+    gaps = [slower / faster for faster, slower in pairwise(seconds)]
+    groups = [(0, len(seconds))]
+    while groups:
+        first, end = groups.pop()
+        if seconds[end - 1] <= seconds[first] * _SAME_SPEED:
+            yield fastest_first[first:end]
+        else:
+            cut = max(range(first, end - 1), key=gaps.__getitem__) + 1
+            groups += (first, cut), (cut, end)

@@ -1,0 +1,114 @@
+"""Shares the layers out along a ring whose members and order are given."""
+
+import heapq
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from ...comm.messages import Layers
+from .candidate import Ring
+from .costs import FOLLOWERS
+
+_EVENNESS = 1e-6  # enough to settle a tie, and no more
+
+
+class Split(NamedTuple):
+    cost: float  # without the lap's travel
+    layers: list[Layers]
+
+
+def split_by_count(ring: Ring, transfer: float) -> Split | None:
+    """The cheapest split if only the number of each member's layers mattered, so none that fits is cheaper.
+
+    It fits unless layers differ in size or some are pinned. `transfer` is the ring's slowest.
+    """
+    count = ring[0].layer_count
+    least = [member.least for member in ring]
+    most = [ring[0].most_first, *(member.most_between for member in ring[1:-1]), ring[-1].most_last]
+    if len(ring) == 1:
+        most = [count * ring[0].finishes(0)]
+    if not all(most) or not sum(least) <= count <= sum(most):
+        return None
+    pace = [member.speed.layer for member in ring]
+    extra = [0.0] * (len(ring) - 1) + [ring[-1].speed.head]
+    shares = least.copy()
+    seconds = [share * each + more for share, each, more in zip(shares, pace, extra, strict=True)]
+    total, slowest = sum(seconds), max(transfer, *seconds)
+    # Each member's time with one more layer. Rank 0 loses ties, because it also schedules.
+    offers = [(seconds[rank] + pace[rank], -rank) for rank in range(len(ring)) if shares[rank] < most[rank]]
+    heapq.heapify(offers)
+
+    def give() -> None:
+        nonlocal total, slowest
+        time, negated = heapq.heappop(offers)
+        rank = -negated
+        shares[rank] += 1
+        total += pace[rank]
+        if time > slowest:
+            slowest = time
+        if shares[rank] < most[rank]:
+            heapq.heappush(offers, ((shares[rank] + 1) * pace[rank] + extra[rank], negated))
+
+    for _ in range(count - sum(least)):
+        give()
+    cost, best = total + FOLLOWERS * slowest, shares.copy()
+    # Balanced now. Moving layers on from slow members to fast ones may shorten the lap by more than it costs.
+    shortest = count * min(pace) + extra[-1]
+    while offers and shortest + FOLLOWERS * offers[0][0] < cost:
+        donors = (rank for rank in range(len(ring)) if shares[rank] > least[rank])
+        donor = max(donors, key=lambda rank: (pace[rank], shares[rank]), default=None)
+        if donor is None or pace[donor] <= pace[-offers[0][1]]:
+            heapq.heappop(offers)
+            continue
+        give()
+        shares[donor] -= 1
+        total -= pace[donor]
+        if total + FOLLOWERS * slowest < cost:
+            cost, best = total + FOLLOWERS * slowest, shares.copy()
+    return Split(cost, list(pairwise(accumulate(best, initial=0))))
+
+
+def split_by_place(ring: Ring, transfer: float, spend: Callable[[int], None]) -> Split | None:
+    """Slower, but it finds a split that fits whenever there is one. `spend` is told of the ranges that it tries."""
+    # The first pass finds how slow the slowest stage must be, and the second the shortest lap given that.
+    balanced = _walk(ring, transfer, 0.0, spend)
+    path = balanced and _walk(ring, balanced.slowest, 1.0, spend)
+    if not path:
+        return None
+    layers = list(pairwise(path.cuts))
+    seconds = [member.speed.seconds(own, member.layer_count) for member, own in zip(ring, layers, strict=True)]
+    return Split(sum(seconds) + FOLLOWERS * max(transfer, *seconds), layers)
+
+
+class _Path(NamedTuple):
+    cost: float
+    lap: float
+    slowest: float
+    cuts: tuple[int, ...]
+
+
+def _walk(ring: Ring, floor: float, lap_weight: float, spend: Callable[[int], None]) -> _Path | None:
+    """Keeps the cheapest way to each layer, rank by rank."""
+    count = ring[0].layer_count
+    paths = {0: _Path(0.0, 0.0, floor, (0,))}
+    rest = sum(member.most_between for member in ring[1:-1]) + ring[-1].most_last  # layers that later ranks can take
+    for rank, member in enumerate(ring):
+        last = rank == len(ring) - 1
+        longer: dict[int, _Path] = {}
+        for first, path in paths.items():
+            if last:
+                ends = range(count, count + member.finishes(first))
+            else:
+                ends = member.ends(first)
+                ends = range(max(ends.start, count - rest), min(ends.stop, count - len(ring) + rank + 2))
+            spend(1 + len(ends))
+            for end in ends:
+                seconds = (end - first) * member.speed.layer + last * member.speed.head
+                lap, slowest = path.lap + seconds * (1 + _EVENNESS * (end - first)), max(path.slowest, seconds)
+                cost = lap_weight * lap + FOLLOWERS * slowest
+                if end not in longer or cost < longer[end].cost:
+                    longer[end] = _Path(cost, lap, slowest, (*path.cuts, end))
+        paths = longer
+        if not last:
+            rest -= ring[rank + 1].most_between if rank + 2 < len(ring) else 0
+    return paths.get(count)
