@@ -1,0 +1,122 @@
+"""What a model would cost on this worker, in memory and in time, found without its weights."""
+
+import torch
+from msgspec.structs import replace
+
+from ...comm.frames import BLOCK_SIZE
+from ...comm.messages import Layers, Profile
+from ..blocks import blocks_for
+from .checkpoint import Checkpoint
+from .errors import NoRoom, fitting, refusing
+from .footprint import Footprint
+from .precision import checked_device, choose_precision, stored_dtype
+from .rehearsal import STEP_ROWS, rehearse
+from .skeleton import Skeleton, build_skeleton
+from .stage import StageOptions
+
+_LEAST_TOKENS = 4096
+_CARD_RESERVE = 1 << 30  # that the sizing of a card's cache leaves for graphs and NCCL
+_CARD_STEP_FACTOR = 2  # its allocator cuts memory into pieces that fit worse
+_UNCACHED_BYTES = 48 << 20  # of weights, to be timed from memory and not from a processor's cache
+_MOST_TIMED = 8
+# The head runs for sampled tokens but not for a prompt's, so over a mixed load it costs about half its weight.
+_HEAD_SHARE = 0.5
+# Configs have several names for the number of experts that one token visits.
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
+
+
+def measure(checkpoint: Checkpoint, options: StageOptions, memory: int) -> Profile:
+    """`memory` is for the weights, the cache and the steps. The times are for the threads that torch has now."""
+    device = checked_device(options.device)
+    profile = _measure(checkpoint, options, memory, device)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return profile
+
+
+def estimate(checkpoint: Checkpoint, options: StageOptions, memories: list[int]) -> list[Profile]:
+    """For machines that need not exist, and are equally fast: a layer takes a second. It runs no layer."""
+    precision = choose_precision(checkpoint, options.dtype, options.device, options.quantize)
+    cpu = torch.device("cpu")
+    skeleton = build_skeleton(checkpoint, precision.dtype, cpu)
+    footprint = Footprint(skeleton, precision, stored_dtype(checkpoint))
+    sizes = _sizes(skeleton, footprint, max(footprint.tokens(cpu)), options, 0)
+    return [replace(sizes, memory=sizes.memory + memory) for memory in memories]
+
+
+def _measure(checkpoint: Checkpoint, options: StageOptions, memory: int, device: torch.device) -> Profile:
+    precision = choose_precision(checkpoint, options.dtype, device, options.quantize)
+    skeleton = build_skeleton(checkpoint, precision.dtype, device)
+    stored = stored_dtype(checkpoint)
+    footprint = Footprint(skeleton, precision, stored)
+    tokens = footprint.tokens(device)
+    sizes = _sizes(skeleton, footprint, max(tokens), options, memory)
+    remedy = "Give it more memory, or try --quantize int8."
+    if (layers := _layers_to_time(sizes.layer_bytes, memory)) is None:
+        raise NoRoom(
+            f"One layer of {checkpoint.name} takes {min(sizes.layer_bytes):,} bytes, "
+            f"and this worker may use only {memory:,}. {remedy}"
+        )
+    with (
+        fitting(f"One layer of {checkpoint.name} does not fit on {device}", remedy),
+        refusing(checkpoint.name, checkpoint.config.model_type),
+    ):
+        seconds, token_bytes = rehearse(skeleton, layers, precision, stored, device)
+    return replace(
+        sizes,
+        # Fused int8 layers keep a narrower cache, and a few models attend twice in a layer.
+        token_bytes=sizes.token_bytes * token_bytes // sum(tokens[slice(*layers)]),
+        layer_seconds=seconds,
+        head_seconds=seconds * sizes.head_seconds,
+    )
+
+
+def _sizes(skeleton: Skeleton, footprint: Footprint, token_bytes: int, options: StageOptions, memory: int) -> Profile:
+    """With times in layers. Its `memory` is negative if there is too little even for a step."""
+    trace = skeleton.trace
+    embedding, head = (names - trace.argument_weights for names in (trace.embedding_weights, trace.head_weights))
+    step = footprint.step(options.chunk + options.sequences)
+    if options.device.type == "cuda":
+        step = _CARD_STEP_FACTOR * step + _CARD_RESERVE
+    return Profile(
+        memory=memory - step - footprint.weights(trace.argument_weights),
+        layer_bytes=footprint.layers(),
+        embedding_bytes=footprint.weights(embedding),
+        head_bytes=footprint.weights(head),
+        tied_bytes=footprint.weights(embedding) + footprint.weights(head) - footprint.weights(embedding | head),
+        token_bytes=token_bytes,
+        score_bytes=footprint.scores(),
+        least_tokens=blocks_for(options.cache_tokens or min(skeleton.context_limit, _LEAST_TOKENS)) * BLOCK_SIZE,
+        layer_seconds=1.0,
+        head_seconds=_HEAD_SHARE * _head_work(skeleton),
+        step_bytes=footprint.activations(STEP_ROWS),
+    )
+
+
+def _layers_to_time(sizes: list[int], memory: int) -> Layers | None:
+    """From the middle, where the typical ones are. Just one, unless they are small."""
+    count = len(sizes)
+    nearest = sorted(range(count), key=lambda index: abs(index - count // 2))
+    first = next((index for index in nearest if sizes[index] <= memory), None)
+    if first is None:
+        return None
+    end = first + 1
+    while end < min(count, first + _MOST_TIMED) and sum(sizes[first : end + 1]) <= min(_UNCACHED_BYTES, memory // 2):
+        end += 1
+    return first, end
+
+
+def _head_work(skeleton: Skeleton) -> float:
+    """For one token, in mean layers."""
+    config = skeleton.model.config.get_text_config()
+    stated = (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)
+    visited = next((count for count in stated if isinstance(count, int)), None)
+    layers = sum(
+        slot.shape[1:].numel() * visited
+        if visited and len(slot.shape) == 3 and "expert" in name
+        else slot.shape.numel()
+        for name, slot in skeleton.slots.items()
+        if name.startswith(f"{skeleton.layers_name}.")
+    )
+    head = sum(skeleton.slots[name].shape.numel() for name in skeleton.trace.head_weights)
+    return head * len(skeleton.layers) / layers
