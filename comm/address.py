@@ -28,12 +28,18 @@ def find_route(coordinator_url: str, interface: str | None) -> Route:
     failure = None
     for target in _resolve(coordinator_url):
         try:
-            with socket.socket(family_of(target), socket.SOCK_DGRAM) as probe:
-                probe.connect((target, 9))  # on a datagram socket this only asks the routing table
-                return Route(chosen or probe.getsockname()[0], probe.getpeername()[0])
+            near, far = ends_of_route(target)
+            return Route(chosen or near, far)
         except OSError as error:
             failure = error
     raise NoRouteYet(f"This machine has no route to the coordinator at {coordinator_url} ({failure}).")
+
+
+def ends_of_route(target: str) -> tuple[str, str]:
+    """The address from which this machine reaches `target`, and the target's."""
+    with socket.socket(family_of(target), socket.SOCK_DGRAM) as probe:
+        probe.connect((target, 9))  # on a datagram socket this only asks the routing table
+        return probe.getsockname()[0], probe.getpeername()[0]
 
 
 def family_of(address: str) -> socket.AddressFamily:
@@ -56,9 +62,12 @@ def is_local(address: str) -> bool:
 
 def listening_address(address: str) -> str:
     """Where to listen so as to be reached at `address`."""
-    if is_local(address):
-        return address
-    return "::" if ":" in address else "0.0.0.0"
+    try:
+        with socket.socket(family_of(address)) as probe:
+            probe.bind((address, 0))
+            return str(probe.getsockname()[0])  # ZeroMQ cannot listen on a host's name
+    except OSError:
+        return "::" if ":" in address else "0.0.0.0"
 
 
 def interface_of(address: str) -> str | None:

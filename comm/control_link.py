@@ -1,219 +1,181 @@
-"""The two ends of an edge's control link: one encrypted ZeroMQ connection that is made once and never mended.
+"""One end of an edge's control link: one encrypted connection that is made once and never mended.
 
-The outlet dials and says the edge's key; the inlet answers with its own; if they are equal the link is up. Each end has
-a thread that sleeps until the connection changes. Messages never pass through it: they are sent and received on the
-callers' threads.
+Both ends dial from the moment that they learn of the edge, and say again and again whether they are ready. So a
+neighbour that is loading weights is heard from, whichever of the two has the open port. The source chooses which
+connection becomes the link. It prefers its own, on which it sends without handing over to another thread.
 """
 
-import socket
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from uuid import uuid4
+import time
+from collections.abc import Callable
 
-import zmq
-from zmq.utils import z85
-from zmq.utils.monitor import recv_monitor_message
-
-from .address import listening_address, with_port
-from .edge import Edge, RingError
+from .address import with_port
+from .dialling import Call, CallEnded, NotAdmitted, dial
+from .edge import Edge, RingError, summary
 from .endpoint import Endpoint
+from .listener import Line
+from .wire import READY, UP, WAITING, Alarm
 
-# ZeroMQ counts only a whole part as a sign of life, so one big part on a slow link would pass for silence.
-PART_BYTES = 1 << 17
-_PART_OVERHEAD = 1 << 10  # CURVE's, with room to spare
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.2  # seconds between calls
-_INTERRUPT = "inproc://interrupt"
-
-_Socket = zmq.Socket[bytes]
+LEAST_PATIENCE = 5.0  # seconds in which one of the two ends must get through, however short the silence limit is
+_HEAD_START = 0.5  # seconds for which the source waits for its own call to get through
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2  # seconds between tries
 
 
-class _End(ABC):
+class ControlLink:
+    """The callbacks run on its own thread or the listener's, and must not block. Only the target gets messages."""
+
     def __init__(
         self,
         endpoint: Endpoint,
         edge: Edge,
-        silence_limit: float,
         on_up: Callable[[], None],
+        on_message: Callable[[bytes], None],
         on_lost: Callable[[str], None],
     ) -> None:
+        self._is_source = edge.assignment.rank == edge.source_rank
+        self.peer = edge.target if self._is_source else edge.source
         self._endpoint = endpoint
         self._edge = edge
         self._key = edge.key.encode()
-        self._silence_limit = silence_limit
+        self._silence = edge.assignment.silence
         self._on_up = on_up
+        self._on_message = on_message
         self._on_lost = on_lost
-        self._stopped = threading.Event()
-        self._lock = threading.Lock()  # held by whoever is using `_socket`
-        self._socket: _Socket | None = None  # set while callers may use it
-        # A context of its own keeps the allow-list to this epoch, and ending it frees the port there and then.
-        self._context: zmq.Context[_Socket] = zmq.Context()
-        self._context.setsockopt(zmq.LINGER, 0)
-        # No queue is bounded: a full one would block `send`, or stop the reading of heartbeats.
-        self._context.setsockopt(zmq.SNDHWM, 0)
-        self._context.setsockopt(zmq.RCVHWM, 0)
-        self._alarm, self._alarm_cord = socket.socketpair()
-        self._thread = threading.Thread(target=self._run, name=f"ring-{type(self).__name__.lower()}", daemon=True)
-        self._thread.start()
+        self._begun = self._last_heard = time.monotonic()
+        self._pause = _FIRST_PAUSE
+        self._nudged = threading.Event()
+        self._alarm = Alarm()
+        self._thread = threading.Thread(target=self._run, name="ring-dialler", daemon=True)
 
-    def close(self) -> None:
-        self._stopped.set()
-        self._alarm_cord.close()
-        if self._thread is not threading.current_thread():
-            self._thread.join(5)
+        self._lock = threading.Lock()  # guards what follows
+        self._ready = False
+        self._through = False  # its own call is connected
+        self._settled = False  # the link is up, or never will be
+        self._line: Call | Line | None = None
 
-    @abstractmethod
-    def _watch(self) -> None:
-        """Makes the connection and reports its loss."""
-
-    def _run(self) -> None:
+    def start(self) -> None:
         try:
-            self._watch()
-        except (zmq.ZMQError, OSError, ValueError, RingError) as error:
-            self._on_lost(str(error))
-        finally:
-            self._context.term()
-            self._alarm.close()
+            self._endpoint.open_door(self._key, self, self._silence)
+        except RingError as error:
+            self.lose(str(error))
+        else:
+            self._thread.start()
 
-    @contextmanager
-    def _open(self, kind: int, events: int) -> Iterator[tuple[_Socket, _Socket]]:
-        """A socket, and another that tells of `events` on it."""
-        silence = int(self._silence_limit * 1000)
-        with self._context.socket(kind) as link:
-            link.ipv6 = ":" in self._edge.target.address
-            link.curve_publickey = self._endpoint.public_key.encode()
-            link.curve_secretkey = self._endpoint.secret_key
-            link.maxmsgsize = PART_BYTES + _PART_OVERHEAD
-            # ZeroMQ's own thread sends these, without the GIL. Both ends do, as an answer can be stuck behind data.
-            link.heartbeat_ivl = max(silence // 5, 1)
-            link.heartbeat_timeout = link.handshake_ivl = link.connect_timeout = silence
-            link.reconnect_ivl = -1  # a silent reconnect would lose messages
-            with link.get_monitor_socket(events, f"inproc://monitor-{uuid4()}") as monitor:
-                try:
-                    yield link, monitor
-                finally:
-                    with self._lock:
-                        self._socket = None
-                    link.disable_monitor()  # or ZeroMQ's thread blocks on telling a closed socket
-
-    def _wait(self, *sockets: _Socket) -> list[_Socket]:
-        """Those that can be read; none once this end is closed."""
-        ready, _, _ = zmq.select([*sockets, self._alarm], [], [])
-        return [] if self._stopped.is_set() else ready
-
-    def _report_loss(self) -> None:
-        self._on_lost(
-            f"the connection was closed, or was silent for {self._silence_limit:g} s. "
-            "Check that both workers are running and can reach each other."
-        )
-
-
-class Outlet(_End):
-    """Calls the next rank until it answers for this epoch, however long that takes."""
+    def set_ready(self) -> None:
+        """The link comes up once both ends have said so."""
+        self._ready = True
+        self._pause = _FIRST_PAUSE
+        self._nudged.set()
 
     def send(self, message: bytes) -> None:
         """Queues a message. It is dropped if the link is down, which has been or will be reported."""
-        view = memoryview(message)
-        with self._lock, suppress(zmq.Again):
-            if self._socket is not None:
-                for start in range(0, len(view), PART_BYTES):
-                    end = start + PART_BYTES
-                    self._socket.send(view[start:end], zmq.DONTWAIT | (zmq.SNDMORE if end < len(view) else 0))
-
-    def _watch(self) -> None:
-        pause = _FIRST_PAUSE
-        while True:
-            with self._open(zmq.DEALER, zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED) as (dealer, monitor):
-                if self._call(dealer, monitor):
-                    self._socket = dealer
-                    self._on_up()
-                    if self._wait(monitor):
-                        self._report_loss()
-                    return
-            if self._stopped.wait(pause):
-                return
-            pause = min(2 * pause, _LONGEST_PAUSE)
-
-    def _call(self, dealer: _Socket, monitor: _Socket) -> bool:
-        target = self._edge.target
-        dealer.curve_serverkey = target.public_key.encode()
-        dealer.connect(f"tcp://{with_port(target.address, target.port)}")
-        try:
-            dealer.send(self._key, zmq.DONTWAIT)
-            return dealer in self._wait(dealer, monitor) and dealer.recv(zmq.DONTWAIT) == self._key
-        except zmq.Again:  # already refused
-            return False
-
-
-class Inlet(_End):
-    """Listens for the previous rank, admits no other key, and takes one connection only."""
-
-    _caller: bytes | None = None  # the connection's routing id
-
-    def receive(self, limit: int) -> bytes | None:
-        """Waits for the next message, of at most `limit` bytes. None once closed. Call it only after `on_up`."""
         with self._lock:
-            while self._socket is not None and not self._stopped.is_set():
-                caller, *parts = self._socket.recv_multipart()
-                if caller == self._caller:
-                    if sum(map(len, parts)) > limit:
-                        raise RingError(f"a message is over the limit of {limit} bytes")
-                    return b"".join(parts)
-        return None
+            if self._line is not None:
+                self._line.send(message)
 
-    def _watch(self) -> None:
-        with ExitStack() as stack:
-            # CURVE admits anyone unless this socket is there to be asked.
-            gate = stack.enter_context(self._context.socket(zmq.REP))
-            gate.bind("inproc://zeromq.zap.01")
-            interrupter = stack.enter_context(self._context.socket(zmq.DEALER))
-            router, monitor = stack.enter_context(self._open(zmq.ROUTER, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED))
-            router.curve_server = True
-            router.bind(_INTERRUPT)
-            interrupter.connect(_INTERRUPT)
-            stack.callback(interrupter.send, b"")  # wakes `receive`, which holds the lock
-            stack.callback(self._stopped.set)
-            self._listen(router)
-            self._serve(gate, router, monitor)
+    def close(self) -> None:
+        self._endpoint.close_door(self._key, self)
+        with self._lock:
+            self._settled = True
+            line, self._line = self._line, None
+            self._stop_dialling()
+        if isinstance(line, Line):
+            line.hang_up()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(5)
+        with self._lock:
+            if not self._thread.is_alive():
+                self._alarm.close()
 
-    def _listen(self, router: _Socket) -> None:
-        where = with_port(listening_address(self._edge.target.address), self._endpoint.port)
+    def answer(self, line: Line, ready: bool) -> bool:
+        self._last_heard = time.monotonic()
+        with self._lock:
+            if self._settled or not (ready and self._ready):
+                return False
+            if self._is_source and (self._through or self._last_heard < self._begun + _HEAD_START):
+                if self._through:
+                    self._nudged.set()
+                return False
+            self._settled, self._line = True, line
+            self._stop_dialling()
+        self._on_up()
+        return True
+
+    def hear(self, message: bytes) -> None:
+        if not self._is_source:
+            self._on_message(message)
+
+    def lose(self, cause: str | None = None) -> None:
+        self._on_lost(
+            cause
+            or f"the connection was closed, or was silent for {self._silence:g} s. "
+            "Check that both workers are running and can reach each other."
+        )
+
+    def _run(self) -> None:
         try:
-            router.bind(f"tcp://{where}")
-        except zmq.ZMQError as error:
-            raise RingError(f"cannot listen on {where} ({error}). Give the worker another port.") from None
+            self._keep_dialling()
+        except Exception as error:  # whatever it is, the ring must not go quiet without a word
+            self.lose(summary(error))
 
-    def _serve(self, gate: _Socket, router: _Socket, monitor: _Socket) -> None:
-        # Strangers come and go too, and events tell connections apart only by descriptor.
-        connections: set[int] = set()
-        neighbour: int | None = None
-        while ready := self._wait(gate, monitor, *([router] if neighbour is None else [])):
-            if gate in ready:
-                self._judge(gate)
-            # Read before the events, so that those of an earlier holder of its descriptor are all in.
-            call = router.recv_multipart(copy=False) if router in ready else None
-            while monitor.poll(0):
-                event = recv_monitor_message(monitor)
-                if event["event"] == zmq.EVENT_ACCEPTED:
-                    connections.add(event["value"])
-                    continue
-                connections.discard(event["value"])
-                if event["value"] == neighbour:
-                    self._report_loss()
-            if call is not None:
-                caller, greeting = call[0].bytes, call[1]
-                descriptor = int(greeting.get(zmq.SRCFD))
-                if descriptor not in connections:
-                    continue
-                router.send_multipart([caller, self._key])
-                if greeting.bytes == self._key:
-                    neighbour, self._caller, self._socket = descriptor, caller, router
-                    self._on_up()
+    def _keep_dialling(self) -> None:
+        while not self._settled:
+            try:
+                with dial(self._endpoint.keys, self.peer, self._silence, self._alarm) as call:
+                    if self._ask_until_up(call):
+                        self._hold(call)
+            except NotAdmitted:
+                self._last_heard = time.monotonic()
+            except CallEnded as error:
+                if not self._settled and time.monotonic() > self._last_heard + max(self._silence, LEAST_PATIENCE):
+                    self.lose(self._no_way_through(str(error)))
+                    return
+            self._through = False
+            self._rest()
 
-    def _judge(self, gate: _Socket) -> None:
-        """Answers one ZAP request (ZeroMQ RFC 27)."""
-        version, request, _domain, _address, _identity, mechanism, *keys = gate.recv_multipart()
-        known = mechanism == b"CURVE" and z85.encode(keys[0]).decode() == self._edge.source.public_key
-        status = b"200" if known and self._caller is None else b"400"
-        gate.send_multipart([version, request, status, b"", b"", b""])
+    def _ask_until_up(self, call: Call) -> bool:
+        with self._lock:
+            self._through = True  # from now on the source takes no call, so the two ends cannot choose differently
+        while not self._settled:
+            call.send((READY if self._ready else WAITING) + self._key)
+            reply = call.receive()
+            self._last_heard = time.monotonic()
+            if reply == UP:
+                with self._lock:
+                    if not self._settled:
+                        self._settled, self._line = True, call
+                        return True
+            self._rest()
+        return False
+
+    def _hold(self, call: Call) -> None:
+        try:
+            self._on_up()
+            while not self._is_source:
+                self._on_message(call.receive())
+            call.wait_for_end()
+        except CallEnded:
+            pass
+        finally:
+            with self._lock:
+                lost, self._line = self._line is not None, None
+        if lost:
+            self.lose()
+
+    def _rest(self) -> None:
+        if not self._settled:
+            self._nudged.wait(self._pause)
+            self._nudged.clear()
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def _stop_dialling(self) -> None:
+        self._alarm.ring()
+        self._nudged.set()
+
+    def _no_way_through(self, why: str) -> str:
+        source, target = self._edge.source, self._edge.target
+        return (
+            f"neither worker can dial the other (to {with_port(self.peer.address, self.peer.port)}: {why}). "
+            f"Open TCP port {source.port} on {source.id} or port {target.port} on {target.id}. "
+            "--port fixes a worker's port, and --advertise gives the address at which others reach it."
+        )

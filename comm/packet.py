@@ -6,13 +6,14 @@ from typing import Annotated
 import msgspec
 import torch
 
+from . import narrowing
 from .frames import Frame
 from .messages import Channel
+from .narrowing import Bits
 
 MAX_HEADER_BYTES = 1 << 26
 MAX_TENSOR_BYTES = 1 << 30
 _LENGTH_BYTES = 4
-MAX_PACKET_BYTES = _LENGTH_BYTES + MAX_HEADER_BYTES + MAX_TENSOR_BYTES
 _DTYPES = {
     str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype) and dtype.is_floating_point
 }
@@ -30,10 +31,16 @@ class Layout(msgspec.Struct, frozen=True, array_like=True, gc=False):
     dtype: str
     rows: _Extent
     width: _Extent
+    bits: Bits | None = None  # if it travels narrowed
 
     @property
     def size(self) -> int:
         return self.rows * self.width * _DTYPES[self.dtype].itemsize
+
+    @property
+    def pieces(self) -> list[tuple[torch.dtype, int]]:
+        """The dtype and width of each tensor that stands for it inline."""
+        return narrowing.pieces(self.width, self.bits) if self.bits else [(_DTYPES[self.dtype], self.width)]
 
     def allocate(self, device: torch.device) -> torch.Tensor:
         return torch.empty(self.rows, self.width, dtype=_DTYPES[self.dtype], device=device)
@@ -61,19 +68,29 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def encode(epoch: int, number: int, frame: Frame, tensor: torch.Tensor | None, channel: Channel | None) -> bytes:
+def encode(
+    epoch: int,
+    number: int,
+    frame: Frame,
+    tensor: torch.Tensor | None,
+    channel: Channel | None,
+    bits: Bits | None = None,
+) -> bytes:
     layout = None
     if tensor is not None:
         if tensor.dim() != 2:
             raise PacketError(f"a tensor must be [rows, width], not {list(tensor.shape)}")
-        layout = Layout(str(tensor.dtype), *tensor.shape)
+        rows, width = tensor.shape
+        narrow = channel == "inline" and tensor.numel() and narrowing.applies(tensor.dtype, bits)
+        layout = Layout(str(tensor.dtype), rows, width, bits if narrow else None)
         _check(layout, channel)
     header = msgspec.msgpack.encode(Header(epoch, number, frame, layout))
     if len(header) > MAX_HEADER_BYTES:
         raise PacketError(f"a frame of {len(header)} bytes is over the limit of {MAX_HEADER_BYTES}")
     parts: list[bytes | memoryview] = [len(header).to_bytes(_LENGTH_BYTES), header]
-    if tensor is not None and channel == "inline":
-        parts.append(as_bytes(tensor.detach().contiguous().cpu()).numpy().data)
+    if tensor is not None and layout is not None and channel == "inline":
+        pieces = narrowing.narrow(tensor.detach(), layout.bits) if layout.bits else [tensor.detach()]
+        parts += [as_bytes(piece.contiguous().cpu()).numpy().data for piece in pieces]
     return b"".join(parts)
 
 
@@ -96,14 +113,26 @@ def decode(data: bytes, epoch: int, number: int, channel: Channel | None) -> Pac
     layout = header.layout
     if layout is not None:
         _check(layout, channel)
-    due = layout.size if layout is not None and channel == "inline" else 0
+    due = 0
+    if layout is not None and channel == "inline":
+        due = layout.rows * sum(dtype.itemsize * width for dtype, width in layout.pieces)
     if len(data) - end != due:
         raise PacketError(f"{len(data) - end} bytes follow a header that announces {due}")
     if layout is None or channel != "inline":
         return Packet(header.frame, layout, None)
-    tensor = layout.allocate(torch.device("cpu"))
-    as_bytes(tensor).numpy().data[:] = view[end:]
-    return Packet(header.frame, layout, tensor)
+    return Packet(header.frame, layout, _read_tensor(view[end:], layout))
+
+
+def _read_tensor(data: memoryview, layout: Layout) -> torch.Tensor:
+    pieces = [torch.empty(layout.rows, width, dtype=dtype) for dtype, width in layout.pieces]
+    for piece in pieces:
+        as_bytes(piece).numpy().data[:], data = data[: piece.nbytes], data[piece.nbytes :]
+    if layout.bits is None:
+        return pieces[0]
+    try:
+        return narrowing.widen(pieces, layout.bits, _DTYPES[layout.dtype])
+    except ValueError as error:
+        raise PacketError(str(error)) from None
 
 
 def _check(layout: Layout, channel: Channel | None) -> None:
@@ -111,5 +140,9 @@ def _check(layout: Layout, channel: Channel | None) -> None:
         raise PacketError("the link back to rank 0 carries no tensors")
     if layout.dtype not in _DTYPES:
         raise PacketError(f"{layout.dtype[:40]!r} is not a floating-point dtype")
+    if layout.bits and not (
+        channel == "inline" and layout.size and narrowing.applies(_DTYPES[layout.dtype], layout.bits)
+    ):
+        raise PacketError(f"this tensor cannot travel as {layout.bits}-bit values")
     if layout.size > MAX_TENSOR_BYTES:
         raise PacketError(f"a tensor of {layout.size} bytes is over the limit of {MAX_TENSOR_BYTES}")

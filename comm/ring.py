@@ -3,32 +3,35 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 from itertools import count
+from queue import SimpleQueue
 
 import torch
 
 from . import packet
-from .control_link import Inlet, Outlet
+from .control_link import ControlLink
 from .edge import Edge, RingError, summary
 from .endpoint import Endpoint
 from .frames import Frame
 from .messages import Assignment
+from .narrowing import Bits
 from .rendezvous import FORMING_LIMIT, host_store
 from .tensor_channel import ADVICE, TensorChannel, TensorReceiver, TensorSender
 
 __all__ = ["Arrival", "Endpoint", "Ring", "RingBroken", "RingError"]
 
-SILENCE_LIMIT = 10.0  # seconds without a heartbeat after which a neighbour is lost
 _CLOSING_LIMIT = 2.0  # seconds after which a thread that is stuck inside torch is left behind
+_ABORT_LIMIT = 5.0  # seconds after which NCCL's abort is taken to hang
 
 
 @dataclass(frozen=True)
 class Arrival:
     frame: Frame
     tensor: torch.Tensor | None
+    at: float = field(default_factory=time.monotonic, compare=False)  # when all of it was in
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,11 @@ class _Milestone(Enum):
 
 
 class Ring:
-    """`deliver` is called from the ring's threads, one call at a time, and must not block."""
+    """Make it as soon as the assignment is known: until then the neighbours may have no sign of this worker.
+
+    `deliver` is called from other threads, one call at a time, and must not block. `bits` narrows the tensors that this
+    rank sends inline.
+    """
 
     def __init__(
         self,
@@ -56,7 +63,7 @@ class Ring:
         device: torch.device,
         deliver: Callable[[Arrival | RingBroken], None],
         *,
-        silence_limit: float = SILENCE_LIMIT,
+        bits: Bits | None = None,
     ) -> None:
         if device.type == "cuda" and device.index is None:  # the current device is not the same on every thread
             device = torch.device("cuda", torch.cuda.current_device())
@@ -64,7 +71,7 @@ class Ring:
         self._assignment = assignment
         self._device = device
         self._deliver = deliver
-        self._silence_limit = silence_limit
+        self._bits = bits
         self._incoming = Edge(assignment, (assignment.rank - 1) % assignment.world_size)
         self._outgoing = Edge(assignment, assignment.rank)
         self._receiver = TensorReceiver(self._incoming, device) if self._incoming.has_group else None
@@ -72,24 +79,35 @@ class Ring:
 
         self._sending = threading.Lock()
         self._sent = 0
+        self._numbers = count()  # of the packets that come in
+        # A packet is unpacked by the thread that hears it, unless that would wait for a group or a GPU.
+        waits = self._receiver is not None or (device.type != "cpu" and self._incoming.channel is not None)
+        self._backlog: SimpleQueue[bytes | None] | None = SimpleQueue() if waits else None
 
         self._state = threading.Condition()  # guards what follows, and every call of `deliver`
         self._reached: set[_Milestone] = set()
         self._ending: str | None = None  # why nothing more is sent or delivered
         self._closed = False
         self._store: object = None  # rank 0's, kept only so that it goes on serving
-        self._inlet: Inlet | None = None
-        self._outlet: Outlet | None = None
         self._threads: list[threading.Thread] = []
 
-        self.waiting_for = ""  # the link that `connect` is waiting for, in words
+        self._waiting: Callable[[str], None] = lambda link: None
 
-    def connect(self) -> None:
+        if not endpoint._addresses:
+            endpoint.listen(assignment.members[assignment.rank].address)
+        self._inlet = self._open_link(self._incoming, _Milestone.CALLED)
+        self._outlet = self._open_link(self._outgoing, _Milestone.ANSWERED)
+        for link in self._inlet, self._outlet:
+            link.start()
+
+    def connect(self, waiting: Callable[[str], None] = lambda link: None) -> None:
         """Forms this rank's edges. A failure until it returns is a `RingError`, and one afterwards a `RingBroken`.
 
-        Edges form in turn from rank 0: a rank calls the next only once it has been called. So whoever forms a group
-        knows that the other end and rank 0's store are there, and no timeout runs while someone loads weights.
+        Edges form in turn from rank 0: a rank is ready for the next only once its own link is up. So whoever forms a
+        group knows that the other end and rank 0's store are there, and no timeout runs while someone loads weights.
+        `waiting` is told of each link that it waits for, in words.
         """
+        self._waiting = waiting
         try:
             with self._state:  # let go only while waiting, so `close` sees all that has been started
                 self._check()
@@ -99,17 +117,17 @@ class Ring:
         except BaseException:
             self.close()
             raise
-        finally:
-            self.waiting_for = ""
 
     def send(self, frame: Frame, tensor: torch.Tensor | None = None) -> None:
         """Queues a frame for the next rank. A ring that is broken or closed drops it."""
         with self._sending:
             if self._ending is not None:
                 return
-            if self._outlet is None or _Milestone.CONNECTED not in self._reached:
+            if _Milestone.CONNECTED not in self._reached:
                 raise RingError(f"The {self._outgoing} is not up yet. Send only after `connect` has returned.")
-            message = packet.encode(self._assignment.epoch, self._sent, frame, tensor, self._outgoing.channel)
+            message = packet.encode(
+                self._assignment.epoch, self._sent, frame, tensor, self._outgoing.channel, self._bits
+            )
             if tensor is not None and self._sender is not None:
                 try:
                     self._sender.send(tensor)
@@ -119,38 +137,51 @@ class Ring:
             self._outlet.send(message)
             self._sent += 1
 
-    def close(self) -> None:
-        """Drops whatever has not been sent. The neighbours see a broken ring."""
+    def close(self) -> bool:
+        """Drops whatever has not been sent, and the neighbours see a broken ring.
+
+        False if NCCL's abort hangs, which only a new process mends.
+        """
         with self._state:
             self._ending = self._ending or "The ring was closed before it had formed."
             self._state.notify_all()
             if not self._closed:
                 self._closed = True
                 self._store = None
+                if self._backlog is not None:
+                    self._backlog.put(None)
                 for edge, channel in (self._incoming, self._receiver), (self._outgoing, self._sender):
                     if channel is not None:
                         self._start("abort", edge, channel.abort)  # NCCL's can hang
-        for end in self._inlet, self._outlet:
-            if end is not None:
-                end.close()
-        deadline = time.monotonic() + _CLOSING_LIMIT
+        for link in self._inlet, self._outlet:
+            link.close()
+        self._join(_CLOSING_LIMIT)
+        if self._is_aborting():
+            self._join(_ABORT_LIMIT - _CLOSING_LIMIT)
+        return not self._is_aborting()
+
+    def _is_aborting(self) -> bool:
+        return any(channel and channel.inside_nccl_abort for channel in (self._receiver, self._sender))
+
+    def _join(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
 
+    def _open_link(self, edge: Edge, milestone: _Milestone) -> ControlLink:
+        on_up, on_lost = partial(self._reach, milestone), partial(self._fail, edge)
+        return ControlLink(self._endpoint, edge, on_up, self._hear, on_lost)
+
     def _form_incoming(self) -> None:
         edge = self._incoming
-        self._inlet = inlet = Inlet(
-            self._endpoint,
-            edge,
-            self._silence_limit,
-            partial(self._reach, _Milestone.CALLED),
-            partial(self._fail, edge),
-        )
-        self._start("receiver", edge, partial(self._receive, inlet), self._receiver)
+        self._inlet.set_ready()
+        if self._backlog is not None:
+            self._start("receiver", edge, partial(self._receive, self._backlog), self._receiver)
         if self._assignment.rank > 0:
             self._await(_Milestone.CALLED, edge)
-            self._await(_Milestone.RECEIVING, edge, FORMING_LIMIT.total_seconds())
+            if self._receiver is not None:
+                self._await(_Milestone.RECEIVING, edge, FORMING_LIMIT.total_seconds())
         elif any(channel != "inline" for channel in self._assignment.channels):
             try:
                 self._store = host_store(self._assignment)
@@ -162,28 +193,35 @@ class Ring:
 
     def _form_outgoing(self) -> None:
         edge = self._outgoing
-        answered = partial(self._reach, _Milestone.ANSWERED)
-        self._outlet = Outlet(self._endpoint, edge, self._silence_limit, answered, partial(self._fail, edge))
+        self._outlet.set_ready()
         self._await(_Milestone.ANSWERED, edge)
         if self._sender is not None:
             self._start("sender", edge, partial(self._see_through, self._sender), self._sender)
             self._await(_Milestone.SENDING, edge, FORMING_LIMIT.total_seconds())
 
-    def _receive(self, inlet: Inlet) -> None:
+    def _hear(self, message: bytes) -> None:
+        if self._ending is not None:
+            return
+        if self._backlog is not None:
+            self._backlog.put(message)
+            return
+        try:
+            self._unpack(message)
+        except Exception as error:  # it must not end the listener's thread
+            self._fail(self._incoming, summary(error))
+
+    def _receive(self, backlog: SimpleQueue[bytes | None]) -> None:
         with self._state:
             self._state.wait_for(lambda: _Milestone.CALLED in self._reached or self._ending)
             self._check()
         if self._receiver is not None:
             self._receiver.form()
-        self._reach(_Milestone.RECEIVING)
-        for number in count():
-            if not self._receive_one(inlet, number):
-                return
+            self._reach(_Milestone.RECEIVING)
+        while (message := backlog.get()) is not None and self._ending is None:
+            self._unpack(message)
 
-    def _receive_one(self, inlet: Inlet, number: int) -> bool:
-        if (message := inlet.receive(packet.MAX_PACKET_BYTES)) is None:
-            return False
-        received = packet.decode(message, self._assignment.epoch, number, self._incoming.channel)
+    def _unpack(self, message: bytes) -> None:
+        received = packet.decode(message, self._assignment.epoch, next(self._numbers), self._incoming.channel)
         tensor = received.tensor
         if received.layout is not None and self._receiver is not None:
             tensor = self._receiver.receive(received.layout)
@@ -192,7 +230,6 @@ class Ring:
         with self._state:
             if self._ending is None:
                 self._deliver(Arrival(received.frame, tensor))
-            return self._ending is None
 
     def _see_through(self, sender: TensorSender) -> None:
         sender.form()
@@ -218,7 +255,8 @@ class Ring:
             self._state.notify_all()
 
     def _await(self, milestone: _Milestone, edge: Edge, limit: float | None = None) -> None:
-        self.waiting_for = f"the {edge}"
+        if limit is None and milestone not in self._reached:
+            self._waiting(f"the {edge}")
         # The limit is kept here because torch's store ignores its own when its host is frozen.
         if not self._state.wait_for(lambda: milestone in self._reached or self._ending, limit):
             self._fail(edge, f"its {edge.channel} group did not form in {limit:g} s. {ADVICE}")

@@ -32,6 +32,7 @@ class TensorChannel:
         self._lock = threading.Lock()
         self._group: Group | None = None
         self._aborted = False
+        self.inside_nccl_abort = False  # which can hang for good
 
     def form(self) -> None:
         try:
@@ -56,7 +57,11 @@ class TensorChannel:
             return
         with suppress(RuntimeError):
             if self._on_gpu:
-                group.abort()
+                self.inside_nccl_abort = True
+                try:
+                    group.abort()
+                finally:
+                    self.inside_nccl_abort = False
             else:
                 # gloo's own `abort` does nothing, but any timeout closes the whole group.
                 group.recv([self._byte()], self._peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -4,11 +4,13 @@ import ctypes
 import os
 import queue
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import psutil
 import torch
+from msgspec.structs import replace
 
 from tests.support.forking import CONTEXT
 from towline.comm.frames import Span, Step
@@ -18,6 +20,7 @@ from towline.comm.ring import Arrival, Endpoint, Ring
 PATIENCE = 30  # seconds; only a failing test waits this long
 
 _epochs = count(1)
+_unheard = []  # sockets that keep their ports from anyone who would listen
 
 
 def step(number, rows=1):
@@ -32,7 +35,7 @@ def same(left, right):
     return left.dtype == right.dtype and left.shape == right.shape and torch.equal(left.double(), right.double())
 
 
-def plan(ranks, channels, address="127.0.0.1"):
+def plan(ranks, channels, address="127.0.0.1", silence=10):
     """A new epoch's assignments, by rank."""
     epoch = next(_epochs)
     members = [Member(f"worker-{rank}", address, each.port, each.public_key) for rank, each in enumerate(ranks)]
@@ -46,13 +49,29 @@ def plan(ranks, channels, address="127.0.0.1"):
             layers=(rank, rank + 1),
             members=members,
             channels=list(channels),
+            silence=silence,
         )
         for rank in range(len(ranks))
     ]
 
 
-def form(ranks, channels, address="127.0.0.1", **options):
-    assignments = plan(ranks, channels, address)
+def hide(assignments, *ranks):
+    """As behind a firewall: others know these ranks by a port on which nothing listens."""
+    members = [
+        replace(member, port=closed_port()) if rank in ranks else member
+        for rank, member in enumerate(assignments[0].members)
+    ]
+    return [replace(assignment, members=members) for assignment in assignments]
+
+
+def closed_port():
+    _unheard.append(holder := socket.socket())
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
+
+
+def form(ranks, channels, address="127.0.0.1", silence=10, **options):
+    assignments = plan(ranks, channels, address, silence)
     connect(ranks, assignments, **options)
     return assignments
 
@@ -65,19 +84,28 @@ def connect(ranks, assignments, **options):
 
 
 class Rank:
-    def __init__(self, device="cpu"):
+    def __init__(self, device="cpu", address="127.0.0.1"):
         self.endpoint = Endpoint()
+        self.endpoint.listen(address)
         self.port, self.store_port = self.endpoint.port, self.endpoint.store_port
         self.public_key = self.endpoint.public_key
         self.device = torch.device(device)
         self.ring = None
         self._connector = ThreadPoolExecutor(1)
+        self._connector.submit(int)  # starts its thread now, before any test counts them
 
     def begin(self, assignment, **options):
+        self.learn(assignment, **options)
+        self.finish_loading()
+
+    def learn(self, assignment, **options):
         self.leave()
         self.inbox = queue.SimpleQueue()
         self.ring = Ring(self.endpoint, assignment, self.device, self.inbox.put, **options)
-        self.connecting = self._connector.submit(self.ring.connect)
+
+    def finish_loading(self):
+        self.waited_for = []
+        self.connecting = self._connector.submit(self.ring.connect, self.waited_for.append)
 
     def connected(self):
         self.connecting.result(PATIENCE)
@@ -90,7 +118,7 @@ class Rank:
 
     def leave(self):
         if self.ring is not None:
-            self.ring.close()
+            assert self.ring.close()
 
     def close(self):
         self.leave()

@@ -1,58 +1,71 @@
-"""A real rank 1, called by bare sockets in place of rank 0."""
+"""A real rank 1, called by bare connections in place of rank 0."""
 
 import socket
+from contextlib import ExitStack, closing
 
+import psutil
 import pytest
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from tests.comm.ranks import PATIENCE, Rank, form, plan, step
-from towline.comm.control_link import PART_BYTES, Inlet
+from tests.support.cluster import wait_for
+from towline.comm.callers import MAX_GUEST_BYTES, MAX_GUESTS
+from towline.comm.control_link import ControlLink
+from towline.comm.dialling import CallEnded, NotAdmitted, dial
 from towline.comm.edge import Edge
+from towline.comm.messages import Member
 from towline.comm.packet import encode
 from towline.comm.ring import Arrival, Endpoint, RingBroken
-
-HANDSHAKES = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+from towline.comm.wire import HEARD, PART_BYTES, PROBE, READY, UP, Alarm
 
 
 class Stand:
     def __init__(self, own):
-        self.context = zmq.Context()
         self.first, self.last = own(Rank()), own(Rank())
         self.assignments = plan([self.first, self.last], ["inline"])
         self.epoch = self.assignments[0].epoch
         self.key = Edge(self.assignments[0], 0).key.encode()
         self.last.begin(self.assignments[1])
-        # Rank 0's listening half, which rank 1 calls in turn.
-        own(Inlet(self.first.endpoint, Edge(self.assignments[0], 1), PATIENCE, lambda: None, lambda _: None))
-        self._sockets = []
+        # Rank 0's end of the edge back.
+        back = own(ControlLink(self.first.endpoint, Edge(self.assignments[0], 1), *[lambda *_: None] * 3))
+        back.start()
+        back.set_ready()
+        self._calls = ExitStack()
+        self._alarm = self._calls.enter_context(closing(Alarm()))
 
-    def dial(self, endpoint, greeting):
-        """The socket, and whether its key was admitted."""
-        dealer = self.context.socket(zmq.DEALER)
-        dealer.curve_publickey, dealer.curve_secretkey = endpoint.public_key.encode(), endpoint.secret_key
-        dealer.curve_serverkey = self.last.public_key.encode()
-        dealer.reconnect_ivl = 10
-        monitor = dealer.get_monitor_socket(HANDSHAKES, f"inproc://monitor-{len(self._sockets)}")
-        self._sockets += [dealer, monitor]
-        dealer.rcvtimeo = monitor.rcvtimeo = PATIENCE * 1000
-        dealer.connect(f"tcp://127.0.0.1:{self.last.port}")
-        dealer.send(greeting)
-        admitted = recv_monitor_message(monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
-        dealer.disable_monitor()
-        return dealer, admitted
+    def dial(self, endpoint):
+        return self._calls.enter_context(dial(endpoint.keys, self.assignments[0].members[1], PATIENCE, self._alarm))
+
+    def admit_probes(self, endpoint):
+        self.last.endpoint.admit_probes([Member("peer", "127.0.0.1", 1, endpoint.public_key)], lambda _: None)
 
     def greet(self):
-        dealer, admitted = self.dial(self.first.endpoint, self.key)
-        assert admitted and dealer.recv() == self.key
+        call = self.dial(self.first.endpoint)
+        wait_for(lambda: ask(call, READY + self.key) == UP)
         self.last.connected()
-        return dealer
+        return call
 
     def packet(self, number, epoch=None):
         return encode(epoch or self.epoch, number, step(number), None, "inline")
 
+    def assert_carries(self, call):
+        for number in range(20):
+            call.send(self.packet(number))
+            assert self.last.take() == Arrival(step(number), None)
+
     def close(self):
-        self.context.destroy(linger=0)
+        self._calls.close()
+
+
+def ask(call, message):
+    call.send(message)
+    return call.receive(PATIENCE)
+
+
+def assert_hung_up(call):
+    with pytest.raises(CallEnded, match="lost"):
+        while True:
+            assert call.receive(PATIENCE) == HEARD
 
 
 @pytest.fixture
@@ -61,27 +74,51 @@ def stand(own):
 
 
 def test_a_key_that_is_not_the_neighbours_is_not_admitted(stand, own):
-    _, admitted = stand.dial(own(Endpoint()), stand.key)
-    assert not admitted
-    stand.greet().send(stand.packet(0))
-    assert stand.last.take() == Arrival(step(0), None)
+    with pytest.raises(NotAdmitted):
+        stand.dial(own(Endpoint()))
+    stand.assert_carries(stand.greet())
 
 
-def test_the_neighbours_key_is_admitted_only_once(stand):
+def test_the_neighbour_is_not_admitted_once_the_epoch_has_ended(stand):
     stand.greet()
-    _, admitted = stand.dial(stand.first.endpoint, stand.key)
-    assert not admitted
+    stand.last.leave()
+    with pytest.raises(NotAdmitted):
+        stand.dial(stand.first.endpoint)
 
 
-def test_a_neighbour_in_another_epoch_delivers_nothing_and_breaks_nothing(stand):
-    stale, _ = stand.dial(stand.first.endpoint, b"test/0/0")
-    assert stale.recv() == stand.key
-    dealer = stand.greet()
-    stale.send(encode(stand.epoch, 0, step(99), None, "inline"))
-    stale.close(linger=1000)
-    for number in range(50):
-        dealer.send(stand.packet(number))
-        assert stand.last.take() == Arrival(step(number), None)
+@pytest.mark.parametrize("intruder", ["a prober", "the neighbour again", "the neighbour in another epoch"])
+def test_an_admitted_caller_that_is_not_the_link_delivers_nothing_and_breaks_nothing(stand, own, intruder):
+    endpoint = own(Endpoint()) if intruder == "a prober" else stand.first.endpoint
+    stand.admit_probes(endpoint)
+    wait_for(lambda: stand.last.waited_for)
+    link = stand.greet() if intruder == "the neighbour again" else None
+    call = stand.dial(endpoint)
+    for _ in range(3):
+        assert ask(call, READY + (b"test/0/0" if "epoch" in intruder else stand.key)) == HEARD
+    call.send(encode(stand.epoch, 0, step(99), None, "inline"))
+    assert_hung_up(call)
+    stand.assert_carries(link or stand.greet())
+
+
+def test_a_prober_that_is_forgotten_is_hung_up_on(stand, own):
+    stand.admit_probes(prober := own(Endpoint()))
+    call = stand.dial(prober)
+    assert ask(call, PROBE) == HEARD
+    stand.last.endpoint.admit_probes([], lambda _: None)
+    call.send(PROBE)
+    assert_hung_up(call)
+
+
+def test_a_prober_whose_message_never_ends_is_hung_up_on(stand, own):
+    link = stand.greet()
+    stand.admit_probes(prober := own(Endpoint()))
+    call = stand.dial(prober)
+    # ZeroMQ sends nothing of a message before its last part. This one is cut off long before that can arrive.
+    part = zmq.Frame(PROBE * PART_BYTES)
+    call._dealer.send_multipart([part] * (200 * MAX_GUEST_BYTES // PART_BYTES), copy=False)
+    with pytest.raises(CallEnded, match="lost"):
+        call.receive(PATIENCE)
+    stand.assert_carries(link)
 
 
 def test_strangers_that_come_and_go_break_nothing(own):
@@ -92,6 +129,22 @@ def test_strangers_that_come_and_go_break_nothing(own):
             stranger.sendall(b"GET / HTTP/1.1\r\n\r\n" * (number % 2))
         ranks[0].send(step(number))
         assert ranks[1].take() == Arrival(step(number), None)
+
+
+def test_only_so_many_strangers_can_stay(own):
+    ranks = [own(Rank()), own(Rank())]
+    form(ranks, ["inline"], silence=10 * PATIENCE)
+    strangers = [own(socket.create_connection(("127.0.0.1", ranks[1].port))) for _ in range(2 * MAX_GUESTS)]
+    ports = {stranger.getsockname()[1] for stranger in strangers}
+
+    def staying():
+        connections = psutil.Process().net_connections()
+        return sum(each.status == "ESTABLISHED" and each.laddr.port in ports for each in connections)
+
+    wait_for(lambda: staying() <= MAX_GUESTS, seconds=PATIENCE)
+    ranks[0].send(step(0))
+    assert ranks[1].take() == Arrival(step(0), None)
+    form(ranks, ["inline"], silence=10 * PATIENCE)
 
 
 @pytest.mark.parametrize(
@@ -106,11 +159,11 @@ def test_strangers_that_come_and_go_break_nothing(own):
     ids=["gap", "repeat", "other epoch", "garbage", "oversized"],
 )
 def test_a_bad_packet_breaks_the_ring_once(stand, bad, complaint):
-    dealer = stand.greet()
-    dealer.send(stand.packet(0))
+    call = stand.greet()
+    call.send(stand.packet(0))
     assert stand.last.take() == Arrival(step(0), None)
-    dealer.send(bad(stand))
-    dealer.send(stand.packet(1))
+    call._dealer.send(bad(stand))  # as one part
+    call.send(stand.packet(1))
     event = stand.last.take()
     assert isinstance(event, RingBroken)
     assert "link from rank 0 (worker-0" in event.cause and complaint in event.cause

@@ -12,7 +12,7 @@ def test_endpoints_share_no_port_and_no_key(own):
     assert len({each.public_key for each in endpoints}) == 50
 
 
-def test_a_reserved_port_cannot_be_taken_and_does_not_answer(own):
+def test_a_reserved_port_cannot_be_taken_and_does_not_answer_before_the_worker_listens(own):
     endpoint = own(Endpoint())
     for port in endpoint.port, endpoint.store_port:
         with pytest.raises(OSError, match="in use"):

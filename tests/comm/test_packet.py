@@ -49,9 +49,25 @@ def test_an_inline_tensor_survives(tensor):
         (forged(Layout("torch.float32", 2, 2), bytes(15)), "inline", "15 bytes follow"),
         (forged(Layout("torch.float32", 2, 2), bytes(16)), "gloo", "16 bytes follow"),
         (forged(Layout("torch.float32", 2, 2)), None, "carries no tensors"),
+        (forged(Layout("torch.float32", 1, 1, 4), bytes(1)), "inline", "could not be decoded"),
+        (forged(Layout("torch.float32", 1, 1, 16)), "gloo", "cannot travel as 16-bit"),
+        (forged(Layout("torch.float32", 1, 0, 8)), "inline", "cannot travel as 8-bit"),
+        (forged(Layout("torch.float32", 1, 1, 8), bytes(7) + b"\1\1\1\1"), "inline", "outside its row"),
         (b"", "inline", "claims a header"),
     ],
-    ids=["integers", "negative", "huge", "short", "wrong channel", "back edge", "nothing"],
+    ids=[
+        "integers",
+        "negative",
+        "huge",
+        "short",
+        "wrong channel",
+        "back edge",
+        "4 bits",
+        "narrow in a group",
+        "narrow and empty",
+        "stray outlier",
+        "nothing",
+    ],
 )
 def test_a_packet_that_misdescribes_its_tensor_is_refused(data, channel, complaint):
     with pytest.raises(PacketError, match=complaint):
@@ -60,7 +76,8 @@ def test_a_packet_that_misdescribes_its_tensor_is_refused(data, channel, complai
 
 def test_damaged_packets_are_refused_or_read_whole():
     chance = random.Random(0)
-    sound = [encode(1, 0, frame, tensor, "inline") for frame in FRAMES for tensor in (None, activations(0, 2, 3))]
+    cargoes = [(None, None), *((activations(0, 2, 3), bits) for bits in (None, 16, 8))]
+    sound = [encode(1, 0, frame, tensor, "inline", bits) for frame in FRAMES for tensor, bits in cargoes]
     refused = 0
     for _ in range(20_000):
         data = bytearray(chance.choice(sound))
@@ -75,4 +92,5 @@ def test_damaged_packets_are_refused_or_read_whole():
         assert isinstance(packet.frame, Step | Outcome | Survey)
         if packet.layout is not None:
             assert packet.tensor.shape == (packet.layout.rows, packet.layout.width)
+            assert str(packet.tensor.dtype) == packet.layout.dtype
     assert 10_000 < refused < 20_000

@@ -8,8 +8,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.comm.ranks import PATIENCE, Rank, RemoteRank, activations, connect, form, plan, same, step
+from tests.comm.ranks import PATIENCE, Rank, RemoteRank, activations, closed_port, connect, form, plan, same, step
 from tests.comm.relay import Relay
+from tests.support.cluster import wait_for
 from towline.comm import rendezvous, ring
 from towline.comm.frames import Outcome, Sample, Span, Step, Survey
 from towline.comm.ring import Arrival, RingBroken, RingError
@@ -76,7 +77,7 @@ def test_nccl_carries_tensors_between_two_ranks_on_one_card(own):
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
 def test_a_ring_forms_over_ipv6(own):
-    ranks = [own(Rank()) for _ in range(3)]
+    ranks = [own(Rank(address="::1")) for _ in range(3)]
     form(ranks, ["gloo", "inline"], "::1")
     assert_laps(ranks)
 
@@ -128,7 +129,7 @@ def test_no_timeout_runs_while_a_neighbour_is_late(own, monkeypatch, late):
                 ranks[rank].begin(assignments[rank])
         waiting = ranks[late - 1]
         assert not wait([waiting.connecting], 3 * limit.total_seconds()).done
-    assert "the link from rank" in waiting.ring.waiting_for
+    assert "the link from rank" in wait_for(lambda: waiting.waited_for)[-1]
     ranks[late].begin(assignments[late])
     for rank in ranks:
         rank.connected()
@@ -164,12 +165,12 @@ def test_a_group_that_cannot_form_fails_both_ends(own):
 @pytest.mark.parametrize("fate", ["kill", "freeze"])
 def test_a_peer_lost_in_mid_transfer_breaks_the_ring_once_and_leaves_nothing_behind(own, channel, victim, fate):
     survivor, spare, lost = own(Rank()), own(Rank()), own(RemoteRank())
-    form([survivor, spare], [channel])  # whatever starts on first use starts now
+    form([survivor, spare], [channel], silence=1)  # whatever starts on first use starts now
     survivor.leave()
     spare.leave()
     before = usage()
     ranks = [survivor, lost] if victim else [lost, survivor]
-    form(ranks, [channel], silence_limit=1)
+    form(ranks, [channel], silence=1)
 
     big = torch.empty(4096 if channel == "gloo" else 512, 4096)  # inline is slower
     for number in range(3):
@@ -212,7 +213,7 @@ def test_closing_does_not_wait_for_a_frozen_peer(own):
 
 def test_a_peer_that_holds_the_gil_is_not_taken_for_dead(own):
     ranks = [own(Rank()), own(RemoteRank())]
-    form(ranks, ["gloo"], silence_limit=1)
+    form(ranks, ["gloo"], silence=1)
     ranks[1].hold_the_gil(1.8)
     assert_laps(ranks, rows=[1])
 
@@ -221,9 +222,15 @@ def test_a_message_that_takes_longer_than_the_silence_limit_still_arrives(own):
     ranks = [own(Rank()), own(Rank())]
     tensor = activations(0, 2048, 256)
     with Relay(ranks[1].port, bytes_per_second=tensor.nbytes / 2) as relay:
-        first, last = plan(ranks, ["inline"])
+        first, last = plan(ranks, ["inline"], silence=1)
         detour = [first.members[0], replace(first.members[1], port=relay.port)]
-        connect(ranks, [replace(first, members=detour), last], silence_limit=1)
+        connect(
+            ranks,
+            [
+                replace(first, members=detour),
+                replace(last, members=[replace(first.members[0], port=closed_port()), first.members[1]]),
+            ],
+        )
         started = time.monotonic()
         ranks[0].send(step(0), tensor)
         assert time.monotonic() - started < 1

@@ -1,0 +1,73 @@
+"""Rings in which some ranks cannot be dialled."""
+
+from concurrent.futures import wait
+
+import pytest
+
+from tests.comm.ranks import PATIENCE, Rank, RemoteRank, connect, hide, plan
+from tests.comm.test_ring import assert_laps, settles_to, usage
+from towline.comm import control_link
+from towline.comm.ring import RingBroken, RingError
+
+
+@pytest.fixture(autouse=True)
+def no_head_start(monkeypatch):
+    monkeypatch.setattr(control_link, "_HEAD_START", 0)
+
+
+@pytest.mark.parametrize(("size", "hidden"), [(2, 0), (2, 1), (3, 0), (3, 1), (3, 2)])
+def test_an_edge_works_if_either_end_can_dial(own, size, hidden):
+    ranks = [own(Rank()) for _ in range(size)]
+    connect(ranks, hide(plan(ranks, ["inline"] * (size - 1)), hidden))
+    assert_laps(ranks)
+
+
+def test_ends_that_dial_at_once_agree_on_one_connection_and_leak_nothing(own):
+    ranks = [own(Rank()), own(Rank())]
+    before = usage()
+    for _ in range(15):
+        ranks.reverse()
+        connect(ranks, plan(ranks, ["inline"]))
+        assert_laps(ranks, rows=[1])
+    for rank in ranks:
+        rank.leave()
+    assert settles_to(usage, before)
+
+
+@pytest.mark.parametrize("hidden", [0, 1])
+@pytest.mark.parametrize("fate", ["leave", "kill", "freeze"])
+def test_a_loss_is_noticed_whichever_end_dialled(own, hidden, fate):
+    ranks = [own(Rank()), own(RemoteRank())]
+    connect(ranks, hide(plan(ranks, ["inline"], silence=1 if fate == "freeze" else 10 * PATIENCE), hidden))
+    getattr(ranks[1], fate)()
+    assert isinstance(ranks[0].take(), RingBroken)
+
+
+def test_when_neither_end_can_dial_both_name_the_pair_and_the_ports(own, monkeypatch):
+    monkeypatch.setattr(control_link, "LEAST_PATIENCE", 0)
+    ranks = [own(Rank()), own(Rank())]
+    assignments = hide(plan(ranks, ["inline"], silence=0.3), 0, 1)
+    for rank, assignment in zip(ranks, assignments, strict=True):
+        rank.begin(assignment)
+    for rank in ranks:
+        with pytest.raises(RingError, match="neither worker can dial the other") as raised:
+            rank.connected()
+        for member in assignments[0].members:
+            assert f"{member.id} at 127.0.0.1:{member.port}" in str(raised.value)
+            assert f"port {member.port} on {member.id}" in str(raised.value)
+
+
+def test_a_neighbour_that_is_loading_is_not_taken_for_unreachable(own, monkeypatch):
+    monkeypatch.setattr(control_link, "LEAST_PATIENCE", 0)
+    rings = [[own(Rank()), own(Rank())] for _ in range(2)]
+    for hidden, ranks in enumerate(rings):
+        first, last = hide(plan(ranks, ["inline"], silence=1.5), hidden)
+        ranks[1].learn(last)
+        ranks[0].begin(first)
+    assert not wait([ranks[0].connecting for ranks in rings], 2.5).done
+    for ranks in rings:
+        assert ranks[0].waited_for[-1].startswith("the link from rank 0 (worker-0")
+        ranks[1].finish_loading()
+        for rank in ranks:
+            rank.connected()
+        assert_laps(ranks, rows=[1])
