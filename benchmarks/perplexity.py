@@ -1,4 +1,4 @@
-"""What `--quantize int8` costs in perplexity, in this process, on the CPU.
+"""What `--activation-bits` and `--quantize int8` cost in perplexity, in this process, on the CPU.
 
     python -m benchmarks.perplexity [--model NAME] [--text FILE] [--tokens 8192]
 
@@ -7,6 +7,8 @@ The default text is Python's own reference, as `help()` shows it.
 
 import argparse
 import math
+from collections.abc import Container
+from itertools import pairwise, product
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -14,18 +16,30 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from towline.comm.frames import BLOCK_SIZE, Span
+from towline.comm.narrowing import Bits, narrow, widen
 from towline.pipeline.model.checkpoint import Checkpoint
 from towline.pipeline.model.stage import Stage, StageOptions, load_stage
 
 WINDOW = 512
 
 
-def perplexity(stage: Stage, windows: torch.Tensor) -> float:
+def load(model: str, bounds: list[int], quantize: str | None) -> dict[int, Stage]:
+    """By their first layers."""
+    options = StageOptions(torch.device("cpu"), cache_tokens=WINDOW, quantize=quantize)
+    return {layers[0]: load_stage(Checkpoint(model), layers, options, lambda *_: None) for layers in pairwise(bounds)}
+
+
+def perplexity(stages: dict[int, Stage], windows: torch.Tensor, cuts: Container[int] = (), bits: Bits = 16) -> float:
+    """Activations are narrowed on their way into each layer in `cuts`."""
     span = Span(0, 0, WINDOW, list(range(WINDOW // BLOCK_SIZE)))
-    losses = [
-        float(torch.nn.functional.cross_entropy(stage.logits(stage.forward([span], ids)[:-1]), ids[1:]))
-        for ids in windows
-    ]
+    losses = []
+    for ids in windows:
+        hidden = ids
+        for first, stage in stages.items():
+            if first in cuts:
+                hidden = widen(narrow(hidden, bits), bits, hidden.dtype)
+            hidden = stage.forward([span], hidden)
+        losses.append(float(torch.nn.functional.cross_entropy(stage.logits(hidden[:-1]), ids[1:])))
     return math.exp(sum(losses) / len(losses))
 
 
@@ -43,13 +57,19 @@ def main() -> None:
         parser.error(f"this needs at least {WINDOW} tokens")
     windows = ids.unfold(0, WINDOW, len(ids) // count)[:count]
 
-    layers = (0, AutoConfig.from_pretrained(arguments.model).get_text_config().num_hidden_layers)
-    results = []
-    for quantize in (None, "int8"):
-        options = StageOptions(torch.device("cpu"), cache_tokens=WINDOW, quantize=quantize)
-        results.append(perplexity(load_stage(Checkpoint(arguments.model), layers, options, lambda *_: None), windows))
-    stored, int8 = results
-    print(f"{windows.numel()} tokens: {stored:.3f} as stored, {int8:.3f} with int8, {int8 / stored - 1:+.2%}")
+    layers = AutoConfig.from_pretrained(arguments.model).get_text_config().num_hidden_layers
+    cuts = {count: {layers * rank // count for rank in range(1, count)} for count in (2, 3)}
+    stages = load(arguments.model, sorted({0, layers}.union(*cuts.values())), None)
+    stored = perplexity(stages, windows)
+    print(f"{windows.numel()} tokens: {stored:.4f} as stored", flush=True)
+
+    def report(what: str, value: float) -> None:
+        print(f"{what}: {value:.4f}, {value / stored - 1:+.3%}", flush=True)
+
+    for bits, count in product((16, 8), cuts):
+        report(f"--activation-bits {bits}, {count} stages", perplexity(stages, windows, cuts[count], bits))
+    stages.clear()
+    report("--quantize int8", perplexity(load(arguments.model, [0, layers], "int8"), windows))
 
 
 if __name__ == "__main__":
