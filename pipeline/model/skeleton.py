@@ -148,4 +148,8 @@ def _compute_buffers(model: PreTrainedModel, slots: dict[str, Slot]) -> None:
             # One that the initializer forgets then fails the self-check.
             blank = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
             setattr(model.get_submodule(path), attribute, blank)
+    # Drawing random weights is slow even on the meta device, and would be half the time that a skeleton takes.
+    for module in model.modules():
+        if type(module) in (nn.Linear, nn.Embedding) and not any(True for _ in module.buffers()):
+            vars(module)["_is_hf_initialized"] = True
     model.initialize_weights()
