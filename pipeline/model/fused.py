@@ -1,6 +1,6 @@
 """Runs a stage's layers on the CPU, as fused kernels wherever they allow it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
 
 import torch
@@ -20,9 +20,17 @@ from .skeleton import Skeleton
 _ROTARY_PAGE = 512  # positions
 
 
-def fuse_layers(skeleton: Skeleton, shapes: dict[int, list[CacheShape]]) -> Chain:
-    """`shapes` holds the stage's layers by their index. Neighbours that are alike share one runner."""
+def fuse_layers(
+    skeleton: Skeleton, shapes: dict[int, list[CacheShape]], check_plain: Callable[[int], None] = lambda index: None
+) -> Chain:
+    """`shapes` holds the stage's layers by their index. Neighbours that are alike share one runner.
+
+    `check_plain` is given each layer that stays as it is.
+    """
     verdicts = {index: _verdict(skeleton, index) for index in shapes}
+    plain = {index: verdict for index, verdict in verdicts.items() if isinstance(verdict, str)}
+    for index in plain:
+        check_plain(index)
     chain = Chain()
     for _, group in groupby(verdicts, key=lambda index: _likeness(verdicts[index])):
         indices = list(group)
@@ -32,7 +40,7 @@ def fuse_layers(skeleton: Skeleton, shapes: dict[int, list[CacheShape]]) -> Chai
             chain.append(FusedRunner(skeleton, indices[0], layers), needs)
         else:
             chain.append(StockRunner(skeleton.shell, indices[0], [skeleton.layers[index] for index in indices]), needs)
-    if plain := {index: verdict for index, verdict in verdicts.items() if isinstance(verdict, str)}:
+    if plain:
         logger.info(
             "{} of this stage's {} layers take the plain CPU path. Layer {} does because {}",
             len(plain),
@@ -47,7 +55,7 @@ def _verdict(skeleton: Skeleton, index: int) -> Fused | str:
         return fuse(skeleton, index)
     except NotFusableError as error:
         return str(error)
-    except Exception as error:  # the stock layer has passed its own check, so it can serve
+    except Exception as error:  # the stock layer can serve, if it passes its own check
         return f"its kernels failed ({summary(error)})"
 
 

@@ -1,7 +1,6 @@
 """A range of a model's layers with its KV cache: the one thing here that the engine runs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,13 +17,13 @@ from . import shortcuts
 from .batch import Batch
 from .cache import CacheShape, Pages, allocate, ample_tokens, host_tokens
 from .checkpoint import Checkpoint
-from .errors import ModelError, NoRoom, fitting, refusing, summary
+from .errors import ModelError, NoRoom, fitting, summary
 from .fused import fuse_layers
 from .loader import Loader
 from .precision import checked_device, choose_precision
 from .runner import Runner, StockRunner
-from .selfcheck import cache_shapes, check_embedding, check_head, check_layer
 from .skeleton import Skeleton, build_skeleton
+from .stage_checks import StageChecks
 from .weights import WeightReader
 
 Progress = Callable[[Literal["downloading", "loading"], str], None]
@@ -111,12 +110,24 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
         )
     outside = _weights_outside_layers(skeleton, layers)
     inside = [name for index in range(first, end) for name in skeleton.layer_weights(index)]
+    checks = StageChecks(checkpoint, skeleton, device)
     reader = WeightReader(checkpoint, skeleton)
     checkpoint.download(reader.keys([*outside, *inside]), lambda detail: progress("downloading", detail))
 
     with fitting(f"Layers [{first}, {end}) of {checkpoint.name} do not fit on {device}", "Use more stages."):
         loader = Loader(skeleton, reader, device, precision)
-        layer_shapes = _load_weights(checkpoint, skeleton, loader, layers, device, progress)
+        # The largest tensors come first, while there is most room for their temporary copies.
+        if outside:
+            progress("loading", "the weights outside the layers")
+            loader.load_weights(outside)
+        checks.ends(layers)
+        layer_shapes = {}
+        for index in range(first, end):
+            progress("loading", f"layer {index - first + 1} of {end - first}")
+            loader.load_layer(index)
+            layer_shapes[index] = checks.cache_shapes(index)
+            if not precision.packer:
+                checks.layer(index, layer_shapes[index])
         if options.quantize and loader.uncompacted_bytes:
             logger.warning(
                 "{:,} bytes of weights, such as stacked experts, are not quantised", loader.uncompacted_bytes
@@ -126,8 +137,9 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
         head: Callable[[Tensor], Tensor] = skeleton.shell.logits
         shapes = [shape for each in layer_shapes.values() for shape in each]
         if precision.packer:
-            with _checking(checkpoint, "the CPU kernels"):
-                runner = chain = fuse_layers(skeleton, layer_shapes)
+            # A fused layer has matched its stock form on a whole sequence, and its kernels cannot mix sequences.
+            with checks.running("the CPU kernels"):
+                runner = chain = fuse_layers(skeleton, layer_shapes, lambda at: checks.layer(at, layer_shapes[at]))
                 shapes = chain.shapes
                 if end == len(skeleton.layers):
                     head = shortcuts.head(skeleton)
@@ -140,30 +152,6 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
         if gpu:
             runner = gpu.runner(cache, options.sequences)
     return Stage(skeleton, layers, runner, head, cache, block_count, device)
-
-
-def _load_weights(
-    checkpoint: Checkpoint,
-    skeleton: Skeleton,
-    loader: Loader,
-    layers: tuple[int, int],
-    device: torch.device,
-    progress: Progress,
-) -> dict[int, list[CacheShape]]:
-    """Returns what each layer needs cached."""
-    # The largest tensors come first, while there is most room for their temporary copies.
-    if outside := _weights_outside_layers(skeleton, layers):
-        progress("loading", "the weights outside the layers")
-        loader.load_weights(outside)
-    _check_ends(checkpoint, skeleton, layers, device)
-    shapes = {}
-    for number, index in enumerate(range(*layers), 1):
-        progress("loading", f"layer {number} of {layers[1] - layers[0]}")
-        single = StockRunner(skeleton.shell, index, [loader.load_layer(index)])
-        with _checking(checkpoint, f"layer {index}"):
-            shapes[index] = cache_shapes(single, skeleton.trace.hidden_size, device)
-            check_layer(single, shapes[index], skeleton.trace.hidden_size, device)
-    return shapes
 
 
 def _allocate(
@@ -189,27 +177,6 @@ def _weights_outside_layers(skeleton: Skeleton, layers: tuple[int, int]) -> froz
     if layers[1] == len(skeleton.layers):
         names |= skeleton.trace.head_weights
     return names
-
-
-def _check_ends(checkpoint: Checkpoint, skeleton: Skeleton, layers: tuple[int, int], device: torch.device) -> None:
-    if layers[0] == 0:
-        with _checking(checkpoint, "the embedding"):
-            check_embedding(skeleton.shell, skeleton.trace.vocab_size, device)
-    if layers[1] == len(skeleton.layers):
-        with _checking(checkpoint, "the head"):
-            check_head(skeleton.shell, skeleton.trace.hidden_size, device)
-
-
-@contextmanager
-def _checking(checkpoint: Checkpoint, part: str) -> Iterator[None]:
-    with refusing(checkpoint.name, checkpoint.config.model_type), torch.inference_mode():
-        try:
-            yield
-        except FloatingPointError as error:
-            raise ModelError(
-                f"Cannot serve {checkpoint.name}: {part} gives numbers that are not finite. "
-                "Try --dtype float32; if that fails too, the weights are damaged."
-            ) from error
 
 
 def _block_count(

@@ -122,7 +122,7 @@ def test_trusted_code_from_the_hub_is_split_and_matches_its_unsplit_self(homemad
 def test_trusted_code_that_mixes_sequences_fails_the_self_check(homemade):
     folder = homemade("hidden + 0.5 * torch.nn.functional.pad(hidden, (0, 0, 1, -1))")
     with pytest.raises(ModelError, match=r"homemade, is not supported.*packed and chunked"):
-        load(Checkpoint(str(folder), trust_code=True), (1, 2), dtype="float32")
+        load(Checkpoint(str(folder), trust_code=True), (1, 2))
 
 
 def test_the_fingerprint_covers_trusted_code(homemade):
