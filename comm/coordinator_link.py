@@ -15,6 +15,7 @@ from .messages import (
     Receipt,
     Report,
     Results,
+    Welcome,
     WorkerInfo,
 )
 
@@ -24,8 +25,8 @@ class CoordinatorLink:
         self._connection = connection
         self.url = connection.url
 
-    def join(self, worker: WorkerInfo) -> None:
-        self._post(f"join?protocol={PROTOCOL}", worker)
+    def join(self, worker: WorkerInfo) -> Welcome:
+        return msgspec.msgpack.decode(self._post(f"join?protocol={PROTOCOL}", worker), type=Welcome)
 
     def upload(self, card: CardUpload) -> None:
         self._post("card", card, timeout=120)

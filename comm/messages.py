@@ -239,6 +239,7 @@ class Report(Struct, frozen=True, kw_only=True):
     preparing: Layers | None = None  # that it was last told to load ahead of a place
     peers: list[str] = []  # the public keys of those that it was last told to measure
     links: list[Link] = []  # to those that it has dialled so far
+    served: bool = False  # it has been part of a whole ring
     draining: bool = False  # it wants to hand its work over and stop
 
 
@@ -248,6 +249,7 @@ class Poll(Struct, frozen=True):
     report: Report
     held: list[str]  # rank 0's jobs, so that a lost reply strands none
     note: str  # the last one that it was given
+    leads: int | None = None  # the epoch of which it is rank 0
 
 
 class Instruction(Struct, frozen=True, kw_only=True):

@@ -67,20 +67,21 @@ class Job:
         self.outputs = [SequenceOutput() for _ in range(plan.sequences if plan else 0)]
         self.open = set(range(len(self.outputs)))
 
-    def record(self, delta: Delta) -> None:
-        """Keeps what is new in a delta. One that leaves a gap is passed over; the receipt asks for the rest."""
+    def record(self, delta: Delta) -> bool:
+        """Keeps what is new in a delta, if anything. One that leaves a gap is passed over, and asked for again."""
         if delta.index not in self.open:
-            return
+            return False
         output = self.outputs[delta.index]
         have = len(output.tokens)
         fresh = delta.tokens[have - delta.number :]
         if delta.number > have or not (fresh or delta.ending):
-            return
+            return False
         output.tokens += fresh
         output.ending = delta.ending
         if delta.ending is not None:
             self.open.remove(delta.index)
         self.log.append(Delta(self.id, delta.index, have, fresh, delta.ending))
+        return True
 
     def transcript(self) -> list[Delta]:
         """The log at its shortest, for the store."""
@@ -90,7 +91,7 @@ class Job:
     def wanted(self) -> list[tuple[str, int, int]]:
         return [(self.id, index, len(self.outputs[index].tokens)) for index in self.open]
 
-    def lease(self, room: int) -> Lease:
+    def lease(self, room: int, watched: bool) -> Lease:
         """Its unfinished sequences, for a pipeline in which one sequence can hold `room` tokens."""
         plan = self.plan
         sequences = [
@@ -104,7 +105,7 @@ class Job:
             )
             for index in sorted(self.open)
         ]
-        sampling = replace(plan.sampling, stream=plan.sampling.stream or self.has_events)
+        sampling = replace(plan.sampling, stream=plan.sampling.stream or self.has_events or watched)
         return Lease(self.id, sampling, sequences, bulk=self.batch is not None)
 
     def room_needed(self) -> int:

@@ -14,7 +14,8 @@ from .model import Model
 from .plan import Plan, too_long
 from .replies import write_replies
 from .store.jobs import End, JobStore, Record, Submission
-from .topics import UNCHECKED, Notify, queue_topic
+from .suspicion import Suspicion
+from .topics import UNCHECKED, Notify, epoch_topic
 
 
 class Ledger:
@@ -22,6 +23,8 @@ class Ledger:
         self, store: JobStore, models: Mapping[str, Model], notify: Notify, clock: Callable[[], float]
     ) -> None:
         self.store = store
+        self.suspicion = Suspicion()
+        self.offer: Callable[[str | None], None] = lambda model: None  # told when a model's queue gains a job
         self._models = models
         self._notify = notify
         self._clock = clock
@@ -51,7 +54,7 @@ class Ledger:
         return self.find(record.id)
 
     def announce(self, jobs: Sequence[Job]) -> None:
-        """Takes note of jobs that were stored together with their batch's progress."""
+        """Takes note of jobs that are now in the store's queue."""
         for job in {(job.model, job.planned): job for job in jobs}.values():
             self._wake_for(job)
 
@@ -92,24 +95,34 @@ class Ledger:
     def leased(self, epoch: int) -> Mapping[str, Job]:
         return self._leased.get(epoch, {})
 
-    def lease(self, model: Model, epoch: int, capacity: Capacity, largest_cache: int) -> None:
+    def lease(self, model: Model, epoch: int, capacity: Capacity, largest_cache: Callable[[], float]) -> list[Job]:
         """Leases the oldest jobs that an epoch has room for. `largest_cache` is among all the model's pipelines."""
-        lanes = Lanes(capacity.sequences, self.leased(epoch).values())
+
+        def runnable(queued: list[Job]) -> list[Job]:
+            kept = self._weed(queued, model, capacity.cache_tokens, largest_cache)
+            return [job for job in kept if job.room_needed() <= capacity.cache_tokens]
+
+        held, suspects = self.leased(epoch), self.suspicion.suspects.values()
         taken: list[Job] = []
-        for bulk in (False, True):
-            if lanes.room(bulk) <= 0:
-                continue
-            queued = [self._one(job) for job in self.store.queued(model.name, bulk, lanes.room(bulk))]
-            for job in self._weed(queued, model, largest_cache):
-                if lanes.room(bulk) > 0 and job.room_needed() <= capacity.cache_tokens:
-                    lanes.add(job)
-                    taken.append(job)
+        if any(job.epoch == epoch for job in suspects):
+            return taken
+        if untried := runnable([j for j in suspects if j.epoch is None and j.planned and j.model == model.name]):
+            taken = [] if held and self.suspicion.must_run_alone(untried[0]) else untried[:1]
+        else:
+            lanes = Lanes(capacity.sequences, held.values())
+            for bulk in (False, True):
+                queued = self.store.queued(model.name, bulk, lanes.room(bulk)) if lanes.room(bulk) > 0 else []
+                for job in runnable([self._one(job) for job in queued]):
+                    if lanes.room(bulk) > 0:
+                        lanes.add(job)
+                        taken.append(job)
         if taken:
             self.store.lease(taken, epoch, self._clock())
         for job in taken:
             job.status, job.epoch = "running", epoch
             self._leased.setdefault(epoch, {})[job.id] = job
             self._notify(job.id)
+        return taken
 
     def receive(self, results: Results) -> list[tuple[Job, Model]]:
         """Takes the last stage's output, and returns the jobs that now need only their replies written.
@@ -118,8 +131,10 @@ class Ledger:
         """
         held = self.leased(results.epoch)
         for delta in results.deltas:
-            if delta.job in held:
-                held[delta.job].record(delta)
+            if (job := held.get(delta.job)) and job.record(delta):
+                if delta.ending or job.id in self.suspicion.suspects:  # either leaves room
+                    self._notify(epoch_topic(results.epoch))
+                self.suspicion.note_delivery(job)
         touched = (held[id] for id in {delta.job for delta in results.deltas} if id in held)
         return [(job, self._model_of(job)) for job in touched if not job.open]
 
@@ -134,35 +149,38 @@ class Ledger:
         going = [job for job in touched if not job.ended]
         for job in going:
             self._notify(job.id)
-        if any(delta.ending for delta in results.deltas) and going:
-            self._wake_for(going[0])  # an ended sequence leaves room
         return Receipt([wanted for job in going for wanted in job.wanted()], list(named - {job.id for job in going}))
 
-    def requeue(self, epoch: int) -> None:
-        """Returns an epoch's jobs to the queue, with the tokens that it delivered."""
+    def requeue(self, epoch: int, fault: str | None = None) -> None:
+        """Returns an epoch's jobs to the queue, with the tokens that it delivered. `fault` says why, if it broke."""
         held = list(self.leased(epoch).values())
         replies = write_replies([(job, self._model_of(job)) for job in held if not job.open])
         self._end([End(job, "finished", result=replies[job.id]) for job in held if job.id in replies])
+        if fault and (culprit := self.suspicion.culprit(held)) and not culprit.ended:
+            self._end([_poisoned(culprit, fault)])
         returned = [job for job in held if not job.ended]
         self.store.requeue(returned)
         self._leased.pop(epoch, None)
         for job in returned:
             job.status, job.epoch = "submitted", None
+            self.suspicion.note_return(job, broken=fault is not None)
             self._notify(job.id)
-            self._wake_for(job)
+        self.announce(returned)
 
     def requeue_all_but(self, epochs: Collection[int]) -> None:
         for epoch in self._leased.keys() - epochs:
             self.requeue(epoch)
 
-    def _weed(self, queued: list[Job], model: Model, largest_cache: int) -> list[Job]:
+    def _weed(self, queued: list[Job], model: Model, cache: int, largest_cache: Callable[[], float]) -> list[Job]:
         """Takes out jobs that no pipeline can run as planned, and returns the rest."""
         stale = [job for job in queued if job.plan.fingerprint != model.card.fingerprint]
         self._set_plans([(job, job.model, None) for job in stale if not job.log])
         changed = Problem(409, f"{model.name} was replaced while this job was under way. Submit it again.", "replaced")
         self._end([End(job, "failed", problem=changed) for job in stale if job.log])
         current = [job for job in queued if job not in stale]
-        self._end([_never_fits(job, largest_cache) for job in current if job.room_needed() > largest_cache])
+        if long := [job for job in current if job.room_needed() > cache]:
+            largest = largest_cache()
+            self._end([_never_fits(job, int(largest)) for job in long if job.room_needed() > largest])
         return [job for job in current if not job.ended]
 
     def _model_of(self, job: Job) -> Model:
@@ -171,14 +189,16 @@ class Ledger:
 
     def _end(self, ends: Sequence[End]) -> None:
         self.store.end(ends, self._clock())
+        topics = {epoch_topic(end.job.epoch) for end in ends if end.job.epoch is not None}
         for end in ends:
             job = end.job
+            self.suspicion.forget(job)
             if job.epoch is not None:
                 self._leased.get(job.epoch, {}).pop(job.id, None)
             job.result, job.problem, job.epoch = end.result, end.problem, None
             job.status = end.status  # last, for readers on other threads
             self._notify(job.id)
-        for topic in {queue_topic(end.job.model) for end in ends} | {end.job.batch for end in ends if end.job.batch}:
+        for topic in topics | {end.job.batch for end in ends if end.job.batch}:
             self._notify(topic)
 
     def _set_plans(self, plans: Sequence[tuple[Job, str | None, Plan | None]]) -> None:
@@ -186,10 +206,13 @@ class Ledger:
         for job, model, plan in plans:
             job.model = model
             job.set_plan(plan)
-            self._wake_for(job)
+        self.announce([job for job, _, _ in plans])
 
     def _wake_for(self, job: Job) -> None:
-        self._notify(queue_topic(job.model) if job.planned else UNCHECKED)
+        if job.planned:
+            self.offer(job.model)
+        else:
+            self._notify(UNCHECKED)
 
     def _one(self, job: Job) -> Job:
         return self._live.setdefault(job.id, job)
@@ -198,6 +221,12 @@ class Ledger:
 def _never_fits(job: Job, cache_tokens: int) -> End:
     message = too_long(job.plan, f"the pipeline's KV cache holds {cache_tokens} tokens (its workers' --cache-tokens)")
     return End(job, "failed", problem=Problem(400, message, "context_length_exceeded"))
+
+
+def _poisoned(job: Job, fault: str) -> End:
+    message = f"This job broke the pipeline again and again, even when it ran alone. The last time, {fault}"
+    # Not 5xx, which OpenAI's clients would answer by submitting it again.
+    return End(job, "failed", problem=Problem(400, message, "poisoned"))
 
 
 def _no_such_job(id: str) -> ApiError:

@@ -1,18 +1,19 @@
 """Which workers there are, and which pipelines they form. Plain data: no store, no sockets, no clock."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from ..comm.messages import POLL_SECONDS, Assignment, Capacity, Report, WorkerInfo
+from ..comm.messages import POLL_SECONDS, Assignment, Capacity, Layers, Report, WorkerInfo
 from .errors import conflict, not_found
 
-SILENCE_SECONDS = 10.0  # a worker not heard from for this long is gone
-# Or for this long, once a poll's connection has closed. It may have been an old poll, with a new one under way.
-HANG_UP_SECONDS = POLL_SECONDS + 1
+# A worker is gone this long after a poll's connection closed. It may have been an old poll, with a new one under way.
+_HANG_UP_SECONDS = POLL_SECONDS + 1
+_MEASURING_SECONDS = 4.0  # the longest that a newcomer's place waits for its links
+_PEERS_ON_ARRIVAL, _MOST_PEERS = 8, 16
+
+Group = tuple[str, int | None]  # a model and the stages wanted. Only workers of one group share a pipeline
 
 
 class Pipeline(Struct, frozen=True):
@@ -24,29 +25,49 @@ class Pipeline(Struct, frozen=True):
     workers: list[WorkerInfo]  # by rank
     assignments: list[Assignment]
 
+    @property
+    def group(self) -> Group:
+        return self.model, self.workers[0].stages
 
-@dataclass
+    @property
+    def shrunk(self) -> bool:
+        return len(self.workers) < (self.workers[0].stages or 0)
+
+
+@dataclass(eq=False)
 class Worker:
     info: WorkerInfo
     report: Report
     deadline: float
     place: Assignment | None = None
-    last_rank: int | None = None
+    peers: dict[str, "Worker"] = field(default_factory=dict, repr=False)  # whose links to it are measured
+    measured_by: float | None = None  # None until it has been given peers
+    hung_up: bool = False
+    survivor: bool = False  # of an epoch that has yet to be replaced
+    unplaced_at: float = float("-inf")
     rest_until: float = 0.0  # so that a ring which cannot form is not retried in a tight loop
+    next_layers: Layers | None = None  # to load for a handover
+    told_to_drain: bool = False
     stopping: bool = False
+    waits_for: str = "a place"  # why it has no place
 
-    def is_free(self, fingerprint: str | None, now: float) -> bool:
-        """A worker that died with its epoch never says `spare` again, so it is never placed again."""
-        report = self.report
-        standing_by = self.place is None and report.state == "spare" and report.epoch is None
-        return standing_by and report.fingerprint == fingerprint and not self.stopping and now >= self.rest_until
+    @property
+    def group(self) -> Group:
+        return self.info.model, self.info.stages
+
+    @property
+    def leaving(self) -> bool:
+        return self.stopping or self.told_to_drain or self.report.draining
+
+    def has_dialled(self, peer: "Worker") -> bool:
+        return any(link.peer == peer.info.id for link in self.report.links)
 
 
 class Membership:
-    def __init__(self, replicas: int | None) -> None:
+    def __init__(self, silence: float) -> None:
         self.workers: dict[str, Worker] = {}  # in the order of joining
         self.pipelines: dict[int, Pipeline] = {}  # by epoch
-        self._replicas = replicas
+        self.silence = silence
 
     def predecessor(self, info: WorkerInfo) -> Worker | None:
         """The dead worker that `info` replaces. On one machine a slot's lock proves the old holder dead."""
@@ -60,7 +81,12 @@ class Membership:
 
     def add(self, info: WorkerInfo, now: float) -> Worker:
         report = Report(worker=info.id, incarnation=info.incarnation, serial=-1, state="starting")
-        return self.workers.setdefault(info.id, Worker(info, report, now + SILENCE_SECONDS))
+        return self.workers.setdefault(info.id, Worker(info, report, now + self.silence))
+
+    def remove(self, worker: Worker) -> None:
+        del self.workers[worker.info.id]
+        for peer in worker.peers.values():
+            del peer.peers[worker.info.id]
 
     def find(self, report: Report) -> Worker:
         worker = self.workers.get(report.worker)
@@ -72,32 +98,43 @@ class Membership:
 
     def hear(self, report: Report, now: float) -> Worker:
         worker = self.find(report)
-        worker.deadline = now + SILENCE_SECONDS
+        worker.deadline, worker.hung_up = now + self.silence, False
         if report.serial > worker.report.serial:
             worker.report = report
         return worker
+
+    def hang_up(self, report: Report, now: float) -> None:
+        worker = self.find(report)
+        worker.deadline, worker.hung_up = min(worker.deadline, now + _HANG_UP_SECONDS), True
+
+    def introduce(self, worker: Worker, now: float) -> None:
+        """Pairs a worker with some of its group, since all pairs would be too many in a large one."""
+        others = (other for other in reversed(self.workers.values()) if other.measured_by is not None)
+        willing = (other for other in others if other.group == worker.group and len(other.peers) < _MOST_PEERS)
+        for peer in itertools.islice(willing, 0 if worker.info.stages == 1 else _PEERS_ON_ARRIVAL):
+            worker.peers[peer.info.id], peer.peers[worker.info.id] = peer, worker
+        worker.measured_by = now + (_MEASURING_SECONDS if worker.peers else 0)
+
+    def note_links(self, reporter: Worker, now: float) -> None:
+        """Ends the wait of whoever now has all its links measured both ways."""
+        for worker in (reporter, *reporter.peers.values()):
+            waiting = worker.measured_by is not None and worker.measured_by > now
+            if waiting and all(worker.has_dialled(peer) and peer.has_dialled(worker) for peer in worker.peers.values()):
+                worker.measured_by = now
 
     def form(self, pipeline: Pipeline, now: float) -> None:
         self.pipelines[pipeline.epoch] = pipeline
         for info, place in zip(pipeline.workers, pipeline.assignments, strict=True):
             worker = self.add(info, now)  # unknown only after a restart
-            worker.place, worker.last_rank = place, place.rank
+            worker.place, worker.survivor, worker.next_layers, worker.waits_for = place, False, None, "a place"
 
-    def dissolve(self, epoch: int, rest_until: float) -> None:
-        for info in self.pipelines.pop(epoch).workers:
-            worker = self.workers[info.id]
-            worker.place, worker.rest_until = None, rest_until
+    def dissolve(self, epoch: int, now: float, rest: float) -> None:
+        for worker in self.of(self.pipelines.pop(epoch)):
+            worker.place, worker.survivor = None, worker.report.served
+            worker.unplaced_at, worker.rest_until = now, now + rest
 
-    def next_group(self, fingerprints: Mapping[str, str], now: float) -> list[WorkerInfo] | None:
-        """Free workers that make a whole pipeline, in rank order."""
-        free: dict[tuple[str, int], list[Worker]] = defaultdict(list)
-        for worker in self.workers.values():
-            if worker.is_free(fingerprints.get(worker.info.model), now):
-                free[worker.info.model, worker.info.stages].append(worker)
-        for (model, stages), workers in free.items():
-            if len(workers) >= stages and not self._has_all_replicas(model):
-                return _in_rank_order(workers, stages)
-        return None
+    def of(self, pipeline: Pipeline) -> list[Worker]:
+        return [self.workers[info.id] for info in pipeline.workers]
 
     def next_name(self) -> str:
         taken = {pipeline.name for pipeline in self.pipelines.values()}
@@ -112,33 +149,10 @@ class Membership:
         return [pipeline for pipeline in self.pipelines.values() if pipeline.model == model]
 
     def job_waits_for(self, model: str | None) -> str:
-        workers = [worker for worker in self.workers.values() if model in (None, worker.info.model)]
-        if not workers:
+        first = next((worker for worker in self.workers.values() if model in (None, worker.info.model)), None)
+        if first is None:
             return f"a worker that serves {model or 'a model'}"
-        pipelines = self.serving(workers[0].info.model)
+        pipelines = self.serving(first.info.model)
         if any(map(self.capacity, pipelines)):
             return "its turn"
-        return "the pipeline to load" if pipelines else self.worker_waits_for(workers[0])
-
-    def worker_waits_for(self, worker: Worker) -> str:
-        """Why a worker has no place."""
-        info = worker.info
-        if self._has_all_replicas(info.model):
-            return f"a place: {info.model} has all its pipelines"
-        peers = [other for other in self.workers.values() if other.place is None and other.info.model == info.model]
-        missing = info.stages - sum(peer.info.stages == info.stages for peer in peers)
-        if missing <= 0:
-            return f"the workers of {info.model} to get ready"
-        note = f"{missing} more worker{'s' * (missing > 1)} of {info.model} with --stages {info.stages}"
-        others = sorted({peer.info.stages for peer in peers} - {info.stages})
-        return f"{note} (another was started with --stages {others[0]})" if others else note
-
-    def _has_all_replicas(self, model: str) -> bool:
-        return self._replicas is not None and len(self.serving(model)) >= self._replicas
-
-
-def _in_rank_order(workers: list[Worker], stages: int) -> list[WorkerInfo]:
-    """Survivors of an earlier epoch get their old ranks, so they keep the weights that they hold."""
-    kept = {worker.last_rank: worker for worker in workers if worker.last_rank is not None}
-    others = (worker for worker in workers if worker.last_rank is None or kept[worker.last_rank] is not worker)
-    return [(kept.get(rank) or next(others)).info for rank in range(stages)]
+        return "the pipeline to load" if pipelines else first.waits_for

@@ -4,10 +4,14 @@ from collections.abc import Callable
 
 Notify = Callable[[str], None]
 
-WORKERS = "workers"  # membership has changed
 UNCHECKED = "unchecked"  # a job without a plan may now get one
 
 
-def queue_topic(model: str | None) -> str:
-    """There is a new job, or new room, for the model's pipelines."""
-    return f"queue/{model}"
+def worker_topic(id: str) -> str:
+    """There may be news for this worker."""
+    return f"worker/{id}"
+
+
+def epoch_topic(epoch: int) -> str:
+    """There may be a job to take or to drop for this epoch's rank 0."""
+    return f"epoch/{epoch}"

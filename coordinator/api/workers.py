@@ -22,7 +22,7 @@ from ...comm.messages import (
 from ..errors import bad_request
 from ..model import Model
 from ..replies import write_replies
-from ..topics import WORKERS, queue_topic
+from ..topics import epoch_topic, worker_topic
 from .http import while_connected
 from .service import Served, Service
 from .signals import after
@@ -31,11 +31,11 @@ router = APIRouter(prefix="/workers", include_in_schema=False)
 Message = TypeVar("Message", bound=Struct)
 
 
-@router.post("/join", status_code=204)
-async def join(request: Request, service: Served, protocol: int) -> None:
+@router.post("/join")
+async def join(request: Request, service: Served, protocol: int) -> Response:
     if protocol != PROTOCOL:
         raise bad_request(f"This worker speaks protocol {protocol}, its coordinator {PROTOCOL}. Install one Towline.")
-    await service.call(service.core.join, await _read(request, WorkerInfo))
+    return _reply(await service.call(service.core.join, await _read(request, WorkerInfo)))
 
 
 @router.post("/card", status_code=204)
@@ -76,13 +76,13 @@ async def leave(request: Request, service: Served) -> None:
 
 async def _instruction(service: Service, poll: Poll) -> Instruction:
     deadline = after(POLL_SECONDS)
-    worker = await service.call(service.core.hear, poll.report)
-    place = worker.place
-    leads = place is not None and place.rank == 0
-    with service.signals.listen(WORKERS, *([queue_topic(worker.info.model)] if leads else [])) as listener:
-        while (instruction := await service.call(service.core.instruct, poll)) is None:
+    topics = [worker_topic(poll.report.worker), *([epoch_topic(poll.leads)] if poll.leads else [])]
+    with service.signals.listen(*topics) as listener:
+        instruction = await service.call(service.core.poll, poll)
+        while instruction is None:
             if not await listener.wait(deadline):
                 return Instruction(action="continue", note=poll.note)
+            instruction = await service.call(service.core.instruct, poll)
     return instruction
 
 

@@ -1,0 +1,47 @@
+"""Which pipeline gets which jobs."""
+
+import math
+
+from ..comm.messages import Instruction
+from .catalog import Catalog
+from .ledger import Ledger
+from .membership import Membership, Pipeline
+from .topics import Notify, epoch_topic
+
+
+class Dispatch:
+    def __init__(self, members: Membership, catalog: Catalog, ledger: Ledger, notify: Notify) -> None:
+        self._members = members
+        self._catalog = catalog
+        self._ledger = ledger
+        self._notify = notify
+
+    def offer(self, model: str | None) -> None:
+        """Wakes only the least loaded pipeline. If it takes anything it passes the offer on."""
+        loads = [
+            (len(self._ledger.leased(pipeline.epoch)) / capacity.sequences, pipeline.epoch)
+            for pipeline in self._members.serving(model)
+            if (capacity := self._members.capacity(pipeline))
+        ]
+        if loads:
+            self._notify(epoch_topic(min(loads)[1]))
+
+    def hand_out(self, pipeline: Pipeline, held: list[str], closing: bool) -> Instruction | None:
+        """Brings what rank 0 holds into line with what is leased to its epoch. A `closing` one gets no more."""
+        capacity = self._members.capacity(pipeline)
+        if capacity is None:
+            return None
+        model = self._catalog.models[pipeline.model]
+        if not closing and self._ledger.lease(model, pipeline.epoch, capacity, lambda: self._largest_cache(model.name)):
+            self.offer(model.name)
+        leased = self._ledger.leased(pipeline.epoch)
+        room = min(capacity.cache_tokens, model.card.context_limit)
+        holding, watched = set(held), self._ledger.suspicion.has_strikes
+        leases = [job.lease(room, watched(job)) for job in leased.values() if job.id not in holding]
+        dropped = list(holding - leased.keys())
+        return Instruction(action="continue", leases=leases, dropped=dropped) if leases or dropped else None
+
+    def _largest_cache(self, model: str) -> float:
+        """Unknown while a pipeline is forming or short of workers, and then no job is refused for its length."""
+        capacities = [None if each.shrunk else self._members.capacity(each) for each in self._members.serving(model)]
+        return max(capacity.cache_tokens if capacity else math.inf for capacity in capacities)
