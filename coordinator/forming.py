@@ -113,7 +113,7 @@ class Forming:
         ceiling: float = float("inf"),
     ) -> Formation | Shortfall | None:
         """With the first count of stages that works, or else what the first lacks."""
-        question = (tuple(counts), frugal, tuple((w.info.incarnation, w.report.serial) for w in workers))
+        question = (tuple(counts), frugal, tuple((w.info.id, w.info.incarnation, w.report.serial) for w in workers))
         asked, shortfall = self._tried.get(purpose, (None, None))
         if asked == question:
             return shortfall

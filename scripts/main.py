@@ -3,7 +3,7 @@
 import typer
 
 from ..comm.http import TowlineError
-from . import cancel, coordinator, serve, status, stop, submit, worker
+from . import cancel, coordinator, drain, serve, status, stop, submit, worker
 from .children import follow_parent
 from .console import CommandError, fail
 from .display.plain import many_lines
@@ -21,6 +21,7 @@ app.command()(worker.worker)
 app.command()(submit.submit)
 app.command()(status.status)
 app.command()(cancel.cancel)
+app.command()(drain.drain)
 app.command()(stop.stop)
 
 

@@ -1,5 +1,6 @@
 """Options that several commands share. Each can also come from its TOWLINE_ variable."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,7 +10,16 @@ DEFAULT_STATE = Path("~/.local/state/towline")
 
 
 def option(name: str, help: str, **settings: Any) -> Any:
-    return typer.Option(f"--{name}", envvar=f"TOWLINE_{name.upper().replace('-', '_')}", help=help, **settings)
+    return typer.Option(f"--{name}", help=help, **{"envvar": f"TOWLINE_{name.upper().replace('-', '_')}"} | settings)
+
+
+def parse_size(text: str) -> int:
+    """Bytes. GB is 10^9 and GiB 2^30. A bare number is refused, since 12 would mean gigabytes to most."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:b|([kmgt])(i?)b?)", text.strip().lower())
+    size = found and float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    if not size or size >= 2**63:
+        raise typer.BadParameter(f"{text!r} is not a size. Write it like 12GB, 1.5GiB or 800MB.")
+    return int(size)
 
 
 Coordinator = Annotated[str, option("coordinator", "The coordinator's URL.", metavar="URL")]
@@ -35,6 +45,19 @@ ChunkSize = Annotated[
     int | None, option("chunk-size", "The most prompt tokens in one step: 64 on a CPU, 2048 on a GPU.", min=1)
 ]
 CacheTokens = Annotated[int | None, option("cache-tokens", "The KV cache's size; by default from free memory.", min=16)]
+Revision = Annotated[str | None, option("revision", "The Hub's branch, tag or commit; by default the other workers'.")]
+TrustRemoteCode = Annotated[bool, option("trust-remote-code", "Run the model's own Python code on this machine.")]
+MaxMemory = Annotated[
+    str | None, option("max-memory", "The most that a stage may take, like 12GB; by default all free.", metavar="SIZE")
+]
+Encrypt = Annotated[bool, option("encrypt", "Keep this worker's activations on the encrypted link.")]
+ActivationBits = Annotated[
+    Literal["8", "16"] | None, option("activation-bits", "Round the activations that are sent, for a slow link.")
+]
+Speculation = Annotated[Literal["on", "off"], option("speculation", "Guess tokens ahead, when that saves laps.")]
+DraftModel = Annotated[
+    str | None, option("draft-model", "A small model with the same tokenizer, to guess with.", metavar="MODEL")
+]
 Channel = Annotated[
     Literal["auto", "distributed", "inline"],
     option("channel", "How activations travel: over NCCL or gloo (distributed), or on the encrypted link (inline)."),

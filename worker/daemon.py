@@ -1,11 +1,11 @@
 """The worker's main thread: it holds the worker's state, and follows the coordinator's instructions."""
 
-import os
+import math
 import signal
 import socket
-import uuid
+import time
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
@@ -13,49 +13,63 @@ from loguru import logger
 from msgspec.structs import replace
 
 from ..comm.coordinator_link import CoordinatorLink
-from ..comm.http import Connection, TowlineError
-from ..comm.messages import Instruction, Poll, Report, WorkerInfo
-from ..comm.ring import Endpoint
+from ..comm.http import TowlineError
+from ..comm.messages import Assignment, Instruction, Layers, Poll, Report, Welcome
+from ..comm.ring import Endpoint, RingError
 from . import machine
 from .decision import Action, decide
-from .engine import Engine
+from .engine import Engine, Preparation
 from .epoch import Epoch
-from .events import CardRead, Event, Exit, Progress
-from .options import WorkerOptions
+from .events import Drain, Event, Exit, Holding, Measured, News, Probed, Progress
+from .identity import describe
+from .options import WorkerError, WorkerOptions
 from .poller import Poller
+from .probing import Prober
 from .threads import start_thread
 
+_LOOK_SECONDS = 0.5
 
-def run_worker(options: WorkerOptions) -> Exit:
+
+def run_worker(options: WorkerOptions, link: CoordinatorLink) -> Exit:
     """Serves until told to stop, or until it cannot go on."""
     with machine.claim_slot() as slot:
         name = options.id or f"{socket.gethostname()}-{slot}"
-        return Daemon(name, machine.choose_device(options.device, slot), options).run()
+        try:
+            daemon = Daemon(name, machine.choose_device(options.device, slot), options, link)
+        except RingError as error:  # its port
+            raise WorkerError(str(error)) from error
+        return daemon.run()
 
 
 class Daemon:
-    def __init__(self, name: str, device: torch.device, options: WorkerOptions) -> None:
-        self._link = CoordinatorLink(Connection(options.coordinator))
+    def __init__(self, name: str, device: torch.device, options: WorkerOptions, link: CoordinatorLink) -> None:
+        self._options = options
+        self._link = link
         self._device = device
-        self._endpoint = Endpoint()
+        self._endpoint = Endpoint(options.port)
         self._events: SimpleQueue[Event] = SimpleQueue()
-        self._engine = Engine(options, self._device, self._link, self._events.put)
+        self._engine = Engine(options, device, link, self._events.put)
         self._epoch: Epoch | None = None
+        self._preparation: Preparation | None = None
         self._held: set[str] = set()
         self._note = ""
-        info = _describe(name, options, self._link.url, self._device, self._endpoint)
+        self._drained_by = math.inf
+        info = describe(name, options, link.url, device, self._endpoint)
+        self._endpoint.listen(info.address)
+        self._prober = Prober(self._endpoint, lambda links: self._events.put(Probed(links)))
         self._report = Report(
-            worker=name, incarnation=info.incarnation, serial=0, state="starting", detail="reading the model's config"
+            worker=name, incarnation=info.incarnation, serial=0, state="starting", detail="measuring the model"
         )
-        self._poller = Poller(self._link, info, Poll(self._report, [], ""), self._events.put)
+        self._poller = Poller(link, info, Poll(self._report, [], ""), self._events.put)
 
     def run(self) -> Exit:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: self._events.put(Exit(signal.Signals(number).name, failed=False)))
+        signal.signal(signal.SIGINT, lambda *_: self._events.put(Exit("SIGINT", failed=False)))
+        signal.signal(signal.SIGTERM, lambda *_: self._events.put(Drain()))
         start_thread("engine", self._engine.run, self._events.put)
         start_thread("poll", self._poller.run_polls, self._events.put)
         start_thread("report", self._poller.run_reports, self._events.put)
-        while not isinstance(event := self._events.get(), Exit):
+        start_thread("probe", self._prober.run, self._events.put)
+        while not isinstance(event := self._next_event(), Exit):
             self._handle(event)
         self._set(state="failed" if event.failed else "spare", detail=event.reason)
         with suppress(TowlineError):  # it notices a missing worker anyway
@@ -64,19 +78,42 @@ class Daemon:
         self._endpoint.close()
         return event
 
-    def _handle(self, event: Instruction | CardRead | Progress) -> None:
+    def _next_event(self) -> Event:
+        watchdog = self._engine.watchdog
+        while True:
+            if watchdog.look(time.monotonic()):
+                return Exit(f"a step made no progress for {watchdog.limit:.0f} s", failed=True, restart=True)
+            if time.monotonic() > self._drained_by:
+                return Exit(f"SIGTERM, and not drained in {self._options.drain_timeout:g} s", failed=False)
+            with suppress(Empty):
+                return self._events.get(timeout=_LOOK_SECONDS)
+
+    def _handle(self, event: News) -> None:
         before = self._report
         match event:
             case Instruction():
                 self._follow(event)
-            case CardRead(card):
+            case Welcome() if before.fingerprint is None:
+                self._engine.welcomes.put(event)
+            case Measured(card, profile):
                 self._poller.card = card
-                self._set(state="spare", detail="", fingerprint=card.fingerprint)
-            case Progress(epoch, state, detail, capacity) if epoch == self._report.epoch:
-                if state != before.state:
+                self._set(state="spare", detail="", fingerprint=card.fingerprint, profile=profile)
+            case Holding(layers, profile):
+                self._set(held=layers, profile=profile)
+            case Probed(links):
+                self._set(links=links)
+            case Progress(epoch, state, detail, capacity) if epoch == before.epoch:
+                if state != before.state and epoch is not None:
                     logger.info("Epoch {}: {}{}", epoch, state, f" ({detail})" if detail else "")
-                self._set(state=state, detail=detail, capacity=capacity)
-        self._poller.poll = Poll(self._report, list(self._held), self._note)
+                self._set(state=state, detail=detail, capacity=capacity, served=before.served or state == "ready")
+            case Drain() if self._epoch is None:
+                self._events.put(Exit("SIGTERM", failed=False))
+            case Drain() if not before.draining:
+                logger.info("SIGTERM: handing the work over. SIGINT stops at once")
+                self._drained_by = time.monotonic() + self._options.drain_timeout
+                self._set(draining=True)
+        leads = self._report.epoch if self._epoch and self._epoch.assignment.rank == 0 else None
+        self._poller.poll = Poll(self._report, list(self._held), self._note, leads)
         if isinstance(event, Instruction):
             self._poller.followed.put(None)
         elif self._report is not before:
@@ -84,7 +121,7 @@ class Daemon:
 
     def _follow(self, instruction: Instruction) -> None:
         if instruction.note not in ("", self._note) and instruction.action != "break":
-            logger.info(instruction.note)
+            logger.info("{}", instruction.note)
         self._note = instruction.note
         match decide(instruction, self._report.epoch):
             case Action.EXIT:
@@ -93,46 +130,44 @@ class Daemon:
                 logger.info("Epoch {} has ended", self._report.epoch)
                 self._leave_epoch()
                 self._set(state="spare", detail="", epoch=None, capacity=None)
+                self._prober.refresh()  # a link may be what broke
             case Action.START:
                 assert instruction.assignment is not None
-                self._leave_epoch()
-                self._epoch = Epoch(instruction.assignment, self._endpoint, self._device)
-                self._set(state="loading", detail="", epoch=instruction.assignment.epoch, capacity=None)
-                self._engine.epochs.put(self._epoch)
+                self._start(instruction.assignment)
             case Action.KEEP:
-                self._pass_jobs(instruction)
+                self._pass_on(instruction)
 
-    def _pass_jobs(self, instruction: Instruction) -> None:
+    def _start(self, place: Assignment) -> None:
+        self._leave_epoch()
+        self._drop_preparation_unless(place.layers)
+        self._epoch = Epoch(place, self._endpoint, self._device, self._engine.watchdog, self._options.activation_bits)
+        self._set(state="loading", detail="", epoch=place.epoch, capacity=None, preparing=None)
+        self._engine.tasks.put(self._epoch)
+
+    def _pass_on(self, instruction: Instruction) -> None:
+        if instruction.peers is not None:
+            self._prober.set_peers(instruction.peers)
+            self._set(peers=[peer.public_key for peer in instruction.peers])
+        if instruction.prepare is not None:
+            logger.info("Loading layers {} to {} to take over", instruction.prepare[0], instruction.prepare[1] - 1)
+            self._drop_preparation_unless(instruction.prepare)
+            self._preparation = Preparation(instruction.prepare)
+            self._set(preparing=instruction.prepare)
+            self._engine.tasks.put(self._preparation)
         leases = [lease for lease in instruction.leases if lease.job not in self._held]
         if self._epoch is not None and (leases or instruction.dropped):
             self._held = (self._held | {lease.job for lease in leases}) - set(instruction.dropped)
             self._epoch.give(leases, instruction.dropped)
 
+    def _drop_preparation_unless(self, layers: Layers) -> None:
+        if self._preparation is not None and self._preparation.layers != layers:
+            self._preparation.dropped.set()
+
     def _leave_epoch(self) -> None:
-        if self._epoch is not None:
-            self._epoch.end()
+        if self._epoch is not None and not self._epoch.end():
+            self._events.put(Exit("NCCL did not let go of a broken link", failed=True, restart=True))
         self._epoch = None
         self._held = set()
 
     def _set(self, **changes: Any) -> None:
         self._report = replace(self._report, serial=self._report.serial + 1, **changes)
-
-
-def _describe(name: str, options: WorkerOptions, url: str, device: torch.device, endpoint: Endpoint) -> WorkerInfo:
-    route = machine.wait_for_route(url, options.net_interface)
-    return WorkerInfo(
-        id=name,
-        incarnation=uuid.uuid4().hex,
-        pid=os.getpid(),
-        model=options.served_name or options.model,
-        stages=options.stages,
-        address=route.address,
-        coordinator_address=route.coordinator_address,
-        port=endpoint.port,
-        store_port=endpoint.store_port,
-        public_key=endpoint.public_key,
-        device=str(device),
-        gpu_id=machine.gpu_id(device),
-        free_memory=machine.free_memory(device),
-        channel=options.channel,
-    )

@@ -1,68 +1,117 @@
-"""The thread that owns the model: it loads each epoch's stage, and plays its rank's role."""
+"""The thread that owns the model: it loads each epoch's stage, plays its rank's role, and outlives a failed step."""
 
 import gc
+import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 import torch
 from loguru import logger
 
 from ..comm.coordinator_link import CoordinatorLink
-from ..comm.frames import Survey
-from ..comm.messages import WorkerState
+from ..comm.frames import Span
+from ..comm.messages import Layers, ModelCard, Welcome, WorkerState
 from ..comm.ring import RingError
 from ..pipeline.model.card import read_card
 from ..pipeline.model.checkpoint import Checkpoint
-from ..pipeline.model.stage import Stage, StageOptions, load_stage
+from ..pipeline.model.errors import ModelError, NoRoom, is_out_of_memory, summary
+from ..pipeline.model.stage import Stage
 from .epoch import Epoch, EpochEnded
-from .events import CardRead, Event, Progress
+from .events import Event, Exit, Measured, Progress
+from .keeper import Keeper
 from .options import WorkerError, WorkerOptions
 from .player import Player
+from .watchdog import Watchdog
 
-# Running sequences and prompt tokens in a step, by kind of device.
-_BATCH_SIZE = {"cpu": 64, "cuda": 256}
-_CHUNK_SIZE = {"cpu": 64, "cuda": 2048}
+_LEAST_STEP_LIMIT = {"cpu": 30.0, "cuda": 120.0}  # a GPU may have to compile a kernel
+_OVER_TYPICAL_STEP = 100
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Layers to load ahead of a place."""
+
+    layers: Layers
+    dropped: threading.Event = field(default_factory=threading.Event)
 
 
 class Engine:
     def __init__(
         self, options: WorkerOptions, device: torch.device, link: CoordinatorLink, tell: Callable[[Event], None]
     ) -> None:
-        self.epochs: SimpleQueue[Epoch] = SimpleQueue()
+        self.welcomes: SimpleQueue[Welcome] = SimpleQueue()
+        self.tasks: SimpleQueue[Epoch | Preparation] = SimpleQueue()
+        self.watchdog = Watchdog(options.step_timeout)
         self._options = options
         self._device = device
         self._player = Player(options, device, link, tell)
         self._tell = tell
-        self._sequences = options.batch_size or _BATCH_SIZE[device.type]
-        self._chunk = options.chunk_size or _CHUNK_SIZE[device.type]
         self._cores = torch.get_num_threads()
-        self._loaded: dict[tuple[int, int], Stage] = {}  # one at most, kept for an epoch with the same layers
 
     def run(self) -> None:
-        options = self._options
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        checkpoint = Checkpoint(options.model)
+        torch.set_num_threads(self._options.threads or self._cores)
+        checkpoint, card = self._open()
+        self._player.prepare(card)
+        keeper = Keeper(checkpoint, self._options, self._device, self._tell)
+        gc.collect()
+        gc.freeze()  # or every full collection would walk through the imported modules, and a failover has one
+        self._tell(Measured(card, keeper.profile))
+        while True:
+            task = self.tasks.get()
+            if isinstance(task, Preparation):
+                self._prepare(task, keeper)
+            elif cause := self._serve(task, keeper, card):
+                # Only the coordinator can tell who is to blame. It will end the epoch.
+                self._tell(Progress(task.assignment.epoch, "failed", cause))
+            self.watchdog.rest()
+
+    def _open(self) -> tuple[Checkpoint, ModelCard]:
+        options = self._options
+        checkpoint = Checkpoint(options.model, options.revision, options.trust_remote_code)
         card = read_card(checkpoint)
         if (options.stages or 1) > card.layer_count:
             raise WorkerError(f"{options.model} has {card.layer_count} layers, too few for --stages {options.stages}.")
-        self._player.prepare(card)
-        self._tell(CardRead(card))
-        while True:
-            epoch = self.epochs.get()
-            try:
-                stage = self._load(epoch, checkpoint)
-                if epoch.ring is not None:
-                    self._tell(Progress(epoch.assignment.epoch, "connecting", "waiting for the other stages"))
-                    epoch.ring.connect()
-                self._player.play(epoch, stage, card, Survey(stage.block_count, self._sequences, self._chunk))
-            except EpochEnded:
-                pass
-            except RingError as error:
-                # Only the coordinator can tell who is to blame. It will end the epoch.
-                self._tell(Progress(epoch.assignment.epoch, "failed", str(error)))
+        if options.layers and options.layers[1] > card.layer_count:
+            raise WorkerError(f"{options.model} has {card.layer_count} layers, so --layers can end there at most.")
+        served = self.welcomes.get().revision
+        if served and card.revision not in (None, served) and options.revision is None:
+            logger.info("Taking revision {}, which the other workers serve", served)
+            checkpoint = Checkpoint(options.model, served, options.trust_remote_code)
+            card = read_card(checkpoint)
+        return checkpoint, card
 
-    def _load(self, epoch: Epoch, checkpoint: Checkpoint) -> Stage:
+    def _prepare(self, task: Preparation, keeper: Keeper) -> None:
+        def progress(state: WorkerState, detail: str) -> None:
+            if task.dropped.is_set():
+                raise EpochEnded
+            self._tell(Progress(None, state, detail))
+
+        try:
+            keeper.hold(task.layers, 1, progress)
+        except NoRoom as error:
+            logger.warning("{}", error)
+        except EpochEnded:
+            pass
+        self._tell(Progress(None, "spare"))
+
+    def _serve(self, epoch: Epoch, keeper: Keeper, card: ModelCard) -> str | None:
+        """Why the epoch failed, if it did."""
+        number = epoch.assignment.epoch
+        try:
+            stage = self._load(epoch, keeper)
+            if epoch.ring is not None:
+                self._tell(Progress(number, "connecting", "waiting for the other stages"))
+                epoch.ring.connect(lambda link: self._tell(Progress(number, "connecting", f"waiting for {link}")))
+            return self._play(epoch, stage, keeper, card)
+        except EpochEnded:
+            return None
+        except (RingError, NoRoom) as error:
+            return str(error)
+
+    def _load(self, epoch: Epoch, keeper: Keeper) -> Stage:
         place = epoch.assignment
 
         def progress(state: WorkerState, detail: str) -> None:
@@ -70,25 +119,41 @@ class Engine:
             self._tell(Progress(place.epoch, state, detail))
 
         epoch.check()
+        first, end = place.layers
         logger.info(
-            f"Epoch {place.epoch}: rank {place.rank} of {place.world_size}, layers {place.layers[0]} to "
-            f"{place.layers[1] - 1} on {self._device}, prime {place.prime_ip}:{place.nccl_port}"
+            f"Epoch {place.epoch}: rank {place.rank} of {place.world_size}, layers {first} to {end - 1} "
+            f"on {self._device}, prime {place.prime_ip}:{place.nccl_port}"
         )
         # Stages on one host work at the same time, so by default they share its cores.
         me = place.members[place.rank]
         neighbours = sum(member.address == me.address for member in place.members)
         torch.set_num_threads(self._options.threads or max(1, self._cores // neighbours))
-        if place.layers not in self._loaded:
-            self._loaded.clear()
-            gc.collect()  # the old weights must be gone before the new ones come
-            options = StageOptions(
-                self._device,
-                self._options.dtype,
-                self._options.cache_tokens,
-                self._options.quantize,
-                sequences=self._sequences,
-                chunk=self._chunk,
-                sharers=sum(member.gpu_id == me.gpu_id for member in place.members),
-            )
-            self._loaded[place.layers] = load_stage(checkpoint, place.layers, options, progress)
-        return self._loaded[place.layers]
+        typical = keeper.profile.layer_seconds * (end - first) + keeper.profile.head_seconds
+        self.watchdog.expected = max(_LEAST_STEP_LIMIT[self._device.type], _OVER_TYPICAL_STEP * typical)
+        return keeper.hold(place.layers, sum(member.gpu_id == me.gpu_id for member in place.members), progress)
+
+    def _play(self, epoch: Epoch, stage: Stage, keeper: Keeper, card: ModelCard) -> str:
+        try:
+            self._player.play(epoch, stage, card, keeper.limits(stage))
+        except (EpochEnded, RingError, ModelError, WorkerError):
+            raise
+        except Exception as error:
+            logger.exception("A step of epoch {} failed", epoch.assignment.epoch)
+            cause, starved = summary(error), is_out_of_memory(error)
+        # Out here the error has let go of the step's tensors.
+        if starved:
+            keeper.note_out_of_memory()
+            return f"a step ran out of memory, so the next will be smaller ({cause})"
+        if not _still_computes(stage):
+            self._tell(Exit(f"its stage no longer computes ({cause})", failed=True, restart=True))
+        return f"a step failed ({cause})"
+
+
+def _still_computes(stage: Stage) -> bool:
+    """Tells a bad job from a bad worker. After some errors CUDA refuses all further work in the process."""
+    inputs = torch.zeros(1, dtype=torch.long) if stage.layers[0] == 0 else torch.ones(1, stage.hidden_size)
+    try:
+        stage.forward([Span(0, 0, 1, [0])], inputs).cpu()
+    except Exception:
+        return False
+    return True

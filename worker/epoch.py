@@ -1,14 +1,17 @@
 """One forming of a pipeline, as one worker takes part in it."""
 
 import threading
+import time
 from dataclasses import dataclass
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
+from typing import Literal
 
 import torch
 
-from ..comm.frames import Frame
+from ..comm.frames import Frame, Outcome, Step
 from ..comm.messages import Assignment, Lease
 from ..comm.ring import Arrival, Endpoint, Ring, RingBroken, RingError
+from .watchdog import Watchdog
 
 
 class EpochEnded(Exception):
@@ -22,26 +25,41 @@ class Jobs:
 
 
 class Epoch:
-    """The engine thread receives from it. Any thread may put into it, or end it."""
+    """The engine thread sends and receives through it. Any thread may give it jobs, or end it."""
 
-    def __init__(self, assignment: Assignment, endpoint: Endpoint, device: torch.device) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        endpoint: Endpoint,
+        device: torch.device,
+        watchdog: Watchdog,
+        bits: Literal[8, 16] | None,
+    ) -> None:
         self.assignment = assignment
         self.ended = threading.Event()
+        self._watchdog = watchdog
         self._inbox: SimpleQueue[Arrival | RingBroken | Jobs | None] = SimpleQueue()
-        self.ring = Ring(endpoint, assignment, device, self._inbox.put) if assignment.world_size > 1 else None
+        self.ring = (
+            Ring(endpoint, assignment, device, self._inbox.put, bits=bits) if assignment.world_size > 1 else None
+        )
+        self._in_flight = 0  # counted on rank 0
+        self._moved = 0.0
 
     def give(self, leases: list[Lease], dropped: list[str]) -> None:
         self._inbox.put(Jobs(leases, dropped))
 
     def send(self, frame: Frame, tensor: torch.Tensor | None = None) -> None:
         assert self.ring is not None
+        if self.assignment.rank == 0 and isinstance(frame, Step):
+            self._moved = self._moved if self._in_flight else time.monotonic()
+            self._in_flight += 1
         self.ring.send(frame, tensor)
 
-    def end(self) -> None:
+    def end(self) -> bool:
+        """False if its ring left a thread stuck for good."""
         self.ended.set()
         self._inbox.put(None)
-        if self.ring is not None:
-            self.ring.close()
+        return self.ring is None or self.ring.close()
 
     def check(self) -> None:
         if self.ended.is_set():
@@ -49,12 +67,22 @@ class Epoch:
 
     @property
     def has_mail(self) -> bool:
+        self._watchdog.work()
         return not self._inbox.empty()
 
     def receive(self) -> Arrival | Jobs:
-        message = self._inbox.get()
+        # Each stage watches its own work. This is for a step that is stuck between two of them.
+        lap = 2 * self.assignment.world_size * self._watchdog.limit
+        self._watchdog.rest()
+        try:
+            message = self._inbox.get(timeout=max(0, self._moved + lap - time.monotonic()) if self._in_flight else None)
+        except Empty:
+            raise RingError(f"No step has come back round the ring for {lap:.0f} s.") from None
+        self._watchdog.work()
         if message is None or self.ended.is_set():
             raise EpochEnded
         if isinstance(message, RingBroken):
             raise RingError(message.cause)
+        if isinstance(message, Arrival) and isinstance(message.frame, Outcome):
+            self._in_flight, self._moved = self._in_flight - 1, time.monotonic()
         return message

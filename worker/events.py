@@ -2,26 +2,45 @@
 
 from dataclasses import dataclass
 
-from ..comm.messages import Capacity, Instruction, ModelCard, WorkerState
+from ..comm.messages import Capacity, Instruction, Layers, Link, ModelCard, Profile, Welcome, WorkerState
 
 
 @dataclass(frozen=True)
-class CardRead:
+class Measured:
     card: ModelCard
+    profile: Profile
+
+
+@dataclass(frozen=True)
+class Holding:
+    layers: Layers | None
+    profile: Profile  # with less memory, once a stage has not fitted
+
+
+@dataclass(frozen=True)
+class Probed:
+    links: list[Link]
 
 
 @dataclass(frozen=True)
 class Progress:
-    epoch: int
+    epoch: int | None  # None while it loads ahead of a place
     state: WorkerState
     detail: str = ""
     capacity: Capacity | None = None
 
 
 @dataclass(frozen=True)
+class Drain:
+    pass
+
+
+@dataclass(frozen=True)
 class Exit:
     reason: str
     failed: bool
+    restart: bool = False  # only a new process can be rid of the trouble
 
 
-Event = Instruction | CardRead | Progress | Exit
+News = Instruction | Welcome | Measured | Holding | Probed | Progress | Drain
+Event = News | Exit

@@ -10,7 +10,6 @@ DRAIN_SECONDS = 20.0  # under the 30 s after which Kubernetes and Slurm send SIG
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
-    coordinator: str
     model: str
     served_name: str | None = None
     id: str | None = None
@@ -27,9 +26,10 @@ class WorkerOptions:
     chunk_size: int | None = None
     cache_tokens: int | None = None
     net_interface: str | None = None
-    advertise: str | None = None
+    advertise: tuple[str, int | None] | None = None  # host and port
     port: int = 0
     channel: ChannelWish = "auto"
+    encrypt: bool = False
     activation_bits: Literal[8, 16] | None = None
     speculation: bool = True
     draft_model: str | None = None

@@ -55,13 +55,13 @@ class Poller:
     def run_reports(self) -> None:
         while True:
             report = self.reports.get()
-            if self.reports.empty():
+            if self.reports.empty() and self._joined:
                 with suppress(Unavailable, Refused):  # the next poll says the same
                     self._link.report(report)
 
     def _ask(self) -> Instruction:
         if not self._joined:
-            self._link.join(self._info)
+            self._tell(self._link.join(self._info))
             self._joined = True
             logger.info("Joined {} as {}", self._link.url, self._info.id)
         instruction = self._link.poll(self.poll)

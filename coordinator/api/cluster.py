@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from fastapi import APIRouter, Request, Response
 
-from ..bodies import Body, check_body
+from ..bodies import Body, Name, check_body
 from ..core import Core
 from ..job import Status
 from ..membership import Pipeline, Worker
@@ -16,7 +16,7 @@ router = APIRouter(tags=["Cluster"])
 
 
 class DrainBody(Body):
-    worker: str
+    worker: Name
 
 
 @router.get("/health")

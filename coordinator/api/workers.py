@@ -89,7 +89,7 @@ async def _instruction(service: Service, poll: Poll) -> Instruction:
 async def _read(request: Request, shape: type[Message]) -> Message:
     try:
         return msgpack.decode(await request.body(), type=shape)
-    except DecodeError as error:
+    except (DecodeError, RecursionError) as error:
         raise bad_request(f"That is not a worker's {shape.__name__}: {error}.") from None
 
 

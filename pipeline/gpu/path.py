@@ -11,7 +11,7 @@ from loguru import logger
 from torch import Tensor, nn
 
 from ..model.cache import CacheShape, Pages
-from ..model.errors import ModelError, summary
+from ..model.errors import NoRoom, summary
 from ..model.runner import Runner, StockRunner
 from ..model.skeleton import Skeleton
 from .card import Card
@@ -45,7 +45,7 @@ class GpuPath:
             trial = Trial(runner=self._runner, shapes=self._shapes, blank=blank, context_limit=limit, head=head)
             return trial.tokens_that_fit(self._card)
         except torch.OutOfMemoryError as error:
-            raise ModelError(
+            raise NoRoom(
                 f"A step of {step_rows} rows does not fit on {self._card.device} beside the weights "
                 f"({summary(error)}). Use a smaller --chunk-size, or more stages."
             ) from error

@@ -24,6 +24,7 @@ class _Worker:
     model: str
     state: str
     detail: str
+    draining: bool
     pipeline: str | None
     rank: int | None
     prime_ip: str | None
@@ -39,9 +40,13 @@ class _Worker:
         host = f"[{self.prime_ip}]" if ":" in str(self.prime_ip) else self.prime_ip
         return (str(self.pipeline), str(self.rank), f"{first}-{end - 1}", f"{host}:{self.nccl_port}")
 
+    @property
+    def remark(self) -> str:
+        return (", draining" if self.draining else "") + (f": {self.detail}" if self.detail else "")
+
     def line(self) -> str:
         place = ", pipeline {}, rank {}, layers {}, prime {}".format(*self.place) if self.layers else ""
-        return f"worker {self.id} {self.state}{place}" + (f": {self.detail}" if self.detail else "")
+        return f"worker {self.id} {self.state}{place}{self.remark}"
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,7 @@ class ClusterReport:
 
 def _worker_state(worker: _Worker) -> Text:
     model = "" if worker.pipeline else f" ({worker.model})"  # otherwise the pipeline's row names it
-    return Text.assemble(state(worker.state), one_line(model + (f": {worker.detail}" if worker.detail else "")))
+    return Text.assemble(state(worker.state), one_line(model + worker.remark))
 
 
 def _job_row(job: Job) -> tuple[str | Text, ...]:
