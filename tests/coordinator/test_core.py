@@ -1,87 +1,12 @@
-"""The coordinator's decisions, on a real store, with invented workers and an invented clock."""
-
-import itertools
-import json
+"""The coordinator's decisions on workers and jobs, on each kind of store."""
 
 import pytest
-from msgspec.structs import replace
 
-from tests.support.cards import make_card, make_worker
-from towline.comm.messages import Capacity, Delta, Ending, Failure, Poll, Report, Results, Token
-from towline.coordinator.bodies import parse_body
-from towline.coordinator.core import Core
+from tests.support.cards import make_worker
+from tests.support.world import World
+from towline.comm.messages import Failure, Results
 from towline.coordinator.errors import ApiError
-from towline.coordinator.job import Job
-from towline.coordinator.model import Model
-from towline.coordinator.plan import make_plan
-from towline.coordinator.replies import write_replies
 from towline.coordinator.store.database import open_database
-from towline.coordinator.store.jobs import Submission
-
-
-class World:
-    def __init__(self, engine):
-        self.now = 0.0
-        self.reports = {}
-        self._engine = engine
-        self._serials = itertools.count()
-        self.restart()
-
-    def restart(self, replicas=None):
-        self.core = Core(self._engine, lambda topic: None, replicas, lambda: self.now)
-
-    def join(self, id, fingerprint="f", **changes):
-        info = make_worker(id, **changes)
-        self.core.join(info)
-        self.reports[id] = Report(worker=id, incarnation=info.incarnation, serial=0, state="starting")
-        self.say(id, state="spare", fingerprint=fingerprint)
-        self.core.add_model(self.reports[id], Model("m", make_card(fingerprint=fingerprint), self.now))
-
-    def say(self, id, **changes):
-        self.reports[id] = replace(self.reports[id], serial=next(self._serials), **changes)
-        self.core.hear(self.reports[id])
-
-    def poll(self, id, held=()):
-        return self.core.instruct(Poll(self.reports[id], list(held), ""))
-
-    def obey(self, *ids, sequences=4, cache_tokens=128):
-        """Each worker takes the place that it is told to, or gives its place up."""
-        for id in ids:
-            place = self.poll(id).assignment
-            capacity = Capacity(sequences, cache_tokens) if place and place.rank == 0 else None
-            self.say(id, state="ready" if place else "spare", epoch=place and place.epoch, capacity=capacity)
-
-    def pipeline(self, **capacity):
-        self.join("a")
-        self.join("b")
-        self.obey("a", "b", **capacity)
-
-    def wait(self, seconds, alive):
-        for _ in range(seconds):
-            self.now += 1
-            for id in alive:
-                self.say(id)
-            self.core.tick()
-
-    def submit(self, attached=False, **body):
-        body = {"prompt": [1, 2, 3], "max_tokens": 4} | body
-        job = Job(id=f"job-{next(self._serials)}", model="m", created=self.now, attached=attached)
-        job.set_plan(make_plan(parse_body(body), self.core.catalog.models["m"]))
-        return self.core.ledger.submit(Submission(job, json.dumps(body).encode(), "")).id
-
-    def post(self, epoch, job, number, text, ends=False):
-        tokens = [Token(byte, -1.0, []) for byte in text]
-        ending = Ending("length", number + len(tokens)) if ends else None
-        return self.deliver(Results(epoch, [Delta(job, 0, number, tokens, ending)], []))
-
-    def deliver(self, results):
-        return self.core.ledger.settle(results, write_replies(self.core.ledger.receive(results)))
-
-    def text(self, job):
-        return json.loads(self.core.ledger.record(job).result)["choices"][0]["text"]
-
-    def status(self, job):
-        return self.core.ledger.record(job).status
 
 
 @pytest.fixture

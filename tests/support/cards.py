@@ -1,6 +1,6 @@
 """Invented models and workers, for tests that need no weights."""
 
-from towline.comm.messages import ModelCard, WorkerInfo
+from towline.comm.messages import ModelCard, Profile, WorkerInfo
 
 
 def make_card(**changes):
@@ -21,6 +21,24 @@ def make_card(**changes):
     return ModelCard(**(fields | changes))
 
 
+def make_profile(**changes):
+    """Twelve layers of 100 MB, on a worker that can hold them all."""
+    fields = {
+        "memory": 10**10,
+        "layer_bytes": [10**8] * 12,
+        "embedding_bytes": 0,
+        "head_bytes": 0,
+        "tied_bytes": 0,
+        "token_bytes": 1000,
+        "score_bytes": 0,
+        "least_tokens": 128,
+        "layer_seconds": 0.01,
+        "head_seconds": 0.0,
+        "step_bytes": 1000,
+    }
+    return Profile(**(fields | changes))
+
+
 def make_worker(id, **changes):
     fields = {
         "id": id,
@@ -32,7 +50,7 @@ def make_worker(id, **changes):
         "coordinator_address": "127.0.0.1",
         "port": 7000,
         "store_port": 7001,
-        "public_key": "key",
+        "public_key": f"key of {id}",
         "device": "cpu",
         "gpu_id": None,
         "free_memory": 2**30,

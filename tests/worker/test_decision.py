@@ -1,11 +1,11 @@
 import pytest
 
-from tests.support.cards import make_card, make_worker
+from tests.support.cards import make_worker
 from towline.comm.messages import Instruction
 from towline.coordinator.placement import assign
 from towline.worker.decision import Action, decide
 
-PLACE = assign("p0", 7, [make_worker("a")], make_card())[0]
+PLACE = assign("p0", 7, [make_worker("a")], [(0, 12)], {}, 10)[0]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,103 @@
+"""The coordinator's core on a real store, with invented workers and an invented clock."""
+
+import itertools
+import json
+
+from msgspec.structs import replace
+
+from tests.support.cards import make_card, make_profile, make_worker
+from towline.comm.messages import Capacity, Delta, Ending, Link, Poll, Report, Results, Token
+from towline.coordinator.bodies import parse_body
+from towline.coordinator.core import Core
+from towline.coordinator.job import Job
+from towline.coordinator.model import Model
+from towline.coordinator.plan import make_plan
+from towline.coordinator.replies import write_replies
+from towline.coordinator.store.jobs import Submission
+
+
+class World:
+    def __init__(self, engine):
+        self.now = 0.0
+        self.reports = {}
+        self.cut = set()  # who cannot dial whom
+        self._engine = engine
+        self._serials = itertools.count()
+        self.restart()
+
+    def restart(self, replicas=None):
+        self.core = Core(self._engine, lambda topic: None, replicas, lambda: self.now)
+
+    def join(self, id, fingerprint="f", profile=None, **changes):
+        """It measures itself and its links, and stands by."""
+        info = make_worker(id, **changes)
+        self.core.join(info)
+        self.reports[id] = Report(worker=id, incarnation=info.incarnation, serial=0, state="starting")
+        self.say(id, state="spare", fingerprint=fingerprint, profile=profile or make_profile())
+        self.core.add_model(self.reports[id], Model("m", make_card(fingerprint=fingerprint), self.now))
+        for each in [id, *self.core.members.workers[id].peers]:
+            self.probe(each)
+
+    def probe(self, id):
+        peers = self.core.members.workers[id].peers
+        links = [Link(peer, None) if (id, peer) in self.cut else Link(peer, 1e-4, 1e9) for peer in peers]
+        self.say(id, peers=[peer.info.public_key for peer in peers.values()], links=links)
+
+    def say(self, id, **changes):
+        self.reports[id] = replace(self.reports[id], serial=next(self._serials), **changes)
+        self.core.hear(self.reports[id])
+
+    def poll(self, id, held=()):
+        """The first instruction that is not about its peers."""
+        while (instruction := self.core.poll(Poll(self.reports[id], list(held), ""))) and instruction.peers is not None:
+            self.probe(id)
+        return instruction
+
+    def obey(self, *ids, sequences=4, cache_tokens=128):
+        """Each worker loads what it is told to, takes its place, or gives its place up."""
+        for id in ids:
+            instruction = self.poll(id)
+            if instruction and instruction.prepare:
+                self.say(id, preparing=instruction.prepare, held=instruction.prepare)
+            elif instruction and (place := instruction.assignment):
+                capacity = Capacity(sequences, cache_tokens) if place.rank == 0 else None
+                self.say(id, state="ready", epoch=place.epoch, capacity=capacity, held=place.layers, served=True)
+            elif instruction and instruction.action == "run":
+                self.say(id, state="spare", epoch=None, capacity=None)
+
+    def pipeline(self, profile=None, **capacity):
+        self.join("a", profile=profile)
+        self.join("b", profile=profile)
+        self.obey("a", "b", **capacity)
+
+    def wait(self, seconds, alive):
+        for _ in range(seconds):
+            self.now += 1
+            for id in alive:
+                self.say(id)
+            self.core.tick()
+
+    def layouts(self):
+        """For each pipeline, its workers' layers in rank order."""
+        pipelines = self.core.members.pipelines.values()
+        return [[(w.id, a.layers) for w, a in zip(p.workers, p.assignments, strict=True)] for p in pipelines]
+
+    def submit(self, attached=False, **body):
+        body = {"prompt": [1, 2, 3], "max_tokens": 4} | body
+        job = Job(id=f"job-{next(self._serials)}", model="m", created=self.now, attached=attached)
+        job.set_plan(make_plan(parse_body(body), self.core.catalog.models["m"]))
+        return self.core.ledger.submit(Submission(job, json.dumps(body).encode(), "")).id
+
+    def post(self, epoch, job, number, text, ends=False):
+        tokens = [Token(byte, -1.0, []) for byte in text]
+        ending = Ending("length", number + len(tokens)) if ends else None
+        return self.deliver(Results(epoch, [Delta(job, 0, number, tokens, ending)], []))
+
+    def deliver(self, results):
+        return self.core.ledger.settle(results, write_replies(self.core.ledger.receive(results)))
+
+    def text(self, job):
+        return json.loads(self.core.ledger.record(job).result)["choices"][0]["text"]
+
+    def status(self, job):
+        return self.core.ledger.record(job).status
