@@ -144,11 +144,11 @@ class Ledger:
         named = {delta.job for delta in results.deltas} | {failure.job for failure in results.failures}
         touched = [held[id] for id in named if id in held]
         problems = {failure.job: Problem(500, failure.message, "generation_failed") for failure in results.failures}
+        for job in touched:  # first, so that streams flow on while the disk is full
+            self._notify(job.id)
         self._end([End(job, "finished", result=replies[job.id]) for job in touched if job.id in replies])
         self._end([End(job, "failed", problem=problems[job.id]) for job in touched if job.id in problems and job.open])
         going = [job for job in touched if not job.ended]
-        for job in going:
-            self._notify(job.id)
         return Receipt([wanted for job in going for wanted in job.wanted()], list(named - {job.id for job in going}))
 
     def requeue(self, epoch: int, fault: str | None = None) -> None:

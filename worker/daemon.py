@@ -76,7 +76,7 @@ class Daemon:
             self._link.leave(self._report)
         self._leave_epoch()
         self._endpoint.close()
-        return event
+        return Exit(event.reason, event.failed) if self._report.draining else event
 
     def _next_event(self) -> Event:
         watchdog = self._engine.watchdog

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, Span
+from ..blocks import blocks_for
 from ..model.batch import Batch
 from ..model.cache import Pages
 from ..transfer import to_device
@@ -43,7 +44,7 @@ class GraphRunner:
         self._cache = cache
         self._padding = Span(-1, 0, 1, [len(cache[0].keys) // BLOCK_SIZE - 1])
         self._inputs = blank.new_zeros(self.buckets[-1], *blank.shape[1:])
-        blocks_each = -(-min(context_limit, len(cache[0].keys)) // BLOCK_SIZE)
+        blocks_each = blocks_for(min(context_limit, len(cache[0].keys)))
         self._words = blank.new_zeros(most_words(self.buckets[-1], blocks_each), dtype=torch.int64)
         self._graphs: dict[int, Work] = {}
         for size in reversed(self.buckets):  # the smaller ones then fit in the memory of the first

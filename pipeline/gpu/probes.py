@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, Span
+from ..blocks import blocks_for
 from ..model import attention as plain
 from ..model.attention import AttentionInputs
 from ..model.batch import Batch
@@ -76,7 +77,7 @@ def probe_layer(fused: Runner, stock: Runner, shape: CacheShape, hidden_size: in
 def probe_graphs(graphs: GraphRunner, eager: Runner, cache: Sequence[Pages], blank: Tensor, context_limit: int) -> None:
     """Replays each graph on inputs and positions that it was not recorded with. Overwrites the first few blocks."""
     length = min(_GRAPH_POSITIONS, context_limit, len(cache[0].keys) - BLOCK_SIZE)
-    blocks = list(reversed(range(-(-length // BLOCK_SIZE))))
+    blocks = list(reversed(range(blocks_for(length))))
     eager.run(_like(blank, length, 0), Batch([Span(0, 0, length, blocks)], blank.device), cache)
     for size in graphs.buckets:
         # Rows at one position have one input, so it does not matter whose keys are written last.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, Span
+from ..blocks import blocks_for
 
 TILE_WORDS = 4  # its first row, that row's position, its number of rows, and where its blocks start in the table
 RUN_ROWS = 64
@@ -51,7 +52,7 @@ def encode(spans: Sequence[Span]) -> Encoding:
         own = range(span.start, span.end)
         positions.extend(own)
         slots.fromlist([span.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in own])
-        blocks.fromlist(span.blocks[: -(-span.end // BLOCK_SIZE)])
+        blocks.fromlist(span.blocks[: blocks_for(span.end)])
     words = torch.frombuffer(positions + slots + singles + runs + blocks, dtype=torch.int64)
     return Encoding(words, len(positions), len(singles) // TILE_WORDS, len(runs) // TILE_WORDS)
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...comm.frames import BLOCK_SIZE, Span
+from ...comm.frames import Span
 from ...comm.messages import MAX_ALTERNATIVES, Sampling
+from ..blocks import blocks_for
 from ..model.batch import Batch
 from ..model.cache import CacheShape, allocate
 from ..model.runner import Runner
@@ -58,5 +59,5 @@ class Trial:
     def _spans(self) -> list[Span]:
         """Only memory matters, so one block stands for all."""
         rows, end = len(self.blank), min(self.context_limit, _TRIAL_CONTEXT)
-        blocks = [0] * -(-end // BLOCK_SIZE)
+        blocks = [0] * blocks_for(end)
         return [Span(0, end - min(end, rows - done), end, blocks) for done in range(0, rows, end)]
