@@ -97,7 +97,7 @@ class Core:
         if _gist(now) != _gist(before):
             self.members.note_links(worker, self._clock())
             self._wake(worker)
-            if worker.place is None or now.draining:
+            if worker.place is None or now.draining or now.links != before.links:
                 self._form()
         return worker
 

@@ -20,7 +20,14 @@ from .gate import Gate
 from .http import problem_response
 from .service import Service
 
-_BODIES: list[type[Body]] = [CompletionBody, ChatBody, models.TokenizeBody, models.DetokenizeBody, batches.BatchBody]
+_BODIES: list[type[Body]] = [
+    CompletionBody,
+    ChatBody,
+    models.TokenizeBody,
+    models.DetokenizeBody,
+    batches.BatchBody,
+    cluster.DrainBody,
+]
 
 
 class _Api(FastAPI):

@@ -6,13 +6,11 @@ from tests.support.cards import make_worker
 from tests.support.world import World
 from towline.comm.messages import Failure, Results
 from towline.coordinator.errors import ApiError
-from towline.coordinator.store.database import open_database
 
 
 @pytest.fixture
-def world(tmp_path):
-    with open_database(tmp_path) as engine:
-        yield World(engine)
+def world(engine):
+    return World(engine)
 
 
 def test_a_lone_worker_still_waits_after_minutes_and_is_told_for_what(world):
