@@ -7,7 +7,7 @@ from contextlib import suppress
 
 # A guest is any connection that is not a ring's: a stranger, a probe, or a neighbour that is still waiting.
 MAX_GUESTS = 64
-MAX_GUEST_BYTES = 6 << 20
+MAX_GUEST_BYTES = 4 << 20
 
 _BYTES_RECEIVED = slice(128, 136)  # in Linux's `struct tcp_info`
 

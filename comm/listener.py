@@ -202,6 +202,5 @@ class Listener:
         """Answers one ZAP request (ZeroMQ RFC 27). The key becomes the User-Id of the caller's messages."""
         version, request, _domain, _address, _identity, mechanism, *keys = self._gate.recv_multipart()
         key = z85.encode(keys[0]) if mechanism == b"CURVE" else b""
-        self._gate.send_multipart(
-            [version, request, b"200" if key.decode() in self._admissions else b"400", b"", key, b""]
-        )
+        status = b"200" if key.decode() in self._admissions else b"400"
+        self._gate.send_multipart([version, request, status, b"", key, b""])

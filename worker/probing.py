@@ -11,14 +11,14 @@ from ..comm.messages import Link, Member
 from ..comm.wire import PROBE, Alarm
 
 MAX_PEERS = 16
-RETRY_SECONDS = 2.0  # the least between tries of a peer that is out of reach
+RETRY_SECONDS = 4.0  # the least between tries of a peer that is out of reach
 RECHECK_SECONDS = 30.0  # the most between tries of any peer
 
 _ANSWER_SECONDS = 5.0  # for a peer whose port is open
 _UNREACHABLE_SECONDS = 1.5  # of failing; a listener that restarts refuses calls for a moment
 _LEAST_PAUSE = 0.01
 _ROUND_TRIPS = 4
-_FIRST_BYTES, _MOST_BYTES = 1 << 14, 1 << 20
+_FIRST_BYTES, _MOST_BYTES = 1 << 14, 1 << 19
 _QUICK_SECONDS = 0.025  # a transfer that fills the line for longer is not followed by a larger one
 
 

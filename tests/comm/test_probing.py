@@ -90,7 +90,8 @@ def network():
         yield network
 
 
-def test_a_slow_line_is_measured_and_its_cutting_and_healing_are_noticed(network, own):
+def test_a_slow_line_is_measured_and_its_cutting_and_healing_are_noticed(network, own, monkeypatch):
+    monkeypatch.setattr(probing, "RETRY_SECONDS", 0.1)
     hosts = network.add_host(), network.add_host()
     network.slow(*hosts, delay=0.04, bandwidth=250_000)
     one, other = (own(Peer(name, host)) for name, host in zip("ab", hosts, strict=True))
