@@ -112,7 +112,7 @@ class Core:
         if worker.stopping or (worker.leaving and place is None):
             note = "the coordinator said to stop" if worker.stopping else "it has been drained"
             return Instruction(action="break", note=note)
-        note = "" if place else f"Waiting for {worker.waits_for}"
+        note = "" if place or worker.report.state == "starting" else f"Waiting for {worker.waits_for}"
         if (place.epoch if place else None) != poll.report.epoch:
             return Instruction(action="run", assignment=place, note=note)
         if worker.report.fingerprint not in (None, model.card.fingerprint if model else None):

@@ -53,9 +53,11 @@ class Engine:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         torch.set_num_threads(self._options.threads or self._cores)
-        checkpoint, card = self._open()
-        self._player.prepare(card)
-        keeper = Keeper(checkpoint, self._options, self._device, self._tell)
+        card, keeper = self._open(self._options.revision)
+        served = self.welcomes.get().revision
+        if served and card.revision not in (None, served) and self._options.revision is None:
+            logger.info("Taking revision {}, which the other workers serve", served)
+            card, keeper = self._open(served)
         gc.collect()
         gc.freeze()  # or every full collection would walk through the imported modules, and a failover has one
         self._tell(Measured(card, keeper.profile))
@@ -68,20 +70,16 @@ class Engine:
                 self._tell(Progress(task.assignment.epoch, "failed", cause))
             self.watchdog.rest()
 
-    def _open(self) -> tuple[Checkpoint, ModelCard]:
+    def _open(self, revision: str | None) -> tuple[ModelCard, Keeper]:
         options = self._options
-        checkpoint = Checkpoint(options.model, options.revision, options.trust_remote_code)
+        checkpoint = Checkpoint(options.model, revision, options.trust_remote_code)
         card = read_card(checkpoint)
         if (options.stages or 1) > card.layer_count:
             raise WorkerError(f"{options.model} has {card.layer_count} layers, too few for --stages {options.stages}.")
         if options.layers and options.layers[1] > card.layer_count:
             raise WorkerError(f"{options.model} has {card.layer_count} layers, so --layers can end there at most.")
-        served = self.welcomes.get().revision
-        if served and card.revision not in (None, served) and options.revision is None:
-            logger.info("Taking revision {}, which the other workers serve", served)
-            checkpoint = Checkpoint(options.model, served, options.trust_remote_code)
-            card = read_card(checkpoint)
-        return checkpoint, card
+        self._player.prepare(card)
+        return card, Keeper(checkpoint, options, self._device, self._tell)
 
     def _prepare(self, task: Preparation, keeper: Keeper) -> None:
         def progress(state: WorkerState, detail: str) -> None:
