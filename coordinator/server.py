@@ -43,6 +43,7 @@ class Settings:
     max_queue: int
     keep_days: float
     replicas: int | None
+    silence: float
 
 
 def run_coordinator(settings: Settings) -> None:
@@ -100,7 +101,7 @@ def _keep_pauses_short() -> None:
 async def _serve(listener: socket.socket, engine: Engine, settings: Settings) -> None:
     signals = Signals()
     with ThreadPoolExecutor(1, "core") as thread:
-        core = Core(engine, signals.notify, settings.replicas)
+        core = Core(engine, signals.notify, settings.replicas, silence=settings.silence)
         service = Service(core, FileStore(engine), BatchStore(engine), signals, thread, settings.max_queue)
         background = asyncio.create_task(service.run())
         batches = asyncio.create_task(service.keep_trying(BatchRunner(service).run))

@@ -1,6 +1,7 @@
 from typing import Annotated
 
 from ..comm.http import DEFAULT_PORT
+from ..comm.messages import SILENCE_SECONDS
 from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..coordinator.listener import ListenError
 from ..coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
@@ -14,6 +15,9 @@ Database = Annotated[
 ]
 MaxQueue = Annotated[int, option("max-queue", "The most jobs that may wait. More get a 429.", min=1)]
 KeepDays = Annotated[float, option("keep-days", "How long results are kept; 0 keeps them all.", min=0)]
+SilenceTimeout = Annotated[
+    float, option("silence-timeout", "A worker that is silent for so long is lost.", min=3, metavar="SECONDS")
+]
 
 
 def coordinator(
@@ -23,6 +27,7 @@ def coordinator(
     database: Database = None,
     max_queue: MaxQueue = MAX_QUEUE,
     keep_days: KeepDays = KEEP_DAYS,
+    silence_timeout: SilenceTimeout = SILENCE_SECONDS,
     replicas: Annotated[int | None, option("replicas", "The most pipelines to form for each model.", min=1)] = None,
     api_key_file: ApiKeyFile = None,
     join_token_file: JoinTokenFile = None,
@@ -48,6 +53,7 @@ def coordinator(
             max_queue=max_queue,
             keep_days=keep_days,
             replicas=replicas,
+            silence=silence_timeout,
         )
         run_coordinator(settings)
     except (ListenError, StoreError) as error:

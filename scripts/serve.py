@@ -4,28 +4,37 @@ from typing import Annotated
 import typer
 
 from ..comm.http import DEFAULT_PORT, Connection, pinned
+from ..comm.messages import SILENCE_SECONDS
 from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..coordinator.listener import ListenError, listen, url_of
 from ..coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
 from .console import CommandError
-from .coordinator import Database, KeepDays, MaxQueue
+from .coordinator import Database, KeepDays, MaxQueue, SilenceTimeout
 from .local_cluster import Command, run_cluster
 from .options import (
     DEFAULT_STATE,
+    ActivationBits,
     BatchSize,
     CacheTokens,
     Channel,
     ChunkSize,
     Device,
+    DraftModel,
     Dtype,
+    Encrypt,
     Host,
+    MaxMemory,
     Port,
     Quantize,
+    Revision,
     ServedName,
+    Speculation,
     Stages,
     State,
     Threads,
+    TrustRemoteCode,
     option,
+    parse_size,
 )
 from .secrets import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
 from .worker import require_engine
@@ -45,7 +54,11 @@ def serve(
     database: Database = None,
     max_queue: MaxQueue = MAX_QUEUE,
     keep_days: KeepDays = KEEP_DAYS,
+    silence_timeout: SilenceTimeout = SILENCE_SECONDS,
     served_name: ServedName = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+    max_memory: MaxMemory = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
     quantize: Quantize = None,
@@ -53,7 +66,11 @@ def serve(
     batch_size: BatchSize = None,
     chunk_size: ChunkSize = None,
     cache_tokens: CacheTokens = None,
+    speculation: Speculation = "on",
+    draft_model: DraftModel = None,
     channel: Channel = "auto",
+    encrypt: Encrypt = False,
+    activation_bits: ActivationBits = None,
     api_key_file: ApiKeyFile = None,
     join_token_file: JoinTokenFile = None,
     tls_cert: TlsCert = None,
@@ -66,6 +83,8 @@ def serve(
     from ..coordinator.tls import load_tls
 
     require_engine()
+    if max_memory is not None:
+        parse_size(max_memory)  # so that a slip is told before anything starts
     keys, tokens = read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file)
     if keys and not tokens:
         tokens = [token_hex(32)]
@@ -86,6 +105,7 @@ def serve(
         "state": state,
         "max_queue": max_queue,
         "keep_days": keep_days,
+        "silence_timeout": silence_timeout,
         "tls_cert": tls_cert,
         "tls_key": tls_key,
         "insecure": insecure,
@@ -95,6 +115,9 @@ def serve(
         "model": model,
         "stages": stages,
         "served_name": served_name,
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+        "max_memory": max_memory,
         "device": device,
         "dtype": dtype,
         "quantize": quantize,
@@ -102,7 +125,11 @@ def serve(
         "auto_batch_size": batch_size,
         "chunk_size": chunk_size,
         "cache_tokens": cache_tokens,
+        "speculation": speculation,
+        "draft_model": draft_model,
         "channel": channel,
+        "encrypt": encrypt,
+        "activation_bits": activation_bits,
     }
     env = dict.fromkeys(_FILES, "") | {JOIN_TOKEN: ",".join(tokens)}
     run_cluster(

@@ -128,6 +128,7 @@ def test_serve_takes_keys_and_tls_and_shows_no_secret(cluster, tiny_model, certi
     (tmp_path / "keys").write_text(f"{ALICE}\n{BOB}\n")
     flags = ["--port", cluster.port, "--state", cluster.state, "--device", "cpu", "--threads", 1]
     flags += ["--tls-cert", certificates.cert, "--tls-key", certificates.key]
+    flags += ["--encrypt", "--max-memory", "1GB", "--speculation", "off", "--silence-timeout", 60]
     serve = cluster.start_command("serve", tiny_model, *flags, env={f"{API_KEY}_FILE": str(tmp_path / "keys")})
     assert serve.says(f"Towline is ready at https://127.0.0.1:{cluster.port},")
     client = Client(f"localhost:{cluster.port}", api_key=BOB, ca_file=certificates.ca)
@@ -137,6 +138,7 @@ def test_serve_takes_keys_and_tls_and_shows_no_secret(cluster, tiny_model, certi
 
     children = psutil.Process(serve.process.pid).children()
     (worker,) = [child for child in children if "worker" in child.cmdline()]
+    assert {"--encrypt", "--max-memory=1GB", "--speculation=off"} <= set(worker.cmdline())
     token = worker.environ()[JOIN_TOKEN]
     assert len(token) == 64
     assert not any(ALICE in value or value.endswith("keys") for value in worker.environ().values())
