@@ -93,8 +93,6 @@ class Ring:
 
         self._waiting: Callable[[str], None] = lambda link: None
 
-        if not endpoint._addresses:
-            endpoint.listen(assignment.members[assignment.rank].address)
         self._inlet = self._open_link(self._incoming, _Milestone.CALLED)
         self._outlet = self._open_link(self._outgoing, _Milestone.ANSWERED)
         for link in self._inlet, self._outlet:

@@ -135,8 +135,8 @@ class Network:
 
     def start_coordinator(self, cluster, *flags):
         """In this process's namespace, where every host reaches it."""
-        cluster.url = f"http://{self.address}:{cluster.port}"
-        return cluster.start_coordinator("--host", self.address, "--insecure", *flags)
+        cluster.host, cluster.url = self.address, f"http://{self.address}:{cluster.port}"
+        return cluster.start_coordinator("--insecure", *flags)
 
     def add_host(self):
         self.hosts.append(host := Host(self._owned, len(self.hosts) + 2))
