@@ -65,8 +65,7 @@ class Routes:
         return list(self._call("POST", "/cluster/stop", Patience(0))["stopping"])
 
     def drain(self, worker: str) -> None:
-        # Tried once: by the time of a repeat, the worker could have left and come back.
-        self._call("POST", "/cluster/drain", Patience(0), json={"worker": worker})
+        self._call("POST", "/cluster/drain", self.patience(), json={"worker": worker})
 
     def patience(self, at_most: float = float("inf")) -> Patience:
         return Patience(min(self._patience, at_most), self._on_outage)
