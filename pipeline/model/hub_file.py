@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from .errors import ModelError, summary
 from .header import ByteRange
