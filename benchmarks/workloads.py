@@ -50,6 +50,12 @@ def requests_of(workload: str, seed: int, scale: int = 1) -> list[Request]:
             return [Request(shared + passage(24), 1) for _ in range(48 * scale)]
 
 
+def passages_of(name: str, count: int, length: int) -> list[list[int]]:
+    """Each name has passages of its own."""
+    starts = random.Random(name).sample(range(len(_corpus()) - length), count)
+    return [_corpus()[start : start + length] for start in starts]
+
+
 class Target:
     """A running server."""
 

@@ -14,6 +14,7 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     start: int
     end: int
     blocks: list[int]  # position p lives in `blocks[p // BLOCK_SIZE]`; covers every position below `end`
+    drafts: list[int] = []  # the ids of its last rows, where rank 0 has only guessed them
 
 
 class Opening(Struct, frozen=True):
@@ -25,6 +26,24 @@ class Opening(Struct, frozen=True):
     resume: Resume
 
 
+class Cost(Struct, frozen=True, array_like=True, gc=False):
+    """The seconds that a step takes somewhere, as lately measured."""
+
+    fixed: float = 0.0
+    per_row: float = 0.0
+    per_draw: float = 0.0  # for a row that is sampled, besides
+
+    def seconds(self, rows: float, draws: float) -> float:
+        return self.fixed + self.per_row * rows + self.per_draw * draws
+
+
+class Timing(Struct, frozen=True, array_like=True):
+    """What each stage writes into a step as it passes."""
+
+    costs: list[Cost] = []  # by rank
+    held: float = 0.0  # seconds that the step has spent at stages after rank 0. The rest of its lap was on the wire.
+
+
 class Step(Struct, frozen=True, tag=True):
     """One batch on its way from rank 0 to the last stage. Activations go with it unless it has no spans."""
 
@@ -32,6 +51,7 @@ class Step(Struct, frozen=True, tag=True):
     spans: list[Span]
     openings: list[Opening] = []
     closings: list[str] = []  # cancelled jobs
+    timing: Timing = Timing()
 
 
 class Sample(Struct, frozen=True, array_like=True, gc=False):
@@ -43,7 +63,8 @@ class Outcome(Struct, frozen=True, tag=True):
     """The last stage's answer to a step, for rank 0."""
 
     number: int
-    samples: list[Sample]
+    samples: list[Sample]  # in order; a sequence whose drafts held has several
+    timing: Timing = Timing()
 
 
 class Survey(Struct, frozen=True, tag=True):

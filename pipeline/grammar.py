@@ -1,5 +1,7 @@
 """Holding a sequence's text to a JSON schema, through llguidance."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -28,6 +30,15 @@ class Grammar:
         self._matcher.consume_token(token)
         self._check()
         return self._matcher.is_stopped()
+
+    def ahead(self, drafts: list[int]) -> Iterator[Tensor]:
+        """What would be allowed after each draft, for as long as they fit the schema and leave it unfinished."""
+        trial = Grammar(self._matcher.deep_copy(), self._vocab_size)
+        with suppress(SequenceError):
+            for token in drafts:
+                if trial.advance(token):
+                    return
+                yield trial.allowed()
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -1,6 +1,8 @@
 """The last stage's record of one sequence: what it has said, and when it ends."""
 
-from ..comm.frames import Opening
+from itertools import repeat
+
+from ..comm.frames import Opening, Span
 from ..comm.messages import Delta, Ending, FinishReason, ModelCard, Token
 from .grammar import Grammar
 from .sampling import Draw
@@ -34,13 +36,29 @@ class Output:
     def add_scores(self, tokens: list[Token]) -> None:
         self._ready += tokens
 
-    def next_draw(self) -> Draw | None:
-        """How to sample, now that every known token is computed. None ends a sequence that generates nothing."""
-        if self._generated >= self._resume.max_tokens:
+    def refutes(self, span: Span) -> bool:
+        """Whether the span was built on a draft that has since proved wrong.
+
+        Rank 0 corrects a draft only behind all that it built on it, so until then nothing is sampled. The span that
+        follows a wrong draft therefore starts past the known tokens, or on another token than the last of them.
+        """
+        if len(span.drafts) < span.end - span.start:
+            return False
+        return self.tokens[span.start :] != span.drafts[:1]
+
+    def next_draws(self, drafts: list[int]) -> list[Draw]:
+        """How to sample now that every known token is computed, and then after each draft, should it hold.
+
+        A sequence that generates nothing has no draws, and ends.
+        """
+        resume, grammar = self._resume, self._grammar
+        if self._generated >= resume.max_tokens:
             self._end("length", [])
-            return None
-        allowed = self._grammar.allowed() if self._grammar else None
-        return Draw(self.sampling, self._resume.choice, self.tokens, len(self._resume.prompt), allowed)
+            return []
+        draws = [Draw(self.sampling, resume.choice, self.tokens, len(resume.prompt), grammar and grammar.allowed())]
+        for token, allowed in zip(drafts, grammar.ahead(drafts) if grammar else repeat(None), strict=False):
+            draws.append(Draw(self.sampling, resume.choice, [*draws[-1].tokens, token], len(resume.prompt), allowed))
+        return draws
 
     def add_sample(self, token: Token) -> None:
         self.tokens.append(token.id)

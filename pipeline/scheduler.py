@@ -9,7 +9,9 @@ from msgspec import msgpack
 from ..comm.frames import BLOCK_SIZE, Opening, Outcome, Span, Step
 from ..comm.messages import Lease
 from .blocks import BlockPool
+from .pace import Pace
 from .sequence import Sequence
+from .speculation import Speculation
 from .waiting import Waiting
 
 _PREFILL_LAPS = 4
@@ -21,18 +23,21 @@ class Limits:
     blocks: int  # in the smallest KV cache of the pipeline
     sequences: int  # running at once
     chunk: int  # prompt tokens in one step
-    depth: int  # steps in flight
+    stages: int
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, speculation: Speculation | None = None) -> None:
         self.pool = BlockPool(limits.blocks)
         self.running: list[Sequence] = []  # oldest first
+        self.pace = Pace(limits.stages)
+        self.drafts_made = 0
+        self.drafts_accepted = 0
+        self._speculation = speculation
         self._limits = limits
         self._waiting = Waiting()
         self._sequences: dict[int, Sequence] = {}
         self._closings: list[str] = []
-        self._in_flight = 0
         self._sequence_ids = itertools.count()
         self._step_numbers = itertools.count()
 
@@ -41,15 +46,7 @@ class Scheduler:
             if len(resume.prompt) + resume.max_tokens > self._limits.blocks * BLOCK_SIZE:
                 raise ValueError(f"job {lease.job} was leased although it can never fit the KV cache")
             opening = Opening(next(self._sequence_ids), lease.job, lease.sampling, resume)
-            sequence = Sequence(
-                id=opening.sequence,
-                job=lease.job,
-                bulk=lease.bulk,
-                tokens=resume.prompt + resume.generated,
-                opening=opening,
-                scored_tokens=len(resume.prompt) if lease.sampling.score_prompt else 0,
-                alternatives=lease.sampling.logprobs,
-            )
+            sequence = Sequence(opening, lease.bulk, resume.prompt + resume.generated)
             self._sequences[sequence.id] = sequence
             self._waiting.add(sequence)
 
@@ -61,40 +58,51 @@ class Scheduler:
         if left:
             self._closings.append(job)
 
+    def think(self) -> bool:
+        """Lets a draft model make one pass, if that is worth more than starting a step now. False if it is not."""
+        return self._speculation is not None and self._speculation.think(self.running, self.pace)
+
     def schedule(self) -> tuple[Step, list[int]] | None:
         """The next step and its token ids, or None until an outcome or a job arrives."""
-        if self._in_flight >= self._limits.depth:
+        if not self.pace.has_room:
             return None
         spans = self._decode() + self._prefill()
+        if self._speculation is not None:
+            most_rows = self._limits.chunk + self._limits.sequences
+            spans = self._speculation.extend(spans, self.running, self.pool, self.pace, most_rows)
         if not spans and not self._closings:
             return None
         tokens: list[int] = []
         openings: list[Opening] = []
         for span in spans:
             sequence = self._sequences[span.sequence]
-            tokens += sequence.tokens[span.start : span.end]
-            if sequence.opening is not None:
+            tokens += sequence.tokens[span.start : span.end - len(span.drafts)] + span.drafts
+            self.drafts_made += len(span.drafts)
+            if not sequence.opened:
                 openings.append(sequence.opening)
-                sequence.opening = None
+                sequence.opened = True
         closings, self._closings = self._closings, []
-        self._in_flight += 1
+        self.pace.start(len(tokens), draws=sum(1 + len(span.drafts) for span in spans))
         return Step(next(self._step_numbers), spans, openings, closings), tokens
 
-    def complete(self, outcome: Outcome) -> None:
-        self._in_flight -= 1
+    def complete(self, outcome: Outcome, lap: float = 0.0) -> None:
+        """`lap` is the seconds from when the step left rank 0 until its outcome arrived."""
+        self.pace.finish(outcome.timing, lap)
         for sample in outcome.samples:
             sequence = self._sequences.get(sample.sequence)
             if sequence is None:  # dropped while the step was in flight
                 continue
             if sample.token is None:
                 self._remove(sequence)
-            else:
-                sequence.tokens.append(sample.token)
-                sequence.sampling = False
+                continue
+            self.drafts_accepted += sequence.add_sample(sample.token, self.pool)
+            if self._speculation is not None:
+                self._speculation.learn(sequence)
 
     def _decode(self) -> list[Span]:
         """One token each for an even share of the sequences, so that every stage has a step to work on."""
-        share = ceil(sum(sequence.gap <= 1 for sequence in self.running) / self._limits.depth)
+        decodes = sum(sequence.gap <= 1 for sequence in self.running)
+        share = ceil(decodes / self.pace.steps_for(decodes))
         spans: list[Span] = []
         for sequence in self.running:  # preemption shortens the list from its end
             if len(spans) < share and sequence.gap == 1 and self._make_room(sequence):
@@ -123,16 +131,16 @@ class Scheduler:
             count = min(sequence.gap, room)
             spans.append(sequence.advance(count, self.pool))
             room -= count
-            opened += len(msgpack.encode(sequence.opening))
+            opened += 0 if sequence.opened else len(msgpack.encode(sequence.opening))
             sequence = None
         return spans
 
     def _chunk(self, sequence: Sequence) -> int:
         """A large step beside small ones leaves stages idle, so what there is to read is spread over a few laps."""
         limits = self._limits
-        if limits.depth == 1:
+        if limits.stages == 1:
             return limits.chunk
-        steps = _PREFILL_LAPS * limits.depth
+        steps = _PREFILL_LAPS * limits.stages
         backlog = sequence.gap
         for next_up in itertools.islice(self._waiting, limits.sequences - len(self.running)):
             if backlog >= steps * limits.chunk:
@@ -165,3 +173,5 @@ class Scheduler:
         else:
             self._waiting.remove(sequence)
         del self._sequences[sequence.id]
+        if self._speculation is not None:
+            self._speculation.forget(sequence)

@@ -9,25 +9,36 @@ from .blocks import UNSCORED, BlockPool, blocks_for, prefix_key
 
 @dataclass(eq=False)
 class Sequence:
-    id: int
-    job: str
+    opening: Opening
     bulk: bool
     tokens: list[int]  # known: the prompt, then what has been sampled
-    opening: Opening | None  # until it has been sent
-    scored_tokens: int  # its prompt's, if it wants them scored
-    alternatives: int
-    computed: int = 0  # counts steps still in flight, because the ring keeps order
+    opened: bool = False  # its opening has been sent
+    computed: int = 0  # of the known tokens. Counts steps still in flight, because the ring keeps order.
+    drafts: list[int] = field(default_factory=list)  # in flight behind the known tokens
     sampling: bool = False  # a step in flight will bring its next token
     blocks: list[int] = field(default_factory=list)
     _keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def id(self) -> int:
+        return self.opening.sequence
+
+    @property
+    def job(self) -> str:
+        return self.opening.job
 
     @property
     def gap(self) -> int:
         return len(self.tokens) - self.computed
 
     @property
+    def most_rows(self) -> int:
+        """Its last token is sampled, but never computed."""
+        return len(self.opening.resume.prompt) + self.opening.resume.max_tokens - 1
+
+    @property
     def missing_blocks(self) -> int:
-        return blocks_for(len(self.tokens)) - len(self.blocks)
+        return blocks_for(len(self.tokens) + len(self.drafts)) - len(self.blocks)
 
     def uncached(self, pool: BlockPool) -> int:
         """How many tokens it would have to compute if it started now."""
@@ -48,6 +59,27 @@ class Sequence:
         self.sampling = self.gap == 0
         return Span(self.id, start, end, self.blocks[: blocks_for(end)])
 
+    def draft(self, drafts: list[int], span: Span | None, pool: BlockPool) -> Span:
+        """Adds rows to its span in this step, or starts one. Their blocks are published only as they are verified."""
+        start = span.start if span else len(self.tokens) + len(self.drafts)
+        self.drafts += drafts
+        self.grow(pool)
+        return Span(self.id, start, len(self.tokens) + len(self.drafts), list(self.blocks), drafts)
+
+    def add_sample(self, token: int, pool: BlockPool) -> bool:
+        """Whether it was drafted. If so its row is already in the ring, and the next sample is on its way."""
+        self.tokens.append(token)
+        if self.drafts[:1] == [token]:
+            del self.drafts[0]
+            if self.blocks:  # unless it has been preempted meanwhile
+                self.advance(1, pool)
+            return True
+        self.drafts, self.sampling = [], False
+        needed = blocks_for(len(self.tokens))
+        pool.release(self.blocks[needed:])
+        del self.blocks[needed:]
+        return False
+
     def release(self, pool: BlockPool) -> None:
         pool.release(self.blocks)
         self.blocks = []
@@ -63,7 +95,8 @@ class Sequence:
         return [self._key(index) for index in takewhile(lambda n: pool.holds(self._key(n), self._scored(n)), full)]
 
     def _scored(self, index: int) -> int:
-        return self.alternatives if (index + 1) * BLOCK_SIZE <= self.scored_tokens else UNSCORED
+        sampling, prompt = self.opening.sampling, self.opening.resume.prompt
+        return sampling.logprobs if sampling.score_prompt and (index + 1) * BLOCK_SIZE <= len(prompt) else UNSCORED
 
     def _key(self, index: int) -> bytes:
         while len(self._keys) <= index:

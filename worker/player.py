@@ -4,13 +4,17 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import torch
+from loguru import logger
 
 from ..comm.coordinator_link import CoordinatorLink
 from ..comm.frames import BLOCK_SIZE, Survey
 from ..comm.messages import Capacity, ModelCard
+from ..pipeline.draft_model import DraftModel, load_draft_model
 from ..pipeline.head import Head
-from ..pipeline.model.stage import Stage
+from ..pipeline.model.checkpoint import Checkpoint
+from ..pipeline.model.stage import Stage, StageOptions
 from ..pipeline.scheduler import Limits, Scheduler
+from ..pipeline.speculation import Speculation
 from . import roles
 from .epoch import Epoch
 from .events import Event, Progress
@@ -23,11 +27,24 @@ class Player:
     def __init__(
         self, options: WorkerOptions, device: torch.device, link: CoordinatorLink, tell: Callable[[Event], None]
     ) -> None:
+        self._options = options
+        self._device = device
         self._link = link
         self._tell = tell
+        self._drafter: Callable[[], DraftModel] | None = None
 
     def prepare(self, card: ModelCard) -> None:
-        """Called once, before the worker measures its free memory."""
+        """Called once, before the worker measures its free memory. Any worker may become rank 0, which drafts."""
+        options = self._options
+        if options.draft_model is None:
+            return
+        if not options.speculation:
+            logger.warning("Not loading the draft model {}, because speculation is off", options.draft_model)
+            return
+        logger.info("Loading the draft model {}", options.draft_model)
+        checkpoint = Checkpoint(options.draft_model, trust_code=options.trust_remote_code)
+        wanted = StageOptions(self._device, options.dtype, quantize=options.quantize)
+        self._drafter = load_draft_model(checkpoint, card, wanted, lambda _, detail: logger.debug(detail))
 
     def play(self, epoch: Epoch, stage: Stage, card: ModelCard, own: Survey) -> NoReturn:
         """The ring is connected. `own` holds this worker's limits."""
@@ -37,9 +54,14 @@ class Player:
         if place.rank > 0:
             self._tell(Progress(place.epoch, "ready"))
             roles.follow(epoch, stage, tail)
-        limits = Limits(smallest.blocks, smallest.sequences, smallest.chunk, depth=place.world_size)
+        limits = Limits(smallest.blocks, smallest.sequences, smallest.chunk, stages=place.world_size)
         self._tell(Progress(place.epoch, "ready", capacity=Capacity(limits.sequences, limits.blocks * BLOCK_SIZE)))
-        roles.lead(epoch, stage, Scheduler(limits), tail)
+        roles.lead(epoch, stage, Scheduler(limits, self._speculation()), tail)
+
+    def _speculation(self) -> Speculation | None:
+        if not self._options.speculation:
+            return None
+        return Speculation(self._drafter() if self._drafter else None)
 
     def _tail(self, epoch: Epoch, stage: Stage, card: ModelCard, blocks: int) -> roles.Tail:
         outbox = Outbox(epoch.assignment.epoch, self._link.deliver, epoch.ended)

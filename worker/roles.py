@@ -1,20 +1,23 @@
 """What each rank does with a step. The loops end only by exception, when their epoch does."""
 
+import time
+from collections import deque
 from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
 from loguru import logger
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 from torch import Tensor
 
-from ..comm.frames import Outcome, Step, Survey
+from ..comm.frames import Cost, Outcome, Step, Survey, Timing
 from ..comm.ring import Arrival, RingError
 from ..pipeline.head import Head
 from ..pipeline.model.stage import Stage
 from ..pipeline.scheduler import Scheduler
 from .epoch import Epoch, Jobs
 from .outbox import Outbox
+from .stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,38 @@ class Tail:
     head: Head
     outbox: Outbox
 
-    def finish(self, step: Step, hidden: Tensor | None) -> Outcome:
-        result = self.head.process(step, hidden)
-        self.outbox.put(result.deltas, result.failures, step.closings)
-        return result.outcome
+
+class _Work:
+    """One stage's part in each step, with what that has lately cost."""
+
+    def __init__(self, stage: Stage, tail: Tail | None) -> None:
+        self._stage = stage
+        self._tail = tail
+        self._layers = Stopwatch(stage.device)
+        self._head = Stopwatch(stage.device)
+
+    def do(self, step: Step, inputs: Tensor | None, arrived: float | None) -> tuple[Step | Outcome, Tensor | None]:
+        """What to pass on: the step with its activations or, at the end, its outcome."""
+        hidden = None
+        if self._tail is not None:
+            step, inputs = self._tail.head.prune(step, inputs)
+        if inputs is not None:
+            self._layers.start()
+            hidden = self._stage.forward(step.spans, inputs)
+            self._layers.stop(len(inputs))
+        if self._tail is None:
+            return replace(step, timing=self._timing(step, arrived)), hidden
+        self._head.start()
+        result = self._tail.head.process(step, hidden)
+        self._head.stop(result.draws)
+        self._tail.outbox.put(result.deltas, result.failures, step.closings)
+        return replace(result.outcome, timing=self._timing(step, arrived)), None
+
+    def _timing(self, step: Step, arrived: float | None) -> Timing:
+        layers, head = self._layers.cost, self._head.cost
+        cost = Cost(layers.fixed + head.fixed, layers.per_row, head.per_row)
+        held = 0.0 if arrived is None else time.monotonic() - arrived
+        return Timing([*step.timing.costs, cost], step.timing.held + held)
 
 
 def survey(epoch: Epoch, own: Survey) -> Survey:
@@ -48,39 +79,42 @@ def survey(epoch: Epoch, own: Survey) -> Survey:
 
 def lead(epoch: Epoch, stage: Stage, scheduler: Scheduler, tail: Tail | None) -> NoReturn:
     """Rank 0: take in all that has arrived, then start a step if there is one to start."""
+    work = _Work(stage, tail)
+    departures: deque[float] = deque()
     while True:
-        scheduled = None if epoch.has_mail else scheduler.schedule()
-        if scheduled is None:
-            _take_in(epoch.receive(), scheduler)
+        while epoch.has_mail:
+            _take_in(epoch.receive(), scheduler, departures)
+        if scheduler.think():
+            continue
+        if (scheduled := scheduler.schedule()) is None:
+            _take_in(epoch.receive(), scheduler, departures)
             continue
         step, tokens = scheduled
         for opening in step.openings:
             logger.debug("Starting {}, sequence {}", opening.job, opening.resume.index)
-        hidden = stage.forward(step.spans, torch.tensor(tokens)) if tokens else None
-        if tail is not None:
-            scheduler.complete(tail.finish(step, hidden))
+        frame, hidden = work.do(step, torch.tensor(tokens) if tokens else None, arrived=None)
+        if isinstance(frame, Outcome):
+            scheduler.complete(frame)
         else:
-            epoch.send(step, hidden)
+            departures.append(time.monotonic())
+            epoch.send(frame, hidden)
 
 
 def follow(epoch: Epoch, stage: Stage, tail: Tail | None) -> NoReturn:
-    """Every other rank: obey each step, and pass on its activations or, at the end, its outcome."""
+    """Every other rank obeys each step."""
+    work = _Work(stage, tail)
     while True:
         match epoch.receive():
-            case Arrival(Step() as step, inputs):
-                hidden = None if inputs is None else stage.forward(step.spans, inputs)
+            case Arrival(Step() as step, inputs) as arrival:
+                epoch.send(*work.do(step, inputs, arrival.at))
             case other:
                 raise _out_of_turn(other)
-        if tail is not None:
-            epoch.send(tail.finish(step, hidden))
-        else:
-            epoch.send(step, hidden)
 
 
-def _take_in(message: Arrival | Jobs, scheduler: Scheduler) -> None:
+def _take_in(message: Arrival | Jobs, scheduler: Scheduler, departures: deque[float]) -> None:
     match message:
-        case Arrival(Outcome() as outcome):
-            scheduler.complete(outcome)
+        case Arrival(Outcome() as outcome) if departures:
+            scheduler.complete(outcome, lap=message.at - departures.popleft())
         case Jobs(leases, dropped):
             for job in dropped:
                 scheduler.drop(job)

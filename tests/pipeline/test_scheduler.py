@@ -42,7 +42,7 @@ class Ring:
             for position in range(span.start, span.end):
                 self._cache[self._slot(span, position)] = self._open[span.sequence][1][: position + 1]
         self.outcomes.append(Outcome(step.number, [sample for span in step.spans for sample in self._attend(span)]))
-        assert len(self.outcomes) <= self.limits.depth
+        assert len(self.outcomes) <= self.limits.stages
         assert len(self.scheduler.running) <= self.limits.sequences
         return True
 
@@ -90,16 +90,16 @@ jobs = st.lists(st.tuples(st.lists(prompts, min_size=1, max_size=3), st.integers
     spare_blocks=st.integers(0, 8),
     sequences=st.integers(1, 6),
     chunk=st.sampled_from([1, 7, 16, 64]),
-    depth=st.integers(1, 4),
+    stages=st.integers(1, 4),
     script=st.lists(
         st.sampled_from(["add", "add", "start", "start", "start", "finish", "finish", "drop"]), max_size=80
     ),
 )
 def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
-    jobs, spare_blocks, sequences, chunk, depth, script
+    jobs, spare_blocks, sequences, chunk, stages, script
 ):
     blocks = max(blocks_for(len(prompt) + count) for job, count in jobs for prompt in job) + spare_blocks
-    ring = Ring(Limits(blocks, sequences, chunk, depth))
+    ring = Ring(Limits(blocks, sequences, chunk, stages))
     leases = [
         lease(str(number), *job, max_tokens=count, bulk=count % 3 == 0, score_prompt=count % 2 == 0, logprobs=count % 5)
         for number, (job, count) in enumerate(jobs)
@@ -127,7 +127,7 @@ def computed(ring):
 
 
 def test_a_half_read_prompt_advances_with_room_for_one_sequence():
-    ring = Ring(Limits(blocks=blocks_for(204), sequences=1, chunk=64, depth=2))
+    ring = Ring(Limits(blocks=blocks_for(204), sequences=1, chunk=64, stages=2))
     ring.scheduler.add(lease("a", range(200), range(1, 201)))
     assert ring.start_step() and ring.start_step(), "a prompt's chunks follow each other down the ring"
     ring.drain()
@@ -135,7 +135,7 @@ def test_a_half_read_prompt_advances_with_room_for_one_sequence():
 
 
 def test_sequences_that_outgrow_the_cache_are_preempted_and_recomputed():
-    ring = Ring(Limits(blocks=5, sequences=8, chunk=64, depth=2))
+    ring = Ring(Limits(blocks=5, sequences=8, chunk=64, stages=2))
     ring.scheduler.add(lease("a", [5], [6], max_tokens=79))
     ring.drain()
     assert len(ring.ended) == 2
@@ -143,14 +143,14 @@ def test_sequences_that_outgrow_the_cache_are_preempted_and_recomputed():
 
 
 def test_choices_share_their_prompts_prefill():
-    ring = Ring(Limits(blocks=100, sequences=8, chunk=64, depth=2))
+    ring = Ring(Limits(blocks=100, sequences=8, chunk=64, stages=2))
     ring.scheduler.add(lease("a", *[range(163)] * 8, max_tokens=1))
     ring.drain()
     assert computed(ring) == 160 + 8 * 3
 
 
 def test_a_prefix_is_shared_for_scoring_only_once_it_has_been_scored():
-    ring = Ring(Limits(blocks=100, sequences=8, chunk=64, depth=2))
+    ring = Ring(Limits(blocks=100, sequences=8, chunk=64, stages=2))
     work = []
     for wanted in [{}, *({"score_prompt": True, "logprobs": count} for count in (1, 1, 5, 1)), {}]:
         ring.steps.clear()
@@ -162,14 +162,14 @@ def test_a_prefix_is_shared_for_scoring_only_once_it_has_been_scored():
 
 
 def test_decodes_are_spread_evenly_over_the_steps_in_flight():
-    ring = Ring(Limits(blocks=100, sequences=12, chunk=64, depth=3))
+    ring = Ring(Limits(blocks=100, sequences=12, chunk=64, stages=3))
     ring.scheduler.add(lease("a", *[[token] for token in range(12)], max_tokens=10))
     ring.drain()
     assert [len(step.spans) for step in ring.steps[3:12]] == [4] * 9
 
 
 def test_a_long_prompt_does_not_stall_a_running_stream():
-    ring = Ring(Limits(blocks=300, sequences=8, chunk=64, depth=2))
+    ring = Ring(Limits(blocks=300, sequences=8, chunk=64, stages=2))
     ring.scheduler.add(lease("stream", [1], max_tokens=100))
     ring.scheduler.add(lease("long", range(4096)))
     ring.drain()
@@ -179,7 +179,7 @@ def test_a_long_prompt_does_not_stall_a_running_stream():
 
 
 def test_a_small_job_does_not_wait_for_all_of_a_large_one():
-    ring = Ring(Limits(blocks=100, sequences=2, chunk=64, depth=1))
+    ring = Ring(Limits(blocks=100, sequences=2, chunk=64, stages=1))
     ring.scheduler.add(lease("large", *[[1]] * 50))
     ring.scheduler.add(lease("small", [2]))
     ring.drain()
@@ -187,7 +187,7 @@ def test_a_small_job_does_not_wait_for_all_of_a_large_one():
 
 
 def test_interactive_jobs_start_ahead_of_batch_work_but_do_not_starve_it():
-    ring = Ring(Limits(blocks=100, sequences=1, chunk=64, depth=1))
+    ring = Ring(Limits(blocks=100, sequences=1, chunk=64, stages=1))
     for number in range(3):
         ring.scheduler.add(lease(f"batch {number}", [1], bulk=True))
     ring.scheduler.add(lease("interactive", *[[2]] * 7))
@@ -196,7 +196,7 @@ def test_interactive_jobs_start_ahead_of_batch_work_but_do_not_starve_it():
 
 
 def test_large_settings_are_spread_over_steps_that_the_ring_can_carry():
-    ring = Ring(Limits(blocks=100, sequences=64, chunk=2048, depth=2))
+    ring = Ring(Limits(blocks=100, sequences=64, chunk=2048, stages=2))
     ring.scheduler.add(lease("a", *[[1]] * 40, json_schema="x" * 2**20))
     ring.drain()
     assert max(len(step.openings) for step in ring.steps) == 8
@@ -204,4 +204,4 @@ def test_large_settings_are_spread_over_steps_that_the_ring_can_carry():
 
 def test_a_sequence_that_can_never_fit_is_not_queued():
     with pytest.raises(ValueError, match="never fit"):
-        Scheduler(Limits(blocks=1, sequences=1, chunk=64, depth=1)).add(lease("a", range(16), max_tokens=1))
+        Scheduler(Limits(blocks=1, sequences=1, chunk=64, stages=1)).add(lease("a", range(16), max_tokens=1))

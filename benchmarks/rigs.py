@@ -1,0 +1,88 @@
+"""Pipelines on this machine that stand for worse ones: with slow links, or with a slow worker."""
+
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+
+from tests.support.cluster import Cluster, free_port
+
+from .relay import Link, Relay
+
+_BURST = 0.003  # seconds for which a slowed worker runs at a time, which is well under a step
+
+
+@dataclass(frozen=True)
+class Rig:
+    cluster: Cluster
+    model: str
+    relays: list[Relay]
+
+    def use(self, link: Link) -> None:
+        for relay in self.relays:
+            relay.link = link
+
+
+@contextmanager
+def relayed(model: str, *flags: object) -> Iterator[Rig]:
+    """Two stages, each reached only through a relay. The links start with no delay."""
+    with _cluster() as cluster, ExitStack() as stack:
+        relays = []
+        for _ in range(2):
+            port = free_port()
+            relays.append(stack.enter_context(closing(Relay(port))))
+            reach = ("--port", port, "--advertise", f"127.0.0.1:{relays[-1].port}", "--channel", "inline")
+            cluster.start_worker(model, 2, *reach, *flags, before=_forked)
+        cluster.ready(cluster.workers)
+        yield Rig(cluster, model, relays)
+
+
+@contextmanager
+def unequal(model: str, workers: Sequence[tuple[float, Sequence[object]]]) -> Iterator[Cluster]:
+    """One pipeline of workers that each have a speed, as a share of a core's, and flags."""
+    with _cluster() as cluster, ExitStack() as stack:
+        for speed, flags in workers:
+            worker = cluster.start_worker(model, len(workers), *flags, before=_forked)
+            if speed < 1:
+                stack.enter_context(_slowed(worker.process.pid, speed))
+        cluster.ready(cluster.workers)
+        yield cluster
+
+
+@contextmanager
+def _cluster() -> Iterator[Cluster]:
+    with tempfile.TemporaryDirectory() as state, Cluster(state, benchmark=True) as cluster:
+        yield cluster.start_coordinator()
+
+
+def _forked() -> None:
+    """Having something to run first makes a worker a fork, which spares it ten seconds of imports."""
+
+
+@contextmanager
+def _slowed(pid: int, speed: float) -> Iterator[None]:
+    """Stops and continues a process, so that it runs for this share of the time."""
+    done = threading.Event()
+
+    def alternate() -> None:
+        start, ran = time.monotonic(), 0.0
+        with suppress(ProcessLookupError):
+            while not done.is_set():
+                continued = time.monotonic()
+                time.sleep(_BURST)
+                os.kill(pid, signal.SIGSTOP)
+                ran += time.monotonic() - continued
+                time.sleep(max(0.0, start + ran / speed - time.monotonic()))  # so that oversleeping does not add up
+                os.kill(pid, signal.SIGCONT)
+
+    thread = threading.Thread(target=alternate, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,167 @@
+"""What slow links and unequal workers cost, and what speculation wins back. Each figure is a ratio from one run."""
+
+import argparse
+import json
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, redirect_stdout
+from functools import cached_property
+from pathlib import Path
+
+if not __package__:  # run as a script
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from benchmarks import texts
+from benchmarks.harness import print_goal, print_machine, use_two_cores
+from benchmarks.relay import Link
+from benchmarks.rigs import Rig, relayed, unequal
+from benchmarks.workloads import MODEL, Request, Target, passages_of
+
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GOALS = {"throughput_kept": 0.85, "lookup_speedup": 2.5, "draft_speedup": 1.8, "placement_speedup": 1.7}
+KEYS = [*GOALS, "speculation_cost"]
+NO_DELAY, NEAR, FAR = Link(), Link(0.05, 100e6), Link(0.1, 100e6)  # a lap crosses two links
+PLAIN = ("--speculation", "off")
+PLAIN_TOKENS = 12  # without drafts every token takes one lap, so a few of each answer give the rate
+
+
+class Bench:
+    """Each public method measures one key, and returns it with the figures behind it."""
+
+    def __init__(self, options: argparse.Namespace, stack: ExitStack) -> None:
+        self._options = options
+        self._stack = stack
+        passages = texts.read_texts(options.passages, "text") if options.passages else texts.PASSAGES
+        questions = texts.read_texts(options.questions, "question") if options.questions else texts.QUESTIONS
+        self._edits, self._questions = texts.about(passages)[: options.prompts], questions[: options.prompts]
+
+    def throughput_kept(self) -> dict:
+        rates = []
+        for link in NO_DELAY, NEAR:
+            self._plain.use(link)
+            prompts = passages_of(f"throughput {link}", self._options.streams, 32)
+            rates.append(_batch_rate(self._plain, [Request(prompt, self._options.tokens) for prompt in prompts]))
+            print(f"{len(prompts)} streams, {1000 * link.delay:g} ms each way: {rates[-1]:.1f} tokens/s")
+        return {"throughput_kept": rates[1] / rates[0]}
+
+    def lookup_speedup(self) -> dict:
+        return {"lookup_speedup": self._speedup(self._plain, self._drafting, self._edits)}
+
+    def draft_speedup(self) -> dict:
+        with relayed(LARGER_MODEL, *PLAIN) as plain, relayed(LARGER_MODEL, "--draft-model", MODEL) as drafting:
+            return {"draft_speedup": self._speedup(_warm(plain), _warm(drafting), self._questions)}
+
+    def placement_speedup(self) -> dict:
+        measured, (slow, fast) = _mixed_rate("measured split", (1 / 3, PLAIN), (1, PLAIN))
+        count = max(slow[1], fast[1])
+        halves = [(*PLAIN, "--layers", layers) for layers in (f"0:{count // 2}", f"{count // 2}:{count}")]
+        even, _ = _mixed_rate("even split", (1 / 3, halves[slow > fast]), (1, halves[slow < fast]))  # in that order
+        alone, _ = _mixed_rate("fast worker alone", (1, PLAIN))
+        print_goal("placement_over_fast_alone", measured / alone, "x", least=1)
+        return {"placement_speedup": measured / even, "placement_over_fast_alone": measured / alone}
+
+    def speculation_cost(self) -> dict:
+        """The share of the rate that is lost. Sampled text seldom repeats itself, and at temperature 2 never."""
+        cases = {"random_text": (FAR, 1, 12, 2.0), "fast_link": (NO_DELAY, 1, 32, 1.0), "busy": (NO_DELAY, 32, 16, 1.0)}
+        costs = {}
+        for case, (link, streams, tokens, temperature) in cases.items():
+            seconds = [0.0, 0.0]
+            for turn in range(4):  # taking turns spreads the machine's moods over both
+                requests = [Request(prompt, tokens) for prompt in passages_of(f"{case} {turn}", streams, 8)]
+                for side in (0, 1) if turn % 2 else (1, 0):
+                    rig = (self._plain, self._drafting)[side]
+                    rig.use(link)
+                    seconds[side] += 1 / _batch_rate(rig, requests, temperature=temperature, seed=turn)
+            costs[case] = 1 - seconds[0] / seconds[1]
+            print_goal(f"speculation_cost, {case}", 100 * costs[case], "%", most=5)
+        return {"speculation_cost": max(costs.values()), "speculation_costs": costs}
+
+    @cached_property
+    def _plain(self) -> Rig:
+        return _warm(self._stack.enter_context(relayed(MODEL, "--batch-size", 128, *PLAIN)))
+
+    @cached_property
+    def _drafting(self) -> Rig:
+        return _warm(self._stack.enter_context(relayed(MODEL, "--batch-size", 128, "--speculation", "on")))
+
+    def _speedup(self, plain: Rig, drafting: Rig, prompts: list[str]) -> float:
+        rates, answers = [], []
+        for name, rig, most in ("no drafts", plain, PLAIN_TOKENS), ("drafts", drafting, self._options.tokens):
+            rig.use(FAR)
+            said, counts, seconds = zip(*(_stream(rig, prompt, most) for prompt in prompts), strict=True)
+            rates.append(sum(counts) / sum(seconds))
+            answers.append(said)
+            each = ", ".join(f"{count} in {took:.1f} s" for count, took in zip(counts, seconds, strict=True))
+            print(f"{rig.model}, 200 ms lap, {name}: {rates[-1]:.2f} tokens/s ({each})")
+        for short, long in zip(*answers, strict=True):
+            short = short.rstrip("\N{REPLACEMENT CHARACTER}")
+            assert long.startswith(short) or short.startswith(long), f"drafts changed {short!r} to {long!r}"
+        return rates[1] / rates[0]
+
+
+def _warm(rig: Rig) -> Rig:
+    Target(rig.cluster.url, rig.model).warm_up()
+    return rig
+
+
+def _batch_rate(rig: Rig, requests: list[Request], **settings: object) -> float:
+    target, start = Target(rig.cluster.url, rig.model), time.perf_counter()
+    with ThreadPoolExecutor(len(requests)) as pool:
+        replies = list(pool.map(lambda request: target.complete(request, **settings), requests))
+    return sum(reply["usage"]["completion_tokens"] for reply in replies) / (time.perf_counter() - start)
+
+
+def _stream(rig: Rig, prompt: str, most: int) -> tuple[str, int, float]:
+    """A greedy answer, the number of its tokens that came after the first chunk, and the seconds that those took."""
+    body = {"model": rig.model, "messages": [{"role": "user", "content": prompt}], "max_tokens": most}
+    body |= {"temperature": 0, "stream": True}
+    body |= {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+    with rig.cluster.post("/v1/chat/completions", body, stream=True) as response:
+        assert response.ok, response.text
+        lines = (line[6:] for line in response.iter_lines(chunk_size=None) if line.startswith(b"data: {"))
+        chunks = [(time.perf_counter(), json.loads(line)) for line in lines]
+    text = "".join(choice["delta"].get("content") or "" for _, chunk in chunks for choice in chunk["choices"])
+    (start, first), (end, last) = chunks[0], chunks[-1]
+    return text, last["usage"]["completion_tokens"] - first["usage"]["completion_tokens"], end - start
+
+
+def _mixed_rate(name: str, *workers: tuple[float, tuple[object, ...]]) -> tuple[float, list[list[int]]]:
+    """Also returns each worker's layers."""
+    with unequal(MODEL, workers) as cluster:
+        target = Target(cluster.url)
+        target.warm_up()
+        rate = target.rate("mixed", 0)
+        held = {worker["pid"]: worker["layers"] for worker in cluster.view()["workers"]}
+        layers = [held[worker.process.pid] for worker in cluster.workers]
+    print(f"mixed, {name}, layers {layers}: {rate:.1f} tokens/s")
+    return rate, layers
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with progress on stderr")
+    parser.add_argument("--only", choices=KEYS, action="append", metavar="KEY", help=", ".join(KEYS))
+    parser.add_argument("--passages", type=Path, metavar="FILE", help="JSON lines with a `text`")
+    parser.add_argument("--questions", type=Path, metavar="FILE", help="JSON lines with a `question`")
+    parser.add_argument("--prompts", type=int, default=4, help="how many passages and questions to use (4)")
+    parser.add_argument("--streams", type=int, default=128, help="for throughput_kept (128)")
+    parser.add_argument("--tokens", type=int, default=128, help="the most new tokens in an answer (128)")
+    options = parser.parse_args()
+    if min(options.prompts, options.streams) < 1 or options.tokens < PLAIN_TOKENS:
+        parser.error(f"--prompts and --streams must be at least 1, and --tokens at least {PLAIN_TOKENS}")
+    results = {}
+    with redirect_stdout(sys.stderr if options.json else sys.stdout), ExitStack() as stack:
+        bench = Bench(options, stack)
+        use_two_cores()
+        print_machine()
+        for key in options.only or KEYS:
+            results |= getattr(bench, key)()
+            if key in GOALS:
+                print_goal(key, results[key], "x", least=GOALS[key])
+    if options.json:
+        print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""How many steps keep the ring full, from what its stages and links have been measured to take."""
+
+from collections import deque
+
+from ..comm.frames import Cost, Timing
+from .meter import Meter
+
+MOST_STEPS = 64  # in flight, unless there are more stages than that
+
+
+class Pace:
+    """Rank 0's picture of the ring. Until there are measurements it keeps one step in flight for each stage."""
+
+    def __init__(self, stages: int) -> None:
+        self.stages = stages
+        self.lap = Cost()  # of a step that waits nowhere
+        self._stations = [Cost()]  # where steps can queue
+        self._wire = Meter()
+        self._in_flight: deque[tuple[int, int]] = deque()  # rows and draws
+
+    @property
+    def measured(self) -> bool:
+        return self.lap.seconds(1, 1) > 0
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the slowest stage would finish the steps in flight before their outcomes could bring it more."""
+        count = len(self._in_flight)
+        if count < self.stages:
+            return True
+        if self.stages == 1 or count >= MOST_STEPS:
+            return False
+        rows, draws = (sum(column) / count for column in zip(*self._in_flight, strict=True))
+        return count * self.slowest(rows, draws).seconds(rows, draws) < self.lap.seconds(rows, draws)
+
+    def start(self, rows: int, draws: int) -> None:
+        self._in_flight.append((rows, draws))
+
+    def finish(self, timing: Timing, lap: float) -> None:
+        rows, _ = self._in_flight.popleft()
+        if not timing.costs:
+            return
+        self._stations = list(timing.costs)
+        parts = timing.costs
+        if self.stages > 1:
+            self._wire.add(rows, lap - timing.held)
+            parts = [*parts, self._wire.cost]
+            # Any number of steps can share a link's delay, but they take turns at its bandwidth.
+            self._stations.append(Cost(0.0, self._wire.cost.per_row / (self.stages - 1)))
+        self.lap = Cost(
+            sum(part.fixed for part in parts), sum(part.per_row for part in parts), sum(part.per_draw for part in parts)
+        )
+
+    def slowest(self, rows: float, draws: float) -> Cost:
+        return max(self._stations, key=lambda cost: cost.seconds(rows, draws))
+
+    def steps_for(self, decodes: int) -> int:
+        """How many steps to share so many decodes between. Too few leave stages idle, and each reads the weights."""
+        steps = self.stages
+        turn = self.turn(decodes, steps)
+        while steps < min(decodes, MOST_STEPS) and (shorter := self.turn(decodes, steps + 1)) < turn:
+            steps, turn = steps + 1, shorter
+        return steps
+
+    def turn(self, decodes: int, steps: int) -> float:
+        """The seconds from one token of a sequence to its next."""
+        steps = max(1, min(steps, decodes))
+        rows = decodes / steps
+        return max(self.lap.seconds(rows, rows), steps * self.slowest(rows, rows).seconds(rows, rows))

@@ -1,0 +1,71 @@
+"""Steps in flight and the backing off of drafts, on invented hardware and in invented time."""
+
+import random
+
+import pytest
+
+from tests.pipeline.timed_ring import Request, TimedDrafter, TimedRing
+from towline.comm.frames import Cost
+from towline.pipeline.meter import Meter
+from towline.pipeline.speculation import Speculation
+
+CPUS = [Cost(0.012, 0.002), Cost(0.012, 0.0015, 0.001)]
+GPUS = [Cost(0.008, 0.00005)] * 4
+LARGER = [Cost(0.035, 0.005), Cost(0.035, 0.004, 0.002)]
+DRAFTER = Cost(0.026, 0.004)
+
+
+def requests(count, prompt=8, answer=48, words=50_000):
+    chance = random.Random(0)
+    return [Request(*(chance.choices(range(words), k=length) for length in (prompt, answer))) for _ in range(count)]
+
+
+def speedup(costs, delay, load, at_once, accuracy=None):
+    drafter = None if accuracy is None else TimedDrafter(DRAFTER, accuracy)
+    ring = TimedRing(costs, delay, Speculation(drafter))
+    if drafter:
+        drafter.ring = ring
+    return ring.rate(load, at_once) / TimedRing(costs, delay).rate(load, at_once)
+
+
+def test_a_meter_keeps_its_slope_through_stalls_and_a_long_run_of_one_size():
+    meter = Meter()
+    for rows, stall in [(64, 3.0), (64, 0), (64, 0), (8, 0), *[(1, 0), (1, 0), (1, 0.5)] * 100]:
+        meter.add(rows, 0.02 + 0.003 * rows + stall)
+    assert (meter.cost.fixed, meter.cost.per_row) == pytest.approx((0.02, 0.003))
+
+
+def test_a_slow_link_costs_many_streams_little():
+    load = requests(64)
+    assert TimedRing(CPUS, 0.05).rate(load, 64) > 0.85 * TimedRing(CPUS).rate(load, 64)
+
+
+def test_a_long_prompts_chunks_fill_a_slow_ring():
+    ring = TimedRing(GPUS, 0.05)
+    ring.rate(requests(1, prompt=64 * 200, answer=1), 1)
+    assert ring.now < 1.4 * 200 * GPUS[0].seconds(64, 0)
+
+
+def test_steps_in_flight_follow_the_link_as_it_changes():
+    ring, depths = TimedRing(CPUS), []
+    for ring.delay in 0.0, 0.1, 0.0:
+        ring.rate(requests(16), 16)
+        depths.append(ring.scheduler.pace.steps_for(16))
+    assert depths[0] == depths[2] == 2 and depths[1] > 8
+
+
+def test_a_quotation_is_drafted_on_while_earlier_drafts_are_in_the_ring():
+    passage = list(range(200))
+    assert speedup(CPUS, 0.1, [Request(passage, passage)], 1) > 9  # more than a step's rows could give
+
+
+def test_a_draft_model_that_is_mostly_right_beats_the_lap():
+    assert speedup(LARGER, 0.1, requests(4, answer=128), 1, accuracy=0.75) > 1.8
+
+
+@pytest.mark.parametrize("at_once", [1, 4, 16])
+@pytest.mark.parametrize(("costs", "delay"), [(LARGER[1:], 0.0), (LARGER, 0.0), (LARGER, 0.1)])
+@pytest.mark.parametrize("accuracy", [None, 0.0, 0.5])
+def test_drafts_that_cannot_help_cost_under_a_twentieth(costs, delay, at_once, accuracy):
+    load = requests(max(8, at_once), words=12)  # lookups find a match at every turn, and it means nothing
+    assert speedup(costs, delay, load, at_once, accuracy) > 0.95

@@ -1,0 +1,248 @@
+"""The real scheduler and head round an invented model, with drafts and without."""
+
+import json
+import random
+from collections import Counter, defaultdict, deque
+from functools import cache
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from tests.support.cards import make_card
+from towline.comm.frames import BLOCK_SIZE, Cost, Opening, Sample, Span, Step, Timing
+from towline.comm.messages import Lease, Resume, Sampling
+from towline.pipeline.blocks import blocks_for
+from towline.pipeline.grammar import Grammar
+from towline.pipeline.head import Head
+from towline.pipeline.lookup import as_text, look_up
+from towline.pipeline.model.card import read_card
+from towline.pipeline.model.checkpoint import Checkpoint
+from towline.pipeline.sampling import Draw, sample
+from towline.pipeline.scheduler import Limits, Scheduler
+from towline.pipeline.speculation import SPAN_ROWS, Speculation
+
+CARD = make_card(vocab_size=8, token_bytes=[b"", b"a", b"b", b"c", b"ab", b"d", b"e", b" "])
+SCHEMA = {"type": "array", "items": {"enum": ["the boat", "the horse"]}, "minItems": 4, "maxItems": 6}
+
+
+@cache
+def favourites(vocab_size):
+    return 3 * torch.randn(vocab_size, vocab_size, generator=torch.Generator().manual_seed(1))
+
+
+@cache
+def shades(vocab_size):
+    return torch.randn(1009, vocab_size, generator=torch.Generator().manual_seed(2))
+
+
+def logits_after(prefixes, vocab_size):
+    """Mostly by the last token, so that text repeats, but shaded by all before it, so that any slip shows."""
+    last, whole = [prefix[-1] for prefix in prefixes], [hash(prefix) % 1009 for prefix in prefixes]
+    return favourites(vocab_size)[last] + shades(vocab_size)[whole]
+
+
+class Drafter:
+    """The model itself, but for every fifth position."""
+
+    cost = Cost(0.002)
+
+    def __init__(self, vocab_size):
+        self.read = {}
+        self._vocab_size = vocab_size
+
+    def unread(self, sequence, length):
+        return length - len(self.read.get(sequence, ()))
+
+    def guess(self, contexts):
+        found = {}
+        for opening, tokens in contexts:
+            read = self.read.get(opening.sequence, [])
+            assert len(read) < len(tokens) and tokens[: len(read)] == read, "it was not told of a wrong guess"
+            self.read[opening.sequence] = tokens
+            draw = Draw(opening.sampling, opening.resume.choice, tokens, len(opening.resume.prompt))
+            token = int(sample(logits_after([tuple(tokens)], self._vocab_size), [draw]))
+            found[opening.sequence] = (token + (len(tokens) % 5 == 0)) % self._vocab_size, 0.9
+        return found
+
+    def rewind(self, sequence, length):
+        self.read[sequence] = self.read.get(sequence, [])[:length]
+
+
+class Ring:
+    """Each stage has a queue and a cache of its own. A row's result comes from the ids that it finds in that cache."""
+
+    def __init__(self, limits, speculation, card=CARD):
+        self.scheduler = Scheduler(limits, speculation)
+        self.said = defaultdict(list)
+        self.seen = Counter()
+        self._limits, self._card = limits, card
+        self._head = Head(torch.clone, card, limits.blocks)
+        self._queues = [deque() for _ in range(limits.stages)]  # the first holds outcomes
+        self._caches = [{} for _ in range(limits.stages)]
+        self._openings = {}
+
+    def move(self, rank):
+        """Lets a stage take what waits for it, if anything does."""
+        if not self._queues[rank]:
+            return False
+        if rank:
+            self._run(rank, *self._queues[rank].popleft())
+        else:
+            self.scheduler.complete(self._queues[0].popleft(), lap=0.5)
+        return True
+
+    def start(self):
+        if self.scheduler.think():
+            return True
+        if not (scheduled := self.scheduler.schedule()):
+            return False
+        step, tokens = scheduled
+        self._openings |= {opening.sequence: opening for opening in step.openings}
+        assert len(tokens) <= self._limits.chunk + self._limits.sequences
+        for span in step.spans:
+            resume = self._openings[span.sequence].resume
+            assert span.end <= max(len(resume.prompt), len(resume.prompt) + resume.max_tokens - 1)
+            assert not span.drafts or span.end - span.start <= SPAN_ROWS
+            self.seen["drafts behind drafts"] += len(span.drafts) == span.end - span.start
+            self.seen["recomputed"] += span.start < len(resume.prompt) < span.end - len(span.drafts)
+        self._run(0, step, tokens, None)
+        return True
+
+    def drain(self):
+        for _ in range(50_000):
+            if not (self.start() or any(map(self.move, range(self._limits.stages)))):
+                assert self.scheduler.pool.available == self._limits.blocks
+                return
+        pytest.fail("the scheduler makes no headway")
+
+    def _run(self, rank, step, tokens, earlier):
+        last, rows = rank == self._limits.stages - 1, range(len(tokens))
+        if last:
+            step, kept = self._head.prune(step, torch.tensor(rows))
+            rows = [] if kept is None else kept.tolist()
+            self.seen["skipped"] += len(rows) < len(tokens)
+        prefixes = self._attend(self._caches[rank], step, [tokens[row] for row in rows])
+        assert earlier is None or prefixes == [earlier[row] for row in rows], "the stages have diverged"
+        if not last:
+            self._queues[rank + 1].append((step, tokens, prefixes))
+            return
+        result = self._head.process(step, logits_after(prefixes, self._card.vocab_size) if rows else None)
+        assert not result.failures
+        for delta in result.deltas:
+            self.said[delta.job, delta.index] += [*delta.tokens, *filter(None, [delta.ending])]
+        self._queues[0].append(replace(result.outcome, timing=Timing([Cost(0.01, 0.0001)] * self._limits.stages)))
+
+    def _attend(self, cache, step, tokens):
+        rows = [(span, position) for span in step.spans for position in range(span.start, span.end)]
+        for (span, position), token in zip(rows, tokens, strict=True):
+            cache[span.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
+        return [
+            tuple(cache[span.blocks[at // BLOCK_SIZE], at % BLOCK_SIZE] for at in range(position + 1))
+            for span, position in rows
+        ]
+
+
+def alone(lease, card=CARD):
+    ring = Ring(Limits(blocks=100, sequences=8, chunk=256, stages=1), None, card)
+    ring.scheduler.add(lease)
+    ring.drain()
+    return ring.said
+
+
+def random_lease(job, chance, earlier):
+    """Its prompt often starts with an earlier job's prompt and answer, so that it shares blocks that held drafts."""
+    prompt = chance.choice(earlier)[: chance.randint(1, 64)] + chance.choices(range(1, 8), k=chance.randint(1, 12))
+    options = [
+        {"temperature": chance.choice([0.5, 1.5]), "top_p": chance.choice([0.8, 1.0])},
+        {"frequency_penalty": 0.2, "repetition_penalty": 1.1},
+        {"stop": ["".join(chance.choices("abcde", k=3))], "min_tokens": chance.randint(0, 12)},
+        {"stop_ids": [chance.randrange(8)], "min_tokens": chance.randint(0, 20)},
+        {"score_prompt": True},
+        {"logprobs": 3},
+        {"stream": True},
+    ]
+    settings = {key: value for option in options if chance.random() < 0.3 for key, value in option.items()}
+    count = chance.choice([0, 1, 2, 20, 30, 40])
+    resumes = [Resume(index=n, choice=n, prompt=prompt, max_tokens=count) for n in range(chance.randint(1, 2))]
+    return Lease(job, Sampling(seed=chance.randrange(9), **({"temperature": 0.0} | settings)), resumes)
+
+
+def play(seed):
+    chance, texts, leases, expected = random.Random(seed), [[]], [], {}
+    for job in "abcd":
+        leases.append(lease := random_lease(job, chance, texts))
+        expected |= alone(lease)
+        ids = [token.id for token in expected[job, 0][:-1]]
+        texts.append(ids if lease.sampling.score_prompt else lease.sequences[0].prompt + ids)
+    needed = max(blocks_for(len(each.sequences[0].prompt) + each.sequences[0].max_tokens) for each in leases)
+    limits = Limits(needed + chance.choice([0, 2, 4, 30]), chance.randint(1, 5), chance.choice([3, 16]), seed % 3 + 1)
+    drafter = Drafter(CARD.vocab_size) if seed % 2 else None
+    ring, pending, added, cancelled = Ring(limits, Speculation(drafter)), deque(leases), [], set()
+    for _ in range(500):
+        roll = chance.random()
+        if pending and (roll < 0.02 or not added):
+            added.append(pending[0].job)
+            ring.scheduler.add(pending.popleft())
+        elif roll > (0.9 if (reading := [s.job for s in ring.scheduler.running if s.gap > 1]) else 0.998):
+            if len(cancelled) < 2:
+                cancelled.add(job := chance.choice(reading or added))
+                ring.scheduler.drop(job)
+                ring.seen["cancelled in a prefill"] += bool(reading) and limits.stages > 1
+        elif roll < 0.4:
+            ring.start()
+        else:
+            ring.move(chance.randrange(limits.stages))
+    for lease in pending:
+        ring.scheduler.add(lease)
+    ring.drain()
+    for key, whole in expected.items():
+        assert ring.said[key] == (whole[: len(ring.said[key])] if key[0] in cancelled else whole), f"seed {seed}"
+    assert drafter is None or not any(drafter.read.values())
+    made, accepted = ring.scheduler.drafts_made, ring.scheduler.drafts_accepted
+    return ring.seen + Counter(accepted=accepted, wasted=made - accepted)
+
+
+def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
+    seen = sum(map(play, range(48)), Counter())
+    events = ["accepted", "wasted", "drafts behind drafts", "skipped", "recomputed", "cancelled in a prefill"]
+    assert all(seen[event] >= 10 for event in events), seen
+
+
+@pytest.mark.parametrize("blind", [False, True], ids=["", "when the grammar cannot look ahead"])
+def test_drafts_leave_json_output_as_it_was(tiny_model, monkeypatch, blind):
+    card = read_card(Checkpoint(str(tiny_model)))
+    resumes = [Resume(index=n, choice=n, prompt=[5, 6], max_tokens=100) for n in range(3)]
+    lease = Lease("a", Sampling(seed=0, json_schema=json.dumps(SCHEMA), logprobs=2), resumes)
+    expected = alone(lease, card)
+    assert all(said[-1].reason == "stop" for said in expected.values())
+    if blind:
+        monkeypatch.setattr(Grammar, "ahead", lambda *_: iter(()))
+    ring = Ring(Limits(blocks=100, sequences=8, chunk=64, stages=2), Speculation(), card)
+    ring.scheduler.add(lease)
+    ring.drain()
+    assert ring.said == expected
+    assert 10 < ring.scheduler.drafts_accepted < ring.scheduler.drafts_made
+
+
+def test_one_step_yields_a_token_for_each_draft_that_holds_and_one_more():
+    head = Head(torch.clone, CARD, blocks=1)
+    opening = Opening(0, "a", Sampling(seed=0, temperature=0.0), Resume(index=0, choice=0, prompt=[1], max_tokens=9))
+    result = head.process(Step(0, [Span(0, 0, 5, [0], [2, 3, 7, 5])], [opening]), torch.eye(8)[2:7])
+    assert result.outcome.samples == [Sample(0, 2), Sample(0, 3), Sample(0, 4)]
+    assert head.prune(Step(1, [Span(0, 5, 6, [0], [6])]), torch.eye(8)[:1]) == (Step(1, []), None)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "found"),
+    [
+        ([1], None),
+        ([1, 2, 3], None),
+        ([7, 7], (7, 1)),
+        ([1, 2, 1, 3, 1], (3, 1)),
+        ([1, 2, 3, 4, 2, 5, 1, 2], (3, 2)),
+        ([0xD800, 250_000, 0xD800], (250_000, 1)),
+    ],
+)
+def test_a_lookup_follows_the_latest_of_the_longest_matches(tokens, found):
+    assert look_up(as_text(tokens)) == found

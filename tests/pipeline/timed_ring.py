@@ -1,0 +1,113 @@
+"""A ring of invented stages and links in invented time, round the real scheduler."""
+
+import heapq
+import itertools
+import random
+from dataclasses import dataclass
+
+from towline.comm.frames import Cost, Outcome, Sample, Timing
+from towline.comm.messages import Lease, Resume, Sampling
+from towline.pipeline.scheduler import Limits, Scheduler
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    answer: list[int]
+
+
+class TimedRing:
+    """`costs` are by rank, and `delay` is each link's. A stage's times vary by up to `jitter` of themselves."""
+
+    def __init__(self, costs, delay=0.0, speculation=None, sequences=64, jitter=0.0):
+        self.scheduler = Scheduler(Limits(100_000, sequences, 64, len(costs)), speculation)
+        self.now = 0.0
+        self.steps = 0
+        self.texts = {}  # by job, each prompt with its whole answer
+        self._costs, self.delay, self._jitter = costs, delay, jitter
+        self._free = [0.0] * len(costs)
+        self._known = {}
+        self._mail = []
+        self._order = itertools.count()
+        self._random = random.Random(0)
+
+    def rate(self, requests, at_once):
+        """New tokens a second, with so many requests open at a time."""
+        start, pending, unfinished = self.now, list(reversed(requests)), len(requests)
+        for _ in range(min(at_once, len(requests))):
+            self._add(pending.pop())
+        while unfinished:
+            if not self._mail or self._mail[0][0] > self.now:
+                if self.scheduler.think():
+                    continue
+                if scheduled := self.scheduler.schedule():
+                    self._go_round(*scheduled)
+                    continue
+            arrival, _, outcome, lap = heapq.heappop(self._mail)
+            self.now = max(self.now, arrival)
+            self.scheduler.complete(outcome, lap)
+            for _ in (sample for sample in outcome.samples if sample.token is None):
+                unfinished -= 1
+                if pending:
+                    self._add(pending.pop())
+        return sum(len(request.answer) for request in requests) / (self.now - start)
+
+    def _add(self, request):
+        job = str(len(self.texts))
+        self.texts[job] = request.prompt + request.answer
+        resume = Resume(index=0, choice=0, prompt=request.prompt, max_tokens=len(request.answer))
+        self.scheduler.add(Lease(job, Sampling(seed=0), [resume]))
+
+    def _go_round(self, step, tokens):
+        self.steps += 1
+        self._known |= {each.sequence: (self.texts[each.job], len(each.resume.prompt)) for each in step.openings}
+        samples, draws = self._answer(step, tokens)
+        time, held = self.now, 0.0
+        for rank, cost in enumerate(self._costs):
+            seconds = cost.seconds(len(tokens), draws) * (1 + self._jitter * self._random.uniform(-1, 1))
+            self._free[rank] = max(time, self._free[rank]) + seconds
+            held += self._free[rank] - time if rank else 0
+            time = self._free[rank] + (self.delay if len(self._costs) > 1 else 0)
+        self.now = self._free[0]
+        outcome = Outcome(step.number, samples, Timing(self._costs, held))
+        heapq.heappush(self._mail, (time, next(self._order), outcome, time - self.now))
+
+    def _answer(self, step, tokens):
+        samples, draws, ids = [], 0, iter(tokens)
+        for span in step.spans:
+            text, known = self._known[span.sequence]
+            for position, token in zip(range(span.start, span.end), ids, strict=False):
+                draws += span.start < known <= position + 1
+                if position + 1 == known < len(text) and token == text[position]:
+                    known += 1
+                    samples.append(Sample(span.sequence, text[position + 1] if known < len(text) else None))
+            self._known[span.sequence] = text, known
+        return samples, draws
+
+
+class TimedDrafter:
+    """A draft model that takes invented time, and is right for a share of the tokens."""
+
+    def __init__(self, cost: Cost, accuracy: float):
+        self.cost = cost
+        self.ring = None
+        self._accuracy = accuracy
+        self._read = {}
+
+    def unread(self, sequence, length):
+        return length - self._read.get(sequence, 0)
+
+    def guess(self, contexts):
+        found, rows = {}, 0
+        for opening, tokens in contexts:
+            count = min(self.unread(opening.sequence, len(tokens)), 32 - rows)
+            self._read[opening.sequence] = self._read.get(opening.sequence, 0) + count
+            rows += count
+            if self._read[opening.sequence] == len(tokens):
+                right = random.Random(f"{opening.job} {len(tokens)}").random() < self._accuracy
+                found[opening.sequence] = self.ring.texts[opening.job][len(tokens)] + (not right), 0.75
+        self.ring.now += self.cost.seconds(rows, len(found))
+        return found
+
+    def rewind(self, sequence, length):
+        self._read[sequence] = min(self._read.get(sequence, 0), length)
