@@ -23,6 +23,7 @@ GOALS = {"throughput_kept": 0.85, "lookup_speedup": 2.5, "draft_speedup": 1.8, "
 KEYS = [*GOALS, "speculation_cost"]
 NO_DELAY, NEAR, FAR = Link(), Link(0.05, 100e6), Link(0.1, 100e6)  # a lap crosses two links
 PLAIN = ("--speculation", "off")
+EVEN_SPLIT = ("0:17", "17:30")  # equal work, with the head, so it does not matter which half is the slow one's
 PLAIN_TOKENS = 12  # without drafts every token takes one lap, so a few of each answer give the rate
 
 
@@ -54,8 +55,7 @@ class Bench:
 
     def placement_speedup(self) -> dict:
         measured, (slow, fast) = _mixed_rate("measured split", (1 / 3, PLAIN), (1, PLAIN))
-        count = max(slow[1], fast[1])
-        halves = [(*PLAIN, "--layers", layers) for layers in (f"0:{count // 2}", f"{count // 2}:{count}")]
+        halves = [(*PLAIN, "--layers", layers) for layers in EVEN_SPLIT]
         even, _ = _mixed_rate("even split", (1 / 3, halves[slow > fast]), (1, halves[slow < fast]))  # in that order
         alone, _ = _mixed_rate("fast worker alone", (1, PLAIN))
         print_goal("placement_over_fast_alone", measured / alone, "x", least=1)

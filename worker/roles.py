@@ -87,6 +87,8 @@ def lead(epoch: Epoch, stage: Stage, scheduler: Scheduler, tail: Tail | None) ->
         if scheduler.think():
             continue
         if (scheduled := scheduler.schedule()) is None:
+            if not departures and scheduler.drafts_made:
+                logger.debug("Idle. {} of {} drafts have held", scheduler.drafts_accepted, scheduler.drafts_made)
             _take_in(epoch.receive(), scheduler, departures)
             continue
         step, tokens = scheduled

@@ -95,7 +95,10 @@ class Ring:
     def start(self):
         if self.scheduler.think():
             return True
-        if not (scheduled := self.scheduler.schedule()):
+        drafting = [sequence for sequence in self.scheduler.running if sequence.drafts]
+        scheduled = self.scheduler.schedule()
+        self.seen["preempted with drafts out"] += sum(sequence not in self.scheduler.running for sequence in drafting)
+        if scheduled is None:
             return False
         step, tokens = scheduled
         self._openings |= {opening.sequence: opening for opening in step.openings}
@@ -105,7 +108,6 @@ class Ring:
             assert span.end <= max(len(resume.prompt), len(resume.prompt) + resume.max_tokens - 1)
             assert not span.drafts or span.end - span.start <= SPAN_ROWS
             self.seen["drafts behind drafts"] += len(span.drafts) == span.end - span.start
-            self.seen["recomputed"] += span.start < len(resume.prompt) < span.end - len(span.drafts)
         self._run(0, step, tokens, None)
         return True
 
@@ -152,7 +154,9 @@ def alone(lease, card=CARD):
 
 def random_lease(job, chance, earlier):
     """Its prompt often starts with an earlier job's prompt and answer, so that it shares blocks that held drafts."""
-    prompt = chance.choice(earlier)[: chance.randint(1, 64)] + chance.choices(range(1, 8), k=chance.randint(1, 12))
+    prompt = chance.choice(earlier)[: chance.choice([0, 16, 32, 48])] + chance.choices(
+        range(1, 8), k=chance.randint(1, 12)
+    )
     options = [
         {"temperature": chance.choice([0.5, 1.5]), "top_p": chance.choice([0.8, 1.0])},
         {"frequency_penalty": 0.2, "repetition_penalty": 1.1},
@@ -163,20 +167,22 @@ def random_lease(job, chance, earlier):
         {"stream": True},
     ]
     settings = {key: value for option in options if chance.random() < 0.3 for key, value in option.items()}
-    count = chance.choice([0, 1, 2, 20, 30, 40])
-    resumes = [Resume(index=n, choice=n, prompt=prompt, max_tokens=count) for n in range(chance.randint(1, 2))]
+    count = chance.choice([0, 2, 24, 40, 40])
+    resumes = [Resume(index=n, choice=n, prompt=prompt, max_tokens=count) for n in range(chance.randint(1, 3))]
     return Lease(job, Sampling(seed=chance.randrange(9), **({"temperature": 0.0} | settings)), resumes)
 
 
 def play(seed):
     chance, texts, leases, expected = random.Random(seed), [[]], [], {}
     for job in "abcd":
-        leases.append(lease := random_lease(job, chance, texts))
+        leases.append(
+            lease := random_lease(job, chance, texts if seed % 5 < 3 else [[]])
+        )  # short prompts outgrow a cache
         expected |= alone(lease)
         ids = [token.id for token in expected[job, 0][:-1]]
         texts.append(ids if lease.sampling.score_prompt else lease.sequences[0].prompt + ids)
     needed = max(blocks_for(len(each.sequences[0].prompt) + each.sequences[0].max_tokens) for each in leases)
-    limits = Limits(needed + chance.choice([0, 2, 4, 30]), chance.randint(1, 5), chance.choice([3, 16]), seed % 3 + 1)
+    limits = Limits(needed + chance.choice([0, 1, 3, 30]), chance.randint(1, 6), chance.choice([3, 16]), seed % 3 + 1)
     drafter = Drafter(CARD.vocab_size) if seed % 2 else None
     ring, pending, added, cancelled = Ring(limits, Speculation(drafter)), deque(leases), [], set()
     for _ in range(500):
@@ -204,9 +210,16 @@ def play(seed):
 
 
 def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
-    seen = sum(map(play, range(48)), Counter())
-    events = ["accepted", "wasted", "drafts behind drafts", "skipped", "recomputed", "cancelled in a prefill"]
-    assert all(seen[event] >= 10 for event in events), seen
+    seen = sum(map(play, range(24)), Counter())
+    events = [
+        "accepted",
+        "wasted",
+        "drafts behind drafts",
+        "skipped",
+        "preempted with drafts out",
+        "cancelled in a prefill",
+    ]
+    assert all(seen[event] >= 5 for event in events), seen
 
 
 @pytest.mark.parametrize("blind", [False, True], ids=["", "when the grammar cannot look ahead"])

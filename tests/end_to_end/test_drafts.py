@@ -1,0 +1,67 @@
+"""Drafts on two real workers with a slow link between them, held against the unsplit model."""
+
+import re
+import shutil
+from contextlib import ExitStack, closing
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks.relay import Link, Relay
+from tests.support.cluster import Cluster, free_port, wait_for
+from tests.support.models import Oracle, save_tiny_model
+from tests.support.scores import worst_error
+from towline.comm.messages import Sampling
+from towline.pipeline.draft_model import load_draft_model
+from towline.pipeline.model.card import read_card
+from towline.pipeline.model.checkpoint import Checkpoint
+from towline.pipeline.model.errors import ModelError
+from towline.pipeline.model.stage import StageOptions
+from towline.pipeline.sampling import Draw, sample
+
+PROMPT = list(range(40, 52))
+NEW_TOKENS = 32
+
+
+@pytest.fixture(scope="module")
+def drafting(tmp_path_factory, tiny_model):
+    """Its draft model is the served one with noise in its weights, so it is often right and sometimes not."""
+    blurred = shutil.copytree(tiny_model, tmp_path_factory.mktemp("draft") / "model")
+    noise = torch.Generator().manual_seed(0)
+    weights = load_file(tiny_model / "model.safetensors")
+    weights = {name: w * (1 + 0.04 * torch.randn(w.shape, generator=noise)) for name, w in weights.items()}
+    save_file(weights, blurred / "model.safetensors")
+    with Cluster(tmp_path_factory.mktemp("state")) as cluster, ExitStack() as stack:
+        cluster.start_coordinator()
+        for _ in range(2):
+            relay = stack.enter_context(closing(Relay(port := free_port())))
+            relay.link = Link(delay=0.04)
+            reach = ("--port", port, "--advertise", f"127.0.0.1:{relay.port}", "--channel", "inline")
+            cluster.start_worker(tiny_model, 2, *reach, "--served-name", "tiny", "--draft-model", blurred, "--verbose")
+        yield cluster, cluster.ready(cluster.workers)[0]
+
+
+def drafts_held(worker):
+    counts = [re.search(r"(\d+) of \d+ drafts have held", line) for line in worker.lines]
+    return max((int(count[1]) for count in counts if count), default=0)
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0.0}, {"temperature": 1.0, "frequency_penalty": 0.5}])
+def test_drafts_hold_and_every_token_is_the_unsplit_models(drafting, tiny_model, settings):
+    (cluster, first), oracle, ids = drafting, Oracle(tiny_model), list(PROMPT)
+    for _ in range(NEW_TOKENS):
+        ids.append(int(sample(oracle.logprobs(ids)[-1:], [Draw(Sampling(seed=7, **settings), 0, ids, len(PROMPT))])))
+    before = drafts_held(first)
+    body = {"prompt": PROMPT, "max_tokens": NEW_TOKENS, "ignore_eos": True, "echo": True, "logprobs": 5, "seed": 7}
+    reply = cluster.complete(model="tiny", **body, **settings)
+    assert reply["choices"][0]["text"] == oracle.tokenizer.decode(ids)
+    assert reply["usage"]["completion_tokens"] == NEW_TOKENS
+    assert worst_error(reply["choices"], oracle, [ids]) < 1e-4
+    wait_for(lambda: drafts_held(first) - before > NEW_TOKENS // 3, "rank 0 to count its drafts", seconds=20)
+
+
+def test_a_draft_model_with_another_tokenizer_is_refused(tiny_model, tmp_path):
+    other = Checkpoint(str(save_tiny_model(tmp_path, tokenizer="sentencepiece")))
+    with pytest.raises(ModelError, match=r"cannot be the draft model, because its tokenizer differs.*--draft-model"):
+        load_draft_model(other, read_card(Checkpoint(str(tiny_model))), StageOptions(torch.device("cpu")), print)
