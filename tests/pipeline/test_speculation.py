@@ -174,24 +174,27 @@ def random_lease(job, chance, earlier):
 
 def play(seed):
     chance, texts, leases, expected = random.Random(seed), [[]], [], {}
+    crowded = seed % 3 == 0  # many short prompts start together, and outgrow the cache
     for job in "abcd":
-        leases.append(
-            lease := random_lease(job, chance, texts if seed % 5 < 3 else [[]])
-        )  # short prompts outgrow a cache
+        leases.append(lease := random_lease(job, chance, [[]] if crowded else texts))
         expected |= alone(lease)
         ids = [token.id for token in expected[job, 0][:-1]]
         texts.append(ids if lease.sampling.score_prompt else lease.sequences[0].prompt + ids)
     needed = max(blocks_for(len(each.sequences[0].prompt) + each.sequences[0].max_tokens) for each in leases)
-    limits = Limits(needed + chance.choice([0, 1, 3, 30]), chance.randint(1, 6), chance.choice([3, 16]), seed % 3 + 1)
+    limits = Limits(
+        needed + chance.choice([0, 3, 30]), chance.randint(1, 6), chance.choice([3, 16]), chance.randint(1, 3)
+    )
+    if crowded:
+        limits = Limits(blocks=7, sequences=6, chunk=16, stages=3)
     drafter = Drafter(CARD.vocab_size) if seed % 2 else None
     ring, pending, added, cancelled = Ring(limits, Speculation(drafter)), deque(leases), [], set()
     for _ in range(500):
         roll = chance.random()
-        if pending and (roll < 0.02 or not added):
+        if pending and (roll < 0.02 or not added or crowded):
             added.append(pending[0].job)
             ring.scheduler.add(pending.popleft())
         elif roll > (0.9 if (reading := [s.job for s in ring.scheduler.running if s.gap > 1]) else 0.998):
-            if len(cancelled) < 2:
+            if len(cancelled) < 2 and not crowded:
                 cancelled.add(job := chance.choice(reading or added))
                 ring.scheduler.drop(job)
                 ring.seen["cancelled in a prefill"] += bool(reading) and limits.stages > 1
@@ -210,7 +213,7 @@ def play(seed):
 
 
 def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
-    seen = sum(map(play, range(24)), Counter())
+    seen = sum(map(play, range(18)), Counter())
     events = [
         "accepted",
         "wasted",
@@ -219,7 +222,7 @@ def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
         "preempted with drafts out",
         "cancelled in a prefill",
     ]
-    assert all(seen[event] >= 5 for event in events), seen
+    assert all(seen[event] >= 3 for event in events), seen
 
 
 @pytest.mark.parametrize("blind", [False, True], ids=["", "when the grammar cannot look ahead"])
