@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 
 import pytest
@@ -10,6 +12,23 @@ os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares the garbage collector its walks through torch and transformers, now and in every test."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton's bindings report a leak
+
+
+def pytest_collection_modifyitems(items):
+    """The long files first, so that no core is left to finish one alone."""
+    items.sort(key=lambda item: item.path.parent.name != "end_to_end")
 
 
 def pytest_runtest_setup(item):

@@ -10,12 +10,12 @@ from tests.support.forking import Fork
 from towline.scripts.children import Child
 
 
-def wait_for(condition, what="a condition", seconds=120):
+def wait_for(condition, what="a condition", seconds=120, pause=0.02):
     """Returns the first true value of `condition`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
@@ -146,7 +146,7 @@ class Cluster:
                 found = {worker: shown[worker.process.pid] for worker in workers if worker.process.pid in shown}
                 return sorted(each["state"] for each in found.values()) == wanted and found
 
-        found = wait_for(settled, "the workers to be ready", 240)
+        found = wait_for(settled, "the workers to be ready", 240, pause=0.15)
         return sorted(workers, key=lambda worker: (found[worker]["state"], found[worker]["rank"] or 0))
 
     def request(self, method, path, headers=None, timeout=120, **options):

@@ -1,4 +1,4 @@
-"""Commands as forks of a process that has done their imports, which saves a worker ten seconds and a coordinator two.
+"""Commands as forks of a process that has done their imports, which saves a worker 15 seconds and a coordinator two.
 
 A setting that a library reads as it is imported, such as HF_ENDPOINT, does not reach a fork. Start such a command cold.
 """
@@ -12,9 +12,7 @@ from multiprocessing import forkserver
 from unittest import mock
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["towline.scripts.main", "towline.worker.daemon", "transformers.models.llama.modeling_llama", "torch._dynamo"]
-)
+CONTEXT.set_forkserver_preload(["tests.support.warm_engine"])
 
 # Every command but the worker comes from a second server, which holds no torch.
 _WITHOUT_ENGINE = forkserver.ForkServer()

@@ -147,10 +147,17 @@ class Oracle:
         """Row i is the distribution of the token that follows `ids[i]`."""
         return self.model(torch.tensor([list(ids)]), use_cache=False).logits[0].float().log_softmax(-1)
 
-    @torch.no_grad()
     def greedy(self, ids, count):
         """The next `count` tokens. EOS does not end them."""
-        tokens = list(ids)
-        for _ in range(count):
-            tokens.append(int(self.model(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
-        return tokens[len(ids) :]
+        return self.generate(ids, count, lambda logprobs, _: int(logprobs.argmax()))
+
+    def generate(self, ids, count, choose):
+        """The next `count` tokens, each from `choose(logprobs, ids so far)`."""
+
+        def force(known, logits):
+            token = choose(logits[0].log_softmax(-1), known[0].tolist())
+            return torch.nn.functional.one_hot(torch.tensor([token]), logits.shape[1]).float()
+
+        prompt = torch.tensor([list(ids)])
+        settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "logits_processor": [force]}
+        return self.model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)[0, len(ids) :].tolist()
