@@ -16,19 +16,30 @@ SEEDED = {"seed": 7, "temperature": 0.9, "top_p": 0.95}
 
 
 @cache
-def reference(model):
-    oracle = Oracle(model)
-    seeded = oracle.tokenizer(PROMPTS[0]).input_ids
-    start = len(seeded)
-    for _ in range(NEW_TOKENS):
-        seeded.append(sample(oracle.logprobs(seeded)[-1:], [Draw(Sampling(**SEEDED), 0, seeded, start)]).item())
-    return oracle, greedy_sequences(oracle), oracle.tokenizer.decode(seeded[start:], skip_special_tokens=True)
+class Reference:
+    """All that the unsplit model has to say, asked once."""
+
+    def __init__(self, model):
+        oracle = Oracle(model)
+        self.tokenizer = oracle.tokenizer
+        self.sequences = greedy_sequences(oracle)
+        self._logprobs = [oracle.logprobs(ids) for ids in self.sequences]
+        self.noise = worst_gap(self, Oracle(model, "sdpa"), self.sequences) if model == PYTHIA else None
+        prompt = self.tokenizer(PROMPTS[0]).input_ids
+
+        def draw(logprobs, ids):
+            return sample(logprobs[None], [Draw(Sampling(**SEEDED), 0, ids, len(prompt))]).item()
+
+        self.seeded_text = self.tokenizer.decode(oracle.generate(prompt, NEW_TOKENS, draw), skip_special_tokens=True)
+
+    def logprobs(self, ids):
+        return self._logprobs[self.sequences.index(ids)]
 
 
 @pytest.fixture(scope="module", autouse=True)
-def forget_the_oracles():
+def forget_the_references():
     yield
-    reference.cache_clear()
+    Reference.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", LIMITS)
@@ -36,8 +47,9 @@ def forget_the_oracles():
     ("model", "stages"), [(SMOL, 1), (SMOL, 2), (SMOL, 3), ("distilbert/distilgpt2", 2), (PYTHIA, 2)]
 )
 def test_a_split_model_says_what_the_whole_one_says(cluster, model, stages, dtype):
-    oracle, sequences, seeded_text = reference(model)
-    limit = 3 * worst_gap(oracle, Oracle(model, "sdpa"), sequences) if model == PYTHIA else LIMITS[dtype]
+    oracle = Reference(model)
+    sequences = oracle.sequences
+    limit = 3 * oracle.noise if model == PYTHIA else LIMITS[dtype]
     cluster.start(model, stages, "--dtype", dtype)
     common = {"model": model, "max_tokens": NEW_TOKENS, "ignore_eos": True}
 
@@ -51,4 +63,4 @@ def test_a_split_model_says_what_the_whole_one_says(cluster, model, stages, dtyp
         assert error <= limit
 
     alone = cluster.complete(prompt=PROMPTS[0], **common, **SEEDED)
-    assert alone["choices"][0]["text"] == cluster.result(among_others)["choices"][1]["text"] == seeded_text
+    assert alone["choices"][0]["text"] == cluster.result(among_others)["choices"][1]["text"] == oracle.seeded_text

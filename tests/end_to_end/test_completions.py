@@ -8,6 +8,7 @@ import requests
 
 from tests.support.cluster import wait_for
 from tests.support.models import Oracle
+from tests.support.replies import texts
 from tests.support.scores import worst_error
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -17,10 +18,6 @@ ENDLESS = {"prompt": "Once", "max_tokens": 500, "n": 128, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def oracle(tiny_model):
     return Oracle(tiny_model)
-
-
-def texts(reply):
-    return [choice["text"] for choice in reply["choices"]]
 
 
 def test_every_form_of_prompt_gives_the_same_choices_in_order(served, oracle):

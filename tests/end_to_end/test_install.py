@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 import venv
-import zipfile
+from importlib.metadata import Distribution
 from pathlib import Path
 
 import pytest
@@ -30,19 +30,25 @@ def repository(tmp_path_factory):
     return folder
 
 
-def test_a_wheel_holds_every_module_and_nothing_outside_towline(repository, tmp_path):
+@pytest.fixture(scope="module")
+def environment(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("environment")
+    venv.create(folder)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    run(*pip, "install", "--no-compile", f"git+{repository.as_uri()}")
+    return folder
+
+
+def test_the_package_holds_every_module_and_nothing_outside_towline(repository, environment):
     sources = {
         f"towline/{path.relative_to(repository)}" for name in PACKAGES for path in (repository / name).rglob("*.py")
     }
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
-    with zipfile.ZipFile(next(tmp_path.glob("towline-*.whl"))) as wheel:
-        assert {name for name in wheel.namelist() if name.endswith(".py")} == sources
+    (metadata,) = environment.glob("lib/*/site-packages/towline-*.dist-info")
+    assert {str(file) for file in Distribution.at(metadata).files if file.suffix == ".py"} == sources
 
 
-def test_a_coordinator_installed_from_git_without_torch_serves_a_worker(repository, tmp_path, cluster, tiny_model):
-    venv.create(tmp_path / "env")
-    python, towline = tmp_path / "env/bin/python", tmp_path / "env/bin/towline"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", f"git+{repository.as_uri()}")
+def test_a_coordinator_installed_from_git_without_torch_serves_a_worker(environment, tmp_path, cluster, tiny_model):
+    python, towline = environment / "bin/python", environment / "bin/towline"
     assert run(python, "-c", "import importlib.util as u; print(u.find_spec('torch'))", cwd=tmp_path) == "None\n"
     refusal = subprocess.run([towline, "worker", "--model", "m"], capture_output=True, text=True, cwd=tmp_path)
     assert (refusal.returncode, "[worker]" in refusal.stderr) == (1, True)

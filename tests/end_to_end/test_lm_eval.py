@@ -2,10 +2,11 @@
 
 import json
 import os
-import subprocess
-import sys
+from unittest import mock
 
 import pytest
+
+from tests.support.forking import CONTEXT
 
 SHOTS = "Question: What pulls a boat?\nAnswer: a horse\n\nQuestion: What is the capital of England?\nAnswer: London\n\n"
 ITEMS = [
@@ -25,17 +26,22 @@ TASKS = {
 METRICS = {"choose": "acc", "write": "exact_match", "read": "word_perplexity"}
 
 
-def start(folder, name, model, /, **arguments):
-    command = [sys.executable, "-m", "lm_eval", "--model", model, "--device", "cpu", "--batch_size", "4"]
-    command += ["--model_args", ",".join(f"{key}={value}" for key, value in arguments.items())]
-    command += ["--tasks", ",".join(TASKS), "--include_path", folder, "--output_path", folder / name, "--log_samples"]
-    env = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / f"{name}-cache"), "OMP_NUM_THREADS": "1"}
-    return subprocess.Popen(command, cwd=folder, env=os.environ | env)
+def answers(folder, back_ends):
+    """For each back end, each task's answers. Its command line would first index 14,000 task files of its own."""
+    os.environ.update(HF_DATASETS_OFFLINE="1", HF_DATASETS_CACHE=str(folder / "cache"))
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
 
+    def run(model, arguments):
+        tasks = TaskManager(include_path=folder, include_defaults=False)
+        arguments = ",".join(f"{key}={value}" for key, value in arguments.items())
+        results = simple_evaluate(
+            model=model, model_args=arguments, tasks=list(TASKS), task_manager=tasks, batch_size=4, device="cpu"
+        )
+        return {task: [sample["filtered_resps"] for sample in results["samples"][task]] for task in TASKS}
 
-def answers(folder, task):
-    (path,) = folder.rglob(f"samples_{task}_*.jsonl")
-    return [json.loads(line)["filtered_resps"] for line in path.read_bytes().splitlines()]
+    with mock.patch("lm_eval.evaluator.add_env_info"):  # which takes seconds to list the machine's packages
+        return [run(*back_end) for back_end in back_ends.items()]
 
 
 def test_every_item_gets_the_same_score(served, tiny_model, tmp_path):
@@ -51,24 +57,21 @@ def test_every_item_gets_the_same_score(served, tiny_model, tmp_path):
             "metric_list": [{"metric": METRICS[task]}],
         }
         (tmp_path / f"{task}.yaml").write_text(json.dumps(common | fields))
-    url = f"{served.url}/v1/completions"
-    with (
-        start(tmp_path, "stock", "hf", pretrained=tiny_model, dtype="float32") as stock,
-        start(
-            tmp_path,
-            "ours",
-            "local-completions",
-            model="tiny",
-            base_url=url,
-            tokenizer=tiny_model,
-            tokenizer_backend="huggingface",
-            max_length=512,
-        ) as ours,
-    ):
-        assert (stock.wait(), ours.wait()) == (0, 0)
+    back_ends = {
+        "local-completions": {
+            "model": "tiny",
+            "base_url": f"{served.url}/v1/completions",
+            "tokenizer": tiny_model,
+            "tokenizer_backend": "huggingface",
+            "max_length": 512,
+        },
+        "hf": {"pretrained": tiny_model, "dtype": "float32"},
+    }
+    with CONTEXT.Pool(1) as pool:  # lm-eval seeds every generator, and sets up logging
+        ours, stock = pool.apply(answers, (tmp_path, back_ends))
 
     def both(task):
-        return list(zip(answers(tmp_path / "ours", task), answers(tmp_path / "stock", task), strict=True))
+        return list(zip(ours[task], stock[task], strict=True))
 
     assert [len(both(task)) for task in TASKS] == [len(ITEMS)] * len(TASKS)
     for got, expected in both("choose"):

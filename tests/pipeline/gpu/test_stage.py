@@ -14,9 +14,10 @@ from towline.comm.frames import BLOCK_SIZE, Span
 from towline.pipeline.gpu import attention, layer, matmul, probes
 from towline.pipeline.gpu.card import Memory
 from towline.pipeline.gpu.graphs import buckets_for
+from towline.pipeline.gpu.path import GpuPath
 from towline.pipeline.model import stage as stages
 from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
+from towline.pipeline.model.errors import ModelError, NoRoom
 from towline.pipeline.model.precision import Precision, choose_precision
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_card.py uses the real card")
@@ -32,12 +33,14 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture
-def card(monkeypatch):
+def card(monkeypatch, request):
     card = PretendCard()
     monkeypatch.setattr(stages, "card_of", lambda device, sharers: card)
     # The interpreter takes milliseconds for each program.
     monkeypatch.setattr(attention, "_programs_to_fill", lambda device: 1)
     monkeypatch.setattr(probes, "_GRAPH_POSITIONS", 4)
+    if "no_triton" not in request.fixturenames:  # the trial step has tests of its own, without the interpreter
+        monkeypatch.setattr(GpuPath, "tokens_that_fit", lambda *_: 1 << 20)
     return card
 
 
@@ -190,3 +193,5 @@ def test_the_trial_is_as_large_as_a_step_can_be_and_is_refused_if_it_does_not_fi
     with pytest.raises(ModelError, match=r"step of 37 rows does not fit.*--chunk-size"):
         load(llama, cache_tokens=None, sequences=7, chunk=30)
     assert rows == [37] * 7 + [64]
+    with pytest.raises(NoRoom, match=r"beside the largest step.*--cache-tokens"):
+        load(llama, cache_tokens=64)
