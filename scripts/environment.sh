@@ -1,4 +1,4 @@
-# Sourced by demo.sh and test.sh: makes .venv, installs Towline with the extras in $1, and activates it.
+# To be sourced: makes .venv, installs Towline with the extras in $1, and activates it.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 python="${PYTHON:-python3}"
@@ -10,5 +10,7 @@ fi
 source .venv/bin/activate
 
 echo "Installing into .venv; the first time takes a few minutes."
-pip install --quiet --constraint constraints.txt --editable ".[$1]"
+# Few of the installed modules are ever imported, so Python compiles those as it meets them, and keeps the result.
+unset PYTHONDONTWRITEBYTECODE
+pip install --quiet --no-compile --constraint constraints.txt --editable ".[$1]"
 export HF_HUB_DISABLE_TELEMETRY=1
