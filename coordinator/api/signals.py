@@ -1,6 +1,7 @@
 """Wakes the requests that wait for something to change."""
 
 import asyncio
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -32,11 +33,16 @@ class Signals:
         self.closed = False
         self._loop = asyncio.get_running_loop()
         self._listeners: dict[str, set[Listener]] = {}
+        self._due: deque[str] = deque()
+        self._rung = False
 
     def notify(self, topic: str) -> None:
         """From any thread."""
         if topic in self._listeners:
-            self._loop.call_soon_threadsafe(self._wake, topic)
+            self._due.append(topic)
+            if not self._rung:  # waking the event loop is a system call, and one serves for many topics
+                self._rung = True
+                self._loop.call_soon_threadsafe(self._wake_due)
 
     def close(self) -> None:
         self.closed = True
@@ -55,6 +61,11 @@ class Signals:
                 self._listeners[topic].discard(listener)
                 if not self._listeners[topic]:
                     del self._listeners[topic]
+
+    def _wake_due(self) -> None:
+        self._rung = False  # first, so that a topic which comes too late for this round rings again
+        while self._due:
+            self._wake(self._due.popleft())
 
     def _wake(self, topic: str) -> None:
         for listener in self._listeners.get(topic, ()):
