@@ -1,6 +1,7 @@
 """A node as the search sees it: which ranges it can take, answered quickly."""
 
 from bisect import bisect_left, bisect_right
+from functools import cached_property
 from itertools import accumulate
 
 from ...comm.messages import Layers
@@ -32,6 +33,7 @@ class Candidate:
             self.most_first = len(self.ends(0))
             self.most_between = bisect_right(list(smallest_first), profile.memory)
             self.most_last = count - self._tail
+        self.likeness = (*speed, self.least, self.most_first, self.most_between, self.most_last, self.finishes(0))
         # A user's pin outweighs any number of layers that merely need no loading.
         self.claim = (self.least * (count + 1) if node.pinned else self.least) if fixed else 0
 
@@ -43,6 +45,22 @@ class Candidate:
         profile = self.node.profile
         room = profile.memory - (first == 0) * profile.embedding_bytes
         return range(first + 1, min(self.layer_count, bisect_right(self._sums, self._sums[first] + room)))
+
+    def onward(self, firsts: int) -> int:
+        """`ends` for many starts at once. Both are sets of layers, as bits."""
+        ends = 0
+        for first in range((firsts & -firsts).bit_length() - 1, firsts.bit_length()):
+            if firsts >> first & 1:
+                ends |= self._end_bits[first]
+        return ends
+
+    @cached_property
+    def _end_bits(self) -> list[int]:
+        return [((1 << len(ends)) - 1) << ends.start for ends in map(self.ends, range(self.layer_count))]
+
+    @cached_property
+    def finishing_bits(self) -> int:
+        return sum(self.finishes(first) << first for first in range(self.layer_count))
 
     def finishes(self, first: int) -> bool:
         """Whether it can be the last stage, from `first` on."""

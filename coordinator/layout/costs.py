@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
-from ...comm.messages import Layers
+from ...comm.messages import Layers, Link
 from .records import Links, Node
 
 # Steps behind the first, each of which adds the slowest stage or transfer. With none, a lone stream would be all that
@@ -16,6 +16,7 @@ FOLLOWERS = 7
 NEAR_SECONDS = 0.002  # a shorter delay or transfer says more about a host's load than about its link
 
 _SAME_SPEED = 1.35  # equal cores differ by almost this much from one second to the next
+_SAMPLE = 1000  # links that say what is typical
 _USUAL_BANDWIDTH = 125e6  # 1 Gbit/s, while nothing is measured
 
 
@@ -71,12 +72,16 @@ class Network:
         return delay, bandwidth or self._typical_bandwidth
 
     @cached_property
+    def _sample(self) -> list[Link]:
+        return list(islice(self._links.values(), 0, None, len(self._links) // _SAMPLE + 1))
+
+    @cached_property
     def _typical_delay(self) -> float:
-        return median([link.delay for link in self._links.values() if link.delay is not None] or [0.0])
+        return median([link.delay for link in self._sample if link.delay is not None] or [0.0])
 
     @cached_property
     def _typical_bandwidth(self) -> float:
-        return median([link.bandwidth for link in self._links.values() if link.bandwidth] or [_USUAL_BANDWIDTH])
+        return median([link.bandwidth for link in self._sample if link.bandwidth] or [_USUAL_BANDWIDTH])
 
 
 def cost_of(nodes: Sequence[Node], layers: Sequence[Layers], links: Links) -> float:

@@ -22,7 +22,7 @@ class Fitting:
     def rings(self) -> Iterator[Ring]:
         if self._stages in (None, 1):
             yield from ((each,) for each in self._roomiest if each.finishes(0))
-        if self._stages == 1:
+        if self._stages == 1 or (self._stages or 0) > self._count:
             return
         # Those that lose the least room to the head or the embedding come first.
         lasts = sorted((each for each in self._roomiest if each.most_last), key=lambda c: c.most_between - c.most_last)
@@ -37,12 +37,12 @@ class Fitting:
             if self._patience < 0:
                 return
             if self._joined(last, first):
-                yield from self._extend((first,), frozenset(first.ends(0)), last)
+                yield from self._extend((first,), first.onward(1), last)
 
-    def _extend(self, start: Ring, ends: frozenset[int], last: Candidate) -> Iterator[Ring]:
-        """`ends` are all the layers at which `start` can stop."""
+    def _extend(self, start: Ring, ends: int, last: Candidate) -> Iterator[Ring]:
+        """`ends` are all the layers at which `start` can stop, as bits."""
         wanted = self._stages - len(start) - 1 if self._stages else None
-        if not wanted and any(map(last.finishes, ends)) and self._joined(start[-1], last):
+        if not wanted and ends & last.finishing_bits and self._joined(start[-1], last):
             yield (*start, last)
         used = frozenset(member.index for member in (*start, last))
         state = (used, ends, start[-1].index, last)
@@ -50,15 +50,16 @@ class Fitting:
             return
         others = [each for each in self._roomiest if each.most_between and each.index not in used]
         self._patience -= len(others)
-        if max(ends) + sum(each.most_between for each in others[:wanted]) + last.most_last < self._count:
+        if ends.bit_length() - 1 + sum(each.most_between for each in others[:wanted]) + last.most_last < self._count:
             return
         found = False
         for member in others:
             if self._patience < 0:
                 return
-            self._patience -= len(ends)
-            further = frozenset().union(*map(member.ends, ends))
-            if further and min(further) + (wanted or 1) <= self._count and self._joined(start[-1], member):
+            self._patience -= 1 + ends.bit_count() // 4
+            further = member.onward(ends)
+            # Some way must leave a layer for each member that is still to come.
+            if further % (2 << (self._count - (wanted or 1))) and self._joined(start[-1], member):
                 for ring in self._extend((*start, member), further, last):
                     found = True
                     yield ring

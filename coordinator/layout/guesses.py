@@ -9,27 +9,18 @@ from .costs import FOLLOWERS, Network
 
 _SEEDS = 8
 _RUNG = 1.6  # from one limit on a stage's time to the next
-_CHOICE = 3  # a ring is picked from nodes that could hold the model this many times
+_CHOICE = 24  # each member is picked from so many of the best offers near the last stage
 
 
-def greedy_rings(candidates: Sequence[Candidate], network: Network, stages: int | None) -> Iterator[Ring]:
-    """One for each of a few last stages and each of a ladder of limits on a stage's time."""
-    count = candidates[0].layer_count
+def ladders(candidates: Sequence[Candidate], network: Network, stages: int | None) -> Iterator[Iterator[Ring]]:
+    """For each of a few last stages, the greedy rings under an ever lower limit on a stage's time."""
     lasts = [each for each in candidates if each.most_last]
     rankings = (
         sorted(lasts, key=lambda each: (-each.claim, each.speed.layer, -each.most_last)),
         sorted(lasts, key=lambda each: (-each.most_last, each.speed.layer)),
     )
-    paces = [each.speed.layer for each in candidates]
-    top = max(each.speed.layer * max(each.most_first, each.most_between) for each in candidates)
     for last in islice(dict.fromkeys(chain.from_iterable(zip(*rankings, strict=True))), _SEEDS):
-        limit = min(paces) * count / (stages or min(count, len(candidates)))
-        while True:
-            if ring := _grow(last, _near(last, candidates, network, limit, stages), network, limit, stages):
-                yield ring
-            if limit > top:
-                break
-            limit *= _RUNG
+        yield _ladder(last, [each for each in candidates if each.index != last.index], network, stages)
 
 
 def neighbours(ring: Ring, outsiders: Sequence[Candidate], resize: bool) -> Iterator[Ring]:
@@ -51,49 +42,55 @@ def neighbours(ring: Ring, outsiders: Sequence[Candidate], resize: bool) -> Iter
             yield (*before, *between, ring[high], ring[low], *after)
 
 
-def _price(sender: Candidate, member: Candidate, share: int, network: Network, limit: float) -> float:
+def _ladder(last: Candidate, others: list[Candidate], network: Network, stages: int | None) -> Iterator[Ring]:
+    fixed = [each for each in others if each.fixed]
+    free = [each for each in others if not each.fixed and (each.most_first or each.most_between)]
+    offers = [(each, max(each.most_first, each.most_between), network.edge(last.node, each.node)) for each in free]
+    count, everyone = last.layer_count, [last, *others]
+    limit = max(each.speed.layer * max(each.most_first, each.most_between, each.most_last) for each in everyone)
+    lowest = min(each.speed.layer for each in everyone) * count / (stages or min(count, len(everyone)))
+    before = None
+    while True:
+        prices = [_price(each, _share(each, most, limit), edge, limit) for each, most, edge in offers]
+        pool = fixed + [free[number] for number in sorted(range(len(free)), key=prices.__getitem__)]
+        if (ring := _grow(last, pool, network, limit, stages)) and ring != before:
+            yield (before := ring)
+        if limit <= lowest:
+            return
+        limit /= _RUNG
+
+
+def _price(member: Candidate, share: int, edge: tuple[float, float], limit: float) -> float:
     """For each layer that `member` takes. A place in the ring costs `limit`, which favours those that take many."""
-    delay, transfer = network.edge(sender.node, member.node)
-    return member.speed.layer + (limit + delay + transfer + FOLLOWERS * max(0.0, transfer - limit)) / share
+    delay, transfer = edge
+    queueing = FOLLOWERS * (transfer - limit) if transfer > limit else 0.0
+    return member.speed.layer + (limit + delay + transfer + queueing) / share
 
 
 def _share(member: Candidate, most: int, limit: float) -> int:
-    return most if member.fixed else min(most, max(1, int(limit / member.speed.layer)))
-
-
-def _near(
-    last: Candidate, candidates: Sequence[Candidate], network: Network, limit: float, stages: int | None
-) -> list[Candidate]:
-    offers = [
-        (_price(last, each, share, network, limit), each.index, share, each)
-        for each in candidates
-        if not each.fixed and (share := _share(each, max(each.most_first, each.most_between), limit))
-    ]
-    chosen, room = [each for each in candidates if each.fixed], 0
-    for number, (_, _, share, each) in enumerate(sorted(offers)):
-        if room >= _CHOICE * last.layer_count and number >= _CHOICE * (stages or _SEEDS):
-            break
-        chosen.append(each)
-        room += share
-    return [each for each in chosen if each.index != last.index]
+    """At least 1."""
+    if member.fixed or most * member.speed.layer <= limit:
+        return most
+    return int(limit / member.speed.layer) if limit > member.speed.layer else 1
 
 
 def _grow(last: Candidate, pool: list[Candidate], network: Network, limit: float, stages: int | None) -> Ring | None:
+    """`pool` has the fixed ones first, and then the best offers."""
+    fixed = [each.fixed for each in pool if each.fixed]
     goal = last.layer_count - _share(last, last.most_last, limit - last.speed.head)
     ring: list[Candidate] = []
     position = 0
     while len(ring) + 1 < stages if stages else position < goal:
         # Stop where a fixed range starts, and leave a layer for each member that is still to come.
-        starts = (each.fixed[0] for each in pool if each.fixed and position < each.fixed[0] and each.fixed[1] <= goal)
-        wall = min(starts, default=goal)
+        wall = min((first for first, end in fixed if position < first and end <= goal), default=goal)
         if stages:
             wall = min(max(wall, position + 1), last.layer_count - last.least - (stages - len(ring) - 2))
         offers = []
-        for each in pool:
+        for each in pool[: len(fixed) + _CHOICE]:
             ends = each.ends(position)
             if ends and not (each.fixed and ends[0] > goal):
                 share = each.least if each.fixed else max(1, _share(each, min(ends[-1], wall) - position, limit))
-                price = _price(ring[-1] if ring else last, each, share, network, limit)
+                price = _price(each, share, network.edge((ring[-1] if ring else last).node, each.node), limit)
                 if price < math.inf:
                     offers.append((-each.claim, price, each.index, share, each))
         if not offers:

@@ -35,9 +35,19 @@ def place(nodes: Sequence[Node], links: Links, stages: int | None, frugal: bool 
     ]
     if keepers:
         kept = Search(keepers + candidates, network, stages, frugal, best.price * _KEEPING).best()
-        if kept and kept.merit.unclaimed < best.merit.unclaimed:
+        if kept and kept.merit.unclaimed < best.merit.unclaimed and not _moves_a_survivor(kept):
             best = kept
     return _layout(best, links)
+
+
+def _moves_a_survivor(choice: Choice) -> bool:
+    """Then the pipeline waits for that one to load, and the others may as well move too.
+
+    A member is no survivor if what it holds is left over from some older layout, and clashes with what others keep.
+    """
+    kept = [member.fixed for member in choice.ring if member.fixed]
+    moved = [member.node.held for member in choice.ring if member.node.held and not member.fixed]
+    return any(all(end <= other[0] or other[1] <= first for other in kept) for first, end in moved)
 
 
 def _layout(choice: Choice, links: Links) -> Layout:

@@ -1,7 +1,7 @@
 """Finds the best ring: among all where they are few, and otherwise by improving on good guesses."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -9,11 +9,13 @@ from ...comm.messages import Layers
 from .candidate import Candidate, Ring
 from .costs import Network
 from .fitting import Fitting
-from .guesses import greedy_rings, neighbours
-from .split import Split, split_by_count, split_by_place
+from .guesses import ladders, neighbours
+from .split import Split, fixed_in_order, split_by_count, split_by_place
 
 _FEW_RINGS = 400  # five nodes make 325
-_EFFORT = 200_000  # in layers placed, not in seconds, so that the answer never depends on the machine
+# Counted in work, each unit about a microsecond, and not by a clock: the answer must not depend on the machine.
+_EFFORT = 200_000
+_MISSES = 3  # rungs of a ladder that are no better, after which the rest is skipped
 _STARTS = 4
 _OUTSIDERS = 16
 _LOADING = 0.05  # how much worse a layout counts if none of its layers is where it is now
@@ -46,6 +48,8 @@ class Search:
         self._frugal = frugal
         self._most = most
         self._effort = _EFFORT
+        self._splits: dict[Hashable, Split | None] = {}
+        self._improved: set[Ring] = set()
 
     def best(self) -> Choice | None:
         fitting = Fitting(self._candidates, self._network, self._stages).rings()
@@ -53,30 +57,45 @@ class Search:
         sizes = [self._stages] if self._stages else range(1, min(nodes, 7) + 1)
         if sum(math.perm(nodes, size) for size in sizes) <= _FEW_RINGS:
             return self._best_of(fitting, None)
-        guesses = list(dict.fromkeys(greedy_rings(self._candidates, self._network, self._stages)))
-        if self._stages in (None, 1) and (alone := self._best_of(((each,) for each in self._candidates), None)):
-            guesses.append(alone.ring)
-        starts = self._starts(guesses) or self._starts(islice(fitting, 1))
-        favourites = dict.fromkeys(chain(*(start.ring for start in starts), self._candidates))
-        improved = [self._improve(start, list(favourites)) for start in starts[:_STARTS]]
-        return min(improved, key=lambda choice: choice.merit, default=None)
+        found = [self._best_of(((each,) for each in self._candidates), None)] if self._stages in (None, 1) else []
+        if self._stages != 1:
+            for ladder in ladders(self._candidates, self._network, self._stages):
+                if self._effort > _EFFORT / 2:
+                    found += self._descend(ladder)
+        if not any(found):
+            found = [self._best_of(islice(fitting, 1), None)]
+        starts = sorted(filter(None, found), key=lambda choice: choice.merit)
+        favourites = list(dict.fromkeys(chain(*(start.ring for start in starts), self._candidates)))
+        tidied = {start.ring: start for start in map(self._tidy, starts)}
+        improved = [self._improve(start, favourites) for start in islice(tidied.values(), _STARTS)]
+        return min(chain(improved, tidied.values()), key=lambda choice: choice.merit, default=None)
 
-    def _starts(self, rings: Iterable[Ring]) -> list[Choice]:
-        """Best first. Once half the effort is spent, a ring must have a chance of being the best to be split."""
+    def _descend(self, ladder: Iterable[Ring]) -> list[Choice]:
+        """The last two that were the best so far."""
         choices: list[Choice] = []
-        for ring in rings:
-            if choice := self._judge(ring, choices[0] if choices and self._effort < _EFFORT / 2 else None):
-                choices = sorted([*choices, choice], key=lambda choice: choice.merit)
-        return choices
+        misses = 0
+        for ring in ladder:
+            self._spend(50 * len(ring))  # on growing it
+            if choice := self._judge(ring, choices[-1] if choices else None):
+                choices.append(choice)
+            elif choices and (misses := misses + 1) == _MISSES:
+                break
+        return choices[-2:]
+
+    def _tidy(self, choice: Choice) -> Choice:
+        """Tries the obvious orders, which improving would reach only after a round for each member."""
+        size = len(choice.ring)
+        free = [each for each in self._candidates if not each.fixed]
+        rings = [sorted(choice.ring, key=lambda member: member.index), free[:size]]
+        rings.append(sorted((each for each in free if each.node.held), key=lambda each: each.node.held or ()))
+        return self._best_of((tuple(ring) for ring in rings if len(ring) == size), choice) or choice
 
     def _improve(self, choice: Choice, favourites: list[Candidate]) -> Choice:
-        while self._effort > 0:
+        while self._effort > 0 and choice.ring not in self._improved:
+            self._improved.add(choice.ring)
             outsiders = [each for each in favourites if each not in choice.ring][:_OUTSIDERS]
             rings = (ring for ring in neighbours(choice.ring, outsiders, not self._stages) if self._effort > 0)
-            better = self._best_of(rings, choice)
-            if better is None or better is choice:
-                break
-            choice = better
+            choice = self._best_of(rings, choice) or choice
         return choice
 
     def _best_of(self, rings: Iterable[Ring], best: Choice | None) -> Choice | None:
@@ -86,10 +105,12 @@ class Search:
 
     def _judge(self, ring: Ring, rival: Choice | None) -> Choice | None:
         """The ring with its layers, if it fits and beats `rival`."""
-        self._spend(len(ring))
+        self._spend(10 + 2 * len(ring))
         indices = tuple(member.index for member in ring)
         unclaimed = -sum(member.claim for member in ring)
         if len(set(indices)) < len(ring) or (rival and unclaimed > rival.merit.unclaimed):
+            return None
+        if unclaimed and not fixed_in_order(ring):
             return None
         travel, transfer = self._network.travel([member.node for member in ring])
         if travel == math.inf:
@@ -105,13 +126,16 @@ class Search:
                 return None
             return Choice(merit, ring, split.layers, price)
 
-        self._spend(ring[0].layer_count)
-        split = split_by_count(ring, transfer)
-        if split is None or all(map(Candidate.takes, ring, split.layers)):
-            return wanted(split, None)
-        if not wanted(split, float(any(member.node.held for member in ring))):
+        likeness = (transfer, *[member.likeness for member in ring])
+        if likeness not in self._splits:
+            self._spend(2 * ring[0].layer_count)
+            self._splits[likeness] = split_by_count(ring, transfer)
+        split = self._splits[likeness]
+        if split is None or not wanted(split, float(any(member.node.held for member in ring))):
             return None
-        return wanted(split_by_place(ring, transfer, self._spend), None)
+        if not all(map(Candidate.takes, ring, split.layers)):
+            split = split_by_place(ring, transfer, lambda ranges: self._spend(2 * ranges))
+        return wanted(split, None)
 
     def _spend(self, effort: int) -> None:
         self._effort -= effort

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 
 from ...comm.messages import Layers
 from .candidate import Candidate, can_hold
@@ -35,7 +34,7 @@ def explain(nodes: Sequence[Node], candidates: Sequence[Candidate], network: Net
         return _workers(stages - len(nodes))
     if pins:
         return f"workers whose --layers make {stages} stage{'s' * (stages != 1)}"
-    return f"{_size(_missing_memory(nodes, stages))} more memory"
+    return f"{_size(_missing_memory(candidates, stages))} more memory"
 
 
 def _hole(pins: list[Layers], count: int) -> Layers | None:
@@ -48,26 +47,17 @@ def _hole(pins: list[Layers], count: int) -> Layers | None:
     return None if start == count else (start, min((first for first, _ in pins if first > start), default=count))
 
 
-def _missing_memory(nodes: Sequence[Node], stages: int | None) -> int:
-    """The least that the roomiest nodes would need between them, with the two largest at the ends."""
-    count = len(nodes[0].profile.layer_bytes)
-    largest, *others = sorted((node.profile for node in nodes), key=lambda each: -each.memory)[: stages or count]
-    ring = [*others, largest]
-    missing = {0: 0}  # by the layer that has been reached
-    for rank, profile in enumerate(ring):
-        sums = [0, *accumulate(size + profile.least_tokens * profile.token_bytes for size in profile.layer_bytes)]
-        further = {} if stages else missing.copy()  # without `stages`, a node may be left out
-        for first, before in missing.items():
-            if rank == len(ring) - 1:
-                further[count] = min(
-                    further.get(count, 1 << 62), before + max(0, profile.needs((first, count)) - profile.memory)
-                )
-                continue
-            base = (first == 0) * profile.embedding_bytes - sums[first] - profile.memory
-            for end in range(first + 1, count):
-                further[end] = min(further.get(end, 1 << 62), before + max(0, base + sums[end]))
-        missing = further
-    return missing[count]
+def _missing_memory(candidates: Sequence[Candidate], stages: int | None) -> int:
+    """What the roomiest node lacks once the others are full, and what any that must take part lacks for one layer."""
+    largest, *others = sorted(candidates, key=lambda each: -each.node.profile.memory)[:stages]
+    count, first, missing = largest.layer_count, 0, 0
+    for rank, member in enumerate(others):
+        end = min(max(member.ends(first), default=first), count - (len(others) - rank if stages else 1))
+        if stages and end == first:
+            end += 1
+            missing += member.node.profile.needs((first, end)) - member.node.profile.memory
+        first = end
+    return missing + max(0, largest.node.profile.needs((first, count)) - largest.node.profile.memory)
 
 
 def _workers(number: int) -> str:

@@ -17,6 +17,20 @@ class Split(NamedTuple):
     layers: list[Layers]
 
 
+def fixed_in_order(ring: Ring) -> bool:
+    """Whether the fixed ranges follow each other, with gaps just where there are members to fill them."""
+    end, between = 0, 0
+    for member in ring:
+        if member.fixed is None:
+            between += 1
+            continue
+        gap = member.fixed[0] - end
+        if gap < between or (gap and not between):
+            return False
+        end, between = member.fixed[1], 0
+    return True
+
+
 def split_by_count(ring: Ring, transfer: float) -> Split | None:
     """The cheapest split if only the number of each member's layers mattered, so none that fits is cheaper.
 

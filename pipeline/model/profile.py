@@ -1,15 +1,18 @@
 """What a model would cost on this worker, in memory and in time, found without its weights."""
 
+from statistics import mode
+
 import torch
 from msgspec.structs import replace
 
 from ...comm.frames import BLOCK_SIZE
 from ...comm.messages import Layers, Profile
 from ..blocks import blocks_for
+from ..cpu.packing import FORMATS
 from .checkpoint import Checkpoint
 from .errors import NoRoom, fitting, refusing
 from .footprint import Footprint
-from .precision import checked_device, choose_precision, stored_dtype
+from .precision import checked_device, choose_precision
 from .rehearsal import STEP_ROWS, rehearse
 from .skeleton import Skeleton, build_skeleton
 from .stage import StageOptions
@@ -39,7 +42,7 @@ def estimate(checkpoint: Checkpoint, options: StageOptions, memories: list[int])
     precision = choose_precision(checkpoint, options.dtype, options.device, options.quantize)
     cpu = torch.device("cpu")
     skeleton = build_skeleton(checkpoint, precision.dtype, cpu)
-    footprint = Footprint(skeleton, precision, stored_dtype(checkpoint))
+    footprint = Footprint(skeleton, precision, _matrix_type(checkpoint))
     sizes = _sizes(skeleton, footprint, max(footprint.tokens(cpu)), options, 0)
     return [replace(sizes, memory=sizes.memory + memory) for memory in memories]
 
@@ -47,7 +50,7 @@ def estimate(checkpoint: Checkpoint, options: StageOptions, memories: list[int])
 def _measure(checkpoint: Checkpoint, options: StageOptions, memory: int, device: torch.device) -> Profile:
     precision = choose_precision(checkpoint, options.dtype, device, options.quantize)
     skeleton = build_skeleton(checkpoint, precision.dtype, device)
-    stored = stored_dtype(checkpoint)
+    stored = _matrix_type(checkpoint)
     footprint = Footprint(skeleton, precision, stored)
     tokens = footprint.tokens(device)
     sizes = _sizes(skeleton, footprint, max(tokens), options, memory)
@@ -91,6 +94,13 @@ def _sizes(skeleton: Skeleton, footprint: Footprint, token_bytes: int, options: 
         head_seconds=_HEAD_SHARE * _head_work(skeleton),
         step_bytes=footprint.activations(STEP_ROWS),
     )
+
+
+def _matrix_type(checkpoint: Checkpoint) -> torch.dtype:
+    """As stored, which a config may misstate. One file's header stands for all."""
+    header = checkpoint.header(checkpoint.files[len(checkpoint.files) // 2])
+    types = [stored.dtype for stored in header.values() if len(stored.shape) > 1 and stored.dtype in FORMATS]
+    return mode(types or [torch.float32])
 
 
 def _layers_to_time(sizes: list[int], memory: int) -> Layers | None:

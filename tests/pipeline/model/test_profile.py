@@ -1,0 +1,123 @@
+import gc
+import json
+import time
+import weakref
+
+import pytest
+import torch
+
+from tests.pipeline.model.driver import CPU, load
+from tests.support.hub import REPOSITORY
+from tests.support.models import save_tiny_model
+from towline.pipeline.cpu.linear import PackedLinear
+from towline.pipeline.model import profile as profiles
+from towline.pipeline.model import rehearsal, stage
+from towline.pipeline.model.checkpoint import Checkpoint
+from towline.pipeline.model.errors import ModelError, NoRoom
+from towline.pipeline.model.precision import Precision
+from towline.pipeline.model.profile import estimate, measure
+from towline.pipeline.model.stage import StageOptions
+
+MEMORY = 10**9
+
+
+def held_bytes(loaded):
+    """Of the weights that a real stage holds. Hollow ones have no strides, and absent layers are on the meta device."""
+    skeleton = loaded._skeleton
+    tensors = []
+    for root in (skeleton.model, *skeleton.layers[slice(*loaded.layers)]):
+        tensors += root.state_dict().values()
+        for module in root.modules():
+            tensors += [value for value in vars(module).values() if isinstance(value, torch.Tensor)]
+            if isinstance(module, PackedLinear):
+                tensors += [module.matrix.panels, module.matrix.scales, module.matrix.bias]
+    real = [tensor for tensor in tensors if tensor is not None and any(tensor.stride())]
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in real}.values())
+
+
+def check_sizes(checkpoint, **settings):
+    profile = measure(checkpoint, StageOptions(CPU, cache_tokens=64, **settings), MEMORY)
+    for layers in [(0, 1), (1, 3), (0, 3)]:
+        loaded = load(checkpoint, layers, cache_tokens=64, **settings)
+        assert profile.weight_bytes(layers) == held_bytes(loaded)
+        assert profile.least_tokens * profile.token_bytes * (layers[1] - layers[0]) == loaded.cache_bytes
+    assert 0 < profile.memory < MEMORY
+    assert 0 < profile.head_seconds < 4 * profile.layer_seconds
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "settings"),
+    [
+        ("llama", {"tie_word_embeddings": True, "dtype": torch.bfloat16}, {}),
+        ("llama", {"tie_word_embeddings": True}, {"dtype": "bfloat16"}),
+        ("llama", {"intermediate_size": 104}, {"quantize": "int8"}),
+        ("gpt2", {}, {}),
+        ("deepseek_v3", {"dtype": torch.bfloat16}, {}),
+    ],
+)
+def test_sizes_are_those_of_real_stages(tmp_path, architecture, config, settings):
+    check_sizes(Checkpoint(str(save_tiny_model(tmp_path, architecture, num_hidden_layers=3, **config))), **settings)
+
+
+def test_sizes_are_those_of_a_cards_int8_weights(tmp_path, monkeypatch):
+    for module in (profiles, stage):
+        monkeypatch.setattr(module, "choose_precision", lambda *_: Precision(torch.bfloat16, gpu_int8=True))
+    check_sizes(Checkpoint(str(save_tiny_model(tmp_path, "qwen2", num_hidden_layers=3))), quantize="int8")
+
+
+def test_sizes_follow_the_files_when_the_config_misstates_their_type(tmp_path):
+    folder = save_tiny_model(tmp_path, num_hidden_layers=3)
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": "bfloat16"}))
+    checkpoint = Checkpoint(str(folder))
+    (profile,) = estimate(checkpoint, StageOptions(CPU), [MEMORY])
+    assert profile.weight_bytes((0, 3)) == held_bytes(load(checkpoint, (0, 3)))
+
+
+def test_measuring_downloads_no_weights_and_keeps_none(hub, llama, monkeypatch):
+    hub.publish(llama)
+    checkpoint = Checkpoint(REPOSITORY)
+    lacking = checkpoint.lacking(checkpoint.tensor_files)
+    layers = []
+
+    def rehearse(skeleton, *arguments):
+        layers.extend(map(weakref.ref, skeleton.layers))
+        return rehearsal.rehearse(skeleton, *arguments)
+
+    monkeypatch.setattr(profiles, "rehearse", rehearse)
+    profile = measure(checkpoint, StageOptions(CPU), MEMORY)
+    assert profile.least_tokens == 512
+    assert checkpoint.lacking(checkpoint.tensor_files) == lacking > 0
+    gc.collect()
+    assert [layer() for layer in layers] == [None] * 4
+
+
+def test_a_model_of_one_layer_and_a_short_context_is_measured(tmp_path):
+    folder = save_tiny_model(tmp_path, num_hidden_layers=1, max_position_embeddings=20)
+    assert measure(Checkpoint(str(folder)), StageOptions(CPU), MEMORY).layer_seconds > 0
+
+
+def test_a_worker_without_room_for_one_layer_is_told_so(llama):
+    with pytest.raises(NoRoom, match=r"One layer of .* may use only 1,000\."):
+        measure(Checkpoint(str(llama)), StageOptions(CPU), 1000)
+
+
+def test_a_refusal_passes_through(tmp_path):
+    with pytest.raises(ModelError, match="bloom, is not supported"):
+        measure(Checkpoint(str(save_tiny_model(tmp_path, "bloom"))), StageOptions(CPU), MEMORY)
+
+
+@pytest.mark.parametrize(("stopped_until", "seconds"), [(0, 0.01), (0.6, 0.01), (100, 0.03)])
+def test_a_throttled_process_measures_as_slow_but_a_disturbed_one_does_not(monkeypatch, stopped_until, seconds):
+    """The work takes 10 ms, and for a while 20 more in which the process does not run."""
+    wall, used = 0.0, 0.0
+
+    def work():
+        nonlocal wall, used
+        wall, used = wall + (0.03 if wall < stopped_until else 0.01), used + 0.01
+
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "perf_counter", lambda: wall)
+        patch.setattr(time, "process_time", lambda: used)
+        measured = rehearsal.mean_seconds(work, 1)
+    assert measured == pytest.approx(seconds, rel=0.2)
