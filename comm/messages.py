@@ -240,6 +240,7 @@ class Report(Struct, frozen=True, kw_only=True):
     peers: list[str] = []  # the public keys of those that it was last told to measure
     links: list[Link] = []  # to those that it has dialled so far
     served: bool = False  # it has been part of a whole ring
+    faults: int = 0  # epochs that have lately failed through its own doing, one soon after another
     draining: bool = False  # it wants to hand its work over and stop
 
 

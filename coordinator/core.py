@@ -49,7 +49,7 @@ class Core:
         self.catalog = Catalog(self._store.models(), self.members)
         self.ledger = Ledger(JobStore(engine), self.catalog.models, notify, clock)
         self._forming = Forming(self.members, self.catalog.models, replicas)
-        self._dispatch = Dispatch(self.members, self.catalog, self.ledger, notify)
+        self._dispatch = Dispatch(self.members, self.catalog, self.ledger, notify, clock)
         self.ledger.offer = self._dispatch.offer
         for pipeline in self._store.pipelines():  # it has been computing all along
             self.members.form(pipeline, clock())
@@ -206,6 +206,8 @@ class Core:
         self.ledger.requeue(epoch, cause if fault else None)
         self._note(f"Epoch {epoch} of pipeline {pipeline.name} ended: {cause}")
         self._wake(*self.members.of(pipeline))
+        if fault:
+            self._dispatch.note_loss(pipeline)
         self.members.dissolve(epoch, self._clock(), rest)
         self._dispatch.offer(pipeline.model)
 

@@ -1,6 +1,7 @@
 """Which pipeline gets which jobs."""
 
 import math
+from collections.abc import Callable
 
 from ..comm.messages import Instruction
 from .catalog import Catalog
@@ -8,9 +9,15 @@ from .ledger import Ledger
 from .membership import Membership, Pipeline
 from .topics import Notify, epoch_topic
 
+_RETURN_SECONDS = 600  # for which a broken pipeline's cache still counts
+
 
 class Dispatch:
-    def __init__(self, members: Membership, catalog: Catalog, ledger: Ledger, notify: Notify) -> None:
+    def __init__(
+        self, members: Membership, catalog: Catalog, ledger: Ledger, notify: Notify, clock: Callable[[], float]
+    ) -> None:
+        self._clock = clock
+        self._lost: dict[str, tuple[int, float]] = {}  # by model: tokens of cache, and until when they count
         self._members = members
         self._catalog = catalog
         self._ledger = ledger
@@ -41,7 +48,15 @@ class Dispatch:
         dropped = list(holding - leased.keys())
         return Instruction(action="continue", leases=leases, dropped=dropped) if leases or dropped else None
 
+    def note_loss(self, pipeline: Pipeline) -> None:
+        if (capacity := self._members.capacity(pipeline)) and capacity.cache_tokens >= self._lost_cache(pipeline.model):
+            self._lost[pipeline.model] = capacity.cache_tokens, self._clock() + _RETURN_SECONDS
+
+    def _lost_cache(self, model: str) -> int:
+        tokens, until = self._lost.get(model, (0, 0.0))
+        return tokens if self._clock() < until else 0
+
     def _largest_cache(self, model: str) -> float:
         """Unknown while a pipeline is forming or short of workers, and then no job is refused for its length."""
         capacities = [None if each.shrunk else self._members.capacity(each) for each in self._members.serving(model)]
-        return max(capacity.cache_tokens if capacity else math.inf for capacity in capacities)
+        return max(self._lost_cache(model), *(each.cache_tokens if each else math.inf for each in capacities))

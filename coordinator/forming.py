@@ -13,6 +13,7 @@ from .shortage import explain
 _RETURN_SECONDS = 1.5  # for which spares give way to an ended epoch's workers, who hold their layers already
 _WORTH_A_PAUSE = 0.8  # the share of a pipeline's cost that a new layout must undercut
 _HANDOVER_POOL = 32
+_UNSOUND = 2  # faults, after which a spare is tried before any job is blamed
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,10 @@ class Forming:
         if pool and not any(self._is_due(w, now) for w in returning):
             # A restart of the coordinator forgets who survived, but not that the model was being served.
             may_shrink = not returning and any(w.survivor or (w.report.served and not serving) for w in pool)
-            counts = _counts(wanted, len(pool), 1 if may_shrink else wanted or 1)
-            found = self._place(group, pool, counts, frugal=serving + 1 != self._replicas)
+            frugal, sound = serving + 1 != self._replicas, [w for w in pool if w.report.faults < _UNSOUND]
+            found = self._place((group, "sound"), sound, [wanted], frugal) if 0 < len(sound) < len(pool) else None
+            if not isinstance(found, Formation):
+                found = self._place(group, pool, _counts(wanted, len(pool), 1 if may_shrink else wanted or 1), frugal)
             if isinstance(found, Formation):
                 return found
             shortfall = found

@@ -17,6 +17,8 @@ from .store.jobs import End, JobStore, Record, Submission
 from .suspicion import Suspicion
 from .topics import UNCHECKED, Notify, epoch_topic
 
+_FURTHEST_LOOK = 1000  # into the queue
+
 
 class Ledger:
     def __init__(
@@ -102,6 +104,17 @@ class Ledger:
             kept = self._weed(queued, model, capacity.cache_tokens, largest_cache)
             return [job for job in kept if job.room_needed() <= capacity.cache_tokens]
 
+        def oldest(bulk: bool, count: int) -> list[Job]:
+            """Looks past jobs that wait for a larger cache."""
+            limit, found = count, list[Job]()
+            while count > len(found):
+                queued = [self._one(job) for job in self.store.queued(model.name, bulk, limit)]
+                found = runnable(queued)
+                if len(queued) < limit or limit > _FURTHEST_LOOK:
+                    break
+                limit *= 4
+            return found
+
         held, suspects = self.leased(epoch), self.suspicion.suspects.values()
         taken: list[Job] = []
         if any(job.epoch == epoch for job in suspects):
@@ -111,8 +124,7 @@ class Ledger:
         else:
             lanes = Lanes(capacity.sequences, held.values())
             for bulk in (False, True):
-                queued = self.store.queued(model.name, bulk, lanes.room(bulk)) if lanes.room(bulk) > 0 else []
-                for job in runnable([self._one(job) for job in queued]):
+                for job in oldest(bulk, lanes.room(bulk)):
                     if lanes.room(bulk) > 0:
                         lanes.add(job)
                         taken.append(job)
@@ -178,7 +190,7 @@ class Ledger:
         changed = Problem(409, f"{model.name} was replaced while this job was under way. Submit it again.", "replaced")
         self._end([End(job, "failed", problem=changed) for job in stale if job.log])
         current = [job for job in queued if job not in stale]
-        if long := [job for job in current if job.room_needed() > cache]:
+        if long := [job for job in current if job.room_needed() > cache and not job.log]:  # one under way waits
             largest = largest_cache()
             self._end([_never_fits(job, int(largest)) for job in long if job.room_needed() > largest])
         return [job for job in current if not job.ended]

@@ -10,7 +10,8 @@ DEFAULT_STATE = Path("~/.local/state/towline")
 
 
 def option(name: str, help: str, **settings: Any) -> Any:
-    return typer.Option(f"--{name}", help=help, **{"envvar": f"TOWLINE_{name.upper().replace('-', '_')}"} | settings)
+    settings.setdefault("envvar", f"TOWLINE_{name.upper().replace('-', '_')}")
+    return typer.Option(f"--{name}", help=help, **settings)
 
 
 def parse_size(text: str) -> int:

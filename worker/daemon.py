@@ -20,7 +20,7 @@ from . import machine
 from .decision import Action, decide
 from .engine import Engine, Preparation
 from .epoch import Epoch
-from .events import Drain, Event, Exit, Holding, Measured, News, Probed, Progress
+from .events import Drain, Event, Exit, Failed, Holding, Measured, News, Probed, Progress, Relaxed
 from .identity import describe
 from .options import WorkerError, WorkerOptions
 from .poller import Poller
@@ -28,6 +28,7 @@ from .probing import Prober
 from .threads import start_thread
 
 _LOOK_SECONDS = 0.5
+_FAULT_SECONDS = 120  # faults further apart than this are unrelated
 
 
 def run_worker(options: WorkerOptions, link: CoordinatorLink) -> Exit:
@@ -54,6 +55,7 @@ class Daemon:
         self._held: set[str] = set()
         self._note = ""
         self._drained_by = math.inf
+        self._faulted_at = -math.inf
         info = describe(name, options, link.url, device, self._endpoint)
         self._endpoint.listen(info.address)
         self._prober = Prober(self._endpoint, lambda links: self._events.put(Probed(links)))
@@ -72,6 +74,7 @@ class Daemon:
         while not isinstance(event := self._next_event(), Exit):
             self._handle(event)
         self._set(state="failed" if event.failed else "spare", detail=event.reason)
+        self._poller.leaving = True
         with suppress(TowlineError):  # it notices a missing worker anyway
             self._link.leave(self._report)
         self._leave_epoch()
@@ -106,6 +109,13 @@ class Daemon:
                 if state != before.state and epoch is not None:
                     logger.info("Epoch {}: {}{}", epoch, state, f" ({detail})" if detail else "")
                 self._set(state=state, detail=detail, capacity=capacity, served=before.served or state == "ready")
+            case Failed(epoch, cause, own) if epoch == before.epoch:
+                logger.warning("Epoch {}: failed ({})", epoch, cause)
+                self._set(state="failed", detail=cause, capacity=None)
+                if own:
+                    self._count_fault()
+            case Relaxed() if before.state == "ready":
+                self._set(state="failed", detail="it is going back to steps of full size")
             case Drain() if self._epoch is None:
                 self._events.put(Exit("SIGTERM", failed=False))
             case Drain() if not before.draining:
@@ -118,6 +128,11 @@ class Daemon:
             self._poller.followed.put(None)
         elif self._report is not before:
             self._poller.reports.put(self._report)
+
+    def _count_fault(self) -> None:
+        earlier = self._report.faults if time.monotonic() < self._faulted_at + _FAULT_SECONDS else 0
+        self._faulted_at = time.monotonic()
+        self._set(faults=earlier + 1)
 
     def _follow(self, instruction: Instruction) -> None:
         if instruction.note not in ("", self._note) and instruction.action != "break":

@@ -18,7 +18,7 @@ from ..pipeline.model.checkpoint import Checkpoint
 from ..pipeline.model.errors import ModelError, NoRoom, is_out_of_memory, summary
 from ..pipeline.model.stage import Stage
 from .epoch import Epoch, EpochEnded
-from .events import Event, Exit, Measured, Progress
+from .events import Event, Exit, Failed, Measured, Progress
 from .keeper import Keeper
 from .options import WorkerError, WorkerOptions
 from .player import Player
@@ -65,9 +65,8 @@ class Engine:
             task = self.tasks.get()
             if isinstance(task, Preparation):
                 self._prepare(task, keeper)
-            elif cause := self._serve(task, keeper, card):
-                # Only the coordinator can tell who is to blame. It will end the epoch.
-                self._tell(Progress(task.assignment.epoch, "failed", cause))
+            elif failure := self._serve(task, keeper, card):
+                self._tell(failure)  # the coordinator will end the epoch
             self.watchdog.rest()
 
     def _open(self, revision: str | None) -> tuple[ModelCard, Keeper]:
@@ -85,6 +84,7 @@ class Engine:
         def progress(state: WorkerState, detail: str) -> None:
             if task.dropped.is_set():
                 raise EpochEnded
+            self.watchdog.work(loading=True)
             self._tell(Progress(None, state, detail))
 
         try:
@@ -95,25 +95,27 @@ class Engine:
             pass
         self._tell(Progress(None, "spare"))
 
-    def _serve(self, epoch: Epoch, keeper: Keeper, card: ModelCard) -> str | None:
-        """Why the epoch failed, if it did."""
-        number = epoch.assignment.epoch
+    def _serve(self, epoch: Epoch, keeper: Keeper, card: ModelCard) -> Failed | None:
+        number, connected = epoch.assignment.epoch, False
         try:
             stage = self._load(epoch, keeper)
+            self.watchdog.rest()
             if epoch.ring is not None:
                 self._tell(Progress(number, "connecting", "waiting for the other stages"))
                 epoch.ring.connect(lambda link: self._tell(Progress(number, "connecting", f"waiting for {link}")))
-            return self._play(epoch, stage, keeper, card)
+            connected = True
+            return Failed(number, self._play(epoch, stage, keeper, card), own=True)
         except EpochEnded:
             return None
         except (RingError, NoRoom) as error:
-            return str(error)
+            return Failed(number, str(error), own=not connected)
 
     def _load(self, epoch: Epoch, keeper: Keeper) -> Stage:
         place = epoch.assignment
 
         def progress(state: WorkerState, detail: str) -> None:
             epoch.check()
+            self.watchdog.work(loading=True)
             self._tell(Progress(place.epoch, state, detail))
 
         epoch.check()
@@ -142,16 +144,17 @@ class Engine:
         if starved:
             keeper.note_out_of_memory()
             return f"a step ran out of memory, so the next will be smaller ({cause})"
-        if not _still_computes(stage):
+        if not _still_computes(stage, last=stage.layers[1] == card.layer_count):
             self._tell(Exit(f"its stage no longer computes ({cause})", failed=True, restart=True))
         return f"a step failed ({cause})"
 
 
-def _still_computes(stage: Stage) -> bool:
+def _still_computes(stage: Stage, last: bool) -> bool:
     """Tells a bad job from a bad worker. After some errors CUDA refuses all further work in the process."""
     inputs = torch.zeros(1, dtype=torch.long) if stage.layers[0] == 0 else torch.ones(1, stage.hidden_size)
     try:
-        stage.forward([Span(0, 0, 1, [0])], inputs).cpu()
+        hidden = stage.forward([Span(0, 0, 1, [0])], inputs)
+        (stage.logits(hidden) if last else hidden).cpu()
     except Exception:
         return False
     return True

@@ -31,6 +31,18 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Failed:
+    epoch: int
+    cause: str
+    own: bool  # rather than a neighbour's doing
+
+
+@dataclass(frozen=True)
+class Relaxed:
+    """Steps may be of full size again."""
+
+
+@dataclass(frozen=True)
 class Drain:
     pass
 
@@ -42,5 +54,5 @@ class Exit:
     restart: bool = False  # only a new process can be rid of the trouble
 
 
-News = Instruction | Welcome | Measured | Holding | Probed | Progress | Drain
+News = Instruction | Welcome | Measured | Holding | Probed | Progress | Failed | Relaxed | Drain
 Event = News | Exit

@@ -21,6 +21,7 @@ class Poller:
 
     def __init__(self, link: CoordinatorLink, info: WorkerInfo, poll: Poll, tell: Callable[[Event], None]) -> None:
         self.poll = poll
+        self.leaving = False  # so it must not join again
         self.card: ModelCard | None = None
         self.followed: SimpleQueue[None] = SimpleQueue()  # the main thread has acted on an instruction
         self.reports: SimpleQueue[Report] = SimpleQueue()
@@ -33,7 +34,7 @@ class Poller:
 
     def run_polls(self) -> None:
         trouble = ""
-        while True:
+        while not self.leaving:
             try:
                 instruction = self._ask()
             except TowlineError as error:

@@ -95,12 +95,33 @@ def test_a_replaced_worker_that_wakes_is_only_a_spare(world):
     assert world.layouts() == [[("a", (0, 6)), ("c", (6, 12))]]
 
 
-def test_a_job_too_long_for_a_shrunk_pipeline_waits_for_it_to_grow(world):
+def test_a_job_too_long_for_a_shrunk_pipeline_waits_for_it_to_grow_and_lets_others_pass(world):
     world.pipeline()
-    job = world.submit(max_tokens=100)
+    long, short = [world.submit(max_tokens=100) for _ in range(12)], world.submit()
     kill(world, "b", "a")
     world.obey("a", cache_tokens=16)
-    assert (leased(world), world.status(job)) == ([], "submitted")
+    assert (leased(world), {world.status(job) for job in long}) == ([short], {"submitted"})
+
+
+def test_a_spare_with_a_smaller_cache_never_fails_a_job_under_way_and_others_only_later(world):
+    world.pipeline()
+    begun, unbegun = world.submit(max_tokens=100), world.submit(max_tokens=100)
+    leased(world)
+    world.post(1, begun, 0, b"a")
+    world.join("c")
+    kill(world, "b", "a")
+    world.obey("a", "c", cache_tokens=16)
+    assert (leased(world), world.status(unbegun)) == ([], "submitted")
+    world.wait(601, alive=["a", "c"])
+    assert (leased(world), world.status(begun), world.status(unbegun)) == ([], "submitted", "failed")
+
+
+def test_a_worker_whose_steps_keep_failing_gives_way_to_a_spare(world):
+    world.pipeline()
+    world.join("c")
+    world.say("b", faults=2)
+    break_epoch(world)
+    assert world.layouts() == [[("a", (0, 6)), ("c", (6, 12))]]
 
 
 def test_a_drained_worker_serves_until_its_successor_has_loaded(world):

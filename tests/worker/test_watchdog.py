@@ -25,3 +25,12 @@ def test_the_limit_grows_with_steps_that_are_slow_but_end():
     assert not any(watchdog.look(now) for now in range(21))
     watchdog.work()
     assert seconds_until_alarm(watchdog, 20) == 202
+
+
+def test_loading_has_longer_and_does_not_lengthen_the_limit_of_steps():
+    watchdog = Watchdog(timeout=None)
+    watchdog.expected = 30
+    watchdog.work(loading=True)
+    assert seconds_until_alarm(watchdog) == 602
+    watchdog.work()
+    assert seconds_until_alarm(watchdog, 602) == 32
