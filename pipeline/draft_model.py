@@ -22,6 +22,7 @@ from .transfer import indices
 
 _CACHE_TOKENS = 16384  # drafts pay only for a few sequences at once; any that do not fit go without
 _SEQUENCES = 32
+_TRIALS = 3
 _CHUNK = {"cpu": 32, "cuda": 512}  # an outcome that arrives during a pass waits for its end
 
 
@@ -34,14 +35,16 @@ class _Reading:
 class DraftModel:
     """Its cache serves one epoch, so make a new one for each."""
 
-    def __init__(self, stage: Stage, card: ModelCard, own: ModelCard) -> None:
+    def __init__(self, stage: Stage, card: ModelCard, own: ModelCard, trials: dict[int, float]) -> None:
+        """`card` is the served model's. `trials` are the seconds of a pass on a calm machine, by its rows."""
         self._stage = stage
         self._chunk = _CHUNK[stage.device.type]
         self._vocab_size = card.vocab_size
         self._own = own
         self._pool = BlockPool(stage.block_count)
         self._readings: dict[int, _Reading] = {}
-        self._meter = Meter()
+        self._trials = trials
+        self._meter = self._new_meter()
 
     @property
     def cost(self) -> Cost:
@@ -79,6 +82,15 @@ class DraftModel:
         reading.length = min(reading.length, length)
         if length == 0:
             self._pool.release(self._readings.pop(sequence).blocks)
+        if not self._readings:
+            self._meter = self._new_meter()
+
+    def _new_meter(self) -> Meter:
+        """A model that once seemed too slow to use would never be timed again, so every spell of work starts afresh."""
+        meter = Meter()
+        for rows, seconds in [*self._trials.items()] * _TRIALS:
+            meter.add(rows, seconds)
+        return meter
 
     def _advance(self, sequence: int, count: int, length: int) -> Span:
         """Takes the blocks for all `length` tokens, so that a half-read context can always be finished."""
@@ -112,4 +124,13 @@ def load_draft_model(
             )
     sized = replace(options, cache_tokens=_CACHE_TOKENS, sequences=_SEQUENCES, chunk=_CHUNK[options.device.type])
     stage = load_stage(checkpoint, (0, own.layer_count), sized, progress)
-    return partial(DraftModel, stage, card, own)
+    sizes = 1, min(sized.chunk, own.context_limit)
+    trials = {rows: min(_time_pass(stage, rows) for _ in range(_TRIALS)) for rows in sizes}
+    return partial(DraftModel, stage, card, own, trials)
+
+
+def _time_pass(stage: Stage, rows: int) -> float:
+    started = time.perf_counter()
+    hidden = stage.forward([Span(0, 0, rows, list(range(blocks_for(rows))))], torch.zeros(rows, dtype=torch.long))
+    stage.logits(hidden[-1:]).cpu()
+    return time.perf_counter() - started

@@ -34,7 +34,7 @@ class Player:
         self._drafter: Callable[[], DraftModel] | None = None
 
     def prepare(self, card: ModelCard) -> None:
-        """Called once, before the worker measures its free memory. Any worker may become rank 0, which drafts."""
+        """Called before the worker measures its free memory. Any worker may become rank 0, which drafts."""
         options = self._options
         if options.draft_model is None:
             return
@@ -42,6 +42,7 @@ class Player:
             logger.warning("Not loading the draft model {}, because speculation is off", options.draft_model)
             return
         logger.info("Loading the draft model {}", options.draft_model)
+        self._drafter = None  # let go of an earlier one's memory first
         checkpoint = Checkpoint(options.draft_model, trust_code=options.trust_remote_code)
         wanted = StageOptions(self._device, options.dtype, quantize=options.quantize)
         self._drafter = load_draft_model(checkpoint, card, wanted, lambda _, detail: logger.debug(detail))

@@ -30,13 +30,13 @@ def drafting(tmp_path_factory, tiny_model):
     blurred = shutil.copytree(tiny_model, tmp_path_factory.mktemp("draft") / "model")
     noise = torch.Generator().manual_seed(0)
     weights = load_file(tiny_model / "model.safetensors")
-    weights = {name: w * (1 + 0.04 * torch.randn(w.shape, generator=noise)) for name, w in weights.items()}
+    weights = {name: w * (1 + 0.02 * torch.randn(w.shape, generator=noise)) for name, w in weights.items()}
     save_file(weights, blurred / "model.safetensors")
     with Cluster(tmp_path_factory.mktemp("state")) as cluster, ExitStack() as stack:
         cluster.start_coordinator()
         for _ in range(2):
             relay = stack.enter_context(closing(Relay(port := free_port())))
-            relay.link = Link(delay=0.04)
+            relay.link = Link(delay=0.1)
             reach = ("--port", port, "--advertise", f"127.0.0.1:{relay.port}", "--channel", "inline")
             cluster.start_worker(tiny_model, 2, *reach, "--served-name", "tiny", "--draft-model", blurred, "--verbose")
         yield cluster, cluster.ready(cluster.workers)[0]
