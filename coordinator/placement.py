@@ -4,36 +4,17 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ..comm.http import is_loopback
-from ..comm.messages import SILENCE_SECONDS, Assignment, Channel, Layers, Member, ModelCard, WorkerInfo
+from ..comm.messages import Assignment, Channel, Layers, Member, WorkerInfo
 from .layout import Links
 from .layout.costs import NEAR_SECONDS
 
-# The head runs for sampled tokens but not for a prompt's, so over a mixed load it costs about half its weight.
-_HEAD_SHARE = 0.5
-
-
-def split_layers(layer_count: int, stages: int, head_cost: float) -> list[tuple[int, int]]:
-    """Consecutive ranges of about equal cost, the head counted with the last. None is empty."""
-    share = (layer_count + head_cost * _HEAD_SHARE) / stages
-    last = max(1, round(share - head_cost * _HEAD_SHARE))
-    others = layer_count - min(last, layer_count - stages + 1)
-    # Rounding down favours rank 0, which also holds the embedding.
-    return list(pairwise([*(others * rank // max(1, stages - 1) for rank in range(stages)), layer_count]))
-
 
 def assign(
-    pipeline: str,
-    epoch: int,
-    workers: Sequence[WorkerInfo],
-    layers: Sequence[Layers] | ModelCard,
-    links: Links | None = None,
-    silence: float = SILENCE_SECONDS,
+    pipeline: str, epoch: int, workers: Sequence[WorkerInfo], layers: Sequence[Layers], links: Links, silence: float
 ) -> list[Assignment]:
     """A place for each of `workers`, who are in rank order."""
-    if isinstance(layers, ModelCard):
-        layers = split_layers(layers.layer_count, len(workers), layers.head_cost)
     members = [member_for(worker, workers) for worker in workers]
-    channels = [_channel(sender, receiver, workers[0], links or {}) for sender, receiver in pairwise(workers)]
+    channels = [_channel(sender, receiver, workers[0], links) for sender, receiver in pairwise(workers)]
     return [
         Assignment(
             pipeline=pipeline,

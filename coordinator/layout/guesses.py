@@ -9,7 +9,7 @@ from .costs import FOLLOWERS, Network
 
 _SEEDS = 8
 _RUNG = 1.6  # from one limit on a stage's time to the next
-_CHOICE = 24  # each member is picked from so many of the best offers near the last stage
+_CHOICE = 16  # each member is picked from so many of the best offers near the last stage
 
 
 def ladders(candidates: Sequence[Candidate], network: Network, stages: int | None) -> Iterator[Iterator[Ring]]:

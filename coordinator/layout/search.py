@@ -10,11 +10,11 @@ from .candidate import Candidate, Ring
 from .costs import Network
 from .fitting import Fitting
 from .guesses import ladders, neighbours
-from .split import Split, fixed_in_order, split_by_count, split_by_place
+from .split import Split, fixed_in_order, least_cost, split_by_count, split_by_place
 
 _FEW_RINGS = 400  # five nodes make 325
-# Counted in work, each unit about a microsecond, and not by a clock: the answer must not depend on the machine.
-_EFFORT = 200_000
+# Counted in work, and not by a clock: the answer must not depend on the machine.
+_EFFORT = 100_000
 _MISSES = 3  # rungs of a ladder that are no better, after which the rest is skipped
 _STARTS = 4
 _OUTSIDERS = 16
@@ -60,7 +60,7 @@ class Search:
         found = [self._best_of(((each,) for each in self._candidates), None)] if self._stages in (None, 1) else []
         if self._stages != 1:
             for ladder in ladders(self._candidates, self._network, self._stages):
-                if self._effort > _EFFORT / 2:
+                if self._effort > _EFFORT * 0.6:
                     found += self._descend(ladder)
         if not any(found):
             found = [self._best_of(islice(fitting, 1), None)]
@@ -75,7 +75,7 @@ class Search:
         choices: list[Choice] = []
         misses = 0
         for ring in ladder:
-            self._spend(50 * len(ring))  # on growing it
+            self._spend(len(self._candidates) + 30 * len(ring))  # on growing it
             if choice := self._judge(ring, choices[-1] if choices else None):
                 choices.append(choice)
             elif choices and (misses := misses + 1) == _MISSES:
@@ -126,12 +126,15 @@ class Search:
                 return None
             return Choice(merit, ring, split.layers, price)
 
+        holders = float(any(member.node.held for member in ring))  # at best, they keep every layer
+        if not wanted(Split(least_cost(ring, transfer), []), holders):
+            return None
         likeness = (transfer, *[member.likeness for member in ring])
         if likeness not in self._splits:
-            self._spend(2 * ring[0].layer_count)
+            self._spend(20 + 8 * len(ring))
             self._splits[likeness] = split_by_count(ring, transfer)
         split = self._splits[likeness]
-        if split is None or not wanted(split, float(any(member.node.held for member in ring))):
+        if split is None or not wanted(split, holders):
             return None
         if not all(map(Candidate.takes, ring, split.layers)):
             split = split_by_place(ring, transfer, lambda ranges: self._spend(2 * ranges))

@@ -31,6 +31,12 @@ def fixed_in_order(ring: Ring) -> bool:
     return True
 
 
+def least_cost(ring: Ring, transfer: float) -> float:
+    """A quick bound: as if layers could be cut, and memory were no limit."""
+    count, pace = ring[0].layer_count, [member.speed.layer for member in ring]
+    return count * min(pace) + FOLLOWERS * max(transfer, count / sum([1 / each for each in pace]))
+
+
 def split_by_count(ring: Ring, transfer: float) -> Split | None:
     """The cheapest split if only the number of each member's layers mattered, so none that fits is cheaper.
 
@@ -45,7 +51,12 @@ def split_by_count(ring: Ring, transfer: float) -> Split | None:
         return None
     pace = [member.speed.layer for member in ring]
     extra = [0.0] * (len(ring) - 1) + [ring[-1].speed.head]
-    shares = least.copy()
+    # Fill everyone to a level that cannot be too high, and then go on a layer at a time.
+    level = (count - sum(least)) / sum([1 / each for each in pace])
+    shares = [
+        max(low, min(high, int((level - more) / each)))
+        for low, high, each, more in zip(least, most, pace, extra, strict=True)
+    ]
     seconds = [share * each + more for share, each, more in zip(shares, pace, extra, strict=True)]
     total, slowest = sum(seconds), max(transfer, *seconds)
     # Each member's time with one more layer. Rank 0 loses ties, because it also schedules.
@@ -63,7 +74,7 @@ def split_by_count(ring: Ring, transfer: float) -> Split | None:
         if shares[rank] < most[rank]:
             heapq.heappush(offers, ((shares[rank] + 1) * pace[rank] + extra[rank], negated))
 
-    for _ in range(count - sum(least)):
+    for _ in range(count - sum(shares)):
         give()
     cost, best = total + FOLLOWERS * slowest, shares.copy()
     # Balanced now. Moving layers on from slow members to fast ones may shorten the lap by more than it costs.

@@ -1,5 +1,6 @@
 """What a model would cost on this worker, in memory and in time, found without its weights."""
 
+import math
 from statistics import mode
 
 import torch
@@ -122,7 +123,7 @@ def _head_work(skeleton: Skeleton) -> float:
     stated = (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)
     visited = next((count for count in stated if isinstance(count, int)), None)
     layers = sum(
-        slot.shape[1:].numel() * visited
+        math.prod(slot.shape[1:]) * visited
         if visited and len(slot.shape) == 3 and "expert" in name
         else slot.shape.numel()
         for name, slot in skeleton.slots.items()

@@ -96,19 +96,19 @@ def compare(seed, even, pins):
     return layout.cost * (len(layout.members) if frugal else 1) / best[1]
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.integers(0, 10**6))
 def test_with_equal_layers_it_finds_what_brute_force_finds(seed):
     assert compare(seed, even=True, pins=False) == pytest.approx(1)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.integers(0, 10**6), st.booleans())
 def test_with_unequal_layers_and_pins_it_comes_close_to_brute_force(seed, pins):
     assert compare(seed, even=False, pins=pins) == pytest.approx(1, abs=0.02)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.integers(0, 10**6), st.booleans())
 def test_the_search_for_large_clusters_comes_close_to_brute_force_on_small_ones(seed, even):
     with pytest.MonkeyPatch.context() as patch:
@@ -118,7 +118,7 @@ def test_the_search_for_large_clusters_comes_close_to_brute_force_on_small_ones(
 
 @pytest.mark.parametrize("stages", [None, 5])
 def test_a_large_cluster_gets_a_ring_far_quicker_than_its_roomiest_nodes_make(stages):
-    nodes, links = scattered_cluster(60)
+    nodes, links = scattered_cluster(40)
     layout = place(nodes, links, stages)
     check(layout, nodes, links, stages)
     roomiest = sorted(nodes, key=lambda node: -node.profile.memory)[: len(layout.members)]

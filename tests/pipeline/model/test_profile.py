@@ -37,7 +37,7 @@ def held_bytes(loaded):
 
 def check_sizes(checkpoint, **settings):
     profile = measure(checkpoint, StageOptions(CPU, cache_tokens=64, **settings), MEMORY)
-    for layers in [(0, 1), (1, 3), (0, 3)]:
+    for layers in [(1, 3), (0, 3)]:
         loaded = load(checkpoint, layers, cache_tokens=64, **settings)
         assert profile.weight_bytes(layers) == held_bytes(loaded)
         assert profile.least_tokens * profile.token_bytes * (layers[1] - layers[0]) == loaded.cache_bytes

@@ -1,0 +1,74 @@
+"""The machines that `towline plan` plans for: a cluster's workers, invented ones, or this one."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from ..client.routes import Routes
+from ..comm.messages import Layers, Link, Profile
+from ..coordinator.layout import Links, Node
+from ..worker.options import WorkerError, WorkerOptions
+from .console import CommandError
+from .worker import require_engine
+
+_REPLY_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Machines:
+    source: Literal["workers", "invented", "this machine"]
+    groups: dict[int | None, list[Node]]  # by the --stages that they were started with
+    links: Links
+
+
+class _Worker(msgspec.Struct):
+    id: str
+    model: str
+    stages: int | None
+    draining: bool
+    profile: Profile | None
+    held: Layers | None
+    pinned: Layers | None
+    links: list[Link]
+
+
+def joined_workers(routes: Routes, model: str) -> Machines | None:
+    """None if no worker has measured the model."""
+    groups: dict[int | None, list[Node]] = {}
+    links = {}
+    routes.greet()
+    cluster = routes.connection.call("GET", "/cluster", timeout=_REPLY_SECONDS, params={"detail": "true"}).json()
+    for worker in msgspec.convert(cluster["workers"], list[_Worker]):
+        if worker.model == model and worker.profile and not worker.draining:
+            groups.setdefault(worker.stages, []).append(Node(worker.id, worker.profile, worker.held, worker.pinned))
+            links.update({(worker.id, link.peer): link for link in worker.links})
+    return Machines("workers", groups, links) if groups else None
+
+
+def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: int | None) -> Machines:
+    """Equally fast ones. Without `sizes`, one for each stage, which share what is free on this machine."""
+    require_engine()
+    import torch
+
+    from ..pipeline.model.checkpoint import Checkpoint
+    from ..pipeline.model.errors import ModelError
+    from ..pipeline.model.profile import estimate
+    from ..worker.keeper import stage_options
+    from ..worker.machine import choose_device, free_memory
+
+    try:
+        if sizes:
+            # Their cards need not be here.
+            device = torch.device("cuda") if options.device == "cuda" else choose_device(options.device, 0)
+            memories = sizes
+        else:
+            cards = torch.cuda.device_count() if options.device in ("auto", "cuda") else 0
+            devices = [choose_device(options.device, slot) for slot in range(stages or cards or 1)]
+            device, memories = devices[0], [free_memory(each) // devices.count(each) for each in devices]
+        checkpoint = Checkpoint(options.model, options.revision, options.trust_remote_code)
+        profiles = estimate(checkpoint, stage_options(options, device), memories)
+    except (ModelError, WorkerError) as error:
+        raise CommandError(str(error)) from error
+    nodes = [Node(f"{device.type}-{number}", profile) for number, profile in enumerate(profiles, 1)]
+    return Machines("invented" if sizes else "this machine", {None: nodes}, {})
