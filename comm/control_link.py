@@ -14,7 +14,7 @@ from .dialling import Call, CallEnded, NotAdmitted, dial
 from .edge import Edge, RingError, summary
 from .endpoint import Endpoint
 from .listener import Line
-from .wire import READY, UP, WAITING, Alarm
+from .wire import EXPECTED, READY, UP, WAITING, Alarm
 
 LEAST_PATIENCE = 5.0  # seconds in which one of the two ends must get through, however short the silence limit is
 _HEAD_START = 0.5  # seconds for which the source waits for its own call to get through
@@ -42,6 +42,7 @@ class ControlLink:
         self._on_message = on_message
         self._on_lost = on_lost
         self._begun = self._last_heard = time.monotonic()
+        self._was_expected = False
         self._pause = _FIRST_PAUSE
         self._nudged = threading.Event()
         self._alarm = Alarm()
@@ -125,7 +126,7 @@ class ControlLink:
                     if self._ask_until_up(call):
                         self._hold(call)
             except NotAdmitted:
-                self._last_heard = time.monotonic()
+                self._note_answer(expected=False)
             except CallEnded as error:
                 if not self._settled and time.monotonic() > self._last_heard + max(self._silence, LEAST_PATIENCE):
                     self.lose(self._no_way_through(str(error)))
@@ -139,7 +140,7 @@ class ControlLink:
         while not self._settled:
             call.send((READY if self._ready else WAITING) + self._key)
             reply = call.receive()
-            self._last_heard = time.monotonic()
+            self._note_answer(expected=reply in (EXPECTED, UP))
             if reply == UP:
                 with self._lock:
                     if not self._settled:
@@ -147,6 +148,13 @@ class ControlLink:
                         return True
             self._rest()
         return False
+
+    def _note_answer(self, expected: bool) -> None:
+        self._last_heard = time.monotonic()
+        if self._was_expected and not expected and not self._settled:
+            self._settled = True
+            self.lose(f"{self.peer.id} has left this epoch")
+        self._was_expected |= expected
 
     def _hold(self, call: Call) -> None:
         try:

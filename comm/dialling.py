@@ -43,7 +43,7 @@ class Call:
 
     def has_message(self, seconds: float | None) -> bool:
         ready = self._wait([self._dealer, self._monitor], seconds)
-        if self._monitor in ready:
+        if self._monitor in ready and not self._dealer.poll(0):
             raise CallEnded("the connection was lost")
         return bool(ready)
 

@@ -16,7 +16,7 @@ from .address import with_port
 from .callers import Callers
 from .edge import RingError, summary
 from .messages import Member
-from .wire import HEARD, PROBE, READY, UP, WAITING, Alarm, Keys, open_socket, send_parts
+from .wire import EXPECTED, HEARD, PROBE, READY, UP, WAITING, Alarm, Keys, open_socket, send_parts
 
 _PATROL_SECONDS = 0.05  # between looks at the guests, while there are any
 
@@ -53,7 +53,8 @@ class Line:
     listener: "Listener"
     name: bytes  # its routing id
     descriptor: int
-    door: Door | None = None
+    knocked_at: Door | None = None
+    door: Door | None = None  # that has taken it
 
     def send(self, message: bytes) -> None:
         self.listener.post(lambda: self.listener.send(self, message))
@@ -142,7 +143,8 @@ class Listener:
         sources = [(each, zmq.POLLIN) for each in (self._router, self._monitor, self._gate, self._alarm.fileno())]
         next_patrol = 0.0
         while not self._closed:
-            ready = dict(zmq.zmq_poll(sources, int(_PATROL_SECONDS * 1000) if self._callers.has_guests else -1))
+            wait = int(_PATROL_SECONDS * 1000) if self._callers.has_guests else -1
+            ready: set[object] = {source for source, _ in zmq.zmq_poll(sources, wait)}
             if self._router in ready:
                 self._take_message()
             if self._monitor in ready:
@@ -171,20 +173,23 @@ class Listener:
         descriptor, key = int(frame.get(zmq.SRCFD)), str(frame.get("User-Id"))
         if not self._callers.is_guest(descriptor):
             return
-        # A first message may be from a caller that has gone, and left its descriptor to another. A second proves not.
-        proven = name in self._lines
         line = self._lines.setdefault(name, Line(self, name, descriptor))
-        kind, subject = frame.bytes[:1], frame.bytes[1:]
-        if kind == PROBE and key in self._admissions:
-            self._admissions.on_probe(key)
-        elif kind in (WAITING, READY) and key in self._admissions:
-            door = self._admissions.doors.get(subject)
-            if door and door.peer.public_key == key and door.answer(line, proven and kind == READY):
-                line.door = door
-                self._callers.promote(descriptor)
-        elif proven:
+        kind, door = frame.bytes[:1], self._admissions.doors.get(frame.bytes[1:])
+        if key not in self._admissions or kind not in (PROBE, WAITING, READY):
             self.hang_up(line)
-        self.send(line, UP if line.door else HEARD)
+        elif kind == PROBE:
+            self._admissions.on_probe(key)
+            self.send(line, HEARD)
+        elif door is None or door.peer.public_key != key:
+            self.send(line, HEARD)
+        # A first knock may be from a caller that has gone, and left its descriptor to another. A second proves not.
+        elif door.answer(line, kind == READY and line.knocked_at is door):
+            line.door = door
+            self._callers.promote(descriptor)
+            self.send(line, UP)
+        else:
+            line.knocked_at = door
+            self.send(line, EXPECTED)
 
     def _take_events(self) -> None:
         while self._monitor.poll(0):

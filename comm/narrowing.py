@@ -64,4 +64,4 @@ def widen(narrowed: list[Tensor], bits: Bits, dtype: torch.dtype) -> Tensor:
 
 
 def _grouped(values: Tensor) -> Tensor:
-    return pad(values, (0, -values.shape[1] % _GROUP)).unflatten(1, (-1, _GROUP))
+    return pad(values, (0, -values.shape[1] % _GROUP)).reshape(len(values), -1, _GROUP)

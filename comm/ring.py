@@ -1,10 +1,7 @@
 """One rank's place in one epoch's ring: frames and tensors in from the previous rank, and out to the next."""
 
 import threading
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import partial
 from itertools import count
 from queue import SimpleQueue
@@ -19,34 +16,13 @@ from .frames import Frame
 from .messages import Assignment
 from .narrowing import Bits
 from .rendezvous import FORMING_LIMIT, host_store
-from .tensor_channel import ADVICE, TensorChannel, TensorReceiver, TensorSender
+from .ring_state import Arrival, Milestone, RingBroken, RingState
+from .tensor_channel import ADVICE, TensorReceiver, TensorSender
 
 __all__ = ["Arrival", "Endpoint", "Ring", "RingBroken", "RingError"]
 
 _CLOSING_LIMIT = 2.0  # seconds after which a thread that is stuck inside torch is left behind
 _ABORT_LIMIT = 5.0  # seconds after which NCCL's abort is taken to hang
-
-
-@dataclass(frozen=True)
-class Arrival:
-    frame: Frame
-    tensor: torch.Tensor | None
-    at: float = field(default_factory=time.monotonic, compare=False)  # when all of it was in
-
-
-@dataclass(frozen=True)
-class RingBroken:
-    """The last thing that a ring delivers."""
-
-    cause: str
-
-
-class _Milestone(Enum):
-    CALLED = auto()
-    RECEIVING = auto()
-    ANSWERED = auto()
-    SENDING = auto()
-    CONNECTED = auto()
 
 
 class Ring:
@@ -70,7 +46,6 @@ class Ring:
         self._endpoint = endpoint
         self._assignment = assignment
         self._device = device
-        self._deliver = deliver
         self._bits = bits
         self._incoming = Edge(assignment, (assignment.rank - 1) % assignment.world_size)
         self._outgoing = Edge(assignment, assignment.rank)
@@ -84,17 +59,13 @@ class Ring:
         waits = self._receiver is not None or (device.type != "cpu" and self._incoming.channel is not None)
         self._backlog: SimpleQueue[bytes | None] | None = SimpleQueue() if waits else None
 
-        self._state = threading.Condition()  # guards what follows, and every call of `deliver`
-        self._reached: set[_Milestone] = set()
-        self._ending: str | None = None  # why nothing more is sent or delivered
+        self._state = RingState(deliver)
         self._closed = False
         self._store: object = None  # rank 0's, kept only so that it goes on serving
-        self._threads: list[threading.Thread] = []
-
         self._waiting: Callable[[str], None] = lambda link: None
 
-        self._inlet = self._open_link(self._incoming, _Milestone.CALLED)
-        self._outlet = self._open_link(self._outgoing, _Milestone.ANSWERED)
+        self._inlet = self._open_link(self._incoming, Milestone.CALLED)
+        self._outlet = self._open_link(self._outgoing, Milestone.ANSWERED)
         for link in self._inlet, self._outlet:
             link.start()
 
@@ -107,11 +78,11 @@ class Ring:
         """
         self._waiting = waiting
         try:
-            with self._state:  # let go only while waiting, so `close` sees all that has been started
-                self._check()
+            with self._state.lock:  # let go only while waiting, so `close` sees all that has been started
+                self._state.check()
                 self._form_incoming()
                 self._form_outgoing()
-                self._reached.add(_Milestone.CONNECTED)
+                self._state.reached.add(Milestone.CONNECTED)
         except BaseException:
             self.close()
             raise
@@ -119,9 +90,9 @@ class Ring:
     def send(self, frame: Frame, tensor: torch.Tensor | None = None) -> None:
         """Queues a frame for the next rank. A ring that is broken or closed drops it."""
         with self._sending:
-            if self._ending is not None:
+            if self._state.ending is not None:
                 return
-            if _Milestone.CONNECTED not in self._reached:
+            if Milestone.CONNECTED not in self._state.reached:
                 raise RingError(f"The {self._outgoing} is not up yet. Send only after `connect` has returned.")
             message = packet.encode(
                 self._assignment.epoch, self._sent, frame, tensor, self._outgoing.channel, self._bits
@@ -130,7 +101,7 @@ class Ring:
                 try:
                     self._sender.send(tensor)
                 except (RuntimeError, RingError) as error:
-                    self._fail(self._outgoing, summary(error))
+                    self._state.fail(self._outgoing, summary(error))
                     return
             self._outlet.send(message)
             self._sent += 1
@@ -140,9 +111,8 @@ class Ring:
 
         False if NCCL's abort hangs, which only a new process mends.
         """
-        with self._state:
-            self._ending = self._ending or "The ring was closed before it had formed."
-            self._state.notify_all()
+        with self._state.lock:
+            self._state.end("The ring was closed before it had formed.")
             if not self._closed:
                 self._closed = True
                 self._store = None
@@ -150,36 +120,30 @@ class Ring:
                     self._backlog.put(None)
                 for edge, channel in (self._incoming, self._receiver), (self._outgoing, self._sender):
                     if channel is not None:
-                        self._start("abort", edge, channel.abort)  # NCCL's can hang
+                        self._state.start("abort", edge, channel.abort)  # NCCL's can hang
         for link in self._inlet, self._outlet:
             link.close()
-        self._join(_CLOSING_LIMIT)
+        self._state.join(_CLOSING_LIMIT)
         if self._is_aborting():
-            self._join(_ABORT_LIMIT - _CLOSING_LIMIT)
+            self._state.join(_ABORT_LIMIT - _CLOSING_LIMIT)
         return not self._is_aborting()
 
     def _is_aborting(self) -> bool:
         return any(channel and channel.inside_nccl_abort for channel in (self._receiver, self._sender))
 
-    def _join(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(max(deadline - time.monotonic(), 0))
-
-    def _open_link(self, edge: Edge, milestone: _Milestone) -> ControlLink:
-        on_up, on_lost = partial(self._reach, milestone), partial(self._fail, edge)
+    def _open_link(self, edge: Edge, milestone: Milestone) -> ControlLink:
+        on_up, on_lost = partial(self._state.reach, milestone), partial(self._state.fail, edge)
         return ControlLink(self._endpoint, edge, on_up, self._hear, on_lost)
 
     def _form_incoming(self) -> None:
         edge = self._incoming
         self._inlet.set_ready()
         if self._backlog is not None:
-            self._start("receiver", edge, partial(self._receive, self._backlog), self._receiver)
+            self._state.start("receiver", edge, partial(self._receive, self._backlog), self._receiver)
         if self._assignment.rank > 0:
-            self._await(_Milestone.CALLED, edge)
+            self._await_link(Milestone.CALLED, edge)
             if self._receiver is not None:
-                self._await(_Milestone.RECEIVING, edge, FORMING_LIMIT.total_seconds())
+                self._await_group(Milestone.RECEIVING, edge)
         elif any(channel != "inline" for channel in self._assignment.channels):
             try:
                 self._store = host_store(self._assignment)
@@ -192,13 +156,13 @@ class Ring:
     def _form_outgoing(self) -> None:
         edge = self._outgoing
         self._outlet.set_ready()
-        self._await(_Milestone.ANSWERED, edge)
+        self._await_link(Milestone.ANSWERED, edge)
         if self._sender is not None:
-            self._start("sender", edge, partial(self._see_through, self._sender), self._sender)
-            self._await(_Milestone.SENDING, edge, FORMING_LIMIT.total_seconds())
+            self._state.start("sender", edge, partial(self._see_through, self._sender), self._sender)
+            self._await_group(Milestone.SENDING, edge)
 
     def _hear(self, message: bytes) -> None:
-        if self._ending is not None:
+        if self._state.ending is not None:
             return
         if self._backlog is not None:
             self._backlog.put(message)
@@ -206,16 +170,14 @@ class Ring:
         try:
             self._unpack(message)
         except Exception as error:  # it must not end the listener's thread
-            self._fail(self._incoming, summary(error))
+            self._state.fail(self._incoming, summary(error))
 
     def _receive(self, backlog: SimpleQueue[bytes | None]) -> None:
-        with self._state:
-            self._state.wait_for(lambda: _Milestone.CALLED in self._reached or self._ending)
-            self._check()
+        self._state.wait_for(Milestone.CALLED)
         if self._receiver is not None:
             self._receiver.form()
-            self._reach(_Milestone.RECEIVING)
-        while (message := backlog.get()) is not None and self._ending is None:
+            self._state.reach(Milestone.RECEIVING)
+        while (message := backlog.get()) is not None and self._state.ending is None:
             self._unpack(message)
 
     def _unpack(self, message: bytes) -> None:
@@ -225,50 +187,21 @@ class Ring:
             tensor = self._receiver.receive(received.layout)
         if tensor is not None and tensor.device != self._device:
             tensor = tensor.to(self._device)
-        with self._state:
-            if self._ending is None:
-                self._deliver(Arrival(received.frame, tensor))
+        self._state.deliver(Arrival(received.frame, tensor))
 
     def _see_through(self, sender: TensorSender) -> None:
         sender.form()
-        self._reach(_Milestone.SENDING)
+        self._state.reach(Milestone.SENDING)
         sender.see_through()
 
-    def _start(self, name: str, edge: Edge, work: Callable[[], None], channel: TensorChannel | None = None) -> None:
-        def run() -> None:
-            try:
-                work()
-            except Exception as error:  # whatever it is, the ring must not go quiet without a word
-                self._fail(edge, summary(error))
-            if channel is not None:
-                channel.abort()  # its group may have formed after `close`
-
-        thread = threading.Thread(target=run, name=f"ring-{name}", daemon=True)
-        thread.start()
-        self._threads.append(thread)
-
-    def _reach(self, milestone: _Milestone) -> None:
-        with self._state:
-            self._reached.add(milestone)
-            self._state.notify_all()
-
-    def _await(self, milestone: _Milestone, edge: Edge, limit: float | None = None) -> None:
-        if limit is None and milestone not in self._reached:
+    def _await_link(self, milestone: Milestone, edge: Edge) -> None:
+        if milestone not in self._state.reached:
             self._waiting(f"the {edge}")
+        self._state.wait_for(milestone)
+
+    def _await_group(self, milestone: Milestone, edge: Edge) -> None:
         # The limit is kept here because torch's store ignores its own when its host is frozen.
-        if not self._state.wait_for(lambda: milestone in self._reached or self._ending, limit):
-            self._fail(edge, f"its {edge.channel} group did not form in {limit:g} s. {ADVICE}")
-        self._check()
-
-    def _check(self) -> None:
-        if self._ending is not None:
-            raise RingError(self._ending)
-
-    def _fail(self, edge: Edge, what: str) -> None:
-        with self._state:
-            if self._ending is not None:
-                return
-            self._ending = f"The {edge} failed: {what.rstrip('.')}."
-            self._state.notify_all()
-            if _Milestone.CONNECTED in self._reached:
-                self._deliver(RingBroken(self._ending))
+        limit = FORMING_LIMIT.total_seconds()
+        if not self._state.wait_for(milestone, limit):
+            self._state.fail(edge, f"its {edge.channel} group did not form in {limit:g} s. {ADVICE}")
+            self._state.check()

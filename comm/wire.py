@@ -14,7 +14,8 @@ _PART_OVERHEAD = 1 << 10  # CURVE's, with room to spare
 # A caller begins each message with one of these, until it is answered with UP. After that, all is ring traffic.
 PROBE = b"P"  # then any padding
 WAITING, READY = b"W", b"R"  # then an edge's key
-HEARD, UP = b"H", b"U"
+HEARD = b"H"  # the answer to a probe, or about an edge that is not this worker's
+EXPECTED, UP = b"E", b"U"  # the link is not up yet, or is
 
 Socket = zmq.Socket[bytes]
 

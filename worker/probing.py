@@ -86,6 +86,7 @@ class _Watch:
         self._uplink = uplink
         self._tell = tell
         self._refused = self._stopped = False
+        self._down_since: float | None = None
         self._nudged = threading.Event()
         self._alarm = Alarm()
         self._thread = threading.Thread(target=self._run, name="probe", daemon=True)
@@ -112,7 +113,7 @@ class _Watch:
             while not self._stopped:
                 self._nudged.clear()
                 failing_since = failing_since or time.monotonic()
-                if self._try(failing_since):
+                if self._try():
                     failing_since, pause = None, RECHECK_SECONDS
                 else:
                     least = RETRY_SECONDS if self.link == Link(self.peer.id, None) else _LEAST_PAUSE
@@ -122,7 +123,8 @@ class _Watch:
         except Exception as error:
             self._tell(error)
 
-    def _try(self, failing_since: float) -> bool:
+    def _try(self) -> bool:
+        down_since, self._down_since = self._down_since or time.monotonic(), None
         measured = self.link is not None and self.link.delay is not None
         try:
             with dial(self._keys, self.peer, _ANSWER_SECONDS, self._alarm) as call:
@@ -137,7 +139,8 @@ class _Watch:
             return measured
         except CallEnded:
             self._refused = False
-            if time.monotonic() - failing_since > _UNREACHABLE_SECONDS:
+            self._down_since = down_since
+            if time.monotonic() - down_since > _UNREACHABLE_SECONDS:
                 self._report(Link(self.peer.id, None))
             return False
 

@@ -16,7 +16,7 @@ from towline.comm.edge import Edge
 from towline.comm.messages import Member
 from towline.comm.packet import encode
 from towline.comm.ring import Arrival, Endpoint, RingBroken
-from towline.comm.wire import HEARD, PART_BYTES, PROBE, READY, UP, Alarm
+from towline.comm.wire import EXPECTED, HEARD, PART_BYTES, PROBE, READY, UP, Alarm
 
 
 class Stand:
@@ -94,7 +94,7 @@ def test_an_admitted_caller_that_is_not_the_link_delivers_nothing_and_breaks_not
     link = stand.greet() if intruder == "the neighbour again" else None
     call = stand.dial(endpoint)
     for _ in range(3):
-        assert ask(call, READY + (b"test/0/0" if "epoch" in intruder else stand.key)) == HEARD
+        assert ask(call, READY + (b"test/0/0" if "epoch" in intruder else stand.key)) == (EXPECTED if link else HEARD)
     call.send(encode(stand.epoch, 0, step(99), None, "inline"))
     assert_hung_up(call)
     stand.assert_carries(link or stand.greet())

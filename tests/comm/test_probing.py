@@ -93,13 +93,13 @@ def network():
 def test_a_slow_line_is_measured_and_its_cutting_and_healing_are_noticed(network, own, monkeypatch):
     monkeypatch.setattr(probing, "RETRY_SECONDS", 0.1)
     hosts = network.add_host(), network.add_host()
-    network.slow(*hosts, delay=0.04, bandwidth=250_000)
+    network.slow(*hosts, delay=0.1, bandwidth=50_000)
     one, other = (own(Peer(name, host)) for name, host in zip("ab", hosts, strict=True))
     one.meet(other)
     other.meet(one)
     link = one.link("b")
-    assert 0.04 <= link.delay < 0.08
-    assert 250_000 / 4 < link.bandwidth < 250_000 * 2
+    assert 0.1 <= link.delay < 0.2
+    assert 50_000 / 3 < link.bandwidth < 50_000 * 3
     network.cut(*hosts)
     one.prober.refresh()
     one.link("b", reached=False)

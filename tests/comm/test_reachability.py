@@ -6,6 +6,7 @@ import pytest
 
 from tests.comm.ranks import PATIENCE, Rank, RemoteRank, connect, hide, plan
 from tests.comm.test_ring import assert_laps, settles_to, usage
+from tests.support.cluster import wait_for
 from towline.comm import control_link
 from towline.comm.ring import RingBroken, RingError
 
@@ -71,3 +72,14 @@ def test_a_neighbour_that_is_loading_is_not_taken_for_unreachable(own, monkeypat
         for rank in ranks:
             rank.connected()
         assert_laps(ranks, rows=[1])
+
+
+def test_a_neighbour_that_leaves_before_the_link_is_up_is_not_waited_for(own):
+    ranks = [own(Rank()), own(Rank())]
+    first, last = plan(ranks, ["inline"])
+    ranks[1].learn(last)
+    ranks[0].begin(first)
+    wait_for(lambda: ranks[0].ring._outlet._was_expected)
+    ranks[1].leave()
+    with pytest.raises(RingError, match="worker-1 has left this epoch"):
+        ranks[0].connected()

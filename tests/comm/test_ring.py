@@ -1,7 +1,9 @@
 import socket
+import threading
 import time
 from concurrent.futures import wait
 from datetime import timedelta
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -117,9 +119,9 @@ def test_no_timeout_runs_while_a_neighbour_is_late(own, monkeypatch, late):
     ranks = [own(Rank()) for _ in range(3)]
     assignments = plan(ranks, ["gloo", "gloo"])
     early = [rank for rank in range(3) if rank != late]
-    for rank in early:
-        ranks[rank].begin(assignments[rank])
     if late == 2:  # the first edge does form meanwhile, and a busy machine must not fail it
+        for rank in early:
+            ranks[rank].begin(assignments[rank])
         ranks[0].connected()
     with monkeypatch.context() as patch:
         for module in rendezvous, ring:
@@ -209,6 +211,19 @@ def test_closing_does_not_wait_for_a_frozen_peer(own):
     ranks[0].leave()
     assert time.monotonic() - started < 1.5
     assert ranks[0].inbox.empty()
+
+
+def test_closing_says_when_nccl_does_not_let_go(own, monkeypatch):
+    monkeypatch.setattr(ring, "_CLOSING_LIMIT", 0.5)
+    monkeypatch.setattr(ring, "_ABORT_LIMIT", 0.6)
+    ranks, released = [own(Rank()), own(Rank())], threading.Event()
+    ranks[0].learn(plan(ranks, ["nccl"])[0])
+    ranks[0].ring._sender._group = SimpleNamespace(abort=released.wait)  # there is no making the real one hang
+    try:
+        assert not ranks[0].ring.close()
+    finally:
+        released.set()
+    wait_for(ranks[0].ring.close)
 
 
 def test_a_peer_that_holds_the_gil_is_not_taken_for_dead(own):
