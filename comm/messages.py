@@ -24,7 +24,6 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
 
     fingerprint: str  # of the config, tokenizer and weights; only equal ones share a pipeline
     layer_count: int
-    head_cost: float  # the head's work for one token, in layers
     vocab_size: int  # ids that the model takes, which may be more than the tokenizer has
     context_limit: int
     eos_ids: list[int]

@@ -3,7 +3,7 @@
 import typer
 
 from ..comm.http import TowlineError
-from . import cancel, coordinator, drain, serve, status, stop, submit, worker
+from . import cancel, coordinator, drain, plan, serve, status, stop, submit, worker
 from .children import follow_parent
 from .console import CommandError, fail
 from .display.plain import many_lines
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(coordinator.coordinator)
 app.command()(worker.worker)
+app.command()(plan.plan)
 app.command()(submit.submit)
 app.command()(status.status)
 app.command()(cancel.cancel)

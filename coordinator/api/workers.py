@@ -75,7 +75,7 @@ async def leave(request: Request, service: Served) -> None:
 
 
 async def _instruction(service: Service, poll: Poll) -> Instruction:
-    deadline = after(POLL_SECONDS)
+    deadline = after(min(POLL_SECONDS, service.core.members.silence / 5))
     topics = [worker_topic(poll.report.worker), *([epoch_topic(poll.leads)] if poll.leads else [])]
     with service.signals.listen(*topics) as listener:
         instruction = await service.call(service.core.poll, poll)

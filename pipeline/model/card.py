@@ -2,17 +2,13 @@
 
 import torch
 from loguru import logger
-from torch import nn
 
 from ...comm.messages import ModelCard
 from .checkpoint import Checkpoint
 from .fingerprint import fingerprint
 from .limits import stated_context
-from .skeleton import Skeleton, build_skeleton
+from .skeleton import build_skeleton
 from .vocabulary import plain_tokenizer, token_bytes
-
-# Configs have several names for the number of experts that one token visits.
-_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
 
 
 def read_card(checkpoint: Checkpoint) -> ModelCard:
@@ -32,7 +28,6 @@ def read_card(checkpoint: Checkpoint) -> ModelCard:
     return ModelCard(
         fingerprint=fingerprint(checkpoint),
         layer_count=len(skeleton.layers),
-        head_cost=_head_cost(skeleton),
         vocab_size=vocab_size,
         context_limit=skeleton.context_limit,
         eos_ids=_among(_eos_ids(checkpoint), vocab_size),
@@ -57,20 +52,3 @@ def _eos_ids(checkpoint: Checkpoint) -> set[int]:
 
 def _among(ids: set[int], vocab_size: int) -> list[int]:
     return sorted(id_ for id_ in ids if 0 <= id_ < vocab_size)
-
-
-def _head_cost(skeleton: Skeleton) -> float:
-    config = skeleton.model.config.get_text_config()
-    stated = (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)
-    experts_per_token = next((count for count in stated if isinstance(count, int)), None)
-    head = sum(skeleton.slots[name].shape.numel() for name in skeleton.trace.head_weights)
-    layers = sum(_active_weights(layer, experts_per_token) for layer in skeleton.layers)
-    return head * len(skeleton.layers) / layers
-
-
-def _active_weights(layer: nn.Module, experts_per_token: int | None) -> int:
-    total = 0
-    for name, weight in layer.named_parameters():
-        stacked_experts = weight.ndim == 3 and "expert" in name
-        total += weight[0].numel() * experts_per_token if stacked_experts and experts_per_token else weight.numel()
-    return total

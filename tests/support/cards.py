@@ -8,7 +8,6 @@ def make_card(**changes):
     fields = {
         "fingerprint": "f",
         "layer_count": 12,
-        "head_cost": 0.0,
         "vocab_size": 256,
         "context_limit": 128,
         "eos_ids": [0],

@@ -50,12 +50,6 @@ def test_the_card_describes_the_model(llama):
     card = card_of(llama)
     assert (card.layer_count, card.vocab_size, card.context_limit) == (4, 512, 512)
     assert (card.eos_ids, card.special_ids) == ([2], [0, 1, 2])
-    assert card.head_cost == pytest.approx(512 * 64 / (64 * (64 + 32 + 32 + 64) + 3 * 64 * 96), rel=0.01)
-
-
-def test_head_cost_counts_only_the_experts_that_a_token_visits(tmp_path):
-    card = card_of(save_tiny_model(tmp_path, "mixtral", num_local_experts=8, num_experts_per_tok=2))
-    assert card.head_cost == pytest.approx(512 * 64 / (64 * (64 + 32 + 32 + 64 + 8) + 2 * 3 * 64 * 96), rel=0.01)
 
 
 def test_stored_truncation_and_padding_are_dropped(folder):
