@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import torch
 from filelock import FileLock, Timeout
 from loguru import logger
 
 from ..comm.address import AddressError, NoRouteYet, Route, find_route
+from ..pipeline.model.cache import free_host_memory
 from .options import WorkerError
 
 
@@ -65,7 +65,7 @@ def choose_device(name: str, slot: int) -> torch.device:
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else int(psutil.virtual_memory().available)
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_memory()
 
 
 def gpu_id(device: torch.device) -> str | None:

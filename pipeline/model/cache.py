@@ -58,10 +58,10 @@ def ample_tokens(context_limit: int) -> int:
 
 def host_tokens(token_bytes: int, layer_share: float) -> int:
     """The room on a CPU for a stage that holds `layer_share` of a model's layers, and has loaded them."""
-    return int(_free_host_memory() * max(_HOST_SHARE * layer_share, _LEAST_HOST_SHARE)) // token_bytes
+    return int(free_host_memory() * max(_HOST_SHARE * layer_share, _LEAST_HOST_SHARE)) // token_bytes
 
 
-def _free_host_memory() -> int:
+def free_host_memory() -> int:
     free: int = psutil.virtual_memory().available
     # psutil reports the host's memory even in a container that may use less.
     cgroup = Path("/sys/fs/cgroup")
