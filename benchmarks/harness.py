@@ -15,8 +15,9 @@ from tests.support.cluster import Cluster
 
 @contextmanager
 def towline(model: str, stages: int, threads: int, *flags: object) -> Iterator[Cluster]:
+    """Without speculation, which the peers do not have either."""
     with tempfile.TemporaryDirectory() as state, Cluster(state, benchmark=True) as cluster:
-        yield cluster.start(model, stages, "--threads", threads, *flags)
+        yield cluster.start(model, stages, "--threads", threads, "--speculation", "off", *flags)
 
 
 def peak_bytes(pid: int) -> int:

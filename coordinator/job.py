@@ -91,7 +91,7 @@ class Job:
     def wanted(self) -> list[tuple[str, int, int]]:
         return [(self.id, index, len(self.outputs[index].tokens)) for index in self.open]
 
-    def lease(self, room: int, watched: bool) -> Lease:
+    def lease(self, room: int, watched: bool = False) -> Lease:
         """Its unfinished sequences, for a pipeline in which one sequence can hold `room` tokens."""
         plan = self.plan
         sequences = [

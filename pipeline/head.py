@@ -37,6 +37,7 @@ class _Run:
     row: int  # the first
     drafts: list[int]
     draws: list[Draw]
+    logits: Tensor | None = None  # of its first row, if scoring its prompt has made them
 
 
 class Head:
@@ -96,12 +97,14 @@ class Head:
                 continue
             try:
                 if positions := output.unscored(span.end):
-                    scores = self._scores.score(span.blocks, output.tokens, positions, output.sampling.logprobs)
+                    sampled, alternatives = output.will_sample(span.end), output.sampling.logprobs
+                    scores = self._scores.score(span.blocks, output.tokens, positions, alternatives, sampled)
                     output.add_scores([_checked(token) for token in scores])
                 if (unverified := span.end - len(output.tokens)) >= 0:
                     drafts = span.drafts[len(span.drafts) - unverified :]
                     if draws := output.next_draws(drafts):
-                        runs.append(_Run(span.sequence, end - unverified - 1, drafts, draws))
+                        logits = self._scores.take_logits(span.blocks, len(output.tokens) - 1)
+                        runs.append(_Run(span.sequence, end - unverified - 1, drafts, draws, logits))
             except SequenceError as error:
                 self._fail(span.sequence, Failure(output.job, str(error)), result)
         return runs
@@ -116,13 +119,19 @@ class Head:
         rows = [row for run in runs for row in enumerate(run.draws, run.row)]
         alternatives = max(draw.sampling.logprobs for _, draw in rows)
         slices = (rows[start : start + LOGIT_ROWS] for start in range(0, len(rows), LOGIT_ROWS))
-        described = torch.cat([self._draw(part, hidden, alternatives) for part in slices])
+        known = {run.row: run.logits for run in runs if run.logits is not None}
+        described = torch.cat([self._draw(part, hidden, known, alternatives) for part in slices])
         values = iter(described.tolist())  # the step's one wait for the device
         result.draws += len(rows)
         return [rest for run in runs if (rest := self._verify(run, list(islice(values, len(run.draws))), result))]
 
-    def _draw(self, rows: list[tuple[int, Draw]], hidden: Tensor, alternatives: int) -> Tensor:
-        logits = self._logits(hidden.index_select(0, indices([index for index, _ in rows], hidden.device)))
+    def _draw(
+        self, rows: list[tuple[int, Draw]], hidden: Tensor, known: dict[int, Tensor], alternatives: int
+    ) -> Tensor:
+        if all(index in known for index, _ in rows):
+            logits = torch.stack([known[index] for index, _ in rows])
+        else:
+            logits = self._logits(hidden.index_select(0, indices([index for index, _ in rows], hidden.device)))
         logprobs = logits.log_softmax(dim=-1)  # the model's own distribution, before sampling reshapes it
         return describe(logprobs, sample(logits, [draw for _, draw in rows]), alternatives)
 

@@ -27,6 +27,9 @@ class Output:
         if self.sampling.score_prompt and self._number == 0:
             self._ready.append(Token(self.tokens[0], None, []))
 
+    def will_sample(self, computed: int) -> bool:
+        return computed >= len(self.tokens) and self._generated < self._resume.max_tokens
+
     def unscored(self, computed: int) -> range:
         """The prompt's positions that still need a score, among those that `computed` tokens predict."""
         if not self.sampling.score_prompt:

@@ -22,6 +22,7 @@ class PromptScores:
         self._logits = logits
         self._size = blocks * BLOCK_SIZE
         self._hidden: Tensor | None = None
+        self._spare: dict[int, Tensor] = {}  # logits that came with this step's scores, by slot
         self._rows = np.zeros((self._size, 2 + 2 * MAX_ALTERNATIVES), dtype=np.float32)  # as `describe` makes them
         self._alternatives = np.full(self._size, -1, dtype=np.int8)  # in each row; -1 while it is unscored
 
@@ -31,25 +32,38 @@ class PromptScores:
         slots = [slot for span in spans for slot in _slots(span.blocks, range(span.start, span.end))]
         self._hidden.index_copy_(0, indices(slots, hidden.device), hidden)
         self._alternatives[slots] = -1
+        self._spare = {}
 
-    def score(self, blocks: list[int], tokens: list[int], positions: range, alternatives: int) -> list[Token]:
-        """Scores `tokens` at `positions`, each by the slot before it."""
+    def score(
+        self, blocks: list[int], tokens: list[int], positions: range, alternatives: int, sampled: bool
+    ) -> list[Token]:
+        """Scores `tokens` at `positions`, each by the slot before it. `sampled`: a token will be drawn next."""
         slots = np.array(_slots(blocks, range(positions.start - 1, positions.stop - 1)))
         ids = np.array(tokens[positions.start : positions.stop])
         # A shared block's last slot can be followed by a different token in each sequence.
         missing = np.flatnonzero((self._alternatives[slots] < alternatives) | (self._rows[slots, 0] != ids))
         if len(missing):
-            self._compute(slots[missing], ids[missing], alternatives)
+            # The prompt's last slot is about to be sampled from, and alone it would cost another read of the head.
+            last = _slots(blocks, range(len(tokens) - 1, len(tokens))) if sampled else []
+            self._compute(slots[missing], ids[missing], alternatives, last)
         return [to_token(row, alternatives) for row in self._rows[np.ix_(slots, _columns(alternatives))].tolist()]
 
-    def _compute(self, slots: NDArray[np.int64], ids: NDArray[np.int64], alternatives: int) -> None:
+    def take_logits(self, blocks: list[int], position: int) -> Tensor | None:
+        return self._spare.pop(_slots(blocks, range(position, position + 1))[0], None) if self._spare else None
+
+    def _compute(self, slots: NDArray[np.int64], ids: NDArray[np.int64], alternatives: int, last: list[int]) -> None:
         assert self._hidden is not None
-        pairs = to_device(torch.from_numpy(np.stack([slots, ids])), self._hidden.device)
-        rows = [
-            describe(self._logits(self._hidden[places]).log_softmax(dim=-1), following, alternatives)
-            for places, following in pairs.split(LOGIT_ROWS, dim=1)
-        ]
-        self._rows[np.ix_(slots, _columns(alternatives))] = torch.cat(rows).cpu().numpy()  # one wait for the device
+        pairs = to_device(
+            torch.from_numpy(np.array([[*slots, *last], [*ids, *(0 for _ in last)]])), self._hidden.device
+        )
+        rows = []
+        for places, following in pairs.split(LOGIT_ROWS, dim=1):
+            logits = self._logits(self._hidden[places])
+            rows.append(describe(logits.log_softmax(dim=-1), following, alternatives))
+        if last and len(self._spare) < LOGIT_ROWS:
+            self._spare[last[0]] = logits[-1].clone()
+        described = torch.cat(rows)[: len(slots)].cpu()  # one wait for the device
+        self._rows[np.ix_(slots, _columns(alternatives))] = described.numpy()
         self._alternatives[slots] = alternatives
 
 

@@ -51,6 +51,15 @@ def test_a_shared_prefix_is_scored_without_running_the_head_again():
     assert rows == [19, 4]
 
 
+def test_a_scored_prompt_is_sampled_from_in_the_same_pass_of_the_head():
+    rows, hidden = [], noise(5)
+    head = Head(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_card(), blocks=1)
+    step = Step(0, [Span(0, 0, 5, [0])], [opening(0, range(1, 6), 1, score_prompt=True, temperature=0)])
+    last = head.process(step, hidden).deltas[0].tokens[-1]
+    assert (last.logprob, last.id) == tuple(each.item() for each in hidden.log_softmax(-1)[-1].max(0))
+    assert rows == [5]
+
+
 def test_a_reused_block_forgets_its_scores():
     head = Head(torch.clone, make_card(), blocks=1)
     for sequence in range(2):
