@@ -57,7 +57,7 @@ def speak(model, ids, **body):
     output.add_scores([Token(output.tokens[at], -1.0, []) for at in output.unscored(len(output.tokens))])
     said = iter(ids)
     while output.ending is None:
-        if output.next_draw():
+        if output.next_draws([]):
             output.add_sample(Token(next(said), -2.0, []))
         if delta := output.take_delta():
             job.record(delta)
