@@ -1,0 +1,171 @@
+"""Workers and rings as plain objects that speak the real protocol to a real core, one message at a time."""
+
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from tests.support.cards import make_card
+from towline.comm.messages import Capacity, Delta, Ending, Link, Poll, Report, Results, Token
+from towline.coordinator.errors import ApiError
+from towline.coordinator.model import Model
+from towline.coordinator.replies import write_replies
+
+POISON = 255  # a prompt that holds this breaks every ring that computes it
+
+
+def next_token(ids, choice):
+    """The model. A letter that depends on all before it, so that a wrong resumption shows."""
+    return ord("a") + zlib.crc32(bytes([choice, *ids])) % 26
+
+
+def post(core, results):
+    return core.ledger.settle(results, write_replies(core.ledger.receive(results)))
+
+
+@dataclass
+class Sequence:
+    ids: list[int]
+    choice: int
+    length: int  # of its whole answer
+    first: int  # the number of the first token that this ring makes
+    wanted: int
+    made: list[Token] = field(default_factory=list)
+
+    @property
+    def ending(self):
+        return Ending("length", self.length) if self.first + len(self.made) == self.length else None
+
+
+class Ring:
+    """One epoch's computing: rank 0's jobs, and the last stage's output."""
+
+    def __init__(self, place):
+        self.epoch = place.epoch
+        self.size = place.world_size
+        self.members = {}  # by rank, once they have taken their places
+        self.jobs = {}
+        self.poisoned = False
+
+    @property
+    def whole(self):
+        return len(self.members) == self.size and all(
+            each.awake and each.ring is self for each in self.members.values()
+        )
+
+    def take(self, leases, dropped):
+        for lease in leases:
+            assert lease.job not in self.jobs, "rank 0 was leased a job that it holds"
+            self.jobs[lease.job] = {
+                each.index: Sequence(
+                    each.prompt + each.generated, each.choice, each.max_tokens, each.delivered, each.delivered
+                )
+                for each in lease.sequences
+            }
+        for job in dropped:
+            self.jobs.pop(job, None)
+
+    def step(self):
+        """A token for each sequence, unless one of them breaks the ring."""
+        sequences = [each for job in self.jobs.values() for each in job.values() if not each.ending]
+        if any(POISON in each.ids for each in sequences):
+            self.poisoned = True
+            self.members[0].set(state="failed", detail="a step raised", capacity=None)
+            return
+        for each in sequences:
+            each.ids.append(next_token(each.ids, each.choice))
+            each.made.append(Token(each.ids[-1], -1.0, []))
+
+    def results(self):
+        deltas = [
+            Delta(job, index, each.wanted, each.made[each.wanted - each.first :], each.ending)
+            for job, sequences in self.jobs.items()
+            for index, each in sequences.items()
+            if each.made
+        ]
+        return Results(self.epoch, deltas, [])
+
+    def note(self, receipt):
+        for job, index, number in receipt.wanted:
+            if each := self.jobs.get(job, {}).get(index):
+                assert number >= each.first, "the coordinator has lost tokens that no worker holds"
+                each.wanted = number
+
+
+class Daemon:
+    """One worker's process. `rings` is shared by all, by epoch."""
+
+    def __init__(self, info, profile, rings):
+        self.info = info
+        self.frozen = self.exited = False
+        self.place = self.ring = None
+        self.report = Report(worker=info.id, incarnation=info.incarnation, serial=0, state="starting")
+        self.said = [self.report]  # any of these may yet arrive, late
+        self._rings = rings
+        self._joined = False
+        self._note = ""
+        self.set(state="spare", fingerprint="f", profile=profile)
+
+    @property
+    def awake(self):
+        return not (self.frozen or self.exited)
+
+    def set(self, **changes):
+        self.report = replace(self.report, serial=self.report.serial + 1, **changes)
+        self.said.append(self.report)
+
+    def poll(self, core, hears_reply=True):
+        held = list(self.ring.jobs) if self.place and self.place.rank == 0 else []
+        try:
+            if not self._joined:
+                core.join(self.info)
+                self._joined = hears_reply
+            instruction = core.poll(Poll(self.report, held, self._note))
+        except ApiError as error:
+            assert error.problem.code in ("unknown_worker", "replaced"), error
+            self._joined, self.exited = False, error.problem.code == "replaced"
+            return
+        if instruction and hears_reply:
+            self._follow(core, instruction)
+
+    def work(self):
+        """Whatever comes next in its epoch, short of computing."""
+        state = self.report.state
+        if state == "loading":
+            self.set(state="connecting", held=self.place.layers)
+        elif state == "connecting" and self.ring.whole:
+            self.set(state="ready", served=True, capacity=Capacity(4, 128) if self.place.rank == 0 else None)
+        elif state == "ready" and any(each.exited or each.ring is not self.ring for each in self.ring.members.values()):
+            self.set(state="failed", detail="a neighbour has gone", capacity=None)
+        elif self.place is None and self.report.preparing not in (None, self.report.held):
+            self.set(held=self.report.preparing)
+
+    def leave(self, core):
+        self.exited = True
+        self.set(state="spare")
+        with suppress(ApiError):  # it may have been given up for lost
+            core.leave(self.report)
+
+    def _follow(self, core, instruction):
+        self._note = instruction.note
+        if instruction.action == "break":
+            self.leave(core)
+        if instruction.action == "run":
+            self._take(instruction.assignment)
+        if instruction.card_wanted:
+            core.add_model(self.report, Model("m", make_card(), 0.0))
+        if (peers := instruction.peers) is not None:
+            self.set(peers=[each.public_key for each in peers], links=[Link(each.id, 1e-4, 1e9) for each in peers])
+        if instruction.prepare:
+            self.set(preparing=instruction.prepare)
+        if instruction.leases or instruction.dropped:
+            self.ring.take(instruction.leases, instruction.dropped)
+
+    def _take(self, place):
+        self.place, self.ring = place, place and self._rings.setdefault(place.epoch, Ring(place))
+        if place:
+            assert place.rank not in self.ring.members, "a rank was given twice"
+            self.ring.members[place.rank] = self
+            self.set(preparing=None)
+        self.set(state="loading" if place else "spare", detail="", epoch=place and place.epoch, capacity=None)

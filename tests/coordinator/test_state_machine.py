@@ -1,0 +1,259 @@
+"""The core under any order of joins, losses, drains, restarts and stray messages."""
+
+import itertools
+import json
+import tempfile
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from msgspec.structs import replace
+
+from tests.coordinator.simulation import POISON, Daemon, next_token, post
+from tests.support.cards import make_card, make_profile, make_worker
+from towline.comm.messages import Failure, Results, Token
+from towline.coordinator.bodies import parse_body
+from towline.coordinator.core import Core
+from towline.coordinator.errors import ApiError
+from towline.coordinator.job import Job
+from towline.coordinator.plan import make_plan
+from towline.coordinator.store.database import open_database
+from towline.coordinator.store.jobs import Submission
+
+LAYERS = make_card().layer_count
+ids = st.sampled_from("abcde")
+sizes = st.sampled_from([LAYERS, LAYERS * 2 // 3, LAYERS // 2])  # the layers that a worker has memory for
+picks = st.integers(0, 99)
+rounds = st.integers(0, 4)  # of ordinary life after a fault, so that the next finds it anywhere in its recovery
+
+
+def answer(body, choice):
+    tokens = list(body["prompt"])
+    for _ in range(body["max_tokens"]):
+        tokens.append(next_token(tokens, choice))
+    return tokens[len(body["prompt"]) :]
+
+
+class Cluster(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.stack = ExitStack()
+        self.engine = self.stack.enter_context(
+            open_database(Path(self.stack.enter_context(tempfile.TemporaryDirectory())))
+        )
+        self.now = 0.0
+        self.serials = itertools.count()
+        self.daemons, self.profiles, self.rings = {}, {}, {}
+        self.tried = defaultdict(set)  # the epochs that each job was leased to
+        self.requests, self.attached, self.cancelled = {}, set(), set()
+        self.epochs, self.ends, self.posted, self.drained = {0}, {}, [], []
+
+    @initialize(stages=st.sampled_from([2, 3, None, 1]), memories=st.lists(sizes, min_size=3, max_size=5))
+    def start(self, stages, memories):
+        self.stages = stages
+        self.restart_coordinator(0)
+        for id, layers in zip("abcde", memories, strict=False):
+            self.start_worker(id, layers, 0)
+        self.live(6)
+
+    def live(self, rounds, seconds=0.5):
+        """Every worker that can, polls and works; every whole ring takes a step and delivers."""
+        for _ in range(rounds):
+            self.now += seconds
+            self.core.tick()
+            for daemon in self.awake():
+                daemon.poll(self.core)
+                daemon.work()
+                self.check()
+            for ring in self.rings.values():
+                if results := self.step(ring):
+                    ring.note(post(self.core, results))
+            self.check()
+
+    def step(self, ring):
+        if not ring.whole or any(each.report.state != "ready" for each in ring.members.values()):
+            return None
+        ring.step()
+        self.posted.append(ring.results())
+        return self.posted[-1]
+
+    def awake(self):
+        return [daemon for daemon in self.daemons.values() if daemon.awake]
+
+    def victim(self, pick):
+        """A worker at work, if there is one."""
+        daemons = [daemon for daemon in self.awake() if daemon.place] or self.awake()
+        return daemons[pick % len(daemons)] if daemons else None
+
+    @rule(
+        count=st.integers(1, 4),
+        choices=st.integers(1, 2),
+        first=st.sampled_from(["job", "call", "poison"]),
+        then=rounds,
+    )
+    def submit(self, count, choices, first, then):
+        for kind in [first, *["job"] * (count - 1)]:
+            number = next(self.serials)
+            prompt = [number % 200 + 1, POISON if kind == "poison" else 1]
+            body = {"prompt": prompt, "max_tokens": 6 + number % 7, "n": choices, "seed": 1}
+            job = Job(id=f"job-{number}", model="m", created=self.now, attached=kind == "call")
+            job.set_plan(make_plan(parse_body(body), self.core.catalog.models["m"]))
+            self.core.ledger.submit(Submission(job, json.dumps(body).encode(), ""))
+            self.requests[job.id] = body
+            self.attached |= {job.id} if job.attached else set()
+        self.live(then)
+
+    @rule(pick=picks)
+    def cancel(self, pick):
+        if going := [id for id in self.requests if id not in self.ends]:
+            self.cancelled.add(id := going[pick % len(going)])
+            self.core.ledger.cancel([id])
+            assert self.core.ledger.record(id).status == "cancelled"
+
+    @rule(id=ids, layers=sizes, then=rounds)
+    def start_worker(self, id, layers, then):
+        """In place of any that has its id."""
+        if id in self.daemons:
+            self.daemons[id].exited = True
+        key = f"{id}{next(self.serials)}"
+        profile = make_profile()
+        profile = replace(profile, memory=max(profile.needs((n, n + layers)) for n in (0, LAYERS - layers)))
+        info = make_worker(id, incarnation=key, public_key=key, stages=self.stages, address=f"192.0.2.{ord(id)}")
+        self.profiles[key] = profile
+        self.daemons[id] = Daemon(info, profile, self.rings)
+        self.live(then)
+
+    @rule(pick=picks, way=st.sampled_from(["kill", "vanish", "freeze", "interrupt", "SIGTERM", "drain"]), then=rounds)
+    def lose_worker(self, pick, way, then):
+        if daemon := self.victim(pick):
+            daemon.exited, daemon.frozen = way in ("kill", "vanish"), way == "freeze"
+            with suppress(ApiError):  # the coordinator may not know it just now
+                match way:
+                    case "kill":
+                        self.core.hang_up(daemon.report)
+                    case "interrupt":
+                        daemon.leave(self.core)
+                    case "SIGTERM" if daemon.place:
+                        daemon.set(draining=True)
+                        self.drained.append(daemon)
+                    case "drain":
+                        self.core.drain(daemon.info.id)
+                        self.drained.append(daemon)
+        self.live(then)
+
+    @rule()
+    def outlast_the_silence(self):
+        self.live(8, seconds=1.5)
+
+    @rule(then=rounds)
+    def wake_zombies(self, then):
+        for daemon in self.daemons.values():
+            daemon.frozen = False
+        self.live(then)
+
+    @rule(then=rounds)
+    def restart_coordinator(self, then):
+        self.core = Core(self.engine, lambda topic: None, clock=lambda: self.now)
+        self.cancelled |= self.attached - self.ends.keys()
+        self.drained = [daemon for daemon in self.drained if daemon.report.draining]  # an order is not stored
+        self.followed, self.delivered = {}, {}  # tokens are not stored one by one, so they come again
+        self.live(then)
+
+    @rule()
+    def lose_replies(self):
+        for daemon in self.awake():
+            daemon.poll(self.core, hears_reply=False)
+        for results in filter(None, map(self.step, self.rings.values())):
+            post(self.core, results)
+
+    @rule(age=picks)
+    def repeat_old_messages(self, age):
+        for daemon in self.daemons.values():
+            with suppress(ApiError):
+                self.core.hear(daemon.said[-1 - age % len(daemon.said)])
+        for results in self.posted[-1 - age % 8 :]:
+            post(self.core, results)
+
+    @rule()
+    def post_from_ended_epochs(self):
+        """What they say would be taken, and would be wrong, if their epoch were not checked."""
+        for epoch in self.epochs - self.core.members.pipelines.keys():
+            for results in filter(None, (ring.results() for ring in self.rings.values() if ring.whole)):
+                deltas = [replace(each, tokens=[*each.tokens, Token(ord("!"), -1.0, [])]) for each in results.deltas]
+                post(self.core, Results(epoch, deltas, [Failure(each.job, "stale") for each in deltas]))
+
+    @invariant()
+    def check(self):
+        self.check_pipelines()
+        self.check_jobs()
+
+    def check_pipelines(self):
+        pipelines = self.core.members.pipelines
+        placed = [info.id for pipeline in pipelines.values() for info in pipeline.workers]
+        assert sorted(placed) == sorted(id for id, worker in self.core.members.workers.items() if worker.place)
+        assert all(epoch > max(self.epochs) for epoch in pipelines.keys() - self.epochs)
+        self.epochs |= pipelines.keys()
+        for pipeline in pipelines.values():
+            spans = [place.layers for place in pipeline.assignments]
+            assert [layer for span in spans for layer in range(*span)] == list(range(LAYERS))
+            for info, span in zip(pipeline.workers, spans, strict=True):
+                profile = self.profiles[info.incarnation]
+                assert span[0] < span[1]
+                assert profile.needs(span) <= profile.memory
+
+    def check_jobs(self):
+        ledger = self.core.ledger
+        leases = [(id, epoch) for epoch in self.epochs for id in ledger.leased(epoch)]
+        assert len(dict(leases)) == len(leases)
+        assert {epoch for _, epoch in leases} <= self.core.members.pipelines.keys()
+        for id, epoch in leases:
+            self.tried[id].add(epoch)
+        for id in self.requests.keys() - self.ends.keys():
+            job = self.followed[id] = ledger.find(id)
+            assert (job.status == "running") == (id in dict(leases))
+            for choice, output in enumerate(job.outputs):
+                tokens = [token.id for token in output.tokens]
+                assert tokens == answer(self.requests[id], choice)[: len(tokens)]
+                assert len(tokens) >= self.delivered.get((id, choice), 0)
+                self.delivered[id, choice] = len(tokens)
+            if job.ended:
+                self.ends[id] = self.check_end(ledger.record(id))
+
+    def check_end(self, record):
+        body = self.requests[record.id]
+        if record.id in self.cancelled:
+            assert record.status == "cancelled"
+        elif POISON in body["prompt"]:
+            assert (record.status, record.problem.code) == ("failed", "poisoned")
+        elif record.status == "failed":  # such bad luck cannot be told from guilt, but a mate's guilt can
+            assert (record.problem.code, len(self.tried[record.id]) >= 4) == ("poisoned", True)
+            assert not self.rings[max(self.tried[record.id])].poisoned
+        else:
+            assert record.status == "finished"
+            texts = [choice["text"] for choice in json.loads(record.result)["choices"]]
+            assert texts == [bytes(answer(body, choice)).decode() for choice in range(body["n"])]
+        return record
+
+    def teardown(self):
+        """Once the faults stop, and there are workers enough, every job ends and every drain is over."""
+        with self.stack:
+            self.wake_zombies(0)
+            for id in "xyz":
+                self.start_worker(id, LAYERS, 0)
+            for _ in range(600):
+                if len(self.ends) == len(self.requests) and all(each.exited for each in self.drained):
+                    break
+                self.live(1, seconds=1)
+            assert not [each.info.id for each in self.drained if not each.exited]
+            self.restart_coordinator(0)
+            assert {id: self.core.ledger.record(id) for id in self.requests} == self.ends
+
+
+TestCluster = Cluster.TestCase
+# Shrinking a failure would outlast the test's time limit, and so hide it.
+TestCluster.settings = settings(
+    max_examples=20, stateful_step_count=30, phases=[Phase.generate], report_multiple_bugs=False
+)
