@@ -5,7 +5,8 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, NoReturn, ParamSpec, TypeVar
+from functools import partial
+from typing import Annotated, Any, NoReturn, ParamSpec, TypeVar
 
 import msgspec
 from fastapi import Depends, Request
@@ -25,6 +26,7 @@ from ..store.files import FileStore
 from ..store.jobs import Submission
 from ..store.limits import MAX_QUEUE
 from ..topics import UNCHECKED
+from .courier import Courier
 from .signals import Signals, after
 
 P = ParamSpec("P")
@@ -50,34 +52,52 @@ class Service:
         self.files = files
         self.batches = batches
         self.signals = signals
-        self._thread = thread
+        self._to_core = Courier(thread.submit)
         self._max_queue = max_queue
         self._abandoning: set[asyncio.Task[None]] = set()
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
         """The call is made even if nobody awaits it."""
-        return asyncio.shield(asyncio.wrap_future(self._thread.submit(function, *args, **kwargs)))
+        future: asyncio.Future[T] = self.signals.loop.create_future()
+
+        def run() -> None:
+            try:
+                answer = partial(_unless_cancelled, future, future.set_result, function(*args, **kwargs))
+            except Exception as error:
+                answer = partial(_unless_cancelled, future, future.set_exception, error)
+            self.signals.to_loop.send(answer)
+
+        self._to_core.send(run)
+        return future
 
     async def submit(
         self, raw: bytes, body: CompletionBody | ChatBody, *, attached: bool, idempotency_key: str | None = None
     ) -> Job:
-        def earlier() -> Job | None:
+        ledger = self.core.ledger
+
+        def look_up() -> Job | Model | None:
             """A retry must find its job even if the request would no longer be accepted."""
-            job = self.core.ledger.earlier(idempotency_key, raw) if idempotency_key else None
-            if job is None and self.core.ledger.store.queue_length() >= self._max_queue:
+            if idempotency_key and (earlier := ledger.earlier(idempotency_key, raw)):
+                return earlier
+            if self._is_full():
                 message = f"The queue is full, at {self._max_queue:,} waiting jobs (--max-queue). Try again later."
                 raise ApiError(Problem(429, message, "queue_full"))
-            return job
+            return self.core.catalog.resolve(body.model, announced=attached)
 
-        found = await self.call(lambda: earlier() or self.core.catalog.resolve(body.model, announced=attached))
-        if isinstance(found, Job):
+        if isinstance(found := await self.call(look_up), Job):
             return found
         job = Job(id=f"job-{uuid.uuid4().hex[:20]}", model=body.model, created=time.time(), attached=attached)
         if found is not None:
             job.model = found.name
             job.set_plan(await asyncio.to_thread(make_plan, body, found))
         submission = Submission(job, raw, body.preview(), idempotency_key)
-        return await self.call(lambda: earlier() or self.core.ledger.submit(submission))  # others came meanwhile
+
+        def store() -> Job:
+            if self._is_full():  # others came meanwhile
+                look_up()
+            return ledger.submit(submission)
+
+        return await self.call(store)
 
     def abandon(self, job: Job) -> None:
         """Cancels a job whose caller has gone, as soon as the store can take note of it."""
@@ -126,6 +146,9 @@ class Service:
                 logger.exception("Background work failed, and will be tried again")
             await asyncio.sleep(1)
 
+    def _is_full(self) -> bool:
+        return self.core.ledger.store.queue_length() >= self._max_queue
+
     async def _tick(self) -> NoReturn:
         while True:
             await self.call(self.core.tick)
@@ -162,6 +185,11 @@ async def written(write: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
     if any(delta.number == 0 for delta in deltas) or sum(len(delta.tokens) for delta in deltas) > _INLINE_TOKENS:
         return await asyncio.to_thread(write, deltas)
     return write(deltas)
+
+
+def _unless_cancelled(future: asyncio.Future[Any], settle: Callable[[T], None], outcome: T) -> None:
+    if not future.cancelled():
+        settle(outcome)
 
 
 def _verdicts(waiting: list[tuple[Job, bytes, Model | ApiError]]) -> list[tuple[Job, tuple[str, Plan] | ApiError]]:

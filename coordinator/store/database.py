@@ -46,6 +46,8 @@ def _migrate(engine: Engine) -> None:
     config = Config()
     config.set_main_option("script_location", f"{__package__}:migrations")
     with engine.begin() as connection:
+        if engine.name == "sqlite":
+            connection.exec_driver_sql("BEGIN")  # its driver begins only before a change of rows
         config.attributes["connection"] = connection
         try:
             command.upgrade(config, "head")

@@ -29,7 +29,6 @@ def open_sqlite(folder: Path) -> Iterator[Engine]:
         engine = create_engine(url, max_overflow=-1, logging_name=str(folder))
         stack.callback(engine.dispose)
         event.listen(engine, "connect", _configure)
-        event.listen(engine, "begin", _begin)
         yield engine
 
 
@@ -44,11 +43,6 @@ def free_bytes(db: Connection) -> float:
 
 
 def _configure(connection: Any, _: Any) -> None:
-    connection.isolation_level = None  # the driver's own transactions would leave out schema changes
     connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = FULL")  # an acknowledged job survives a power cut
     connection.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}")
-
-
-def _begin(connection: Connection) -> None:
-    connection.exec_driver_sql("BEGIN")
