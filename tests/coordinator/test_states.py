@@ -1,0 +1,57 @@
+"""State folders that releases have written, which this one must open whole."""
+
+import json
+import shutil
+import time
+from functools import partial
+from unittest import mock
+
+import pytest
+
+from tests.coordinator.write_state import KEYED, LONG, STATES, answers, start_worker
+from tests.support.batches import ended, openai_client, read_lines
+
+
+def set_clock(now):
+    """Back to when the state was written, or one day its batch would expire and its results be pruned."""
+    real, ahead = time.time, time.time() - now
+    mock.patch("time.time", lambda: real() - ahead).start()
+
+
+def holds(new, old):
+    """A later release may say more, but nothing else."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    return new == old
+
+
+@pytest.mark.parametrize("folder", sorted(STATES.iterdir()), ids=lambda folder: folder.name)
+def test_all_is_there_and_the_unfinished_work_completes(cluster, folder):
+    known = json.loads((folder / "known.json").read_text())
+    jobs, before = known["jobs"], known["answers"]
+    cluster.state.mkdir()
+    shutil.copy(folder / "towline.db", cluster.state)
+    written = max(answer["created_at"] for answer in before.values())
+    client = openai_client(cluster.start_coordinator("--silence-timeout", 120, before=partial(set_clock, written)))
+
+    half, found = before[f"/jobs/{jobs['half']}"], answers(cluster)
+    del half["progress"]["completion_tokens"]  # its last epoch's tokens were still on the worker
+    assert found.keys() == before.keys()
+    for path, answer in before.items():
+        answer.pop("waiting_for", None)
+        assert holds(found[path], answer), path
+    assert 0 < cluster.job(jobs["half"])["progress"]["completion_tokens"] < LONG["max_tokens"]
+    view = cluster.view()
+    assert view["jobs"] == {"submitted": 5, "running": 1, "finished": 5, "failed": 1, "cancelled": 1}
+    assert [(pipeline["epoch"], pipeline["workers"]) for pipeline in view["pipelines"]] == [(2, ["only"])]
+    assert cluster.post("/tokenize", {"prompt": "Hello"}).json()["tokens"]
+    assert cluster.post("/jobs", KEYED, headers={"Idempotency-Key": "kept"}).json()["id"] == jobs["keyed"]
+    assert "event: tokens" in cluster.get(f"/jobs/{jobs['chat']}/events").text
+
+    start_worker(cluster, folder / "model")
+    assert cluster.view()["pipelines"][0]["epoch"] == 3
+    for unfinished, twin in (("half", "undisturbed"), ("queued", "chat")):
+        assert cluster.result(jobs[unfinished])["choices"] == cluster.result(jobs[twin])["choices"]
+    batch = ended(client, client.batches.list().data[0])
+    assert [line["custom_id"] for line in read_lines(client, batch.output_file_id)] == ["r0", "r1", "r2"]
+    assert cluster.job(jobs["unchecked"])["status"] == "submitted"
