@@ -79,11 +79,11 @@ class Bench:
 
     @cached_property
     def _plain(self) -> Rig:
-        return _warm(self._stack.enter_context(relayed(MODEL, "--batch-size", 128, *PLAIN)))
+        return _warm(self._stack.enter_context(relayed(MODEL, "--auto-batch-size", 128, *PLAIN)))
 
     @cached_property
     def _drafting(self) -> Rig:
-        return _warm(self._stack.enter_context(relayed(MODEL, "--batch-size", 128, "--speculation", "on")))
+        return _warm(self._stack.enter_context(relayed(MODEL, "--auto-batch-size", 128, "--speculation", "on")))
 
     def _speedup(self, plain: Rig, drafting: Rig, prompts: list[str]) -> float:
         rates, answers = [], []

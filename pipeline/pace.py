@@ -6,6 +6,7 @@ from ..comm.frames import Cost, Timing
 from .meter import Meter
 
 MOST_STEPS = 64  # in flight, unless there are more stages than that
+_WORTH_A_STEP = 0.99  # a step also has costs that no stage times, so one more must gain something
 
 
 class Pace:
@@ -58,7 +59,7 @@ class Pace:
         """How many steps to share so many decodes between. Too few leave stages idle, and each reads the weights."""
         steps = self.stages
         turn = self.turn(decodes, steps)
-        while steps < min(decodes, MOST_STEPS) and (shorter := self.turn(decodes, steps + 1)) < turn:
+        while steps < min(decodes, MOST_STEPS) and (shorter := self.turn(decodes, steps + 1)) < _WORTH_A_STEP * turn:
             steps, turn = steps + 1, shorter
         return steps
 

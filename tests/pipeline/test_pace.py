@@ -51,7 +51,7 @@ def test_steps_in_flight_follow_the_link_as_it_changes():
     for ring.delay in 0.0, 0.1, 0.0:
         ring.rate(requests(16), 16)
         depths.append(ring.scheduler.pace.steps_for(16))
-    assert depths[0] == depths[2] == 2 and depths[1] > 8
+    assert depths[0] == depths[2] == 2 and depths[1] > 3
 
 
 def test_a_quotation_is_drafted_on_while_earlier_drafts_are_in_the_ring():
