@@ -1,6 +1,7 @@
 """One rank's place in one epoch's ring: frames and tensors in from the previous rank, and out to the next."""
 
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -185,9 +186,10 @@ class Ring:
         tensor = received.tensor
         if received.layout is not None and self._receiver is not None:
             tensor = self._receiver.receive(received.layout)
+        arrived = time.monotonic()  # the copy waits behind the device's work, which is no time on the wire
         if tensor is not None and tensor.device != self._device:
             tensor = tensor.to(self._device)
-        self._state.deliver(Arrival(received.frame, tensor))
+        self._state.deliver(Arrival(received.frame, tensor, arrived))
 
     def _see_through(self, sender: TensorSender) -> None:
         sender.form()

@@ -58,7 +58,8 @@ class Output:
         if self._generated >= resume.max_tokens:
             self._end("length", [])
             return []
-        draws = [Draw(self.sampling, resume.choice, self.tokens, len(resume.prompt), grammar and grammar.allowed())]
+        allowed = grammar.allowed() if grammar else None
+        draws = [Draw(self.sampling, resume.choice, self.tokens, len(resume.prompt), allowed)]
         for token, allowed in zip(drafts, grammar.ahead(drafts) if grammar else repeat(None), strict=False):
             draws.append(Draw(self.sampling, resume.choice, [*draws[-1].tokens, token], len(resume.prompt), allowed))
         return draws

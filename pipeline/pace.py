@@ -1,6 +1,7 @@
 """How many steps keep the ring full, from what its stages and links have been measured to take."""
 
 from collections import deque
+from math import ceil
 
 from ..comm.frames import Cost, Timing
 from .meter import Meter
@@ -24,15 +25,19 @@ class Pace:
         return self.lap.seconds(1, 1) > 0
 
     @property
+    def depth(self) -> int:
+        """How many steps like those in flight give the slowest stage a whole lap's work."""
+        if self.stages == 1 or not self.measured:
+            return self.stages
+        sizes = self._in_flight or [(1, 1)]
+        rows, draws = (sum(column) / len(sizes) for column in zip(*sizes, strict=True))
+        slowest = self.slowest(rows, draws).seconds(rows, draws)
+        steps = ceil(self.lap.seconds(rows, draws) / slowest) if slowest else 0
+        return max(self.stages, min(steps, MOST_STEPS))
+
+    @property
     def has_room(self) -> bool:
-        """Whether the slowest stage would finish the steps in flight before their outcomes could bring it more."""
-        count = len(self._in_flight)
-        if count < self.stages:
-            return True
-        if self.stages == 1 or count >= MOST_STEPS:
-            return False
-        rows, draws = (sum(column) / count for column in zip(*self._in_flight, strict=True))
-        return count * self.slowest(rows, draws).seconds(rows, draws) < self.lap.seconds(rows, draws)
+        return len(self._in_flight) < self.depth
 
     def start(self, rows: int, draws: int) -> None:
         self._in_flight.append((rows, draws))

@@ -72,18 +72,20 @@ class Scheduler:
             spans = self._speculation.extend(spans, self.running, self.pool, self.pace, most_rows)
         if not spans and not self._closings:
             return None
+        number = next(self._step_numbers)
         tokens: list[int] = []
         openings: list[Opening] = []
         for span in spans:
             sequence = self._sequences[span.sequence]
             tokens += sequence.tokens[span.start : span.end - len(span.drafts)] + span.drafts
+            sequence.last_step = number
             self.drafts_made += len(span.drafts)
             if not sequence.opened:
                 openings.append(sequence.opening)
                 sequence.opened = True
         closings, self._closings = self._closings, []
         self.pace.start(len(tokens), draws=sum(1 + len(span.drafts) for span in spans))
-        return Step(next(self._step_numbers), spans, openings, closings), tokens
+        return Step(number, spans, openings, closings), tokens
 
     def complete(self, outcome: Outcome, lap: float = 0.0) -> None:
         """`lap` is the seconds from when the step left rank 0 until its outcome arrived."""
@@ -102,10 +104,13 @@ class Scheduler:
     def _decode(self) -> list[Span]:
         """One token each for an even share of the sequences, so that every stage has a step to work on."""
         decodes = sum(sequence.gap <= 1 for sequence in self.running)
-        share = ceil(decodes / self.pace.steps_for(decodes))
+        # Beside a prompt's chunks fewer steps fit the ring, so each must carry more.
+        share = ceil(decodes / min(self.pace.steps_for(decodes), self.pace.depth))
+        ready = [sequence for sequence in self.running if sequence.gap == 1]
+        chosen = set(sorted(ready, key=lambda sequence: sequence.last_step)[:share])
         spans: list[Span] = []
         for sequence in self.running:  # preemption shortens the list from its end
-            if len(spans) < share and sequence.gap == 1 and self._make_room(sequence):
+            if sequence in chosen and self._make_room(sequence):
                 spans.append(sequence.advance(1, self.pool))
         return spans
 

@@ -16,6 +16,7 @@ class Sequence:
     computed: int = 0  # of the known tokens. Counts steps still in flight, because the ring keeps order.
     drafts: list[int] = field(default_factory=list)  # in flight behind the known tokens
     sampling: bool = False  # a step in flight will bring its next token
+    last_step: int = 0  # that it had a span in
     blocks: list[int] = field(default_factory=list)
     _keys: list[bytes] = field(default_factory=list)
 

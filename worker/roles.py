@@ -47,6 +47,7 @@ class _Work:
             hidden = self._stage.forward(step.spans, inputs)
             self._layers.stop(len(inputs))
         if self._tail is None:
+            self._layers.wait()  # this stage's one wait for its device, whose work would otherwise pass for the wire's
             return replace(step, timing=self._timing(step, arrived)), hidden
         self._head.start()
         result = self._tail.head.process(step, hidden)

@@ -1,4 +1,4 @@
-"""Times a stage's work without ever waiting for its device."""
+"""Times a stage's work with no wait for its device beyond the one that a step has anyway."""
 
 import time
 from collections import deque
@@ -10,7 +10,7 @@ from ..pipeline.meter import Meter
 
 
 class Stopwatch:
-    """A GPU works behind the host's back, so its times are marked in its queue and read a step or more later."""
+    """A GPU works behind the host's back, so its times are marked in its queue and read once it has passed them."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -36,6 +36,11 @@ class Stopwatch:
             self._meter.add(rows, time.perf_counter() - self._started)
         else:
             self._unread.append((rows, self._mark, self._marked()))
+
+    def wait(self) -> None:
+        """Until the device has done all the work that was timed."""
+        if self._unread:
+            self._unread[-1][2].synchronize()
 
     def _marked(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)

@@ -1,6 +1,7 @@
 """Steps in flight and the backing off of drafts, on invented hardware and in invented time."""
 
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -44,6 +45,13 @@ def test_a_long_prompts_chunks_fill_a_slow_ring():
     ring = TimedRing(GPUS, 0.05)
     ring.rate(requests(1, prompt=64 * 200, answer=1), 1)
     assert ring.now < 1.4 * 200 * GPUS[0].seconds(64, 0)
+
+
+def test_no_stream_stalls_while_a_long_prompt_crosses_a_slow_link():
+    ring = TimedRing(CPUS, 0.1)
+    ring.rate([*requests(8), *requests(1, prompt=4096, answer=1)], 9)
+    pauses = [after - before for stream in range(8) for before, after in pairwise(ring.arrivals[stream])]
+    assert max(pauses) < 3 * ring.scheduler.pace.lap.seconds(64 + 8, 8)
 
 
 def test_steps_in_flight_follow_the_link_as_it_changes():

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+from collections import defaultdict
 from dataclasses import dataclass
 
 from towline.comm.frames import Cost, Outcome, Sample, Timing
@@ -23,6 +24,7 @@ class TimedRing:
         self.scheduler = Scheduler(Limits(100_000, sequences, 64, len(costs)), speculation)
         self.now = 0.0
         self.steps = 0
+        self.arrivals = defaultdict(list)  # by sequence, when each token came
         self.texts = {}  # by job, each prompt with its whole answer
         self._costs, self.delay, self._jitter = costs, delay, jitter
         self._free = [0.0] * len(costs)
@@ -46,9 +48,10 @@ class TimedRing:
             arrival, _, outcome, lap = heapq.heappop(self._mail)
             self.now = max(self.now, arrival)
             self.scheduler.complete(outcome, lap)
-            for _ in (sample for sample in outcome.samples if sample.token is None):
-                unfinished -= 1
-                if pending:
+            for sample in outcome.samples:
+                self.arrivals[sample.sequence].append(self.now)
+                unfinished -= sample.token is None
+                if sample.token is None and pending:
                     self._add(pending.pop())
         return sum(len(request.answer) for request in requests) / (self.now - start)
 
