@@ -1,23 +1,21 @@
 """Workers and coordinators that come and go."""
 
 import signal
+from contextlib import closing
+from functools import partial
 
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from tests.support.cluster import Process, wait_for
+from tests.end_to_end.faults.traps import Trap
+from tests.support.cluster import Process
+from tests.support.hub import REPOSITORY, Hub, settings
 from tests.support.models import save_tiny_model
-
-LONG = {"prompt": "Once upon a time", "max_tokens": 200, "n": 2, "seed": 1, "ignore_eos": True}
-
-
-def texts(reply):
-    return [choice["text"] for choice in reply["choices"]]
+from tests.support.replies import texts
 
 
-def start_long_job(cluster):
-    job = cluster.submit(**LONG)
-    wait_for(lambda: cluster.job(job)["progress"]["completion_tokens"] > 10, "the job to be under way")
-    return job
+def use_settings(settings):
+    vars(constants).update(settings)
 
 
 def test_things_can_start_in_any_order(cluster, tiny_model):
@@ -33,7 +31,7 @@ def test_things_can_start_in_any_order(cluster, tiny_model):
 
     cluster.start_worker(tiny_model, 2)
     assert cluster.result(job)["usage"]["completion_tokens"] == 3
-    one, other = cluster.view()["workers"]
+    one, other = sorted(cluster.view()["workers"], key=lambda worker: worker["rank"])
     assert (one["rank"], other["rank"], one["layers"][0], other["layers"][1]) == (0, 1, 0, 4)
     assert (one["prime_ip"], one["nccl_port"], one["layers"][1]) == (
         "127.0.0.1",
@@ -61,46 +59,43 @@ def test_jobs_stored_before_any_worker_survive_a_kill_and_are_checked_later(clus
     assert cluster.job(cancelled)["status"] == "cancelled"
 
 
-def test_every_rank_stops_cleanly_on_a_signal_and_a_running_job_goes_on_unchanged(cluster, tiny_model):
+def test_every_rank_stops_cleanly_when_told_to_and_a_running_job_waits_for_the_next_worker(cluster, tiny_model):
     cluster.start_coordinator()
-    ranks = cluster.start_pipeline(tiny_model, 3)
-    expected = texts(cluster.complete(**LONG))
-    for rank, number in enumerate([signal.SIGTERM, signal.SIGINT, signal.SIGTERM]):
-        job = start_long_job(cluster)
-        ranks[rank].process.send_signal(number)
-        assert ranks[rank].exit_code() == 0
-        assert ranks[rank].process.pid not in [worker["pid"] for worker in cluster.view()["workers"]]
-        assert cluster.job(job)["status"] == "submitted"
-        ranks[rank] = cluster.start_worker(tiny_model, 3)
-        assert texts(cluster.result(job)) == expected
-        assert cluster.ready(ranks) == ranks
-
-    start_long_job(cluster)
+    trap = Trap(cluster.state / "trap")
+    ranks = cluster.start_pipeline(tiny_model, 3, before=trap.install)
+    body = {"prompt": [5, 6, 7], "max_tokens": 40, "seed": 1, "ignore_eos": True}
+    expected = texts(cluster.complete(**body))
+    trap.hold(20)
+    job = cluster.submit(**body)
+    trap.wait_until_sprung()
     cluster.post("/cluster/stop")
     assert [worker.exit_code() for worker in ranks] == [0, 0, 0]
-    assert cluster.view()["workers"] == []
+    assert (cluster.view()["workers"], cluster.job(job)["status"]) == ([], "submitted")
+
+    cluster.start_worker(tiny_model, 1)
+    assert texts(cluster.result(job)) == expected
     cluster.coordinator.process.send_signal(signal.SIGINT)
     assert cluster.coordinator.exit_code() == 0
     assert not [line for each in [*cluster.workers, cluster.coordinator] for line in each.lines if "Traceback" in line]
 
 
-def test_a_job_outlives_a_killed_coordinator_and_a_killed_worker(cluster, tiny_model):
-    cluster.start_coordinator()
-    ranks = cluster.start_pipeline(tiny_model, 2)
-    cluster.start_worker(tiny_model, 2).says("Waiting for 1 more worker")
-    expected = texts(cluster.complete(**LONG))
+def test_a_worker_that_leaves_and_rejoins_at_once_leaves_no_ghost(cluster, tiny_model):
+    cluster.start_coordinator("--silence-timeout", 600)  # so that time alone removes nobody
+    (worker,) = cluster.start_pipeline(tiny_model, 1, "--id", "same")
+    for way in (signal.SIGINT, signal.SIGSTOP):  # with a farewell, and without
+        worker.process.send_signal(way)
+        old, worker = worker, cluster.start_worker(tiny_model, 1, "--id", "same")
+        cluster.ready([worker])
+        assert cluster.complete(prompt="Hello", max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
 
-    job = start_long_job(cluster)
-    cluster.coordinator.process.kill()
-    cluster.coordinator.exit_code()
-    cluster.start_coordinator()
-    assert texts(cluster.result(job)) == expected
-    assert cluster.view()["pipelines"][0]["epoch"] == 1
-
-    job = start_long_job(cluster)
-    ranks[1].process.kill()
-    assert texts(cluster.result(job)) == expected
-    assert cluster.view()["pipelines"][0]["epoch"] > 1
+    old.process.send_signal(signal.SIGCONT)
+    assert old.exit_code() == 1
+    assert "--id" in old.says("Another worker has since joined as same")
+    view = cluster.view()
+    assert [(each["id"], each["pid"], each["state"]) for each in view["workers"]] == [
+        ("same", worker.process.pid, "ready")
+    ]
+    assert [pipeline["workers"] for pipeline in view["pipelines"]] == [["same"]]
 
 
 def test_a_worker_that_cannot_load_exits_and_its_cause_shows_in_the_cluster(cluster, tmp_path):
@@ -113,6 +108,23 @@ def test_a_worker_that_cannot_load_exits_and_its_cause_shows_in_the_cluster(clus
     assert worker.exit_code() == 1
     assert "layers.2.mlp.up_proj" in worker.says("Error: ")
     assert any("layers.2.mlp.up_proj" in incident["message"] for incident in cluster.view()["incidents"])
+
+
+def test_a_worker_that_fails_while_downloading_goes_and_its_cause_shows(cluster, tiny_model, tmp_path):
+    with closing(Hub()) as hub:
+        hub.publish(tiny_model)
+        cluster.start_coordinator("--replicas", 1)
+        homes = [partial(use_settings, settings(hub.url, tmp_path / name)) for name in ("one", "other")]
+        workers = [cluster.start_worker(REPOSITORY, 1, before=home) for home in homes]
+        serving, spare = cluster.ready(workers, spares=1)
+        hub.refused.add("model.safetensors")
+        serving.process.send_signal(signal.SIGINT)
+        assert spare.exit_code() == 1
+    spare.says("downloading")
+    view = cluster.view()
+    assert (view["workers"], view["pipelines"]) == ([], [])
+    cause = f"failed: Cannot download model.safetensors of {REPOSITORY} (HTTP 403"
+    assert any(cause in incident["message"] for incident in view["incidents"])
 
 
 def test_a_taken_port_or_state_folder_is_named(cluster, tmp_path):
