@@ -82,6 +82,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     layer_seconds: float  # of the mean layer
     head_seconds: float
     step_bytes: int  # of activations, to the next stage
+    hardware: str = ""  # equal for workers that would be equally quick, were neither throttled
+    share: float = 1.0  # of the clock for which it is let run. The times include the rest.
 
     def weight_bytes(self, layers: Layers) -> int:
         first, last = layers[0] == 0, layers[1] == len(self.layer_bytes)

@@ -49,7 +49,6 @@ def plan(
             note("The workers have measured the model with their own options. Use --memory to try others.")
     if machines is None:
         options = WorkerOptions(
-            coordinator=coordinator,
             model=model,
             revision=revision,
             trust_remote_code=trust_remote_code,

@@ -1,6 +1,7 @@
 """What a layout costs: the seconds in which a train of steps gets round its ring."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice, pairwise
@@ -15,7 +16,9 @@ from .records import Links, Node
 FOLLOWERS = 7
 NEAR_SECONDS = 0.002  # a shorter delay or transfer says more about a host's load than about its link
 
-_SAME_SPEED = 1.35  # equal cores differ by almost this much from one second to the next
+_SAME_SPEED = 1.35  # equal cores commonly differ by almost this much from one second to the next
+_SAME_HARDWARE = 2.2  # and on a shared host, now and then by almost this much
+_TRIFLING_SECONDS = 0.01  # of work for all a model's layers, below which a step is mostly overhead
 _SAMPLE = 1000  # links that say what is typical
 _USUAL_BANDWIDTH = 125e6  # 1 Gbit/s, while nothing is measured
 
@@ -98,23 +101,36 @@ def stage_seconds(nodes: Sequence[Node], layers: Sequence[Layers]) -> list[float
 
 def speeds(nodes: Sequence[Node]) -> list[Speed]:
     """Nodes that differ by no more than noise share their mean."""
+    seconds = [node.profile.layer_seconds for node in nodes]
+    by_hardware = defaultdict(list)
+    for index, node in enumerate(nodes):
+        if node.profile.hardware:
+            by_hardware[node.profile.hardware].append(index)
+    # On equal hardware the work itself takes equally long. What differs is the share of the clock, which is not noisy.
+    for indices in by_hardware.values():
+        work = {index: seconds[index] * nodes[index].profile.share for index in indices}
+        trifling = min(work.values()) * len(nodes[0].profile.layer_bytes) < _TRIFLING_SECONDS
+        for group in _alike(work, math.inf if trifling else _SAME_HARDWARE):
+            mean = fmean([work[index] for index in group])
+            for index in group:
+                seconds[index] = mean if trifling else mean / nodes[index].profile.share
     found = {}
-    for group in _alike(sorted(nodes, key=lambda node: node.profile.layer_seconds)):
-        profiles = [node.profile for node in group]
-        speed = Speed(fmean([each.layer_seconds for each in profiles]), fmean([each.head_seconds for each in profiles]))
-        found.update({node.id: speed for node in group})
-    return [found[node.id] for node in nodes]
+    for group in _alike(dict(enumerate(seconds)), _SAME_SPEED):
+        layer = fmean([seconds[index] for index in group])
+        head = fmean([nodes[index].profile.head_seconds / nodes[index].profile.layer_seconds for index in group])
+        found.update(dict.fromkeys(group, Speed(layer, layer * head)))
+    return [found[index] for index in range(len(nodes))]
 
 
-def _alike(fastest_first: list[Node]) -> Iterator[list[Node]]:
+def _alike(seconds: dict[int, float], span: float) -> Iterator[list[int]]:
     """Cuts at the widest gap, again and again, so that near neighbours are the last to be parted."""
-    seconds = [node.profile.layer_seconds for node in fastest_first]
-    gaps = [slower / faster for faster, slower in pairwise(seconds)]
-    groups = [(0, len(seconds))]
+    order = sorted(seconds, key=seconds.__getitem__)
+    gaps = [seconds[slower] / seconds[faster] for faster, slower in pairwise(order)]
+    groups = [(0, len(order))] if order else []
     while groups:
         first, end = groups.pop()
-        if seconds[end - 1] <= seconds[first] * _SAME_SPEED:
-            yield fastest_first[first:end]
+        if seconds[order[end - 1]] <= seconds[order[first]] * span:
+            yield order[first:end]
         else:
             cut = max(range(first, end - 1), key=gaps.__getitem__) + 1
             groups += (first, cut), (cut, end)

@@ -21,7 +21,7 @@ def place(nodes: Sequence[Node], links: Links, stages: int | None, frugal: bool 
     network = Network(links)
     candidates = [
         Candidate(node, index, speed, node.pinned)
-        for index, (node, speed) in enumerate(zip(nodes, speeds(nodes) if nodes else [], strict=True))
+        for index, (node, speed) in enumerate(zip(nodes, speeds(nodes), strict=True))
         if node.pinned is None or can_hold(node, node.pinned)
     ]
     enough = len(candidates) >= (stages or 1)

@@ -1,6 +1,9 @@
 """What a model would cost on this worker, in memory and in time, found without its weights."""
 
 import math
+import platform
+from contextlib import suppress
+from pathlib import Path
 from statistics import mode
 
 import torch
@@ -65,14 +68,25 @@ def _measure(checkpoint: Checkpoint, options: StageOptions, memory: int, device:
         fitting(f"One layer of {checkpoint.name} does not fit on {device}", remedy),
         refusing(checkpoint.name, checkpoint.config.model_type),
     ):
-        seconds, token_bytes = rehearse(skeleton, layers, precision, stored, device)
+        seconds, share, token_bytes = rehearse(skeleton, layers, precision, stored, device)
     return replace(
         sizes,
         # Fused int8 layers keep a narrower cache, and a few models attend twice in a layer.
         token_bytes=sizes.token_bytes * token_bytes // sum(tokens[slice(*layers)]),
         layer_seconds=seconds,
         head_seconds=seconds * sizes.head_seconds,
+        hardware=f"{_processor(device)}, {options.dtype}, {options.quantize or 'unquantised'}",
+        share=share,
     )
+
+
+def _processor(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.node()  # where a processor has no name, at least it is the same as its neighbours'
+    with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
+        name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+    return f"{torch.get_num_threads()} threads of {name}"
 
 
 def _sizes(skeleton: Skeleton, footprint: Footprint, token_bytes: int, options: StageOptions, memory: int) -> Profile:

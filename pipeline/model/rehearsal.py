@@ -1,8 +1,7 @@
 """Times a typical step through some of a model's layers, with random weights, on the path that a stage would take."""
 
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -23,20 +22,18 @@ from .precision import Precision
 from .runner import Runner, StockRunner
 from .selfcheck import cache_shapes
 from .skeleton import Skeleton
+from .stopwatch import time_work
 from .weights import WeightReader
 
 STEP_ROWS = 32  # on every device, or their times could not be compared
 
 _CPU_DECODES = 8  # the other rows are a prompt's. On a card all are decodes, the kind of step that graphs replay.
 _CONTEXT = 128
-_WINDOW_SECONDS = 0.5  # several periods of anything that throttles a process
-_WINDOW_STEPS = 100  # are enough for a tiny model
-_WINDOWS = 3
-_UNDISTURBED = 0.85  # the share of a window in which its threads must have run
 
 
 class Rehearsal(NamedTuple):
     layer_seconds: float
+    share: float  # of the clock, for which the process was let run
     token_bytes: int  # of KV cache, in all its layers
 
 
@@ -71,26 +68,9 @@ def rehearse(
     def step() -> None:
         runner.run(inputs, Batch(spans, device), cache)[-1, 0].item()  # which waits for a card
 
-    seconds = mean_seconds(step, torch.get_num_threads() if device.type == "cpu" else 1)
-    return Rehearsal(seconds / (end - first), sum(shape.token_bytes for shape in shapes))
-
-
-def mean_seconds(work: Callable[[], None], threads: int) -> float:
-    """By the wall clock, so that a throttled process is seen to be slow.
-
-    A window in which it was kept from running is tried again: a neighbour's start-up passes, and a quota does not.
-    """
-    work()  # compiles
-    best = math.inf
-    for _ in range(_WINDOWS):
-        start, used, runs, elapsed = time.perf_counter(), time.process_time(), 0, 0.0
-        while elapsed < _WINDOW_SECONDS and (runs < _WINDOW_STEPS or elapsed > _WINDOW_SECONDS / 5):
-            work()
-            runs, elapsed = runs + 1, time.perf_counter() - start
-        best = min(best, elapsed / runs)
-        if time.process_time() - used > _UNDISTURBED * threads * elapsed:
-            break
-    return best
+    seconds, share = time_work(step)
+    # A thread may sleep while it waits for a card.
+    return Rehearsal(seconds / (end - first), 1.0 if card else share, sum(shape.token_bytes for shape in shapes))
 
 
 def _typical_step(context_limit: int, decodes: int) -> list[Span]:

@@ -155,6 +155,22 @@ def test_a_node_of_a_third_of_the_speed_gets_a_third_of_the_layers():
     assert shares(place([make_node("a"), make_node("b", 0.03)], {}, 2)) == [("a", (0, 24)), ("b", (24, 32))]
 
 
+@pytest.mark.parametrize(
+    ("quick", "slow", "layers"),
+    [
+        (0.0032, {"seconds": 0.0055}, 16),
+        (0.0032, {"seconds": 0.0055, "hardware": "another"}, 20),
+        (0.0032, {"seconds": 0.0165, "share": 1 / 3}, 24),
+        (0.0055, {"seconds": 0.0096, "share": 1 / 3}, 24),
+        (0.0032, {"seconds": 0.0096}, 24),  # too much for noise
+        (0.0001, {"seconds": 0.0009, "share": 1 / 3}, 16),  # too little to matter
+    ],
+)
+def test_on_equal_hardware_throttling_counts_and_noise_does_not(quick, slow, layers):
+    nodes = [make_node("a", quick, hardware="one"), make_node("b", **{"hardware": "one"} | slow)]
+    assert {id: end - first for id, (first, end) in shares(place(nodes, {}, 2))}["a"] == layers
+
+
 def test_the_last_stage_gets_fewer_layers_for_its_head():
     assert place([make_node(id, head=4) for id in "ab"], {}, 2).layers == [(0, 18), (18, 32)]
 

@@ -11,7 +11,7 @@ from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
 from towline.pipeline.cpu.linear import PackedLinear
 from towline.pipeline.model import profile as profiles
-from towline.pipeline.model import rehearsal, stage
+from towline.pipeline.model import rehearsal, stage, stopwatch
 from towline.pipeline.model.checkpoint import Checkpoint
 from towline.pipeline.model.errors import ModelError, NoRoom
 from towline.pipeline.model.precision import Precision
@@ -107,17 +107,36 @@ def test_a_refusal_passes_through(tmp_path):
         measure(Checkpoint(str(save_tiny_model(tmp_path, "bloom"))), StageOptions(CPU), MEMORY)
 
 
-@pytest.mark.parametrize(("stopped_until", "seconds"), [(0, 0.01), (0.6, 0.01), (100, 0.03)])
-def test_a_throttled_process_measures_as_slow_but_a_disturbed_one_does_not(monkeypatch, stopped_until, seconds):
-    """The work takes 10 ms, and for a while 20 more in which the process does not run."""
-    wall, used = 0.0, 0.0
+def test_the_head_costs_half_its_weight_over_the_experts_that_a_token_visits(tmp_path):
+    folder = save_tiny_model(tmp_path, "mixtral", num_local_experts=8)
+    (profile,) = estimate(Checkpoint(str(folder)), StageOptions(CPU), [MEMORY])
+    layer = 64 * (64 + 32 + 32 + 64 + 8) + 2 * 3 * 64 * 96
+    assert profile.head_seconds / profile.layer_seconds == pytest.approx(0.5 * 512 * 64 / layer, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("stopped", "queued", "until", "timing"),
+    [
+        (0, 0, 0, (0.01, 1)),
+        (0.02, 0, 0.5, (0.01, 1)),
+        (0.02, 0, 100, (0.03, 1 / 3)),
+        (0, 0.01, 100, (0.01, 1)),  # a neighbour
+        (0, 0.02, 100, (0.03, 1 / 3)),  # a quota
+    ],
+)
+def test_a_throttled_process_measures_as_slow_but_a_disturbed_one_does_not(monkeypatch, stopped, queued, until, timing):
+    """The work takes 10 ms, and for a while more in which the process does not run."""
+    now = stopwatch._Clocks(0, 0, 0)
 
     def work():
-        nonlocal wall, used
-        wall, used = wall + (0.03 if wall < stopped_until else 0.01), used + 0.01
+        nonlocal now
+        held = now.wall < until
+        now = stopwatch._Clocks(
+            now.wall + 0.01 + held * (stopped + queued), now.running + 0.01, now.queued + held * queued
+        )
 
     with monkeypatch.context() as patch:
-        patch.setattr(time, "perf_counter", lambda: wall)
-        patch.setattr(time, "process_time", lambda: used)
-        measured = rehearsal.mean_seconds(work, 1)
-    assert measured == pytest.approx(seconds, rel=0.2)
+        patch.setattr(time, "perf_counter", lambda: now.wall)
+        patch.setattr(stopwatch, "_read_clocks", lambda: now)
+        measured = stopwatch.time_work(work)
+    assert measured == pytest.approx(timing)
