@@ -74,11 +74,11 @@ def probe(port, jobs, seconds):
         return sorted(times)
 
     body, chosen = json.dumps(SHORT), random.Random(0)
-    kinds = {
-        "POST /jobs": (17, lambda n: ("POST", "/jobs", body, {"Idempotency-Key": f"key {n}"})),
-        "GET /jobs/{id}": (19, lambda _: ("GET", f"/jobs/{job_id(chosen.randrange(jobs))}")),
-        "GET /cluster": (2.3, lambda _: ("GET", "/cluster")),
-        "GET /jobs?status=": (2.9, lambda n: ("GET", f"/jobs?status={('submitted', 'running', 'finished')[n % 3]}")),
+    kinds = {  # calls a second, chosen not to keep step with each other or with the workers
+        "POST /jobs": (9.7, lambda n: ("POST", "/jobs", body, {"Idempotency-Key": f"key {n}"})),
+        "GET /jobs/{id}": (10.3, lambda _: ("GET", f"/jobs/{job_id(chosen.randrange(jobs))}")),
+        "GET /cluster": (1.9, lambda _: ("GET", "/cluster")),
+        "GET /jobs?status=": (1.3, lambda n: ("GET", f"/jobs?status={('submitted', 'running', 'finished')[n % 3]}")),
     }
     with ThreadPoolExecutor(len(kinds)) as threads:
         return dict(zip(kinds, threads.map(lambda kind: calls(*kind), kinds.values()), strict=True))
@@ -99,13 +99,13 @@ async def measure(cluster, options, workers, streams, jobs):
         tasks = []
         for number in range(workers):
             tasks.append(group.create_task(fleet.work(number)))
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.03)
         async with asyncio.timeout(60):
             while any(each["state"] != "ready" for each in (await asyncio.to_thread(cluster.view))["workers"]):
                 await asyncio.sleep(0.5)
             print(f"{workers} workers in pipelines of {STAGES}: ready after {time.perf_counter() - start:.1f} s")
             tasks += [group.create_task(read_stream(cluster.port, number, events)) for number in range(streams)]
-            while not all(count > 2 for count in events):
+            while not all(count > 1 for count in events):
                 await asyncio.sleep(0.5)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as prober:
             await asyncio.wrap_future(prober.submit(probe, cluster.port, jobs, 0))  # its imports
@@ -128,8 +128,8 @@ async def measure(cluster, options, workers, streams, jobs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1.0)
-    parser.add_argument("--seconds", type=float, default=40, help="of measuring")
-    parser.add_argument("--rate", type=float, default=2, help="tokens a second for each running job")
+    parser.add_argument("--seconds", type=float, default=45, help="of measuring")
+    parser.add_argument("--rate", type=float, default=1, help="tokens a second for each running job")
     parser.add_argument("--database", metavar="URL", help="an empty PostgreSQL database, in place of SQLite")
     options = parser.parse_args()
     workers = STAGES * round(WORKERS * options.scale / STAGES)

@@ -1,6 +1,5 @@
 """Jobs that outlive the request that made them."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from functools import cache
@@ -42,11 +41,15 @@ async def list_jobs(
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> Response:
     """Newest first. For the next page, pass the last job's id as `after`."""
-    ledger = service.core.ledger
-    if after is not None:
-        await service.call(ledger.find, after)
-    records = await asyncio.to_thread(ledger.store.page, status, model, after, limit + 1)
-    views = await service.call(_views, service.core, records)
+
+    def page(core: Core) -> list[dict[str, Any]]:
+        if after is not None:
+            core.ledger.find(after)
+        records = core.ledger.store.page(status, model, after, limit + 1)
+        waits_for = cache(core.members.job_waits_for)  # it looks at every worker
+        return [_view(core.ledger.with_progress(record), waits_for) for record in records]
+
+    views = await service.call(page, service.core)
     return Json({"object": "list", "data": views[:limit], "has_more": len(views) > limit})
 
 
@@ -103,11 +106,6 @@ async def _look_up(service: Service, id: str) -> dict[str, Any]:
     # A request may span lines, which an event may not. Inside JSON strings, line ends are escaped.
     request = (record.request or b"null").translate(None, b"\r\n")
     return view | {"request": Raw(request), "result": Raw(record.result or b"null")}
-
-
-def _views(core: Core, records: list[Record]) -> list[dict[str, Any]]:
-    waits_for = cache(core.members.job_waits_for)  # it looks at every worker
-    return [_view(core.ledger.with_progress(record), waits_for) for record in records]
 
 
 def _view(record: Record, waits_for: Callable[[str | None], str]) -> dict[str, Any]:

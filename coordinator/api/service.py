@@ -26,7 +26,7 @@ from ..store.files import FileStore
 from ..store.jobs import Submission
 from ..store.limits import MAX_QUEUE
 from ..topics import UNCHECKED
-from .courier import Courier
+from .courier import ToThread
 from .signals import Signals, after
 
 P = ParamSpec("P")
@@ -52,7 +52,7 @@ class Service:
         self.files = files
         self.batches = batches
         self.signals = signals
-        self._to_core = Courier(thread.submit)
+        self._to_core = ToThread(signals.loop, thread)
         self._max_queue = max_queue
         self._abandoning: set[asyncio.Task[None]] = set()
 

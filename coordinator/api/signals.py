@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from ..errors import ApiError, Problem
-from .courier import Courier
+from .courier import ToLoop
 
 
 class Listener:
@@ -46,7 +46,7 @@ class Signals:
     def __init__(self) -> None:
         self.closed = False
         self.loop = asyncio.get_running_loop()
-        self.to_loop = Courier(self.loop.call_soon_threadsafe)
+        self.to_loop = ToLoop(self.loop)
         self._listeners: dict[str, set[Listener]] = {}
 
     def notify(self, topic: str) -> None:

@@ -12,6 +12,7 @@ from ..errors import Problem
 from ..job import Job, Status
 from ..plan import Plan
 from .schema import job_counts, jobs
+from .sqlite import unsynced
 
 _PREVIEW_CHARACTERS = 100
 _LARGE = ("request", "plan", "transcript", "result")
@@ -79,7 +80,7 @@ class JobStore:
         self._update([{"job": job.id, "model": model} | _plan_columns(plan) for job, model, plan in plans])
 
     def lease(self, leased: Sequence[Job], epoch: int, now: float) -> None:
-        with self._engine.begin() as db:
+        with unsynced(self._engine) as db:  # a job whose lease is lost is only leased again
             db.execute(_LEASE, [{"job": job.id, "epoch": epoch, "now": now} for job in leased])
 
     def requeue(self, returned: Sequence[Job]) -> None:

@@ -42,6 +42,25 @@ def free_bytes(db: Connection) -> float:
     return inside + shutil.disk_usage(db.engine.url.database or "").free
 
 
+def checkpoint(db: Connection) -> None:
+    """Copies the log into the database, which every so often a commit would otherwise have to stop and do."""
+    if db.engine.name == "sqlite":
+        db.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").all()
+
+
+@contextmanager
+def unsynced(engine: Engine) -> Iterator[Connection]:
+    """A transaction that survives a crash, but that a power cut may undo until the next ordinary one."""
+    with engine.connect() as db, ExitStack() as stack:
+        if engine.name == "sqlite":
+            db.exec_driver_sql("PRAGMA synchronous = NORMAL")
+            stack.callback(db.exec_driver_sql, "PRAGMA synchronous = FULL")
+            stack.callback(db.rollback)
+            stack.callback(db.connection.rollback)  # a failed commit may stay open, and would block that setting
+        yield db
+        db.commit()
+
+
 def _configure(connection: Any, _: Any) -> None:
     connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = FULL")  # an acknowledged job survives a power cut

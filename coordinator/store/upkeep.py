@@ -1,4 +1,4 @@
-"""The store's own background work: pruning, and keeping hold of the database."""
+"""The store's own background work: pruning, checkpoints, and keeping hold of the database."""
 
 import asyncio
 import time
@@ -12,8 +12,9 @@ from .database import place_of
 from .errors import StoreError, Superseded, cause_of
 from .limits import KEEP_DAYS
 from .retention import Retention
+from .sqlite import checkpoint
 
-_WATCH_SECONDS = 1.0
+_WATCH_SECONDS = 0.5
 _PRUNE_SECONDS = 60.0
 _REST_SECONDS = 0.02  # between slices
 
@@ -39,6 +40,7 @@ class Upkeep:
         try:
             with self._engine.connect() as db:
                 db.execute(select(1))
+                checkpoint(db)
         except DBAPIError as error:
             if isinstance(error.orig, Superseded):
                 message = f"Stopped writing to {place_of(self._engine)}: {cause_of(error)}."
