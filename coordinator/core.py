@@ -22,6 +22,7 @@ from .store.jobs import JobStore
 from .topics import UNCHECKED, Notify, worker_topic
 
 _REST_SECONDS = 3.0
+_PROMPT_WORKERS = 64
 _PAUSE_SECONDS = 2.0  # a longer gap between ticks means that it was we who were silent
 
 
@@ -61,7 +62,7 @@ class Core:
         if info.id not in self.members.workers:
             logger.info("Worker {} joined from {} to serve {}", info.id, info.address, info.model)
         self.members.add(info, self._clock())
-        self._form()
+        self._form_soon()
         self._notify(UNCHECKED)
         model = self.catalog.models.get(info.model)
         return Welcome(model.card.revision if model and self._holder_of(model) else None)
@@ -98,7 +99,7 @@ class Core:
             self.members.note_links(worker, self._clock())
             self._wake(worker)
             if worker.place is None or now.draining or now.links != before.links:
-                self._form()
+                self._form_soon()
         return worker
 
     def poll(self, poll: Poll) -> Instruction | None:
@@ -134,7 +135,7 @@ class Core:
     def leave(self, report: Report) -> None:
         failed = report.state == "failed"
         self._remove(self.members.find(report), f"{'failed' if failed else 'left'}: {report.detail}", fault=failed)
-        self._form()
+        self._form_soon()
 
     def drain(self, id: str) -> None:
         worker = self.members.workers.get(id)
@@ -171,6 +172,11 @@ class Core:
     def _holder_of(self, model: Model) -> Worker | None:
         named = (worker for worker in self.members.workers.values() if worker.info.model == model.name)
         return next((w for w in named if w.place or w.report.fingerprint == model.card.fingerprint), None)
+
+    def _form_soon(self) -> None:
+        """Forming looks at every worker, so a large cluster leaves it to the next tick."""
+        if len(self.members.workers) <= _PROMPT_WORKERS:
+            self._form()
 
     def _form(self) -> None:
         while formation := self._forming.next(self._clock()):

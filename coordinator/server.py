@@ -66,6 +66,7 @@ class _Server(uvicorn.Server):
             create_app(service, access),
             http=BoundedProtocol,
             ws="none",
+            access_log=False,
             log_level="warning",
             lifespan="off",
             timeout_keep_alive=75,  # clients reuse an idle connection for up to a minute, and must not find it closing
@@ -95,6 +96,7 @@ def _allow_many_connections() -> None:
 
 def _keep_pauses_short() -> None:
     gc.freeze()  # a full collection would walk through every imported module, for a tenth of a second
+    gc.set_threshold(20_000, 20)  # what a long poll holds would otherwise be walked through again and again
     sys.setswitchinterval(0.001)  # while other threads compute, the event loop waits this long after each system call
 
 

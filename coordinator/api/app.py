@@ -45,6 +45,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
     app = _Api(title="Towline", version=version("towline"), docs_url=None, redoc_url=None)
     app.state.service = service
     app.add_middleware(Gate, access)
+    app.router.routes[:0] = workers.busy_routes
     for module in (workers, completions, files, batches, jobs, models, cluster):
         app.include_router(module.router)
     for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect, OperationalError, Exception):

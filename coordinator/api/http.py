@@ -54,17 +54,19 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
     async def hang_up() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        patience.reschedule(0)
 
-    working, listening = asyncio.ensure_future(work), asyncio.ensure_future(hang_up())
     try:
-        await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        listening.cancel()
-        hung_up = working.cancel()
-        await asyncio.wait([working])
-    if hung_up:
-        raise ClientDisconnect
-    return working.result()
+        async with asyncio.timeout(None) as patience:
+            listening = asyncio.create_task(hang_up())
+            try:
+                return await work
+            finally:
+                listening.cancel()
+    except TimeoutError:
+        if patience.expired():
+            raise ClientDisconnect from None
+        raise
 
 
 def event(data: Any, name: str | None = None, id: str | None = None) -> bytes:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from fastapi import APIRouter, Request, Response
 from msgspec import DecodeError, Struct, msgpack
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 
 from ...comm.messages import (
     MEDIA_TYPE,
@@ -46,8 +47,8 @@ async def card(request: Request, service: Served) -> None:
     await service.call(service.core.add_model, upload.report, model)
 
 
-@router.post("/poll")
-async def poll(request: Request, service: Served) -> Response:
+async def poll(request: Request) -> Response:
+    service: Service = request.app.state.service
     poll = await _read(request, Poll)
     try:
         return _reply(await while_connected(request.receive, _instruction(service, poll)))
@@ -61,12 +62,17 @@ async def report(request: Request, service: Served) -> None:
     await service.call(service.core.hear, await _read(request, Report))
 
 
-@router.post("/results")
-async def results(request: Request, service: Served) -> Response:
-    results = await _read(request, Results)
-    finished = await service.call(service.core.ledger.receive, results)
-    replies = await asyncio.to_thread(write_replies, finished) if finished else {}
-    return _reply(await service.call(service.core.ledger.settle, results, replies))
+async def results(request: Request) -> Response:
+    service: Service = request.app.state.service
+    results, ledger = await _read(request, Results), service.core.ledger
+    outcome = await service.call(lambda: ledger.receive(results) or ledger.settle(results, {}))
+    if isinstance(outcome, list):  # of jobs that need their replies written
+        outcome = await service.call(ledger.settle, results, await asyncio.to_thread(write_replies, outcome))
+    return _reply(outcome)
+
+
+# Nearly all of a large cluster's requests are these, and FastAPI's handling would cost more than their work.
+busy_routes = [Route(f"/workers/{each.__name__}", each, methods=["POST"]) for each in (results, poll)]
 
 
 @router.post("/leave", status_code=204)
