@@ -38,10 +38,10 @@ def systems(options: argparse.Namespace) -> Iterator[tuple[str, AbstractContextM
     if folder:
         yield RPC, llama_cpp(folder, gguf / "f16.gguf", split=True), ["single"]
         yield F16, llama_cpp(folder, gguf / "f16.gguf"), ["mixed", "single"]
-    yield WHOLE, ours(1, 2), ["single", "mixed"]
-    yield INT8, ours(2, 1, "--quantize", "int8"), ["single", "mixed"]
+    yield WHOLE, ours(1, 2), ["single"]
+    yield INT8, ours(2, 1, "--quantize", "int8"), ["mixed"]
     if folder:
-        yield Q8, llama_cpp(folder, gguf / "q8_0.gguf"), ["mixed", "single"]
+        yield Q8, llama_cpp(folder, gguf / "q8_0.gguf"), ["mixed"]
 
 
 def main() -> None:

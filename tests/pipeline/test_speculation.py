@@ -213,7 +213,7 @@ def play(seed):
 
 
 def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
-    seen = sum(map(play, range(18)), Counter())
+    seen = sum(map(play, [*range(18), *range(18, 72, 3)]), Counter())  # preemption is rare, so more are crowded
     events = [
         "accepted",
         "wasted",
@@ -222,7 +222,7 @@ def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
         "preempted with drafts out",
         "cancelled in a prefill",
     ]
-    assert all(seen[event] >= 3 for event in events), seen
+    assert all(seen[event] >= 10 for event in events), seen
 
 
 @pytest.mark.parametrize("blind", [False, True], ids=["", "when the grammar cannot look ahead"])
