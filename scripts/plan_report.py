@@ -35,7 +35,8 @@ class PlanReport:
     def of(cls, model: str, machines: Machines, stages: int | None) -> Self:
         """Forms pipelines for as long as it can, as a coordinator without --replicas does."""
         groups = {stages: [node for group in machines.groups.values() for node in group]} if stages else machines.groups
-        pipelines, spares, missing = [], [], None
+        pipelines, missing = [], None
+        spares: list[str] = []
         for wanted, nodes in groups.items():
             free = {node.id: node for node in nodes}
             while free:
