@@ -22,7 +22,6 @@ from .store.jobs import JobStore
 from .topics import UNCHECKED, Notify, worker_topic
 
 _REST_SECONDS = 3.0
-_PROMPT_WORKERS = 64
 _PAUSE_SECONDS = 2.0  # a longer gap between ticks means that it was we who were silent
 
 
@@ -102,6 +101,13 @@ class Core:
                 self._form_soon()
         return worker
 
+    def is_routine(self, poll: Poll) -> bool:
+        """Whether answering it needs no store: it tells nothing new, and no job can be leased to its worker."""
+        worker = self.members.workers.get(poll.report.worker)
+        if worker is None or worker.report.state == "failed" or _gist(poll.report) != _gist(worker.report):
+            return False
+        return worker.place is None or worker.place.rank > 0
+
     def poll(self, poll: Poll) -> Instruction | None:
         self.hear(poll.report)
         return self.instruct(poll)
@@ -175,7 +181,7 @@ class Core:
 
     def _form_soon(self) -> None:
         """Forming looks at every worker, so a large cluster leaves it to the next tick."""
-        if len(self.members.workers) <= _PROMPT_WORKERS:
+        if not self.members.is_large:
             self._form()
 
     def _form(self) -> None:

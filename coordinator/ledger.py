@@ -28,6 +28,7 @@ class Ledger:
         self.suspicion = Suspicion()
         self.offer: Callable[[str | None], None] = lambda model: None  # told when a model's queue gains a job
         self._models = models
+        self._empty: set[tuple[str | None, bool]] = set()  # queues, by model and bulk, that need no looking at
         self._notify = notify
         self._clock = clock
         # One object for a job for as long as anyone holds it, so a stream follows it through every state.
@@ -107,8 +108,10 @@ class Ledger:
         def oldest(bulk: bool, count: int) -> list[Job]:
             """Looks past jobs that wait for a larger cache."""
             limit, found = count, list[Job]()
-            while count > len(found):
+            while count > len(found) and (model.name, bulk) not in self._empty:
                 queued = [self._one(job) for job in self.store.queued(model.name, bulk, limit)]
+                if not queued:
+                    self._empty.add((model.name, bulk))
                 found = runnable(queued)
                 if len(queued) < limit or limit > _FURTHEST_LOOK:
                     break
@@ -135,6 +138,10 @@ class Ledger:
             self._leased.setdefault(epoch, {})[job.id] = job
             self._notify(job.id)
         return taken
+
+    def ends_nothing(self, results: Results) -> bool:
+        """If so, `receive` and `settle` leave the store alone."""
+        return not results.failures and not any(delta.ending for delta in results.deltas)
 
     def receive(self, results: Results) -> list[tuple[Job, Model]]:
         """Takes the last stage's output, and returns the jobs that now need only their replies written.
@@ -222,6 +229,7 @@ class Ledger:
 
     def _wake_for(self, job: Job) -> None:
         if job.planned:
+            self._empty -= {(job.model, False), (job.model, True)}
             self.offer(job.model)
         else:
             self._notify(UNCHECKED)

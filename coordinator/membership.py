@@ -8,8 +8,7 @@ from msgspec import Struct
 from ..comm.messages import POLL_SECONDS, Assignment, Capacity, Layers, Report, WorkerInfo
 from .errors import conflict, not_found
 
-# A worker is gone this long after a poll's connection closed. It may have been an old poll, with a new one under way.
-_HANG_UP_SECONDS = POLL_SECONDS + 1
+_LARGE = 64  # workers
 _MEASURING_SECONDS = 4.0  # the longest that a newcomer's place waits for its links
 _PEERS_ON_ARRIVAL, _MOST_PEERS = 8, 16
 
@@ -69,6 +68,15 @@ class Membership:
         self.pipelines: dict[int, Pipeline] = {}  # by epoch
         self.silence = silence
 
+    @property
+    def is_large(self) -> bool:
+        return len(self.workers) > _LARGE
+
+    @property
+    def poll_seconds(self) -> float:
+        """How long a poll waits for news. Most of a large cluster's requests are polls that get none."""
+        return min(POLL_SECONDS, self.silence / 5) * (2 if self.is_large else 1)
+
     def predecessor(self, info: WorkerInfo) -> Worker | None:
         """The dead worker that `info` replaces. On one machine a slot's lock proves the old holder dead."""
         old = self.workers.get(info.id)
@@ -105,7 +113,8 @@ class Membership:
 
     def hang_up(self, report: Report, now: float) -> None:
         worker = self.find(report)
-        worker.deadline, worker.hung_up = min(worker.deadline, now + _HANG_UP_SECONDS), True
+        # It may have been an old poll, with a new one under way.
+        worker.deadline, worker.hung_up = min(worker.deadline, now + max(POLL_SECONDS, self.poll_seconds) + 1), True
 
     def introduce(self, worker: Worker, now: float) -> None:
         """Pairs a worker with some of its group, since all pairs would be too many in a large one."""

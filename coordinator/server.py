@@ -12,6 +12,7 @@ from pathlib import Path
 from types import FrameType
 
 import uvicorn
+import uvloop
 from loguru import logger
 from sqlalchemy import Engine
 
@@ -57,7 +58,7 @@ def run_coordinator(settings: Settings) -> None:
         with open_database(settings.state, settings.database) as engine:
             url = url_of(listener, encrypted)
             logger.info("Coordinator at {} (listening on {}), with its state in {}", url, host, place_of(engine))
-            asyncio.run(_serve(listener, engine, settings))
+            uvloop.run(_serve(listener, engine, settings))
 
 
 class _Server(uvicorn.Server):
@@ -67,6 +68,7 @@ class _Server(uvicorn.Server):
             http=BoundedProtocol,
             ws="none",
             access_log=False,
+            proxy_headers=False,
             log_level="warning",
             lifespan="off",
             timeout_keep_alive=75,  # clients reuse an idle connection for up to a minute, and must not find it closing

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 _YIELD_SECONDS = 0.004
@@ -39,6 +39,12 @@ class ToThread:
         self._loop = loop
         self._thread = thread
         self._calls: deque[Callable[[], None]] = deque()
+        self._last: Future[None] | None = None
+
+    @property
+    def idle(self) -> bool:
+        """Only the loop gives the thread work, so it stays idle until the loop next waits."""
+        return not self._calls and (self._last is None or self._last.done())
 
     def send(self, call: Callable[[], None]) -> None:
         """From the loop. The call must not raise."""
@@ -49,7 +55,8 @@ class ToThread:
     def _deliver(self) -> None:
         calls, self._calls = self._calls, deque()
         with suppress(TimeoutError, RuntimeError):  # the second, once the thread has been shut down
-            self._thread.submit(_make, calls).result(_YIELD_SECONDS)
+            self._last = self._thread.submit(_make, calls)
+            self._last.result(_YIELD_SECONDS)
 
 
 def _make(calls: deque[Callable[[], None]]) -> None:

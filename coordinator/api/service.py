@@ -70,6 +70,10 @@ class Service:
         self._to_core.send(run)
         return future
 
+    async def call_lightly(self, is_light: Callable[[], bool], function: Callable[[], T]) -> T:
+        """On the spot if the core is idle and the call will not touch the store: the trip would cost more than it."""
+        return function() if self._to_core.idle and is_light() else await self.call(function)
+
     async def submit(
         self, raw: bytes, body: CompletionBody | ChatBody, *, attached: bool, idempotency_key: str | None = None
     ) -> Job:

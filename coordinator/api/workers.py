@@ -11,7 +11,6 @@ from starlette.routing import Route
 
 from ...comm.messages import (
     MEDIA_TYPE,
-    POLL_SECONDS,
     PROTOCOL,
     CardUpload,
     Instruction,
@@ -65,7 +64,9 @@ async def report(request: Request, service: Served) -> None:
 async def results(request: Request) -> Response:
     service: Service = request.app.state.service
     results, ledger = await _read(request, Results), service.core.ledger
-    outcome = await service.call(lambda: ledger.receive(results) or ledger.settle(results, {}))
+    outcome = await service.call_lightly(
+        lambda: ledger.ends_nothing(results), lambda: ledger.receive(results) or ledger.settle(results, {})
+    )
     if isinstance(outcome, list):  # of jobs that need their replies written
         outcome = await service.call(ledger.settle, results, await asyncio.to_thread(write_replies, outcome))
     return _reply(outcome)
@@ -81,10 +82,10 @@ async def leave(request: Request, service: Served) -> None:
 
 
 async def _instruction(service: Service, poll: Poll) -> Instruction:
-    deadline = after(min(POLL_SECONDS, service.core.members.silence / 5))
+    deadline = after(service.core.members.poll_seconds)
     topics = [worker_topic(poll.report.worker), *([epoch_topic(poll.leads)] if poll.leads else [])]
     with service.signals.listen(*topics) as listener:
-        instruction = await service.call(service.core.poll, poll)
+        instruction = await service.call_lightly(lambda: service.core.is_routine(poll), lambda: service.core.poll(poll))
         while instruction is None:
             if not await listener.wait(deadline):
                 return Instruction(action="continue", note=poll.note)
