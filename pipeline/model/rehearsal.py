@@ -22,7 +22,7 @@ from .precision import Precision
 from .runner import Runner, StockRunner
 from .selfcheck import cache_shapes
 from .skeleton import Skeleton
-from .stopwatch import time_work
+from .stopwatch import time_on_threads, time_work
 from .weights import WeightReader
 
 STEP_ROWS = 32  # on every device, or their times could not be compared
@@ -68,7 +68,7 @@ def rehearse(
     def step() -> None:
         runner.run(inputs, Batch(spans, device), cache)[-1, 0].item()  # which waits for a card
 
-    seconds, share = time_work(step)
+    seconds, share = time_work(step) if card else time_on_threads(step)
     # A thread may sleep while it waits for a card.
     return Rehearsal(seconds / (end - first), 1.0 if card else share, sum(shape.token_bytes for shape in shapes))
 

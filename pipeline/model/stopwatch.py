@@ -2,8 +2,11 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 _WINDOW_SECONDS = 0.5
 _WINDOW_RUNS = 100  # are enough for very short work
@@ -26,6 +29,21 @@ class _Clocks(NamedTuple):
         return _Clocks(self.wall - start.wall, self.running - start.running, self.queued - start.queued)
 
 
+def time_on_threads(work: Callable[[], None]) -> Timing:
+    """For work that torch's threads share. Beside a neighbour they wait for each other, which looks like throttling."""
+    threads, before = torch.get_num_threads(), _quota_stops()
+    together = time_work(work)
+    if threads == 1 or together.share > _UNDISTURBED or _quota_stops() > before:
+        return together
+    torch.set_num_threads(1)
+    try:
+        alone = time_work(work)
+    finally:
+        torch.set_num_threads(threads)
+    running = max(together.seconds * together.share, alone.seconds * alone.share / threads)
+    return Timing(running / alone.share, alone.share)
+
+
 def time_work(work: Callable[[], None]) -> Timing:
     """By the wall clock, so that a throttled process is seen to be slow, but for some waiting behind neighbours."""
     work()  # compiles
@@ -43,6 +61,15 @@ def time_work(work: Callable[[], None]) -> Timing:
     passing = spent.running > _CROWDED * (spent.running + spent.queued)
     counted = max(spent.running, spent.wall - passing * spent.queued)
     return Timing(counted / all_runs, spent.running / counted or 1.0)
+
+
+def _quota_stops() -> int:
+    """How often this container has used up its CPU time."""
+    for file in ("cpu.stat", "cpu/cpu.stat"):  # in cgroups 2 and 1
+        with suppress(OSError, KeyError):  # no such group, or no quota
+            lines = Path("/sys/fs/cgroup", file).read_text().splitlines()
+            return int(dict(line.split() for line in lines)["nr_throttled"])
+    return 0
 
 
 def _read_clocks() -> _Clocks:

@@ -213,7 +213,7 @@ def play(seed):
 
 
 def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
-    seen = sum(map(play, [*range(18), *range(18, 72, 3)]), Counter())  # preemption is rare, so more are crowded
+    seen = sum(map(play, [*range(18), *range(18, 108, 3)]), Counter())  # preemption is rare, so more are crowded
     events = [
         "accepted",
         "wasted",

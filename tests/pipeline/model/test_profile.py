@@ -140,3 +140,18 @@ def test_a_throttled_process_measures_as_slow_but_a_disturbed_one_does_not(monke
         patch.setattr(stopwatch, "_read_clocks", lambda: now)
         measured = stopwatch.time_work(work)
     assert measured == pytest.approx(timing)
+
+
+@pytest.mark.parametrize(
+    ("share_alone", "stops", "timing"),
+    [(1, [0, 0], (0.003, 1)), (0.25, [0, 0], (0.012, 0.25)), (1, [0, 9], (0.01, 0.25))],
+)
+def test_threads_that_wait_for_each_other_do_not_pass_for_throttled(monkeypatch, share_alone, stops, timing):
+    by_threads = {2: stopwatch.Timing(0.01, 0.25), 1: stopwatch.Timing(0.006 / share_alone, share_alone)}
+    threads = [2]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.setattr(stopwatch, "time_work", lambda work: by_threads[threads[-1]])
+    monkeypatch.setattr(stopwatch, "_quota_stops", iter(stops).__next__)
+    assert stopwatch.time_on_threads(lambda: None) == pytest.approx(timing)
+    assert threads[-1] == 2
