@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
-from .harness import peak_bytes, print_machine, towline, use_two_cores
-from .workloads import MODEL, Request, Target
+from tests.support.cluster import Cluster
+
+from .harness import peak_bytes, print_machine, print_runs, towline, use_two_cores
+from .workloads import MODEL, Request, Target, requests_of
 
 CACHE_TOKENS = 8192
 
@@ -17,10 +19,24 @@ def random_prompt(length: int) -> list[int]:
     return random.Random(length).choices(range(100, 40_000), k=length)
 
 
-def long_queue(target: Target) -> None:
-    """All requests are sent at once, and 16 run at a time."""
-    short, long = (target.rate("mixed", 0, scale, concurrency=32 * scale) for scale in (1, 10))
-    print(f"mixed: {short:.0f} tokens/s with 32 requests, {long:.0f} with 320 ({long / short:.2f}x)")
+def seconds_for_twelve(cluster: Cluster, seed: int, scale: int) -> float:
+    """From the 4th job's end to the 16th's. With 16 running at a time, that is the same work at any scale."""
+    before = cluster.view()["jobs"]["finished"]
+    settings = {"temperature": 0, "ignore_eos": True}
+    requests = requests_of("mixed", seed, scale)
+    jobs = [cluster.submit(prompt=each.prompt, max_tokens=each.new_tokens, **settings) for each in requests]
+    while cluster.view()["jobs"]["finished"] < before + 16:
+        time.sleep(0.5)
+    shown = [cluster.post(f"/jobs/{job}/cancel").json() for job in reversed(jobs)]
+    ends = sorted(job["ended_at"] for job in shown if job["status"] == "finished")
+    return ends[15] - ends[3]
+
+
+def long_queue(cluster: Cluster) -> None:
+    """Short turns, because the machine's speed drifts over the minutes that the whole of a long queue would take."""
+    turns = [[seconds_for_twelve(cluster, seed, scale) for scale in (1, 10)] for seed in range(3)]
+    short, long = (print_runs(f"{32 * 10**n} queued", [turn[n] for turn in turns], "s") for n in range(2))
+    print(f"the cost of a token at ten times the requests: {long / short:.2f}x")
 
 
 def long_prompt(target: Target) -> None:
@@ -53,6 +69,6 @@ if __name__ == "__main__":
     with towline(MODEL, 2, 1, "--auto-batch-size", 16, "--cache-tokens", CACHE_TOKENS) as cluster:
         target = Target(cluster.url)
         target.warm_up()
-        long_queue(target)
+        long_queue(cluster)
         long_prompt(target)
         whole_context(target, next(worker["pid"] for worker in cluster.view()["workers"] if worker["rank"] == 1))
