@@ -1,6 +1,7 @@
 """Real coordinators and workers, as processes on this machine."""
 
 import socket
+import sys
 import time
 from contextlib import suppress
 
@@ -37,7 +38,8 @@ class Process(Child):
         self.heard.append(time.monotonic())
         self.lines.append(line)
         if not self._quiet:
-            print(f"[{self.name} {self.process.pid}] {line}")
+            # Past `sys.stdout`, which a test may have redirected to read a command's own output.
+            print(f"[{self.name} {self.process.pid}] {line}", file=sys.__stdout__, flush=True)
 
     def says(self, text):
         """Waits for a line that holds `text`, and returns it."""
