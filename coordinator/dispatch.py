@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from ..comm.messages import Instruction
 from .catalog import Catalog
+from .leasing import Leasing
 from .ledger import Ledger
 from .membership import Membership, Pipeline
 from .topics import Notify, epoch_topic
@@ -39,7 +40,9 @@ class Dispatch:
         if capacity is None:
             return None
         model = self._catalog.models[pipeline.model]
-        if not closing and self._ledger.lease(model, pipeline.epoch, capacity, lambda: self._largest_cache(model.name)):
+        leasing = Leasing(self._ledger, model, capacity, lambda: self._largest_cache(model.name))
+        if not closing and (taken := leasing.choose(pipeline.epoch)):
+            self._ledger.lease(taken, pipeline.epoch)
             self.offer(model.name)
         leased = self._ledger.leased(pipeline.epoch)
         room = min(capacity.cache_tokens, model.card.context_limit)

@@ -6,18 +6,15 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from ..comm.messages import Capacity, Receipt, Results
+from ..comm.messages import Receipt, Results
 from .errors import ApiError, Problem, conflict, not_found
 from .job import Job
-from .lanes import Lanes
 from .model import Model
-from .plan import Plan, too_long
+from .plan import Plan
 from .replies import write_replies
 from .store.jobs import End, JobStore, Record, Submission
 from .suspicion import Suspicion
 from .topics import UNCHECKED, Notify, epoch_topic
-
-_FURTHEST_LOOK = 1000  # into the queue
 
 
 class Ledger:
@@ -34,7 +31,7 @@ class Ledger:
         # One object for a job for as long as anyone holds it, so a stream follows it through every state.
         self._live: WeakValueDictionary[str, Job] = WeakValueDictionary()
         self._leased: dict[int, dict[str, Job]] = {}  # by epoch
-        self._end([End(job, "cancelled") for job in store.attached()])  # their callers were cut off
+        self.end([End(job, "cancelled") for job in store.attached()])  # their callers were cut off
         for job in store.running():
             assert job.epoch is not None
             self._leased.setdefault(job.epoch, {})[job.id] = self._one(job)
@@ -78,12 +75,12 @@ class Ledger:
         return replace(record, generated_tokens=job.generated) if job and job.status == "running" else record
 
     def cancel(self, ids: Sequence[str]) -> None:
-        self._end([End(job, "cancelled") for job in map(self.find, ids) if not job.ended])
+        self.end([End(job, "cancelled") for job in map(self.find, ids) if not job.ended])
 
     def cancel_batch(self, batch: str, limit: int) -> None:
         """Cancels some of a batch's jobs. The queued go first, or they would take the places of the running."""
         some = self.store.of_batch(batch, "submitted", limit) or self.store.of_batch(batch, "running", limit)
-        self._end([End(self._one(job), "cancelled") for job in some])
+        self.end([End(self._one(job), "cancelled") for job in some])
 
     def unchecked(self, limit: int) -> list[tuple[Job, bytes]]:
         found = self.store.unchecked([*self._models, None] if self._models else [], limit)
@@ -92,52 +89,27 @@ class Ledger:
     def check(self, checks: Sequence[tuple[Job, tuple[str, Plan] | ApiError]]) -> None:
         """Takes the verdicts on jobs that came before their model's card: its name and a plan, or a refusal."""
         checks = [(job, verdict) for job, verdict in checks if not job.ended]
-        self._end([End(job, "failed", problem=no.problem) for job, no in checks if isinstance(no, ApiError)])
-        self._set_plans([(job, *verdict) for job, verdict in checks if not isinstance(verdict, ApiError)])
+        self.end([End(job, "failed", problem=no.problem) for job, no in checks if isinstance(no, ApiError)])
+        self.set_plans([(job, *verdict) for job, verdict in checks if not isinstance(verdict, ApiError)])
 
     def leased(self, epoch: int) -> Mapping[str, Job]:
         return self._leased.get(epoch, {})
 
-    def lease(self, model: Model, epoch: int, capacity: Capacity, largest_cache: Callable[[], float]) -> list[Job]:
-        """Leases the oldest jobs that an epoch has room for. `largest_cache` is among all the model's pipelines."""
+    def queued(self, model: str, bulk: bool, limit: int) -> list[Job]:
+        """The oldest of a model's interactive jobs, or of its batch work."""
+        if (model, bulk) in self._empty:
+            return []
+        found = [self._one(job) for job in self.store.queued(model, bulk, limit)]
+        if not found:
+            self._empty.add((model, bulk))
+        return found
 
-        def runnable(queued: list[Job]) -> list[Job]:
-            kept = self._weed(queued, model, capacity.cache_tokens, largest_cache)
-            return [job for job in kept if job.room_needed() <= capacity.cache_tokens]
-
-        def oldest(bulk: bool, count: int) -> list[Job]:
-            """Looks past jobs that wait for a larger cache."""
-            limit, found = count, list[Job]()
-            while count > len(found) and (model.name, bulk) not in self._empty:
-                queued = [self._one(job) for job in self.store.queued(model.name, bulk, limit)]
-                if not queued:
-                    self._empty.add((model.name, bulk))
-                found = runnable(queued)
-                if len(queued) < limit or limit > _FURTHEST_LOOK:
-                    break
-                limit *= 4
-            return found
-
-        held, suspects = self.leased(epoch), self.suspicion.suspects.values()
-        taken: list[Job] = []
-        if any(job.epoch == epoch for job in suspects):
-            return taken
-        if untried := runnable([j for j in suspects if j.epoch is None and j.planned and j.model == model.name]):
-            taken = [] if held and self.suspicion.must_run_alone(untried[0]) else untried[:1]
-        else:
-            lanes = Lanes(capacity.sequences, held.values())
-            for bulk in (False, True):
-                for job in oldest(bulk, lanes.room(bulk)):
-                    if lanes.room(bulk) > 0:
-                        lanes.add(job)
-                        taken.append(job)
-        if taken:
-            self.store.lease(taken, epoch, self._clock())
-        for job in taken:
+    def lease(self, jobs: Sequence[Job], epoch: int) -> None:
+        self.store.lease(jobs, epoch, self._clock())
+        for job in jobs:
             job.status, job.epoch = "running", epoch
             self._leased.setdefault(epoch, {})[job.id] = job
             self._notify(job.id)
-        return taken
 
     def ends_nothing(self, results: Results) -> bool:
         """If so, `receive` and `settle` leave the store alone."""
@@ -165,8 +137,8 @@ class Ledger:
         problems = {failure.job: Problem(500, failure.message, "generation_failed") for failure in results.failures}
         for job in touched:  # first, so that streams flow on while the disk is full
             self._notify(job.id)
-        self._end([End(job, "finished", result=replies[job.id]) for job in touched if job.id in replies])
-        self._end([End(job, "failed", problem=problems[job.id]) for job in touched if job.id in problems and job.open])
+        self.end([End(job, "finished", result=replies[job.id]) for job in touched if job.id in replies])
+        self.end([End(job, "failed", problem=problems[job.id]) for job in touched if job.id in problems and job.open])
         going = [job for job in touched if not job.ended]
         return Receipt([wanted for job in going for wanted in job.wanted()], list(named - {job.id for job in going}))
 
@@ -174,9 +146,9 @@ class Ledger:
         """Returns an epoch's jobs to the queue, with the tokens that it delivered. `fault` says why, if it broke."""
         held = list(self.leased(epoch).values())
         replies = write_replies([(job, self._model_of(job)) for job in held if not job.open])
-        self._end([End(job, "finished", result=replies[job.id]) for job in held if job.id in replies])
+        self.end([End(job, "finished", result=replies[job.id]) for job in held if job.id in replies])
         if fault and (culprit := self.suspicion.culprit(held)) and not culprit.ended:
-            self._end([_poisoned(culprit, fault)])
+            self.end([_poisoned(culprit, fault)])
         returned = [job for job in held if not job.ended]
         self.store.requeue(returned)
         self._leased.pop(epoch, None)
@@ -190,23 +162,11 @@ class Ledger:
         for epoch in self._leased.keys() - epochs:
             self.requeue(epoch)
 
-    def _weed(self, queued: list[Job], model: Model, cache: int, largest_cache: Callable[[], float]) -> list[Job]:
-        """Takes out jobs that no pipeline can run as planned, and returns the rest."""
-        stale = [job for job in queued if job.plan.fingerprint != model.card.fingerprint]
-        self._set_plans([(job, job.model, None) for job in stale if not job.log])
-        changed = Problem(409, f"{model.name} was replaced while this job was under way. Submit it again.", "replaced")
-        self._end([End(job, "failed", problem=changed) for job in stale if job.log])
-        current = [job for job in queued if job not in stale]
-        if long := [job for job in current if job.room_needed() > cache and not job.log]:  # one under way waits
-            largest = largest_cache()
-            self._end([_never_fits(job, int(largest)) for job in long if job.room_needed() > largest])
-        return [job for job in current if not job.ended]
-
     def _model_of(self, job: Job) -> Model:
         assert job.model is not None
         return self._models[job.model]
 
-    def _end(self, ends: Sequence[End]) -> None:
+    def end(self, ends: Sequence[End]) -> None:
         self.store.end(ends, self._clock())
         topics = {epoch_topic(end.job.epoch) for end in ends if end.job.epoch is not None}
         for end in ends:
@@ -220,7 +180,7 @@ class Ledger:
         for topic in topics | {end.job.batch for end in ends if end.job.batch}:
             self._notify(topic)
 
-    def _set_plans(self, plans: Sequence[tuple[Job, str | None, Plan | None]]) -> None:
+    def set_plans(self, plans: Sequence[tuple[Job, str | None, Plan | None]]) -> None:
         self.store.set_plans(plans)
         for job, model, plan in plans:
             job.model = model
@@ -236,11 +196,6 @@ class Ledger:
 
     def _one(self, job: Job) -> Job:
         return self._live.setdefault(job.id, job)
-
-
-def _never_fits(job: Job, cache_tokens: int) -> End:
-    message = too_long(job.plan, f"the pipeline's KV cache holds {cache_tokens} tokens (its workers' --cache-tokens)")
-    return End(job, "failed", problem=Problem(400, message, "context_length_exceeded"))
 
 
 def _poisoned(job: Job, fault: str) -> End:
