@@ -5,8 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .vitals import Vitals
+
 # Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
-PROTOCOL = 2
+PROTOCOL = 3
 MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large cluster
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
@@ -252,6 +254,7 @@ class Poll(Struct, frozen=True):
     held: list[str]  # rank 0's jobs, so that a lost reply strands none
     note: str  # the last one that it was given
     leads: int | None = None  # the epoch of which it is rank 0
+    vitals: Vitals | None = None
 
 
 class Instruction(Struct, frozen=True, kw_only=True):

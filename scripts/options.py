@@ -33,6 +33,7 @@ State = Annotated[Path, option("state", "The folder that keeps jobs across resta
 Stages = Annotated[int, option("stages", "How many workers share the model's layers.", min=1)]
 ServedName = Annotated[str | None, option("served-name", "The name that requests use, if not MODEL.")]
 Device = Annotated[str, option("device", "cpu, cuda or cuda:N. With auto, CUDA if it is there.")]
+TensorParallel = Annotated[int, option("tensor-parallel", "How many local devices share each stage.", min=1)]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
     option("dtype", "The arithmetic. auto keeps the checkpoint's weights, with float32 sums on a CPU."),

@@ -16,6 +16,7 @@ from ..comm.coordinator_link import CoordinatorLink
 from ..comm.http import TowlineError
 from ..comm.messages import Assignment, Instruction, Layers, Poll, Report, Welcome
 from ..comm.ring import Endpoint, RingError
+from ..comm.vitals import Vitals
 from . import machine
 from .decision import Action, decide
 from .engine import Engine, Preparation
@@ -54,6 +55,7 @@ class Daemon:
         self._preparation: Preparation | None = None
         self._held: set[str] = set()
         self._note = ""
+        self._vitals: Vitals | None = None
         self._drained_by = math.inf
         self._faulted_at = -math.inf
         info = describe(name, options, link.url, device, self._endpoint)
@@ -103,6 +105,8 @@ class Daemon:
                 self._set(state="spare", detail="", fingerprint=card.fingerprint, profile=profile)
             case Holding(layers, profile):
                 self._set(held=layers, profile=profile)
+            case Vitals():
+                self._vitals = event
             case Probed(links):
                 self._set(links=links)
             case Progress(epoch, state, detail, capacity) if epoch == before.epoch:
@@ -123,7 +127,7 @@ class Daemon:
                 self._drained_by = time.monotonic() + self._options.drain_timeout
                 self._set(draining=True)
         leads = self._report.epoch if self._epoch and self._epoch.assignment.rank == 0 else None
-        self._poller.poll = Poll(self._report, list(self._held), self._note, leads)
+        self._poller.poll = Poll(self._report, list(self._held), self._note, leads, self._vitals)
         if isinstance(event, Instruction):
             self._poller.followed.put(None)
         elif self._report is not before:

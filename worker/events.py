@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..comm.messages import Capacity, Instruction, Layers, Link, ModelCard, Profile, Welcome, WorkerState
+from ..comm.vitals import Vitals
 
 
 @dataclass(frozen=True)
@@ -54,5 +55,5 @@ class Exit:
     restart: bool = False  # only a new process can be rid of the trouble
 
 
-News = Instruction | Welcome | Measured | Holding | Probed | Progress | Failed | Relaxed | Drain
+News = Instruction | Welcome | Measured | Holding | Probed | Progress | Failed | Relaxed | Drain | Vitals
 Event = News | Exit

@@ -27,7 +27,15 @@ _AFTER_NO_ROOM = 0.9  # of what did not fit
 
 def stage_options(options: WorkerOptions, device: torch.device) -> StageOptions:
     sequences, chunk = options.batch_size or _BATCH_SIZE[device.type], options.chunk_size or _CHUNK_SIZE[device.type]
-    return StageOptions(device, options.dtype, options.cache_tokens, options.quantize, sequences=sequences, chunk=chunk)
+    return StageOptions(
+        device,
+        options.dtype,
+        options.cache_tokens,
+        options.quantize,
+        sequences=sequences,
+        chunk=chunk,
+        tensor_parallel=options.tensor_parallel,
+    )
 
 
 class Keeper:

@@ -19,6 +19,7 @@ class WorkerOptions:
     layers: Layers | None = None
     max_memory: int | None = None
     device: str = "auto"
+    tensor_parallel: int = 1
     dtype: str = "auto"
     quantize: Literal["int8"] | None = None
     threads: int | None = None

@@ -40,6 +40,7 @@ class StageOptions:
     chunk: int = 2048
     sharers: int = 1  # stages on this GPU, this one included
     most_tokens: int | None = None  # an upper bound on the default cache
+    tensor_parallel: int = 1  # devices that share the stage, from `device` upwards
 
 
 class Stage:
