@@ -1,4 +1,4 @@
-"""The two things that only a real card can do: record a graph, and say how much memory is left."""
+"""The things that only a real card can do: record a graph, say how much memory is left, and give memory back."""
 
 import gc
 import warnings
@@ -27,6 +27,9 @@ class Card(Protocol):
         """Something that does the same on the same memory. Its result is good only until the next replay of any."""
 
     def measure(self, work: Callable[[], object]) -> Memory: ...
+
+    def release(self) -> None:
+        """Hands unused memory back to the driver. No graph may be left."""
 
 
 def card_of(device: torch.device, sharers: int) -> Card | None:
@@ -73,6 +76,11 @@ class CudaCard:
         free, total = torch.cuda.mem_get_info(self.device)
         # Stages on one card load at the same time, so what is free now may be another's.
         return Memory(peak, min(free, total // self._sharers - torch.cuda.memory_reserved(self.device)))
+
+    def release(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from ..model.runner import Runner, StockRunner
 from ..model.skeleton import Skeleton
 from .card import Card
 from .int8 import Int8Linear
+from .parking import Parking
 from .sizing import Trial
 
 
@@ -28,6 +29,7 @@ class GpuPath:
         self._first, self._end = layers
         self._shapes = shapes
         self._card = card
+        self._parking: Parking | None = None
         self._modules = skeleton.layers[self._first : self._end]
         self._runner: Runner = StockRunner(skeleton.shell, self._first, self._modules)
         with _attempt("the Triton attention kernel", "attention is plain PyTorch, with no fused layers or CUDA graphs"):
@@ -58,6 +60,16 @@ class GpuPath:
         with _attempt("CUDA graphs", "decode steps run eagerly"):
             return self._graphs(cache, sequences)
         return self._runner
+
+    def offload(self) -> None:
+        """Let go of the runner first: its graphs hold the weights' addresses."""
+        self._parking = self._parking or Parking([self._skeleton.model, *self._modules], self._card.device)
+        self._parking.park()
+        self._card.release()
+
+    def restore(self) -> None:
+        if self._parking is not None:
+            self._parking.fetch()
 
     def _use_attention_kernel(self) -> None:
         from .probes import probe_attention

@@ -32,7 +32,7 @@ class CacheShape:
         return self.heads * (self.key_width + self.value_width) * self.dtype.itemsize
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Pages:
     """The cache of one call of attention."""
 

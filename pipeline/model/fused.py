@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
+from weakref import WeakKeyDictionary
 
 import torch
 from loguru import logger
@@ -70,13 +71,13 @@ class FusedRunner:
         self._layers = layers
         self._embed = embedder(skeleton) if first == 0 else None
         self._rotary = _RotaryTable(skeleton.shell, first, skeleton.context_limit, layers[0].heads.width)
-        self._bound: tuple[Pages, Decoder] | None = None
+        self._decoders: WeakKeyDictionary[Pages, Decoder] = WeakKeyDictionary()  # each goes with its cache
 
     def run(self, inputs: Tensor, batch: Batch, cache: Sequence[Pages]) -> Tensor:
-        if self._bound is None or self._bound[0] is not cache[0]:
-            self._bound = cache[0], Decoder(self._layers, [(pages.keys, pages.values) for pages in cache])
+        if cache[0] not in self._decoders:
+            self._decoders[cache[0]] = Decoder(self._layers, [(pages.keys, pages.values) for pages in cache])
         hidden = inputs if self._embed is None else self._embed(inputs, batch.positions)
-        return self._bound[1].forward(batch.spans, hidden.float(), *self._rotary.look_up(batch))
+        return self._decoders[cache[0]].forward(batch.spans, hidden.float(), *self._rotary.look_up(batch))
 
 
 class _RotaryTable:

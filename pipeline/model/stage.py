@@ -1,7 +1,7 @@
 """A range of a model's layers with its KV cache: the one thing here that the engine runs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -52,25 +52,34 @@ class Stage:
         layers: tuple[int, int],
         runner: Runner,
         head: Callable[[Tensor], Tensor],
-        cache: Sequence[Pages],
+        shapes: Sequence[CacheShape],
         block_count: int,
-        device: torch.device,
+        options: StageOptions,
+        gpu: GpuPath | None,
     ) -> None:
         self.layers = layers
-        self.device = device
+        self.device = options.device
         self.hidden_size = skeleton.trace.hidden_size
         self.block_count = block_count
-        self.cache_bytes = sum(pages.keys.nbytes + pages.values.nbytes for pages in cache)
-        self.cache = cache
+        self.cache: Sequence[Pages] = []  # empty while the stage is offloaded
         self._skeleton = skeleton
-        self._runner = runner
+        self._runner = self._eager = runner
         self._head = head
+        self._shapes = shapes
+        self._options = options
+        self._gpu = gpu
+        self._set_up_cache()
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(pages.keys.nbytes + pages.values.nbytes for pages in self.cache)
 
     def forward(self, spans: Sequence[Span], inputs: Tensor) -> Tensor:
         """Writes the spans' keys and values, and returns the last local layer's output, [rows, hidden].
 
         The rows are the spans' positions, in order: ids on the first stage, and activations on the others.
         """
+        self._check_restored()
         batch = Batch(spans, self.device)
         first = self.layers[0] == 0
         expected = (batch.row_count,) if first else (batch.row_count, self.hidden_size)
@@ -90,10 +99,43 @@ class Stage:
         """On the last stage, turns rows of `forward`'s output into float32 [rows, vocabulary]."""
         if self.layers[1] != len(self._skeleton.layers):
             raise ValueError("Only the last stage holds the head")
+        self._check_restored()
         vocab_size = self._skeleton.trace.vocab_size
         if not len(hidden):
             return torch.empty(0, vocab_size, device=self.device)
         return self._head(hidden.to(self.device))[:, :vocab_size].float()
+
+    def offload(self) -> None:
+        """Frees the cache, and all that it holds on a GPU. The weights wait in host memory. May raise `NoRoom`."""
+        self.cache, self._runner = [], self._eager
+        if self._gpu:
+            with fitting(f"The weights on {self.device} do not fit in host memory", "Serve fewer models here."):
+                self._gpu.offload()
+
+    def restore(self) -> None:
+        """Undoes `offload`, with an empty cache of the same size. After `NoRoom` the stage is still offloaded."""
+        if self.cache:
+            return
+        try:
+            with fitting(f"The stage no longer fits on {self.device}", "Stop what else uses its memory."):
+                if self._gpu:
+                    self._gpu.restore()
+                self._set_up_cache()
+        except NoRoom:
+            self.offload()
+            raise
+
+    def close(self) -> None:
+        """Call it when done with the stage, to free what it holds in other processes."""
+
+    def _set_up_cache(self) -> None:
+        self.cache = _allocate(self._shapes, self.block_count, self._options, self._gpu)
+        if self._gpu:
+            self._runner = self._gpu.runner(self.cache, self._options.sequences)
+
+    def _check_restored(self) -> None:
+        if not self.cache:
+            raise RuntimeError("The stage is offloaded")
 
 
 def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOptions, progress: Progress) -> Stage:
@@ -149,15 +191,13 @@ def load_stage(checkpoint: Checkpoint, layers: tuple[int, int], options: StageOp
             progress("loading", "the GPU kernels")
             gpu = GpuPath(skeleton, layers, shapes, card)
         block_count = _block_count(skeleton, layers, shapes, options, gpu)
-        cache = _allocate(shapes, block_count, options, device, gpu)
-        if gpu:
-            runner = gpu.runner(cache, options.sequences)
-    return Stage(skeleton, layers, runner, head, cache, block_count, device)
+        return Stage(skeleton, layers, runner, head, shapes, block_count, replace(options, device=device), gpu)
 
 
 def _allocate(
-    shapes: Sequence[CacheShape], block_count: int, options: StageOptions, device: torch.device, gpu: GpuPath | None
+    shapes: Sequence[CacheShape], block_count: int, options: StageOptions, gpu: GpuPath | None
 ) -> list[Pages]:
+    device = options.device
     problem = f"A KV cache of {block_count * BLOCK_SIZE} tokens does not fit on {device}"
     try:
         cache = allocate(shapes, block_count + (1 if gpu else 0), device)  # a scratch block for padding rows

@@ -21,3 +21,6 @@ class PretendCard:
     def measure(self, work):
         work()
         return self.memory
+
+    def release(self):
+        pass
