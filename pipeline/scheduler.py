@@ -31,6 +31,8 @@ class Scheduler:
         self.pool = BlockPool(limits.blocks)
         self.running: list[Sequence] = []  # oldest first
         self.pace = Pace(limits.stages)
+        self.prompt_tokens = 0  # of the sequences that have started
+        self.cached_tokens = 0  # of those, found in the prefix cache
         self.drafts_made = 0
         self.drafts_accepted = 0
         self._speculation = speculation
@@ -167,6 +169,10 @@ class Scheduler:
             sequence.release(self.pool)
             return None
         sequence.grow(self.pool)
+        if not sequence.opened:
+            prompt = len(sequence.opening.resume.prompt)
+            self.prompt_tokens += prompt
+            self.cached_tokens += min(prompt, sequence.computed)
         self._waiting.start(sequence)
         self.running.append(sequence)
         return sequence
