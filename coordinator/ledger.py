@@ -9,6 +9,8 @@ import msgspec
 from ..comm.messages import Receipt, Results
 from .errors import ApiError, Problem, conflict, not_found
 from .job import Job
+from .job_log import log_end, log_return
+from .metrics import Metrics
 from .model import Model
 from .plan import Plan
 from .replies import write_replies
@@ -23,6 +25,7 @@ class Ledger:
     ) -> None:
         self.store = store
         self.suspicion = Suspicion()
+        self.metrics = Metrics(models, clock)
         self.offer: Callable[[str | None], None] = lambda model: None  # told when a model's queue gains a job
         self._models = models
         self._empty: set[tuple[str | None, bool]] = set()  # queues, by model and bulk, that need no looking at
@@ -122,7 +125,11 @@ class Ledger:
         """
         held = self.leased(results.epoch)
         for delta in results.deltas:
-            if (job := held.get(delta.job)) and job.record(delta):
+            if (job := held.get(delta.job)) is None or delta.index not in job.open:
+                continue
+            before = job.generated_by(delta.index)
+            if job.record(delta):
+                self.metrics.note_output(job, job.generated_by(delta.index) - before)
                 if delta.ending or job.id in self.suspicion.suspects:  # either leaves room
                     self._notify(epoch_topic(results.epoch))
                 self.suspicion.note_delivery(job)
@@ -152,6 +159,7 @@ class Ledger:
         returned = [job for job in held if not job.ended]
         self.store.requeue(returned)
         self._leased.pop(epoch, None)
+        log_return(epoch, returned)
         for job in returned:
             job.status, job.epoch = "submitted", None
             self.suspicion.note_return(job, broken=fault is not None)
@@ -170,13 +178,15 @@ class Ledger:
         self.store.end(ends, self._clock())
         topics = {epoch_topic(end.job.epoch) for end in ends if end.job.epoch is not None}
         for end in ends:
-            job = end.job
+            job, epoch = end.job, end.job.epoch
             self.suspicion.forget(job)
-            if job.epoch is not None:
-                self._leased.get(job.epoch, {}).pop(job.id, None)
+            if epoch is not None:
+                self._leased.get(epoch, {}).pop(job.id, None)
             job.result, job.problem, job.epoch = end.result, end.problem, None
             job.status = end.status  # last, for readers on other threads
             self._notify(job.id)
+            self.metrics.note_end(job)
+            log_end(job, epoch)
         for topic in topics | {end.job.batch for end in ends if end.job.batch}:
             self._notify(topic)
 

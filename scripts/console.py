@@ -3,6 +3,8 @@
 import sys
 from typing import NoReturn
 
+from .display.plain import one_line
+
 
 class CommandError(Exception):
     """A command cannot do as it was asked, for a reason that its user can mend."""
@@ -17,6 +19,8 @@ def start_log(verbose: bool = False) -> None:
     from loguru import logger
 
     logger.remove()
+    # Names and causes come from other machines, and must neither forge a line nor drive the terminal.
+    logger.configure(patcher=lambda record: record.update({"message": one_line(record["message"])}))
     # `diagnose` would print variables, and so prompts, beside a traceback.
     logger.add(
         sys.stderr,

@@ -21,6 +21,7 @@ from .events import Event, Progress
 from .options import WorkerOptions
 from .outbox import Outbox
 from .threads import start_thread
+from .vitals import Sampler
 
 
 class Player:
@@ -32,6 +33,8 @@ class Player:
         self._link = link
         self._tell = tell
         self._drafter: Callable[[], DraftModel] | None = None
+        self._sampler = Sampler(device, sharded=options.tensor_parallel > 1)
+        start_thread("vitals", lambda: self._sampler.run(tell), tell)
 
     def prepare(self, card: ModelCard) -> None:
         """Called before the worker measures its free memory. Any worker may become rank 0, which drafts."""
@@ -49,15 +52,18 @@ class Player:
 
     def play(self, epoch: Epoch, stage: Stage, card: ModelCard, own: Survey) -> NoReturn:
         """The ring is connected. `own` holds this worker's limits."""
-        place = epoch.assignment
+        place, model = epoch.assignment, self._options.served_name or self._options.model
         smallest = roles.survey(epoch, own)
         tail = self._tail(epoch, stage, card, smallest.blocks) if place.rank == place.world_size - 1 else None
         if place.rank > 0:
             self._tell(Progress(place.epoch, "ready"))
-            roles.follow(epoch, stage, tail)
+            with self._sampler.watching(place.epoch, model, None) as busy:
+                roles.follow(epoch, stage, tail, busy)
         limits = Limits(smallest.blocks, smallest.sequences, smallest.chunk, stages=place.world_size)
         self._tell(Progress(place.epoch, "ready", capacity=Capacity(limits.sequences, limits.blocks * BLOCK_SIZE)))
-        roles.lead(epoch, stage, Scheduler(limits, self._speculation()), tail)
+        scheduler = Scheduler(limits, self._speculation())
+        with self._sampler.watching(place.epoch, model, scheduler) as busy:
+            roles.lead(epoch, stage, scheduler, tail, busy)
 
     def _speculation(self) -> Speculation | None:
         if not self._options.speculation:

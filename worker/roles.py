@@ -18,6 +18,7 @@ from ..pipeline.scheduler import Scheduler
 from .epoch import Epoch, Jobs
 from .outbox import Outbox
 from .stopwatch import Stopwatch
+from .vitals import BusyClock
 
 
 @dataclass(frozen=True)
@@ -78,23 +79,25 @@ def survey(epoch: Epoch, own: Survey) -> Survey:
     return smallest
 
 
-def lead(epoch: Epoch, stage: Stage, scheduler: Scheduler, tail: Tail | None) -> NoReturn:
+def lead(epoch: Epoch, stage: Stage, scheduler: Scheduler, tail: Tail | None, busy: BusyClock) -> NoReturn:
     """Rank 0: take in all that has arrived, then start a step if there is one to start."""
     work = _Work(stage, tail)
     departures: deque[float] = deque()
+    number = epoch.assignment.epoch
     while True:
         while epoch.has_mail:
-            _take_in(epoch.receive(), scheduler, departures)
+            _take_in(_receive(epoch, busy), scheduler, departures)
         if scheduler.think():
             continue
         if (scheduled := scheduler.schedule()) is None:
             if not departures and scheduler.drafts_made:
-                logger.debug("Idle. {} of {} drafts have held", scheduler.drafts_accepted, scheduler.drafts_made)
-            _take_in(epoch.receive(), scheduler, departures)
+                held, made = scheduler.drafts_accepted, scheduler.drafts_made
+                logger.debug("Epoch {}, rank 0: idle. {} of {} drafts have held", number, held, made)
+            _take_in(_receive(epoch, busy), scheduler, departures)
             continue
         step, tokens = scheduled
         for opening in step.openings:
-            logger.debug("Starting {}, sequence {}", opening.job, opening.resume.index)
+            logger.debug("Epoch {}, rank 0: starting {}, sequence {}", number, opening.job, opening.resume.index)
         frame, hidden = work.do(step, torch.tensor(tokens) if tokens else None, arrived=None)
         if isinstance(frame, Outcome):
             scheduler.complete(frame)
@@ -103,15 +106,22 @@ def lead(epoch: Epoch, stage: Stage, scheduler: Scheduler, tail: Tail | None) ->
             epoch.send(frame, hidden)
 
 
-def follow(epoch: Epoch, stage: Stage, tail: Tail | None) -> NoReturn:
+def follow(epoch: Epoch, stage: Stage, tail: Tail | None, busy: BusyClock) -> NoReturn:
     """Every other rank obeys each step."""
     work = _Work(stage, tail)
     while True:
-        match epoch.receive():
+        match _receive(epoch, busy):
             case Arrival(Step() as step, inputs) as arrival:
                 epoch.send(*work.do(step, inputs, arrival.at))
             case other:
                 raise _out_of_turn(other)
+
+
+def _receive(epoch: Epoch, busy: BusyClock) -> Arrival | Jobs:
+    busy.stop(time.monotonic())
+    message = epoch.receive()
+    busy.start(time.monotonic())
+    return message
 
 
 def _take_in(message: Arrival | Jobs, scheduler: Scheduler, departures: deque[float]) -> None:

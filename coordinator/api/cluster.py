@@ -1,14 +1,21 @@
 """The state of the cluster."""
 
+import asyncio
 from dataclasses import asdict
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import generate_latest
+from sqlalchemy.exc import OperationalError
 
 from ..bodies import Body, Name, check_body
 from ..core import Core
+from ..history import INTERVAL_SECONDS, KEPT_SAMPLES
 from ..job import Status
 from ..membership import Pipeline, Worker
+from ..readings import Readings, link_delay, progress
+from .gauges import Gauges
 from .http import Json, read_json, takes
 from .service import Served
 
@@ -27,7 +34,22 @@ async def health() -> Response:
 @router.get("/cluster")
 async def cluster(service: Served, detail: bool = False) -> Response:
     """With `detail`, each worker's measurements too."""
-    return Json(await service.call(_cluster, service.core, detail))
+    return Json(await service.call(_cluster, service.core, service.readings, detail))
+
+
+@router.get("/cluster/history")
+async def history(service: Served, limit: Annotated[int, Query(ge=1)] = KEPT_SAMPLES) -> Response:
+    """The newest samples of the cluster's load, oldest first."""
+    samples = await service.call(list, service.core.ledger.metrics.history.samples)
+    return Json({"interval": INTERVAL_SECONDS, "samples": samples[-limit:]})
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(service: Served) -> Response:
+    """In Prometheus's text format."""
+    gauges, counters = await service.call(_gauges, service.core, service.readings), service.core.ledger.metrics.registry
+    text = await asyncio.to_thread(lambda: generate_latest(counters) + generate_latest(gauges))
+    return Response(text, media_type="text/plain; version=0.0.4")
 
 
 @router.post("/cluster/drain", status_code=202, openapi_extra=takes(DrainBody))
@@ -45,22 +67,37 @@ async def stop(service: Served) -> Response:
     return Json({"stopping": await service.call(service.core.stop_workers)})
 
 
-def _cluster(core: Core, detail: bool) -> dict[str, Any]:
+def _cluster(core: Core, readings: Readings, detail: bool) -> dict[str, Any]:
     return {
-        "workers": [_worker(w) | (_measurements(w) if detail else {}) for w in core.members.workers.values()],
-        "pipelines": [_pipeline(core, pipeline) for pipeline in core.members.pipelines.values()],
-        "jobs": dict.fromkeys(get_args(Status), 0) | core.ledger.store.counts(),
+        "workers": [_worker(w, readings) | (_measurements(w) if detail else {}) for w in core.members.workers.values()],
+        "pipelines": _pipelines(core, readings),
+        "jobs": _jobs(core),
         "incidents": [asdict(incident) for incident in core.incidents],
     }
 
 
-def _worker(worker: Worker) -> dict[str, Any]:
+def _gauges(core: Core, readings: Readings) -> Gauges:
+    for model in core.catalog.models:
+        core.ledger.metrics.start_series(model)
+    try:
+        jobs = _jobs(core)
+    except OperationalError:  # an outage is when the rest is most wanted
+        jobs = None
+    return Gauges([_worker(w, readings) for w in core.members.workers.values()], _pipelines(core, readings), jobs)
+
+
+def _jobs(core: Core) -> dict[Status, int]:
+    return dict.fromkeys(get_args(Status), 0) | core.ledger.store.counts()
+
+
+def _worker(worker: Worker, readings: Readings) -> dict[str, Any]:
     info, report, place = worker.info, worker.report, worker.place
     state, detail = report.state, report.detail
     if place is not None and report.epoch != place.epoch:  # it has yet to hear of its place
         state, detail = "loading", ""
     elif place is None and (state == "spare" or report.epoch is not None):
         state, detail = "spare", f"waiting for {worker.waits_for}"
+    vitals, load = readings.vitals(worker), readings.load(worker)
     view = {
         "id": info.id,
         "pid": info.pid,
@@ -73,6 +110,11 @@ def _worker(worker: Worker) -> dict[str, Any]:
         "port": info.port,
         "device": info.device,
         "free_memory": info.free_memory,
+        "memory_used": vitals and vitals.memory_used,
+        "memory_limit": vitals and vitals.memory_limit,
+        "busy": load and round(load.busy, 3),
+        "link_delay": link_delay(worker),
+        "progress": progress(state, detail),
     }
     placed = ("pipeline", "epoch", "rank", "world_size", "prime_ip", "nccl_port", "layers")
     return view | {name: place and getattr(place, name) for name in placed}
@@ -83,8 +125,13 @@ def _measurements(worker: Worker) -> dict[str, Any]:
     return {"profile": report.profile, "held": report.held, "pinned": worker.info.layers, "links": report.links}
 
 
-def _pipeline(core: Core, pipeline: Pipeline) -> dict[str, Any]:
-    capacity = core.members.capacity(pipeline)
+def _pipelines(core: Core, readings: Readings) -> list[dict[str, Any]]:
+    return [_pipeline(core, pipeline, readings) for pipeline in core.members.pipelines.values()]
+
+
+def _pipeline(core: Core, pipeline: Pipeline, readings: Readings) -> dict[str, Any]:
+    capacity, ranks = core.members.capacity(pipeline), core.members.of(pipeline)
+    load = readings.load(ranks[0])
     return {
         "id": pipeline.name,
         "epoch": pipeline.epoch,
@@ -96,4 +143,6 @@ def _pipeline(core: Core, pipeline: Pipeline) -> dict[str, Any]:
         "batch_size": capacity and capacity.sequences,
         "cache_tokens": capacity and capacity.cache_tokens,
         "jobs": len(core.ledger.leased(pipeline.epoch)),
+        "slowest": readings.slowest(ranks),
+        "kv_use": load and load.kv_use,
     }

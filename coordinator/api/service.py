@@ -17,9 +17,11 @@ from ...comm.messages import Delta
 from ..bodies import ChatBody, CompletionBody, parse_body
 from ..core import Core
 from ..errors import ApiError, Problem
+from ..history import INTERVAL_SECONDS
 from ..job import Job
 from ..model import Model
 from ..plan import Plan, make_plan
+from ..readings import Readings
 from ..store.batches import BatchStore
 from ..store.errors import cause_of
 from ..store.files import FileStore
@@ -52,6 +54,7 @@ class Service:
         self.files = files
         self.batches = batches
         self.signals = signals
+        self.readings = Readings(core.ledger.metrics)
         self._to_core = ToThread(signals.loop, thread)
         self._max_queue = max_queue
         self._abandoning: set[asyncio.Task[None]] = set()
@@ -133,7 +136,8 @@ class Service:
 
     async def run(self) -> None:
         """The work that no request asks for."""
-        await asyncio.gather(*map(self.keep_trying, (self._tick, self._check_jobs, self._sweep_files)))
+        chores = (self._tick, self._check_jobs, self._sweep_files, self._keep_history)
+        await asyncio.gather(*map(self.keep_trying, chores))
 
     async def keep_trying(self, work: Callable[[], Awaitable[None]]) -> None:
         trouble = ""
@@ -162,6 +166,16 @@ class Service:
         while True:
             if not await self.call(self.files.sweep, time.time()):
                 await asyncio.sleep(_SWEEP_SECONDS)
+
+    async def _keep_history(self) -> NoReturn:
+        ledger = self.core.ledger
+
+        def sample() -> None:
+            ledger.metrics.history.close_interval(time.time(), ledger.store.counts().get("submitted", 0))
+
+        while True:
+            await asyncio.sleep(INTERVAL_SECONDS)
+            await self.call(sample)
 
     async def _check_jobs(self) -> NoReturn:
         """Plans the jobs that were stored before their model's card came."""

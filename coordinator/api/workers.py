@@ -31,6 +31,12 @@ router = APIRouter(prefix="/workers", include_in_schema=False)
 Message = TypeVar("Message", bound=Struct)
 
 
+@router.get("/protocol")
+async def tell_protocol() -> dict[str, int]:
+    """Lets `towline doctor` try its token and compare protocols without joining."""
+    return {"protocol": PROTOCOL}
+
+
 @router.post("/join")
 async def join(request: Request, service: Served, protocol: int) -> Response:
     if protocol != PROTOCOL:
@@ -82,10 +88,14 @@ async def leave(request: Request, service: Served) -> None:
 
 
 async def _instruction(service: Service, poll: Poll) -> Instruction:
+    def hear() -> Instruction | None:
+        service.readings.hear(service.core.members.find(poll.report), poll.vitals)
+        return service.core.poll(poll)
+
     deadline = after(service.core.members.poll_seconds)
     topics = [worker_topic(poll.report.worker), *([epoch_topic(poll.leads)] if poll.leads else [])]
     with service.signals.listen(*topics) as listener:
-        instruction = await service.call_lightly(lambda: service.core.is_routine(poll), lambda: service.core.poll(poll))
+        instruction = await service.call_lightly(lambda: service.core.is_routine(poll), hear)
         while instruction is None:
             if not await listener.wait(deadline):
                 return Instruction(action="continue", note=poll.note)
