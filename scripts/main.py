@@ -3,7 +3,7 @@
 import typer
 
 from ..comm.http import TowlineError
-from . import cancel, coordinator, drain, plan, serve, status, stop, submit, worker
+from . import cancel, chat, coordinator, drain, plan, serve, status, stop, submit, worker
 from .children import follow_parent
 from .console import CommandError, fail
 from .display.plain import many_lines
@@ -20,6 +20,7 @@ app.command()(coordinator.coordinator)
 app.command()(worker.worker)
 app.command()(plan.plan)
 app.command()(submit.submit)
+app.command()(chat.chat)
 app.command()(status.status)
 app.command()(cancel.cancel)
 app.command()(drain.drain)
