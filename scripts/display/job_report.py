@@ -16,6 +16,8 @@ _LABEL_WIDTH = 10
 
 
 class JobReport:
+    active = False
+
     def __init__(self, data: Json) -> None:
         self.data = data
         self._job = read_job(data)
@@ -48,6 +50,9 @@ class JobReport:
 
     def lines(self) -> dict[str, str]:
         return {self._job.id: job_line(self._job)}
+
+    def measurements(self) -> list[str]:
+        return []
 
 
 def state(name: str) -> Text:

@@ -28,12 +28,11 @@ def show(view: RenderableType, file: IO[str] | None = None) -> None:
     print("\n".join(line.rstrip(" ") for line in captured.get().splitlines()), file=file, flush=True)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    """The last column gives way on a narrow screen, so that ids stay whole."""
+def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], yielding: str | None = None) -> Table:
+    """On a narrow screen one column gives way, by default the last, so that the others stay whole."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers[:-1]:
-        grid.add_column(header, no_wrap=True)
-    grid.add_column(headers[-1], overflow="fold")
+    for header in headers:
+        grid.add_column(header, no_wrap=header != (yielding or headers[-1]), overflow="fold")
     for row in rows:
         grid.add_row(*(cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row))
     return grid

@@ -1,6 +1,7 @@
 """`towline status --watch`: a report fetched over and over, through outages."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,20 +18,40 @@ from .plain import note, one_line
 from .tables import console, show
 
 _LOOK_SECONDS = 0.5
+_MEASURE_SECONDS = 10.0
 
 
 class Report(Protocol):
     data: Json  # as the coordinator gave it
     exit_code: int | None  # None while there is more to watch
+    active: bool  # so its measurements are more than noise
 
     def view(self) -> RenderableType: ...
 
     def lines(self) -> dict[str, str]:
         """One line for each thing in it, under a key that stays the same while the thing changes."""
 
+    def measurements(self) -> list[str]:
+        """Lines that are never quite the same twice."""
+
 
 # The latest report, and the outage if it is out of date.
 Look = tuple[Report, Unavailable | None]
+
+
+class Pacer:
+    """Says when measurements are due: at first, now and then while there is work, and once more after it."""
+
+    def __init__(self) -> None:
+        self._next = -math.inf
+        self._owed = True
+
+    def is_due(self, active: bool, now: float) -> bool:
+        self._owed |= active
+        if not self._owed or now < self._next:
+            return False
+        self._owed, self._next = active, now + _MEASURE_SECONDS
+        return True
 
 
 def watch_reports(fetch: Callable[[], Report], as_json: bool) -> int:
@@ -67,22 +88,26 @@ def _live(looks: Iterable[Look]) -> Report:
 
 def _plain_lines(looks: Iterable[Look]) -> Report:
     told: dict[str, str] = {}
+    pacer = Pacer()
     for report, outage in looks:
         coordinator = "coordinator not answering, trying again" if outage else "coordinator answering"
         lines = {"coordinator": coordinator} | report.lines()
-        for key, line in lines.items():
-            if told.get(key) != line:
-                print(time.strftime("%H:%M:%S"), one_line(line), flush=True)
+        news = [line for key, line in lines.items() if told.get(key) != line]
+        if not outage and pacer.is_due(report.active, time.monotonic()):
+            news += report.measurements()
+        for line in news:
+            print(time.strftime("%H:%M:%S"), one_line(line), flush=True)
         told = lines
     return report
 
 
 def _json_lines(looks: Iterable[Look]) -> Report:
-    told, was_out = None, False
+    told, was_out, pacer = None, False, Pacer()
     for report, outage in looks:
         if outage and not was_out:
             note(f"{outage} Trying again.")
-        if report.data != told:
+        lines = report.lines()
+        if (not outage and pacer.is_due(report.active, time.monotonic())) or lines != told:
             print(json.dumps(report.data), flush=True)
-        told, was_out = report.data, outage is not None
+        told, was_out = lines, outage is not None
     return report

@@ -8,14 +8,16 @@ HOSTILE = "[red]x[/b] :smile: \x1b[2J\x9b\u202e\nnext"
 SHOWN = r"[red]x[/b] :smile: \x1b[2J\x9b\u202e"
 
 
-def test_workers_are_listed_by_rank_with_their_layers_and_prime(served):
-    rows = [line.split() for line in towline(served, "status").out.splitlines()]
-    expected = [
-        "{id} {pipeline} {rank} {layers[0]}-{last} {prime_ip}:{nccl_port} ready".format(**w, last=w["layers"][1] - 1)
-        for w in sorted(served.view()["workers"], key=lambda worker: worker["rank"])
-    ]
-    assert [" ".join(row) for row in rows[1:3]] == expected
-    assert rows[5][1:3] + rows[5][-1:] == ["ready", "2", "tiny"]
+def test_stages_are_listed_by_rank_with_their_layers_and_prime(served):
+    shown = towline(served, "status").out
+    ranks = sorted(served.view()["workers"], key=lambda worker: worker["rank"])
+    rows = [line.split() for line in shown.partition("RANK")[2].splitlines()[1:3]]
+    expected = [[str(w["rank"]), w["id"], f"{w['layers'][0]}-{w['layers'][1] - 1}", "cpu", "ready"] for w in ranks]
+    assert [row[:4] + row[-1:] for row in rows] == expected
+    assert (
+        "Pipeline {pipeline} ready, serving tiny\nepoch {epoch}, prime {prime_ip}:{nccl_port}".format(**ranks[0])
+        in shown
+    )
 
 
 def test_json_holds_the_cluster_and_its_recent_jobs(served):
