@@ -41,16 +41,36 @@ def relayed(model: str, *flags: object) -> Iterator[Rig]:
         yield Rig(cluster, model, relays)
 
 
+@dataclass(frozen=True)
+class Unequal:
+    cluster: Cluster
+    speeds: list[float]  # of its workers, as shares of a core's
+
+    @contextmanager
+    def slowed(self) -> Iterator[None]:
+        """Only for a while, because the slowing itself would disturb another rig's turn."""
+        with ExitStack() as stack:
+            for worker, speed in zip(self.cluster.workers, self.speeds, strict=True):
+                if speed < 1:
+                    stack.enter_context(_slowed(worker.process.pid, speed))
+            yield
+
+    @property
+    def layers(self) -> list[list[int]]:
+        held = {worker["pid"]: worker["layers"] for worker in self.cluster.view()["workers"]}
+        return [held[worker.process.pid] for worker in self.cluster.workers]
+
+
 @contextmanager
-def unequal(model: str, workers: Sequence[tuple[float, Sequence[object]]]) -> Iterator[Cluster]:
-    """One pipeline of workers that each have a speed, as a share of a core's, and flags."""
-    with _cluster() as cluster, ExitStack() as stack:
-        for speed, flags in workers:
-            worker = cluster.start_worker(model, len(workers), *flags, before=_forked)
-            if speed < 1:
-                stack.enter_context(_slowed(worker.process.pid, speed))
-        cluster.ready(cluster.workers)
-        yield cluster
+def unequal(model: str, *workers: tuple[float, Sequence[object]]) -> Iterator[Unequal]:
+    """One pipeline of workers that each have a speed and flags."""
+    with _cluster() as cluster:
+        for _, flags in workers:
+            cluster.start_worker(model, len(workers), *flags, before=_forked)
+        rig = Unequal(cluster, [speed for speed, _ in workers])
+        with rig.slowed():
+            cluster.ready(cluster.workers)
+        yield rig
 
 
 @contextmanager

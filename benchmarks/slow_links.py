@@ -13,9 +13,9 @@ if not __package__:  # run as a script
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from benchmarks import texts
-from benchmarks.harness import print_goal, print_machine, use_two_cores
+from benchmarks.harness import print_goal, print_machine, print_runs, use_two_cores
 from benchmarks.relay import Link
-from benchmarks.rigs import Rig, relayed, unequal
+from benchmarks.rigs import Rig, Unequal, relayed, unequal
 from benchmarks.workloads import MODEL, Request, Target, passages_of
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -54,10 +54,18 @@ class Bench:
             return {"draft_speedup": self._speedup(_warm(plain), _warm(drafting), self._questions)}
 
     def placement_speedup(self) -> dict:
-        measured, (slow, fast) = _mixed_rate("measured split", (1 / 3, PLAIN), (1, PLAIN))
-        halves = [(*PLAIN, "--layers", layers) for layers in EVEN_SPLIT]
-        even, _ = _mixed_rate("even split", (1 / 3, halves[slow > fast]), (1, halves[slow < fast]))  # in that order
-        alone, _ = _mixed_rate("fast worker alone", (1, PLAIN))
+        with ExitStack() as stack:
+            rigs = {"measured split": stack.enter_context(unequal(MODEL, (1 / 3, PLAIN), (1, PLAIN)))}
+            slow, fast = rigs["measured split"].layers
+            halves = [(*PLAIN, "--layers", layers) for layers in EVEN_SPLIT]
+            in_that_order = (1 / 3, halves[slow > fast]), (1, halves[slow < fast])
+            rigs["even split"] = stack.enter_context(unequal(MODEL, *in_that_order))
+            rigs["fast worker alone"] = stack.enter_context(unequal(MODEL, (1, PLAIN)))
+            turns = [[_mixed_rate(rig, turn) for rig in rigs.values()] for turn in range(self._options.turns)]
+            measured, even, alone = (
+                print_runs(f"mixed, {name}, layers {rig.layers}", list(rates), "tokens/s")
+                for (name, rig), rates in zip(rigs.items(), zip(*turns, strict=True), strict=True)
+            )
         print_goal("placement_over_fast_alone", measured / alone, "x", least=1)
         return {"placement_speedup": measured / even, "placement_over_fast_alone": measured / alone}
 
@@ -126,16 +134,11 @@ def _stream(rig: Rig, prompt: str, most: int) -> tuple[str, int, float]:
     return text, last["usage"]["completion_tokens"] - first["usage"]["completion_tokens"], end - start
 
 
-def _mixed_rate(name: str, *workers: tuple[float, tuple[object, ...]]) -> tuple[float, list[list[int]]]:
-    """Also returns each worker's layers."""
-    with unequal(MODEL, workers) as cluster:
-        target = Target(cluster.url)
+def _mixed_rate(rig: Unequal, seed: int) -> float:
+    target = Target(rig.cluster.url)
+    with rig.slowed():
         target.warm_up()
-        rate = target.rate("mixed", 0)
-        held = {worker["pid"]: worker["layers"] for worker in cluster.view()["workers"]}
-        layers = [held[worker.process.pid] for worker in cluster.workers]
-    print(f"mixed, {name}, layers {layers}: {rate:.1f} tokens/s")
-    return rate, layers
+        return target.rate("mixed", seed)
 
 
 def main() -> None:
@@ -147,9 +150,10 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=4, help="how many passages and questions to use (4)")
     parser.add_argument("--streams", type=int, default=128, help="for throughput_kept (128)")
     parser.add_argument("--tokens", type=int, default=128, help="the most new tokens in an answer (128)")
+    parser.add_argument("--turns", type=int, default=3, help="runs of each split, for placement_speedup (3)")
     options = parser.parse_args()
-    if min(options.prompts, options.streams) < 1 or options.tokens < PLAIN_TOKENS:
-        parser.error(f"--prompts and --streams must be at least 1, and --tokens at least {PLAIN_TOKENS}")
+    if min(options.prompts, options.streams, options.turns) < 1 or options.tokens < PLAIN_TOKENS:
+        parser.error(f"--prompts, --streams and --turns must be at least 1, and --tokens at least {PLAIN_TOKENS}")
     results = {}
     with redirect_stdout(sys.stderr if options.json else sys.stdout), ExitStack() as stack:
         bench = Bench(options, stack)

@@ -16,6 +16,7 @@ from .records import Links, Node
 FOLLOWERS = 7
 NEAR_SECONDS = 0.002  # a shorter delay or transfer says more about a host's load than about its link
 
+_STEP_SECONDS = 0.004  # to take a step in, set it up and pass it on, as measured on a 2 GHz core
 _SAME_SPEED = 1.35  # equal cores commonly differ by almost this much from one second to the next
 _SAME_HARDWARE = 2.2  # and on a shared host, now and then by almost this much
 _TRIFLING_SECONDS = 0.01  # of work for all a model's layers, below which a step is mostly overhead
@@ -26,9 +27,10 @@ _USUAL_BANDWIDTH = 125e6  # 1 Gbit/s, while nothing is measured
 class Speed(NamedTuple):
     layer: float  # seconds
     head: float
+    step: float  # that any stage spends on a step, outside the model
 
     def seconds(self, layers: Layers, layer_count: int) -> float:
-        return (layers[1] - layers[0]) * self.layer + (layers[1] == layer_count) * self.head
+        return self.step + (layers[1] - layers[0]) * self.layer + (layers[1] == layer_count) * self.head
 
 
 class Network:
@@ -91,7 +93,16 @@ def cost_of(nodes: Sequence[Node], layers: Sequence[Layers], links: Links) -> fl
     """For `nodes` in rank order. Endless if two neighbours cannot reach each other. Memory is not looked at."""
     seconds = stage_seconds(nodes, layers)
     travel, transfer = Network(links).travel(nodes)
-    return sum(seconds) + travel + FOLLOWERS * max(transfer, *seconds)
+    return sum(seconds) + travel + FOLLOWERS * max(transfer, *seconds) + sway(speeds(nodes))
+
+
+def sway(ring: Sequence[Speed]) -> float:
+    """What it costs that the head is not on the quickest member.
+
+    The head takes twice its mean time in a step of decodes and none in a prompt's, so whatever the split, it holds up
+    half the steps.
+    """
+    return FOLLOWERS / 2 * (ring[-1].head - min(speed.head for speed in ring))
 
 
 def stage_seconds(nodes: Sequence[Node], layers: Sequence[Layers]) -> list[float]:
@@ -118,7 +129,8 @@ def speeds(nodes: Sequence[Node]) -> list[Speed]:
     for group in _alike(dict(enumerate(seconds)), _SAME_SPEED):
         layer = fmean([seconds[index] for index in group])
         head = fmean([nodes[index].profile.head_seconds / nodes[index].profile.layer_seconds for index in group])
-        found.update(dict.fromkeys(group, Speed(layer, layer * head)))
+        share = fmean([nodes[index].profile.share for index in group])
+        found.update(dict.fromkeys(group, Speed(layer, layer * head, _STEP_SECONDS / share)))
     return [found[index] for index in range(len(nodes))]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...comm.messages import Layers
 from .candidate import Candidate, Ring
-from .costs import Network
+from .costs import Network, sway
 from .fitting import Fitting
 from .guesses import ladders, neighbours
 from .split import Split, fixed_in_order, least_cost, split_by_count, split_by_place
@@ -115,11 +115,12 @@ class Search:
         travel, transfer = self._network.travel([member.node for member in ring])
         if travel == math.inf:
             return None
+        unsplit = travel + sway([member.speed for member in ring])  # the costs that no split changes
 
         def wanted(split: Split | None, kept: float | None) -> Choice | None:
             if split is None:
                 return None
-            price = (split.cost + travel) * (len(ring) if self._frugal else 1)
+            price = (split.cost + unsplit) * (len(ring) if self._frugal else 1)
             score = price * (1 - _LOADING * (_kept_share(ring, split.layers) if kept is None else kept))
             merit = Merit(unclaimed, float(f"{score:.9g}"), len(ring), indices)  # rounded, so that ties are ties
             if price > self._most or (rival and merit >= rival.merit):

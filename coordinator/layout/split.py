@@ -50,7 +50,8 @@ def split_by_count(ring: Ring, transfer: float) -> Split | None:
     if not all(most) or not sum(least) <= count <= sum(most):
         return None
     pace = [member.speed.layer for member in ring]
-    extra = [0.0] * (len(ring) - 1) + [ring[-1].speed.head]
+    extra = [member.speed.step for member in ring]
+    extra[-1] += ring[-1].speed.head
     # Fill everyone to a level that cannot be too high, and then go on a layer at a time.
     level = (count - sum(least)) / sum([1 / each for each in pace])
     shares = [
@@ -78,7 +79,7 @@ def split_by_count(ring: Ring, transfer: float) -> Split | None:
         give()
     cost, best = total + FOLLOWERS * slowest, shares.copy()
     # Balanced now. Moving layers on from slow members to fast ones may shorten the lap by more than it costs.
-    shortest = count * min(pace) + extra[-1]
+    shortest = count * min(pace) + sum(extra)
     while offers and shortest + FOLLOWERS * offers[0][0] < cost:
         donors = (rank for rank in range(len(ring)) if shares[rank] > least[rank])
         donor = max(donors, key=lambda rank: (pace[rank], shares[rank]), default=None)
@@ -128,7 +129,7 @@ def _walk(ring: Ring, floor: float, lap_weight: float, spend: Callable[[int], No
                 ends = range(max(ends.start, count - rest), min(ends.stop, count - len(ring) + rank + 2))
             spend(1 + len(ends))
             for end in ends:
-                seconds = (end - first) * member.speed.layer + last * member.speed.head
+                seconds = member.speed.seconds((first, end), count)
                 lap, slowest = path.lap + seconds * (1 + _EVENNESS * (end - first)), max(path.slowest, seconds)
                 cost = lap_weight * lap + FOLLOWERS * slowest
                 if end not in longer or cost < longer[end].cost:

@@ -160,8 +160,8 @@ def test_a_node_of_a_third_of_the_speed_gets_a_third_of_the_layers():
     [
         (0.0032, {"seconds": 0.0055}, 16),
         (0.0032, {"seconds": 0.0055, "hardware": "another"}, 20),
-        (0.0032, {"seconds": 0.0165, "share": 1 / 3}, 24),
-        (0.0055, {"seconds": 0.0096, "share": 1 / 3}, 24),
+        (0.0032, {"seconds": 0.0165, "share": 1 / 3}, 25),
+        (0.0055, {"seconds": 0.0096, "share": 1 / 3}, 25),
         (0.0032, {"seconds": 0.0096}, 24),  # too much for noise
         (0.0001, {"seconds": 0.0009, "share": 1 / 3}, 16),  # too little to matter
     ],
@@ -173,6 +173,12 @@ def test_on_equal_hardware_throttling_counts_and_noise_does_not(quick, slow, lay
 
 def test_the_last_stage_gets_fewer_layers_for_its_head():
     assert place([make_node(id, head=4) for id in "ab"], {}, 2).layers == [(0, 18), (18, 32)]
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_the_head_goes_to_the_quicker_node(order):
+    nodes = {"a": make_node("a", head=4), "b": make_node("b", 0.03, head=4)}
+    assert place([nodes[id] for id in order], {}, 2).members == ["b", "a"]
 
 
 def test_a_node_that_would_slow_the_rest_is_left_out():
