@@ -9,13 +9,29 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 _LIFELINE = "TOWLINE_LIFELINE"
 _GRACE_SECONDS = 10
 # -P keeps a `towline` folder in the working directory from standing in for the package.
 _COMMAND = [sys.executable, "-P", "-m", "towline.scripts"]
 _has_parent = threading.Event()
+
+
+class Supervised(Protocol):
+    """A command that runs here or on another machine."""
+
+    def poll(self) -> int | None:
+        """Its exit code, once it has ended."""
+
+    def epitaph(self) -> str:
+        """Why it ended, once it has."""
+
+    def interrupt(self) -> None:
+        """Tells it to stop, without waiting."""
+
+    def reap(self) -> None:
+        """After `interrupt`: waits until it has gone, by force if need be."""
 
 
 class Child:
@@ -29,15 +45,35 @@ class Child:
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
-    def epitaph(self) -> str:
-        """Why it ended, once it has."""
+    def poll(self) -> int | None:
+        return self.process.poll()
+
+    def ending(self) -> str:
+        """How it ended, once it has, with its own error message if it left one."""
         self._reader.join(2)
         code = self.process.returncode
         ended = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        errors = [line.removeprefix("Error: ") for line in self._last_lines if line.startswith("Error: ")]
-        return (
-            f"{self.name} {ended}: {errors[-1]}" if errors else "\n".join([f"{self.name} {ended}.", *self._last_lines])
-        )
+        return f"{self.name} {ended}: {error}" if (error := self._error()) else f"{self.name} {ended}."
+
+    def epitaph(self) -> str:
+        ending = self.ending()
+        return ending if self._error() else "\n".join([ending, *self._last_lines])
+
+    def interrupt(self) -> None:
+        self.process.send_signal(signal.SIGINT)  # on SIGTERM a worker would first hand its work over
+
+    def reap(self) -> None:
+        try:
+            self.process.wait(_GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        assert self.process.stdin is not None
+        self.process.stdin.close()
+
+    def _error(self) -> str | None:
+        errors = [line.removeprefix("Error: ") for line in list(self._last_lines) if line.startswith("Error: ")]
+        return errors[-1] if errors else None
 
     def _spawn(self, arguments: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[str]:
         # In a session of its own, so that Ctrl-C reaches only the parent, which stops its children in order.
@@ -60,17 +96,11 @@ class Child:
                 self._show(line.rstrip())
 
 
-def stop_all(children: Sequence[Child]) -> None:
+def stop_all(children: Sequence[Supervised]) -> None:
     for child in children:
-        child.process.send_signal(signal.SIGINT)  # on SIGTERM a worker would first hand its work over
+        child.interrupt()
     for child in children:
-        try:
-            child.process.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            child.process.kill()
-            child.process.wait()
-        assert child.process.stdin is not None
-        child.process.stdin.close()
+        child.reap()
 
 
 def follow_parent() -> None:
