@@ -3,7 +3,7 @@
 import typer
 
 from ..comm.http import TowlineError
-from . import cancel, chat, coordinator, drain, plan, serve, status, stop, submit, worker
+from . import cancel, chat, coordinator, drain, launch, plan, serve, status, stop, submit, worker
 from .children import follow_parent
 from .console import CommandError, fail
 from .display.plain import many_lines
@@ -16,6 +16,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(serve.serve)
+app.command(context_settings=launch.PASS_UNKNOWN_OPTIONS)(launch.launch)
+app.command(hidden=True)(launch.attend)
 app.command()(coordinator.coordinator)
 app.command()(worker.worker)
 app.command()(plan.plan)

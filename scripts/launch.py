@@ -1,0 +1,118 @@
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..comm.http import DEFAULT_PORT
+from ..comm.messages import SILENCE_SECONDS
+from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
+from ..coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
+from .console import CommandError
+from .coordinator import Database, KeepDays, MaxQueue, SilenceTimeout
+from .display.plain import one_line
+from .options import DEFAULT_STATE, Port, State, option
+from .secrets import ApiKeyFile, CaFile, Insecure, JoinTokenFile, TlsCert, TlsKey
+
+PASS_UNKNOWN_OPTIONS = {"ignore_unknown_options": True}
+
+
+def launch(
+    context: typer.Context,
+    worker_options: Annotated[
+        list[str] | None, typer.Argument(metavar="--model MODEL [WORKER OPTIONS]", hidden=True)
+    ] = None,
+    hostfile: Annotated[
+        Path | None, option("hostfile", "Lines like `alpha slots=2`: a worker per slot, over SSH.", metavar="FILE")
+    ] = None,
+    ray: Annotated[bool, option("ray", "A worker per free GPU of the running Ray cluster.")] = False,
+    workers: Annotated[int | None, option("workers", "How many to start here or on Ray.", min=1)] = None,
+    env: Annotated[
+        list[str] | None, option("env", "Pass this variable on to the workers. Can be repeated.", metavar="NAME")
+    ] = None,
+    ssh: Annotated[str, option("ssh", "The ssh command, with any options.", metavar="COMMAND")] = "ssh",
+    remote_command: Annotated[
+        str | None,
+        option("remote-command", "How a host runs towline; by default as here, or from PATH.", metavar="COMMAND"),
+    ] = None,
+    coordinator: Annotated[
+        str | None, option("coordinator", "Join this coordinator, and start none.", metavar="URL")
+    ] = None,
+    ca_file: CaFile = None,
+    api_key_file: ApiKeyFile = None,
+    join_token_file: JoinTokenFile = None,
+    host: Annotated[
+        str | None, option("host", "The address to listen on; by default loopback, unless workers are elsewhere.")
+    ] = None,
+    port: Port = DEFAULT_PORT,
+    state: State = DEFAULT_STATE,
+    database: Database = None,
+    max_queue: MaxQueue = MAX_QUEUE,
+    keep_days: KeepDays = KEEP_DAYS,
+    silence_timeout: SilenceTimeout = SILENCE_SECONDS,
+    replicas: Annotated[int | None, option("replicas", "The most pipelines to form for each model.", min=1)] = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    insecure: Insecure = False,
+) -> None:
+    """Run a coordinator and a worker per GPU: here, over SSH, or on Ray.
+
+    Any option of `towline worker` is passed on, such as --model, --stages and --tensor-parallel. Put the workers'
+    --port after `--`. Everything stops when this command ends.
+    """
+    from .launchers import starting
+    from .launchers.head import OwnHead, Secrets, find_head
+    from .launchers.hostfile import read_hostfile
+    from .launchers.local import open_here
+    from .launchers.ray_cluster import open_actors
+    from .launchers.ssh import open_hosts
+    from .launchers.worker_options import plan_workers
+    from .supervisor import Supervisor
+
+    if hostfile and (ray or workers):
+        raise CommandError(f"A hostfile says where the workers run. Leave out {'--ray' if ray else '--workers'}.")
+    flags = {
+        "state": state,
+        "max_queue": max_queue,
+        "keep_days": keep_days,
+        "silence_timeout": silence_timeout,
+        "replicas": replicas,
+    }
+    if coordinator:
+        _refuse(context, "host", "port", "database", "tls_cert", "tls_key", "insecure", *flags)
+    plan = plan_workers(worker_options or [], env or [])
+    hosts = hostfile and read_hostfile(hostfile, plan.tensor_parallel)
+    secrets = Secrets(read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file))
+    head = find_head(coordinator, secrets, ca_file) if coordinator else None
+    with ExitStack() as held, Supervisor() as supervisor:
+        if hosts:
+            nodes = open_hosts(hosts, ssh, remote_command, held)
+        else:
+            nodes = (open_actors if ray else open_here)(plan, workers, (plan.stages or 1) * (replicas or 1), held)
+        if head is None:
+            starting.check_stages(plan, sum(node.room for node in nodes))
+        starting.check_nodes(nodes, supervisor)
+        if head is None:
+            own = OwnHead(host, port, tls_cert, tls_key, insecure, database, flags)
+            head = own.start(secrets, [node.way_back for node in nodes], supervisor)
+        started = starting.start_workers(nodes, plan, head, supervisor)
+        models = starting.wait_for_answer(started, head, supervisor)
+        print(f"Towline is ready at {head.connection.url}, serving {one_line(', '.join(models))}", flush=True)
+        supervisor.watch()
+
+
+def attend() -> None:
+    """What `launch` runs on each host of a hostfile."""
+    from .launchers.ssh import attend_caller
+
+    attend_caller()
+
+
+def _refuse(context: typer.Context, *names: str) -> None:
+    """Only on the command line: the variables may be set for the coordinator that runs."""
+    for name in names:
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            raise CommandError(
+                f"--{name.replace('_', '-')} is for a coordinator that launch starts, and --coordinator or "
+                "TOWLINE_COORDINATOR names one that runs. Leave one of them out."
+            )

@@ -1,0 +1,66 @@
+"""`towline launch` on its own machine, and what it refuses before it starts anything."""
+
+import signal
+from dataclasses import replace
+
+import pytest
+
+from tests.scripts.launching import KEY, launch
+from tests.support.nursery import Nursery
+from towline.scripts.launchers.worker_options import plan_workers
+
+
+@pytest.fixture
+def nursery():
+    with Nursery() as nursery:
+        yield nursery
+
+
+def test_workers_join_a_coordinator_that_runs_and_leave_it_running(cluster, nursery, tiny_model):
+    secrets = {"TOWLINE_API_KEY": KEY, "TOWLINE_JOIN_TOKEN": "token"}
+    cluster.headers["Authorization"] = f"Bearer {KEY}"
+    cluster.start_coordinator(env=secrets)
+    options = ["--coordinator", cluster.url, "--model", tiny_model, "--device", "cpu", "--stages", 2, "--workers", 3]
+
+    assert "API key" in launch(cluster, nursery, *options, own_coordinator=False).error()
+    assert not nursery.forks
+
+    run = launch(cluster, nursery, *options, env=secrets, own_coordinator=False).ready()
+    view = cluster.view()
+    assert sorted(worker["state"] for worker in view["workers"]) == ["ready", "ready", "spare"]
+    assert view["jobs"]["finished"] == 1
+    assert [worker.env["TOWLINE_API_KEY"] for worker in run.workers()] == [""] * 3
+    run.process.process.send_signal(signal.SIGTERM)
+    assert run.process.exit_code() == 0
+    assert not nursery.running()
+    assert cluster.get("/health").ok
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--stagse", 2], "No such option"),
+        (["--", "--dtype", "float8"], "--dtype"),
+        (["--", "--coordinator", "127.0.0.1:1"], "before the `--`"),
+        (["--id", "one"], "--id differs between workers"),
+        (["--env", "NAME=value"], "--env takes only a name"),
+        (["--env", "TEST_NEVER_SET"], "TEST_NEVER_SET, which is not set"),
+        (["--workers", 2, "--stages", 3], "--stages 3 needs as many workers, and this launch has 2"),
+        (["--hostfile", "hosts", "--ray"], "Leave out --ray"),
+        (["--hostfile", "no-such-file"], "Cannot read no-such-file"),
+        (["--coordinator", "127.0.0.1:1"], "--port is for a coordinator that launch starts"),
+    ],
+)
+def test_a_slip_is_told_before_anything_starts(cluster, nursery, options, complaint):
+    process = launch(cluster, nursery, "--model", "m", *options).process
+    assert complaint in process.says("Error: ")
+    assert process.exit_code() in (1, 2)
+    assert not nursery.forks
+
+
+def test_workers_on_one_host_get_their_own_ports_and_share_its_cores():
+    plan = plan_workers(["--model", "m", "--port", "7000"], [])
+    assert [plan.options_of(place, 4)[-2:] for place in (0, 1)] == [
+        [f"--port={7000 + n}", "--threads=4"] for n in (0, 1)
+    ]
+    assert replace(plan, threads=2, port=0).options_of(1, 4) == plan.options

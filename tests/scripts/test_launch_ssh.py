@@ -1,0 +1,147 @@
+"""`towline launch --hostfile`, through a real sshd."""
+
+import getpass
+import os
+import shlex
+import signal
+import sys
+from contextlib import ExitStack, suppress
+
+import psutil
+import pytest
+import requests
+
+from tests.scripts.launching import KEY, launch
+from tests.scripts.test_serve import running
+from tests.support.cluster import wait_for
+from tests.support.network import Network
+from tests.support.nursery import Nursery
+from tests.support.sshd import Sshd
+
+AWKWARD = 'it\'s $(echo a) `name`; "é" *'
+
+
+@pytest.fixture(scope="module")
+def sshd(tmp_path_factory):
+    with Sshd(tmp_path_factory.mktemp("ssh")) as sshd:
+        yield sshd
+
+
+@pytest.fixture
+def nursery():
+    with Nursery() as nursery:
+        yield nursery
+
+
+@pytest.fixture
+def over_ssh(tmp_path):
+    def options(sshd, hosts, nursery=None, python=("-m", "tests.support.nursery")):
+        """With a `nursery`, the hosts' workers come from it."""
+        (tmp_path / "hosts").write_text(hosts)
+        found = ["--hostfile", tmp_path / "hosts", "--ssh", sshd.ssh, "--device", "cpu"]
+        if nursery:
+            command = ["env", *map("=".join, nursery.env.items()), sys.executable, *python]
+            found += ["--remote-command", shlex.join(command)]
+        return found
+
+    return options
+
+
+def test_secrets_stay_off_command_lines_and_a_killed_launcher_leaves_nothing(
+    cluster, nursery, sshd, over_ssh, tiny_model, tmp_path
+):
+    """The host finds `towline` by itself and starts its worker from nothing, as for a user."""
+    options = [*over_ssh(sshd, "alpha"), "--model", os.path.relpath(tiny_model), "--served-name", AWKWARD]
+    env = {"TOWLINE_API_KEY": KEY, "HF_TOKEN": "the-hub-token", "TOWLINE_CACHE_TOKENS": "640", "UNASKED": "1"}
+    run = launch(cluster, nursery, *options, "--env", "HF_TOKEN", env=env).ready()
+    assert run.text(AWKWARD)
+    view = run.call("/cluster")
+    assert view["pipelines"][0]["cache_tokens"] == 640
+    assert requests.post(f"{run.url}/workers/join", timeout=60).status_code == 401
+
+    worker = psutil.Process(view["workers"][0]["pid"])
+    variables = worker.environ()
+    assert variables["HF_TOKEN"] == "the-hub-token"
+    assert KEY not in variables.values() and "UNASKED" not in variables
+    started = [*sshd.sessions(), *psutil.Process(run.process.process.pid).children(recursive=True)]
+    assert worker in started
+    shown = repr([process.cmdline() for process in started] + [nursery.forks[0].arguments, run.process.lines])
+    assert not [secret for secret in (KEY, "the-hub-token", variables["TOWLINE_JOIN_TOKEN"]) if secret in shown]
+
+    run.process.process.kill()
+    run.leaves_nothing()
+    wait_for(lambda: not running(started), "ssh and the host's processes to end")
+
+
+def test_lost_workers_are_reported_with_their_hosts_while_the_rest_serve(cluster, nursery, sshd, over_ssh, tiny_model):
+    hosts = over_ssh(sshd, f"alpha slots=2\n{getpass.getuser()}@beta slots=1\n", nursery)
+    run = launch(cluster, nursery, *hosts, "--model", tiny_model, "--", "--stages", 3, "--threads", 1).ready()
+    assert [worker["state"] for worker in run.call("/cluster")["workers"]] == ["ready"] * 3
+    text = run.text(tiny_model)
+
+    to_beta = next(ssh for ssh in psutil.Process(run.process.process.pid).children() if "@beta" in str(ssh.cmdline()))
+    to_beta.kill()
+    assert "@beta was lost" in run.process.says("The SSH connection ended")
+    wait_for(lambda: len(nursery.running()) == 3, "beta's worker to stop")
+    os.kill(next(worker.pid for worker in run.workers() if not worker.ended), signal.SIGKILL)
+    crash = run.process.says("on alpha was killed by SIGKILL")
+    assert run.text(tiny_model) == text
+    lines = run.process.lines
+    heading, last_line = wait_for(lambda: len(found := lines[lines.index(crash) + 1 :]) > 1 and found)[:2]
+    assert heading == "Its last lines:"
+    assert f"[{crash.split(' was ')[0]}] {last_line.strip()}" in lines
+
+    run.process.process.send_signal(signal.SIGINT)
+    assert run.process.exit_code() == 0
+    assert not nursery.running()
+
+
+def test_a_worker_that_dies_at_the_start_ends_the_launch(cluster, nursery, sshd, over_ssh, tmp_path):
+    (tmp_path / "empty").mkdir()
+    run = launch(cluster, nursery, *over_ssh(sshd, "alpha slots=2", nursery), "--model", tmp_path / "empty")
+    assert "on alpha exited with code 1: " in run.error()
+    assert "config.json" in run.error()
+    assert not nursery.running()
+
+
+def test_every_host_that_cannot_be_used_is_named_before_anything_starts(cluster, nursery, sshd, over_ssh):
+    options = [*over_ssh(sshd, "alpha\n# away\ngone slots=2\n"), "--remote-command", "/no/such/towline"]
+    alpha, gone = launch(cluster, nursery, *options, "--model", "m").error().splitlines()
+    assert all(part in alpha for part in ("alpha", "line 1", "/no/such/towline", "--remote-command"))
+    assert all(part in gone for part in ("gone", "line 3", "Connection refused", "`ssh gone`"))
+    assert not nursery.forks
+
+
+def test_another_machine_needs_a_key_finds_the_coordinator_and_stops_when_cut_off(
+    cluster, over_ssh, tiny_model, tmp_path
+):
+    # The host's limit on silence is cut short on SIGUSR1, so that nothing else is timed.
+    impatient = (
+        "import runpy, signal; signal.signal(signal.SIGUSR1, lambda *_: signal.alarm(0) and signal.alarm(1));"
+        "runpy.run_module('tests.support.nursery', run_name='__main__')"
+    )
+    with ExitStack() as stack:
+        network = stack.enter_context(Network())
+        here, there = network.add_host(), network.add_host()
+        near, far = (stack.enter_context(Nursery(host.env)) for host in (here, there))
+        with there.inside():
+            sshd = stack.enter_context(Sshd(tmp_path, there.address))
+        options = [*over_ssh(sshd, "beta", far, ("-c", impatient)), "--model", tiny_model]
+
+        assert "needs an API key" in launch(cluster, near, *options, env=here.env).error()
+        assert not near.forks and not far.forks
+
+        run = launch(cluster, near, *options, env=here.env | {"TOWLINE_API_KEY": KEY}).ready()
+        assert far.forks[0].arguments[1].startswith(f"--coordinator=http://{here.address}:")
+        attendant = next(each for each in running(sshd.sessions()) if each.cmdline()[-1:] == ["attend"])
+        network.cut(there)
+
+        def stopped():
+            with suppress(psutil.NoSuchProcess):
+                attendant.send_signal(signal.SIGUSR1)
+            return not far.running()
+
+        wait_for(stopped, "the host to stop its worker", pause=1.5)
+        for ssh in psutil.Process(run.process.process.pid).children():
+            ssh.kill()  # as it would end by itself, after a minute
+        assert "worker 0 on beta was lost" in run.error()
