@@ -1,0 +1,45 @@
+# Untested: this file's syntax has been checked, but it has never been run. See docs/deployment.md.
+#
+#   export TOWLINE_API_KEY=$(openssl rand -hex 32) TOWLINE_JOIN_TOKEN=$(openssl rand -hex 32)
+#   docker compose up --build
+
+name: towline
+
+services:
+  coordinator:
+    build:
+      context: .
+      target: coordinator
+    environment:
+      TOWLINE_API_KEY: ${TOWLINE_API_KEY:?make one with openssl rand -hex 32}
+      TOWLINE_JOIN_TOKEN: ${TOWLINE_JOIN_TOKEN:?make one with openssl rand -hex 32}
+    ports:
+      - 127.0.0.1:5000:5000
+    volumes:
+      - state:/state
+    init: true
+    restart: unless-stopped
+
+  worker:
+    build:
+      context: .
+      target: worker
+    environment:
+      TOWLINE_COORDINATOR: http://coordinator:5000
+      TOWLINE_JOIN_TOKEN: ${TOWLINE_JOIN_TOKEN:?make one with openssl rand -hex 32}
+      TOWLINE_MODEL: ${TOWLINE_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      TOWLINE_STAGES: ${TOWLINE_STAGES:-2}
+      HF_TOKEN:
+    volumes:
+      - models:/models
+    deploy:
+      replicas: ${TOWLINE_STAGES:-2}
+    depends_on:
+      - coordinator
+    init: true
+    restart: on-failure # so that a worker that was drained stays stopped
+    stop_grace_period: 30s # it hands its work over for up to 20
+
+volumes:
+  state:
+  models:
