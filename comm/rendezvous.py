@@ -53,8 +53,8 @@ def form_group(edge: Edge) -> Group:
     client = TCPStore(_store_address(assignment), assignment.nccl_port, timeout=FORMING_LIMIT)
     store = PrefixStore(edge.key, client)
     if edge.channel == "nccl":
-        return _nccl_group(store, rank, address, edge.key)
-    return _gloo_group(store, rank, address)
+        return nccl_group(store, rank, address, edge.key)
+    return gloo_group(store, rank, address)
 
 
 def _store_address(assignment: Assignment) -> str:
@@ -63,27 +63,32 @@ def _store_address(assignment: Assignment) -> str:
     return assignment.prime_ip
 
 
-def _gloo_group(store: Store, rank: int, address: str) -> Group:
+def gloo_group(store: Store, rank: int, address: str, size: int = 2) -> Group:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address)]  # the default can be loopback on a real host
-    options._threads = 1  # they run collectives, of which there are none
+    options._threads = 1  # they run only collectives
     options._timeout = FORMING_LIMIT
-    return gloo(store, rank, 2, options)
+    return gloo(store, rank, size, options)
 
 
-def _nccl_group(store: Store, rank: int, address: str, name: str) -> Group:
-    if not dist.is_nccl_available():
-        raise RingError("this build of torch has no NCCL")
+def configure_nccl(address: str) -> None:
+    """Call it before the first NCCL group of a process."""
     for variable, value in _NCCL_SETTINGS.items():
         os.environ.setdefault(variable, value)
     if interface := interface_of(address):
         # Without "=" it is a prefix. NCCL reads it once in a process's life.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+
+
+def nccl_group(store: Store, rank: int, address: str, name: str, size: int = 2) -> Group:
+    if not dist.is_nccl_available():
+        raise RingError("this build of torch has no NCCL")
+    configure_nccl(address)
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options.is_high_priority_stream = True  # a transfer need not wait for a gap between the stage's kernels
     options.group_name = name
-    options.global_ranks_in_group = [SENDER, RECEIVER]
+    options.global_ranks_in_group = list(range(size))
     options._timeout = TRANSFER_LIMIT
-    return nccl(store, rank, 2, options)
+    return nccl(store, rank, size, options)

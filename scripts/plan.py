@@ -3,12 +3,15 @@ from typing import Annotated
 import typer
 
 from ..comm.http import DEFAULT_URL, Unavailable
+from .model_urls import refuse_secrets
 from .options import AsJson, CacheTokens, Coordinator, Dtype, Quantize, Revision, TrustRemoteCode, option, parse_size
 from .secrets import ApiKeyFile, CaFile, read_api_key
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or the name that workers serve it as.")],
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face id, a folder, a URL, or the name that workers serve it as.")
+    ],
     memory: Annotated[
         str | None, typer.Option(help="Plan for invented machines, such as 12GB,24GB,24GB.", metavar="SIZES")
     ] = None,
@@ -34,6 +37,7 @@ def plan(
     from .plan_machines import invented_machines, joined_workers
     from .plan_report import PlanReport
 
+    refuse_secrets(model)
     sizes = None if memory is None else [parse_size(size) for size in memory.split(",")]
     machines = None
     if sizes is None:

@@ -11,27 +11,27 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers import __version__ as transformers_version
 
+from .bucket import BucketSnapshot
 from .errors import ModelError, summary
 from .header import ByteRange, StoredTensor
-from .hub import Snapshot
+from .hub import INDEX_FILE, SINGLE_FILE, Snapshot
 from .meter import metering
-from .ranges import RangeCache
+from .ranges import RangeCache, check_room
 from .weight_file import WeightFile
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _TRUST = "If you have read that code and trust it, start each worker with --trust-remote-code."
 
 
 class Checkpoint:
-    """A Hugging Face id or a folder. Only `download` and `read_tensor` fetch weights."""
+    """A Hugging Face id, an fsspec URL or a folder. Weights are fetched only when they are asked for."""
 
     def __init__(self, model: str, revision: str | None = None, trust_code: bool = False) -> None:
         self.name = model
         self.trust_code = trust_code  # without it, none of the model's own code runs or is downloaded
         folder = Path(model).expanduser()
-        self._snapshot = None if model and folder.is_dir() else Snapshot(model, revision, trust_code)
+        remote = BucketSnapshot if "://" in model else Snapshot
+        self._snapshot = None if model and folder.is_dir() else remote(model, revision, trust_code)
         if revision and not self._snapshot:
             raise ModelError(f"{model} is a folder, which has no revisions. Leave out --revision.")
         self.folder = self._snapshot.folder if self._snapshot else folder
@@ -42,7 +42,7 @@ class Checkpoint:
 
     @property
     def commit(self) -> str | None:
-        """The pinned Hub revision, or None for a folder."""
+        """The pinned revision of the Hub or a bucket, or None for a folder."""
         return self._snapshot.commit if self._snapshot else None
 
     @property
@@ -52,16 +52,16 @@ class Checkpoint:
     @property
     def files(self) -> list[str]:
         """The names of all the weight files."""
-        return sorted(set(self._index.values())) if self._index else [_SINGLE]
+        return sorted(set(self._index.values())) if self._index else [SINGLE_FILE]
 
     @cached_property
     def tensor_files(self) -> dict[str, str]:
         """The file of each stored tensor."""
-        return self._index or dict.fromkeys(self.header(_SINGLE), _SINGLE)
+        return self._index or dict.fromkeys(self.header(SINGLE_FILE), SINGLE_FILE)
 
     def weight_file(self, file: str) -> WeightFile:
         if (found := self._find(file)) is None:
-            raise ModelError(f"{self.name} lacks {file}, which its {_INDEX} names. Use a complete checkpoint.")
+            raise ModelError(f"{self.name} lacks {file}, which its {INDEX_FILE} names. Use a complete checkpoint.")
         return found
 
     def header(self, file: str) -> dict[str, StoredTensor]:
@@ -70,15 +70,25 @@ class Checkpoint:
     def stored(self, name: str) -> StoredTensor:
         file = self.tensor_files[name]
         if (stored := self.header(file).get(name)) is None:
-            raise self._unreadable(_INDEX, ValueError(f"it puts {name} in {file}, which has no such tensor"))
+            raise self._unreadable(INDEX_FILE, ValueError(f"it puts {name} in {file}, which has no such tensor"))
         return stored
 
     def read_tensor(self, name: str) -> Tensor:
         return self.weight_file(self.tensor_files[name]).read_tensor(self.stored(name))
 
+    def map_tensor(self, name: str) -> Tensor:
+        return self.weight_file(self.tensor_files[name]).map_tensor(self.stored(name))
+
     def lacking(self, names: Iterable[str]) -> int:
         """The bytes of these tensors that are not on this disk."""
         return sum(cache.lacking(ranges) for cache, ranges in self._remote(names).values())
+
+    def check_access(self) -> None:
+        """Fails unless the weights that are not on this disk can be fetched now."""
+        for cache, ranges in self._remote(self.tensor_files).values():
+            if cache.lacking(ranges):
+                cache.probe()
+                return
 
     def download(self, names: Iterable[str], report: Callable[[str], None]) -> None:
         """Puts these tensors on this disk. `report` is told how far it has come, and may raise to give up."""
@@ -86,7 +96,7 @@ class Checkpoint:
         lacking = {file: count for file, (cache, ranges) in remote.items() if (count := cache.lacking(ranges))}
         if not lacking:
             return
-        remote[next(iter(lacking))][0].check_room(sum(lacking.values()))
+        check_room(remote[next(iter(lacking))][0].folder, sum(lacking.values()))
         with metering(self.name, lacking, report) as meter:
             for file in lacking:
                 cache, ranges = remote[file]
@@ -146,24 +156,24 @@ class Checkpoint:
 
     def _read_index(self) -> dict[str, str] | None:
         # As in transformers, a single file wins over an index that an earlier save left behind.
-        if (self.folder / _SINGLE).is_file() and not self._snapshot:
+        if (self.folder / SINGLE_FILE).is_file() and not self._snapshot:
             return None
-        if (self.folder / _INDEX).is_file():
-            index = self.read_json(_INDEX).get("weight_map")
+        if (self.folder / INDEX_FILE).is_file():
+            index = self.read_json(INDEX_FILE).get("weight_map")
             if not index or not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
-                raise self._unreadable(_INDEX, ValueError("no weight_map of tensor names to file names"))
+                raise self._unreadable(INDEX_FILE, ValueError("no weight_map of tensor names to file names"))
             for file in set(index.values()):
                 path = PurePosixPath(file)
                 if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors" or not file.isprintable():
                     raise ModelError(
-                        f"Cannot serve {self.name}: its {_INDEX} names {file!r}, and only safetensors files inside "
+                        f"Cannot serve {self.name}: its {INDEX_FILE} names {file!r}, and only safetensors files inside "
                         "the model's folder are read. Mend the index, or choose another model."
                     )
             return index
-        if self._find(_SINGLE):
+        if self._find(SINGLE_FILE):
             return None
         raise ModelError(
-            f"{self.name} has no safetensors weights ({_SINGLE} or {_INDEX}), and no other format is read. "
+            f"{self.name} has no safetensors weights ({SINGLE_FILE} or {INDEX_FILE}), and no other format is read. "
             "Load it in transformers and call save_pretrained to convert it."
         )
 
@@ -190,4 +200,5 @@ class Checkpoint:
         )
 
     def _unreadable(self, what: str, error: Exception) -> ModelError:
-        return ModelError(f"Cannot read {what} of {self.name} ({summary(error)}). Replace it in {self.folder}.")
+        place = self.name if isinstance(self._snapshot, BucketSnapshot) else self.folder
+        return ModelError(f"Cannot read {what} of {self.name} ({summary(error)}). Replace it in {place}.")

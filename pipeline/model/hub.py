@@ -2,7 +2,6 @@
 
 import errno
 import hashlib
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from loguru import logger
 
 from .errors import ModelError, summary
 from .hub_file import HubFile, explaining, refusal
-from .ranges import RangeCache, writing
+from .ranges import RangeCache, cache_root, write_whole
 from .source import Interrupted, Retries
 
 TOKENIZER_FILES = (
@@ -30,7 +29,9 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 CODE_FILES = ("*.py", "*.tiktoken")
-_SMALL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json", *TOKENIZER_FILES)
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+SMALL_FILES = ("config.json", "generation_config.json", INDEX_FILE, *TOKENIZER_FILES)
 # Beside a tokenizer.json these are not read, and without one the tokenizer fails for want of them.
 _SPARE_FILES = ["vocab.json", "vocab.txt", "merges.txt", "*.model"]
 
@@ -47,10 +48,9 @@ class Snapshot:
 
     def __init__(self, repository: str, revision: str | None, with_code: bool) -> None:
         self._repository = repository
-        self.folder = _fetch_small_files(repository, revision, [*_SMALL_FILES, *(CODE_FILES if with_code else ())])
+        self.folder = _fetch_small_files(repository, revision, [*SMALL_FILES, *(CODE_FILES if with_code else ())])
         self.commit = self.folder.name
-        # Not in the Hub's own cache, whose tools would take a part for a damaged file.
-        self._ranges = Path(constants.HF_ASSETS_CACHE) / "towline" / repository.replace("/", "--")
+        self._ranges = cache_root() / repository.replace("/", "--")
 
     def store(self, file: str) -> Path | RangeCache | None:
         """The whole file if the Hub's cache has it, or else its ranges. None if the model has no such file."""
@@ -73,11 +73,7 @@ class Snapshot:
         except (OSError, msgspec.DecodeError):
             pass
         if content := self._ask(file):
-            with writing(self._ranges):
-                note.parent.mkdir(parents=True, exist_ok=True)
-                draft = note.with_name(uuid.uuid4().hex)
-                draft.write_bytes(msgspec.json.encode(content))
-                draft.replace(note)
+            write_whole(note, msgspec.json.encode(content))
         return content
 
     def _ask(self, file: str) -> _Content | None:

@@ -7,12 +7,14 @@ the final name is whole, and a part is a true prefix, whenever its writer was ki
 import os
 import shutil
 import time
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from huggingface_hub import constants
 from rich.filesize import decimal
 
 from .errors import ModelError
@@ -36,14 +38,12 @@ class RangeCache:
     def lacking(self, ranges: Iterable[ByteRange]) -> int:
         return sum(each.size - self._begun(each) for each in ranges if not self._holds(each))
 
-    def check_room(self, needed: int) -> None:
-        with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-        if needed > (free := shutil.disk_usage(self.folder).free):
-            raise ModelError(
-                f"The weights need {decimal(needed)} more in {self.folder}, and its disk has {decimal(free)} free. "
-                "Make room, or set HF_HOME to a folder on another disk."
-            )
+    def probe(self) -> None:
+        """Asks the source, once, for a byte."""
+        try:
+            list(self._source.read(ByteRange(0, 1)))
+        except Interrupted as error:
+            raise ModelError(f"Cannot download {self._source.name} ({error}). Check the connection.") from error
 
     def fetch(self, ranges: Iterable[ByteRange], watch: Watcher = lambda lacking, holdup: None) -> None:
         """Returns when all are on the disk, whichever worker put them there."""
@@ -124,6 +124,30 @@ class RangeCache:
 
     def _path(self, wanted: ByteRange, suffix: str = "") -> Path:
         return self.folder / f"{wanted.start}-{wanted.end}{suffix}"
+
+
+def cache_root() -> Path:
+    """Not in the Hub's own cache, whose tools would take a part for a damaged file."""
+    return Path(constants.HF_ASSETS_CACHE) / "towline"
+
+
+def check_room(folder: Path, needed: int) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise ModelError(
+            f"The weights need {decimal(needed)} more in {folder}, and its disk has {decimal(free)} free. "
+            "Make room, or set HF_HOME to a folder on another disk."
+        )
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """No other worker sees a part of it."""
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(uuid.uuid4().hex)
+        draft.write_bytes(content)
+        draft.replace(path)
 
 
 @contextmanager

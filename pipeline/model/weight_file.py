@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import msgspec
+import numpy
 import torch
 from torch import Tensor
 
@@ -38,12 +39,23 @@ class WeightFile:
             self._read_into(tensor.view(-1).view(torch.uint8).numpy().data, stored.place)
         return tensor
 
-    def _read_into(self, buffer: memoryview, wanted: ByteRange) -> None:
+    def map_tensor(self, stored: StoredTensor) -> Tensor:
+        """Only the pages that are touched are read. Copy a part out, and drop the rest."""
+        if not stored.nbytes:
+            return self.read_tensor(stored)
+        path, offset = self._locate(stored.place)
+        with self._reading():
+            mapped = numpy.memmap(path, numpy.uint8, "c", offset, (stored.nbytes,))
+        return torch.from_numpy(mapped).view(stored.dtype).view(stored.shape)
+
+    def _locate(self, wanted: ByteRange) -> tuple[Path, int]:
         if isinstance(self._store, Path):
-            path, offset = self._store, wanted.start
-        else:
-            self._store.fetch([wanted])
-            path, offset = self._store.locate(wanted)
+            return self._store, wanted.start
+        self._store.fetch([wanted])
+        return self._store.locate(wanted)
+
+    def _read_into(self, buffer: memoryview, wanted: ByteRange) -> None:
+        path, offset = self._locate(wanted)
         with self._reading(), path.open("rb") as file:
             file.seek(offset)
             if file.readinto(buffer) != wanted.size:
