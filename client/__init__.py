@@ -2,6 +2,9 @@
 
 from ..comm.http import Refused, TowlineError, Unavailable
 from .client import Client
+from .flows.graph import Flow
+from .flows.rows import Row
+from .flows.step import Step
 from .records import Choice, Failure, Job, JobFailed, Result, Token
 from .request import Options, Prompt
 
@@ -9,12 +12,15 @@ __all__ = [
     "Choice",
     "Client",
     "Failure",
+    "Flow",
     "Job",
     "JobFailed",
     "Options",
     "Prompt",
     "Refused",
     "Result",
+    "Row",
+    "Step",
     "Token",
     "TowlineError",
     "Unavailable",

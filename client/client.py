@@ -2,14 +2,18 @@
 
 import math
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from .events import follow
-from .records import Choice, Failure, Job, JobFailed, Result, Status, read_choices, read_job
-from .request import Options, Prompt, Submission, make_request
+from .flows.graph import Flow
+from .flows.rows import Row
+from .flows.run import run_flow
+from .frames import Frame, Predictor
+from .records import Choice, Job, JobFailed, Result, Status, read_choices, read_job
+from .request import Options, Prompt, Submission, make_request, make_submission
 from .routes import LONG_POLL_SECONDS, PATIENCE_SECONDS, Routes
 from .window import WINDOW, Window
 
@@ -95,13 +99,46 @@ class Client:
             raise TypeError("`map` takes many prompts, and would take each character for one. Use `submit`.")
         jobs = Window(self._routes, window)
         try:
-            yield from jobs.run(_task(prompt, options) for prompt in prompts)
+            yield from jobs.run(make_submission(prompt, options) for prompt in prompts)
         finally:
             jobs.abandon()
 
+    def predict(
+        self,
+        frame: Frame,
+        *,
+        input_column: Hashable,
+        output_column: str,
+        chat: bool = False,
+        progress: bool | None = None,
+        window: int = WINDOW,
+        **options: Unpack[Options],
+    ) -> Frame:
+        """A copy of a pandas frame, or of a dict of columns, with each row's answer in `output_column`.
 
-def _task(prompt: Prompt, options: Options) -> Submission | Result:
-    try:
-        return Submission.of(make_request(prompt, options))
-    except TypeError as error:
-        return Result(error=Failure(str(error)))
+        A row that is empty or fails has none, and the reason in `{output_column}_error`. The progress bar shows on a
+        terminal or in a notebook, unless `progress` says otherwise. Ctrl-C cancels the jobs that are left.
+        """
+        return Predictor(self._routes, input_column, output_column, chat, window, options).predict(frame, progress)
+
+    def predictor(
+        self,
+        *,
+        input_column: str,
+        output_column: str,
+        chat: bool = False,
+        window: int = WINDOW,
+        **options: Unpack[Options],
+    ) -> Callable[[Any], Any]:
+        """`predict` as a function for Ray Data's `map_batches`. The model and options are checked here, once."""
+        return Predictor(self._routes, input_column, output_column, chat, window, options)
+
+    def run(
+        self, flow: Flow, rows: Iterable[Any], *, name: str | None = None, window: int = WINDOW
+    ) -> Generator[Row, None, None]:
+        """Each row with the values of the flow's steps, in order, reading at most `window` rows ahead.
+
+        Closing the generator cancels the jobs that are left, unless the run has a `name`. A later run under that name
+        takes up the jobs of this one, however it ended.
+        """
+        return run_flow(self._routes, flow, rows, name, window)

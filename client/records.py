@@ -15,6 +15,7 @@ class Token:
     text: str
     logprob: float | None  # None for the first token of an echoed prompt
     alternatives: Mapping[str, float]  # likeliest first
+    offset: int | None = None  # in characters from the start of the prompt; None in a chat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,8 +127,11 @@ def read_choices(reply: Json) -> tuple[Choice, ...]:
 
 def _read_tokens(logprobs: Json) -> tuple[Token, ...]:
     if "content" not in logprobs:
-        columns = zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
-        return tuple(Token(text=text, logprob=logprob, alternatives=top or {}) for text, logprob, top in columns)
+        columns = (logprobs[name] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset"))
+        return tuple(
+            Token(text=text, logprob=logprob, alternatives=top or {}, offset=offset)
+            for text, logprob, top, offset in zip(*columns, strict=True)
+        )
     tokens = []
     for entry in logprobs["content"]:
         alternatives: dict[str, float] = {}

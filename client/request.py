@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
-from .records import Json
+from .records import Failure, Json, Result
 
 # Text, token ids, or chat messages.
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -56,6 +56,14 @@ def make_request(prompt: Prompt, options: Mapping[str, Any]) -> Json:
     return {"messages": prompt} | for_chat(request)
 
 
+def make_submission(prompt: Prompt, options: Mapping[str, Any]) -> Submission | Result:
+    """A failure in its place, if JSON cannot hold the prompt."""
+    try:
+        return Submission.of(make_request(prompt, options))
+    except TypeError as error:
+        return Result(error=Failure(str(error)))
+
+
 def for_chat(options: Json) -> Json:
     """Chat spells `logprobs` as two fields, and has no `echo` even to turn off."""
     options = {name: value for name, value in options.items() if name != "echo" or value}
@@ -70,4 +78,6 @@ def _plain(value: object) -> object:
         return dict(value)
     if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
         return list(value)
+    if hasattr(value, "tolist"):  # numpy's arrays and numbers, which is what frames hold
+        return value.tolist()
     raise TypeError(f"A request cannot hold a value of type {type(value).__name__}.")

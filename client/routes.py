@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -31,16 +33,22 @@ class Routes:
     ) -> None:
         url = url or os.environ.get("TOWLINE_COORDINATOR") or DEFAULT_URL
         ca_file = ca_file or os.environ.get("TOWLINE_CA_FILE")
-        self.connection = Connection(url, api_key or first_secret(API_KEY), Path(ca_file) if ca_file else None)
+        api_key = api_key or first_secret(API_KEY)
+        self.connection = Connection(url, api_key, Path(ca_file) if ca_file else None)
+        self._again = partial(Routes, url, patience, on_outage, api_key=api_key, ca_file=ca_file)
         self._patience = patience
         self._on_outage = on_outage
         self._greeted = False
 
-    def submit(self, submission: Submission, wait_for_room: bool = True) -> str:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Sockets cannot travel, and where it is unpickled the variables may not be set."""
+        return self._again, ()
+
+    def submit(self, submission: Submission, wait_for_room: bool = True, patience: Patience | None = None) -> str:
         # Quoted, since a header holds only some characters.
         headers = {"Content-Type": "application/json", "Idempotency-Key": quote(submission.key, safe="")}
-        body = submission.body
-        job = self._call("POST", "/jobs", self.patience(), wait_for_room=wait_for_room, data=body, headers=headers)
+        body, patience = submission.body, patience or self.patience()
+        job = self._call("POST", "/jobs", patience, wait_for_room=wait_for_room, data=body, headers=headers)
         return str(job["id"])
 
     def job(self, id: str, wait: float = 0, patience: Patience | None = None) -> Json:
@@ -56,6 +64,20 @@ class Routes:
 
     def cancel(self, id: str, patience: Patience | None = None) -> Json:
         return self._call("POST", f"{job_path(id)}/cancel", patience or self.patience())
+
+    def withdraw(self, job: str | Submission) -> None:
+        """Cancels a job at one try. A submission that was cut short may have become one, which its key finds."""
+        with suppress(Busy, Refused):  # then there is no such job
+            self.cancel(job if isinstance(job, str) else self.submit(job, False, Patience(0)), Patience(0))
+
+    def complete(self, submission: Submission) -> Json:
+        return self._call("POST", "/v1/completions", self.patience(), wait_for_room=False, data=submission.body)
+
+    def models(self) -> list[Json]:
+        return list(self._call("GET", "/v1/models", self.patience())["data"])
+
+    def tokenizer_info(self, model: str | None) -> Json:
+        return self._call("GET", "/tokenizer_info", self.patience(), params={"model": model})
 
     def cluster(self) -> Json:
         return self._call("GET", "/cluster", self.patience())

@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 
 from ..comm.http import Busy, Refused, TowlineError
-from .patience import Patience
 from .records import Failure, Job, Result, read_job
 from .request import Submission
 from .routes import LONG_POLL_SECONDS, Routes
@@ -33,6 +32,7 @@ class Window:
         self._on_wait = on_wait
         self._on_full = on_full
         self._open: deque[str | Result] = deque()  # a job's id, or what is known without one
+        self._sending: Submission | None = None
 
     def run(self, tasks: Iterable[Submission | Result]) -> Generator[Result, None, None]:
         """A task that is already a result keeps its place in the order."""
@@ -40,8 +40,10 @@ class Window:
         looked = time.monotonic()
         for task in tasks:
             while isinstance(entry := task if isinstance(task, Result) else self._submit(task), Busy):
+                self._sending = None
                 yield from self._wait_for_room(entry.retry_after)
             self._open.append(entry)
+            self._sending = None
             yield from self._drain(leave=self._size - 1)
             if time.monotonic() - looked > _REPORT_SECONDS:  # filling the window can take long, with a slow source
                 yield from self._take_ended()
@@ -51,10 +53,12 @@ class Window:
     def abandon(self) -> None:
         """Cancels the jobs whose results were not taken, if the coordinator is there to be told."""
         with suppress(TowlineError):
+            if self._sending is not None:
+                self._routes.withdraw(self._sending)
             while self._open:
                 # Newest first, or each cancelled job would make room for the next one to start.
                 if isinstance(id := self._open.pop(), str):
-                    self._routes.cancel(id, Patience(0))
+                    self._routes.withdraw(id)
 
     def _drain(self, leave: int) -> Iterator[Result]:
         while self._open and (len(self._open) > leave or isinstance(self._open[0], Result)):
@@ -83,22 +87,35 @@ class Window:
         return result
 
     def _submit(self, submission: Submission) -> str | Result | Busy:
-        try:
-            return self._routes.submit(submission, wait_for_room=False)
-        except Busy as error:
-            return error
-        except Refused as error:
-            if error.status not in _ABOUT_ONE_JOB:
-                raise
-            return Result(error=Failure(str(error), error.code))
+        self._sending = submission
+        return offer(self._routes, submission)
 
     def _look(self, id: str, wait: float) -> Result | None:
-        try:
-            job = read_job(self._routes.job(id, wait))
-        except Refused as error:
-            if error.code != "job_not_found":  # as when the coordinator comes back with other state
-                raise
-            return Result(job_id=id, error=Failure(str(error), error.code))
+        job = look(self._routes, id, wait)
+        if isinstance(job, Result):
+            return job
         if job.result is None and self._on_wait is not None:
             self._on_wait(job)
         return job.result
+
+
+def offer(routes: Routes, submission: Submission) -> str | Result | Busy:
+    """The job's id, a refusal that concerns it alone, or word of a full queue."""
+    try:
+        return routes.submit(submission, wait_for_room=False)
+    except Busy as error:
+        return error
+    except Refused as error:
+        if error.status not in _ABOUT_ONE_JOB:
+            raise
+        return Result(error=Failure(str(error), error.code))
+
+
+def look(routes: Routes, id: str, wait: float) -> Job | Result:
+    """The job, or a failure if it is gone, as when the coordinator comes back with other state."""
+    try:
+        return read_job(routes.job(id, wait))
+    except Refused as error:
+        if error.code != "job_not_found":
+            raise
+        return Result(job_id=id, error=Failure(str(error), error.code))

@@ -37,10 +37,15 @@ class Busy(Unavailable):
 class Refused(TowlineError):
     """The coordinator said no or, with `status` 0, cannot be trusted. Trying again will not help."""
 
-    def __init__(self, message: str, status: int, code: str | None = None) -> None:
+    def __init__(self, message: str, status: int, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
+        self.param = param
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that it can come back from another process, such as a Ray task."""
+        return type(self), (str(self), self.status, self.code, self.param)
 
 
 def is_loopback(host: str) -> bool:
@@ -105,15 +110,16 @@ class Connection:
             return response
         try:
             detail = response.json()["error"]
-            message, code = detail["message"], detail["code"]
+            message, code, param = detail["message"], detail["code"], detail.get("param")
         except (ValueError, KeyError, TypeError):
-            message, code = f"{self.url} answered {response.status_code}. Is it a Towline coordinator?", None
+            message = f"{self.url} answered {response.status_code}. Is it a Towline coordinator?"
+            code = param = None
         if response.status_code == 429:
             pause = response.headers.get("Retry-After", "")
             raise Busy(message, max(1, int(pause)) if pause.isdecimal() else 1)
         if response.status_code >= 500:
             raise Unavailable(message)
-        raise Refused(message, response.status_code, code)
+        raise Refused(message, response.status_code, code, param)
 
     def _failure(self, cause: BaseException) -> TowlineError:
         import ssl

@@ -1,0 +1,101 @@
+"""A column of prompts in, a column of answers out. pandas and pyarrow are imported only for frames that need them."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+from .cells import read_prompt
+from .checks import check_option_names, check_window, check_with_coordinator, suggest
+from .records import Failure, Result
+from .request import Options, Submission, make_submission
+from .routes import Routes
+from .window import Window
+
+Frame = TypeVar("Frame")
+Texts = list[str | None]
+
+
+class Predictor:
+    """Checked when it is made, and can be pickled."""
+
+    def __init__(
+        self, routes: Routes, input_column: Hashable, output_column: str, chat: bool, window: int, options: Options
+    ) -> None:
+        check_option_names(options)
+        check_window(window)
+        if options.get("n") not in (None, 1) or options.get("logprobs") is not None:
+            raise ValueError("A column holds one text for each row. For `n` or `logprobs`, use `map` or a flow.")
+        check_with_coordinator(routes, options, chat)
+        self._routes = routes
+        self._input = input_column
+        self._output = output_column
+        self._chat = chat
+        self._window = window
+        self._options = options
+
+    def predict(self, frame: Frame, progress: bool | None) -> Frame:
+        return self._extend(frame, progress, _plain_column)
+
+    def __call__(self, batch: Frame) -> Frame:
+        return self._extend(batch, False, _arrow_column)
+
+    def _extend(self, frame: Any, progress: bool | None, make_column: Callable[[Texts, bool], Any]) -> Any:
+        texts, errors = self._answer(_cells(frame, self._input), progress)
+        is_pandas = not isinstance(frame, Mapping)
+        extended = frame.copy() if is_pandas else dict(frame)
+        # Arrays go in by position, where a series would be matched against the index.
+        extended[self._output] = make_column(texts, is_pandas)
+        extended[f"{self._output}_error"] = make_column(errors, is_pandas)
+        return extended
+
+    def _answer(self, cells: list[Any], progress: bool | None) -> tuple[Texts, Texts]:
+        from .progress import Bar  # rich is slow to import
+
+        texts: Texts = []
+        errors: Texts = []
+        with Bar(len(cells), progress) as bar:
+            jobs = Window(self._routes, self._window, bar.wait, bar.queue_full)
+            try:
+                for result in jobs.run(map(self._task, cells)):
+                    texts.append(None if result.error else result.text)
+                    errors.append(result.error.message if result.error else None)
+                    bar.count(result)
+            finally:
+                jobs.abandon()
+        return texts, errors
+
+    def _task(self, cell: Any) -> Submission | Result:
+        prompt = read_prompt(cell, self._chat)
+        return Result(error=prompt) if isinstance(prompt, Failure) else make_submission(prompt, self._options)
+
+
+def _cells(frame: Any, column: Hashable) -> list[Any]:
+    if not isinstance(frame, Mapping) and not (hasattr(frame, "iloc") and frame.ndim == 2):
+        raise TypeError(f"A frame is a pandas DataFrame or a dict of columns, not a {type(frame).__name__}.")
+    if column not in frame:
+        raise ValueError(f"The frame has no column {column!r}. {suggest(column, list(frame))}")
+    cells = frame[column]
+    if hasattr(cells, "columns"):
+        raise ValueError(f"The frame has several columns called {column!r}. Rename or drop all but one.")
+    if isinstance(cells, str):
+        raise TypeError(f"{column!r} holds one text, and not a column of them. With Ray, use `map_batches`.")
+    return list(cells)
+
+
+def _plain_column(texts: Texts, is_pandas: bool) -> Any:
+    if not is_pandas:
+        return texts
+    import pandas
+
+    return pandas.array(texts, dtype="string")
+
+
+def _arrow_column(texts: Texts, is_pandas: bool) -> Any:
+    """Ray forgets the type of any other column that holds only nulls, and its files' schemas would then differ."""
+    import pyarrow
+
+    column = pyarrow.array(texts, pyarrow.string())
+    if not is_pandas:
+        return column
+    import pandas
+
+    return pandas.arrays.ArrowExtensionArray(column)

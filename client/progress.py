@@ -1,0 +1,53 @@
+"""A frame's progress bar, on stderr or in a notebook."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
+
+from .records import Job, Result
+
+
+class Bar:
+    """With `shown` None, it shows only where it can be redrawn."""
+
+    def __init__(self, total: int, shown: bool | None) -> None:
+        console = Console(stderr=True)
+        self._shown = (console.is_terminal or console.is_jupyter) if shown is None else shown
+        self._failed = 0
+        self._progress = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+            console=console,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        )
+        self._task = self._progress.add_task("", total=total)
+
+    def __enter__(self) -> Self:
+        if self._shown:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._shown:
+            self._progress.stop()
+
+    def count(self, result: Result) -> None:
+        self._failed += result.error is not None
+        self._progress.advance(self._task)
+        self._say(None)
+
+    def wait(self, job: Job) -> None:
+        self._say(job.waiting_for)
+
+    def queue_full(self) -> None:
+        self._say("room in the queue")
+
+    def _say(self, waiting_for: str | None) -> None:
+        notes = [f"{self._failed} failed"] if self._failed else []
+        notes += ["waiting for " + "".join(filter(str.isprintable, waiting_for))] if waiting_for else []
+        self._progress.update(self._task, description=", ".join(notes))
