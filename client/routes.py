@@ -79,8 +79,8 @@ class Routes:
     def tokenizer_info(self, model: str | None) -> Json:
         return self._call("GET", "/tokenizer_info", self.patience(), params={"model": model})
 
-    def cluster(self) -> Json:
-        return self._call("GET", "/cluster", self.patience())
+    def cluster(self, detail: bool = False) -> Json:
+        return self._call("GET", "/cluster", self.patience(), params={"detail": "true"} if detail else None)
 
     def stop_workers(self) -> list[str]:
         # Tried once: a repeat could stop workers that had joined since.
