@@ -23,6 +23,11 @@ class Lanes:
         else:
             self._bulk += weight
 
+    @property
+    def load(self) -> float:
+        """1 for as many sequences as rank 0 runs at once."""
+        return (self._interactive + self._bulk) / self._size
+
     def room(self, bulk: bool) -> int:
         quarter = max(1, self._size // 4)
         if not bulk:

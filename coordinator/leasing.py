@@ -1,44 +1,47 @@
-"""Which queued jobs a pipeline takes next."""
+"""Which queued jobs are leased next."""
 
 from collections.abc import Callable
 
-from ..comm.messages import Capacity
 from .errors import Problem
 from .job import Job
-from .lanes import Lanes
 from .ledger import Ledger
 from .model import Model
 from .plan import too_long
+from .replica import Replica, seat
 from .store.jobs import End
 
 _FURTHEST_LOOK = 1000  # into the queue
 
 
 class Leasing:
-    """One pipeline's look at the queue. `largest_cache` is among all the model's pipelines."""
+    """One look at a model's queue, for the replica that polled. `largest_cache` is among all the model's pipelines."""
 
-    def __init__(self, ledger: Ledger, model: Model, capacity: Capacity, largest_cache: Callable[[], float]) -> None:
+    def __init__(self, ledger: Ledger, model: Model, own: Replica, largest_cache: Callable[[], float]) -> None:
         self._ledger = ledger
         self._model = model
-        self._capacity = capacity
+        self._own = own
+        self._capacity = own.capacity
         self._largest_cache = largest_cache
 
-    def choose(self, epoch: int) -> list[Job]:
-        """The oldest jobs that the epoch has room for. A suspect is tried before any other."""
-        suspicion, held = self._ledger.suspicion, self._ledger.leased(epoch)
-        suspects = suspicion.suspects.values()
-        if any(job.epoch == epoch for job in suspects):
+    def deal(self, others: Callable[[], list[Replica]]) -> list[Replica]:
+        """Shares out as many of the oldest jobs as it has room for. Returns the replicas that have taken some."""
+        own, suspicion = self._own, self._ledger.suspicion
+        suspects = [job for job in suspicion.suspects.values() if job.planned and job.model == self._model.name]
+        if any(job.epoch == own.epoch for job in suspects):
             return []
-        waiting = [job for job in suspects if job.epoch is None and job.planned and job.model == self._model.name]
-        if untried := self._runnable(waiting):
-            return [] if held and suspicion.must_run_alone(untried[0]) else untried[:1]
-        lanes, taken = Lanes(self._capacity.sequences, held.values()), []
+        if untried := self._runnable([job for job in suspects if job.epoch is None]):
+            if self._ledger.leased(own.epoch) and suspicion.must_run_alone(untried[0]):
+                return []
+            own.taken.append(untried[0])
+            return [own]
+        replicas = [own]
         for bulk in (False, True):
-            for job in self._oldest(bulk, lanes.room(bulk)):
-                if lanes.room(bulk) > 0:
-                    lanes.add(job)
-                    taken.append(job)
-        return taken
+            jobs = self._oldest(bulk, own.lanes.room(bulk))
+            if jobs and len(replicas) == 1 and not suspects:  # the others may be keeping clear for a suspect
+                replicas += others()
+            for job in jobs:
+                seat(job, replicas)
+        return [replica for replica in replicas if replica.taken]
 
     def _oldest(self, bulk: bool, count: int) -> list[Job]:
         """Looks past jobs that wait for a larger cache."""
