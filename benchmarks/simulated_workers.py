@@ -23,6 +23,7 @@ from towline.comm.messages import (
     Receipt,
     Report,
     Results,
+    Stock,
     Token,
 )
 
@@ -87,7 +88,7 @@ class Fleet:
         info = make_worker(id, model=self._model, stages=self._stages, address=address, public_key=f"key of {id}")
         await line.post(f"join?protocol={PROTOCOL}", info)
         report = Report(worker=id, incarnation=info.incarnation, serial=0, state="spare")
-        report = replace(report, fingerprint=self._card.fingerprint, profile=self._profile)
+        report = replace(report, stocks=self._holding(None))
         async with asyncio.TaskGroup() as tasks:
             for serial in itertools.count(1):
                 leads = place.epoch if place and place.rank == 0 else None
@@ -106,14 +107,17 @@ class Fleet:
             links = [Link(peer.id, 0.0005, 1e9) for peer in told.peers]
             report = replace(report, peers=[peer.public_key for peer in told.peers], links=links)
         if told.prepare is not None:
-            report = replace(report, preparing=told.prepare, held=told.prepare)
+            report = replace(report, preparing=(told.model, told.prepare), stocks=self._holding(told.prepare))
         if told.action != "run":
             return report
         if (place := told.assignment) is None:
             self._held.pop(report.epoch, None)
             return replace(report, state="spare", epoch=None, capacity=None)
         capacity = self._capacity if place.rank == 0 else None
-        return replace(report, state="ready", epoch=place.epoch, held=place.layers, capacity=capacity)
+        return replace(report, state="ready", epoch=place.epoch, stocks=self._holding(place.layers), capacity=capacity)
+
+    def _holding(self, layers):
+        return {self._model: Stock(self._card.fingerprint, self._profile, layers)}
 
     async def _generate(self, epoch):
         line, held, clock = Line(self._port), self._held[epoch], asyncio.get_running_loop().time

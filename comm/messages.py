@@ -8,7 +8,7 @@ from msgspec import Struct
 from .vitals import Vitals
 
 # Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
-PROTOCOL = 3
+PROTOCOL = 4
 MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large cluster
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
@@ -45,7 +45,7 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
 
 
 class WorkerInfo(Struct, frozen=True, kw_only=True):
-    """What a worker says of itself on joining."""
+    """What a worker says of itself on joining. It is stored, so a new field needs a default."""
 
     id: str
     incarnation: str  # new for each process, to tell a restart from a repeated join
@@ -62,12 +62,17 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     free_memory: int
     channel: ChannelWish
     layers: Layers | None = None  # the only ones that it will hold
+    other_models: list[str] = []  # that take turns on its device with the first
+
+    @property
+    def models(self) -> list[str]:
+        return [self.model, *self.other_models]
 
 
 class Welcome(Struct, frozen=True):
     """The coordinator's answer to a join."""
 
-    revision: str | None  # that the model's other workers serve
+    revisions: dict[str, str]  # that each model's other workers serve
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -98,6 +103,15 @@ class Profile(Struct, frozen=True, kw_only=True):
 
     def needs(self, layers: Layers) -> int:
         return self.weight_bytes(layers) + self.least_tokens * self.cache_bytes(layers)
+
+
+class Stock(Struct, frozen=True):
+    """What a worker has of one model."""
+
+    fingerprint: str
+    profile: Profile
+    held: Layers | None = None  # in its memory
+    offloaded: bool = False  # they have made way on the device for another model's
 
 
 class Link(Struct, frozen=True):
@@ -234,12 +248,10 @@ class Report(Struct, frozen=True, kw_only=True):
     serial: int  # reports can overtake each other
     state: WorkerState
     detail: str = ""  # progress, or the cause of a failure
-    fingerprint: str | None = None  # known once the model's card has been read
+    stocks: dict[str, Stock] = {}  # for all its models, before it first says `spare`
     epoch: int | None = None
     capacity: Capacity | None = None
-    profile: Profile | None = None  # known before it first says `spare`
-    held: Layers | None = None  # in its memory
-    preparing: Layers | None = None  # that it was last told to load ahead of a place
+    preparing: tuple[str, Layers] | None = None  # what it was last told to load ahead of a place, and of which model
     peers: list[str] = []  # the public keys of those that it was last told to measure
     links: list[Link] = []  # to those that it has dialled so far
     served: bool = False  # it has been part of a whole ring
@@ -260,6 +272,7 @@ class Poll(Struct, frozen=True):
 class Instruction(Struct, frozen=True, kw_only=True):
     action: Literal["run", "continue", "break"]
     assignment: Assignment | None = None  # with `run`: the place to take, or None to give it up
+    model: str = ""  # that the assignment, the wanted card or the layers to prepare are of
     note: str = ""  # what the worker is waiting for, or why it must stop
     card_wanted: bool = False
     peers: list[Member] | None = None  # to measure, and to be measured by
@@ -270,4 +283,5 @@ class Instruction(Struct, frozen=True, kw_only=True):
 
 class CardUpload(Struct, frozen=True):
     report: Report
+    model: str
     card: ModelCard

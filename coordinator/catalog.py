@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from .errors import ApiError, Problem, bad_request, not_found
 from .membership import Membership
 from .model import Model
+from .worker import Worker
 
 
 class Catalog:
@@ -41,8 +42,28 @@ class Catalog:
             raise ApiError(Problem(503, "The model's workers are still starting. Try again shortly.", "starting"))
         return model
 
+    def sharing_nodes_with(self, name: str) -> list[str]:
+        workers = self._members.workers.values() if name in self._members.shared else ()
+        return sorted({other for w in workers if name in w.info.models for other in w.info.models} - {name})
+
+    def missing_card(self, worker: Worker) -> str | None:
+        """A model of which it has another card than the one here."""
+        for name, stock in worker.report.stocks.items():
+            if name not in self.models or self.models[name].card.fingerprint != stock.fingerprint:
+                return name
+        return None
+
+    def holder_of(self, model: Model) -> Worker | None:
+        """A worker that serves it as it is known here. After a restart only its place shows that."""
+        for worker in self._members.workers.values():
+            stock = worker.report.stocks.get(model.name)
+            same = stock is not None and stock.fingerprint == model.card.fingerprint
+            if same or (worker.place is not None and model.name in worker.info.models):
+                return worker
+        return None
+
     def _served(self) -> set[str]:
-        return {worker.info.model for worker in self._members.workers.values()}
+        return {model for worker in self._members.workers.values() for model in worker.info.models}
 
     def _unknown(self, name: str | None) -> ApiError:
         subject = "No worker has announced a model" + (f" called {name!r}" if name else "")

@@ -1,9 +1,8 @@
 """The coordinator's decisions. One thread makes every call, so nothing here needs a lock."""
 
+import math
 import time
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from loguru import logger
 from sqlalchemy import Engine
@@ -11,24 +10,23 @@ from sqlalchemy import Engine
 from ..comm.messages import SILENCE_SECONDS, Instruction, Poll, Report, Welcome, WorkerInfo
 from .catalog import Catalog
 from .dispatch import Dispatch
+from .epochs import Epochs
 from .errors import conflict, not_found
-from .forming import Formation, Forming, links_among
+from .forming import Forming
 from .ledger import Ledger
-from .membership import Membership, Pipeline, Worker
+from .membership import Membership
 from .model import Model
-from .placement import assign, member_for
+from .placement import member_for
+from .sharing import Sharing
 from .store.cluster import ClusterStore
 from .store.jobs import JobStore
 from .topics import UNCHECKED, Notify, worker_topic
+from .turns import SWAP_WAIT_SECONDS
+from .worker import Worker
 
 _REST_SECONDS = 3.0
 _PAUSE_SECONDS = 2.0  # a longer gap between ticks means that it was we who were silent
-
-
-@dataclass(frozen=True)
-class Incident:
-    time: float
-    message: str
+_SETTLING_SECONDS = 5.0  # after a change, all that forming waits for is over: a rest, measuring, survivors' return
 
 
 class Core:
@@ -39,32 +37,35 @@ class Core:
         replicas: int | None = None,
         clock: Callable[[], float] = time.time,
         silence: float = SILENCE_SECONDS,
+        swap_wait: float = SWAP_WAIT_SECONDS,
     ) -> None:
         self._store = ClusterStore(engine)
         self._notify = notify
         self._clock = clock
-        self._ticked = clock()
-        self.incidents: deque[Incident] = deque(maxlen=20)
-        self.members = Membership(silence)
-        self.catalog = Catalog(self._store.models(), self.members)
-        self.ledger = Ledger(JobStore(engine), self.catalog.models, notify, clock)
-        self._forming = Forming(self.members, self.catalog.models, replicas)
-        self._dispatch = Dispatch(self.members, self.catalog, self.ledger, notify, clock)
-        self.ledger.offer = self._dispatch.offer
+        self._ticked, self._formed_at = clock(), -math.inf
+        self.members = members = Membership(silence)
+        self.catalog = catalog = Catalog(self._store.models(), members)
+        self.ledger = ledger = Ledger(JobStore(engine), catalog.models, notify, clock)
+        self._dispatch = Dispatch(members, catalog, ledger, notify, clock)
+        self._sharing = sharing = Sharing(members, catalog, ledger, replicas, swap_wait)
+        forming = Forming(members, catalog, replicas)
+        self._epochs = Epochs(self._store, members, ledger, self._dispatch, forming, sharing, self._wake, clock)
+        self.incidents = self._epochs.incidents
+        ledger.offer = self._dispatch.offer
         for pipeline in self._store.pipelines():  # it has been computing all along
-            self.members.form(pipeline, clock())
-        self.ledger.requeue_all_but(self.members.pipelines)
+            members.form(pipeline, clock())
+        ledger.requeue_all_but(members.pipelines)
 
     def join(self, info: WorkerInfo) -> Welcome:
         if old := self.members.predecessor(info):
             self._remove(old, "was restarted", fault=True)
         if info.id not in self.members.workers:
-            logger.info("Worker {} joined from {} to serve {}", info.id, info.address, info.model)
+            logger.info("Worker {} joined from {} to serve {}", info.id, info.address, ", ".join(info.models))
         self.members.add(info, self._clock())
         self._form_soon()
         self._notify(UNCHECKED)
-        model = self.catalog.models.get(info.model)
-        return Welcome(model.card.revision if model and self._holder_of(model) else None)
+        held = (m for name in info.models if (m := self.catalog.models.get(name)) and self.catalog.holder_of(m))
+        return Welcome({model.name: model.card.revision for model in held if model.card.revision})
 
     def add_model(self, report: Report, model: Model) -> None:
         """A name moves to another model only while no worker serves the old one."""
@@ -72,7 +73,7 @@ class Core:
         old = self.catalog.models.get(model.name)
         if old is not None and old.card.fingerprint == model.card.fingerprint:
             return
-        if old is not None and (other := self._holder_of(old)):
+        if old is not None and (other := self.catalog.holder_of(old)):
             raise conflict(
                 f"Worker {other.info.id} serves {model.name} with another config, tokenizer or weights. Give "
                 "both the same revision or copies of one folder, or this one another --served-name.",
@@ -87,13 +88,13 @@ class Core:
         before = self.members.find(report).report
         worker = self.members.hear(report, self._clock())
         now = worker.report
-        if now.profile is not None and worker.measured_by is None:
+        if now.stocks and worker.measured_by is None:
             self.members.introduce(worker, self._clock())
             self._wake(worker, *worker.peers.values())
         if worker.place is not None and now.epoch == worker.place.epoch and now.state == "failed":
             formed = self.members.capacity(self.members.pipelines[now.epoch]) or before.state == "ready"
             cause = f"worker {now.worker} reports: {now.detail}"
-            self._dissolve(now.epoch, cause, fault=True, rest=0 if formed else _REST_SECONDS)
+            self._epochs.dissolve(now.epoch, cause, fault=True, rest=0 if formed else _REST_SECONDS)
         if _gist(now) != _gist(before):
             self.members.note_links(worker, self._clock())
             self._wake(worker)
@@ -115,23 +116,25 @@ class Core:
     def instruct(self, poll: Poll) -> Instruction | None:
         """The answer to a poll, or None while there is no news for its worker."""
         worker = self.members.find(poll.report)
-        place, model = worker.place, self.catalog.models.get(worker.info.model)
+        place = worker.place
         if worker.stopping or (worker.leaving and place is None):
             note = "the coordinator said to stop" if worker.stopping else "it has been drained"
             return Instruction(action="break", note=note)
         note = "" if place or worker.report.state == "starting" else f"Waiting for {worker.waits_for}"
         if (place.epoch if place else None) != poll.report.epoch:
-            return Instruction(action="run", assignment=place, note=note)
-        if worker.report.fingerprint not in (None, model.card.fingerprint if model else None):
-            return Instruction(action="continue", note=note, card_wanted=True)
+            return Instruction(action="run", assignment=place, model=worker.model, note=note)
+        if (name := self.catalog.missing_card(worker)) is not None:
+            return Instruction(action="continue", model=name, note=note, card_wanted=True)
         if {peer.info.public_key for peer in worker.peers.values()} != set(poll.report.peers):
             peers = [member_for(peer.info, [worker.info]) for peer in worker.peers.values()]
             return Instruction(action="continue", note=note, peers=peers)
-        if worker.next_layers not in (None, poll.report.preparing):
-            return Instruction(action="continue", note=note, prepare=worker.next_layers)
+        if worker.must_prepare(poll.report):
+            return Instruction(action="continue", model=worker.model, note=note, prepare=worker.next_layers)
         if place is not None and place.rank == 0:
             pipeline = self.members.pipelines[place.epoch]
-            return self._dispatch.hand_out(pipeline, poll.held, self._is_closing(pipeline))
+            if jobs := self._dispatch.hand_out(pipeline, poll.held, self._epochs.is_closing(pipeline)):
+                self._sharing.note_work(pipeline, self._clock())
+            return jobs
         return None if note == poll.note else Instruction(action="continue", note=note)
 
     def hang_up(self, report: Report) -> None:
@@ -155,29 +158,23 @@ class Core:
         for worker in self.members.workers.values():
             worker.stopping = True
             self._wake(worker)
+        self.members.stir(self._clock())
         return list(self.members.workers)
 
     def tick(self) -> None:
         now, gap = self._clock(), self._clock() - self._ticked
         self._ticked = now
         if not 0 <= gap < _PAUSE_SECONDS:
-            for worker in self.members.workers.values():
-                worker.deadline += gap
-        for worker in [worker for worker in self.members.workers.values() if now > worker.deadline]:
+            self.members.forgive(gap)
+            self._formed_at = -math.inf
+        for worker in self.members.silent(now):
             self._remove(worker, "was lost: it stopped answering", fault=True)
-        self._form()
-        for pipeline in list(filter(self._is_closing, self.members.pipelines.values())):
-            replicas = (other for other in self.members.serving(pipeline.model) if not self._is_closing(other))
-            if not self.ledger.leased(pipeline.epoch) or any(map(self.members.capacity, replicas)):
-                self._dissolve(pipeline.epoch, "a worker is leaving", fault=False)
-
-    def _is_closing(self, pipeline: Pipeline) -> bool:
-        """It is losing a worker and nobody can take over, so it only finishes its jobs."""
-        return any(w.leaving for w in self.members.of(pipeline)) and not self._forming.is_handing_over(pipeline)
-
-    def _holder_of(self, model: Model) -> Worker | None:
-        named = (worker for worker in self.members.workers.values() if worker.info.model == model.name)
-        return next((w for w in named if w.place or w.report.fingerprint == model.card.fingerprint), None)
+        if self._formed_at > self.members.stirred_at + _SETTLING_SECONDS:
+            self._epochs.swap()  # queues and turns change with no word from any worker
+            return
+        self._epochs.form()
+        self._epochs.close()
+        self._formed_at = now
 
     def _form_soon(self) -> None:
         """Forming looks at every worker, so a large cluster leaves it to the next tick."""
@@ -185,53 +182,20 @@ class Core:
             self._form()
 
     def _form(self) -> None:
-        while formation := self._forming.next(self._clock()):
-            if formation.replaces is not None:
-                self._dissolve(formation.replaces.epoch, "it was handed over", fault=False)
-            self._begin(formation)
-            self._forming.formed(formation)
-        self._wake(*(w for w in self.members.workers.values() if w.next_layers not in (None, w.report.preparing)))
-
-    def _begin(self, formation: Formation) -> None:
-        workers = [worker.info for worker in formation.workers]
-        name = formation.replaces.name if formation.replaces else self.members.next_name()
-        epoch, model = self._store.next_epoch(), workers[0].model
-        places = assign(name, epoch, workers, formation.layers, links_among(formation.workers), self.members.silence)
-        pipeline = Pipeline(name, epoch, model, workers, places)
-        self._store.begin_epoch(pipeline)
-        self.members.form(pipeline, self._clock())
-        logger.info("Pipeline {}, epoch {}: {} on {}", name, epoch, model, ", ".join(w.id for w in workers))
-        self._wake(*formation.workers)
+        self.members.stir(self._clock())
+        self._epochs.form()
 
     def _remove(self, worker: Worker, cause: str, fault: bool) -> None:
-        if worker.place is not None:
-            self._dissolve(worker.place.epoch, f"worker {worker.info.id} {cause}", fault)
-        else:
-            self._note(f"Worker {worker.info.id} {cause}")
-        self.members.remove(worker)
+        self._epochs.release(worker, cause, fault)
+        self.members.remove(worker, self._clock())
         self._notify(UNCHECKED)
         self._wake(worker, *worker.peers.values())
-
-    def _dissolve(self, epoch: int, cause: str, fault: bool, rest: float = 0) -> None:
-        pipeline = self.members.pipelines[epoch]
-        self._store.end_epoch(epoch)
-        self.ledger.requeue(epoch, cause if fault else None)
-        self._note(f"Epoch {epoch} of pipeline {pipeline.name} ended: {cause}")
-        self._wake(*self.members.of(pipeline))
-        if fault:
-            self._dispatch.note_loss(pipeline)
-        self.members.dissolve(epoch, self._clock(), rest)
-        self._dispatch.offer(pipeline.model)
 
     def _wake(self, *workers: Worker) -> None:
         for worker in workers:
             self._notify(worker_topic(worker.info.id))
 
-    def _note(self, message: str) -> None:
-        logger.warning("{}", message)
-        self.incidents.append(Incident(self._clock(), message))
-
 
 def _gist(report: Report) -> object:
     """What decisions depend on, unlike the progress of a download."""
-    return report.state, report.epoch, report.fingerprint, report.held, report.links, report.draining
+    return report.state, report.epoch, report.stocks, report.links, report.draining

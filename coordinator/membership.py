@@ -1,18 +1,18 @@
 """Which workers there are, and which pipelines they form. Plain data: no store, no sockets, no clock."""
 
 import itertools
-from dataclasses import dataclass, field
+import math
+from collections import Counter
 
 from msgspec import Struct
 
-from ..comm.messages import POLL_SECONDS, Assignment, Capacity, Layers, Report, WorkerInfo
+from ..comm.messages import POLL_SECONDS, Assignment, Capacity, Report, WorkerInfo
 from .errors import conflict, not_found
+from .worker import Group, Worker
 
 _LARGE = 64  # workers
 _MEASURING_SECONDS = 4.0  # the longest that a newcomer's place waits for its links
 _PEERS_ON_ARRIVAL, _MOST_PEERS = 8, 16
-
-Group = tuple[str, int | None]  # a model and the stages wanted. Only workers of one group share a pipeline
 
 
 class Pipeline(Struct, frozen=True):
@@ -33,40 +33,15 @@ class Pipeline(Struct, frozen=True):
         return len(self.workers) < (self.workers[0].stages or 0)
 
 
-@dataclass(eq=False)
-class Worker:
-    info: WorkerInfo
-    report: Report
-    deadline: float
-    place: Assignment | None = None
-    peers: dict[str, "Worker"] = field(default_factory=dict, repr=False)  # whose links to it are measured
-    measured_by: float | None = None  # None until it has been given peers
-    hung_up: bool = False
-    survivor: bool = False  # of an epoch that has yet to be replaced
-    unplaced_at: float = float("-inf")
-    rest_until: float = 0.0  # so that a ring which cannot form is not retried in a tight loop
-    next_layers: Layers | None = None  # to load for a handover
-    told_to_drain: bool = False
-    stopping: bool = False
-    waits_for: str = "a place"  # why it has no place
-
-    @property
-    def group(self) -> Group:
-        return self.info.model, self.info.stages
-
-    @property
-    def leaving(self) -> bool:
-        return self.stopping or self.told_to_drain or self.report.draining
-
-    def has_dialled(self, peer: "Worker") -> bool:
-        return any(link.peer == peer.info.id for link in self.report.links)
-
-
 class Membership:
     def __init__(self, silence: float) -> None:
         self.workers: dict[str, Worker] = {}  # in the order of joining
         self.pipelines: dict[int, Pipeline] = {}  # by epoch
+        self.shared: Counter[str] = Counter()  # for each model, the workers that list it beside others
+        self.queues_wait_for: dict[str, str] = {}  # why shared models with jobs have no pipeline
         self.silence = silence
+        self.stirred_at = -math.inf  # when anything last changed that forming depends on
+        self._first_deadline = math.inf  # none comes sooner
 
     @property
     def is_large(self) -> bool:
@@ -76,6 +51,9 @@ class Membership:
     def poll_seconds(self) -> float:
         """How long a poll waits for news. Most of a large cluster's requests are polls that get none."""
         return min(POLL_SECONDS, self.silence / 5) * (2 if self.is_large else 1)
+
+    def stir(self, now: float) -> None:
+        self.stirred_at = now
 
     def predecessor(self, info: WorkerInfo) -> Worker | None:
         """The dead worker that `info` replaces. On one machine a slot's lock proves the old holder dead."""
@@ -88,11 +66,18 @@ class Membership:
         return old
 
     def add(self, info: WorkerInfo, now: float) -> Worker:
-        report = Report(worker=info.id, incarnation=info.incarnation, serial=-1, state="starting")
-        return self.workers.setdefault(info.id, Worker(info, report, now + self.silence))
+        if info.id not in self.workers:
+            report = Report(worker=info.id, incarnation=info.incarnation, serial=-1, state="starting")
+            self.workers[info.id] = worker = Worker(info, report, math.inf, info.model)
+            self._expect(worker, now + self.silence)
+            self.shared += _shared_by(info)
+            self.stir(now)
+        return self.workers[info.id]
 
-    def remove(self, worker: Worker) -> None:
+    def remove(self, worker: Worker, now: float) -> None:
         del self.workers[worker.info.id]
+        self.shared -= _shared_by(worker.info)
+        self.stir(now)
         for peer in worker.peers.values():
             del peer.peers[worker.info.id]
 
@@ -106,20 +91,39 @@ class Membership:
 
     def hear(self, report: Report, now: float) -> Worker:
         worker = self.find(report)
-        worker.deadline, worker.hung_up = now + self.silence, False
+        if worker.hung_up or report.serial > worker.report.serial:
+            self.stir(now)
         if report.serial > worker.report.serial:
             worker.report = report
+        worker.hung_up = False
+        self._expect(worker, now + self.silence)
         return worker
 
     def hang_up(self, report: Report, now: float) -> None:
         worker = self.find(report)
         # It may have been an old poll, with a new one under way.
-        worker.deadline, worker.hung_up = min(worker.deadline, now + max(POLL_SECONDS, self.poll_seconds) + 1), True
+        self._expect(worker, min(worker.deadline, now + max(POLL_SECONDS, self.poll_seconds) + 1))
+        worker.hung_up = True
+        self.stir(now)
+
+    def forgive(self, seconds: float) -> None:
+        """Moves every deadline, after a time in which nobody could be heard."""
+        for worker in self.workers.values():
+            self._expect(worker, worker.deadline + seconds)
+
+    def silent(self, now: float) -> list[Worker]:
+        if now > self._first_deadline:
+            self._first_deadline = min((worker.deadline for worker in self.workers.values()), default=math.inf)
+        return [w for w in self.workers.values() if now > w.deadline] if now > self._first_deadline else []
+
+    def _expect(self, worker: Worker, deadline: float) -> None:
+        worker.deadline, self._first_deadline = deadline, min(self._first_deadline, deadline)
 
     def introduce(self, worker: Worker, now: float) -> None:
-        """Pairs a worker with some of its group, since all pairs would be too many in a large one."""
+        """Pairs a worker with some of its groups, since all pairs would be too many in a large one."""
         others = (other for other in reversed(self.workers.values()) if other.measured_by is not None)
-        willing = (other for other in others if other.group == worker.group and len(other.peers) < _MOST_PEERS)
+        groups = set(worker.groups)
+        willing = (other for other in others if groups & set(other.groups) and len(other.peers) < _MOST_PEERS)
         for peer in itertools.islice(willing, 0 if worker.info.stages == 1 else _PEERS_ON_ARRIVAL):
             worker.peers[peer.info.id], peer.peers[worker.info.id] = peer, worker
         worker.measured_by = now + (_MEASURING_SECONDS if worker.peers else 0)
@@ -135,12 +139,15 @@ class Membership:
         self.pipelines[pipeline.epoch] = pipeline
         for info, place in zip(pipeline.workers, pipeline.assignments, strict=True):
             worker = self.add(info, now)  # unknown only after a restart
-            worker.place, worker.survivor, worker.next_layers, worker.waits_for = place, False, None, "a place"
+            worker.place, worker.model, worker.waits_for = place, pipeline.model, "a place"
+            worker.survivor_of = worker.next_layers = None
+        self.stir(now)
 
     def dissolve(self, epoch: int, now: float, rest: float) -> None:
         for worker in self.of(self.pipelines.pop(epoch)):
-            worker.place, worker.survivor = None, worker.report.served
+            worker.place, worker.survivor_of = None, worker.model if worker.report.served else None
             worker.unplaced_at, worker.rest_until = now, now + rest
+        self.stir(now)
 
     def of(self, pipeline: Pipeline) -> list[Worker]:
         return [self.workers[info.id] for info in pipeline.workers]
@@ -158,10 +165,15 @@ class Membership:
         return [pipeline for pipeline in self.pipelines.values() if pipeline.model == model]
 
     def job_waits_for(self, model: str | None) -> str:
-        first = next((worker for worker in self.workers.values() if model in (None, worker.info.model)), None)
+        first = next((worker for worker in self.workers.values() if model in (None, *worker.info.models)), None)
         if first is None:
             return f"a worker that serves {model or 'a model'}"
-        pipelines = self.serving(first.info.model)
+        model = model or first.model
+        pipelines = self.serving(model)
         if any(map(self.capacity, pipelines)):
             return "its turn"
-        return "the pipeline to load" if pipelines else first.waits_for
+        return "the pipeline to load" if pipelines else self.queues_wait_for.get(model, first.waits_for)
+
+
+def _shared_by(info: WorkerInfo) -> Counter[str]:
+    return Counter(info.models if info.other_models else [])

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import astuple
 
 from ..comm.vitals import Counts, Load, Vitals
-from .membership import Worker
 from .metrics import Metrics
+from .worker import Worker
 
 _AT_WORK = 0.2  # a busy share. Below it, a job's first or last moments would decide which stage looks slowest.
 _AMOUNT = r"(\d[\d,]*(?:\.\d+)?) (?:bytes?|([kMGT])B)"

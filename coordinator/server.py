@@ -45,6 +45,7 @@ class Settings:
     keep_days: float
     replicas: int | None
     silence: float
+    swap_wait: float
 
 
 def run_coordinator(settings: Settings) -> None:
@@ -106,7 +107,7 @@ def _keep_pauses_short() -> None:
 async def _serve(listener: socket.socket, engine: Engine, settings: Settings) -> None:
     signals = Signals()
     with ThreadPoolExecutor(1, "core") as thread:
-        core = Core(engine, signals.notify, settings.replicas, silence=settings.silence)
+        core = Core(engine, signals.notify, settings.replicas, silence=settings.silence, swap_wait=settings.swap_wait)
         service = Service(core, FileStore(engine), BatchStore(engine), signals, thread, settings.max_queue)
         background = asyncio.create_task(service.run())
         batches = asyncio.create_task(service.keep_trying(BatchRunner(service).run))

@@ -3,7 +3,8 @@
 from itertools import combinations
 
 from .layout import Shortfall
-from .membership import Group, Membership, Worker
+from .membership import Membership
+from .worker import Group, Worker
 
 
 def explain(
@@ -24,7 +25,7 @@ def explain(
 
 def _other_wishes(group: Group, members: Membership) -> str:
     unplaced = (worker for worker in members.workers.values() if worker.place is None)
-    other = next((worker for worker in unplaced if worker.info.model == group[0] and worker.group != group), None)
+    other = next((worker for worker in unplaced if group[0] in worker.info.models and group not in worker.groups), None)
     if other is None:
         return ""
     return f" (another was started {f'with --stages {other.info.stages}' if other.info.stages else 'without --stages'})"

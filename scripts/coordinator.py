@@ -5,6 +5,7 @@ from ..comm.messages import SILENCE_SECONDS
 from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..coordinator.listener import ListenError
 from ..coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
+from ..coordinator.turns import SWAP_WAIT_SECONDS
 from .console import CommandError, start_log
 from .options import DEFAULT_STATE, Host, Port, State, option
 from .secrets import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
@@ -18,6 +19,9 @@ KeepDays = Annotated[float, option("keep-days", "How long results are kept; 0 ke
 SilenceTimeout = Annotated[
     float, option("silence-timeout", "A worker that is silent for so long is lost.", min=3, metavar="SECONDS")
 ]
+SwapWait = Annotated[
+    float, option("swap-wait", "How long a model waits for nodes that another keeps busy.", min=1, metavar="SECONDS")
+]
 
 
 def coordinator(
@@ -28,6 +32,7 @@ def coordinator(
     max_queue: MaxQueue = MAX_QUEUE,
     keep_days: KeepDays = KEEP_DAYS,
     silence_timeout: SilenceTimeout = SILENCE_SECONDS,
+    swap_wait: SwapWait = SWAP_WAIT_SECONDS,
     replicas: Annotated[int | None, option("replicas", "The most pipelines to form for each model.", min=1)] = None,
     api_key_file: ApiKeyFile = None,
     join_token_file: JoinTokenFile = None,
@@ -54,6 +59,7 @@ def coordinator(
             keep_days=keep_days,
             replicas=replicas,
             silence=silence_timeout,
+            swap_wait=swap_wait,
         )
         run_coordinator(settings)
     except (ListenError, StoreError) as error:

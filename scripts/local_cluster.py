@@ -11,7 +11,10 @@ from .supervisor import Supervisor
 
 @dataclass(frozen=True)
 class Command:
-    """Secrets go in `env`, since anyone on the machine can read `flags`. A flag that is None or False is left out."""
+    """Secrets go in `env`, since anyone on the machine can read `flags`. A flag that is None or False is left out.
+
+    One whose value is a list is repeated.
+    """
 
     name: str
     flags: Mapping[str, object]
@@ -20,7 +23,8 @@ class Command:
     def start(self, label: str) -> Child:
         flags = [
             f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-            for name, value in self.flags.items()
+            for name, values in self.flags.items()
+            for value in (values if isinstance(values, list) else [values])
             if value is not None and value is not False
         ]
 

@@ -8,9 +8,11 @@ from ..comm.messages import SILENCE_SECONDS
 from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..coordinator.listener import ListenError, listen, url_of
 from ..coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
+from ..coordinator.turns import SWAP_WAIT_SECONDS
 from .console import CommandError
-from .coordinator import Database, KeepDays, MaxQueue, SilenceTimeout
+from .coordinator import Database, KeepDays, MaxQueue, SilenceTimeout, SwapWait
 from .local_cluster import Command, run_cluster
+from .model_flags import MODEL_HELP, DraftModels, Revisions, ServedNames, pair_up, unsplit
 from .options import (
     DEFAULT_STATE,
     ActivationBits,
@@ -19,15 +21,12 @@ from .options import (
     Channel,
     ChunkSize,
     Device,
-    DraftModel,
     Dtype,
     Encrypt,
     Host,
     MaxMemory,
     Port,
     Quantize,
-    Revision,
-    ServedName,
     Speculation,
     Stages,
     State,
@@ -46,7 +45,7 @@ _NOT_FOR_WORKERS = (API_KEY, _DATABASE, "PGPASSWORD")
 
 
 def serve(
-    model: Annotated[str, typer.Argument(envvar="TOWLINE_MODEL", help="A Hugging Face id, or a folder.")],
+    model: Annotated[list[str], typer.Argument(envvar="TOWLINE_MODEL", help=MODEL_HELP, callback=unsplit)],
     stages: Stages = 1,
     replicas: Annotated[int, option("replicas", "How many pipelines to run.", min=1)] = 1,
     host: Host = "127.0.0.1",
@@ -56,8 +55,9 @@ def serve(
     max_queue: MaxQueue = MAX_QUEUE,
     keep_days: KeepDays = KEEP_DAYS,
     silence_timeout: SilenceTimeout = SILENCE_SECONDS,
-    served_name: ServedName = None,
-    revision: Revision = None,
+    swap_wait: SwapWait = SWAP_WAIT_SECONDS,
+    served_name: ServedNames = None,
+    revision: Revisions = None,
     trust_remote_code: TrustRemoteCode = False,
     max_memory: MaxMemory = None,
     device: Device = "auto",
@@ -69,7 +69,7 @@ def serve(
     chunk_size: ChunkSize = None,
     cache_tokens: CacheTokens = None,
     speculation: Speculation = "on",
-    draft_model: DraftModel = None,
+    draft_model: DraftModels = None,
     channel: Channel = "auto",
     encrypt: Encrypt = False,
     activation_bits: ActivationBits = None,
@@ -84,6 +84,7 @@ def serve(
 
     from ..coordinator.tls import load_tls
 
+    models = pair_up(model, served_name, revision, draft_model)
     require_engine()
     if max_memory is not None:
         parse_size(max_memory)  # so that a slip is told before anything starts
@@ -108,6 +109,7 @@ def serve(
         "max_queue": max_queue,
         "keep_days": keep_days,
         "silence_timeout": silence_timeout,
+        "swap_wait": swap_wait,
         "tls_cert": tls_cert,
         "tls_key": tls_key,
         "insecure": insecure,
@@ -140,5 +142,5 @@ def serve(
         Command("worker", worker_flags, env | dict.fromkeys(_NOT_FOR_WORKERS, "")),
         stages * replicas,
         Connection(url, keys[0] if keys else None),
-        served_name or model,
+        ", ".join(each.name for each in models),
     )

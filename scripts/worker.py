@@ -2,6 +2,7 @@ import os
 import re
 import signal
 import sys
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -12,6 +13,7 @@ from ..comm.http import DEFAULT_URL, Connection
 from ..worker.options import DRAIN_SECONDS, WorkerError, WorkerOptions
 from .children import restart
 from .console import CommandError, start_log
+from .model_flags import DraftModels, Models, Revisions, ServedNames, pair_up
 from .options import (
     ActivationBits,
     BatchSize,
@@ -20,13 +22,10 @@ from .options import (
     ChunkSize,
     Coordinator,
     Device,
-    DraftModel,
     Dtype,
     Encrypt,
     MaxMemory,
     Quantize,
-    Revision,
-    ServedName,
     Speculation,
     TensorParallel,
     Threads,
@@ -38,21 +37,32 @@ from .secrets import CaFile, JoinTokenFile, read_join_token
 
 _BITS: dict[str | None, Literal[8, 16]] = {"8": 8, "16": 16}
 
+WorkerStages = Annotated[
+    int | None, option("stages", "How many workers share the model; by default as few as hold it well.", min=1)
+]
+PinnedLayers = Annotated[
+    str | None, option("layers", "The only layers to hold: 0:12 is the first twelve.", metavar="FIRST:END")
+]
+# TOWLINE_PORT is the coordinator's.
+WorkerPort = Annotated[
+    int, option("port", "The one port that other workers dial.", envvar="TOWLINE_WORKER_PORT", min=0, max=65535)
+]
+Advertise = Annotated[
+    str | None, option("advertise", "Where other workers reach this one, behind NAT.", metavar="HOST[:PORT]")
+]
+NetInterface = Annotated[str | None, option("net-interface", "The interface that other workers reach.")]
+
 
 def worker(
-    model: Annotated[str, option("model", "A Hugging Face id, or a folder.", metavar="MODEL")],
+    model: Models,
     coordinator: Coordinator = DEFAULT_URL,
     join_token_file: JoinTokenFile = None,
     ca_file: CaFile = None,
-    stages: Annotated[
-        int | None, option("stages", "How many workers share the model; by default as few as hold it well.", min=1)
-    ] = None,
-    layers: Annotated[
-        str | None, option("layers", "The only layers to hold: 0:12 is the first twelve.", metavar="FIRST:END")
-    ] = None,
+    stages: WorkerStages = None,
+    layers: PinnedLayers = None,
     max_memory: MaxMemory = None,
-    served_name: ServedName = None,
-    revision: Revision = None,
+    served_name: ServedNames = None,
+    revision: Revisions = None,
     trust_remote_code: TrustRemoteCode = False,
     device: Device = "auto",
     tensor_parallel: TensorParallel = 1,
@@ -63,18 +73,13 @@ def worker(
     chunk_size: ChunkSize = None,
     cache_tokens: CacheTokens = None,
     speculation: Speculation = "on",
-    draft_model: DraftModel = None,
+    draft_model: DraftModels = None,
     channel: Channel = "auto",
     encrypt: Encrypt = False,
     activation_bits: ActivationBits = None,
-    # TOWLINE_PORT is the coordinator's.
-    port: Annotated[
-        int, option("port", "The one port that other workers dial.", envvar="TOWLINE_WORKER_PORT", min=0, max=65535)
-    ] = 0,
-    advertise: Annotated[
-        str | None, option("advertise", "Where other workers reach this one, behind NAT.", metavar="HOST[:PORT]")
-    ] = None,
-    net_interface: Annotated[str | None, option("net-interface", "The interface that other workers reach.")] = None,
+    port: WorkerPort = 0,
+    advertise: Advertise = None,
+    net_interface: NetInterface = None,
     id: Annotated[str | None, option("id", "This worker's name; by default the host's and a number.")] = None,
     step_timeout: Annotated[
         float | None, option("step-timeout", "Restart after a step of so many seconds; by default 30 or more.", min=1)
@@ -85,18 +90,19 @@ def worker(
     verbose: Annotated[bool, option("verbose", "Log each sequence that starts.")] = False,
 ) -> None:
     """Run a worker, which holds one stage of a model. Start one on each node."""
+    models = pair_up(model, served_name, revision, draft_model)
     require_engine()
+    if layers is not None and len(models) > 1:
+        raise CommandError("--layers fits only one model. With several, limit this worker's share with --max-memory.")
     if channel == "distributed" and (encrypt or activation_bits):
         raise CommandError("--encrypt and --activation-bits need the inline channel. Leave out --channel distributed.")
     connection = Connection(coordinator, read_join_token(join_token_file), ca_file)
     options = WorkerOptions(
-        model=model,
-        served_name=served_name,
+        model=model[0],
         id=id,
-        revision=revision,
         trust_remote_code=trust_remote_code,
         stages=stages,
-        layers=None if layers is None else _parse_layers(layers),
+        layers=None if layers is None else parse_layers(layers),
         max_memory=None if max_memory is None else parse_size(max_memory),
         device=device,
         tensor_parallel=tensor_parallel,
@@ -107,13 +113,12 @@ def worker(
         chunk_size=chunk_size,
         cache_tokens=cache_tokens,
         net_interface=net_interface,
-        advertise=None if advertise is None else _parse_address(advertise),
+        advertise=None if advertise is None else parse_address(advertise),
         port=port,
         channel=channel,
         encrypt=encrypt,
         activation_bits=_BITS.get(activation_bits),
         speculation=speculation == "on",
-        draft_model=draft_model,
         step_timeout=step_timeout,
         drain_timeout=drain_timeout,
     )
@@ -127,7 +132,7 @@ def worker(
     from ..worker.daemon import run_worker
 
     try:
-        end = run_worker(options, CoordinatorLink(connection))
+        end = run_worker([replace(options, **asdict(each)) for each in models], CoordinatorLink(connection))
     except WorkerError as error:
         raise CommandError(str(error)) from error
     if end.restart:
@@ -141,14 +146,14 @@ def worker(
     os._exit(int(end.failed))
 
 
-def _parse_layers(text: str) -> tuple[int, int]:
+def parse_layers(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"(\d{1,6}):(\d{1,6})", text.strip())
     if not found or int(found[1]) >= int(found[2]):
         raise typer.BadParameter(f"{text!r} is no range. Write FIRST:END, like 0:12 and 12:30.", param_hint="--layers")
     return int(found[1]), int(found[2])
 
 
-def _parse_address(text: str) -> tuple[str, int | None]:
+def parse_address(text: str) -> tuple[str, int | None]:
     try:
         parts = urlsplit(f"//[{text}]" if text.count(":") > 1 and "[" not in text else f"//{text}")
         if parts.hostname and parts.hostname not in ("0.0.0.0", "::") and not parts.path and parts.port != 0:

@@ -4,6 +4,7 @@ import math
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -32,25 +33,26 @@ _LOOK_SECONDS = 0.5
 _FAULT_SECONDS = 120  # faults further apart than this are unrelated
 
 
-def run_worker(options: WorkerOptions, link: CoordinatorLink) -> Exit:
+def run_worker(models: Sequence[WorkerOptions], link: CoordinatorLink) -> Exit:
     """Serves until told to stop, or until it cannot go on."""
     with machine.claim_slot() as slot:
-        name = options.id or f"{socket.gethostname()}-{slot}"
+        name = models[0].id or f"{socket.gethostname()}-{slot}"
         try:
-            daemon = Daemon(name, machine.choose_device(options.device, slot), options, link)
+            daemon = Daemon(name, machine.choose_device(models[0].device, slot), models, link)
         except RingError as error:  # its port
             raise WorkerError(str(error)) from error
         return daemon.run()
 
 
 class Daemon:
-    def __init__(self, name: str, device: torch.device, options: WorkerOptions, link: CoordinatorLink) -> None:
-        self._options = options
+    def __init__(self, name: str, device: torch.device, models: Sequence[WorkerOptions], link: CoordinatorLink) -> None:
+        self._options, *others = models
+        self._swaps = bool(others)
         self._link = link
         self._device = device
-        self._endpoint = Endpoint(options.port)
+        self._endpoint = Endpoint(self._options.port)
         self._events: SimpleQueue[Event] = SimpleQueue()
-        self._engine = Engine(options, device, link, self._events.put)
+        self._engine = Engine(models, device, link, self._events.put)
         self._epoch: Epoch | None = None
         self._preparation: Preparation | None = None
         self._held: set[str] = set()
@@ -58,7 +60,8 @@ class Daemon:
         self._vitals: Vitals | None = None
         self._drained_by = math.inf
         self._faulted_at = -math.inf
-        info = describe(name, options, link.url, device, self._endpoint)
+        info = describe(name, self._options, link.url, device, self._endpoint)
+        info = replace(info, other_models=[other.name for other in others])
         self._endpoint.listen(info.address)
         self._prober = Prober(self._endpoint, lambda links: self._events.put(Probed(links)))
         self._report = Report(
@@ -98,27 +101,29 @@ class Daemon:
         match event:
             case Instruction():
                 self._follow(event)
-            case Welcome() if before.fingerprint is None:
+            case Welcome() if not before.stocks:
                 self._engine.welcomes.put(event)
-            case Measured(card, profile):
-                self._poller.card = card
-                self._set(state="spare", detail="", fingerprint=card.fingerprint, profile=profile)
-            case Holding(layers, profile):
-                self._set(held=layers, profile=profile)
+            case Measured(cards, stocks):
+                self._poller.cards = cards
+                self._set(state="spare", detail="", stocks=stocks)
+            case Holding(model, layers, offloaded, profile):
+                stock = replace(before.stocks[model], profile=profile, held=layers, offloaded=offloaded)
+                self._set(stocks=before.stocks | {model: stock})
             case Vitals():
                 self._vitals = event
             case Probed(links):
                 self._set(links=links)
             case Progress(epoch, state, detail, capacity) if epoch == before.epoch:
                 if state != before.state and epoch is not None:
-                    logger.info("Epoch {}: {}{}", epoch, state, f" ({detail})" if detail else "")
+                    self._log("INFO", f"{state} ({detail})" if detail else state)
                 self._set(state=state, detail=detail, capacity=capacity, served=before.served or state == "ready")
             case Failed(epoch, cause, own) if epoch == before.epoch:
-                logger.warning("Epoch {}: failed ({})", epoch, cause)
+                # In a swap a neighbour may leave the ring first. If it was a fault, the coordinator logs it.
+                self._log("DEBUG" if self._swaps and not own else "WARNING", f"failed ({cause})")
                 self._set(state="failed", detail=cause, capacity=None)
                 if own:
                     self._count_fault()
-            case Relaxed() if before.state == "ready":
+            case Relaxed(model) if before.state == "ready" and self._epoch and self._epoch.model == model:
                 self._set(state="failed", detail="it is going back to steps of full size")
             case Drain() if self._epoch is None:
                 self._events.put(Exit("SIGTERM", failed=False))
@@ -146,20 +151,21 @@ class Daemon:
             case Action.EXIT:
                 self._events.put(Exit(instruction.note, failed=False))
             case Action.STAND_BY:
-                logger.info("Epoch {} has ended", self._report.epoch)
+                self._log("INFO", "ended")
                 self._leave_epoch()
                 self._set(state="spare", detail="", epoch=None, capacity=None)
                 self._prober.refresh()  # a link may be what broke
             case Action.START:
                 assert instruction.assignment is not None
-                self._start(instruction.assignment)
+                self._start(instruction.model, instruction.assignment)
             case Action.KEEP:
                 self._pass_on(instruction)
 
-    def _start(self, place: Assignment) -> None:
+    def _start(self, model: str, place: Assignment) -> None:
         self._leave_epoch()
-        self._drop_preparation_unless(place.layers)
-        self._epoch = Epoch(place, self._endpoint, self._device, self._engine.watchdog, self._options.activation_bits)
+        self._drop_preparation_unless(model, place.layers)
+        bits = self._options.activation_bits
+        self._epoch = Epoch(model, place, self._endpoint, self._device, self._engine.watchdog, bits)
         self._set(state="loading", detail="", epoch=place.epoch, capacity=None, preparing=None)
         self._engine.tasks.put(self._epoch)
 
@@ -167,19 +173,19 @@ class Daemon:
         if instruction.peers is not None:
             self._prober.set_peers(instruction.peers)
             self._set(peers=[peer.public_key for peer in instruction.peers])
-        if instruction.prepare is not None:
-            logger.info("Loading layers {} to {} to take over", instruction.prepare[0], instruction.prepare[1] - 1)
-            self._drop_preparation_unless(instruction.prepare)
-            self._preparation = Preparation(instruction.prepare)
-            self._set(preparing=instruction.prepare)
+        if (layers := instruction.prepare) is not None:
+            logger.info("Loading layers {} to {} to take over", layers[0], layers[1] - 1)
+            self._drop_preparation_unless(instruction.model, layers)
+            self._preparation = Preparation(instruction.model, layers)
+            self._set(preparing=(instruction.model, layers))
             self._engine.tasks.put(self._preparation)
         leases = [lease for lease in instruction.leases if lease.job not in self._held]
         if self._epoch is not None and (leases or instruction.dropped):
             self._held = (self._held | {lease.job for lease in leases}) - set(instruction.dropped)
             self._epoch.give(leases, instruction.dropped)
 
-    def _drop_preparation_unless(self, layers: Layers) -> None:
-        if self._preparation is not None and self._preparation.layers != layers:
+    def _drop_preparation_unless(self, model: str, layers: Layers) -> None:
+        if self._preparation is not None and (self._preparation.model, self._preparation.layers) != (model, layers):
             self._preparation.dropped.set()
 
     def _leave_epoch(self) -> None:
@@ -187,6 +193,10 @@ class Daemon:
             self._events.put(Exit("NCCL did not let go of a broken link", failed=True, restart=True))
         self._epoch = None
         self._held = set()
+
+    def _log(self, level: str, message: str) -> None:
+        assert self._epoch is not None
+        logger.log(level, "Epoch {}, rank {}: {}", self._report.epoch, self._epoch.assignment.rank, message)
 
     def _set(self, **changes: Any) -> None:
         self._report = replace(self._report, serial=self._report.serial + 1, **changes)

@@ -1,8 +1,8 @@
-"""The thread that owns the model: it loads each epoch's stage, plays its rank's role, and outlives a failed step."""
+"""The thread that owns the models: it loads each epoch's stage, plays its rank's role, and outlives a failed step."""
 
 import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
@@ -11,17 +11,15 @@ from loguru import logger
 
 from ..comm.coordinator_link import CoordinatorLink
 from ..comm.frames import Span
-from ..comm.messages import Layers, ModelCard, Welcome, WorkerState
+from ..comm.messages import Layers, Welcome, WorkerState
 from ..comm.ring import RingError
-from ..pipeline.model.card import read_card
-from ..pipeline.model.checkpoint import Checkpoint
 from ..pipeline.model.errors import ModelError, NoRoom, is_out_of_memory, summary
 from ..pipeline.model.stage import Stage
 from .epoch import Epoch, EpochEnded
-from .events import Event, Exit, Failed, Measured, Progress
-from .keeper import Keeper
+from .events import Event, Exit, Failed, Progress
 from .options import WorkerError, WorkerOptions
 from .player import Player
+from .shelf import Shelf, Shelved
 from .watchdog import Watchdog
 
 _LEAST_STEP_LIMIT = {"cpu": 30.0, "cuda": 120.0}  # a GPU may have to compile a kernel
@@ -32,18 +30,24 @@ _OVER_TYPICAL_STEP = 100
 class Preparation:
     """Layers to load ahead of a place."""
 
+    model: str
     layers: Layers
     dropped: threading.Event = field(default_factory=threading.Event)
 
 
 class Engine:
     def __init__(
-        self, options: WorkerOptions, device: torch.device, link: CoordinatorLink, tell: Callable[[Event], None]
+        self,
+        models: Sequence[WorkerOptions],
+        device: torch.device,
+        link: CoordinatorLink,
+        tell: Callable[[Event], None],
     ) -> None:
         self.welcomes: SimpleQueue[Welcome] = SimpleQueue()
         self.tasks: SimpleQueue[Epoch | Preparation] = SimpleQueue()
+        self._models = models
+        self._options = options = models[0]
         self.watchdog = Watchdog(options.step_timeout)
-        self._options = options
         self._device = device
         self._player = Player(options, device, link, tell)
         self._tell = tell
@@ -53,34 +57,20 @@ class Engine:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         torch.set_num_threads(self._options.threads or self._cores)
-        card, keeper = self._open(self._options.revision)
-        served = self.welcomes.get().revision
-        if served and card.revision not in (None, served) and self._options.revision is None:
-            logger.info("Taking revision {}, which the other workers serve", served)
-            card, keeper = self._open(served)
+        shelf = Shelf(self._models, self._device, self._tell)
+        shelf.follow(self.welcomes.get().revisions)
         gc.collect()
         gc.freeze()  # or every full collection would walk through the imported modules, and a failover has one
-        self._tell(Measured(card, keeper.profile))
+        self._tell(shelf.measured())
         while True:
             task = self.tasks.get()
             if isinstance(task, Preparation):
-                self._prepare(task, keeper)
-            elif failure := self._serve(task, keeper, card):
+                self._prepare(task, shelf)
+            elif failure := self._serve(task, shelf):
                 self._tell(failure)  # the coordinator will end the epoch
             self.watchdog.rest()
 
-    def _open(self, revision: str | None) -> tuple[ModelCard, Keeper]:
-        options = self._options
-        checkpoint = Checkpoint(options.model, revision, options.trust_remote_code)
-        card = read_card(checkpoint)
-        if (options.stages or 1) > card.layer_count:
-            raise WorkerError(f"{options.model} has {card.layer_count} layers, too few for --stages {options.stages}.")
-        if options.layers and options.layers[1] > card.layer_count:
-            raise WorkerError(f"{options.model} has {card.layer_count} layers, so --layers can end there at most.")
-        self._player.prepare(card)
-        return card, Keeper(checkpoint, options, self._device, self._tell)
-
-    def _prepare(self, task: Preparation, keeper: Keeper) -> None:
+    def _prepare(self, task: Preparation, shelf: Shelf) -> None:
         def progress(state: WorkerState, detail: str) -> None:
             if task.dropped.is_set():
                 raise EpochEnded
@@ -88,30 +78,30 @@ class Engine:
             self._tell(Progress(None, state, detail))
 
         try:
-            keeper.hold(task.layers, 1, progress)
+            shelf.hold(task.model, task.layers, 1, progress)
         except NoRoom as error:
             logger.warning("{}", error)
         except EpochEnded:
             pass
         self._tell(Progress(None, "spare"))
 
-    def _serve(self, epoch: Epoch, keeper: Keeper, card: ModelCard) -> Failed | None:
+    def _serve(self, epoch: Epoch, shelf: Shelf) -> Failed | None:
         number, connected = epoch.assignment.epoch, False
         try:
-            stage = self._load(epoch, keeper)
+            stage = self._load(epoch, shelf)
             self.watchdog.rest()
             if epoch.ring is not None:
                 self._tell(Progress(number, "connecting", "waiting for the other stages"))
                 epoch.ring.connect(lambda link: self._tell(Progress(number, "connecting", f"waiting for {link}")))
             connected = True
-            return Failed(number, self._play(epoch, stage, keeper, card), own=True)
+            return Failed(number, self._play(epoch, stage, shelf[epoch.model]), own=True)
         except EpochEnded:
             return None
         except (RingError, NoRoom) as error:
             return Failed(number, str(error), own=not connected)
 
-    def _load(self, epoch: Epoch, keeper: Keeper) -> Stage:
-        place = epoch.assignment
+    def _load(self, epoch: Epoch, shelf: Shelf) -> Stage:
+        place, profile = epoch.assignment, shelf[epoch.model].keeper.profile
 
         def progress(state: WorkerState, detail: str) -> None:
             epoch.check()
@@ -122,23 +112,25 @@ class Engine:
         first, end = place.layers
         logger.info(
             f"Epoch {place.epoch}: rank {place.rank} of {place.world_size}, layers {first} to {end - 1} "
-            f"on {self._device}, prime {place.prime_ip}:{place.nccl_port}"
+            f"of {epoch.model} on {self._device}, prime {place.prime_ip}:{place.nccl_port}"
         )
         # Stages on one host work at the same time, so by default they share its cores.
         me = place.members[place.rank]
         neighbours = sum(member.address == me.address for member in place.members)
         torch.set_num_threads(self._options.threads or max(1, self._cores // neighbours))
-        typical = keeper.profile.layer_seconds * (end - first) + keeper.profile.head_seconds
+        typical = profile.layer_seconds * (end - first) + profile.head_seconds
         self.watchdog.expected = max(_LEAST_STEP_LIMIT[self._device.type], _OVER_TYPICAL_STEP * typical)
-        return keeper.hold(place.layers, sum(member.gpu_id == me.gpu_id for member in place.members), progress)
+        sharers = sum(member.gpu_id == me.gpu_id for member in place.members)
+        return shelf.hold(epoch.model, place.layers, sharers, progress)
 
-    def _play(self, epoch: Epoch, stage: Stage, keeper: Keeper, card: ModelCard) -> str:
+    def _play(self, epoch: Epoch, stage: Stage, model: Shelved) -> str:
+        place, card, keeper = epoch.assignment, model.card, model.keeper
         try:
-            self._player.play(epoch, stage, card, keeper.limits(stage))
+            self._player.play(epoch, stage, card, keeper.limits(stage), model.drafter)
         except (EpochEnded, RingError, ModelError, WorkerError):
             raise
         except Exception as error:
-            logger.exception("A step of epoch {} failed", epoch.assignment.epoch)
+            logger.exception("Epoch {}, rank {}: a step failed", place.epoch, place.rank)
             cause, starved = summary(error), is_out_of_memory(error)
         # Out here the error has let go of the step's tensors.
         if starved:

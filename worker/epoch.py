@@ -29,12 +29,14 @@ class Epoch:
 
     def __init__(
         self,
+        model: str,
         assignment: Assignment,
         endpoint: Endpoint,
         device: torch.device,
         watchdog: Watchdog,
         bits: Literal[8, 16] | None,
     ) -> None:
+        self.model = model
         self.assignment = assignment
         self.ended = threading.Event()
         self._watchdog = watchdog

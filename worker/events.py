@@ -2,19 +2,21 @@
 
 from dataclasses import dataclass
 
-from ..comm.messages import Capacity, Instruction, Layers, Link, ModelCard, Profile, Welcome, WorkerState
+from ..comm.messages import Capacity, Instruction, Layers, Link, ModelCard, Profile, Stock, Welcome, WorkerState
 from ..comm.vitals import Vitals
 
 
 @dataclass(frozen=True)
 class Measured:
-    card: ModelCard
-    profile: Profile
+    cards: dict[str, ModelCard]
+    stocks: dict[str, Stock]
 
 
 @dataclass(frozen=True)
 class Holding:
+    model: str
     layers: Layers | None
+    offloaded: bool
     profile: Profile  # with less memory, once a stage has not fitted
 
 
@@ -41,6 +43,8 @@ class Failed:
 @dataclass(frozen=True)
 class Relaxed:
     """Steps may be of full size again."""
+
+    model: str
 
 
 @dataclass(frozen=True)

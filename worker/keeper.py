@@ -1,4 +1,4 @@
-"""Holds the worker's one stage, and keeps it within the worker's memory."""
+"""Holds the worker's one stage of a model, and keeps it within the worker's memory."""
 
 import gc
 import threading
@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import msgspec
 import torch
+from loguru import logger
 
 from ..comm.frames import Survey
 from ..comm.messages import Layers
@@ -42,6 +43,7 @@ class Keeper:
     def __init__(
         self, checkpoint: Checkpoint, options: WorkerOptions, device: torch.device, tell: Callable[[Event], None]
     ) -> None:
+        self.name = options.name
         self._checkpoint = checkpoint
         self._tell = tell
         self._capped = options.max_memory is not None
@@ -49,15 +51,27 @@ class Keeper:
         free = machine.free_memory(device)
         self.profile = self._measured = measure(checkpoint, self._options, min(free, options.max_memory or free))
         self._stage: Stage | None = None
+        self._offloaded = False
         self._halvings = 0
         self._caution: threading.Timer | None = None
 
+    @property
+    def layers(self) -> Layers | None:
+        stage = self._stage  # once, for the timer's thread asks too
+        return stage.layers if stage else None
+
+    @property
+    def device_bytes(self) -> int:
+        """Of weights."""
+        return 0 if self.layers is None or self._offloaded else self.profile.weight_bytes(self.layers)
+
     def hold(self, layers: Layers, sharers: int, progress: Progress) -> Stage:
-        if self._stage is not None and self._stage.layers == layers:
+        if self._offloaded and self.layers == layers:
+            progress("loading", "back from host memory")
+            self._move(offloaded=False)
+        if self._stage is not None and self.layers == layers:
             return self._stage
-        self._stage = None
-        self._tell(Holding(None, self.profile))
-        _give_back_memory()  # the old weights must be gone before the new ones come
+        self.drop()  # the old weights must be gone before the new ones come
         profile = self.profile
         room = (profile.memory - profile.weight_bytes(layers)) // profile.cache_bytes(layers)
         options = replace(self._options, sharers=sharers, most_tokens=room if self._capped else None)
@@ -68,8 +82,20 @@ class Keeper:
             self._relax_later()
             raise
         finally:
-            self._tell(Holding(layers if self._stage else None, self.profile))
+            self._report()
         return self._stage
+
+    def offload(self, progress: Progress) -> None:
+        if self._stage is not None and not self._offloaded:
+            progress("loading", f"moving {self.name} to host memory")
+            self._move(offloaded=True)
+
+    def drop(self) -> None:
+        if self._stage is not None:
+            self._stage.close()
+        self._stage, self._offloaded = None, False
+        self._report()
+        _give_back_memory()
 
     def limits(self, stage: Stage) -> Survey:
         sequences, chunk = (max(1, most >> self._halvings) for most in (self._options.sequences, self._options.chunk))
@@ -80,6 +106,27 @@ class Keeper:
         self._relax_later()
         _give_back_memory()
 
+    def _move(self, offloaded: bool) -> None:
+        """A stage for which there is no room is dropped. Loaded again, it sizes its cache to what is free by then."""
+        assert self._stage is not None
+        try:
+            if offloaded:
+                self._stage.offload()
+            else:
+                self._stage.restore()
+        except NoRoom as error:
+            logger.warning("{} {} will be loaded again.", error, self.name)
+        else:
+            logger.info("{} {} host memory", self.name, "waits in" if offloaded else "is back from")
+            self._offloaded = offloaded
+            self._report()
+            _give_back_memory()
+            return
+        self.drop()  # out here the error has let go of the stage
+
+    def _report(self) -> None:
+        self._tell(Holding(self.name, self.layers, self._offloaded, self.profile))
+
     def _relax_later(self) -> None:
         """What took the memory may have been one job, or another program."""
         if self._caution is not None:
@@ -88,11 +135,11 @@ class Keeper:
         self._caution.start()
 
     def _relax(self) -> None:
-        self.profile, stage = self._measured, self._stage
-        self._tell(Holding(stage.layers if stage else None, self.profile))
+        self.profile = self._measured
+        self._report()
         if self._halvings:
             self._halvings = 0
-            self._tell(Relaxed())
+            self._tell(Relaxed(self.name))
 
 
 def _give_back_memory() -> None:

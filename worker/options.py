@@ -10,6 +10,8 @@ DRAIN_SECONDS = 20.0  # under the 30 s after which Kubernetes and Slurm send SIG
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
+    """For one model. Those of a worker's other models differ only in the model, its name, revision and draft model."""
+
     model: str
     served_name: str | None = None
     id: str | None = None
@@ -37,6 +39,17 @@ class WorkerOptions:
     step_timeout: float | None = None
     drain_timeout: float = DRAIN_SECONDS
 
+    @property
+    def name(self) -> str:
+        return self.served_name or self.model
+
 
 class WorkerError(Exception):
     """The worker cannot go on, for a reason that its user can mend."""
+
+
+def check_layer_count(options: WorkerOptions, model: str, count: int) -> None:
+    if (options.stages or 1) > count:
+        raise WorkerError(f"{model} has {count} layers, too few for --stages {options.stages}.")
+    if options.layers and options.layers[1] > count:
+        raise WorkerError(f"{model} has {count} layers, so --layers can end there at most.")

@@ -17,12 +17,12 @@ RETRY_SECONDS = 0.5
 
 
 class Poller:
-    """The main thread sets `poll` and `card`. `run_polls` and `run_reports` each take a thread."""
+    """The main thread sets `poll` and `cards`. `run_polls` and `run_reports` each take a thread."""
 
     def __init__(self, link: CoordinatorLink, info: WorkerInfo, poll: Poll, tell: Callable[[Event], None]) -> None:
         self.poll = poll
         self.leaving = False  # so it must not join again
-        self.card: ModelCard | None = None
+        self.cards: dict[str, ModelCard] = {}
         self.followed: SimpleQueue[None] = SimpleQueue()  # the main thread has acted on an instruction
         self.reports: SimpleQueue[Report] = SimpleQueue()
         self._link = link
@@ -66,13 +66,13 @@ class Poller:
             self._joined = True
             logger.info("Joined {} as {}", self._link.url, self._info.id)
         instruction = self._link.poll(self.poll)
-        if instruction.card_wanted and self.card is not None:
-            self._upload_card(self.card)
+        if instruction.card_wanted:
+            self._upload_card(CardUpload(self.poll.report, instruction.model, self.cards[instruction.model]))
         return instruction
 
-    def _upload_card(self, card: ModelCard) -> None:
+    def _upload_card(self, card: CardUpload) -> None:
         """On a slow link this can take longer than a worker may be silent, so polls go on meanwhile."""
-        upload = self._upload or self._uploader.submit(self._link.upload, CardUpload(self.poll.report, card))
+        upload = self._upload or self._uploader.submit(self._link.upload, card)
         self._upload = None if wait([upload], POLL_SECONDS).done else upload
         if self._upload is None:
             upload.result()

@@ -13,8 +13,9 @@ from ..bodies import Body, Name, check_body
 from ..core import Core
 from ..history import INTERVAL_SECONDS, KEPT_SAMPLES
 from ..job import Status
-from ..membership import Pipeline, Worker
+from ..membership import Pipeline
 from ..readings import Readings, link_delay, progress
+from ..worker import Worker
 from .gauges import Gauges
 from .http import Json, read_json, takes
 from .service import Served
@@ -101,7 +102,9 @@ def _worker(worker: Worker, readings: Readings) -> dict[str, Any]:
     view = {
         "id": info.id,
         "pid": info.pid,
-        "model": info.model,
+        "model": worker.model,
+        "models": info.models,
+        "offloaded": worker.offloaded,
         "stages": info.stages,
         "state": state,
         "detail": detail,
@@ -121,8 +124,14 @@ def _worker(worker: Worker, readings: Readings) -> dict[str, Any]:
 
 
 def _measurements(worker: Worker) -> dict[str, Any]:
-    report = worker.report
-    return {"profile": report.profile, "held": report.held, "pinned": worker.info.layers, "links": report.links}
+    stock, links = worker.stock, worker.report.links
+    return {
+        "profile": stock and stock.profile,
+        "held": stock and stock.held,
+        "pinned": worker.info.layers,
+        "links": links,
+        "stocks": worker.report.stocks,
+    }
 
 
 def _pipelines(core: Core, readings: Readings) -> list[dict[str, Any]]:

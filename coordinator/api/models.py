@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from ..bodies import Body, Name, check_body
+from ..catalog import Catalog
 from ..model import Model
 from .http import Json, read_json, takes
 from .service import Served
@@ -26,13 +27,15 @@ class DetokenizeBody(Body):
 
 @router.get("/v1/models")
 async def list_models(service: Served) -> Response:
-    models = await service.call(service.core.catalog.listing)
-    return Json({"object": "list", "data": [_view(model) for model in models]})
+    catalog = service.core.catalog
+    views = await service.call(lambda: [_view(model, catalog) for model in catalog.listing()])
+    return Json({"object": "list", "data": views})
 
 
 @router.get("/v1/models/{id:path}")
 async def get_model(service: Served, id: str) -> Response:
-    return Json(_view(await service.call(service.core.catalog.require, id)))
+    catalog = service.core.catalog
+    return Json(await service.call(lambda: _view(catalog.require(id), catalog)))
 
 
 @router.get("/tokenizer_info")
@@ -58,7 +61,7 @@ async def detokenize(request: Request, service: Served) -> Response:
     return Json({"prompt": await asyncio.to_thread(model.decode, body.tokens)})
 
 
-def _view(model: Model) -> dict[str, Any]:
+def _view(model: Model, catalog: Catalog) -> dict[str, Any]:
     return {
         "id": model.name,
         "object": "model",
@@ -66,4 +69,5 @@ def _view(model: Model) -> dict[str, Any]:
         "owned_by": "towline",
         "root": model.name,
         "max_model_len": model.card.context_limit,
+        "shares_nodes_with": catalog.sharing_nodes_with(model.name),
     }

@@ -47,8 +47,8 @@ async def join(request: Request, service: Served, protocol: int) -> Response:
 @router.post("/card", status_code=204)
 async def card(request: Request, service: Served) -> None:
     upload = await _read(request, CardUpload)
-    worker = await service.call(service.core.hear, upload.report)
-    model = await asyncio.to_thread(Model, worker.info.model, upload.card, time.time())
+    await service.call(service.core.hear, upload.report)
+    model = await asyncio.to_thread(Model, upload.model, upload.card, time.time())
     await service.call(service.core.add_model, upload.report, model)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from tests.support.cards import make_card
-from towline.comm.messages import Capacity, Delta, Ending, Link, Poll, Report, Results, Token
+from towline.comm.messages import Capacity, Delta, Ending, Link, Poll, Report, Results, Stock, Token
 from towline.coordinator.errors import ApiError
 from towline.coordinator.model import Model
 from towline.coordinator.replies import write_replies
@@ -15,9 +15,9 @@ from towline.coordinator.replies import write_replies
 POISON = 255  # a prompt that holds this breaks every ring that computes it
 
 
-def next_token(ids, choice):
-    """The model. A letter that depends on all before it, so that a wrong resumption shows."""
-    return ord("a") + zlib.crc32(bytes([choice, *ids])) % 26
+def next_token(model, ids, choice):
+    """A letter that depends on the model and on all before it, so that a wrong resumption shows."""
+    return ord("a") + zlib.crc32(bytes([*model.encode(), choice, *ids])) % 26
 
 
 def post(core, results):
@@ -41,7 +41,8 @@ class Sequence:
 class Ring:
     """One epoch's computing: rank 0's jobs, and the last stage's output."""
 
-    def __init__(self, place):
+    def __init__(self, model, place):
+        self.model = model
         self.epoch = place.epoch
         self.size = place.world_size
         self.members = {}  # by rank, once they have taken their places
@@ -74,7 +75,7 @@ class Ring:
             self.members[0].set(state="failed", detail="a step raised", capacity=None)
             return
         for each in sequences:
-            each.ids.append(next_token(each.ids, each.choice))
+            each.ids.append(next_token(self.model, each.ids, each.choice))
             each.made.append(Token(each.ids[-1], -1.0, []))
 
     def results(self):
@@ -105,7 +106,7 @@ class Daemon:
         self._rings = rings
         self._joined = False
         self._note = ""
-        self.set(state="spare", fingerprint="f", profile=profile)
+        self.set(state="spare", stocks=dict.fromkeys(info.models, Stock("f", profile)))
 
     @property
     def awake(self):
@@ -133,13 +134,14 @@ class Daemon:
         """Whatever comes next in its epoch, short of computing."""
         state = self.report.state
         if state == "loading":
-            self.set(state="connecting", held=self.place.layers)
+            self._hold(self.ring.model, self.place.layers)
+            self.set(state="connecting")
         elif state == "connecting" and self.ring.whole:
             self.set(state="ready", served=True, capacity=Capacity(4, 128) if self.place.rank == 0 else None)
         elif state == "ready" and any(each.exited or each.ring is not self.ring for each in self.ring.members.values()):
             self.set(state="failed", detail="a neighbour has gone", capacity=None)
-        elif self.place is None and self.report.preparing not in (None, self.report.held):
-            self.set(held=self.report.preparing)
+        elif self.place is None and self.report.preparing:
+            self._hold(*self.report.preparing)
 
     def leave(self, core):
         self.exited = True
@@ -147,24 +149,31 @@ class Daemon:
         with suppress(ApiError):  # it may have been given up for lost
             core.leave(self.report)
 
+    def _hold(self, model, layers):
+        stocks = {name: replace(each, offloaded=bool(each.held)) for name, each in self.report.stocks.items()}
+        stocks[model] = replace(stocks[model], held=layers, offloaded=False)
+        if stocks != self.report.stocks:
+            self.set(stocks=stocks)
+
     def _follow(self, core, instruction):
         self._note = instruction.note
         if instruction.action == "break":
             self.leave(core)
         if instruction.action == "run":
-            self._take(instruction.assignment)
+            self._take(instruction.model, instruction.assignment)
         if instruction.card_wanted:
-            core.add_model(self.report, Model("m", make_card(), 0.0))
+            core.add_model(self.report, Model(instruction.model, make_card(), 0.0))
         if (peers := instruction.peers) is not None:
             self.set(peers=[each.public_key for each in peers], links=[Link(each.id, 1e-4, 1e9) for each in peers])
         if instruction.prepare:
-            self.set(preparing=instruction.prepare)
+            self.set(preparing=(instruction.model, instruction.prepare))
         if instruction.leases or instruction.dropped:
             self.ring.take(instruction.leases, instruction.dropped)
 
-    def _take(self, place):
-        self.place, self.ring = place, place and self._rings.setdefault(place.epoch, Ring(place))
+    def _take(self, model, place):
+        self.place, self.ring = place, place and self._rings.setdefault(place.epoch, Ring(model, place))
         if place:
+            assert model == self.ring.model, "a ring's workers were given different models"
             assert place.rank not in self.ring.members, "a rank was given twice"
             self.ring.members[place.rank] = self
             self.set(preparing=None)

@@ -90,7 +90,7 @@ def test_a_replaced_worker_that_wakes_is_only_a_spare(world):
     world.wait(11, alive=["a", "c"])
     world.obey("a", "a", "c")
     world.join("b")
-    world.say("b", served=True, held=(6, 12))
+    world.say("b", served=True, stocks=world.holding("b", "m", (6, 12)))
     world.wait(5, alive=["a", "b", "c"])
     assert world.layouts() == [[("a", (0, 6)), ("c", (6, 12))]]
 

@@ -1,4 +1,4 @@
-"""The core under any order of joins, losses, drains, restarts and stray messages."""
+"""The core under any order of joins, losses, drains, restarts, swaps and stray messages."""
 
 import itertools
 import json
@@ -24,6 +24,7 @@ from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
 
 LAYERS = make_card().layer_count
+SWAP_WAIT = 4
 ids = st.sampled_from("abcde")
 sizes = st.sampled_from([LAYERS, LAYERS * 2 // 3, LAYERS // 2])  # the layers that a worker has memory for
 picks = st.integers(0, 99)
@@ -33,11 +34,13 @@ rounds = st.integers(0, 4)  # of ordinary life after a fault, so that the next f
 def answer(body, choice):
     tokens = list(body["prompt"])
     for _ in range(body["max_tokens"]):
-        tokens.append(next_token(tokens, choice))
+        tokens.append(next_token(body["model"], tokens, choice))
     return tokens[len(body["prompt"]) :]
 
 
 class Cluster(RuleBasedStateMachine):
+    lists = ("m",)  # of the models, each a letter, that a worker may have. The first has them all
+
     def __init__(self):
         super().__init__()
         self.stack = ExitStack()
@@ -49,6 +52,7 @@ class Cluster(RuleBasedStateMachine):
         self.daemons, self.profiles, self.rings = {}, {}, {}
         self.tried = defaultdict(set)  # the epochs that each job was leased to
         self.requests, self.attached, self.cancelled = {}, set(), set()
+        self.running, self.first_leased, self.last_incident = {}, {}, None
         self.epochs, self.ends, self.posted, self.drained = {0}, {}, [], []
 
     @initialize(stages=st.sampled_from([2, 3, None, 1]), memories=st.lists(sizes, min_size=3, max_size=5))
@@ -56,8 +60,8 @@ class Cluster(RuleBasedStateMachine):
         self.stages = stages
         self.restart_coordinator(0)
         for id, layers in zip("abcde", memories, strict=False):
-            self.start_worker(id, layers, 0)
-        self.live(6)
+            self.start_worker(id, layers, 0 if id == "a" else ord(id) + layers, 0)
+        self.live(8)
 
     def live(self, rounds, seconds=0.5):
         """Every worker that can, polls and works; every whole ring takes a step and delivers."""
@@ -92,15 +96,17 @@ class Cluster(RuleBasedStateMachine):
         count=st.integers(1, 4),
         choices=st.integers(1, 2),
         first=st.sampled_from(["job", "call", "poison"]),
+        pick=picks,
         then=rounds,
     )
-    def submit(self, count, choices, first, then):
+    def submit(self, count, choices, first, pick, then):
+        model = self.lists[0][pick % len(self.lists[0])]
         for kind in [first, *["job"] * (count - 1)]:
             number = next(self.serials)
             prompt = [number % 200 + 1, POISON if kind == "poison" else 1]
-            body = {"prompt": prompt, "max_tokens": 6 + number % 7, "n": choices, "seed": 1}
-            job = Job(id=f"job-{number}", model="m", created=self.now, attached=kind == "call")
-            job.set_plan(make_plan(parse_body(body), self.core.catalog.models["m"]))
+            body = {"model": model, "prompt": prompt, "max_tokens": 6 + number % 7, "n": choices, "seed": 1}
+            job = Job(id=f"job-{number}", model=model, created=self.now, attached=kind == "call")
+            job.set_plan(make_plan(parse_body(body), self.core.catalog.models[model]))
             self.core.ledger.submit(Submission(job, json.dumps(body).encode(), ""))
             self.requests[job.id] = body
             self.attached |= {job.id} if job.attached else set()
@@ -113,8 +119,8 @@ class Cluster(RuleBasedStateMachine):
             self.core.ledger.cancel([id])
             assert self.core.ledger.record(id).status == "cancelled"
 
-    @rule(id=ids, layers=sizes, then=rounds)
-    def start_worker(self, id, layers, then):
+    @rule(id=ids, layers=sizes, pick=picks, then=rounds)
+    def start_worker(self, id, layers, pick, then):
         """In place of any that has its id."""
         if id in self.daemons:
             self.daemons[id].exited = True
@@ -122,6 +128,8 @@ class Cluster(RuleBasedStateMachine):
         profile = make_profile()
         profile = replace(profile, memory=max(profile.needs((n, n + layers)) for n in (0, LAYERS - layers)))
         info = make_worker(id, incarnation=key, public_key=key, stages=self.stages, address=f"192.0.2.{ord(id)}")
+        first, *others = self.lists[pick % len(self.lists)]
+        info = replace(info, model=first, other_models=others)
         self.profiles[key] = profile
         self.daemons[id] = Daemon(info, profile, self.rings)
         self.live(then)
@@ -156,7 +164,8 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(then=rounds)
     def restart_coordinator(self, then):
-        self.core = Core(self.engine, lambda topic: None, clock=lambda: self.now)
+        self.core = Core(self.engine, lambda topic: None, clock=lambda: self.now, swap_wait=SWAP_WAIT)
+        self.running = {}
         self.cancelled |= self.attached - self.ends.keys()
         self.drained = [daemon for daemon in self.drained if daemon.report.draining]  # an order is not stored
         self.followed, self.delivered = {}, {}  # tokens are not stored one by one, so they come again
@@ -189,6 +198,7 @@ class Cluster(RuleBasedStateMachine):
     def check(self):
         self.check_pipelines()
         self.check_jobs()
+        self.check_swaps()
 
     def check_pipelines(self):
         pipelines = self.core.members.pipelines
@@ -201,6 +211,7 @@ class Cluster(RuleBasedStateMachine):
             assert [layer for span in spans for layer in range(*span)] == list(range(LAYERS))
             for info, span in zip(pipeline.workers, spans, strict=True):
                 profile = self.profiles[info.incarnation]
+                assert pipeline.model in info.models
                 assert span[0] < span[1]
                 assert profile.needs(span) <= profile.memory
 
@@ -222,6 +233,18 @@ class Cluster(RuleBasedStateMachine):
             if job.ended:
                 self.ends[id] = self.check_end(ledger.record(id))
 
+    def check_swaps(self):
+        """An epoch that ends with no incident was swapped out. If it had jobs, it has had its share of a round."""
+        pipelines, incident = self.core.members.pipelines, next(reversed(self.core.incidents), None)
+        for epoch in self.running.keys() - pipelines.keys() if incident is self.last_incident else ():
+            model, had_jobs = self.running[epoch]
+            assert len(self.lists[0]) > 1
+            if had_jobs and sum(other == model for other, _ in self.running.values()) == 1:
+                assert self.now - self.first_leased[epoch] >= SWAP_WAIT / (len(self.lists[0]) - 1)
+        self.running = {epoch: (each.model, bool(self.core.ledger.leased(epoch))) for epoch, each in pipelines.items()}
+        self.first_leased = {e: self.now for e, (_, has_jobs) in self.running.items() if has_jobs} | self.first_leased
+        self.last_incident = incident
+
     def check_end(self, record):
         body = self.requests[record.id]
         if record.id in self.cancelled:
@@ -242,7 +265,8 @@ class Cluster(RuleBasedStateMachine):
         with self.stack:
             self.wake_zombies(0)
             for id in "xyz":
-                self.start_worker(id, LAYERS, 0)
+                self.start_worker(id, LAYERS, 0, 0)
+            self.settle()
             for _ in range(600):
                 if len(self.ends) == len(self.requests) and all(each.exited for each in self.drained):
                     break
@@ -251,9 +275,30 @@ class Cluster(RuleBasedStateMachine):
             self.restart_coordinator(0)
             assert {id: self.core.ledger.record(id) for id in self.requests} == self.ends
 
+    def settle(self):
+        pass
 
-TestCluster = Cluster.TestCase
+
+class SharedCluster(Cluster):
+    lists = ("mno", "onm", "mn", "no", "m")
+
+    def settle(self):
+        """No model starves, even beside one whose jobs never stop coming."""
+        self.submit(1, 1, "job", 1, 0)
+        self.submit(1, 1, "job", 2, 0)
+        others = {id for id, body in self.requests.items() if body["model"] != "m"}
+        for _ in range(300):
+            if others <= self.ends.keys():
+                return
+            if not self.core.ledger.queued("m", False, 1):
+                self.submit(2, 1, "job", 0, 0)
+            self.live(1, seconds=1)
+        raise AssertionError(f"{others - self.ends.keys()} starved")
+
+
+TestCluster, TestSharedCluster = Cluster.TestCase, SharedCluster.TestCase
 # Shrinking a failure would outlast the test's time limit, and so hide it.
 TestCluster.settings = settings(
     max_examples=20, stateful_step_count=30, phases=[Phase.generate], report_multiple_bugs=False
 )
+TestSharedCluster.settings = settings(TestCluster.settings, max_examples=10)

@@ -6,7 +6,7 @@ import json
 from msgspec.structs import replace
 
 from tests.support.cards import make_card, make_profile, make_worker
-from towline.comm.messages import Capacity, Delta, Ending, Link, Poll, Report, Results, Token
+from towline.comm.messages import Capacity, Delta, Ending, Link, Poll, Report, Results, Stock, Token
 from towline.coordinator.bodies import parse_body
 from towline.coordinator.core import Core
 from towline.coordinator.job import Job
@@ -25,16 +25,17 @@ class World:
         self._serials = itertools.count()
         self.restart()
 
-    def restart(self, replicas=None):
-        self.core = Core(self._engine, lambda topic: None, replicas, lambda: self.now)
+    def restart(self, replicas=None, **settings):
+        self.core = Core(self._engine, lambda topic: None, replicas, lambda: self.now, **settings)
 
     def join(self, id, fingerprint="f", profile=None, **changes):
         """It measures itself and its links, and stands by."""
         info = make_worker(id, **changes)
         self.core.join(info)
         self.reports[id] = Report(worker=id, incarnation=info.incarnation, serial=0, state="starting")
-        self.say(id, state="spare", fingerprint=fingerprint, profile=profile or make_profile())
-        self.core.add_model(self.reports[id], Model("m", make_card(fingerprint=fingerprint), self.now))
+        self.say(id, state="spare", stocks=dict.fromkeys(info.models, Stock(fingerprint, profile or make_profile())))
+        for name in info.models:
+            self.core.add_model(self.reports[id], Model(name, make_card(fingerprint=fingerprint), self.now))
         for each in [id, *self.core.members.workers[id].peers]:
             self.probe(each)
 
@@ -47,6 +48,10 @@ class World:
         self.reports[id] = replace(self.reports[id], serial=next(self._serials), **changes)
         self.core.hear(self.reports[id])
 
+    def holding(self, id, model, layers):
+        stocks = self.reports[id].stocks
+        return stocks | {model: replace(stocks[model], held=layers)}
+
     def poll(self, id, held=()):
         """The first instruction that is not about its peers."""
         while (instruction := self.core.poll(Poll(self.reports[id], list(held), ""))) and instruction.peers is not None:
@@ -58,10 +63,12 @@ class World:
         for id in ids:
             instruction = self.poll(id)
             if instruction and instruction.prepare:
-                self.say(id, preparing=instruction.prepare, held=instruction.prepare)
+                preparing = instruction.model, instruction.prepare
+                self.say(id, preparing=preparing, stocks=self.holding(id, *preparing))
             elif instruction and (place := instruction.assignment):
                 capacity = Capacity(sequences, cache_tokens) if place.rank == 0 else None
-                self.say(id, state="ready", epoch=place.epoch, capacity=capacity, held=place.layers, served=True)
+                stocks = self.holding(id, instruction.model, place.layers)
+                self.say(id, state="ready", epoch=place.epoch, capacity=capacity, stocks=stocks, served=True)
             elif instruction and instruction.action == "run":
                 self.say(id, state="spare", epoch=None, capacity=None)
 
@@ -82,10 +89,10 @@ class World:
         pipelines = self.core.members.pipelines.values()
         return [[(w.id, a.layers) for w, a in zip(p.workers, p.assignments, strict=True)] for p in pipelines]
 
-    def submit(self, attached=False, **body):
+    def submit(self, attached=False, model="m", **body):
         body = {"prompt": [1, 2, 3], "max_tokens": 4} | body
-        job = Job(id=f"job-{next(self._serials)}", model="m", created=self.now, attached=attached)
-        job.set_plan(make_plan(parse_body(body), self.core.catalog.models["m"]))
+        job = Job(id=f"job-{next(self._serials)}", model=model, created=self.now, attached=attached)
+        job.set_plan(make_plan(parse_body(body), self.core.catalog.models[model]))
         return self.core.ledger.submit(Submission(job, json.dumps(body).encode(), "")).id
 
     def post(self, epoch, job, number, text, ends=False):
