@@ -1,7 +1,8 @@
 """A column of prompts in, a column of answers out. pandas and pyarrow are imported only for frames that need them."""
 
+import copy
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from .cells import read_prompt
 from .checks import check_option_names, check_window, check_with_coordinator, suggest
@@ -38,14 +39,14 @@ class Predictor:
     def __call__(self, batch: Frame) -> Frame:
         return self._extend(batch, False, _arrow_column)
 
-    def _extend(self, frame: Any, progress: bool | None, make_column: Callable[[Texts, bool], Any]) -> Any:
+    def _extend(self, frame: Frame, progress: bool | None, make_column: Callable[[Texts, bool], Any]) -> Frame:
         texts, errors = self._answer(_cells(frame, self._input), progress)
         is_pandas = not isinstance(frame, Mapping)
-        extended = frame.copy() if is_pandas else dict(frame)
+        extended: Any = dict(frame) if isinstance(frame, Mapping) else copy.deepcopy(frame)
         # Arrays go in by position, where a series would be matched against the index.
         extended[self._output] = make_column(texts, is_pandas)
         extended[f"{self._output}_error"] = make_column(errors, is_pandas)
-        return extended
+        return cast(Frame, extended)
 
     def _answer(self, cells: list[Any], progress: bool | None) -> tuple[Texts, Texts]:
         from .progress import Bar  # rich is slow to import

@@ -21,11 +21,11 @@ QUESTIONS = ["Why is the sky blue?", "What is the capital of France?", "How do b
 LEAD_IN = "Question: {question}\nAnswer:"
 
 
-def best_of_four(writer: str, first_judge: str, second_judge: str) -> Flow:
+def best_of_four(writer: str, first_judge: str, second_judge: str, seed: int | None = None) -> Flow:
     return Flow(
         inputs=["question"],
         steps={
-            "answers": Step("{question}", model=writer, chat=True, n=4, max_tokens=40, temperature=0.8),
+            "answers": Step("{question}", model=writer, chat=True, n=4, max_tokens=40, temperature=0.8, seed=seed),
             "first": judge(first_judge),
             "second": judge(second_judge),
             "scores": Step(score, each={"first": "first", "second": "second"}),
