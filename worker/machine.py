@@ -13,6 +13,8 @@ from loguru import logger
 
 from ..comm.address import AddressError, NoRouteYet, Route, find_route
 from ..pipeline.model.cache import free_host_memory
+from ..pipeline.model.errors import ModelError
+from ..pipeline.model.precision import checked_device
 from .options import WorkerError
 
 
@@ -51,17 +53,16 @@ def wait_for_route(url: str, interface: str | None) -> Route:
             raise WorkerError(str(error)) from error
 
 
-def choose_device(name: str, slot: int) -> torch.device:
-    """Workers that name no card take the host's cards in turn."""
+def choose_device(name: str, slot: int, count: int = 1) -> torch.device:
+    """The first of `count` devices. Workers that name no card take the host's cards in turn, `count` at a time."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    card = cards[slot % len(cards)] if name == "cuda" and cards else name
-    if card not in cards:
-        raise WorkerError(f"There is no device {name!r} here. --device can be: {', '.join(['auto', 'cpu', *cards])}.")
-    return torch.device(card)
+    if name == "cuda" and (cards := torch.cuda.device_count()):
+        name = f"cuda:{slot % max(1, cards // count) * count}"
+    try:
+        return checked_device(name, count)
+    except ModelError as error:
+        raise WorkerError(str(error)) from error
 
 
 def free_memory(device: torch.device) -> int:

@@ -1,7 +1,9 @@
-"""A stack of Llama-shaped layers as one program."""
+"""A stack of Llama-shaped layers as one program, or in a shard as one between each two sums."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 import torch
 
@@ -16,6 +18,8 @@ from .paging import ROW_WORDS, Heads, RowTable
 from .rotary import rotate_and_store
 
 _PASS_ROWS = 544  # the buffers' size; a larger step goes through the layers in several passes
+
+Sum = Callable[[torch.Tensor], torch.Tensor]  # from one shard's part of a product to the whole
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class PackedLayer:
     epsilon: float
     scale: float
     window: int | None
+    output_sum: Sum | None = None
+    down_sum: Sum | None = None
 
     @property
     def shape(self) -> tuple[Heads, int, int]:
@@ -46,19 +52,9 @@ class Decoder:
     """Layers of one shape, bound to their keys and values. It reuses its buffers, so it is for one thread at a time."""
 
     def __init__(self, layers: Sequence[PackedLayer], cache: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        layer, heads = layers[0], layers[0].heads
-        self._blocks = min(part.numel() for pair in cache for part in pair) // (heads.keys * heads.width * BLOCK_SIZE)
-        self._table = torch.empty(_PASS_ROWS, ROW_WORDS, dtype=torch.int64)
-        self._cos, self._sin = _buffer(heads.width), _buffer(heads.width)
-        self._hidden = _buffer(layer.down.padded_outputs)
-        self._qkv = _side_by_side(layer.query, layer.key, layer.value)
-        self._attended = _buffer(layer.output.inputs)
-        self._gate_up = _side_by_side(layer.gate, layer.up)
-        self._product = Product(
-            _PASS_ROWS, max(layer.query.inputs, layer.output.inputs, layer.down.inputs), layer.down.int8
-        )
-        calls = [call for each, pair in zip(layers, cache, strict=True) for call in self._calls(each, *pair)]
-        self._program = Program(calls, layer.down.target)
+        self._layers, self._cache = layers, cache
+        self._sharded = any(layer.output_sum or layer.down_sum for layer in layers)
+        self._bind(_PASS_ROWS)
 
     def forward(
         self, spans: Sequence[Span], hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
@@ -67,17 +63,42 @@ class Decoder:
         table = RowTable(spans, self._blocks)
         if len(table.records) != len(hidden):
             raise ValueError(f"the spans cover {len(table.records)} rows, but there are {len(hidden)} of activations")
+        # A shard sums a step's rows all at once, because another may be on the plain path.
+        if self._sharded and len(hidden) > len(self._hidden):
+            self._bind(len(hidden))
         out = torch.empty_like(hidden)
-        for piece in table.passes(_PASS_ROWS):
+        for piece in table.passes(len(self._hidden)):
             rows = piece.stop - piece.start
             state = self._hidden[:rows, : hidden.shape[1]]
             state.copy_(hidden[piece])
             self._table[:rows], self._cos[:rows], self._sin[:rows] = table.records[piece], cos[piece], sin[piece]
-            self._program.run(rows)
+            for work in self._work:
+                if isinstance(work, Program):
+                    work.run(rows)
+                else:
+                    state += work(self._part[:rows, : hidden.shape[1]])
             out[piece] = state
         return out
 
-    def _calls(self, layer: PackedLayer, keys: torch.Tensor, values: torch.Tensor) -> list[Call]:
+    def _bind(self, rows: int) -> None:
+        layers, cache = self._layers, self._cache
+        layer, heads = layers[0], layers[0].heads
+        self._blocks = min(part.numel() for pair in cache for part in pair) // (heads.keys * heads.width * BLOCK_SIZE)
+        self._table = torch.empty(rows, ROW_WORDS, dtype=torch.int64)
+        self._cos, self._sin = _buffer(rows, heads.width), _buffer(rows, heads.width)
+        self._hidden = _buffer(rows, layer.down.padded_outputs)
+        self._part = _buffer(rows if self._sharded else 0, layer.down.padded_outputs)
+        self._qkv = _side_by_side(rows, layer.query, layer.key, layer.value)
+        self._attended = _buffer(rows, layer.output.inputs)
+        self._gate_up = _side_by_side(rows, layer.gate, layer.up)
+        self._product = Product(rows, max(layer.query.inputs, layer.output.inputs, layer.down.inputs), layer.down.int8)
+        calls = [call for each, pair in zip(layers, cache, strict=True) for call in self._calls(each, *pair)]
+        self._work: list[Program | Sum] = []
+        for native, group in groupby(calls, key=lambda call: isinstance(call, Call)):
+            run: list[Any] = list(group)
+            self._work += [Program(run, layer.down.target)] if native else run
+
+    def _calls(self, layer: PackedLayer, keys: torch.Tensor, values: torch.Tensor) -> list[Call | Sum]:
         feed, multiply = self._product.feed, self._product.multiply
         (query, key, value), (gate, up) = self._qkv, self._gate_up
         hidden, epsilon = self._hidden[:, : layer.down.outputs], float(layer.epsilon)
@@ -91,21 +112,27 @@ class Decoder:
             Call(rotate_and_store, *paged, key.storage_offset(), value.storage_offset(), *rotary),
             Call(attend, *paged, self._attended, float(layer.scale), min(layer.window or NO_WINDOW, NO_WINDOW)),
             feed(feed_plain, self._attended),
-            multiply(layer.output, self._hidden, add=True),
+            *self._add(layer.output, layer.output_sum),
             feed(feed_normed, hidden, layer.mlp_norm, epsilon),
             multiply(layer.gate, gate),
             multiply(layer.up, up),
             feed(feed_gated, gate[:, : layer.gate.outputs], up),
-            multiply(layer.down, self._hidden, add=True),
+            *self._add(layer.down, layer.down_sum),
         ]
 
+    def _add(self, matrix: PackedMatrix, total: Sum | None) -> list[Call | Sum]:
+        """Adds a product to the hidden states."""
+        if total is None:
+            return [self._product.multiply(matrix, self._hidden, add=True)]
+        return [self._product.multiply(matrix, self._part), total]
 
-def _buffer(width: int) -> torch.Tensor:
-    return torch.empty(_PASS_ROWS, width, dtype=torch.float32)
+
+def _buffer(rows: int, width: int) -> torch.Tensor:
+    return torch.empty(rows, width, dtype=torch.float32)
 
 
-def _side_by_side(*matrices: PackedMatrix) -> tuple[torch.Tensor, ...]:
+def _side_by_side(rows: int, *matrices: PackedMatrix) -> tuple[torch.Tensor, ...]:
     """Room for the products of these matrices, as columns of one buffer."""
     widths = [matrix.padded_outputs for matrix in matrices]
     # One more cache line, or with a width such as 4096 all rows would compete for one set of the cache.
-    return torch.split(_buffer(sum(widths) + 16)[:, :-16], widths, dim=1)
+    return torch.split(_buffer(rows, sum(widths) + 16)[:, :-16], widths, dim=1)

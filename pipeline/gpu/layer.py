@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..model.attention import AttentionInputs
 from ..model.bridge import BoundMask
+from ..shards.seam import seam_of
 from .joining import joined
 from .pointwise import gate, rms_norm, rotate
 
@@ -54,7 +55,7 @@ class FusedLayer(nn.Module):
 
 
 def _add_product(rows: Tensor, linear: nn.Module, inputs: Tensor) -> None:
-    if type(linear) is nn.Linear and linear.bias is None:
+    if type(linear) is nn.Linear and linear.bias is None and not seam_of(linear):
         rows.addmm_(inputs, linear.weight.T)  # the sum comes free with the product
     else:
         rows.add_(linear(inputs))

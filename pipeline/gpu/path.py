@@ -41,7 +41,7 @@ class GpuPath:
 
     def tokens_that_fit(self, step_rows: int) -> int:
         skeleton = self._skeleton
-        head = skeleton.shell.logits if self._end == len(skeleton.layers) else None
+        head = skeleton.shell.logits if skeleton.has_head((self._first, self._end)) else None
         try:
             blank, limit = self._blank(step_rows), skeleton.context_limit
             trial = Trial(runner=self._runner, shapes=self._shapes, blank=blank, context_limit=limit, head=head)
@@ -56,6 +56,8 @@ class GpuPath:
     def runner(self, cache: Sequence[Pages], sequences: int) -> Runner:
         """Call it before the cache is in use, and before NCCL waits on the card."""
         if isinstance(self._runner, StockRunner):  # plain attention takes its shapes from the sequences' lengths
+            return self._runner
+        if self._skeleton.group.size > 1:  # shards would have to record together, and pad each step alike
             return self._runner
         with _attempt("CUDA graphs", "decode steps run eagerly"):
             return self._graphs(cache, sequences)
@@ -121,7 +123,7 @@ class GpuPath:
 
     def _blank(self, rows: int) -> Tensor:
         """A valid input. Activations are float32, which holds whatever type the stage before sends."""
-        if self._first == 0:
+        if self._first == 0 and self._skeleton.group.size == 1:  # shards are all given the embedded ids
             return torch.zeros(rows, dtype=torch.int64, device=self._card.device)
         return torch.zeros(rows, self._skeleton.trace.hidden_size, dtype=torch.float32, device=self._card.device)
 

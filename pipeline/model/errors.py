@@ -17,6 +17,10 @@ class NoRoom(ModelError):
     """The weights or the KV cache do not fit in memory. Fewer layers might."""
 
 
+class HelperLost(ModelError):
+    """A process that held a shard of the stage has died, hung or failed. Loading the stage anew may mend it."""
+
+
 class UnsupportedError(Exception):
     """The reason that an architecture is refused, raised where the model's name is not known."""
 

@@ -69,14 +69,14 @@ class FusedRunner:
 
     def __init__(self, skeleton: Skeleton, first: int, layers: Sequence[PackedLayer]) -> None:
         self._layers = layers
-        self._embed = embedder(skeleton) if first == 0 else None
+        self._embed = embedder(skeleton, torch.device("cpu")) if first == 0 else None
         self._rotary = _RotaryTable(skeleton.shell, first, skeleton.context_limit, layers[0].heads.width)
         self._decoders: WeakKeyDictionary[Pages, Decoder] = WeakKeyDictionary()  # each goes with its cache
 
     def run(self, inputs: Tensor, batch: Batch, cache: Sequence[Pages]) -> Tensor:
         if cache[0] not in self._decoders:
             self._decoders[cache[0]] = Decoder(self._layers, [(pages.keys, pages.values) for pages in cache])
-        hidden = inputs if self._embed is None else self._embed(inputs, batch.positions)
+        hidden = inputs if self._embed is None or inputs.is_floating_point() else self._embed(inputs, batch.positions)
         return self._decoders[cache[0]].forward(batch.spans, hidden.float(), *self._rotary.look_up(batch))
 
 

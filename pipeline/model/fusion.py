@@ -12,6 +12,7 @@ from ..cpu.decoder import Decoder, PackedLayer
 from ..cpu.linear import PackedLinear
 from ..cpu.packing import PackedMatrix
 from ..cpu.paging import Heads
+from ..shards.seam import sum_after
 from .attention import AttentionInputs, paged_attention
 from .batch import Batch
 from .cache import CacheShape, allocate
@@ -130,6 +131,8 @@ def _packed_layer(stock: nn.Module, seen: list[AttentionInputs]) -> PackedLayer:
         epsilon=getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None) or 0.0,
         scale=attention.scale,
         window=attention.window,
+        output_sum=sum_after(modules["self_attn.o_proj"]),
+        down_sum=sum_after(modules["mlp.down_proj"]),
     )
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..gpu import int8
+from ..shards.seam import seam_of
 from .packing import packed
 from .precision import Precision
 from .skeleton import Skeleton, Slot
@@ -31,6 +32,8 @@ class Loader:
             for name in aliases:
                 slot = self._skeleton.slots[name]
                 if slot.attribute == "weight" and (compact := self._compact(slot, stored)):
+                    if seam := seam_of(slot.module):
+                        seam.attach(compact)
                     self._skeleton.model.set_submodule(name.removesuffix(".weight"), compact)
                     continue
                 if converted is None:  # tied weights stay one tensor

@@ -20,16 +20,21 @@ class Precision:
     gpu_int8: bool = False
 
 
-def checked_device(device: torch.device) -> torch.device:
-    """The device with its index spelled out, since CUDA's current device differs from thread to thread."""
-    if device.type == "cpu":
+def checked_device(device: torch.device | str, count: int = 1) -> torch.device:
+    """The first of `count`, with its index spelled out, since CUDA's current device differs from thread to thread."""
+    name = str(device)
+    if name == "cpu":
         return torch.device("cpu")
-    if device.type != "cuda":
-        raise ModelError(f"The device {device} is not supported. Use --device cpu or --device cuda.")
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if (device.index or 0) >= count:
-        raise ModelError(f"There is no device {device}: torch sees {count} CUDA devices. Choose another --device.")
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    card = f"cuda:{torch.cuda.current_device()}" if name == "cuda" and cards else name
+    if card not in cards:
+        raise ModelError(f"There is no device {name!r} here. --device can be: {', '.join(['auto', 'cpu', *cards])}.")
+    if (found := len(cards) - cards.index(card)) < count:
+        raise ModelError(
+            f"--tensor-parallel {count} needs {count} cards from {card} upwards, and torch sees {found}. "
+            "Lower it, or check --device and CUDA_VISIBLE_DEVICES."
+        )
+    return torch.device(card)
 
 
 def choose_precision(

@@ -1,5 +1,6 @@
 """What a model would cost on this worker, in memory and in time, found without its weights."""
 
+import dataclasses
 import math
 import platform
 from contextlib import suppress
@@ -13,13 +14,14 @@ from ...comm.frames import BLOCK_SIZE
 from ...comm.messages import Layers, Profile
 from ..blocks import blocks_for
 from ..cpu.packing import FORMATS
+from ..shards.group import Group
 from .checkpoint import Checkpoint
 from .errors import NoRoom, fitting, refusing
 from .footprint import Footprint
+from .options import StageOptions
 from .precision import checked_device, choose_precision
-from .rehearsal import STEP_ROWS, rehearse
+from .rehearsal import STEP_ROWS, rehearse, rehearse_shards
 from .skeleton import Skeleton, build_skeleton
-from .stage import StageOptions
 
 _LEAST_TOKENS = 4096
 _CARD_RESERVE = 1 << 30  # that the sizing of a card's cache leaves for graphs and NCCL
@@ -33,9 +35,12 @@ _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts
 
 
 def measure(checkpoint: Checkpoint, options: StageOptions, memory: int) -> Profile:
-    """`memory` is for the weights, the cache and the steps. The times are for the threads that torch has now."""
-    device = checked_device(options.device)
-    profile = _measure(checkpoint, options, memory, device)
+    """`memory` is for the weights, the cache and the steps. The times are for the threads that torch has now.
+
+    The profile of a sharded stage is that of all its shards together, but `memory` is one card's, or the host's.
+    """
+    device = checked_device(options.device, options.tensor_parallel)
+    profile = _measure(checkpoint, dataclasses.replace(options, device=device), memory)
     if device.type == "cuda":
         torch.cuda.empty_cache()
     return profile
@@ -45,37 +50,47 @@ def estimate(checkpoint: Checkpoint, options: StageOptions, memories: list[int])
     """For machines that need not exist, and are equally fast: a layer takes a second. It runs no layer."""
     precision = choose_precision(checkpoint, options.dtype, options.device, options.quantize)
     cpu = torch.device("cpu")
-    skeleton = build_skeleton(checkpoint, precision.dtype, cpu)
+    skeleton = build_skeleton(checkpoint, precision.dtype, cpu, Group(0, options.tensor_parallel, cpu))
     footprint = Footprint(skeleton, precision, _matrix_type(checkpoint))
-    sizes = _sizes(skeleton, footprint, max(footprint.tokens(cpu)), options, 0)
-    return [replace(sizes, memory=sizes.memory + memory) for memory in memories]
+    sizes = _sizes(skeleton, footprint, max(footprint.tokens(cpu)), options)
+    return [replace(sizes, memory=sizes.memory + _cards(options) * memory) for memory in memories]
 
 
-def _measure(checkpoint: Checkpoint, options: StageOptions, memory: int, device: torch.device) -> Profile:
+def _measure(checkpoint: Checkpoint, options: StageOptions, memory: int) -> Profile:
+    device, shards = options.device, options.tensor_parallel
     precision = choose_precision(checkpoint, options.dtype, device, options.quantize)
-    skeleton = build_skeleton(checkpoint, precision.dtype, device)
+    skeleton = build_skeleton(checkpoint, precision.dtype, device, Group(0, shards, device))
     stored = _matrix_type(checkpoint)
     footprint = Footprint(skeleton, precision, stored)
     tokens = footprint.tokens(device)
-    sizes = _sizes(skeleton, footprint, max(tokens), options, memory)
+    sizes = _sizes(skeleton, footprint, max(tokens), options)
     remedy = "Give it more memory, or try --quantize int8."
     if (layers := _layers_to_time(sizes.layer_bytes, memory)) is None:
         raise NoRoom(
             f"One layer of {checkpoint.name} takes {min(sizes.layer_bytes):,} bytes, "
             f"and this worker may use only {memory:,}. {remedy}"
         )
+    architecture = checkpoint.config.model_type + (f", with --tensor-parallel {shards}" if shards > 1 else "")
     with (
         fitting(f"One layer of {checkpoint.name} does not fit on {device}", remedy),
-        refusing(checkpoint.name, checkpoint.config.model_type),
+        refusing(checkpoint.name, architecture),
     ):
-        seconds, share, token_bytes = rehearse(skeleton, layers, precision, stored, device)
+        if shards == 1:
+            seconds, share, token_bytes, _ = rehearse(skeleton, layers, precision, stored, device)
+        else:
+            seconds, share, token_bytes, free = rehearse_shards(
+                checkpoint, skeleton, layers, precision, stored, options
+            )
+            memory = min(memory, free or memory)
     return replace(
         sizes,
+        memory=sizes.memory + _cards(options) * memory,
         # Fused int8 layers keep a narrower cache, and a few models attend twice in a layer.
         token_bytes=sizes.token_bytes * token_bytes // sum(tokens[slice(*layers)]),
         layer_seconds=seconds,
         head_seconds=seconds * sizes.head_seconds,
-        hardware=f"{_processor(device)}, {options.dtype}, {options.quantize or 'unquantised'}",
+        hardware=f"{_processor(device)}, {options.dtype}, {options.quantize or 'unquantised'}"
+        + f", {shards} shards" * (shards > 1),
         share=share,
     )
 
@@ -89,21 +104,27 @@ def _processor(device: torch.device) -> str:
     return f"{torch.get_num_threads()} threads of {name}"
 
 
-def _sizes(skeleton: Skeleton, footprint: Footprint, token_bytes: int, options: StageOptions, memory: int) -> Profile:
-    """With times in layers. Its `memory` is negative if there is too little even for a step."""
-    trace = skeleton.trace
+def _cards(options: StageOptions) -> int:
+    return options.tensor_parallel if options.device.type == "cuda" else 1
+
+
+def _sizes(skeleton: Skeleton, footprint: Footprint, token_bytes: int, options: StageOptions) -> Profile:
+    """From one shard's footprint. Times are in layers, and `memory` is minus what a stage takes whatever its layers."""
+    trace, shards = skeleton.trace, options.tensor_parallel
+    ends = _cards(options)  # shard 0 alone holds them, but the other cards can take no more layers than its card
     embedding, head = (names - trace.argument_weights for names in (trace.embedding_weights, trace.head_weights))
+    tied = footprint.weights(embedding) + footprint.weights(head) - footprint.weights(embedding | head)
     step = footprint.step(options.chunk + options.sequences)
     if options.device.type == "cuda":
         step = _CARD_STEP_FACTOR * step + _CARD_RESERVE
     return Profile(
-        memory=memory - step - footprint.weights(trace.argument_weights),
-        layer_bytes=footprint.layers(),
-        embedding_bytes=footprint.weights(embedding),
-        head_bytes=footprint.weights(head),
-        tied_bytes=footprint.weights(embedding) + footprint.weights(head) - footprint.weights(embedding | head),
-        token_bytes=token_bytes,
-        score_bytes=footprint.scores(),
+        memory=-shards * (step + footprint.weights(trace.argument_weights)),
+        layer_bytes=[shards * size for size in footprint.layers()],
+        embedding_bytes=ends * footprint.weights(embedding),
+        head_bytes=ends * footprint.weights(head),
+        tied_bytes=ends * tied,
+        token_bytes=shards * token_bytes,
+        score_bytes=ends * footprint.scores(),
         least_tokens=blocks_for(options.cache_tokens or min(skeleton.context_limit, _LEAST_TOKENS)) * BLOCK_SIZE,
         layer_seconds=1.0,
         head_seconds=_HEAD_SHARE * _head_work(skeleton),

@@ -1,8 +1,8 @@
 """Times a typical step through some of a model's layers, with random weights, on the path that a stage would take."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -14,63 +14,123 @@ from ...comm.messages import Layers
 from ..blocks import blocks_for
 from ..gpu.card import card_of
 from ..gpu.path import GpuPath
+from ..shards.crew import Crew
 from .batch import Batch
-from .cache import allocate
+from .cache import CacheShape, allocate
+from .checkpoint import Checkpoint
+from .errors import UnsupportedError
 from .fused import fuse_layers
 from .loader import Loader
+from .options import StageOptions
 from .precision import Precision
 from .runner import Runner, StockRunner
 from .selfcheck import cache_shapes
-from .skeleton import Skeleton
-from .stopwatch import time_on_threads, time_work
+from .skeleton import Skeleton, build_skeleton
+from .timer import time_on_threads, time_work
 from .weights import WeightReader
 
 STEP_ROWS = 32  # on every device, or their times could not be compared
 
 _CPU_DECODES = 8  # the other rows are a prompt's. On a card all are decodes, the kind of step that graphs replay.
 _CONTEXT = 128
+_PROOF_ROWS = 12
+_PROOF_LIMIT = 0.15  # above the rounding of int8 and bfloat16, and far below what a wrong cut does
 
 
 class Rehearsal(NamedTuple):
     layer_seconds: float
     share: float  # of the clock, for which the process was let run
-    token_bytes: int  # of KV cache, in all its layers
+    token_bytes: int  # of KV cache, in all its layers, in one shard
+    helpers_free: int = 0  # the least bytes on any of their cards
 
 
-@torch.inference_mode()
+class MockStage:
+    """Fills these layers of the skeleton, which is then of no use for serving. It has room for the typical step."""
+
+    @torch.inference_mode()
+    def __init__(
+        self, skeleton: Skeleton, layers: Layers, precision: Precision, stored: torch.dtype, device: torch.device
+    ) -> None:
+        first, end = layers
+        self.device, self.hidden_size = device, skeleton.trace.hidden_size
+        self.spans = _typical_step(skeleton.context_limit, _CPU_DECODES if device.type == "cpu" else STEP_ROWS)
+        by_layer = _fill(skeleton, layers, precision, stored, device)
+        self.shapes = [shape for each in by_layer.values() for shape in each]
+        self._runner: Runner = StockRunner(skeleton.shell, first, skeleton.layers[first:end])
+        with _quietly():
+            if precision.packer:
+                self._runner = chain = fuse_layers(skeleton, by_layer)
+                self.shapes = chain.shapes
+            self._cache = allocate(self.shapes, self.spans[-1].blocks[-1] + 2, device)  # with a card's scratch block
+            for pages in self._cache:
+                pages.keys.zero_()
+                pages.values.zero_()
+            if card := card_of(device, 1):
+                self._runner = GpuPath(skeleton, layers, self.shapes, card).runner(self._cache, STEP_ROWS)
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span], inputs: Tensor, crew: Crew | None = None) -> Tensor:
+        step = inputs, Batch(spans, self.device), self._cache
+        return crew.run(self._runner, *step) if crew else self._runner.run(*step)
+
+
 def rehearse(
     skeleton: Skeleton, layers: Layers, precision: Precision, stored: torch.dtype, device: torch.device
 ) -> Rehearsal:
-    """Fills these layers of the skeleton, which is then of no use for serving."""
-    first, end = layers
-    hidden_size = skeleton.trace.hidden_size
-    loader = Loader(skeleton, _RandomWeights(skeleton, stored), device, precision)
-    by_layer = {
-        index: cache_shapes(StockRunner(skeleton.shell, index, [loader.load_layer(index)]), hidden_size, device)
-        for index in range(first, end)
+    return _time(MockStage(skeleton, layers, precision, stored, device), layers, precision, None)
+
+
+def rehearse_shards(
+    checkpoint: Checkpoint,
+    skeleton: Skeleton,
+    layers: Layers,
+    precision: Precision,
+    stored: torch.dtype,
+    options: StageOptions,
+) -> Rehearsal:
+    """With real helpers, so the time includes their sums. Nothing else could tell that a plan is wrong for a model."""
+    device = options.device
+    spans = [Span(0, 0, min(_PROOF_ROWS, skeleton.context_limit), [0])]
+    # Small inputs, or they would hide what the layers add to them.
+    inputs = _noise((spans[0].end, skeleton.trace.hidden_size), 0.02, torch.float32).to(device)
+    with closing(Crew(checkpoint, skeleton, layers, options, stored)) as crew:
+        with torch.inference_mode():
+            whole = build_skeleton(checkpoint, precision.dtype, device)
+            shapes = [shape for each in _fill(whole, layers, precision, stored, device).values() for shape in each]
+            stock = StockRunner(whole.shell, layers[0], whole.layers[slice(*layers)])
+            expected = stock.run(inputs, Batch(spans, device), allocate(shapes, 1, device)).float()
+            del whole, stock
+        mock = MockStage(skeleton, layers, precision, stored, device)
+        free = crew.connect()
+        # The median, because rounding can send an odd row to another expert.
+        error = ((mock.forward(spans, inputs, crew) - expected).norm(dim=1) / expected.norm(dim=1)).median()
+        if not error <= _PROOF_LIMIT:
+            raise UnsupportedError(f"its layers' output changes by {float(error):.0%} when they are cut")
+        return _time(mock, layers, precision, crew)._replace(helpers_free=free)
+
+
+def _fill(
+    skeleton: Skeleton, layers: Layers, precision: Precision, stored: torch.dtype, device: torch.device
+) -> dict[int, list[CacheShape]]:
+    loader, size = Loader(skeleton, _RandomWeights(skeleton, stored), device, precision), skeleton.trace.hidden_size
+    return {
+        index: cache_shapes(StockRunner(skeleton.shell, index, [loader.load_layer(index)]), size, device)
+        for index in range(*layers)
     }
-    shapes = [shape for each in by_layer.values() for shape in each]
-    runner: Runner = StockRunner(skeleton.shell, first, skeleton.layers[first:end])
-    spans = _typical_step(skeleton.context_limit, _CPU_DECODES if device.type == "cpu" else STEP_ROWS)
-    with _quietly():
-        if precision.packer:
-            runner = chain = fuse_layers(skeleton, by_layer)
-            shapes = chain.shapes
-        cache = allocate(shapes, spans[-1].blocks[-1] + 2, device)  # with a card's scratch block
-        for pages in cache:
-            pages.keys.zero_()
-            pages.values.zero_()
-        if card := card_of(device, 1):
-            runner = GpuPath(skeleton, layers, shapes, card).runner(cache, STEP_ROWS)
-    rows = sum(span.end - span.start for span in spans)
-    inputs = (_noise((rows, hidden_size), 1.0, precision.dtype) if first else torch.zeros(rows).long()).to(device)
+
+
+def _time(mock: MockStage, layers: Layers, precision: Precision, crew: Crew | None) -> Rehearsal:
+    first, end = layers
+    rows = sum(span.end - span.start for span in mock.spans)
+    inputs = _noise((rows, mock.hidden_size), 1.0, precision.dtype) if first or crew else torch.zeros(rows).long()
+    inputs = inputs.to(mock.device)
 
     def step() -> None:
-        runner.run(inputs, Batch(spans, device), cache)[-1, 0].item()  # which waits for a card
+        mock.forward(mock.spans, inputs, crew)[-1, 0].item()  # which waits for a card
 
-    seconds, share = time_work(step) if card else time_on_threads(step)
-    # A thread may sleep while it waits for a card.
-    return Rehearsal(seconds / (end - first), 1.0 if card else share, sum(shape.token_bytes for shape in shapes))
+    sleeps = mock.device.type == "cuda" or crew is not None  # as it waits, which must not pass for throttling
+    seconds, share = time_work(step) if sleeps else time_on_threads(step)
+    return Rehearsal(seconds / (end - first), 1.0 if sleeps else share, sum(shape.token_bytes for shape in mock.shapes))
 
 
 def _typical_step(context_limit: int, decodes: int) -> list[Span]:
@@ -92,7 +152,8 @@ class _RandomWeights(WeightReader):
         for name in names:
             slot = self._slots[name]
             if len(slot.shape) > 1 and slot.dtype.is_floating_point:
-                yield [name], _noise(slot.shape, slot.shape[-1] ** -0.5, self._type)
+                whole = _noise(slot.stored_shape, slot.stored_shape[-1] ** -0.5, self._type)
+                yield [name], slot.cut.take(whole) if slot.cut else whole
             else:  # a norm's gain, or a bias
                 yield [name], torch.full(slot.shape, slot.attribute == "weight", dtype=slot.dtype)
 

@@ -13,11 +13,11 @@ from .skeleton import Skeleton
 _ROWS = 4
 
 
-def embedder(skeleton: Skeleton) -> Callable[[Tensor, Tensor], Tensor]:
+def embedder(skeleton: Skeleton, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
     """From ids and positions to the first layer's input."""
     table = skeleton.model.get_input_embeddings()
-    ids = torch.linspace(0, skeleton.trace.vocab_size - 1, _ROWS).long()
-    positions = torch.linspace(0, skeleton.context_limit - 1, _ROWS, dtype=torch.float64).long()
+    ids = torch.linspace(0, skeleton.trace.vocab_size - 1, _ROWS).long().to(device)
+    positions = torch.linspace(0, skeleton.context_limit - 1, _ROWS, dtype=torch.float64).long().to(device)
     if torch.equal(table(ids), skeleton.shell.embed(ids, positions)):
         return lambda ids, positions: table(ids)
     return skeleton.shell.embed

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from ...comm.messages import Layers
+from ..shards.group import Group
+from ..shards.plan import Cut, cut_layers
 from . import bridge
 from .checkpoint import Checkpoint
 from .errors import UnsupportedError, refusing
@@ -27,6 +30,11 @@ class Slot:
     shape: torch.Size
     dtype: torch.dtype
     tied: tuple[str, ...]  # the other names of the same weight
+    cut: Cut | None = None  # if `shape` is that of one shard's slice
+
+    @property
+    def stored_shape(self) -> torch.Size:
+        return self.cut.whole if self.cut else self.shape
 
     def fill(self, tensor: Tensor) -> None:
         is_parameter = isinstance(getattr(self.module, self.attribute), nn.Parameter)
@@ -46,13 +54,31 @@ class Skeleton:
     slots: dict[str, Slot]  # every weight that a checkpoint holds, by its name in the uncut model
     trace: Trace
     context_limit: int
+    group: Group  # whose shard of the layers this is
 
     def layer_weights(self, index: int) -> list[str]:
         return [name for name in self.slots if name.startswith(f"{self.layers_name}.{index}.")]
 
+    def embeds(self, layers: Layers) -> bool:
+        """Whether a stage of these layers holds the embedding here. Both ends of a model stay whole, on shard 0."""
+        return layers[0] == 0 and self.group.rank == 0
 
-def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Skeleton:
-    """Refuses every model that can be seen, without its weights, not to work in stages."""
+    def has_head(self, layers: Layers) -> bool:
+        return layers[1] == len(self.layers) and self.group.rank == 0
+
+    def outside_weights(self, layers: Layers) -> frozenset[str]:
+        names = self.trace.argument_weights
+        if self.embeds(layers):
+            names |= self.trace.embedding_weights
+        if self.has_head(layers):
+            names |= self.trace.head_weights
+        return names
+
+
+def build_skeleton(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, group: Group | None = None
+) -> Skeleton:
+    """Refuses every model that can be seen, without its weights, not to work in stages, or in `group`'s shards."""
     with refusing(checkpoint.name, checkpoint.config.model_type), bridge.explaining_misuse(), torch.no_grad():
         check_config(checkpoint.config, checkpoint.trust_code)
         model = _build_on_meta(checkpoint, dtype, device)
@@ -71,12 +97,25 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.dev
         # A head may be padded with ids that could not be fed back in.
         embedded = len(model.get_input_embeddings().get_parameter("weight"))
         trace = replace(trace, vocab_size=min(trace.vocab_size, embedded))
+    group = group or Group(0, 1, device)
+    if group.size > 1:
+        named = {f"{layers_name}.{index}": layer for index, layer in enumerate(layers)}
+        for name, cut in cut_layers(checkpoint, model.config.get_text_config(), named, group).items():
+            slot = slots[name]
+            slots[name] = replace(slot, shape=getattr(slot.module, slot.attribute).shape, cut=cut)
     for slot in outside.values():
         slot.hollow(device)
     # With the weights there already, this moves the computed buffers only.
     model.to(device)
     return Skeleton(
-        model=model, shell=shell, layers=layers, layers_name=layers_name, slots=slots, trace=trace, context_limit=limit
+        model=model,
+        shell=shell,
+        layers=layers,
+        layers_name=layers_name,
+        slots=slots,
+        trace=trace,
+        context_limit=limit,
+        group=group,
     )
 
 

@@ -21,10 +21,10 @@ class StageChecks:
 
     def ends(self, layers: tuple[int, int]) -> None:
         shell, trace = self._skeleton.shell, self._skeleton.trace
-        if layers[0] == 0:
+        if self._skeleton.embeds(layers):
             with self.running("the embedding"):
                 check_embedding(shell, trace.vocab_size, self._device)
-        if layers[1] == len(self._skeleton.layers):
+        if self._skeleton.has_head(layers):
             with self.running("the head"):
                 check_head(shell, trace.hidden_size, self._device)
 

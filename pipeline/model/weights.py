@@ -49,7 +49,7 @@ class WeightReader:
         return sorted({part.key for name in names for part in self._recipe(name).parts})
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[list[str], Tensor]]:
-        """Each weight in its stored type, one at a time, with all of those names that it goes by."""
+        """Each weight, or its shard's slice, as stored, one at a time, with all of those names that it goes by."""
         wanted: dict[_Recipe, dict[str, list[str]]] = {}
         for name in names:
             wanted.setdefault(self._recipe(name), {}).setdefault(self._stored_as(name), []).append(name)
@@ -97,7 +97,9 @@ class WeightReader:
 
     def _make(self, recipe: _Recipe) -> dict[str, Tensor]:
         if recipe.converter is None:
-            return {recipe.target: self._checkpoint.read_tensor(recipe.parts[0].key)}
+            # Of a mapped tensor, only the shard's slice is ever read.
+            read = self._checkpoint.map_tensor if self._slots[recipe.target].cut else self._checkpoint.read_tensor
+            return {recipe.target: read(recipe.parts[0].key)}
         converter = copy.deepcopy(recipe.converter)
         for part in recipe.parts:
             converter.add_tensor(recipe.target, part.key, part.pattern, partial(self._checkpoint.read_tensor, part.key))
@@ -115,11 +117,11 @@ class WeightReader:
             raise self._refusal(f"it lacks the tensor {name}")
         if slot.dtype.is_floating_point and (not tensor.is_floating_point() or tensor.element_size() < 2):
             raise self._refusal(f"{name} is stored as {tensor.dtype}, and pre-quantized weights are not supported")
-        if tensor.shape != slot.shape:
+        if tensor.shape != slot.stored_shape:
             raise self._refusal(
-                f"{name} has the shape {list(tensor.shape)} where its config implies {list(slot.shape)}"
+                f"{name} has the shape {list(tensor.shape)} where its config implies {list(slot.stored_shape)}"
             )
-        return tensor
+        return slot.cut.take(tensor) if slot.cut else tensor
 
     def _refusal(self, reason: str) -> ModelError:
         return ModelError(

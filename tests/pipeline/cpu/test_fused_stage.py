@@ -129,3 +129,12 @@ def test_dropping_a_stage_frees_its_packed_weights_and_cache_at_once(llama, monk
         assert not any(tensor() is not None for tensor in held)
     finally:
         gc.enable()
+
+
+def test_an_offloaded_stage_frees_its_cache_and_gives_the_same_when_restored(llama):
+    stage, step = load(llama, (0, 4)), ([Span(0, 0, 3, [0])], [[1, 2, 3]])
+    before, keys = run_step([stage], *step), weakref.ref(stage.cache[0].keys)
+    stage.offload()
+    assert keys() is None
+    stage.restore()
+    assert torch.equal(run_step([stage], *step), before)

@@ -73,3 +73,17 @@ def test_work_that_waits_for_the_card_is_refused_and_later_captures_still_work(d
     replay = card.capture(lambda: value * 2)
     value.fill_(3)
     assert replay().tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_an_offloaded_stage_gives_the_card_back_and_returns_with_its_graphs(tmp_path, device, log, quantize):
+    save_tiny_model(tmp_path, tie_word_embeddings=True, **WIDE)
+    stage, sequences = load(tmp_path, (0, 4), device=device, quantize=quantize), random_sequences()
+    before = run_sequences([stage], sequences)
+    for _ in range(2):
+        held, cache_bytes = torch.cuda.memory_allocated(device), stage.cache_bytes
+        stage.offload()
+        assert held - torch.cuda.memory_allocated(device) > cache_bytes + 4 * 3 * 512 * 1024  # the MLPs, in int8
+        stage.restore()
+        torch.testing.assert_close(run_sequences([stage], sequences), before)
+    assert pieces(log).count("CUDA graphs") == 3, refusals(log)

@@ -195,3 +195,24 @@ def test_the_trial_is_as_large_as_a_step_can_be_and_is_refused_if_it_does_not_fi
     assert rows == [37] * 7 + [64]
     with pytest.raises(NoRoom, match=r"beside the largest step.*--cache-tokens"):
         load(llama, cache_tokens=64)
+
+
+@pytest.mark.parametrize("weights", ["float32", "int8"])
+def test_an_offloaded_stage_frees_its_weights_and_comes_back_with_new_graphs(llama, card, request, weights):
+    if weights == "int8":
+        request.getfixturevalue("int8")
+        request.getfixturevalue("monkeypatch").setattr(GpuPath, "_use_int8_kernel", lambda _: None)
+    (stage,) = load(llama)
+    step = [Span(0, 0, 1, [0])], SEQUENCES
+    before, graphs = run_step([stage], *step), stage._runner
+    attention = stage._skeleton.layers[0].self_attn
+    query, key = (part.codes if weights == "int8" else part.weight for part in (attention.q_proj, attention.k_proj))
+    for _ in range(2):
+        stage.offload()
+    assert query.untyped_storage().nbytes() == stage.cache_bytes == 0
+    with pytest.raises(RuntimeError, match="offloaded"):
+        run_step([stage], *step)
+    stage.restore()
+    assert query.untyped_storage().data_ptr() == key.untyped_storage().data_ptr()
+    assert torch.equal(run_step([stage], *step), before)
+    assert stage._runner is not graphs and stage._runner.replays

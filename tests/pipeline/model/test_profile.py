@@ -11,7 +11,7 @@ from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
 from towline.pipeline.cpu.linear import PackedLinear
 from towline.pipeline.model import profile as profiles
-from towline.pipeline.model import rehearsal, stage, stopwatch
+from towline.pipeline.model import rehearsal, stage, timer
 from towline.pipeline.model.checkpoint import Checkpoint
 from towline.pipeline.model.errors import ModelError, NoRoom
 from towline.pipeline.model.precision import Precision
@@ -126,19 +126,17 @@ def test_the_head_costs_half_its_weight_over_the_experts_that_a_token_visits(tmp
 )
 def test_a_throttled_process_measures_as_slow_but_a_disturbed_one_does_not(monkeypatch, stopped, queued, until, timing):
     """The work takes 10 ms, and for a while more in which the process does not run."""
-    now = stopwatch._Clocks(0, 0, 0)
+    now = timer._Clocks(0, 0, 0)
 
     def work():
         nonlocal now
         held = now.wall < until
-        now = stopwatch._Clocks(
-            now.wall + 0.01 + held * (stopped + queued), now.running + 0.01, now.queued + held * queued
-        )
+        now = timer._Clocks(now.wall + 0.01 + held * (stopped + queued), now.running + 0.01, now.queued + held * queued)
 
     with monkeypatch.context() as patch:
         patch.setattr(time, "perf_counter", lambda: now.wall)
-        patch.setattr(stopwatch, "_read_clocks", lambda: now)
-        measured = stopwatch.time_work(work)
+        patch.setattr(timer, "_read_clocks", lambda: now)
+        measured = timer.time_work(work)
     assert measured == pytest.approx(timing)
 
 
@@ -147,11 +145,11 @@ def test_a_throttled_process_measures_as_slow_but_a_disturbed_one_does_not(monke
     [(1, [0, 0], (0.003, 1)), (0.25, [0, 0], (0.012, 0.25)), (1, [0, 9], (0.01, 0.25))],
 )
 def test_threads_that_wait_for_each_other_do_not_pass_for_throttled(monkeypatch, share_alone, stops, timing):
-    by_threads = {2: stopwatch.Timing(0.01, 0.25), 1: stopwatch.Timing(0.006 / share_alone, share_alone)}
+    by_threads = {2: timer.Speed(0.01, 0.25), 1: timer.Speed(0.006 / share_alone, share_alone)}
     threads = [2]
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
-    monkeypatch.setattr(stopwatch, "time_work", lambda work: by_threads[threads[-1]])
-    monkeypatch.setattr(stopwatch, "_quota_stops", iter(stops).__next__)
-    assert stopwatch.time_on_threads(lambda: None) == pytest.approx(timing)
+    monkeypatch.setattr(timer, "time_work", lambda work: by_threads[threads[-1]])
+    monkeypatch.setattr(timer, "_quota_stops", iter(stops).__next__)
+    assert timer.time_on_threads(lambda: None) == pytest.approx(timing)
     assert threads[-1] == 2

@@ -15,7 +15,7 @@ _UNDISTURBED = 0.85  # the share of a window in which the thread must have run
 _CROWDED = 0.45  # a neighbour or two leave it more than this. Less is a quota, or a machine that is full.
 
 
-class Timing(NamedTuple):
+class Speed(NamedTuple):
     seconds: float  # for one run
     share: float  # of those, in which the thread ran
 
@@ -29,7 +29,7 @@ class _Clocks(NamedTuple):
         return _Clocks(self.wall - start.wall, self.running - start.running, self.queued - start.queued)
 
 
-def time_on_threads(work: Callable[[], None]) -> Timing:
+def time_on_threads(work: Callable[[], None]) -> Speed:
     """For work that torch's threads share. Beside a neighbour they wait for each other, which looks like throttling."""
     threads, before = torch.get_num_threads(), _quota_stops()
     together = time_work(work)
@@ -41,10 +41,10 @@ def time_on_threads(work: Callable[[], None]) -> Timing:
     finally:
         torch.set_num_threads(threads)
     running = max(together.seconds * together.share, alone.seconds * alone.share / threads)
-    return Timing(running / alone.share, alone.share)
+    return Speed(running / alone.share, alone.share)
 
 
-def time_work(work: Callable[[], None]) -> Timing:
+def time_work(work: Callable[[], None]) -> Speed:
     """By the wall clock, so that a throttled process is seen to be slow, but for some waiting behind neighbours."""
     work()  # compiles
     beginning, all_runs = _read_clocks(), 0
@@ -55,12 +55,12 @@ def time_work(work: Callable[[], None]) -> Timing:
             runs, elapsed = runs + 1, time.perf_counter() - start.wall
         spent = _read_clocks().since(start)
         if spent.running > _UNDISTURBED * spent.wall:
-            return Timing(spent.wall / runs, 1.0)
+            return Speed(spent.wall / runs, 1.0)
         all_runs += runs
     spent = _read_clocks().since(beginning)
     passing = spent.running > _CROWDED * (spent.running + spent.queued)
     counted = max(spent.running, spent.wall - passing * spent.queued)
-    return Timing(counted / all_runs, spent.running / counted or 1.0)
+    return Speed(counted / all_runs, spent.running / counted or 1.0)
 
 
 def _quota_stops() -> int:
