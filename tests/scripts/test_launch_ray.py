@@ -1,0 +1,54 @@
+"""`towline launch --ray`, on a real Ray."""
+
+import json
+import os
+import signal
+import socket
+
+import pytest
+
+from tests.scripts.launching import KEY, launch
+from tests.support.nursery import Nursery
+from tests.support.ray import Ray
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    with Ray() as ray:
+        yield ray
+
+
+@pytest.fixture
+def on_ray(cluster, ray_cluster):
+    with Nursery({"CUDA_VISIBLE_DEVICES": ""}) as nursery:
+        actors = {"worker_process_setup_hook": "tests.support.nursery.borrow", "env_vars": nursery.env}
+        env = ray_cluster.env | {"TOWLINE_API_KEY": KEY}
+        env["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": actors})
+        yield lambda *options: launch(cluster, nursery, "--ray", *options, env=env)
+
+
+def test_each_gpu_gets_a_worker_and_a_lost_actor_is_only_a_pause(on_ray, tiny_model):
+    run = on_ray("--model", tiny_model, "--stages", 2, "--threads", 1).ready()
+    assert sorted(worker.env["CUDA_VISIBLE_DEVICES"] for worker in run.workers()) == ["0", "1"]
+    assert all(worker.env["TOWLINE_JOIN_TOKEN"] and not worker.env["TOWLINE_API_KEY"] for worker in run.workers())
+    text = run.text(tiny_model)
+
+    os.kill(run.workers()[0].parent, signal.SIGKILL)
+    run.process.says(f"on {socket.gethostname()} was lost")
+    assert run.text(tiny_model) == text
+
+    run.process.process.kill()
+    run.leaves_nothing()
+
+
+def test_workers_on_cpus_reserve_their_threads_and_stop_with_the_launcher(on_ray, tiny_model):
+    options = ["--model", tiny_model, "--device", "cpu", "--threads", 3]
+    refused = on_ray(*options, "--workers", 2)
+    assert "too few CPUs: 2 workers need 3 each" in refused.error()
+    assert not refused.nursery.forks
+
+    run = on_ray(*options).ready()
+    assert len(run.workers()) == 1
+    run.process.process.send_signal(signal.SIGTERM)
+    assert run.process.exit_code() == 0
+    assert not run.nursery.running()
