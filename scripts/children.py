@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -41,6 +42,7 @@ class Child:
         self.name = name
         self._show = show
         self._last_lines: deque[str] = deque(maxlen=20)
+        self._interrupted_at = 0.0
         self.process = self._spawn(arguments, {**os.environ, **(env or {}), _LIFELINE: "1"})
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -60,11 +62,12 @@ class Child:
         return ending if self._error() else "\n".join([ending, *self._last_lines])
 
     def interrupt(self) -> None:
+        self._interrupted_at = time.monotonic()
         self.process.send_signal(signal.SIGINT)  # on SIGTERM a worker would first hand its work over
 
     def reap(self) -> None:
         try:
-            self.process.wait(_GRACE_SECONDS)
+            self.process.wait(max(0, self._interrupted_at + _GRACE_SECONDS - time.monotonic()))
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()

@@ -5,6 +5,7 @@ It is the same in the launcher's own process, behind ssh, and as a Ray actor.
 
 import os
 import socket
+import sys
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -58,7 +59,8 @@ Request = Order | Literal["greet", "look", "stop"]
 
 class Attendant:
     def __init__(self, caller: str | None = None) -> None:
-        self._about = About(version("towline"), socket.gethostname(), os.cpu_count() or 1, caller)
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        self._about = About(version("towline"), socket.gethostname(), cores, caller)
         self._workers: dict[Child, SimpleQueue[str]] = {}
         self._files = ExitStack()
 

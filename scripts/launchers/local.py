@@ -15,7 +15,7 @@ def open_here(plan: WorkerPlan, workers: int | None, without_gpus: int, held: Ex
     """By default a worker for each GPU, or for each --tensor-parallel of them."""
     require_engine()
     if workers is None:
-        gpus = 0 if plan.device == "cpu" else _count_gpus()
+        gpus = _count_gpus() if plan.device in ("auto", "cuda") else 0
         if 0 < gpus < plan.tensor_parallel:
             raise CommandError(f"--tensor-parallel is {plan.tensor_parallel}, and this machine's GPUs are only {gpus}.")
         workers = gpus // plan.tensor_parallel or without_gpus

@@ -79,6 +79,8 @@ class Node:
                 self._take(self._ask(request))
         except NodeError as error:
             self.failure = str(error)
+        except Exception as error:  # or the launcher would wait for this thread without end
+            self.failure = f"{type(error).__name__}: {error}"
 
     def _take(self, reply: Reply) -> None:
         if reply.error is not None:

@@ -68,7 +68,7 @@ class _Session:
 
     def ask(self, request: Request) -> Reply:
         assert self._ssh.stdin is not None and self._ssh.stdout is not None
-        with suppress(BrokenPipeError, ValueError):  # it has ended or been closed, as the read will show
+        with suppress(BrokenPipeError):  # it has ended, as the read will show
             self._ssh.stdin.write(msgspec.json.encode(request) + b"\n")
             self._ssh.stdin.flush()
         for line in self._ssh.stdout:
