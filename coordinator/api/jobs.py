@@ -1,5 +1,6 @@
 """Jobs that outlive the request that made them."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from functools import cache
@@ -37,15 +38,18 @@ async def list_jobs(
     service: Served,
     status: Status | None = None,
     model: str | None = None,
+    batch: str | None = None,
+    search: Annotated[str | None, Query(max_length=100)] = None,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> Response:
     """Newest first. For the next page, pass the last job's id as `after`."""
+    # Not on the core's thread, which a search of every job would hold up.
+    records = await asyncio.to_thread(service.core.ledger.store.page, status, model, after, limit + 1, batch, search)
 
     def page(core: Core) -> list[dict[str, Any]]:
         if after is not None:
             core.ledger.find(after)
-        records = core.ledger.store.page(status, model, after, limit + 1)
         waits_for = cache(core.members.job_waits_for)  # it looks at every worker
         return [_view(core.ledger.with_progress(record), waits_for) for record in records]
 

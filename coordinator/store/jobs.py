@@ -12,6 +12,7 @@ from ..errors import Problem
 from ..job import Job, Status
 from ..plan import Plan
 from .schema import job_counts, jobs
+from .search import mentions
 from .sqlite import unsynced
 
 _PREVIEW_CHARACTERS = 100
@@ -121,17 +122,26 @@ class JobStore:
     def record_by_key(self, idempotency_key: str) -> Record | None:
         return self._record(_RECORD_BY_KEY, idempotency_key)
 
-    def page(self, status: Status | None, model: str | None, after: str | None, limit: int) -> list[Record]:
-        """Newest first, starting after the job with that id."""
-        query = select(*_SMALL).order_by(jobs.c.number.desc()).limit(limit)
-        if status is not None:
-            query = query.filter_by(status=status)
-        if model is not None:
-            query = query.filter_by(model=model)
+    def page(
+        self,
+        status: Status | None,
+        model: str | None,
+        after: str | None,
+        limit: int,
+        batch: str | None = None,
+        search: str | None = None,
+    ) -> list[Record]:
+        """Newest first, starting after the job with that id. Any thread may call it."""
+        equal = {"status": status, "model": model, "batch": batch}
+        # The numbers are chosen first, because an index can give them without a look at the rows.
+        numbers = select(jobs.c.number).filter_by(**{name: value for name, value in equal.items() if value is not None})
+        if search:
+            numbers = numbers.where(mentions(search, self._engine.name))
         if after is not None:
-            query = query.where(jobs.c.number < select(jobs.c.number).filter_by(id=after).scalar_subquery())
+            numbers = numbers.where(jobs.c.number < select(jobs.c.number).filter_by(id=after).scalar_subquery())
+        query = select(*_SMALL).where(jobs.c.number.in_(numbers.order_by(jobs.c.number.desc()).limit(limit)))
         with self._engine.connect() as db:
-            return [_record(row, None, None) for row in db.execute(query)]
+            return [_record(row, None, None) for row in db.execute(query.order_by(jobs.c.number.desc()))]
 
     def counts(self) -> dict[Status, int]:
         with self._engine.connect() as db:

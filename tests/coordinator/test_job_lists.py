@@ -1,0 +1,49 @@
+"""Filtering the list of jobs, on both kinds of store."""
+
+from sqlalchemy import event
+
+from towline.coordinator.job import Job
+from towline.coordinator.store.database import open_database
+from towline.coordinator.store.jobs import JobStore, Submission
+
+PREVIEWS = ["The Capital", "capitals\0After", "100% é_", "a\\303", "é"]
+
+
+def add(store, previews, **fields):
+    store.add([Submission(Job(id=f"id {text}", model="m", created=0, **fields), b"{}", text) for text in previews])
+
+
+def test_a_search_finds_an_id_or_a_part_of_a_preview_and_takes_every_character_as_itself(engine):
+    store = JobStore(engine)
+    add(store, PREVIEWS)
+    add(store, ["capital of a batch"], batch="b")
+
+    def found(text, after=None, batch=None):
+        return [record.preview for record in store.page(None, None, after, 10, batch, text)]
+
+    assert found("CAPITAL") == ["capital of a batch", "capitals\0After", "The Capital"]
+    assert found("capital", after="id capitals\0After") == found("id The Capital") == ["The Capital"]
+    assert found("capital", batch="b") == found(None, batch="b") == ["capital of a batch"]
+    assert found("\0after") == ["capitals\0After"]
+    assert found("%") == found("_") == ["100% é_"]
+    assert found("303") == found("\\") == ["a\\303"]
+    assert found("é") == ["é", "100% é_"]
+
+
+def test_every_filter_but_the_search_uses_an_index(tmp_path):
+    with open_database(tmp_path) as engine:
+        plans = []
+
+        @event.listens_for(engine, "before_cursor_execute")
+        def explain(_, cursor, statement, parameters, *__):
+            plans.extend(row[-1] for row in cursor.execute(f"EXPLAIN QUERY PLAN {statement}", parameters).fetchall())
+
+        for status, model, batch in [
+            ("failed", None, None),
+            (None, "m", None),
+            (None, None, "b"),
+            ("failed", "m", "b"),
+        ]:
+            JobStore(engine).page(status, model, None, 10, batch)
+    assert plans
+    assert [step for step in plans if step.startswith("SCAN")] == []
