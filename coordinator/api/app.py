@@ -15,7 +15,7 @@ from ..access import Access
 from ..bodies import Body, ChatBody, CompletionBody, invalid
 from ..errors import ApiError, Problem
 from ..store.errors import store_problem
-from . import batches, cluster, completions, files, jobs, models, workers
+from . import batches, cluster, completions, dashboard, files, jobs, models, workers
 from .gate import Gate
 from .http import problem_response
 from .service import Service
@@ -48,6 +48,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
     app.router.routes[:0] = workers.busy_routes
     for module in (workers, completions, files, batches, jobs, models, cluster):
         app.include_router(module.router)
+    app.router.routes += dashboard.routes
     for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect, OperationalError, Exception):
         app.add_exception_handler(kind, _handle)
     return app

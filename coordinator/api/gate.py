@@ -11,11 +11,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..access import Access, Secrets
 from ..errors import ApiError, Problem
+from . import dashboard
 from .http import problem_response
 from .upload import MAX_FORM_BYTES, TOO_LARGE
 
 MAX_BODY_BYTES = 32 << 20
 MAX_WORKER_BYTES = 512 << 20  # a model card holds a tokenizer, and results pile up through an outage
+
+_OPEN = {"/health", *dashboard.PATHS}  # they hold no data, and a link cannot send a key
 
 # The hosts that no stranger's DNS can point here: localhost, and addresses.
 _FIXED_HOST = re.compile(r"(([a-z0-9-]+\.)*localhost\.?|[0-9.]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
@@ -48,7 +51,7 @@ class Gate:
         else:
             secrets, limit = self._access.users, _UPLOADS if path == "/v1/files" else _USERS
         problem = None
-        if path != "/health":
+        if path not in _OPEN:
             # A browser adds no bearer token by itself, so a secret keeps other sites' pages out too.
             problem = _stranger(headers, secrets) if secrets else _foreign_page(headers, self._access.insecure)
         if problem is None and int(headers.get("content-length", 0)) > limit.size:

@@ -43,3 +43,14 @@ def test_a_page_from_another_origin_is_refused(keyless, headers):
 )
 def test_programs_and_the_coordinators_own_pages_are_let_in(keyless, headers):
     assert keyless.post("/jobs", {"prompt": "Hi"}, headers=headers).status_code == 202
+
+
+def test_the_pages_files_open_from_anywhere_but_in_no_frame_and_nothing_else_is_served_beside_them(keyless):
+    foreign = {"Sec-Fetch-Site": "cross-site"}
+    for path, kind in [("/", "text/html"), ("/page/main.js", "text/javascript")]:
+        response = keyless.get(path, headers=foreign)
+        assert response.headers["Content-Type"].startswith(kind)
+        assert "frame-ancestors 'none'" in response.headers["Content-Security-Policy"]
+        assert keyless.get(path, headers={"If-None-Match": response.headers["ETag"]}).status_code == 304
+    for path in ("/page/absent.js", "/page/..%2Faccess.py"):
+        assert (keyless.get(path).status_code, keyless.get(path, headers=foreign).status_code) == (404, 403)

@@ -1,0 +1,122 @@
+// The view of the whole cluster.
+
+import { get } from "./api.js";
+import { h, render } from "./dom.js";
+import { clock, count, plural } from "./format.js";
+import { joinHelp } from "./join.js";
+import { pipelinePanel, workerProgress } from "./pipeline.js";
+import { plots, showHistory } from "./plots.js";
+import { poll } from "./poll.js";
+import { link } from "./route.js";
+import { badge, name } from "./widgets.js";
+
+const section = document.getElementById("cluster-view");
+
+export function showCluster(_, signal) {
+  poll(async () => showHistory(await get("cluster/history", signal)), 2, signal);
+  poll(
+    async () => {
+      const cluster = await get("cluster", signal);
+      const queued = cluster.jobs.submitted ? (await get("jobs?status=submitted", signal)).data : [];
+      const models = cluster.workers.length ? [] : (await get("v1/models", signal)).data;
+      draw(cluster, queued, models);
+    },
+    1,
+    signal,
+  );
+}
+
+function draw(cluster, queued, models) {
+  const { workers, pipelines, incidents } = cluster;
+  const byId = new Map(workers.map((worker) => [worker.id, worker]));
+  const placed = new Set(pipelines.flatMap((pipeline) => pipeline.workers));
+  const others = workers.filter((worker) => !placed.has(worker.id));
+  const inOrder = pipelines.toSorted((a, b) => a.id.localeCompare(b.id, "en", { numeric: true }));
+  render(
+    section,
+    heading(cluster),
+    hindrances(cluster, queued),
+    !workers.length && joinHelp(queued.find((job) => job.model)?.model ?? models.at(-1)?.id),
+    plots,
+    inOrder.map((pipeline) =>
+      pipelinePanel(
+        pipeline,
+        pipeline.workers.map((id) => byId.get(id)),
+      ),
+    ),
+    h(
+      "div.columns",
+      {},
+      others.length > 0 && spares(others),
+      offloadedModels(workers),
+      incidents.length > 0 && incidentList(incidents),
+    ),
+  );
+}
+
+function heading({ workers, pipelines, jobs }) {
+  const tally = (status) =>
+    h("a", { key: status, href: link("jobs", { status }) }, h("b", {}, count(jobs[status])), ` ${status}`);
+  return h(
+    "div.heading",
+    {},
+    h("h1", {}, "Cluster"),
+    h("span.muted", {}, `${plural(workers.length, "worker")}, ${plural(pipelines.length, "pipeline")}`),
+    h("span.tallies", {}, ["running", "submitted", "finished", "failed"].map(tally)),
+  );
+}
+
+/** What keeps jobs from running, or a model from having any pipeline. */
+function hindrances({ workers, pipelines }, queued) {
+  const served = new Set(pipelines.map((pipeline) => pipeline.model));
+  const unserved = workers.filter((worker) => worker.state === "spare" && !served.has(worker.model));
+  const ofJobs = new Set(queued.map((job) => job.waiting_for).filter((reason) => reason && reason !== "its turn"));
+  const ofWorkers = new Set(unserved.map((worker) => worker.detail.replace(/^waiting for /, "")));
+  const lines = [
+    ...[...ofJobs].map((reason) => `Jobs are waiting for ${reason}.`),
+    ...[...ofWorkers].filter((reason) => !ofJobs.has(reason)).map((reason) => `Workers are waiting for ${reason}.`),
+  ];
+  return h(
+    "div.hindrances",
+    { role: "status" },
+    lines.map((line) => h("p.notice", { key: line }, line)),
+  );
+}
+
+function spares(workers) {
+  const row = (worker) =>
+    h(
+      "li",
+      { key: worker.id },
+      h("div.line", {}, h("b", {}, name(worker.id)), badge(worker.state), worker.draining && badge("draining")),
+      h("div.muted", {}, name(worker.model), " on ", name(worker.device)),
+      workerProgress(worker),
+    );
+  return h("section.panel.spares", {}, h("h2", {}, "Workers in no pipeline"), h("ul", {}, workers.map(row)));
+}
+
+function offloadedModels(workers) {
+  const models = [...new Set(workers.flatMap((worker) => worker.offloaded ?? []))].sort();
+  const holders = (model) => workers.filter((worker) => worker.offloaded.includes(model));
+  const row = (model) =>
+    h(
+      "li",
+      { key: model },
+      h("b", {}, name(model)),
+      h(
+        "div.muted",
+        {},
+        "In host memory on ",
+        holders(model).map((worker, index) => [index > 0 && ", ", name(worker.id)]),
+      ),
+    );
+  return (
+    models.length > 0 && h("section.panel.offloaded", {}, h("h2", {}, "Offloaded models"), h("ul", {}, models.map(row)))
+  );
+}
+
+function incidentList(incidents) {
+  const row = ({ time, message }) =>
+    h("li", { key: `${time} ${message}` }, h("span.muted", {}, clock(time)), h("span", {}, message));
+  return h("section.panel.incidents", {}, h("h2", {}, "Incidents"), h("ul", {}, incidents.toReversed().map(row)));
+}

@@ -1,0 +1,63 @@
+// Shows the view that the address names. A view runs until its signal aborts.
+
+import { showBatch } from "./batch.js";
+import { showBatches } from "./batches.js";
+import { showCluster } from "./cluster.js";
+import { connection } from "./connection.js";
+import { closeDrawer, openDrawer } from "./drawer.js";
+import { showJob } from "./job.js";
+import { showJobs } from "./jobs.js";
+import { unlock } from "./lock.js";
+import { showPlayground } from "./playground.js";
+import { current, link } from "./route.js";
+
+const VIEWS = new Map([
+  ["cluster", { show: showCluster }],
+  ["jobs", { show: showJobs, detail: showJob }],
+  ["batches", { show: showBatches, detail: showBatch }],
+  ["playground", { show: showPlayground }],
+]);
+
+let running = new AbortController();
+let shown = null; // as a link
+let locked = false;
+
+function navigate() {
+  if (locked) return;
+  const {
+    view: asked,
+    params: { open, ...params },
+  } = current();
+  const name = VIEWS.has(asked) ? asked : "cluster";
+  const view = VIEWS.get(name);
+  if (shown !== link(name, params)) {
+    shown = link(name, params);
+    reveal(name);
+    view.show(params, running.signal);
+  }
+  if (open && view.detail) openDrawer(open, view.detail);
+  else closeDrawer();
+}
+
+function reveal(name) {
+  running.abort();
+  running = new AbortController();
+  for (const section of document.querySelectorAll(".view")) section.hidden = section.id !== `${name}-view`;
+  document.title = "Towline";
+  for (const tab of document.querySelectorAll("nav a")) {
+    tab.ariaCurrent = tab.hash === `#${name}` ? "page" : null;
+    if (tab.ariaCurrent) document.title = `${tab.textContent} · Towline`;
+  }
+}
+
+connection.addEventListener("locked", async () => {
+  if (locked) return;
+  [locked, shown] = [true, null];
+  reveal(null);
+  closeDrawer();
+  await unlock();
+  locked = false;
+  navigate();
+});
+addEventListener("hashchange", navigate);
+navigate();

@@ -1,0 +1,68 @@
+// A pipeline drawn as a ring. Each stage is a dial of its busy share, or of its progress while it loads.
+
+import { h } from "./dom.js";
+import { duration, layers, plural } from "./format.js";
+
+const RADIUS = 88;
+const LARGEST_DIAL = 33;
+const MOST_LABELLED = 8; // stages. Beyond that a dial has room only for its rank
+
+export function ring(pipeline, stages, slowest) {
+  const turn = (2 * Math.PI) / stages.length;
+  const size = Math.min(LARGEST_DIAL, RADIUS * turn * 0.33);
+  const labelled = stages.length <= MOST_LABELLED;
+  const start = stages.length === 2 ? -Math.PI : -Math.PI / 2; // two read best from left to right
+  const label = `A ring of ${plural(stages.length, "stage")}`;
+  return h(
+    "svg.ring",
+    { viewBox: "-150 -130 300 260", role: "img", "aria-label": label, "data-working": pipeline.jobs > 0 },
+    stages.map((worker, rank) => {
+      const angle = start + rank * turn;
+      const gap = (size * 1.2) / RADIUS;
+      return h(
+        "g",
+        { key: worker.id },
+        edge(angle + gap, angle + turn - gap, labelled && stages.length > 1 ? worker.link_delay : null, size),
+        dial(worker, rank, at(angle, RADIUS), size, labelled, rank === slowest),
+      );
+    }),
+    h("text.title", { y: -1 }, pipeline.id),
+    h("text.note", { y: 16 }, pipeline.state === "ready" ? plural(pipeline.jobs, "job") : pipeline.state),
+  );
+}
+
+function edge(from, to, delay, size) {
+  const [x, y] = at((from + to) / 2, RADIUS + 12);
+  const arc = `M${at(from, RADIUS)} A${RADIUS},${RADIUS} 0 ${to - from > Math.PI ? 1 : 0} 1 ${at(to, RADIUS)}`;
+  const tip = `translate(${at(to, RADIUS)}) rotate(${(to * 180) / Math.PI + 87}) scale(${Math.min(1, size / 20)})`;
+  return [
+    h("path.edge", { d: arc }),
+    h("path.tip", { d: "M2,0 L-8,-5 L-8,5 Z", transform: tip }),
+    delay != null &&
+      h("text.delay", { x, y: y + 4, "text-anchor": x > 20 ? "start" : x < -20 ? "end" : "middle" }, duration(delay)),
+  ];
+}
+
+function dial(worker, rank, centre, size, labelled, isSlowest) {
+  const share = Math.min(1, worker.progress ?? worker.busy ?? 0);
+  const roomy = labelled && size > 28;
+  return h(
+    "g.dial",
+    {
+      transform: `translate(${centre}) scale(${size / LARGEST_DIAL})`,
+      "data-state": worker.state,
+      "data-slowest": isSlowest,
+    },
+    h("circle.face", { r: 30 }),
+    h("circle.share", { r: 30, pathLength: 1, "stroke-dasharray": `${share} 1`, transform: "rotate(-90)" }),
+    labelled
+      ? [h("text.note", { y: -7 }, roomy ? `rank ${rank}` : rank), h("text.layers", { y: 11 }, layers(worker.layers))]
+      : h("text.only-rank", { y: 11 }, rank),
+    isSlowest &&
+      h("g.flag", {}, h("rect", { x: -27, y: 22, width: 54, height: 16, rx: 8 }), h("text", { y: 33.5 }, "slowest")),
+  );
+}
+
+function at(angle, radius) {
+  return [Math.cos(angle), Math.sin(angle)].map((part) => Math.round(part * radius * 100) / 100);
+}

@@ -1,0 +1,257 @@
+"""The page in a real browser. It is one file so that one browser and one pipeline serve it all."""
+
+import json
+import re
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.site import KEY, NAMES
+from tests.support.batches import ended, numbered_requests, openai_client, start_batch
+
+MARKUP = "<script>alert(1)</script><img src=x onerror=alert(2)>"
+PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True, "color_scheme": "dark"}
+GREEDY = {"prompt": "Once upon", "max_tokens": 40, "temperature": 0}
+MIDWAY = 24  # a position that is past the prompt and short of the end
+
+
+def run(page, prompt, max_tokens, temperature, kind="Completion"):
+    page.get_by_label("Send as").select_option(label=kind)
+    page.get_by_label("Max tokens").fill(str(max_tokens))
+    page.get_by_label("Temperature").fill(str(temperature))
+    page.get_by_role("textbox", name="Prompt").fill(prompt)
+    page.keyboard.press("Control+Enter")
+
+
+def answer_when(site, page, status):
+    expect(page.locator("#answer .badge")).to_have_text(status)
+    return site.cluster.job(page.locator("#answer header a").text_content())
+
+
+def go(page, view):
+    page.get_by_role("navigation").get_by_role("link", name=view).click()
+
+
+def row(page, id):
+    return page.locator(f'tr[data-id="{id}"]')
+
+
+def assert_inspected(page, logprobs, index):
+    shown = page.get_by_role("table", name="Alternatives")
+    values = sorted(logprobs["top_logprobs"][index].values(), reverse=True)
+    expect(shown.locator("td:last-child")).to_have_text([f"{value:.3f}" for value in values])
+    expect(shown.locator("[aria-current] td:last-child")).to_have_text(f"{logprobs['token_logprobs'][index]:.3f}")
+
+
+def assert_no_markup(page):
+    expect(page.locator("body script, main img, dialog img")).to_have_count(0)
+
+
+def test_with_keys_on_nothing_is_shown_without_one_and_it_lasts_until_it_is_forgotten(site, visit):
+    page = visit(site.cluster, key="wrong")
+    expect(page.get_by_text("That key is wrong.")).to_be_visible()
+    assert "tiny" not in page.content()
+    page.keyboard.type(KEY)
+    page.keyboard.press("Enter")
+    expect(page.locator(".stage")).to_have_count(2)
+    page.reload()
+    expect(page.locator(".stage")).to_have_count(2)
+    assert (KEY in page.url, page.context.cookies()) == (False, [])
+    page.get_by_role("button", name="Forget key").click()
+    expect(page.get_by_label("API key")).to_be_visible()
+    assert "tiny" not in page.content()
+
+
+def test_a_stream_is_watched_through_the_death_and_return_of_a_worker(site, visit):
+    expected = site.cluster.complete(**GREEDY)
+    assert expected["usage"]["total_tokens"] > MIDWAY
+    site.trap.hold(MIDWAY)
+    page = visit(site.cluster, "#playground", KEY)
+    run(page, **GREEDY)
+    expect(page.locator(".token").first).to_be_attached()
+    answer_when(site, page, "running")
+
+    go(page, "Cluster")
+    for worker in site.cluster.view()["workers"]:
+        stage, (first, end) = page.locator(".stage").nth(worker["rank"]), worker["layers"]
+        expect(stage.locator(".who b")).to_have_text(worker["id"])
+        layers = f"{first}\N{EN DASH}{end - 1}" if end - first > 1 else str(first)
+        expect(stage.locator("dd")).to_have_text([layers, *map(re.compile, (r"\d [MG]B", r"\d%", r"\d m?s"))])
+        expect(page.locator(".ring .layers").nth(worker["rank"])).to_have_text(layers)
+    expect(page.locator(".stage .slowest")).to_have_count(1)
+    expect(page.get_by_role("img", name=re.compile(r"^Throughput .* at most (?!0 )"))).to_be_visible()
+    assert_no_markup(page)
+
+    site.trap.wait_until_sprung()
+    site.workers[NAMES[1]].process.kill()
+    site.workers[NAMES[1]].exit_code()
+    site.trap.release()
+    expect(page.locator(".incidents")).to_contain_text(NAMES[1])
+    assert_no_markup(page)
+    site.make_whole()
+    expect(page.locator(".pipeline[data-state=ready] .stage")).to_have_count(2)
+
+    go(page, "Playground")
+    answer_when(site, page, "finished")
+    assert page.locator(".passage").text_content() == expected["choices"][0]["text"]
+    expect(page.locator(".token")).to_have_count(expected["usage"]["completion_tokens"])
+
+
+def test_tokens_show_their_alternatives_to_mouse_and_keyboard_and_a_run_can_be_stopped(site, visit):
+    page = visit(site.cluster, "#playground", KEY)
+    run(page, **GREEDY)
+    logprobs = answer_when(site, page, "finished")["result"]["choices"][0]["logprobs"]
+    tokens = page.locator(".token")
+    expect(tokens).to_have_count(len(logprobs["tokens"]))
+    limits = {"sure": -0.356675, "likely": -1.203973, "unsure": -2.995732, "rare": -9999}
+    bands = [next(band for band in limits if value >= limits[band]) for value in logprobs["token_logprobs"]]
+    assert tokens.evaluate_all("tokens => tokens.map(token => token.dataset.band)") == bands
+
+    page.locator("#answer header a").focus()
+    for key, index in [("Tab", 0), ("ArrowRight", 1), ("End", -1), ("ArrowLeft", -2)]:
+        page.keyboard.press(key)
+        assert_inspected(page, logprobs, index)
+    wide = next(index for index, token in enumerate(logprobs["tokens"]) if token.isalnum())
+    tokens.nth(wide).hover()
+    assert_inspected(page, logprobs, wide)
+
+    run(page, "Too much", 9999, 0)
+    expect(page.locator("#answer").get_by_role("alert")).to_contain_text("512")
+    site.trap.hold(MIDWAY)
+    run(page, **GREEDY)
+    answer_when(site, page, "running")
+    page.get_by_role("button", name="Stop").click()
+    assert answer_when(site, page, "cancelled")["status"] == "cancelled"
+
+
+def test_a_phone_fits_every_view_and_a_tap_shows_the_alternatives(site, visit):
+    page = visit(site.cluster, "#playground", KEY, **PHONE)
+    run(page, "W" * 60, 24, 0, "Chat")
+    content = answer_when(site, page, "finished")["result"]["choices"][0]["logprobs"]["content"]
+    index = next(index for index, entry in enumerate(content) if entry["token"].isalnum())
+    page.locator(".token").nth(index).tap()
+    expect(page.locator(".inspector [aria-current] td:last-child")).to_have_text(f"{content[index]['logprob']:.3f}")
+    for view, part in [("Playground", ".token"), ("Cluster", ".ring"), ("Jobs", "tr[data-id]")]:
+        go(page, view)
+        expect(page.locator(part).first).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["viewport"]["width"], view
+
+
+def test_jobs_are_paged_filtered_opened_and_cancelled_and_their_text_stays_text(site, visit):
+    cluster = site.cluster
+    echoed = cluster.submit(prompt=MARKUP, max_tokens=0, echo=True, logprobs=1)
+    cluster.result(echoed)
+    waiting = [cluster.submit(prompt=f"Waiting {number}", model=MARKUP) for number in range(26)]
+    page = visit(cluster, "#jobs", KEY)
+    prompts = page.locator("#jobs-view td.main a")
+    expect(prompts).to_have_text([f"Waiting {number}" for number in range(25, 0, -1)])
+    expect(row(page, waiting[-1])).to_contain_text(f"Waiting for a worker that serves {MARKUP}")
+    page.get_by_role("link", name="Older").click()
+    expect(prompts.first).to_have_text("Waiting 0")
+
+    row(page, waiting[0]).get_by_role("button", name="Cancel").click()
+    expect(row(page, waiting[0]).locator(".badge")).to_have_text("cancelled")
+    assert [cluster.job(id)["status"] for id in waiting[:2]] == ["cancelled", "submitted"]
+    page.get_by_role("radio", name="finished").check()
+    expect(prompts.first).to_have_text(MARKUP)
+    page.get_by_role("searchbox").fill("<SCRIPT>")
+    page.wait_for_url(re.compile("search="))
+    expect(prompts).to_have_text([MARKUP])
+
+    prompts.press("Enter")
+    expect(page.locator("dialog .quote")).to_have_text(MARKUP)
+    expect(page.locator("dialog .passage")).to_have_text(MARKUP)
+    assert_no_markup(page)
+    page.keyboard.press("Escape")
+    expect(prompts).to_be_focused()
+
+    page.goto(f"{cluster.url}/#jobs?open={waiting[1]}")
+    page.get_by_role("button", name="Cancel job", exact=True).click()
+    expect(page.locator("dialog .badge")).to_have_text("cancelled")
+
+
+def test_updates_leave_focus_selection_and_scroll_alone(site, visit):
+    cluster = site.cluster
+    first = [cluster.submit(prompt=f"Early {number}", model="absent") for number in range(25)]
+    page = visit(cluster, "#jobs", KEY)
+    link = row(page, first[10]).get_by_role("link")
+    link.focus()
+    link.select_text()
+    state = "[document.activeElement.textContent, getSelection().toString().trim(), scrollY]"
+    before = page.evaluate(state)
+    assert before[:2] == ["Early 10", "Early 10"] and before[2] > 0
+
+    late = [cluster.submit(prompt="Late", model="absent") for _ in range(12)]  # enough to push that row off the page
+    cluster.post(f"/jobs/{first[9]}/cancel")
+    expect(row(page, first[9]).locator(".badge")).to_have_text("cancelled")
+    assert page.evaluate(state) == before
+    page.get_by_role("button", name="Show the latest").click()
+    expect(row(page, late[-1])).to_be_visible()
+
+
+def test_batches_show_progress_errors_results_and_jobs_and_can_be_cancelled(site, visit):
+    client = openai_client(site.cluster)
+    done = ended(client, start_batch(client, numbered_requests(3, max_tokens=2) + b"{\n", metadata={"note": MARKUP}))
+    site.trap.hold(0)
+    held = start_batch(client, numbered_requests(2, max_tokens=2).replace(b"Request", b"Held"))
+    page = visit(site.cluster, "#batches", KEY)
+    expect(row(page, done.id)).to_contain_text(f"note: {MARKUP}")
+    expect(row(page, done.id)).to_contain_text("3 of 4 done, 1 failed")
+    page.once("dialog", lambda question: question.accept())
+    row(page, held.id).get_by_role("button", name="Cancel").click()
+    expect(row(page, held.id).locator(".badge")).to_have_text("cancelled")
+    page.get_by_role("radio", name="completed").check()
+    expect(page.locator("#batches-view td.main a")).to_have_text([done.id])
+
+    page.get_by_role("link", name=done.id).click()
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download results").click()
+    lines = download.value.path().read_text().splitlines()
+    assert [json.loads(line)["custom_id"] for line in lines] == ["r0", "r1", "r2"]
+    assert_no_markup(page)
+    page.get_by_role("link", name="Show its jobs").click()
+    expect(page.locator("#jobs-view td.main a")).to_have_text([f"Request {number} says" for number in (2, 1, 0)])
+
+
+def test_an_empty_cluster_says_what_to_run_and_an_absent_coordinator_is_noticed(cluster, visit):
+    page = visit(cluster.start_coordinator())
+    expect(page.locator(".command code")).to_contain_text(f"towline worker --coordinator {cluster.url} --model ")
+    cluster.submit(prompt="Hi", model="it's; here")
+    expect(page.locator(".hindrances")).to_have_text("Jobs are waiting for a worker that serves it's; here.")
+    expect(page.locator(".command code")).to_contain_text("--model 'it'\\''s; here'")
+
+    cluster.coordinator.process.kill()
+    cluster.coordinator.exit_code()
+    expect(page.locator("#trouble")).to_contain_text("The coordinator cannot be reached. What you see is from")
+    cluster.start_coordinator()
+    expect(page.locator("#connection")).to_have_text("Live")
+    expect(page.locator("#trouble")).to_be_empty()
+
+
+@pytest.fixture
+def other_origin(tmp_path):
+    """The URL of a server for the files in `tmp_path`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_another_origin_can_link_to_the_page_but_neither_submit_nor_read_jobs(cluster, browser, other_origin, tmp_path):
+    cluster.start_coordinator().submit(prompt="Private")
+    (tmp_path / "index.html").write_text(f'<a href="{cluster.url}/#jobs">Jobs</a>')
+    calls = """url => Promise.all([
+        fetch(url, {method: "POST", mode: "no-cors", body: '{"prompt": "Planted"}'}),
+        fetch(url),
+    ].map(call => call.then(response => response.type, error => error.name)))"""
+    with browser.new_context() as context:
+        context.set_default_timeout(0)
+        page = context.new_page()
+        page.goto(other_origin)
+        assert page.evaluate(calls, f"{cluster.url}/jobs") == ["opaque", "TypeError"]
+        assert cluster.view()["jobs"]["submitted"] == 1
+        page.get_by_role("link").click()
+        expect(page.locator("td.main a")).to_have_text(["Private"])
