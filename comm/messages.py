@@ -63,6 +63,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     channel: ChannelWish
     layers: Layers | None = None  # the only ones that it will hold
     other_models: list[str] = []  # that take turns on its device with the first
+    tensor_parallel: int = 1  # how many devices, from `device` on, share its stage
 
     @property
     def models(self) -> list[str]:
