@@ -1,7 +1,6 @@
 """What a second replica gains, and what frames and flows cost beside the batch API, on two CPU cores."""
 
 import argparse
-import os
 import statistics
 import tempfile
 import time
@@ -28,7 +27,7 @@ def fleet(replicas: int) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory() as state, Cluster(state, benchmark=True) as cluster:
         cluster.start_coordinator()
         for _ in range(replicas):
-            cluster.start_worker(MODEL, 1, "--speculation", "off", before=os.getpid)  # any `before` makes it a fork
+            cluster.start_worker(MODEL, 1, "--speculation", "off")
         cluster.ready(cluster.workers)
         list(Client(cluster.url).map(passages_of("warm", 8, 16), model=MODEL, max_tokens=4))
         yield cluster
@@ -67,7 +66,7 @@ def replicas(pair: Cluster, runs: int, small: bool) -> None:
 
 def clients(pair: Cluster, runs: int, small: bool) -> None:
     """On both cores, so that whatever a client spends is taken from the workers. Short rows make that count most."""
-    count, ways = 8 if small else 160, {"batch API": by_batch, "predict": by_predict, "one-step flow": by_flow}
+    count, ways = 8 if small else 128, {"batch API": by_batch, "predict": by_predict, "one-step flow": by_flow}
     for way in ways.values():
         rows_rate(way, pair, 2, -1)  # imports and connections
     rates = {name: lambda run, way=way: rows_rate(way, pair, count, run) for name, way in ways.items()}
@@ -90,7 +89,7 @@ def by_batch(cluster: Cluster, prompts: Prompts) -> list[str]:
     lines = (request_line(f"r{n}", prompt=prompt, **OPTIONS) for n, prompt in enumerate(prompts))
     batch = start_batch(client, b"\n".join(lines))
     while batch.status not in ENDED:
-        time.sleep(0.25)
+        time.sleep(0.1)
         batch = client.batches.retrieve(batch.id)
     return [line["response"]["body"]["choices"][0]["text"] for line in read_lines(client, batch.output_file_id)]
 
