@@ -79,6 +79,8 @@ def _cells(frame: Any, column: Hashable) -> list[Any]:
         raise ValueError(f"The frame has several columns called {column!r}. Rename or drop all but one.")
     if isinstance(cells, str):
         raise TypeError(f"{column!r} holds one text, and not a column of them. With Ray, use `map_batches`.")
+    if isinstance(cells, Mapping):  # its keys would be taken for the prompts
+        raise TypeError(f'{column!r} holds a dict, and not a list. From pandas, use `to_dict("list")`.')
     return list(cells)
 
 

@@ -80,6 +80,12 @@ def test_a_mistake_common_to_all_rows_is_one_error_before_any_job(client, mistak
     assert not {"Never sent", "[]"} & {job.preview for job in client.list()}
 
 
+@pytest.mark.parametrize("column", ["Tea", {7: "Tea"}])
+def test_a_text_or_a_dict_is_not_taken_for_a_column(client, column):
+    with pytest.raises(TypeError, match="'text' holds"):
+        client.predict({"text": column}, **COLUMNS)
+
+
 @pytest.mark.parametrize("progress", [True, None])
 def test_the_bar_counts_rows_and_failures_and_stays_out_of_logs(client, capsys, progress):
     client.predict({"text": ["a", "", "b"]}, **COLUMNS, progress=progress, max_tokens=1)
