@@ -2,9 +2,7 @@
 
 Serve the three models, here from one worker that swaps them, and then run this:
 
-    towline coordinator
-    towline worker --coordinator http://127.0.0.1:5000 --stages 1 --model HuggingFaceTB/SmolLM2-135M-Instruct \\
-        --model distilbert/distilgpt2 --model EleutherAI/pythia-70m
+    towline serve HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct distilbert/distilgpt2
     python examples/best_of_four.py "Why is the sky blue?" "What is a towline?"
 """
 
@@ -16,7 +14,7 @@ import sys
 from towline.client import Choice, Client, Flow, Step, TowlineError
 
 WRITER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-JUDGES = ("distilbert/distilgpt2", "EleutherAI/pythia-70m")
+JUDGES = ("HuggingFaceTB/SmolLM2-360M-Instruct", "distilbert/distilgpt2")
 QUESTIONS = ["Why is the sky blue?", "What is the capital of France?", "How do bees make honey?"]
 LEAD_IN = "Question: {question}\nAnswer:"
 
