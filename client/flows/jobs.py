@@ -1,7 +1,6 @@
 """The calls of a step that asks a model: a job for each."""
 
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +18,9 @@ from .rows import Call, Outcome
 from .schedule import Work
 from .step import Step
 
-_WATCHED = 32  # the oldest jobs, at a thread and a socket each, so that a slow one hides none of the others
+_WATCHED = 32  # the oldest jobs, at a thread and a socket each
+_SCOUT_SECONDS = 1.0
+_SCOUTED = 200
 
 
 @dataclass(eq=False)
@@ -47,18 +48,22 @@ class ModelCalls:
         self._finish = finish
         self._submitter = Crew(1, fail)
         self._watchers = Crew(min(step.width, _WATCHED), fail)
+        self._scouts = Crew(1, fail)
         self._lock = threading.Lock()
         self._open: dict[_Attempt, None] = {}  # oldest first
-        self._stopped = False
+        self._unwatched: dict[str, _Attempt] = {}  # by job
+        self._stopped = threading.Event()
+        self._scouts.give(self._scout)
 
     def start(self, work: Work) -> None:
         self._submitter.give(partial(self._prepare, work[0]))
 
     def stop(self) -> None:
         with self._lock:
-            self._stopped = True
+            self._stopped.set()
         self._submitter.close()
         self._watchers.close()
+        self._scouts.close()
 
     def cancel(self) -> None:
         """Follows `stop`. Newest first, or each cancelled job would make room for the next one to start."""
@@ -83,24 +88,34 @@ class ModelCalls:
             key = self._resumption.key(attempt.call, attempt.submission, attempt.number)
             attempt.submission = replace(attempt.submission, key=key)
         with self._lock:  # listed before it is sent, so that `cancel` misses none
-            if self._stopped:
+            if self._stopped.is_set():
                 return
             self._open[attempt] = None
         while isinstance(answer := offer(self._routes, attempt.submission), Busy):
-            time.sleep(answer.retry_after)
-            if self._stopped:
+            if self._stopped.wait(answer.retry_after):
                 return
         if isinstance(answer, Result):
             self._end(attempt, Outcome(error=answer.error))
-        elif self._stopped and not self._resumption:  # `cancel` may have met a full queue
+        elif self._stopped.is_set() and not self._resumption:  # `cancel` may have met a full queue
             self._routes.withdraw(answer)
         else:
             attempt.job_id = answer
-            self._watchers.give(partial(self._watch, attempt, answer))
+            self._unwatched[answer] = attempt
+            self._watchers.give(partial(self._watch, answer))
 
-    def _watch(self, attempt: _Attempt, job_id: str) -> None:
+    def _scout(self) -> None:
+        """Finds the jobs that finish while every watcher waits for an older one."""
+        while not self._stopped.wait(_SCOUT_SECONDS):
+            if self._unwatched:
+                for job in self._routes.jobs(_SCOUTED, "finished", self._step.model)["data"]:
+                    self._watch(job["id"])
+
+    def _watch(self, job_id: str) -> None:
+        """Unless another thread has taken it, or it is not ours."""
+        if (attempt := self._unwatched.pop(job_id, None)) is None:
+            return
         while isinstance(job := look(self._routes, job_id, LONG_POLL_SECONDS), Job) and not job.ended:
-            if self._stopped:
+            if self._stopped.is_set():
                 return
         if isinstance(job, Result):
             self._end(attempt, Outcome(error=job.error))

@@ -37,7 +37,7 @@ def _check_models(routes: Routes, flow: Flow) -> dict[str, list[str]]:
             check_with_coordinator(routes, node.step.options, node.step.chat)
         except Refused as error:
             raise Refused(f"Step {node.name!r} cannot run: {error}", error.status, error.code, error.param) from None
-    return {model["id"]: model.get("shares_nodes_with", []) for model in routes.models()} if asking else {}
+    return {model["id"]: model["shares_nodes_with"] for model in routes.models()} if asking else {}
 
 
 def _results(

@@ -6,7 +6,10 @@ import sys
 
 import pytest
 
+from tests.support.cluster import wait_for
 from towline.client import Client, Flow, Refused, Step
+from towline.client.flows.jobs import _WATCHED
+from towline.client.routes import Routes
 
 GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 4, "ignore_eos": True}
 
@@ -72,3 +75,18 @@ for row in Client({served.url!r}).run(Flow(inputs="x", steps=steps), "p q q r s 
 
     list(client.run(sampled(), ["p"], name="another night"))
     assert len(previews(client, "Resume")) == 17
+
+
+def test_a_row_moves_on_even_from_behind_many_slow_jobs(client, monkeypatch):
+    job, passed = Routes.job, []
+
+    def held_back(*arguments):
+        view = job(*arguments)
+        wait_for(lambda: passed or view["preview"] != "Slow", "the quick row to pass")
+        return view
+
+    monkeypatch.setattr(Routes, "job", held_back)
+    flow = Flow(inputs="x", steps={"a": Step("{x}", model="tiny", max_tokens=1), "b": lambda x, a: passed.append(x)})
+    prompts = ["Slow"] * _WATCHED + ["Quick"]
+    assert [row["x"] for row in client.run(flow, prompts)] == prompts
+    assert passed[0] == "Quick"
