@@ -18,6 +18,7 @@ from sqlalchemy import Engine
 
 from .access import Access
 from .api.app import create_app
+from .api.chores import Chores
 from .api.protocol import BoundedProtocol
 from .api.service import Service
 from .api.signals import Signals
@@ -109,7 +110,7 @@ async def _serve(listener: socket.socket, engine: Engine, settings: Settings) ->
     with ThreadPoolExecutor(1, "core") as thread:
         core = Core(engine, signals.notify, settings.replicas, silence=settings.silence, swap_wait=settings.swap_wait)
         service = Service(core, FileStore(engine), BatchStore(engine), signals, thread, settings.max_queue)
-        background = asyncio.create_task(service.run())
+        background = asyncio.create_task(Chores(service).run())
         batches = asyncio.create_task(service.keep_trying(BatchRunner(service).run))
         server = _Server(service, settings.access, settings.tls)
         upkeep = asyncio.create_task(Upkeep(service, engine, settings.keep_days).run())

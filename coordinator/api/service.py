@@ -6,37 +6,31 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Annotated, Any, NoReturn, ParamSpec, TypeVar
+from typing import Annotated, Any, ParamSpec, TypeVar
 
-import msgspec
 from fastapi import Depends, Request
 from loguru import logger
 from sqlalchemy.exc import OperationalError
 
 from ...comm.messages import Delta
-from ..bodies import ChatBody, CompletionBody, parse_body
+from ..bodies import ChatBody, CompletionBody
 from ..core import Core
 from ..errors import ApiError, Problem
-from ..history import INTERVAL_SECONDS
 from ..job import Job
 from ..model import Model
-from ..plan import Plan, make_plan
+from ..plan import make_plan
 from ..readings import Readings
 from ..store.batches import BatchStore
 from ..store.errors import cause_of
 from ..store.files import FileStore
 from ..store.jobs import Submission
 from ..store.limits import MAX_QUEUE
-from ..topics import UNCHECKED
 from .courier import ToThread
 from .signals import Signals, after
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_TICK_SECONDS = 0.25
-_SWEEP_SECONDS = 2.0
-_CHECKED_AT_ONCE = 128
 _INLINE_TOKENS = 64
 
 
@@ -134,11 +128,6 @@ class Service:
                     return
                 await listener.wait(None if pulse is None else after(pulse))
 
-    async def run(self) -> None:
-        """The work that no request asks for."""
-        chores = (self._tick, self._check_jobs, self._sweep_files, self._keep_history)
-        await asyncio.gather(*map(self.keep_trying, chores))
-
     async def keep_trying(self, work: Callable[[], Awaitable[None]]) -> None:
         trouble = ""
         while not self.signals.closed:
@@ -157,46 +146,6 @@ class Service:
     def _is_full(self) -> bool:
         return self.core.ledger.store.queue_length() >= self._max_queue
 
-    async def _tick(self) -> NoReturn:
-        while True:
-            await self.call(self.core.tick)
-            await asyncio.sleep(_TICK_SECONDS)
-
-    async def _sweep_files(self) -> NoReturn:
-        while True:
-            if not await self.call(self.files.sweep, time.time()):
-                await asyncio.sleep(_SWEEP_SECONDS)
-
-    async def _keep_history(self) -> NoReturn:
-        ledger = self.core.ledger
-
-        def sample() -> None:
-            ledger.metrics.history.close_interval(time.time(), ledger.store.counts().get("submitted", 0))
-
-        while True:
-            await asyncio.sleep(INTERVAL_SECONDS)
-            await self.call(sample)
-
-    async def _check_jobs(self) -> NoReturn:
-        """Plans the jobs that were stored before their model's card came."""
-        with self.signals.listen(UNCHECKED) as listener:
-            while True:
-                waiting = await self.call(self._unchecked)
-                verdicts = await asyncio.to_thread(_verdicts, waiting)
-                await self.call(self.core.ledger.check, verdicts)
-                if not waiting:
-                    await listener.wait()
-
-    def _unchecked(self) -> list[tuple[Job, bytes, Model | ApiError]]:
-        waiting: list[tuple[Job, bytes, Model | ApiError]] = []
-        for job, request in self.core.ledger.unchecked(_CHECKED_AT_ONCE):
-            try:
-                if model := self.core.catalog.resolve(job.model, announced=False):
-                    waiting.append((job, request, model))
-            except ApiError as error:
-                waiting.append((job, request, error))
-        return waiting
-
 
 async def written(write: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
     """A few tokens are written on the spot, but a long prompt's would hold up the event loop."""
@@ -208,21 +157,6 @@ async def written(write: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
 def _unless_cancelled(future: asyncio.Future[Any], settle: Callable[[T], None], outcome: T) -> None:
     if not future.cancelled():
         settle(outcome)
-
-
-def _verdicts(waiting: list[tuple[Job, bytes, Model | ApiError]]) -> list[tuple[Job, tuple[str, Plan] | ApiError]]:
-    def verdict(request: bytes, model: Model | ApiError) -> tuple[str, Plan] | ApiError:
-        if isinstance(model, ApiError):
-            return model
-        try:
-            return model.name, make_plan(parse_body(msgspec.json.decode(request)), model)
-        except ApiError as error:
-            return error
-        except Exception as error:  # or this job would be tried for ever, ahead of all the others
-            logger.exception("A job could not be checked")
-            return ApiError(Problem(500, f"The job could not be checked: {error}"))
-
-    return [(job, verdict(request, model)) for job, request, model in waiting]
 
 
 async def _service(request: Request) -> Service:
