@@ -1,5 +1,6 @@
 """How commands speak to the terminal."""
 
+import signal
 import sys
 from typing import NoReturn
 
@@ -13,6 +14,13 @@ class CommandError(Exception):
 def fail(message: str) -> NoReturn:
     print(f"Error: {message}", file=sys.stderr)
     sys.exit(1)
+
+
+def unwind_on_signals() -> None:
+    """Makes a hang-up or a SIGTERM tidy up as Ctrl-C does, unless it is being ignored, as under nohup."""
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def start_log(verbose: bool = False) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from ..client import Failure, JobFailed, Refused, TowlineError
 from ..client.events import follow
-from ..client.patience import Patience
 from ..client.records import read_choices, read_job
 from ..client.request import Submission, make_request
 from ..client.routes import Routes
@@ -28,13 +27,12 @@ class Remark:
 
 def choose_model(routes: Routes, name: str | None) -> str:
     """Finds out, before anyone has typed a message, whether there is a model to talk to."""
-    routes.greet()
     try:
-        tokenizer = routes.connection.call("GET", "/tokenizer_info", params={"model": name}).json()
+        tokenizer = routes.tokenizer_info(name)
     except Refused as error:
         raise CommandError(f"{error} Choose one with --model." if error.status == 400 else str(error)) from error
     # Named from here on, so that a model which joins later does not make the choice unclear.
-    name = name or str(routes.connection.call("GET", "/v1/models").json()["data"][0]["id"])
+    name = name or str(routes.models()[0]["id"])
     if tokenizer["chat_template"] is None:
         raise CommandError(f"{name} has no chat template. Give it a text to go on from, with `towline submit`.")
     return name
@@ -70,9 +68,10 @@ class Conversation:
                 self._turns += [asked, {"role": "assistant", "content": "".join(pieces)}]
 
     def _run(self, messages: list[dict[str, str]]) -> Generator[str | Remark, None, None]:
-        routes, ended = self._routes, False
-        id = routes.submit(Submission.of(make_request(messages, self._options)))
+        routes, submission = self._routes, Submission.of(make_request(messages, self._options))
+        id, ended = None, False
         try:
+            id = routes.submit(submission)
             with closing(follow(routes, id)) as events:
                 for event in events:
                     if event.name == "tokens":
@@ -80,7 +79,7 @@ class Conversation:
                     elif event.name == "end":
                         ended, result = True, read_job(event.data).result
                         assert result is not None
-                        if result.choices[0].finish_reason == "length":  # which raises if the job failed
+                        if result.choices[0].finish_reason == "length":  # `choices` raises if the job failed
                             limit = "--max-tokens" if self._options.get("max_tokens") else "the end of the context"
                             yield Remark(f"The reply was cut short by {limit}.")
                     elif event.data["status"] == "submitted":  # also when its pipeline has broken
@@ -89,5 +88,5 @@ class Conversation:
                             yield Remark(f"Waiting for {cause}. Ctrl-C stops waiting.")
         finally:
             if not ended:
-                with suppress(TowlineError):  # it ends by itself, when the context is full
-                    routes.cancel(id, Patience(0))
+                with suppress(TowlineError):
+                    routes.withdraw(id or submission)

@@ -1,14 +1,13 @@
 """`towline chat` at a keyboard or in a pipe: reading messages, and printing replies."""
 
 import io
-import signal
 import sys
 from contextlib import closing, suppress
 
 import typer
 
 from ..client import TowlineError
-from .console import CommandError
+from .console import CommandError, unwind_on_signals
 from .conversation import ContextFull, Conversation, Remark
 from .display.plain import many_lines, note
 from .one_job import INTERRUPTED
@@ -18,9 +17,7 @@ _PROMPT = ">>> "
 
 
 def talk(conversation: Conversation) -> None:
-    for number in (signal.SIGHUP, signal.SIGTERM):  # by unwinding, so that the job under way is cancelled
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    unwind_on_signals()  # so that the job under way is cancelled
     if sys.stdin.isatty():
         _at_keyboard(conversation)
     else:
@@ -30,7 +27,8 @@ def talk(conversation: Conversation) -> None:
 def _at_keyboard(conversation: Conversation) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  # gives `input` editing and history
-    note(f"Talking to {conversation.model}. Ctrl-C stops a reply, {_NEW} starts afresh, and Ctrl-D leaves.")
+    note(f"Talking to {conversation.model}.")
+    note(f"Ctrl-C stops a reply, {_NEW} starts afresh, and Ctrl-D leaves.")
     while (line := _ask()) is not None:
         try:
             _take(conversation, line)

@@ -10,6 +10,7 @@ class Worker:
     state: str
     detail: str
     draining: bool
+    offloaded: list[str]
     device: str
     epoch: int | None
     pipeline: str | None
@@ -22,6 +23,11 @@ class Worker:
     busy: float | None
     link_delay: float | None
     progress: float | None
+
+    @property
+    def asides(self) -> list[str]:
+        offloaded = [f"{name} offloaded" for name in self.offloaded]
+        return ["draining", *offloaded] if self.draining else offloaded
 
     @property
     def layer_range(self) -> str:

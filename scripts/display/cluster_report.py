@@ -72,8 +72,9 @@ class ClusterReport:
 
 
 def _job_row(job: Job) -> tuple[str | Text, ...]:
-    preview = Text(one_line(job.preview))
+    why = hindrance(job)
+    preview = Text(one_line(job.preview)) if why else Text(one_line(job.preview), no_wrap=True, overflow="ellipsis")
     preview.truncate(_PREVIEW_CHARACTERS, overflow="ellipsis")
-    if why := hindrance(job):
+    if why:
         preview.append(f"\n{one_line(why)}", "yellow")
     return job.id, state(job.status), str(job.completion_tokens), preview

@@ -47,8 +47,7 @@ def worker_line(worker: Worker) -> str:
     line = f"worker {worker.id} {worker.state}"
     if worker.layers:
         line += f", pipeline {worker.pipeline}, rank {worker.rank}, layers {worker.layer_range}, prime {worker.prime}"
-    if worker.draining:
-        line += ", draining"
+    line = ", ".join([line, *worker.asides])
     detail = worker.detail if worker.progress is None else f"{int(worker.progress * 10) * 10}%"
     return f"{line}: {detail}" if detail else line
 
@@ -65,7 +64,7 @@ def measured_lines(pipeline: Pipeline, stages: Sequence[Worker]) -> Iterator[str
 def _remarks(workers: Sequence[Worker]) -> Iterator[Text]:
     """Under the table, where there is room for them."""
     for worker in workers:
-        if remark := ", ".join(filter(None, ["draining" if worker.draining else "", worker.detail])):
+        if remark := ", ".join(filter(None, [worker.detail, *worker.asides])):
             line = Text(one_line(f"{worker.id}: "))
             if worker.progress is not None:
                 done = round(worker.progress * _BAR_CELLS)

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from ...client import Unavailable
 from ...client.records import Json
+from ..console import unwind_on_signals
 from ..one_job import INTERRUPTED
 from .plain import note, one_line
 from .tables import console, show
@@ -79,6 +80,7 @@ def _looks(report: Report, fetch: Callable[[], Report]) -> Iterator[Look]:
 
 
 def _live(looks: Iterable[Look]) -> Report:
+    unwind_on_signals()  # or the terminal would be left on its other screen, with no cursor
     with Live(console=console(), auto_refresh=False, screen=True) as live:
         for report, outage in looks:
             heading = f"{outage} Trying again." if outage else f"{time.strftime('%H:%M:%S')}  Ctrl-C stops watching."

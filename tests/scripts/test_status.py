@@ -1,8 +1,16 @@
+import io
 import json
 import signal
 
+import pytest
+from rich.console import Console
+
 from tests.scripts.command import towline
+from tests.scripts.terminal import Terminal
 from tests.support.cluster import Process, wait_for
+from towline.scripts.display.cluster_report import ClusterReport
+from towline.scripts.display.load import PLOTTED_SAMPLES
+from towline.scripts.display.watch import Pacer
 
 HOSTILE = "[red]x[/b] :smile: \x1b[2J\x9b\u202e\nnext"
 SHOWN = r"[red]x[/b] :smile: \x1b[2J\x9b\u202e"
@@ -61,7 +69,58 @@ def test_a_piped_watch_prints_changes_and_outlives_the_coordinator(cluster):
     assert everything.exit_code() == 130
 
 
+def test_a_watch_in_a_terminal_is_live_and_gives_the_screen_back_when_killed(served):
+    with Terminal(served, "status", "--watch") as terminal:
+        terminal.shows("Ctrl-C stops watching.")
+        served.result(id := served.submit(prompt="Hello", max_tokens=1))
+        terminal.shows(id)
+        terminal.process.terminate()
+        terminal.shows("\x1b[?1049l")
+        assert terminal.process.wait(60) == 128 + signal.SIGTERM
+
+
 def test_a_watch_on_no_coordinator_fails_at_once(cluster):
     outcome = towline(cluster, "status", "--watch")
     assert outcome.code == 1
     assert f"No answer from the coordinator at {cluster.url}" in outcome.err
+
+
+def report(busy=0.0, memory=6 * 10**8, done=0.41, name="node-17.lab.example-1"):
+    """Two stages at work, and a worker that is downloading."""
+    place = {"epoch": 3, "pipeline": "p0", "prime_ip": "192.168.100.200", "nccl_port": 29500}
+    worker = {"model": "m", "offloaded": ["other"], "state": "ready", "detail": "", "draining": False}
+    worker |= {"device": "cuda:0", "memory_used": memory, "memory_limit": 85 * 10**9, "busy": busy}
+    worker |= {"link_delay": 0.025, "progress": None}
+    newcomer = dict.fromkeys([*place, "rank", "layers", "busy", "link_delay"]) | {"id": "new", "state": "downloading"}
+    workers = [
+        worker | place | {"id": "first", "rank": 0, "layers": [0, 40]},
+        worker | place | {"id": name, "rank": 1, "layers": [40, 80]},
+        worker | newcomer | {"detail": f"{done * 10:.1f} GB of 10.0 GB", "progress": done},
+    ]
+    pipeline = {"id": "p0", "epoch": 3, "model": "m", "state": "ready", "jobs": 2, "slowest": 1, "kv_use": 0.25}
+    data = {"workers": workers, "pipelines": [pipeline], "jobs": {"submitted": 5}, "incidents": [], "recent_jobs": []}
+    samples = [{"tokens_per_second": 1200.0, "queue_length": 5, "first_token_seconds": 0.25}] * PLOTTED_SAMPLES
+    return ClusterReport("http://here", data, samples)
+
+
+@pytest.mark.parametrize("name", ["node-17.lab.example-1", "a-very-long-name-" * 4, HOSTILE])
+def test_the_essentials_fit_80_columns(name):
+    screen = Console(width=80, file=io.StringIO())
+    screen.print(report(busy=1.0, name=name).view())
+    shown = " ".join(screen.file.getvalue().split())
+    essentials = ["1,200 tokens/s", "5 waiting", "First token 250 ms", "KV cache 25% used", "41% 4.1 GB of 10.0 GB"]
+    assert [each for each in [*essentials, "40-79 cuda:0 0.6/85 GB 100%* 25 ms ready"] if each not in shown] == []
+    assert "first: other offloaded" in shown
+    assert not {"\x1b", "\x9b", "\u202e"} & set(shown)
+
+
+def test_noise_changes_no_line_of_a_piped_watch():
+    assert report().lines() == report(busy=0.3, memory=10**9, done=0.48).lines() != report(done=0.5).lines()
+    assert (
+        "pipeline p0 rank 1: device cuda:0, memory 0.6/85 GB, busy 0%, link 25 ms, slowest" in report().measurements()
+    )
+
+
+def test_measurements_are_printed_now_and_then_while_there_is_work_and_once_after():
+    pacer = Pacer()
+    assert [second for second in range(200) if pacer.is_due(50 <= second < 65, second)] == [0, 50, 60, 70]
