@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 
 from ..comm.vitals import Counts
 from .history import History
-from .job import Job
+from .job import ENDED, Job
 
 _WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 _TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.2, 2.5, 5)
@@ -44,6 +44,8 @@ class Metrics:
         """A rate would miss the first rise of a counter that had never been seen at zero."""
         for counter in self._counters:
             counter.labels(model)
+        for status in ENDED:
+            self._ended.labels(model, status)
 
     def note_output(self, job: Job, generated: int) -> None:
         """After a delta that added so many generated tokens. A repeat or a recomputation adds none."""
