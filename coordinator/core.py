@@ -17,6 +17,7 @@ from .ledger import Ledger
 from .membership import Membership
 from .model import Model
 from .placement import member_for
+from .roster import Roster
 from .sharing import Sharing
 from .store.cluster import ClusterStore
 from .store.jobs import JobStore
@@ -45,13 +46,13 @@ class Core:
         self._ticked, self._formed_at = clock(), -math.inf
         self.members = members = Membership(silence)
         self.catalog = catalog = Catalog(self._store.models(), members)
-        self.ledger = ledger = Ledger(JobStore(engine), catalog.models, notify, clock)
-        self._dispatch = Dispatch(members, catalog, ledger, notify, clock)
+        roster = Roster(notify)
+        self.ledger = ledger = Ledger(JobStore(engine), catalog.models, notify, roster.offer, clock)
+        self._dispatch = Dispatch(members, catalog, ledger, roster, notify, clock)
         self._sharing = sharing = Sharing(members, catalog, ledger, replicas, swap_wait)
         forming = Forming(members, catalog, replicas)
         self._epochs = Epochs(self._store, members, ledger, self._dispatch, forming, sharing, self._wake, clock)
         self.incidents = self._epochs.incidents
-        ledger.offer = self._dispatch.offer
         for pipeline in self._store.pipelines():  # it has been computing all along
             members.form(pipeline, clock())
         ledger.requeue_all_but(members.pipelines)

@@ -59,6 +59,7 @@ class Epochs:
         while formation := self._sharing.next(self._clock()):
             ending = [self._members.pipelines[e] for e in {w.place.epoch for w in formation.workers if w.place}]
             for pipeline in ending:
+                self._dispatch.note_loss(pipeline)
                 self._end(pipeline, fault=None)
                 for worker in self._members.of(pipeline):
                     worker.survivor_of = None
@@ -75,7 +76,7 @@ class Epochs:
         """Ends the closing epochs whose jobs are done, or can go to a replica."""
         for pipeline in list(filter(self.is_closing, self._members.pipelines.values())):
             self._members.stir(self._clock())  # to be looked at again
-            self._wake(self._members.of(pipeline)[0])  # so that other replicas stop dealing jobs to it
+            self._wake(self._members.lead(pipeline))  # so that other replicas stop dealing jobs to it
             replicas = (other for other in self._members.serving(pipeline.model) if not self.is_closing(other))
             if not self._ledger.leased(pipeline.epoch) or any(map(self._members.capacity, replicas)):
                 self.dissolve(pipeline.epoch, "a worker is leaving", fault=False)
@@ -112,7 +113,7 @@ class Epochs:
             self._dispatch.note_loss(pipeline)
             self._ledger.metrics.note_recovery(pipeline.model)
         self._members.dissolve(pipeline.epoch, self._clock(), rest)
-        self._dispatch.offer(pipeline.model)
+        self._dispatch.note_end(pipeline)
 
     def _note(self, message: str) -> None:
         logger.warning("{}", message)

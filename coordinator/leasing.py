@@ -23,25 +23,25 @@ class Leasing:
         self._capacity = own.capacity
         self._largest_cache = largest_cache
 
-    def deal(self, others: Callable[[], list[Replica]]) -> list[Replica]:
-        """Shares out as many of the oldest jobs as it has room for. Returns the replicas that have taken some."""
+    def deal(self, others: Callable[[], list[Replica]]) -> dict[int, list[Job]]:
+        """Shares out as many of the oldest jobs as it has room for. Returns them by the epoch that is to run them."""
         own, suspicion = self._own, self._ledger.suspicion
         suspects = [job for job in suspicion.suspects.values() if job.planned and job.model == self._model.name]
         if any(job.epoch == own.epoch for job in suspects):
-            return []
+            return {}
         if untried := self._runnable([job for job in suspects if job.epoch is None]):
             if self._ledger.leased(own.epoch) and suspicion.must_run_alone(untried[0]):
-                return []
-            own.taken.append(untried[0])
-            return [own]
-        replicas = [own]
+                return {}
+            return {own.epoch: untried[:1]}
+        replicas, dealt = [own], dict[int, list[Job]]()
         for bulk in (False, True):
             jobs = self._oldest(bulk, own.lanes.room(bulk))
             if jobs and len(replicas) == 1 and not suspects:  # the others may be keeping clear for a suspect
                 replicas += others()
             for job in jobs:
-                seat(job, replicas)
-        return [replica for replica in replicas if replica.taken]
+                if replica := seat(job, replicas):
+                    dealt.setdefault(replica.epoch, []).append(job)
+        return dealt
 
     def _oldest(self, bulk: bool, count: int) -> list[Job]:
         """Looks past jobs that wait for a larger cache."""

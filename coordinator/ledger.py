@@ -21,12 +21,18 @@ from .topics import UNCHECKED, Notify, epoch_topic
 
 class Ledger:
     def __init__(
-        self, store: JobStore, models: Mapping[str, Model], notify: Notify, clock: Callable[[], float]
+        self,
+        store: JobStore,
+        models: Mapping[str, Model],
+        notify: Notify,
+        offer: Callable[[str | None], None],
+        clock: Callable[[], float],
     ) -> None:
+        """`offer` is told when a model's queue gains a job."""
         self.store = store
         self.suspicion = Suspicion()
         self.metrics = Metrics(models, clock)
-        self.offer: Callable[[str | None], None] = lambda model: None  # told when a model's queue gains a job
+        self._offer = offer
         self._models = models
         self._empty: set[tuple[str | None, bool]] = set()  # queues, by model and bulk, that need no looking at
         self._notify = notify
@@ -200,7 +206,7 @@ class Ledger:
     def _wake_for(self, job: Job) -> None:
         if job.planned:
             self._empty -= {(job.model, False), (job.model, True)}
-            self.offer(job.model)
+            self._offer(job.model)
         else:
             self._notify(UNCHECKED)
 

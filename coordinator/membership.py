@@ -152,13 +152,16 @@ class Membership:
     def of(self, pipeline: Pipeline) -> list[Worker]:
         return [self.workers[info.id] for info in pipeline.workers]
 
+    def lead(self, pipeline: Pipeline) -> Worker:
+        return self.workers[pipeline.workers[0].id]
+
     def next_name(self) -> str:
         taken = {pipeline.name for pipeline in self.pipelines.values()}
         return next(name for number in itertools.count() if (name := f"p{number}") not in taken)
 
     def capacity(self, pipeline: Pipeline) -> Capacity | None:
         """None until the ring is whole, which rank 0 is the last to learn."""
-        report = self.workers[pipeline.workers[0].id].report
+        report = self.lead(pipeline).report
         return report.capacity if report.epoch == pipeline.epoch else None
 
     def serving(self, model: str | None) -> list[Pipeline]:

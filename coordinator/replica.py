@@ -1,12 +1,13 @@
 """A pipeline as a place for jobs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..comm.messages import Capacity
 from .affinity import Affinity, prefixes
 from .job import Job
 from .lanes import Lanes
+from .worker import Worker
 
 _FULL_TOKENS = 4096  # a cached prefix of this length outweighs the difference between an idle replica and a full one
 
@@ -14,16 +15,21 @@ _FULL_TOKENS = 4096  # a cached prefix of this length outweighs the difference b
 @dataclass(eq=False)
 class Replica:
     epoch: int
+    lead: Worker  # its rank 0
     capacity: Capacity
     lanes: Lanes
     affinity: Affinity
-    taken: list[Job] = field(default_factory=list)
+    closing: bool
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.closing or self.lead.hung_up)
 
     def can_take(self, job: Job) -> bool:
         return self.lanes.room(job.batch is not None) > 0 and job.room_needed() <= self.capacity.cache_tokens
 
 
-def seat(job: Job, replicas: Sequence[Replica]) -> None:
+def seat(job: Job, replicas: Sequence[Replica]) -> Replica | None:
     """Gives a job to the replica with the most free room, unless another has enough of its prompt cached."""
     prompt = prefixes(job.plan.prompts[0].ids)
 
@@ -33,4 +39,4 @@ def seat(job: Job, replicas: Sequence[Replica]) -> None:
     if best := min((each for each in replicas if each.can_take(job)), key=price, default=None):
         best.lanes.add(job)
         best.affinity.remember(prompt)
-        best.taken.append(job)
+    return best

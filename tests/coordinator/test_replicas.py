@@ -5,6 +5,7 @@ import pytest
 from tests.support.world import World
 from towline.coordinator.affinity import Affinity, prefixes
 from towline.coordinator.store.database import open_database
+from towline.coordinator.topics import epoch_topic
 
 ONE, OTHER = [1] * 100, [2] * 100
 
@@ -40,6 +41,25 @@ def test_a_job_of_many_sequences_counts_for_as_many(world):
     start(world, a=16, b=16)
     wide, *narrow = world.submit(n=6), *(world.submit() for _ in range(5))
     assert (leased(world, "a"), leased(world, "b")) == ([wide], narrow)
+
+
+def test_a_new_job_wakes_a_replica_with_room_and_not_one_that_a_few_wide_jobs_fill(world):
+    start(world, full=8)
+    wide = [world.submit(n=4) for _ in range(3)]
+    assert leased(world, "full") == wide
+    start(world, roomy=8)
+    narrow = [world.submit() for _ in range(4)]
+    assert leased(world, "roomy") == narrow
+    world.woken.clear()
+    world.submit()
+    assert world.woken == [epoch_topic(world.reports["roomy"].epoch)]
+
+
+def test_a_replica_whose_poll_was_cut_off_is_dealt_nothing(world):
+    start(world, a=8, b=8)
+    world.core.hang_up(world.reports["b"])
+    jobs = [world.submit() for _ in range(4)]
+    assert leased(world, "a") == jobs
 
 
 def test_jobs_with_the_same_prefix_go_to_the_same_replica(world):

@@ -21,12 +21,13 @@ class World:
         self.now = 0.0
         self.reports = {}
         self.cut = set()  # who cannot dial whom
+        self.woken = []  # the topics that the core has announced
         self._engine = engine
         self._serials = itertools.count()
         self.restart()
 
     def restart(self, replicas=None, **settings):
-        self.core = Core(self._engine, lambda topic: None, replicas, lambda: self.now, **settings)
+        self.core = Core(self._engine, self.woken.append, replicas, lambda: self.now, **settings)
 
     def join(self, id, fingerprint="f", profile=None, **changes):
         """It measures itself and its links, and stands by."""
