@@ -18,15 +18,14 @@ class Catalog:
 
     def listing(self) -> list[Model]:
         """Those with workers come first, since clients take the first as their default."""
-        served = self._served()
-        return sorted(self.models.values(), key=lambda model: model.name not in served)
+        return sorted(self.models.values(), key=lambda model: model.name not in self._members.listed)
 
     def resolve(self, name: str | None, announced: bool) -> Model | None:
         """The named model, or else the only one. None while its card has yet to come.
 
         With `announced`, a model that no worker has told of is an error rather than something to wait for.
         """
-        served = self._served()
+        served = self._members.listed.keys()
         if name is None:
             candidates = served or (self.models.keys() if announced else set())
             if len(candidates) > 1:
@@ -61,9 +60,6 @@ class Catalog:
             if same or (worker.place is not None and model.name in worker.info.models):
                 return worker
         return None
-
-    def _served(self) -> set[str]:
-        return {model for worker in self._members.workers.values() for model in worker.info.models}
 
     def _unknown(self, name: str | None) -> ApiError:
         subject = "No worker has announced a model" + (f" called {name!r}" if name else "")

@@ -86,8 +86,8 @@ class Core:
         self._notify(UNCHECKED)
 
     def hear(self, report: Report) -> Worker:
-        before = self.members.find(report).report
-        worker = self.members.hear(report, self._clock())
+        worker = self.members.find(report)
+        before, news = worker.report, self.members.hear(worker, report, self._clock())
         now = worker.report
         if now.stocks and worker.measured_by is None:
             self.members.introduce(worker, self._clock())
@@ -96,7 +96,7 @@ class Core:
             formed = self.members.capacity(self.members.pipelines[now.epoch]) or before.state == "ready"
             cause = f"worker {now.worker} reports: {now.detail}"
             self._epochs.dissolve(now.epoch, cause, fault=True, rest=0 if formed else _REST_SECONDS)
-        if _gist(now) != _gist(before):
+        if news:
             self.members.note_links(worker, self._clock())
             self._wake(worker)
             if worker.place is None or now.draining or now.links != before.links:
@@ -106,7 +106,7 @@ class Core:
     def is_routine(self, poll: Poll) -> bool:
         """Whether answering it needs no store: it tells nothing new, and no job can be leased to its worker."""
         worker = self.members.workers.get(poll.report.worker)
-        if worker is None or worker.report.state == "failed" or _gist(poll.report) != _gist(worker.report):
+        if worker is None or worker.report.state == "failed" or worker.is_news(poll.report):
             return False
         return worker.place is None or worker.place.rank > 0
 
@@ -195,8 +195,3 @@ class Core:
     def _wake(self, *workers: Worker) -> None:
         for worker in workers:
             self._notify(worker_topic(worker.info.id))
-
-
-def _gist(report: Report) -> object:
-    """What decisions depend on, unlike the progress of a download."""
-    return report.state, report.epoch, report.stocks, report.links, report.draining

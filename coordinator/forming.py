@@ -1,6 +1,7 @@
 """Which pipeline to form or to replace next. Plain data: no store, no sockets, no clock."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 from .catalog import Catalog
@@ -27,7 +28,7 @@ class Forming:
         return pipeline.epoch in self._handovers
 
     def next(self, now: float) -> Formation | None:
-        """Survivors have the first claim on spares, then pipelines that lack a worker, then new pipelines."""
+        """Survivors have the first claim on spares, then pipelines that lack a worker, new ones, and quicker ones."""
         self._forget_stale()
         unplaced: dict[Group, list[Worker]] = defaultdict(list)
         for worker in self._members.workers.values():
@@ -36,11 +37,9 @@ class Forming:
                     unplaced[group].append(worker)
         pools = {group: [w for w in each if self._is_free(w, group[0], now)] for group, each in unplaced.items()}
         regrouping = {group for group, each in unplaced.items() if any(w.due_for(now) == group[0] for w in each)}
-        for pipeline in self._members.pipelines.values():
-            pool = [] if pipeline.group in regrouping else pools.get(pipeline.group, [])
-            if pipeline.epoch not in self._handovers and (handover := self._plan_handover(pipeline, pool)):
-                self._begin(pipeline, handover)
-                return self.next(now)
+        spares = {group: pool[:_HANDOVER_POOL] for group, pool in pools.items() if group not in regrouping}
+        if self._begin_handover(self._mended, spares):
+            return self.next(now)
         for handover in self._handovers.values():
             if all(w.place or _has_loaded(w) for w in handover.workers):
                 return handover
@@ -51,6 +50,8 @@ class Forming:
                 return found
             for worker in unplaced[group]:
                 worker.waits_for = reasons.setdefault(worker, found)
+        if self._begin_handover(self._quickened, spares):
+            return self.next(now)
         self._placer.forget_unasked()
         return None
 
@@ -79,11 +80,9 @@ class Forming:
             counts = stage_counts(wanted, len(pool), 1 if lost and not returning else wanted or 1)
             frugal, sound = serving + 1 != self._replicas, [w for w in pool if w.report.faults < _UNSOUND]
             found = self._placer.place(model, sound, [wanted], frugal) if 0 < len(sound) < len(pool) else None
-            if not isinstance(found, Formation):
-                found = self._placer.place(model, pool, counts, frugal)
-            if isinstance(found, Formation):
+            if found := found or self._placer.place(model, pool, counts, frugal):
                 return found
-            shortfall = found
+            shortfall = self._placer.shortfall(model, pool, counts, frugal)
         reason = explain(group, unplaced, pool, shortfall, self._members)
         return f"{reason}, or a turn of {model} on the nodes that it shares" if lent else reason
 
@@ -93,33 +92,43 @@ class Forming:
         busy = (w for w in workers if (w.place or w.survivor_of) and w.model != group[0] and w not in pool)
         return any(group in worker.groups for worker in busy)
 
-    def _plan_handover(self, pipeline: Pipeline, pool: list[Worker]) -> Formation | None:
-        """A layout without the workers that are leaving, with more stages after a loss, or much quicker."""
+    def _mended(self, pipeline: Pipeline, spares: list[Worker]) -> Formation | None:
+        """A layout without the workers that are leaving, or with more stages after a loss."""
         members, (model, wanted) = self._members.of(pipeline), pipeline.group
         staying = [worker for worker in members if not worker.leaving]
         drains = len(staying) < len(members)
-        if not drains and not (pool and (pipeline.shrunk or (wanted is None and self._replicas is not None))):
+        if not (drains or (spares and pipeline.shrunk)) or not _can_hand_over(members):
             return None
-        candidates = staying + pool[:_HANDOVER_POOL]
-        if not candidates or any(worker.stock is None or worker.stopping for worker in members):
-            return None
-        last_replica = len(self._members.serving(model)) == self._replicas
-        if drains or pipeline.shrunk:
-            counts, ceiling = stage_counts(wanted, len(candidates), 1 if drains else len(members) + 1), float("inf")
-        elif last_replica:  # spares can form no pipeline of their own, so they may as well speed this one up
-            layers = [assignment.layers for assignment in pipeline.assignments]
-            counts, ceiling = [None], _WORTH_A_PAUSE * cost_of(nodes_for(model, members), layers, links_among(members))
-        else:
-            return None
-        found = self._placer.place(model, candidates, counts, frugal=not last_replica, ceiling=ceiling)
-        return replace(found, replaces=pipeline) if isinstance(found, Formation) else None
+        counts = stage_counts(wanted, len(staying + spares), 1 if drains else len(members) + 1)
+        return self._placer.place(model, staying + spares, counts, frugal=not self._has_all_replicas(model))
 
-    def _begin(self, pipeline: Pipeline, handover: Formation) -> None:
-        self._handovers[pipeline.epoch] = handover
-        for worker, layers in zip(handover.workers, handover.layers, strict=True):
-            if worker.place is None:
-                worker.model, worker.next_layers = pipeline.model, layers
-                worker.waits_for = f"its place in {pipeline.name}"
+    def _quickened(self, pipeline: Pipeline, spares: list[Worker]) -> Formation | None:
+        """Spares that can form no pipeline of their own may as well speed this one up, if it is by much."""
+        model, wanted = pipeline.group
+        if not spares or wanted is not None or not self._has_all_replicas(model):
+            return None
+        members, layers = self._members.of(pipeline), [assignment.layers for assignment in pipeline.assignments]
+        if not _can_hand_over(members) or any(worker.leaving for worker in members):
+            return None
+        ceiling = _WORTH_A_PAUSE * cost_of(nodes_for(model, members), layers, links_among(members))
+        return self._placer.place(model, members + spares, [None], frugal=False, ceiling=ceiling)
+
+    def _has_all_replicas(self, model: str) -> bool:
+        return len(self._members.serving(model)) == self._replicas
+
+    def _begin_handover(
+        self, plan: Callable[[Pipeline, list[Worker]], Formation | None], spares: dict[Group, list[Worker]]
+    ) -> bool:
+        """For the first pipeline for which `plan` has a layout."""
+        for pipeline in self._members.pipelines.values():
+            if pipeline.epoch not in self._handovers and (found := plan(pipeline, spares.get(pipeline.group, []))):
+                self._handovers[pipeline.epoch] = replace(found, replaces=pipeline)
+                for worker, layers in zip(found.workers, found.layers, strict=True):
+                    if worker.place is None:
+                        worker.model, worker.next_layers = pipeline.model, layers
+                        worker.waits_for = f"its place in {pipeline.name}"
+                return True
+        return False
 
     def _forget_stale(self) -> None:
         members = self._members
@@ -135,6 +144,10 @@ class Forming:
     def _is_free(self, worker: Worker, model: str, now: float) -> bool:
         known = self._catalog.missing_card(worker) is None
         return known and worker.is_free(now) and worker.due_for(now) in (None, model)
+
+
+def _can_hand_over(members: list[Worker]) -> bool:
+    return not any(worker.stock is None or worker.stopping for worker in members)
 
 
 def _has_loaded(worker: Worker) -> bool:

@@ -37,7 +37,8 @@ class Membership:
     def __init__(self, silence: float) -> None:
         self.workers: dict[str, Worker] = {}  # in the order of joining
         self.pipelines: dict[int, Pipeline] = {}  # by epoch
-        self.shared: Counter[str] = Counter()  # for each model, the workers that list it beside others
+        self.listed: Counter[str] = Counter()  # for each model, the workers that list it
+        self.shared: Counter[str] = Counter()  # and those that list it beside others
         self.queues_wait_for: dict[str, str] = {}  # why shared models with jobs have no pipeline
         self.silence = silence
         self.stirred_at = -math.inf  # when anything last changed that forming depends on
@@ -70,12 +71,14 @@ class Membership:
             report = Report(worker=info.id, incarnation=info.incarnation, serial=-1, state="starting")
             self.workers[info.id] = worker = Worker(info, report, math.inf, info.model)
             self._expect(worker, now + self.silence)
+            self.listed += Counter(info.models)
             self.shared += _shared_by(info)
             self.stir(now)
         return self.workers[info.id]
 
     def remove(self, worker: Worker, now: float) -> None:
         del self.workers[worker.info.id]
+        self.listed -= Counter(worker.info.models)
         self.shared -= _shared_by(worker.info)
         self.stir(now)
         for peer in worker.peers.values():
@@ -89,15 +92,17 @@ class Membership:
             raise conflict(f"Another worker has since joined as {report.worker}. Give each its own --id.", "replaced")
         raise not_found(f"Worker {report.worker} has not joined.", "unknown_worker")
 
-    def hear(self, report: Report, now: float) -> Worker:
-        worker = self.find(report)
-        if worker.hung_up or report.serial > worker.report.serial:
+    def hear(self, worker: Worker, report: Report, now: float) -> bool:
+        """Whether it was news."""
+        news = worker.is_news(report)
+        if news or worker.hung_up:
             self.stir(now)
         if report.serial > worker.report.serial:
             worker.report = report
+        worker.changes += news
         worker.hung_up = False
         self._expect(worker, now + self.silence)
-        return worker
+        return news
 
     def hang_up(self, report: Report, now: float) -> None:
         worker = self.find(report)

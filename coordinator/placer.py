@@ -20,8 +20,8 @@ class Formation:
 
 class Placer:
     def __init__(self) -> None:
-        self._answers: dict[Hashable, Layout | Shortfall | None] = {}
-        self._older: dict[Hashable, Layout | Shortfall | None] = {}
+        self._answers: dict[Hashable, Layout | Shortfall] = {}
+        self._older: dict[Hashable, Layout | Shortfall] = {}
 
     def forget_unasked(self) -> None:
         """Drops what has not been asked since the last call."""
@@ -29,20 +29,32 @@ class Placer:
 
     def place(
         self, model: str, workers: list[Worker], counts: Sequence[int | None], frugal: bool, ceiling: float = math.inf
-    ) -> Formation | Shortfall | None:
-        """With the first count of stages that works, or else what the first lacks."""
-        reports = tuple((w.info.id, w.info.incarnation, w.report.serial) for w in workers)
-        question = model, tuple(counts), frugal, ceiling, reports
+    ) -> Formation | None:
+        """With the first count of stages that has a layout cheaper than `ceiling`."""
+        for count in counts:
+            found = self._ask(model, workers, count, frugal)
+            if isinstance(found, Layout) and found.cost < ceiling:
+                by_id = {worker.info.id: worker for worker in workers}
+                return Formation(model, [by_id[id] for id in found.members], found.layers)
+        return None
+
+    def shortfall(self, model: str, workers: list[Worker], counts: Sequence[int | None], frugal: bool) -> str | None:
+        """What the first count lacks, after `place` has found nothing."""
+        answers = (self._ask(model, workers, count, frugal) for count in counts)
+        return next((found.reason for found in answers if isinstance(found, Shortfall)), None)
+
+    def _ask(self, model: str, workers: list[Worker], count: int | None, frugal: bool) -> Layout | Shortfall:
+        question = model, count, frugal, tuple((worker, worker.changes) for worker in workers)
         found = self._answers.get(question) or self._older.get(question)
-        found = self._answers[question] = found or _solve(model, workers, counts, frugal, ceiling)
-        if not isinstance(found, Layout):
-            return found
-        by_id = {worker.info.id: worker for worker in workers}
-        return Formation(model, [by_id[id] for id in found.members], found.layers)
+        self._answers[question] = found or place(nodes_for(model, workers), links_among(workers), count, frugal)
+        return self._answers[question]
 
 
 def stage_counts(wanted: int | None, workers: int, fewest: int) -> list[int | None]:
-    return [None] if wanted is None else [*range(min(wanted, workers), fewest - 1, -1)]
+    """The most first, and none that is more than the workers."""
+    if wanted is None:
+        return [None] if workers else []
+    return [*range(min(wanted, workers), fewest - 1, -1)]
 
 
 def links_among(workers: Sequence[Worker]) -> Links:
@@ -52,15 +64,3 @@ def links_among(workers: Sequence[Worker]) -> Links:
 def nodes_for(model: str, workers: Sequence[Worker]) -> list[Node]:
     stocks = ((worker.info, worker.report.stocks.get(model)) for worker in workers)
     return [Node(info.id, stock.profile, stock.held, info.layers) for info, stock in stocks if stock]
-
-
-def _solve(
-    model: str, workers: list[Worker], counts: Sequence[int | None], frugal: bool, ceiling: float
-) -> Layout | Shortfall | None:
-    nodes, links, shortfall = nodes_for(model, workers), links_among(workers), None
-    for count in counts:
-        found = place(nodes, links, count, frugal)
-        if isinstance(found, Layout) and found.cost < ceiling:
-            return found
-        shortfall = shortfall or (found if isinstance(found, Shortfall) else Shortfall("a quicker layout"))
-    return shortfall

@@ -74,24 +74,32 @@ class Sharing:
         if any(worker.due_for(now) == model for worker in workers):  # its survivors are about to form again
             return None
         able = [w for w in workers if w.is_measured(now) and self._catalog.missing_card(w) is None]
+        frugal = serving + 1 != self._replicas
+        if serving:  # so nobody asks what it waits for, and a layout of all its workers would be wasted
+            return self._gather(claim, [w for w in able if w not in promised], wanted, frugal, now)
         # It shrinks only for want of workers, and not before those that a restart has hidden can have joined again.
         settled = len(able) == len(workers) and claim.waited >= RETURN_SECONDS
-        may_shrink = not serving and settled and any(worker.report.served for worker in able)
+        may_shrink = settled and any(worker.report.served for worker in able)
         counts = stage_counts(wanted, len(able), 1 if may_shrink else wanted or 1)
-        frugal = serving + 1 != self._replicas
-        best = self._placer.place(model, able, counts, frugal) if able else None
-        if not isinstance(best, Formation):
-            self._members.queues_wait_for.setdefault(model, explain(group, workers, able, best, self._members))
+        best = self._placer.place(model, able, counts, frugal)
+        if best is None:
+            shortfall = self._placer.shortfall(model, able, counts, frugal)
+            self._members.queues_wait_for.setdefault(model, explain(group, workers, able, shortfall, self._members))
             return None
         size = len(best.workers) if wanted else None
-        for epochs in [[], *([epoch] for epoch in claim.any_of), claim.all_of]:
-            pool = [w for w in able if w not in promised and _is_at_hand(w, epochs, claim.overdue, now)]
-            found = self._placer.place(model, pool, [size], frugal) if len(pool) >= (size or 1) else None
-            if isinstance(found, Formation):
-                return found
+        if found := self._gather(claim, [w for w in able if w not in promised], size, frugal, now):
+            return found
         self._members.queues_wait_for[model] = _turn_after(best)
         if claim.overdue:
             promised.update(best.workers)
+        return None
+
+    def _gather(self, claim: Claim, able: list[Worker], size: int | None, frugal: bool, now: float) -> Formation | None:
+        """From spares alone, or else with one pipeline's workers, or else with those of several."""
+        for epochs in [[], *([epoch] for epoch in claim.any_of), claim.all_of]:
+            pool = [worker for worker in able if _is_at_hand(worker, epochs, claim.overdue, now)]
+            if len(pool) >= (size or 1) and (found := self._placer.place(claim.model, pool, [size], frugal)):
+                return found
         return None
 
 

@@ -1,26 +1,28 @@
 """Why workers have no place, in words that complete "waiting for"."""
 
-from itertools import combinations
-
-from .layout import Shortfall
+from .layout.costs import Network
 from .membership import Membership
+from .placer import links_among
 from .worker import Group, Worker
 
 
 def explain(
-    group: Group, unplaced: list[Worker], free: list[Worker], shortfall: Shortfall | None, members: Membership
+    group: Group, unplaced: list[Worker], free: list[Worker], shortfall: str | None, members: Membership
 ) -> str:
     model, wanted = group
     missing = (wanted or 1) - len(unplaced)
     if missing > 0:
         note = f"{missing} more worker{'s' * (missing > 1)} of {model} with --stages {wanted}"
-        return note + (f", or {shortfall.reason}" if shortfall else "") + _other_wishes(group, members)
+        return note + (f", or {shortfall}" if shortfall else "") + _other_wishes(group, members)
     if shortfall is None or len(free) < len(unplaced):
         return f"the workers of {model} to get ready"
-    for one, other in combinations(free, 2):
-        if _failed(one, other) and _failed(other, one):
-            return f"a link between {_where(one)} and {_where(other)}: neither can dial the other. Open either port"
-    return f"{shortfall.reason} for {model}" + _other_wishes(group, members)
+    links, by_id = links_among(free), {worker.info.id: worker for worker in free}
+    network = Network(links)
+    for one, other in links:
+        if not network.joins(one, other):
+            ends = f"{_where(by_id[one])} and {_where(by_id[other])}"
+            return f"a link between {ends}: neither can dial the other. Open either port"
+    return f"{shortfall} for {model}" + _other_wishes(group, members)
 
 
 def _other_wishes(group: Group, members: Membership) -> str:
@@ -29,10 +31,6 @@ def _other_wishes(group: Group, members: Membership) -> str:
     if other is None:
         return ""
     return f" (another was started {f'with --stages {other.info.stages}' if other.info.stages else 'without --stages'})"
-
-
-def _failed(dialler: Worker, peer: Worker) -> bool:
-    return any(link.peer == peer.info.id and link.delay is None for link in dialler.report.links)
 
 
 def _where(worker: Worker) -> str:

@@ -16,6 +16,7 @@ class Worker:
     deadline: float
     model: str  # that it serves, is loading for a handover, or served last
     place: Assignment | None = None
+    changes: int = 0  # how many of its reports have been news
     peers: dict[str, "Worker"] = field(default_factory=dict, repr=False)  # whose links to it are measured
     measured_by: float | None = None  # None until it has been given peers
     hung_up: bool = False
@@ -43,6 +44,9 @@ class Worker:
     def leaving(self) -> bool:
         return self.stopping or self.told_to_drain or self.report.draining
 
+    def is_news(self, report: Report) -> bool:
+        return report.serial > self.report.serial and _gist(report) != _gist(self.report)
+
     def has_dialled(self, peer: "Worker") -> bool:
         return any(link.peer == peer.info.id for link in self.report.links)
 
@@ -60,3 +64,8 @@ class Worker:
         """A worker that died with its epoch never says `spare` again, so it is never placed again."""
         standing_by = self.report.state == "spare" and self.report.epoch is None and not self.hung_up
         return standing_by and self.is_measured(now) and now >= self.rest_until
+
+
+def _gist(report: Report) -> object:
+    """What decisions depend on, unlike the progress of a download."""
+    return report.state, report.epoch, report.stocks, report.links, report.draining

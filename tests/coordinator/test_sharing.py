@@ -4,10 +4,11 @@ from unittest import mock
 
 import pytest
 
-from tests.support.cards import make_profile
+from tests.support.cards import make_profile, make_worker
 from tests.support.world import World
 from towline.comm.messages import Stock
 from towline.coordinator.forming import Forming
+from towline.coordinator.store.cluster import ClusterStore
 from towline.coordinator.store.database import open_database
 
 WAIT = 5
@@ -91,6 +92,56 @@ def test_with_workers_enough_each_model_has_its_own_and_a_long_queue_borrows_the
     job = world.submit(model="n", max_tokens=1)
     world.live(WAIT - 1)
     assert world.status(job) == "finished"
+
+
+def test_a_newcomer_serves_a_model_that_has_no_pipeline_before_it_speeds_up_another(world):
+    world.restart(replicas=1, swap_wait=WAIT)
+    for id in "ab":
+        world.add(stages=None, **{id: "mn"})
+    assert world.serving() == [("m", "a"), ("n", "b")]
+    world.add(stages=None, c="mn")
+    world.live(2)
+    assert world.serving() == [("m", "ac"), ("n", "b")]
+
+
+def test_a_job_that_is_cancelled_while_it_waits_causes_no_swap(world):
+    world.add(a="mn", b="mn")
+    world.submit(max_tokens=100)
+    job = world.submit(model="n")
+    world.live(WAIT - 1)
+    world.core.ledger.cancel([job])
+    world.live(3 * WAIT)
+    assert (list(world.core.members.pipelines), world.status(job)) == ([1], "cancelled")
+
+
+def test_a_job_is_not_refused_for_its_length_while_the_only_replica_that_can_hold_it_is_lent(world):
+    world.join("small", stages=1)
+    world.obey("small", cache_tokens=16)
+    world.join("large", stages=1, other_models=["n"])
+    world.live(1)
+    jobs = [world.submit(max_tokens=8) for _ in range(12)]
+    world.live(3)
+    assert world.serving() == [("m", "large"), ("m", "small")]
+    world.submit(model="n")
+    world.live(3)
+    assert world.serving() == [("m", "small"), ("n", "large")]
+    world.core.ledger.cancel(jobs)
+    long = world.submit(max_tokens=20)
+    world.live(8 * WAIT)
+    assert world.status(long) == "finished"
+
+
+def test_a_coordinator_that_dies_between_a_swaps_two_epochs_loses_nothing(world):
+    world.add(a="mn", b="mn")
+    cut, waiting = world.submit(max_tokens=20), world.submit(model="n")
+    with mock.patch.object(ClusterStore, "begin_epoch", side_effect=SystemExit), pytest.raises(SystemExit):
+        world.live(2 * WAIT)
+    world.restart(swap_wait=WAIT)
+    for id in "ab":
+        world.core.join(make_worker(id, other_models=["n"]))
+    world.live(8 * WAIT)
+    assert (world.text(cut), world.text(waiting)) == ("x" * 20, "x" * 4)
+    assert [members for _, members in world.serving()] == ["ab"]
 
 
 def test_a_worker_that_is_left_out_by_a_swap_does_not_take_the_whole_model(world):
@@ -178,13 +229,20 @@ def test_turns_go_on_after_a_restart(world):
     assert world.status(queued) == "finished"
 
 
-def test_a_settled_cluster_is_not_formed_again_at_every_tick(world):
+def test_a_settled_cluster_is_not_formed_again_at_every_tick_even_while_a_download_reports_progress(world):
     world.add(a="m", b="m", c="m")
     with mock.patch.object(Forming, "next", return_value=None) as asked:
-        for _ in range(20):
+        for second in range(20):
             asked.reset_mock()
-            world.now += 1
-            for report in world.reports.values():
-                world.core.hear(report)
-            world.core.tick()
+            world.say("c", state="downloading", detail=f"{second} MB of 20 MB")
+            world.wait(1, alive="abc")
     assert (asked.call_count, len(world.core.members.workers)) == (0, 3)
+
+
+def test_a_long_queue_beside_a_busy_model_asks_for_no_layout(world):
+    world.add(a="mn", b="mn", c="mn", d="mn")
+    for model in "mn" * 10:
+        world.submit(model=model, max_tokens=100)
+    with mock.patch("towline.coordinator.placer.place") as asked:
+        world.live(2 * WAIT)
+    assert (asked.call_count, world.serving()) == (0, [("m", "ab"), ("n", "cd")])
