@@ -1,4 +1,3 @@
-import os
 from typing import Annotated
 
 import typer
@@ -11,6 +10,7 @@ from ..coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
 from ..coordinator.turns import SWAP_WAIT_SECONDS
 from .console import CommandError
 from .coordinator import Database, KeepDays, MaxQueue, SilenceTimeout, SwapWait
+from .cores import usable_cores
 from .local_cluster import Command, run_cluster
 from .model_flags import MODEL_HELP, DraftModels, Revisions, ServedNames, pair_up, unsplit
 from .options import (
@@ -101,7 +101,7 @@ def serve(
     if tls is not None:
         url = pinned(url, tls.fingerprint)  # a certificate seldom names loopback
     if threads is None and replicas > 1:
-        threads = max(1, (os.cpu_count() or 1) // (stages * replicas))
+        threads = max(1, usable_cores() // (stages * replicas))
     coordinator_flags = {
         "host": host,
         "port": port,
