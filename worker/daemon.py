@@ -16,8 +16,10 @@ from msgspec.structs import replace
 from ..comm.coordinator_link import CoordinatorLink
 from ..comm.http import TowlineError
 from ..comm.messages import Assignment, Instruction, Layers, Poll, Report, Welcome
+from ..comm.rendezvous import configure_nccl
 from ..comm.ring import Endpoint, RingError
 from ..comm.vitals import Vitals
+from ..pipeline.shards.nursery import fork_nursery
 from . import machine
 from .decision import Action, decide
 from .engine import Engine, Preparation
@@ -36,9 +38,13 @@ _FAULT_SECONDS = 120  # faults further apart than this are unrelated
 def run_worker(models: Sequence[WorkerOptions], link: CoordinatorLink) -> Exit:
     """Serves until told to stop, or until it cannot go on."""
     with machine.claim_slot() as slot:
-        name = models[0].id or f"{socket.gethostname()}-{slot}"
+        options = models[0]
+        name = options.id or f"{socket.gethostname()}-{slot}"
+        device = machine.choose_device(options.device, slot, options.tensor_parallel)
+        if options.tensor_parallel > 1 and device.type == "cpu":
+            fork_nursery()  # before the daemon starts its threads
         try:
-            daemon = Daemon(name, machine.choose_device(models[0].device, slot), models, link)
+            daemon = Daemon(name, device, models, link)
         except RingError as error:  # its port
             raise WorkerError(str(error)) from error
         return daemon.run()
@@ -63,6 +69,8 @@ class Daemon:
         info = describe(name, self._options, link.url, device, self._endpoint)
         info = replace(info, other_models=[other.name for other in others])
         self._endpoint.listen(info.address)
+        if self._options.tensor_parallel > 1 and device.type == "cuda":
+            configure_nccl(info.address)  # or the shards, whose group forms first, would hold the ring to loopback
         self._prober = Prober(self._endpoint, lambda links: self._events.put(Probed(links)))
         self._report = Report(
             worker=name, incarnation=info.incarnation, serial=0, state="starting", detail="measuring the model"

@@ -13,7 +13,7 @@ from ..comm.coordinator_link import CoordinatorLink
 from ..comm.frames import Span
 from ..comm.messages import Layers, Welcome, WorkerState
 from ..comm.ring import RingError
-from ..pipeline.model.errors import ModelError, NoRoom, is_out_of_memory, summary
+from ..pipeline.model.errors import HelperLost, ModelError, NoRoom, is_out_of_memory, summary
 from ..pipeline.model.stage import Stage
 from .epoch import Epoch, EpochEnded
 from .events import Event, Exit, Failed, Progress
@@ -79,7 +79,7 @@ class Engine:
 
         try:
             shelf.hold(task.model, task.layers, 1, progress)
-        except NoRoom as error:
+        except (NoRoom, HelperLost) as error:
             logger.warning("{}", error)
         except EpochEnded:
             pass
@@ -99,6 +99,8 @@ class Engine:
             return None
         except (RingError, NoRoom) as error:
             return Failed(number, str(error), own=not connected)
+        except HelperLost as error:
+            return Failed(number, str(error), own=True)
 
     def _load(self, epoch: Epoch, shelf: Shelf) -> Stage:
         place, profile = epoch.assignment, shelf[epoch.model].keeper.profile
@@ -145,6 +147,8 @@ def _still_computes(stage: Stage, last: bool) -> bool:
     """Tells a bad job from a bad worker. After some errors CUDA refuses all further work in the process."""
     inputs = torch.zeros(1, dtype=torch.long) if stage.layers[0] == 0 else torch.ones(1, stage.hidden_size)
     try:
+        if stage.broken:  # it will be loaded anew, so only the device is in question
+            return bool(torch.ones(1, device=stage.device))
         hidden = stage.forward([Span(0, 0, 1, [0])], inputs)
         (stage.logits(hidden) if last else hidden).cpu()
     except Exception:

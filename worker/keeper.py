@@ -12,7 +12,7 @@ from loguru import logger
 from ..comm.frames import Survey
 from ..comm.messages import Layers
 from ..pipeline.model.checkpoint import Checkpoint
-from ..pipeline.model.errors import NoRoom
+from ..pipeline.model.errors import HelperLost, NoRoom
 from ..pipeline.model.profile import measure
 from ..pipeline.model.stage import Progress, Stage, StageOptions, load_stage
 from . import machine
@@ -66,6 +66,8 @@ class Keeper:
         return 0 if self.layers is None or self._offloaded else self.profile.weight_bytes(self.layers)
 
     def hold(self, layers: Layers, sharers: int, progress: Progress) -> Stage:
+        if self._stage is not None and self._stage.broken:
+            self.drop()
         if self._offloaded and self.layers == layers:
             progress("loading", "back from host memory")
             self._move(offloaded=False)
@@ -114,7 +116,7 @@ class Keeper:
                 self._stage.offload()
             else:
                 self._stage.restore()
-        except NoRoom as error:
+        except (NoRoom, HelperLost) as error:
             logger.warning("{} {} will be loaded again.", error, self.name)
         else:
             logger.info("{} {} host memory", self.name, "waits in" if offloaded else "is back from")

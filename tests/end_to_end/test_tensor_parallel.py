@@ -1,0 +1,37 @@
+"""A pipeline of two real workers, the first of which shards its stage."""
+
+import psutil
+
+from tests.pipeline.shards.test_stage import is_gone
+from tests.support.cluster import wait_for
+from tests.support.models import Oracle
+from tests.support.scores import NEW_TOKENS, PROMPTS, greedy_sequences, worst_error
+
+
+def test_a_sharded_worker_serves_outlives_its_helper_and_takes_its_helpers_with_it(cluster, tiny_model):
+    cluster.start_coordinator()
+    worker = cluster.start_worker(tiny_model, 2, "--served-name", "tiny", "--layers", "0:3", "--tensor-parallel", 2)
+    cluster.ready([worker, cluster.start_worker(tiny_model, 2, "--served-name", "tiny")])
+    oracle = Oracle(tiny_model)
+    sequences = greedy_sequences(oracle)
+
+    def error():
+        settings = {"max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 5, "echo": True, "ignore_eos": True}
+        return worst_error(cluster.complete(model="tiny", prompt=PROMPTS, **settings)["choices"], oracle, sequences)
+
+    assert error() < 3e-4
+    (nursery,) = psutil.Process(worker.process.pid).children()
+    (helper,) = nursery.children()
+    helper.kill()
+    assert error() < 3e-4
+    assert not any("Restarting" in line for line in worker.lines)
+
+    (helper,) = nursery.children()
+    worker.process.kill()
+    wait_for(lambda: is_gone(nursery) and is_gone(helper), "the helpers to end")
+
+
+def test_a_worker_whose_heads_cannot_be_shared_out_says_so_and_exits(cluster, tiny_model):
+    worker = cluster.start_coordinator().start_worker(tiny_model, 1, "--tensor-parallel", 3)
+    assert "3 does not divide its 4 attention heads. --tensor-parallel can be: 1, 2." in worker.says("Error: ")
+    assert worker.exit_code() == 1
