@@ -45,7 +45,7 @@ class GpuPath:
         try:
             blank, limit = self._blank(step_rows), skeleton.context_limit
             trial = Trial(runner=self._runner, shapes=self._shapes, blank=blank, context_limit=limit, head=head)
-            return trial.tokens_that_fit(self._card)
+            return trial.tokens_that_fit(self._card, skeleton.group.size)
         except torch.OutOfMemoryError as error:
             raise NoRoom(
                 f"A step of {step_rows} rows does not fit on {self._card.device} beside the weights "

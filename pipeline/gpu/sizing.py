@@ -20,7 +20,13 @@ from .card import Card
 _TRIAL_CONTEXT = 8192
 _PEAK_FACTOR = 1.5  # steps of many sizes cut the allocator's memory into pieces that fit worse
 _RESERVE = 1 << 30  # for graphs, NCCL and activations on their way
+_SHARDS_RESERVE = 2 << 30  # for the shards' own NCCL group, which takes its buffers only after the cache is sized
 _SHARE = 0.95
+
+
+def reserve(shards: int) -> int:
+    """The bytes on each card that neither weights, cache nor steps may take."""
+    return _RESERVE + (_SHARDS_RESERVE if shards > 1 else 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +39,11 @@ class Trial:
     context_limit: int
     head: Callable[[Tensor], Tensor] | None  # on the last stage
 
-    def tokens_that_fit(self, card: Card) -> int:
+    def tokens_that_fit(self, card: Card, shards: int) -> int:
         kept: list[int] = []
         memory = card.measure(lambda: kept.append(self._run()))
         token_bytes = sum(shape.token_bytes for shape in self.shapes) + kept[0]
-        return max(0, int((memory.free - _PEAK_FACTOR * memory.peak - _RESERVE) * _SHARE)) // token_bytes
+        return max(0, int((memory.free - _PEAK_FACTOR * memory.peak - reserve(shards)) * _SHARE)) // token_bytes
 
     @torch.inference_mode()
     def _run(self) -> int:

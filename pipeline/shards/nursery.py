@@ -1,6 +1,6 @@
-"""The process that helpers are forked from, so that a worker imports torch for them once at most.
+"""The process that helpers are forked from.
 
-It also kills them when its line to the worker closes, as that does however the worker ends or restarts.
+It kills them when its line to the worker closes, as that does however the worker ends or restarts.
 """
 
 import gc
@@ -54,14 +54,14 @@ _current: Nursery | None = None
 
 
 def fork_nursery() -> None:
-    """Saves even that one import. Only for a process that has yet to start torch's threads, and never uses CUDA."""
+    """Spares helpers their imports. Only for a process that has yet to start torch's threads, and never uses CUDA."""
     global _current
     ours, theirs = Pipe()
     if not os.fork():
         gc.freeze()  # or garbage that owned one of these descriptors might close its number again
         os.closerange(3, theirs.fileno())
         os.closerange(theirs.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
-        serve(theirs)
+        serve(theirs, warm=True)
     theirs.close()
     _current = Nursery(ours)
 
@@ -75,22 +75,21 @@ def launch_helper() -> Helper:
 
 def _spawn() -> Nursery:
     ours, theirs = Pipe()
-    # If an import asked CUDA itself whether there are cards, no fork could use them.
-    environment = {**os.environ, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     with theirs:
         command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()])
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
     return Nursery(ours)
 
 
-def serve(line: Connection) -> NoReturn:
+def serve(line: Connection, warm: bool) -> NoReturn:
+    """Unless `warm`, helpers do their own imports: an import may start CUDA, which no later fork could use."""
     helpers: set[int] = set()
     try:
         # These reach a worker's whole process group, and a worker that drains needs its helpers to the last.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-        from .helper import work
-
+        if warm:
+            from . import helper  # noqa: F401
         gc.freeze()
         while True:
             if (pid := line.recv()) is not None:
@@ -102,6 +101,8 @@ def serve(line: Connection) -> NoReturn:
                 if not (pid := os.fork()):
                     helpers.clear()
                     line.close()
+                    from .helper import work
+
                     work(own)
                     break
             helpers.add(pid)
@@ -117,4 +118,4 @@ def serve(line: Connection) -> NoReturn:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    serve(Connection(int(sys.argv[1])), warm=False)

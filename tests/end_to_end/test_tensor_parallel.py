@@ -1,29 +1,37 @@
 """A pipeline of two real workers, the first of which shards its stage."""
 
 import psutil
+import pytest
+import torch
 
 from tests.pipeline.shards.test_stage import is_gone
 from tests.support.cluster import wait_for
 from tests.support.models import Oracle
 from tests.support.scores import NEW_TOKENS, PROMPTS, greedy_sequences, worst_error
 
+REQUEST = {"prompt": PROMPTS, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
+SCORED = {"echo": True, "logprobs": 5}
 
-def test_a_sharded_worker_serves_outlives_its_helper_and_takes_its_helpers_with_it(cluster, tiny_model):
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_sharded_worker_serves_outlives_its_helper_and_takes_its_helpers_with_it(cluster, tiny_model, device):
+    if device != "cpu" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
     cluster.start_coordinator()
-    worker = cluster.start_worker(tiny_model, 2, "--served-name", "tiny", "--layers", "0:3", "--tensor-parallel", 2)
-    cluster.ready([worker, cluster.start_worker(tiny_model, 2, "--served-name", "tiny")])
+    flags = ["--cache-tokens", 4096, "--device"]
+    worker = cluster.start_worker(tiny_model, 2, "--layers", "0:3", "--tensor-parallel", 2, *flags, device)
+    cluster.ready([worker, cluster.start_worker(tiny_model, 2, *flags, device.replace("0", "1"))])
     oracle = Oracle(tiny_model)
     sequences = greedy_sequences(oracle)
+    assert worst_error(cluster.complete(**REQUEST, **SCORED)["choices"], oracle, sequences) < 3e-4
 
-    def error():
-        settings = {"max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 5, "echo": True, "ignore_eos": True}
-        return worst_error(cluster.complete(model="tiny", prompt=PROMPTS, **settings)["choices"], oracle, sequences)
-
-    assert error() < 3e-4
     (nursery,) = psutil.Process(worker.process.pid).children()
     (helper,) = nursery.children()
+    helper.suspend()  # so that the job cannot end before the helper does
+    job = cluster.submit(**REQUEST, **SCORED)
+    wait_for(lambda: cluster.job(job)["status"] == "running", "the job to start")
     helper.kill()
-    assert error() < 3e-4
+    assert worst_error(cluster.result(job)["choices"], oracle, sequences) < 3e-4
     assert not any("Restarting" in line for line in worker.lines)
 
     (helper,) = nursery.children()

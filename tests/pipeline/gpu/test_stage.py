@@ -1,6 +1,7 @@
 """Whole stages on the GPU path, with a pretended card and Triton's interpreter."""
 
 import sys
+from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
 
@@ -9,6 +10,7 @@ import torch
 
 from tests.pipeline.gpu.pretend import PretendCard
 from tests.pipeline.model.driver import CPU, random_sequences, run_sequences, run_step, worst_error
+from tests.pipeline.shards.conftest import warm_nursery  # noqa: F401
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import BLOCK_SIZE, Span
 from towline.pipeline.gpu import attention, layer, matmul, probes
@@ -128,6 +130,19 @@ def test_int8_kernels_match_the_widened_weights_and_stay_near_the_model(llama, c
     torch.testing.assert_close(run_sequences(load(llama), SEQUENCES[1:]), fast, rtol=0, atol=3e-4)
     assert "int8 kernel (MismatchError" in refusals(log)[-1]
     assert 1e-3 < (fast[0] - Oracle(llama).logprobs(SEQUENCES[1])).abs().max() < 0.3
+
+
+@pytest.mark.usefixtures("warm_nursery")
+@pytest.mark.parametrize(("weights", "limit"), [("float32", 3e-4), ("int8", 0.3)])
+def test_a_fused_shard_sums_with_its_helper_and_records_no_graphs(tmp_path, card, log, request, weights, limit):
+    """The helper is on the plain path, as one is whose probes failed."""
+    if weights == "int8":
+        request.getfixturevalue("int8")
+        request.getfixturevalue("monkeypatch").setattr(GpuPath, "_use_int8_kernel", lambda _: None)
+    save_tiny_model(tmp_path, **SMALL | {"num_key_value_heads": 2})
+    with closing(*load(tmp_path, tensor_parallel=2)) as stage:
+        assert pieces(log) == ALL_PIECES[:2]
+        assert worst_error([stage], Oracle(tmp_path), SEQUENCES[1:], decodes=1) < limit
 
 
 def test_without_triton_the_plain_path_serves_and_says_why(llama, card, no_triton, log):

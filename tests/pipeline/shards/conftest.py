@@ -10,7 +10,7 @@ from towline.pipeline.shards import nursery
 def warm_nursery():
     """Helpers come from a process that has done the imports, and has compiled most of the kernels."""
     ours, theirs = Pipe()
-    process = CONTEXT.Process(target=nursery.serve, args=(theirs,), daemon=True)
+    process = CONTEXT.Process(target=nursery.serve, args=(theirs, True), daemon=True)
     with pytest.MonkeyPatch.context() as patch, ours:
         with theirs:
             process.start()

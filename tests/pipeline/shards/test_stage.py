@@ -21,7 +21,8 @@ from towline.pipeline.model.errors import HelperLost, ModelError
 from towline.pipeline.model.fused import FusedRunner
 from towline.pipeline.model.profile import measure
 from towline.pipeline.model.stage import StageOptions, load_stage
-from towline.pipeline.shards import group, nursery
+from towline.pipeline.shards import crew, group, nursery
+from towline.pipeline.shards.orders import Connect
 
 pytestmark = pytest.mark.usefixtures("warm_nursery")
 needs_kernels = pytest.mark.skipif(host_target() is None, reason="the CPU kernels do not run on this processor")
@@ -193,25 +194,49 @@ def dead_nursery(monkeypatch):
     nursery._current._line.close()
 
 
-def test_a_lost_nursery_is_replaced_and_then_serves_every_load(tiny_model, dead_nursery):
-    parents = []
-    for layers in [(0, 4), (0, 1)]:
-        with sharded(tiny_model, layers) as stage:
-            parents.append(helpers_of(stage)[0].ppid())
-            assert stage.forward(STEP[0], torch.tensor([1, 2, 3])).isfinite().all()
-    assert parents[0] == parents[1]
+def test_a_lost_nursery_is_replaced_by_one_that_leaves_torch_to_its_helpers(tiny_model, dead_nursery):
+    with sharded(tiny_model) as stage:
+        assert worst_error([stage], Oracle(tiny_model), SEQUENCES) < 3e-4
+        assert not any("libtorch" in each.path for each in helpers_of(stage)[0].parent().memory_maps())
+
+
+@pytest.fixture
+def first_card(monkeypatch, dead_nursery):
+    """Where there is no second, the helper takes it too. NCCL allows that if they seem to be on different hosts."""
+    card = torch.device("cuda", 0)
+    if torch.cuda.device_count() < 2:
+        monkeypatch.setattr(crew, "replace", lambda options, device: options)
+        monkeypatch.setattr(crew, "Connect", lambda port, own: Connect(port, own | {"NCCL_HOSTID": "helper"}))
+    return card
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("quantize", "limit"), [(None, 3e-4), ("int8", 0.5)])
-def test_shards_on_two_cards_match_the_unsplit_model_and_come_back(tiny_model, dead_nursery, quantize, limit):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two CUDA devices")
-    with sharded(tiny_model, device=torch.device("cuda", 0), quantize=quantize) as stage:
+def test_shards_on_cards_match_the_unsplit_model_and_come_back(tiny_model, first_card, quantize, limit):
+    with sharded(tiny_model, device=first_card, quantize=quantize) as stage:
         assert worst_error([stage], Oracle(tiny_model)) < limit
         stage.offload()
         stage.restore()
         assert worst_error([stage], Oracle(tiny_model)) < limit
-        helpers_of(stage)[0].kill()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_card_that_waits_for_a_lost_helper_is_freed_and_serves_again(tiny_model, first_card, monkeypatch, fault):
+    with sharded(tiny_model, device=first_card) as stage, monkeypatch.context() as patch:
+        run_step([stage], *STEP)
+        patch.setattr(group, "_GPU_STEP_SECONDS", 1.0)
+        (helper,) = helpers_of(stage)
+        attention = stage._skeleton.layers[1].self_attn
+        attention.o_proj.register_forward_pre_hook(lambda *_: helper.send_signal(fault))
         with pytest.raises(HelperLost):
             run_step([stage], *STEP)
+        assert is_gone(helper)
+    with sharded(tiny_model, device=first_card) as stage:
+        assert worst_error([stage], Oracle(tiny_model)) < 3e-4
+
+
+@pytest.mark.gpu
+def test_shards_on_cards_pass_their_rehearsal_in_bfloat16(tiny_model, first_card):
+    options = StageOptions(first_card, "bfloat16", tensor_parallel=2)
+    assert measure(Checkpoint(str(tiny_model)), options, 8 << 30).hardware.endswith("2 shards")
