@@ -71,14 +71,8 @@ class Engine:
             self.watchdog.rest()
 
     def _prepare(self, task: Preparation, shelf: Shelf) -> None:
-        def progress(state: WorkerState, detail: str) -> None:
-            if task.dropped.is_set():
-                raise EpochEnded
-            self.watchdog.work(loading=True)
-            self._tell(Progress(None, state, detail))
-
         try:
-            shelf.hold(task.model, task.layers, 1, progress)
+            shelf.hold(task.model, task.layers, 1, self._start_loading(None, task.dropped))
         except (NoRoom, HelperLost) as error:
             logger.warning("{}", error)
         except EpochEnded:
@@ -97,19 +91,11 @@ class Engine:
             return Failed(number, self._play(epoch, stage, shelf[epoch.model]), own=True)
         except EpochEnded:
             return None
-        except (RingError, NoRoom) as error:
+        except (RingError, NoRoom, HelperLost) as error:
             return Failed(number, str(error), own=not connected)
-        except HelperLost as error:
-            return Failed(number, str(error), own=True)
 
     def _load(self, epoch: Epoch, shelf: Shelf) -> Stage:
         place, profile = epoch.assignment, shelf[epoch.model].keeper.profile
-
-        def progress(state: WorkerState, detail: str) -> None:
-            epoch.check()
-            self.watchdog.work(loading=True)
-            self._tell(Progress(place.epoch, state, detail))
-
         epoch.check()
         first, end = place.layers
         logger.info(
@@ -123,12 +109,24 @@ class Engine:
         typical = profile.layer_seconds * (end - first) + profile.head_seconds
         self.watchdog.expected = max(_LEAST_STEP_LIMIT[self._device.type], _OVER_TYPICAL_STEP * typical)
         sharers = sum(member.gpu_id == me.gpu_id for member in place.members)
-        return shelf.hold(epoch.model, place.layers, sharers, progress)
+        return shelf.hold(epoch.model, place.layers, sharers, self._start_loading(place.epoch, epoch.ended))
+
+    def _start_loading(self, epoch: int | None, given_up: threading.Event) -> Callable[[WorkerState, str], None]:
+        def progress(state: WorkerState, detail: str) -> None:
+            if given_up.is_set():
+                raise EpochEnded
+            self.watchdog.work(loading=True)
+            self._tell(Progress(epoch, state, detail))
+
+        self.watchdog.work(loading=True)  # letting go of the old stage can hang too, within NCCL
+        return progress
 
     def _play(self, epoch: Epoch, stage: Stage, model: Shelved) -> str:
         place, card, keeper = epoch.assignment, model.card, model.keeper
         try:
             self._player.play(epoch, stage, card, keeper.limits(stage), model.drafter)
+        except HelperLost as error:
+            cause, starved = str(error).rstrip("."), False
         except (EpochEnded, RingError, ModelError, WorkerError):
             raise
         except Exception as error:

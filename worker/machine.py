@@ -13,8 +13,6 @@ from loguru import logger
 
 from ..comm.address import AddressError, NoRouteYet, Route, find_route
 from ..pipeline.model.cache import free_host_memory
-from ..pipeline.model.errors import ModelError
-from ..pipeline.model.precision import checked_device
 from .options import WorkerError
 
 
@@ -55,14 +53,19 @@ def wait_for_route(url: str, interface: str | None) -> Route:
 
 def choose_device(name: str, slot: int, count: int = 1) -> torch.device:
     """The first of `count` devices. Workers that name no card take the host's cards in turn, `count` at a time."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and (cards := torch.cuda.device_count()):
-        name = f"cuda:{slot % max(1, cards // count) * count}"
-    try:
-        return checked_device(name, count)
-    except ModelError as error:
-        raise WorkerError(str(error)) from error
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    if name == "cpu" or (name == "auto" and not cards):
+        return torch.device("cpu")
+    if name in ("auto", "cuda") and cards:
+        name = cards[slot % max(1, len(cards) // count) * count]
+    if name not in cards:
+        raise WorkerError(f"There is no device {name!r} here. --device can be: {', '.join(['auto', 'cpu', *cards])}.")
+    if (found := len(cards) - cards.index(name)) < count:
+        raise WorkerError(
+            f"--tensor-parallel {count} needs {count} cards from {name} upwards, and torch sees {found}. "
+            "Lower it, or check --device and CUDA_VISIBLE_DEVICES."
+        )
+    return torch.device(name)
 
 
 def free_memory(device: torch.device) -> int:

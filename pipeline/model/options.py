@@ -8,7 +8,7 @@ import torch
 
 @dataclass(frozen=True)
 class StageOptions:
-    device: torch.device
+    device: torch.device  # a card with its index, since CUDA's current device differs from thread to thread
     dtype: str = "auto"  # auto | float32 | bfloat16 | float16
     cache_tokens: int | None = None  # None for a default from the free memory
     quantize: Literal["int8"] | None = None

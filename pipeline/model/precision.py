@@ -1,4 +1,4 @@
-"""What `--device` and `--dtype` come to for one checkpoint."""
+"""What `--dtype` and `--quantize` come to for one checkpoint on one device."""
 
 from dataclasses import dataclass
 
@@ -18,23 +18,6 @@ class Precision:
     dtype: torch.dtype  # of the arithmetic, the activations and the cache
     packer: Packer | None = None  # for the CPU kernels, which compute in float32 from weights as stored, or int8
     gpu_int8: bool = False
-
-
-def checked_device(device: torch.device | str, count: int = 1) -> torch.device:
-    """The first of `count`, with its index spelled out, since CUDA's current device differs from thread to thread."""
-    name = str(device)
-    if name == "cpu":
-        return torch.device("cpu")
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
-    card = f"cuda:{torch.cuda.current_device()}" if name == "cuda" and cards else name
-    if card not in cards:
-        raise ModelError(f"There is no device {name!r} here. --device can be: {', '.join(['auto', 'cpu', *cards])}.")
-    if (found := len(cards) - cards.index(card)) < count:
-        raise ModelError(
-            f"--tensor-parallel {count} needs {count} cards from {card} upwards, and torch sees {found}. "
-            "Lower it, or check --device and CUDA_VISIBLE_DEVICES."
-        )
-    return torch.device(card)
 
 
 def choose_precision(

@@ -1,6 +1,5 @@
 """What a model would cost on this worker, in memory and in time, found without its weights."""
 
-import dataclasses
 import math
 import platform
 from contextlib import suppress
@@ -14,17 +13,17 @@ from ...comm.frames import BLOCK_SIZE
 from ...comm.messages import Layers, Profile
 from ..blocks import blocks_for
 from ..cpu.packing import FORMATS
+from ..gpu.sizing import reserve
 from ..shards.group import Group
 from .checkpoint import Checkpoint
 from .errors import NoRoom, fitting, refusing
 from .footprint import Footprint
 from .options import StageOptions
-from .precision import checked_device, choose_precision
+from .precision import choose_precision
 from .rehearsal import STEP_ROWS, rehearse, rehearse_shards
 from .skeleton import Skeleton, build_skeleton
 
 _LEAST_TOKENS = 4096
-_CARD_RESERVE = 1 << 30  # that the sizing of a card's cache leaves for graphs and NCCL
 _CARD_STEP_FACTOR = 2  # its allocator cuts memory into pieces that fit worse
 _UNCACHED_BYTES = 48 << 20  # of weights, to be timed from memory and not from a processor's cache
 _MOST_TIMED = 8
@@ -39,9 +38,8 @@ def measure(checkpoint: Checkpoint, options: StageOptions, memory: int) -> Profi
 
     The profile of a sharded stage is that of all its shards together, but `memory` is one card's, or the host's.
     """
-    device = checked_device(options.device, options.tensor_parallel)
-    profile = _measure(checkpoint, dataclasses.replace(options, device=device), memory)
-    if device.type == "cuda":
+    profile = _measure(checkpoint, options, memory)
+    if options.device.type == "cuda":
         torch.cuda.empty_cache()
     return profile
 
@@ -116,7 +114,7 @@ def _sizes(skeleton: Skeleton, footprint: Footprint, token_bytes: int, options: 
     tied = footprint.weights(embedding) + footprint.weights(head) - footprint.weights(embedding | head)
     step = footprint.step(options.chunk + options.sequences)
     if options.device.type == "cuda":
-        step = _CARD_STEP_FACTOR * step + _CARD_RESERVE
+        step = _CARD_STEP_FACTOR * step + reserve(shards)
     return Profile(
         memory=-shards * (step + footprint.weights(trace.argument_weights)),
         layer_bytes=[shards * size for size in footprint.layers()],

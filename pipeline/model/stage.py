@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -26,7 +25,7 @@ from .errors import HelperLost, ModelError, NoRoom, fitting
 from .fused import fuse_layers
 from .loader import Loader
 from .options import StageOptions as StageOptions
-from .precision import Precision, checked_device, choose_precision
+from .precision import Precision, choose_precision
 from .room import count_blocks, make_cache
 from .runner import Runner, StockRunner
 from .skeleton import Skeleton, build_skeleton
@@ -162,8 +161,8 @@ def load_stage(
 
     A helper passes its `group`, and gets only its own shard.
     """
-    device = checked_device(options.device, 1 if group else options.tensor_parallel)
-    options, group = replace(options, device=device), group or Group(0, options.tensor_parallel, device)
+    device = options.device
+    group = group or Group(0, options.tensor_parallel, device)
     if options.cache_tokens is not None and options.cache_tokens < 1:
         raise ModelError(f"A KV cache of {options.cache_tokens} tokens is of no use. Ask for {BLOCK_SIZE} or more.")
     precision = choose_precision(checkpoint, options.dtype, device, options.quantize)

@@ -7,7 +7,7 @@ from tests.support.models import Oracle, save_tiny_model
 from towline.pipeline.model.errors import ModelError
 
 pytestmark = pytest.mark.gpu
-CUDA = torch.device("cuda")
+CUDA = torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

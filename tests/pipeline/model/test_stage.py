@@ -146,8 +146,6 @@ def test_progress_is_reported_for_each_layer_and_may_abandon_the_load(llama):
     ("layers", "options", "message"),
     [
         ((0, 4), {"dtype": "int3"}, "--dtype"),
-        ((0, 4), {"device": torch.device("cuda", 99)}, "--device"),
-        ((0, 4), {"device": torch.device("meta")}, "--device"),
         ((0, 4), {"quantize": "int3"}, "--quantize int8"),
         ((0, 4), {"quantize": "int8", "dtype": "float32"}, "needs --dtype auto"),
         ((0, 4), {"cache_tokens": 0}, "KV cache"),

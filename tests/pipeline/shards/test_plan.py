@@ -52,7 +52,7 @@ def test_the_profile_on_a_cpu_is_the_sum_of_the_shards(tiny_model):
 def test_the_profile_on_cards_is_bounded_by_the_first_which_holds_the_ends(tiny_model):
     checkpoint, card = Checkpoint(str(tiny_model)), torch.device("cuda")
     one, two = (estimate(checkpoint, StageOptions(card, tensor_parallel=count), [8 << 30])[0] for count in (1, 2))
-    assert two.memory == pytest.approx(2 * one.memory, rel=0.01)
+    assert two.memory == pytest.approx(2 * (one.memory - (2 << 30)), rel=0.01)  # less their group's buffers
     assert two.layer_bytes == pytest.approx(one.layer_bytes, rel=0.01)
     assert (two.embedding_bytes, two.head_bytes) == (2 * one.embedding_bytes, 2 * one.head_bytes)
 
@@ -91,6 +91,12 @@ def five_cards(monkeypatch):
 @pytest.mark.parametrize(("count", "firsts"), [(1, [0, 1, 2, 3]), (2, [0, 2, 0, 2]), (5, [0, 0, 0, 0])])
 def test_workers_that_name_no_card_take_the_cards_so_many_at_a_time(five_cards, count, firsts):
     assert [choose_device("auto", slot, count).index for slot in range(4)] == firsts
+
+
+@pytest.mark.parametrize("name", ["cuda:5", "meta"])
+def test_a_device_that_is_not_here_is_refused_with_those_that_are(five_cards, name):
+    with pytest.raises(WorkerError, match=f"no device '{name}' here. --device can be: auto, cpu, cuda:0, .* cuda:4"):
+        choose_device(name, 0)
 
 
 @pytest.mark.parametrize(
