@@ -6,12 +6,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from tests.support.cluster import Cluster, free_port
-
-from .relay import Link, Relay
+from tests.support.relay import Link, Relay
 
 _BURST = 0.003  # seconds for which a slowed worker runs at a time, which is well under a step
 
@@ -34,7 +33,7 @@ def relayed(model: str, *flags: object) -> Iterator[Rig]:
         relays = []
         for _ in range(2):
             port = free_port()
-            relays.append(stack.enter_context(closing(Relay(port))))
+            relays.append(stack.enter_context(Relay(port)))
             reach = ("--port", port, "--advertise", f"127.0.0.1:{relays[-1].port}", "--channel", "inline")
             cluster.start_worker(model, 2, *reach, *flags, before=_forked)
         cluster.ready(cluster.workers)

@@ -14,9 +14,9 @@ if not __package__:  # run as a script
 
 from benchmarks import texts
 from benchmarks.harness import print_goal, print_machine, print_runs, use_two_cores
-from benchmarks.relay import Link
 from benchmarks.rigs import Rig, Unequal, relayed, unequal
 from benchmarks.workloads import MODEL, Request, Target, passages_of
+from tests.support.relay import Link
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GOALS = {"throughput_kept": 0.85, "lookup_speedup": 2.5, "draft_speedup": 1.8, "placement_speedup": 1.7}

@@ -7,14 +7,14 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests.client.relay import BreakingRelay
 from tests.support.cluster import free_port
+from tests.support.relay import Relay
 from towline.client import Client, TowlineError, Unavailable
 
 
 def test_a_lost_reply_does_not_make_a_second_job(served):
     accepted = itertools.count()
-    with BreakingRelay(served.port, lambda data: b"" if b" 202 " in data and next(accepted) < 2 else None) as relay:
+    with Relay(served.port, lambda data: b"" if b" 202 " in data and next(accepted) < 2 else None) as relay:
         id = Client(relay.url).submit("Only once", max_tokens=1)
     assert relay.breaks == 2
     assert served.result(id)
@@ -31,7 +31,7 @@ def test_a_stream_cut_inside_an_event_loses_and_repeats_nothing(served):
                 return data[: event.end() + 9]
         return None
 
-    with BreakingRelay(served.port, spoil) as relay:
+    with Relay(served.port, spoil) as relay:
         client = Client(relay.url)
         id = client.submit("Tea", n=2, seed=3, max_tokens=40, ignore_eos=True, logprobs=0)
         pieces = list(client.stream(id))

@@ -4,7 +4,6 @@ import ctypes
 import os
 import queue
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
@@ -12,6 +11,7 @@ import psutil
 import torch
 from msgspec.structs import replace
 
+from tests.support.cluster import free_port
 from tests.support.forking import CONTEXT
 from towline.comm.frames import Span, Step
 from towline.comm.messages import Assignment, Member
@@ -20,7 +20,6 @@ from towline.comm.ring import Arrival, Endpoint, Ring
 PATIENCE = 30  # seconds; only a failing test waits this long
 
 _epochs = count(1)
-_unheard = []  # sockets that keep their ports from anyone who would listen
 
 
 def step(number, rows=1):
@@ -58,16 +57,10 @@ def plan(ranks, channels, address="127.0.0.1", silence=10):
 def hide(assignments, *ranks):
     """As behind a firewall: others know these ranks by a port on which nothing listens."""
     members = [
-        replace(member, port=closed_port()) if rank in ranks else member
+        replace(member, port=free_port()) if rank in ranks else member
         for rank, member in enumerate(assignments[0].members)
     ]
     return [replace(assignment, members=members) for assignment in assignments]
-
-
-def closed_port():
-    _unheard.append(holder := socket.socket())
-    holder.bind(("127.0.0.1", 0))
-    return holder.getsockname()[1]
 
 
 def form(ranks, channels, address="127.0.0.1", silence=10, **options):

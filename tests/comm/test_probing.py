@@ -4,9 +4,9 @@ from contextlib import nullcontext
 import pytest
 from msgspec.structs import replace
 
-from tests.comm.ranks import Rank, closed_port, form
+from tests.comm.ranks import Rank, form
 from tests.comm.test_ring import assert_laps, settles_to, usage
-from tests.support.cluster import wait_for
+from tests.support.cluster import free_port, wait_for
 from tests.support.network import Network
 from towline.comm.messages import Link, Member
 from towline.comm.ring import Endpoint
@@ -63,7 +63,7 @@ def test_peers_are_measured_beside_a_running_ring_and_forgotten_without_a_trace(
 
 def test_a_peer_that_has_not_been_told_yet_is_waited_for_but_a_closed_port_or_another_worker_is_unreachable(own):
     one, late = own(Peer("one")), own(Peer("late"))
-    closed = Member("closed", "127.0.0.1", closed_port(), own(Endpoint()).public_key)
+    closed = Member("closed", "127.0.0.1", free_port(), own(Endpoint()).public_key)
     replaced = replace(late.member, id="replaced", public_key=own(Endpoint()).public_key)
     one.meet(late, closed, replaced, Member("garbled", "127.0.0.1", 1, "no key"))
     for name in "closed", "replaced", "garbled":
@@ -76,7 +76,7 @@ def test_a_peer_that_has_not_been_told_yet_is_waited_for_but_a_closed_port_or_an
 def test_only_so_many_peers_are_measured_but_all_are_admitted(own, monkeypatch):
     monkeypatch.setattr(probing, "_UNREACHABLE_SECONDS", 0)
     one, last = own(Peer("one")), own(Peer("last"))
-    port = closed_port()
+    port = free_port()
     one.meet(*(Member(str(n), "127.0.0.1", port, own(Endpoint()).public_key) for n in range(MAX_PEERS)), last)
     last.meet(one)
     last.link("one")

@@ -10,9 +10,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.comm.ranks import PATIENCE, Rank, RemoteRank, activations, closed_port, connect, form, plan, same, step
-from tests.comm.relay import Relay
-from tests.support.cluster import wait_for
+from tests.comm.ranks import PATIENCE, Rank, RemoteRank, activations, connect, form, plan, same, step
+from tests.support.cluster import free_port, wait_for
+from tests.support.relay import Link, Relay
 from towline.comm import rendezvous, ring
 from towline.comm.frames import Outcome, Sample, Span, Step, Survey
 from towline.comm.ring import Arrival, RingBroken, RingError
@@ -46,11 +46,11 @@ def usage():
 
 def settles_to(measure, limits):
     """A thread that has been joined can still be counted for a moment."""
-    deadline = time.monotonic() + PATIENCE / 6
-    while time.monotonic() < deadline:
-        if all(now <= limit for now, limit in zip(measure(), limits, strict=True)):
-            return True
-    return False
+
+    def settled():
+        return all(now <= limit for now, limit in zip(measure(), limits, strict=True))
+
+    return wait_for(settled, f"no more threads and descriptors than {limits}", PATIENCE / 6)
 
 
 @pytest.mark.parametrize(
@@ -236,14 +236,15 @@ def test_a_peer_that_holds_the_gil_is_not_taken_for_dead(own):
 def test_a_message_that_takes_longer_than_the_silence_limit_still_arrives(own):
     ranks = [own(Rank()), own(Rank())]
     tensor = activations(0, 2048, 256)
-    with Relay(ranks[1].port, bytes_per_second=tensor.nbytes / 2) as relay:
+    with Relay(ranks[1].port) as relay:
+        relay.link = Link(bits_per_second=8 * tensor.nbytes / 2)
         first, last = plan(ranks, ["inline"], silence=1)
         detour = [first.members[0], replace(first.members[1], port=relay.port)]
         connect(
             ranks,
             [
                 replace(first, members=detour),
-                replace(last, members=[replace(first.members[0], port=closed_port()), first.members[1]]),
+                replace(last, members=[replace(first.members[0], port=free_port()), first.members[1]]),
             ],
         )
         started = time.monotonic()

@@ -1,16 +1,14 @@
 """What only a database server can do to a coordinator: be absent, refuse it, restart, or lose an answer."""
 
-import select
-import socket
-import socketserver
 import sys
-import threading
 import traceback
+from functools import partial
 
 import pytest
 from sqlalchemy.exc import OperationalError
 
 from tests.support.cluster import free_port
+from tests.support.relay import Relay
 from towline.coordinator.job import Job
 from towline.coordinator.store.database import StoreError, open_database, place_of
 from towline.coordinator.store.jobs import JobStore, Submission
@@ -29,30 +27,6 @@ def refusal(tmp_path, url):
         pass
     assert "secret" not in "".join(traceback.format_exception_only(caught.value))
     return str(caught.value)
-
-
-class Relay(socketserver.ThreadingTCPServer):
-    """Once `cut` is set, it hangs up on the next COMMIT: "before" the server has it, or "after" it has answered."""
-
-    daemon_threads = True
-
-    def __init__(self, port):
-        super().__init__(("127.0.0.1", 0), None)
-        self.cut = None
-        self._port = port
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-
-    def finish_request(self, client, _):
-        with socket.create_connection(("127.0.0.1", self._port)) as server:
-            while data := (source := select.select([client, server], [], [])[0][0]).recv(65536):
-                if b"COMMIT" in data and self.cut == ("before" if source is client else "after"):
-                    self.cut = None
-                    return
-                (server if source is client else client).sendall(data)
 
 
 def test_both_spellings_of_a_url_work_and_its_place_is_told_without_the_password(tmp_path, postgres):
@@ -91,13 +65,22 @@ def test_a_coordinator_that_was_replaced_while_cut_off_never_writes_again(tmp_pa
 
 
 def test_a_commit_whose_answer_is_lost_fails_only_if_it_did_not_land(tmp_path, postgres):
-    with Relay(postgres.port) as relay:
-        url = postgres.url.replace(str(postgres.port), str(relay.server_address[1]))
+    due = set()
+
+    def cut(way, data):
+        """Hangs up on the next COMMIT: "before" the server has it, or "after" it has answered."""
+        if way in due and b"COMMIT" in data:
+            due.remove(way)
+            return b""
+        return None
+
+    with Relay(postgres.port, partial(cut, "after"), partial(cut, "before")) as relay:
+        url = postgres.url.replace(str(postgres.port), str(relay.port))
         with open_database(tmp_path, url) as engine:
-            relay.cut = "after"
+            due.add("after")
             add(engine, "landed")
-            assert relay.cut is None
-            relay.cut = "before"
+            assert relay.breaks == 1
+            due.add("before")
             with pytest.raises(OperationalError):
                 add(engine, "lost")
             add(engine, "next")

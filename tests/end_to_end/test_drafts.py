@@ -2,15 +2,15 @@
 
 import re
 import shutil
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.relay import Link, Relay
 from tests.support.cluster import Cluster, free_port, wait_for
 from tests.support.models import Oracle, save_tiny_model
+from tests.support.relay import Link, Relay
 from tests.support.scores import worst_error
 from towline.comm.messages import Sampling
 from towline.pipeline.draft_model import load_draft_model
@@ -35,7 +35,7 @@ def drafting(tmp_path_factory, tiny_model):
     with Cluster(tmp_path_factory.mktemp("state")) as cluster, ExitStack() as stack:
         cluster.start_coordinator()
         for _ in range(2):
-            relay = stack.enter_context(closing(Relay(port := free_port())))
+            relay = stack.enter_context(Relay(port := free_port()))
             relay.link = Link(delay=0.1)
             reach = ("--port", port, "--advertise", f"127.0.0.1:{relay.port}", "--channel", "inline")
             cluster.start_worker(tiny_model, 2, *reach, "--served-name", "tiny", "--draft-model", blurred, "--verbose")
@@ -58,7 +58,7 @@ def test_drafts_hold_and_every_token_is_the_unsplit_models(drafting, tiny_model,
     assert reply["choices"][0]["text"] == oracle.tokenizer.decode(ids)
     assert reply["usage"]["completion_tokens"] == NEW_TOKENS
     assert worst_error(reply["choices"], oracle, [ids]) < 1e-4
-    wait_for(lambda: drafts_held(first) - before > NEW_TOKENS // 3, "rank 0 to count its drafts", seconds=20)
+    wait_for(lambda: drafts_held(first) - before > NEW_TOKENS // 3, "rank 0 to count its drafts")
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(tiny_model, tmp_path):

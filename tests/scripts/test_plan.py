@@ -1,6 +1,4 @@
 import json
-import socket
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,13 +8,6 @@ from tests.scripts.command import towline
 @pytest.fixture
 def plan(served):
     return lambda *arguments: towline(served, "plan", *arguments)
-
-
-@pytest.fixture
-def closed_port():
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))
-        yield bound.getsockname()[1]
 
 
 def test_it_shows_the_split_of_the_workers_that_have_joined(served, plan):
@@ -49,8 +40,8 @@ def test_it_says_how_much_memory_is_missing_on_cards_that_are_not_here(plan, tin
     assert outcome.out.endswith(" MB more memory.\n")
 
 
-def test_with_no_coordinator_it_plans_for_this_machine_and_says_so(tiny_model, closed_port):
-    outcome = towline(SimpleNamespace(url=f"http://127.0.0.1:{closed_port}"), "plan", tiny_model, "--stages", 2)
+def test_with_no_coordinator_it_plans_for_this_machine_and_says_so(tiny_model, cluster):
+    outcome = towline(cluster, "plan", tiny_model, "--stages", 2)
     assert outcome.code == 0
     assert "No coordinator answers" in outcome.err
     assert "this machine" in outcome.err

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.client.relay import BreakingRelay
 from tests.scripts.command import towline
 from tests.support.cluster import Cluster, Process, wait_for
+from tests.support.relay import Relay
 
 GREEDY = ("--temperature", 0, "--max-tokens", 4)
 
@@ -158,7 +158,7 @@ def test_a_run_killed_halfway_goes_on_without_submitting_anything_twice(files):
     prompts = [f"Number {number}" for number in range(12)]
     files.write(*prompts)
     before = files.jobs()
-    with BreakingRelay(files.cluster.port, lambda data: b"" if b'"preview":"Number 6"' in data else None) as relay:
+    with Relay(files.cluster.port, lambda data: b"" if b'"preview":"Number 6"' in data else None) as relay:
         command = files.start(relay.url)
         command.says("Trying again")
         command.process.kill()

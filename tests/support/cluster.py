@@ -1,14 +1,17 @@
 """Real coordinators and workers, as processes on this machine."""
 
+import signal
 import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import requests
 
 from tests.support.forking import Fork
 from towline.scripts.children import Child
+
+_held_ports = []
 
 
 def wait_for(condition, what="a condition", seconds=120, pause=0.02):
@@ -21,8 +24,14 @@ def wait_for(condition, what="a condition", seconds=120, pause=0.02):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port on which nothing listens, and that the kernel gives to nobody else for as long as this process lives.
+
+    A server can listen on it, again and again, if it sets SO_REUSEADDR, as nearly all do.
+    """
+    _held_ports.append(holder := socket.socket())
+    holder.bind(("", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return holder.getsockname()[1]
 
 
 class Process(Child):
@@ -54,6 +63,14 @@ class Process(Child):
 
     def exit_code(self):
         return self.process.wait(60)
+
+    @contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
 
 class ForkedProcess(Process):
@@ -150,6 +167,15 @@ class Cluster:
 
         found = wait_for(settled, "the workers to be ready", 240, pause=0.15)
         return sorted(workers, key=lambda worker: (found[worker]["state"], found[worker]["rank"] or 0))
+
+    def pipeline(self, stages):
+        """Waits until the one pipeline is ready on so many stages."""
+
+        def formed():
+            pipelines = self.view()["pipelines"]
+            return [(each["state"], len(each["workers"])) for each in pipelines] == [("ready", stages)] and pipelines[0]
+
+        return wait_for(formed, f"a pipeline of {stages} stages", pause=0.05)
 
     def request(self, method, path, headers=None, timeout=120, **options):
         headers = self.headers | (headers or {})

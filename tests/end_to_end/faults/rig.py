@@ -60,15 +60,6 @@ class Rig(Cluster):
     def shown(self, worker):
         return next((each for each in self.view()["workers"] if each["id"] == worker.id), None)
 
-    def pipeline(self, stages):
-        """Waits until the one pipeline is ready on so many stages."""
-
-        def formed():
-            pipelines = self.view()["pipelines"]
-            return [(each["state"], len(each["workers"])) for each in pipelines] == [("ready", stages)] and pipelines[0]
-
-        return wait_for(formed, f"a pipeline of {stages} stages")
-
     def incidents(self):
         return "\n".join(incident["message"] for incident in self.view()["incidents"])
 
