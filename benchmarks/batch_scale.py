@@ -6,7 +6,6 @@ Run `python -m benchmarks.batch_scale`. It exits with 1 if a limit is missed.
 import argparse
 import http.client
 import multiprocessing
-import re
 import sys
 import tempfile
 import time
@@ -15,6 +14,8 @@ from pathlib import Path
 
 from tests.support.batches import ENDED, numbered_requests, openai_client, read_lines, start_batch
 from tests.support.cluster import Cluster
+
+from .harness import peak_bytes
 
 MOST_MEGABYTES = 300
 MOST_RATIO = 12
@@ -51,10 +52,6 @@ def probe(port, pipe):
     pipe.send(sorted(times))
 
 
-def peak_megabytes(pid):
-    return int(re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
-
-
 def measure(model, count, stages):
     """On a fresh cluster, from the start of the upload to the end of the download."""
     content = numbered_requests(count, max_tokens=1)
@@ -74,7 +71,7 @@ def measure(model, count, stages):
         seconds = time.perf_counter() - start
         pipe.send("stop")
         assert [result["custom_id"] for result in results] == [f"r{n}" for n in range(count)], batch
-        return Figures(count, seconds, peak_megabytes(cluster.coordinator.process.pid), pipe.recv())
+        return Figures(count, seconds, peak_bytes(cluster.coordinator.process.pid) / 1e6, pipe.recv())
 
 
 def main():
