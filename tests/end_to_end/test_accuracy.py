@@ -1,5 +1,6 @@
 """Real weights, split over real processes, against the unsplit float32 model."""
 
+import signal
 from functools import cache
 
 import pytest
@@ -10,6 +11,7 @@ from towline.comm.messages import Sampling
 from towline.pipeline.sampling import Draw, sample
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
 PYTHIA = "EleutherAI/pythia-70m"
 LIMITS = {"float32": 3e-4, "auto": 2e-3}
 SEEDED = {"seed": 7, "temperature": 0.9, "top_p": 0.95}
@@ -43,14 +45,21 @@ def forget_the_references():
 
 
 @pytest.mark.parametrize("dtype", LIMITS)
-@pytest.mark.parametrize(
-    ("model", "stages"), [(SMOL, 1), (SMOL, 2), (SMOL, 3), ("distilbert/distilgpt2", 2), (PYTHIA, 2)]
-)
-def test_a_split_model_says_what_the_whole_one_says(cluster, model, stages, dtype):
+@pytest.mark.parametrize(("model", "splits"), [(SMOL, [3, 2, 1]), (GPT2, [2]), (PYTHIA, [2])], ids=str)
+def test_a_split_model_says_what_the_whole_one_says(cluster, model, splits, dtype):
+    """Each split but the first is made by stopping a worker, since the others then share out its layers."""
     oracle = Reference(model)
-    sequences = oracle.sequences
     limit = 3 * oracle.noise if model == PYTHIA else LIMITS[dtype]
-    cluster.start(model, stages, "--dtype", dtype)
+    workers = cluster.start_coordinator("--silence-timeout", 60).start_pipeline(model, splits[0], "--dtype", dtype)
+    for stages in splits:
+        while len(workers) > stages:
+            workers.pop().process.send_signal(signal.SIGINT)
+        cluster.pipeline(stages)
+        check(cluster, model, oracle, limit, f"{model}, {stages} stages, {dtype}")
+
+
+def check(cluster, model, oracle, limit, label):
+    sequences = oracle.sequences
     common = {"model": model, "max_tokens": NEW_TOKENS, "ignore_eos": True}
 
     among_others = cluster.submit(prompt=[PROMPTS[2], PROMPTS[0], PROMPTS[1]], **common, **SEEDED)
@@ -59,7 +68,7 @@ def test_a_split_model_says_what_the_whole_one_says(cluster, model, stages, dtyp
         for choice, prompt, ids in zip(choices, PROMPTS, sequences, strict=True):
             assert choice["text"] == prompt + oracle.tokenizer.decode(ids[-NEW_TOKENS:], skip_special_tokens=True)
         error = worst_error(choices, oracle, sequences)
-        print(f"{model}, {stages} stages, {dtype}, {prefixes}: worst error {error:.1e}, limit {limit:.1e}")
+        print(f"{label}, {prefixes}: worst error {error:.1e}, limit {limit:.1e}")
         assert error <= limit
 
     alone = cluster.complete(prompt=PROMPTS[0], **common, **SEEDED)

@@ -4,10 +4,13 @@ import shutil
 import subprocess
 import sys
 import venv
-from importlib.metadata import Distribution
+from configparser import ConfigParser
+from importlib.metadata import Distribution, distribution
+from itertools import product
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ["client", "comm", "coordinator", "pipeline", "scripts", "worker"]
@@ -15,6 +18,20 @@ PACKAGES = ["client", "comm", "coordinator", "pipeline", "scripts", "worker"]
 
 def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def dependencies(requirements):
+    """The installed distributions that meet these requirements, and those that they need in turn."""
+    found, pending = {}, [(line, "") for line in requirements]
+    while pending:
+        line, extra = pending.pop()
+        wanted = Requirement(line)
+        key = wanted.name, *wanted.extras
+        if key in found or (wanted.marker and not wanted.marker.evaluate({"extra": extra})):
+            continue
+        found[key] = installed = distribution(wanted.name)
+        pending += product(installed.requires or [], ["", *wanted.extras])
+    return found.values()
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +49,15 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def environment(repository, tmp_path_factory):
+    """What Towline declares that it needs is linked in from this environment, so pip finds only Towline to install."""
     folder = tmp_path_factory.mktemp("environment")
     venv.create(folder)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (setup := ConfigParser()).read(repository / "setup.cfg")
+    for dependency in dependencies(setup["options"]["install_requires"].strip().splitlines()):
+        for name in {file.parts[0] for file in dependency.files} - {"..", "__pycache__"}:
+            if not (packages / name).exists():
+                (packages / name).symlink_to(dependency.locate_file(name))
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
     run(*pip, "install", "--no-compile", f"git+{repository.as_uri()}")
     return folder

@@ -139,10 +139,11 @@ class Ring:
         rows = [(span, position) for span in step.spans for position in range(span.start, span.end)]
         for (span, position), token in zip(rows, tokens, strict=True):
             cache[span.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
-        return [
-            tuple(cache[span.blocks[at // BLOCK_SIZE], at % BLOCK_SIZE] for at in range(position + 1))
-            for span, position in rows
-        ]
+        prefixes = []
+        for span in step.spans:
+            found = tuple(cache[span.blocks[at // BLOCK_SIZE], at % BLOCK_SIZE] for at in range(span.end))
+            prefixes += [found[: position + 1] for position in range(span.start, span.end)]
+        return prefixes
 
 
 def alone(lease, card=CARD):
