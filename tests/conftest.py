@@ -5,7 +5,27 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, wait_for
+
+# Those that take half a minute or more, longest first.
+LONG = [
+    "end_to_end/test_accuracy",
+    "end_to_end/faults/test_failover",
+    "end_to_end/test_schemathesis",
+    "scripts/test_launch",
+    "scripts/test_serve",
+    "browser/",
+    "end_to_end/",
+    "coordinator/test_batches",
+    "access/test_keys",
+    "comm/test_ring",
+    "coordinator/test_text",
+    "coordinator/test_storage",
+    "pipeline/cpu/",
+    "pipeline/gpu/",
+    "pipeline/test_speculation",
+    "pipeline/model/",
+]
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
@@ -28,7 +48,11 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """The long files first, so that no core is left to finish one alone."""
-    items.sort(key=lambda item: item.path.parent.name != "end_to_end")
+
+    def place(item):
+        return next((place for place, start in enumerate(LONG) if item.nodeid.startswith(f"tests/{start}")), len(LONG))
+
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):
@@ -48,10 +72,26 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def served(tmp_path_factory, tiny_model):
-    """The tiny model on two stages, as "tiny". Shared: leave it running, idle, and with no other model."""
+def shared_cluster(tmp_path_factory, tiny_model):
     with Cluster(tmp_path_factory.mktemp("state")) as cluster:
-        yield cluster.start(tiny_model, 2, "--served-name", "tiny", "--auto-batch-size", 16)
+        cluster.start_coordinator("--silence-timeout", 120)  # a busy machine must not cost it a worker
+        cluster.start_pipeline(tiny_model, 2, "--served-name", "tiny", "--auto-batch-size", 16)
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def served(shared_cluster):
+    """The tiny model on two stages, as "tiny". Shared: leave it running, and with no other model.
+
+    Each file finds it idle, whichever ran before.
+    """
+    yield shared_cluster
+
+    def cancel_leftovers():
+        pages = [shared_cluster.get(f"/jobs?status={status}").json() for status in ("submitted", "running")]
+        return [shared_cluster.post(f"/jobs/{job['id']}/cancel") for page in pages for job in page["data"]]
+
+    wait_for(lambda: not cancel_leftovers(), "the shared cluster to be idle")
 
 
 @pytest.fixture

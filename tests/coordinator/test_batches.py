@@ -177,15 +177,17 @@ def test_a_job_cancelled_by_itself_fails_only_its_request(served, client):
 
 
 def test_interactive_requests_overtake_a_batch(served, client):
-    batch = start_batch(client, numbered_requests(1000, max_tokens=30, ignore_eos=True))
-    wait_for(lambda: served.view()["jobs"]["submitted"] > 900, "the batch to fill the queue")
+    with served.workers[0].frozen():
+        batch = start_batch(client, numbered_requests(1000, max_tokens=30, ignore_eos=True))
+        wait_for(lambda: served.view()["jobs"]["submitted"] > 900, "the batch to fill the queue")
     assert served.complete(prompt="Me first", max_tokens=4)["usage"]["completion_tokens"]
     assert served.view()["jobs"]["submitted"] > 500
     client.batches.cancel(batch.id)
 
 
 def test_a_batch_advances_under_interactive_load(served, client):
-    jobs = [served.submit(prompt=[[5]] * 8, max_tokens=30, ignore_eos=True) for _ in range(100)]
+    with served.workers[0].frozen():
+        jobs = [served.submit(prompt=[[5]] * 8, max_tokens=30, ignore_eos=True) for _ in range(100)]
     batch, _, _ = run(client, numbered_requests(6, max_tokens=2))
     last = served.job(jobs[-1])["status"]
     for id in reversed(jobs):

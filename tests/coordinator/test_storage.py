@@ -1,11 +1,11 @@
 """A real coordinator whose store is in trouble, or at one of its limits."""
 
 import resource
-import signal
 
 import openai
 import pytest
 
+from tests.end_to_end.faults.traps import Trap
 from tests.support.batches import batch_when, ended, numbered_requests, openai_client, read_lines, start_batch
 from tests.support.cluster import wait_for
 
@@ -62,20 +62,18 @@ def test_on_postgresql_nothing_is_lost_to_a_killed_coordinator_or_a_restarted_se
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux's prlimit")
-def test_a_full_disk_acknowledges_nothing_and_loses_nothing(cluster, tiny_model):
-    client = openai_client(cluster.start(tiny_model, 1, "--served-name", "tiny"))
+def test_a_full_disk_acknowledges_nothing_and_loses_nothing(cluster, tiny_model, tmp_path):
+    client, trap = openai_client(cluster.start_coordinator()), Trap(tmp_path / "trap")
+    (worker,) = cluster.start_pipeline(tiny_model, 1, "--served-name", "tiny", before=trap.install)
     expected = text(cluster.complete(**LONG))
+    trap.hold(LONG["max_tokens"] // 2)
+    job = cluster.submit(**LONG)
+    trap.wait_until_sprung()
     content = numbered_requests(200, max_tokens=2)
-    worker = cluster.workers[0].process
-    batch, job = start_batch(client, content), cluster.submit(**LONG)
-
-    def frozen_with_the_job():
-        worker.send_signal(signal.SIGSTOP)
-        return cluster.job(job)["status"] == "running" or worker.send_signal(signal.SIGCONT)
-
-    wait_for(frozen_with_the_job)
+    batch = start_batch(client, content)
+    wait_for(lambda: cluster.view()["jobs"]["running"] > 1, "the batch to start")
     limit_files(cluster, 0)
-    worker.send_signal(signal.SIGCONT)
+    trap.release()
 
     refused = cluster.post("/jobs", LONG, headers={"Idempotency-Key": "again"})
     assert error(refused) == error(cluster.post("/v1/completions", LONG)) == (503, "store_full")
@@ -96,7 +94,7 @@ def test_a_full_disk_acknowledges_nothing_and_loses_nothing(cluster, tiny_model)
     assert cluster.post("/jobs", {"prompt": "a"}, headers={"Idempotency-Key": "again"}).status_code == 202
     assert (len(client.batches.list().data), len(client.files.list(purpose="batch").data)) == (1, 1)
     assert sum(cluster.view()["jobs"].values()) == 203
-    assert (worker.poll(), cluster.view()["incidents"]) == (None, [])
+    assert (worker.process.poll(), cluster.view()["incidents"]) == (None, [])
 
 
 def test_a_full_queue_refuses_new_jobs_but_not_retries_or_batches_and_ended_jobs_are_pruned(cluster, tiny_model):

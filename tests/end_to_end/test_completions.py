@@ -1,10 +1,11 @@
 """/v1/completions and /jobs, on the shared two-stage pipeline."""
 
+import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
-import requests
 
 from tests.support.cluster import wait_for
 from tests.support.models import Oracle
@@ -234,7 +235,8 @@ def test_hanging_up_cancels_the_job(served, stream):
         with served.post("/v1/completions", ENDLESS | {"stream": True}, stream=True) as response:
             assert next(response.iter_lines()).startswith(b"data: {")
     else:
-        with pytest.raises(requests.Timeout):
-            requests.post(served.url + "/v1/completions", json=ENDLESS, timeout=(5, 0.3))
+        with closing(http.client.HTTPConnection("127.0.0.1", served.port)) as caller:
+            caller.request("POST", "/v1/completions", json.dumps(ENDLESS))
+            wait_for(lambda: served.view()["jobs"]["running"], "the job to run")
     wait_for(lambda: served.get("/jobs?limit=1").json()["data"][0]["status"] == "cancelled")
     assert is_idle(served)

@@ -95,7 +95,7 @@ class Order(BaseModel):
 
 
 def test_json_output_follows_its_schema(client, served):
-    reply = client.chat.completions.parse(model="tiny", messages=MESSAGES, response_format=Order, n=4)
+    reply = client.chat.completions.parse(model="tiny", messages=MESSAGES, response_format=Order, seed=0, n=4)
     assert [type(choice.message.parsed) for choice in reply.choices] == [Order] * 4
     closing = {served.post("/tokenize", {"prompt": mark}).json()["tokens"][0]: 8 for mark in '"}'}
     reply = client.chat.completions.create(
