@@ -6,8 +6,8 @@ import psutil
 import pytest
 import requests
 
-from tests.scripts.command import towline
 from tests.support.cluster import Cluster, wait_for
+from tests.support.command import towline
 from towline.client import Client, Refused, TowlineError
 from towline.comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 

@@ -2,8 +2,8 @@ import subprocess
 
 import pytest
 
-from tests.scripts.command import towline
 from tests.support.cluster import Cluster
+from tests.support.command import towline
 from towline.client import Client, Refused, TowlineError, Unavailable
 from towline.comm.http import Connection, pinned
 from towline.coordinator.listener import ListenError

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from tests.browser.site import KEY, Site
-from tests.end_to_end.faults.traps import Trap
 from tests.support.cluster import Cluster
+from tests.support.traps import Trap
 from towline.comm.secrets import API_KEY, JOIN_TOKEN
 
 _PATIENCE = 90_000  # milliseconds

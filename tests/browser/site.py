@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.end_to_end.faults.traps import Trap
 from tests.support.cluster import Cluster, Process
+from tests.support.traps import Trap
 
 KEY = "key-8c1e42"
 NAMES = ["plain", "<script>alert(1)</script><img src=x>"]

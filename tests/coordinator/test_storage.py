@@ -5,9 +5,9 @@ import resource
 import openai
 import pytest
 
-from tests.end_to_end.faults.traps import Trap
 from tests.support.batches import batch_when, ended, numbered_requests, openai_client, read_lines, start_batch
 from tests.support.cluster import wait_for
+from tests.support.traps import Trap
 
 LONG = {"prompt": "Once", "max_tokens": 300, "ignore_eos": True, "temperature": 0}
 UNLIMITED = resource.RLIM_INFINITY

@@ -7,11 +7,11 @@ from functools import partial
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from tests.end_to_end.faults.traps import Trap
 from tests.support.cluster import Process
 from tests.support.hub import REPOSITORY, Hub, settings
 from tests.support.models import save_tiny_model
 from tests.support.replies import texts
+from tests.support.traps import Trap
 
 
 def use_settings(settings):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.end_to_end.faults.traps import Trap
 from tests.support.cluster import Cluster, free_port, wait_for
 from tests.support.models import Oracle, save_tiny_model
+from tests.support.traps import Trap
 
 PROMPT, TOKENS = [5, 6, 7, 8], 24
 GREEDY = {"prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "logprobs": 0}

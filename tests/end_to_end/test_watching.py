@@ -8,8 +8,8 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.end_to_end.faults.rig import DECODE, NEW_TOKENS, PROMPT_TOKENS, Rig, kill, request
-from tests.scripts.command import towline
 from tests.support.cluster import wait_for
+from tests.support.command import towline
 from tests.support.replies import stream
 from towline.comm.secrets import API_KEY
 

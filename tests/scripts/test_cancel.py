@@ -1,4 +1,4 @@
-from tests.scripts.command import towline
+from tests.support.command import towline
 
 
 def test_a_waiting_job_is_cancelled(served):

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 
 from tests.end_to_end.faults.rig import Rig, kill
-from tests.scripts.command import towline
 from tests.scripts.terminal import Terminal
 from tests.support.cluster import wait_for
+from tests.support.command import towline
 from towline.client.routes import Routes
 from towline.scripts.conversation import Conversation
 from towline.scripts.display.plain import many_lines

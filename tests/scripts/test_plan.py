@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.scripts.command import towline
+from tests.support.command import towline
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import signal
 import pytest
 from rich.console import Console
 
-from tests.scripts.command import towline
 from tests.scripts.terminal import Terminal
 from tests.support.cluster import Process, wait_for
+from tests.support.command import towline
 from towline.scripts.display.cluster_report import ClusterReport
 from towline.scripts.display.load import PLOTTED_SAMPLES
 from towline.scripts.display.watch import Pacer

@@ -1,5 +1,5 @@
-from tests.scripts.command import towline
 from tests.support.cluster import wait_for
+from tests.support.command import towline
 
 
 def test_stop_ends_the_workers_and_leaves_the_coordinator_and_its_jobs(cluster, tiny_model):

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.scripts.command import towline
 from tests.support.cluster import Process
+from tests.support.command import towline
 
 GREEDY = ("--temperature", 0, "--max-tokens", 5)
 

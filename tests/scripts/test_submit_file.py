@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.scripts.command import towline
 from tests.support.cluster import Cluster, Process, wait_for
+from tests.support.command import towline
 from tests.support.relay import Relay
 
 GREEDY = ("--temperature", 0, "--max-tokens", 4)

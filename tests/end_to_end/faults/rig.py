@@ -7,9 +7,9 @@ import threading
 from collections import Counter
 from concurrent.futures import Future
 
-from tests.end_to_end.faults.traps import Trap
 from tests.support.cluster import Cluster, wait_for
 from tests.support.replies import said, stream
+from tests.support.traps import Trap
 from towline.client.events import follow
 from towline.client.routes import Routes
 
