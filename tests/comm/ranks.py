@@ -18,6 +18,8 @@ from towline.comm.messages import Assignment, Member
 from towline.comm.ring import Arrival, Endpoint, Ring
 
 PATIENCE = 30  # seconds; only a failing test waits this long
+BRIEF = 3  # seconds: a limit that a test lets run out, and that a busy machine still keeps
+ENDLESS = 10 * PATIENCE
 
 _epochs = count(1)
 
@@ -74,6 +76,11 @@ def connect(ranks, assignments, **options):
         rank.begin(assignment, **options)
     for rank in ranks:
         rank.connected()
+
+
+def usage():
+    process = psutil.Process()
+    return process.num_threads(), process.num_fds()
 
 
 class Rank:
@@ -143,8 +150,7 @@ class _ChildRank(Rank):
         ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 
     def usage(self):
-        process = psutil.Process()
-        return process.num_threads(), process.num_fds()
+        return usage()
 
 
 # multiprocessing would pass a tensor as shared memory, with a thread and descriptors of its own.

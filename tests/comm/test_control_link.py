@@ -7,7 +7,7 @@ import psutil
 import pytest
 import zmq
 
-from tests.comm.ranks import PATIENCE, Rank, form, plan, step
+from tests.comm.ranks import ENDLESS, PATIENCE, Rank, form, plan, step
 from tests.support.cluster import wait_for
 from towline.comm.callers import MAX_GUEST_BYTES, MAX_GUESTS
 from towline.comm.control_link import ControlLink
@@ -133,7 +133,7 @@ def test_strangers_that_come_and_go_break_nothing(own):
 
 def test_only_so_many_strangers_can_stay(own):
     ranks = [own(Rank()), own(Rank())]
-    form(ranks, ["inline"], silence=10 * PATIENCE)
+    form(ranks, ["inline"], silence=ENDLESS)
     strangers = [own(socket.create_connection(("127.0.0.1", ranks[1].port))) for _ in range(2 * MAX_GUESTS)]
     ports = {stranger.getsockname()[1] for stranger in strangers}
 
@@ -144,7 +144,7 @@ def test_only_so_many_strangers_can_stay(own):
     wait_for(lambda: staying() <= MAX_GUESTS, seconds=PATIENCE)
     ranks[0].send(step(0))
     assert ranks[1].take() == Arrival(step(0), None)
-    form(ranks, ["inline"], silence=10 * PATIENCE)
+    form(ranks, ["inline"], silence=ENDLESS)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from contextlib import nullcontext
 import pytest
 from msgspec.structs import replace
 
-from tests.comm.ranks import Rank, form
-from tests.comm.test_ring import assert_laps, settles_to, usage
+from tests.comm.checks import assert_laps, settles_to
+from tests.comm.ranks import Rank, form, usage
 from tests.support.cluster import free_port, wait_for
 from tests.support.network import Network
 from towline.comm.messages import Link, Member

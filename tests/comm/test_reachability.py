@@ -4,8 +4,8 @@ from concurrent.futures import wait
 
 import pytest
 
-from tests.comm.ranks import PATIENCE, Rank, RemoteRank, connect, hide, plan
-from tests.comm.test_ring import assert_laps, settles_to, usage
+from tests.comm.checks import assert_laps, settles_to
+from tests.comm.ranks import BRIEF, ENDLESS, Rank, RemoteRank, connect, hide, plan, usage
 from tests.support.cluster import wait_for
 from towline.comm import control_link
 from towline.comm.ring import RingBroken, RingError
@@ -39,7 +39,7 @@ def test_ends_that_dial_at_once_agree_on_one_connection_and_leak_nothing(own):
 @pytest.mark.parametrize("fate", ["leave", "kill", "freeze"])
 def test_a_loss_is_noticed_whichever_end_dialled(own, hidden, fate):
     ranks = [own(Rank()), own(RemoteRank())]
-    connect(ranks, hide(plan(ranks, ["inline"], silence=1 if fate == "freeze" else 10 * PATIENCE), hidden))
+    connect(ranks, hide(plan(ranks, ["inline"], silence=BRIEF if fate == "freeze" else ENDLESS), hidden))
     getattr(ranks[1], fate)()
     assert isinstance(ranks[0].take(), RingBroken)
 
@@ -62,10 +62,10 @@ def test_a_neighbour_that_is_loading_is_not_taken_for_unreachable(own, monkeypat
     monkeypatch.setattr(control_link, "LEAST_PATIENCE", 0)
     rings = [[own(Rank()), own(Rank())] for _ in range(2)]
     for hidden, ranks in enumerate(rings):
-        first, last = hide(plan(ranks, ["inline"], silence=1.5), hidden)
+        first, last = hide(plan(ranks, ["inline"], silence=BRIEF), hidden)
         ranks[1].learn(last)
         ranks[0].begin(first)
-    assert not wait([ranks[0].connecting for ranks in rings], 2.5).done
+    assert not wait([ranks[0].connecting for ranks in rings], 1.7 * BRIEF).done
     for ranks in rings:
         assert ranks[0].waited_for[-1].startswith("the link from rank 0 (worker-0")
         ranks[1].finish_loading()

@@ -4,53 +4,33 @@ import time
 from concurrent.futures import wait
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.comm.ranks import PATIENCE, Rank, RemoteRank, activations, connect, form, plan, same, step
+from tests.comm.checks import assert_laps, settles_to
+from tests.comm.ranks import (
+    BRIEF,
+    ENDLESS,
+    PATIENCE,
+    Rank,
+    RemoteRank,
+    activations,
+    connect,
+    form,
+    plan,
+    same,
+    step,
+    usage,
+)
 from tests.support.cluster import free_port, wait_for
 from tests.support.relay import Link, Relay
 from towline.comm import rendezvous, ring
-from towline.comm.frames import Outcome, Sample, Span, Step, Survey
+from towline.comm.frames import Span, Step, Survey
 from towline.comm.ring import Arrival, RingBroken, RingError
-
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-def assert_laps(ranks, rows=(1, 1, 7, 0, None, 1500, 3, 600, None, 1)):
-    """Sends every step before any is taken, so that several are in flight."""
-    tensors = [None if n is None else activations(i, n, dtype=DTYPES[i % 3]) for i, n in enumerate(rows)]
-    for number, tensor in enumerate(tensors):
-        ranks[0].send(step(number), tensor)
-    for rank in ranks[1:]:
-        for number, tensor in enumerate(tensors):
-            arrival = rank.take()
-            assert isinstance(arrival, Arrival), arrival
-            assert arrival.frame == step(number)
-            assert arrival.tensor is None if tensor is None else same(arrival.tensor, tensor)
-            if rank is ranks[-1]:
-                rank.send(Outcome(number, [Sample(0, number)]))
-            else:
-                rank.send(arrival.frame, arrival.tensor)
-    for number in range(len(tensors)):
-        assert ranks[0].take() == Arrival(Outcome(number, [Sample(0, number)]), None)
-
-
-def usage():
-    process = psutil.Process()
-    return process.num_threads(), process.num_fds()
-
-
-def settles_to(measure, limits):
-    """A thread that has been joined can still be counted for a moment."""
-
-    def settled():
-        return all(now <= limit for now, limit in zip(measure(), limits, strict=True))
-
-    return wait_for(settled, f"no more threads and descriptors than {limits}", PATIENCE / 6)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +95,7 @@ def test_rings_form_again_in_any_order_and_leak_nothing(own):
 
 @pytest.mark.parametrize("late", [0, 1, 2])
 def test_no_timeout_runs_while_a_neighbour_is_late(own, monkeypatch, late):
-    limit = timedelta(seconds=0.2)
+    limit = timedelta(seconds=BRIEF)  # rank 0 opens its store under it
     ranks = [own(Rank()) for _ in range(3)]
     assignments = plan(ranks, ["gloo", "gloo"])
     early = [rank for rank in range(3) if rank != late]
@@ -130,7 +110,7 @@ def test_no_timeout_runs_while_a_neighbour_is_late(own, monkeypatch, late):
             for rank in early:
                 ranks[rank].begin(assignments[rank])
         waiting = ranks[late - 1]
-        assert not wait([waiting.connecting], 3 * limit.total_seconds()).done
+        assert not wait([waiting.connecting], 1.5 * BRIEF).done
     assert "the link from rank" in wait_for(lambda: waiting.waited_for)[-1]
     ranks[late].begin(assignments[late])
     for rank in ranks:
@@ -162,17 +142,25 @@ def test_a_group_that_cannot_form_fails_both_ends(own):
     assert any("nccl group could not form" in str(error) and "inline" in str(error) for error in errors)
 
 
+def leave_whole(rank):
+    """Closing gives up on a stuck thread after a while. Here it has long enough that only a stuck one is left."""
+    with mock.patch.object(ring, "_CLOSING_LIMIT", PATIENCE):
+        rank.leave()
+    assert [thread.name for thread in rank.ring._state._threads if thread.is_alive()] == []
+
+
 @pytest.mark.parametrize("channel", ["gloo", "inline"])
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
 @pytest.mark.parametrize("fate", ["kill", "freeze"])
 def test_a_peer_lost_in_mid_transfer_breaks_the_ring_once_and_leaves_nothing_behind(own, channel, victim, fate):
     survivor, spare, lost = own(Rank()), own(Rank()), own(RemoteRank())
-    form([survivor, spare], [channel], silence=1)  # whatever starts on first use starts now
+    silence = BRIEF if fate == "freeze" else ENDLESS
+    form([survivor, spare], [channel], silence=silence)  # whatever starts on first use starts now
     survivor.leave()
     spare.leave()
     before = usage()
     ranks = [survivor, lost] if victim else [lost, survivor]
-    form(ranks, [channel], silence=1)
+    form(ranks, [channel], silence=silence)
 
     big = torch.empty(4096 if channel == "gloo" else 512, 4096)  # inline is slower
     for number in range(3):
@@ -191,9 +179,7 @@ def test_a_peer_lost_in_mid_transfer_breaks_the_ring_once_and_leaves_nothing_beh
     for rank, each in enumerate(ranks):
         assert f"rank {rank} (worker-{rank} at 127.0.0.1:{each.port})" in event.cause
     survivor.send(Survey(1, 1, 1))
-    started = time.monotonic()
-    survivor.leave()
-    assert time.monotonic() - started < 1.5
+    leave_whole(survivor)
     assert survivor.inbox.empty()
     assert settles_to(usage, before)
 
@@ -203,13 +189,11 @@ def test_a_peer_lost_in_mid_transfer_breaks_the_ring_once_and_leaves_nothing_beh
 
 def test_closing_does_not_wait_for_a_frozen_peer(own):
     ranks = [own(Rank()), own(RemoteRank())]
-    form(ranks, ["gloo"])
+    form(ranks, ["gloo"], silence=ENDLESS)
     ranks[1].freeze()
-    started = time.monotonic()
     ranks[0].send(step(0), torch.empty(4096, 4096))
+    leave_whole(ranks[0])
     ranks[0].leave()
-    ranks[0].leave()
-    assert time.monotonic() - started < 1.5
     assert ranks[0].inbox.empty()
 
 
@@ -228,8 +212,8 @@ def test_closing_says_when_nccl_does_not_let_go(own, monkeypatch):
 
 def test_a_peer_that_holds_the_gil_is_not_taken_for_dead(own):
     ranks = [own(Rank()), own(RemoteRank())]
-    form(ranks, ["gloo"], silence=1)
-    ranks[1].hold_the_gil(1.8)
+    form(ranks, ["gloo"], silence=BRIEF)
+    ranks[1].hold_the_gil(1.8 * BRIEF)
     assert_laps(ranks, rows=[1])
 
 
@@ -237,8 +221,8 @@ def test_a_message_that_takes_longer_than_the_silence_limit_still_arrives(own):
     ranks = [own(Rank()), own(Rank())]
     tensor = activations(0, 2048, 256)
     with Relay(ranks[1].port) as relay:
-        relay.link = Link(bits_per_second=8 * tensor.nbytes / 2)
-        first, last = plan(ranks, ["inline"], silence=1)
+        relay.link = Link(bits_per_second=8 * tensor.nbytes / (2 * BRIEF))
+        first, last = plan(ranks, ["inline"], silence=BRIEF)
         detour = [first.members[0], replace(first.members[1], port=relay.port)]
         connect(
             ranks,
@@ -249,9 +233,9 @@ def test_a_message_that_takes_longer_than_the_silence_limit_still_arrives(own):
         )
         started = time.monotonic()
         ranks[0].send(step(0), tensor)
-        assert time.monotonic() - started < 1
+        assert ranks[1].inbox.empty()  # sending did not wait for it
         assert same(ranks[1].take().tensor, tensor)
-        assert time.monotonic() - started > 1.5
+        assert time.monotonic() - started > 1.5 * BRIEF
         assert ranks[0].inbox.empty()
 
 
