@@ -6,7 +6,7 @@ import psutil
 import pytest
 import requests
 
-from tests.support.cluster import Cluster, wait_for
+from tests.support.cluster import Cluster, running, wait_for
 from tests.support.command import towline
 from towline.client import Client, Refused, TowlineError
 from towline.comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
@@ -136,7 +136,8 @@ def test_serve_takes_keys_and_tls_and_shows_no_secret(cluster, tiny_model, certi
     stranger = requests.post(f"https://localhost:{cluster.port}/workers/poll", verify=str(certificates.ca), timeout=60)
     assert stranger.status_code == 401
 
-    children = psutil.Process(serve.process.pid).children()
+    children = psutil.Process(serve.process.pid).children(recursive=True)
+    assert len(children) == 2
     (worker,) = [child for child in children if "worker" in child.cmdline()]
     assert {"--encrypt", "--max-memory=1GB", "--speculation=off"} <= set(worker.cmdline())
     token = worker.environ()[JOIN_TOKEN]
@@ -145,7 +146,7 @@ def test_serve_takes_keys_and_tls_and_shows_no_secret(cluster, tiny_model, certi
     shown = " ".join(serve.lines + [word for child in children for word in child.cmdline()])
     assert not [secret for secret in (ALICE, BOB, token) if secret in shown]
     serve.process.terminate()
-    assert serve.exit_code() == 0
+    assert (serve.exit_code(), running(children)) == (0, [])
     assert not [line for line in serve.lines if "ERROR" in line]
 
 

@@ -12,8 +12,7 @@ import pytest
 import requests
 
 from tests.scripts.launching import KEY, launch
-from tests.scripts.test_serve import running
-from tests.support.cluster import wait_for
+from tests.support.cluster import running, wait_for
 from tests.support.network import Network
 from tests.support.nursery import Nursery
 from tests.support.sshd import Sshd

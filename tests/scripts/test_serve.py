@@ -1,60 +1,56 @@
+"""`towline serve` with forks for children. In tests/access/test_keys.py it starts them from nothing."""
+
 import signal
 import socket
-from contextlib import contextmanager, suppress
 
-import psutil
 import pytest
 import requests
 
-from tests.support.cluster import Process, wait_for
+from tests.support.cluster import wait_for
 from tests.support.models import save_tiny_model
-from towline.scripts.children import stop_all
+from tests.support.nursery import Nursery, borrow
 
 
-@contextmanager
-def serving(model, state, *flags):
-    serve = Process("serve", model, "--port", 0, "--state", state, "--device", "cpu", *flags)
-    try:
-        yield serve
-    finally:
-        stop_all([serve])
+@pytest.fixture
+def nursery():
+    with Nursery() as nursery:
+        yield nursery
 
 
-def running(processes):
-    def is_running(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
+@pytest.fixture
+def start_serve(nursery, cluster):
+    def start(model, *flags, port=cluster.port):
+        flags = ["--port", port, "--state", cluster.state, "--device", "cpu", "--threads", 1, *flags]
+        return cluster.start_command("serve", model, *flags, env=nursery.env, before=borrow)
 
-    return [process for process in processes if is_running(process)]
-
-
-@pytest.mark.parametrize(("number", "stages"), [(signal.SIGINT, 2), (signal.SIGKILL, 1)])
-def test_serve_says_when_it_is_ready_and_leaves_no_process_behind(tiny_model, tmp_path, number, stages):
-    with serving(tiny_model, tmp_path, "--stages", stages) as serve:
-        url = serve.says("Towline is ready at ").split()[4].rstrip(",")
-        reply = requests.post(f"{url}/v1/completions", json={"model": str(tiny_model), "prompt": "Hi"}, timeout=60)
-        assert reply.json()["usage"]["completion_tokens"] > 0
-        children = psutil.Process(serve.process.pid).children(recursive=True)
-        assert len(children) == 1 + stages
-        serve.process.send_signal(number)
-        assert serve.exit_code() == (0 if number == signal.SIGINT else -number)
-        if number == signal.SIGKILL:
-            wait_for(lambda: not running(children), "the orphans to stop")
-        assert not running(children)
+    return start
 
 
-def test_serve_shows_why_a_worker_died_at_start_up(tmp_path):
-    with serving(save_tiny_model(tmp_path / "model", "bloom"), tmp_path / "state") as serve:
-        serve.says("Coordinator at")
-        children = psutil.Process(serve.process.pid).children()
-        assert serve.exit_code() == 1
-        assert "bloom" in serve.says("Error: worker 0 exited").lower()
-        assert not running(children)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_serve_says_when_it_is_ready_and_leaves_no_process_behind(start_serve, nursery, tiny_model, number):
+    serve = start_serve(tiny_model, "--stages", 2)
+    url = serve.says("Towline is ready at ").split()[4].rstrip(",")
+    reply = requests.post(f"{url}/v1/completions", json={"model": str(tiny_model), "prompt": "Hi"}, timeout=60)
+    assert reply.json()["usage"]["completion_tokens"] > 0
+    assert [fork.arguments[0] for fork in nursery.running()] == ["coordinator", "worker", "worker"]
+
+    serve.process.send_signal(number)
+    assert serve.exit_code() == (0 if number == signal.SIGINT else -number)
+    if number == signal.SIGKILL:
+        wait_for(lambda: not nursery.running(), "the orphans to stop")
+    assert not nursery.running()
 
 
-def test_serve_names_a_taken_port(tiny_model, tmp_path):
+def test_serve_shows_why_a_worker_died_at_start_up(start_serve, nursery, tmp_path):
+    serve = start_serve(save_tiny_model(tmp_path / "model", "bloom"), port=0)
+    assert serve.exit_code() == 1
+    assert "bloom" in serve.says("Error: worker 0 exited").lower()
+    assert (len(nursery.forks), nursery.running()) == (2, [])
+
+
+def test_serve_names_a_taken_port(start_serve, tiny_model):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
-        with serving(tiny_model, tmp_path, "--port", port) as serve:
-            assert serve.exit_code() == 1
-            assert serve.says(f"Port {port} is taken")
+        serve = start_serve(tiny_model, port=port)
+        assert serve.exit_code() == 1
+        assert serve.says(f"Port {port} is taken")

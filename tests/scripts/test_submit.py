@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from tests.support.cluster import Process
 from tests.support.command import towline
 
 GREEDY = ("--temperature", 0, "--max-tokens", 5)
@@ -79,7 +78,7 @@ def test_what_cannot_be_done_gets_a_reason(served, arguments, message):
 
 def test_a_waiting_job_says_why_and_ends_with_ctrl_c_or_a_cancel(cluster):
     cluster.start_coordinator()
-    interrupted, cancelled = (Process("submit", "Hello", "--coordinator", cluster.url) for _ in range(2))
+    interrupted, cancelled = (cluster.start_command("submit", "Hello", "--coordinator", cluster.url) for _ in range(2))
     first, second = (command.says("is waiting for a worker").split()[0] for command in (interrupted, cancelled))
 
     interrupted.process.send_signal(signal.SIGINT)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import Cluster, Process, wait_for
+from tests.support.cluster import Cluster, wait_for
 from tests.support.command import towline
 from tests.support.relay import Relay
 
@@ -35,7 +35,7 @@ class Files:
         return towline(self.cluster, *self.arguments, *flags), self.jobs() - before
 
     def start(self, url=None):
-        return Process(*self.arguments, "--coordinator", url or self.cluster.url)
+        return self.cluster.start_command(*self.arguments, "--coordinator", url or self.cluster.url)
 
     def jobs(self):
         return sum(self.cluster.view()["jobs"].values())

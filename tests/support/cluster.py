@@ -6,6 +6,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
+import psutil
 import requests
 
 from tests.support.forking import Fork
@@ -32,6 +33,16 @@ def free_port():
     holder.bind(("", 0))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return holder.getsockname()[1]
+
+
+def running(processes):
+    """Those of psutil's processes that have not ended."""
+
+    def is_running(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if is_running(process)]
 
 
 class Process(Child):

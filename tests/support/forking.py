@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import threading
-from multiprocessing import forkserver
+from multiprocessing import connection, forkserver
 from unittest import mock
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -17,7 +17,8 @@ CONTEXT.set_forkserver_preload(["tests.support.warm_engine"])
 # Every command but the worker comes from a second server, which holds no torch.
 _WITHOUT_ENGINE = forkserver.ForkServer()
 _WITHOUT_ENGINE.set_forkserver_preload(["towline.scripts.main", "towline.coordinator.server"])
-_STARTING = threading.Lock()
+# A start polls every other fork, and of two threads that poll one at once, only one gets its exit code.
+_STARTING = threading.RLock()
 
 
 class Fork:
@@ -36,13 +37,15 @@ class Fork:
 
     @property
     def returncode(self):
-        return self._process.exitcode
+        with _STARTING:
+            return self._process.exitcode
 
     def poll(self):
         return self.returncode
 
     def wait(self, timeout=None):
-        self._process.join(timeout)
+        if self.returncode is None:
+            connection.wait([self._process.sentinel], timeout)
         if self.returncode is None:
             raise subprocess.TimeoutExpired("towline", timeout)
         return self.returncode
