@@ -63,12 +63,11 @@ def environment(repository, tmp_path_factory):
     return folder
 
 
-def test_the_package_holds_every_module_and_nothing_outside_towline(repository, environment):
-    sources = {
-        f"towline/{path.relative_to(repository)}" for name in PACKAGES for path in (repository / name).rglob("*.py")
-    }
+def test_the_package_holds_every_module_and_the_page_and_nothing_outside_towline(repository, environment):
+    sources = {f"towline/{path}" for path in run("git", "ls-files", *PACKAGES, ":!*.sh", cwd=repository).splitlines()}
     (metadata,) = environment.glob("lib/*/site-packages/towline-*.dist-info")
-    assert {str(file) for file in Distribution.at(metadata).files if file.suffix == ".py"} == sources
+    files = Distribution.at(metadata).files
+    assert {str(file) for file in files if file.parts[0] not in ("..", metadata.name)} == sources
 
 
 def test_a_coordinator_installed_from_git_without_torch_serves_a_worker(environment, tmp_path, cluster, tiny_model):
