@@ -1,7 +1,7 @@
 import itertools
+import math
 import re
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -25,9 +25,12 @@ def test_a_stream_cut_inside_an_event_loses_and_repeats_nothing(served):
     events = itertools.count(1)
 
     def spoil(data):
-        """Cuts the connection in the middle of every seventh event of tokens."""
+        """Cuts the connection in the middle of the second event of tokens, and of every seventh after it.
+
+        A job that ends before it is read has only two.
+        """
         for event in re.finditer(rb"\nid: [\d.]+\ndata: ", data):
-            if next(events) % 7 == 0:
+            if next(events) % 7 == 2:
                 return data[: event.end() + 9]
         return None
 
@@ -61,11 +64,10 @@ def test_calls_ride_out_a_restart_unless_their_patience_ends(cluster):
     assert [job.id for job in client.list()] == [second, first]
 
 
-def test_a_coordinator_that_never_was_fails_quickly_and_says_what_to_do():
-    url, started = f"http://127.0.0.1:{free_port()}", time.monotonic()
+def test_a_coordinator_that_never_was_is_not_waited_for_and_the_error_says_what_to_do():
+    url = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(Unavailable, match=f"{url} .* Start one with `towline serve`"):
-        Client(url).submit("Hello")
-    assert time.monotonic() - started < 5
+        Client(url, patience=math.inf).submit("Hello")
 
 
 def test_another_kind_of_server_is_named_as_such():

@@ -167,9 +167,10 @@ def test_a_cancelled_batch_keeps_what_finished_and_reports_the_rest(client):
 
 def test_a_job_cancelled_by_itself_fails_only_its_request(served, client):
     content = request_line("slow", prompt=[[5]] * 64, max_tokens=500, ignore_eos=True)
-    batch = start_batch(client, content + b"\n" + request_line("quick", prompt="a", max_tokens=1))
-    jobs = wait_for(lambda: [job for job in served.get("/jobs").json()["data"] if job["batch"] == batch.id])
-    served.post(f"/jobs/{jobs[-1]['id']}/cancel")
+    with served.workers[0].frozen():
+        batch = start_batch(client, content + b"\n" + request_line("quick", prompt="a", max_tokens=1))
+        jobs = wait_for(lambda: [job for job in served.get("/jobs").json()["data"] if job["batch"] == batch.id])
+        served.post(f"/jobs/{jobs[-1]['id']}/cancel")
     batch = ended(client, batch)
     (error,) = read_lines(client, batch.error_file_id)
     assert (batch.status, counts(batch)) == ("completed", (2, 1, 1))
