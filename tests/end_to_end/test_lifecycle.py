@@ -4,18 +4,12 @@ import signal
 from contextlib import closing
 from functools import partial
 
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from tests.support.cluster import Process
-from tests.support.hub import REPOSITORY, Hub, settings
+from tests.support.hub import REPOSITORY, Hub, use_hub
 from tests.support.models import save_tiny_model
 from tests.support.replies import texts
 from tests.support.traps import Trap
-
-
-def use_settings(settings):
-    vars(constants).update(settings)
 
 
 def test_things_can_start_in_any_order(cluster, tiny_model):
@@ -114,7 +108,7 @@ def test_a_worker_that_fails_while_downloading_goes_and_its_cause_shows(cluster,
     with closing(Hub()) as hub:
         hub.publish(tiny_model)
         cluster.start_coordinator("--replicas", 1)
-        homes = [partial(use_settings, settings(hub.url, tmp_path / name)) for name in ("one", "other")]
+        homes = [partial(use_hub, hub.url, tmp_path / name) for name in ("one", "other")]
         workers = [cluster.start_worker(REPOSITORY, 1, before=home) for home in homes]
         serving, spare = cluster.ready(workers, spares=1)
         hub.refused.add("model.safetensors")
@@ -129,8 +123,8 @@ def test_a_worker_that_fails_while_downloading_goes_and_its_cause_shows(cluster,
 
 def test_a_taken_port_or_state_folder_is_named(cluster, tmp_path):
     cluster.start_coordinator()
-    same_port = Process("coordinator", "--port", cluster.port, "--state", tmp_path / "other")
-    same_state = Process("coordinator", "--port", 0, "--state", cluster.state)
+    same_port = cluster.start_command("coordinator", "--port", cluster.port, "--state", tmp_path / "other")
+    same_state = cluster.start_command("coordinator", "--port", 0, "--state", cluster.state)
     assert (same_port.exit_code(), same_state.exit_code()) == (1, 1)
     assert "--port" in same_port.says(f"Port {cluster.port} is taken")
     assert "--state" in same_state.says("Another coordinator")

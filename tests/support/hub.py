@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants
+
 REPOSITORY = "someone/tiny"
 
 
@@ -24,6 +26,11 @@ def settings(endpoint, home):
         "HF_TOKEN_PATH": str(home / "token"),
         "HF_HUB_OFFLINE": False,
     }
+
+
+def use_hub(endpoint, home):
+    """For good, so only in a process of a test's own."""
+    vars(constants).update(settings(endpoint, home))
 
 
 class Hub:

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from huggingface_hub import constants
 
@@ -10,6 +12,12 @@ from towline.pipeline.model import source
 def llama(tmp_path_factory):
     """A tiny checkpoint that no test may change."""
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    """A copy of it to change."""
+    return shutil.copytree(llama, tmp_path / "model")
 
 
 @pytest.fixture

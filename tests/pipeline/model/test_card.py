@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -22,11 +20,6 @@ REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "Eleuthe
 
 def card_of(model):
     return read_card(Checkpoint(str(model)))
-
-
-@pytest.fixture
-def folder(llama, tmp_path):
-    return shutil.copytree(llama, tmp_path / "model")
 
 
 @pytest.mark.parametrize("source", ["byte_level", "sentencepiece", *REAL])

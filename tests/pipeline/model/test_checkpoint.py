@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,11 +10,6 @@ from towline.pipeline.model.card import read_card
 from towline.pipeline.model.checkpoint import Checkpoint
 from towline.pipeline.model.errors import ModelError, NoRoom
 from towline.pipeline.model.stage import StageOptions, load_stage
-
-
-@pytest.fixture
-def folder(llama, tmp_path):
-    return shutil.copytree(llama, tmp_path / "model")
 
 
 def test_tensors_are_read_as_safetensors_reads_them(folder):

@@ -17,18 +17,13 @@ from transformers import AutoModelForCausalLM
 from tests.pipeline.model.driver import load, load_pipeline, worst_error
 from tests.pipeline.model.editing import edit_json, shard
 from tests.support.forking import CONTEXT
-from tests.support.hub import REPOSITORY, settings
+from tests.support.hub import REPOSITORY, use_hub
 from tests.support.models import Oracle, save_tiny_model
 from towline.pipeline.model.card import read_card
 from towline.pipeline.model.checkpoint import Checkpoint
 from towline.pipeline.model.errors import ModelError
 
 FILE = "model.safetensors"
-
-
-@pytest.fixture
-def folder(llama, tmp_path):
-    return shutil.copytree(llama, tmp_path / "model")
 
 
 @pytest.fixture
@@ -215,14 +210,14 @@ def test_workers_on_one_host_fetch_each_byte_once(hub, llama, checkpoint):
     assert hub.weights_sent == size(tensors_of(llama, (0, 4)))
 
 
-def download_elsewhere(hub_settings, names):
-    vars(constants).update(hub_settings)
+def download_elsewhere(url, home, names):
+    use_hub(url, home)
     download(Checkpoint(REPOSITORY), names)
 
 
 def test_a_worker_waits_for_another_and_goes_on_from_where_that_one_is_killed(hub, llama, checkpoint, tmp_path):
     tensors, hub.faults = tensors_of(llama, (1, 3)), [("stall", 40_000)]
-    other = CONTEXT.Process(target=download_elsewhere, args=(settings(hub.url, tmp_path / "home"), list(tensors)))
+    other = CONTEXT.Process(target=download_elsewhere, args=(hub.url, tmp_path / "home", list(tensors)))
     other.start()
 
     def kill_when_waiting(detail):
