@@ -116,6 +116,7 @@ def follow_parent() -> None:
     if os.environ.pop(_LIFELINE, None):
         _has_parent.set()
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job is born ignoring it
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # and all that Ray starts has it blocked
         threading.Thread(target=watch, daemon=True).start()
 
 

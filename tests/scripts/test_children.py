@@ -15,6 +15,10 @@ def restart_on_signal(port):
     signal.signal(signal.SIGUSR1, lambda *_: threading.Thread(target=restart).start())
 
 
+def block_sigint():
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+
+
 def test_a_restarted_child_keeps_its_secrets_and_lifeline_and_drops_its_sockets(cluster):
     with socket.create_server(("127.0.0.1", 0)) as peer:
         before = partial(restart_on_signal, peer.getsockname()[1])
@@ -27,5 +31,11 @@ def test_a_restarted_child_keeps_its_secrets_and_lifeline_and_drops_its_sockets(
             assert held.recv(1) == b""
     assert "towline.scripts" in psutil.Process(child.process.pid).cmdline()
     assert cluster.get("/jobs").status_code == 401
+    child.process.stdin.close()
+    assert child.exit_code() == 0
+
+
+def test_a_child_born_with_sigint_blocked_as_under_ray_still_ends_with_its_parent(cluster):
+    child = cluster.start_coordinator(before=block_sigint).coordinator
     child.process.stdin.close()
     assert child.exit_code() == 0
