@@ -47,6 +47,11 @@ def open_actors(plan: WorkerPlan, workers: int | None, without_gpus: int, held: 
 
 
 def _connect(held: ExitStack) -> None:
+    address = os.environ.get("RAY_ADDRESS", "")
+    if address == "local" or "://" in address:  # Ray would start a cluster, or go through a client's proxy
+        raise CommandError("RAY_ADDRESS must be the HOST:PORT of a Ray cluster of which this machine is a node.")
+    # On any system. Or Ray swaps a loopback RAY_ADDRESS for this machine's address on its route to a public DNS server.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call that comes after the shutdown would start a new Ray
     os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "3")  # the default spends minutes on a wrong address
     try:
