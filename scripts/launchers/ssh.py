@@ -106,8 +106,9 @@ def attend_caller() -> None:
     signal.signal(signal.SIGALRM, signal.default_int_handler)  # sshd may take hours to notice a dead network
     try:
         for line in sys.stdin.buffer:
-            signal.alarm(_SILENCE_SECONDS)
+            signal.alarm(0)  # time spent here is not the caller's silence
             reply = attendant.answer(msgspec.json.decode(line, type=Request))
+            signal.alarm(_SILENCE_SECONDS)
             sys.stdout.buffer.write(_MARK + msgspec.json.encode(reply) + b"\n")
             sys.stdout.buffer.flush()
     finally:

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +34,8 @@ class Sshd:
             (pytest.fail if os.environ.get("CI") else pytest.skip)("needs OpenSSH's server and client")
         if os.geteuid() == 0:
             Path("/run/sshd").mkdir(exist_ok=True)  # as its service would
+        self._closed = socket.socket()  # held without listening, so that nothing else can take its port
+        self._closed.bind((self._address, 0))
         self._write_settings()
         log = self._folder / "log"
         log.touch()
@@ -51,6 +54,7 @@ class Sshd:
                 process.kill()
         self._server.kill()
         self._server.wait()
+        self._closed.close()
 
     def sessions(self):
         """Every process of its connections."""
@@ -75,7 +79,7 @@ class Sshd:
         """)
         (folder / "ssh_config").write_text(f"""
             Host gone
-                Port {free_port()}
+                Port {self._closed.getsockname()[1]}
             Host *
                 HostName {self._address}
                 Port {self._port}
