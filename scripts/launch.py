@@ -8,8 +8,9 @@ from ..comm.http import DEFAULT_PORT
 from ..comm.messages import SILENCE_SECONDS
 from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
+from ..coordinator.turns import SWAP_WAIT_SECONDS
 from .console import CommandError
-from .coordinator import Database, KeepDays, MaxQueue, SilenceTimeout
+from .coordinator import Database, KeepDays, MaxQueue, SilenceTimeout, SwapWait
 from .display.plain import one_line
 from .options import DEFAULT_STATE, Port, State, option
 from .secrets import ApiKeyFile, CaFile, Insecure, JoinTokenFile, TlsCert, TlsKey
@@ -50,6 +51,7 @@ def launch(
     max_queue: MaxQueue = MAX_QUEUE,
     keep_days: KeepDays = KEEP_DAYS,
     silence_timeout: SilenceTimeout = SILENCE_SECONDS,
+    swap_wait: SwapWait = SWAP_WAIT_SECONDS,
     replicas: Annotated[int | None, option("replicas", "The most pipelines to form for each model.", min=1)] = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
@@ -76,10 +78,16 @@ def launch(
         "max_queue": max_queue,
         "keep_days": keep_days,
         "silence_timeout": silence_timeout,
+        "swap_wait": swap_wait,
         "replicas": replicas,
     }
-    if coordinator:
-        _refuse(context, "host", "port", "database", "tls_cert", "tls_key", "insecure", *flags)
+    if not hostfile and (flag := _typed(context, "ssh", "remote_command")):
+        raise CommandError(f"{flag} is for the hosts of a hostfile. Give one with --hostfile.")
+    if coordinator and (flag := _typed(context, "host", "port", "database", "tls_cert", "tls_key", "insecure", *flags)):
+        raise CommandError(
+            f"{flag} is for a coordinator that launch starts, and --coordinator or TOWLINE_COORDINATOR names one that "
+            "runs. Leave one of them out."
+        )
     plan = plan_workers(worker_options or [], env or [])
     hosts = hostfile and read_hostfile(hostfile, plan.tensor_parallel)
     secrets = Secrets(read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file))
@@ -108,11 +116,9 @@ def attend() -> None:
     attend_caller()
 
 
-def _refuse(context: typer.Context, *names: str) -> None:
-    """Only on the command line: the variables may be set for the coordinator that runs."""
+def _typed(context: typer.Context, *names: str) -> str | None:
+    """The first of these flags that is on the command line. Variables may be set for other commands."""
     for name in names:
         if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
-            raise CommandError(
-                f"--{name.replace('_', '-')} is for a coordinator that launch starts, and --coordinator or "
-                "TOWLINE_COORDINATOR names one that runs. Leave one of them out."
-            )
+            return f"--{name.replace('_', '-')}"
+    return None

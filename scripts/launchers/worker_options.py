@@ -8,7 +8,7 @@ import typer
 
 from ...comm.secrets import API_KEY
 from ..console import CommandError
-from ..model_urls import refuse_secrets
+from ..model_flags import pair_up
 from ..options import parse_size
 from ..worker import worker
 
@@ -44,8 +44,7 @@ def plan_workers(options: Sequence[str], variables: Sequence[str]) -> WorkerPlan
     app.command()(worker)
     command = typer.main.get_command(app)
     given = command.make_context("towline worker", list(options)).params
-    names = [given["model"], given["draft_model"]]
-    refuse_secrets(*(name for each in names for name in ([each] if isinstance(each, str) else each or ())))
+    pair_up(given["model"], given["served_name"], given["revision"], given["draft_model"])
     if given["max_memory"] is not None:
         parse_size(given["max_memory"])
     if any("=" in name for name in variables):

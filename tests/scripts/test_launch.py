@@ -1,12 +1,19 @@
 """`towline launch` on its own machine, and what it refuses before it starts anything."""
 
 import signal
+import sys
+from contextlib import ExitStack
 from dataclasses import replace
+from inspect import signature
 
 import pytest
 
 from tests.scripts.launching import KEY, launch
 from tests.support.nursery import Nursery
+from towline.scripts.console import CommandError
+from towline.scripts.coordinator import coordinator
+from towline.scripts.launch import launch as launch_command
+from towline.scripts.launchers.ray_cluster import open_actors
 from towline.scripts.launchers.worker_options import plan_workers
 
 
@@ -46,6 +53,8 @@ def test_workers_join_a_coordinator_that_runs_and_leave_it_running(cluster, nurs
         (["--env", "NAME=value"], "--env takes only a name"),
         (["--env", "TEST_NEVER_SET"], "TEST_NEVER_SET, which is not set"),
         (["--workers", 2, "--stages", 3], "--stages 3 needs as many workers, and this launch has 2"),
+        (["--model", "n", "--served-name", "one"], "--served-name has 1 value for 2 models"),
+        (["--ssh", "ssh -p 2222"], "--ssh is for the hosts of a hostfile"),
         (["--hostfile", "hosts", "--ray"], "Leave out --ray"),
         (["--hostfile", "no-such-file"], "Cannot read no-such-file"),
         (["--coordinator", "127.0.0.1:1"], "--port is for a coordinator that launch starts"),
@@ -56,6 +65,17 @@ def test_a_slip_is_told_before_anything_starts(cluster, nursery, options, compla
     assert complaint in process.says("Error: ")
     assert process.exit_code() in (1, 2)
     assert not nursery.forks
+
+
+def test_a_ray_address_that_would_start_a_cluster_is_refused(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setitem(sys.modules, "ray", None)  # so that no Ray can start, even if this test fails
+    with ExitStack() as held, pytest.raises(CommandError, match="RAY_ADDRESS must be"):
+        open_actors(plan_workers(["--model", "m"], []), None, 1, held)
+
+
+def test_launch_has_every_option_of_the_coordinator():
+    assert signature(coordinator).parameters.keys() <= signature(launch_command).parameters.keys()
 
 
 def test_workers_on_one_host_get_their_own_ports_and_share_its_cores():
