@@ -40,12 +40,15 @@ class Predictor:
         return self._extend(batch, False, _arrow_column)
 
     def _extend(self, frame: Frame, progress: bool | None, make_column: Callable[[Texts, bool], Any]) -> Frame:
-        texts, errors = self._answer(_cells(frame, self._input), progress)
+        cells, names = _cells(frame, self._input), (self._output, f"{self._output}_error")
+        for name in names:
+            _check_single(frame, name)
         is_pandas = not isinstance(frame, Mapping)
         extended: Any = dict(frame) if isinstance(frame, Mapping) else copy.deepcopy(frame)
-        # Arrays go in by position, where a series would be matched against the index.
-        extended[self._output] = make_column(texts, is_pandas)
-        extended[f"{self._output}_error"] = make_column(errors, is_pandas)
+        lower_levels = [""] * (extended.columns.nlevels - 1) if is_pandas else []
+        for name, texts in zip(names, self._answer(cells, progress), strict=True):
+            # Arrays go in by position, where a series would be matched against the index.
+            extended[(name, *lower_levels) if lower_levels else name] = make_column(texts, is_pandas)
         return cast(Frame, extended)
 
     def _answer(self, cells: list[Any], progress: bool | None) -> tuple[Texts, Texts]:
@@ -74,14 +77,18 @@ def _cells(frame: Any, column: Hashable) -> list[Any]:
         raise TypeError(f"A frame is a pandas DataFrame or a dict of columns, not a {type(frame).__name__}.")
     if column not in frame:
         raise ValueError(f"The frame has no column {column!r}. {suggest(column, list(frame))}")
+    _check_single(frame, column)
     cells = frame[column]
-    if hasattr(cells, "columns"):
-        raise ValueError(f"The frame has several columns called {column!r}. Rename or drop all but one.")
     if isinstance(cells, str):
         raise TypeError(f"{column!r} holds one text, and not a column of them. With Ray, use `map_batches`.")
     if isinstance(cells, Mapping):  # its keys would be taken for the prompts
         raise TypeError(f'{column!r} holds a dict, and not a list. From pandas, use `to_dict("list")`.')
     return list(cells)
+
+
+def _check_single(frame: Any, column: Hashable) -> None:
+    if hasattr(frame.get(column), "columns"):
+        raise ValueError(f"The frame has several columns called {column!r}. Rename or drop all but one.")
 
 
 def _plain_column(texts: Texts, is_pandas: bool) -> Any:

@@ -35,6 +35,13 @@ def test_answers_line_up_with_any_index_and_the_frame_is_left_alone(served, clie
     pd.testing.assert_frame_equal(frame, before)
 
 
+@pytest.mark.filterwarnings("error:Setting a new column")
+def test_columns_may_have_several_levels(served, client):
+    frame = pd.DataFrame({("in", "text"): ["Tea"], ("in", "other"): [1]})
+    answered = client.predict(frame, input_column=("in", "text"), output_column="answer", **GREEDY)
+    assert list(answered["answer"]) == texts(served, ["Tea"])
+
+
 def test_empty_cells_and_failed_rows_are_marked_and_harm_no_other(served, client):
     cells = ["Tea", None, float("nan"), pd.NA, pd.NaT, "", "word " * 2000, b"bytes", ["a", "b"], 2024, np.array([5, 6])]
     answered = client.predict(pd.DataFrame({"text": pd.Series(cells, dtype=object)}), **COLUMNS, **GREEDY)
@@ -63,6 +70,7 @@ def test_the_new_columns_hold_strings_even_with_no_answer_in_them(client, cells)
     [
         ({"input_column": "txet"}, ValueError, "no column 'txet'. Did you mean 'text'"),
         ({"input_column": "twice"}, ValueError, "several columns called 'twice'"),
+        ({"output_column": "twice"}, ValueError, "several columns called 'twice'"),
         ({"model": "tinny"}, Refused, "called 'tinny'. Known models: tiny"),
         ({"max_token": 3}, TypeError, "no option 'max_token'. Did you mean 'max_tokens'"),
         ({"temperature": -1}, Refused, "`temperature` should be greater"),
