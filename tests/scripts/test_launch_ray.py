@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -52,3 +54,15 @@ def test_workers_on_cpus_reserve_their_threads_and_stop_with_the_launcher(on_ray
     run.process.process.send_signal(signal.SIGTERM)
     assert run.process.exit_code() == 0
     assert not run.nursery.running()
+
+
+def test_ray_data_gets_one_schema_from_the_predictor_whether_no_row_fails_or_all(ray_cluster, served):
+    greedy = {"model": "tiny", "temperature": 0, "max_tokens": 5, "ignore_eos": True}
+    blocks = [["Tea", "The river"], [None, ""], ["word " * 2000, "Tea"]]
+    tea, river = (choice["text"] for choice in served.complete(prompt=blocks[0], **greedy)["choices"])
+    driver, task = [sys.executable, "-P", "-m", "tests.client.ray_data"], json.dumps([served.url, greedy, blocks])
+    said = subprocess.check_output(driver, input=task, env=os.environ | ray_cluster.env, text=True)
+    found = json.loads(said.splitlines()[-1])
+    assert found["numpy"] == found["pandas"]
+    assert found["numpy"]["answer"] == [tea, river, None, None, None, tea]
+    assert [error is None for error in found["numpy"]["answer_error"]] == [True, True, False, False, False, True]
