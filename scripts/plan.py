@@ -4,7 +4,18 @@ import typer
 
 from ..comm.http import DEFAULT_URL, Unavailable
 from .model_urls import refuse_secrets
-from .options import AsJson, CacheTokens, Coordinator, Dtype, Quantize, Revision, TrustRemoteCode, option, parse_size
+from .options import (
+    AsJson,
+    CacheTokens,
+    Coordinator,
+    Dtype,
+    Quantize,
+    Revision,
+    TensorParallel,
+    TrustRemoteCode,
+    option,
+    parse_size,
+)
 from .secrets import ApiKeyFile, CaFile, read_api_key
 
 
@@ -17,6 +28,7 @@ def plan(
     ] = None,
     stages: Annotated[int | None, option("stages", "How many workers share the model's layers.", min=1)] = None,
     device: Annotated[str, option("device", "cpu or cuda. With auto, what this machine has.")] = "auto",
+    tensor_parallel: TensorParallel = 1,
     dtype: Dtype = "auto",
     quantize: Quantize = None,
     cache_tokens: CacheTokens = None,
@@ -34,8 +46,8 @@ def plan(
     from ..worker.options import WorkerOptions
     from .display.plain import note
     from .display.tables import show
-    from .plan_machines import invented_machines, joined_workers
-    from .plan_report import PlanReport
+    from .planning.machines import invented_machines, joined_workers
+    from .planning.report import PlanReport
 
     refuse_secrets(model)
     sizes = None if memory is None else [parse_size(size) for size in memory.split(",")]
@@ -49,7 +61,7 @@ def plan(
             reason = f"No coordinator answers at {routes.connection.url}"
         if machines is None:
             note(f"{reason}, so this plan is for this machine. Use --memory for others.")
-        elif (device, dtype, quantize, cache_tokens) != ("auto", "auto", None, None):
+        elif (device, tensor_parallel, dtype, quantize, cache_tokens) != ("auto", 1, "auto", None, None):
             note("The workers have measured the model with their own options. Use --memory to try others.")
     if machines is None:
         options = WorkerOptions(
@@ -57,6 +69,7 @@ def plan(
             revision=revision,
             trust_remote_code=trust_remote_code,
             device=device,
+            tensor_parallel=tensor_parallel,
             dtype=dtype,
             quantize=quantize,
             cache_tokens=cache_tokens,

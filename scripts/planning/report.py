@@ -6,11 +6,11 @@ from typing import Any, Self
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from ..comm.messages import Layers
-from ..coordinator.layout import Layout, Node, place
-from .display.plain import one_line
-from .display.tables import table
-from .plan_machines import Machines
+from ...comm.messages import Layers
+from ...coordinator.layout import Layout, Node, place
+from ..display.plain import one_line
+from ..display.tables import table
+from .machines import Machines
 
 
 @dataclass(frozen=True)

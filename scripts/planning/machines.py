@@ -5,14 +5,12 @@ from typing import Literal
 
 import msgspec
 
-from ..client.routes import Routes
-from ..comm.messages import Layers, Link, Profile
-from ..coordinator.layout import Links, Node
-from ..worker.options import WorkerError, WorkerOptions
-from .console import CommandError
-from .worker import require_engine
-
-_REPLY_SECONDS = 60.0
+from ...client.routes import Routes
+from ...comm.messages import Layers, Link, Stock
+from ...coordinator.layout import Links, Node
+from ...worker.options import WorkerError, WorkerOptions
+from ..console import CommandError
+from ..worker import require_engine
 
 
 @dataclass(frozen=True)
@@ -24,11 +22,9 @@ class Machines:
 
 class _Worker(msgspec.Struct):
     id: str
-    model: str
     stages: int | None
     draining: bool
-    profile: Profile | None
-    held: Layers | None
+    stocks: dict[str, Stock]  # by model
     pinned: Layers | None
     links: list[Link]
 
@@ -37,11 +33,9 @@ def joined_workers(routes: Routes, model: str) -> Machines | None:
     """None if no worker has measured the model."""
     groups: dict[int | None, list[Node]] = {}
     links = {}
-    routes.greet()
-    cluster = routes.connection.call("GET", "/cluster", timeout=_REPLY_SECONDS, params={"detail": "true"}).json()
-    for worker in msgspec.convert(cluster["workers"], list[_Worker]):
-        if worker.model == model and worker.profile and not worker.draining:
-            groups.setdefault(worker.stages, []).append(Node(worker.id, worker.profile, worker.held, worker.pinned))
+    for worker in msgspec.convert(routes.cluster(detail=True)["workers"], list[_Worker]):
+        if (stock := worker.stocks.get(model)) and stock.profile and not worker.draining:
+            groups.setdefault(worker.stages, []).append(Node(worker.id, stock.profile, stock.held, worker.pinned))
             links.update({(worker.id, link.peer): link for link in worker.links})
     return Machines("workers", groups, links) if groups else None
 
@@ -51,11 +45,11 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
     require_engine()
     import torch
 
-    from ..pipeline.model.checkpoint import Checkpoint
-    from ..pipeline.model.errors import ModelError
-    from ..pipeline.model.profile import estimate
-    from ..worker.keeper import stage_options
-    from ..worker.machine import choose_device, free_memory
+    from ...pipeline.model.checkpoint import Checkpoint
+    from ...pipeline.model.errors import ModelError
+    from ...pipeline.model.profile import estimate
+    from ...worker.keeper import stage_options
+    from ...worker.machine import choose_device, free_memory
 
     try:
         if sizes:
@@ -64,7 +58,8 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
             memories = sizes
         else:
             cards = torch.cuda.device_count() if options.device in ("auto", "cuda") else 0
-            devices = [choose_device(options.device, slot) for slot in range(stages or cards or 1)]
+            slots = range(stages or cards // options.tensor_parallel or 1)
+            devices = [choose_device(options.device, slot, options.tensor_parallel) for slot in slots]
             device, memories = devices[0], [free_memory(each) // devices.count(each) for each in devices]
         checkpoint = Checkpoint(options.model, options.revision, options.trust_remote_code)
         profiles = estimate(checkpoint, stage_options(options, device), memories)

@@ -1,0 +1,1 @@
+"""The parts of `towline doctor`, which checks a node before it joins."""

@@ -1,0 +1,1 @@
+"""The parts of `towline plan`, which shows how a model would be split."""
