@@ -83,9 +83,9 @@ class Checkpoint:
         """The bytes of these tensors that are not on this disk."""
         return sum(cache.lacking(ranges) for cache, ranges in self._remote(names).values())
 
-    def check_access(self) -> None:
-        """Fails unless the weights that are not on this disk can be fetched now."""
-        for cache, ranges in self._remote(self.tensor_files).values():
+    def check_access(self, names: Iterable[str]) -> None:
+        """Fails unless those of these tensors that are not on this disk can be fetched now."""
+        for cache, ranges in self._remote(names).values():
             if cache.lacking(ranges):
                 cache.probe()
                 return
