@@ -3,7 +3,7 @@
 import typer
 
 from ..comm.http import TowlineError
-from . import cancel, chat, coordinator, drain, launch, plan, serve, status, stop, submit, worker
+from . import cancel, chat, coordinator, doctor, drain, launch, plan, serve, status, stop, submit, worker
 from .children import follow_parent
 from .console import CommandError, fail
 from .display.plain import many_lines
@@ -20,6 +20,7 @@ app.command(context_settings=launch.PASS_UNKNOWN_OPTIONS)(launch.launch)
 app.command(hidden=True)(launch.attend)
 app.command()(coordinator.coordinator)
 app.command()(worker.worker)
+app.command(context_settings=doctor.KEEP_OTHER_OPTIONS)(doctor.doctor)
 app.command()(plan.plan)
 app.command()(submit.submit)
 app.command()(chat.chat)

@@ -1,0 +1,94 @@
+"""`towline doctor`'s checks of the way to the cluster. None of them joins it."""
+
+from contextlib import closing, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from ...comm.http import Connection, Refused, Unavailable, is_loopback
+from ...comm.messages import PROTOCOL, WorkerInfo
+from ...worker.options import WorkerOptions
+from ..secrets import read_join_token
+from .report import Finding
+
+_REPLY_SECONDS = 10
+_NOT_FOUND = 404
+
+
+class ClusterChecks:
+    """Each method may count on those that it needs having passed."""
+
+    def __init__(self, options: WorkerOptions, url: str, token_file: Path | None, ca_file: Path | None) -> None:
+        self._options = options
+        self._url = url
+        self._token_file = token_file
+        self._ca_file = ca_file
+        self._stranger = Connection(url, None, ca_file)
+        self._protocol: int | None = None
+        self.info: WorkerInfo | None = None  # what a worker would say of itself
+
+    def coordinator(self) -> Finding:
+        url = self._stranger.url
+        try:
+            answer = self._stranger.call("GET", "/health", timeout=_REPLY_SECONDS)
+        except Unavailable as error:
+            remedy = (
+                "Check --coordinator, and that it is running. For other machines it needs --host 0.0.0.0, "
+                "and its port open in any firewall."
+            )
+            return Finding("FAIL", f"{error} {remedy}")
+        with suppress(ValueError, KeyError, TypeError):
+            if answer.json()["status"] == "ok":
+                return Finding("ok", f"{url} answers.")
+        return Finding("FAIL", f"What answers at {url} is not a Towline coordinator. Check --coordinator's port.")
+
+    def token(self) -> Finding:
+        self._protocol = _ask_protocol(Connection(self._url, read_join_token(self._token_file), self._ca_file))
+        try:
+            _ask_protocol(self._stranger)
+        except Refused:
+            return Finding("ok", "The join token is accepted.")
+        return Finding("ok", "The coordinator asks for no join token.")
+
+    def protocol(self) -> Finding:
+        if self._protocol == PROTOCOL:
+            return Finding("ok", f"This node and the coordinator both speak protocol {PROTOCOL}.")
+        theirs = "is of an older Towline" if self._protocol is None else f"speaks {self._protocol}"
+        remedy = "Install the same version of Towline on both."
+        return Finding("FAIL", f"This node speaks protocol {PROTOCOL}, and the coordinator {theirs}. {remedy}")
+
+    def interface(self) -> Finding:
+        from ...comm.address import find_route, interface_of
+
+        url = self._stranger.url
+        address = find_route(url, self._options.net_interface).address
+        found = f"{interface_of(address) or 'This node'} has the address {address}"
+        if is_loopback(address) and self._options.net_interface and not is_loopback(urlsplit(url).hostname or ""):
+            return Finding("warn", f"{found}, which no other machine can dial. Choose another --net-interface.")
+        return Finding("ok", f"{found}.")
+
+    def port(self) -> Finding:
+        import torch
+
+        from ...comm.address import with_port
+        from ...comm.endpoint import Endpoint
+        from ...worker.identity import describe
+
+        with closing(Endpoint(self._options.port)) as endpoint:
+            info = self.info = describe("doctor", self._options, self._stranger.url, torch.device("cpu"), endpoint)
+            endpoint.listen(info.address)
+        fixed = self._options.port or info.port != endpoint.port
+        where = with_port(info.address, info.port) if fixed else f"a free port of {info.address}"
+        return Finding(
+            "ok",
+            f"A worker can listen, and would be dialled at {where}. A firewall between nodes cannot be seen from "
+            "here: once it has joined, `towline status` names any link that fails.",
+        )
+
+
+def _ask_protocol(connection: Connection) -> int | None:
+    try:
+        return int(connection.call("GET", "/workers/protocol", timeout=_REPLY_SECONDS).json()["protocol"])
+    except Refused as error:
+        if error.status == _NOT_FOUND:  # the token is tried before the route, which older coordinators lack
+            return None
+        raise

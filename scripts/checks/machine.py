@@ -1,0 +1,108 @@
+"""`towline doctor`'s checks of this machine's packages and devices."""
+
+import platform
+from contextlib import suppress
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from ...comm.messages import WorkerInfo
+from ...worker.options import WorkerOptions
+from ..worker import require_engine
+from .report import Finding
+
+_REINSTALL = 'In Towline\'s folder, run: pip install ".[worker]"'
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
+
+
+def versions() -> Finding:
+    require_engine()
+    if unmet := _unmet_requirements():
+        return Finding("FAIL", f"Towline needs {'; '.join(unmet)}. {_REINSTALL}")
+    try:
+        import_module("...worker.daemon", __package__)
+    except Exception as error:  # a broken native library raises anything
+        return Finding("FAIL", f"The engine cannot be imported ({error}). Make a fresh environment. {_REINSTALL}")
+    packages = ", ".join(f"{name} {_version(name) or 'unknown'}" for name in ("towline", "torch", "transformers"))
+    return Finding("ok", f"Python {platform.python_version()}, {packages}.")
+
+
+def device(options: WorkerOptions) -> Finding:
+    import torch
+
+    from ...worker.machine import choose_device, free_memory
+
+    chosen = choose_device(options.device, 0, options.tensor_parallel)
+    try:
+        square = torch.ones(8, 8, device=chosen)
+        (square @ square).cpu()
+    except RuntimeError as error:
+        remedy = "Check nvidia-smi, and install a build of torch that suits this card and its driver."
+        return Finding("FAIL", f"{chosen} cannot compute ({error}). {remedy}")
+    name = f"{chosen} ({torch.cuda.get_device_name(chosen)})" if chosen.type == "cuda" else "The CPU"
+    found = f"{name} computes, and has {decimal(free_memory(chosen))} free."
+    if options.device == "auto" and chosen.type == "cpu" and _NVIDIA_DRIVER.exists():
+        remedy = (
+            "Install a CUDA build of torch that suits the driver and check CUDA_VISIBLE_DEVICES, or say --device cpu."
+        )
+        return Finding("warn", f"{found} There is an NVIDIA driver, but torch sees no card. {remedy}")
+    return Finding("ok", found)
+
+
+def nccl(options: WorkerOptions, info: WorkerInfo | None) -> Finding:
+    """A group of one shows that the library starts on this node's address. It cannot show that peers get through."""
+    import torch
+    from torch._C._distributed_c10d import HashStore
+
+    from ...comm.address import is_local
+    from ...comm.rendezvous import gloo_group, nccl_group
+    from ...worker.machine import choose_device
+
+    assert info is not None
+    chosen = choose_device(options.device, 0)
+    shards_need_it = options.tensor_parallel > 1 and chosen.type == "cuda"
+    if info.channel == "inline" and not shards_need_it:
+        return Finding("ok", "Not needed: with these options, activations travel on the encrypted link.")
+    library = "NCCL" if chosen.type == "cuda" else "gloo"
+    remedy = "Check --net-interface, or use --channel inline, which does without it."
+    if info.channel != "inline" and not is_local(info.address):
+        return Finding("FAIL", f"{info.address} is not this machine's, and {library} cannot cross NAT. {remedy}")
+    try:
+        group: Any
+        if chosen.type == "cuda":
+            torch.cuda.set_device(chosen)
+            group = nccl_group(HashStore(), 0, info.address, "doctor", size=1)
+        else:
+            group = gloo_group(HashStore(), 0, info.address, size=1)
+        total = torch.ones(1, device=chosen)
+        group.allreduce([total]).wait()
+        total.cpu()
+        group.shutdown()
+    except Exception as error:
+        return Finding("FAIL", f"{library} does not start on {info.address} ({error}). {remedy}")
+    if chosen.type == "cpu":
+        return Finding("ok", f"Not needed on a CPU. gloo, which takes its place, starts on {info.address}.")
+    version = ".".join(map(str, torch.cuda.nccl.version()))
+    return Finding("ok", f"NCCL {version} starts on {info.address}. Every node needs the same version.")
+
+
+def _unmet_requirements() -> list[str]:
+    from packaging.requirements import Requirement
+
+    unmet = []
+    with suppress(metadata.PackageNotFoundError):  # run from a folder, without being installed
+        for wanted in map(Requirement, metadata.requires("towline") or []):
+            if wanted.marker is None or wanted.marker.evaluate({"extra": "worker"}):
+                found = _version(wanted.name)
+                if found is None or not wanted.specifier.contains(found, prereleases=True):
+                    unmet.append(f"{wanted.name}{wanted.specifier}, and has {found or 'none'}")
+    return unmet
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

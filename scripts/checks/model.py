@@ -1,0 +1,69 @@
+"""`towline doctor`'s checks of the models, and of the room for them. They download no weights."""
+
+import shutil
+import tempfile
+from dataclasses import replace
+
+from rich.filesize import decimal
+
+from ...worker.options import WorkerOptions, check_layer_count
+from ..model_flags import ModelFlags
+from .report import Finding
+
+
+class ModelChecks:
+    def __init__(self, models: list[ModelFlags], options: WorkerOptions) -> None:
+        self._models = models
+        self._options = options
+        self._most = 0  # bytes that this node may have to download
+        self._least = 0  # of those, what it surely will
+
+    def model(self) -> Finding:
+        whole = replace(self._options, stages=1, layers=None, tensor_parallel=1)
+        found = [self._open(each.model, each.revision, self._options) for each in self._models]
+        found += [self._open(each.draft_model, None, whole) for each in self._models if each.draft_model]
+        return Finding("ok", " ".join(found)) if found else Finding("skip", "Not checked, because there is no --model.")
+
+    def disk(self) -> Finding:
+        from ...pipeline.model.ranges import cache_root, check_room, writing
+
+        if self._models and not self._most:
+            return Finding("ok", "There is nothing to download.")
+        folder = cache_root()
+        check_room(folder, self._least)
+        with writing(folder), tempfile.TemporaryFile(dir=folder):
+            free = shutil.disk_usage(folder).free
+        found = f"{folder} has {decimal(free)} free"
+        if self._most > free:
+            return Finding(
+                "warn",
+                f"{found}, which is enough only if this node gets a part of the {decimal(self._most)} of weights. "
+                "Make room, set HF_HOME to a folder on another disk, or fix its part with --layers.",
+            )
+        return Finding("ok", f"{found}, for at most {decimal(self._most)} of weights." if self._most else f"{found}.")
+
+    def _open(self, model: str, revision: str | None, options: WorkerOptions) -> str:
+        import torch
+
+        from ...pipeline.model.card import read_card
+        from ...pipeline.model.checkpoint import Checkpoint
+        from ...pipeline.model.profile import estimate
+        from ...pipeline.model.skeleton import build_skeleton
+        from ...pipeline.model.weights import WeightReader
+        from ...worker.keeper import stage_options
+
+        checkpoint = Checkpoint(model, revision, options.trust_remote_code)
+        count = read_card(checkpoint).layer_count
+        check_layer_count(options, model, count)
+        device = torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
+        estimate(checkpoint, stage_options(options, device), [])  # refuses what cannot be sharded or quantised so
+        skeleton, layers = build_skeleton(checkpoint, torch.float32, torch.device("cpu")), options.layers or (0, count)
+        inside = [name for index in range(*layers) for name in skeleton.layer_weights(index)]
+        keys = WeightReader(checkpoint, skeleton).keys([*skeleton.outside_weights(layers), *inside])
+        checkpoint.check_access(keys)
+        lacking = checkpoint.lacking(keys)
+        self._most += lacking
+        if options.layers or options.stages == 1:
+            self._least += lacking
+        weights = "can be downloaded" if lacking else "are on this disk"
+        return f"{model} ({checkpoint.config.model_type}, {count} layers) can be served, and its weights {weights}."
