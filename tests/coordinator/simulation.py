@@ -1,10 +1,12 @@
 """Workers and rings as plain objects that speak the real protocol to a real core, one message at a time."""
 
 import zlib
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from unittest import mock
 
 from msgspec.structs import replace
+from sqlalchemy import Engine
 
 from tests.support.cards import make_card
 from towline.comm.messages import Capacity, Delta, Ending, Link, Poll, Report, Results, Stock, Token
@@ -20,8 +22,14 @@ def next_token(model, ids, choice):
     return ord("a") + zlib.crc32(bytes([*model.encode(), choice, *ids])) % 26
 
 
+def on_the_event_loop(light):
+    """A call that the core says is light is made there, where it must leave the store alone."""
+    return mock.patch.object(Engine, "connect", None) if light else nullcontext()
+
+
 def post(core, results):
-    return core.ledger.settle(results, write_replies(core.ledger.receive(results)))
+    with on_the_event_loop(core.ledger.ends_nothing(results)):
+        return core.ledger.settle(results, write_replies(core.ledger.receive(results)))
 
 
 @dataclass
@@ -122,7 +130,9 @@ class Daemon:
             if not self._joined:
                 core.join(self.info)
                 self._joined = hears_reply
-            instruction = core.poll(Poll(self.report, held, self._note))
+            poll = Poll(self.report, held, self._note)
+            with on_the_event_loop(core.is_routine(poll)):
+                instruction = core.poll(poll)
         except ApiError as error:
             assert error.problem.code in ("unknown_worker", "replaced"), error
             self._joined, self.exited = False, error.problem.code == "replaced"

@@ -2,12 +2,27 @@
 
 import pytest
 
+from tests.support.batches import ended, numbered_requests, openai_client, read_lines, start_batch
 from tests.support.cluster import Cluster, free_port, wait_for
 from tests.support.models import Oracle, save_tiny_model
+from tests.support.replies import said, stream
 from tests.support.traps import Trap
+from towline.comm.frames import Span
 
 PROMPT, TOKENS = [5, 6, 7, 8], 24
+SWAP = 10**6  # a position that no sequence reaches
 GREEDY = {"prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+
+
+class SwapTrap(Trap):
+    """Set at `SWAP`, it springs as a stage comes back from host memory."""
+
+    def install(self):
+        from towline.pipeline.model.stage import Stage
+
+        super().install()
+        restore = Stage.restore
+        Stage.restore = lambda stage: self._spring([Span(0, SWAP, SWAP + 1, [])]) or restore(stage)
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +49,7 @@ def check(folders):
 
 @pytest.fixture(scope="module")
 def trap(tmp_path_factory):
-    return Trap(tmp_path_factory.mktemp("trap") / "trap")
+    return SwapTrap(tmp_path_factory.mktemp("trap") / "trap")
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +60,7 @@ def shared(tmp_path_factory, folders, trap):
         for first, second in (("one", "other"), ("other", "one")):
             flags = ["--model", folders[second], "--served-name", first, "--served-name", second]
             flags += ["--port", free_port(), "--speculation", "off", "--step-timeout", 300]
-            cluster.start_worker(folders[first], 2, *flags, before=trap.install)
+            cluster.start_worker(folders[first], 2, *flags, before=trap.install if first == "one" else None)
         cluster.ready(cluster.workers)
         yield cluster
 
@@ -62,15 +77,53 @@ def test_a_model_is_loaded_when_it_is_first_asked_for_and_comes_back_from_host_m
     assert 'towline_model_swaps_total{model="other"} 2.0' in shared.get("/metrics").text
 
 
-def test_a_job_that_a_swap_cuts_off_goes_on_to_the_same_answer(shared, check, trap):
+def test_a_stream_that_a_swap_cuts_off_goes_on_to_the_same_text(shared, check, trap):
+    body = GREEDY | {"model": "one", "temperature": 1, "seed": 3}
+    calm = said(shared.complete(**body))
     trap.hold(len(PROMPT) + TOKENS // 2)
-    cut = shared.submit(model="one", **GREEDY)
+    chunks = stream(shared, **body)
+    first = next(chunks)
     trap.wait_until_sprung()
-    wait_for(lambda: shared.job(cut)["progress"]["completion_tokens"], "its first tokens")
     waiting = shared.submit(model="other", **GREEDY)
-    wait_for(lambda: shared.job(cut)["status"] == "submitted", "the swap")
-    assert "its turn on the nodes that it shares with other" in shared.job(cut)["waiting_for"]
+    wait_for(lambda: shared.job(first["id"])["status"] == "submitted", "the swap")
+    assert "its turn on the nodes that it shares with other" in shared.job(first["id"])["waiting_for"]
     trap.release()
+    assert said(first, *chunks) == calm
     check(shared.result(waiting))
-    check(shared.result(cut))
     assert shared.view()["incidents"] == []
+
+
+def test_a_batch_for_a_model_that_is_swapped_out_takes_one_swap(shared, check):
+    check(shared.complete(model="other", **GREEDY))
+    (before,), client = shared.view()["pipelines"], openai_client(shared)
+    batch = ended(client, start_batch(client, numbered_requests(80, model="one", max_tokens=2)))
+    assert len(read_lines(client, batch.output_file_id)) == 80
+    assert [each["epoch"] for each in shared.view()["pipelines"]] == [before["epoch"] + 1]
+
+
+def hold_a_swap(shared, trap):
+    """Returns a job of the model that is coming back, which the first worker is still moving."""
+    for model in ("other", "one"):
+        shared.complete(model=model, **GREEDY)
+    trap.hold(SWAP)
+    job = shared.submit(model="other", **GREEDY)
+    trap.wait_until_sprung()
+    return job
+
+
+def test_a_swap_goes_on_when_the_coordinator_is_killed_in_the_middle_of_it(shared, check, trap):
+    jobs = hold_a_swap(shared, trap), shared.submit(model="one", **GREEDY)
+    shared.coordinator.process.kill()
+    shared.coordinator.process.wait()
+    shared.start_coordinator("--swap-wait", 1)
+    trap.release()
+    for job in jobs:
+        check(shared.result(job))
+
+
+def test_the_survivor_serves_both_models_when_a_worker_is_killed_in_the_middle_of_a_swap(shared, check, trap):
+    """The last, since it leaves one worker."""
+    jobs = hold_a_swap(shared, trap), shared.submit(model="one", **GREEDY)
+    shared.workers[0].process.kill()
+    for job in jobs:
+        check(shared.result(job))
