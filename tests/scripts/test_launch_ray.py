@@ -22,11 +22,20 @@ def ray_cluster():
 
 @pytest.fixture
 def on_ray(cluster, ray_cluster):
+    ray_cluster.wait_until_idle()
     with Nursery({"CUDA_VISIBLE_DEVICES": ""}) as nursery:
         actors = {"worker_process_setup_hook": "tests.support.nursery.borrow", "env_vars": nursery.env}
         env = ray_cluster.env | {"TOWLINE_API_KEY": KEY}
         env["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": actors})
         yield lambda *options: launch(cluster, nursery, "--ray", *options, env=env)
+
+
+def test_a_sharded_worker_gets_several_gpus_and_its_failure_ends_the_launch(on_ray, tmp_path):
+    (tmp_path / "empty").mkdir()
+    run = on_ray("--model", tmp_path / "empty", "--tensor-parallel", 2)
+    assert f"worker 0 on {socket.gethostname()} exited with code 1: " in run.error()
+    assert [sorted(worker.env["CUDA_VISIBLE_DEVICES"].split(",")) for worker in run.workers()] == [["0", "1"]]
+    assert not run.nursery.running()
 
 
 def test_each_gpu_gets_a_worker_and_a_lost_actor_is_only_a_pause(on_ray, tiny_model):

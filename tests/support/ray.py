@@ -4,18 +4,23 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
 from importlib.util import find_spec
-from pathlib import Path
-from unittest import mock
 
 import pytest
 
+from tests.support.cluster import wait_for
 from tests.support.sshd import python_path
 
-# It ends when its input closes, and its processes with it.
+# It answers each line with what is free. It ends when its input closes, and its processes with it.
 _HEAD = """
 import ray, sys
+from ray._private.node import Node
+from unittest import mock
+
+# The API server asks the clouds' metadata addresses where it is, even with the dashboard and usage reports off.
+# The other two would only cost time. If Ray renames any, this fails before anything starts.
+for name in ("start_api_server", "start_monitor", "start_log_monitor"):
+    mock.patch.object(Node, name).start()
 context = ray.init(
     "local",
     num_cpus=4,
@@ -23,10 +28,12 @@ context = ray.init(
     resources={"TPU": 0},  # or, on finding one, it would ask Google's metadata address about it
     object_store_memory=80 * 2**20,
     include_dashboard=False,
+    log_to_driver=False,
     _temp_dir=sys.argv[1],
 )
 print(context.address_info["gcs_address"], flush=True)
-sys.stdin.read()
+for _ in sys.stdin:
+    print(*(int(ray.available_resources().get(kind, 0)) for kind in ("CPU", "GPU")), flush=True)
 """
 
 
@@ -38,8 +45,6 @@ class Ray:
             (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Ray")
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # pytest's own are too long for a socket
         home = self._folder.name
-        # Without this file in its home, Ray asks the clouds' metadata addresses where it is, even with reports off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         self.env = {
             "HOME": home,
             "PYTHONPATH": python_path(),
@@ -55,6 +60,7 @@ class Ray:
             "RAY_memory_monitor_refresh_ms": "0",
             "RAY_health_check_failure_threshold": "1000",
             "RAY_worker_register_timeout_seconds": "300",
+            "RAY_agent_register_timeout_ms": "300000",
         }
         env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"} | self.env
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -71,15 +77,11 @@ class Ray:
         self._head.communicate()
         self._folder.cleanup()
 
-    @contextmanager
-    def connected(self):
-        """This process as a driver."""
-        loopback = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # it may be imported already
-        with mock.patch.dict(os.environ, self.env), loopback:
-            import ray
+    def wait_until_idle(self):
+        """Ray frees what a driver held only some time after its end."""
 
-            ray.init(self.address)
-            try:
-                yield ray
-            finally:
-                ray.shutdown()
+        def idle():
+            print(file=self._head.stdin, flush=True)
+            return self._head.stdout.readline().split() == ["4", "2"]
+
+        wait_for(idle, "Ray's CPUs and GPUs to be free", pause=0.1)
