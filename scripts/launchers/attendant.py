@@ -5,7 +5,6 @@ It is the same in the launcher's own process, behind ssh, and as a Ray actor.
 
 import os
 import socket
-import sys
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -18,6 +17,7 @@ from msgspec import Struct
 from ...comm.http import Connection, TowlineError
 from ..children import Child, stop_all
 from ..console import CommandError
+from ..cores import usable_cores
 from ..worker import require_engine
 
 
@@ -59,8 +59,7 @@ Request = Order | Literal["greet", "look", "stop"]
 
 class Attendant:
     def __init__(self, caller: str | None = None) -> None:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self._about = About(version("towline"), socket.gethostname(), cores, caller)
+        self._about = About(version("towline"), socket.gethostname(), usable_cores(), caller)
         self._workers: dict[Child, SimpleQueue[str]] = {}
         self._files = ExitStack()
 

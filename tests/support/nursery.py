@@ -12,7 +12,6 @@ import socketserver
 import subprocess
 import tempfile
 import threading
-import time
 from contextlib import suppress
 
 from tests.support import forking
@@ -32,9 +31,8 @@ class Nursery(socketserver.ThreadingUnixStreamServer):
 
     def __exit__(self, *_):
         self.shutdown()
-        with forking._STARTING:
-            for fork in self.running():
-                fork.kill()
+        for fork in self.running():
+            fork.kill()
         self.server_close()
         self._folder.cleanup()
 
@@ -49,10 +47,8 @@ class Nursery(socketserver.ThreadingUnixStreamServer):
         self.forks.append(fork)
         with fork.stdin, fork.stdout, suppress(BrokenPipeError):
             socket.send_fds(caller, [b"%10d" % fork.pid], [fork.stdin.fileno(), fork.stdout.fileno()])
-        while not fork.ended:
-            time.sleep(0.05)
-            with forking._STARTING:  # a start polls every fork too, and only one reader gets an exit code
-                fork.ended = fork.poll() is not None
+        fork.wait()
+        fork.ended = True
         with suppress(BrokenPipeError):
             caller.sendall(b"%d" % fork.returncode)
 
