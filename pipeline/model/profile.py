@@ -125,7 +125,7 @@ def _sizes(skeleton: Skeleton, footprint: Footprint, token_bytes: int, options: 
         score_bytes=ends * footprint.scores(),
         least_tokens=blocks_for(options.cache_tokens or min(skeleton.context_limit, _LEAST_TOKENS)) * BLOCK_SIZE,
         layer_seconds=1.0,
-        head_seconds=_HEAD_SHARE * _head_work(skeleton),
+        head_seconds=_HEAD_SHARE * _head_work(skeleton) * ends / shards,  # on a CPU it has all the shards' threads
         step_bytes=footprint.activations(STEP_ROWS),
     )
 

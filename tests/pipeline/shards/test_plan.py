@@ -46,6 +46,7 @@ def test_the_profile_on_a_cpu_is_the_sum_of_the_shards(tiny_model):
     helper = held_bytes(load_shard(checkpoint, 1))
     assert profile.weight_bytes((0, 4)) == 2 * helper + whole.embedding_bytes + whole.head_bytes
     assert profile.token_bytes == whole.token_bytes
+    assert profile.head_seconds == pytest.approx(whole.head_seconds, rel=0.01)
     assert profile.memory < MEMORY
 
 
@@ -55,6 +56,7 @@ def test_the_profile_on_cards_is_bounded_by_the_first_which_holds_the_ends(tiny_
     assert two.memory == pytest.approx(2 * (one.memory - (2 << 30)), rel=0.01)  # less their group's buffers
     assert two.layer_bytes == pytest.approx(one.layer_bytes, rel=0.01)
     assert (two.embedding_bytes, two.head_bytes) == (2 * one.embedding_bytes, 2 * one.head_bytes)
+    assert two.head_seconds == pytest.approx(2 * one.head_seconds, rel=0.01)
 
 
 @pytest.mark.parametrize(
