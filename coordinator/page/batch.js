@@ -7,7 +7,7 @@ import { focusDrawer } from "./drawer.js";
 import { clock, count } from "./format.js";
 import { poll } from "./poll.js";
 import { link } from "./route.js";
-import { badge, fact, meter } from "./widgets.js";
+import { badge, fact, meter, name } from "./widgets.js";
 
 export function canCancel(batch) {
   return batch.status === "validating" || batch.status === "in_progress";
@@ -19,6 +19,7 @@ export async function cancelBatch(batch) {
 }
 
 export function batchProgress({ request_counts: { total, completed, failed } }) {
+  if (!total) return h("span.muted", {}, "–");
   return [
     `${count(completed)} of ${count(total)} done`,
     failed > 0 && h("span.error", {}, `, ${count(failed)} failed`),
@@ -61,15 +62,17 @@ export function showBatch(id, element, signal) {
         "div.line",
         {},
         badge(status),
+        file("Download results", batch.output_file_id, "output"),
+        file("Download errors", batch.error_file_id, "error"),
         canCancel(batch) && h("button", { type: "button", onclick: cancel }, "Cancel batch"),
       ),
       batch.errors?.data.map(({ line, message }) => h("p.notice.error", {}, line && `Line ${line}: `, message)),
-      h("div.requests", {}, batchProgress(batch)),
+      batch.request_counts.total > 0 && h("div.requests", {}, batchProgress(batch)),
       h(
         "dl.facts",
         {},
-        fact("Endpoint", batch.endpoint),
-        fact("Input file", batch.input_file_id),
+        fact("Endpoint", name(batch.endpoint)),
+        fact("Input file", name(batch.input_file_id)),
         fact("Submitted", clock(batch.created_at)),
         fact("Started", clock(batch.in_progress_at)),
         ended ? fact("Ended", clock(batch[`${status}_at`])) : fact("Expires", clock(batch.expires_at)),
@@ -78,6 +81,7 @@ export function showBatch(id, element, signal) {
           fact("Generated tokens", count(usage.output_tokens)),
         ],
       ),
+      h("p", {}, h("a", { href: link("jobs", { batch: id }) }, "Show its jobs")),
       metadata.length > 0 && [
         h("h3", {}, "Metadata"),
         h(
@@ -86,13 +90,6 @@ export function showBatch(id, element, signal) {
           metadata.map((pair) => fact(...pair)),
         ),
       ],
-      h(
-        "div.line.links",
-        {},
-        file("Download results", batch.output_file_id, "output"),
-        file("Download errors", batch.error_file_id, "error"),
-        h("a", { href: link("jobs", { batch: id }) }, "Show its jobs"),
-      ),
     );
   }
 }

@@ -8,7 +8,8 @@ import { pipelinePanel, workerProgress } from "./pipeline.js";
 import { plots, showHistory } from "./plots.js";
 import { poll } from "./poll.js";
 import { link } from "./route.js";
-import { badge, name } from "./widgets.js";
+import { obstacle } from "./watch.js";
+import { badge, device, name } from "./widgets.js";
 
 const section = document.getElementById("cluster-view");
 
@@ -48,7 +49,7 @@ function draw(cluster, queued, models) {
       "div.columns",
       {},
       others.length > 0 && spares(others),
-      offloadedModels(workers),
+      restingModels(workers, queued),
       incidents.length > 0 && incidentList(incidents),
     ),
   );
@@ -56,7 +57,12 @@ function draw(cluster, queued, models) {
 
 function heading({ workers, pipelines, jobs }) {
   const tally = (status) =>
-    h("a", { key: status, href: link("jobs", { status }) }, h("b", {}, count(jobs[status])), ` ${status}`);
+    h(
+      "a",
+      { key: status, href: link("jobs", { status }) },
+      h("b", {}, count(jobs[status])),
+      status === "submitted" ? " waiting" : ` ${status}`, // beside a count, "submitted" would read as all there are
+    );
   return h(
     "div.heading",
     {},
@@ -70,8 +76,8 @@ function heading({ workers, pipelines, jobs }) {
 function hindrances({ workers, pipelines }, queued) {
   const served = new Set(pipelines.map((pipeline) => pipeline.model));
   const unserved = workers.filter((worker) => worker.state === "spare" && !served.has(worker.model));
-  const ofJobs = new Set(queued.map((job) => job.waiting_for).filter((reason) => reason && reason !== "its turn"));
-  const ofWorkers = new Set(unserved.map((worker) => worker.detail.replace(/^waiting for /, "")));
+  const ofJobs = new Set(queued.map(obstacle).filter(Boolean));
+  const ofWorkers = new Set(unserved.map((worker) => /^waiting for (.*)/s.exec(worker.detail)?.[1]).filter(Boolean));
   const lines = [
     ...[...ofJobs].map((reason) => `Jobs are waiting for ${reason}.`),
     ...[...ofWorkers].filter((reason) => !ofJobs.has(reason)).map((reason) => `Workers are waiting for ${reason}.`),
@@ -89,29 +95,33 @@ function spares(workers) {
       "li",
       { key: worker.id },
       h("div.line", {}, h("b", {}, name(worker.id)), badge(worker.state), worker.draining && badge("draining")),
-      h("div.muted", {}, name(worker.model), " on ", name(worker.device)),
+      h("div.muted", {}, name(worker.model), " on ", device(worker)),
       workerProgress(worker),
     );
   return h("section.panel.spares", {}, h("h2", {}, "Workers in no pipeline"), h("ul", {}, workers.map(row)));
 }
 
-function offloadedModels(workers) {
-  const models = [...new Set(workers.flatMap((worker) => worker.offloaded ?? []))].sort();
-  const holders = (model) => workers.filter((worker) => worker.offloaded.includes(model));
-  const row = (model) =>
-    h(
+/** The models that share a worker with the one that it is serving. */
+function restingModels(workers, queued) {
+  const resting = (worker) => worker.models.filter((model) => model !== worker.model);
+  const models = [...new Set(workers.flatMap(resting))].sort();
+  const names = (some) => some.map((worker, index) => [index > 0 && ", ", name(worker.id)]);
+  const where = (words, some) => some.length > 0 && h("div.muted", { key: words }, words, names(some));
+  const row = (model) => {
+    const hosts = workers.filter((worker) => resting(worker).includes(model));
+    const holders = hosts.filter((worker) => worker.offloaded.includes(model));
+    const others = hosts.filter((worker) => !holders.includes(worker));
+    const wanted = queued.some((job) => job.model === model);
+    return h(
       "li",
       { key: model },
-      h("b", {}, name(model)),
-      h(
-        "div.muted",
-        {},
-        "In host memory on ",
-        holders(model).map((worker, index) => [index > 0 && ", ", name(worker.id)]),
-      ),
+      h("div.line", {}, h("b", {}, name(model)), wanted && h("span.waiting", {}, "jobs are waiting")),
+      where("In host memory on ", holders),
+      where("Not loaded on ", others),
     );
+  };
   return (
-    models.length > 0 && h("section.panel.offloaded", {}, h("h2", {}, "Offloaded models"), h("ul", {}, models.map(row)))
+    models.length > 0 && h("section.panel.resting", {}, h("h2", {}, "Models out of turn"), h("ul", {}, models.map(row)))
   );
 }
 

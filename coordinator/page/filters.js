@@ -21,9 +21,10 @@ export function bindFilters(form) {
 
 export function fillFilters(form, params) {
   if (timer !== null) return;
-  for (const name of ["status", "model", "search"]) {
-    const field = form.elements[name];
-    if (field && field.value !== (params[name] ?? "")) field.value = params[name] ?? "";
+  for (const field of form.querySelectorAll("[name]")) {
+    const value = params[field.name] ?? "";
+    if (field.type === "radio") field.checked = field.value === value;
+    else if (field.value !== value) field.value = value;
   }
 }
 

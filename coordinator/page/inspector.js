@@ -21,7 +21,7 @@ export function legend() {
   return h(
     "p.legend",
     {},
-    "Probability",
+    "Chance",
     BANDS.map(({ name, label }) => h("span", { "data-band": name }, label)),
   );
 }

@@ -55,7 +55,7 @@ function facts({ request, progress, ...job }) {
     "dl.facts",
     {},
     fact("Model", job.model ? name(job.model) : "–"),
-    job.batch && fact("Batch", h("a", { href: link("batches", { open: job.batch }) }, job.batch)),
+    job.batch && fact("Batch", h("a", { href: link("batches", { open: job.batch }) }, name(job.batch))),
     fact("Prompt tokens", count(progress.prompt_tokens)),
     fact(
       "Generated tokens",

@@ -7,7 +7,7 @@ import { clock, count, duration } from "./format.js";
 import { PAGE_SIZE, showListing } from "./listing.js";
 import { poll } from "./poll.js";
 import { amended, link } from "./route.js";
-import { cancelJob, isOpen } from "./watch.js";
+import { cancelJob, isOpen, obstacle } from "./watch.js";
 import { badge, name, options } from "./widgets.js";
 
 const STATUSES = ["submitted", "running", "finished", "failed", "cancelled"];
@@ -83,9 +83,9 @@ function cells(job) {
       {},
       h("a", { href: amended({ open: job.id }), dir: "auto" }, job.preview.trim() || job.id),
       job.error && h("div.error", {}, job.error.message),
-      job.waiting_for && job.waiting_for !== "its turn" && h("div.waiting", {}, `Waiting for ${job.waiting_for}`),
+      obstacle(job) && h("div.waiting", {}, `Waiting for ${obstacle(job)}`),
     ),
-    h("td.model", {}, job.model ? name(job.model) : "–"),
+    h("td.model", {}, job.model ? name(job.model, job.model.replace(/.*\/(?=.)/, "")) : "–"),
     h("td.figure.progress", {}, h("span.muted", {}, `${count(read)} → `), count(written)),
     h("td.figure.time", {}, clock(job.created_at)),
     h("td.figure.took", {}, job.ended_at && duration(job.ended_at - job.created_at)),

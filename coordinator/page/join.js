@@ -20,7 +20,7 @@ export function joinHelp(model = SMALL_MODEL) {
   return h(
     "section.panel.join",
     {},
-    h("h2", {}, "No workers yet"),
+    h("h2", {}, "No workers"),
     h("p", {}, "Run this on each machine that should hold a part of the model:"),
     h(
       "div.command",

@@ -23,9 +23,9 @@ export function showListing(element, source, signal) {
       const page = await source.page();
       const fresh = new Map(page.data.map((item) => [item.id, item]));
       const held = !moveOn && items.length > 0 && inUse(element.querySelector("tbody"));
+      moveOn = false; // before the next wait, in which it may be asked for again
       const refreshed = (item) => fresh.get(item.id) ?? (source.isOpen(item) ? source.refresh(item) : item);
       items = held ? await Promise.all(items.map(refreshed)) : page.data;
-      moveOn = false;
       if (signal.aborted) return;
       element.ariaBusy = null;
       draw(page.has_more, held && page.data.map(idOf).join() !== items.map(idOf).join());

@@ -57,7 +57,6 @@ export class Passage {
     if (!span || event.altKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     this.#pick(span);
-    span.scrollIntoView({ block: "nearest" });
   }
 
   #pick(span) {
@@ -66,5 +65,6 @@ export class Passage {
     this.#picked = span;
     span.classList.add("picked");
     this.#inspect(span);
+    span.scrollIntoView({ block: "nearest" }); // on a phone, the alternatives have just opened over it
   }
 }

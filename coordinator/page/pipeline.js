@@ -3,15 +3,14 @@
 import { h } from "./dom.js";
 import { bytes, count, duration, layers, percent } from "./format.js";
 import { ring } from "./ring.js";
-import { badge, fact, meter, name } from "./widgets.js";
+import { badge, device, fact, meter, name } from "./widgets.js";
 
 export function pipelinePanel(pipeline, stages) {
-  const slowest = stages.length > 1 ? pipeline.slowest : null;
   const room = pipeline.cache_tokens ? ` of ${count(pipeline.cache_tokens)} tokens` : "";
   return h(
     "section.panel.pipeline",
     { key: pipeline.id, "data-state": pipeline.state, "aria-label": `Pipeline ${pipeline.id}` },
-    ring(pipeline, stages, slowest),
+    ring(pipeline, stages),
     h(
       "div.about",
       {},
@@ -28,11 +27,11 @@ export function pipelinePanel(pipeline, stages) {
           fact("KV cache", percent(pipeline.kv_use), h("span.muted", {}, room)),
         ),
       ),
-      pipeline.shrunk && h("p.notice", {}, "It has fewer stages than it should, and grows back when a worker joins."),
+      pipeline.shrunk && h("p.notice", {}, "This pipeline is short of a worker, and grows back when one joins."),
       h(
         "ol.stages",
         {},
-        stages.map((worker, rank) => stageRow(worker, rank, rank === slowest, pipeline)),
+        stages.map((worker, rank) => stageRow(worker, rank, rank === pipeline.slowest, pipeline)),
       ),
     ),
   );
@@ -52,7 +51,7 @@ function stageRow(worker, rank, isSlowest, pipeline) {
       h(
         "div.line",
         {},
-        h("span.muted", {}, name(worker.device)),
+        h("span.muted", {}, device(worker)),
         worker.state !== "ready" && badge(worker.state),
         worker.draining && badge("draining"),
         isSlowest && h("span.slowest", {}, "slowest"),

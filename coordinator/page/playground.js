@@ -102,7 +102,7 @@ function draw(job, output) {
         h(
           "span.muted",
           {},
-          plural(written, "token"),
+          written > 0 && plural(written, "token"),
           seconds > 0 && ` in ${duration(seconds)}, ${rate(written / seconds)} tokens/s`,
         ),
         h("a", { href: link("jobs", { open: job.id }) }, job.id),

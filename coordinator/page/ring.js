@@ -3,27 +3,28 @@
 import { h } from "./dom.js";
 import { duration, layers, plural } from "./format.js";
 
-const RADIUS = 88;
-const LARGEST_DIAL = 33;
+const RADIUS = 90;
+const DIAL = 33; // its radius as drawn, before it is scaled
+const LARGEST_DIAL = 39;
 const MOST_LABELLED = 8; // stages. Beyond that a dial has room only for its rank
 
-export function ring(pipeline, stages, slowest) {
+export function ring(pipeline, stages) {
   const turn = (2 * Math.PI) / stages.length;
   const size = Math.min(LARGEST_DIAL, RADIUS * turn * 0.33);
   const labelled = stages.length <= MOST_LABELLED;
-  const start = stages.length === 2 ? -Math.PI : -Math.PI / 2; // two read best from left to right
+  const start = stages.length <= 2 ? -Math.PI : -Math.PI / 2; // a few read best from the left
   const label = `A ring of ${plural(stages.length, "stage")}`;
   return h(
     "svg.ring",
-    { viewBox: "-150 -130 300 260", role: "img", "aria-label": label, "data-working": pipeline.jobs > 0 },
+    { viewBox: stages.length <= 2 ? "-150 -118 300 236" : "-150 -136 300 272", role: "img", "aria-label": label, "data-working": pipeline.jobs > 0 },
     stages.map((worker, rank) => {
       const angle = start + rank * turn;
-      const gap = (size * 1.2) / RADIUS;
+      const gap = (size * 1.25) / RADIUS;
       return h(
         "g",
         { key: worker.id },
         edge(angle + gap, angle + turn - gap, labelled && stages.length > 1 ? worker.link_delay : null, size),
-        dial(worker, rank, at(angle, RADIUS), size, labelled, rank === slowest),
+        dial(worker, rank, at(angle, RADIUS), size, labelled, rank === pipeline.slowest),
       );
     }),
     h("text.title", { y: -1 }, pipeline.id),
@@ -45,21 +46,21 @@ function edge(from, to, delay, size) {
 
 function dial(worker, rank, centre, size, labelled, isSlowest) {
   const share = Math.min(1, worker.progress ?? worker.busy ?? 0);
-  const roomy = labelled && size > 28;
+  const range = layers(worker.layers);
   return h(
     "g.dial",
     {
-      transform: `translate(${centre}) scale(${size / LARGEST_DIAL})`,
+      transform: `translate(${centre}) scale(${size / DIAL})`,
       "data-state": worker.state,
       "data-slowest": isSlowest,
     },
     h("circle.face", { r: 30 }),
     h("circle.share", { r: 30, pathLength: 1, "stroke-dasharray": `${share} 1`, transform: "rotate(-90)" }),
     labelled
-      ? [h("text.note", { y: -7 }, roomy ? `rank ${rank}` : rank), h("text.layers", { y: 11 }, layers(worker.layers))]
+      ? [h("text.note", { y: -6 }, `rank ${rank}`), h("text.layers", { y: 9, "data-long": range.length > 5 }, range)]
       : h("text.only-rank", { y: 11 }, rank),
     isSlowest &&
-      h("g.flag", {}, h("rect", { x: -27, y: 22, width: 54, height: 16, rx: 8 }), h("text", { y: 33.5 }, "slowest")),
+      h("g.flag", {}, h("rect", { x: -23, y: 20, width: 46, height: 15, rx: 7.5 }), h("text", { y: 30.5 }, "slowest")),
   );
 }
 

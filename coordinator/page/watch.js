@@ -9,6 +9,11 @@ export function isOpen(job) {
   return job.status === "submitted" || job.status === "running";
 }
 
+/** What it waits for, unless that is only its turn. */
+export function obstacle(job) {
+  return job.waiting_for?.startsWith("its turn") ? null : job.waiting_for;
+}
+
 export function cancelJob(id) {
   return post(path`jobs/${id}/cancel`);
 }

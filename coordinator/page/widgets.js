@@ -24,8 +24,13 @@ export function fact(label, ...value) {
 }
 
 /** A name that someone else chose, whose direction of writing must not spill into the words around it. */
-export function name(text) {
-  return h("bdi", { title: text }, text);
+export function name(text, shown = text) {
+  return h("bdi", { title: text }, shown);
+}
+
+/** A sharded stage takes several devices, from this one on. */
+export function device(worker) {
+  return [name(worker.device), worker.tensor_parallel > 1 && `, ${worker.tensor_parallel} shards`];
 }
 
 export function options(values) {

@@ -3,13 +3,17 @@ import shutil
 
 import pytest
 
-from tests.browser.site import KEY, Site
+from tests.browser.site import KEY, PATIENCE, Site
 from tests.support.cluster import Cluster
 from tests.support.traps import Trap
 from towline.comm.secrets import API_KEY, JOIN_TOKEN
 
-_PATIENCE = 90_000  # milliseconds
-_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+_QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--no-proxy-server",
+]
 
 
 @pytest.fixture(scope="module")
@@ -20,10 +24,10 @@ def browser():
         unavailable("needs Chromium on the PATH: install one, such as Debian's `chromium`")
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=_PATIENCE)
+    expect.set_options(timeout=PATIENCE)
     # For a module, not the session: while Playwright runs, this thread can start no other event loop.
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*_QUIET, "--disable-gpu", "--no-proxy-server"])
+        yield playwright.chromium.launch(executable_path=program, args=[*_QUIET, "--disable-gpu"])
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +53,7 @@ def visit(browser):
 
     def visit(cluster, place="", key=None, **options):
         contexts.append(browser.new_context(locale="en-GB", **options))
-        contexts[-1].set_default_timeout(_PATIENCE)
+        contexts[-1].set_default_timeout(PATIENCE)
         page = contexts[-1].new_page()
 
         def check(request):

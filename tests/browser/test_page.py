@@ -9,7 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.site import KEY, NAMES
+from tests.browser.site import KEY, NAMES, PATIENCE
 from tests.support.batches import ended, numbered_requests, openai_client, start_batch
 
 MARKUP = "<script>alert(1)</script><img src=x onerror=alert(2)>"
@@ -134,6 +134,9 @@ def test_a_phone_fits_every_view_and_a_tap_shows_the_alternatives(site, visit):
     index = next(index for index, entry in enumerate(content) if entry["token"].isalnum())
     page.locator(".token").nth(index).tap()
     expect(page.locator(".inspector [aria-current] td:last-child")).to_have_text(f"{content[index]['logprob']:.3f}")
+    uncovered = """token => [...token.getClientRects()].some(
+        box => document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2) === token)"""
+    assert page.locator(".token.picked").evaluate(uncovered)
     for view, part in [("Playground", ".token"), ("Cluster", ".ring"), ("Jobs", "tr[data-id]")]:
         go(page, view)
         expect(page.locator(part).first).to_be_visible()
@@ -148,6 +151,7 @@ def test_jobs_are_paged_filtered_opened_and_cancelled_and_their_text_stays_text(
     page = visit(cluster, "#jobs", KEY)
     prompts = page.locator("#jobs-view td.main a")
     expect(prompts).to_have_text([f"Waiting {number}" for number in range(25, 0, -1)])
+    expect(page.get_by_role("radio", name="all")).to_be_checked()
     expect(row(page, waiting[-1])).to_contain_text(f"Waiting for a worker that serves {MARKUP}")
     page.get_by_role("link", name="Older").click()
     expect(prompts.first).to_have_text("Waiting 0")
@@ -216,6 +220,21 @@ def test_batches_show_progress_errors_results_and_jobs_and_can_be_cancelled(site
     expect(page.locator("#jobs-view td.main a")).to_have_text([f"Request {number} says" for number in (2, 1, 0)])
 
 
+def test_replicas_have_a_ring_each_and_a_model_out_of_turn_is_listed(cluster, tiny_model, visit):
+    cluster.start_coordinator()
+    second = ["--model", tiny_model, "--served-name", "a", "--served-name", "b"]
+    cluster.ready([cluster.start_worker(tiny_model, 1, "--id", "shared", *second)])
+    cluster.complete(model="b", prompt="Hi", max_tokens=1)
+    page = visit(cluster)
+    expect(page.locator(".pipeline h2")).to_have_text(["b"])
+    expect(page.locator(".resting li > div")).to_have_text(["a", "In host memory on shared"])
+
+    cluster.start_worker(tiny_model, 1, "--id", "own", "--served-name", "b")
+    expect(page.locator(".pipeline[data-state=ready] .ring .title")).to_have_text(["p0", "p1"])
+    expect(page.locator(".pipeline h2")).to_have_text(["b", "b"])
+    expect(page.locator(".who b")).to_have_text(["shared", "own"])
+
+
 def test_an_empty_cluster_says_what_to_run_and_an_absent_coordinator_is_noticed(cluster, visit):
     page = visit(cluster.start_coordinator())
     expect(page.locator(".command code")).to_contain_text(f"towline worker --coordinator {cluster.url} --model ")
@@ -248,7 +267,7 @@ def test_another_origin_can_link_to_the_page_but_neither_submit_nor_read_jobs(cl
         fetch(url),
     ].map(call => call.then(response => response.type, error => error.name)))"""
     with browser.new_context() as context:
-        context.set_default_timeout(0)
+        context.set_default_timeout(PATIENCE)
         page = context.new_page()
         page.goto(other_origin)
         assert page.evaluate(calls, f"{cluster.url}/jobs") == ["opaque", "TypeError"]

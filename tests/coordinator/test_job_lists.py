@@ -1,7 +1,11 @@
 """Filtering the list of jobs, on both kinds of store."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 from sqlalchemy import event
 
+from tests.support.cluster import wait_for
 from towline.coordinator.job import Job
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import JobStore, Submission
@@ -28,6 +32,29 @@ def test_a_search_finds_an_id_or_a_part_of_a_preview_and_takes_every_character_a
     assert found("%") == found("_") == ["100% é_"]
     assert found("303") == found("\\") == ["a\\303"]
     assert found("é") == ["é", "100% é_"]
+
+
+def hold_lists(mark):
+    """Runs in the coordinator. A list makes the file `mark`, and waits for it to go."""
+    page = JobStore.page
+
+    def held(*arguments):
+        mark.touch()
+        wait_for(lambda: not mark.exists())
+        return page(*arguments)
+
+    JobStore.page = held
+
+
+def test_jobs_are_taken_while_a_search_is_under_way(cluster, tmp_path):
+    mark = tmp_path / "searching"
+    cluster.start_coordinator(before=partial(hold_lists, mark))
+    with ThreadPoolExecutor() as pool:
+        search = pool.submit(cluster.get, "/jobs?search=needle")
+        wait_for(mark.exists)
+        id = cluster.submit(prompt="A needle")
+        mark.unlink()
+        assert [job["id"] for job in search.result().json()["data"]] == [id]
 
 
 def test_every_filter_but_the_search_uses_an_index(tmp_path):
