@@ -55,15 +55,19 @@ export function showBatch(id, element, signal) {
         label,
       );
     const metadata = Object.entries(batch.metadata ?? {});
-    const ended = batch.usage || batch.errors;
+    const ended = usage || batch.errors;
     render(
       element,
       h(
         "div.line",
         {},
         badge(status),
-        file("Download results", batch.output_file_id, "output"),
-        file("Download errors", batch.error_file_id, "error"),
+        h(
+          "span.line",
+          {},
+          file("Download results", batch.output_file_id, "output"),
+          file("Download errors", batch.error_file_id, "error"),
+        ),
         canCancel(batch) && h("button", { type: "button", onclick: cancel }, "Cancel batch"),
       ),
       batch.errors?.data.map(({ line, message }) => h("p.notice.error", {}, line && `Line ${line}: `, message)),

@@ -3,7 +3,6 @@
 const known = (write) => (value) => (value == null ? "–" : write(value));
 const whole = new Intl.NumberFormat(undefined, { maximumFractionDigits: 0 });
 const threeDigits = new Intl.NumberFormat(undefined, { maximumSignificantDigits: 3 });
-const paddedDigits = new Intl.NumberFormat(undefined, { minimumSignificantDigits: 3, maximumSignificantDigits: 3 });
 const twoDigits = new Intl.NumberFormat(undefined, { maximumSignificantDigits: 2 });
 const timeOfDay = new Intl.DateTimeFormat(undefined, { timeStyle: "medium" });
 const dayAndTime = new Intl.DateTimeFormat(undefined, { dateStyle: "short", timeStyle: "short" });
@@ -22,7 +21,7 @@ export const bytes = known((size) => (size < 1e9 ? `${count(size / 1e6)} MB` : `
 export const duration = known((seconds) => {
   if (seconds < 0.01) return `${twoDigits.format(seconds * 1000)} ms`;
   if (seconds < 1) return `${count(seconds * 1000)} ms`;
-  if (seconds < 120) return `${paddedDigits.format(seconds)} s`;
+  if (seconds < 120) return `${rate(seconds)} s`;
   return seconds < 7200 ? `${count(seconds / 60)} min` : `${twoDigits.format(seconds / 3600)} h`;
 });
 

@@ -6,7 +6,7 @@ import { duration, layers, plural } from "./format.js";
 const RADIUS = 90;
 const DIAL = 33; // its radius as drawn, before it is scaled
 const LARGEST_DIAL = 39;
-const MOST_LABELLED = 8; // stages. Beyond that a dial has room only for its rank
+const MOST_LABELLED = 6; // stages. Beyond that a dial has room only for its rank
 
 export function ring(pipeline, stages) {
   const turn = (2 * Math.PI) / stages.length;
@@ -60,6 +60,7 @@ function dial(worker, rank, centre, size, labelled, isSlowest) {
       ? [h("text.note", { y: -6 }, `rank ${rank}`), h("text.layers", { y: 9, "data-long": range.length > 5 }, range)]
       : h("text.only-rank", { y: 11 }, rank),
     isSlowest &&
+      labelled &&
       h("g.flag", {}, h("rect", { x: -23, y: 20, width: 46, height: 15, rx: 7.5 }), h("text", { y: 30.5 }, "slowest")),
   );
 }
