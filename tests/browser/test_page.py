@@ -83,6 +83,8 @@ def test_a_stream_is_watched_through_the_death_and_return_of_a_worker(site, visi
         expect(page.locator(".ring .layers").nth(worker["rank"])).to_have_text(layers)
     expect(page.locator(".stage .slowest")).to_have_count(1)
     expect(page.get_by_role("img", name=re.compile(r"^Throughput .* at most (?!0 )"))).to_be_visible()
+    page.get_by_role("img", name="Queue length").press("ArrowLeft")
+    expect(page.locator(".plots .when")).to_have_count(3)
     assert_no_markup(page)
 
     site.trap.wait_until_sprung()
