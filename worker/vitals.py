@@ -98,7 +98,7 @@ class Sampler:
             return torch.cuda.memory_reserved(device), torch.cuda.get_device_properties(device).total_memory
         process = psutil.Process()
         used = process.memory_info().rss
-        for helper in process.children() if self._sharded else ():
+        for helper in process.children(recursive=True) if self._sharded else ():
             with suppress(psutil.Error):  # it has just ended
                 used += helper.memory_info().rss
         return used, used + machine.free_memory(device)

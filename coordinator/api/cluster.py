@@ -96,8 +96,10 @@ def _worker(worker: Worker, readings: Readings) -> dict[str, Any]:
     state, detail = report.state, report.detail
     if place is not None and report.epoch != place.epoch:  # it has yet to hear of its place
         state, detail = "loading", ""
-    elif place is None and (state == "spare" or report.epoch is not None):
-        state, detail = "spare", f"waiting for {worker.waits_for}"
+    elif place is None and report.epoch is not None:  # it may be dead, and not yet missed
+        state, detail = "spare", "not heard from since its pipeline ended"
+    elif place is None and state == "spare":
+        detail = f"waiting for {worker.waits_for}"
     vitals, load = readings.vitals(worker), readings.load(worker)
     view = {
         "id": info.id,
@@ -112,6 +114,7 @@ def _worker(worker: Worker, readings: Readings) -> dict[str, Any]:
         "address": info.address,
         "port": info.port,
         "device": info.device,
+        "tensor_parallel": info.tensor_parallel,
         "free_memory": info.free_memory,
         "memory_used": vitals and vitals.memory_used,
         "memory_limit": vitals and vitals.memory_limit,

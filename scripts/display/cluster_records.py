@@ -12,6 +12,7 @@ class Worker:
     draining: bool
     offloaded: list[str]
     device: str
+    tensor_parallel: int
     epoch: int | None
     pipeline: str | None
     rank: int | None
@@ -28,6 +29,10 @@ class Worker:
     def asides(self) -> list[str]:
         offloaded = [f"{name} offloaded" for name in self.offloaded]
         return ["draining", *offloaded] if self.draining else offloaded
+
+    @property
+    def devices(self) -> str:
+        return self.device if self.tensor_parallel == 1 else f"{self.device} x{self.tensor_parallel}"
 
     @property
     def layer_range(self) -> str:

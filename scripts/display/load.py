@@ -1,10 +1,11 @@
 """Throughput, queue and time to first token: how they stand, and how they have lately gone."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import ceil
 from statistics import fmean
 
-from rich.console import RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -27,9 +28,9 @@ class Load:
         grid, samples = Table.grid(padding=(0, 2)), self._samples
         grid.add_column(style="bold", no_wrap=True)
         grid.add_column(min_width=15, no_wrap=True)  # so that the plots stay still
-        grid.add_row("Throughput", self._rate, _plot([sample.tokens_per_second for sample in samples]))
-        grid.add_row("Queue", f"{self._queue_length:,} waiting", _plot([sample.queue_length for sample in samples]))
-        grid.add_row("First token", seconds(self._first_token), _plot([s.first_token_seconds or 0 for s in samples]))
+        grid.add_row("Throughput", self._rate, _Plot([sample.tokens_per_second for sample in samples]))
+        grid.add_row("Queue", f"{self._queue_length:,} waiting", _Plot([sample.queue_length for sample in samples]))
+        grid.add_row("First token", seconds(self._first_token), _Plot([s.first_token_seconds or 0 for s in samples]))
         return grid
 
     def line(self) -> str:
@@ -46,7 +47,13 @@ def seconds(value: float | None) -> str:
     return f"{value:.1f} s" if value >= 1 else f"{value * 1000:.{int(value < 0.01)}f} ms"
 
 
-def _plot(values: Sequence[float]) -> Text:
-    top = max(values, default=0) or 1
-    bars = "".join(_BARS[ceil(value / top * (len(_BARS) - 1))] for value in values)
-    return Text(bars, "cyan", no_wrap=True, overflow="crop")
+@dataclass(frozen=True)
+class _Plot:
+    """As many of the newest values as fit."""
+
+    values: Sequence[float]
+
+    def __rich_console__(self, _: Console, options: ConsoleOptions) -> RenderResult:
+        shown = self.values[-options.max_width :]
+        top = max(shown, default=0) or 1
+        yield Text("".join(_BARS[ceil(value / top * (len(_BARS) - 1))] for value in shown), "cyan")

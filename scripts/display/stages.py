@@ -26,7 +26,7 @@ def pipeline_view(pipeline: Pipeline, stages: Sequence[Worker]) -> RenderableTyp
             str(w.rank),
             w.id,
             w.layer_range,
-            w.device,
+            w.devices,
             _memory(w),
             _busy(w, pipeline),
             seconds(w.link_delay),
@@ -38,7 +38,7 @@ def pipeline_view(pipeline: Pipeline, stages: Sequence[Worker]) -> RenderableTyp
 
 
 def unplaced_view(workers: Sequence[Worker]) -> RenderableType:
-    rows = [(w.id, w.device, _memory(w), state(w.state), w.model) for w in workers]
+    rows = [(w.id, w.devices, _memory(w), state(w.state), w.model) for w in workers]
     return Group(table(("WORKER", "DEVICE", "MEMORY", "STATE", "MODEL"), rows), *_remarks(workers))
 
 
@@ -55,7 +55,7 @@ def worker_line(worker: Worker) -> str:
 def measured_lines(pipeline: Pipeline, stages: Sequence[Worker]) -> Iterator[str]:
     yield f"pipeline {pipeline.id}: {_pipeline_use(pipeline)}"
     for w in stages:
-        facts = {"device": w.device, "memory": _memory(w), "busy": _share(w.busy), "link": seconds(w.link_delay)}
+        facts = {"device": w.devices, "memory": _memory(w), "busy": _share(w.busy), "link": seconds(w.link_delay)}
         known = [f"{name} {value}" for name, value in facts.items() if value != "-"]
         known += filter(None, ["slowest" if w.rank == pipeline.slowest else "", w.detail])
         yield f"pipeline {pipeline.id} rank {w.rank}: {', '.join(known)}"

@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import IO
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -12,6 +13,8 @@ from ...client import Choice
 from .plain import one_line
 
 _UNLIMITED = 10_000
+_LEAST_YIELDED = 10
+_GAP = 2
 
 
 def console(file: IO[str] | None = None) -> Console:
@@ -28,17 +31,43 @@ def show(view: RenderableType, file: IO[str] | None = None) -> None:
     print("\n".join(line.rstrip(" ") for line in captured.get().splitlines()), file=file, flush=True)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], yielding: str | None = None) -> Table:
+def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], yielding: str | None = None) -> RenderableType:
     """On a narrow screen one column gives way, by default the last, so that the others stay whole."""
-    grid = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        grid.add_column(header, no_wrap=header != (yielding or headers[-1]), overflow="fold")
-    for row in rows:
-        grid.add_row(*(cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row))
-    return grid
+    cells = [[cell if isinstance(cell, Text) else Text(one_line(cell)) for cell in row] for row in rows]
+    return _Table(headers, cells, yielding or headers[-1])
 
 
-def token_table(choice: Choice) -> Table:
+@dataclass(frozen=True)
+class _Table:
+    headers: Sequence[str]
+    rows: Sequence[Sequence[Text]]
+    yielding: str
+
+    def __rich_console__(self, _: Console, options: ConsoleOptions) -> RenderResult:
+        if self._least_width() > options.max_width:  # Rich would cut figures short, and drop whole columns
+            yield from map(self._sentence, self.rows)
+            return
+        grid = Table(box=None, pad_edge=False, header_style="bold")
+        for header in self.headers:
+            grid.add_column(header, no_wrap=header != self.yielding, overflow="fold")
+        for row in self.rows:
+            grid.add_row(*row)
+        yield grid
+
+    def _least_width(self) -> int:
+        widths = {
+            header: max([len(header), *(row[column].cell_len for row in self.rows)])
+            for column, header in enumerate(self.headers)
+        }
+        widths[self.yielding] = min(widths[self.yielding], _LEAST_YIELDED)
+        return sum(widths.values()) + _GAP * (len(widths) - 1)
+
+    def _sentence(self, row: Sequence[Text]) -> Text:
+        named = (Text.assemble((header, "bold"), " ", cell) for header, cell in zip(self.headers, row, strict=True))
+        return Text("  ").join(named)
+
+
+def token_table(choice: Choice) -> RenderableType:
     rows = [
         (
             f'"{token.text}"',

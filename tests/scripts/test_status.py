@@ -90,7 +90,7 @@ def report(busy=0.0, memory=6 * 10**8, done=0.41, name="node-17.lab.example-1"):
     place = {"epoch": 3, "pipeline": "p0", "prime_ip": "192.168.100.200", "nccl_port": 29500}
     worker = {"model": "m", "offloaded": ["other"], "state": "ready", "detail": "", "draining": False}
     worker |= {"device": "cuda:0", "memory_used": memory, "memory_limit": 85 * 10**9, "busy": busy}
-    worker |= {"link_delay": 0.025, "progress": None}
+    worker |= {"tensor_parallel": 4, "link_delay": 0.025, "progress": None}
     newcomer = dict.fromkeys([*place, "rank", "layers", "busy", "link_delay"]) | {"id": "new", "state": "downloading"}
     workers = [
         worker | place | {"id": "first", "rank": 0, "layers": [0, 40]},
@@ -100,6 +100,7 @@ def report(busy=0.0, memory=6 * 10**8, done=0.41, name="node-17.lab.example-1"):
     pipeline = {"id": "p0", "epoch": 3, "model": "m", "state": "ready", "jobs": 2, "slowest": 1, "kv_use": 0.25}
     data = {"workers": workers, "pipelines": [pipeline], "jobs": {"submitted": 5}, "incidents": [], "recent_jobs": []}
     samples = [{"tokens_per_second": 1200.0, "queue_length": 5, "first_token_seconds": 0.25}] * PLOTTED_SAMPLES
+    samples[-1] = samples[-1] | {"queue_length": 40}
     return ClusterReport("http://here", data, samples)
 
 
@@ -109,15 +110,24 @@ def test_the_essentials_fit_80_columns(name):
     screen.print(report(busy=1.0, name=name).view())
     shown = " ".join(screen.file.getvalue().split())
     essentials = ["1,200 tokens/s", "5 waiting", "First token 250 ms", "KV cache 25% used", "41% 4.1 GB of 10.0 GB"]
-    assert [each for each in [*essentials, "40-79 cuda:0 0.6/85 GB 100%* 25 ms ready"] if each not in shown] == []
+    assert [each for each in [*essentials, "40-79 cuda:0 x4 0.6/85 GB 100%* 25 ms ready"] if each not in shown] == []
     assert "first: other offloaded" in shown
     assert not {"\x1b", "\x9b", "\u202e"} & set(shown)
+
+
+@pytest.mark.parametrize("width", [36, 45, 60, 70])
+def test_a_narrow_screen_cuts_no_figure_short_and_plots_the_newest_samples(width):
+    screen = Console(width=width, file=io.StringIO())
+    screen.print(report(busy=1.0).view())
+    shown = " ".join(screen.file.getvalue().split())
+    assert [each for each in ["first", "40-79", "0.6/85 GB", "100%*", "25 ms", "▁█"] if each not in shown] == []
 
 
 def test_noise_changes_no_line_of_a_piped_watch():
     assert report().lines() == report(busy=0.3, memory=10**9, done=0.48).lines() != report(done=0.5).lines()
     assert (
-        "pipeline p0 rank 1: device cuda:0, memory 0.6/85 GB, busy 0%, link 25 ms, slowest" in report().measurements()
+        "pipeline p0 rank 1: device cuda:0 x4, memory 0.6/85 GB, busy 0%, link 25 ms, slowest"
+        in report().measurements()
     )
 
 
