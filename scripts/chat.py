@@ -25,12 +25,8 @@ def chat(
     """
     from ..client.routes import Routes
     from .conversation import Conversation, choose_model
-    from .dialogue import talk
-    from .display.plain import note
+    from .dialogue import talk, tell_outage
 
-    api_key = read_api_key(api_key_file)
-    routes = Routes(
-        coordinator, on_outage=lambda error: note(f"{error} Trying again."), api_key=api_key, ca_file=ca_file
-    )
+    routes = Routes(coordinator, on_outage=tell_outage, api_key=read_api_key(api_key_file), ca_file=ca_file)
     options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     talk(Conversation(routes, choose_model(routes, model), system, options))

@@ -24,6 +24,12 @@ def talk(conversation: Conversation) -> None:
         _in_pipe(conversation)
 
 
+def tell_outage(error: TowlineError) -> None:
+    if sys.stderr.isatty():  # a reply may be in the middle of a line
+        print(file=sys.stderr)
+    note(f"{error} Trying again.")
+
+
 def _at_keyboard(conversation: Conversation) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  # gives `input` editing and history
@@ -50,6 +56,9 @@ def _ask() -> str | None:
         return input()
     except KeyboardInterrupt:
         note("  (Ctrl-D leaves)")
+        return ""
+    except UnicodeDecodeError as error:
+        note(f"That line is not {error.encoding}. Type it again.")
         return ""
     except EOFError:
         print(file=sys.stderr)
