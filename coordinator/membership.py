@@ -94,12 +94,9 @@ class Membership:
 
     def hear(self, worker: Worker, report: Report, now: float) -> bool:
         """Whether it was news."""
-        news = worker.is_news(report)
+        news = worker.take(report)
         if news or worker.hung_up:
             self.stir(now)
-        if report.serial > worker.report.serial:
-            worker.report = report
-        worker.changes += news
         worker.hung_up = False
         self._expect(worker, now + self.silence)
         return news
@@ -178,8 +175,10 @@ class Membership:
             return f"a worker that serves {model or 'a model'}"
         model = model or first.model
         pipelines = self.serving(model)
-        if any(map(self.capacity, pipelines)):
+        if any(self.capacity(each) and not each.shrunk for each in pipelines):
             return "its turn"
+        if any(map(self.capacity, pipelines)):
+            return "its turn, or another worker if it is too long for the shrunk pipeline's cache"
         return "the pipeline to load" if pipelines else self.queues_wait_for.get(model, first.waits_for)
 
 

@@ -18,6 +18,7 @@ class Worker:
     place: Assignment | None = None
     changes: int = 0  # how many of its reports have been news
     peers: dict[str, "Worker"] = field(default_factory=dict, repr=False)  # whose links to it are measured
+    delays: dict[str, float | None] = field(default_factory=dict)  # of its links, by peer
     measured_by: float | None = None  # None until it has been given peers
     hung_up: bool = False
     survivor_of: str | None = None  # the model of an epoch that has yet to be replaced
@@ -47,8 +48,17 @@ class Worker:
     def is_news(self, report: Report) -> bool:
         return report.serial > self.report.serial and _gist(report) != _gist(self.report)
 
+    def take(self, report: Report) -> bool:
+        """Keeps the report unless it has been overtaken. Returns whether it was news."""
+        if news := self.is_news(report):
+            self.changes += 1
+            self.delays = {link.peer: link.delay for link in report.links}
+        if report.serial > self.report.serial:
+            self.report = report
+        return news
+
     def has_dialled(self, peer: "Worker") -> bool:
-        return any(link.peer == peer.info.id for link in self.report.links)
+        return peer.info.id in self.delays
 
     def must_prepare(self, report: Report) -> bool:
         return self.next_layers is not None and report.preparing != (self.model, self.next_layers)

@@ -101,6 +101,7 @@ def test_a_job_too_long_for_a_shrunk_pipeline_waits_for_it_to_grow_and_lets_othe
     kill(world, "b", "a")
     world.obey("a", cache_tokens=16)
     assert (leased(world), {world.status(job) for job in long}) == ([short], {"submitted"})
+    assert "another worker if it is too long" in world.core.members.job_waits_for("m")
 
 
 def test_a_spare_with_a_smaller_cache_never_fails_a_job_under_way_and_others_only_later(world):
