@@ -53,7 +53,7 @@ def _connect(held: ExitStack) -> None:
     # On any system. Or Ray swaps a loopback RAY_ADDRESS for this machine's address on its route to a public DNS server.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call that comes after the shutdown would start a new Ray
-    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "3")  # the default spends minutes on a wrong address
+    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")  # each try at a wrong address takes 40 s
     try:
         import ray
     except ImportError:
