@@ -42,7 +42,8 @@ class Secrets:
 def find_head(url: str, secrets: Secrets, ca_file: Path | None) -> Head:
     connection = Connection(url, next(iter(secrets.keys), None), ca_file)
     connection.call("GET", "/cluster")  # so that a wrong URL or key is told first
-    return Head(url, connection, next(iter(secrets.tokens), None), ca_file and ca_file.expanduser().read_bytes())
+    authority = ca_file.expanduser().read_bytes() if ca_file else None
+    return Head(url, connection, next(iter(secrets.tokens), None), authority)
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,12 @@ def wait_for_answer(workers: list[Worker], head: Head, supervisor: Supervisor) -
         ours = [member for member in listed if any(_is(member, worker) for worker in workers)]
         return ours if len(ours) >= len(workers) and all(member.state in _SETTLED for member in ours) else []
 
+    first = supervisor.wait_until(settled)[0]
+    models = first.models or [first.model]
+    body = {"model": models[0], "prompt": "Hello", "max_tokens": 1}
+    job = supervisor.wait_until(lambda: head.connection.call("POST", "/jobs", json=body)).json()["id"]
+    stuck_at = time.monotonic() + _STUCK_SECONDS
+
     def answered() -> bool:
         nonlocal stuck_at
         done, ours = _has_finished(head.connection, job), settled()
@@ -89,11 +95,6 @@ def wait_for_answer(workers: list[Worker], head: Head, supervisor: Supervisor) -
             raise CommandError(f"The workers cannot form a pipeline. They are {ours[0].detail}.")
         return done and bool(ours)
 
-    first = supervisor.wait_until(settled)[0]
-    models = first.models or [first.model]
-    body = {"model": models[0], "prompt": "Hello", "max_tokens": 1}
-    job = supervisor.wait_until(lambda: head.connection.call("POST", "/jobs", json=body)).json()["id"]
-    stuck_at = time.monotonic() + _STUCK_SECONDS
     supervisor.wait_until(answered)
     return models
 

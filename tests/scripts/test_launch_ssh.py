@@ -51,9 +51,11 @@ def test_secrets_stay_off_command_lines_and_a_killed_launcher_leaves_nothing(
 ):
     """The host finds `towline` by itself and starts its worker from nothing, as for a user."""
     options = [*over_ssh(sshd, "alpha"), "--model", os.path.relpath(tiny_model), "--served-name", AWKWARD]
+    options += ["--model", tiny_model, "--served-name", "second", "--swap-wait", 1]
     env = {"TOWLINE_API_KEY": KEY, "HF_TOKEN": "the-hub-token", "TOWLINE_CACHE_TOKENS": "640", "UNASKED": "1"}
     run = launch(cluster, nursery, *options, "--env", "HF_TOKEN", env=env).ready()
-    assert run.text(AWKWARD)
+    assert run.process.says("Towline is ready").endswith(f"serving {AWKWARD}, second")
+    assert run.text(AWKWARD) == run.text("second") != ""
     view = run.call("/cluster")
     assert view["pipelines"][0]["cache_tokens"] == 640
     assert requests.post(f"{run.url}/workers/join", timeout=60).status_code == 401
