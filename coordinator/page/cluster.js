@@ -49,7 +49,7 @@ function draw(cluster, queued, models) {
       "div.columns",
       {},
       others.length > 0 && spares(others),
-      restingModels(workers, queued),
+      restingModels(cluster, queued),
       incidents.length > 0 && incidentList(incidents),
     ),
   );
@@ -101,10 +101,11 @@ function spares(workers) {
   return h("section.panel.spares", {}, h("h2", {}, "Workers in no pipeline"), h("ul", {}, workers.map(row)));
 }
 
-/** The models that share a worker with the one that it is serving. */
-function restingModels(workers, queued) {
+/** The models that have no pipeline because the workers that they share hold another. */
+function restingModels({ workers, pipelines }, queued) {
   const resting = (worker) => worker.models.filter((model) => model !== worker.model);
-  const models = [...new Set(workers.flatMap(resting))].sort();
+  const unserved = (model) => pipelines.every((pipeline) => pipeline.model !== model);
+  const models = [...new Set(workers.flatMap(resting))].filter(unserved).sort();
   const names = (some) => some.map((worker, index) => [index > 0 && ", ", name(worker.id)]);
   const where = (words, some) => some.length > 0 && h("div.muted", { key: words }, words, names(some));
   const row = (model) => {
