@@ -32,7 +32,9 @@ def find_route(coordinator_url: str, interface: str | None) -> Route:
             return Route(chosen or near, far)
         except OSError as error:
             failure = error
-    raise NoRouteYet(f"This machine has no route to the coordinator at {coordinator_url} ({failure}).")
+    raise NoRouteYet(
+        f"This machine has no route to the coordinator at {coordinator_url} ({failure}). Check the URL and the network."
+    )
 
 
 def ends_of_route(target: str) -> tuple[str, str]:

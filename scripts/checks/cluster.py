@@ -1,10 +1,10 @@
 """`towline doctor`'s checks of the way to the cluster. None of them joins it."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ...comm.http import Connection, Refused, Unavailable, is_loopback
+from ...comm.http import Connection, Refused, TowlineError, Unavailable, is_loopback
 from ...comm.messages import PROTOCOL, WorkerInfo
 from ...worker.options import WorkerOptions
 from ..secrets import read_join_token
@@ -29,20 +29,27 @@ class ClusterChecks:
     def coordinator(self) -> Finding:
         url = self._stranger.url
         try:
-            answer = self._stranger.call("GET", "/health", timeout=_REPLY_SECONDS)
+            if self._stranger.call("GET", "/health", timeout=_REPLY_SECONDS).json()["status"] == "ok":
+                return Finding("ok", f"{url} answers.")
         except Unavailable as error:
             remedy = (
                 "Check --coordinator, and that it is running. For other machines it needs --host 0.0.0.0, "
                 "and its port open in any firewall."
             )
             return Finding("FAIL", f"{error} {remedy}")
-        with suppress(ValueError, KeyError, TypeError):
-            if answer.json()["status"] == "ok":
-                return Finding("ok", f"{url} answers.")
+        except Refused as error:
+            if not error.status:  # its certificate
+                raise
+        except (ValueError, KeyError, TypeError):
+            pass
         return Finding("FAIL", f"What answers at {url} is not a Towline coordinator. Check --coordinator's port.")
 
     def token(self) -> Finding:
-        self._protocol = _ask_protocol(Connection(self._url, read_join_token(self._token_file), self._ca_file))
+        try:
+            token = read_join_token(self._token_file)
+        except TowlineError as error:
+            return Finding("FAIL", f"{error} Give --join-token-file a copy of the coordinator's token.")
+        self._protocol = _ask_protocol(Connection(self._url, token, self._ca_file))
         try:
             _ask_protocol(self._stranger)
         except Refused:

@@ -93,6 +93,11 @@ def test_an_option_that_no_worker_takes_is_refused(guarded):
     assert "No such option" in outcome.err
 
 
+def test_another_kind_of_server_is_not_taken_for_a_coordinator(doctor, monkeypatch, tmp_path):
+    with s3_server(monkeypatch, tmp_path / "cache") as s3:
+        assert "is not a Towline coordinator" in doctor(at=SimpleNamespace(url=s3.endpoint)).coordinator
+
+
 def test_another_protocol_fails(doctor, monkeypatch):
     theirs = cluster_checks.PROTOCOL
     monkeypatch.setattr(cluster_checks, "PROTOCOL", 0)
