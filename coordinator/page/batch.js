@@ -19,7 +19,7 @@ export async function cancelBatch(batch) {
 }
 
 export function batchProgress({ request_counts: { total, completed, failed } }) {
-  if (!total) return h("span.muted", {}, "–");
+  if (!total) return null;
   return [
     `${count(completed)} of ${count(total)} done`,
     failed > 0 && h("span.error", {}, `, ${count(failed)} failed`),
