@@ -7,24 +7,26 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.cluster import Cluster, wait_for
 
-# Those that take half a minute or more, longest first.
+# The dearest first. What is not listed is short, and fills the gaps at the end.
 LONG = [
     "end_to_end/test_accuracy",
     "end_to_end/faults/test_failover",
-    "end_to_end/test_schemathesis",
-    "scripts/test_launch",
-    "scripts/test_serve",
     "browser/",
+    "scripts/test_launch_",
+    "comm/test_ring",
+    "pipeline/shards/test_stage",
     "end_to_end/",
     "coordinator/test_batches",
-    "access/test_keys",
-    "comm/test_ring",
-    "coordinator/test_text",
-    "coordinator/test_storage",
-    "pipeline/cpu/",
     "pipeline/gpu/",
-    "pipeline/test_speculation",
+    "access/test_keys",
+    "comm/test_reachability",
+    "scripts/test_doctor",
+    "scripts/test_chat",
+    "scripts/test_launch",
+    "scripts/test_serve",
+    "pipeline/test_s",
     "pipeline/model/",
+    "coordinator/test_st",
 ]
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -44,6 +44,7 @@ def forget_the_references():
     Reference.cache_clear()
 
 
+@pytest.mark.timeout(600)  # for three splits, and perhaps a download
 @pytest.mark.parametrize("dtype", LIMITS)
 @pytest.mark.parametrize(("model", "splits"), [(SMOL, [3, 2, 1]), (GPT2, [2]), (PYTHIA, [2])], ids=str)
 def test_a_split_model_says_what_the_whole_one_says(cluster, model, splits, dtype):
