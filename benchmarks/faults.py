@@ -72,8 +72,7 @@ class Site:
         # Some faults are over before the coordinator could notice them, and some outlast the next.
         seconds = dice.uniform(0, 3 * SILENCE_SECONDS)
         if fault == COORDINATOR_FAULT:
-            self.cluster.coordinator.process.kill()
-            self.cluster.coordinator.exit_code()
+            self.cluster.coordinator.kill()
             self._start_coordinator()
             return fault
         ranks = {worker["id"]: worker["rank"] for worker in self.cluster.view()["workers"]}

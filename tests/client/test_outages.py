@@ -52,8 +52,7 @@ def test_calls_ride_out_a_restart_unless_their_patience_ends(cluster):
     hasty.get(first)
     with ThreadPoolExecutor(3) as pool:
         waiting, streaming = pool.submit(client.wait, first), pool.submit(list, client.stream(first))
-        cluster.coordinator.process.kill()
-        cluster.coordinator.exit_code()
+        cluster.coordinator.kill()
         submitting = pool.submit(client.submit, "During")
         with pytest.raises(Unavailable, match="No answer from the coordinator"):
             hasty.get(first)

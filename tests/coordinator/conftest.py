@@ -1,7 +1,6 @@
-import os
-
 import pytest
 
+from tests.support.tools import missing
 from towline.coordinator.store.database import open_database
 
 
@@ -10,8 +9,7 @@ def postgres_server():
     from tests.support.postgres import Postgres, find_programs
 
     if not find_programs():
-        unavailable = pytest.fail if os.environ.get("CI") else pytest.skip
-        unavailable("needs a PostgreSQL server, 15 or newer: install one, such as Debian's `postgresql`")
+        missing("needs a PostgreSQL server, 15 or newer: install one, such as Debian's `postgresql`")
     with Postgres() as server:
         yield server
 

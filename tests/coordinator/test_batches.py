@@ -55,8 +55,7 @@ def answer(reply):
 
 
 def crash(cluster):
-    cluster.coordinator.process.kill()
-    cluster.coordinator.exit_code()
+    cluster.coordinator.kill()
     cluster.start_coordinator()
 
 

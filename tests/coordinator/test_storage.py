@@ -37,8 +37,7 @@ def test_on_postgresql_nothing_is_lost_to_a_killed_coordinator_or_a_restarted_se
     content = numbered_requests(200, max_tokens=2)
     batch, job = start_batch(client, content), cluster.submit(**LONG)
     batch_when(client, batch, lambda now: now.request_counts.completed)
-    cluster.coordinator.process.kill()
-    cluster.coordinator.exit_code()
+    cluster.coordinator.kill()
     cluster.start_coordinator()
 
     postgres.stop()
@@ -111,8 +110,7 @@ def test_a_full_queue_refuses_new_jobs_but_not_retries_or_batches_and_ended_jobs
     cluster.result(first)
     cluster.result(cluster.submit(**body))
 
-    cluster.coordinator.process.kill()
-    cluster.coordinator.exit_code()
+    cluster.coordinator.kill()
     cluster.start_coordinator("--keep-days", 1e-6)
     wait_for(lambda: not client.files.list().data, "the files to be pruned")
     wait_for(lambda: [job["id"] for job in cluster.get("/jobs").json()["data"]] == [second], "the jobs to be pruned")

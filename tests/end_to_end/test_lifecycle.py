@@ -43,8 +43,7 @@ def test_jobs_stored_before_any_worker_survive_a_kill_and_are_checked_later(clus
     bad = cluster.submit(model="tiny", prompt=[999999])
     cancelled = cluster.submit(model="tiny", prompt="Hello")
     cluster.post(f"/jobs/{cancelled}/cancel")
-    cluster.coordinator.process.kill()
-    cluster.coordinator.exit_code()
+    cluster.coordinator.kill()
 
     cluster.start(tiny_model, 1, "--served-name", "tiny")
     assert cluster.result(unnamed)["model"] == "tiny"

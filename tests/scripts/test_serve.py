@@ -8,13 +8,7 @@ import requests
 
 from tests.support.cluster import wait_for
 from tests.support.models import save_tiny_model
-from tests.support.nursery import Nursery, borrow
-
-
-@pytest.fixture
-def nursery():
-    with Nursery() as nursery:
-        yield nursery
+from tests.support.nursery import borrow
 
 
 @pytest.fixture

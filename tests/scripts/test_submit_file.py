@@ -161,8 +161,7 @@ def test_a_run_killed_halfway_goes_on_without_submitting_anything_twice(files):
     with Relay(files.cluster.port, lambda data: b"" if b'"preview":"Number 6"' in data else None) as relay:
         command = files.start(relay.url)
         command.says("Trying again")
-        command.process.kill()
-        command.exit_code()
+        command.kill()
     assert files.column("prompt") == prompts[:6]
     assert "6 of 12 rows were answered before" in files.run()[0].err
     assert files.jobs() - before == 12
@@ -188,8 +187,7 @@ def test_ctrl_c_leaves_jobs_for_the_next_run_and_only_failed_ones_are_made_again
 
     command = files.start()
     wait_for(lambda: files.jobs() == 4, "both rows to be tried again")
-    command.process.kill()
-    command.exit_code()
+    command.kill()
 
 
 def test_another_default_model_answers_anew(files, cluster, tiny_model):

@@ -75,6 +75,11 @@ class Process(Child):
     def exit_code(self):
         return self.process.wait(60)
 
+    def kill(self):
+        """Returns once it has gone, and with it its port and its locks."""
+        self.process.kill()
+        self.exit_code()
+
     @contextmanager
     def frozen(self):
         self.process.send_signal(signal.SIGSTOP)

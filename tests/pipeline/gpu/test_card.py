@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.pipeline.gpu.test_stage import ALL_PIECES, pieces, refusals
+from tests.pipeline.model.architectures import ARCHITECTURES
 from tests.pipeline.model.driver import load, load_pipeline, own_error, random_sequences, run_sequences, worst_error
-from tests.pipeline.model.test_architectures import ARCHITECTURES
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
 from towline.pipeline.gpu.card import CudaCard

@@ -3,41 +3,12 @@
 import pytest
 import torch
 
+from tests.pipeline.model.architectures import ARCHITECTURES, WINDOW
 from tests.pipeline.model.driver import load_pipeline, own_error, random_sequences, run_step, worst_error
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
 from towline.pipeline.model.card import read_card
 from towline.pipeline.model.checkpoint import Checkpoint
-
-WINDOW = {"sliding_window": 9}
-SOME_WINDOWS = WINDOW | {"use_sliding_window": True, "max_window_layers": 2}
-ARCHITECTURES = {
-    "deepseek_v3": {},
-    "gemma2": WINDOW | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 8},
-    "gemma3_text": WINDOW | {"layer_types": ["sliding_attention", "full_attention"] * 2},
-    "glm4": {},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "gpt_neox": {},
-    "gpt_oss": WINDOW,
-    "gptj": {},
-    "granite": {
-        "embedding_multiplier": 3.0,
-        "logits_scaling": 2.0,
-        "residual_multiplier": 0.5,
-        "attention_multiplier": 0.3,
-    },
-    "llama": {},
-    "mistral": WINDOW,
-    "mixtral": WINDOW | {"num_local_experts": 12},  # so that experts 10 and 11 sort after 9
-    "olmo2": {},
-    "opt": {"word_embed_proj_dim": 32},
-    "phi": {},
-    "phi3": WINDOW,
-    "qwen2": SOME_WINDOWS,
-    "qwen3": SOME_WINDOWS,
-    "qwen3_moe": WINDOW | {"use_sliding_window": True},
-    "starcoder2": WINDOW,
-}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from tests.pipeline.model.architectures import ARCHITECTURES
 from tests.pipeline.model.driver import CPU, load, load_pipeline, own_error, worst_error
-from tests.pipeline.model.test_architectures import ARCHITECTURES
 from tests.support.models import Oracle, save_tiny_model
 from towline.pipeline.model.errors import ModelError
 
