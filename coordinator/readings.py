@@ -55,8 +55,8 @@ def link_delay(worker: Worker) -> float | None:
     place = worker.place
     if place is None or (peer := worker.peers.get(place.members[(place.rank + 1) % place.world_size].id)) is None:
         return None
-    probes = (link for a, b in ((worker, peer), (peer, worker)) for link in a.report.links if link.peer == b.info.id)
-    return min((link.delay for link in probes if link.delay is not None), default=None)
+    probes = worker.delays.get(peer.info.id), peer.delays.get(worker.info.id)
+    return min((delay for delay in probes if delay is not None), default=None)
 
 
 def progress(state: str, detail: str) -> float | None:
