@@ -1,3 +1,5 @@
+import re
+
 from tests.support.cluster import wait_for
 from tests.support.command import towline
 
@@ -6,7 +8,9 @@ def test_stop_ends_the_workers_and_leaves_the_coordinator_and_its_jobs(cluster, 
     assert towline(cluster.start_coordinator(), "stop").out == "There are no workers to stop.\n"
     worker = cluster.start_worker(tiny_model, 2, "--served-name", "tiny", "--id", "lone")
     id = cluster.submit(prompt="Hello")
-    wait_for(lambda: "spare (tiny): waiting for 1 more worker" in towline(cluster, "status").out, "a spare")
+    cluster.ready([worker], spares=1)
+    wait_for(lambda: "1 more worker" in cluster.view()["workers"][0]["detail"], "the spare to say what it waits for")
+    assert re.search(r"lone .* spare +tiny\s+lone: waiting for 1 more worker", towline(cluster, "status").out)
 
     assert towline(cluster, "stop").out == "Told to stop: lone\n"
     assert worker.exit_code() == 0
