@@ -1,10 +1,10 @@
-import os
 import shutil
 
 import pytest
 
 from tests.browser.site import KEY, PATIENCE, Site
 from tests.support.cluster import Cluster
+from tests.support.tools import missing
 from tests.support.traps import Trap
 from towline.comm.secrets import API_KEY, JOIN_TOKEN
 
@@ -20,8 +20,7 @@ _QUIET = [
 def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not program:
-        unavailable = pytest.fail if os.environ.get("CI") else pytest.skip
-        unavailable("needs Chromium on the PATH: install one, such as Debian's `chromium`")
+        missing("needs Chromium on the PATH: install one, such as Debian's `chromium`")
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=PATIENCE)

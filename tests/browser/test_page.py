@@ -88,8 +88,7 @@ def test_a_stream_is_watched_through_the_death_and_return_of_a_worker(site, visi
     assert_no_markup(page)
 
     site.trap.wait_until_sprung()
-    site.workers[NAMES[1]].process.kill()
-    site.workers[NAMES[1]].exit_code()
+    site.workers[NAMES[1]].kill()
     site.trap.release()
     expect(page.locator(".incidents")).to_contain_text(NAMES[1])
     assert_no_markup(page)
@@ -244,8 +243,7 @@ def test_an_empty_cluster_says_what_to_run_and_an_absent_coordinator_is_noticed(
     expect(page.locator(".hindrances")).to_have_text("Jobs are waiting for a worker that serves it's; here.")
     expect(page.locator(".command code")).to_contain_text("--model 'it'\\''s; here'")
 
-    cluster.coordinator.process.kill()
-    cluster.coordinator.exit_code()
+    cluster.coordinator.kill()
     expect(page.locator("#trouble")).to_contain_text("The coordinator cannot be reached. What you see is from")
     cluster.start_coordinator()
     expect(page.locator("#connection")).to_have_text("Live")

@@ -89,7 +89,6 @@ def test_a_coordinator_that_stays_away_ends_the_run(stalled):
         with pytest.raises(Unavailable, match="No answer from the coordinator"):
             list(client.run(ASKING, rows()))
     finally:
-        stalled.coordinator.process.kill()
-        stalled.coordinator.exit_code()
+        stalled.coordinator.kill()
         stalled.start_coordinator("--max-queue", 4)
     client.cancel(queued(client, 1)[0].id)

@@ -4,8 +4,7 @@ import psutil
 import pytest
 import torch
 
-from tests.pipeline.shards.test_stage import is_gone
-from tests.support.cluster import wait_for
+from tests.support.cluster import running, wait_for
 from tests.support.models import Oracle
 from tests.support.scores import NEW_TOKENS, PROMPTS, greedy_sequences, worst_error
 
@@ -36,7 +35,7 @@ def test_a_sharded_worker_serves_outlives_its_helper_and_takes_its_helpers_with_
 
     (helper,) = nursery.children()
     worker.process.kill()
-    wait_for(lambda: is_gone(nursery) and is_gone(helper), "the helpers to end")
+    wait_for(lambda: not running([nursery, helper]), "the helpers to end")
 
 
 def test_a_worker_whose_heads_cannot_be_shared_out_says_so_and_exits(cluster, tiny_model):

@@ -7,10 +7,10 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.end_to_end.faults.rig import DECODE, NEW_TOKENS, PROMPT_TOKENS, Rig, kill, request
 from tests.support.cluster import wait_for
 from tests.support.command import towline
 from tests.support.replies import stream
+from tests.support.rig import DECODE, NEW_TOKENS, PROMPT_TOKENS, Rig, request
 from towline.comm.secrets import API_KEY
 
 SECRET = "xyzzy"
@@ -89,7 +89,7 @@ def test_a_stuck_stage_shows_and_its_loss_changes_no_count(rig):
     assert 0 < total(rig, "generated_tokens_total") - generated < NEW_TOKENS
     queried = total(rig, "prefix_cache_queried_tokens_total")
 
-    kill(last)
+    last.kill()
     assert rig.result(job)["usage"]["completion_tokens"] == total(rig, "generated_tokens_total") - generated
     assert total(rig, "recoveries_total") > recoveries
     until(lambda: total(rig, "prefix_cache_queried_tokens_total") == queried + PROMPT_TOKENS, "the second reading")

@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 
-from tests.end_to_end.faults.rig import Rig, kill
 from tests.scripts.terminal import Terminal
 from tests.support.cluster import wait_for
 from tests.support.command import towline
+from tests.support.rig import Rig
 from towline.client.routes import Routes
 from towline.scripts.conversation import Conversation
 from towline.scripts.display.plain import many_lines
@@ -95,7 +95,7 @@ def test_at_a_keyboard_ctrl_c_stops_a_reply_and_ctrl_d_leaves(tmp_path, tiny_mod
             terminal.shows("Stopped.")
             assert last_jobs(rig, 1)[0]["status"] == "cancelled"
 
-            kill(worker)
+            worker.kill()
             wait_for(lambda: not rig.view()["workers"], "the worker to be missed", pause=0.2)
             terminal.answer(">>> ", "Still there?\n")
             terminal.shows("Waiting for ")

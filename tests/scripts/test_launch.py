@@ -9,18 +9,11 @@ from inspect import signature
 import pytest
 
 from tests.scripts.launching import KEY, launch
-from tests.support.nursery import Nursery
 from towline.scripts.console import CommandError
 from towline.scripts.coordinator import coordinator
 from towline.scripts.launch import launch as launch_command
 from towline.scripts.launchers.ray_cluster import open_actors
 from towline.scripts.launchers.worker_options import plan_workers
-
-
-@pytest.fixture
-def nursery():
-    with Nursery() as nursery:
-        yield nursery
 
 
 def test_workers_join_a_coordinator_that_runs_and_leave_it_running(cluster, nursery, tiny_model):

@@ -27,12 +27,6 @@ def sshd(tmp_path_factory):
 
 
 @pytest.fixture
-def nursery():
-    with Nursery() as nursery:
-        yield nursery
-
-
-@pytest.fixture
 def over_ssh(tmp_path):
     def options(sshd, hosts, nursery=None, python=("-m", "tests.support.nursery")):
         """With a `nursery`, the hosts' workers come from it."""

@@ -6,10 +6,9 @@ import sys
 import tempfile
 from importlib.util import find_spec
 
-import pytest
-
 from tests.support.cluster import wait_for
 from tests.support.sshd import python_path
+from tests.support.tools import missing
 
 # It answers each line with what is free. It ends when its input closes, and its processes with it.
 _HEAD = """
@@ -42,7 +41,7 @@ class Ray:
 
     def __enter__(self):
         if not find_spec("ray"):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Ray")
+            missing("needs Ray")
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # pytest's own are too long for a socket
         home = self._folder.name
         self.env = {

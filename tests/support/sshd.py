@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import pytest
 
 from tests.support.cluster import free_port, wait_for
+from tests.support.tools import missing
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,7 +31,7 @@ class Sshd:
 
     def __enter__(self):
         if not self._program or not shutil.which("ssh"):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs OpenSSH's server and client")
+            missing("needs OpenSSH's server and client")
         if os.geteuid() == 0:
             Path("/run/sshd").mkdir(exist_ok=True)  # as its service would
         self._closed = socket.socket()  # held without listening, so that nothing else can take its port

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.end_to_end.faults.rig import DECODE, PREFILL, PROMPT_TOKENS, Reader, Rig, Work, request
 from tests.support.cluster import wait_for
 from tests.support.replies import said, stream
+from tests.support.rig import DECODE, PREFILL, PROMPT_TOKENS, Reader, Rig, Work, request
 
 
 @pytest.fixture(scope="module")

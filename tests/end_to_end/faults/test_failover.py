@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.end_to_end.faults.rig import DECODE, LAST, PREFILL, Rig, Work, freeze, kill, request, thaw
 from tests.support.cluster import wait_for
+from tests.support.rig import DECODE, LAST, PREFILL, Rig, Work, freeze, request, thaw
 
 each_rank = pytest.mark.parametrize("rank", range(3))
 each_phase = pytest.mark.parametrize("position", [PREFILL, DECODE], ids=["prefill", "decode"])
@@ -20,7 +20,7 @@ def rig(tmp_path_factory, tiny_model, served):
 def test_a_killed_rank_is_replaced_and_streams_go_on_unchanged(rig, rank, position):
     *ranks, spare = rig.muster(spares=1)
     work = Work.caught(rig, ranks[rank], position)
-    kill(ranks[rank])
+    ranks[rank].kill()
     work.check()
     ranks[rank] = spare
     assert set(rig.pipeline(3)["workers"]) == {worker.id for worker in ranks}

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from tests.end_to_end.faults.rig import DECODE, LAST, Rig, Work, freeze, request, thaw
 from tests.support.cluster import wait_for
+from tests.support.rig import DECODE, LAST, Rig, Work, freeze, request, thaw
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,8 @@
 """Two pipelines of one model on one host."""
 
-from tests.end_to_end.faults.rig import DECODE, Rig, kill, request
 from tests.support.cluster import wait_for
 from tests.support.replies import said
+from tests.support.rig import DECODE, Rig, request
 
 
 def test_replicas_share_the_load_and_take_over_each_others_jobs(tmp_path, tiny_model, served):
@@ -21,7 +21,7 @@ def test_replicas_share_the_load_and_take_over_each_others_jobs(tmp_path, tiny_m
 
         doomed, lasting = (rig.shown(worker)["pipeline"] for worker in workers[2:])
         for worker in [worker for worker in workers if rig.shown(worker)["pipeline"] == doomed]:
-            kill(worker)
+            worker.kill()
         wait_for(lambda: [(p["id"], p["jobs"]) for p in rig.view()["pipelines"]] == [(lasting, 4)], "the jobs to move")
         workers[3].trap.release()
         assert [said(rig.result(job)) for job in jobs] == [said(served.complete(**body)) for body in requests]

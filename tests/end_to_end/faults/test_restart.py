@@ -3,8 +3,8 @@
 import pytest
 import requests
 
-from tests.end_to_end.faults.rig import DECODE, LAST, Rig, Work, kill
 from tests.support.cluster import wait_for
+from tests.support.rig import DECODE, LAST, Rig, Work
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def test_workers_compute_on_without_the_coordinator_and_deliver_to_the_next(rig)
     before = rig.pipeline(2)
     work = Work.caught(rig, last, DECODE)
     logged = {worker: len(worker.lines) for worker in (first, last)}
-    kill(rig.coordinator)
+    rig.coordinator.kill()
     first.trap.hold(LAST)
     last.trap.release()
     first.trap.wait_until_sprung()
@@ -43,8 +43,8 @@ def test_workers_compute_on_without_the_coordinator_and_deliver_to_the_next(rig)
 def test_a_job_outlives_the_coordinator_and_a_rank_killed_at_once(rig, rank):
     *ranks, spare = rig.muster(spares=1)
     work = Work.caught(rig, ranks[rank], DECODE)
-    kill(rig.coordinator)
-    kill(ranks[rank])
+    rig.coordinator.kill()
+    ranks[rank].kill()
     rig.start_coordinator("--silence-timeout", 3)
     check_after_restart(work)
     wait_for(lambda: rig.shown(ranks[rank]) is None, "the dead worker to go")

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.pipeline.model.driver import CPU, load, random_sequences, run_sequences, run_step, worst_error
-from tests.support.cluster import wait_for
+from tests.support.cluster import running, wait_for
 from tests.support.forking import CONTEXT
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
@@ -41,13 +41,6 @@ def helpers_of(stage):
 
 def is_fused(stage):
     return all(isinstance(runner, FusedRunner) for runner, _ in stage._runner._links)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(
@@ -96,7 +89,7 @@ def test_a_sharded_stage_gives_the_same_after_being_offloaded(tmp_path):
         assert stage.cache_bytes == 0
         stage.restore()
         torch.testing.assert_close(run_sequences([stage], SEQUENCES), before, rtol=0, atol=0)
-    assert is_gone(helper)
+    assert not running([helper])
 
 
 def test_shards_meet_on_loopback_in_a_group_of_their_own(tiny_model):
@@ -130,7 +123,7 @@ def test_a_helper_that_dies_or_hangs_within_a_step_fails_the_stage(tiny_model, m
         stage._skeleton.layers[1].register_forward_pre_hook(strike)
         with pytest.raises(HelperLost):
             run_step([stage], *STEP)
-        assert stage.broken and is_gone(helper)
+        assert stage.broken and not running([helper])
         with pytest.raises(HelperLost):
             run_step([stage], *STEP)
         stage.offload()
@@ -178,7 +171,7 @@ def test_even_a_frozen_helper_ends_when_its_worker_restarts(tiny_model):
         family = psutil.Process(worker.pid).children(recursive=True)
         assert len(family) == 2
         ours.send(None)
-        wait_for(lambda: all(map(is_gone, family)), "the nursery and the helper to end")
+        wait_for(lambda: not running(family), "the nursery and the helper to end")
         assert worker.is_alive()
     finally:
         worker.kill()
@@ -231,7 +224,7 @@ def test_a_card_that_waits_for_a_lost_helper_is_freed_and_serves_again(tiny_mode
         attention.o_proj.register_forward_pre_hook(lambda *_: helper.send_signal(fault))
         with pytest.raises(HelperLost):
             run_step([stage], *STEP)
-        assert is_gone(helper)
+        assert not running([helper])
     with sharded(tiny_model, device=first_card) as stage:
         assert worst_error([stage], Oracle(tiny_model)) < 3e-4
 

@@ -133,11 +133,6 @@ class Work:
         return said(*(event.data for event in list(self.events.items) if event.name == "tokens"))
 
 
-def kill(command):
-    command.process.kill()
-    command.exit_code()
-
-
 def freeze(worker):
     worker.process.send_signal(signal.SIGSTOP)
 
