@@ -14,7 +14,7 @@ from .sequence import Sequence
 from .speculation import Speculation
 from .waiting import Waiting
 
-_PREFILL_LAPS = 4
+_PREFILL_LAPS = 8
 _OPENING_BYTES = 8 << 20  # in one step, which must stay far below what the ring takes
 
 
@@ -143,7 +143,7 @@ class Scheduler:
         return spans
 
     def _chunk(self, sequence: Sequence) -> int:
-        """A large step beside small ones leaves stages idle, so what there is to read is spread over a few laps."""
+        """A large step beside small ones leaves stages idle, so what there is to read is spread over several laps."""
         limits = self._limits
         if limits.stages == 1:
             return limits.chunk

@@ -19,6 +19,7 @@ NEAR_SECONDS = 0.002  # a shorter delay or transfer says more about a host's loa
 _STEP_SECONDS = 0.004  # to take a step in, set it up and pass it on, as measured on a 2 GHz core
 _SAME_SPEED = 1.35  # equal cores commonly differ by almost this much from one second to the next
 _SAME_HARDWARE = 2.2  # and on a shared host, now and then by almost this much
+_INTERRUPTED = 1.15  # each stop also cools the caches: a worker with 0.37 of the clock was measured at under a third
 _TRIFLING_SECONDS = 0.01  # of work for all a model's layers, below which a step is mostly overhead
 _SAMPLE = 1000  # links that say what is typical
 _USUAL_BANDWIDTH = 125e6  # 1 Gbit/s, while nothing is measured
@@ -113,23 +114,24 @@ def stage_seconds(nodes: Sequence[Node], layers: Sequence[Layers]) -> list[float
 def speeds(nodes: Sequence[Node]) -> list[Speed]:
     """Nodes that differ by no more than noise share their mean."""
     seconds = [node.profile.layer_seconds for node in nodes]
+    shares = [node.profile.share**_INTERRUPTED for node in nodes]
     by_hardware = defaultdict(list)
     for index, node in enumerate(nodes):
         if node.profile.hardware:
             by_hardware[node.profile.hardware].append(index)
     # On equal hardware the work itself takes equally long. What differs is the share of the clock, which is not noisy.
     for indices in by_hardware.values():
-        work = {index: seconds[index] * nodes[index].profile.share for index in indices}
+        work = {index: seconds[index] * shares[index] for index in indices}
         trifling = min(work.values()) * len(nodes[0].profile.layer_bytes) < _TRIFLING_SECONDS
         for group in _alike(work, math.inf if trifling else _SAME_HARDWARE):
             mean = fmean([work[index] for index in group])
             for index in group:
-                seconds[index] = mean if trifling else mean / nodes[index].profile.share
+                seconds[index] = mean if trifling else mean / shares[index]
     found = {}
     for group in _alike(dict(enumerate(seconds)), _SAME_SPEED):
         layer = fmean([seconds[index] for index in group])
         head = fmean([nodes[index].profile.head_seconds / nodes[index].profile.layer_seconds for index in group])
-        share = fmean([nodes[index].profile.share for index in group])
+        share = fmean([shares[index] for index in group])
         found.update(dict.fromkeys(group, Speed(layer, layer * head, _STEP_SECONDS / share)))
     return [found[index] for index in range(len(nodes))]
 

@@ -160,8 +160,8 @@ def test_a_node_of_a_third_of_the_speed_gets_a_third_of_the_layers():
     [
         (0.0032, {"seconds": 0.0055}, 16),
         (0.0032, {"seconds": 0.0055, "hardware": "another"}, 20),
-        (0.0032, {"seconds": 0.0165, "share": 1 / 3}, 25),
-        (0.0055, {"seconds": 0.0096, "share": 1 / 3}, 25),
+        (0.0032, {"seconds": 0.0165, "share": 0.37}, 25),
+        (0.0055, {"seconds": 0.0096, "share": 0.37}, 25),
         (0.0032, {"seconds": 0.0096}, 24),  # too much for noise
         (0.0001, {"seconds": 0.0009, "share": 1 / 3}, 16),  # too little to matter
     ],
