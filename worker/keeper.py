@@ -51,7 +51,7 @@ class Keeper:
         free = machine.free_memory(device)
         self.profile = self._measured = measure(checkpoint, self._options, min(free, options.max_memory or free))
         self._stage: Stage | None = None
-        self._offloaded = False
+        self._offloaded = self._copied = False
         self._halvings = 0
         self._caution: threading.Timer | None = None
 
@@ -61,13 +61,12 @@ class Keeper:
         return stage.layers if stage else None
 
     @property
-    def device_bytes(self) -> int:
-        """Of weights."""
-        return 0 if self.layers is None or self._offloaded else self.profile.weight_bytes(self.layers)
+    def uncopied_bytes(self) -> int:
+        """The host memory that an offload from a GPU would take. The copy is kept, so only the first takes any."""
+        return 0 if self.layers is None or self._copied else self.profile.weight_bytes(self.layers)
 
     def hold(self, layers: Layers, sharers: int, progress: Progress) -> Stage:
-        if self._stage is not None and self._stage.broken:
-            self.drop()
+        self._drop_if_broken()
         if self._offloaded and self.layers == layers:
             progress("loading", "back from host memory")
             self._move(offloaded=False)
@@ -88,6 +87,7 @@ class Keeper:
         return self._stage
 
     def offload(self, progress: Progress) -> None:
+        self._drop_if_broken()
         if self._stage is not None and not self._offloaded:
             progress("loading", f"moving {self.name} to host memory")
             self._move(offloaded=True)
@@ -95,7 +95,7 @@ class Keeper:
     def drop(self) -> None:
         if self._stage is not None:
             self._stage.close()
-        self._stage, self._offloaded = None, False
+        self._stage, self._offloaded, self._copied = None, False, False
         self._report()
         _give_back_memory()
 
@@ -107,6 +107,10 @@ class Keeper:
         self._halvings += 1
         self._relax_later()
         _give_back_memory()
+
+    def _drop_if_broken(self) -> None:
+        if self._stage is not None and self._stage.broken:
+            self.drop()
 
     def _move(self, offloaded: bool) -> None:
         """A stage for which there is no room is dropped. Loaded again, it sizes its cache to what is free by then."""
@@ -120,7 +124,7 @@ class Keeper:
             logger.warning("{} {} will be loaded again.", error, self.name)
         else:
             logger.info("{} {} host memory", self.name, "waits in" if offloaded else "is back from")
-            self._offloaded = offloaded
+            self._offloaded, self._copied = offloaded, True
             self._report()
             _give_back_memory()
             return
@@ -146,4 +150,6 @@ class Keeper:
 
 def _give_back_memory() -> None:
     gc.collect()
-    torch.cuda.empty_cache()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()  # or the pinned copy of a dropped stage would stay in torch's hands

@@ -59,7 +59,7 @@ class Shelf:
         self._models[name] = self._models.pop(name)
         *others, keeper = (each.keeper for each in self._models.values())
         if self._device.type == "cuda":
-            _free_host(sum(other.device_bytes for other in others), others)
+            _free_host(sum(other.uncopied_bytes for other in others), others)
         for other in others:
             other.offload(progress)
         if self._device.type == "cpu" and keeper.layers != layers:

@@ -21,7 +21,7 @@ from . import shortcuts
 from .batch import Batch
 from .cache import CacheShape, Pages
 from .checkpoint import Checkpoint
-from .errors import HelperLost, ModelError, NoRoom, fitting
+from .errors import ModelError, fitting
 from .fused import fuse_layers
 from .loader import Loader
 from .options import StageOptions as StageOptions
@@ -109,26 +109,25 @@ class Stage:
         return self._head(hidden.to(self.device))[:, :vocab_size].float()
 
     def offload(self) -> None:
-        """Frees the cache, and all that it holds on a GPU. The weights wait in host memory. May raise `NoRoom`."""
-        try:
-            with self._with_helpers(Offload()):
-                self._park()
-        except HelperLost:  # their memory is free, and `broken` tells of the loss
-            self._park()
+        """Frees the cache, and all that it holds on a GPU. The weights wait in host memory.
+
+        After `NoRoom` or `HelperLost`, from this or from `restore`, the stage is of no more use.
+        """
+        with self._with_helpers(Offload()):
+            self.cache, self._runner = [], self._eager
+            if self._gpu:
+                with fitting(f"The weights on {self.device} do not fit in host memory", "Serve fewer models here."):
+                    self._gpu.offload()
 
     def restore(self) -> None:
-        """Undoes `offload`, with an empty cache of the same size. After `NoRoom` the stage is still offloaded."""
+        """Undoes `offload`, with an empty cache of the same size."""
         if self.cache:
             return
         room = fitting(f"The stage no longer fits on {self.device}", "Stop what else uses its memory.")
-        try:
-            with room, self._with_helpers(Restore()):
-                if self._gpu:
-                    self._gpu.restore()
-                self._set_up_cache()
-        except (NoRoom, HelperLost):
-            self._park()
-            raise
+        with room, self._with_helpers(Restore()):
+            if self._gpu:
+                self._gpu.restore()
+            self._set_up_cache()
 
     def close(self) -> None:
         """Ends a sharded stage's helpers, and waits until their memory is free."""
@@ -137,12 +136,6 @@ class Stage:
 
     def _with_helpers(self, order: Offload | Restore) -> AbstractContextManager[None]:
         return self._crew.alongside(order) if self._crew else nullcontext()
-
-    def _park(self) -> None:
-        self.cache, self._runner = [], self._eager
-        if self._gpu:
-            with fitting(f"The weights on {self.device} do not fit in host memory", "Serve fewer models here."):
-                self._gpu.offload()
 
     def _set_up_cache(self) -> None:
         self.cache = make_cache(self._shapes, self.block_count, self._options, self._gpu)

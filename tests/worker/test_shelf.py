@@ -14,9 +14,13 @@ LAYERS = (0, 1)
 
 
 @pytest.fixture(scope="module")
-def hold(tiny_model):
+def shelf(tiny_model):
     options = [WorkerOptions(model=str(tiny_model), served_name=name, dtype="float32") for name in "ab"]
-    shelf = Shelf(options, torch.device("cpu"), lambda event: None)
+    return Shelf(options, torch.device("cpu"), lambda event: None)
+
+
+@pytest.fixture
+def hold(shelf):
     return lambda name, layers=LAYERS: shelf.hold(name, layers, 1, lambda *_: None)
 
 
@@ -41,3 +45,20 @@ def test_a_stage_that_finds_no_room_as_it_moves_is_loaded_again(hold, move):
         hold("b")
         again = hold("a")
     assert (again is first, again.cache_bytes > 0) == (False, True)
+
+
+def test_a_stage_whose_helper_ran_out_of_memory_is_dropped_when_its_turn_ends(shelf, hold):
+    hold("a")._crew = mock.Mock(**{"watch.failure": MemoryError(), "alongside.side_effect": MemoryError})
+    hold("b")
+    assert shelf["a"].keeper.layers is None
+
+
+def test_leaving_a_gpu_needs_host_memory_only_the_first_time(shelf, hold, monkeypatch):
+    monkeypatch.setattr(shelf, "_device", torch.device("cuda"))
+    first, second = hold("a"), hold("b")
+    hold("a")
+    monkeypatch.setattr("towline.worker.shelf.free_host_memory", lambda: 0)
+    assert (hold("b"), hold("a")) == (second, first)
+    other = hold("a", (1, 2))
+    hold("b")
+    assert hold("a", (1, 2)) is not other

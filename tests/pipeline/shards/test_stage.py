@@ -126,9 +126,8 @@ def test_a_helper_that_dies_or_hangs_within_a_step_fails_the_stage(tiny_model, m
         assert stage.broken and not running([helper])
         with pytest.raises(HelperLost):
             run_step([stage], *STEP)
-        stage.offload()
         with pytest.raises(HelperLost):
-            stage.restore()
+            stage.offload()
 
 
 def test_a_load_that_is_given_up_or_a_stage_that_is_dropped_leaves_no_helper(tiny_model, warm_nursery):
