@@ -1,4 +1,4 @@
-"""How the two ends of an edge meet, through rank 0's store, and make a NCCL or gloo group."""
+"""How the two ends of an edge, or a stage's shards, meet at a store and make a NCCL or gloo group."""
 
 import os
 import socket
@@ -31,17 +31,19 @@ _NCCL_SETTINGS = {
 
 
 def host_store(assignment: Assignment) -> TCPStore:
+    return open_store(listening_address(assignment.prime_ip), assignment.nccl_port, _store_address(assignment))
+
+
+def open_store(host: str, port: int, reached_at: str) -> TCPStore:
     """Serves until the last reference to it goes. Groups use clients of their own, so a stuck one cannot keep it."""
-    host, port = listening_address(assignment.prime_ip), assignment.nccl_port
-    # Left to itself, the store would listen on every interface.
-    descriptor = socket.create_server((host, port), family=family_of(host)).detach()
+    server = socket.create_server((host, port), family=family_of(host))  # torch's own would be on every interface
     return TCPStore(
-        _store_address(assignment),
-        port,
+        reached_at,
+        server.getsockname()[1],
         is_master=True,
         timeout=FORMING_LIMIT,
         wait_for_workers=False,
-        master_listen_fd=descriptor,
+        master_listen_fd=server.detach(),
     )
 
 

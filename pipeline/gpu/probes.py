@@ -11,21 +11,22 @@ from ..blocks import blocks_for
 from ..model import attention as plain
 from ..model.attention import AttentionInputs
 from ..model.batch import Batch
-from ..model.cache import CacheShape, Pages, allocate
+from ..model.cache import CacheShape, Pages
 from ..model.runner import Runner, StockRunner
+from ..model.selfcheck import LAYER_LIMITS, filled_cache
 from .attention import paged_attention
 from .graphs import GraphRunner
 from .int8 import Int8Linear, plain_product
 from .matmul import PROBE_ROWS, int8_product
 from .rows import encode
 
-# Of a row's error, as a share of its size: for one kernel, and for whole layers, in which rounding grows.
+# Of a row's error, as a share of its size. Whole layers, in which rounding grows, have the self-check's limits.
 _KERNEL_LIMITS = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 0.03}
-_LAYER_LIMITS = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 # A prompt of two tiles in scattered blocks, its next token, and a sequence of one token.
 _ATTENTION_SPANS = [Span(0, 0, 70, [4, 1, 5, 0, 3]), Span(0, 70, 71, [4, 1, 5, 0, 3]), Span(1, 0, 1, [2])]
 _ATTENTION_WINDOW = 41  # a real window would reach past the spans
 _LAYER_SPANS = [Span(0, 0, 10, [0]), Span(0, 10, 11, [0])]
+_BLOCKS = 6  # that those spans name
 _GRAPH_POSITIONS = 40
 
 
@@ -51,7 +52,7 @@ def probe_attention(layers: StockRunner, hidden_size: int, device: torch.device)
             for seed, like in enumerate((call.query, call.key, call.value))
         )
         call = replace(call, query=query * 3, key=key, value=value, window=call.window and _ATTENTION_WINDOW)
-        ours, theirs = _poisoned([call.cache_shape] * 2, device)
+        ours, theirs = filled_cache([call.cache_shape] * 2, _BLOCKS, device)
         actual = paged_attention(call, ours, encoding.table(encoding.words.to(device)))
         expected = plain.paged_attention(call, theirs, batch)
         _confirm(_errors(actual, expected).max(), _KERNEL_LIMITS[value.dtype])
@@ -68,10 +69,12 @@ def probe_layer(fused: Runner, stock: Runner, shape: CacheShape, hidden_size: in
     batch = Batch(_LAYER_SPANS, device)
     # Small inputs, or in 16 bits the rounding of the sum would hide what the layer adds to them.
     inputs = (_noise((batch.row_count, hidden_size), 0) * 0.02).to(device, shape.dtype)
-    actual, expected = (runner.run(inputs, batch, _poisoned([shape], device)).float() for runner in (fused, stock))
+    actual, expected = (
+        runner.run(inputs, batch, filled_cache([shape], _BLOCKS, device)).float() for runner in (fused, stock)
+    )
     added = (expected - inputs).norm(dim=1) + 0.1 * inputs.float().norm(dim=1)
     # The mean, because rounding can tip an odd row's attention from one key to another.
-    _confirm(((actual - expected).norm(dim=1) / added).mean(), _LAYER_LIMITS[shape.dtype])
+    _confirm(((actual - expected).norm(dim=1) / added).mean(), LAYER_LIMITS[shape.dtype])
 
 
 def probe_graphs(graphs: GraphRunner, eager: Runner, cache: Sequence[Pages], blank: Tensor, context_limit: int) -> None:
@@ -86,7 +89,7 @@ def probe_graphs(graphs: GraphRunner, eager: Runner, cache: Sequence[Pages], bla
         inputs = _like(blank, length, size)[positions]
         actual = graphs.run(inputs, batch, cache).clone()  # first, or the eager step would write its keys for it
         # These are the same kernels on the same shapes, so even a deep stage should agree.
-        _confirm(_errors(actual, eager.run(inputs, batch, cache)).max(), _LAYER_LIMITS[actual.dtype])
+        _confirm(_errors(actual, eager.run(inputs, batch, cache)).max(), LAYER_LIMITS[actual.dtype])
 
 
 def _noise(shape: Sequence[int], seed: int) -> Tensor:
@@ -97,14 +100,6 @@ def _like(blank: Tensor, rows: int, seed: int) -> Tensor:
     """Small activations, or ids that any vocabulary has."""
     noise = _noise((rows, *blank.shape[1:]), seed)
     return (noise * 0.02 if blank.is_floating_point() else (noise.abs() * 100).long() % 32).to(blank)
-
-
-def _poisoned(shapes: Sequence[CacheShape], device: torch.device) -> list[Pages]:
-    cache = allocate(shapes, 1 + max(max(span.blocks) for span in _ATTENTION_SPANS), device)
-    for pages in cache:
-        pages.keys.fill_(torch.nan)
-        pages.values.fill_(torch.nan)
-    return cache
 
 
 def _errors(actual: Tensor, expected: Tensor) -> Tensor:

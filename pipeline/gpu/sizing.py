@@ -10,8 +10,9 @@ from ...comm.frames import Span
 from ...comm.messages import MAX_ALTERNATIVES, Sampling
 from ..blocks import blocks_for
 from ..model.batch import Batch
-from ..model.cache import CacheShape, allocate
+from ..model.cache import CacheShape
 from ..model.runner import Runner
+from ..model.selfcheck import filled_cache
 from ..sampling import Draw, describe, sample
 from ..scores import LOGIT_ROWS
 from .card import Card
@@ -49,10 +50,7 @@ class Trial:
     def _run(self) -> int:
         """Returns the bytes that the stage keeps for each token, besides keys and values."""
         device = self.blank.device
-        cache = allocate(self.shapes, 1, device)
-        for pages in cache:
-            pages.keys.zero_()
-            pages.values.zero_()
+        cache = filled_cache(self.shapes, 1, device, 0)
         hidden = self.runner.run(self.blank, Batch(self._spans(), device), cache)
         if self.head is None:
             return 0

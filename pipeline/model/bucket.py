@@ -9,10 +9,11 @@ import msgspec
 from loguru import logger
 
 from .bucket_file import Bucket, BucketFile, Content
+from .disk import cache_root, write_whole
 from .errors import ModelError
+from .file_names import CODE_FILES, INDEX_FILE, SINGLE_FILE, SMALL_FILES
 from .header import ByteRange
-from .hub import CODE_FILES, INDEX_FILE, SINGLE_FILE, SMALL_FILES
-from .ranges import RangeCache, cache_root, write_whole
+from .ranges import RangeCache
 from .source import Interrupted
 from .weight_file import WeightFile
 

@@ -12,11 +12,13 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedCo
 from transformers import __version__ as transformers_version
 
 from .bucket import BucketSnapshot
+from .disk import check_room
 from .errors import ModelError, summary
+from .file_names import INDEX_FILE, SINGLE_FILE
 from .header import ByteRange, StoredTensor
-from .hub import INDEX_FILE, SINGLE_FILE, Snapshot
+from .hub import Snapshot
 from .meter import metering
-from .ranges import RangeCache, check_room
+from .ranges import RangeCache
 from .weight_file import WeightFile
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 
 from .checkpoint import Checkpoint
+from .file_names import CODE_FILES, TOKENIZER_FILES
 from .header import DTYPE_NAMES, ByteRange
-from .hub import CODE_FILES, TOKENIZER_FILES
 from .weight_file import WeightFile
 
 _PROVENANCE = ("transformers_version", "_name_or_path", "name_or_path")

@@ -4,16 +4,15 @@ from collections.abc import Hashable, Iterable
 from contextlib import suppress
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ...comm.messages import MAX_ALTERNATIVES
 from ..cpu.packing import can_pack
 from ..scores import LOGIT_ROWS
-from .attention import AttentionInputs
-from .dataflow import Dataflow
 from .precision import Precision
 from .skeleton import Skeleton, Slot
+from .trace import run_to_attention
 
 _FLOAT = 4
 _LOGIT_COPIES = 4  # logits, logprobs, noise, and a sort for top_p
@@ -49,18 +48,14 @@ class Footprint:
         calls = self._skeleton.shell.calls(zero, zero, len(self._skeleton.layers))
         kinds: dict[Hashable, int] = {}
         found = []
-
-        def stop(inputs: AttentionInputs) -> Tensor:
-            kinds[kind] = inputs.cache_shape.token_bytes
-            raise _AttendedError
-
         for layer, call in zip(self._skeleton.layers, calls, strict=True):
             kind = tuple(weight.shape for weight in layer.parameters())
             if kind not in kinds:
                 # Full keys and values, for a layer that needs real numbers to get as far as its attention.
                 kinds[kind] = 2 * self._skeleton.trace.hidden_size * self._precision.dtype.itemsize
-                with suppress(_AttendedError, RuntimeError), Dataflow():
-                    call.apply(layer, call.hidden.to("meta"), stop)
+                with suppress(RuntimeError):
+                    if inputs := run_to_attention(layer, call):
+                        kinds[kind] = inputs.cache_shape.token_bytes
             found.append(kinds[kind])
         return found
 
@@ -92,7 +87,3 @@ class Footprint:
             row = inputs + _FLOAT if packer.int8 else inputs * self._stored.itemsize
             return (outputs + -outputs % packer.target.panel) * (row + _FLOAT)  # every row has a bias
         return outputs * (inputs + _FLOAT) if self._precision.gpu_int8 else None
-
-
-class _AttendedError(Exception):
-    """A layer has reached its attention."""

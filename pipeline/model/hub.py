@@ -12,26 +12,13 @@ from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError, 
 from huggingface_hub.utils.tqdm import tqdm
 from loguru import logger
 
+from .disk import cache_root, write_whole
 from .errors import ModelError, summary
+from .file_names import CODE_FILES, SMALL_FILES
 from .hub_file import HubFile, explaining, refusal
-from .ranges import RangeCache, cache_root, write_whole
+from .ranges import RangeCache
 from .source import Interrupted, Retries
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "*.model",
-    "chat_template.jinja",
-)
-CODE_FILES = ("*.py", "*.tiktoken")
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-SMALL_FILES = ("config.json", "generation_config.json", INDEX_FILE, *TOKENIZER_FILES)
 # Beside a tokenizer.json these are not read, and without one the tokenizer fails for want of them.
 _SPARE_FILES = ["vocab.json", "vocab.txt", "merges.txt", "*.model"]
 

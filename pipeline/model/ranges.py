@@ -5,18 +5,15 @@ the final name is whole, and a part is a true prefix, whenever its writer was ki
 """
 
 import os
-import shutil
 import time
-import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from huggingface_hub import constants
-from rich.filesize import decimal
 
+from .disk import writing
 from .errors import ModelError
 from .header import ByteRange
 from .meter import Watcher
@@ -124,41 +121,6 @@ class RangeCache:
 
     def _path(self, wanted: ByteRange, suffix: str = "") -> Path:
         return self.folder / f"{wanted.start}-{wanted.end}{suffix}"
-
-
-def cache_root() -> Path:
-    """Not in the Hub's own cache, whose tools would take a part for a damaged file."""
-    return Path(constants.HF_ASSETS_CACHE) / "towline"
-
-
-def check_room(folder: Path, needed: int) -> None:
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise ModelError(
-            f"The weights need {decimal(needed)} more in {folder}, and its disk has {decimal(free)} free. "
-            "Make room, or set HF_HOME to a folder on another disk."
-        )
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """No other worker sees a part of it."""
-    with writing(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(uuid.uuid4().hex)
-        draft.write_bytes(content)
-        draft.replace(path)
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelError(
-            f"Cannot write the download to {folder} ({error.strerror or error}). Mend that, or set HF_HOME to a "
-            "folder on another disk. What has arrived is kept."
-        ) from error
 
 
 def _size(path: Path) -> int:

@@ -24,7 +24,7 @@ from .loader import Loader
 from .options import StageOptions
 from .precision import Precision
 from .runner import Runner, StockRunner
-from .selfcheck import cache_shapes
+from .selfcheck import cache_shapes, filled_cache
 from .skeleton import Skeleton, build_skeleton
 from .timer import time_on_threads, time_work
 from .weights import WeightReader
@@ -61,10 +61,8 @@ class MockStage:
             if precision.packer:
                 self._runner = chain = fuse_layers(skeleton, by_layer)
                 self.shapes = chain.shapes
-            self._cache = allocate(self.shapes, self.spans[-1].blocks[-1] + 2, device)  # with a card's scratch block
-            for pages in self._cache:
-                pages.keys.zero_()
-                pages.values.zero_()
+            blocks = self.spans[-1].blocks[-1] + 2  # with a card's scratch block
+            self._cache = filled_cache(self.shapes, blocks, device, 0)
             if card := card_of(device, 1):
                 self._runner = GpuPath(skeleton, layers, self.shapes, card).runner(self._cache, STEP_ROWS)
 

@@ -4,6 +4,7 @@ Each layer is checked by itself, on the same inputs both ways. Over a whole stag
 limit could tell a noisy model from a broken one.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -24,7 +25,7 @@ _STEPS = [
     for cuts in ((0, 2, 3, 4, 5), (5, 6, 7, 10, 11, _LENGTH))
 ]
 # Of the typical row's error, as a share of what the layer added to that row.
-_LIMITS = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+LAYER_LIMITS = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
 def cache_shapes(runner: StockRunner, hidden_size: int, device: torch.device) -> list[CacheShape]:
@@ -44,7 +45,7 @@ def cache_shapes(runner: StockRunner, hidden_size: int, device: torch.device) ->
 def check_layer(runner: Runner, shapes: list[CacheShape], hidden_size: int, device: torch.device) -> None:
     # Small inputs, or in 16 bits the rounding of the sum would hide what the layer adds to them.
     inputs = torch.randn(2, _LENGTH, hidden_size, generator=torch.Generator().manual_seed(0)).mul(0.02).to(device)
-    cache = _poisoned(shapes, device)
+    cache = filled_cache(shapes, 2, device)
     packed = torch.empty_like(inputs)
     for spans in _STEPS:
         rows = torch.cat([inputs[span.sequence, span.start : span.end] for span in spans])
@@ -52,13 +53,13 @@ def check_layer(runner: Runner, shapes: list[CacheShape], hidden_size: int, devi
         for span, output in zip(spans, outputs, strict=True):
             packed[span.sequence, span.start : span.end] = output
     whole = Batch([Span(0, 0, _LENGTH, [0])], device)
-    alone = torch.stack([runner.run(sequence, whole, _poisoned(shapes, device)) for sequence in inputs])
+    alone = torch.stack([runner.run(sequence, whole, filled_cache(shapes, 2, device)) for sequence in inputs])
     if not alone.isfinite().all():
         raise FloatingPointError
     added = (alone - inputs).norm(dim=-1) + 0.1 * inputs.norm(dim=-1)
     # The median, because rounding can send an odd row to another expert.
     error = ((packed - alone).norm(dim=-1) / added).median()
-    if not error <= max(_LIMITS[shape.dtype] for shape in shapes):
+    if not error <= max(LAYER_LIMITS[shape.dtype] for shape in shapes):
         raise UnsupportedError(f"a layer's output changes by {float(error):.1%} when sequences are packed and chunked")
 
 
@@ -70,7 +71,7 @@ def check_embedding(shell: Shell, vocab_size: int, device: torch.device) -> None
     backwards = shell.embed(ids.flip(0), positions.flip(0))
     if not alone.isfinite().all():
         raise FloatingPointError
-    if (backwards.flip(0) - alone).norm() > _LIMITS[backwards.dtype] / 10 * alone.norm():
+    if (backwards.flip(0) - alone).norm() > LAYER_LIMITS[backwards.dtype] / 10 * alone.norm():
         raise UnsupportedError("its embedding does not follow position ids, which packed sequences need")
 
 
@@ -79,9 +80,12 @@ def check_head(shell: Shell, hidden_size: int, device: torch.device) -> None:
         raise FloatingPointError
 
 
-def _poisoned(shapes: list[CacheShape], device: torch.device) -> list[Pages]:
-    cache = allocate(shapes, 2, device)
+def filled_cache(
+    shapes: Sequence[CacheShape], blocks: int, device: torch.device, value: float = torch.nan
+) -> list[Pages]:
+    """For a trial. NaN shows any read of a slot that was not written."""
+    cache = allocate(shapes, blocks, device)
     for pages in cache:
-        pages.keys.fill_(torch.nan)
-        pages.values.fill_(torch.nan)
+        pages.keys.fill_(value)
+        pages.values.fill_(value)
     return cache

@@ -74,6 +74,10 @@ class Skeleton:
             names |= self.trace.head_weights
         return names
 
+    def stage_weights(self, layers: Layers) -> list[str]:
+        inside = (name for index in range(*layers) for name in self.layer_weights(index))
+        return [*self.outside_weights(layers), *inside]
+
 
 def build_skeleton(
     checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, group: Group | None = None

@@ -166,9 +166,8 @@ def load_stage(
             f"{checkpoint.name} has {len(skeleton.layers)} layers, so no stage can hold [{first}, {end}). "
             "Use no more stages than layers."
         )
-    inside = [name for index in range(first, end) for name in skeleton.layer_weights(index)]
     reader = WeightReader(checkpoint, skeleton)
-    keys = reader.keys([*skeleton.outside_weights(layers), *inside])
+    keys = reader.keys(skeleton.stage_weights(layers))
     checkpoint.download(keys, lambda detail: progress("downloading", detail))
 
     with fitting(f"Layers [{first}, {end}) of {checkpoint.name} do not fit on {device}", "Use more stages."):

@@ -73,6 +73,19 @@ def trace_model(shell: Shell, layers: Sequence[nn.Module], weights: Mapping[str,
     )
 
 
+def run_to_attention(layer: nn.Module, call: LayerCall) -> AttentionInputs | None:
+    """What a weightless layer gives its attention, if it calls it. Past that, experts would need real numbers."""
+    seen: list[AttentionInputs] = []
+
+    def stop(inputs: AttentionInputs) -> Tensor:
+        seen.append(inputs)
+        raise _AttendedError
+
+    with suppress(_AttendedError), Dataflow():
+        call.apply(layer, call.hidden.to("meta"), stop)
+    return seen[0] if seen else None
+
+
 def _ids() -> Tensor:
     return torch.zeros(_ROWS, dtype=torch.int64)
 
@@ -95,18 +108,13 @@ def _find_output_form(shell: Shell) -> None:
 
 
 def _check_layers(layers: Sequence[nn.Module], calls: Sequence[LayerCall]) -> None:
-    """Runs one layer of each kind as far as its attention, past which experts would need real numbers."""
+    """One of each kind."""
     kinds = {tuple(map(type, layer.modules())): (layer, call) for layer, call in zip(layers, calls, strict=True)}
-
-    def stop(_: AttentionInputs) -> Tensor:
-        raise _AttendedError
 
     for layer, call in kinds.values():
         try:
-            with Dataflow():
-                call.apply(layer, call.hidden.to("meta"), stop)
-        except _AttendedError:
-            continue
+            if run_to_attention(layer, call):
+                continue
         except RuntimeError as error:
             if "meta tensor" in str(error):  # it needs real numbers sooner, so the self-check has to judge it
                 continue

@@ -1,6 +1,5 @@
 """The shards of one stage as a `torch.distributed` group of their own: gloo on CPUs, NCCL on GPUs."""
 
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import TCPStore  # only here do type checkers find it
 
-from ...comm.rendezvous import FORMING_LIMIT, gloo_group, nccl_group
+from ...comm.rendezvous import FORMING_LIMIT, gloo_group, nccl_group, open_store
 from ..model.errors import HelperLost, summary
 
 _LOOPBACK = "127.0.0.1"
@@ -42,12 +41,8 @@ class Group:
 
     def host(self) -> int:
         """Opens the place where shards meet, and returns its port."""
-        server = socket.create_server((_LOOPBACK, 0))  # left to itself, the store would listen on every interface
-        port: int = server.getsockname()[1]
-        self._store = TCPStore(
-            _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
-        )
-        return port
+        self._store = open_store(_LOOPBACK, 0, _LOOPBACK)
+        return self._store.port
 
     def connect(self, port: int) -> None:
         with _losing_helpers():

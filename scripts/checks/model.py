@@ -25,7 +25,7 @@ class ModelChecks:
         return Finding("ok", " ".join(found)) if found else Finding("skip", "Not checked, because there is no --model.")
 
     def disk(self) -> Finding:
-        from ...pipeline.model.ranges import cache_root, check_room, writing
+        from ...pipeline.model.disk import cache_root, check_room, writing
 
         if self._models and not self._most:
             return Finding("ok", "There is nothing to download.")
@@ -58,8 +58,7 @@ class ModelChecks:
         device = torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
         estimate(checkpoint, stage_options(options, device), [])  # refuses what cannot be sharded or quantised so
         skeleton, layers = build_skeleton(checkpoint, torch.float32, torch.device("cpu")), options.layers or (0, count)
-        inside = [name for index in range(*layers) for name in skeleton.layer_weights(index)]
-        keys = WeightReader(checkpoint, skeleton).keys([*skeleton.outside_weights(layers), *inside])
+        keys = WeightReader(checkpoint, skeleton).keys(skeleton.stage_weights(layers))
         checkpoint.check_access(keys)
         lacking = checkpoint.lacking(keys)
         self._most += lacking
