@@ -21,7 +21,9 @@ def read_prompt(value: Any, chat: bool) -> Prompt | Failure:
     if is_missing(value) or (isinstance(value, Sequence) and not value):
         return Failure("The prompt is empty.", "empty_prompt")
     if isinstance(value, str | Number):  # a spreadsheet's column of text may hold a year
-        return [{"role": "user", "content": str(value)}] if chat else str(value)
+        # One blank cell makes pandas turn a column of whole numbers into floats.
+        text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+        return [{"role": "user", "content": text}] if chat else text
     if isinstance(value, list | tuple) and isinstance(value[0], Mapping if chat else Mapping | int):
         return value
     kinds = "text or a list of messages" if chat else "text, a list of token ids or a list of messages"

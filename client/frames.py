@@ -68,7 +68,8 @@ class Predictor:
         return texts, errors
 
     def _task(self, cell: Any) -> Submission | Result:
-        prompt = read_prompt(cell, self._chat)
+        looks_empty = isinstance(cell, str) and cell.isspace()
+        prompt = read_prompt(None if looks_empty else cell, self._chat)
         return Result(error=prompt) if isinstance(prompt, Failure) else make_submission(prompt, self._options)
 
 

@@ -1,3 +1,4 @@
+import io
 import pickle
 import subprocess
 import sys
@@ -51,6 +52,16 @@ def test_empty_cells_and_failed_rows_are_marked_and_harm_no_other(served, client
     assert empty == ["The prompt is empty."] * 5
     assert "maximum context length" in too_long
     assert "bytes" in binary and "list of str" in several
+
+
+def test_a_blank_in_a_saved_column_of_numbers_changes_no_other_rows_prompt(served, client):
+    saved = pd.read_csv(io.BytesIO("\ufeffyear,note\r\n2024,  \r\n,Tea\r\n1.5,7.0\r\n".encode()))
+    assert saved["year"].dtype == float
+    years, notes = (client.predict(saved, input_column=name, output_column="answer", **GREEDY) for name in saved)
+    sent = [job.preview for job in client.list()][:4]
+    assert sorted(sent) == ["1.5", "2024", "7.0", "Tea"]
+    assert years["answer"][0] == texts(served, ["2024"])[0]
+    assert years["answer_error"][1] == notes["answer_error"][0] == "The prompt is empty."
 
 
 def test_chat_sends_each_cell_as_a_users_message(client):
