@@ -1,4 +1,4 @@
-"""A frame's progress bar, on stderr or in a notebook."""
+"""The progress bar of many jobs, on stderr or in a notebook."""
 
 from typing import Self
 
@@ -10,12 +10,12 @@ from .records import Job, Result
 
 
 class Bar:
-    """With `shown` None, it shows only where it can be redrawn."""
+    """With `shown` None, it shows only where it can be redrawn. A `transient` one is wiped at its end."""
 
-    def __init__(self, total: int, shown: bool | None) -> None:
-        console = Console(stderr=True)
-        self._shown = (console.is_terminal or console.is_jupyter) if shown is None else shown
-        self._failed = 0
+    def __init__(self, total: int, shown: bool | None, transient: bool = False) -> None:
+        console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self.shown = (console.is_terminal or console.is_jupyter) if shown is None else shown
+        self.failed = 0
         self._progress = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -23,21 +23,22 @@ class Bar:
             TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
             console=console,
             refresh_per_second=4,
+            transient=transient,
             redirect_stdout=False,
         )
         self._task = self._progress.add_task("", total=total)
 
     def __enter__(self) -> Self:
-        if self._shown:
+        if self.shown:
             self._progress.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._shown:
+        if self.shown:
             self._progress.stop()
 
     def count(self, result: Result) -> None:
-        self._failed += result.error is not None
+        self.failed += result.error is not None
         self._progress.advance(self._task)
         self._say(None)
 
@@ -48,6 +49,6 @@ class Bar:
         self._say("room in the queue")
 
     def _say(self, waiting_for: str | None) -> None:
-        notes = [f"{self._failed} failed"] if self._failed else []
+        notes = [f"{self.failed} failed"] if self.failed else []
         notes += ["waiting for " + "".join(filter(str.isprintable, waiting_for))] if waiting_for else []
         self._progress.update(self._task, description=", ".join(notes))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 
 from ..comm.http import Busy, Refused, TowlineError
+from .checks import check_window
 from .records import Failure, Job, Result, read_job
 from .request import Submission
 from .routes import LONG_POLL_SECONDS, Routes
@@ -25,8 +26,7 @@ class Window:
         on_wait: Callable[[Job], None] | None = None,
         on_full: Callable[[], None] = lambda: None,
     ) -> None:
-        if size < 1:
-            raise ValueError(f"The window must hold at least one job, not {size}.")
+        check_window(size)
         self._routes = routes
         self._size = size
         self._on_wait = on_wait
