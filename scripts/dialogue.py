@@ -17,6 +17,8 @@ _PROMPT = ">>> "
 
 
 def talk(conversation: Conversation) -> None:
+    if sys.stdin is None:
+        raise CommandError("Standard input is closed. Type the messages at a terminal, or pipe them in.")
     unwind_on_signals()  # so that the job under way is cancelled
     if sys.stdin.isatty():
         _at_keyboard(conversation)

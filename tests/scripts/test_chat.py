@@ -71,6 +71,13 @@ def test_what_cannot_be_answered_is_explained(served, typed, flags, complaint):
     assert complaint in outcome.err
 
 
+def test_a_closed_standard_input_is_explained(served):
+    with mock.patch("sys.stdin", None):
+        outcome = towline(served, "chat")
+    assert outcome.code == 1
+    assert "Standard input is closed" in outcome.err
+
+
 def test_no_worker_and_no_chat_template_are_told_before_any_message(cluster, tiny_model, tmp_path):
     assert "Start one with `towline worker`" in chat(cluster.start_coordinator(), b"").err
     plain = shutil.copytree(tiny_model, tmp_path / "plain", ignore=shutil.ignore_patterns("chat_template.jinja"))
