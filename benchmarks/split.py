@@ -68,7 +68,7 @@ def memory() -> None:
     config = AutoConfig.from_pretrained(LARGER_MODEL)
     with torch.device("meta"):
         whole = 4 * AutoModelForCausalLM.from_config(config).num_parameters()
-    imports = "import towline.scripts.main, towline.worker.daemon, transformers.models.llama.modeling_llama"
+    imports = "import towline.scripts.app, towline.worker.daemon, transformers.models.llama.modeling_llama"
     command = [sys.executable, "-c", f"{imports}; print(flush=True); input()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()

@@ -1,1 +1,1 @@
-"""The `towline` command."""
+"""The `towline` command. Start in `commands/`: the other folders hold the parts of those files."""

@@ -6,6 +6,8 @@ from typing import NoReturn
 
 from .display.plain import one_line
 
+INTERRUPTED = 130  # as shells report Ctrl-C
+
 
 class CommandError(Exception):
     """A command cannot do as it was asked, for a reason that its user can mend."""

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from ...comm.http import Connection, Refused, TowlineError, Unavailable, is_loopback
 from ...comm.messages import PROTOCOL, WorkerInfo
 from ...worker.options import WorkerOptions
-from ..secrets import read_join_token
+from ..flags.secrets import read_join_token
 from .report import Finding
 
 _REPLY_SECONDS = 10

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from ...comm.messages import WorkerInfo
 from ...worker.options import WorkerOptions
-from ..worker import require_engine
+from ..processes.host import require_engine
 from .report import Finding
 
 _REINSTALL = 'In Towline\'s folder, run: pip install ".[worker]"'

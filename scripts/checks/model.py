@@ -7,7 +7,7 @@ from dataclasses import replace
 from rich.filesize import decimal
 
 from ...worker.options import WorkerOptions, check_layer_count
-from ..model_flags import ModelFlags
+from ..flags.models import ModelFlags
 from .report import Finding
 
 

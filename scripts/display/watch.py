@@ -13,8 +13,7 @@ from rich.text import Text
 
 from ...client import Unavailable
 from ...client.records import Json
-from ..console import unwind_on_signals
-from ..one_job import INTERRUPTED
+from ..console import INTERRUPTED, unwind_on_signals
 from .plain import note, one_line
 from .tables import console, show
 

@@ -15,10 +15,9 @@ from typing import Literal
 from msgspec import Struct
 
 from ...comm.http import Connection, TowlineError
-from ..children import Child, stop_all
 from ..console import CommandError
-from ..cores import usable_cores
-from ..worker import require_engine
+from ..processes.children import Child, stop_all
+from ..processes.host import require_engine, usable_cores
 
 
 class Order(Struct, frozen=True):

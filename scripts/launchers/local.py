@@ -5,7 +5,7 @@ import sys
 from contextlib import ExitStack, closing
 
 from ..console import CommandError
-from ..worker import require_engine
+from ..processes.host import require_engine
 from .attendant import Attendant
 from .node import Node
 from .worker_options import WorkerPlan

@@ -7,11 +7,10 @@ from pathlib import Path
 import msgspec
 
 from ...comm.http import Connection
-from ...comm.secrets import JOIN_TOKEN
 from ..console import CommandError
-from ..supervisor import Supervisor
+from ..processes.head import Head
+from ..processes.supervisor import Supervisor
 from .attendant import Order
-from .head import Head
 from .node import Node, Worker
 from .worker_options import WorkerPlan
 
@@ -50,7 +49,7 @@ def check_stages(plan: WorkerPlan, workers: int) -> None:
 
 
 def start_workers(nodes: list[Node], plan: WorkerPlan, head: Head, supervisor: Supervisor) -> list[Worker]:
-    env = plan.env | ({JOIN_TOKEN: head.token, f"{JOIN_TOKEN}_FILE": ""} if head.token else {})
+    env = plan.env | head.worker_env
     # The stages of one pipeline share a host's cores by themselves.
     one_pipeline = plan.stages == sum(node.room for node in nodes)
     started: Counter[str] = Counter()

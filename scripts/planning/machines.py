@@ -10,7 +10,7 @@ from ...comm.messages import Layers, Link, Stock
 from ...coordinator.layout import Links, Node
 from ...worker.options import WorkerError, WorkerOptions
 from ..console import CommandError
-from ..worker import require_engine
+from ..processes.host import require_engine
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,8 @@ class Launch:
         wait_for(lambda: not self.nursery.running(), "what it started to stop")
 
 
-def launch(cluster, nursery, *arguments, env=None, own_coordinator=True):
+def launch(cluster, nursery, *arguments, env=None, own_coordinator=True, before=borrow):
     """What it starts on its own machine comes from `nursery`."""
     own = ["--port", 0, "--state", cluster.state] if own_coordinator else []
     env = nursery.env | (env or {})
-    return Launch(cluster.start_command("launch", *own, *arguments, env=env, before=borrow), nursery)
+    return Launch(cluster.start_command("launch", *own, *arguments, env=env, before=before), nursery)

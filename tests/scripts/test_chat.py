@@ -11,7 +11,7 @@ from tests.support.cluster import wait_for
 from tests.support.command import towline
 from tests.support.rig import Rig
 from towline.client.routes import Routes
-from towline.scripts.conversation import Conversation
+from towline.scripts.chatting.conversation import Conversation
 from towline.scripts.display.plain import many_lines
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import psutil
 
-from towline.scripts.children import restart
+from towline.scripts.processes.children import restart
 
 
 def restart_on_signal(port):

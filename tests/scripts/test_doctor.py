@@ -27,7 +27,7 @@ def doctor(guarded, monkeypatch, tmp_path):
     monkeypatch.setenv("TOWLINE_JOIN_TOKEN", TOKEN)
     monkeypatch.setenv("TOWLINE_DEVICE", "cpu")
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("towline.scripts.doctor.start_log", lambda: None)  # it would outlive the test
+    monkeypatch.setattr("towline.scripts.commands.doctor.start_log", lambda: None)  # it would outlive the test
 
     def run(*arguments, at=guarded):
         outcome = towline(at, "doctor", *arguments)

@@ -1,5 +1,6 @@
 """`towline launch` on its own machine, and what it refuses before it starts anything."""
 
+import re
 import signal
 import sys
 from contextlib import ExitStack
@@ -9,9 +10,11 @@ from inspect import signature
 import pytest
 
 from tests.scripts.launching import KEY, launch
+from tests.support.nursery import borrow
+from towline.scripts.commands.coordinator import coordinator
+from towline.scripts.commands.launch import launch as launch_command
 from towline.scripts.console import CommandError
-from towline.scripts.coordinator import coordinator
-from towline.scripts.launch import launch as launch_command
+from towline.scripts.launchers import starting
 from towline.scripts.launchers.ray_cluster import open_actors
 from towline.scripts.launchers.worker_options import plan_workers
 
@@ -47,6 +50,7 @@ def test_workers_join_a_coordinator_that_runs_and_leave_it_running(cluster, nurs
         (["--env", "TEST_NEVER_SET"], "TEST_NEVER_SET, which is not set"),
         (["--workers", 2, "--stages", 3], "--stages 3 needs as many workers, and this launch has 2"),
         (["--model", "n", "--served-name", "one"], "--served-name has 1 value for 2 models"),
+        (["--layers", "2:1"], "'2:1' is no range"),
         (["--ssh", "ssh -p 2222"], "--ssh is for the hosts of a hostfile"),
         (["--hostfile", "hosts", "--ray"], "Leave out --ray"),
         (["--hostfile", "no-such-file"], "Cannot read no-such-file"),
@@ -58,6 +62,18 @@ def test_a_slip_is_told_before_anything_starts(cluster, nursery, options, compla
     assert complaint in process.says("Error: ")
     assert process.exit_code() in (1, 2)
     assert not nursery.forks
+
+
+def be_impatient():
+    borrow()
+    starting._STUCK_SECONDS = 0
+
+
+def test_workers_that_can_form_no_pipeline_end_the_launch_with_what_they_lack(cluster, nursery, tiny_model):
+    options = ["--model", tiny_model, "--device", "cpu", "--threads", 1, "--max-memory", "250kB"]
+    run = launch(cluster, nursery, *options, before=be_impatient)
+    assert re.match("Error: The workers cannot form a pipeline. They are waiting for .*memory", run.error())
+    assert not nursery.running()
 
 
 def test_a_ray_address_that_would_start_a_cluster_is_refused(monkeypatch):

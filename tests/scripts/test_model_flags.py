@@ -1,20 +1,20 @@
-"""How `worker` and `serve` read several models."""
+"""How `worker`, `serve` and `doctor` read several models."""
 
 from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
 
+from towline.scripts.app import app
 from towline.scripts.console import CommandError
-from towline.scripts.main import app
 
 
 def serve(*arguments, **env):
     """The flags that it would give its workers."""
-    with mock.patch("towline.scripts.serve.run_cluster") as run_cluster:
+    with mock.patch("towline.scripts.processes.local_cluster.run_cluster") as run_cluster:
         result = CliRunner().invoke(app, ["serve", "--port", "0", *arguments], env=env, catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    return run_cluster.call_args.args[1].flags
+    return run_cluster.call_args.args[2].flags
 
 
 def test_a_variable_holds_one_value_whatever_spaces_are_in_it():
@@ -37,6 +37,9 @@ def test_models_on_the_command_line_replace_the_variables():
         (["worker", "--model", "a", "--revision", "x", "--revision", "y"], "--revision has 2 values for 1 model."),
         (["worker", "--model", "a", "--model", "b", "--draft-model", "x"], "--draft-model '' skips a model"),
         (["worker", "--model", "a", "--model", "b", "--layers", "0:2"], "--layers fits only one model"),
+        (["doctor", "--model", "a", "--model", "b", "--layers", "0:2"], "--layers fits only one model"),
+        (["doctor", "--channel", "distributed", "--encrypt"], "need the inline channel"),
+        (["serve", "a", "--channel", "distributed", "--activation-bits", "8"], "need the inline channel"),
         (["serve", "a", "a"], "Two models would be served as a"),
         (["serve", "a", "b", "--served-name", "b", "--served-name", ""], "Two models would be served as b"),
         (["serve", "a", ""], "name is empty"),

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from towline.scripts.console import CommandError
-from towline.scripts.files.read_prompts import read_prompts
+from towline.scripts.submitting.read_prompts import read_prompts
 
 PROMPTS = ["Tea, please", "Café\u2028au; lait"]
 TXT = "Tea, please\nCafé\u2028au; lait\n"

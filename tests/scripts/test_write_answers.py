@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from towline.client import Failure, Result
-from towline.scripts.files.rows import CsvStyle, Row, Sheet
-from towline.scripts.files.write_answers import choose_format
+from towline.scripts.submitting.rows import CsvStyle, Row, Sheet
+from towline.scripts.submitting.write_answers import choose_format
 
 
 def answer(text):

@@ -10,7 +10,7 @@ import psutil
 import requests
 
 from tests.support.forking import Fork
-from towline.scripts.children import Child
+from towline.scripts.processes.children import Child
 
 _held_ports = []
 

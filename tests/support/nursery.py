@@ -15,7 +15,7 @@ import threading
 from contextlib import suppress
 
 from tests.support import forking
-from towline.scripts.children import Child
+from towline.scripts.processes.children import Child
 
 
 class Nursery(socketserver.ThreadingUnixStreamServer):

@@ -18,7 +18,7 @@ import torch._dynamo
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-import towline.scripts.main
+import towline.scripts.app
 import towline.worker.daemon  # noqa: F401
 from tests.pipeline.model.driver import load
 from tests.support.models import tiny_config, tiny_tokenizer

@@ -1,17 +1,19 @@
-"""The flags that `worker` and `serve` take once for each model."""
+"""The flags that are given once for each model."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
-from .console import CommandError
-from .model_urls import refuse_secrets
+from ..console import CommandError
 from .options import option
 
 MODEL_HELP = "A Hugging Face id, a folder, or a URL such as s3://bucket/model. Several take turns on the device."
+# A password, which may hold slashes; a query, as a signed URL has; or a token in the place of a user's name.
+_SECRET = re.compile(r"://([^/]*:.*@|.*\?)|\b(https?|s3a?|gc?s)://[^/]*@", re.IGNORECASE | re.DOTALL)
 
 
 def unsplit(context: typer.Context, param: typer.CallbackParam, values: list[str] | None) -> list[str] | None:
@@ -78,3 +80,13 @@ def _one_each(flag: str, values: Sequence[str] | None, count: int) -> list[str |
             f"Give it once for each model, in their order, or not at all. --{flag} '' skips a model."
         )
     return [value or None for value in values or [""] * count]
+
+
+def refuse_secrets(*models: str | None) -> None:
+    """A model's URL becomes its served name, so call this before one is shown or passed on."""
+    if any(_SECRET.search(model or "") for model in models):
+        raise CommandError(
+            "A model's URL cannot hold a password, a token or a query, which would show in process lists, logs and "
+            "status. Leave it out, and set the storage's own variables, such as AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY, or FSSPEC_SFTP_PASSWORD."
+        )

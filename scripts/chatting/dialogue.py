@@ -6,11 +6,10 @@ from contextlib import closing, suppress
 
 import typer
 
-from ..client import TowlineError
-from .console import CommandError, unwind_on_signals
+from ...client import TowlineError
+from ..console import INTERRUPTED, CommandError, unwind_on_signals
+from ..display.plain import many_lines, note
 from .conversation import ContextFull, Conversation, Remark
-from .display.plain import many_lines, note
-from .one_job import INTERRUPTED
 
 _NEW = "/new"
 _PROMPT = ">>> "

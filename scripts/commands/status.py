@@ -2,9 +2,9 @@ from typing import Annotated
 
 import typer
 
-from ..comm.http import DEFAULT_URL
-from .options import AsJson, Coordinator
-from .secrets import ApiKeyFile, CaFile, read_api_key
+from ...comm.http import DEFAULT_URL
+from ..flags.options import AsJson, Coordinator
+from ..flags.secrets import ApiKeyFile, CaFile, read_api_key
 
 
 def status(
@@ -18,11 +18,11 @@ def status(
     """Show the load, the pipelines' stages and the jobs, or one job with its result."""
     import json
 
-    from ..client.routes import Routes
-    from .display.cluster_report import ClusterReport
-    from .display.job_report import JobReport
-    from .display.tables import show
-    from .display.watch import Report, watch_reports
+    from ...client.routes import Routes
+    from ..display.cluster_report import ClusterReport
+    from ..display.job_report import JobReport
+    from ..display.tables import show
+    from ..display.watch import Report, watch_reports
 
     # No patience: a watch reports an outage rather than wait in silence.
     routes = Routes(coordinator, patience=0, api_key=read_api_key(api_key_file), ca_file=ca_file)

@@ -1,12 +1,9 @@
 """Options that several commands share. Each can also come from its TOWLINE_ variable."""
 
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-
-DEFAULT_STATE = Path("~/.local/state/towline")
 
 
 def option(name: str, help: str, **settings: Any) -> Any:
@@ -25,13 +22,11 @@ def parse_size(text: str) -> int:
 
 Coordinator = Annotated[str, option("coordinator", "The coordinator's URL.", metavar="URL")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-Host = Annotated[str, option("host", "The address to listen on. Other machines need 0.0.0.0.")]
-Port = Annotated[int, option("port", "The port to listen on; 0 picks a free one.", min=0, max=65535)]
-State = Annotated[Path, option("state", "The folder that keeps jobs across restarts.", metavar="DIR")]
+ModelName = Annotated[str | None, option("model", "The model's name, if there are several.", metavar="NAME")]
+Temperature = Annotated[float | None, option("temperature", "0 takes the likeliest token; 1 by default.", min=0, max=2)]
+Seed = Annotated[int | None, option("seed", "Makes sampling repeatable.")]
 
 Stages = Annotated[int, option("stages", "How many workers share the model's layers.", min=1)]
-ServedName = Annotated[str | None, option("served-name", "The name that requests use, if not MODEL.")]
 Device = Annotated[str, option("device", "cpu, cuda or cuda:N. With auto, CUDA if it is there.")]
 TensorParallel = Annotated[int, option("tensor-parallel", "How many local devices share each stage.", min=1)]
 Dtype = Annotated[
@@ -57,9 +52,6 @@ ActivationBits = Annotated[
     Literal["8", "16"] | None, option("activation-bits", "Round the activations that are sent, for a slow link.")
 ]
 Speculation = Annotated[Literal["on", "off"], option("speculation", "Guess tokens ahead, when that saves laps.")]
-DraftModel = Annotated[
-    str | None, option("draft-model", "A small model with the same tokenizer, to guess with.", metavar="MODEL")
-]
 Channel = Annotated[
     Literal["auto", "distributed", "inline"],
     option("channel", "How activations travel: over NCCL or gloo (distributed), or on the encrypted link (inline)."),

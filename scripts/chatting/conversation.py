@@ -4,12 +4,12 @@ from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-from ..client import Failure, JobFailed, Refused, TowlineError
-from ..client.events import follow
-from ..client.records import read_choices, read_job
-from ..client.request import Submission, make_request
-from ..client.routes import Routes
-from .console import CommandError
+from ...client import Failure, JobFailed, Refused, TowlineError
+from ...client.events import follow
+from ...client.records import read_choices, read_job
+from ...client.request import Submission, make_request
+from ...client.routes import Routes
+from ..console import CommandError
 
 _FULL = "context_length_exceeded"
 

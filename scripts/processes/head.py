@@ -1,4 +1,4 @@
-"""The coordinator that launched workers join: one that runs already, or one that is started for them."""
+"""The coordinator that a command's workers join: one that runs already, or one that is started for them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,10 +11,12 @@ from ...comm.secrets import API_KEY, JOIN_TOKEN
 from ...coordinator.listener import ListenError, is_exposed, listen, url_of
 from ...coordinator.tls import load_tls
 from ..console import CommandError
-from ..local_cluster import Command
-from ..supervisor import Supervisor
+from .command import Command
+from .supervisor import Supervisor
 
 _EVERYWHERE = ("0.0.0.0", "::")
+_DATABASE = "TOWLINE_DATABASE"
+_NOT_FOR_WORKERS = (API_KEY, f"{API_KEY}_FILE", _DATABASE, "PGPASSWORD")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Head:
     token: str | None = field(repr=False)
     authority: bytes | None = None
     everywhere: bool = False  # it listens at each of this machine's addresses
+
+    @property
+    def worker_env(self) -> dict[str, str]:
+        """Of the secrets, a worker gets only the join token."""
+        token = {JOIN_TOKEN: self.token, f"{JOIN_TOKEN}_FILE": ""} if self.token else {}
+        return dict.fromkeys(_NOT_FOR_WORKERS, "") | token
 
     def url_from(self, way_back: str) -> str:
         """For a node that knows this machine by the address `way_back`."""
@@ -70,17 +78,17 @@ class OwnHead:
             raise CommandError(str(error)) from error
         if exposed and not keys and not self.insecure:
             raise CommandError(
-                f"For workers on other machines the coordinator listens on {host}, so it needs an API key. Make one "
+                f"The coordinator would listen on {host} for other machines, so it needs an API key. Make one "
                 f"with `openssl rand -hex 32` and give it in {API_KEY} or --api-key-file, or pass --insecure on a "
                 "network that you trust."
             )
         if tls is not None:
             url = pinned(url, tls.fingerprint)  # a certificate seldom names each address at which it is reached
         flags = {"host": host, "port": port, "tls_cert": self.tls_cert, "tls_key": self.tls_key}
-        env = {API_KEY: ",".join(keys), JOIN_TOKEN: ",".join(tokens), "TOWLINE_DATABASE": self.database or ""}
+        env = {API_KEY: ",".join(keys), JOIN_TOKEN: ",".join(tokens), _DATABASE: self.database or ""}
         env |= {f"{API_KEY}_FILE": "", f"{JOIN_TOKEN}_FILE": ""}  # read once, since they may be pipes
-        command = Command("coordinator", {**flags, "insecure": self.insecure, **self.other_flags}, env)
-        supervisor.coordinator = command.start("coordinator")
+        command = Command("coordinator", {**flags, "insecure": self.insecure, **self.other_flags})
+        supervisor.coordinator = command.start("coordinator", env)
         connection = Connection(url, next(iter(keys), None))
         supervisor.wait_until(lambda: connection.call("GET", "/health", timeout=5))
         return Head(url, connection, next(iter(tokens), None), everywhere=host in _EVERYWHERE)

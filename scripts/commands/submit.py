@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from ..comm.http import DEFAULT_URL
-from .console import CommandError
-from .options import AsJson, Coordinator, option
-from .secrets import ApiKeyFile, CaFile, read_api_key
+from ...comm.http import DEFAULT_URL
+from ..console import CommandError
+from ..flags.options import AsJson, Coordinator, ModelName, Seed, Temperature, option
+from ..flags.secrets import ApiKeyFile, CaFile, read_api_key
 
 
 def submit(
@@ -17,15 +17,13 @@ def submit(
         str | None, option("column", "The column or field of --file that holds the prompts.", metavar="NAME")
     ] = None,
     coordinator: Coordinator = DEFAULT_URL,
-    model: Annotated[str | None, option("model", "The model's name, if there are several.", metavar="NAME")] = None,
+    model: ModelName = None,
     chat: Annotated[bool, option("chat", "Send each prompt as a user's chat message.")] = False,
     max_tokens: Annotated[
         int | None, option("max-tokens", "The most tokens to generate: 16, or no limit with --chat.", min=0)
     ] = None,
-    temperature: Annotated[
-        float | None, option("temperature", "0 takes the likeliest token; 1 by default.", min=0, max=2)
-    ] = None,
-    seed: Annotated[int | None, option("seed", "Makes sampling repeatable.")] = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
     stop: Annotated[list[str] | None, option("stop", "End the answer before this text. May be repeated.")] = None,
     logprobs: Annotated[
         int | None, option("logprobs", "Give each token's logprob, and so many alternatives.", min=0, max=20)
@@ -43,10 +41,10 @@ def submit(
     Ctrl-C cancels the jobs, except with --file and --output: then they keep running, and the same command goes on
     from where it stopped.
     """
-    from ..client.routes import Routes
-    from .display.plain import note
-    from .files.rows import Sheet, prompt_row
-    from .one_job import answer_one, start_one
+    from ...client.routes import Routes
+    from ..display.plain import note
+    from ..submitting.one_job import answer_one, start_one
+    from ..submitting.rows import Sheet, prompt_row
 
     if (prompt is None) == (file is None):
         raise CommandError("Give either a PROMPT or --file.")
@@ -65,7 +63,7 @@ def submit(
     )
 
     if prompt is not None and (output is None or output.suffix.lower() not in (".csv", ".jsonl")):
-        from ..client.request import make_request
+        from ...client.request import make_request
 
         request = make_request([{"role": "user", "content": prompt}] if chat else prompt, options)
         if no_wait:
@@ -74,8 +72,8 @@ def submit(
             answer_one(routes, request, as_json, output, overwrite)
         return
 
-    from .files.many_jobs import ManyJobs
-    from .files.read_prompts import read_prompts
+    from ..submitting.many_jobs import ManyJobs
+    from ..submitting.read_prompts import read_prompts
 
     sheet = read_prompts(file, column) if file else Sheet([prompt_row(None, prompt or "")])
     for remark in sheet.remarks:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self, TypeVar
 
-from ..comm.http import Unavailable
+from ...comm.http import Unavailable
+from ..console import CommandError
+from ..display.plain import many_lines
 from .children import Supervised, stop_all
-from .console import CommandError
-from .display.plain import many_lines
 
 _LOOK_SECONDS = 0.2
 T = TypeVar("T")

@@ -2,9 +2,9 @@ from typing import Annotated
 
 import typer
 
-from ..comm.http import DEFAULT_URL, Unavailable
-from .model_urls import refuse_secrets
-from .options import (
+from ...comm.http import DEFAULT_URL, Unavailable
+from ..flags.models import refuse_secrets
+from ..flags.options import (
     AsJson,
     CacheTokens,
     Coordinator,
@@ -16,7 +16,7 @@ from .options import (
     option,
     parse_size,
 )
-from .secrets import ApiKeyFile, CaFile, read_api_key
+from ..flags.secrets import ApiKeyFile, CaFile, read_api_key
 
 
 def plan(
@@ -42,12 +42,12 @@ def plan(
     """Show how a model would be split, or what is missing: on the workers that have joined, or on --memory."""
     import json
 
-    from ..client.routes import Routes
-    from ..worker.options import WorkerOptions
-    from .display.plain import note
-    from .display.tables import show
-    from .planning.machines import invented_machines, joined_workers
-    from .planning.report import PlanReport
+    from ...client.routes import Routes
+    from ...worker.options import WorkerOptions
+    from ..display.plain import note
+    from ..display.tables import show
+    from ..planning.machines import invented_machines, joined_workers
+    from ..planning.report import PlanReport
 
     refuse_secrets(model)
     sizes = None if memory is None else [parse_size(size) for size in memory.split(",")]

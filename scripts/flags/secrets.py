@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from ..comm.secrets import API_KEY, JOIN_TOKEN, first_secret
+from ...comm.secrets import API_KEY, JOIN_TOKEN, first_secret
 from .options import option
 
 ApiKeyFile = Annotated[

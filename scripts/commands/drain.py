@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
-from ..comm.http import DEFAULT_URL, Refused
-from .display.plain import one_line
-from .options import Coordinator
-from .secrets import ApiKeyFile, CaFile, read_api_key
+from ...comm.http import DEFAULT_URL, Refused
+from ..display.plain import one_line
+from ..flags.options import Coordinator
+from ..flags.secrets import ApiKeyFile, CaFile, read_api_key
 
 _LOOK_SECONDS = 0.25
 
@@ -18,7 +18,7 @@ def drain(
     ca_file: CaFile = None,
 ) -> None:
     """Have a worker hand its work over and stop, and wait until it has."""
-    from ..client.routes import Routes
+    from ...client.routes import Routes
 
     routes = Routes(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file)
     routes.drain(worker)

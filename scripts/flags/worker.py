@@ -1,19 +1,18 @@
-import os
+"""The worker's options and their one reader, so that `serve`, `launch` and `doctor` refuse what a worker would."""
+
 import re
-import signal
-import sys
-from dataclasses import asdict, replace
-from importlib.util import find_spec
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import typer
 
-from ..comm.http import DEFAULT_URL, Connection
-from ..worker.options import DRAIN_SECONDS, WorkerError, WorkerOptions
-from .children import restart
-from .console import CommandError, start_log
-from .model_flags import DraftModels, Models, Revisions, ServedNames, pair_up
+from ...comm.http import DEFAULT_URL
+from ...worker.options import DRAIN_SECONDS, WorkerOptions
+from ..console import CommandError
+from .models import DraftModels, ModelFlags, Models, Revisions, ServedNames, pair_up
 from .options import (
     ActivationBits,
     BatchSize,
@@ -33,7 +32,7 @@ from .options import (
     option,
     parse_size,
 )
-from .secrets import CaFile, JoinTokenFile, read_join_token
+from .secrets import CaFile, JoinTokenFile
 
 _BITS: dict[str | None, Literal[8, 16]] = {"8": 8, "16": 16}
 
@@ -53,7 +52,20 @@ Advertise = Annotated[
 NetInterface = Annotated[str | None, option("net-interface", "The interface that other workers reach.")]
 
 
-def worker(
+@dataclass(frozen=True)
+class WorkerFlags:
+    models: list[ModelFlags]
+    options: WorkerOptions  # those that its models have in common
+    coordinator: str
+    join_token_file: Path | None
+    ca_file: Path | None
+    verbose: bool
+
+    def for_each_model(self) -> list[WorkerOptions]:
+        return [replace(self.options, **asdict(each)) for each in self.models]
+
+
+def read_flags(
     model: Models,
     coordinator: Coordinator = DEFAULT_URL,
     join_token_file: JoinTokenFile = None,
@@ -88,21 +100,18 @@ def worker(
         float, option("drain-timeout", "The most seconds to spend handing over after SIGTERM.", min=0)
     ] = DRAIN_SECONDS,
     verbose: Annotated[bool, option("verbose", "Log each sequence that starts.")] = False,
-) -> None:
-    """Run a worker, which holds one stage of a model. Start one on each node."""
-    models = pair_up(model, served_name, revision, draft_model)
-    require_engine()
+) -> WorkerFlags:
+    models = pair_up(model or [], served_name, revision, draft_model)
     if layers is not None and len(models) > 1:
         raise CommandError("--layers fits only one model. With several, limit this worker's share with --max-memory.")
     if channel == "distributed" and (encrypt or activation_bits):
         raise CommandError("--encrypt and --activation-bits need the inline channel. Leave out --channel distributed.")
-    connection = Connection(coordinator, read_join_token(join_token_file), ca_file)
     options = WorkerOptions(
-        model=model[0],
+        model="",
         id=id,
         trust_remote_code=trust_remote_code,
         stages=stages,
-        layers=None if layers is None else parse_layers(layers),
+        layers=None if layers is None else _parse_layers(layers),
         max_memory=None if max_memory is None else parse_size(max_memory),
         device=device,
         tensor_parallel=tensor_parallel,
@@ -113,7 +122,7 @@ def worker(
         chunk_size=chunk_size,
         cache_tokens=cache_tokens,
         net_interface=net_interface,
-        advertise=None if advertise is None else parse_address(advertise),
+        advertise=None if advertise is None else _parse_address(advertise),
         port=port,
         channel=channel,
         encrypt=encrypt,
@@ -122,38 +131,38 @@ def worker(
         step_timeout=step_timeout,
         drain_timeout=drain_timeout,
     )
-    # Importing the engine takes seconds, in which there is nothing to clean up.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: os._exit(0))
-    start_log(verbose)
-    from loguru import logger
-
-    from ..comm.coordinator_link import CoordinatorLink
-    from ..worker.daemon import run_worker
-
-    try:
-        end = run_worker([replace(options, **asdict(each)) for each in models], CoordinatorLink(connection))
-    except WorkerError as error:
-        raise CommandError(str(error)) from error
-    if end.restart:
-        logger.error("Restarting: {}", end.reason)
-        restart()
-    if end.failed:
-        print(f"Error: {end.reason}", file=sys.stderr, flush=True)
-    else:
-        logger.info("Stopped: {}", end.reason)
-    # The engine may be inside a native call that cannot be interrupted, and that would crash a normal exit.
-    os._exit(int(end.failed))
+    return WorkerFlags(models, options, coordinator, join_token_file, ca_file, verbose)
 
 
-def parse_layers(text: str) -> tuple[int, int]:
+def parse_flags(program: str, arguments: Sequence[str], needs_model: bool = True) -> WorkerFlags:
+    """As `towline worker` would read `arguments` and the variables. A usage error names `program`."""
+    parser = _parser()
+    for parameter in parser.params:
+        parameter.required &= needs_model
+    with parser.make_context(program, list(arguments)) as context:
+        flags: WorkerFlags = parser.invoke(context)
+    return flags
+
+
+def variables() -> dict[str, str]:
+    """The one that stands for each option."""
+    return {parameter.opts[0]: str(parameter.envvar) for parameter in _parser().params}
+
+
+def _parser() -> Any:
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command()(read_flags)
+    return typer.main.get_command(app)
+
+
+def _parse_layers(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"(\d{1,6}):(\d{1,6})", text.strip())
     if not found or int(found[1]) >= int(found[2]):
         raise typer.BadParameter(f"{text!r} is no range. Write FIRST:END, like 0:12 and 12:30.", param_hint="--layers")
     return int(found[1]), int(found[2])
 
 
-def parse_address(text: str) -> tuple[str, int | None]:
+def _parse_address(text: str) -> tuple[str, int | None]:
     try:
         parts = urlsplit(f"//[{text}]" if text.count(":") > 1 and "[" not in text else f"//{text}")
         if parts.hostname and parts.hostname not in ("0.0.0.0", "::") and not parts.path and parts.port != 0:
@@ -161,8 +170,3 @@ def parse_address(text: str) -> tuple[str, int | None]:
     except ValueError:
         pass
     raise typer.BadParameter(f"{text!r} is no address to dial. Write HOST or HOST:PORT.", param_hint="--advertise")
-
-
-def require_engine() -> None:
-    if not all(map(find_spec, ("torch", "transformers", "zmq", "netifaces"))):
-        raise CommandError("A worker needs the engine's packages. In Towline's folder, run: pip install \".[worker]\"")

@@ -16,9 +16,8 @@ from ...client.records import Json
 from ...client.request import Submission, for_chat
 from ...client.routes import Routes
 from ...client.window import Window
-from ..console import CommandError
+from ..console import INTERRUPTED, CommandError
 from ..display.plain import note
-from ..one_job import INTERRUPTED
 from .journal import Journal, open_journal
 from .rows import Row, Sheet
 from .tally import Tally

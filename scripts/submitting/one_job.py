@@ -7,15 +7,14 @@ from typing import IO
 
 import typer
 
-from ..client import Result, TowlineError
-from ..client.patience import Patience
-from ..client.records import Json, read_job
-from ..client.request import Submission
-from ..client.routes import Routes
-from .console import CommandError
-from .display.plain import many_lines, note, one_line
+from ...client import Result, TowlineError
+from ...client.patience import Patience
+from ...client.records import Json, read_job
+from ...client.request import Submission
+from ...client.routes import Routes
+from ..console import INTERRUPTED, CommandError
+from ..display.plain import many_lines, note, one_line
 
-INTERRUPTED = 130  # as shells report Ctrl-C
 _LOOK_SECONDS = 1.0
 
 
@@ -68,7 +67,7 @@ def _print(result: Result, as_json: bool, file: IO[str]) -> None:
     # A pipe or a file gets exactly what the model wrote.
     print(many_lines(result.text) if file.isatty() else result.text, file=file)
     if result.choices[0].tokens:
-        from .display.tables import show, token_table
+        from ..display.tables import show, token_table
 
         print(file=file)
         show(token_table(result.choices[0]), file)

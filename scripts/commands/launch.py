@@ -4,18 +4,26 @@ from typing import Annotated
 
 import typer
 
-from ..comm.http import DEFAULT_PORT
-from ..comm.messages import SILENCE_SECONDS
-from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
-from ..coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
-from ..coordinator.turns import SWAP_WAIT_SECONDS
-from .console import CommandError
-from .coordinator import Database, KeepDays, MaxQueue, SilenceTimeout, SwapWait
-from .display.plain import one_line
-from .options import DEFAULT_STATE, Port, State, option
-from .secrets import ApiKeyFile, CaFile, Insecure, JoinTokenFile, TlsCert, TlsKey
-
-PASS_UNKNOWN_OPTIONS = {"ignore_unknown_options": True}
+from ...comm.http import DEFAULT_PORT
+from ...comm.messages import SILENCE_SECONDS
+from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
+from ...coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
+from ...coordinator.turns import SWAP_WAIT_SECONDS
+from ..console import CommandError
+from ..display.plain import one_line
+from ..flags.coordinator import (
+    DEFAULT_STATE,
+    Database,
+    KeepDays,
+    MaxQueue,
+    MostReplicas,
+    Port,
+    SilenceTimeout,
+    State,
+    SwapWait,
+)
+from ..flags.options import option
+from ..flags.secrets import ApiKeyFile, CaFile, Insecure, JoinTokenFile, TlsCert, TlsKey
 
 
 def launch(
@@ -52,7 +60,7 @@ def launch(
     keep_days: KeepDays = KEEP_DAYS,
     silence_timeout: SilenceTimeout = SILENCE_SECONDS,
     swap_wait: SwapWait = SWAP_WAIT_SECONDS,
-    replicas: Annotated[int | None, option("replicas", "The most pipelines to form for each model.", min=1)] = None,
+    replicas: MostReplicas = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     insecure: Insecure = False,
@@ -62,14 +70,14 @@ def launch(
     Any option of `towline worker` is passed on, such as --model, --stages and --tensor-parallel. Put the workers'
     --port after `--`. Everything stops when this command ends.
     """
-    from .launchers import starting
-    from .launchers.head import OwnHead, Secrets, find_head
-    from .launchers.hostfile import read_hostfile
-    from .launchers.local import open_here
-    from .launchers.ray_cluster import open_actors
-    from .launchers.ssh import open_hosts
-    from .launchers.worker_options import plan_workers
-    from .supervisor import Supervisor
+    from ..launchers import starting
+    from ..launchers.hostfile import read_hostfile
+    from ..launchers.local import open_here
+    from ..launchers.ray_cluster import open_actors
+    from ..launchers.ssh import open_hosts
+    from ..launchers.worker_options import plan_workers
+    from ..processes.head import OwnHead, Secrets, find_head
+    from ..processes.supervisor import Supervisor
 
     if hostfile and (ray or workers):
         raise CommandError(f"A hostfile says where the workers run. Leave out {'--ray' if ray else '--workers'}.")
@@ -111,7 +119,7 @@ def launch(
 
 def attend() -> None:
     """What `launch` runs on each host of a hostfile."""
-    from .launchers.ssh import attend_caller
+    from ..launchers.ssh import attend_caller
 
     attend_caller()
 

@@ -1,0 +1,40 @@
+"""The list of subcommands, and how their errors are shown."""
+
+import typer
+
+from ..comm.http import TowlineError
+from .commands import cancel, chat, coordinator, doctor, drain, launch, plan, serve, status, stop, submit, worker
+from .console import CommandError, fail
+from .display.plain import many_lines
+from .processes.children import follow_parent
+
+_PASS_ON = {"ignore_unknown_options": True}  # they are the worker's
+
+app = typer.Typer(
+    help="Serve one language model from several machines, none of which holds it whole.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(serve.serve)
+app.command(context_settings=_PASS_ON)(launch.launch)
+app.command(hidden=True)(launch.attend)
+app.command()(coordinator.coordinator)
+app.command()(worker.worker)
+app.command(context_settings=_PASS_ON)(doctor.doctor)
+app.command()(plan.plan)
+app.command()(submit.submit)
+app.command()(chat.chat)
+app.command()(status.status)
+app.command()(cancel.cancel)
+app.command()(drain.drain)
+app.command()(stop.stop)
+
+
+def run() -> None:
+    follow_parent()
+    try:
+        app(prog_name="towline")
+    except (CommandError, TowlineError) as error:
+        fail(many_lines(str(error)))

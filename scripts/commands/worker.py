@@ -1,0 +1,43 @@
+import os
+import signal
+import sys
+from functools import wraps
+from typing import Any
+
+from ...comm.http import Connection
+from ...worker.options import WorkerError
+from ..console import CommandError, start_log
+from ..flags.secrets import read_join_token
+from ..flags.worker import read_flags
+from ..processes.children import restart
+from ..processes.host import require_engine
+
+
+@wraps(read_flags, assigned=["__annotations__"])  # Typer takes the options from its signature
+def worker(**given: Any) -> None:
+    """Run a worker, which holds one stage of a model. Start one on each node."""
+    flags = read_flags(**given)
+    require_engine()
+    connection = Connection(flags.coordinator, read_join_token(flags.join_token_file), flags.ca_file)
+    # Importing the engine takes seconds, in which there is nothing to clean up.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: os._exit(0))
+    start_log(flags.verbose)
+    from loguru import logger
+
+    from ...comm.coordinator_link import CoordinatorLink
+    from ...worker.daemon import run_worker
+
+    try:
+        end = run_worker(flags.for_each_model(), CoordinatorLink(connection))
+    except WorkerError as error:
+        raise CommandError(str(error)) from error
+    if end.restart:
+        logger.error("Restarting: {}", end.reason)
+        restart()
+    if end.failed:
+        print(f"Error: {end.reason}", file=sys.stderr, flush=True)
+    else:
+        logger.info("Stopped: {}", end.reason)
+    # The engine may be inside a native call that cannot be interrupted, and that would crash a normal exit.
+    os._exit(int(end.failed))

@@ -1,0 +1,1 @@
+"""Coordinators and workers as child processes, for `towline serve` and `towline launch`."""
