@@ -55,7 +55,9 @@ class Leasing:
         return found
 
     def _runnable(self, queued: list[Job]) -> list[Job]:
-        return [job for job in self._weed(queued) if job.room_needed() <= self._capacity.cache_tokens]
+        needs, cache = {job: job.room_needed() for job in self._weed(queued)}, self._capacity.cache_tokens
+        self._ledger.passed_over |= {job.id: room for job, room in needs.items() if room > cache}
+        return [job for job, room in needs.items() if room <= cache]
 
     def _weed(self, queued: list[Job]) -> list[Job]:
         """Takes out jobs that no pipeline can run as planned, and returns the rest."""

@@ -31,6 +31,7 @@ class Ledger:
         """`offer` is told when a model's queue gains a job."""
         self.store = store
         self.suspicion = Suspicion()
+        self.passed_over: dict[str, int] = {}  # queued jobs that were too long for a cache, with the room they need
         self.metrics = Metrics(models, clock)
         self._offer = offer
         self._models = models
@@ -118,6 +119,7 @@ class Ledger:
         for job in jobs:
             job.status, job.epoch = "running", epoch
             self._leased.setdefault(epoch, {})[job.id] = job
+            self.passed_over.pop(job.id, None)
             self._notify(job.id)
 
     def ends_nothing(self, results: Results) -> bool:
@@ -186,6 +188,7 @@ class Ledger:
         for end in ends:
             job, epoch = end.job, end.job.epoch
             self.suspicion.forget(job)
+            self.passed_over.pop(job.id, None)
             if epoch is not None:
                 self._leased.get(epoch, {}).pop(job.id, None)
             job.result, job.problem, job.epoch = end.result, end.problem, None

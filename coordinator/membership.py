@@ -169,17 +169,21 @@ class Membership:
     def serving(self, model: str | None) -> list[Pipeline]:
         return [pipeline for pipeline in self.pipelines.values() if pipeline.model == model]
 
-    def job_waits_for(self, model: str | None) -> str:
+    def job_waits_for(self, model: str | None, room: int = 0) -> str:
+        """`room` is the KV cache that the job needs, if a pipeline has had too little."""
         first = next((worker for worker in self.workers.values() if model in (None, *worker.info.models)), None)
         if first is None:
             return f"a worker that serves {model or 'a model'}"
         model = model or first.model
         pipelines = self.serving(model)
-        if any(self.capacity(each) and not each.shrunk for each in pipelines):
+        if not pipelines:
+            return self.queues_wait_for.get(model, first.waits_for)
+        caches = [capacity.cache_tokens for capacity in map(self.capacity, pipelines) if capacity]
+        if any(room <= tokens for tokens in caches):
             return "its turn"
-        if any(map(self.capacity, pipelines)):
-            return "its turn, or another worker if it is too long for the shrunk pipeline's cache"
-        return "the pipeline to load" if pipelines else self.queues_wait_for.get(model, first.waits_for)
+        if len(caches) < len(pipelines):
+            return "the pipeline to load"
+        return f"a KV cache of {room} tokens: the largest now holds {max(caches)}. Add a worker with room for it"
 
 
 def _shared_by(info: WorkerInfo) -> Counter[str]:

@@ -50,7 +50,7 @@ async def list_jobs(
     def page(core: Core) -> list[dict[str, Any]]:
         if after is not None:
             core.ledger.find(after)
-        waits_for = cache(core.members.job_waits_for)  # it looks at every worker
+        waits_for = waiting_reasons(core)
         return [_view(core.ledger.with_progress(record), waits_for) for record in records]
 
     views = await service.call(page, service.core)
@@ -106,13 +106,19 @@ async def _events(service: Service, job: Job, seen: list[int]) -> AsyncGenerator
 
 async def _look_up(service: Service, id: str) -> dict[str, Any]:
     core = service.core
-    record, view = await service.call(lambda: (it := core.ledger.record(id), _view(it, core.members.job_waits_for)))
+    record, view = await service.call(lambda: (it := core.ledger.record(id), _view(it, waiting_reasons(core))))
     # A request may span lines, which an event may not. Inside JSON strings, line ends are escaped.
     request = (record.request or b"null").translate(None, b"\r\n")
     return view | {"request": Raw(request), "result": Raw(record.result or b"null")}
 
 
-def _view(record: Record, waits_for: Callable[[str | None], str]) -> dict[str, Any]:
+def waiting_reasons(core: Core) -> Callable[[Record], str]:
+    """What each queued job waits for, at this moment."""
+    reason = cache(core.members.job_waits_for)  # it looks at every worker
+    return lambda record: reason(record.model, core.ledger.passed_over.get(record.id, 0))
+
+
+def _view(record: Record, waits_for: Callable[[Record], str]) -> dict[str, Any]:
     return {
         "id": record.id,
         "status": record.status,
@@ -123,6 +129,6 @@ def _view(record: Record, waits_for: Callable[[str | None], str]) -> dict[str, A
         "started_at": record.started,
         "ended_at": record.ended,
         "progress": {"prompt_tokens": record.prompt_tokens, "completion_tokens": record.generated_tokens},
-        "waiting_for": waits_for(record.model) if record.status == "submitted" else None,
+        "waiting_for": waits_for(record) if record.status == "submitted" else None,
         "error": record.problem and record.problem.body(),
     }

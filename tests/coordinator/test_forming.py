@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from tests.support.cards import make_profile
 from tests.support.world import World
 from towline.comm.messages import Poll
+from towline.coordinator.api.jobs import waiting_reasons
 from towline.coordinator.errors import ApiError
 from towline.coordinator.store.database import open_database
 
@@ -35,6 +36,10 @@ def break_epoch(world):
 def leased(world, held=()):
     instruction = world.poll("a", held)
     return [lease.job for lease in instruction.leases] if instruction else []
+
+
+def waits_for(world, job):
+    return waiting_reasons(world.core)(world.core.ledger.record(job))
 
 
 def test_a_spare_fills_the_hole_at_once_and_the_survivor_keeps_its_layers(world):
@@ -101,7 +106,13 @@ def test_a_job_too_long_for_a_shrunk_pipeline_waits_for_it_to_grow_and_lets_othe
     kill(world, "b", "a")
     world.obey("a", cache_tokens=16)
     assert (leased(world), {world.status(job) for job in long}) == ([short], {"submitted"})
-    assert "another worker if it is too long" in world.core.members.job_waits_for("m")
+    assert waits_for(world, long[-1]).startswith("a KV cache of 103 tokens: the largest now holds 16.")
+    assert waits_for(world, world.submit()) == "its turn"
+    world.join("c")
+    world.obey("c")
+    assert waits_for(world, long[-1]) == "the pipeline to load"
+    world.obey("a", "c")
+    assert waits_for(world, long[-1]) == "its turn"
 
 
 def test_a_spare_with_a_smaller_cache_never_fails_a_job_under_way_and_others_only_later(world):
@@ -115,6 +126,9 @@ def test_a_spare_with_a_smaller_cache_never_fails_a_job_under_way_and_others_onl
     assert (leased(world), world.status(unbegun)) == ([], "submitted")
     world.wait(601, alive=["a", "c"])
     assert (leased(world), world.status(begun), world.status(unbegun)) == ([], "submitted", "failed")
+    assert "a KV cache of 103 tokens" in waits_for(world, begun)
+    world.core.ledger.cancel([begun])
+    assert not world.core.ledger.passed_over
 
 
 def test_a_worker_whose_steps_keep_failing_gives_way_to_a_spare(world):
