@@ -1,5 +1,6 @@
 """Errors as OpenAI shapes them, for replies and for failed jobs."""
 
+from loguru import logger
 from msgspec import Struct
 
 
@@ -14,6 +15,9 @@ class Problem(Struct, frozen=True):
     def body(self) -> dict[str, str | None]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+
+
+OWN_ERROR = Problem(500, "The coordinator met an error of its own. Its log has the details.")
 
 
 class ApiError(Exception):
@@ -32,3 +36,16 @@ def not_found(message: str, code: str, param: str | None = None) -> ApiError:
 
 def conflict(message: str, code: str) -> ApiError:
     return ApiError(Problem(409, message, code))
+
+
+def cancelled(job: str | None) -> Problem:
+    # Not 409 or 5xx, which OpenAI's clients would answer by submitting it again.
+    return Problem(400, f"Job {job} was cancelled.", "cancelled")
+
+
+def refusal(error: Exception) -> Problem:
+    """A stored request's answer, even to an error of our own. Tried again, it would hold up the others for ever."""
+    if isinstance(error, ApiError):
+        return error.problem
+    logger.opt(exception=error).error("A request could not be checked")
+    return OWN_ERROR

@@ -58,7 +58,6 @@ def run_coordinator(settings: Settings) -> None:
         for warning in settings.access.warnings(exposed, encrypted):
             logger.warning(warning)
         with open_database(settings.state, settings.database) as engine:
-            engine.hide_parameters = True  # or a failed statement's traceback would quote prompts
             url = url_of(listener, encrypted)
             logger.info("Coordinator at {} (listening on {}), with its state in {}", url, host, place_of(engine))
             uvloop.run(_serve(listener, engine, settings))

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from ..access import Access
 from ..bodies import Body, ChatBody, CompletionBody, invalid
-from ..errors import ApiError, Problem
+from ..errors import OWN_ERROR, ApiError, Problem
 from ..store.errors import store_problem
 from . import batches, cluster, completions, dashboard, files, jobs, models, workers
 from .gate import Gate
@@ -68,7 +68,7 @@ async def _handle(request: Request, error: Exception) -> Response:
             problem = store_problem(error)
             logger.error(problem.message)
         case _:
-            problem = Problem(500, "The coordinator met an error of its own. Its log has the details.")
+            problem = OWN_ERROR
     response = problem_response(problem)
     response.headers.update(getattr(error, "headers", None) or {})
     return response

@@ -5,10 +5,9 @@ import time
 from typing import NoReturn
 
 import msgspec
-from loguru import logger
 
 from ..bodies import parse_body
-from ..errors import ApiError, Problem
+from ..errors import ApiError, refusal
 from ..history import INTERVAL_SECONDS
 from ..job import Job
 from ..model import Model
@@ -77,10 +76,7 @@ def _verdicts(waiting: list[tuple[Job, bytes, Model | ApiError]]) -> list[tuple[
             return model
         try:
             return model.name, make_plan(parse_body(msgspec.json.decode(request)), model)
-        except ApiError as error:
-            return error
-        except Exception as error:  # or this job would be tried for ever, ahead of all the others
-            logger.exception("A job could not be checked")
-            return ApiError(Problem(500, f"The job could not be checked: {error}"))
+        except Exception as error:
+            return ApiError(refusal(error))
 
     return [(job, verdict(request, model)) for job, request, model in waiting]

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from ...comm.messages import Delta
 from ..bodies import ChatBody, CompletionBody, StreamOptions, check_body
 from ..chat_stream import ChatOpener
-from ..errors import ApiError, Problem
+from ..errors import ApiError, cancelled
 from ..job import Job
 from ..replies import ChunkWriter, chunk, usage
 from .http import EventStream, Json, event, read_json, takes, while_connected
@@ -80,7 +80,6 @@ async def _chunks(service: Service, job: Job, options: StreamOptions) -> AsyncGe
 
 def _raise_if_unsuccessful(job: Job) -> None:
     if job.status == "cancelled":
-        # Not 409 or 5xx, which OpenAI's clients would answer by submitting it again.
-        raise ApiError(Problem(400, f"Job {job.id} was cancelled.", "cancelled"))
+        raise ApiError(cancelled(job.id))
     if job.problem is not None:
         raise ApiError(job.problem)

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 import msgspec
-from loguru import logger
 from pydantic import Field
 
 from ..bodies import Body, ChatBody, CompletionBody, check_body
 from ..depth import check_depth
-from ..errors import ApiError, Problem, bad_request
+from ..errors import Problem, bad_request, refusal
 from ..job import Job
 from ..model import Model
 from ..plan import MAX_SEQUENCES, make_plan
@@ -69,7 +68,7 @@ def read_request(line: Line, batch: Batch) -> Request:
             raise bad_request("A request in a batch cannot be streamed. Leave out `stream`.", "stream")
         return Request(line.end, custom_id, body, msgspec.json.encode(envelope.body))
     except Exception as error:
-        return Request(line.end, custom_id, _problem(error))
+        return Request(line.end, custom_id, refusal(error))
 
 
 def refuse_repeats(requests: Sequence[Request], earlier: Mapping[str, int]) -> list[Request]:
@@ -134,13 +133,5 @@ def _submission(batch: str, request: Request, models: Models) -> Submission | Pr
             job.model = model.name
             job.set_plan(make_plan(body, model))
     except Exception as error:
-        return _problem(error)
+        return refusal(error)
     return Submission(job, request.raw, body.preview())
-
-
-def _problem(error: Exception) -> Problem:
-    """Even an error of our own is the line's answer. Tried again, it would hold up the batch for ever."""
-    if isinstance(error, ApiError):
-        return error.problem
-    logger.opt(exception=error).error("A request in a batch could not be checked")
-    return Problem(500, "The coordinator met an error of its own. Its log has the details.")

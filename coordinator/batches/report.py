@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ..errors import Problem
+from ..errors import cancelled
 from .batch import Batch, Outcome, Output, Report
 
 _SLICE_BYTES = 2**20
@@ -36,7 +36,7 @@ def write_report(batch: Batch, outcomes: Iterable[Outcome]) -> Report | None:
 
 def _failure(batch: Batch, outcome: Outcome) -> bytes:
     stopped = batch.stop.problem if batch.stop else None
-    problem = outcome.problem or stopped or Problem(400, f"Job {outcome.entry.job} was cancelled.", "cancelled")
+    problem = outcome.problem or stopped or cancelled(outcome.entry.job)
     # As at OpenAI, a request that the batch never came to has no response.
     response = None if problem == stopped else _response(outcome, problem.status, {"error": problem.body()})
     error = {

@@ -13,10 +13,11 @@ export function ring(pipeline, stages) {
   const size = Math.min(LARGEST_DIAL, RADIUS * turn * 0.33);
   const labelled = stages.length <= MOST_LABELLED;
   const start = stages.length <= 2 ? -Math.PI : -Math.PI / 2; // a few read best from the left
+  const viewBox = stages.length <= 2 ? "-150 -118 300 236" : "-150 -136 300 272";
   const label = `A ring of ${plural(stages.length, "stage")}`;
   return h(
     "svg.ring",
-    { viewBox: stages.length <= 2 ? "-150 -118 300 236" : "-150 -136 300 272", role: "img", "aria-label": label, "data-working": pipeline.jobs > 0 },
+    { viewBox, role: "img", "aria-label": label, "data-working": pipeline.jobs > 0 },
     stages.map((worker, rank) => {
       const angle = start + rank * turn;
       const gap = (size * 1.25) / RADIUS;

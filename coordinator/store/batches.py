@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, Engine, Row, func, select
 
 from ..batches.batch import Batch, Entry, Order, Outcome, Output, Progress, Report, Stop
-from ..errors import Problem, not_found
+from ..errors import not_found
 from ..job import Status
 from .files import File, add_chunk, publish, reserve
 from .ids import new_id
-from .jobs import Submission, insert_jobs
+from .jobs import Submission, insert_jobs, read_problem, write_problem
 from .schema import batch_entries, batches, jobs
 
 
@@ -115,8 +115,8 @@ class BatchStore:
         with self._engine.connect() as db, db.execution_options(yield_per=8).execute(query) as rows:
             for row in rows:
                 custom_id = None if row.custom_id is None else row.custom_id.decode()
-                entry = Entry(row.line, custom_id, row.job, _problem(row.problem))
-                problem = entry.problem or _problem(row.failure)
+                entry = Entry(row.line, custom_id, row.job, read_problem(row.problem))
+                problem = entry.problem or read_problem(row.failure)
                 yield Outcome(entry, row.result, problem, row.prompt_tokens or 0, row.generated_tokens or 0)
 
 
@@ -136,12 +136,8 @@ def _entry_row(batch: str, entry: Entry) -> dict[str, Any]:
         "line": entry.line,
         "custom_id": None if entry.custom_id is None else entry.custom_id.encode(),
         "job": entry.job,
-        "problem": None if entry.problem is None else msgpack.encode(entry.problem),
+        "problem": write_problem(entry.problem),
     }
-
-
-def _problem(stored: bytes | None) -> Problem | None:
-    return None if stored is None else msgpack.decode(stored, type=Problem)
 
 
 def _batch(row: Row[*tuple[Any, ...]]) -> Batch:

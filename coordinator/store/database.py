@@ -20,6 +20,7 @@ __all__ = ["StoreError", "open_database", "place_of"]
 def open_database(folder: Path, url: str | None = None) -> Iterator[Engine]:
     """PostgreSQL if there is a `url`, and else SQLite in `folder`."""
     with _open_postgres(url) if url else open_sqlite(folder) as engine:
+        engine.hide_parameters = True  # or a failed statement's traceback would quote prompts
         try:
             _migrate(engine)
             yield engine

@@ -171,6 +171,14 @@ def insert_jobs(db: Connection, submissions: Sequence[Submission]) -> None:
     db.execute(_INSERT, [_new_row(submission) for submission in submissions])
 
 
+def write_problem(problem: Problem | None) -> bytes | None:
+    return None if problem is None else msgpack.encode(problem)
+
+
+def read_problem(stored: bytes | None) -> Problem | None:
+    return None if stored is None else msgpack.decode(stored, type=Problem)
+
+
 def _new_row(submission: Submission) -> dict[str, Any]:
     job = submission.job
     return {
@@ -199,13 +207,8 @@ def _output(job: Job, keep: bool) -> dict[str, Any]:
 
 
 def _end_row(end: End, now: float) -> dict[str, Any]:
-    problem = None if end.problem is None else msgpack.encode(end.problem)
     row = {"job": end.job.id, "status": end.status, "epoch": None, "ended": now, "result": end.result}
-    return row | {"problem": problem} | _output(end.job, keep=end.job.has_events)
-
-
-def _problem(row: Row[*tuple[Any, ...]]) -> Problem | None:
-    return None if row.problem is None else msgpack.decode(row.problem, type=Problem)
+    return row | {"problem": write_problem(end.problem)} | _output(end.job, keep=end.job.has_events)
 
 
 def _job(row: Row[*tuple[Any, ...]]) -> Job:
@@ -218,7 +221,7 @@ def _job(row: Row[*tuple[Any, ...]]) -> Job:
         batch=row.batch,
         attached=row.attached,
         result=row.result,
-        problem=_problem(row),
+        problem=read_problem(row.problem),
     )
     if row.plan is not None:
         job.set_plan(msgpack.decode(row.plan, type=Plan))
@@ -240,7 +243,7 @@ def _record(row: Row[*tuple[Any, ...]], request: bytes | None, result: bytes | N
         ended=row.ended,
         prompt_tokens=row.prompt_tokens,
         generated_tokens=row.generated_tokens,
-        problem=_problem(row),
+        problem=read_problem(row.problem),
         request=request,
         result=result,
     )
