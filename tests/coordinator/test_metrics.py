@@ -5,7 +5,7 @@ import torch
 
 from tests.support.world import World
 from towline.comm.vitals import Counts, Load, Vitals
-from towline.coordinator.api.cluster import _cluster
+from towline.coordinator.api.overview import read_cluster
 from towline.coordinator.job import Job
 from towline.coordinator.readings import Readings, link_delay, progress
 from towline.coordinator.store.database import open_database
@@ -109,7 +109,7 @@ def test_the_slowest_stage_is_the_busiest(world, busy, worked, age, slowest):
 def test_a_worker_that_is_silent_since_its_ring_broke_is_not_shown_as_waiting(world):
     world.say("a", state="failed", detail="the link closed")
     world.obey("a")
-    shown = _cluster(world.core, Readings(world.core.ledger.metrics), detail=False)["workers"]
+    shown = read_cluster(world.core, Readings(world.core.ledger.metrics), detail=False)["workers"]
     assert [each["id"] for each in shown if "not heard from" in each["detail"]] == ["b"]
 
 
