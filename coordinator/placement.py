@@ -51,6 +51,9 @@ def _channel(sender: WorkerInfo, receiver: WorkerInfo, prime: WorkerInfo, links:
 
 def _suits_a_group(sender: WorkerInfo, receiver: WorkerInfo, prime: WorkerInfo, links: Links) -> bool:
     """gloo and NCCL meet at rank 0's store, dial either way on any port, and add round trips to each transfer."""
+    # NCCL keeps to the first interface that a process uses, which for a worker that joined over loopback may be that.
+    if sender.gpu_id and is_loopback(sender.address) != is_loopback(receiver.address):
+        return False
     for end in (sender, receiver):
         link = links.get((end.id, prime.id))
         # A rank 0 that wishes inline may have only its one port open.

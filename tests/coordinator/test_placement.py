@@ -36,6 +36,10 @@ def test_a_loopback_worker_is_given_to_remote_ones_under_the_coordinators_addres
         ({"gpu_id": "x"}, {}, "inline"),
         ({"gpu_id": "x"}, {"gpu_id": "y"}, "nccl"),
         ({"gpu_id": "x"}, {"gpu_id": "x"}, "inline"),
+        ({"gpu_id": "x"}, {"gpu_id": "y", "address": HOSTS["b"]}, "inline"),  # the first joined over loopback
+        ({"gpu_id": "x", "address": HOSTS["a"]}, {"gpu_id": "y"}, "inline"),
+        ({"gpu_id": "x", "address": HOSTS["a"]}, {"gpu_id": "y", "address": HOSTS["b"]}, "nccl"),
+        ({"gpu_id": "x", "channel": "distributed"}, {"gpu_id": "y", "address": HOSTS["b"]}, "nccl"),
         ({"gpu_id": "x", "channel": "distributed"}, {"gpu_id": "x", "channel": "distributed"}, "nccl"),
     ],
 )
