@@ -17,7 +17,8 @@ def log_end(job: Job, epoch: int | None) -> None:
     if job.problem is not None:
         logger.warning("{} failed {} ({})", job.id, where, job.problem.code or job.problem.status)
     else:
-        logger.info("{} {} {}, with {} tokens generated", job.id, job.status, where, job.generated)
+        tokens = f"{job.generated} token{'s' * (job.generated != 1)}"
+        logger.info("{} {} {}, with {} generated", job.id, job.status, where, tokens)
 
 
 def log_return(epoch: int, jobs: Sequence[Job]) -> None:

@@ -39,7 +39,9 @@ def _jobs(core: Core) -> dict[Status, int]:
 def _worker(worker: Worker, readings: Readings) -> dict[str, Any]:
     info, report, place = worker.info, worker.report, worker.place
     state, detail = report.state, report.detail
-    if place is not None and report.epoch != place.epoch:  # it has yet to hear of its place
+    if place is not None and report.serial < 0:  # only the store has told of it
+        state, detail = "loading", "not heard from since the coordinator started"
+    elif place is not None and report.epoch != place.epoch:  # it has yet to hear of its place
         state, detail = "loading", ""
     elif place is None and report.epoch is not None:  # it may be dead, and not yet missed
         state, detail = "spare", "not heard from since its pipeline ended"

@@ -39,7 +39,8 @@ def _open_postgres(url: str) -> AbstractContextManager[Engine]:
     try:
         from .postgres import open_postgres
     except ImportError as error:
-        raise StoreError(f"--database needs psycopg ({cause_of(error)}): pip install 'towline[postgres]'") from None
+        remedy = 'In Towline\'s folder, run: pip install ".[postgres]"'
+        raise StoreError(f"--database needs psycopg ({cause_of(error)}). {remedy}") from None
     return open_postgres(url)
 
 

@@ -113,6 +113,13 @@ def test_a_worker_that_is_silent_since_its_ring_broke_is_not_shown_as_waiting(wo
     assert [each["id"] for each in shown if "not heard from" in each["detail"]] == ["b"]
 
 
+def test_after_a_restart_a_worker_is_shown_as_silent_until_it_reports(world):
+    world.restart()
+    world.say("a")
+    shown = read_cluster(world.core, Readings(world.core.ledger.metrics), detail=False)["workers"]
+    assert [each["detail"] for each in shown] == ["", "not heard from since the coordinator started"]
+
+
 def test_a_link_that_only_one_end_can_dial_has_a_delay(world):
     world.cut.add(("a", "b"))
     world.probe("a")

@@ -48,7 +48,7 @@ def test_a_server_that_cannot_be_used_is_named_with_the_cause_and_never_the_pass
 def test_a_missing_driver_is_named_with_its_remedy(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     monkeypatch.delitem(sys.modules, "towline.coordinator.store.postgres", raising=False)
-    assert "towline[postgres]" in refusal(tmp_path, "postgresql://towline:secret@127.0.0.1/towline")
+    assert '".[postgres]"' in refusal(tmp_path, "postgresql://towline:secret@127.0.0.1/towline")
 
 
 def test_a_coordinator_that_was_replaced_while_cut_off_never_writes_again(tmp_path, postgres):
