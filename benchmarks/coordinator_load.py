@@ -22,13 +22,13 @@ import psutil
 from benchmarks.simulated_workers import Fleet, Line
 from tests.support.cards import make_card
 from tests.support.cluster import Cluster
-from towline.coordinator.bodies import parse_body
-from towline.coordinator.job import Job
-from towline.coordinator.model import Model
-from towline.coordinator.plan import make_plan
+from towline.coordinator.jobs.job import Job
 from towline.coordinator.store.cluster import ClusterStore
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import JobStore, Submission
+from towline.coordinator.text.bodies import parse_body
+from towline.coordinator.text.model import Model
+from towline.coordinator.text.plan import make_plan
 
 WORKERS, STREAMS, QUEUED = 500, 1000, 100_000
 STAGES = 4

@@ -8,22 +8,22 @@ from loguru import logger
 from sqlalchemy import Engine
 
 from ..comm.messages import SILENCE_SECONDS, Instruction, Poll, Report, Welcome, WorkerInfo
-from .catalog import Catalog
-from .dispatch import Dispatch
-from .epochs import Epochs
+from .cluster.assignments import member_for
+from .cluster.catalog import Catalog
+from .cluster.epochs import Epochs
+from .cluster.forming import Forming
+from .cluster.membership import Membership
+from .cluster.sharing import Sharing
+from .cluster.turns import SWAP_WAIT_SECONDS
+from .cluster.worker import Worker
 from .errors import conflict, not_found
-from .forming import Forming
-from .ledger import Ledger
-from .membership import Membership
-from .model import Model
-from .placement import member_for
-from .roster import Roster
-from .sharing import Sharing
+from .jobs.dispatch import Dispatch
+from .jobs.ledger import Ledger
+from .jobs.roster import Roster
 from .store.cluster import ClusterStore
 from .store.jobs import JobStore
+from .text.model import Model
 from .topics import UNCHECKED, Notify, worker_topic
-from .turns import SWAP_WAIT_SECONDS
-from .worker import Worker
 
 _REST_SECONDS = 3.0
 _PAUSE_SECONDS = 2.0  # a longer gap between ticks means that it was we who were silent

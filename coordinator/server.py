@@ -22,13 +22,13 @@ from .api.chores import Chores
 from .api.protocol import BoundedProtocol
 from .api.service import Service
 from .api.signals import Signals
+from .api.upkeep import Upkeep
 from .batches.runner import BatchRunner
 from .core import Core
 from .listener import is_exposed, listen, url_of
 from .store.batches import BatchStore
 from .store.database import open_database, place_of
 from .store.files import FileStore
-from .store.upkeep import Upkeep
 from .tls import Tls
 
 _DESCRIPTORS = 65536

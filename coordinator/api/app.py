@@ -12,9 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..access import Access
-from ..bodies import Body, ChatBody, CompletionBody, invalid
 from ..errors import OWN_ERROR, ApiError, Problem
 from ..store.errors import store_problem
+from ..text.bodies import Body, ChatBody, CompletionBody, invalid
 from . import batches, cluster, completions, dashboard, files, jobs, models, workers
 from .gate import Gate
 from .http import problem_response

@@ -11,13 +11,13 @@ from pydantic import Field
 
 from ..batches.batch import Batch, Endpoint, Order, Output, Progress, Stop
 from ..batches.runner import NEW_BATCH
-from ..bodies import Body, Name, check_body
 from ..errors import bad_request
-from ..job import ENDED
+from ..jobs.job import ENDED
 from ..store.batches import BatchStore
 from ..store.ids import new_id
+from ..text.bodies import Body, Name, check_body
 from .http import Json, read_json, takes
-from .pages import page
+from .paging import page
 from .service import Served
 from .upload import Lifetime
 

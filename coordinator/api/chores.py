@@ -6,13 +6,13 @@ from typing import NoReturn
 
 import msgspec
 
-from ..bodies import parse_body
 from ..errors import ApiError, refusal
-from ..history import INTERVAL_SECONDS
-from ..job import Job
-from ..model import Model
-from ..plan import Plan, make_plan
+from ..jobs.job import Job
+from ..text.bodies import parse_body
+from ..text.model import Model
+from ..text.plan import Plan, make_plan
 from ..topics import UNCHECKED
+from ..watching.history import INTERVAL_SECONDS
 from .service import Service
 
 _TICK_SECONDS = 0.25

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
-from ..bodies import Body, Name, check_body
-from ..history import INTERVAL_SECONDS, KEPT_SAMPLES
+from ..text.bodies import Body, Name, check_body
+from ..watching.history import INTERVAL_SECONDS, KEPT_SAMPLES
 from .http import Json, read_json, takes
 from .overview import read_cluster, read_gauges
 from .service import Served

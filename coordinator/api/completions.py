@@ -8,11 +8,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from ...comm.messages import Delta
-from ..bodies import ChatBody, CompletionBody, StreamOptions, check_body
-from ..chat_stream import ChatOpener
 from ..errors import ApiError, cancelled
-from ..job import Job
-from ..replies import ChunkWriter, chunk, usage
+from ..jobs.job import Job
+from ..text.bodies import ChatBody, CompletionBody, StreamOptions, check_body
+from ..text.chat_stream import ChatOpener
+from ..text.replies import ChunkWriter, chunk, usage
 from .http import EventStream, Json, event, read_json, takes, while_connected
 from .service import Served, Service, written
 

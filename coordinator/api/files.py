@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ..store.files import CHUNK_BYTES, File, FileStore
 from ..store.ids import new_id
 from .http import Json
-from .pages import page
+from .paging import page
 from .service import Served
 from .upload import UploadFields, read_upload
 

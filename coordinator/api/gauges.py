@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..job import Status
+from ..jobs.job import Status
 
 View = Mapping[str, Any]
 

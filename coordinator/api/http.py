@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..depth import check_depth
 from ..errors import Problem, bad_request
+from ..text.depth import check_depth
 
 T = TypeVar("T")
 

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request, Response
 from msgspec import Raw
 
-from ..bodies import ChatBody, CompletionBody, parse_body
 from ..core import Core
 from ..errors import ApiError, bad_request
-from ..job import Job, Status
-from ..replies import ChunkWriter, chunk
+from ..jobs.job import Job, Status
 from ..store.jobs import Record
+from ..text.bodies import ChatBody, CompletionBody, parse_body
+from ..text.replies import ChunkWriter, chunk
 from .http import EventStream, Json, event, read_json, takes, while_connected
 from .service import Served, Service, written
 from .signals import after

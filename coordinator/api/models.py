@@ -5,9 +5,9 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ..bodies import Body, Name, check_body
-from ..catalog import Catalog
-from ..model import Model
+from ..cluster.catalog import Catalog
+from ..text.bodies import Body, Name, check_body
+from ..text.model import Model
 from .http import Json, read_json, takes
 from .service import Served
 

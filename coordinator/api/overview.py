@@ -5,11 +5,11 @@ from typing import Any, get_args
 
 from sqlalchemy.exc import OperationalError
 
+from ..cluster.membership import Pipeline
+from ..cluster.worker import Worker
 from ..core import Core
-from ..job import Status
-from ..membership import Pipeline
-from ..readings import Readings, link_delay, progress
-from ..worker import Worker
+from ..jobs.job import Status
+from ..watching.readings import Readings, link_delay, progress
 from .gauges import Gauges
 
 

@@ -13,18 +13,18 @@ from loguru import logger
 from sqlalchemy.exc import OperationalError
 
 from ...comm.messages import Delta
-from ..bodies import ChatBody, CompletionBody
 from ..core import Core
 from ..errors import ApiError, Problem
-from ..job import Job
-from ..model import Model
-from ..plan import make_plan
-from ..readings import Readings
+from ..jobs.job import Job
 from ..store.batches import BatchStore
 from ..store.errors import cause_of
 from ..store.files import FileStore
 from ..store.jobs import Submission
 from ..store.limits import MAX_QUEUE
+from ..text.bodies import ChatBody, CompletionBody
+from ..text.model import Model
+from ..text.plan import make_plan
+from ..watching.readings import Readings
 from .courier import ToThread
 from .signals import Signals, after
 

@@ -9,8 +9,8 @@ from pydantic import Field
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from ..bodies import Body, check_body
 from ..errors import ApiError, Problem, bad_request
+from ..text.bodies import Body, check_body
 
 MAX_FILE_BYTES = 200 * 2**20
 MAX_FORM_BYTES = MAX_FILE_BYTES + 2**16  # with all that a form holds beside its file

@@ -20,8 +20,8 @@ from ...comm.messages import (
     WorkerInfo,
 )
 from ..errors import bad_request
-from ..model import Model
-from ..replies import write_replies
+from ..text.model import Model
+from ..text.replies import write_replies
 from ..topics import epoch_topic, worker_topic
 from .http import while_connected
 from .service import Served, Service

@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 from pydantic import Field
 
-from ..bodies import Body, ChatBody, CompletionBody, check_body
-from ..depth import check_depth
 from ..errors import Problem, bad_request, refusal
-from ..job import Job
-from ..model import Model
-from ..plan import MAX_SEQUENCES, make_plan
+from ..jobs.job import Job
 from ..store.ids import new_id
 from ..store.jobs import Submission
+from ..text.bodies import Body, ChatBody, CompletionBody, check_body
+from ..text.depth import check_depth
+from ..text.model import Model
+from ..text.plan import MAX_SEQUENCES, make_plan
 from .batch import Batch, Entry
 from .lines import MAX_LINE_BYTES, Cursor, Line
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..api.service import Service
 from ..api.signals import after
 from ..errors import ApiError, Problem
-from ..model import Model
+from ..text.model import Model
 from ..topics import UNCHECKED
 from .batch import MAX_REQUESTS, Batch, Progress, Report, Stop
 from .intake import Intake, Models, Request, read_request, refuse_repeats, take_in

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Engine, Row, func, select
 
 from ..batches.batch import Batch, Entry, Order, Outcome, Output, Progress, Report, Stop
 from ..errors import not_found
-from ..job import Status
+from ..jobs.job import Status
 from .files import File, add_chunk, publish, reserve
 from .ids import new_id
 from .jobs import Submission, insert_jobs, read_problem, write_problem

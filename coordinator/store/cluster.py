@@ -4,8 +4,8 @@ from msgspec import msgpack
 from sqlalchemy import Engine, func, select
 
 from ...comm.messages import ModelCard
-from ..membership import Pipeline
-from ..model import Model
+from ..cluster.membership import Pipeline
+from ..text.model import Model
 from .schema import epochs, models
 
 

@@ -9,8 +9,8 @@ from sqlalchemy import ColumnElement, Connection, Engine, Executable, Row, bindp
 
 from ...comm.messages import Delta
 from ..errors import Problem
-from ..job import Job, Status
-from ..plan import Plan
+from ..jobs.job import Job, Status
+from ..text.plan import Plan
 from .schema import job_counts, jobs
 from .search import mentions
 from .sqlite import unsynced

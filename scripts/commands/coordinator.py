@@ -1,9 +1,9 @@
 from ...comm.http import DEFAULT_PORT
 from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
+from ...coordinator.cluster.turns import SWAP_WAIT_SECONDS
 from ...coordinator.listener import ListenError
 from ...coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
-from ...coordinator.turns import SWAP_WAIT_SECONDS
 from ..console import CommandError, start_log
 from ..flags.coordinator import (
     DEFAULT_STATE,

@@ -7,8 +7,8 @@ import typer
 from ...comm.http import DEFAULT_PORT
 from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
+from ...coordinator.cluster.turns import SWAP_WAIT_SECONDS
 from ...coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
-from ...coordinator.turns import SWAP_WAIT_SECONDS
 from ..console import CommandError
 from ..display.plain import one_line
 from ..flags.coordinator import (

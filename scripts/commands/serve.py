@@ -5,8 +5,8 @@ import typer
 from ...comm.http import DEFAULT_PORT
 from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
+from ...coordinator.cluster.turns import SWAP_WAIT_SECONDS
 from ...coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
-from ...coordinator.turns import SWAP_WAIT_SECONDS
 from ..flags.coordinator import DEFAULT_STATE, Database, Host, KeepDays, MaxQueue, Port, SilenceTimeout, State, SwapWait
 from ..flags.models import MODEL_HELP, DraftModels, Revisions, ServedNames, unsplit
 from ..flags.options import (

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.cluster import wait_for
-from towline.coordinator.depth import MAX_DEPTH, check_depth
 from towline.coordinator.errors import ApiError
+from towline.coordinator.text.depth import MAX_DEPTH, check_depth
 
 MB = 2**20
 

@@ -11,8 +11,8 @@ from sqlalchemy import Engine
 from tests.support.cards import make_card
 from towline.comm.messages import Capacity, Delta, Ending, Link, Poll, Report, Results, Stock, Token
 from towline.coordinator.errors import ApiError
-from towline.coordinator.model import Model
-from towline.coordinator.replies import write_replies
+from towline.coordinator.text.model import Model
+from towline.coordinator.text.replies import write_replies
 
 POISON = 255  # a prompt that holds this breaks every ring that computes it
 

@@ -11,8 +11,7 @@ from tests.support.cards import make_card
 from towline.coordinator.batches.batch import Batch, Entry, Order, Progress, Stop
 from towline.coordinator.batches.report import write_report
 from towline.coordinator.errors import ApiError
-from towline.coordinator.job import Job
-from towline.coordinator.model import Model
+from towline.coordinator.jobs.job import Job
 from towline.coordinator.store.batches import BatchStore
 from towline.coordinator.store.cluster import ClusterStore
 from towline.coordinator.store.database import StoreError, open_database
@@ -21,6 +20,7 @@ from towline.coordinator.store.jobs import End, JobStore, Submission
 from towline.coordinator.store.retention import Retention
 from towline.coordinator.store.schema import epochs, jobs, metadata
 from towline.coordinator.store.sqlite import open_sqlite
+from towline.coordinator.text.model import Model
 
 TEXTS = ["a\0b", "a\1\1b", "a\1\2b", "a", "B", "_", "é", "a-c", "ab", "'; --%s", "😀" * 512]
 

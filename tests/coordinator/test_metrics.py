@@ -6,10 +6,10 @@ import torch
 from tests.support.world import World
 from towline.comm.vitals import Counts, Load, Vitals
 from towline.coordinator.api.overview import read_cluster
-from towline.coordinator.job import Job
-from towline.coordinator.readings import Readings, link_delay, progress
+from towline.coordinator.jobs.job import Job
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
+from towline.coordinator.watching.readings import Readings, link_delay, progress
 from towline.pipeline.model.checkpoint import Checkpoint
 from towline.pipeline.model.meter import metering
 from towline.pipeline.model.stage import StageOptions, load_stage

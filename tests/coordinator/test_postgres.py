@@ -9,7 +9,7 @@ from sqlalchemy.exc import OperationalError
 
 from tests.support.cluster import free_port
 from tests.support.relay import Relay
-from towline.coordinator.job import Job
+from towline.coordinator.jobs.job import Job
 from towline.coordinator.store.database import StoreError, open_database, place_of
 from towline.coordinator.store.jobs import JobStore, Submission
 

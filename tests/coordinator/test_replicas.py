@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.world import World
-from towline.coordinator.affinity import Affinity, prefixes
+from towline.coordinator.jobs.affinity import Affinity, prefixes
 from towline.coordinator.store.database import open_database
 from towline.coordinator.topics import epoch_topic
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.cards import make_profile, make_worker
 from tests.support.world import World
 from towline.comm.messages import Stock
-from towline.coordinator.forming import Forming
+from towline.coordinator.cluster.forming import Forming
 from towline.coordinator.store.cluster import ClusterStore
 from towline.coordinator.store.database import open_database
 
@@ -243,6 +243,6 @@ def test_a_long_queue_beside_a_busy_model_asks_for_no_layout(world):
     world.add(a="mn", b="mn", c="mn", d="mn")
     for model in "mn" * 10:
         world.submit(model=model, max_tokens=100)
-    with mock.patch("towline.coordinator.placer.place") as asked:
+    with mock.patch("towline.coordinator.cluster.placer.place") as asked:
         world.live(2 * WAIT)
     assert (asked.call_count, world.serving()) == (0, [("m", "ab"), ("n", "cd")])

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from tests.coordinator.simulation import POISON, Daemon, next_token, post
 from tests.support.cards import make_card, make_profile, make_worker
 from towline.comm.messages import Failure, Results, Token
-from towline.coordinator.bodies import parse_body
 from towline.coordinator.core import Core
 from towline.coordinator.errors import ApiError
-from towline.coordinator.job import Job
-from towline.coordinator.plan import make_plan
+from towline.coordinator.jobs.job import Job
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
+from towline.coordinator.text.bodies import parse_body
+from towline.coordinator.text.plan import make_plan
 
 LAYERS = make_card().layer_count
 SWAP_WAIT = 4

@@ -12,12 +12,12 @@ from tests.support.cards import make_card
 from tests.support.models import save_tiny_model
 from towline.comm.frames import Opening
 from towline.comm.messages import Delta, Ending, Token
-from towline.coordinator.bodies import Message, parse_body
 from towline.coordinator.errors import ApiError
-from towline.coordinator.job import Job
-from towline.coordinator.model import Model
-from towline.coordinator.plan import make_plan
-from towline.coordinator.replies import ChunkWriter, whole_reply
+from towline.coordinator.jobs.job import Job
+from towline.coordinator.text.bodies import Message, parse_body
+from towline.coordinator.text.model import Model
+from towline.coordinator.text.plan import make_plan
+from towline.coordinator.text.replies import ChunkWriter, whole_reply
 from towline.pipeline.model.card import read_card
 from towline.pipeline.model.checkpoint import Checkpoint
 from towline.pipeline.output import Output

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from towline.coordinator.turns import LEAST_SECONDS, WORK_PER_SWAP, Sight, Turns
+from towline.coordinator.cluster.turns import LEAST_SECONDS, WORK_PER_SWAP, Sight, Turns
 
 TICK, WAIT, SECONDS = 0.25, 10, 300
 

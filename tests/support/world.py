@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from tests.support.cards import make_card, make_profile, make_worker
 from towline.comm.messages import Capacity, Delta, Ending, Link, Poll, Report, Results, Stock, Token
-from towline.coordinator.bodies import parse_body
 from towline.coordinator.core import Core
-from towline.coordinator.job import Job
-from towline.coordinator.model import Model
-from towline.coordinator.plan import make_plan
-from towline.coordinator.replies import write_replies
+from towline.coordinator.jobs.job import Job
 from towline.coordinator.store.jobs import Submission
+from towline.coordinator.text.bodies import parse_body
+from towline.coordinator.text.model import Model
+from towline.coordinator.text.plan import make_plan
+from towline.coordinator.text.replies import write_replies
 
 
 class World:

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.cards import make_worker
 from towline.comm.messages import Instruction
-from towline.coordinator.placement import assign
+from towline.coordinator.cluster.assignments import assign
 from towline.worker.decision import Action, decide
 
 PLACE = assign("p0", 7, [make_worker("a")], [(0, 12)], {}, 10)[0]

@@ -1,0 +1,1 @@
+"""Which workers there are, which models they serve, and which pipelines they form."""

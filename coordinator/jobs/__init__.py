@@ -1,0 +1,1 @@
+"""Jobs: their state, every change to it, and which pipeline runs which."""

@@ -1,0 +1,1 @@
+"""What is counted, measured and logged. No decision depends on it."""
