@@ -6,6 +6,8 @@ import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from inspect import signature
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -64,14 +66,18 @@ def test_a_slip_is_told_before_anything_starts(cluster, nursery, options, compla
     assert not nursery.forks
 
 
-def be_impatient():
+def stop_the_clock():
+    """After SIGUSR1, each look at it finds it a minute on."""
     borrow()
-    starting._STUCK_SECONDS = 0
+    starting.time = clock = SimpleNamespace(monotonic=lambda: 0)
+    signal.signal(signal.SIGUSR1, lambda *_: setattr(clock, "monotonic", count(0, 60).__next__))
 
 
 def test_workers_that_can_form_no_pipeline_end_the_launch_with_what_they_lack(cluster, nursery, tiny_model):
     options = ["--model", tiny_model, "--device", "cpu", "--threads", 1, "--max-memory", "250kB"]
-    run = launch(cluster, nursery, *options, before=be_impatient)
+    run = launch(cluster, nursery, *options, before=stop_the_clock)
+    run.process.says("more memory")
+    run.process.process.send_signal(signal.SIGUSR1)
     assert re.match("Error: The workers cannot form a pipeline. They are waiting for .*memory", run.error())
     assert not nursery.running()
 
