@@ -36,7 +36,7 @@ def coordinator(
     tls_key: TlsKey = None,
     insecure: Insecure = False,
 ) -> None:
-    """Run the coordinator, which keeps the jobs and forms workers into pipelines."""
+    """Run the coordinator, which keeps jobs and forms pipelines."""
     from ...coordinator.access import Access
     from ...coordinator.server import Settings, run_coordinator
     from ...coordinator.store.database import StoreError

@@ -17,7 +17,7 @@ def drain(
     api_key_file: ApiKeyFile = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Have a worker hand its work over and stop, and wait until it has."""
+    """Have a worker hand its work over and stop. This waits until it has."""
     from ...client.routes import Routes
 
     routes = Routes(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file)

@@ -65,10 +65,10 @@ def launch(
     tls_key: TlsKey = None,
     insecure: Insecure = False,
 ) -> None:
-    """Run a coordinator and a worker per GPU: here, over SSH, or on Ray.
+    """Run a coordinator and workers here, over SSH, or on Ray.
 
-    Any option of `towline worker` is passed on, such as --model, --stages and --tensor-parallel. Put the workers'
-    --port after `--`. Everything stops when this command ends.
+    Each GPU gets a worker. Any option of `towline worker` is passed on, such as --model, --stages and
+    --tensor-parallel. Put the workers' --port after `--`. Everything stops when this command ends.
     """
     from ..launchers import starting
     from ..launchers.hostfile import read_hostfile

@@ -39,7 +39,7 @@ def plan(
     api_key_file: ApiKeyFile = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Show how a model would be split, or what is missing: on the workers that have joined, or on --memory."""
+    """Show how a model would be split. It plans for the workers that have joined, or for --memory."""
     import json
 
     from ...client.routes import Routes

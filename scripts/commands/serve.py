@@ -34,7 +34,9 @@ from ..processes.host import require_engine, usable_cores
 
 
 def serve(
-    model: Annotated[list[str], typer.Argument(envvar="TOWLINE_MODEL", help=MODEL_HELP, callback=unsplit)],
+    model: Annotated[
+        list[str], typer.Argument(metavar="MODEL", envvar="TOWLINE_MODEL", help=MODEL_HELP, callback=unsplit)
+    ],
     stages: Stages = 1,
     replicas: Annotated[int, option("replicas", "How many pipelines to run.", min=1)] = 1,
     host: Host = "127.0.0.1",

@@ -15,7 +15,7 @@ def status(
     api_key_file: ApiKeyFile = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Show the load, the pipelines' stages and the jobs, or one job with its result."""
+    """Show the load, the pipelines and the jobs, or one job."""
     import json
 
     from ...client.routes import Routes

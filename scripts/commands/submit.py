@@ -24,7 +24,9 @@ def submit(
     ] = None,
     temperature: Temperature = None,
     seed: Seed = None,
-    stop: Annotated[list[str] | None, option("stop", "End the answer before this text. May be repeated.")] = None,
+    stop: Annotated[
+        list[str] | None, option("stop", "End the answer before this text. May be repeated.", metavar="TEXT")
+    ] = None,
     logprobs: Annotated[
         int | None, option("logprobs", "Give each token's logprob, and so many alternatives.", min=0, max=20)
     ] = None,

@@ -25,13 +25,16 @@ def unsplit(context: typer.Context, param: typer.CallbackParam, values: list[str
 Models = Annotated[list[str], option("model", MODEL_HELP, metavar="MODEL", callback=unsplit)]
 ServedNames = Annotated[
     list[str] | None,
-    option("served-name", "The name that requests use, if not MODEL. One for each model.", callback=unsplit),
+    option(
+        "served-name", "The name that requests use, if not MODEL. One for each model.", metavar="NAME", callback=unsplit
+    ),
 ]
 Revisions = Annotated[
     list[str] | None,
     option(
         "revision",
         "The Hub's branch, tag or commit; by default the other workers'. One for each model.",
+        metavar="REVISION",
         callback=unsplit,
     ),
 ]

@@ -9,7 +9,7 @@ from ..console import CommandError
 
 def require_engine() -> None:
     if not all(map(find_spec, ("torch", "transformers", "zmq", "netifaces"))):
-        raise CommandError("A worker needs the engine's packages. In Towline's folder, run: pip install \".[worker]\"")
+        raise CommandError("This needs the engine's packages. In Towline's folder, run: pip install \".[worker]\"")
 
 
 def usable_cores() -> int:
