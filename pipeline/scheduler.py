@@ -114,7 +114,8 @@ class Scheduler:
         for sequence in self.running:  # preemption shortens the list from its end
             if sequence in chosen and self._make_room(sequence):
                 spans.append(sequence.advance(1, self.pool))
-        return spans
+        # If the whole share was preempted, others go in its place: there may be no step in flight to bring them a turn.
+        return self._decode() if chosen and not spans else spans
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempts the youngest, so the oldest always ends. False if that was this sequence."""

@@ -50,8 +50,11 @@ class Ring:
         if self.outcomes:
             self.scheduler.complete(self.outcomes.popleft())
 
-    def drain(self):
+    def drain(self, late=False):
+        """A rank 0 that is `late` finds all its steps back at once."""
         for _ in range(20_000):
+            while late and self.outcomes:
+                self.finish_step()
             if not self.start_step():
                 if not self.outcomes:
                     assert not self._open
@@ -91,12 +94,13 @@ jobs = st.lists(st.tuples(st.lists(prompts, min_size=1, max_size=3), st.integers
     sequences=st.integers(1, 6),
     chunk=st.sampled_from([1, 7, 16, 64]),
     stages=st.integers(1, 4),
+    late=st.booleans(),
     script=st.lists(
         st.sampled_from(["add", "add", "start", "start", "start", "finish", "finish", "drop"]), max_size=80
     ),
 )
 def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
-    jobs, spare_blocks, sequences, chunk, stages, script
+    jobs, spare_blocks, sequences, chunk, stages, late, script
 ):
     blocks = max(blocks_for(len(prompt) + count) for job, count in jobs for prompt in job) + spare_blocks
     ring = Ring(Limits(blocks, sequences, chunk, stages))
@@ -116,7 +120,7 @@ def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
             ring.start_step()
         elif action == "finish":
             ring.finish_step()
-    ring.drain()
+    ring.drain(late)
     expected = [(each.job, resume.index) for each in leases if each.job not in dropped for resume in each.sequences]
     assert sorted(end for end in ring.ended if end[0] not in dropped) == expected
     assert ring.scheduler.pool.available == blocks
@@ -134,10 +138,11 @@ def test_a_half_read_prompt_advances_with_room_for_one_sequence():
     assert ring.ended == [("a", 0), ("a", 1)]
 
 
-def test_sequences_that_outgrow_the_cache_are_preempted_and_recomputed():
+@pytest.mark.parametrize("late", [False, True])
+def test_sequences_that_outgrow_the_cache_are_preempted_and_recomputed(late):
     ring = Ring(Limits(blocks=5, sequences=8, chunk=64, stages=2))
     ring.scheduler.add(lease("a", [5], [6], max_tokens=79))
-    ring.drain()
+    ring.drain(late)
     assert len(ring.ended) == 2
     assert computed(ring) > 2 * 79
 
