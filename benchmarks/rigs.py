@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 
 from tests.support.cluster import Cluster, free_port
 from tests.support.relay import Link, Relay
@@ -63,13 +62,10 @@ class Unequal:
 
 @contextmanager
 def unequal(model: str, *workers: tuple[float, Sequence[object]]) -> Iterator[Unequal]:
-    """One pipeline of workers that each have a speed and flags.
-
-    Each keeps to a core, as to a machine of its own. Otherwise the slow one often wakes on the fast one's core.
-    """
+    """One pipeline of workers that each have a speed and flags."""
     with _cluster() as cluster:
-        for (_, flags), core in zip(workers, sorted(os.sched_getaffinity(0)), strict=False):
-            cluster.start_worker(model, len(workers), *flags, before=partial(os.sched_setaffinity, 0, {core}))
+        for _, flags in workers:
+            cluster.start_worker(model, len(workers), *flags, before=_forked)
         rig = Unequal(cluster, [speed for speed, _ in workers])
         with rig.slowed():
             cluster.ready(cluster.workers)
