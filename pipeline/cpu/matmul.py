@@ -16,7 +16,7 @@ from .jit.target import Target
 from .packing import STREAMS, STRIP, PackedMatrix
 
 _LINE = 64
-_LEAD = 1024  # bytes by which prefetching stays ahead of reading
+_LEAD = 2048  # bytes by which prefetching stays ahead of reading
 _BAND_BYTES = 400_000  # of fed rows, which stay in the second-level cache while the weights stream past
 _BAND_TILES = 4  # at least, or streaming the weights again for each band would cost more than it saves
 
