@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from .ceilings import ceilings
@@ -30,7 +30,7 @@ def ours(stages: int, threads: int, *flags: str) -> Iterator[str]:
 
 
 def systems(options: argparse.Namespace) -> Iterator[tuple[str, AbstractContextManager[str], list[str]]]:
-    """Rivals stand next to each other, so that the machine has little time to change between them."""
+    """Rivals stand next to each other, so that the machine has little time to change between their turns."""
     folder, gguf = options.llama_cpp, options.gguf
     if options.vllm:
         yield VLLM, vllm(options.vllm), ["mixed", "score"]
@@ -44,6 +44,26 @@ def systems(options: argparse.Namespace) -> Iterator[tuple[str, AbstractContextM
         yield Q8, llama_cpp(folder, gguf / "q8_0.gguf"), ["mixed"]
 
 
+def measure(options: argparse.Namespace) -> dict[tuple[str, str], float]:
+    """All stay up and take turns, because a shared host's speed drifts by more than some of the gaps between them."""
+    rates: dict[tuple[str, str], float] = {}
+    with ExitStack() as running:
+        entrants: dict[str, dict[str, Target]] = {workload: {} for workload in UNITS}
+        for name, server, workloads in systems(options):
+            target = Target(running.enter_context(server))
+            target.warm_up()
+            for workload in workloads:
+                entrants[workload][name] = target
+        for workload, targets in entrants.items():
+            rounds = [
+                {name: each.rate(workload, seed) for name, each in targets.items()} for seed in range(options.runs)
+            ]
+            for name in targets:
+                runs = [each[name] for each in rounds]
+                rates[workload, name] = print_runs(f"{workload}, {name}", runs, UNITS[workload])
+    return rates
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="holds llama-server and ggml-rpc-server")
@@ -55,15 +75,7 @@ def main() -> None:
     use_two_cores()
     print_machine()
     limits = ceilings()
-    rates: dict[tuple[str, str], float] = {}
-    for name, server, workloads in systems(options):
-        with server as url:
-            target = Target(url)
-            target.warm_up()
-            for workload in workloads:
-                runs = [target.rate(workload, seed) for seed in range(options.runs)]
-                rates[workload, name] = print_runs(f"{workload}, {name}", runs, UNITS[workload])
-
+    rates = measure(options)
     for workload, name, peers, least in GOALS:
         if name != INT8:
             limit = limits["single, split" if (workload, name) == ("single", SPLIT) else workload]
