@@ -1,7 +1,6 @@
 """Runs a coordinator until it is told to stop."""
 
 import asyncio
-import gc
 import resource
 import socket
 import sys
@@ -24,6 +23,7 @@ from .api.service import Service
 from .api.signals import Signals
 from .api.upkeep import Upkeep
 from .batches.runner import BatchRunner
+from .collector import collect_often
 from .core import Core
 from .listener import is_exposed, listen, url_of
 from .store.batches import BatchStore
@@ -98,12 +98,6 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _keep_pauses_short() -> None:
-    gc.freeze()  # a full collection would walk through every imported module, for a tenth of a second
-    gc.set_threshold(20_000, 20)  # what a long poll holds would otherwise be walked through again and again
-    sys.setswitchinterval(0.001)  # while other threads compute, the event loop waits this long after each system call
-
-
 async def _serve(listener: socket.socket, engine: Engine, settings: Settings) -> None:
     signals = Signals()
     with ThreadPoolExecutor(1, "core") as thread:
@@ -114,9 +108,12 @@ async def _serve(listener: socket.socket, engine: Engine, settings: Settings) ->
         server = _Server(service, settings.access, settings.tls)
         upkeep = asyncio.create_task(Upkeep(service, engine, settings.keep_days).run())
         upkeep.add_done_callback(lambda _: setattr(server, "should_exit", True))
-        _keep_pauses_short()
+        # While other threads compute, the event loop waits this long after each system call.
+        sys.setswitchinterval(0.001)
+        collector = asyncio.create_task(collect_often())
         await server.serve([listener])
         background.cancel()
         batches.cancel()
+        collector.cancel()
         if not upkeep.cancel():
             upkeep.result()  # raises what stopped it
