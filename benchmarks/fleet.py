@@ -4,7 +4,7 @@ import argparse
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import pandas
@@ -13,7 +13,7 @@ from tests.support.batches import ENDED, openai_client, read_lines, request_line
 from tests.support.cluster import Cluster
 from towline.client import Client, Flow, Step
 
-from .harness import print_goal, print_machine, print_runs, use_two_cores
+from .harness import in_turns, print_goal, print_machine, use_two_cores
 from .workloads import MODEL, Target, passages_of
 
 PROMPT_TOKENS, NEW_TOKENS = 24, 12
@@ -33,18 +33,6 @@ def fleet(replicas: int) -> Iterator[Cluster]:
         yield cluster
 
 
-def in_turns(rates: Mapping[str, Callable[[int], float]], runs: int, unit: str) -> dict[str, list[float]]:
-    """Each round starts with another, so that the host's drift favours none."""
-    names, found = list(rates), {name: [] for name in rates}
-    for run in range(runs):
-        first = run % len(names)
-        for name in names[first:] + names[:first]:
-            found[name].append(rates[name](run))
-    for name in names:
-        print_runs(name, found[name], unit)
-    return found
-
-
 def ratio(ours: list[float], theirs: list[float]) -> float:
     return statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
 
@@ -60,7 +48,7 @@ def replicas(pair: Cluster, runs: int, small: bool) -> None:
     load = "short prompts" if small else "mixed"
     with fleet(1) as single:
         rates = {f"{load}, 1 replica": rate(single, 1), f"{load} twice over, 2 replicas": rate(pair, 2)}
-        one, two = in_turns(rates, runs, "tokens/s").values()
+        one, two = in_turns(rates, runs, "tokens/s", rotate=True).values()
     print_goal("two replicas over one", ratio(two, one), "x", least=1.7)
 
 
@@ -70,7 +58,7 @@ def clients(pair: Cluster, runs: int, small: bool) -> None:
     for way in ways.values():
         rows_rate(way, pair, 2, -1)  # imports and connections
     rates = {name: lambda run, way=way: rows_rate(way, pair, count, run) for name, way in ways.items()}
-    found = in_turns(rates, runs, "tokens/s")
+    found = in_turns(rates, runs, "tokens/s", rotate=True)
     for name in ("predict", "one-step flow"):
         print_goal(f"{name} over the batch API", 100 * ratio(found[name], found["batch API"]), "%", least=90)
 

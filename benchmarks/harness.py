@@ -4,7 +4,7 @@ import os
 import platform
 import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -49,3 +49,17 @@ def print_runs(what: str, runs: list[float], unit: str) -> float:
     middle = statistics.median(runs)
     print(f"{what}: {middle:.2f} {unit} (runs: {', '.join(f'{run:.2f}' for run in runs)})", flush=True)
     return middle
+
+
+def in_turns(
+    rates: Mapping[str, Callable[[int], float]], runs: int, unit: str, *, rotate: bool = False
+) -> dict[str, list[float]]:
+    """Taking turns spreads the host's drift over all. With `rotate`, each round starts with another."""
+    names, found = list(rates), {name: [] for name in rates}
+    for run in range(runs):
+        first = run % len(names) if rotate else 0
+        for name in names[first:] + names[:first]:
+            found[name].append(rates[name](run))
+    for name in names:
+        print_runs(name, found[name], unit)
+    return found

@@ -3,10 +3,12 @@
 import argparse
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 from .ceilings import ceilings
-from .harness import print_goal, print_machine, print_runs, towline, use_two_cores
+from .harness import in_turns, print_goal, print_machine, towline, use_two_cores
 from .peer_servers import llama_cpp, vllm
 from .workloads import MODEL, UNITS, Target
 
@@ -55,12 +57,9 @@ def measure(options: argparse.Namespace) -> dict[tuple[str, str], float]:
             for workload in workloads:
                 entrants[workload][name] = target
         for workload, targets in entrants.items():
-            rounds = [
-                {name: each.rate(workload, seed) for name, each in targets.items()} for seed in range(options.runs)
-            ]
-            for name in targets:
-                runs = [each[name] for each in rounds]
-                rates[workload, name] = print_runs(f"{workload}, {name}", runs, UNITS[workload])
+            turns = {f"{workload}, {name}": partial(target.rate, workload) for name, target in targets.items()}
+            found = in_turns(turns, options.runs, UNITS[workload]).values()
+            rates |= {(workload, name): median(runs) for name, runs in zip(targets, found, strict=True)}
     return rates
 
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.support.cluster import Cluster
 
 from .baseline import generate_rate
-from .harness import peak_bytes, print_goal, print_machine, print_runs, towline, use_two_cores
+from .harness import in_turns, peak_bytes, print_goal, print_machine, towline, use_two_cores
 from .workloads import MODEL, Request, Target, requests_of
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -28,15 +28,12 @@ def throughput(runs: int) -> None:
         targets = [Target(split.url), Target(unsplit.url)]
         for target in targets:
             target.warm_up()
-        # Taking turns spreads the machine's moods over all three.
-        rounds = [
-            [*(target.rate("mixed", seed) for target in targets), generate_rate(whole, requests_of("mixed", seed))]
-            for seed in range(runs)
-        ]
-        names = ("2 stages x 1 thread", "1 stage x 1 thread", "transformers, 2 threads")
-        two, one, stock = (
-            print_runs(f"mixed, {name}", [r[n] for r in rounds], "tokens/s") for n, name in enumerate(names)
-        )
+        rates = {
+            "mixed, 2 stages x 1 thread": lambda seed: targets[0].rate("mixed", seed),
+            "mixed, 1 stage x 1 thread": lambda seed: targets[1].rate("mixed", seed),
+            "mixed, transformers, 2 threads": lambda seed: generate_rate(whole, requests_of("mixed", seed)),
+        }
+        two, one, stock = map(statistics.median, in_turns(rates, runs, "tokens/s").values())
         print_goal("two stages over transformers", two / stock, "x", least=2)
         print_goal("two stages over one", two / one, "x", least=1.5)
         readiness(split)
