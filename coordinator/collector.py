@@ -6,7 +6,7 @@ import sys
 from typing import NoReturn
 
 _EVERY_SECONDS = 0.1
-_ROUNDS = 20  # between looks at the heap's size, which take a millisecond
+_ROUNDS = 20  # between looks at the heap's size, each of which walks through its pools
 _GROWTH = 1.5
 
 
