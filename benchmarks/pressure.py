@@ -4,12 +4,13 @@ import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from tests.support.cluster import Cluster
 
-from .harness import peak_bytes, print_machine, print_runs, towline, use_two_cores
+from .harness import in_turns, peak_bytes, print_machine, towline, use_two_cores
 from .workloads import MODEL, Request, Target, requests_of
 
 CACHE_TOKENS = 8192
@@ -34,8 +35,8 @@ def seconds_for_twelve(cluster: Cluster, seed: int, scale: int) -> float:
 
 def long_queue(cluster: Cluster) -> None:
     """Short turns, because the machine's speed drifts over the minutes that the whole of a long queue would take."""
-    turns = [[seconds_for_twelve(cluster, seed, scale) for scale in (1, 10)] for seed in range(3)]
-    short, long = (print_runs(f"{32 * 10**n} queued", [turn[n] for turn in turns], "s") for n in range(2))
+    queues = {f"{32 * scale} queued": partial(seconds_for_twelve, cluster, scale=scale) for scale in (1, 10)}
+    short, long = map(statistics.median, in_turns(queues, 3, "s").values())
     print(f"the cost of a token at ten times the requests: {long / short:.2f}x")
 
 

@@ -2,18 +2,19 @@
 
 import argparse
 import json
+import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, redirect_stdout
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 if not __package__:  # run as a script
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from benchmarks import texts
-from benchmarks.harness import print_goal, print_machine, print_runs, use_two_cores
+from benchmarks.harness import in_turns, print_goal, print_machine, use_two_cores
 from benchmarks.rigs import Rig, Unequal, relayed, unequal
 from benchmarks.workloads import MODEL, Request, Target, passages_of
 from tests.support.relay import Link
@@ -61,11 +62,8 @@ class Bench:
             in_that_order = (1 / 3, halves[slow > fast]), (1, halves[slow < fast])
             rigs["even split"] = stack.enter_context(unequal(MODEL, *in_that_order))
             rigs["fast worker alone"] = stack.enter_context(unequal(MODEL, (1, PLAIN)))
-            turns = [[_mixed_rate(rig, turn) for rig in rigs.values()] for turn in range(self._options.turns)]
-            measured, even, alone = (
-                print_runs(f"mixed, {name}, layers {rig.layers}", list(rates), "tokens/s")
-                for (name, rig), rates in zip(rigs.items(), zip(*turns, strict=True), strict=True)
-            )
+            rates = {f"mixed, {name}, layers {rig.layers}": partial(_mixed_rate, rig) for name, rig in rigs.items()}
+            measured, even, alone = map(statistics.median, in_turns(rates, self._options.turns, "tokens/s").values())
         print_goal("placement_over_fast_alone", measured / alone, "x", least=1)
         return {"placement_speedup": measured / even, "placement_over_fast_alone": measured / alone}
 
