@@ -81,7 +81,14 @@ class ChunkWriter:
 
 def _envelope(job: Job, chat_object: str, choices: list[Json]) -> Json:
     kind = chat_object if job.plan.chat else "text_completion"
-    return {"id": job.id, "object": kind, "created": int(job.created), "model": job.model, "choices": choices}
+    return {
+        "id": job.id,
+        "object": kind,
+        "created": int(job.created),
+        "model": job.model,
+        "system_fingerprint": job.plan.fingerprint,
+        "choices": choices,
+    }
 
 
 def _choice(job: Job, card: ModelCard, index: int, piece: Piece, streamed: bool) -> Json:
