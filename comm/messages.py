@@ -8,7 +8,7 @@ from msgspec import Struct
 from .vitals import Vitals
 
 # Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
-PROTOCOL = 4
+PROTOCOL = 5
 MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large cluster
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
