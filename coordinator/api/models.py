@@ -68,6 +68,7 @@ def _view(model: Model, catalog: Catalog) -> dict[str, Any]:
         "created": int(model.created),
         "owned_by": "towline",
         "root": model.name,
+        "system_fingerprint": model.card.fingerprint,
         "max_model_len": model.card.context_limit,
         "shares_nodes_with": catalog.sharing_nodes_with(model.name),
     }
