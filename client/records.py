@@ -66,6 +66,11 @@ class Result:
         """That of the first choice."""
         return self.choices[0].text
 
+    @property
+    def system_fingerprint(self) -> str | None:
+        """Names the weights and the precision that made the answer."""
+        return self.reply.get("system_fingerprint") if self.reply else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -74,6 +79,7 @@ class Job:
     id: str
     status: Status
     model: str | None
+    system_fingerprint: str | None  # None until it has been checked against its model
     preview: str
     created_at: float
     started_at: float | None
@@ -99,6 +105,7 @@ def read_job(view: Json) -> Job:
         id=view["id"],
         status=view["status"],
         model=view["model"],
+        system_fingerprint=view["system_fingerprint"],
         preview=view["preview"],
         created_at=view["created_at"],
         started_at=view["started_at"],

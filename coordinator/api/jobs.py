@@ -57,6 +57,17 @@ async def list_jobs(
     return Json({"object": "list", "data": views[:limit], "has_more": len(views) > limit})
 
 
+@router.get("/counts")
+async def count_jobs(
+    service: Served,
+    model: str | None = None,
+    batch: str | None = None,
+    search: Annotated[str | None, Query(max_length=100)] = None,
+) -> Response:
+    """How many jobs of each status the list has under these filters."""
+    return Json(await asyncio.to_thread(service.core.ledger.store.counts, model, batch, search))
+
+
 @router.get("/{id}")
 async def get_job(
     request: Request, service: Served, id: str, wait: Annotated[float, Query(ge=0, le=86400)] = 0
@@ -123,6 +134,7 @@ def _view(record: Record, waits_for: Callable[[Record], str]) -> dict[str, Any]:
         "id": record.id,
         "status": record.status,
         "model": record.model,
+        "system_fingerprint": record.fingerprint,
         "batch": record.batch,
         "preview": record.preview,
         "created_at": record.created,

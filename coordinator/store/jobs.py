@@ -57,6 +57,7 @@ class Record:
     id: str
     status: Status
     model: str | None
+    fingerprint: str | None
     batch: str | None
     preview: str
     created: float
@@ -132,25 +133,31 @@ class JobStore:
         search: str | None = None,
     ) -> list[Record]:
         """Newest first, starting after the job with that id. Any thread may call it."""
-        equal = {"status": status, "model": model, "batch": batch}
         # The numbers are chosen first, because an index can give them without a look at the rows.
-        numbers = select(jobs.c.number).filter_by(**{name: value for name, value in equal.items() if value is not None})
-        if search:
-            numbers = numbers.where(mentions(search, self._engine.name))
+        numbers = select(jobs.c.number).where(*self._filters(search, status=status, model=model, batch=batch))
         if after is not None:
             numbers = numbers.where(jobs.c.number < select(jobs.c.number).filter_by(id=after).scalar_subquery())
         query = select(*_SMALL).where(jobs.c.number.in_(numbers.order_by(jobs.c.number.desc()).limit(limit)))
         with self._engine.connect() as db:
             return [_record(row, None, None) for row in db.execute(query.order_by(jobs.c.number.desc()))]
 
-    def counts(self) -> dict[Status, int]:
+    def counts(
+        self, model: str | None = None, batch: str | None = None, search: str | None = None
+    ) -> dict[Status, int]:
+        """With a filter it reads every job that matches, so call it off the core's thread."""
+        filters = self._filters(search, model=model, batch=batch)
+        query = select(jobs.c.status, func.count()).where(*filters).group_by(jobs.c.status) if filters else _COUNTS
         with self._engine.connect() as db:
-            return {status: int(count) for status, count in db.execute(_COUNTS) if count}
+            return {status: int(count) for status, count in db.execute(query) if count}
 
     def queue_length(self) -> int:
         """Batches' jobs are left out: a batch limits its own, and must not crowd others out."""
         with self._engine.connect() as db:
             return db.scalar(_QUEUE_LENGTH) or 0
+
+    def _filters(self, search: str | None, **equal: str | None) -> list[ColumnElement[bool]]:
+        filters = [jobs.c[name] == value for name, value in equal.items() if value is not None]
+        return [*filters, mentions(search, self._engine.name)] if search else filters
 
     def _update(self, rows: list[dict[str, Any]]) -> None:
         if rows:
@@ -198,8 +205,13 @@ def _new_row(submission: Submission) -> dict[str, Any]:
 
 def _plan_columns(plan: Plan | None) -> dict[str, Any]:
     if plan is None:
-        return {"checked": False, "plan": None, "prompt_tokens": None}
-    return {"checked": True, "plan": msgpack.encode(plan), "prompt_tokens": plan.prompt_tokens}
+        return {"checked": False, "plan": None, "prompt_tokens": None, "fingerprint": None}
+    return {
+        "checked": True,
+        "plan": msgpack.encode(plan),
+        "prompt_tokens": plan.prompt_tokens,
+        "fingerprint": plan.fingerprint,
+    }
 
 
 def _output(job: Job, keep: bool) -> dict[str, Any]:
@@ -236,6 +248,7 @@ def _record(row: Row[*tuple[Any, ...]], request: bytes | None, result: bytes | N
         id=row.id,
         status=row.status,
         model=row.model,
+        fingerprint=row.fingerprint,
         batch=row.batch,
         preview=row.preview.decode(),
         created=row.created,

@@ -30,9 +30,12 @@ jobs = Table(
     Column("plan", LargeBinary),
     Column("transcript", LargeBinary),  # the tokens delivered when its last epoch ended
     Column("result", LargeBinary),  # JSON
+    Column("lane", Number, nullable=False, server_default="0"),  # see jobs/lanes.py
+    Column("fingerprint", String),  # of the model that its plan is for
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_idempotency_key", "idempotency_key", unique=True),
     Index("jobs_queue", "status", "checked", "model", "bulk", "number"),
+    Index("jobs_by_lane", "status", "checked", "model", "lane", "number"),
     Index("jobs_by_batch", "batch", "status"),
     Index("jobs_by_status", "status", "number"),
     Index("jobs_by_model", "model", "number"),
@@ -63,6 +66,14 @@ epochs = Table(
     metadata,
     Column("epoch", Number, primary_key=True, autoincrement=False),
     Column("pipeline", LargeBinary),  # MessagePack; null once it has ended
+)
+
+incidents = Table(
+    "incidents",
+    metadata,
+    Column("number", Number, primary_key=True),
+    Column("time", Double, nullable=False),
+    Column("message", LargeBinary, nullable=False),  # UTF-8
 )
 
 files = Table(

@@ -1,15 +1,32 @@
 """Finding jobs by their text, with the same result on both kinds of store."""
 
+from functools import reduce
+from typing import Any
+
 from sqlalchemy import ColumnElement, LargeBinary, cast, func, literal, or_
 
 from .schema import jobs
 
+_WHITE_SPACE = " \t\n\r\f"
+_ID_CHARACTERS = 4  # a shorter part would be found in many ids by chance
+
 
 def mentions(text: str, dialect: str) -> ColumnElement[bool]:
-    """It is the job's id, or in its preview whatever the case of ASCII letters. In bytes, for either may hold NUL."""
-    part = literal(text.encode().lower(), LargeBinary)
+    """Whether it is a part of the job's id, or of its preview. In bytes, for either may hold NUL.
+
+    The case of ASCII letters is ignored, and so is white space, which a list shows differently from how it was sent.
+    """
+    part = literal(text.encode().lower().translate(None, _WHITE_SPACE.encode()), LargeBinary)
     if dialect == "sqlite":
-        place = func.instr(cast(func.lower(jobs.c.preview), LargeBinary), part)
+        in_preview = func.instr(cast(_folded(jobs.c.preview), LargeBinary), part)
+        in_id = func.instr(jobs.c.id, text)
     else:
-        place = func.pg_catalog.position(func.decode(func.lower(func.encode(jobs.c.preview, "escape")), "escape"), part)
-    return or_(jobs.c.id == text, place > 0)
+        preview = func.decode(_folded(func.encode(jobs.c.preview, "escape")), "escape")
+        in_preview = func.pg_catalog.position(preview, part)
+        in_id = func.strpos(jobs.c.id, literal(text, jobs.c.id.type))
+    return or_(in_preview > 0, in_id > 0) if len(text) >= _ID_CHARACTERS else in_preview > 0
+
+
+def _folded(text: ColumnElement[Any]) -> ColumnElement[Any]:
+    lowered: ColumnElement[Any] = func.lower(text)
+    return reduce(lambda folded, space: func.replace(folded, space, ""), _WHITE_SPACE, lowered)

@@ -34,6 +34,26 @@ def test_a_search_finds_an_id_or_a_part_of_a_preview_and_takes_every_character_a
     assert found("é") == ["é", "100% é_"]
 
 
+def test_a_search_finds_a_part_of_an_id_and_text_across_a_line_break(engine):
+    store = JobStore(engine)
+    store.add([Submission(Job(id="job-78ae76e784cc", model="m", created=0), b"{}", "Dear Ann,\r\n\r\n\tThe boat")])
+    add(store, ["other"])
+    for text in ("76e784", "job-78", "Ann, the boat"):
+        assert [record.id for record in store.page(None, None, None, 10, None, text)] == ["job-78ae76e784cc"]
+    assert store.page(None, None, None, 10, None, "7") == []
+
+
+def test_counts_follow_the_lists_filters(engine):
+    store = JobStore(engine)
+    add(store, ["a horse", "a mule"], batch="b")
+    add(store, ["two horses"], batch="b", status="failed")
+    add(store, ["one horse"], status="finished")
+    assert store.counts() == {"submitted": 2, "failed": 1, "finished": 1}
+    assert store.counts(batch="b") == {"submitted": 2, "failed": 1}
+    assert store.counts(search="horse") == {"submitted": 1, "failed": 1, "finished": 1}
+    assert store.counts(model="other") == {}
+
+
 def hold_lists(mark):
     """Runs in the coordinator. A list makes the file `mark`, and waits for it to go."""
     page = JobStore.page
