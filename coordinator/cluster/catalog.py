@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..errors import ApiError, Problem, bad_request, not_found
+from ..errors import ApiError, Problem, bad_request, conflict, not_found
 from ..text.model import Model
 from .membership import Membership
 from .worker import Worker
@@ -60,6 +60,16 @@ class Catalog:
             if same or (worker.place is not None and model.name in worker.info.models):
                 return worker
         return None
+
+    def check_replacement(self, model: Model) -> None:
+        """A name moves to another model only while no worker serves the old one."""
+        old = self.models.get(model.name)
+        if old is not None and (other := self.holder_of(old)):
+            raise conflict(
+                f"Worker {other.info.id} serves {model.name} with another config, tokenizer or weights. Give "
+                "both the same revision or copies of one folder, or this one another --served-name.",
+                "model_differs",
+            )
 
     def _unknown(self, name: str | None) -> ApiError:
         subject = "No worker has announced a model" + (f" called {name!r}" if name else "")

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -121,6 +122,15 @@ class RangeCache:
 
     def _path(self, wanted: ByteRange, suffix: str = "") -> Path:
         return self.folder / f"{wanted.start}-{wanted.end}{suffix}"
+
+
+@dataclass(frozen=True)
+class Remote:
+    """One version of a file on the Hub or in a bucket."""
+
+    version: str  # equal only for equal content. The Hub's is a hash of the file
+    ranges: RangeCache
+    whole: Path | None = None  # a copy in the Hugging Face cache, which may be damaged
 
 
 def _size(path: Path) -> int:
