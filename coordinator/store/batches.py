@@ -107,11 +107,13 @@ class BatchStore:
             rows = db.execute(query.where(custom_id.in_([text.encode() for text in custom_ids])))
             return {row[0].decode(): row[1] for row in rows}
 
-    def outcomes(self, id: str, limit: int) -> Generator[Outcome]:
+    def outcomes(self, id: str, limit: int, *, only_failed: bool = False) -> Generator[Outcome]:
         """Of the requests yet to be reported, in the file's order. Fetched as they are taken: a result can be large."""
         of_job = (jobs.c.result, jobs.c.problem.label("failure"), jobs.c.prompt_tokens, jobs.c.generated_tokens)
         query = select(batch_entries, *of_job).outerjoin(jobs, jobs.c.id == batch_entries.c.job)
         query = query.where(batch_entries.c.batch == id).order_by(batch_entries.c.line).limit(limit)
+        if only_failed:
+            query = query.where(batch_entries.c.problem.is_not(None) | (jobs.c.status == "failed"))
         with self._engine.connect() as db, db.execution_options(yield_per=8).execute(query) as rows:
             for row in rows:
                 custom_id = None if row.custom_id is None else row.custom_id.decode()
