@@ -21,10 +21,23 @@ FinishReason = Literal["stop", "length"]
 WorkerState = Literal["starting", "spare", "downloading", "loading", "connecting", "ready", "failed"]
 
 
+class Identity(Struct, frozen=True, kw_only=True):
+    """What a fingerprint is made of, so that a refusal can say which part differs. It is stored."""
+
+    config: str  # digests
+    tokenizer: str  # with the chat templates
+    code: str | None  # None unless the model's own code runs
+    weights: str
+    source: Literal["folder", "Hub", "bucket"]  # each has its own kind of digest for the weights
+    dtype: str | None = None  # None for each device's default
+    quantize: str | None = None
+    activation_bits: int | None = None
+
+
 class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     """All that the coordinator knows of a model. It is stored, so a new field needs a default."""
 
-    fingerprint: str  # of the config, tokenizer and weights; only equal ones share a pipeline
+    fingerprint: str  # of its identity; only workers that can serve it share a pipeline
     layer_count: int
     vocab_size: int  # ids that the model takes, which may be more than the tokenizer has
     context_limit: int
@@ -35,6 +48,7 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     special_tokens: dict[str, str]  # "bos_token" and its kin, as chat templates name them
     chat_template: str | None
     revision: str | None = None  # the Hub's commit, to which later workers are held
+    identity: Identity | None = None
 
     def generated_bytes(self, token: int) -> bytes:
         return b"" if token in self._special else self.token_bytes[token]
@@ -113,6 +127,13 @@ class Stock(Struct, frozen=True):
     profile: Profile
     held: Layers | None = None  # in its memory
     offloaded: bool = False  # they have made way on the device for another model's
+    dtype: str = "float32"  # that it computes in
+    quantize: str | None = None
+    activation_bits: int | None = None
+    alias: str | None = None  # its fingerprint with `dtype` spelled out, where that is its device's default
+
+    def serves(self, card: ModelCard) -> bool:
+        return card.fingerprint in (self.fingerprint, self.alias)
 
 
 class Link(Struct, frozen=True):
