@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from ..batches.batch import Batch, Endpoint, Order, Output, Progress, Stop
+from ..batches.report import error_line
 from ..batches.runner import NEW_BATCH
 from ..errors import bad_request
 from ..jobs.job import ENDED
@@ -25,6 +26,7 @@ router = APIRouter(prefix="/v1/batches", tags=["OpenAI"])
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST_WINDOW_DAYS = 30
+_MOST_ERRORS = 100
 
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
@@ -78,6 +80,17 @@ async def get_batch(service: Served, id: str) -> Response:
     return Json(await asyncio.to_thread(lambda: _view(service.batches, service.batches.find(id))))
 
 
+@router.get("/{id}/errors")
+async def errors_so_far(service: Served, id: str) -> Response:
+    """Not OpenAI's. The first 100 errors that are yet to be written to the error file, as its lines."""
+
+    def lines() -> bytes:
+        batch = service.batches.find(id)
+        return b"".join(error_line(batch, it) for it in service.batches.outcomes(id, _MOST_ERRORS, only_failed=True))
+
+    return Response(await asyncio.to_thread(lines), media_type="application/jsonl")
+
+
 @router.post("/{id}/cancel")
 async def cancel_batch(service: Served, id: str) -> Response:
     """What has finished is kept. A batch whose requests have all ended stays as it is."""
@@ -116,7 +129,7 @@ def _view(store: BatchStore, batch: Batch) -> dict[str, Any]:
         "input_file_id": batch.input_file,
         "completion_window": order.window,
         "status": batch.status,
-        "request_counts": _counts(store, batch),
+        **_counts(store, batch),
         "metadata": order.metadata,
     }
     if progress.phase == "done":
@@ -125,16 +138,18 @@ def _view(store: BatchStore, batch: Batch) -> dict[str, Any]:
     return view | {name: int(at) for name, at in times.items() if at is not None}
 
 
-def _counts(store: BatchStore, batch: Batch) -> dict[str, int]:
+def _counts(store: BatchStore, batch: Batch) -> dict[str, Any]:
+    """OpenAI's counts have no place for cancelled or expired requests, so `failed` includes `stopped_requests`."""
     progress = batch.progress
     if progress.phase == "done":
-        return {"total": progress.total, "completed": _lines(progress.results), "failed": _lines(progress.errors)}
-    jobs = store.count_jobs(batch.id, ENDED)
-    return {
-        "total": 0 if progress.phase == "counting" else progress.total,
-        "completed": jobs["finished"],
-        "failed": progress.refused + jobs["failed"] + jobs["cancelled"],
-    }
+        completed, failed, stopped = _lines(progress.results), _lines(progress.errors), progress.stopped
+    else:
+        jobs = store.count_jobs(batch.id, ENDED)
+        completed, failed = jobs["finished"], progress.refused + jobs["failed"] + jobs["cancelled"]
+        stopped = progress.skipped + jobs["cancelled"]
+    total = 0 if progress.phase == "counting" else progress.total
+    counts = {"request_counts": {"total": total, "completed": completed, "failed": failed}}
+    return counts if stopped is None else counts | {"stopped_requests": stopped}
 
 
 def _ending(progress: Progress) -> dict[str, Any]:

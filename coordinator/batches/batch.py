@@ -55,6 +55,8 @@ class Progress(Struct, frozen=True, kw_only=True):
     cursor: Cursor = Cursor()  # in the input file, which is read once to count and once to feed
     total: int = 0
     refused: int = 0  # requests that never became jobs
+    skipped: int = 0  # those of `refused` that were read after the batch had stopped
+    stopped: int | None = None  # lines of the error file that were cancelled or expired; None if never counted
     started: float | None = None
     finalizing: float | None = None
     ended: float | None = None

@@ -17,10 +17,12 @@ def write_report(batch: Batch, outcomes: Iterable[Outcome]) -> Report | None:
     results, errors = bytearray(), bytearray()
     progress, line = batch.progress, None
     input_tokens, output_tokens = progress.input_tokens, progress.output_tokens
+    stopped = progress.stopped or 0
     for outcome in outcomes:
         line = outcome.entry.line
         if outcome.result is None:
-            errors += _failure(batch, outcome)
+            errors += error_line(batch, outcome)
+            stopped += outcome.problem in (None, batch.stop and batch.stop.problem)
         else:
             results += _line(batch, outcome, _response(outcome, 200, msgspec.Raw(outcome.result)), None)
             input_tokens += outcome.prompt_tokens
@@ -30,11 +32,11 @@ def write_report(batch: Batch, outcomes: Iterable[Outcome]) -> Report | None:
     if line is None:
         return None
     progress = replace(progress, results=_grown(progress.results, results), errors=_grown(progress.errors, errors))
-    progress = replace(progress, input_tokens=input_tokens, output_tokens=output_tokens)
+    progress = replace(progress, input_tokens=input_tokens, output_tokens=output_tokens, stopped=stopped)
     return Report(line, bytes(results), bytes(errors), progress)
 
 
-def _failure(batch: Batch, outcome: Outcome) -> bytes:
+def error_line(batch: Batch, outcome: Outcome) -> bytes:
     stopped = batch.stop.problem if batch.stop else None
     problem = outcome.problem or stopped or cancelled(outcome.entry.job)
     # As at OpenAI, a request that the batch never came to has no response.

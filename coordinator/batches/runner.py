@@ -103,11 +103,13 @@ class BatchRunner:
         names = {request.body.model for request in requests if not isinstance(request.body, Problem)}
         models = await self._service.call(self._resolve, names)
         intake = await asyncio.to_thread(take_in, batch.id, requests, models, read.end)
+        skipped = [entry.problem for entry in intake.entries].count(batch.stop.problem) if batch.stop else 0
         progress = replace(
             batch.progress,
             phase="draining" if read.last and intake.end == read.end else "feeding",
             cursor=intake.end,
             refused=batch.progress.refused + len(intake.entries) - len(intake.submissions),
+            skipped=batch.progress.skipped + skipped,
         )
         await self._service.call(self._admit, batch.id, intake, progress)
 
