@@ -47,6 +47,12 @@ def token_bytes(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -
     return [table.get(id_, b"") for id_ in range(vocab_size)]
 
 
+def cleans_up_spaces(checkpoint: Checkpoint, tokenizer: Tokenizer) -> bool:
+    """Whether `decode` removes spaces before punctuation. Most tokenizers ignore their setting, so it is tried."""
+    ids = tokenizer.encode("a , b .", add_special_tokens=False).ids
+    return bool(checkpoint.tokenizer.decode(ids) != tokenizer.decode(ids, skip_special_tokens=False))
+
+
 def _piece_decoder(checkpoint: Checkpoint, description: dict[str, Any]) -> Callable[[str], bytes]:
     model, decoder = description["model"], description["decoder"] or {"type": "no"}
     steps = decoder.get("decoders", [decoder])
