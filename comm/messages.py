@@ -49,6 +49,7 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
     chat_template: str | None
     revision: str | None = None  # the Hub's commit, to which later workers are held
     identity: Identity | None = None
+    clean_up_spaces: bool = False  # transformers' `decode` removes spaces before punctuation
 
     def generated_bytes(self, token: int) -> bytes:
         return b"" if token in self._special else self.token_bytes[token]

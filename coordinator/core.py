@@ -16,7 +16,7 @@ from .cluster.membership import Membership
 from .cluster.sharing import Sharing
 from .cluster.turns import SWAP_WAIT_SECONDS
 from .cluster.worker import Worker
-from .errors import conflict, not_found
+from .errors import not_found
 from .jobs.dispatch import Dispatch
 from .jobs.ledger import Ledger
 from .jobs.roster import Roster
@@ -74,12 +74,7 @@ class Core:
         old = self.catalog.models.get(model.name)
         if old is not None and old.card.fingerprint == model.card.fingerprint:
             return
-        if old is not None and (other := self.catalog.holder_of(old)):
-            raise conflict(
-                f"Worker {other.info.id} serves {model.name} with another config, tokenizer or weights. Give "
-                "both the same revision or copies of one folder, or this one another --served-name.",
-                "model_differs",
-            )
+        self.catalog.check_replacement(model)
         self._store.put_model(model)
         self.catalog.put(model)
         self._form()
