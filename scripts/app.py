@@ -1,11 +1,15 @@
 """The list of subcommands, and how their errors are shown."""
 
+from importlib import metadata
+from typing import Annotated
+
 import typer
 
 from ..comm.http import TowlineError
 from .commands import cancel, chat, coordinator, doctor, drain, launch, plan, serve, status, stop, submit, worker
 from .console import CommandError, fail
 from .display.plain import many_lines
+from .flags.options import drop_service_links
 from .processes.children import follow_parent
 
 _PASS_ON = {"ignore_unknown_options": True}  # they are the worker's
@@ -32,8 +36,24 @@ app.command()(drain.drain)
 app.command()(stop.stop)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"towline {metadata.version('towline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
 def run() -> None:
     follow_parent()
+    drop_service_links()
     try:
         app(prog_name="towline")
     except (CommandError, TowlineError) as error:

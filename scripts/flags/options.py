@@ -1,5 +1,6 @@
 """Options that several commands share. Each can also come from its TOWLINE_ variable."""
 
+import os
 import re
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,13 @@ import typer
 def option(name: str, help: str, **settings: Any) -> Any:
     settings.setdefault("envvar", f"TOWLINE_{name.upper().replace('-', '_')}")
     return typer.Option(f"--{name}", help=help, **settings)
+
+
+def drop_service_links() -> None:
+    """For a service named towline or towline-worker, Kubernetes sets our port's variable to tcp://ADDRESS:PORT."""
+    for name, value in list(os.environ.items()):
+        if re.fullmatch(r"TOWLINE_(\w+_)?PORT", name) and value.startswith(("tcp://", "udp://", "sctp://")):
+            del os.environ[name]
 
 
 def parse_size(text: str) -> int:
@@ -27,7 +35,8 @@ Temperature = Annotated[float | None, option("temperature", "0 takes the likelie
 Seed = Annotated[int | None, option("seed", "Makes sampling repeatable.")]
 
 Stages = Annotated[int, option("stages", "How many workers share the model's layers.", min=1)]
-Device = Annotated[str, option("device", "cpu, cuda or cuda:N. With auto, CUDA if it is there.")]
+Device = Annotated[str, option("device", "cpu, cuda or cuda:N. With auto, CUDA if the machine has a GPU.")]
+AllowSlowGpu = Annotated[bool, option("allow-slow-gpu", "Serve on a GPU even if Triton cannot build kernels for it.")]
 TensorParallel = Annotated[int, option("tensor-parallel", "How many local devices share each stage.", min=1)]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],

@@ -1,5 +1,11 @@
 import subprocess
 import sys
+from importlib.metadata import version
+
+import pytest
+
+from tests.support.command import towline
+from towline.scripts.main import main
 
 INTERRUPTED_IMPORT = """
 import signal, sys
@@ -13,3 +19,23 @@ main()
 def test_ctrl_c_while_a_command_is_still_importing_shows_no_traceback():
     done = subprocess.run([sys.executable, "-P", "-c", INTERRUPTED_IMPORT, "--help"], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (130, "", "")
+
+
+def test_the_version_is_printed(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["towline", "--version"])
+    with pytest.raises(SystemExit) as exit:
+        main()
+    assert (exit.value.code, capsys.readouterr().out) == (0, f"towline {version('towline')}\n")
+
+
+def test_the_variables_that_kubernetes_sets_for_a_service_do_not_stop_the_start(cluster, monkeypatch):
+    for service in ("TOWLINE", "TOWLINE_WORKER", "TOWLINE_COORDINATOR"):
+        link = {"SERVICE_HOST": "127.0.0.9", "SERVICE_PORT": "80", "PORT_80_TCP_PORT": "80", "PORT_80_TCP_PROTO": "tcp"}
+        for name, value in (link | dict.fromkeys(["PORT", "PORT_80_TCP"], "tcp://127.0.0.9:80")).items():
+            monkeypatch.setenv(f"{service}_{name}", value)
+    # Each gets as far as a slip that it finds after reading its options, so no fixed port is taken.
+    coordinator = cluster.start_command("coordinator", "--tls-cert", "absent.pem")
+    assert "absent.pem" in coordinator.says("Error: ")
+    assert "name is empty" in towline(cluster, "worker", "--model", "").err
+    monkeypatch.setenv("TOWLINE_WORKER_PORT", "50x")
+    assert "Invalid value for '--port'" in towline(cluster, "worker", "--model", "").err
