@@ -7,10 +7,10 @@ from pathlib import Path
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import Engine
+from sqlalchemy import Engine, event
 from sqlalchemy.exc import DBAPIError
 
-from .errors import StoreError, cause_of
+from .errors import StoreError, as_outage, cause_of
 from .sqlite import open_sqlite
 
 __all__ = ["StoreError", "open_database", "place_of"]
@@ -21,6 +21,7 @@ def open_database(folder: Path, url: str | None = None) -> Iterator[Engine]:
     """PostgreSQL if there is a `url`, and else SQLite in `folder`."""
     with _open_postgres(url) if url else open_sqlite(folder) as engine:
         engine.hide_parameters = True  # or a failed statement's traceback would quote prompts
+        event.listen(engine, "handle_error", as_outage, retval=True)
         try:
             _migrate(engine)
             yield engine

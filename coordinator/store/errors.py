@@ -1,11 +1,15 @@
 """What is said when the store cannot be used."""
 
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.exc import DBAPIError, OperationalError
 
 from ..errors import Problem
 
 # SQLite reports a quota or a limit on file size as a plain failure to write.
 _NO_ROOM = {"SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "53100"}
+# The store's own troubles, which the drivers class with a program's mistakes: a read-only server, a privilege that was
+# revoked, a transaction that the server timed out, and damage. Each is the start of a name or of an SQLSTATE.
+_OUTAGES = ("25006", "42501", "25P03", "25P04", "XX", "SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 
 class StoreError(Exception):
@@ -21,8 +25,16 @@ def cause_of(error: BaseException) -> str:
     return str(getattr(error, "orig", error)).strip().partition("\n")[0].rstrip(".")
 
 
+def as_outage(context: ExceptionContext) -> OperationalError | None:
+    """That is the class that requests answer with a 503, and that background work waits out."""
+    error = context.original_exception
+    if _code_of(error).startswith(_OUTAGES):
+        return OperationalError(context.statement, None, error, connection_invalidated=context.is_disconnect)
+    return None
+
+
 def store_problem(error: DBAPIError) -> Problem:
-    if (getattr(error.orig, "sqlite_errorname", None) or getattr(error.orig, "sqlstate", None)) in _NO_ROOM:
+    if _code_of(error.orig) in _NO_ROOM:
         return no_room(cause_of(error))
     return Problem(503, f"The coordinator cannot use its store: {cause_of(error)}. Try again later.", "store_failed")
 
@@ -30,3 +42,7 @@ def store_problem(error: DBAPIError) -> Problem:
 def no_room(cause: str) -> Problem:
     message = f"The coordinator cannot store this: its disk is full or failing ({cause}). Make room, then try again."
     return Problem(503, message, "store_full")
+
+
+def _code_of(error: BaseException | None) -> str:
+    return getattr(error, "sqlite_errorname", None) or getattr(error, "sqlstate", None) or ""

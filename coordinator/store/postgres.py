@@ -14,7 +14,8 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from sqlalchemy import Engine, create_engine
+from sqlalchemy import Engine, create_engine, event
+from sqlalchemy.engine import ExceptionContext
 
 from .errors import StoreError, Superseded, cause_of
 
@@ -32,11 +33,15 @@ def open_postgres(url: str) -> Iterator[Engine]:
     place = f"postgresql://{host}/{given.get('dbname', '')}"
     tenure = _Tenure(_CLIENT_SETTINGS | {"application_name": "towline", "client_encoding": "UTF8"} | given)
     engine = create_engine("postgresql+psycopg://", creator=tenure.connect, max_overflow=32, logging_name=place)
+    event.listen(engine, "handle_error", _redial_if_read_only)
     try:
         with tenure.begin():
             engine.pool.connect().close()  # it stays in the pool, and holds the lock from here on
     except psycopg.errors.LockNotAvailable:
         raise StoreError(f"Another coordinator is using {place}. Stop it, or choose another --database.") from None
+    except psycopg.errors.ReadOnlySqlTransaction as error:
+        advice = "Give --database the primary rather than a standby, or turn off default_transaction_read_only."
+        raise StoreError(f"Cannot keep state in {place}: it is read-only ({cause_of(error)}). {advice}") from None
     except psycopg.Error as error:
         advice = "Check that the server is up, and the user, password and database in --database."
         raise StoreError(f"Cannot keep state in {place}: {cause_of(error)}. {advice}") from None
@@ -44,6 +49,12 @@ def open_postgres(url: str) -> Iterator[Engine]:
         yield engine
     finally:
         engine.dispose()
+
+
+def _redial_if_read_only(context: ExceptionContext) -> None:
+    """A session can stay read-only after the cause has gone, and after a failover the name leads to another server."""
+    if isinstance(context.original_exception, psycopg.errors.ReadOnlySqlTransaction):
+        context.is_disconnect = True
 
 
 def _parse(url: str) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """The store as one file in a state folder."""
 
 import math
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from loguru import logger
 from sqlalchemy import URL, Connection, Engine, create_engine, event
 
 from .errors import StoreError
 
 LOG_BYTES = 8 * 2**20  # the write-ahead log is cut back to this
+_PRIVATE = 0o600
 
 
 @contextmanager
@@ -21,6 +24,7 @@ def open_sqlite(folder: Path) -> Iterator[Engine]:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             stack.enter_context(FileLock(folder / "lock", blocking=False))
+            _make_private(folder / "towline.db", folder / "lock")
         except Timeout:
             raise StoreError(f"Another coordinator is using {folder}. Stop it, or choose another --state.") from None
         except OSError as error:
@@ -59,6 +63,19 @@ def unsynced(engine: Engine) -> Iterator[Connection]:
             stack.callback(db.connection.rollback)  # a failed commit may stay open, and would block that setting
         yield db
         db.commit()
+
+
+def _make_private(database: Path, lock: Path) -> None:
+    """The folder may be one that others can read. SQLite gives the files that it adds the database's mode."""
+    database = Path(os.path.realpath(database))  # they go beside the target of a link
+    with suppress(FileExistsError):
+        database.touch(_PRIVATE, exist_ok=False)
+    for file in [lock, *(Path(f"{database}{suffix}") for suffix in ("", "-wal", "-shm", "-journal"))]:
+        try:
+            if file.is_file():
+                file.chmod(_PRIVATE)
+        except OSError as error:  # it is another user's, or its file system has no modes
+            logger.warning("Cannot close {} to other users: {}.", file, error.strerror)
 
 
 def _configure(connection: Any, _: Any) -> None:

@@ -2,12 +2,13 @@
 
 import sys
 import traceback
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import DBAPIError, OperationalError
 
-from tests.support.cluster import free_port
+from tests.support.cluster import free_port, wait_for
 from tests.support.relay import Relay
 from towline.coordinator.jobs.job import Job
 from towline.coordinator.store.database import StoreError, open_database, place_of
@@ -85,3 +86,45 @@ def test_a_commit_whose_answer_is_lost_fails_only_if_it_did_not_land(tmp_path, p
                 add(engine, "lost")
             add(engine, "next")
     assert stored(postgres) == ["landed", "next"]
+
+
+@contextmanager
+def read_only(postgres):
+    """As a managed server makes itself when its disk fills. Sessions that start meanwhile stay so."""
+    postgres.execute("ALTER DATABASE postgres SET default_transaction_read_only = on")
+    try:
+        yield
+    finally:
+        postgres.execute("BEGIN READ WRITE; ALTER DATABASE postgres RESET default_transaction_read_only; COMMIT")
+
+
+def test_a_read_only_server_is_refused_at_the_start_as_that(tmp_path, postgres):
+    with read_only(postgres):
+        assert "it is read-only" in (message := refusal(tmp_path, postgres.url))
+    assert "primary" in message and "password" not in message
+
+
+def test_a_server_that_turns_read_only_gives_503_with_the_cause_until_it_is_mended(cluster, postgres):
+    def upload():
+        return cluster.request("POST", "/v1/files", data={"purpose": "batch"}, files={"file": ("a.jsonl", b"{}")})
+
+    def refused_as_read_only():
+        reply = upload()
+        assert reply.status_code == 503, reply.text
+        return "read-only transaction" in reply.json()["error"]["message"]
+
+    cluster.start_coordinator(env={"TOWLINE_DATABASE": postgres.url})
+    with read_only(postgres):
+        ours = "pg_stat_activity WHERE application_name = 'towline'"
+        postgres.execute(f"SELECT pg_terminate_backend(pid, 60000) FROM {ours}")
+        wait_for(refused_as_read_only, "the connections to be made anew")
+        assert cluster.get("/v1/files").json()["data"] == []
+    wait_for(lambda: upload().ok, "writes to work again")
+    assert not any("Traceback" in line for line in cluster.coordinator.lines)
+
+
+@pytest.mark.parametrize("state", ["insufficient_privilege", "data_corrupted", "unique_violation"])
+def test_a_servers_refusals_count_as_an_outage_and_our_own_mistakes_do_not(tmp_path, postgres, state):
+    with open_database(tmp_path, postgres.url) as engine, pytest.raises(DBAPIError) as caught, engine.begin() as db:
+        db.exec_driver_sql(f"DO $$ BEGIN RAISE {state}; END $$")
+    assert isinstance(caught.value, OperationalError) == (state != "unique_violation")
