@@ -27,7 +27,13 @@ _GREETING_SECONDS = 120
 _MARK = b"towline-reply:"  # a shell's start-up files may print too
 _SSH_FAILED = 255
 # ssh keeps the first value that it is given, so the user's own options come before these.
-_OPTIONS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=10", "ServerAliveCountMax=6")
+_OPTIONS = (
+    *("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=10", "ServerAliveCountMax=6"),
+    # An older ssh lacks some of those below. A list of them would displace the config's own, such as UseKeychain.
+    "IgnoreUnknown=*",
+    # What a config sets for logins or tunnels would replace our command, or take away its input.
+    *("RemoteCommand=none", "SessionType=default", "StdinNull=no", "ForkAfterAuthentication=no"),
+)
 
 
 def open_hosts(hosts: list[Host], ssh: str, towline: str | None, held: ExitStack) -> list[Node]:

@@ -16,6 +16,8 @@ from tests.support.cluster import running, wait_for
 from tests.support.network import Network
 from tests.support.nursery import Nursery
 from tests.support.sshd import Sshd
+from towline.scripts.launchers.hostfile import Host
+from towline.scripts.launchers.ssh import open_hosts
 
 AWKWARD = 'it\'s $(echo a) `name`; "é" *'
 
@@ -140,3 +142,21 @@ def test_another_machine_needs_a_key_finds_the_coordinator_and_stops_when_cut_of
         for ssh in psutil.Process(run.process.process.pid).children():
             ssh.kill()  # as it would end by itself, after a minute
         assert "worker 0 on beta was lost" in run.error()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "RemoteCommand tmux new-session -A\nRequestTTY force\nIgnoreUnknown UseKeychain\nUseKeychain yes",
+        "SessionType none\nForkAfterAuthentication yes\nStdinNull yes",
+    ],
+    ids=["for logins", "for tunnels"],
+)
+def test_what_the_ssh_config_sets_for_other_uses_does_not_break_a_launch(sshd, tmp_path, settings):
+    own = shlex.split(sshd.ssh)[2]
+    (tmp_path / "config").write_text(f"{settings}\nInclude {own}\n")
+    with ExitStack() as held:
+        ssh = sshd.ssh.replace(own, str(tmp_path / "config"))
+        (node,) = open_hosts([Host("alpha", 1, "hosts, line 1")], ssh, None, held)
+        wait_for(lambda: node.about or node.failure, "the host to answer")
+        assert node.failure is None
