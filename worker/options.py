@@ -21,6 +21,7 @@ class WorkerOptions:
     layers: Layers | None = None
     max_memory: int | None = None
     device: str = "auto"
+    allow_slow_gpu: bool = False
     tensor_parallel: int = 1
     dtype: str = "auto"
     quantize: Literal["int8"] | None = None

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE
+from ..cgroups import memory_headroom
 from ..cpu.memory import reserve
 
 # By default a cache holds no more than this, or one whole context if that is more.
@@ -62,11 +62,6 @@ def host_tokens(token_bytes: int, layer_share: float) -> int:
 
 
 def free_host_memory() -> int:
-    free: int = psutil.virtual_memory().available
-    # psutil reports the host's memory even in a container that may use less.
-    cgroup = Path("/sys/fs/cgroup")
-    try:
-        used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())["anon"]
-        return min(free, int((cgroup / "memory.max").read_text()) - int(used))
-    except (OSError, KeyError, ValueError):  # no such group, or no limit
-        return free
+    free: int = psutil.virtual_memory().available  # the whole host's, even in a container or a job
+    headroom = memory_headroom()
+    return free if headroom is None else min(free, headroom)

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from ..cgroups import throttled_periods
 
 _WINDOW_SECONDS = 0.5
 _WINDOW_RUNS = 100  # are enough for very short work
@@ -31,9 +32,9 @@ class _Clocks(NamedTuple):
 
 def time_on_threads(work: Callable[[], None]) -> Speed:
     """For work that torch's threads share. Beside a neighbour they wait for each other, which looks like throttling."""
-    threads, before = torch.get_num_threads(), _quota_stops()
+    threads, before = torch.get_num_threads(), throttled_periods()
     together = time_work(work)
-    if threads == 1 or together.share > _UNDISTURBED or _quota_stops() > before:
+    if threads == 1 or together.share > _UNDISTURBED or throttled_periods() > before:
         return together
     torch.set_num_threads(1)
     try:
@@ -61,15 +62,6 @@ def time_work(work: Callable[[], None]) -> Speed:
     passing = spent.running > _CROWDED * (spent.running + spent.queued)
     counted = max(spent.running, spent.wall - passing * spent.queued)
     return Speed(counted / all_runs, spent.running / counted or 1.0)
-
-
-def _quota_stops() -> int:
-    """How often this container has used up its CPU time."""
-    for file in ("cpu.stat", "cpu/cpu.stat"):  # in cgroups 2 and 1
-        with suppress(OSError, KeyError):  # no such group, or no quota
-            lines = Path("/sys/fs/cgroup", file).read_text().splitlines()
-            return int(dict(line.split() for line in lines)["nr_throttled"])
-    return 0
 
 
 def _read_clocks() -> _Clocks:

@@ -7,10 +7,12 @@ from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ...coordinator.cluster.turns import SWAP_WAIT_SECONDS
 from ...coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
+from ...pipeline.cgroups import usable_cores
 from ..flags.coordinator import DEFAULT_STATE, Database, Host, KeepDays, MaxQueue, Port, SilenceTimeout, State, SwapWait
 from ..flags.models import MODEL_HELP, DraftModels, Revisions, ServedNames, unsplit
 from ..flags.options import (
     ActivationBits,
+    AllowSlowGpu,
     BatchSize,
     CacheTokens,
     Channel,
@@ -30,7 +32,7 @@ from ..flags.options import (
 from ..flags.secrets import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
 from ..flags.worker import parse_flags
 from ..processes.command import Command
-from ..processes.host import require_engine, usable_cores
+from ..processes.host import require_engine
 
 
 def serve(
@@ -52,6 +54,7 @@ def serve(
     trust_remote_code: TrustRemoteCode = False,
     max_memory: MaxMemory = None,
     device: Device = "auto",
+    allow_slow_gpu: AllowSlowGpu = False,
     tensor_parallel: TensorParallel = 1,
     dtype: Dtype = "auto",
     quantize: Quantize = None,
@@ -91,6 +94,7 @@ def serve(
         "trust_remote_code": trust_remote_code,
         "max_memory": max_memory,
         "device": device,
+        "allow_slow_gpu": allow_slow_gpu,
         "tensor_parallel": tensor_parallel,
         "dtype": dtype,
         "quantize": quantize,

@@ -15,6 +15,7 @@ from ..console import CommandError
 from .models import DraftModels, ModelFlags, Models, Revisions, ServedNames, pair_up
 from .options import (
     ActivationBits,
+    AllowSlowGpu,
     BatchSize,
     CacheTokens,
     Channel,
@@ -77,6 +78,7 @@ def read_flags(
     revision: Revisions = None,
     trust_remote_code: TrustRemoteCode = False,
     device: Device = "auto",
+    allow_slow_gpu: AllowSlowGpu = False,
     tensor_parallel: TensorParallel = 1,
     dtype: Dtype = "auto",
     quantize: Quantize = None,
@@ -114,6 +116,7 @@ def read_flags(
         layers=None if layers is None else _parse_layers(layers),
         max_memory=None if max_memory is None else parse_size(max_memory),
         device=device,
+        allow_slow_gpu=allow_slow_gpu,
         tensor_parallel=tensor_parallel,
         dtype=dtype,
         quantize=quantize,

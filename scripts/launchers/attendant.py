@@ -15,9 +15,10 @@ from typing import Literal
 from msgspec import Struct
 
 from ...comm.http import Connection, TowlineError
+from ...pipeline.cgroups import usable_cores
 from ..console import CommandError
 from ..processes.children import Child, stop_all
-from ..processes.host import require_engine, usable_cores
+from ..processes.host import require_engine
 
 
 class Order(Struct, frozen=True):

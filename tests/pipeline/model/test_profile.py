@@ -150,6 +150,6 @@ def test_threads_that_wait_for_each_other_do_not_pass_for_throttled(monkeypatch,
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
     monkeypatch.setattr(timer, "time_work", lambda work: by_threads[threads[-1]])
-    monkeypatch.setattr(timer, "_quota_stops", iter(stops).__next__)
+    monkeypatch.setattr(timer, "throttled_periods", iter(stops).__next__)
     assert timer.time_on_threads(lambda: None) == pytest.approx(timing)
     assert threads[-1] == 2
