@@ -13,6 +13,7 @@ from loguru import logger
 
 from ..comm.address import AddressError, NoRouteYet, Route, find_route
 from ..pipeline.model.cache import free_host_memory
+from .devices import refuse_unseen_gpu
 from .options import WorkerError
 
 
@@ -54,6 +55,8 @@ def wait_for_route(url: str, interface: str | None) -> Route:
 def choose_device(name: str, slot: int, count: int = 1) -> torch.device:
     """The first of `count` devices. Workers that name no card take the host's cards in turn, `count` at a time."""
     cards = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    if not cards and (name == "auto" or name.startswith("cuda")):
+        refuse_unseen_gpu()
     if name == "cpu" or (name == "auto" and not cards):
         return torch.device("cpu")
     if name in ("auto", "cuda") and cards:

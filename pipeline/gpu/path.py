@@ -1,6 +1,6 @@
 """Tries each fast piece on a loaded stage, and keeps those that their probes confirm.
 
-Triton is imported within the attempts: without it, or without the C compiler that it needs, the plain path serves.
+Triton is imported within the attempts, since a worker with --allow-slow-gpu may have none that works.
 """
 
 from collections.abc import Iterator, Sequence

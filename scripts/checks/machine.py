@@ -3,7 +3,6 @@
 import platform
 from contextlib import suppress
 from importlib import import_module, metadata
-from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
@@ -14,7 +13,7 @@ from ..processes.host import require_engine
 from .report import Finding
 
 _REINSTALL = 'In Towline\'s folder, run: pip install ".[worker]"'
-_NVIDIA_DRIVER = Path("/dev/nvidiactl")
+_KERNEL_TOLERANCE = 1e-4
 
 
 def versions() -> Finding:
@@ -32,23 +31,34 @@ def versions() -> Finding:
 def device(options: WorkerOptions) -> Finding:
     import torch
 
+    from ...pipeline.cgroups import usable_cores
+    from ...worker.devices import check_computes
     from ...worker.machine import choose_device, free_memory
 
     chosen = choose_device(options.device, 0, options.tensor_parallel)
-    try:
-        square = torch.ones(8, 8, device=chosen)
-        (square @ square).cpu()
-    except RuntimeError as error:
-        remedy = "Check nvidia-smi, and install a build of torch that suits this card and its driver."
-        return Finding("FAIL", f"{chosen} cannot compute ({error}). {remedy}")
-    name = f"{chosen} ({torch.cuda.get_device_name(chosen)})" if chosen.type == "cuda" else "The CPU"
-    found = f"{name} computes, and has {decimal(free_memory(chosen))} free."
-    if options.device == "auto" and chosen.type == "cpu" and _NVIDIA_DRIVER.exists():
-        remedy = (
-            "Install a CUDA build of torch that suits the driver and check CUDA_VISIBLE_DEVICES, or say --device cpu."
+    if chosen.type == "cpu":
+        cores, free = usable_cores(), decimal(free_memory(chosen))
+        return Finding(
+            "ok", f"On the CPU, this process may use {cores} core{'s' * (cores > 1)} and {free} more memory."
         )
-        return Finding("warn", f"{found} There is an NVIDIA driver, but torch sees no card. {remedy}")
-    return Finding("ok", found)
+    check_computes(chosen)
+    name, free = torch.cuda.get_device_name(chosen), decimal(free_memory(chosen))
+    return Finding("ok", f"{chosen} ({name}) computes, and has {free} free.")
+
+
+def kernel(options: WorkerOptions) -> Finding:
+    from ...pipeline.gpu.toolchain import triton_fault
+    from ...worker.devices import SLOW_GPU
+    from ...worker.machine import choose_device
+
+    chosen = choose_device(options.device, 0)
+    if chosen.type == "cpu":
+        return _cpu_kernel()
+    if fault := triton_fault(chosen):
+        return Finding("warn", fault) if options.allow_slow_gpu else Finding("FAIL", f"{fault} {SLOW_GPU}")
+    return Finding(
+        "ok", f"Triton {_version('triton') or 'unknown'} built a kernel, and its result on {chosen} is right."
+    )
 
 
 def nccl(options: WorkerOptions, info: WorkerInfo | None) -> Finding:
@@ -86,6 +96,28 @@ def nccl(options: WorkerOptions, info: WorkerInfo | None) -> Finding:
         return Finding("ok", f"Not needed on a CPU. gloo, which takes its place, starts on {info.address}.")
     version = ".".join(map(str, torch.cuda.nccl.version()))
     return Finding("ok", f"NCCL {version} starts on {info.address}. Every node needs the same version.")
+
+
+def _cpu_kernel() -> Finding:
+    import torch
+
+    from ...pipeline.cpu.jit.target import host_target
+    from ...pipeline.cpu.linear import PackedLinear
+    from ...pipeline.cpu.packing import Packer
+
+    if (target := host_target()) is None:
+        needs = "AVX2 or NEON, Linux or macOS, and a security policy that allows executable memory"
+        return Finding("warn", f"Layers will run in plain PyTorch, which is slower. The CPU kernels need {needs}.")
+    noise = torch.Generator().manual_seed(0)
+    rows, weight = torch.randn(5, 64, generator=noise), torch.randn(40, 64, generator=noise).bfloat16()
+    try:
+        product = PackedLinear(weight, None, Packer(target, int8=False))(rows)
+    except Exception as error:
+        return Finding("FAIL", f"llvmlite cannot build a kernel ({error}). Make a fresh environment. {_REINSTALL}")
+    if not (gap := float((product - rows @ weight.float().T).abs().max())) <= _KERNEL_TOLERANCE:  # NaN too
+        remedy = "--dtype float32 does without the kernels."
+        return Finding("FAIL", f"A kernel's result on this CPU ({target.cpu}) is off by {gap:.2g}. {remedy}")
+    return Finding("ok", f"llvmlite built a kernel for this CPU ({target.vectors}), and its result is right.")
 
 
 def _unmet_requirements() -> list[str]:

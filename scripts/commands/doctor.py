@@ -30,6 +30,7 @@ def doctor(
     checks = [
         Check("versions", machine.versions, "Check the disk that Python's packages are on."),
         Check("device", partial(machine.device, options), driver, ["versions"]),
+        Check("kernel", partial(machine.kernel, options), "Check the disk that holds the compiler.", ["device"]),
         Check("coordinator", cluster.coordinator, "Check --coordinator, any firewall, and this machine's DNS."),
         Check("token", cluster.token, "Check that the token's file can be read.", ["coordinator"]),
         Check("protocol", cluster.protocol, "Run it again.", ["token"]),

@@ -5,15 +5,23 @@ from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.pipeline.model.editing import edit_tensors
+from tests.support.cgroups import invent_cgroups
 from tests.support.cluster import Cluster, free_port
 from tests.support.command import towline
 from tests.support.s3 import s3_server
+from towline.pipeline.cpu import packing
 from towline.scripts.checks import cluster as cluster_checks
+from towline.scripts.checks import machine
+from towline.worker.options import WorkerOptions
 
 TOKEN = "a-join-token"
-CHECKS = ["versions", "device", "coordinator", "token", "protocol", "interface", "port", "nccl", "model", "disk"]
+CHECKS = [
+    *("versions", "device", "kernel", "coordinator", "token", "protocol"),
+    *("interface", "port", "nccl", "model", "disk"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +59,7 @@ def test_a_sound_node_passes_and_leaves_no_trace(doctor, guarded, tiny_model):
     assert found.trouble == {}
     assert found.token == "The join token is accepted."
     assert f"torch {version('torch')}" in found.versions
+    assert "llvmlite built a kernel" in found.kernel
     assert "gloo" in found.nccl
     assert "(llama, 4 layers) can be served" in found.model
     found = doctor("--port", port)
@@ -60,8 +69,31 @@ def test_a_sound_node_passes_and_leaves_no_trace(doctor, guarded, tiny_model):
 
 
 @pytest.mark.gpu
-def test_nccl_starts_on_a_card(doctor):
-    assert doctor("--device", "cuda").nccl.startswith("NCCL 2.")
+def test_a_kernel_runs_and_nccl_starts_on_a_card(doctor):
+    found = doctor("--device", "cuda")
+    assert found.nccl.startswith("NCCL 2.")
+    assert "its result on cuda:0 is right" in found.kernel
+
+
+def test_a_cpu_kernel_that_computes_wrongly_fails(doctor, monkeypatch):
+    arrange = packing._arrange
+    monkeypatch.setattr(packing, "_arrange", lambda rows, target: arrange(rows.flip(1), target))
+    found = doctor()
+    assert found.trouble == {"kernel": "FAIL", "model": "skip"}
+    assert "is off by" in found.kernel
+
+
+def test_a_card_without_a_compiler_fails_unless_the_slow_path_is_allowed(monkeypatch):
+    monkeypatch.setattr("towline.worker.machine.choose_device", lambda *_: torch.device("cuda:0"))
+    monkeypatch.setenv("CC", "/no/such/cc")
+    refused, allowed = (machine.kernel(WorkerOptions(model="", allow_slow_gpu=allow)) for allow in (False, True))
+    assert (refused.verdict, allowed.verdict) == ("FAIL", "warn")
+    assert "CC names '/no/such/cc'" in refused.text
+
+
+def test_the_limits_of_a_container_are_shown(doctor, monkeypatch, tmp_path):
+    invent_cgroups(monkeypatch, tmp_path, "0::/", {"memory.max": 50_000_000, "cpu.max": "300000 100000"})
+    assert "3 cores and 50.0 MB" in doctor().device
 
 
 def test_without_a_coordinator_the_rest_of_the_node_is_still_checked(doctor, tiny_model):
@@ -107,7 +139,7 @@ def test_another_protocol_fails(doctor, monkeypatch):
 def test_every_fault_is_found_in_one_run_each_with_its_remedy(doctor, monkeypatch, tmp_path):
     monkeypatch.setenv("TOWLINE_NET_INTERFACE", "absent0")
     found = doctor("--device", "cuda:99", "--model", tmp_path)
-    failed, skipped = ["device", "interface", "model"], ["port", "nccl", "disk"]
+    failed, skipped = ["device", "interface", "model"], ["kernel", "port", "nccl", "disk"]
     assert found.trouble == dict.fromkeys(failed, "FAIL") | dict.fromkeys(skipped, "skip")
     assert "--device can be: auto, cpu" in found.device
     assert "Choose one of: lo (127.0.0.1)" in found.interface
