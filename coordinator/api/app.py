@@ -1,5 +1,6 @@
 """The HTTP application: its routes, and one shape for every error."""
 
+import traceback
 from importlib.metadata import version
 from typing import Any
 
@@ -32,6 +33,8 @@ _BODIES: list[type[Body]] = [
 
 class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
+        if self.openapi_schema is not None:
+            return self.openapi_schema
         document = super().openapi()
         _, bodies = models_json_schema(
             [(body, "validation") for body in _BODIES], ref_template="#/components/schemas/{model}"
@@ -69,6 +72,8 @@ async def _handle(request: Request, error: Exception) -> Response:
             logger.error(problem.message)
         case _:
             problem = OWN_ERROR
+    if problem is not OWN_ERROR:
+        traceback.clear_frames(error.__traceback__)  # or a refused body would stay until a full garbage collection
     response = problem_response(problem)
     response.headers.update(getattr(error, "headers", None) or {})
     return response

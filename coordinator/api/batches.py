@@ -16,9 +16,10 @@ from ..errors import bad_request
 from ..jobs.job import ENDED
 from ..store.batches import BatchStore
 from ..store.ids import new_id
-from ..text.bodies import Body, Name, check_body
-from .http import Json, read_json, takes
+from ..text.bodies import Body, Name, at_most
+from .http import Json, takes
 from .paging import page
+from .reading import read_body
 from .service import Served
 from .upload import Lifetime
 
@@ -39,14 +40,15 @@ class Expiry(Body):
 class BatchBody(Body):
     input_file_id: Name
     endpoint: Endpoint
-    completion_window: str = Field(examples=["24h"])
-    metadata: Annotated[Metadata, Field(max_length=16)] | None = None
+    completion_window: str = Field(max_length=64, examples=["24h"])
+    metadata: Annotated[Metadata, Field(max_length=16), at_most(16, "pairs")] | None = None
     output_expires_after: Expiry | None = None
 
 
 @router.post("", openapi_extra=takes(BatchBody))
 async def create_batch(request: Request, service: Served) -> Response:
-    body, now = check_body((await read_json(request))[1], BatchBody), time.time()
+    async with read_body(request, service.pools, BatchBody) as (_, body):
+        now = time.time()
     order = Order(
         endpoint=body.endpoint,
         window=body.completion_window,

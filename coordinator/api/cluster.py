@@ -7,10 +7,11 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
-from ..text.bodies import Body, Name, check_body
+from ..text.bodies import Body, Name
 from ..watching.history import INTERVAL_SECONDS, KEPT_SAMPLES
-from .http import Json, read_json, takes
+from .http import Json, takes
 from .overview import read_cluster, read_gauges
+from .reading import read_body
 from .service import Served
 
 router = APIRouter(tags=["Cluster"])
@@ -50,10 +51,9 @@ async def metrics(service: Served) -> Response:
 @router.post("/cluster/drain", status_code=202, openapi_extra=takes(DrainBody))
 async def drain(request: Request, service: Served) -> Response:
     """The worker hands its work over, and then stops."""
-    _, data = await read_json(request)
-    worker = check_body(data, DrainBody).worker
-    await service.call(service.core.drain, worker)
-    return Json({"draining": worker}, 202)
+    async with read_body(request, service.pools, DrainBody) as (_, body):
+        await service.call(service.core.drain, body.worker)
+    return Json({"draining": body.worker}, 202)
 
 
 @router.post("/cluster/stop")

@@ -10,11 +10,14 @@ from fastapi import APIRouter, Request, Response
 from ...comm.messages import Delta
 from ..errors import ApiError, cancelled
 from ..jobs.job import Job
-from ..text.bodies import ChatBody, CompletionBody, StreamOptions, check_body
+from ..text.bodies import ChatBody, CompletionBody, StreamOptions
 from ..text.chat_stream import ChatOpener
 from ..text.replies import ChunkWriter, chunk, usage
-from .http import EventStream, Json, event, read_json, takes, while_connected
+from . import http
+from .http import EventStream, Json, SlowJson, event, is_proxied, takes, while_connected
+from .reading import read_body
 from .service import Served, Service, written
+from .signals import after
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
@@ -30,30 +33,46 @@ async def chat_completions(request: Request, service: Served) -> Response:
 
 
 async def _answer(request: Request, service: Service, shape: type[CompletionBody | ChatBody]) -> Response:
-    raw, data = await read_json(request)
-    body = check_body(data, shape)
-    job = await service.submit(raw, body, attached=True)
+    """The status line waits for the first token or the reply, so that a job that cannot run gets a real error.
+
+    But a proxy cuts a silent call, so after a while it is sent anyway, and the body is kept alive.
+    """
+    stream_due, proxy_due = after(http.KEEP_ALIVE_SECONDS), after(3 * http.KEEP_ALIVE_SECONDS)
+    job, stream = await _submit(request, service, shape)
     abandon = partial(service.abandon, job)
     try:
-        # A stream's status line waits for its first token, so that a job that cannot run gets a real error.
-        await while_connected(request.receive, _begun(service, job) if body.stream else service.ended(job))
+        if stream is None:
+            await while_connected(request.receive, service.ended(job, proxy_due if is_proxied(request) else None))
+        else:
+            await while_connected(request.receive, service.begun(job, stream_due))
+        ended = job.ended
         _raise_if_unsuccessful(job)
     except BaseException:
         abandon()
         raise
-    if body.stream:
-        return EventStream(_chunks(service, job, body.stream_options), closed=abandon)
+    if stream is not None:
+        return EventStream(_chunks(service, job, stream), closed=abandon)
+    if not ended:
+        return SlowJson(_late_reply(service, job), closed=abandon)
     return Response(job.result, media_type=Json.media_type)
 
 
-async def _begun(service: Service, job: Job) -> None:
-    async for deltas in service.follow(job):
-        if deltas:
-            return
+async def _submit(
+    request: Request, service: Service, shape: type[CompletionBody | ChatBody]
+) -> tuple[Job, StreamOptions | None]:
+    """The body, which may be large, is not kept while the job runs."""
+    async with read_body(request, service.pools, shape) as (raw, body):
+        return await service.submit(raw, body, attached=True), body.stream_options if body.stream else None
+
+
+async def _late_reply(service: Service, job: Job) -> AsyncGenerator[bytes]:
+    await service.ended(job)
+    _raise_if_unsuccessful(job)
+    assert job.result is not None
+    yield job.result
 
 
 async def _chunks(service: Service, job: Job, options: StreamOptions) -> AsyncGenerator[bytes]:
-    writer = ChunkWriter(job, await service.call(service.core.catalog.require, job.model))
     opener = ChatOpener()
 
     def events(deltas: list[Delta]) -> bytes:
@@ -68,8 +87,12 @@ async def _chunks(service: Service, job: Job, options: StreamOptions) -> AsyncGe
         return {"usage": None} if options.include_usage and job.plan.chat else {}
 
     try:
+        await service.begun(job)  # until then its model may be replaced, and its plan with it
+        _raise_if_unsuccessful(job)
+        writer = ChunkWriter(job, await service.call(service.core.catalog.require, job.model))
         async for deltas in service.follow(job):
-            yield await written(events, deltas)
+            if deltas:
+                yield await written(events, deltas)
         _raise_if_unsuccessful(job)
         if options.include_usage:
             yield event(chunk(job, []) | {"usage": usage(job)})

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
@@ -12,11 +13,14 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..errors import Problem, bad_request
-from ..text.depth import check_depth
+from ..errors import ApiError, Problem, bad_request
+from ..text.json_text import decode_json
 
 T = TypeVar("T")
 
+KEEP_ALIVE_SECONDS = 15.0  # nginx and most load balancers cut a connection that is silent for 60
+
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-real-ip")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -34,9 +38,8 @@ def problem_response(problem: Problem) -> Response:
 async def read_json(request: Request) -> tuple[bytes, Any]:
     """The body, and what it says. The content type is not asked for, since `curl -d` gets it wrong."""
     raw = (await request.body()).removeprefix(codecs.BOM_UTF8)
-    check_depth(raw)
     try:
-        return raw, msgspec.json.decode(raw)
+        return raw, decode_json(raw)
     except ValueError as error:
         raise bad_request(f"The request's body is not valid JSON: {error}.") from None
 
@@ -74,17 +77,24 @@ def event(data: Any, name: str | None = None, id: str | None = None) -> bytes:
     return fields.encode() + b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
-class EventStream(Response):
-    """Notices a hang-up even while it has nothing to send. `closed` is called however it ends."""
+def is_proxied(request: Request) -> bool:
+    """Stock nginx adds no header, but it speaks HTTP/1.0, which clients do not."""
+    return request.scope["http_version"] == "1.0" or any(name in request.headers for name in _PROXY_HEADERS)
 
-    media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncGenerator[bytes], closed: Callable[[], object] = lambda: None) -> None:
+class _KeptAlive(Response):
+    """Sends `filler` while it has nothing else to send, and notices a hang-up. `closed` is called however it ends."""
+
+    filler: bytes
+
+    def __init__(self, parts: AsyncGenerator[bytes], closed: Callable[[], object] = lambda: None) -> None:
         self.status_code = 200
         self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-        self._events = events
+        self._parts = parts
         self._closed = closed
+        self._sent_at = time.monotonic()
+        self._may_fill = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -95,7 +105,38 @@ class EventStream(Response):
 
     async def _send_all(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        async with aclosing(self._events) as events:
-            async for body in events:
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+        filling = asyncio.create_task(self._fill(send))
+        try:
+            async with aclosing(self._parts) as parts:
+                async for part in parts:
+                    self._may_fill = False
+                    await self._send(send, part)
+                    self._may_fill = part.endswith(b"\n\n")  # never inside an event or a JSON value
+        except ApiError as error:
+            # The status has gone. A body that never ends makes a client raise, and not take the error for a reply.
+            await self._send(send, msgspec.json.encode({"error": error.problem.body()}))
+            return
+        finally:
+            filling.cancel()
         await send({"type": "http.response.body"})
+
+    async def _fill(self, send: Send) -> None:
+        while True:
+            quiet_since = self._sent_at
+            await asyncio.sleep(quiet_since + KEEP_ALIVE_SECONDS - time.monotonic())
+            if self._sent_at == quiet_since:
+                await self._send(send, self.filler if self._may_fill else b"")
+
+    async def _send(self, send: Send, body: bytes) -> None:
+        self._sent_at = time.monotonic()
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+
+
+class EventStream(_KeptAlive):
+    media_type = "text/event-stream"
+    filler = b":\n\n"  # a comment
+
+
+class SlowJson(_KeptAlive):
+    media_type = Json.media_type
+    filler = b"\n"

@@ -26,6 +26,7 @@ from ..text.model import Model
 from ..text.plan import make_plan
 from ..watching.readings import Readings
 from .courier import ToThread
+from .pools import SMALL_BYTES, Pools
 from .signals import Signals, after
 
 P = ParamSpec("P")
@@ -48,6 +49,7 @@ class Service:
         self.files = files
         self.batches = batches
         self.signals = signals
+        self.pools = Pools()
         self.readings = Readings(core.ledger.metrics)
         self._to_core = ToThread(signals.loop, thread)
         self._max_queue = max_queue
@@ -90,7 +92,8 @@ class Service:
         job = Job(id=f"job-{uuid.uuid4().hex[:20]}", model=body.model, created=time.time(), attached=attached)
         if found is not None:
             job.model = found.name
-            job.set_plan(await asyncio.to_thread(make_plan, body, found))
+            size = len(raw) + SMALL_BYTES * (body.response_format is not None)  # a short schema can be slow to compile
+            job.set_plan(await self.pools.run(size, make_plan, body, found))
         submission = Submission(job, raw, body.preview(), idempotency_key)
 
         def store() -> Job:
@@ -110,6 +113,12 @@ class Service:
     async def ended(self, job: Job, deadline: float | None = None) -> None:
         with self.signals.listen(job.id) as listener:
             while not job.ended and await listener.wait(deadline):
+                pass
+
+    async def begun(self, job: Job, deadline: float | None = None) -> None:
+        """Until it has output, or has ended."""
+        with self.signals.listen(job.id) as listener:
+            while not (job.log or job.ended) and await listener.wait(deadline):
                 pass
 
     async def follow(self, job: Job, pulse: float | None = None) -> AsyncIterator[list[Delta]]:

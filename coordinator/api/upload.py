@@ -1,6 +1,7 @@
 """Reads the form that carries a file, without ever holding the file in memory."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Literal
 
@@ -18,6 +19,7 @@ TOO_LARGE = Problem(
     413, f"A file can be {MAX_FILE_BYTES // 2**20} MB at most. Split it into several.", "file_too_large", "file"
 )
 _NAME_CHARACTERS = 255
+_SLICE_BYTES = 2**14
 
 Lifetime = Annotated[int, Field(ge=3600, le=30 * 86400)]
 
@@ -59,7 +61,7 @@ class _WholeForm(MultiPartParser):
 async def _read_form(request: Request) -> FormData:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise bad_request("Send multipart/form-data. With curl: -F purpose=batch -F file=@requests.jsonl")
-    parser = _WholeForm(request.headers, request.stream(), max_files=1, max_fields=16, max_part_size=1024)
+    parser = _WholeForm(request.headers, _in_slices(request), max_files=1, max_fields=16, max_part_size=1024)
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
@@ -70,6 +72,14 @@ async def _read_form(request: Request) -> FormData:
         await form.close()
         raise bad_request("The form breaks off before its closing boundary. Send it again.")
     return form
+
+
+async def _in_slices(request: Request) -> AsyncGenerator[bytes]:
+    """The parser runs on the event loop, and goes byte by byte through data that looks like the form's boundary."""
+    async for data in request.stream():
+        for start in range(0, len(data), _SLICE_BYTES):
+            yield data[start : start + _SLICE_BYTES]
+            await asyncio.sleep(0)
 
 
 def _text(text: str) -> str:

@@ -13,7 +13,7 @@ from ..jobs.job import Job
 from ..store.ids import new_id
 from ..store.jobs import Submission
 from ..text.bodies import Body, ChatBody, CompletionBody, check_body
-from ..text.depth import check_depth
+from ..text.json_text import decode_json
 from ..text.model import Model
 from ..text.plan import MAX_SEQUENCES, make_plan
 from .batch import Batch, Entry
@@ -106,9 +106,9 @@ def _decode(line: Line) -> dict[str, Any]:
     if line.data is None:
         message = f"The line is longer than {MAX_LINE_BYTES // 2**20} MB. {_FORMAT}"
         raise bad_request(message, code="line_too_long")
-    check_depth(line.data)
     try:
-        data = msgspec.json.decode(line.data.decode())
+        line.data.decode()  # msgspec would count a bad byte's place from the start of its string
+        data = decode_json(line.data)
     except UnicodeDecodeError as error:
         message = f"The line is not UTF-8, at its byte {error.start + 1}. Save the file as UTF-8."
         raise bad_request(message, code="invalid_encoding") from None

@@ -1,19 +1,35 @@
 """The requests that make a job, checked as far as they can be without knowing the model."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from ...comm.messages import MAX_ALTERNATIVES
 from ..errors import ApiError, bad_request
 
+T = TypeVar("T")
+
 MAX_CHOICES = 128
+MAX_LISTED_IDS = 4096  # in `logit_bias` or `stop_token_ids`, which travel with every sequence
+_QUOTED_CHARACTERS = 100  # of a key, in an error
+Items = Annotated[list[T], Field(fail_fast=True)]  # a plain list would build an error for each wrong item
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+TokenKey = Annotated[str, Field(max_length=_QUOTED_CHARACTERS)]
 Name = Annotated[str, Field(min_length=1, max_length=512)]  # PostgreSQL cannot index a longer one
 
 
@@ -27,6 +43,17 @@ def _one_of(forms: str) -> WrapValidator:
             raise ValueError(f"must be {forms}") from None
 
     return WrapValidator(validate)
+
+
+def at_most(count: int, what: str) -> BeforeValidator:
+    """Unlike pydantic's `max_length`, this counts a list or an object before any of its items is checked."""
+
+    def validate(value: Any) -> Any:
+        if isinstance(value, list | dict) and len(value) > count:
+            raise ValueError(f"can hold {count} {what} at most")
+        return value
+
+    return BeforeValidator(validate)
 
 
 def _whole(value: Any) -> Any:
@@ -47,7 +74,16 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         said = {key: _whole(value) for key, value in data.items() if value is not None and key not in cls.harmless}
-        return {key: value for key, value in said.items() if value not in cls.neutral.get(key, ())}
+        said = {key: value for key, value in said.items() if value not in cls.neutral.get(key, ())}
+        known = _keys(cls)
+        unknown = next((key for key in said if key not in known), None)  # one error is enough
+        kept = {key: value for key, value in said.items() if key in known}
+        return kept if unknown is None else kept | {unknown[:_QUOTED_CHARACTERS]: None}
+
+
+@cache
+def _keys(shape: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in shape.model_fields.items())
 
 
 Shape = TypeVar("Shape", bound=Body)
@@ -81,34 +117,44 @@ class JobBody(Body):
         "tool_choice": ["none", "auto"],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
+        "num_beams": [1],
+        "num_return_sequences": [1],
     }
 
     model: Name | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
+    max_new_tokens: Count | None = None
     min_tokens: Count = 0
     n: Choices = 1
     best_of: Choices | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    do_sample: bool = True
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: Annotated[str | list[str], _one_of("a string or a list of strings")] = []
-    stop_token_ids: list[int] = []
+    logit_bias: Annotated[dict[TokenKey, Bias], at_most(MAX_LISTED_IDS, "tokens")] = {}
+    stop: Annotated[str | Items[str], _one_of("a string or a list of strings")] = []
+    stop_token_ids: Annotated[Items[int], at_most(MAX_LISTED_IDS, "tokens")] = []
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @property
+    def token_limit(self) -> int | None:
+        """lm-eval sends its default as `max_tokens` beside a task's own `max_new_tokens`, so that one comes first."""
+        limits = (self.max_new_tokens, self.max_completion_tokens, self.max_tokens)
+        return next((limit for limit in limits if limit is not None), None)
+
 
 class CompletionBody(JobBody):
     prompt: Annotated[
-        str | list[str] | list[int] | list[list[int]],
+        str | Items[str] | Items[int] | Items[Items[int]],
         _one_of("a string, a list of strings, a list of token ids, or a list of such lists"),
     ]
     echo: bool = False
@@ -136,7 +182,7 @@ class Message(Body):
     neutral: ClassVar = {"tool_calls": [[]]}
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
-        str | list[TextPart], _one_of("a string or a list of text parts; images, audio and files are not supported")
+        str | Items[TextPart], _one_of("a string or a list of text parts; images, audio and files are not supported")
     ] = ""
     name: str | None = None
 
@@ -146,7 +192,7 @@ class Message(Body):
 
 
 class ChatBody(JobBody):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
 
@@ -165,13 +211,13 @@ def check_body(data: Any, shape: type[Shape]) -> Shape:
     try:
         return shape.model_validate(data)
     except ValidationError as error:
-        raise invalid(error.errors()) from None
+        raise invalid(error.errors(include_url=False)) from None
 
 
 def invalid(errors: Sequence[ErrorDetails]) -> ApiError:
     """The first of pydantic's errors, as a sentence that names the field."""
     error = errors[0]
-    param = ".".join(str(part) for part in error["loc"])
+    param = ".".join(str(part)[:_QUOTED_CHARACTERS] for part in error["loc"])
     if not param:
         return bad_request("The request's body must be a JSON object.")
     if error["type"] == "extra_forbidden":
@@ -179,6 +225,6 @@ def invalid(errors: Sequence[ErrorDetails]) -> ApiError:
     if error["type"] == "missing":
         return bad_request(f"`{param}` is required.", param)
     complaint = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if error["type"] == "literal_error":
-        complaint += f", not {str(error['input'])[:40]!r}"
+    if error["type"] == "literal_error" and isinstance(error["input"], str):
+        complaint += f", not {error['input'][:40]!r}"
     return bad_request(f"`{param}` {complaint[0].lower()}{complaint[1:]}.", param)

@@ -3,6 +3,7 @@
 import secrets
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ...comm.messages import Sampling
 from ..errors import bad_request
@@ -11,16 +12,22 @@ from .json_schema import checked_schema
 from .model import Model
 
 MAX_SEQUENCES = 4096  # prompts times choices, in one job
+MAX_SENT_TOKENS = 1 << 20  # over all of a job's prompts
 MAX_PROMPT_TOKENS = 4_000_000  # over all of a job's sequences
+MAX_NEW_TOKENS = 1 << 22  # over all of a job's sequences
 MAX_LOGPROBS = 2_000_000  # in one reply, alternatives included
 MAX_STOP_BYTES = 16384  # the last stage looks for every stop after every token
-MAX_LISTED_IDS = 4096  # in `logit_bias` or `stop_token_ids`, which travel with every sequence
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_SHARED_IDS: dict[int, int] = {}  # grows to the largest vocabulary
 
 
 class Prompt(Struct, frozen=True):
     ids: list[int]
     text: str | None = None  # as the user wrote it, if the reply has to show or count it
+
+    def __post_init__(self) -> None:
+        """With one object for each id, a token takes 8 bytes and not 40."""
+        self.ids[:] = map(_SHARED_IDS.setdefault, self.ids, self.ids)
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -65,14 +72,14 @@ def make_plan(body: CompletionBody | ChatBody, model: Model) -> Plan:
     if isinstance(body, ChatBody):
         if body.top_logprobs and not body.logprobs:
             raise bad_request("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
-        prompts = [Prompt(model.encode_chat(body.messages))]
+        prompts = [_checked(model.encode_chat(body.messages), None, model, "messages")]
         echo, logprobs, alternatives, default = False, body.logprobs, body.top_logprobs, model.card.context_limit
     else:
         if len(body.prompts) * choices > MAX_SEQUENCES:
             raise bad_request(f"Prompts times choices can be {MAX_SEQUENCES} at most. Send several requests.", "prompt")
         echo, logprobs, alternatives, default = body.echo, body.logprobs is not None, body.logprobs, _COMPLETION_TOKENS
-        prompts = [_prompt(prompt, model, keep_text=echo or logprobs) for prompt in body.prompts]
-    max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        prompts = _prompts(body, model, keep_text=echo or logprobs)
+    max_tokens = body.token_limit
     if max_tokens is not None and body.min_tokens > max_tokens:
         raise bad_request("`min_tokens` is above `max_tokens`.", "min_tokens")
     plan = Plan(
@@ -88,9 +95,8 @@ def make_plan(body: CompletionBody | ChatBody, model: Model) -> Plan:
         echo=echo,
         logprobs=logprobs,
     )
-    _check_prompts(plan, model)
-    _check_size(plan)
-    return plan
+    _check_context(plan, model)
+    return _sized(plan)
 
 
 def _choices(body: JobBody) -> int:
@@ -102,32 +108,51 @@ def _choices(body: JobBody) -> int:
     return choices
 
 
-def _prompt(prompt: str | list[int], model: Model, keep_text: bool) -> Prompt:
-    return Prompt(model.encode(prompt), prompt if keep_text else None) if isinstance(prompt, str) else Prompt(prompt)
+def _prompts(body: CompletionBody, model: Model, keep_text: bool) -> list[Prompt]:
+    """Stops tokenizing as soon as the request is sure to be refused."""
+    prompts, total = [], 0
+    for given in body.prompts:
+        ids, text = (model.encode(given), given) if isinstance(given, str) else (given, None)
+        prompts.append(_checked(ids, text if keep_text else None, model, "prompt"))
+        if len(ids) > model.card.context_limit:
+            break  # `_check_context` names it
+        if (total := total + len(ids)) > MAX_SENT_TOKENS:
+            message = f"The prompts can have {MAX_SENT_TOKENS:,} tokens in all, at most. Send several requests."
+            raise bad_request(message, "prompt")
+    return prompts
 
 
-def _check_prompts(plan: Plan, model: Model) -> None:
-    param = "messages" if plan.chat else "prompt"
-    for prompt in plan.prompts:
-        if not prompt.ids:
-            raise bad_request("A prompt is empty. The model needs at least one token to go on from.", param)
-        model.check_ids(prompt.ids, param)
+def _checked(ids: list[int], text: str | None, model: Model, param: str) -> Prompt:
+    if not ids:
+        raise bad_request("A prompt is empty. The model needs at least one token to go on from.", param)
+    model.check_ids(ids, param)
+    return Prompt(ids, text)
+
+
+def _check_context(plan: Plan, model: Model) -> None:
     if plan.room_needed > model.card.context_limit:
         raise bad_request(
             too_long(plan, f"the maximum context length of {model.name} is {model.card.context_limit} tokens"),
-            param,
+            "messages" if plan.chat else "prompt",
             "context_length_exceeded",
         )
 
 
-def _check_size(plan: Plan) -> None:
-    """A few bytes can ask for a reply that no memory holds."""
+def _sized(plan: Plan) -> Plan:
+    """A few bytes can ask for a reply that no memory holds. A chat that names no length gets the longest allowed."""
     read = plan.prompt_tokens * plan.choices
     if read > MAX_PROMPT_TOKENS:
         raise bad_request(f"Prompt tokens times choices can be {MAX_PROMPT_TOKENS:,} at most. Send several requests.")
-    new = 0 if plan.up_to else plan.max_tokens * plan.sequences
-    if plan.logprobs and (read * plan.echo + new) * (plan.sampling.logprobs + 1) > MAX_LOGPROBS:
-        raise bad_request(f"A reply can hold {MAX_LOGPROBS:,} logprobs at most. Send several requests.", "logprobs")
+    wanted = max(1, plan.sampling.min_tokens) if plan.chat and plan.up_to else plan.max_tokens
+    longest = MAX_NEW_TOKENS // plan.sequences
+    if wanted > longest:
+        message = f"`max_tokens` times prompts times choices can be {MAX_NEW_TOKENS:,} at most. Send several requests."
+        raise bad_request(message, "max_tokens")
+    if plan.logprobs:
+        longest = min(longest, (MAX_LOGPROBS // (plan.sampling.logprobs + 1) - read * plan.echo) // plan.sequences)
+        if wanted > longest:
+            raise bad_request(f"A reply can hold {MAX_LOGPROBS:,} logprobs at most. Send several requests.", "logprobs")
+    return replace(plan, max_tokens=min(plan.max_tokens, longest))
 
 
 def too_long(plan: Plan, limit: str) -> str:
@@ -143,16 +168,14 @@ def _sampling(body: JobBody, model: Model, alternatives: int, score_prompt: bool
         bias = {int(token): value for token, value in body.logit_bias.items()}
     except ValueError:
         raise bad_request("The keys of `logit_bias` must be token ids.", "logit_bias") from None
-    for param, ids in (("logit_bias", list(bias)), ("stop_token_ids", body.stop_token_ids)):
-        model.check_ids(ids, param)
-        if len(ids) > MAX_LISTED_IDS:
-            raise bad_request(f"`{param}` can name {MAX_LISTED_IDS} tokens at most.", param)
+    model.check_ids(list(bias), "logit_bias")
+    model.check_ids(body.stop_token_ids, "stop_token_ids")
     stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop]
     if len("".join(stops).encode()) > MAX_STOP_BYTES:
         raise bad_request(f"The `stop` strings can be {MAX_STOP_BYTES} bytes in all, at most.", "stop")
     return Sampling(
         seed=secrets.randbits(63) if body.seed is None else body.seed,
-        temperature=body.temperature,
+        temperature=body.temperature if body.do_sample else 0.0,
         top_k=max(body.top_k, 0),
         top_p=body.top_p,
         min_p=body.min_p,

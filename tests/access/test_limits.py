@@ -2,6 +2,7 @@ import http.client
 import json
 import socket
 from contextlib import closing
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 
 from tests.support.cluster import wait_for
 from towline.coordinator.errors import ApiError
-from towline.coordinator.text.depth import MAX_DEPTH, check_depth
+from towline.coordinator.text import json_text
+from towline.coordinator.text.json_text import MAX_DEPTH, decode_json
 
 MB = 2**20
 
@@ -52,11 +54,12 @@ def test_json_may_nest_to_the_limit_and_no_deeper(keyless):
         assert (response.status_code, response.json()["error"]["code"]) == (400, "json_too_deep")
 
 
-@given(st.lists(st.text('[]{}"\\é\n', max_size=6), max_size=4), st.booleans())
-def test_brackets_quotes_and_backslashes_in_strings_do_not_count_as_depth(strings, escaped):
-    check_depth(json.dumps([*strings, nested(strings, MAX_DEPTH - 2), []], ensure_ascii=escaped).encode())
-    with pytest.raises(ApiError, match="nest"):
-        check_depth(json.dumps([*strings, nested(strings, MAX_DEPTH - 1)], ensure_ascii=escaped).encode())
+@given(st.lists(st.text('[]{}"\\é\n', max_size=6), max_size=4), st.booleans(), st.sampled_from([1, 2, 7, 9999]))
+def test_brackets_quotes_and_backslashes_in_strings_do_not_count_as_depth(strings, escaped, slice_bytes):
+    with mock.patch.object(json_text, "_SLICE_BYTES", slice_bytes):
+        decode_json(json.dumps([*strings, nested(strings, MAX_DEPTH - 2), []], ensure_ascii=escaped).encode())
+        with pytest.raises(ApiError, match="nest"):
+            decode_json(json.dumps([*strings, nested(strings, MAX_DEPTH - 1)], ensure_ascii=escaped).encode())
 
 
 def test_a_reader_that_takes_nothing_holds_up_nobody_and_later_gets_it_all(served):

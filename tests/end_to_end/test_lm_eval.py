@@ -21,9 +21,14 @@ TASKS = {
         "doc_to_target": "{{choices[gold]}}",
         "generation_kwargs": {"until": ["\n"], "max_gen_toks": 8, "do_sample": False},
     },
+    "write_as_hf": {
+        "output_type": "generate_until",
+        "doc_to_target": "{{choices[gold]}}",
+        "generation_kwargs": {"until": ["\n"], "max_new_tokens": 5, "num_beams": 1, "do_sample": False},
+    },
     "read": {"output_type": "loglikelihood_rolling", "doc_to_target": "question", "doc_to_text": "", "description": ""},
 }
-METRICS = {"choose": "acc", "write": "exact_match", "read": "word_perplexity"}
+METRICS = {"choose": "acc", "write": "exact_match", "write_as_hf": "exact_match", "read": "word_perplexity"}
 
 
 def answers(folder, back_ends):
@@ -77,7 +82,7 @@ def test_every_item_gets_the_same_score(served, tiny_model, tmp_path):
     for got, expected in both("choose"):
         assert [float(score) for score, _ in got] == pytest.approx([float(score) for score, _ in expected], abs=3e-4)
         assert [greedy for _, greedy in got] == [greedy for _, greedy in expected]
-    for got, expected in both("write"):
+    for got, expected in both("write") + both("write_as_hf"):
         assert got == expected
     for got, expected in both("read"):
         assert float(got[0]) == pytest.approx(float(expected[0]), abs=3e-4)

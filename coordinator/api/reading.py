@@ -1,0 +1,56 @@
+"""Reads and checks a request's JSON body. A large one waits on disk for its turn, and is decoded off the event loop."""
+
+import codecs
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any, TypeVar
+
+from fastapi import Request, UploadFile
+
+from ..errors import ApiError, Problem, bad_request
+from ..text.bodies import Body, check_body
+from ..text.json_text import decode_json
+from .pools import MEDIUM_BYTES, Pools
+
+Shape = TypeVar("Shape", bound=Body)
+
+_INLINE_BYTES = 4096  # for less, the trip to a thread would cost more than the work
+
+
+@asynccontextmanager
+async def read_body(
+    request: Request, pools: Pools, shape: type[Shape] | Callable[[Any], Shape]
+) -> AsyncIterator[tuple[bytes, Shape]]:
+    """The body, and what it says. Do the request's costly work inside the block, and no waiting for a job.
+
+    The content type is not asked for, since `curl -d` gets it wrong.
+    """
+    check = partial(check_body, shape=shape) if isinstance(shape, type) else shape
+    with SpooledTemporaryFile(MEDIUM_BYTES) as file:
+        size = await _receive(request, file)
+        async with pools.turn(size):
+            yield _checked(file, check) if size <= _INLINE_BYTES else await pools.run(size, _checked, file, check)
+
+
+async def _receive(request: Request, file: IO[bytes]) -> int:
+    upload = UploadFile(file)  # type: ignore[arg-type]  # it writes on a thread once the file is on disk
+    try:
+        async for data in request.stream():
+            await upload.write(data)
+        return file.tell()
+    except OSError as error:
+        raise ApiError(Problem(503, f"The coordinator cannot write a temporary file: {error}.")) from None
+
+
+def _checked(file: IO[bytes], check: Callable[[Any], Shape]) -> tuple[bytes, Shape]:
+    file.seek(0)
+    if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+        file.seek(0)
+    raw = file.read()
+    try:
+        data = decode_json(raw)
+    except ValueError as error:
+        raise bad_request(f"The request's body is not valid JSON: {error}.") from None
+    return raw, check(data)
