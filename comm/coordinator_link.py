@@ -1,16 +1,21 @@
 """A worker's calls to its coordinator."""
 
 import io
+import threading
+import uuid
+from typing import Any, TypeVar
 
 import msgspec
 
-from .http import Connection
+from .http import PROXY_LIMIT, Connection, Refused, Unavailable
 from .messages import (
     MEDIA_TYPE,
+    PART_BYTES,
     POLL_SECONDS,
     PROTOCOL,
     CardUpload,
     Instruction,
+    Part,
     Poll,
     Receipt,
     Report,
@@ -19,32 +24,58 @@ from .messages import (
     WorkerInfo,
 )
 
+Reply = TypeVar("Reply", bound=msgspec.Struct)
+
 
 class CoordinatorLink:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._id = uuid.uuid4().hex
         self.url = connection.url
 
     def join(self, worker: WorkerInfo) -> Welcome:
-        return msgspec.msgpack.decode(self._post(f"join?protocol={PROTOCOL}", worker), type=Welcome)
+        return self._ask(f"join?protocol={PROTOCOL}", worker, Welcome)
 
     def upload(self, card: CardUpload) -> None:
-        self._post("card", card, timeout=120)
+        self._send("card", card, timeout=120)
 
     def poll(self, poll: Poll) -> Instruction:
-        return msgspec.msgpack.decode(self._post("poll", poll, timeout=POLL_SECONDS + 5), type=Instruction)
+        return self._ask("poll", poll, Instruction, timeout=POLL_SECONDS + 5)
 
     def report(self, report: Report) -> None:
         """Tells of a change now, while a poll is still waiting."""
-        self._post("report", report)
+        self._send("report", report)
 
     def deliver(self, results: Results) -> Receipt:
-        return msgspec.msgpack.decode(self._post("results", results, timeout=60), type=Receipt)
+        return self._ask("results", results, Receipt, timeout=60)
 
     def leave(self, report: Report) -> None:
-        self._post("leave", report, timeout=2)
+        self._send("leave", report, timeout=2)
 
-    def _post(self, route: str, message: msgspec.Struct, timeout: float = 10) -> bytes:
+    def _ask(self, route: str, message: msgspec.Struct, shape: type[Reply], timeout: float = 10) -> Reply:
+        try:
+            return msgspec.msgpack.decode(self._send(route, message, timeout), type=shape)
+        except msgspec.DecodeError as error:
+            raise Unavailable(f"What answered at {self.url} sent no {shape.__name__} ({error}).") from None
+
+    def _send(self, route: str, message: msgspec.Struct, timeout: float = 10) -> bytes:
+        data = msgspec.msgpack.encode(message)
+        if len(data) <= PART_BYTES:
+            return self._post(route, data, {}, timeout)
+        sender, name = f"{self._id}-{threading.get_ident()}", uuid.uuid4().hex
+        for offset in range(0, len(data), PART_BYTES):
+            end, query = offset + PART_BYTES, msgspec.structs.asdict(Part(sender, name, offset))
+            reply = self._post(route if end >= len(data) else "part", data[offset:end], query, timeout)
+        return reply
+
+    def _post(self, route: str, data: bytes, query: dict[str, Any], timeout: float) -> bytes:
         # As a file it goes out in blocks, each with its own timeout, so a large one survives a slow link.
-        body, headers = io.BytesIO(msgspec.msgpack.encode(message)), {"Content-Type": MEDIA_TYPE}
-        return self._connection.call("POST", f"/workers/{route}", data=body, headers=headers, timeout=timeout).content
+        options: dict[str, Any] = {"data": io.BytesIO(data), "headers": {"Content-Type": MEDIA_TYPE}, "params": query}
+        try:
+            return self._connection.call(
+                "POST", f"/workers/{route}", timeout=timeout, media_types=[MEDIA_TYPE], **options
+            ).content
+        except Refused as error:
+            if error.code == PROXY_LIMIT:  # a worker has nothing else to send, so it waits for the limit to be raised
+                raise Unavailable(str(error)) from None
+            raise

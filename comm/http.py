@@ -3,16 +3,22 @@
 import ipaddress
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 from urllib.parse import urlsplit
+
+import msgspec
 
 if TYPE_CHECKING:  # imported on first use, since it would be half of the time that `towline --help` takes
     import requests
 
 DEFAULT_PORT = 5000
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
+PROXY_LIMIT = "proxy_limit"  # the code of a refusal by a proxy, for a request's size
+_LARGE_BYTES = 64 << 10  # no proxy's limit is lower, so a 413 for a smaller request is an outage
+_USERS_MEDIA_TYPES = ("application/json", "text/event-stream")
 _CONNECT_SECONDS = 5
 _PIN = "#sha256="
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")  # OpenSSL's words for a reply in plain text
@@ -23,7 +29,7 @@ class TowlineError(Exception):
 
 
 class Unavailable(TowlineError):
-    """No answer, or one that says to come back. The call may have taken effect."""
+    """No answer from the coordinator itself, or one that says to come back. The call may have taken effect."""
 
 
 class Busy(Unavailable):
@@ -46,6 +52,19 @@ class Refused(TowlineError):
     def __reduce__(self) -> tuple[Any, ...]:
         """So that it can come back from another process, such as a Ray task."""
         return type(self), (str(self), self.status, self.code, self.param)
+
+
+class _Error(msgspec.Struct):
+    message: str
+    type: Literal["invalid_request_error", "server_error"]
+    code: str | None
+    param: str | None
+
+
+class _ErrorBody(msgspec.Struct):
+    """Every error of a coordinator's own has this shape."""
+
+    error: _Error
 
 
 def is_loopback(host: str) -> bool:
@@ -85,6 +104,9 @@ class Connection:
         self._local = is_loopback(parts.hostname)
         self._plain = parts.scheme == "http"
         self._secret = secret and check_secret(secret, "The API key or join token")
+        # A proxy from the environment cannot reach our loopback, would go without the pin, and could read plain text.
+        self._hides_secret = self._plain and not self._local and bool(secret or parts.password)
+        self._direct = self._local or bool(self._fingerprint) or self._hides_secret
         self._verify = False if self._fingerprint else True if ca_file is None else _authority(ca_file)
         self._answered = False
         self._thread = threading.local()
@@ -96,30 +118,31 @@ class Connection:
         *,
         timeout: float | None = 60,
         headers: Mapping[str, str] | None = None,
+        media_types: Collection[str] = _USERS_MEDIA_TYPES,
         **options: Any,
     ) -> "requests.Response":
+        """An answer with a body must be of one of `media_types`, or it is taken for a proxy's."""
         import requests
 
         options |= {"headers": headers, "timeout": (_CONNECT_SECONDS, timeout), "verify": self._verify}
         try:
-            response = self._session().request(method, self.url + path, **options)
+            response = self._session().request(method, self.url + path, allow_redirects=False, **options)
         except requests.RequestException as error:
             raise self._failure(_root_cause(error)) from error
         self._answered = True
-        if response.ok:
+        status = response.status_code
+        if status == HTTPStatus.NO_CONTENT or (status < 300 and _media_type(response) in media_types):
             return response
-        try:
-            detail = response.json()["error"]
-            message, code, param = detail["message"], detail["code"], detail.get("param")
-        except (ValueError, KeyError, TypeError):
-            message = f"{self.url} answered {response.status_code}. Is it a Towline coordinator?"
-            code = param = None
-        if response.status_code == 429:
+        with response:
+            own = None if response.ok else _own_error(response)
+        if own is None:
+            raise self._foreign_answer(response)
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
             pause = response.headers.get("Retry-After", "")
-            raise Busy(message, max(1, int(pause)) if pause.isdecimal() else 1)
-        if response.status_code >= 500:
-            raise Unavailable(message)
-        raise Refused(message, response.status_code, code, param)
+            raise Busy(own.message, max(1, int(pause)) if pause.isdecimal() else 1)
+        if status >= 500:
+            raise Unavailable(own.message)
+        raise Refused(own.message, status, own.code, own.param)
 
     def _failure(self, cause: BaseException) -> TowlineError:
         import ssl
@@ -127,14 +150,44 @@ class Connection:
         if isinstance(cause, ssl.SSLCertVerificationError):
             complaint = f"The certificate of {self.url} is not trusted: {cause.verify_message.rstrip('.')}."
             remedy = "Use a name that it holds, and give its authority with --ca-file or TOWLINE_CA_FILE."
-            return Refused(f"{complaint} {remedy}", 0, "tls_failed")
+            return Refused(f"{complaint} {remedy}{self._proxy_note()}", 0, "tls_failed")
         if isinstance(cause, ssl.SSLError) and cause.reason in _NOT_TLS and not self._answered:
             return Refused(f"{self.url} does not speak TLS. Use http://, or give it --tls-cert.", 0, "tls_failed")
         message = f"No answer from the coordinator at {self.url} ({getattr(cause, 'strerror', None) or cause})."
         # Only a hint, since a tunnel with nothing yet behind it hangs up in the same way.
         if isinstance(cause, ConnectionResetError) and self._plain and not self._answered:
             message += " If it uses TLS, its URL starts with https://."
-        return Unavailable(message)
+        return Unavailable(message + self._proxy_note())
+
+    def _foreign_answer(self, response: "requests.Response") -> TowlineError:
+        """For an answer that is not the coordinator's own, and so says nothing of what the coordinator would do."""
+        answer = f"{response.status_code} {response.reason or ''}".strip()
+        if response.is_redirect:
+            answer += f", a redirect to {response.headers['Location']!r}"
+        elif response.ok:
+            answer += f" with {_media_type(response) or 'no content type'}"
+        message = f"{self.url} answered {answer}. That is not a Towline coordinator, but a proxy or another server."
+        if response.status_code == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+            message += " Raise the proxy's limit on a request's size (client_max_body_size in nginx)."
+            if int(response.request.headers.get("Content-Length", 0)) >= _LARGE_BYTES:
+                return Refused(message + self._proxy_note(), response.status_code, PROXY_LIMIT)
+        return Unavailable(message + self._proxy_note())
+
+    def _proxy_note(self) -> str:
+        """What became of the proxy that the environment sets for this URL, if it sets one."""
+        from requests.utils import get_environ_proxies, select_proxy
+
+        if self._direct and not self._hides_secret:
+            return ""
+        proxies = get_environ_proxies(self.url)
+        if not (proxy := select_proxy(self.url, proxies)):
+            return ""
+        scheme = urlsplit(self.url).scheme
+        # Without its user and password.
+        named = f"the proxy {proxy.rpartition('@')[2]} ({scheme if scheme in proxies else 'all'}_proxy)"
+        if self._hides_secret:
+            return f" The call did not go through {named}, which could read its key or token. An https:// URL would."
+        return f" The call went through {named}. To call directly, add {urlsplit(self.url).hostname} to no_proxy."
 
     def _session(self) -> "requests.Session":
         import requests
@@ -142,8 +195,7 @@ class Connection:
         if hasattr(self._thread, "session"):
             return cast("requests.Session", self._thread.session)
         session = self._thread.session = requests.Session()
-        # A proxy cannot reach our loopback, and connections through one would go without the pin.
-        session.trust_env = not (self._local or self._fingerprint)
+        session.trust_env = not self._direct
         if self._secret:
             session.auth = self._sign  # a plain header would give way to ~/.netrc
         if self._fingerprint:
@@ -155,6 +207,19 @@ class Connection:
     def _sign(self, request: "requests.PreparedRequest") -> "requests.PreparedRequest":
         request.headers["Authorization"] = f"Bearer {self._secret}"
         return request
+
+
+def _media_type(response: "requests.Response") -> str:
+    return response.headers.get("Content-Type", "").partition(";")[0].strip()
+
+
+def _own_error(response: "requests.Response") -> _Error | None:
+    import requests
+
+    try:
+        return msgspec.json.decode(response.content, type=_ErrorBody).error
+    except (ValueError, RecursionError, requests.RequestException):  # a streamed body is read only now
+        return None
 
 
 def _authority(ca_file: Path) -> str:

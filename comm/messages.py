@@ -12,6 +12,7 @@ PROTOCOL = 5
 MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large cluster
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
+PART_BYTES = 512 << 10  # a longer message goes in parts, since nginx by default refuses a request of over 1 MB
 MAX_ALTERNATIVES = 20  # beside each token
 
 Layers = tuple[int, int]  # first, end
@@ -308,3 +309,11 @@ class CardUpload(Struct, frozen=True):
     report: Report
     model: str
     card: ModelCard
+
+
+class Part(Struct, frozen=True):
+    """The query of a request that carries part of a message. The last part goes to the message's own route."""
+
+    sender: str  # a thread, which sends one message at a time
+    message: str
+    offset: int

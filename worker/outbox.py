@@ -5,9 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
+from loguru import logger
+
 from ..comm.http import Unavailable
 from ..comm.messages import Delta, Ending, Failure, Receipt, Results, Token
 from .poller import RETRY_SECONDS
+
+_POST_LOGPROBS = 20_000  # in one request, which the coordinator decodes on its event loop
 
 
 @dataclass
@@ -18,6 +22,10 @@ class _Kept:
     wanted: int
     tokens: list[Token] = field(default_factory=list)
     ending: Ending | None = None
+
+    @property
+    def num_pending(self) -> int:
+        return self.first + len(self.tokens) - self.wanted
 
 
 class Outbox:
@@ -35,18 +43,21 @@ class Outbox:
             self._queue.put((deltas, failures, cancelled))
 
     def run(self) -> None:
+        trouble = ""
         while not self._ended.is_set():
             self._gather()
             if not self._unsent and not self._failures:
                 continue
+            results = Results(self._epoch, self._deltas(), self._failures)
             try:
-                receipt = self._deliver(
-                    Results(self._epoch, [self._delta(*key) for key in sorted(self._unsent)], self._failures)
-                )
-            except Unavailable:
+                receipt = self._deliver(results)
+            except Unavailable as error:
+                if trouble != (trouble := str(error)):
+                    logger.warning("Results are waiting: {}", trouble)
                 self._ended.wait(RETRY_SECONDS)
             else:
-                self._note(receipt)
+                trouble = ""
+                self._note(results, receipt)
 
     def _gather(self) -> None:
         """Takes all that the engine has made, so that one request carries whatever came during the last."""
@@ -63,12 +74,23 @@ class Outbox:
                 self._unsent.add((delta.job, delta.index))
             self._forget(cancelled)
 
-    def _delta(self, job: str, index: int) -> Delta:
-        kept = self._jobs[job][index]
-        return Delta(job, index, kept.wanted, kept.tokens[kept.wanted - kept.first :], kept.ending)
+    def _deltas(self) -> list[Delta]:
+        """As much as one request holds. The shortest go first, so that no stream waits behind a scored prompt."""
+        deltas, room = [], _POST_LOGPROBS
+        for job, index in sorted(self._unsent, key=lambda key: (self._jobs[key[0]][key[1]].num_pending, key)):
+            kept = self._jobs[job][index]
+            start = end = kept.wanted - kept.first
+            while end < len(kept.tokens) and room > 0:
+                room -= 1 + len(kept.tokens[end].top)
+                end += 1
+            ending = kept.ending if end >= len(kept.tokens) else None
+            deltas.append(Delta(job, index, kept.wanted, kept.tokens[start:end], ending))
+            if room <= 0:
+                break
+        return deltas
 
-    def _note(self, receipt: Receipt) -> None:
-        self._unsent = set()
+    def _note(self, sent: Results, receipt: Receipt) -> None:
+        self._unsent -= {(delta.job, delta.index) for delta in sent.deltas}
         self._failures = []
         self._forget(receipt.settled)
         for job, index, number in receipt.wanted:

@@ -5,7 +5,7 @@ import time
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import DecodeError, Struct, convert, msgpack
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
@@ -14,6 +14,7 @@ from ...comm.messages import (
     PROTOCOL,
     CardUpload,
     Instruction,
+    Part,
     Poll,
     Report,
     Results,
@@ -23,12 +24,15 @@ from ..errors import bad_request
 from ..text.model import Model
 from ..text.replies import write_replies
 from ..topics import epoch_topic, worker_topic
+from .gate import MAX_WORKER_BYTES
 from .http import while_connected
+from .parts import Parts
 from .service import Served, Service
 from .signals import after
 
 router = APIRouter(prefix="/workers", include_in_schema=False)
 Message = TypeVar("Message", bound=Struct)
+_parts = Parts(MAX_WORKER_BYTES)
 
 
 @router.get("/protocol")
@@ -42,6 +46,11 @@ async def join(request: Request, service: Served, protocol: int) -> Response:
     if protocol != PROTOCOL:
         raise bad_request(f"This worker speaks protocol {protocol}, its coordinator {PROTOCOL}. Install one Towline.")
     return _reply(await service.call(service.core.join, await _read(request, WorkerInfo)))
+
+
+@router.post("/part", status_code=204)
+async def part(request: Request, sender: str, message: str, offset: int) -> None:
+    _parts.add(Part(sender, message, offset), await request.body(), time.monotonic())
 
 
 @router.post("/card", status_code=204)
@@ -104,8 +113,12 @@ async def _instruction(service: Service, poll: Poll) -> Instruction:
 
 
 async def _read(request: Request, shape: type[Message]) -> Message:
+    body: bytes | bytearray = await request.body()
+    _parts.drop_abandoned(now := time.monotonic())
     try:
-        return msgpack.decode(await request.body(), type=shape)
+        if "offset" in request.query_params:
+            body = _parts.finish(convert(dict(request.query_params), Part, strict=False), bytes(body), now)
+        return msgpack.decode(body, type=shape)
     except (DecodeError, RecursionError) as error:
         raise bad_request(f"That is not a worker's {shape.__name__}: {error}.") from None
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cluster import free_port
 from tests.support.relay import Relay
-from towline.client import Client, TowlineError, Unavailable
+from towline.client import Client, Unavailable
 
 
 def test_a_lost_reply_does_not_make_a_second_job(served):
@@ -77,6 +77,7 @@ def test_another_kind_of_server_is_named_as_such():
             self.wfile.write(b"<html></html>")
 
     with HTTPServer(("127.0.0.1", 0), Page) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        with pytest.raises(TowlineError, match="Is it a Towline coordinator"):
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with pytest.raises(Unavailable, match=r"answered 200 OK.* not a Towline coordinator"):
             Client(f"127.0.0.1:{server.server_port}").submit("Hello")
+        server.shutdown()
