@@ -213,6 +213,7 @@ class Lease(Struct, frozen=True):
     sampling: Sampling
     sequences: list[Resume]
     bulk: bool = False  # batch work, which others go ahead of
+    interactive: bool = False  # someone is waiting for it, so it goes ahead of other jobs
 
 
 class Token(Struct, frozen=True, array_like=True, gc=False):
