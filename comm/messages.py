@@ -60,6 +60,14 @@ class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
         return frozenset(self.special_ids)
 
 
+class Cpus(Struct, frozen=True):
+    """What a worker may compute on, by which stages tell whether they compete."""
+
+    kernel: str  # the same for all the processes and containers of one machine
+    cores: tuple[int, ...]
+    quotas: tuple[tuple[int, float], ...]  # each cgroup that limits its CPU time, and to how many cores
+
+
 class WorkerInfo(Struct, frozen=True, kw_only=True):
     """What a worker says of itself on joining. It is stored, so a new field needs a default."""
 
@@ -80,6 +88,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     layers: Layers | None = None  # the only ones that it will hold
     other_models: list[str] = []  # that take turns on its device with the first
     tensor_parallel: int = 1  # how many devices, from `device` on, share its stage
+    cpus: Cpus | None = None
 
     @property
     def models(self) -> list[str]:
@@ -154,6 +163,7 @@ class Member(Struct, frozen=True):
     port: int
     public_key: str
     gpu_id: str | None = None
+    cpus: Cpus | None = None  # in an assignment
 
 
 class Assignment(Struct, frozen=True, kw_only=True):

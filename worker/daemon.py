@@ -22,6 +22,7 @@ from ..comm.vitals import Vitals
 from ..pipeline.shards.nursery import fork_nursery
 from . import machine
 from .decision import Action, decide
+from .devices import check_device
 from .engine import Engine, Preparation
 from .epoch import Epoch
 from .events import Drain, Event, Exit, Failed, Holding, Measured, News, Probed, Progress, Relaxed
@@ -41,6 +42,7 @@ def run_worker(models: Sequence[WorkerOptions], link: CoordinatorLink) -> Exit:
         options = models[0]
         name = options.id or f"{socket.gethostname()}-{slot}"
         device = machine.choose_device(options.device, slot, options.tensor_parallel)
+        check_device(device, options)
         if options.tensor_parallel > 1 and device.type == "cpu":
             fork_nursery()  # before the daemon starts its threads
         try:

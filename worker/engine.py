@@ -15,6 +15,7 @@ from ..comm.messages import Layers, Welcome, WorkerState
 from ..comm.ring import RingError
 from ..pipeline.model.errors import HelperLost, ModelError, NoRoom, is_out_of_memory, summary
 from ..pipeline.model.stage import Stage
+from .cores import count_threads
 from .epoch import Epoch, EpochEnded
 from .events import Event, Exit, Failed, Progress
 from .options import WorkerError, WorkerOptions
@@ -56,7 +57,7 @@ class Engine:
     def run(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        torch.set_num_threads(self._options.threads or self._cores)
+        torch.set_num_threads(self._options.threads or count_threads(self._cores))
         shelf = Shelf(self._models, self._device, self._tell)
         shelf.follow(self.welcomes.get().revisions)
         gc.collect()
@@ -104,8 +105,8 @@ class Engine:
         )
         # Stages on one host work at the same time, so by default they share its cores.
         me = place.members[place.rank]
-        neighbours = sum(member.address == me.address for member in place.members)
-        torch.set_num_threads(self._options.threads or max(1, self._cores // neighbours))
+        others = [member for member in place.members if member is not me]
+        torch.set_num_threads(self._options.threads or count_threads(self._cores, others))
         typical = profile.layer_seconds * (end - first) + profile.head_seconds
         self.watchdog.expected = max(_LEAST_STEP_LIMIT[self._device.type], _OVER_TYPICAL_STEP * typical)
         sharers = sum(member.gpu_id == me.gpu_id for member in place.members)

@@ -10,6 +10,7 @@ from ..comm.address import is_local
 from ..comm.messages import WorkerInfo
 from ..comm.ring import Endpoint
 from . import machine
+from .cores import own_cpus
 from .options import WorkerError, WorkerOptions
 
 
@@ -33,6 +34,7 @@ def describe(name: str, options: WorkerOptions, url: str, device: torch.device, 
         public_key=endpoint.public_key,
         device=str(device),
         tensor_parallel=options.tensor_parallel,
+        cpus=own_cpus(),
         gpu_id=machine.gpu_id(device),
         free_memory=machine.free_memory(device),
         channel="inline" if needs_link and options.channel == "auto" else options.channel,

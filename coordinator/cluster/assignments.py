@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from ...comm.http import is_loopback
 from ...comm.messages import Assignment, Channel, Layers, Member, WorkerInfo
 from ..layout import Links
@@ -13,7 +15,7 @@ def assign(
     pipeline: str, epoch: int, workers: Sequence[WorkerInfo], layers: Sequence[Layers], links: Links, silence: float
 ) -> list[Assignment]:
     """A place for each of `workers`, who are in rank order."""
-    members = [member_for(worker, workers) for worker in workers]
+    members = [replace(member_for(worker, workers), cpus=worker.cpus) for worker in workers]
     channels = [_channel(sender, receiver, workers[0], links) for sender, receiver in pairwise(workers)]
     return [
         Assignment(
