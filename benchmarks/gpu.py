@@ -1,11 +1,13 @@
 """Llama-3-8B's shape on one card, through HTTP: one stream against the memory's speed, many against transformers.
 
 The weights are random, so it needs no network: only 17 GB in the temporary folder, and a card of 24 GB or more.
+It exits with 1 if a goal is missed.
 """
 
 import argparse
 import gc
 import random
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +38,7 @@ TINY = {
     "num_key_value_heads": 2,
 }
 STREAM_TOKENS = 256
+LEAST_SHARE, LEAST_RATIO = 0.7, 3
 
 
 def random_model(shape: dict[str, int], device: torch.device) -> PreTrainedModel:
@@ -120,7 +123,7 @@ def measure(shape: dict[str, int], device: torch.device, runs: int) -> tuple[flo
     return single * token_bytes / limit, many / stock
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda:0")
     parser.add_argument("--tiny", action="store_true", help="a tiny shape, to try the benchmark itself")
@@ -129,7 +132,7 @@ def main() -> None:
     on_card = options.device.type == "cuda"
     if on_card and not torch.cuda.is_available():
         print("decode, on a GPU: not measured\nmixed, on a GPU: not measured\n(torch sees no CUDA device)")
-        return
+        return 0
     if not on_card and not options.tiny:
         parser.error("--device cpu needs --tiny")
     print_machine()
@@ -138,10 +141,11 @@ def main() -> None:
     share, ratio = measure(TINY if options.tiny else LLAMA_3_8B, options.device, options.runs)
     if options.tiny:
         print(f"tiny shape: {share:.2%} of the bandwidth, {ratio:.2f}x transformers. The goals are not measured.")
-    else:
-        print_goal("one stream's share of the memory bandwidth", 100 * share, "%", least=70)
-        print_goal("mixed, over transformers", ratio, "x", least=3)
+        return 0
+    print_goal("one stream's share of the memory bandwidth", 100 * share, "%", least=100 * LEAST_SHARE)
+    print_goal("mixed, over transformers", ratio, "x", least=LEAST_RATIO)
+    return int(share < LEAST_SHARE or ratio < LEAST_RATIO)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,9 +1,9 @@
 import atexit
 import gc
 import os
+from importlib.util import find_spec
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from tests.support.cluster import Cluster, wait_for
 
@@ -32,8 +32,11 @@ LONG = [
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
 
-settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # scripts/gpu_check.sh does without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+    settings.load_profile("seeded")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,68 @@
+"""A pytest plugin that keeps the tests which use a card, and writes a line of JSON as each starts and ends."""
+
+import json
+import os
+import resource
+import sys
+from pathlib import Path
+
+import pytest
+
+_reports = []
+
+
+def pytest_configure():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a test that hangs is aborted
+
+
+def pytest_collection_modifyitems(items):
+    """In tests/pipeline/gpu, `device` is the card if there is one."""
+
+    def uses_a_card(item):
+        return item.get_closest_marker("gpu") or (item.path.parent.name == "gpu" and "device" in item.fixturenames)
+
+    items[:] = filter(uses_a_card, items)
+
+
+def pytest_collectreport(report):
+    if report.failed:
+        _tell(report.nodeid, "failed", 0, report.longreprtext)
+
+
+def pytest_collection_finish(session):
+    for item in session.items if session.config.option.collectonly else ():
+        _tell(item.nodeid, "collected")
+
+
+def pytest_runtest_logstart(nodeid):
+    _reports.clear()
+    _tell(nodeid, "started")
+
+
+def pytest_runtest_logreport(report):
+    _reports.append(report)
+
+
+def pytest_runtest_logfinish(nodeid):
+    seconds, last = sum(report.duration for report in _reports), _reports[-1]
+    if failures := [report.longreprtext for report in _reports if report.failed]:
+        _tell(nodeid, "failed", seconds, "\n".join([last.capstdout + last.capstderr, *failures]))
+        _require_a_working_card()
+    elif skip := next((report for report in _reports if report.skipped), None):
+        _tell(nodeid, "skipped", seconds, getattr(skip, "wasxfail", None) or skip.longrepr[2].removeprefix("Skipped: "))
+    else:
+        _tell(nodeid, "passed", seconds)
+
+
+def _require_a_working_card():
+    """After an illegal access, CUDA fails every later call in the process."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            pytest.exit("the card is unusable in this process")
+
+
+def _tell(test, outcome, seconds=0, detail=""):
+    with Path(os.environ["GPU_CHECK_EVENTS"]).open("a") as events:
+        events.write(json.dumps({"test": test, "outcome": outcome, "seconds": seconds, "detail": detail}) + "\n")
