@@ -6,6 +6,7 @@ The exit status is 0 only if all that was asked for ran and passed.
 # This file, `runs` and `report` import no installed package, so that they can report whichever is missing.
 import argparse
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -49,9 +50,7 @@ def read_options(arguments):
     if not (options.jobs > 0 and options.seconds > 0 and options.test_seconds > 0):
         parser.error("--jobs, --seconds and --test-seconds must be above 0")
     options.parts = [part for part in PARTS if part in options.parts or not options.parts]
-    options.report = options.report or Path(os.environ.get("OUT") or CHECKOUT / "build")
-    if options.report.is_dir() or not options.report.suffix:
-        options.report /= "gpu-check.md"
+    options.report = options.report or Path(os.environ.get("OUT") or CHECKOUT / "build", "gpu-check.md")
     return options
 
 
@@ -122,6 +121,7 @@ def main(scratch, arguments):
     except OSError as error:
         sys.exit(f"Cannot write {options.report}: {error.strerror}. Name another file with --report.")
     runner = Runner(CHECKOUT, scratch, environment(scratch, options.rehearse), report, part_of, options.test_seconds)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # what hangs is aborted, and inherits this
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: runner.stop())
     check(options, scratch, runner, report)

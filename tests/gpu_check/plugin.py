@@ -2,17 +2,12 @@
 
 import json
 import os
-import resource
 import sys
 from pathlib import Path
 
 import pytest
 
 _reports = []
-
-
-def pytest_configure():
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a test that hangs is aborted
 
 
 def pytest_collection_modifyitems(items):

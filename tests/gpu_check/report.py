@@ -51,7 +51,7 @@ class Report:
             lines = [f"A rehearsal on the CPU, which says nothing about any GPU: {tally}."]
         elif self.card:
             lines = [f"{'PASSED' if self.passed() else 'NOT PASSED'} on {self.card}: {tally}."]
-        elif self._finished:
+        elif self.results.get("machine", Result("setup")).outcome not in _UNDONE:
             lines = ["NO GPU: torch can use no CUDA device here, so no GPU test or benchmark ran. See `machine`."]
         else:
             lines = ["No GPU test or benchmark has run."]
