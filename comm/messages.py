@@ -88,6 +88,8 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     layers: Layers | None = None  # the only ones that it will hold
     other_models: list[str] = []  # that take turns on its device with the first
     tensor_parallel: int = 1  # how many devices, from `device` on, share its stage
+    id_lock: str | None = None  # names a lock on its id, which only one live process can hold
+    nccl_version: str = ""  # on a GPU. NCCL refuses a peer of another version
     cpus: Cpus | None = None
 
     @property
@@ -275,6 +277,13 @@ class Capacity(Struct, frozen=True):
     cache_tokens: int
 
 
+class GroupFailure(Struct, frozen=True):
+    """A NCCL or gloo group that could not form although both its ends were there."""
+
+    edges: list[tuple[str, str]]  # the ids at their ends: one edge, or all if rank 0 could not open its store
+    cause: str
+
+
 class Report(Struct, frozen=True, kw_only=True):
     """A worker's state."""
 
@@ -292,6 +301,7 @@ class Report(Struct, frozen=True, kw_only=True):
     served: bool = False  # it has been part of a whole ring
     faults: int = 0  # epochs that have lately failed through its own doing, one soon after another
     draining: bool = False  # it wants to hand its work over and stop
+    group_failure: GroupFailure | None = None  # in its last epoch, until it begins another
 
 
 class Poll(Struct, frozen=True):

@@ -5,17 +5,21 @@ import socket
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore  # only here do type checkers find them
 
-from .address import family_of, interface_of, is_local, listening_address
+from .address import family_of, interface_of, is_local, listening_address, with_port
 from .edge import Edge, RingError
 from .messages import Assignment
 
 FORMING_LIMIT = timedelta(seconds=60)  # runs only once both ends are there
 TRANSFER_LIMIT = timedelta(seconds=120)  # a last resort: the control link reports a lost peer long before
+_DIAL_SECONDS = 10.0
 
 SENDER, RECEIVER = 0, 1  # ranks within a group
+
+ADVICE = "A group needs all ports open between the workers"
 
 # torch's stubs leave out `send` and `recv` on its backends, and misname gloo's options.
 Group = Any
@@ -24,6 +28,8 @@ Group = Any
 _NCCL_SETTINGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # these two would kill the process when a peer is lost
     "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",  # and so would the watchdog thread after a CUDA error
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # or the watchdog sleeps for a minute, to let a dump be written
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # would poll a store that goes away with rank 0
     "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",  # lets another thread abort
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": "120",  # but not while a group connects, which would be given half an hour
@@ -53,11 +59,20 @@ def form_group(edge: Edge) -> Group:
     address = assignment.members[assignment.rank].address
     if not is_local(address):
         raise RingError(f"{address} is not an address of this machine, and {edge.channel} cannot cross NAT")
-    client = TCPStore(_store_address(assignment), assignment.nccl_port, timeout=FORMING_LIMIT)
-    store = PrefixStore(edge.key, client)
+    store = PrefixStore(edge.key, _dial_store(_store_address(assignment), assignment.nccl_port))
     if edge.channel == "nccl":
         return nccl_group(store, rank, address, edge.key)
     return gloo_group(store, rank, address)
+
+
+def _dial_store(host: str, port: int) -> TCPStore:
+    """The store is open by now. torch would try a closed port until its timeout, and not say what it met."""
+    try:
+        socket.create_connection((host, port), _DIAL_SECONDS).close()
+    except OSError as error:
+        where = with_port(host, port)
+        raise RingError(f"rank 0's store at {where} cannot be reached: {error.strerror or error}. {ADVICE}") from None
+    return TCPStore(host, port, timeout=FORMING_LIMIT)
 
 
 def _store_address(assignment: Assignment) -> str:
@@ -73,6 +88,10 @@ def gloo_group(store: Store, rank: int, address: str, size: int = 2) -> Group:
     options._threads = 1  # they run only collectives
     options._timeout = FORMING_LIMIT
     return gloo(store, rank, size, options)
+
+
+def nccl_version() -> str:
+    return ".".join(map(str, torch.cuda.nccl.version()[:3])) if dist.is_nccl_available() else "none"
 
 
 def configure_nccl(address: str) -> None:

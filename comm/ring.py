@@ -14,16 +14,17 @@ from .control_link import ControlLink
 from .edge import Edge, RingError, summary
 from .endpoint import Endpoint
 from .frames import Frame
-from .messages import Assignment
+from .messages import Assignment, GroupFailure
 from .narrowing import Bits
-from .rendezvous import FORMING_LIMIT, host_store
+from .rendezvous import ADVICE, FORMING_LIMIT, host_store
 from .ring_state import Arrival, Milestone, RingBroken, RingState
-from .tensor_channel import ADVICE, TensorReceiver, TensorSender
+from .tensor_channel import TensorChannel, TensorReceiver, TensorSender
 
 __all__ = ["Arrival", "Endpoint", "Ring", "RingBroken", "RingError"]
 
 _CLOSING_LIMIT = 2.0  # seconds after which a thread that is stuck inside torch is left behind
 _ABORT_LIMIT = 5.0  # seconds after which NCCL's abort is taken to hang
+_BLAME_DELAY = 1.0  # seconds in which the control link would report a neighbour's leaving, which also breaks a group
 
 
 class Ring:
@@ -60,6 +61,7 @@ class Ring:
         waits = self._receiver is not None or (device.type != "cpu" and self._incoming.channel is not None)
         self._backlog: SimpleQueue[bytes | None] | None = SimpleQueue() if waits else None
 
+        self.group_failure: GroupFailure | None = None  # if that is what ended the ring
         self._state = RingState(deliver)
         self._closed = False
         self._store: object = None  # rank 0's, kept only so that it goes on serving
@@ -145,14 +147,16 @@ class Ring:
             self._await_link(Milestone.CALLED, edge)
             if self._receiver is not None:
                 self._await_group(Milestone.RECEIVING, edge)
-        elif any(channel != "inline" for channel in self._assignment.channels):
+        elif groups := [each for each in self._edges() if each.has_group]:
             try:
                 self._store = host_store(self._assignment)
             except (OSError, RuntimeError) as error:
-                raise RingError(
-                    f"Rank 0 cannot open its store on port {self._assignment.nccl_port} ({summary(error)}). "
-                    "Restart the worker, or use the inline channel."
-                ) from None
+                port = self._assignment.nccl_port
+                self._give_up(groups, f"Rank 0 cannot open its store on port {port} ({summary(error)}).")
+                self._state.check()
+
+    def _edges(self) -> list[Edge]:
+        return [Edge(self._assignment, rank) for rank in range(self._assignment.world_size)]
 
     def _form_outgoing(self) -> None:
         edge = self._outgoing
@@ -176,7 +180,7 @@ class Ring:
     def _receive(self, backlog: SimpleQueue[bytes | None]) -> None:
         self._state.wait_for(Milestone.CALLED)
         if self._receiver is not None:
-            self._receiver.form()
+            self._form_group(self._receiver, self._incoming)
             self._state.reach(Milestone.RECEIVING)
         while (message := backlog.get()) is not None and self._state.ending is None:
             self._unpack(message)
@@ -192,9 +196,24 @@ class Ring:
         self._state.deliver(Arrival(received.frame, tensor, arrived))
 
     def _see_through(self, sender: TensorSender) -> None:
-        sender.form()
+        self._form_group(sender, self._outgoing)
         self._state.reach(Milestone.SENDING)
         sender.see_through()
+
+    def _form_group(self, channel: TensorChannel, edge: Edge) -> None:
+        try:
+            channel.form()
+        except Exception as error:
+            with self._state.lock:
+                self._state.lock.wait_for(lambda: self._state.ending, _BLAME_DELAY)
+                self._give_up([edge], f"The {edge.channel} group of the {edge} could not form ({summary(error)}).")
+            raise
+
+    def _give_up(self, edges: list[Edge], cause: str) -> None:
+        """Ends the ring for want of these edges' groups, unless something else has ended it."""
+        with self._state.lock:
+            if self._state.end(cause):
+                self.group_failure = GroupFailure([(edge.source.id, edge.target.id) for edge in edges], cause)
 
     def _await_link(self, milestone: Milestone, edge: Edge) -> None:
         if milestone not in self._state.reached:
@@ -205,5 +224,5 @@ class Ring:
         # The limit is kept here because torch's store ignores its own when its host is frozen.
         limit = FORMING_LIMIT.total_seconds()
         if not self._state.wait_for(milestone, limit):
-            self._state.fail(edge, f"its {edge.channel} group did not form in {limit:g} s. {ADVICE}")
+            self._give_up([edge], f"The {edge.channel} group of the {edge} did not form in {limit:g} s. {ADVICE}.")
             self._state.check()

@@ -8,11 +8,9 @@ from queue import SimpleQueue
 import torch
 import torch.distributed as dist
 
-from .edge import Edge, RingError, summary
+from .edge import Edge, RingError
 from .packet import Layout, as_bytes
 from .rendezvous import RECEIVER, SENDER, TRANSFER_LIMIT, Group, form_group
-
-ADVICE = "Open all ports between the workers, or use the inline channel, which needs only one."
 
 _DATA_TAG, _RECEIPT_TAG, _UNUSED_TAG = range(3)
 
@@ -35,18 +33,15 @@ class TensorChannel:
         self.inside_nccl_abort = False  # which can hang for good
 
     def form(self) -> None:
-        try:
-            if self._on_gpu:
-                # Waiting for NCCL stalls the thread's current stream, which must not be the one that computes.
-                torch.cuda.set_device(self._device)
-                torch.cuda.set_stream(torch.cuda.Stream(self._device))
-            group = form_group(self._edge)
-            with self._lock:
-                self._group = group
-            # NCCL connects on first use. Let that be now, not in the middle of a step.
-            self._post(self._byte()).wait(TRANSFER_LIMIT)
-        except (RuntimeError, ValueError, RingError) as error:
-            raise RingError(f"its {self._edge.channel} group could not form ({summary(error)}). {ADVICE}") from None
+        if self._on_gpu:
+            # Waiting for NCCL stalls the thread's current stream, which must not be the one that computes.
+            torch.cuda.set_device(self._device)
+            torch.cuda.set_stream(torch.cuda.Stream(self._device))
+        group = form_group(self._edge)
+        with self._lock:
+            self._group = group
+        # NCCL connects on first use. Let that be now, not in the middle of a step.
+        self._post(self._byte()).wait(TRANSFER_LIMIT)
 
     def abort(self) -> None:
         """Lets go of the group and ends its transfers, so that whoever waits for them wakes."""

@@ -84,6 +84,8 @@ class Core:
         worker = self.members.find(report)
         before, news = worker.report, self.members.hear(worker, report, self._clock())
         now = worker.report
+        if now.group_failure and now.group_failure != before.group_failure:
+            self._epochs.channels.note_failure(now.group_failure)
         if now.stocks and worker.measured_by is None:
             self.members.introduce(worker, self._clock())
             self._wake(worker, *worker.peers.values())
@@ -139,7 +141,11 @@ class Core:
 
     def leave(self, report: Report) -> None:
         failed = report.state == "failed"
-        self._remove(self.members.find(report), f"{'failed' if failed else 'left'}: {report.detail}", fault=failed)
+        worker, cause = self.members.find(report), f"{'failed' if failed else 'left'}: {report.detail}"
+        # A failed NCCL group can make a worker restart itself, and its next process must not try that group again.
+        self._remove(worker, cause, fault=failed, keep_channels=failed)
+        if failed and report.group_failure:
+            self._epochs.channels.note_failure(report.group_failure)
         self._form_soon()
 
     def drain(self, id: str) -> None:
@@ -181,8 +187,10 @@ class Core:
         self.members.stir(self._clock())
         self._epochs.form()
 
-    def _remove(self, worker: Worker, cause: str, fault: bool) -> None:
+    def _remove(self, worker: Worker, cause: str, fault: bool, keep_channels: bool = False) -> None:
         self._epochs.release(worker, cause, fault)
+        if not keep_channels:
+            self._epochs.channels.forget(worker.info.id)
         self.members.remove(worker, self._clock())
         self._notify(UNCHECKED)
         self._wake(worker, *worker.peers.values())

@@ -176,7 +176,7 @@ class Daemon:
         self._drop_preparation_unless(model, place.layers)
         bits = self._options.activation_bits
         self._epoch = Epoch(model, place, self._endpoint, self._device, self._engine.watchdog, bits)
-        self._set(state="loading", detail="", epoch=place.epoch, capacity=None, preparing=None)
+        self._set(state="loading", detail="", epoch=place.epoch, capacity=None, preparing=None, group_failure=None)
         self._engine.tasks.put(self._epoch)
 
     def _pass_on(self, instruction: Instruction) -> None:
@@ -201,6 +201,9 @@ class Daemon:
     def _leave_epoch(self) -> None:
         if self._epoch is not None and not self._epoch.end():
             self._events.put(Exit("NCCL did not let go of a broken link", failed=True, restart=True))
+        # Read here and not from `Failed`, which is dropped if a neighbour's report has ended the epoch first.
+        if self._epoch is not None and self._epoch.ring is not None and (failure := self._epoch.ring.group_failure):
+            self._set(group_failure=failure)
         self._epoch = None
         self._held = set()
 

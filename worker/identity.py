@@ -8,6 +8,7 @@ import torch
 
 from ..comm.address import is_local
 from ..comm.messages import WorkerInfo
+from ..comm.rendezvous import nccl_version
 from ..comm.ring import Endpoint
 from . import machine
 from .cores import own_cpus
@@ -36,6 +37,7 @@ def describe(name: str, options: WorkerOptions, url: str, device: torch.device, 
         tensor_parallel=options.tensor_parallel,
         cpus=own_cpus(),
         gpu_id=machine.gpu_id(device),
+        nccl_version=nccl_version() if device.type == "cuda" else "",
         free_memory=machine.free_memory(device),
         channel="inline" if needs_link and options.channel == "auto" else options.channel,
     )

@@ -1,8 +1,6 @@
 """Begins and ends epochs, as forming and sharing decide. The store is written first."""
 
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from loguru import logger
 
@@ -10,17 +8,13 @@ from ..jobs.dispatch import Dispatch
 from ..jobs.ledger import Ledger
 from ..store.cluster import ClusterStore
 from .assignments import assign
+from .channels import Channels
 from .forming import Forming
+from .incidents import Incidents
 from .membership import Membership, Pipeline
 from .placer import Formation, links_among
 from .sharing import Sharing
 from .worker import Worker
-
-
-@dataclass(frozen=True)
-class Incident:
-    time: float
-    message: str
 
 
 class Epochs:
@@ -35,7 +29,8 @@ class Epochs:
         wake: Callable[..., None],
         clock: Callable[[], float],
     ) -> None:
-        self.incidents: deque[Incident] = deque(maxlen=20)
+        self.incidents = Incidents(store, clock)
+        self.channels = Channels()
         self._store = store
         self._members = members
         self._ledger = ledger
@@ -84,25 +79,28 @@ class Epochs:
     def dissolve(self, epoch: int, cause: str, fault: bool, rest: float = 0) -> None:
         pipeline = self._members.pipelines[epoch]
         self._end(pipeline, cause if fault else None, rest)
-        self._note(f"Epoch {epoch} of pipeline {pipeline.name} ended: {cause}")
+        self.incidents.note(f"Epoch {epoch} of pipeline {pipeline.name} ended: {cause}")
 
     def release(self, worker: Worker, cause: str, fault: bool) -> None:
         """Ends the epoch of a worker that is gone."""
         if worker.place is not None:
             self.dissolve(worker.place.epoch, f"worker {worker.info.id} {cause}", fault)
         else:
-            self._note(f"Worker {worker.info.id} {cause}")
+            self.incidents.note(f"Worker {worker.info.id} {cause}")
 
     def _begin(self, formation: Formation) -> None:
         workers, model = [worker.info for worker in formation.workers], formation.model
         name = formation.replaces.name if formation.replaces else self._members.next_name()
         epoch = self._store.next_epoch()
-        places = assign(name, epoch, workers, formation.layers, links_among(formation.workers), self._members.silence)
+        channels, fallbacks = self.channels.choose(workers, links_among(formation.workers))
+        places = assign(name, epoch, workers, formation.layers, channels, self._members.silence)
         pipeline = Pipeline(name, epoch, model, workers, places)
         self._store.begin_epoch(pipeline)
         self._members.form(pipeline, self._clock())
         self._forming.formed(formation)
         logger.info("Pipeline {}, epoch {}: {} on {}", name, epoch, model, ", ".join(w.id for w in workers))
+        for fallback in fallbacks:
+            self.incidents.note_once(fallback)
         self._wake(*formation.workers)
 
     def _end(self, pipeline: Pipeline, fault: str | None, rest: float = 0) -> None:
@@ -114,7 +112,3 @@ class Epochs:
             self._ledger.metrics.note_recovery(pipeline.model)
         self._members.dissolve(pipeline.epoch, self._clock(), rest)
         self._dispatch.note_end(pipeline)
-
-    def _note(self, message: str) -> None:
-        logger.warning("{}", message)
-        self.incidents.append(Incident(self._clock(), message))

@@ -1,4 +1,4 @@
-"""Stored model cards and epochs."""
+"""Stored model cards, epochs and incidents."""
 
 from msgspec import msgpack
 from sqlalchemy import Engine, func, select
@@ -6,7 +6,7 @@ from sqlalchemy import Engine, func, select
 from ...comm.messages import ModelCard
 from ..cluster.membership import Pipeline
 from ..text.model import Model
-from .schema import epochs, models
+from .schema import epochs, incidents, models
 
 
 class ClusterStore:
@@ -39,3 +39,16 @@ class ClusterStore:
     def end_epoch(self, epoch: int) -> None:
         with self._engine.begin() as db:
             db.execute(epochs.update().where(epochs.c.epoch == epoch).values(pipeline=None))
+
+    def incidents(self) -> list[tuple[float, str]]:
+        """Their times and messages, oldest first."""
+        with self._engine.connect() as db:
+            return [
+                (row.time, row.message.decode()) for row in db.execute(select(incidents).order_by(incidents.c.number))
+            ]
+
+    def add_incident(self, time: float, message: str, keep: int) -> None:
+        newest = select(incidents.c.number).order_by(incidents.c.number.desc()).limit(keep)
+        with self._engine.begin() as db:
+            db.execute(incidents.insert().values(time=time, message=message.encode()))
+            db.execute(incidents.delete().where(incidents.c.number.not_in(newest)))

@@ -1,8 +1,10 @@
+import os
 import socket
 import threading
 import time
 from concurrent.futures import wait
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -28,7 +30,7 @@ from tests.comm.ranks import (
 )
 from tests.support.cluster import free_port, wait_for
 from tests.support.relay import Link, Relay
-from towline.comm import rendezvous, ring
+from towline.comm import rendezvous, ring, tensor_channel
 from towline.comm.frames import Span, Step, Survey
 from towline.comm.ring import Arrival, RingBroken, RingError
 
@@ -139,7 +141,48 @@ def test_a_group_that_cannot_form_fails_both_ends(own):
         rank.begin(assignment)
     errors = [rank.connecting.exception(PATIENCE) for rank in ranks]
     assert all(isinstance(error, RingError) for error in errors)
-    assert any("nccl group could not form" in str(error) and "inline" in str(error) for error in errors)
+    failure = ranks[0].ring.group_failure or ranks[1].ring.group_failure
+    assert failure.edges == [("worker-0", "worker-1")]
+    assert "nccl group" in failure.cause
+
+
+def test_a_store_that_cannot_open_fails_every_group_of_the_ring(own):
+    ranks = [own(Rank()) for _ in range(4)]
+    with socket.create_server(("127.0.0.1", ranks[0].store_port)):
+        ranks[0].begin(plan(ranks, ["gloo", "inline", "gloo"])[0])
+        with pytest.raises(RingError, match=f"cannot open its store on port {ranks[0].store_port}"):
+            ranks[0].connected()
+    assert ranks[0].ring.group_failure.edges == [("worker-0", "worker-1"), ("worker-2", "worker-3")]
+
+
+def test_a_group_is_not_blamed_when_its_other_end_has_left(own, monkeypatch):
+    ranks = [own(Rank()), own(Rank())]
+    monkeypatch.setattr(ring, "_BLAME_DELAY", PATIENCE)
+    reset = threading.Event()
+
+    def form_group(edge):
+        if edge.assignment.rank == 0:
+            assert reset.wait(PATIENCE)
+            ranks[0].ring.close()
+        reset.set()
+        raise RuntimeError("Connection reset by peer")
+
+    monkeypatch.setattr(tensor_channel, "form_group", form_group)
+    for rank, assignment in zip(ranks, plan(ranks, ["gloo"]), strict=True):
+        rank.begin(assignment)
+    assert all(isinstance(rank.connecting.exception(PATIENCE), RingError) for rank in ranks)
+    assert [rank.ring.group_failure for rank in ranks] == [None, None]
+
+
+def test_nccls_watchdog_is_told_not_to_end_the_process_by_variables_that_torch_reads():
+    with mock.patch.dict(os.environ, {"TORCH_NCCL_NONBLOCKING_TIMEOUT": "7"}, clear=True):
+        rendezvous.configure_nccl("127.0.0.1")
+        settings = dict(os.environ)
+    assert settings["TORCH_NCCL_NONBLOCKING_TIMEOUT"] == "7"
+    header = Path(torch.__file__).with_name("include") / "torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
+    for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "RETHROW_CUDA_ERRORS", "WAIT_TIMEOUT_DUMP_MILSEC"):
+        assert settings[f"TORCH_NCCL_{name}"] == "0"
+        assert f'"TORCH_NCCL_{name}"' in header.read_text()
 
 
 def leave_whole(rank):

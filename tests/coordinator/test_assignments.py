@@ -3,13 +3,15 @@ import pytest
 from tests.support.cards import make_worker
 from towline.comm.messages import Link
 from towline.coordinator.cluster.assignments import assign, member_for
+from towline.coordinator.cluster.channels import Channels
 
 HOSTS = {"a": "198.51.100.1", "b": "198.51.100.2", "c": "198.51.100.3"}
 
 
 def assigned(workers, delays=()):
     links = {(one, other): Link(other, delay) for (one, other), delay in dict(delays).items()}
-    return assign("p0", 1, workers, [(rank, rank + 1) for rank in range(len(workers))], links, 4.0)
+    channels, _ = Channels().choose(workers, links)
+    return assign("p0", 1, workers, [(rank, rank + 1) for rank in range(len(workers))], channels, 4.0)
 
 
 def test_each_worker_is_given_its_rank_its_layers_and_the_silence_limit():

@@ -235,7 +235,7 @@ class Cluster(RuleBasedStateMachine):
 
     def check_swaps(self):
         """An epoch that ends with no incident was swapped out. If it had jobs, it has had its share of a round."""
-        pipelines, incident = self.core.members.pipelines, next(reversed(self.core.incidents), None)
+        pipelines, incident = self.core.members.pipelines, next(reversed([*self.core.incidents]), None)
         for epoch in self.running.keys() - pipelines.keys() if incident is self.last_incident else ():
             model, had_jobs = self.running[epoch]
             assert len(self.lists[0]) > 1

@@ -54,5 +54,6 @@ def make_worker(id, **changes):
         "gpu_id": None,
         "free_memory": 2**30,
         "channel": "auto",
+        "id_lock": f"lock of {id}",
     }
     return WorkerInfo(**(fields | changes))

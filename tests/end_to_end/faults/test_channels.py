@@ -1,0 +1,49 @@
+"""Real gloo groups that cannot form."""
+
+import socket
+
+import pytest
+
+from tests.support.cluster import free_port, wait_for
+from tests.support.replies import said
+
+BODY = {"model": "tiny", "prompt": [5, 6, 7], "max_tokens": 8, "seed": 1, "ignore_eos": True, "logprobs": 0}
+
+
+def take_the_store_port():
+    from towline.comm import ring
+
+    host_store = ring.host_store
+
+    def beside_a_squatter(assignment):
+        with socket.create_server(("127.0.0.1", assignment.nccl_port)):
+            return host_store(assignment)
+
+    ring.host_store = beside_a_squatter
+
+
+def block_the_store_port():
+    """As behind a firewall: rank 1 finds nothing where the store should be."""
+    from msgspec.structs import replace
+
+    from towline.worker import epoch
+
+    ring = epoch.Ring
+    epoch.Ring = lambda endpoint, place, *rest, **named: ring(
+        endpoint, replace(place, nccl_port=free_port()) if place.rank else place, *rest, **named
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(take_the_store_port, "Address already in use"), (block_the_store_port, "Connection refused")]
+)
+def test_an_edge_whose_group_cannot_form_is_inline_in_the_next_epoch(cluster, served, tiny_model, fault, cause):
+    cluster.start_coordinator("--silence-timeout", 120)
+    for _ in range(2):
+        cluster.start_worker(tiny_model, 2, "--served-name", "tiny", before=fault)
+    (second,) = wait_for(lambda: [each for each in cluster.view()["pipelines"] if each["epoch"] > 1], "a second epoch")
+    assert (second["epoch"], second["channels"]) == (2, ["inline"])
+    assert said(cluster.complete(**BODY)) == said(served.complete(**BODY))
+    message = cluster.view()["incidents"][-1]["message"]
+    assert "go inline, not by gloo" in message
+    assert cause in message
