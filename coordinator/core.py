@@ -12,11 +12,11 @@ from .cluster.assignments import member_for
 from .cluster.catalog import Catalog
 from .cluster.epochs import Epochs
 from .cluster.forming import Forming
-from .cluster.membership import Membership
+from .cluster.membership import ID_TAKEN, Membership
 from .cluster.sharing import Sharing
 from .cluster.turns import SWAP_WAIT_SECONDS
 from .cluster.worker import Worker
-from .errors import not_found
+from .errors import ApiError, not_found
 from .jobs.dispatch import Dispatch
 from .jobs.ledger import Ledger
 from .jobs.roster import Roster
@@ -58,7 +58,7 @@ class Core:
         ledger.requeue_all_but(members.pipelines)
 
     def join(self, info: WorkerInfo) -> Welcome:
-        if old := self.members.predecessor(info):
+        if old := self._predecessor(info):
             self._remove(old, "was restarted", fault=True)
         if info.id not in self.members.workers:
             logger.info("Worker {} joined from {} to serve {}", info.id, info.address, ", ".join(info.models))
@@ -177,6 +177,14 @@ class Core:
         self._epochs.form()
         self._epochs.close()
         self._formed_at = now
+
+    def _predecessor(self, info: WorkerInfo) -> Worker | None:
+        try:
+            return self.members.predecessor(info, self._clock())
+        except ApiError as error:
+            if error.problem.code == ID_TAKEN:
+                self.incidents.note_once(f"A second worker called {info.id}, at {info.address}, was refused")
+            raise
 
     def _form_soon(self) -> None:
         """Forming looks at every worker, so a large cluster leaves it to the next tick."""

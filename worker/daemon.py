@@ -1,5 +1,6 @@
 """The worker's main thread: it holds the worker's state, and follows the coordinator's instructions."""
 
+import gc
 import math
 import signal
 import socket
@@ -26,7 +27,7 @@ from .devices import check_device
 from .engine import Engine, Preparation
 from .epoch import Epoch
 from .events import Drain, Event, Exit, Failed, Holding, Measured, News, Probed, Progress, Relaxed
-from .identity import describe
+from .identity import describe, lock_id
 from .options import WorkerError, WorkerOptions
 from .poller import Poller
 from .probing import Prober
@@ -45,15 +46,23 @@ def run_worker(models: Sequence[WorkerOptions], link: CoordinatorLink) -> Exit:
         check_device(device, options)
         if options.tensor_parallel > 1 and device.type == "cpu":
             fork_nursery()  # before the daemon starts its threads
-        try:
-            daemon = Daemon(name, device, models, link)
-        except RingError as error:  # its port
-            raise WorkerError(str(error)) from error
-        return daemon.run()
+        with lock_id(name) as id_lock:
+            try:
+                daemon = Daemon(name, id_lock, device, models, link)
+            except RingError as error:  # its port
+                raise WorkerError(str(error)) from error
+            return daemon.run()
 
 
 class Daemon:
-    def __init__(self, name: str, device: torch.device, models: Sequence[WorkerOptions], link: CoordinatorLink) -> None:
+    def __init__(
+        self,
+        name: str,
+        id_lock: str | None,
+        device: torch.device,
+        models: Sequence[WorkerOptions],
+        link: CoordinatorLink,
+    ) -> None:
         self._options, *others = models
         self._swaps = bool(others)
         self._link = link
@@ -69,7 +78,7 @@ class Daemon:
         self._drained_by = math.inf
         self._faulted_at = -math.inf
         info = describe(name, self._options, link.url, device, self._endpoint)
-        info = replace(info, other_models=[other.name for other in others])
+        info = replace(info, other_models=[other.name for other in others], id_lock=id_lock)
         self._endpoint.listen(info.address)
         if self._options.tensor_parallel > 1 and device.type == "cuda":
             configure_nccl(info.address)  # or the shards, whose group forms first, would hold the ring to loopback
@@ -82,6 +91,7 @@ class Daemon:
     def run(self) -> Exit:
         signal.signal(signal.SIGINT, lambda *_: self._events.put(Exit("SIGINT", failed=False)))
         signal.signal(signal.SIGTERM, lambda *_: self._events.put(Drain()))
+        gc.freeze()  # or each full collection walks through the imported modules, with the GIL held and no poll sent
         start_thread("engine", self._engine.run, self._events.put)
         start_thread("poll", self._poller.run_polls, self._events.put)
         start_thread("report", self._poller.run_reports, self._events.put)

@@ -61,7 +61,7 @@ class Engine:
         shelf = Shelf(self._models, self._device, self._tell)
         shelf.follow(self.welcomes.get().revisions)
         gc.collect()
-        gc.freeze()  # or every full collection would walk through the imported modules, and a failover has one
+        gc.freeze()  # what has been imported and read since the start: a failover has a full collection
         self._tell(shelf.measured())
         while True:
             task = self.tasks.get()

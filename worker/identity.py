@@ -1,8 +1,14 @@
 """What a worker says of itself on joining."""
 
+import fcntl
+import hashlib
 import os
 import socket
+import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import torch
 
@@ -41,6 +47,26 @@ def describe(name: str, options: WorkerOptions, url: str, device: torch.device, 
         free_memory=machine.free_memory(device),
         channel="inline" if needs_link and options.channel == "auto" else options.channel,
     )
+
+
+@contextmanager
+def lock_id(name: str) -> Iterator[str | None]:
+    """Takes this machine's lock on a worker's id, and gives the lock's random name, or None if it is not to be had.
+
+    The name stays in the lock's file, so a process that gives the same one shows that the earlier holder has ended.
+    """
+    digest = hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+    path = Path(tempfile.gettempdir(), f"towline-id-{os.getuid()}-{digest}.lock")
+    with ExitStack() as held:
+        lock_name = None
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.fstat(descriptor).st_size:
+                os.write(descriptor, uuid.uuid4().bytes)
+            lock_name = os.pread(descriptor, 16, 0).hex()
+        yield lock_name
 
 
 def _resolve(host: str) -> str:

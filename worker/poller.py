@@ -44,7 +44,7 @@ class Poller:
                     raise
                 elif str(error) != trouble:
                     trouble = str(error)
-                    logger.warning("{} Waiting for it.", trouble)
+                    logger.warning("{} Trying again.", trouble)
                 time.sleep(RETRY_SECONDS)
                 continue
             if trouble:

@@ -6,13 +6,17 @@ from collections import Counter
 
 from msgspec import Struct
 
-from ...comm.messages import POLL_SECONDS, Assignment, Capacity, Report, WorkerInfo
+from ...comm.messages import POLL_SECONDS, SILENCE_SECONDS, Assignment, Capacity, Report, WorkerInfo
 from ..errors import conflict, not_found
 from .worker import Group, Worker
 
+ID_TAKEN = "id_taken"
 _LARGE = 64  # workers
 _MEASURING_SECONDS = 4.0  # the longest that a newcomer's place waits for its links
 _PEERS_ON_ARRIVAL, _MOST_PEERS = 8, 16
+# A starting worker reads its tokenizer in native calls that hold the GIL, so on a loaded host it cannot poll for long.
+# It has no place, and waiting for it holds up nobody.
+_STARTING_SILENCE_SECONDS = 120.0
 
 
 class Pipeline(Struct, frozen=True):
@@ -56,21 +60,31 @@ class Membership:
     def stir(self, now: float) -> None:
         self.stirred_at = now
 
-    def predecessor(self, info: WorkerInfo) -> Worker | None:
-        """The dead worker that `info` replaces. On one machine a slot's lock proves the old holder dead."""
+    def predecessor(self, info: WorkerInfo, now: float) -> Worker | None:
+        """The dead worker that `info` replaces, as holding its lock proves.
+
+        Without that proof the newcomer is told to ask again, until the old worker has been lost or has been heard from.
+        """
         old = self.workers.get(info.id)
         if old is None or old.info.incarnation == info.incarnation:
             return None
-        if old.info.address != info.address:
-            message = f"A worker at {old.info.address} is already called {info.id}. Give this one another --id."
-            raise conflict(message, "id_in_use")
-        return old
+        # A copied disk image has a lock of the same name, but its machine has another address.
+        if info.id_lock is not None and (info.id_lock, info.address) == (old.info.id_lock, old.info.address):
+            return old
+        holder = f"A worker at {old.info.address}, with pid {old.info.pid}, is already called {info.id}"
+        # Later than any message that it could have sent before it died.
+        alive = old.heard_at > old.rivals.setdefault(info.incarnation, now) + POLL_SECONDS
+        if alive and not (old.hung_up or old.leaving):
+            del old.rivals[info.incarnation]
+            raise conflict(f"{holder}. Give this one another --id.", ID_TAKEN)
+        self._expect(old, min(old.deadline, now + SILENCE_SECONDS))  # however long `silence` is
+        raise conflict(f"{holder}, but it may be gone soon.", "id_in_use")
 
-    def add(self, info: WorkerInfo, now: float) -> Worker:
+    def add(self, info: WorkerInfo, now: float, place: Assignment | None = None) -> Worker:
         if info.id not in self.workers:
             report = Report(worker=info.id, incarnation=info.incarnation, serial=-1, state="starting")
-            self.workers[info.id] = worker = Worker(info, report, math.inf, info.model)
-            self._expect(worker, now + self.silence)
+            self.workers[info.id] = worker = Worker(info, report, math.inf, info.model, place)
+            self._expect(worker, now + self._allowed_silence(worker))
             self.listed += Counter(info.models)
             self.shared += _shared_by(info)
             self.stir(now)
@@ -97,8 +111,8 @@ class Membership:
         news = worker.take(report)
         if news or worker.hung_up:
             self.stir(now)
-        worker.hung_up = False
-        self._expect(worker, now + self.silence)
+        worker.hung_up, worker.heard_at = False, now
+        self._expect(worker, now + self._allowed_silence(worker))
         return news
 
     def hang_up(self, report: Report, now: float) -> None:
@@ -117,6 +131,10 @@ class Membership:
         if now > self._first_deadline:
             self._first_deadline = min((worker.deadline for worker in self.workers.values()), default=math.inf)
         return [w for w in self.workers.values() if now > w.deadline] if now > self._first_deadline else []
+
+    def _allowed_silence(self, worker: Worker) -> float:
+        starting = worker.report.state == "starting" and worker.place is None
+        return max(self.silence, _STARTING_SILENCE_SECONDS) if starting else self.silence
 
     def _expect(self, worker: Worker, deadline: float) -> None:
         worker.deadline, self._first_deadline = deadline, min(self._first_deadline, deadline)
@@ -140,7 +158,7 @@ class Membership:
     def form(self, pipeline: Pipeline, now: float) -> None:
         self.pipelines[pipeline.epoch] = pipeline
         for info, place in zip(pipeline.workers, pipeline.assignments, strict=True):
-            worker = self.add(info, now)  # unknown only after a restart
+            worker = self.add(info, now, place)  # unknown only after a restart
             worker.place, worker.model, worker.waits_for = place, pipeline.model, "a place"
             worker.survivor_of = worker.next_layers = None
         self.stir(now)

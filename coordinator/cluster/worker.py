@@ -20,7 +20,9 @@ class Worker:
     peers: dict[str, "Worker"] = field(default_factory=dict, repr=False)  # whose links to it are measured
     delays: dict[str, float | None] = field(default_factory=dict)  # of its links, by peer
     measured_by: float | None = None  # None until it has been given peers
+    heard_at: float = float("-inf")
     hung_up: bool = False
+    rivals: dict[str, float] = field(default_factory=dict)  # by incarnation, since when each has asked for its id
     survivor_of: str | None = None  # the model of an epoch that has yet to be replaced
     unplaced_at: float = float("-inf")
     rest_until: float = 0.0  # so that a ring which cannot form is not retried in a tight loop

@@ -33,15 +33,6 @@ def test_joining_twice_is_joining_once(world):
     assert (list(world.core.members.workers), list(world.core.members.pipelines)) == (["a", "b"], [1])
 
 
-def test_a_restarted_worker_replaces_itself_but_another_machine_cannot_take_its_id(world):
-    world.pipeline()
-    with pytest.raises(ApiError, match="another --id"):
-        world.join("a", incarnation="second", address="198.51.100.7")
-    world.join("a", incarnation="second")
-    world.obey("b", "b", "a")
-    assert [(world.reports[id].epoch, world.core.members.workers[id].place.rank) for id in "ab"] == [(2, 0), (2, 1)]
-
-
 def test_only_equal_fingerprints_share_a_name(world):
     world.join("a")
     with pytest.raises(ApiError, match="another config, tokenizer or weights"):
@@ -121,6 +112,22 @@ def test_a_job_that_names_no_model_is_not_bound_to_one_that_nobody_serves(world)
     world.join("a")
     world.core.leave(world.reports["a"])
     assert world.core.catalog.resolve(None, announced=False) is None
+
+
+def test_a_worker_may_be_silent_for_longer_while_it_measures_and_only_then(world):
+    world.join("measured")
+    world.core.join(make_worker("measuring"))
+    world.wait(60, alive=[])
+    assert list(world.core.members.workers) == ["measuring"]
+    world.wait(90, alive=[])
+    assert not world.core.members.workers
+
+
+def test_a_placed_worker_that_is_silent_after_a_restart_is_not_taken_to_be_measuring(world):
+    world.pipeline()
+    world.restart()
+    world.wait(12, alive=["b"])
+    assert list(world.core.members.workers) == ["b"]
 
 
 def test_a_coordinator_that_was_paused_blames_nobody(world):

@@ -1,11 +1,15 @@
 """Workers and coordinators that come and go."""
 
+import ctypes
+import os
 import signal
 from contextlib import closing
 from functools import partial
 
+import requests
 from safetensors.torch import load_file, save_file
 
+from tests.support.cluster import wait_for
 from tests.support.hub import REPOSITORY, Hub, use_hub
 from tests.support.models import save_tiny_model
 from tests.support.replies import texts
@@ -89,6 +93,48 @@ def test_a_worker_that_leaves_and_rejoins_at_once_leaves_no_ghost(cluster, tiny_
         ("same", worker.process.pid, "ready")
     ]
     assert [pipeline["workers"] for pipeline in view["pipelines"]] == [["same"]]
+
+
+def test_a_second_worker_with_the_same_id_is_refused_and_the_first_serves_on(cluster, tiny_model):
+    cluster.start_coordinator("--silence-timeout", 600)
+    flags = ["--id", f"twin-{cluster.port}"]
+    (first,) = cluster.start_pipeline(tiny_model, 1, *flags)
+    second = cluster.start_worker(tiny_model, 1, *flags)
+    assert f"pid {first.process.pid}" in second.says("Give this one another --id")
+    assert second.exit_code() == 1
+    view = cluster.view()
+    assert [(each["pid"], each["state"], each["epoch"]) for each in view["workers"]] == [
+        (first.process.pid, "ready", 1)
+    ]
+    assert "was refused" in view["incidents"][-1]["message"]
+
+    # No poll is cut off here, so only the lock shows that the first has gone.
+    cluster.coordinator.kill()
+    first.kill()
+    cluster.start_coordinator("--silence-timeout", 600)
+    (third,) = cluster.start_pipeline(tiny_model, 1, *flags)
+    assert not [line for line in third.lines if "already called" in line]
+    assert [each["message"].rpartition(" was ")[2] for each in cluster.view()["incidents"]] == ["refused", "restarted"]
+
+
+def _hold_the_gil_while_measuring():
+    from towline.worker import shelf
+
+    read_card = shelf.read_card
+
+    def slowly(*arguments, **options):
+        wait_for(lambda: requests.get(os.environ["CLUSTER_URL"], timeout=60).json()["workers"], "itself to join")
+        ctypes.PyDLL(None).sleep(5)  # as reading a tokenizer does on a loaded host
+        return read_card(*arguments, **options)
+
+    shelf.read_card = slowly
+
+
+def test_a_worker_that_cannot_poll_while_it_measures_is_not_lost(cluster, tiny_model):
+    cluster.start_coordinator("--silence-timeout", 3)
+    env = {"CLUSTER_URL": f"{cluster.url}/cluster"}
+    cluster.start_worker(tiny_model, 2, before=_hold_the_gil_while_measuring, env=env).says("Waiting for 1 more worker")
+    assert cluster.view()["incidents"] == []
 
 
 def test_a_worker_that_cannot_load_exits_and_its_cause_shows_in_the_cluster(cluster, tmp_path):
