@@ -4,20 +4,25 @@ import asyncio
 import time
 from typing import NoReturn
 
-import msgspec
+from sqlalchemy.exc import OperationalError
 
 from ..errors import ApiError, refusal
 from ..jobs.job import Job
+from ..store.files import FileStore, is_blob
 from ..text.bodies import parse_body
+from ..text.json_text import decode_measured
 from ..text.model import Model
 from ..text.plan import Plan, make_plan
 from ..topics import UNCHECKED
 from ..watching.history import INTERVAL_SECONDS
+from .pools import MEDIUM_BYTES, SMALL_BYTES
 from .service import Service
 
 _TICK_SECONDS = 0.25
 _SWEEP_SECONDS = 2.0
 _CHECKED_AT_ONCE = 128
+
+_Waiting = tuple[Job, bytes, Model | ApiError]  # with its request as stored
 
 
 class Chores:
@@ -54,13 +59,23 @@ class Chores:
         with self._service.signals.listen(UNCHECKED) as listener:
             while True:
                 waiting = await self._service.call(self._unchecked)
-                verdicts = await asyncio.to_thread(_verdicts, waiting)
-                await self._service.call(self._core.ledger.check, verdicts)
+                short = [each for each in waiting if _size(each[1]) <= SMALL_BYTES]
+                await self._check(short, SMALL_BYTES + 1)
+                # Long ones go one a round, since a plan can be many times its request's size.
+                if long := next((each for each in waiting if _size(each[1]) > SMALL_BYTES), None):
+                    await self._check([long], _size(long[1]))
                 if not waiting:
                     await listener.wait()
 
-    def _unchecked(self) -> list[tuple[Job, bytes, Model | ApiError]]:
-        waiting: list[tuple[Job, bytes, Model | ApiError]] = []
+    async def _check(self, waiting: list[_Waiting], size: int) -> None:
+        service = self._service
+        async with service.pools.turn(size):
+            await service.call(
+                self._core.ledger.check, await service.pools.run(size, _verdicts, waiting, service.files)
+            )
+
+    def _unchecked(self) -> list[_Waiting]:
+        waiting: list[_Waiting] = []
         for job, request in self._core.ledger.unchecked(_CHECKED_AT_ONCE):
             try:
                 if model := self._core.catalog.resolve(job.model, announced=False):
@@ -70,12 +85,18 @@ class Chores:
         return waiting
 
 
-def _verdicts(waiting: list[tuple[Job, bytes, Model | ApiError]]) -> list[tuple[Job, tuple[str, Plan] | ApiError]]:
+def _size(request: bytes) -> int:
+    return MEDIUM_BYTES + 1 if is_blob(request) else len(request)
+
+
+def _verdicts(waiting: list[_Waiting], files: FileStore) -> list[tuple[Job, tuple[str, Plan] | ApiError]]:
     def verdict(request: bytes, model: Model | ApiError) -> tuple[str, Plan] | ApiError:
         if isinstance(model, ApiError):
             return model
         try:
-            return model.name, make_plan(parse_body(msgspec.json.decode(request)), model)
+            return model.name, make_plan(parse_body(decode_measured(files.whole(request))), model)
+        except OperationalError:
+            raise  # the store's trouble, not the request's
         except Exception as error:
             return ApiError(refusal(error))
 

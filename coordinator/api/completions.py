@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Iterable
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 
@@ -14,12 +14,14 @@ from ..text.bodies import ChatBody, CompletionBody, StreamOptions
 from ..text.chat_stream import ChatOpener
 from ..text.replies import ChunkWriter, chunk, usage
 from . import http
-from .http import EventStream, Json, SlowJson, event, is_proxied, takes, while_connected
+from .http import EventStream, SlowJson, event, is_proxied, takes, while_connected
 from .reading import read_body
-from .service import Served, Service, written
+from .service import Served, Service
 from .signals import after
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
+
+Shape = TypeVar("Shape", CompletionBody, ChatBody)
 
 
 @router.post("/completions", openapi_extra=takes(CompletionBody))
@@ -32,7 +34,7 @@ async def chat_completions(request: Request, service: Served) -> Response:
     return await _answer(request, service, ChatBody)
 
 
-async def _answer(request: Request, service: Service, shape: type[CompletionBody | ChatBody]) -> Response:
+async def _answer(request: Request, service: Service, shape: type[Shape]) -> Response:
     """The status line waits for the first token or the reply, so that a job that cannot run gets a real error.
 
     But a proxy cuts a silent call, so after a while it is sent anyway, and the body is kept alive.
@@ -54,12 +56,10 @@ async def _answer(request: Request, service: Service, shape: type[CompletionBody
         return EventStream(_chunks(service, job, stream), closed=abandon)
     if not ended:
         return SlowJson(_late_reply(service, job), closed=abandon)
-    return Response(job.result, media_type=Json.media_type)
+    return service.blobs.response(job.result or b"")
 
 
-async def _submit(
-    request: Request, service: Service, shape: type[CompletionBody | ChatBody]
-) -> tuple[Job, StreamOptions | None]:
+async def _submit(request: Request, service: Service, shape: type[Shape]) -> tuple[Job, StreamOptions | None]:
     """The body, which may be large, is not kept while the job runs."""
     async with read_body(request, service.pools, shape) as (raw, body):
         return await service.submit(raw, body, attached=True), body.stream_options if body.stream else None
@@ -68,8 +68,8 @@ async def _submit(
 async def _late_reply(service: Service, job: Job) -> AsyncGenerator[bytes]:
     await service.ended(job)
     _raise_if_unsuccessful(job)
-    assert job.result is not None
-    yield job.result
+    async for part in service.blobs.read(job.result or b""):
+        yield part
 
 
 async def _chunks(service: Service, job: Job, options: StreamOptions) -> AsyncGenerator[bytes]:
@@ -92,7 +92,7 @@ async def _chunks(service: Service, job: Job, options: StreamOptions) -> AsyncGe
         writer = ChunkWriter(job, await service.call(service.core.catalog.require, job.model))
         async for deltas in service.follow(job):
             if deltas:
-                yield await written(events, deltas)
+                yield await service.written(job, events, deltas)
         _raise_if_unsuccessful(job)
         if options.include_usage:
             yield event(chunk(job, []) | {"usage": usage(job)})

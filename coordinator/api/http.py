@@ -78,7 +78,7 @@ def event(data: Any, name: str | None = None, id: str | None = None) -> bytes:
 
 
 def is_proxied(request: Request) -> bool:
-    """Stock nginx adds no header, but it speaks HTTP/1.0, which clients do not."""
+    """Stock nginx adds no header. Before 1.29.7 it speaks HTTP/1.0, which clients do not."""
     return request.scope["http_version"] == "1.0" or any(name in request.headers for name in _PROXY_HEADERS)
 
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any
 
+import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
-from msgspec import Raw
 
 from ..core import Core
 from ..errors import ApiError, bad_request
@@ -15,21 +15,20 @@ from ..jobs.job import Job, Status
 from ..store.jobs import Record
 from ..text.bodies import ChatBody, CompletionBody, parse_body
 from ..text.replies import ChunkWriter, chunk
-from .http import EventStream, Json, event, read_json, takes, while_connected
-from .service import Served, Service, written
+from .http import EventStream, Json, event, takes, while_connected
+from .reading import read_body
+from .service import Served, Service
 from .signals import after
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
-
-_PULSE_SECONDS = 15  # so that a reader can tell a quiet job from a dead connection
 
 
 @router.post("", status_code=202, openapi_extra=takes(CompletionBody, ChatBody))
 async def submit(
     request: Request, service: Served, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
 ) -> Response:
-    raw, data = await read_json(request)
-    job = await service.submit(raw, parse_body(data), attached=False, idempotency_key=idempotency_key or None)
+    async with read_body(request, service.pools, parse_body) as (raw, body):
+        job = await service.submit(raw, body, attached=False, idempotency_key=idempotency_key or None)
     return Json({"id": job.id, "status": job.status}, 202)
 
 
@@ -76,14 +75,14 @@ async def get_job(
     if wait:
         job = await service.call(service.core.ledger.find, id)
         await while_connected(request.receive, service.ended(job, after(wait)))
-    return Json(await _look_up(service, id))
+    return service.blobs.response(*await _look_up(service, id))
 
 
 @router.post("/{id}/cancel")
 async def cancel(service: Served, id: str) -> Response:
     """A job that has already ended stays as it is."""
     await service.call(service.core.ledger.cancel, [id])
-    return Json(await _look_up(service, id))
+    return service.blobs.response(*await _look_up(service, id))
 
 
 @router.get("/{id}/events")
@@ -100,27 +99,28 @@ async def _events(service: Service, job: Job, seen: list[int]) -> AsyncGenerator
     writer: ChunkWriter | None = None
     told: Status | None = None
     with suppress(ApiError):  # the coordinator is shutting down, and the reader will come back
-        async for deltas in service.follow(job, _PULSE_SECONDS):
+        async for deltas in service.follow(job):
             if (status := job.status) != told and not job.ended:
                 told = status
                 yield event({"id": job.id, "status": status}, "status")
             if not deltas:
-                yield b":\n\n"
                 continue
             writer = writer or ChunkWriter(job, await service.call(service.core.catalog.require, job.model), seen)
             # Under `best_of`, which choices are kept is known only at the end.
-            choices = await written(writer.write_all, deltas) if job.plan.kept == job.plan.choices else []
+            choices = await service.written(job, writer.write_all, deltas) if job.plan.kept == job.plan.choices else []
             if choices:
                 yield event(chunk(job, choices), "tokens", ".".join(map(str, writer.position)))
-        yield event(await _look_up(service, job.id), "end")
+        async for part in service.blobs.read(b"event: end\ndata: ", *await _look_up(service, job.id), b"\n\n"):
+            yield part
 
 
-async def _look_up(service: Service, id: str) -> dict[str, Any]:
+async def _look_up(service: Service, id: str) -> list[bytes]:
+    """The job's JSON, in parts of which the request and the result may be blobs."""
     core = service.core
     record, view = await service.call(lambda: (it := core.ledger.record(id), _view(it, waiting_reasons(core))))
     # A request may span lines, which an event may not. Inside JSON strings, line ends are escaped.
     request = (record.request or b"null").translate(None, b"\r\n")
-    return view | {"request": Raw(request), "result": Raw(record.result or b"null")}
+    return [msgspec.json.encode(view)[:-1], b',"request":', request, b',"result":', record.result or b"null", b"}"]
 
 
 def waiting_reasons(core: Core) -> Callable[[Record], str]:

@@ -45,10 +45,11 @@ async def _receive(request: Request, file: IO[bytes]) -> int:
 
 
 def _checked(file: IO[bytes], check: Callable[[Any], Shape]) -> tuple[bytes, Shape]:
+    size = file.tell()
     file.seek(0)
     if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
         file.seek(0)
-    raw = file.read()
+    raw = file.read(size)  # without a size, it would be copied once more
     try:
         data = decode_json(raw)
     except ValueError as error:

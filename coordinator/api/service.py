@@ -14,25 +14,30 @@ from sqlalchemy.exc import OperationalError
 
 from ...comm.messages import Delta
 from ..core import Core
-from ..errors import ApiError, Problem
+from ..errors import ApiError, Problem, conflict
 from ..jobs.job import Job
 from ..store.batches import BatchStore
 from ..store.errors import cause_of
-from ..store.files import FileStore
-from ..store.jobs import Submission
+from ..store.files import FileStore, is_blob
+from ..store.jobs import End, Submission
 from ..store.limits import MAX_QUEUE
 from ..text.bodies import ChatBody, CompletionBody
+from ..text.json_text import same_json
 from ..text.model import Model
 from ..text.plan import make_plan
+from ..text.replies import SLICE_COST, delta_cost, log_slices, reply_cost, reply_pieces, write_replies
 from ..watching.readings import Readings
+from .blobs import Blobs
 from .courier import ToThread
-from .pools import SMALL_BYTES, Pools
-from .signals import Signals, after
+from .pools import MEDIUM_BYTES, SMALL_BYTES, Pools
+from .signals import Signals
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_INLINE_TOKENS = 64
+_INLINE_COST = 512
+_BYTES_PER_COST = 2  # of a request that takes as long to check as a token takes to write
+_LONG_REPLY_SECONDS = 0.02
 
 
 class Service:
@@ -50,10 +55,12 @@ class Service:
         self.batches = batches
         self.signals = signals
         self.pools = Pools()
+        self.blobs = Blobs(files, self.pools, self.call)
         self.readings = Readings(core.ledger.metrics)
         self._to_core = ToThread(signals.loop, thread)
         self._max_queue = max_queue
         self._abandoning: set[asyncio.Task[None]] = set()
+        self._writing: dict[Job, asyncio.Task[None]] = {}  # long replies
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
         """The call is made even if nobody awaits it."""
@@ -80,7 +87,7 @@ class Service:
 
         def look_up() -> Job | Model | None:
             """A retry must find its job even if the request would no longer be accepted."""
-            if idempotency_key and (earlier := ledger.earlier(idempotency_key, raw)):
+            if idempotency_key and (earlier := ledger.earlier(idempotency_key)):
                 return earlier
             if self._is_full():
                 message = f"The queue is full, at {self._max_queue:,} waiting jobs (--max-queue). Try again later."
@@ -88,20 +95,58 @@ class Service:
             return self.core.catalog.resolve(body.model, announced=attached)
 
         if isinstance(found := await self.call(look_up), Job):
-            return found
+            return await self._repeated(found, raw)
         job = Job(id=f"job-{uuid.uuid4().hex[:20]}", model=body.model, created=time.time(), attached=attached)
         if found is not None:
             job.model = found.name
             size = len(raw) + SMALL_BYTES * (body.response_format is not None)  # a short schema can be slow to compile
             job.set_plan(await self.pools.run(size, make_plan, body, found))
-        submission = Submission(job, raw, body.preview(), idempotency_key)
+        submission = Submission(job, await self.blobs.put_bytes(job.id, raw), body.preview(), idempotency_key)
 
         def store() -> Job:
             if self._is_full():  # others came meanwhile
                 look_up()
             return ledger.submit(submission)
 
-        return await self.call(store)
+        stored = await self.call(store)
+        return stored if stored.id == job.id else await self._repeated(stored, raw)
+
+    async def _repeated(self, job: Job, raw: bytes) -> Job:
+        """The job that an idempotency key already names, if it came from the same request."""
+        first = (await self.call(self.core.ledger.record, job.id)).request or b""
+        size = MEDIUM_BYTES + 1 if is_blob(first) else max(len(first), len(raw))
+        if not await self.pools.run(size, lambda: same_json(self.files.whole(first), raw)):
+            raise conflict(f"This Idempotency-Key made job {job.id}, from another request.", "key_reused")
+        return job
+
+    async def replies(self, finished: list[tuple[Job, Model]]) -> dict[str, bytes]:
+        """Writes the short ones. A long one ends its job by itself, while the last stage goes on delivering others."""
+        short, writing = [], []
+        for job, model in finished:
+            if job not in self._writing and reply_cost(job) <= SLICE_COST:
+                short.append((job, model))
+                continue
+            if job not in self._writing:
+                self._writing[job] = asyncio.create_task(self._finish(job, model))
+            writing.append(self._writing[job])
+        if writing:  # the last stage asks again at once, until the job has ended
+            await asyncio.wait(writing, timeout=_LONG_REPLY_SECONDS)
+        return await self.pools.run(0, write_replies, short)
+
+    async def _finish(self, job: Job, model: Model) -> None:
+        def end(result: bytes) -> None:
+            if not job.ended:
+                self.core.ledger.end([End(job, "finished", result=result)])
+
+        async def write() -> None:
+            if not job.ended:
+                size = reply_cost(job) * _BYTES_PER_COST
+                await self.call(end, await self.blobs.put(job.id, reply_pieces(job, model), size))
+
+        try:
+            await self.keep_trying(write)
+        finally:
+            del self._writing[job]
 
     def abandon(self, job: Job) -> None:
         """Cancels a job whose caller has gone, as soon as the store can take note of it."""
@@ -121,21 +166,26 @@ class Service:
             while not (job.log or job.ended) and await listener.wait(deadline):
                 pass
 
-    async def follow(self, job: Job, pulse: float | None = None) -> AsyncIterator[list[Delta]]:
-        """What is new in a job's log at each change, and at least every `pulse` seconds, until the job has ended.
+    async def follow(self, job: Job) -> AsyncIterator[list[Delta]]:
+        """What is new in a job's log at each change, in slices, until the job has ended.
 
         Each reader has only a position, so a slow one holds up nobody.
         """
         read = 0
         with self.signals.listen(job.id) as listener:
             while True:
-                ended = job.ended
-                deltas = job.log[read:]
-                read += len(deltas)
-                yield deltas
+                ended, logged = job.ended, len(job.log)
+                for deltas in log_slices(job, read, logged):
+                    yield deltas
                 if ended:
                     return
-                await listener.wait(None if pulse is None else after(pulse))
+                read = logged
+                await listener.wait()
+
+    async def written(self, job: Job, write: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
+        """A few tokens are written on the spot, but many, or a long prompt, would hold up the event loop."""
+        cost = sum(delta_cost(job.plan, delta) for delta in deltas)
+        return write(deltas) if cost <= _INLINE_COST else await self.pools.run(cost * _BYTES_PER_COST, write, deltas)
 
     async def keep_trying(self, work: Callable[[], Awaitable[None]]) -> None:
         trouble = ""
@@ -146,6 +196,9 @@ class Service:
             except OperationalError as error:  # a full disk or an absent server, which may last long
                 if trouble != (trouble := cause_of(error)):
                     logger.error("Background work is waiting for the store: {}", trouble)
+            except ApiError as error:  # such as too little room for a long reply
+                if trouble != (trouble := error.problem.message) and not self.signals.closed:
+                    logger.error("Background work is waiting: {}", trouble)
             except Exception:
                 if self.signals.closed:
                     return
@@ -154,13 +207,6 @@ class Service:
 
     def _is_full(self) -> bool:
         return self.core.ledger.store.queue_length() >= self._max_queue
-
-
-async def written(write: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
-    """A few tokens are written on the spot, but a long prompt's would hold up the event loop."""
-    if any(delta.number == 0 for delta in deltas) or sum(len(delta.tokens) for delta in deltas) > _INLINE_TOKENS:
-        return await asyncio.to_thread(write, deltas)
-    return write(deltas)
 
 
 def _unless_cancelled(future: asyncio.Future[Any], settle: Callable[[T], None], outcome: T) -> None:

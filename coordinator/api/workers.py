@@ -22,7 +22,6 @@ from ...comm.messages import (
 )
 from ..errors import bad_request
 from ..text.model import Model
-from ..text.replies import write_replies
 from ..topics import epoch_topic, worker_topic
 from .gate import MAX_WORKER_BYTES
 from .http import while_connected
@@ -83,7 +82,7 @@ async def results(request: Request) -> Response:
         lambda: ledger.ends_nothing(results), lambda: ledger.receive(results) or ledger.settle(results, {})
     )
     if isinstance(outcome, list):  # of jobs that need their replies written
-        outcome = await service.call(ledger.settle, results, await asyncio.to_thread(write_replies, outcome))
+        outcome = await service.call(ledger.settle, results, await service.replies(outcome))
     return _reply(outcome)
 
 

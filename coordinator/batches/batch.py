@@ -63,6 +63,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     problem: Problem | None = None  # with the file as a whole
     results: Output | None = None
     errors: Output | None = None
+    copied: int = 0  # bytes of the next request's long reply that are already in the results
     input_tokens: int = 0
     output_tokens: int = 0
 

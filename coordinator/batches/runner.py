@@ -139,4 +139,4 @@ class BatchRunner:
 
     def _report(self, batch: Batch) -> Report | None:
         with closing(self._store.outcomes(batch.id, _REPORTED_AT_ONCE)) as outcomes:
-            return write_report(batch, outcomes)
+            return write_report(batch, outcomes, self._service.files.read)

@@ -4,10 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
-import msgspec
-
 from ...comm.messages import Receipt, Results
-from ..errors import ApiError, Problem, conflict, not_found
+from ..errors import ApiError, Problem, not_found
 from ..store.jobs import End, JobStore, Record, Submission
 from ..text.model import Model
 from ..text.plan import Plan
@@ -49,19 +47,15 @@ class Ledger:
     def submit(self, submission: Submission) -> Job:
         """Stores a job, or finds the one that an earlier try stored."""
         key = submission.idempotency_key
-        if key is not None and (earlier := self.earlier(key, submission.request)):
+        if key is not None and (earlier := self.earlier(key)):
             return earlier
         self.store.add([submission])
         self._wake_for(submission.job)
         return self._one(submission.job)
 
-    def earlier(self, idempotency_key: str, request: bytes) -> Job | None:
+    def earlier(self, idempotency_key: str) -> Job | None:
         record = self.store.record_by_key(idempotency_key)
-        if record is None:
-            return None
-        if msgspec.json.decode(record.request or b"") != msgspec.json.decode(request):
-            raise conflict(f"This Idempotency-Key made job {record.id}, from another request.", "key_reused")
-        return self.find(record.id)
+        return None if record is None else self.find(record.id)
 
     def announce(self, jobs: Sequence[Job]) -> None:
         """Takes note of jobs that are now in the store's queue."""

@@ -14,7 +14,13 @@ from .schema import batches, file_chunks, files
 from .sqlite import LOG_BYTES, free_bytes
 
 CHUNK_BYTES = 2**20
+INLINE_BYTES = 2**18  # of JSON in a job's own row, all of which SQLite copies at each change
 _SWEPT_AT_ONCE = 4  # chunks
+
+
+def is_blob(stored: bytes) -> bool:
+    """A job's row holds its request and its reply as JSON, or a long one as the id of an unlisted file: a blob."""
+    return stored.startswith(b"file-")
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,15 @@ class FileStore:
     def finish(self, file: File) -> None:
         with self._engine.begin() as db:
             publish(db, file)
+
+    def attach(self, id: str, job: str, now: float) -> None:
+        """Makes it a blob, which stays for as long as the job that its `purpose` names."""
+        with self._engine.begin() as db:
+            db.execute(files.update().filter_by(id=id).values(purpose=job, created=now, expires=None))
+
+    def whole(self, stored: bytes) -> bytes:
+        """The JSON that a job's row holds, or that it names."""
+        return self.open(stored.decode(), 0).read() if is_blob(stored) else stored
 
     def delete(self, id: str, now: float) -> None:
         self.find(id, now)

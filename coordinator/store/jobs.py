@@ -7,7 +7,6 @@ from typing import Any
 from msgspec import msgpack
 from sqlalchemy import ColumnElement, Connection, Engine, Executable, Row, bindparam, func, select
 
-from ...comm.messages import Delta
 from ..errors import Problem
 from ..jobs.job import Job, Status
 from ..text.plan import Plan
@@ -16,6 +15,7 @@ from .search import mentions
 from .sqlite import unsynced
 
 _PREVIEW_CHARACTERS = 100
+_UNCHECKED_BYTES = 4 << 20  # of requests in memory at once
 _LARGE = ("request", "plan", "transcript", "result")
 _SMALL = [column for column in jobs.c if column.name not in _LARGE]
 
@@ -110,11 +110,16 @@ class JobStore:
     def unchecked(self, models: Collection[str | None], limit: int) -> list[tuple[Job, bytes]]:
         """Jobs of these models that have no plan, each with its request. Interactive ones come first."""
         found: list[tuple[Job, bytes]] = []
+        size = 0
         with self._engine.connect() as db:
             for model in models:
                 waiting = select(jobs).filter_by(status="submitted", checked=False, model=model)
-                rows = db.execute(waiting.order_by(jobs.c.model, jobs.c.bulk, jobs.c.number).limit(limit))
-                found += [(_job(row), row.request) for row in rows]
+                waiting = waiting.order_by(jobs.c.model, jobs.c.bulk, jobs.c.number).limit(limit)
+                with db.execute(waiting.execution_options(yield_per=4)) as rows:
+                    for row in rows:
+                        found.append((_job(row), row.request))
+                        if (size := size + len(row.request)) > _UNCHECKED_BYTES:
+                            return found
         return found
 
     def record(self, id: str) -> Record | None:
@@ -215,7 +220,7 @@ def _plan_columns(plan: Plan | None) -> dict[str, Any]:
 
 
 def _output(job: Job, keep: bool) -> dict[str, Any]:
-    return {"transcript": msgpack.encode(job.transcript()) if keep else None, "generated_tokens": job.generated}
+    return {"transcript": job.transcript() if keep else None, "generated_tokens": job.generated}
 
 
 def _end_row(end: End, now: float) -> dict[str, Any]:
@@ -238,8 +243,7 @@ def _job(row: Row[*tuple[Any, ...]]) -> Job:
     if row.plan is not None:
         job.set_plan(msgpack.decode(row.plan, type=Plan))
     if row.transcript is not None:
-        for delta in msgpack.decode(row.transcript, type=list[Delta]):
-            job.record(delta)
+        job.restore(row.transcript)
     return job
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Delete, Engine, Update, and_, func, or_, select
+from sqlalchemy import Column, ColumnElement, Delete, Engine, Update, and_, exists, func, or_, select
 
 from .schema import batches, epochs, files, jobs
 
@@ -41,11 +41,14 @@ def _kinds(before: float) -> Sequence[_Kind]:
     unneeded = or_(jobs.c.batch.is_(None), jobs.c.batch.not_in(select(batches.c.id).where(batches.c.active)))
     unnamed = files.c.id.not_in(select(batches.c.input_file))
     undated = and_(files.c.listed, files.c.expires.is_(None))
+    blob = and_(~files.c.listed, files.c.expires.is_(None), files.c.purpose != "", files.c.created < before)
+    jobless = ~exists().where(jobs.c.id == files.c.purpose)
     newest = select(func.max(epochs.c.epoch)).correlate(None).scalar_subquery()
     return [
         _Kind(jobs.c.number, and_(jobs.c.ended < before, unneeded), jobs.delete()),
         _Kind(batches.c.id, batches.c.ended < before, batches.delete()),
         # Expiring it leaves its chunks to `FileStore.sweep`, which waits for downloads.
         _Kind(files.c.id, and_(undated, files.c.created < before, unnamed), files.update().values(expires=0)),
+        _Kind(files.c.id, and_(blob, jobless), files.update().values(expires=0)),
         _Kind(epochs.c.epoch, and_(epochs.c.pipeline.is_(None), epochs.c.epoch < newest), epochs.delete()),
     ]

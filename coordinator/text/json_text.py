@@ -42,6 +42,11 @@ _DECODER = msgspec.json.Decoder(float_hook=_float)
 def decode_json(json: bytes) -> Any:
     """Raises `ApiError` if it is past a limit, and `ValueError` if it is not JSON."""
     _measure(json)
+    return decode_measured(json)
+
+
+def decode_measured(json: bytes) -> Any:
+    """For a request that has been taken once."""
     return _DECODER.decode(json)
 
 
@@ -51,7 +56,7 @@ def same_json(one: bytes, other: bytes) -> bool:
 
 
 def _canonical(json: bytes) -> bytes:
-    return sha256(msgspec.json.encode(_DECODER.decode(json), order="sorted")).digest()
+    return sha256(msgspec.json.encode(decode_measured(json), order="sorted")).digest()
 
 
 def _measure(json: bytes) -> None:

@@ -1,35 +1,69 @@
 """A job's output in OpenAI's shapes."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
-import msgspec
+from msgspec import Raw
+from msgspec.json import encode
 
 from ...comm.messages import Delta, ModelCard
 from ..jobs.job import Job
 from .model import Model
+from .plan import Plan
 from .token_text import Piece, TextWriter, Written, spell, spell_bytes
 
 Json = dict[str, Any]
 
+SLICE_COST = 4096  # a few milliseconds of writing, and a few hundred KB of JSON
+_CHOICE_COST = 4
+
 
 def write_replies(finished: list[tuple[Job, Model]]) -> dict[str, bytes]:
-    return {job.id: msgspec.json.encode(whole_reply(job, model)) for job, model in finished}
+    return {job.id: b"".join(reply_pieces(job, model)) for job, model in finished}
 
 
 def whole_reply(job: Job, model: Model) -> Json:
-    plan = job.plan
-    pieces = [
-        TextWriter(plan, index, model).write(output.tokens, output.ending) for index, output in enumerate(job.outputs)
-    ]
-    kept: list[Piece] = []
-    for first in range(0, plan.sequences, plan.choices):
-        choices = pieces[first : first + plan.choices]
-        if plan.kept < plan.choices:
-            choices.sort(key=lambda piece: -_mean_logprob(piece.tokens[plan.scored(first) :]))
-        kept += choices[: plan.kept]
-    shaped = [_choice(job, model.card, index, piece, streamed=False) for index, piece in enumerate(kept)]
-    return _envelope(job, "chat.completion", shaped) | {"usage": usage(job)}
+    choices = []
+    for index, sequence in enumerate(_kept(job)):
+        output = job.outputs[sequence]
+        piece = TextWriter(job.plan, sequence, model).write(output.tokens[:], output.ending)
+        choices.append(_choice(job, model.card, index, piece, streamed=False))
+    return _envelope(job, "chat.completion", choices) | {"usage": usage(job)}
+
+
+def reply_pieces(job: Job, model: Model) -> Iterator[bytes]:
+    """`whole_reply` as JSON. A long one comes a slice at a time, since whole it could be a gigabyte of objects."""
+    if reply_cost(job) <= SLICE_COST:
+        yield encode(whole_reply(job, model))
+        return
+    yield encode(_envelope(job, "chat.completion", [])).removesuffix(b"]}")
+    for index, sequence in enumerate(_kept(job)):
+        yield b"," if index else b""
+        yield from _choice_pieces(job, model, index, sequence)
+    yield b'],"usage":%b}' % encode(usage(job))
+
+
+def reply_cost(job: Job) -> int:
+    return sum(_cost(job.plan, index, len(output.tokens), True) for index, output in enumerate(job.outputs))
+
+
+def delta_cost(plan: Plan, delta: Delta) -> int:
+    return _cost(plan, delta.index, len(delta.tokens), delta.number == 0)
+
+
+def log_slices(job: Job, first: int, end: int) -> Iterator[list[Delta]]:
+    """Those entries of its log, in lists that are each quick to write. If there are none, one empty list."""
+    deltas: list[Delta] = []
+    cost = 0
+    for delta in job.log.read(first, end, _slice_tokens(job.plan)) if first < end else ():
+        if cost >= SLICE_COST:
+            yield deltas
+            deltas, cost = [], 0
+        deltas.append(delta)
+        cost += delta_cost(job.plan, delta)
+    yield deltas
 
 
 def chunk(job: Job, choices: list[Json]) -> Json:
@@ -70,6 +104,8 @@ class ChunkWriter:
         self._cursor[index] = end + (delta.ending is not None)
         generated = delta.ending.generated if delta.ending else max(0, end - plan.scored(index))
         self.generated += generated - max(0, before - plan.scored(index))
+        if delta.ending is not None:
+            del self._writers[index]  # it holds its prompt's text
         skipped = max(0, self._seen[index] - before)
         if skipped:
             writer.write(delta.tokens[:skipped], None)
@@ -99,10 +135,13 @@ def _choice(job: Job, card: ModelCard, index: int, piece: Piece, streamed: bool)
         choice["delta"] = {"content": piece.text}
     else:
         choice["message"] = {"role": "assistant", "content": piece.text, "refusal": None}
-    logprobs = _chat_logprobs if job.plan.chat else _completion_logprobs
-    choice["logprobs"] = logprobs(piece.tokens, card) if job.plan.logprobs else None
+    choice["logprobs"] = _logprobs(job.plan, piece.tokens, card)
     choice["finish_reason"] = piece.ending.reason if piece.ending else None
     return choice
+
+
+def _logprobs(plan: Plan, tokens: list[Written], card: ModelCard) -> Json | None:
+    return (_chat_logprobs if plan.chat else _completion_logprobs)(tokens, card) if plan.logprobs else None
 
 
 def _completion_logprobs(tokens: list[Written], card: ModelCard) -> Json:
@@ -141,5 +180,57 @@ def _chat_logprobs(tokens: list[Written], card: ModelCard) -> Json:
     return {"content": content, "refusal": None}
 
 
-def _mean_logprob(tokens: list[Written]) -> float:
-    return sum(written.token.logprob or 0.0 for written in tokens) / len(tokens) if tokens else -math.inf
+def _cost(plan: Plan, sequence: int, tokens: int, with_prompt: bool) -> int:
+    """The work of writing a choice's tokens, in tokens without logprobs."""
+    reads_prompt = with_prompt and (plan.echo or (plan.logprobs and not plan.chat))
+    return _CHOICE_COST + tokens * _token_cost(plan) + reads_prompt * len(plan.prompt_of(sequence).ids)
+
+
+def _token_cost(plan: Plan) -> int:
+    return 1 + plan.logprobs + plan.sampling.logprobs
+
+
+def _slice_tokens(plan: Plan) -> int:
+    return max(1, SLICE_COST // _token_cost(plan))
+
+
+def _kept(job: Job) -> list[int]:
+    """The sequences that the reply shows, in its order."""
+    plan, kept = job.plan, []
+
+    def mean_logprob(sequence: int) -> float:
+        count = len(job.outputs[sequence].tokens) - plan.scored(sequence)
+        return job.outputs[sequence].logprob / count if count > 0 else -math.inf
+
+    for first in range(0, plan.sequences, plan.choices):
+        choices = list(range(first, first + plan.choices))
+        if plan.kept < plan.choices:
+            choices.sort(key=mean_logprob, reverse=True)
+        kept += choices[: plan.kept]
+    return kept
+
+
+def _choice_pieces(job: Job, model: Model, index: int, sequence: int) -> Iterator[bytes]:
+    """The list with the alternatives goes out as it is written. The text and the other lists are far shorter."""
+    plan, output, step = job.plan, job.outputs[sequence], _slice_tokens(job.plan)
+    writer = TextWriter(plan, sequence, model)
+    longest = "content" if plan.chat else "top_logprobs"
+    text, others, comma = [], defaultdict[str, bytearray](bytearray), b""
+    yield b'{"logprobs":{"%b":[' % longest.encode() if plan.logprobs else b'{"logprobs":null'
+    for start in range(0, len(output.tokens) or 1, step):
+        ending = output.ending if start + step >= len(output.tokens) else None
+        piece = writer.write(output.tokens[start : start + step], ending)
+        text.append(piece.text)
+        lists = _logprobs(plan, piece.tokens, model.card) or {}
+        if lists.get(longest):
+            yield comma + encode(lists.pop(longest))[1:-1]
+            for name, items in lists.items():
+                others[name] += comma + encode(items)[1:-1] if items else b""
+            comma = b","
+    if plan.logprobs:
+        empty = _logprobs(plan, [], model.card) or {}
+        rest = {key: Raw(b"[" + others[key] + b"]") if it == [] else it for key, it in empty.items() if key != longest}
+        yield b"]," + encode(rest)[1:]
+    choice = _choice(job, model.card, index, Piece("".join(text), [], output.ending), streamed=False)
+    del choice["logprobs"]
+    yield b"," + encode(choice)[1:]

@@ -1,0 +1,54 @@
+"""What a plan lets a reply grow to, on a model with a long context."""
+
+import pytest
+from msgspec.structs import replace
+
+from towline.coordinator.errors import ApiError
+from towline.coordinator.text.bodies import parse_body
+from towline.coordinator.text.model import Model
+from towline.coordinator.text.plan import make_plan
+from towline.pipeline.model.card import read_card
+from towline.pipeline.model.checkpoint import Checkpoint
+
+CONTEXT = 131_072
+CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
+
+
+@pytest.fixture(scope="module")
+def plan(tiny_model):
+    model = Model("m", replace(read_card(Checkpoint(str(tiny_model))), context_limit=CONTEXT), 0)
+    return lambda **body: make_plan(parse_body(body), model)
+
+
+@pytest.mark.parametrize("n", [1, 128])
+def test_a_chat_that_names_no_length_gets_the_longest_within_the_limit_on_logprobs(plan, n):
+    assert plan(**CHAT, n=n, logprobs=True, top_logprobs=20).max_tokens == 2_000_000 // 21 // n
+
+
+def test_a_chat_that_names_no_length_keeps_the_whole_context_unless_its_choices_are_many(plan):
+    assert plan(**CHAT).max_tokens == plan(**CHAT, n=2, logprobs=True, top_logprobs=5).max_tokens == CONTEXT
+    assert plan(**CHAT, n=128).max_tokens == 32_768
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        (CHAT | {"n": 128, "logprobs": True, "top_logprobs": 20, "min_tokens": 745}, "logprobs"),
+        (CHAT | {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 745}, "logprobs"),
+        ({"prompt": [[5] * 8] * 4096, "logprobs": 20, "echo": True}, "logprobs"),  # with the default 16 new tokens
+        ({"prompt": [5], "n": 128, "max_tokens": 32_769}, "max_tokens"),
+        ({"prompt": [[5] * 257] * 4096}, "prompt"),
+    ],
+)
+def test_a_length_that_was_asked_for_is_refused_and_never_cut(plan, body, param):
+    with pytest.raises(ApiError) as raised:
+        plan(**body)
+    assert raised.value.problem.param == param
+
+
+def test_the_fields_of_transformers_that_lm_eval_passes_on_keep_their_meaning(plan):
+    made = plan(prompt=[5], max_tokens=256, max_new_tokens=7, num_beams=1, do_sample=False, temperature=0.7)
+    assert (made.max_tokens, made.sampling.temperature) == (7, 0)
+    assert plan(prompt=[5], do_sample=True, temperature=0.7).sampling.temperature == 0.7
+    with pytest.raises(ApiError, match="num_beams"):
+        plan(prompt=[5], num_beams=4)
