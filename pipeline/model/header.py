@@ -21,7 +21,11 @@ _DTYPES = {
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
     "U8": torch.uint8,
+    "C64": torch.complex64,
     "BOOL": torch.bool,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -73,9 +77,9 @@ def read_header(read: Callable[[ByteRange], bytes], file_size: int) -> dict[str,
 
 
 def _tensor(name: str, entry: _Entry, data: int) -> StoredTensor:
-    if entry.dtype not in _DTYPES:
-        raise ValueError(f"{name} is stored as {entry.dtype}, which is not supported")
     start, end = entry.data_offsets
+    if entry.dtype not in _DTYPES:  # such as 4-bit floats. The model may not use it, and refuses bytes if it does
+        entry = _Entry("U8", (end - start,), entry.data_offsets)
     tensor = StoredTensor(_DTYPES[entry.dtype], entry.shape, ByteRange(data + start, data + end))
     if min(tensor.shape, default=0) < 0 or tensor.nbytes != math.prod(tensor.shape) * tensor.dtype.itemsize:
         raise ValueError(f"the shape of {name} does not match its {tensor.nbytes:,} bytes")

@@ -45,6 +45,17 @@ class Hub:
         self.refused = set()  # files that are not to be had
         # For the next answers of the CDN: a status, "whole", "shifted", or ("cut" | "short" | "stall", bytes).
         self.faults = []
+        self.requests = []  # the method and path of each, the CDN's aside
+        # Given each of those, it may return a status and headers to answer with, or "silence".
+        self.intercept = lambda method, path: None
+        self.large = (".safetensors",)  # files that lie on the CDN
+        # Ways in which mirrors differ from the Hub.
+        self.api = "whole"  # or "none", or "stale": it names a commit that it cannot list
+        self.knows_commits = True  # or it serves only branches
+        self.ignores_revisions = False  # and serves main
+        self.missing = (404, {"X-Error-Code": "EntryNotFound"})  # the answer for a file that a commit lacks
+        self.gives_sizes = True
+        self.serves_ranges = True
         self.released = threading.Event()  # ends a stall
         self.lock = threading.Lock()
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), handler) for handler in (_Api, _Cdn)]
@@ -55,7 +66,8 @@ class Hub:
 
     def publish(self, folder, ref="main"):
         """Returns the commit."""
-        files = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir()) if path.is_file()}
+        paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         self.commits[commit] = files
         self.refs[ref] = commit
@@ -72,7 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
     def answer(self, status, headers=(), body=b"", length=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body) if length is None else length, **dict(headers)}.items():
-            self.send_header(name, str(value))
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
             with self.server.hub.lock:
@@ -87,15 +100,27 @@ class _Handler(BaseHTTPRequestHandler):
 class _Api(_Handler):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        hub.requests.append((self.command, path))
+        if (answer := hub.intercept(self.command, path)) == "silence":
+            return hub.released.wait()
+        if answer:
+            return self.answer(*answer)
         if f"/{REPOSITORY}/" not in path + "/":
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         _, action, revision, file = (path.partition(REPOSITORY)[2].split("/", 3) + [""] * 3)[:4]
-        commit = hub.refs.get(revision or "main", revision)
+        if action != "resolve" and hub.api != "whole":
+            if hub.api == "none" or action == "tree":
+                return self.answer(404)
+            return self.answer(200, body=json.dumps({"id": REPOSITORY, "sha": "0" * 40}).encode())
+        if revision in hub.commits and not hub.knows_commits:
+            return self.answer(404)
+        commit = hub.refs["main"] if hub.ignores_revisions else hub.refs.get(revision or "main", revision)
         if (files := hub.commits.get(commit)) is None:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if action == "resolve":
             return self.resolve(commit, file, files.get(file))
-        listing = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
+        listed = {name: data for name, data in files.items() if name.startswith(file)}
+        listing = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in listed.items()]
         model = {"id": REPOSITORY, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         return self.answer(200, body=json.dumps(listing if action == "tree" else model).encode())
 
@@ -108,18 +133,22 @@ class _Api(_Handler):
         if file in hub.refused:
             return self.answer(403)
         if data is None:
-            return self.answer(404, headers | {"X-Error-Code": "EntryNotFound"})
+            status, explanation = hub.missing
+            return self.answer(status, explanation and headers | explanation)
         etag = f'"{hashlib.sha256(data).hexdigest()}"'
-        if not file.endswith(".safetensors"):
-            return self.answer(200, headers | {"ETag": etag}, data)
+        if not file.endswith(hub.large):
+            return self.answer(
+                200, headers | {"ETag": etag} | ({} if hub.gives_sizes else {"Content-Length": None}), data
+            )
         location = f"{hub.cdn_url}/{commit}/{file}?signature=secret"
-        return self.answer(302, headers | {"Location": location, "X-Linked-ETag": etag, "X-Linked-Size": len(data)})
+        size = len(data) if hub.gives_sizes else None
+        return self.answer(302, headers | {"Location": location, "X-Linked-ETag": etag, "X-Linked-Size": size})
 
 
 class _Cdn(_Handler):
     def do_GET(self):
         hub = self.server.hub
-        _, commit, file = urlsplit(self.path).path.split("/")
+        _, commit, file = urlsplit(self.path).path.split("/", 2)
         data, asked = hub.commits[commit][file], self.headers["Range"]
         with hub.lock:
             hub.cdn_tokens.add(self.headers["Authorization"])
@@ -127,7 +156,7 @@ class _Cdn(_Handler):
             fault = hub.faults.pop(0) if hub.faults else None
         if isinstance(fault, int):
             return self.answer(fault)
-        if fault == "whole" or asked is None:
+        if fault == "whole" or asked is None or not hub.serves_ranges:
             return self.answer(200, body=data)
         first, last = (int(bound) - (fault == "shifted") for bound in asked.removeprefix("bytes=").split("-"))
         kind, count = fault if isinstance(fault, tuple) else (None, None)

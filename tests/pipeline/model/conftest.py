@@ -26,6 +26,9 @@ def hub(tmp_path, monkeypatch):
     hub = Hub()
     for name, value in settings(hub.url, tmp_path / "home").items():
         monkeypatch.setattr(constants, name, value)
+    # These two clients keep the endpoint that they were made with.
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
     monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.setattr(source, "PAUSES", (0, 0, 0))
     yield hub

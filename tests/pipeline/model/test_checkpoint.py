@@ -25,7 +25,6 @@ def test_tensors_are_read_as_safetensors_reads_them(folder):
     ("old", "new", "message"),
     [
         (b"[512,64]", b"[512,32]", "does not match"),
-        (b'"F32"', b'"F4" ', "stored as F4"),
         (b'"data_offsets":[0,131072]', b'"data_offsets":[4,131076]', "overlap or leave gaps"),
         (b'"shape"', b'"shapy"', "missing required field"),
         (b"\0\0\0\0{", b"text{", "does not start with a safetensors header"),

@@ -148,11 +148,10 @@ def test_cuts_short_answers_and_busy_servers_cost_no_byte_twice(hub, llama, chec
 @pytest.mark.parametrize(
     ("faults", "message"),
     [
-        (["whole"], "does not serve byte ranges.*a whole file.*hf download"),
-        (["shifted"], "does not serve byte ranges"),
+        (["shifted"], "does not serve byte ranges.*hf download"),
         ([("short", 100), *[("short", 0)] * 4], "4 attempts.*ended early"),
         ([500] * 4, "4 attempts.*HTTP 500"),
-        ([403], "HTTP 403"),
+        ([403] * 4, "4 attempts.*HTTP 403"),
     ],
 )
 def test_a_bad_server_is_explained_and_leaves_nothing_wrong(hub, llama, checkpoint, faults, message):
@@ -289,7 +288,7 @@ def test_a_revision_is_a_branch_or_a_commit_and_is_never_replaced_by_another(hub
         Checkpoint(REPOSITORY, "long")
     hub.close()
     assert Checkpoint(REPOSITORY, "short").config.max_position_embeddings == 100
-    with pytest.raises(ModelError, match="at long is not a folder, is not in the cache"):
+    with pytest.raises(ModelError, match="at long is not in the cache"):
         Checkpoint(REPOSITORY, "long")
 
 
@@ -305,7 +304,7 @@ def test_a_model_that_is_nowhere_is_refused(hub, name, message):
 def test_a_model_is_not_served_without_a_small_file_that_failed_to_arrive(hub, llama):
     hub.publish(llama)
     hub.refused = {"chat_template.jinja"}
-    with pytest.raises(ModelError, match="could not be downloaded"):
+    with pytest.raises(ModelError, match=r"Cannot download chat_template\.jinja.*HTTP 403"):
         Checkpoint(REPOSITORY)
 
 
