@@ -1,7 +1,8 @@
 """Who uses which block of the KV cache, and which prefixes the blocks hold."""
 
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from hashlib import blake2b
 
 from ..comm.frames import BLOCK_SIZE
@@ -65,6 +66,10 @@ class BlockPool:
         self._users[block] += 1
         self._idle.pop(block, None)
         return block
+
+    def freed_by(self, blocks: Iterable[int]) -> int:
+        """How many blocks would become available if each of these lost a user."""
+        return sum(self._users[block] == count for block, count in Counter(blocks).items())
 
     def release(self, blocks: list[int]) -> None:
         # Last block first: the end of a prefix is useless without its start, so it should be evicted sooner.

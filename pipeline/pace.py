@@ -36,6 +36,10 @@ class Pace:
         return max(self.stages, min(steps, MOST_STEPS))
 
     @property
+    def idle(self) -> bool:
+        return not self._in_flight
+
+    @property
     def has_room(self) -> bool:
         return len(self._in_flight) < self.depth
 

@@ -10,7 +10,6 @@ from .blocks import UNSCORED, BlockPool, blocks_for, prefix_key
 @dataclass(eq=False)
 class Sequence:
     opening: Opening
-    bulk: bool
     tokens: list[int]  # known: the prompt, then what has been sampled
     opened: bool = False  # its opening has been sent
     computed: int = 0  # of the known tokens. Counts steps still in flight, because the ring keeps order.
@@ -33,6 +32,10 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def needs_prefill(self) -> bool:
+        return self.gap > 1 or not self.opened
+
+    @property
     def most_rows(self) -> int:
         """Its last token is sampled, but never computed."""
         return len(self.opening.resume.prompt) + self.opening.resume.max_tokens - 1
@@ -43,14 +46,18 @@ class Sequence:
 
     def uncached(self, pool: BlockPool) -> int:
         """How many tokens it would have to compute if it started now."""
-        return len(self.tokens) - BLOCK_SIZE * len(self._cached_keys(pool))
+        return len(self.tokens) - BLOCK_SIZE * len(self._cached_keys(pool, 0))
 
     def share_prefix(self, pool: BlockPool) -> None:
-        self.blocks = [pool.share(key) for key in self._cached_keys(pool)]
-        self.computed = len(self.blocks) * BLOCK_SIZE
+        """Skips the blocks that others have computed, also since its last chunk."""
+        full = self.computed // BLOCK_SIZE
+        if shared := [pool.share(key) for key in self._cached_keys(pool, full)]:
+            pool.release(self.blocks[full:])
+            self.blocks[full:] = shared
+            self.computed = len(self.blocks) * BLOCK_SIZE
 
-    def grow(self, pool: BlockPool) -> None:
-        self.blocks += [pool.take() for _ in range(self.missing_blocks)]
+    def grow(self, end: int, pool: BlockPool) -> None:
+        self.blocks += [pool.take() for _ in range(blocks_for(end) - len(self.blocks))]
 
     def advance(self, count: int, pool: BlockPool) -> Span:
         start, end = self.computed, self.computed + count
@@ -64,7 +71,7 @@ class Sequence:
         """Adds rows to its span in this step, or starts one. Their blocks are published only as they are verified."""
         start = span.start if span else len(self.tokens) + len(self.drafts)
         self.drafts += drafts
-        self.grow(pool)
+        self.grow(len(self.tokens) + len(self.drafts), pool)
         return Span(self.id, start, len(self.tokens) + len(self.drafts), list(self.blocks), drafts)
 
     def add_sample(self, token: int, pool: BlockPool) -> bool:
@@ -86,13 +93,13 @@ class Sequence:
         self.blocks = []
         self.computed = 0
 
-    def _cached_keys(self, pool: BlockPool) -> list[bytes]:
+    def _cached_keys(self, pool: BlockPool, first: int) -> list[bytes]:
         """The last token is always computed, since it is sampled from.
 
         A block that lacks the scores that it wants is computed again too. Otherwise the last stage would have to score
         a whole long prefix in one step, while every stream waited.
         """
-        full = range((len(self.tokens) - 1) // BLOCK_SIZE)
+        full = range(first, (len(self.tokens) - 1) // BLOCK_SIZE)
         return [self._key(index) for index in takewhile(lambda n: pool.holds(self._key(n), self._scored(n)), full)]
 
     def _scored(self, index: int) -> int:

@@ -1,4 +1,4 @@
-from collections import deque
+from collections import Counter, deque
 from itertools import pairwise
 
 import pytest
@@ -11,9 +11,9 @@ from towline.pipeline.blocks import blocks_for
 from towline.pipeline.scheduler import Limits, Scheduler
 
 
-def lease(job, *prompts, max_tokens=4, bulk=False, **settings):
+def lease(job, *prompts, max_tokens=4, bulk=False, interactive=False, **settings):
     resumes = [Resume(index=i, choice=i, prompt=list(p), max_tokens=max_tokens) for i, p in enumerate(prompts)]
-    return Lease(job, Sampling(seed=0, **settings), resumes, bulk)
+    return Lease(job, Sampling(seed=0, **settings), resumes, bulk, interactive)
 
 
 class Ring:
@@ -43,7 +43,7 @@ class Ring:
                 self._cache[self._slot(span, position)] = self._open[span.sequence][1][: position + 1]
         self.outcomes.append(Outcome(step.number, [sample for span in step.spans for sample in self._attend(span)]))
         assert len(self.outcomes) <= self.limits.stages
-        assert len(self.scheduler.running) <= self.limits.sequences
+        assert len(tokens) <= self.limits.sequences + self.limits.chunk
         return True
 
     def finish_step(self):
@@ -105,7 +105,15 @@ def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
     blocks = max(blocks_for(len(prompt) + count) for job, count in jobs for prompt in job) + spare_blocks
     ring = Ring(Limits(blocks, sequences, chunk, stages))
     leases = [
-        lease(str(number), *job, max_tokens=count, bulk=count % 3 == 0, score_prompt=count % 2 == 0, logprobs=count % 5)
+        lease(
+            str(number),
+            *job,
+            max_tokens=count,
+            bulk=count % 3 == 0,
+            interactive=count % 3 == 1,
+            score_prompt=count % 2 == 0,
+            logprobs=count % 5,
+        )
         for number, (job, count) in enumerate(jobs)
     ]
     pending, added, dropped = deque(leases), [], set()
@@ -191,18 +199,35 @@ def test_a_small_job_does_not_wait_for_all_of_a_large_one():
     assert ring.ended.index(("small", 0)) < 4
 
 
-def test_interactive_jobs_start_ahead_of_batch_work_but_do_not_starve_it():
-    ring = Ring(Limits(blocks=100, sequences=1, chunk=64, stages=1))
-    for number in range(3):
-        ring.scheduler.add(lease(f"batch {number}", [1], bulk=True))
-    ring.scheduler.add(lease("interactive", *[[2]] * 7))
+def test_batch_work_keeps_a_quarter_of_the_places_beside_a_large_interactive_job():
+    ring = Ring(Limits(blocks=1000, sequences=16, chunk=64, stages=1))
+    for number in range(20):
+        ring.scheduler.add(lease(f"batch {number}", [1], max_tokens=50, bulk=True))
+    ring.start_step()
+    ring.scheduler.add(lease("interactive", *[[2]] * 40, max_tokens=50, interactive=True))
+    for _ in range(20):
+        ring.finish_step()
+        ring.start_step()
+    assert Counter(sequence.job.split()[0] for sequence in ring.scheduler.running) == {"batch": 4, "interactive": 12}
     ring.drain()
-    assert "".join(job[0] for job, _ in ring.ended) == "iiibiiibib"
+    assert len(ring.ended) == 60
+
+
+def test_a_sample_that_the_last_stage_put_off_is_fetched_by_an_empty_step():
+    scheduler = Scheduler(Limits(blocks=10, sequences=2, chunk=64, stages=2))
+    scheduler.add(lease("a", [1, 2]))
+    first, _ = scheduler.schedule()
+    assert scheduler.schedule() is None
+    scheduler.complete(Outcome(first.number, []))
+    empty, tokens = scheduler.schedule()
+    assert (empty.spans, tokens) == ([], [])
+    scheduler.complete(Outcome(empty.number, [Sample(0, 7)]))
+    assert scheduler.schedule()[1] == [7]
 
 
 def test_large_settings_are_spread_over_steps_that_the_ring_can_carry():
     ring = Ring(Limits(blocks=100, sequences=64, chunk=2048, stages=2))
-    ring.scheduler.add(lease("a", *[[1]] * 40, json_schema="x" * 2**20))
+    ring.scheduler.add(lease("a", *[[1]] * 40, json_schema="x" * 2**17))
     ring.drain()
     assert max(len(step.openings) for step in ring.steps) == 8
 

@@ -1,0 +1,45 @@
+"""The real scheduler, with stages that only count tokens. Its clock is the lap: one step for each stage."""
+
+from collections import Counter, deque
+
+from towline.comm.frames import Outcome, Sample
+from towline.comm.messages import Delta, Ending, Token
+from towline.pipeline.scheduler import Scheduler
+
+
+class Laps:
+    def __init__(self, limits):
+        self.scheduler = Scheduler(limits)
+        self.now = 0
+        self.tokens = Counter()  # by job
+        self.rows = 0
+        self._stages = limits.stages
+        self._in_flight = deque([None] * limits.stages)
+        self._open = {}
+
+    def run(self):
+        """One lap. Returns what the last stage has to deliver."""
+        deltas = []
+        for _ in range(self._stages):
+            if step := self._in_flight.popleft():
+                self._finish(step, deltas)
+            step, tokens = self.scheduler.schedule() or (None, [])
+            self._in_flight.append(step)
+            self.rows += len(tokens)
+        self.now += 1
+        return deltas
+
+    def _finish(self, step, deltas):
+        self._open = {id: entry for id, entry in self._open.items() if entry[0].job not in step.closings}
+        self._open |= {opening.sequence: (opening, len(opening.resume.generated)) for opening in step.openings}
+        samples = []
+        for span in step.spans:
+            opening, generated = self._open[span.sequence]
+            if span.end < len(opening.resume.prompt) + generated:
+                continue
+            ending = Ending("length", generated + 1) if generated + 1 == opening.resume.max_tokens else None
+            self._open[span.sequence] = opening, generated + 1
+            self.tokens[opening.job] += 1
+            deltas.append(Delta(opening.job, opening.resume.index, generated, [Token(5, -1.0, [])], ending))
+            samples.append(Sample(span.sequence, None if ending else 5))
+        self.scheduler.complete(Outcome(step.number, samples))
