@@ -1,17 +1,23 @@
 """What can be asked of a model without running it: its listing, and its tokenizer."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from ..cluster.catalog import Catalog
-from ..text.bodies import Body, Name, check_body
-from ..text.model import Model
-from .http import Json, read_json, takes
+from ..errors import bad_request
+from ..text.bodies import Body, Items, Name
+from ..text.model import LONG_TOKEN, Model
+from .http import Json, takes
+from .reading import read_body
 from .service import Served
 
 router = APIRouter(tags=["Models"])
+
+# Tokens in one call, unless the model's context has more. Evaluations tokenize whole documents, to cut them up.
+MAX_TOKENIZED = 1 << 20
+MAX_DETOKENIZED = 1 << 18
+MAX_DETOKENIZED_BYTES = 4 << 20
 
 
 class TokenizeBody(Body):
@@ -22,7 +28,7 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     model: Name | None = None
-    tokens: list[int]
+    tokens: Items[int]
 
 
 @router.get("/v1/models")
@@ -47,18 +53,34 @@ async def tokenizer_info(service: Served, model: str | None = None) -> Response:
 
 @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
 async def tokenize(request: Request, service: Served) -> Response:
-    body = check_body((await read_json(request))[1], TokenizeBody)
-    model = await service.call(service.core.catalog.require, body.model)
-    tokens = await asyncio.to_thread(model.encode, body.prompt, body.add_special_tokens)
-    return Json({"tokens": tokens, "count": len(tokens), "max_model_len": model.card.context_limit})
+    async with read_body(request, service.pools, TokenizeBody) as (raw, body):
+        model = await service.call(service.core.catalog.require, body.model)
+        return await service.pools.run(len(raw), _tokenize, model, body)
 
 
 @router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
 async def detokenize(request: Request, service: Served) -> Response:
-    body = check_body((await read_json(request))[1], DetokenizeBody)
-    model = await service.call(service.core.catalog.require, body.model)
-    model.check_ids(body.tokens, "tokens")
-    return Json({"prompt": await asyncio.to_thread(model.decode, body.tokens)})
+    async with read_body(request, service.pools, DetokenizeBody) as (raw, body):
+        model = await service.call(service.core.catalog.require, body.model)
+        return await service.pools.run(len(raw), _detokenize, model, body.tokens)
+
+
+def _tokenize(model: Model, body: TokenizeBody) -> Response:
+    context = model.card.context_limit
+    limit = max(context, MAX_TOKENIZED)
+    tokens = model.encode(body.prompt, body.add_special_tokens, limit)
+    return Json({"tokens": tokens, "count": len(tokens), "max_model_len": context})
+
+
+def _detokenize(model: Model, tokens: list[int]) -> Response:
+    card = model.card
+    if len(tokens) > (limit := max(card.context_limit, MAX_DETOKENIZED)):
+        raise bad_request(f"`tokens` can hold {limit:,} ids at most. Send them in parts.", "tokens")
+    model.check_ids(tokens, "tokens")
+    limit = max(MAX_DETOKENIZED_BYTES, LONG_TOKEN * card.context_limit)
+    if sum(len(card.token_bytes[id]) for id in tokens) > limit:
+        raise bad_request(f"The text of `tokens` can be {limit:,} bytes at most. Send them in parts.", "tokens")
+    return Json({"prompt": model.decode(tokens)})
 
 
 def _view(model: Model, catalog: Catalog) -> dict[str, Any]:

@@ -1,32 +1,161 @@
-"""A model's chat template, in a sandbox that offers what `transformers` offers templates."""
+"""A model's chat template, in a sandbox that offers what `transformers` offers templates, and bounds their work."""
 
 import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
+from itertools import groupby
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..errors import bad_request
-from .bodies import Message
+from ..errors import ApiError, bad_request
+from .tokenizer import TooManyTokensError
+
+Turn = dict[str, Any]  # a message, as a template takes it
+
+MAX_STEPS = 3_000_000  # loop passes and item look-ups in one rendering; some templates are quadratic in the messages
+_TAG = "8041793{:07}"  # stands for a message's content; digits survive any filter
+_TAGS = re.compile(r"8041793(\d{7})")
+_NOT_ASCII = re.compile(r"[^\0-~]")
 
 
-def render_chat(template: str, messages: list[Message], special_tokens: dict[str, str]) -> str:
-    # OpenAI renamed "system" to "developer". Most templates know only the old name.
-    roles = {} if "developer" in template else {"developer": "system"}
-    turns = [
-        {"role": roles.get(turn.role, turn.role), "content": turn.text} | ({"name": turn.name} if turn.name else {})
-        for turn in messages
-    ]
-    try:
-        return _compile(template).render(
-            messages=turns, tools=None, documents=None, add_generation_prompt=True, **special_tokens
-        )
-    except (TemplateError, TypeError, ValueError) as error:
-        raise bad_request(f"The model's chat template does not take these messages: {error}", "messages") from error
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str], max_length: int) -> None:
+        self.source = source
+        self._special_tokens = special_tokens
+        self._max_length = max_length
+        sandbox = _Sandbox()
+        try:
+            tree = sandbox.parse(source)
+            # What it can compare with or look up, and what it writes as it stands.
+            self.constants = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+            self.names = {node.name for node in tree.find_all(nodes.Name)}
+            self.names |= {node.attr for node in tree.find_all(nodes.Getattr)}
+            self.texts = {node.data for node in tree.find_all(nodes.TemplateData)}
+            for loop in list(tree.find_all(nodes.For)):
+                loop.iter = nodes.Filter(loop.iter, "_counted", [], [], None, None, lineno=loop.lineno)
+            tree.set_environment(sandbox)
+            self._template = sandbox.from_string(tree)
+        except TemplateError as error:
+            raise bad_request(f"The model's chat template cannot be read: {error}", "messages") from error
+
+    def render(self, turns: list[Turn], variables: Mapping[str, Any] = {}, originals: Mapping[str, str] = {}) -> str:
+        """`originals` gives, for each placeholder character in the input, the character that it replaces."""
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
+        token = _rendering.set(_Rendering(originals))
+        pieces: list[str] = []
+        length = 0
+        try:
+            for piece in self._template.generate({**defaults, **self._special_tokens, **variables, "messages": turns}):
+                pieces.append(piece)
+                length += len(piece)
+                if length > self._max_length:
+                    break
+        except Exception as error:  # a template is a program, and can fail in any way
+            reason = str(error)[:500]
+            raise bad_request(f"The model's chat template does not take these messages: {reason}", "messages") from None
+        finally:
+            _rendering.reset(token)
+        if length > self._max_length:
+            raise TooManyTokensError
+        return "".join(pieces)
+
+    def deliverable(self, turns: list[Turn]) -> list[Turn]:
+        """The turns in the first form of which the template leaves nothing out."""
+        refusal: ApiError | None = None
+        for form in self._forms(turns):
+            try:
+                dropped = self._dropped(form)
+            except ApiError as error:
+                # A template's own refusal stands, unless it may be of a role that the template has never heard of.
+                if refusal is None and all(turn["role"] != "developer" for turn in turns):
+                    raise
+                refusal = refusal or error
+                continue
+            if dropped is None:
+                return form
+            if refusal is None:  # the first forms keep each message at its index
+                param = f"messages.{dropped}"
+                message = f"The model's chat template leaves out `{param}`, of role {turns[dropped]['role']}."
+                refusal = bad_request(f"{message} Move its text into another message.", param)
+        assert refusal is not None
+        raise refusal
+
+    def _forms(self, turns: list[Turn]) -> Iterator[list[Turn]]:
+        # OpenAI renamed "system" to "developer". Most templates know only the old name.
+        if "developer" in self.constants and any(turn["role"] == "developer" for turn in turns):
+            yield turns
+        turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
+        yield turns
+        if system := [turn for turn in turns if turn["role"] == "system"]:
+            yield [_joined(system, "system"), *(turn for turn in turns if turn["role"] != "system")]
+            yield list(_without_system(turns))
+
+    def _dropped(self, turns: list[Turn]) -> int | None:
+        """The index of a turn whose content has no part in the rendered text."""
+
+        def tagged(indices: Iterable[int]) -> str:
+            tags = {index: {"content": _TAG.format(index)} for index in indices}
+            return self.render([turn | tags.get(index, {}) for index, turn in enumerate(turns)])
+
+        missing = {index for index, turn in enumerate(turns) if turn["content"] and not turn["content"].isspace()}
+        try:
+            missing -= {int(match[1]) for match in _TAGS.finditer(tagged(missing))}
+        except ApiError:
+            self.render(turns)  # raises if the fault is not with the tags
+        # A template that shows a part of each content may lose the tags alone.
+        text = self.render(turns) if missing else ""
+        for role in dict.fromkeys(turns[index]["role"] for index in sorted(missing)):
+            suspects = [index for index in missing if turns[index]["role"] == role]
+            try:
+                if tagged(suspects) == text:
+                    return min(suspects)
+            except ApiError:  # then the template reads them
+                continue
+        return None
+
+
+def _joined(turns: list[Turn], role: str) -> Turn:
+    own = next((turn for turn in turns if turn["role"] == role), {})
+    return own | {"role": role, "content": "\n\n".join(turn["content"] for turn in turns if turn["content"])}
+
+
+def _without_system(turns: list[Turn]) -> Iterator[Turn]:
+    """Each system message stays where it is, as a part of the user's turn beside it."""
+    for _, group in groupby(turns, key=lambda turn: turn["role"] in ("system", "user")):
+        run = list(group)
+        if any(turn["role"] == "system" for turn in run):
+            yield _joined(run, "user")
+        else:
+            yield from run
+
+
+@dataclass
+class _Rendering:
+    originals: Mapping[str, str]
+    steps: int = 0
+
+
+_rendering: ContextVar[_Rendering] = ContextVar("rendering")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+        self.filters["tojson"] = _to_json  # Jinja's own escapes for HTML
+        self.filters["_counted"] = _counted
+        self.globals["raise_exception"] = _raise
+        self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _count_step()  # filters such as `selectattr` loop through here
+        return super().getitem(obj, argument)
 
 
 class _Generation(Extension):
@@ -39,19 +168,34 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-@lru_cache(maxsize=32)
-def _compile(template: str) -> Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-    )
-    sandbox.filters["tojson"] = _to_json  # Jinja's own escapes for HTML
-    sandbox.globals["raise_exception"] = _raise
-    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return sandbox.from_string(template)
+def _count_step() -> None:
+    # Jinja also evaluates constant expressions as it compiles, outside any rendering.
+    if rendering := _rendering.get(None):
+        rendering.steps += 1
+        if rendering.steps > MAX_STEPS:
+            raise TemplateError(f"it needs more than {MAX_STEPS:,} steps for them. Send fewer messages.")
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _counted(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _count_step()
+        yield item
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    rendering = _rendering.get(None)
+    originals = rendering.originals if rendering and ensure_ascii else {}
+
+    def escape(match: re.Match[str]) -> str:
+        original = originals.get(match[0], match[0])
+        return json.dumps(original)[1:-1] if _NOT_ASCII.match(original) else match[0]
+
+    options = {"indent": indent, "separators": separators, "sort_keys": sort_keys}
+    text = json.dumps(value, ensure_ascii=ensure_ascii and not originals, **options)
+    # A placeholder is escaped only if its original would be.
+    return _NOT_ASCII.sub(escape, text) if originals else text
 
 
 def _raise(message: str) -> NoReturn:

@@ -80,6 +80,8 @@ def test_streamed_pieces_join_to_the_whole_reply_and_token_bytes_to_its_text(mod
     spoken = b"".join(map(model.card.generated_bytes, ids))
     inside = st.tuples(st.integers(0, len(said)), st.integers(0, 5)).map(lambda at: said[at[0] : at[0] + at[1]])
     stops = data.draw(st.lists(inside | inside.map(lambda stop: stop + "b") | words, max_size=5))
+    specials = [model.card.token_bytes[id].decode() for id in model.card.special_ids]
+    stops = [stop for stop in stops if not any(special in stop for special in specials)]  # test_stops.py has those
     echo = data.draw(st.booleans())
     job = speak(model, ids, prompt=prompt, stop=stops, echo=echo)
 
@@ -109,7 +111,9 @@ def test_a_reader_who_comes_back_gets_just_the_rest(model, said, cut):
     (whole,) = whole_reply(job, model)["choices"]
     first = ChunkWriter(job, model)
     before = list(map(first.write, job.log[:cut]))
-    job.log = job.transcript()  # as a restarted coordinator has it
+    stored = job.transcript()
+    job.set_plan(job.plan)
+    job.restore(stored)  # as a restarted coordinator has it
     assert joined(before + stream(job, model, first.position)) == whole
 
 

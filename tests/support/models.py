@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 VOCAB_SIZE = 512  # a few more than either tokenizer has, as in many real models
 _TOKENS = 500
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_TEXT = """The capital of France is Paris, and the capital of England is London. Hello, world! How are you today?
+TEXT = """The capital of France is Paris, and the capital of England is London. Hello, world! How are you today?
 Once upon a time there was a little boat on a long canal, and a horse that pulled it with a line from the path.
 The quick brown fox jumps over the lazy dog. What is the answer to this question? The answer is that nobody knows.
 A user asks and the assistant answers: the system should be helpful, and tell a short story about the weather.
@@ -113,7 +113,7 @@ def _byte_level():
     trainer = trainers.BpeTrainer(
         vocab_size=_TOKENS, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator([_TEXT], trainer)
+    tokenizer.train_from_iterator([TEXT], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=_CHATML)
 
 
@@ -123,7 +123,7 @@ def _sentencepiece():
     trained = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
     trainer = trainers.BpeTrainer(vocab_size=_TOKENS, special_tokens=reserved, show_progress=False)
-    trained.train_from_iterator(_TEXT.splitlines(), trainer)
+    trained.train_from_iterator(TEXT.splitlines(), trainer)
     tokenizer = Tokenizer(trained.model)
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     tokenizer.decoder = decoders.Sequence(
