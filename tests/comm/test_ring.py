@@ -146,6 +146,21 @@ def test_a_group_that_cannot_form_fails_both_ends(own):
     assert "nccl group" in failure.cause
 
 
+def test_a_group_that_hangs_as_it_forms_is_given_up(own, monkeypatch):
+    ranks, released = [own(Rank()), own(Rank())], threading.Event()
+    monkeypatch.setattr(ring, "FORMING_LIMIT", timedelta(seconds=0.1))
+    monkeypatch.setattr(ring, "_CLOSING_LIMIT", 0.1)
+    monkeypatch.setattr(tensor_channel.TensorChannel, "form", lambda _: released.wait(PATIENCE))
+    for rank, assignment in zip(ranks, plan(ranks, ["gloo"]), strict=True):
+        rank.begin(assignment)
+    errors = [rank.connecting.exception(PATIENCE) for rank in ranks]
+    failure = ranks[0].ring.group_failure or ranks[1].ring.group_failure
+    released.set()
+    assert all(isinstance(error, RingError) for error in errors)
+    assert failure.edges == [("worker-0", "worker-1")]
+    assert "did not form in 0.1 s" in failure.cause
+
+
 def test_a_store_that_cannot_open_fails_every_group_of_the_ring(own):
     ranks = [own(Rank()) for _ in range(4)]
     with socket.create_server(("127.0.0.1", ranks[0].store_port)):

@@ -23,26 +23,33 @@ def take_the_store_port():
 
 
 def block_the_store_port():
-    """As behind a firewall: rank 1 finds nothing where the store should be."""
+    """As behind a firewall: rank 2 finds nothing where the store should be."""
     from msgspec.structs import replace
 
     from towline.worker import epoch
 
     ring = epoch.Ring
     epoch.Ring = lambda endpoint, place, *rest, **named: ring(
-        endpoint, replace(place, nccl_port=free_port()) if place.rank else place, *rest, **named
+        endpoint, replace(place, nccl_port=free_port()) if place.rank == 2 else place, *rest, **named
     )
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [(take_the_store_port, "Address already in use"), (block_the_store_port, "Connection refused")]
+    ("fault", "channels", "cause"),
+    [
+        (take_the_store_port, ["inline"], "Address already in use"),
+        (block_the_store_port, ["gloo", "inline"], "Connection refused"),
+    ],
 )
-def test_an_edge_whose_group_cannot_form_is_inline_in_the_next_epoch(cluster, served, tiny_model, fault, cause):
+def test_an_edge_whose_group_cannot_form_is_inline_in_the_next_epoch(
+    cluster, served, tiny_model, fault, channels, cause
+):
     cluster.start_coordinator("--silence-timeout", 120)
-    for _ in range(2):
-        cluster.start_worker(tiny_model, 2, "--served-name", "tiny", before=fault)
+    stages = len(channels) + 1
+    for _ in range(stages):
+        cluster.start_worker(tiny_model, stages, "--served-name", "tiny", before=fault)
     (second,) = wait_for(lambda: [each for each in cluster.view()["pipelines"] if each["epoch"] > 1], "a second epoch")
-    assert (second["epoch"], second["channels"]) == (2, ["inline"])
+    assert (second["epoch"], second["channels"]) == (2, channels)
     assert said(cluster.complete(**BODY)) == said(served.complete(**BODY))
     message = cluster.view()["incidents"][-1]["message"]
     assert "go inline, not by gloo" in message
