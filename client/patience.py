@@ -1,6 +1,5 @@
 """How long to keep trying a coordinator that does not answer, or has no room."""
 
-import logging
 import time
 from collections.abc import Callable
 
@@ -8,11 +7,6 @@ from ..comm.http import Busy, Unavailable
 
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 1.0
-
-
-def log_outage(error: Unavailable) -> None:
-    if not isinstance(error, Busy):
-        logging.getLogger("towline").warning("%s Trying again.", error)
 
 
 class Patience:
