@@ -29,7 +29,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     tokenizer: str  # with the chat templates
     code: str | None  # None unless the model's own code runs
     weights: str
-    source: Literal["folder", "Hub", "bucket"]  # each has its own kind of digest for the weights
+    source: Literal["folder", "Hub", "bucket"]  # not in the fingerprint. A bucket has its own digests of weights
     dtype: str | None = None  # None for each device's default
     quantize: str | None = None
     activation_bits: int | None = None

@@ -13,7 +13,7 @@ from ..comm.frames import BLOCK_SIZE, Cost, Opening, Span
 from ..comm.messages import ModelCard
 from .blocks import BlockPool, blocks_for
 from .meter import Meter
-from .model.card import read_card
+from .model.card import describe
 from .model.checkpoint import Checkpoint
 from .model.errors import ModelError
 from .model.stage import Progress, Stage, StageOptions, load_stage
@@ -114,7 +114,7 @@ def load_draft_model(
     checkpoint: Checkpoint, card: ModelCard, options: StageOptions, progress: Progress
 ) -> Callable[[], DraftModel]:
     """Loads a model to draft for the one that `card` describes. Returns what makes each epoch's `DraftModel`."""
-    own = read_card(checkpoint)
+    own = describe(checkpoint)
     for token, (ours, theirs) in enumerate(zip_longest(own.token_bytes, card.token_bytes, fillvalue=b"")):
         if ours != theirs:
             raise ModelError(

@@ -14,6 +14,7 @@ from ..comm.frames import Span
 from ..comm.messages import Layers, Welcome, WorkerState
 from ..comm.ring import RingError
 from ..pipeline.model.errors import HelperLost, ModelError, NoRoom, is_out_of_memory, summary
+from ..pipeline.model.source import heartbeat
 from ..pipeline.model.stage import Stage
 from .cores import count_threads
 from .epoch import Epoch, EpochEnded
@@ -63,6 +64,7 @@ class Engine:
         gc.collect()
         gc.freeze()  # what has been imported and read since the start: a failover has a full collection
         self._tell(shelf.measured())
+        heartbeat.set(lambda: self.watchdog.work(loading=True))  # a load may wait minutes for the Hub's rate limit
         while True:
             task = self.tasks.get()
             if isinstance(task, Preparation):

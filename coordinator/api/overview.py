@@ -47,7 +47,7 @@ def _worker(worker: Worker, readings: Readings) -> dict[str, Any]:
         state, detail = "spare", "not heard from since its pipeline ended"
     elif place is None and state == "spare":
         detail = f"waiting for {worker.waits_for}"
-    vitals, load = readings.vitals(worker), readings.load(worker)
+    vitals, load, stock = readings.vitals(worker), readings.load(worker), worker.stock
     view = {
         "id": info.id,
         "pid": info.pid,
@@ -62,6 +62,9 @@ def _worker(worker: Worker, readings: Readings) -> dict[str, Any]:
         "port": info.port,
         "device": info.device,
         "tensor_parallel": info.tensor_parallel,
+        "dtype": stock and stock.dtype,
+        "quantize": stock and stock.quantize,
+        "activation_bits": stock and stock.activation_bits,
         "free_memory": info.free_memory,
         "memory_used": vitals and vitals.memory_used,
         "memory_limit": vitals and vitals.memory_limit,

@@ -1,11 +1,15 @@
-"""Which model a request means."""
+"""Which model a request means, and which workers may serve it."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
+from ...comm.messages import Identity
 from ..errors import ApiError, Problem, bad_request, conflict, not_found
 from ..text.model import Model
 from .membership import Membership
 from .worker import Worker
+
+_SAMPLED = re.compile("[0-9a-f]{32}")  # a fingerprint from release 0.1.0, whose workers this coordinator refuses
 
 
 class Catalog:
@@ -46,35 +50,72 @@ class Catalog:
         return sorted({other for w in workers if name in w.info.models for other in w.info.models} - {name})
 
     def missing_card(self, worker: Worker) -> str | None:
-        """A model of which it has another card than the one here."""
+        """A model whose card here, if there is one, it cannot serve."""
         for name, stock in worker.report.stocks.items():
-            if name not in self.models or self.models[name].card.fingerprint != stock.fingerprint:
+            if name not in self.models or not stock.serves(self.models[name].card):
                 return name
         return None
 
     def holder_of(self, model: Model) -> Worker | None:
         """A worker that serves it as it is known here. After a restart only its place shows that."""
-        for worker in self._members.workers.values():
-            stock = worker.report.stocks.get(model.name)
-            same = stock is not None and stock.fingerprint == model.card.fingerprint
-            if same or (worker.place is not None and model.name in worker.info.models):
-                return worker
-        return None
+        return next(self._holders(model), None)
 
     def check_replacement(self, model: Model) -> None:
-        """A name moves to another model only while no worker serves the old one."""
-        old = self.models.get(model.name)
-        if old is not None and (other := self.holder_of(old)):
-            raise conflict(
-                f"Worker {other.info.id} serves {model.name} with another config, tokenizer or weights. Give "
-                "both the same revision or copies of one folder, or this one another --served-name.",
-                "model_differs",
-            )
+        """A name moves to another card only while no worker serves the old one, bar spares that can serve both."""
+        if (old := self.models.get(model.name)) is None:
+            return
+        for other in self._holders(old):
+            stock = other.report.stocks.get(model.name)
+            if other.place is not None or stock is None or not stock.serves(model.card):
+                raise conflict(_refusal(other, old, model), "model_differs")
+
+    def _holders(self, model: Model) -> Iterator[Worker]:
+        if _SAMPLED.fullmatch(model.card.fingerprint):
+            return
+        for worker in self._members.workers.values():
+            stock = worker.report.stocks.get(model.name)
+            if (stock and stock.serves(model.card)) or (worker.place is not None and model.name in worker.info.models):
+                yield worker
 
     def _unknown(self, name: str | None) -> ApiError:
         subject = "No worker has announced a model" + (f" called {name!r}" if name else "")
         remedy = f"Known models: {_listed(self.models)}" if self.models else "Start one with `towline worker`"
         return not_found(f"{subject}. {remedy}.", "model_not_found", "model")
+
+
+def _refusal(holder: Worker, served: Model, offered: Model) -> str:
+    theirs, ours = served.card.identity, offered.card.identity
+    remedy = "Give both the same revision or copies of one folder"
+    if theirs is None or ours is None:
+        difference = "with another config, tokenizer or weights"
+    elif (theirs.source == "bucket") != (ours.source == "bucket"):
+        difference = "from another source, and weights in a bucket cannot be compared with a folder's or the Hub's"
+        remedy = "Give both the same --model"
+    elif parts := _differing_files(theirs, ours):
+        difference = f"with {' and '.join(parts)}"
+    else:
+        difference = f"with {_precision(theirs)}, and this one has {_precision(ours)}"
+        remedy = "Give both the same precision"
+    return f"Worker {holder.info.id} serves {served.name} {difference}. {remedy}, or this one another --served-name."
+
+
+def _differing_files(theirs: Identity, ours: Identity) -> list[str]:
+    differs = {
+        "other weights": theirs.weights != ours.weights,
+        "another config": theirs.config != ours.config,
+        "another tokenizer or chat template": theirs.tokenizer != ours.tokenizer,
+        "other code (--trust-remote-code)": theirs.code != ours.code,
+    }
+    return [part for part, differing in differs.items() if differing]
+
+
+def _precision(identity: Identity) -> str:
+    options = {
+        "--dtype": identity.dtype,
+        "--quantize": identity.quantize,
+        "--activation-bits": identity.activation_bits,
+    }
+    return " ".join(f"{flag} {value}" for flag, value in options.items() if value) or "the default precision"
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -11,11 +12,10 @@ from loguru import logger
 from .bucket_file import Bucket, BucketFile, Content
 from .disk import cache_root, write_whole
 from .errors import ModelError
-from .file_names import CODE_FILES, INDEX_FILE, SINGLE_FILE, SMALL_FILES
+from .file_names import CODE_FILES, INDEX_SUFFIX, NAMED_TEMPLATE_FILE, SMALL_FILES, small_files
 from .header import ByteRange
-from .ranges import RangeCache
+from .ranges import RangeCache, Remote
 from .source import Interrupted
-from .weight_file import WeightFile
 
 Listing = dict[str, Content]  # by file name
 
@@ -30,26 +30,38 @@ class BucketSnapshot:
         self._listing = self._pinned(revision) if revision else self._latest()
         self.commit = _digest(self._listing)
         self.folder = self._cache / "snapshots" / self.commit
+        self.small_files = small_files(self.folder, with_code, self._copy)
         for file in self._listing:
-            if _matches(file, *SMALL_FILES, *(CODE_FILES if with_code else ())) and not (self.folder / file).exists():
-                write_whole(self.folder / file, self._read(file))
+            if file.endswith(INDEX_SUFFIX):
+                self._copy(file)
         # Last, so that a start without the bucket finds a snapshot that is complete.
         for name in (self.commit,) if revision else (self.commit, "latest"):
             if self._recall(name) != self._listing:
                 write_whole(self._note(name), msgspec.json.encode(self._listing))
 
-    def store(self, file: str) -> RangeCache | None:
+    def store(self, file: str) -> Remote | None:
         """None if the model has no such file."""
-        return self._ranges(file) if file in self._listing else None
+        if (content := self._listing.get(file)) is None:
+            return None
+        # Files in two places can have one size and one time, and still differ.
+        place = "" if content.is_hash else f"{self._bucket.url.rstrip('/')}/{file}"
+        return Remote(f"{place} {content.version} {content.size}", self._ranges(file))
 
     def _ranges(self, file: str) -> RangeCache:
         # By version, so a replaced file starts afresh, and the others cost no download.
         content = self._listing[file]
         return RangeCache(self._cache / "ranges" / _digest((file, content)), BucketFile(self._bucket, file, content))
 
-    def _read(self, file: str) -> bytes:
-        whole = ByteRange(0, self._listing[file].size)
-        return WeightFile(f"{file} of {self._bucket.url}", self._ranges(file)).read_bytes(whole) if whole.size else b""
+    def _copy(self, file: str) -> bool:
+        """False if there is no such file. It copies the cached range, which has a checksum, so damage is mended."""
+        if file not in self._listing:
+            return False
+        content = self._ranges(file).read(ByteRange(0, self._listing[file].size))
+        with suppress(OSError):
+            if (self.folder / file).read_bytes() == content:
+                return True
+        write_whole(self.folder / file, content)
+        return True
 
     def _pinned(self, revision: str) -> Listing:
         listing = self._recall(revision) or self._latest()
@@ -83,10 +95,9 @@ class BucketSnapshot:
             ) from None
         if "config.json" not in names or self._bucket.url.endswith("/config.json"):
             raise ModelError(f"{self._bucket.url} has no config.json. Give the URL of the folder that holds it.")
-        if SINGLE_FILE in names:  # as in a folder, it wins over shards that an earlier upload left behind
-            names.discard(INDEX_FILE)
-        weights = "*.safetensors" if INDEX_FILE in names else SINGLE_FILE
-        wanted = sorted(name for name in names if _matches(name, weights, *SMALL_FILES, *CODE_FILES))
+        if (templates := NAMED_TEMPLATE_FILE.partition("/")[0]) in names:
+            names.update(f"{templates}/{name}" for name in self._bucket.names(f"{templates}/"))
+        wanted = sorted(name for name in names if _matches(name, "*.safetensors", *SMALL_FILES, *CODE_FILES))
         return {name: self._bucket.content(name) for name in wanted}
 
     def _recall(self, name: str) -> Listing | None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -18,6 +19,8 @@ _MOST_PIECES = 8  # requests at once, since one connection to a bucket is slower
 _QUICK_SECONDS = 2.0
 # What drivers call the mark that changes with a file's content. Hashes come before times.
 _VERSIONS = ("ETag", "md5Hash", "etag", "blob_id", "Last-Modified", "last_modified", "mtime", "modify")
+# S3's ETag, whole or multipart, git's SHA-1, and an MD5 in base64. A web server's ETag is often a time and a size.
+_HASH = re.compile(r'"?([0-9a-f]{32}(-\d+)?|[0-9a-f]{40}|[A-Za-z0-9+/]{22}==)"?')
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+")  # of an endpoint, or of a signed address
 
 
@@ -27,6 +30,11 @@ class Content(msgspec.Struct, frozen=True):
     version: str
     size: int
 
+    @property
+    def is_hash(self) -> bool:
+        """Whether the version is made from the content, so that it means the same in any bucket."""
+        return bool(_HASH.fullmatch(self.version))
+
 
 class Bucket:
     """A folder on any of fsspec's file systems. Its methods raise whatever the driver does."""
@@ -35,9 +43,9 @@ class Bucket:
         self.url = url
         self._connection: tuple[Any, str] | None = None
 
-    def names(self) -> list[str]:
+    def names(self, subfolder: str = "") -> list[str]:
         system, folder = self._connect()
-        return [path.rpartition("/")[2] for path in system.ls(f"{folder}/", detail=False)]
+        return [path.rstrip("/").rpartition("/")[2] for path in system.ls(f"{folder}/{subfolder}", detail=False)]
 
     def content(self, file: str) -> Content:
         system, folder = self._connect()
@@ -49,6 +57,8 @@ class Bucket:
                 f"{self.url} does not give the size of {file}, or when it changed, so its parts cannot be cached. "
                 "Copy the model to a folder."
             )
+        if "ino" in facts:  # a mounted file, whose mtime a copy can keep, but not its ctime
+            version = f"{version} {Path(facts['name']).stat().st_ctime_ns}"
         return Content(str(version), int(facts["size"]))
 
     def read(self, file: str, pieces: list[ByteRange]) -> list[bytes | Exception]:

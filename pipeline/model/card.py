@@ -1,18 +1,28 @@
-"""What the coordinator needs to know of a model, found without its weights."""
+"""What the coordinator needs to know of a model."""
 
 import torch
 from loguru import logger
+from msgspec.structs import replace
 
-from ...comm.messages import ModelCard
+from ...comm.messages import Identity, ModelCard
 from .checkpoint import Checkpoint
-from .fingerprint import fingerprint
+from .fingerprint import fingerprint, identify
 from .limits import stated_context
 from .skeleton import build_skeleton
-from .vocabulary import plain_tokenizer, token_bytes
+from .vocabulary import cleans_up_spaces, plain_tokenizer, token_bytes
 
 
 def read_card(checkpoint: Checkpoint) -> ModelCard:
-    """Describes the model, or refuses it before any of its weights are downloaded."""
+    """The card of the model in the default precision."""
+    return with_identity(describe(checkpoint), identify(checkpoint))
+
+
+def with_identity(card: ModelCard, identity: Identity) -> ModelCard:
+    return replace(card, fingerprint=fingerprint(identity), identity=identity)
+
+
+def describe(checkpoint: Checkpoint) -> ModelCard:
+    """A card with no fingerprint, which would take hashing. It refuses a model before any weights are read."""
     skeleton = build_skeleton(checkpoint, torch.float32, torch.device("cpu"))
     if skeleton.context_limit < stated_context(checkpoint.config):
         logger.warning(
@@ -26,7 +36,7 @@ def read_card(checkpoint: Checkpoint) -> ModelCard:
     special = {*checkpoint.tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)}
     template = checkpoint.tokenizer.chat_template
     return ModelCard(
-        fingerprint=fingerprint(checkpoint),
+        fingerprint="",
         layer_count=len(skeleton.layers),
         vocab_size=vocab_size,
         context_limit=skeleton.context_limit,
@@ -39,6 +49,7 @@ def read_card(checkpoint: Checkpoint) -> ModelCard:
         },
         chat_template=template.get("default") if isinstance(template, dict) else template,
         revision=checkpoint.commit,
+        clean_up_spaces=cleans_up_spaces(checkpoint, tokenizer),
     )
 
 

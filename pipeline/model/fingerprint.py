@@ -1,51 +1,65 @@
-"""A short name for a checkpoint's content, so that stages of different models never share a pipeline."""
+"""The identity of what a worker serves, so that stages of different models never share a pipeline."""
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
 
+import msgspec
+from msgspec.structs import asdict
+
+from ...comm.messages import Identity
 from .checkpoint import Checkpoint
-from .file_names import CODE_FILES, TOKENIZER_FILES
-from .header import DTYPE_NAMES, ByteRange
-from .weight_file import WeightFile
+from .file_names import read_settings
 
+_CONFIG_FILES = ("config.json", "config.*.json", "generation_config.json")
 _PROVENANCE = ("transformers_version", "_name_or_path", "name_or_path")
-_SAMPLE_BYTES = 256
 
 
-def fingerprint(checkpoint: Checkpoint) -> str:
-    """Made from the files as stored, since what transformers makes of them changes with its version."""
-    # A commit covers every file, however few of them this machine's cache holds.
-    parts = [checkpoint.commit.encode()] if checkpoint.commit else list(_folder_parts(checkpoint))
-    if checkpoint.runs_own_code:  # it may compute something else than transformers' code for the same weights
-        parts.append(b"own code")
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(hashlib.sha256(part).digest())
-    return digest.hexdigest()[:32]
+def identify(checkpoint: Checkpoint, report: Callable[[str], None] = lambda detail: None) -> Identity:
+    """The identity in the default precision. From now on the checkpoint reads these weights, or fails.
+
+    It is made from the files as stored, since what transformers makes of them changes with its version.
+    `report` is told how far hashing has come.
+    """
+    if checkpoint.identity is not None:
+        return checkpoint.identity
+    checkpoint.hash(checkpoint.files, report)
+    contents = {file: checkpoint.weight_file(file).content for file in checkpoint.files}
+    # Two shards may hold a tensor of one name, and then the index chooses.
+    tensors = sorted((name, contents[file]) for name, file in (checkpoint.index or {}).items())
+    files = set(checkpoint.small_files)
+    config = {file for file in files if any(fnmatchcase(file, pattern) for pattern in _CONFIG_FILES)}
+    code = {file for file in files if file.endswith(".py")}
+    checkpoint.check_small_files()  # they were parsed before the hashing, which may have taken minutes
+    checkpoint.identity = Identity(
+        config=_digest_files(checkpoint, config),
+        # transformers chooses the class of some tokenizers by the model's name on the Hub.
+        tokenizer=_digest([type(checkpoint.tokenizer).__name__, _digest_files(checkpoint, files - config - code)]),
+        # Own code may compute something else than transformers' code for the same weights.
+        code=_digest_files(checkpoint, code) if checkpoint.runs_own_code else None,
+        weights=_digest(tensors or list(contents.values())),
+        source=checkpoint.source,
+    )
+    return checkpoint.identity
 
 
-def _folder_parts(checkpoint: Checkpoint) -> Iterator[bytes]:
-    code = CODE_FILES if checkpoint.runs_own_code else ()
-    for pattern in ("config.json", "generation_config.json", *TOKENIZER_FILES, *code):
-        for path in sorted(checkpoint.folder.glob(pattern)):
-            if path.suffix == ".json":
-                content = {
-                    key: value for key, value in checkpoint.read_json(path.name).items() if key not in _PROVENANCE
-                }
-                yield json.dumps(content, sort_keys=True).encode()
-            else:
-                yield path.read_bytes()
-    # Sorted, whatever the sharding.
-    yield from sorted(sample for file in checkpoint.files for sample in _sample_tensors(checkpoint.weight_file(file)))
+def fingerprint(identity: Identity) -> str:
+    """Users see it as `system_fingerprint`. It does not depend on where the files come from."""
+    parts = {name: part for name, part in asdict(identity).items() if part is not None and name != "source"}
+    return f"fp_{_digest(sorted(parts.items()))}"
 
 
-def _sample_tensors(file: WeightFile) -> Iterator[bytes]:
-    """Each tensor's name, type and shape, with a little of its start, middle and end."""
-    for name, stored in file.header.items():
-        start, end = stored.place
-        size = min(_SAMPLE_BYTES, end - start)
-        sample = json.dumps([name, DTYPE_NAMES[stored.dtype], stored.shape]).encode()
-        for offset in (start, start + (end - start - size) // 2, end - size):
-            sample += file.read_bytes(ByteRange(offset, offset + size))
-        yield sample
+def _digest_files(checkpoint: Checkpoint, files: Iterable[str]) -> str:
+    return _digest([(file, _content(checkpoint, file)) for file in sorted(files)])
+
+
+def _content(checkpoint: Checkpoint, file: str) -> str | None:
+    """Of JSON, not its layout, nor who saved it."""
+    if file.endswith(".json") and (settings := read_settings(checkpoint.folder / file)):
+        return json.dumps({key: value for key, value in settings.items() if key not in _PROVENANCE}, sort_keys=True)
+    return checkpoint.small_files[file]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:32]

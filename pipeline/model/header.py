@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -28,7 +29,6 @@ _DTYPES = {
     "C64": torch.complex64,
     "BOOL": torch.bool,
 }
-DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class ByteRange(NamedTuple):
@@ -74,6 +74,16 @@ def read_header(read: Callable[[ByteRange], bytes], file_size: int) -> dict[str,
     if reached != file_size:
         raise ValueError(f"it has {file_size:,} bytes where its header implies {reached:,}")
     return tensors
+
+
+def read_local_header(path: Path) -> dict[str, StoredTensor]:
+    with path.open("rb") as file:
+
+        def read(wanted: ByteRange) -> bytes:
+            file.seek(wanted.start)
+            return file.read(wanted.size)
+
+        return read_header(read, path.stat().st_size)
 
 
 def _tensor(name: str, entry: _Entry, data: int) -> StoredTensor:

@@ -34,6 +34,7 @@ from .file_names import (
     small_files,
     weights_entry,
 )
+from .header import read_local_header
 from .hub_file import COMMIT, Content, HubFile, HubRepository, NoRevision
 from .ranges import RangeCache, Remote
 from .source import Interrupted, Retries
@@ -66,11 +67,7 @@ class Snapshot:
         self.commit = self._files.hub.commit
         self.folder = self._files.folder
 
-    def store(self, file: str) -> Path | RangeCache | None:
-        remote = self.remote(file)
-        return remote and (remote.whole or remote.ranges)
-
-    def remote(self, file: str) -> Remote | None:
+    def store(self, file: str) -> Remote | None:
         """None if the model has no such file."""
         files, retries = self._files, Retries(f"{file} of {self._files.hub.name}")
         while True:
@@ -191,9 +188,10 @@ class _Files:
         if not isinstance(noted := self._noted(file), _Unknown):
             return noted
         path = self.folder / file
-        if path.is_file() and path.is_symlink():  # the Hub's cache names a blob by its ETag
+        is_whole = _is_whole(path)
+        if is_whole and path.is_symlink():  # the Hub's cache names a blob by its ETag
             return Content(path.readlink().name, path.stat().st_size)
-        if path.is_file() and self._recalled:  # a cache without links. The Hub's ETag of a large file is this hash
+        if is_whole and self._recalled:  # a cache without links. The Hub's ETag of a large file is this hash
             with path.open("rb") as opened:
                 return self._note(file, Content(hashlib.file_digest(opened, "sha256").hexdigest(), opened.tell()))
         return None if self._exists(file) is False else self._note(file, self.hub.content(file))
@@ -257,6 +255,15 @@ class _Files:
 
     def _settings(self, file: str) -> dict[str, Any]:
         return read_settings(self.folder / file)
+
+
+def _is_whole(path: Path) -> bool:
+    """Whether a weight file is cached, and has the size that its header implies."""
+    try:
+        read_local_header(path)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return False
+    return True
 
 
 def _content_of(data: bytes) -> Content:

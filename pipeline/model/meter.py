@@ -1,4 +1,4 @@
-"""Shows how far a download has come: as a bar on a terminal, as log lines elsewhere, and to the worker's status."""
+"""Shows how far a download or hashing has come: as a bar on a terminal, as log lines elsewhere, and in the status."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,8 +18,8 @@ Watcher = Callable[[int, str], None]
 
 
 class Meter:
-    def __init__(self, model: str, lacking: Mapping[str, int], report: Callable[[str], None], bar: Progress) -> None:
-        self._model = model
+    def __init__(self, title: str, lacking: Mapping[str, int], report: Callable[[str], None], bar: Progress) -> None:
+        self._title = title
         self._lacking = dict(lacking)  # by file
         self._total = sum(lacking.values())
         self._report = report
@@ -42,14 +42,14 @@ class Meter:
         self._bar.update(self._task, completed=done, description=detail)
         if self._bar.disable and (finished or now >= self._logged + _LINE_SECONDS):
             self._logged = now
-            logger.info("Downloading {}: {}", self._model, detail)
+            logger.info("{}: {}", self._title, detail)
         self._report(detail)
 
 
 @contextmanager
-def metering(model: str, lacking: Mapping[str, int], report: Callable[[str], None]) -> Iterator[Meter]:
+def metering(verb: str, model: str, lacking: Mapping[str, int], report: Callable[[str], None]) -> Iterator[Meter]:
     console = Console(stderr=True)
-    text = TextColumn("Downloading {task.description}", markup=False)
+    text = TextColumn(verb + " {task.description}", markup=False)
     columns = text, BarColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        yield Meter(model, lacking, report, bar)
+        yield Meter(f"{verb} {model}", lacking, report, bar)

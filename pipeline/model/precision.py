@@ -41,6 +41,15 @@ def choose_precision(
     return Precision(torch.float32)
 
 
+def default_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else stored_dtype(checkpoint)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As `--dtype` spells it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """What the config says, or else the type of the largest tensor in the first file."""
     for stated in (checkpoint.config.dtype, checkpoint.config.get_text_config().dtype):

@@ -1,18 +1,22 @@
 """Byte ranges of a remote file, kept on disk, and shared by the workers of a host.
 
-A range is appended to `START-END.part` under its own lock, and renamed once all of it is on the disk. So a file with
-the final name is whole, and a part is a true prefix, whenever its writer was killed.
+A range is appended to `START-END.part` under its own lock, and renamed once all of it is on the disk.
+`START-END.sum` holds how many of its bytes have arrived and their checksum, taken in memory as they came. A part is
+checked against it before a download resumes, and a whole range whenever it is read. A range without one is not trusted.
 """
 
 import os
+import struct
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from loguru import logger
+from xxhash import xxh3_128
 
 from .disk import writing
 from .errors import ModelError
@@ -21,6 +25,9 @@ from .meter import Watcher
 from .source import TICK, Interrupted, Retries, Source
 
 _RUN = 64  # neighbouring ranges in one request; each holds a lock, and so a descriptor
+_SUM = struct.Struct("<Q16s")  # a count of bytes, and their checksum
+_READS = 3  # of one range, each after a fresh download
+_PIECE = 8 << 20
 
 
 class RangeCache:
@@ -29,9 +36,27 @@ class RangeCache:
         self.size = source.size
         self._source = source
 
-    def locate(self, wanted: ByteRange) -> tuple[Path, int]:
-        """The local file that holds these bytes, once they are fetched, and where they start in it."""
-        return self._path(wanted), 0
+    def read(self, wanted: ByteRange) -> bytes:
+        buffer = bytearray(wanted.size)
+        if buffer:
+            self.read_into(memoryview(buffer), wanted, partial(self.fetch, [wanted]))
+        return bytes(buffer)
+
+    def read_into(self, buffer: memoryview, wanted: ByteRange, fetch: Callable[[], None]) -> None:
+        """`fetch` is called to download the range if it is missing or damaged."""
+        path = self._path(wanted)
+        for _ in range(_READS):
+            if not self._holds(wanted):
+                fetch()
+            with suppress(OSError), path.open("rb") as file:
+                if (file.readinto(buffer), xxh3_128(buffer).digest()) == self._sum(wanted):
+                    return
+            logger.warning("{} is damaged, so that part of {} is downloaded again", path, self._source.name)
+            with writing(self.folder):
+                path.unlink(missing_ok=True)
+        raise ModelError(
+            f"{path} does not read back as it was downloaded. Check the disk, or set HF_HOME to a folder on another."
+        )
 
     def lacking(self, ranges: Iterable[ByteRange]) -> int:
         return sum(each.size - self._begun(each) for each in ranges if not self._holds(each))
@@ -82,15 +107,18 @@ class RangeCache:
         return run
 
     def _download(self, run: Sequence[ByteRange], lacking: int, watch: Watcher) -> None:
-        position = run[0].start + self._begun(run[0])
         watch(lacking, "")
+        begun = self._begun(run[0])
+        kept, checksum = self._resume(run[0], partial(watch, lacking, ""))
+        position, lacking = run[0].start + kept, lacking + begun - kept
         with closing(self._source.read(ByteRange(position, run[-1].end))) as chunks:
             chunk = b""
             for each in run:
-                part = self._path(each, ".part")
-                with writing(self.folder):
-                    file = part.open("r+b" if position > each.start else "wb", buffering=0)
-                with file:
+                with ExitStack() as files:
+                    with writing(self.folder):
+                        mode = "r+b" if position > each.start else "wb"
+                        sums = files.enter_context(self._path(each, ".sum").open(mode, buffering=0))
+                        file = files.enter_context(self._path(each, ".part").open(mode, buffering=0))
                     file.seek(position - each.start)
                     while position < each.end:
                         chunk = chunk or next(chunks, b"")
@@ -98,27 +126,46 @@ class RangeCache:
                             raise Interrupted("an answer that ended early")
                         with writing(self.folder):
                             written = file.write(chunk[: each.end - position])
-                        chunk, position, lacking = chunk[written:], position + written, lacking - written
+                            checksum.update(chunk[:written])
+                            chunk, position, lacking = chunk[written:], position + written, lacking - written
+                            if position == each.end:
+                                self._finish(each, file.fileno())
+                            os.pwrite(sums.fileno(), _SUM.pack(position - each.start, checksum.digest()), 0)
                         watch(lacking, "")
-                    self._finish(each, file.fileno())
+                checksum = xxh3_128()
             next(chunks, None)  # an answer that is read to its end leaves the connection open for the next
+
+    def _resume(self, wanted: ByteRange, tick: Callable[[], None]) -> tuple[int, xxh3_128]:
+        """How many bytes of an earlier attempt are sound, and the checksum to go on with."""
+        count, checksum = self._begun(wanted), xxh3_128()
+        for start in range(0, count, _PIECE):
+            with suppress(OSError), self._path(wanted, ".part").open("rb") as file:
+                checksum.update(os.pread(file.fileno(), min(_PIECE, count - start), start))
+            tick()
+        return (count, checksum) if (count, checksum.digest()) == self._sum(wanted) else (0, xxh3_128())
 
     def _finish(self, whole: ByteRange, descriptor: int) -> None:
         part = self._path(whole, ".part")
-        with writing(self.folder):
-            try:
-                os.fsync(descriptor)
-                part.replace(self._path(whole))
-            finally:
-                part.unlink(missing_ok=True)  # after a failed fsync, any of its bytes may be wrong
+        try:
+            os.fsync(descriptor)
+            part.replace(self._path(whole))
+        finally:
+            part.unlink(missing_ok=True)  # after a failed fsync, any of its bytes may be wrong
 
     def _holds(self, wanted: ByteRange) -> bool:
-        return _size(self._path(wanted)) == wanted.size
+        return _size(self._path(wanted)) == wanted.size == self._sum(wanted)[0]
 
     def _begun(self, wanted: ByteRange) -> int:
-        """The bytes to keep from an earlier attempt. One is always left to ask for."""
-        size = _size(self._path(wanted, ".part"))
-        return min(size, wanted.size - 1) if 0 < size <= wanted.size else 0
+        """The bytes that an earlier attempt left, if it left some to ask for."""
+        count, size = self._sum(wanted)[0], _size(self._path(wanted, ".part"))
+        return count if count <= size <= wanted.size and count < wanted.size else 0
+
+    def _sum(self, wanted: ByteRange) -> tuple[int, bytes]:
+        try:
+            count, checksum = _SUM.unpack(self._path(wanted, ".sum").read_bytes())
+        except (OSError, struct.error):
+            return 0, b""
+        return count, checksum
 
     def _path(self, wanted: ByteRange, suffix: str = "") -> Path:
         return self.folder / f"{wanted.start}-{wanted.end}{suffix}"

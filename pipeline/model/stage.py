@@ -152,8 +152,16 @@ def load_stage(
 ) -> Stage:
     """Downloads, loads and checks the layers from `layers[0]` up to `layers[1]`. `progress` may raise to give up.
 
-    A helper passes its `group`, and gets only its own shard.
+    It fails unless the weights are still those that `checkpoint` first hashed. A helper passes its `group`, and gets
+    only its own shard.
     """
+    with checkpoint.loading(lambda detail: progress("downloading", detail)):
+        return _load_stage(checkpoint, layers, options, progress, group)
+
+
+def _load_stage(
+    checkpoint: Checkpoint, layers: Layers, options: StageOptions, progress: Progress, group: Group | None
+) -> Stage:
     device = options.device
     group = group or Group(0, options.tensor_parallel, device)
     if options.cache_tokens is not None and options.cache_tokens < 1:

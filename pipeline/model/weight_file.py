@@ -1,70 +1,177 @@
-"""One safetensors file, read a tensor at a time, whether all of it is on this disk or only some ranges."""
+"""One safetensors file, read a tensor at a time, whether all of it is on this disk or only some ranges.
 
-from collections.abc import Iterator
+Every tensor is checked against a checksum after it is read, and none is memory-mapped. So nothing that happens to the
+file can change a stage's weights unnoticed.
+"""
+
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import msgspec
-import numpy
 import torch
+from loguru import logger
 from torch import Tensor
 
+from .digests import DigestCache, Digests, Scheme, checksum
 from .errors import ModelError, summary
-from .header import ByteRange, StoredTensor, read_header
-from .ranges import RangeCache
+from .header import StoredTensor, read_header, read_local_header
+from .meter import Watcher
+from .ranges import RangeCache, Remote
+
+_SHA256, _GIT_HASH = re.compile("[0-9a-f]{64}"), re.compile("[0-9a-f]{40}")  # a mirror's ETag may be neither
 
 
-class WeightFile:
-    def __init__(self, name: str, store: Path | RangeCache) -> None:
+class LocalFile:
+    """A file in a folder, or a whole one in the Hub's cache. Once hashed, it is held to that content."""
+
+    def __init__(self, name: str, path: Path, scheme: Scheme) -> None:
         self._name = name
-        self._store = store
-        self.cache = store if isinstance(store, RangeCache) else None
+        self._path = path
+        self._scheme = scheme
+        self._entry: DigestCache | None = None
+        self._digests: Digests | None = None
 
     @cached_property
     def header(self) -> dict[str, StoredTensor]:
+        return self._read_header()
+
+    def unhashed(self) -> int:
+        """The bytes that `digests` would have to read."""
         with self._reading():
-            size = self._store.stat().st_size if isinstance(self._store, Path) else self._store.size
-            return read_header(self.read_bytes, size)
+            return 0 if self._digests or DigestCache(self._path, self._scheme).recall() else self._path.stat().st_size
 
-    def read_bytes(self, wanted: ByteRange) -> bytes:
-        buffer = bytearray(wanted.size)
-        self._read_into(memoryview(buffer), wanted)
-        return bytes(buffer)
+    def digests(self, watch: Watcher = lambda left, holdup: None) -> Digests:
+        if self._digests is None:
+            with self._reading():
+                self._entry = entry = DigestCache(self._path, self._scheme)
+            if self.header != self._read_header():
+                raise changed(self._name)
+            digests = entry.recall()
+            if digests is None or digests.checksums.keys() != self.header.keys():
+                entry.forget()
+                with self._reading():
+                    digests = entry.compute(self.header, watch)
+            if digests is None:
+                raise ModelError(f"{self._name} is being written to. Start the worker again once that has finished.")
+            self._digests = digests
+        return self._digests
 
-    def read_tensor(self, stored: StoredTensor) -> Tensor:
-        """Read and not mapped: mapped pages would count as this process's memory."""
-        tensor = torch.empty(stored.shape, dtype=stored.dtype)
-        if stored.nbytes:
-            self._read_into(tensor.view(-1).view(torch.uint8).numpy().data, stored.place)
-        return tensor
+    def read_into(self, buffer: memoryview, tensor: str) -> None:
+        expected = self.digests().checksums[tensor]
+        with self._reading(), self._path.open("rb") as file:
+            file.seek(self.header[tensor].place.start)
+            count = file.readinto(buffer)
+        if count != buffer.nbytes or checksum(buffer) != expected:
+            assert self._entry is not None
+            self._entry.forget()
+            raise changed(f"{tensor} in {self._name}")
 
-    def map_tensor(self, stored: StoredTensor) -> Tensor:
-        """Only the pages that are touched are read. Copy a part out, and drop the rest."""
-        if not stored.nbytes:
-            return self.read_tensor(stored)
-        path, offset = self._locate(stored.place)
+    def _read_header(self) -> dict[str, StoredTensor]:
         with self._reading():
-            mapped = numpy.memmap(path, numpy.uint8, "c", offset, (stored.nbytes,))
-        return torch.from_numpy(mapped).view(stored.dtype).view(stored.shape)
-
-    def _locate(self, wanted: ByteRange) -> tuple[Path, int]:
-        if isinstance(self._store, Path):
-            return self._store, wanted.start
-        self._store.fetch([wanted])
-        return self._store.locate(wanted)
-
-    def _read_into(self, buffer: memoryview, wanted: ByteRange) -> None:
-        path, offset = self._locate(wanted)
-        with self._reading(), path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(buffer) != wanted.size:
-                raise ValueError("it ends early")
+            return read_local_header(self._path)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            remedy = f"Delete {self.cache.folder} to download it anew" if self.cache else f"Replace {self._store}"
-            raise ModelError(f"Cannot read {self._name} ({summary(error)}). {remedy}.") from error
+            raise ModelError(f"Cannot read {self._name} ({summary(error)}). Replace {self._path}.") from error
+
+
+class WeightFile:
+    """A remote file is read from its whole copy while that is sound, and otherwise by range."""
+
+    def __init__(self, name: str, store: Path | Remote) -> None:
+        self._name = name
+        self._remote = store if isinstance(store, Remote) else None
+        if isinstance(store, Path):
+            self._local: LocalFile | None = LocalFile(name, store, "sha256")
+        else:
+            scheme: Scheme = "git" if _GIT_HASH.fullmatch(store.version) else "sha256"
+            self._local = store.whole and LocalFile(name, store.whole, scheme)
+
+    @property
+    def cache(self) -> RangeCache | None:
+        """None while the whole file is on this disk."""
+        return self._remote.ranges if self._remote and not self._local else None
+
+    @property
+    def header(self) -> dict[str, StoredTensor]:
+        if self._local:
+            with self._or_by_range():
+                return self._local.header
+        return self._remote_header
+
+    def unhashed(self) -> int:
+        """The bytes that `hash` would have to read."""
+        if self._local:
+            with self._or_by_range():
+                return self._local.unhashed()
+        return 0
+
+    def hash(self, watch: Watcher = lambda left, holdup: None) -> None:
+        """Fixes the content of a file on this disk, and checks that of a whole copy against the Hub's hash."""
+        if self._local:
+            with self._or_by_range():
+                whole = self._local.digests(watch).whole
+                stated = self._remote.version if self._remote else whole
+                if stated != whole and (_SHA256.fullmatch(stated) or _GIT_HASH.fullmatch(stated)):
+                    raise ModelError(f"{self._name} does not have the Hub's hash.")
+
+    @property
+    def content(self) -> str:
+        """Equal only for equal files: the SHA-256, or whatever else a remote file's server knows it by."""
+        if self._remote:
+            return self._remote.version
+        assert self._local is not None
+        return self._local.digests().whole
+
+    def read_tensor(self, name: str, download: Callable[[], None]) -> Tensor:
+        """`download` fetches the tensor if the disk lacks it, as it does once a damaged copy has been discarded."""
+        self.hash()
+        if self._local:
+            with self._or_by_range():
+                return _filled(self._local.header[name], partial(self._local.read_into, tensor=name))
+        assert self._remote is not None
+        stored = self._remote_header[name]
+        return _filled(stored, partial(self._remote.ranges.read_into, wanted=stored.place, fetch=download))
+
+    @cached_property
+    def _remote_header(self) -> dict[str, StoredTensor]:
+        assert self._remote is not None
+        ranges = self._remote.ranges
+        try:
+            return read_header(ranges.read, ranges.size)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise ModelError(
+                f"Cannot read {self._name} ({summary(error)}). Delete {ranges.folder} to download it anew."
+            ) from error
+
+    @contextmanager
+    def _or_by_range(self) -> Iterator[None]:
+        """Gives up a whole copy that fails, and the caller goes on after the block. A folder has no fallback."""
+        try:
+            yield
+        except ModelError as error:
+            if self._remote is None:
+                raise
+            cause = error.__cause__ or f"{self._remote.whole} is damaged"
+            logger.warning("Not using {} from the Hub's cache ({}), but downloading what is needed", self._name, cause)
+            self._local = None
+
+
+def changed(what: str) -> ModelError:
+    return ModelError(
+        f"{what} has changed since this worker started, so it is no longer that of the model being served. "
+        "Put the old files back and start this worker again, or restart all of the model's workers to serve the new."
+    )
+
+
+def _filled(stored: StoredTensor, read_into: Callable[[memoryview], None]) -> Tensor:
+    tensor = torch.empty(stored.shape, dtype=stored.dtype)
+    if stored.nbytes:
+        read_into(tensor.view(-1).view(torch.uint8).numpy().data)
+    return tensor

@@ -97,9 +97,7 @@ class WeightReader:
 
     def _make(self, recipe: _Recipe) -> dict[str, Tensor]:
         if recipe.converter is None:
-            # Of a mapped tensor, only the shard's slice is ever read.
-            read = self._checkpoint.map_tensor if self._slots[recipe.target].cut else self._checkpoint.read_tensor
-            return {recipe.target: read(recipe.parts[0].key)}
+            return {recipe.target: self._checkpoint.read_tensor(recipe.parts[0].key)}
         converter = copy.deepcopy(recipe.converter)
         for part in recipe.parts:
             converter.add_tensor(recipe.target, part.key, part.pattern, partial(self._checkpoint.read_tensor, part.key))

@@ -14,6 +14,7 @@ from ..model.batch import Batch
 from ..model.cache import Pages
 from ..model.checkpoint import Checkpoint
 from ..model.errors import HelperLost, summary
+from ..model.fingerprint import identify
 from ..model.options import StageOptions
 from ..model.runner import Runner
 from ..model.shortcuts import embedder
@@ -40,6 +41,7 @@ class Crew:
         self._skeleton = skeleton
         self._group = skeleton.group
         self._device = device = options.device
+        identity = identify(checkpoint) if mock is None else None
         self.helpers = _launch(self._group.size - 1)
         self.watch = Watch(self.helpers, self._group)
         with self.together():
@@ -49,6 +51,7 @@ class Crew:
                     model=checkpoint.name,
                     commit=checkpoint.commit,
                     trust_code=checkpoint.trust_code,
+                    identity=identity,
                     layers=layers,
                     options=replace(options, device=own),
                     rank=rank,

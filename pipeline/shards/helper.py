@@ -10,10 +10,13 @@ from loguru import logger
 
 from ..model.checkpoint import Checkpoint
 from ..model.errors import HelperLost, ModelError, is_out_of_memory, summary
+from ..model.fingerprint import identify
 from ..model.precision import choose_precision
 from ..model.rehearsal import MockStage
 from ..model.skeleton import build_skeleton
+from ..model.source import heartbeat
 from ..model.stage import Stage, load_stage
+from ..model.weight_file import changed
 from .group import Group
 from .orders import Busy, Connect, Load, Offload, Ready, Restore, Step
 
@@ -46,8 +49,11 @@ def _load(line: Connection, order: Load, group: Group) -> Stage | MockStage:
     torch.set_num_threads(order.threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    heartbeat.set(lambda: line.send(Busy()))
     checkpoint = Checkpoint(order.model, order.commit, order.trust_code)
     if order.mock is None:
+        if identify(checkpoint, lambda _: line.send(Busy())) != order.identity:
+            raise changed(f"A file of {checkpoint.name}")
         stage = load_stage(checkpoint, order.layers, options, lambda *_: line.send(Busy()), group)
         line.send(Ready(stage.block_count))
         return stage

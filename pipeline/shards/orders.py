@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ...comm.frames import Span
-from ...comm.messages import Layers
+from ...comm.messages import Identity, Layers
 from ..model.options import StageOptions
 
 
@@ -16,6 +16,7 @@ class Load:
     model: str
     commit: str | None
     trust_code: bool
+    identity: Identity | None  # of the worker's checkpoint, which the helper's must have. None for a rehearsal
     layers: Layers
     options: StageOptions  # with the helper's own device
     rank: int

@@ -45,7 +45,7 @@ class ModelChecks:
     def _open(self, model: str, revision: str | None, options: WorkerOptions) -> str:
         import torch
 
-        from ...pipeline.model.card import read_card
+        from ...pipeline.model.card import describe
         from ...pipeline.model.checkpoint import Checkpoint
         from ...pipeline.model.profile import estimate
         from ...pipeline.model.skeleton import build_skeleton
@@ -53,7 +53,7 @@ class ModelChecks:
         from ...worker.keeper import stage_options
 
         checkpoint = Checkpoint(model, revision, options.trust_remote_code)
-        count = read_card(checkpoint).layer_count
+        count = describe(checkpoint).layer_count
         check_layer_count(options, model, count)
         device = torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
         estimate(checkpoint, stage_options(options, device), [])  # refuses what cannot be sharded or quantised so

@@ -13,6 +13,9 @@ class Worker:
     offloaded: list[str]
     device: str
     tensor_parallel: int
+    dtype: str | None
+    quantize: str | None
+    activation_bits: int | None
     epoch: int | None
     pipeline: str | None
     rank: int | None
@@ -33,6 +36,11 @@ class Worker:
     @property
     def devices(self) -> str:
         return self.device if self.tensor_parallel == 1 else f"{self.device} x{self.tensor_parallel}"
+
+    @property
+    def precision(self) -> str:
+        bits = self.activation_bits and f"{self.activation_bits}-bit activations"
+        return " + ".join(filter(None, [self.dtype, self.quantize, bits])) or "-"
 
     @property
     def layer_range(self) -> str:

@@ -34,12 +34,13 @@ def pipeline_view(pipeline: Pipeline, stages: Sequence[Worker]) -> RenderableTyp
         )
         for w in stages
     ]
-    return Group(title, Text(one_line(", ".join(facts))), table(headers, rows, yielding="WORKER"), *_remarks(stages))
+    lines = [Text(one_line(line)) for line in (", ".join(facts), f"precision {_precisions(stages)}")]
+    return Group(title, *lines, table(headers, rows, yielding="WORKER"), *_remarks(stages))
 
 
 def unplaced_view(workers: Sequence[Worker]) -> RenderableType:
-    rows = [(w.id, w.devices, _memory(w), state(w.state), w.model) for w in workers]
-    return Group(table(("WORKER", "DEVICE", "MEMORY", "STATE", "MODEL"), rows), *_remarks(workers))
+    rows = [(w.id, w.devices, w.precision, _memory(w), state(w.state), w.model) for w in workers]
+    return Group(table(("WORKER", "DEVICE", "PRECISION", "MEMORY", "STATE", "MODEL"), rows), *_remarks(workers))
 
 
 def worker_line(worker: Worker) -> str:
@@ -57,6 +58,7 @@ def measured_lines(pipeline: Pipeline, stages: Sequence[Worker]) -> Iterator[str
     for w in stages:
         facts = {"device": w.devices, "memory": _memory(w), "busy": _share(w.busy), "link": seconds(w.link_delay)}
         known = [f"{name} {value}" for name, value in facts.items() if value != "-"]
+        known += [f"precision {w.precision}"] if w.dtype else []
         known += filter(None, ["slowest" if w.rank == pipeline.slowest else "", w.detail])
         yield f"pipeline {pipeline.id} rank {w.rank}: {', '.join(known)}"
 
@@ -70,6 +72,16 @@ def _remarks(workers: Sequence[Worker]) -> Iterator[Text]:
                 done = round(worker.progress * _BAR_CELLS)
                 line.append(f"[{'#' * done}{'.' * (_BAR_CELLS - done)}] {worker.progress:.0%}  ", "cyan")
             yield line.append(one_line(remark), "red" if worker.state == "failed" else "yellow")
+
+
+def _precisions(stages: Sequence[Worker]) -> str:
+    """A line of its own, because the table has no room for it."""
+    ranks: dict[str, list[str]] = {}
+    for worker in stages:
+        ranks.setdefault(worker.precision, []).append(str(worker.rank))
+    if len(ranks) == 1:
+        return next(iter(ranks))
+    return "; ".join(f"{precision} on rank {', '.join(each)}" for precision, each in ranks.items())
 
 
 def _pipeline_use(pipeline: Pipeline) -> str:

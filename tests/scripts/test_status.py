@@ -26,6 +26,7 @@ def test_stages_are_listed_by_rank_with_their_layers_and_prime(served):
         "Pipeline {pipeline} ready, serving tiny\nepoch {epoch}, prime {prime_ip}:{nccl_port}".format(**ranks[0])
         in shown
     )
+    assert "\nprecision float32\n" in shown
 
 
 def test_json_holds_the_cluster_and_its_recent_jobs(served):
@@ -91,9 +92,10 @@ def report(busy=0.0, memory=6 * 10**8, done=0.41, name="node-17.lab.example-1"):
     worker = {"model": "m", "offloaded": ["other"], "state": "ready", "detail": "", "draining": False}
     worker |= {"device": "cuda:0", "memory_used": memory, "memory_limit": 85 * 10**9, "busy": busy}
     worker |= {"tensor_parallel": 4, "link_delay": 0.025, "progress": None}
+    worker |= {"dtype": "bfloat16", "quantize": "int8", "activation_bits": None}
     newcomer = dict.fromkeys([*place, "rank", "layers", "busy", "link_delay"]) | {"id": "new", "state": "downloading"}
     workers = [
-        worker | place | {"id": "first", "rank": 0, "layers": [0, 40]},
+        worker | place | {"id": "first", "rank": 0, "layers": [0, 40], "device": "cpu", "dtype": "float32"},
         worker | place | {"id": name, "rank": 1, "layers": [40, 80]},
         worker | newcomer | {"detail": f"{done * 10:.1f} GB of 10.0 GB", "progress": done},
     ]
@@ -112,6 +114,8 @@ def test_the_essentials_fit_80_columns(name):
     essentials = ["1,200 tokens/s", "5 waiting", "First token 250 ms", "KV cache 25% used", "41% 4.1 GB of 10.0 GB"]
     assert [each for each in [*essentials, "40-79 cuda:0 x4 0.6/85 GB 100%* 25 ms ready"] if each not in shown] == []
     assert "first: other offloaded" in shown
+    assert "precision float32 + int8 on rank 0; bfloat16 + int8 on rank 1" in shown
+    assert "new cuda:0 x4 bfloat16 + int8" in shown
     assert not {"\x1b", "\x9b", "\u202e"} & set(shown)
 
 
@@ -126,7 +130,8 @@ def test_a_narrow_screen_cuts_no_figure_short_and_plots_the_newest_samples(width
 def test_noise_changes_no_line_of_a_piped_watch():
     assert report().lines() == report(busy=0.3, memory=10**9, done=0.48).lines() != report(done=0.5).lines()
     assert (
-        "pipeline p0 rank 1: device cuda:0 x4, memory 0.6/85 GB, busy 0%, link 25 ms, slowest"
+        "pipeline p0 rank 1: device cuda:0 x4, memory 0.6/85 GB, busy 0%, link 25 ms, "
+        "precision bfloat16 + int8, slowest"
         in report().measurements()
     )
 

@@ -5,6 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.support.cards import make_profile
+from towline.pipeline.cpu.jit.target import host_target
 from towline.pipeline.model.errors import NoRoom
 from towline.pipeline.model.stage import Stage
 from towline.worker.options import WorkerOptions
@@ -62,3 +64,36 @@ def test_leaving_a_gpu_needs_host_memory_only_the_first_time(shelf, hold, monkey
     other = hold("a", (1, 2))
     hold("b")
     assert hold("a", (1, 2)) is not other
+
+
+@pytest.mark.skipif(host_target() is None, reason="needs a processor that the int8 kernels run on")
+def test_precision_that_was_asked_for_is_in_the_fingerprint_unless_it_is_the_default(tiny_model, monkeypatch):
+    monkeypatch.setattr("towline.worker.keeper.measure", lambda *_: make_profile())
+    asked = {
+        "default": {},
+        "float32": {"dtype": "float32", "threads": 1, "speculation": False, "batch_size": 3},
+        "bfloat16": {"dtype": "bfloat16"},
+        "float16": {"dtype": "float16"},
+        "int8": {"quantize": "int8"},
+        "8 bits": {"activation_bits": 8},
+        "16 bits": {"activation_bits": 16},
+    }
+    options = [WorkerOptions(model=str(tiny_model), served_name=name, **each) for name, each in asked.items()]
+    stocks = Shelf(options, torch.device("cpu"), lambda event: None).measured().stocks
+    assert stocks["default"].fingerprint == stocks["float32"].fingerprint
+    assert len({stock.fingerprint for stock in stocks.values()}) == len(asked) - 1
+    assert [(stocks[name].dtype, stocks[name].quantize) for name in ("bfloat16", "int8")] == [
+        ("bfloat16", None),
+        ("float32", "int8"),
+    ]
+
+
+def test_a_worker_keeps_its_own_revision_if_it_cannot_take_that_of_the_others(tiny_model, tmp_path, monkeypatch):
+    """Theirs may be the commit of a fork with the same files. Whether it is, the fingerprint says."""
+    monkeypatch.setattr("towline.worker.keeper.measure", lambda *_: make_profile())
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
+    options = WorkerOptions(model=tiny_model.as_uri(), served_name="m")
+    shelf = Shelf([options], torch.device("cpu"), lambda event: None)
+    before = shelf.measured()
+    shelf.follow({"m": "0" * 40})
+    assert shelf.measured() == before

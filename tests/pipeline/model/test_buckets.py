@@ -20,7 +20,7 @@ from tests.support.s3 import SECRET, cache_in, s3_server
 from towline.pipeline.model import bucket_file, source
 from towline.pipeline.model.checkpoint import Checkpoint
 from towline.pipeline.model.errors import ModelError
-from towline.pipeline.model.fingerprint import fingerprint
+from towline.pipeline.model.fingerprint import identify
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_a_file_that_is_replaced_in_mid_download_is_never_mixed_with_the_old(s3,
         download(before, old)
     s3.before_weights = lambda: None
     after = Checkpoint(url)
-    assert fingerprint(after) != fingerprint(before)
+    assert identify(after).weights != identify(before).weights
     download(after, old)
     assert_holds(after, tensors_of(folder, (1, 2)))
     s3.publish(llama)  # the part that was kept of the old file must be all its own

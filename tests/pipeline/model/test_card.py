@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tests.pipeline.model.editing import edit_json, edit_tensors, shard
+from tests.pipeline.model.editing import edit_json, edit_tensors
 from tests.support.models import save_tiny_model
 from towline.pipeline.model.card import read_card
 from towline.pipeline.model.checkpoint import Checkpoint
@@ -69,11 +69,11 @@ def test_another_kind_of_tokenizer_is_refused_by_name(folder):
         card_of(folder)
 
 
-def test_the_fingerprint_ignores_path_sharding_and_the_version_that_saved_it(llama, folder):
+def test_the_fingerprint_ignores_the_path_and_the_version_that_saved_it(llama, folder):
     for file in "config.json", "generation_config.json":
         with edit_json(folder / file) as content:
             content["transformers_version"] = "4.0.0"
-    assert card_of(shard(folder)).fingerprint == card_of(llama).fingerprint
+    assert card_of(folder).fingerprint == card_of(llama).fingerprint
 
 
 def test_the_fingerprint_covers_config_tokenizer_and_weights(folder):

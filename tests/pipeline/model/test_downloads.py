@@ -164,7 +164,8 @@ def test_a_bad_server_is_explained_and_leaves_nothing_wrong(hub, llama, checkpoi
 
 
 def cached_path(checkpoint, name):
-    return checkpoint.weight_file(FILE).cache.locate(checkpoint.stored(name).place)[0]
+    start, end = checkpoint.stored(name).place
+    return checkpoint.weight_file(FILE).cache.folder / f"{start}-{end}"
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

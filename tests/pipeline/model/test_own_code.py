@@ -130,6 +130,26 @@ def test_the_fingerprint_covers_trusted_code(homemade):
     assert cards[0].fingerprint != cards[1].fingerprint
 
 
+def test_code_that_changes_after_the_fingerprint_was_taken_is_not_loaded(homemade):
+    read_card(checkpoint := Checkpoint(str(homemade("hidden")), trust_code=True))
+    homemade("-hidden")
+    with pytest.raises(ModelError, match=r"modeling\.py of .* has changed since this worker started"):
+        load(checkpoint, (1, 2))
+
+
+def test_code_from_another_repository_is_in_the_fingerprint_and_checked_at_each_load(homemade, hub, folder, tmp_path):
+    hub.publish(homemade("hidden"))
+    borrower = shutil.copytree(folder, tmp_path / "borrower", ignore=shutil.ignore_patterns("*.py", "tokenizer_c*"))
+    with edit_json(borrower / "config.json") as config:
+        config["model_type"] = "llama"
+        config["auto_map"] = {"AutoModelForCausalLM": f"{REPOSITORY}--modeling.HomemadeModel"}
+    first = read_card(checkpoint := Checkpoint(str(borrower), trust_code=True))
+    hub.publish(homemade("-hidden"))
+    with pytest.raises(ModelError, match=r"modeling\.py of .* has changed since this worker started"):
+        load(checkpoint, (1, 2))
+    assert read_card(Checkpoint(str(borrower), trust_code=True)).fingerprint != first.fingerprint
+
+
 def test_trusted_code_that_cannot_run_is_explained(homemade):
     folder = homemade()
     (folder / "configuration.py").write_text("import no_such_package")

@@ -1,0 +1,92 @@
+"""Which workers may share a model's name."""
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.cards import make_card, make_profile, make_worker
+from tests.support.world import World
+from towline.comm.messages import Identity, Report, Stock
+from towline.coordinator.errors import ApiError
+from towline.coordinator.store.database import open_database
+from towline.coordinator.text.model import Model
+
+SERVED = Identity(config="c", tokenizer="t", code=None, weights="w", source="folder")
+FLOAT32 = {"dtype": "float32"}
+
+
+@pytest.fixture
+def world(tmp_path):
+    with open_database(tmp_path) as engine:
+        yield World(engine)
+
+
+def join(world, id, alias=None, **changes):
+    """A worker whose identity differs so from `SERVED`. As a real one does, it sends its card only if asked."""
+    identity, info = replace(SERVED, **changes), make_worker(id)
+    world.core.join(info)
+    world.reports[id] = Report(worker=id, incarnation=info.incarnation, serial=0, state="starting")
+    alias = alias and f"fp_{replace(identity, **alias)}"
+    world.say(id, state="spare", stocks={"m": Stock(f"fp_{identity}", make_profile(), alias=alias)})
+    if world.core.catalog.missing_card(world.core.members.workers[id]):
+        card = make_card(fingerprint=f"fp_{identity}", identity=identity)
+        world.core.add_model(world.reports[id], Model("m", card, world.now))
+    for each in [id, *world.core.members.workers[id].peers]:
+        world.probe(each)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weights": "x"}, "with other weights. Give both the same revision"),
+        ({"config": "x", "weights": "x"}, "with other weights and another config."),
+        ({"tokenizer": "x"}, "with another tokenizer or chat template."),
+        ({"code": "x"}, "with other code (--trust-remote-code)."),
+        ({"source": "Hub", "weights": "x"}, "with other weights."),
+        ({"source": "bucket", "weights": "x"}, "weights in a bucket cannot be compared with a folder's"),
+        ({"dtype": "bfloat16"}, "with the default precision, and this one has --dtype bfloat16."),
+        ({"quantize": "int8", "activation_bits": 8}, "this one has --quantize int8 --activation-bits 8."),
+    ],
+)
+def test_a_refusal_says_what_differs(world, changes, message):
+    join(world, "a")
+    with pytest.raises(ApiError, match="Worker a serves m") as refusal:
+        join(world, "b", **changes)
+    assert message in str(refusal.value)
+    assert world.layouts() == []
+
+
+@pytest.mark.parametrize("order", [("cpu", "gpu"), ("gpu", "cpu")])
+def test_a_cpu_shares_a_pipeline_with_a_gpu_that_asked_for_float32_and_a_default_gpu_then_cannot(world, order):
+    for id in order:
+        join(world, id, **({"alias": FLOAT32} if id == "cpu" else FLOAT32))
+    assert [len(layout) for layout in world.layouts()] == [2]
+    assert world.core.catalog.models["m"].card.identity.dtype == "float32"
+    with pytest.raises(ApiError, match="with --dtype float32, and this one has the default precision"):
+        join(world, "default", alias={"dtype": "bfloat16"})
+
+
+def test_a_default_gpu_shares_a_pipeline_with_a_default_cpu(world):
+    join(world, "cpu", alias=FLOAT32)
+    join(world, "gpu", alias={"dtype": "bfloat16"})
+    assert [len(layout) for layout in world.layouts()] == [2]
+
+
+def test_the_fingerprint_of_a_running_pipeline_never_changes(world):
+    for id in "ab":
+        join(world, id, alias=FLOAT32)
+    with pytest.raises(ApiError, match="this one has --dtype float32"):
+        join(world, "gpu", **FLOAT32)
+
+
+def test_a_card_of_the_first_release_is_replaced_though_the_store_lists_its_pipeline(world):
+    for id in ("old-0", "old-1"):
+        world.join(id, fingerprint="0123456789abcdef" * 2)
+    world.obey("old-0", "old-1")
+    world.restart()
+    assert [[id for id, _ in layout] for layout in world.layouts()] == [["old-0", "old-1"]]
+    for id in "ab":
+        join(world, id)
+    world.wait(20, alive="ab")
+    assert [sorted(id for id, _ in layout) for layout in world.layouts()] == [["a", "b"]]
+    world.restart()
+    assert world.core.catalog.models["m"].card.identity == SERVED
