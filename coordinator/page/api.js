@@ -2,6 +2,7 @@
 
 const KEY = "towline-api-key";
 const PATIENCE = 15_000; // milliseconds, after which a frozen coordinator counts as unreachable
+const SILENCE = 45_000; // the same for a stream, on which the coordinator sends something at least every 15 s
 
 export class Unreachable extends Error {
   message = "The coordinator cannot be reached.";
@@ -29,12 +30,57 @@ export function query(params) {
   return new URLSearchParams(Object.entries(params).filter(([, value]) => value)).toString();
 }
 
-export function get(url, signal) {
-  return json(url, {}, signal);
+/** Whether the same call may succeed later. After a 401 the page asks for a key. */
+export function isTemporary(error) {
+  return error instanceof Unreachable || [401, 408, 429].includes(error.status) || error.status >= 500;
 }
 
-export function post(url, body = {}) {
-  return json(url, { method: "POST", body: JSON.stringify(body), headers: { "Content-Type": "application/json" } });
+/** The JSON number that `source` spells, in a form that `JSON.stringify` writes back without rounding it. */
+export function exactNumber(source) {
+  if (String(Number(source)) === source) return Number(source);
+  if (!JSON.rawJSON) throw new Error(`This browser cannot send ${source} without rounding it.`);
+  return JSON.rawJSON(source);
+}
+
+/** For JSON that is to be written out again. */
+export function parseExactly(text) {
+  return JSON.parse(text, (_, value, context) =>
+    typeof value === "number" && context?.source ? exactNumber(context.source) : value,
+  );
+}
+
+export function get(url, signal) {
+  return call(url, "json", { signal });
+}
+
+export function getText(url, signal) {
+  return call(url, "text", { signal });
+}
+
+export function post(url, body = {}, headers = {}) {
+  const options = { body: JSON.stringify(body), headers: { ...headers, "Content-Type": "application/json" } };
+  return call(url, "json", { method: "POST", ...options });
+}
+
+/** The parts of a streamed response, each of which ends with `separator`. */
+export async function* records(url, separator, { headers, signal }) {
+  const done = new AbortController();
+  const inTime = (transfer) => {
+    const timer = setTimeout(() => done.abort(), SILENCE);
+    return transfer.finally(() => clearTimeout(timer));
+  };
+  try {
+    const response = await inTime(request(url, { headers, signal: AbortSignal.any([signal, done.signal]) }));
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let rest = "";
+    for (let part; !(part = await inTime(reach(reader.read()))).done;) {
+      const whole = (rest + part.value).split(separator);
+      rest = whole.pop();
+      yield* whole;
+    }
+  } finally {
+    done.abort();
+  }
 }
 
 /** A successful response whose body is yet to be read. */
@@ -55,7 +101,7 @@ export function reach(transfer) {
   return transfer.catch((cause) => Promise.reject(new Unreachable(undefined, { cause })));
 }
 
-async function json(url, options, signal) {
+async function call(url, format, { signal, ...options }) {
   const limits = [AbortSignal.timeout(PATIENCE), signal].filter(Boolean);
-  return reach((await request(url, { ...options, signal: AbortSignal.any(limits) })).json());
+  return reach((await request(url, { ...options, signal: AbortSignal.any(limits) }))[format]());
 }

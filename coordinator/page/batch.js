@@ -4,9 +4,11 @@ import { get, path, post, reach, request } from "./api.js";
 import { attempt } from "./connection.js";
 import { build, h, render } from "./dom.js";
 import { focusDrawer } from "./drawer.js";
+import { failureList, failureReader } from "./failures.js";
 import { clock, count } from "./format.js";
+import { guardedButton } from "./guard.js";
 import { poll } from "./poll.js";
-import { link } from "./route.js";
+import { amended, current, link } from "./route.js";
 import { badge, fact, meter, name } from "./widgets.js";
 
 export function canCancel(batch) {
@@ -18,20 +20,33 @@ export async function cancelBatch(batch) {
     await post(path`v1/batches/${batch.id}/cancel`);
 }
 
-export function batchProgress({ request_counts: { total, completed, failed } }) {
+export function batchProgress(batch) {
+  const { total, completed, failed } = batch.request_counts;
   if (!total) return null;
+  const ending = batch.status === "expired" ? "expired" : "cancelled";
+  const href = current().view === "batches" ? amended({ open: batch.id }) : link("batches", { open: batch.id });
+  // A batch stored by an earlier release has no count of the requests that were stopped.
+  const unsorted = batch.stopped_requests === undefined && batch.status === ending;
+  const stopped = batch.stopped_requests ?? 0;
+  const failures = unsorted
+    ? h("a", { href }, `${count(failed)} ${ending} or failed`)
+    : h("a.error", { href }, `${count(failed - stopped)} failed`);
   return [
     `${count(completed)} of ${count(total)} done`,
-    failed > 0 && h("span.error", {}, `, ${count(failed)} failed`),
-    meter((completed + failed) / total),
+    failed > stopped && [", ", failures],
+    stopped > 0 && h("span.muted", {}, `, ${count(stopped)} ${ending}`),
+    meter((unsorted ? completed : completed + failed - stopped) / total),
   ];
 }
 
 export function showBatch(id, element, signal) {
+  const readFailures = failureReader(signal);
   const hurry = poll(
     async () => {
       try {
-        draw(await get(path`v1/batches/${id}`, signal));
+        const batch = await get(path`v1/batches/${id}`, signal);
+        const failures = await readFailures(batch);
+        if (!signal.aborted) draw(batch, failures);
       } catch (error) {
         if (error.status !== 404) throw error;
         render(element, h("p.notice.error", {}, error.message));
@@ -39,9 +54,10 @@ export function showBatch(id, element, signal) {
     },
     1,
     signal,
+    element,
   );
 
-  function draw(batch) {
+  function draw(batch, failures) {
     const { usage, status } = batch;
     const cancel = () => {
       focusDrawer();
@@ -68,7 +84,7 @@ export function showBatch(id, element, signal) {
           file("Download results", batch.output_file_id, "output"),
           file("Download errors", batch.error_file_id, "error"),
         ),
-        canCancel(batch) && h("button", { type: "button", onclick: cancel }, "Cancel batch"),
+        canCancel(batch) && guardedButton("Cancel batch", cancel),
       ),
       batch.errors?.data.map(({ line, message }) => h("p.notice.error", {}, line && `Line ${line}: `, message)),
       batch.request_counts.total > 0 && h("div.requests", {}, batchProgress(batch)),
@@ -86,6 +102,10 @@ export function showBatch(id, element, signal) {
         ],
       ),
       h("p", {}, h("a", { href: link("jobs", { batch: id }) }, "Show its jobs")),
+      failures?.length !== 0 && [
+        h("h3", { key: "failures" }, "Failed requests"),
+        failureList(failures, batch),
+      ],
       metadata.length > 0 && [
         h("h3", {}, "Metadata"),
         h(

@@ -45,7 +45,7 @@ export function showBatches(params, signal) {
 async function page({ status, search = "", after }, signal) {
   const matches = (batch) =>
     (!status || status === (ENDED.includes(batch.status) ? batch.status : "active")) &&
-    `${batch.id} ${describe(batch)}`.toLowerCase().includes(search.trim().toLowerCase());
+    folded(`${batch.id} ${describe(batch)}`).includes(folded(search));
   const limit = status || search ? MOST_AT_ONCE : PAGE_SIZE + 1;
   const found = [];
   for (let read = { has_more: true, last_id: after }; read.has_more && found.length <= PAGE_SIZE;) {
@@ -53,6 +53,11 @@ async function page({ status, search = "", after }, signal) {
     found.push(...read.data.filter(matches));
   }
   return { data: found.slice(0, PAGE_SIZE), has_more: found.length > PAGE_SIZE };
+}
+
+/** Without case or white space, which a list shows differently from how it was sent. */
+function folded(text) {
+  return text.toLowerCase().replace(/\s/g, "");
 }
 
 function describe({ metadata }) {

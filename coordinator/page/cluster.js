@@ -14,22 +14,25 @@ import { badge, device, name } from "./widgets.js";
 const section = document.getElementById("cluster-view");
 
 export function showCluster(_, signal) {
-  poll(async () => showHistory(await get("cluster/history", signal)), 2, signal);
+  section.ariaBusy = "true"; // what it holds is from the last visit
+  poll(async () => showHistory(await get("cluster/history", signal)), 2, signal, plots);
   poll(
     async () => {
-      const cluster = await get("cluster", signal);
+      const [cluster, { data: models }] = await Promise.all([get("cluster", signal), get("v1/models", signal)]);
       const queued = cluster.jobs.submitted ? (await get("jobs?status=submitted", signal)).data : [];
-      const models = cluster.workers.length ? [] : (await get("v1/models", signal)).data;
       draw(cluster, queued, models);
+      section.ariaBusy = null;
     },
     1,
     signal,
+    section,
   );
 }
 
 function draw(cluster, queued, models) {
   const { workers, pipelines, incidents } = cluster;
   const byId = new Map(workers.map((worker) => [worker.id, worker]));
+  const fingerprints = new Map(models.map((model) => [model.id, model.system_fingerprint]));
   const placed = new Set(pipelines.flatMap((pipeline) => pipeline.workers));
   const others = workers.filter((worker) => !placed.has(worker.id));
   const inOrder = pipelines.toSorted((a, b) => a.id.localeCompare(b.id, "en", { numeric: true }));
@@ -43,13 +46,14 @@ function draw(cluster, queued, models) {
       pipelinePanel(
         pipeline,
         pipeline.workers.map((id) => byId.get(id)),
+        fingerprints.get(pipeline.model),
       ),
     ),
     h(
       "div.columns",
       {},
       others.length > 0 && spares(others),
-      restingModels(cluster, queued),
+      restingModels(cluster, queued, fingerprints),
       incidents.length > 0 && incidentList(incidents),
     ),
   );
@@ -102,7 +106,7 @@ function spares(workers) {
 }
 
 /** The models that have no pipeline because the workers that they share hold another. */
-function restingModels({ workers, pipelines }, queued) {
+function restingModels({ workers, pipelines }, queued, fingerprints) {
   const resting = (worker) => worker.models.filter((model) => model !== worker.model);
   const unserved = (model) => pipelines.every((pipeline) => pipeline.model !== model);
   const models = [...new Set(workers.flatMap(resting))].filter(unserved).sort();
@@ -117,6 +121,7 @@ function restingModels({ workers, pipelines }, queued) {
       "li",
       { key: model },
       h("div.line", {}, h("b", {}, name(model)), wanted && h("span.waiting", {}, "jobs are waiting")),
+      fingerprints.has(model) && h("div.muted", {}, "Fingerprint ", h("code", {}, fingerprints.get(model))),
       where("In host memory on ", holders),
       where("Not loaded on ", others),
     );

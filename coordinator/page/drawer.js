@@ -1,10 +1,12 @@
 // The panel that holds one job or batch, over its list.
 
-import { render } from "./dom.js";
+import { dropAge } from "./connection.js";
+import { h, render } from "./dom.js";
 import { amend } from "./route.js";
 
 const dialog = document.getElementById("drawer");
 const body = dialog.querySelector(".body");
+const banner = document.getElementById("trouble");
 let running = null;
 
 const leave = () => amend({ open: null });
@@ -17,7 +19,9 @@ export function openDrawer(id, show) {
   running?.abort();
   running = new AbortController();
   render(dialog.querySelector("h2"), id);
-  render(body);
+  render(body, h("p.muted", { key: "loading" }, "Loading…"));
+  dropAge(body);
+  dialog.querySelector("header").append(banner); // on a phone, the drawer covers the whole page
   if (!dialog.open) dialog.showModal();
   show(id, body, running.signal);
 }
@@ -26,6 +30,7 @@ export function closeDrawer() {
   running?.abort();
   running = null;
   dialog.close();
+  if (dialog.contains(banner)) document.querySelector("main").before(banner);
 }
 
 /** For when the focused button is about to go. */

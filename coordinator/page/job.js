@@ -1,9 +1,11 @@
 // One job in full, with its output as it comes.
 
+import { parseExactly } from "./api.js";
 import { attempt } from "./connection.js";
 import { h, render } from "./dom.js";
 import { focusDrawer } from "./drawer.js";
 import { clock, count, duration } from "./format.js";
+import { guardedButton } from "./guard.js";
 import { Output } from "./output.js";
 import { link } from "./route.js";
 import { cancelJob, isOpen, watchJob } from "./watch.js";
@@ -14,6 +16,8 @@ const MOST_PROMPTS = 16;
 
 export function showJob(id, element, signal) {
   const output = new Output();
+  let sent = "";
+  const loaded = (text) => (sent = clipped(JSON.stringify(parseExactly(text).request, null, 2)));
   const cancel = () => {
     focusDrawer();
     attempt(() => cancelJob(id));
@@ -21,12 +25,7 @@ export function showJob(id, element, signal) {
   const draw = (job) =>
     render(
       element,
-      h(
-        "div.line",
-        {},
-        badge(job.status),
-        isOpen(job) && h("button", { type: "button", onclick: cancel }, "Cancel job"),
-      ),
+      h("div.line", {}, badge(job.status), isOpen(job) && guardedButton("Cancel job", cancel)),
       job.waiting_for && h("p.notice", {}, `Waiting for ${job.waiting_for}.`),
       job.error && h("p.notice.error", {}, job.error.message),
       facts(job),
@@ -34,14 +33,9 @@ export function showJob(id, element, signal) {
       prompts(job.request),
       h("h3", { key: "output" }, "Output"),
       output.element,
-      h(
-        "details",
-        {},
-        h("summary", {}, "Request as sent"),
-        h("pre", {}, clipped(JSON.stringify(job.request, null, 2))),
-      ),
+      h("details", {}, h("summary", {}, "Request as sent"), h("pre", {}, sent)),
     );
-  watchJob(id, output, draw, signal).catch(
+  watchJob(id, { output, draw, element, loaded }, signal).catch(
     (error) => signal.aborted || render(element, h("p.notice.error", {}, error.message)),
   );
 }
@@ -55,6 +49,7 @@ function facts({ request, progress, ...job }) {
     "dl.facts",
     {},
     fact("Model", job.model ? name(job.model) : "–"),
+    job.system_fingerprint && fact("Fingerprint", h("code", {}, name(job.system_fingerprint))),
     job.batch && fact("Batch", h("a", { href: link("batches", { open: job.batch }) }, name(job.batch))),
     fact("Prompt tokens", count(progress.prompt_tokens)),
     fact(

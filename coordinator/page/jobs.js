@@ -1,7 +1,10 @@
 // The list of jobs. The coordinator filters and pages it, so its length costs the page nothing.
 
 import { get, path, query } from "./api.js";
+import { batchProgress } from "./batch.js";
+import { dropAge } from "./connection.js";
 import { h, render } from "./dom.js";
+import { failureList, failureReader, jobOf } from "./failures.js";
 import { bindFilters, drawStatuses, fillFilters } from "./filters.js";
 import { clock, count, duration } from "./format.js";
 import { PAGE_SIZE, showListing } from "./listing.js";
@@ -22,23 +25,34 @@ const COLUMNS = [
 
 const section = document.getElementById("jobs-view");
 const form = section.querySelector("form");
+const batchPanel = section.querySelector(".of-batch");
 let counts = {};
+let counted = ""; // the filters that `counts` are for, as a query
 let models = [];
 bindFilters(form);
 
 export function showJobs(params, signal) {
   const { status, model, batch, search, after } = params;
+  const filters = { model, batch, search: search?.trim() };
+  if (counted !== query(filters)) {
+    [counts, counted] = [{}, query(filters)];
+    dropAge(form);
+  }
   drawChoices(model);
   fillFilters(form, params);
-  poll(
+  const recount = poll(
     async () => {
-      const [cluster, listed] = await Promise.all([get("cluster", signal), get("v1/models", signal)]);
-      [counts, models] = [cluster.jobs, listed.data.map((each) => each.id)];
+      const [found, listed] = await Promise.all([get(`jobs/counts?${counted}`, signal), get("v1/models", signal)]);
+      counts = Object.fromEntries(STATUSES.map((each) => [each, found[each] ?? 0]));
+      models = listed.data.map((each) => each.id);
       drawChoices(model);
     },
     2,
     signal,
+    form,
   );
+  render(batchPanel);
+  if (batch && status === "failed") showRefused(batch, signal);
 
   const all = h("a", { href: amended({ batch: null, after: null, open: null }) }, "Show all jobs");
   const none = [
@@ -56,15 +70,42 @@ export function showJobs(params, signal) {
       caption:
         batch &&
         h("p.caption", {}, "Only the jobs of ", h("a", { href: link("batches", { open: batch }) }, batch), ". ", all),
-      empty: status || model || batch || search || after ? "No job matches." : none,
-      page: () =>
-        get(`jobs?${query({ status, model, batch, search: search?.trim(), after, limit: PAGE_SIZE })}`, signal),
+      empty: empty(params) ?? none,
+      page: () => get(`jobs?${query({ ...filters, status, after, limit: PAGE_SIZE })}`, signal),
       refresh: (job) => get(path`jobs/${job.id}`, signal),
       cells,
       isOpen,
-      cancel: (job) => cancelJob(job.id),
+      cancel: (job) => cancelJob(job.id).then(recount),
     },
     signal,
+  );
+}
+
+function empty({ status, model, batch, search, after }) {
+  if (batch && status === "failed" && !(model || search || after)) return "No job of this batch has failed.";
+  return status || model || batch || search || after ? "No job matches." : null;
+}
+
+/** The batch's own counts, and the failures that the list cannot have because they never became jobs. */
+function showRefused(id, signal) {
+  const readFailures = failureReader(signal);
+  poll(
+    async () => {
+      const batch = await get(path`v1/batches/${id}`, signal).catch((error) =>
+        error.status === 404 ? null : Promise.reject(error),
+      );
+      if (!batch?.request_counts.failed) return render(batchPanel);
+      const refused = (await readFailures(batch))?.filter((failure) => !jobOf(failure));
+      render(
+        batchPanel,
+        h("div.requests", {}, "The batch's requests: ", batchProgress(batch)),
+        refused?.length > 0 && h("h2", {}, "Failed before they became jobs"),
+        refused?.length !== 0 && failureList(refused, batch),
+      );
+    },
+    2,
+    signal,
+    batchPanel,
   );
 }
 

@@ -1,11 +1,17 @@
-// One page of a live list. While the user points at it or is in it, its rows change but keep their places.
+// One page of a live list. While the user may be aiming at a row, the rows change but keep their places.
 
-import { attempt } from "./connection.js";
+import { attempt, dropAge } from "./connection.js";
 import { h, render } from "./dom.js";
+import { disableMoved, guardedButton } from "./guard.js";
 import { poll } from "./poll.js";
 import { amended, current } from "./route.js";
 
 export const PAGE_SIZE = 25;
+
+const contents = new WeakMap(); // the address of the page that each list's element holds
+let hovers = matchMedia("(hover: hover)").matches; // whether the pointer in use can be seen before it presses
+for (const type of ["pointerdown", "pointermove"])
+  addEventListener(type, (event) => (hovers = event.pointerType === "mouse"), true);
 
 /**
  * `source` has the `title` and `columns` of the table, and these functions:
@@ -15,49 +21,88 @@ export const PAGE_SIZE = 25;
  */
 export function showListing(element, source, signal) {
   let items = [];
+  let hasMore = false;
   let moveOn = true;
+  let touched = false; // since the list last moved on
+  const place = amended({ open: null });
   element.ariaBusy = "true";
+  element.addEventListener("pointerdown", (event) => (touched ||= !!event.target.closest("tbody")), { signal });
+
+  // The banner, or filters that wrap, move the whole list.
+  const layout = new ResizeObserver(() => disableMoved(element));
+  layout.observe(document.body);
+  signal.addEventListener("abort", () => layout.disconnect());
 
   const hurry = poll(
     async () => {
-      const page = await source.page();
+      const page = await source.page().catch(dropOtherPage);
       const fresh = new Map(page.data.map((item) => [item.id, item]));
-      const held = !moveOn && items.length > 0 && inUse(element.querySelector("tbody"));
+      const held = !moveOn && items.length > 0 && isAimedAt();
       moveOn = false; // before the next wait, in which it may be asked for again
-      const refreshed = (item) => fresh.get(item.id) ?? (source.isOpen(item) ? source.refresh(item) : item);
-      items = held ? await Promise.all(items.map(refreshed)) : page.data;
+      const refreshed = (item) => fresh.get(item.id) ?? (source.isOpen(item) ? refresh(item) : item);
+      items = held ? (await Promise.all(items.map(refreshed))).filter(Boolean) : page.data;
       if (signal.aborted) return;
-      element.ariaBusy = null;
-      draw(page.has_more, held && page.data.map(idOf).join() !== items.map(idOf).join());
+      touched &&= held;
+      hasMore = page.has_more || (held && hasMore); // without its pager, a list that is scrolled to its end would move
+      draw(held, held && page.data.map(idOf).join() !== items.map(idOf).join());
     },
     1,
     signal,
+    element,
   );
+
+  /** The rows of other filters stay while these load, but must not pass for the answer if that fails. */
+  function dropOtherPage(error) {
+    if (!signal.aborted && contents.get(element) !== place) {
+      render(element);
+      dropAge(element);
+    }
+    throw error;
+  }
+
+  /** Null for an item that has been deleted. */
+  function refresh(item) {
+    return source.refresh(item).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+  }
+
+  /** A finger gives no sign before it lands, so without a mouse any row that can be cancelled may be its target. */
+  function isAimedAt() {
+    const [rows, selection] = [element.querySelector("tbody"), getSelection()];
+    return (
+      document.getElementById("drawer").open || // or its row, to which the focus returns, could be gone
+      rows.querySelector(":focus-visible") ||
+      (hovers ? rows.matches(":hover") : touched || items.some(source.isOpen)) ||
+      (!selection.isCollapsed && selection.containsNode(rows, true))
+    );
+  }
 
   function catchUp() {
     moveOn = true;
     hurry();
   }
 
-  function row(item) {
-    const onclick = ({ currentTarget }) => {
+  function row(item, height) {
+    const cancel = ({ currentTarget }) => {
       currentTarget.closest("tr").querySelector("a").focus({ preventScroll: true }); // the button is about to go
       attempt(() => source.cancel(item)).then(hurry);
     };
-    const cancel = h("button", { type: "button", "aria-label": `Cancel ${item.id}`, onclick }, "Cancel");
     return h(
       "tr",
-      { key: item.id, "data-id": item.id },
+      { key: item.id, "data-id": item.id, "--least-height": height && `${height}px` },
       source.cells(item),
-      h("td.action", {}, source.isOpen(item) && cancel),
+      h("td.action", {}, source.isOpen(item) && guardedButton("Cancel", cancel, { "aria-label": `Cancel ${item.id}` })),
     );
   }
 
-  function draw(hasMore, behind) {
+  function draw(held, behind) {
+    const before = [...element.querySelectorAll("tbody tr")];
+    // A held row keeps its height when it loses a line or its button, or else the next row would move up.
+    const heights = new Map(held ? before.map((it) => [it.dataset.id, it.getBoundingClientRect().height]) : []);
+    const rows = items.map((item) => row(item, heights.get(item.id)));
     const head = source.columns.map(([label, style]) => h(`th.${style}`, { scope: "col" }, label));
     const corner = h("th.action", { scope: "col", "aria-label": "Actions" });
     const newest = current().params.after && amended({ after: null, open: null });
-    const older = hasMore && amended({ after: items.at(-1).id, open: null });
+    const older = hasMore && items.length > 0 && amended({ after: items.at(-1).id, open: null });
     render(
       element,
       source.caption,
@@ -70,12 +115,15 @@ export function showListing(element, source, signal) {
               "table",
               { "aria-label": source.title },
               h("thead", {}, h("tr", {}, head, corner)),
-              h("tbody", {}, items.map(row)),
+              h("tbody", {}, rows),
             )
           : h("p.empty", {}, source.empty),
       ),
       (newest || older) && h("div.pager", {}, turn(newest, "Newest"), turn(older, "Older")),
     );
+    element.ariaBusy = null;
+    contents.set(element, place);
+    disableMoved(element, { exceptNew: before.length === 0 });
   }
 }
 
@@ -85,14 +133,4 @@ function turn(href, label) {
 
 function idOf(item) {
   return item.id;
-}
-
-function inUse(rows) {
-  const selection = getSelection();
-  return (
-    document.getElementById("drawer").open || // or its row, to which the focus returns, could be gone
-    rows.querySelector(":focus-visible") ||
-    (matchMedia("(hover: hover)").matches && rows.matches(":hover")) ||
-    (!selection.isCollapsed && selection.containsNode(rows, true))
-  );
 }

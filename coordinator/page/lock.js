@@ -11,7 +11,7 @@ const forget = document.getElementById("forget-key");
 
 forget.hidden = !key.get();
 forget.onclick = () => {
-  key.forget();
+  sessionStorage.clear(); // the key, and the playground's run
   location.reload(); // which also drops all that the key has shown
 };
 

@@ -3,7 +3,7 @@
 import { showBatch } from "./batch.js";
 import { showBatches } from "./batches.js";
 import { showCluster } from "./cluster.js";
-import { connection } from "./connection.js";
+import { connection, showConnection } from "./connection.js";
 import { closeDrawer, openDrawer } from "./drawer.js";
 import { showJob } from "./job.js";
 import { showJobs } from "./jobs.js";
@@ -37,6 +37,7 @@ function navigate() {
   }
   if (open && view.detail) openDrawer(open, view.detail);
   else closeDrawer();
+  showConnection();
 }
 
 function reveal(name) {

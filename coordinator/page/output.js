@@ -13,6 +13,7 @@ export class Output {
   #passages = new Map(); // by the choice's index
   #clipped = false;
   #ended = false;
+  #restarted = false;
 
   constructor() {
     this.#draw();
@@ -30,6 +31,14 @@ export class Output {
       }
       this.#passages.get(choice.index).add(choice);
     }
+    this.#draw();
+  }
+
+  /** Drops all tokens, because the job is being computed again and they no longer hold. */
+  reset() {
+    this.#passages.clear();
+    this.#restarted = true;
+    render(this.#inspector, inspection(null));
     this.#draw();
   }
 
@@ -57,6 +66,8 @@ export class Output {
       h(
         "div.passages",
         {},
+        this.#restarted &&
+          h("p.notice", { role: "status" }, "The job was computed again, so this text replaces what was shown before."),
         passages.map(block),
         !passages.length && h("p.muted", {}, this.#ended ? "No output." : "No tokens yet."),
         this.#clipped && h("p.muted", {}, `Only the first ${MOST_CHOICES} choices are shown.`),

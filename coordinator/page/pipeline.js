@@ -5,7 +5,7 @@ import { bytes, count, duration, layers, percent } from "./format.js";
 import { ring } from "./ring.js";
 import { badge, device, fact, meter, name } from "./widgets.js";
 
-export function pipelinePanel(pipeline, stages) {
+export function pipelinePanel(pipeline, stages, fingerprint) {
   const room = pipeline.cache_tokens ? ` of ${count(pipeline.cache_tokens)} tokens` : "";
   return h(
     "section.panel.pipeline",
@@ -25,6 +25,7 @@ export function pipelinePanel(pipeline, stages) {
           fact("Epoch", pipeline.epoch),
           fact("Batch size", count(pipeline.batch_size)),
           fact("KV cache", percent(pipeline.kv_use), h("span.muted", {}, room)),
+          fingerprint && fact("Fingerprint", h("code", {}, fingerprint)),
         ),
       ),
       pipeline.shrunk && h("p.notice", {}, "This pipeline is short of a worker, and grows back when one joins."),

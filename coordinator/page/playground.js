@@ -1,23 +1,28 @@
-// Trying a prompt. Each run is an ordinary job, which goes on while another view is shown.
+// Trying a prompt. Each run is an ordinary job, which goes on while another view is shown and through a reload.
 
-import { get, post, query } from "./api.js";
-import { attempt } from "./connection.js";
+import { exactNumber, get, parseExactly, post, query, Unreachable } from "./api.js";
+import { attempt, connection, dropAge, report } from "./connection.js";
 import { h, render } from "./dom.js";
 import { duration, plural, rate } from "./format.js";
 import { joinHelp } from "./join.js";
 import { Output } from "./output.js";
-import { poll } from "./poll.js";
+import { persist, poll } from "./poll.js";
 import { link } from "./route.js";
 import { cancelJob, isOpen, watchJob } from "./watch.js";
 import { badge, options } from "./widgets.js";
 
+const RUN = "towline-run"; // in the tab's storage, the job of the last run
+
 const form = document.querySelector("#playground-view form");
 const fields = form.elements;
-const answer = document.getElementById("answer");
+const [refusal, answer] = document.getElementById("answer").children;
 let examined = ""; // the model whose chat template has been looked for
-let latest = null; // the last run: its `watching` controller, and a promise of its `job`
+let run = null; // the one that is shown: its job's `id`, its `watching` controller, and whether it has `ended`
+let sending = null; // a promise of the job that the coordinator has yet to accept
+let unanswered = null; // the `text` and idempotency `key` of a request that may have become a job
 
 export function showPlayground(_, signal) {
+  if (!run && sessionStorage.getItem(RUN)) watch(sessionStorage.getItem(RUN), refill);
   fields.model.onchange = poll(
     async () => {
       const [cluster, { data: models }] = await Promise.all([get("cluster", signal), get("v1/models", signal)]);
@@ -34,6 +39,7 @@ export function showPlayground(_, signal) {
     },
     2,
     signal,
+    form,
   );
 }
 
@@ -54,30 +60,96 @@ form.onkeydown = (event) => {
 fields.stop.onclick = stop;
 form.onsubmit = async (event) => {
   event.preventDefault();
-  stop();
-  latest?.watching.abort();
-  latest = { watching: new AbortController(), job: post("jobs", body()) };
-  const { signal } = latest.watching;
-  const output = new Output();
-  fields.stop.ariaDisabled = "false";
+  if (sending) return;
+  render(refusal);
+  sending = send();
+  drawButtons();
   try {
-    await watchJob((await latest.job).id, output, (job) => draw(job, output), signal);
+    const { id } = await sending;
+    // Only now, so that a run that is refused costs the one before it nothing.
+    if (run && !run.ended) abandon(run.id);
+    watch(id);
   } catch (error) {
-    if (!signal.aborted) render(answer, h("p.notice.error", { role: "alert" }, error.message));
+    refuse(error);
   }
-  if (!signal.aborted) fields.stop.ariaDisabled = "true";
+  sending = null;
+  drawButtons();
 };
 
+/** Sending a request again after a lost answer gives the job that it made, and leaves none running unseen. */
+async function send() {
+  const request = body();
+  const text = JSON.stringify(request);
+  if (unanswered?.text !== text) unanswered = { text, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
+  const job = await post("jobs", request, { "Idempotency-Key": unanswered.key });
+  unanswered = null;
+  return job;
+}
+
+function refuse(error) {
+  render(refusal, h("p.notice.error", { role: "alert" }, `The new run did not start. ${error.message}`));
+  connection.removeEventListener("restored", clearRefusal);
+  if (!(error instanceof Unreachable)) return;
+  report(send, error); // the polls may miss a short outage, and then its end too
+  connection.addEventListener("restored", clearRefusal, { once: true });
+}
+
+function clearRefusal() {
+  render(refusal);
+}
+
+async function watch(id, loaded) {
+  run?.watching.abort();
+  const own = (run = { id, watching: new AbortController(), ended: false });
+  sessionStorage.setItem(RUN, id);
+  const { signal } = own.watching;
+  const output = new Output();
+  drawButtons();
+  try {
+    await watchJob(id, { output, draw: (job) => draw(job, output), element: answer, loaded }, signal);
+  } catch (error) {
+    if (signal.aborted) return;
+    sessionStorage.removeItem(RUN);
+    render(answer, h("p.notice.error", { role: "alert" }, error.message));
+  }
+  own.ended = true;
+  dropAge(answer);
+  drawButtons();
+}
+
+/** Cancels a run that is no longer shown, so that nobody could press Stop again if this failed. */
+function abandon(id) {
+  attempt(() => persist(() => cancelJob(id)));
+}
+
 function stop() {
-  if (fields.stop.ariaDisabled === "false")
-    latest.job.then(
-      ({ id }) => attempt(() => cancelJob(id)),
-      () => {},
-    );
+  sending?.then(
+    ({ id }) => attempt(() => cancelJob(id)),
+    () => {},
+  );
+  if (run && !run.ended) attempt(() => cancelJob(run.id));
+}
+
+function drawButtons() {
+  fields.run.ariaDisabled = String(!!sending);
+  fields.stop.ariaDisabled = String(!sending && (!run || run.ended));
+}
+
+/** Puts the request of a job, given as JSON, back in a form that a reload has emptied. */
+function refill(text) {
+  if (fields.prompt.value) return;
+  const { model, messages, prompt, logprobs, top_logprobs: top, ...settings } = parseExactly(text).request;
+  fields.prompt.value = prompt ?? messages[0].content;
+  fields.kind.value = messages ? "chat" : "completion";
+  for (const [name, value] of Object.entries({ ...settings, alternatives: top ?? logprobs }))
+    fields[name].value = value === null ? "" : JSON.stringify(value);
+  if (!model) return;
+  const listed = [...fields.model.options].map((option) => option.value).filter(Boolean);
+  render(fields.model, options([...new Set([...listed, model])]));
+  fields.model.value = model;
 }
 
 function body() {
-  const number = (name) => (fields[name].value === "" ? null : fields[name].valueAsNumber);
   const [text, alternatives] = [fields.prompt.value, number("alternatives")];
   const ofKind =
     fields.kind.value === "chat"
@@ -85,6 +157,11 @@ function body() {
       : { prompt: text, logprobs: alternatives };
   const settings = { max_tokens: number("max_tokens"), temperature: number("temperature"), seed: number("seed") };
   return { model: fields.model.value || null, ...ofKind, ...settings };
+}
+
+function number(name) {
+  const text = fields[name].value.trim();
+  return text === "" ? null : /^-?\d+$/.test(text) ? exactNumber(String(BigInt(text))) : Number(text);
 }
 
 function draw(job, output) {

@@ -1,9 +1,7 @@
 // Following one job to its end, through any break in the connection.
 
-import { get, path, post, reach, request, Unreachable } from "./api.js";
-import { poll } from "./poll.js";
-
-const RETRY = 1000; // milliseconds
+import { get, getText, isTemporary, path, post, records } from "./api.js";
+import { pause, persist, poll } from "./poll.js";
 
 export function isOpen(job) {
   return job.status === "submitted" || job.status === "running";
@@ -18,9 +16,14 @@ export function cancelJob(id) {
   return post(path`jobs/${id}/cancel`);
 }
 
-/** Writes its tokens to `output`, and gives the job to `draw` at each change. */
-export async function watchJob(id, output, draw, signal) {
-  let job = await get(path`jobs/${id}`, signal);
+/**
+ * Writes its tokens to `output`, and at each change gives the job to `draw`, which fills `element`.
+ * Before that, `loaded` gets the job's JSON as text, in which no number has been rounded.
+ */
+export async function watchJob(id, { output, draw, element, loaded }, signal) {
+  const text = await persist(() => getText(path`jobs/${id}`, signal), signal, element);
+  loaded?.(text);
+  let job = JSON.parse(text);
   draw(job);
   if (!job.result) {
     // Events say nothing of progress, or of what the job waits for.
@@ -30,10 +33,11 @@ export async function watchJob(id, output, draw, signal) {
       const now = await get(path`jobs/${id}`, open);
       if (isOpen(now)) draw(now); // its end is shown only after its last token
     };
-    const hurry = poll(look, 1, open);
+    const hurry = poll(look, 1, open, element);
     try {
       for await (const { event, data } of events(path`jobs/${id}/events`, signal)) {
         if (event === "status") hurry();
+        if (event === "reset") output.reset();
         if (event === "tokens") output.add(data.choices);
         if (event === "end") job = data;
       }
@@ -51,25 +55,16 @@ async function* events(url, signal) {
   const headers = {};
   while (!signal.aborted) {
     try {
-      for await (const block of blocks(await request(url, { headers, signal }))) {
+      for await (const block of records(url, "\n\n", { headers, signal })) {
         const fields = Object.fromEntries(block.split("\n").map((line) => line.split(/: (.*)/s, 2)));
+        if (fields.event === "reset") delete headers["Last-Event-ID"];
         if (fields.id) headers["Last-Event-ID"] = fields.id;
         if (fields.data) yield { event: fields.event, data: JSON.parse(fields.data) };
         if (fields.event === "end") return;
       }
     } catch (error) {
-      if (!(error instanceof Unreachable || error.status === 503)) throw error;
+      if (!isTemporary(error)) throw error;
     }
-    await new Promise((resolve) => setTimeout(resolve, RETRY));
-  }
-}
-
-async function* blocks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let part; !(part = await reach(reader.read())).done;) {
-    const whole = (rest + part.value).split("\n\n");
-    rest = whole.pop();
-    yield* whole;
+    await pause();
   }
 }

@@ -28,9 +28,10 @@ export function name(text, shown = text) {
   return h("bdi", { title: text }, shown);
 }
 
-/** A sharded stage takes several devices, from this one on. */
-export function device(worker) {
-  return [name(worker.device), worker.tensor_parallel > 1 && `, ${worker.tensor_parallel} shards`];
+/** With its precision, which can differ within a pipeline. A sharded stage takes several devices, from this one on. */
+export function device({ device, dtype, quantize, activation_bits: bits, tensor_parallel: shards }) {
+  const details = [dtype, quantize, bits && `${bits}-bit activations`, shards > 1 && `${shards} shards`];
+  return [name(device), details.filter(Boolean).map((detail) => `, ${detail}`)];
 }
 
 export function options(values) {

@@ -1,4 +1,4 @@
-"""The page in a real browser. It is one file so that one browser and one pipeline serve it all."""
+"""The page in a real browser. The tests that need workers are in this one file, so that one pipeline serves them."""
 
 import json
 import re
@@ -10,10 +10,11 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.site import KEY, NAMES, PATIENCE
-from tests.support.batches import ended, numbered_requests, openai_client, start_batch
+from tests.browser.steps import PHONE, go, is_uncovered, row
+from tests.support.batches import ended, numbered_requests, openai_client, request_line, start_batch
+from tests.support.cluster import wait_for
 
 MARKUP = "<script>alert(1)</script><img src=x onerror=alert(2)>"
-PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True, "color_scheme": "dark"}
 GREEDY = {"prompt": "Once upon", "max_tokens": 40, "temperature": 0}
 MIDWAY = 24  # a position that is past the prompt and short of the end
 
@@ -29,14 +30,6 @@ def run(page, prompt, max_tokens, temperature, kind="Completion"):
 def answer_when(site, page, status):
     expect(page.locator("#answer .badge")).to_have_text(status)
     return site.cluster.job(page.locator("#answer header a").text_content())
-
-
-def go(page, view):
-    page.get_by_role("navigation").get_by_role("link", name=view).click()
-
-
-def row(page, id):
-    return page.locator(f'tr[data-id="{id}"]')
 
 
 def assert_inspected(page, logprobs, index):
@@ -82,6 +75,7 @@ def test_a_stream_is_watched_through_the_death_and_return_of_a_worker(site, visi
         expect(stage.locator("dd")).to_have_text([layers, *map(re.compile, (r"\d [MG]B", r"\d%", r"\d m?s"))])
         expect(page.locator(".ring .layers").nth(worker["rank"])).to_have_text(layers)
     expect(page.locator(".stage .slowest")).to_have_count(1)
+    expect(page.locator(".pipeline header code")).to_have_text(expected["system_fingerprint"])
     expect(page.get_by_role("img", name=re.compile(r"^Throughput .* at most (?!0 )"))).to_be_visible()
     page.get_by_role("img", name="Queue length").press("ArrowLeft")
     expect(page.locator(".plots .when")).to_have_count(3)
@@ -99,6 +93,8 @@ def test_a_stream_is_watched_through_the_death_and_return_of_a_worker(site, visi
     answer_when(site, page, "finished")
     assert page.locator(".passage").text_content() == expected["choices"][0]["text"]
     expect(page.locator(".token")).to_have_count(expected["usage"]["completion_tokens"])
+    page.locator("#answer header a").click()
+    expect(page.locator("dialog .fact", has_text="fingerprint")).to_contain_text(expected["system_fingerprint"])
 
 
 def test_tokens_show_their_alternatives_to_mouse_and_keyboard_and_a_run_can_be_stopped(site, visit):
@@ -128,6 +124,81 @@ def test_tokens_show_their_alternatives_to_mouse_and_keyboard_and_a_run_can_be_s
     assert answer_when(site, page, "cancelled")["status"] == "cancelled"
 
 
+def held_run(site, page):
+    """Starts a run that stays midway. Returns its id and its text so far."""
+    site.trap.hold(MIDWAY)
+    run(page, **GREEDY)
+    site.trap.wait_until_sprung()
+    expect(page.locator(".token").first).to_be_attached()
+    return answer_when(site, page, "running")["id"], page.locator(".passage").text_content()
+
+
+@pytest.mark.parametrize("mishap", ["no network", "too many tokens", "reload"])
+def test_a_run_goes_on_through_a_mishap_and_can_be_stopped(site, visit, mishap):
+    page = visit(site.cluster, "#playground", KEY)
+    page.get_by_label("Seed").fill(str(2**53 + 1))
+    id, text = held_run(site, page)
+    alert = page.locator("#answer").get_by_role("alert")
+    if mishap == "no network":
+        page.context.set_offline(True)
+        page.get_by_role("button", name="Run").click()
+        expect(alert).to_contain_text("cannot be reached")
+        page.context.set_offline(False)
+        expect(alert).to_have_count(0)
+    elif mishap == "too many tokens":
+        run(page, "Too much", 99999, 0)
+        expect(alert).to_contain_text("512")
+    else:
+        page.reload()
+        expect(page.get_by_role("textbox", name="Prompt")).to_have_value(GREEDY["prompt"])
+        expect(page.get_by_label("Seed")).to_have_value(str(2**53 + 1))
+    expect(page.locator(".passage")).to_contain_text(text)
+    job = answer_when(site, page, "running")
+    assert (job["id"], job["status"]) == (id, "running")
+    page.get_by_role("button", name="Stop").click()
+    assert answer_when(site, page, "cancelled")["id"] == id
+
+
+def test_a_new_run_cancels_the_one_before_and_a_lost_answer_leaves_no_job_behind(site, visit):
+    page = visit(site.cluster, "#playground", KEY)
+    first, _ = held_run(site, page)
+    made = []
+
+    def lose_answer(route):
+        made.append(route.fetch().json()["id"])
+        route.abort()
+
+    page.route("**/jobs", lose_answer, times=1)
+    with page.expect_event("requestfailed", lambda request: request.method == "POST"):
+        run(page, "Again", 4, 0)
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator("#answer header a")).to_have_text(made[0])
+    assert site.cluster.job(first, wait=100)["status"] == "cancelled"
+
+
+def test_a_reset_clears_the_text_and_says_so(site, visit):
+    site.trap.hold(0)
+    id = site.cluster.submit(prompt="To be reset", max_tokens=2)
+    page = visit(site.cluster, "#jobs", KEY)
+
+    def tokens(text):
+        return f"event: tokens\nid: {text}\ndata: {json.dumps({'choices': [{'index': 0, 'text': text}]})}\n\n"
+
+    # The connection also breaks after each of these, and the page must not then resume from the text that it dropped.
+    replies = [tokens("old"), f"event: reset\ndata: {json.dumps({'id': id})}\n\n", tokens("new")]
+    resumed = []
+
+    def reply(route):
+        resumed.append(route.request.headers.get("last-event-id"))
+        route.fulfill(body=replies.pop(0) if replies else "", content_type="text/event-stream")
+
+    page.route("**/events", reply)
+    row(page, id).get_by_role("link").click()
+    expect(page.locator("dialog .passage")).to_have_text("new")
+    expect(page.locator("dialog .output").get_by_role("status")).to_contain_text("computed again")
+    assert resumed[:3] == [None, "old", None]
+
+
 def test_a_phone_fits_every_view_and_a_tap_shows_the_alternatives(site, visit):
     page = visit(site.cluster, "#playground", KEY, **PHONE)
     run(page, "W" * 60, 24, 0, "Chat")
@@ -135,9 +206,7 @@ def test_a_phone_fits_every_view_and_a_tap_shows_the_alternatives(site, visit):
     index = next(index for index, entry in enumerate(content) if entry["token"].isalnum())
     page.locator(".token").nth(index).tap()
     expect(page.locator(".inspector [aria-current] td:last-child")).to_have_text(f"{content[index]['logprob']:.3f}")
-    uncovered = """token => [...token.getClientRects()].some(
-        box => document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2) === token)"""
-    assert page.locator(".token.picked").evaluate(uncovered)
+    assert is_uncovered(page.locator(".token.picked"))
     for view, part in [("Playground", ".token"), ("Cluster", ".ring"), ("Jobs", "tr[data-id]")]:
         go(page, view)
         expect(page.locator(part).first).to_be_visible()
@@ -221,6 +290,54 @@ def test_batches_show_progress_errors_results_and_jobs_and_can_be_cancelled(site
     expect(page.locator("#jobs-view td.main a")).to_have_text([f"Request {number} says" for number in (2, 1, 0)])
 
 
+def test_a_batch_tells_cancelled_from_failed_and_shows_its_errors(site, visit):
+    cluster, client = site.cluster, openai_client(site.cluster)
+    cluster.complete(prompt="Not of the batch", max_tokens=1)
+    refused = request_line(MARKUP, prompt="Hi", max_tokens=99999) + b"\n"
+    short = numbered_requests(8, max_tokens=1)
+    long = b"".join(request_line(f"s{n}", prompt=f"{n} on", max_tokens=400, ignore_eos=True) + b"\n" for n in range(22))
+    site.trap.hold(100)
+    batch = start_batch(client, short + refused + long)
+    page = visit(cluster, "#batches", KEY)
+    progress, failures = row(page, batch.id).locator(".requests"), page.locator(".failures:visible li")
+    expect(progress).to_have_text("8 of 31 done, 1 failed")
+
+    progress.get_by_role("link", name="1 failed").click()
+    expect(failures).to_have_text([re.compile(f"Line 9{re.escape(MARKUP)}.*512")])
+    assert_no_markup(page)
+    page.once("dialog", lambda question: question.accept())
+    page.get_by_role("button", name="Cancel batch", exact=True).click()
+    expect(page.locator("dialog .badge")).to_have_text("cancelled")
+    expect(progress).to_have_text("8 of 31 done, 1 failed, 22 cancelled")
+    expect(progress.locator(".error")).to_have_text("1 failed")
+    expect(failures).to_have_text([re.compile("Line 9.*512")])
+
+    page.get_by_role("link", name="Show its jobs").click()
+    expect(page.locator("#jobs-view .choices .number")).to_have_text(["0", "0", "8", "0", "22"])
+    page.get_by_role("radio", name="failed").check()
+    expect(page.get_by_text("No job of this batch has failed.")).to_be_visible()
+    expect(failures).to_have_text([re.compile("Line 9.*512")])
+
+
+def test_requests_that_were_cancelled_before_they_became_jobs_have_not_failed(cluster, visit):
+    client = openai_client(cluster.start_coordinator())
+    batch = start_batch(client, numbered_requests(30))
+    ended(client, client.batches.cancel(batch.id))
+    page = visit(cluster, f"#batches?open={batch.id}")
+    expect(page.locator("dialog .requests")).to_have_text("0 of 30 done, 30 cancelled")
+    expect(page.locator(".error:visible, .failures")).to_have_count(0)
+
+
+def test_incidents_are_still_shown_after_a_restart_of_the_coordinator(cluster, tiny_model, visit):
+    [worker] = cluster.start_coordinator().start_pipeline(tiny_model, 1, "--id", "mortal")
+    worker.kill()
+    wait_for(lambda: any("mortal" in it["message"] for it in cluster.view()["incidents"]), "the loss to be noticed")
+    before = [it["message"] for it in cluster.view()["incidents"]]
+    cluster.coordinator.kill()
+    page = visit(cluster.start_coordinator())
+    expect(page.locator(".incidents li")).to_contain_text(before[::-1])
+
+
 def test_replicas_have_a_ring_each_and_a_model_out_of_turn_is_listed(cluster, tiny_model, visit):
     cluster.start_coordinator()
     second = ["--model", tiny_model, "--served-name", "a", "--served-name", "b"]
@@ -228,7 +345,10 @@ def test_replicas_have_a_ring_each_and_a_model_out_of_turn_is_listed(cluster, ti
     cluster.complete(model="b", prompt="Hi", max_tokens=1)
     page = visit(cluster)
     expect(page.locator(".pipeline h2")).to_have_text(["b"])
-    expect(page.locator(".resting li > div")).to_have_text(["a", "In host memory on shared"])
+    fingerprint = cluster.get("/v1/models/a").json()["system_fingerprint"]
+    expect(page.locator(".resting li > div")).to_have_text(
+        ["a", f"Fingerprint {fingerprint}", "In host memory on shared"]
+    )
 
     cluster.start_worker(tiny_model, 1, "--id", "own", "--served-name", "b")
     expect(page.locator(".pipeline[data-state=ready] .ring .title")).to_have_text(["p0", "p1"])

@@ -1,0 +1,23 @@
+"""What a user does on the page, and where they look."""
+
+PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True, "color_scheme": "dark"}
+
+
+def go(page, view):
+    page.get_by_role("navigation").get_by_role("link", name=view).click()
+
+
+def row(page, id):
+    return page.locator(f'tr[data-id="{id}"]')
+
+
+def centre(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def is_uncovered(locator):
+    return locator.evaluate(
+        """it => [...it.getClientRects()].some(
+            box => it.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2)))"""
+    )
