@@ -131,8 +131,7 @@ def test_noise_changes_no_line_of_a_piped_watch():
     assert report().lines() == report(busy=0.3, memory=10**9, done=0.48).lines() != report(done=0.5).lines()
     assert (
         "pipeline p0 rank 1: device cuda:0 x4, memory 0.6/85 GB, busy 0%, link 25 ms, "
-        "precision bfloat16 + int8, slowest"
-        in report().measurements()
+        "precision bfloat16 + int8, slowest" in report().measurements()
     )
 
 

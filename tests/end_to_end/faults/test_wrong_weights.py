@@ -29,28 +29,26 @@ def assert_answers_as(cluster, model):
     assert reply["choices"][0]["logprobs"]["token_logprobs"][1:] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ((), "serves tiny with other weights"),
-        (("--dtype", "bfloat16"), "with the default precision, and this one has --dtype bfloat16"),
-    ],
-)
-def test_a_worker_with_other_weights_or_precision_is_refused_and_a_copy_is_not(
-    cluster, tiny_model, tmp_path, flags, message
-):
-    other = shutil.copytree(tiny_model, tmp_path / "other")
-    if not flags:
-        swap_embedding_rows(other)
+def test_a_worker_with_other_weights_is_refused_and_a_copy_is_not(cluster, tiny_model, tmp_path):
+    swap_embedding_rows(other := shutil.copytree(tiny_model, tmp_path / "other"))
     first = cluster.start_coordinator().start_worker(tiny_model, 2, *NAME)
     wait_for(lambda: cluster.get("/v1/models").json()["data"], "the first worker's card")
-    stranger = cluster.start_worker(other, 2, *NAME, *flags)
+    stranger = cluster.start_worker(other, 2, *NAME)
     assert not is_accepted(cluster, stranger)
-    stranger.says(message)
+    stranger.says("serves tiny with other weights")
     copy = cluster.start_worker(shutil.copytree(tiny_model, tmp_path / "copy"), 2, *NAME, "--dtype", "float32")
     cluster.ready([first, copy])
     assert_answers_as(cluster, tiny_model)
     assert [(each["dtype"], each["quantize"]) for each in cluster.view()["workers"]] == [("float32", None)] * 2
+
+
+def test_a_spare_in_another_precision_does_not_take_over(cluster, tiny_model):
+    cluster.start_coordinator()
+    _, tail = cluster.start_pipeline(tiny_model, 2, *NAME)
+    spare = cluster.start_worker(tiny_model, 2, *NAME, "--dtype", "bfloat16")
+    tail.kill()
+    assert not is_accepted(cluster, spare)
+    spare.says("with the default precision, and this one has --dtype bfloat16")
 
 
 def test_a_spare_does_not_load_from_a_folder_that_was_overwritten(cluster, tiny_model, tmp_path):
