@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,10 +20,14 @@ from .tokenizer import TooManyTokensError
 
 Turn = dict[str, Any]  # a message, as a template takes it
 
-MAX_STEPS = 3_000_000  # loop passes and item look-ups in one rendering; some templates are quadratic in the messages
+MAX_STEPS = 500_000  # loop passes and item look-ups in one rendering; some templates are quadratic in the messages
 _TAG = "8041793{:07}"  # stands for a message's content; digits survive any filter
 _TAGS = re.compile(r"8041793(\d{7})")
 _NOT_ASCII = re.compile(r"[^\0-~]")
+
+
+class TooManyStepsError(Exception):
+    """The template was stopped after `MAX_STEPS`."""
 
 
 class ChatTemplate:
@@ -44,10 +49,16 @@ class ChatTemplate:
             self._template = sandbox.from_string(tree)
         except TemplateError as error:
             raise bad_request(f"The model's chat template cannot be read: {error}", "messages") from error
+        # Templates that were written for images too may skip a content that is a plain string.
+        self._needs_parts = False
+        if not self._shows_user():
+            self._needs_parts = True
+            self._needs_parts = self._shows_user()
 
     def render(self, turns: list[Turn], variables: Mapping[str, Any] = {}, originals: Mapping[str, str] = {}) -> str:
         """`originals` gives, for each placeholder character in the input, the character that it replaces."""
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
+        turns = list(map(_in_parts, turns)) if self._needs_parts else turns
         token = _rendering.set(_Rendering(originals))
         pieces: list[str] = []
         length = 0
@@ -57,6 +68,8 @@ class ChatTemplate:
                 length += len(piece)
                 if length > self._max_length:
                     break
+        except TooManyStepsError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             reason = str(error)[:500]
             raise bad_request(f"The model's chat template does not take these messages: {reason}", "messages") from None
@@ -86,6 +99,11 @@ class ChatTemplate:
                 refusal = bad_request(f"{message} Move its text into another message.", param)
         assert refusal is not None
         raise refusal
+
+    def _shows_user(self) -> bool:
+        with suppress(ApiError):
+            return _TAG.format(0) in self.render([{"role": "user", "content": _TAG.format(0)}])
+        return False
 
     def _forms(self, turns: list[Turn]) -> Iterator[list[Turn]]:
         # OpenAI renamed "system" to "developer". Most templates know only the old name.
@@ -119,6 +137,10 @@ class ChatTemplate:
             except ApiError:  # then the template reads them
                 continue
         return None
+
+
+def _in_parts(turn: Turn) -> Turn:
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
 
 
 def _joined(turns: list[Turn], role: str) -> Turn:
@@ -173,7 +195,7 @@ def _count_step() -> None:
     if rendering := _rendering.get(None):
         rendering.steps += 1
         if rendering.steps > MAX_STEPS:
-            raise TemplateError(f"it needs more than {MAX_STEPS:,} steps for them. Send fewer messages.")
+            raise TooManyStepsError
 
 
 def _counted(items: Iterable[Any]) -> Iterator[Any]:

@@ -24,6 +24,7 @@ from .tokenizer import TooManyTokensError, WindowedTokenizer
 _BLANK = string.whitespace + "\N{LOWER ONE EIGHTH BLOCK}"  # with SentencePiece's space
 _SHORT = 256  # characters, in a string that may be a control token's middle or that a template may look for
 _SLICE = 1 << 16  # characters handled in one call, which holds the GIL
+_MAX_ALPHABET = 100_000  # different characters in a chat; enough of Unicode's are left to be placeholders
 _REASONING = re.compile("think|thought|reason", re.IGNORECASE)  # in the marks around a model's reasoning
 # Tokenizers often leave these unmarked as special, such as Qwen's <|fim_prefix|> and <tool_call>.
 _MARKUP = re.compile(r"<[|\uff5c].+[|\uff5c]>|</?\w*(think|tool)\w*>")
@@ -87,6 +88,8 @@ class ChatEncoder:
         for text in strings_in([turns, variables]):
             for piece in _slices(text):
                 alphabet.update(piece)
+                if len(alphabet) > _MAX_ALPHABET:
+                    raise bad_request(f"A chat can hold {_MAX_ALPHABET:,} different characters at most.", "messages")
         return _Mask(filter(self._has_edge, alphabet), taken=alphabet | self._own_characters)
 
     def _masked_turn(self, turn: Turn, mask: "_Mask") -> Turn:
@@ -207,10 +210,7 @@ class _Mask:
 
     def placeholder(self, character: str) -> str:
         if character not in self._placeholders:
-            free = next(self._free, None)
-            if free is None:
-                raise bad_request("The messages hold nearly every character of Unicode. Send fewer.", "messages")
-            self._placeholders[character] = free
+            self._placeholders[character] = free = next(self._free)
             self.originals[free] = self._revealing[ord(free)] = character
         return self._placeholders[character]
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from ...comm.messages import ModelCard
 from ..errors import bad_request
 from .bodies import Message
-from .chat_template import ChatTemplate
+from .chat_template import MAX_STEPS, ChatTemplate, TooManyStepsError
 from .control_tokens import ChatEncoder, strings_in
 from .decoding import Decoding, clean_up_spaces
 from .tokenizer import TooManyTokensError, UnbrokenTextError, WindowedTokenizer
@@ -50,13 +50,12 @@ class Model:
 
     def encode_chat(self, messages: list[Message]) -> list[int]:
         """The template writes the BOS, if the model wants one."""
-        template = self._template
         turns = [{"role": one.role, "content": one.text} | ({"name": one.name} if one.name else {}) for one in messages]
         if sum(map(len, strings_in(turns))) > self._longest_chat:
             message = f"`messages` can hold {self._longest_chat:,} characters at most. Shorten the chat."
             raise bad_request(message, "messages", "context_length_exceeded")
         with self._refusing("messages"):
-            return self._chat_encoder.encode(template.deliverable(turns), self.card.context_limit)
+            return self._chat_encoder.encode(self._template.deliverable(turns), self.card.context_limit)
 
     def decode(self, ids: list[int]) -> str:
         # Unlike `decode`, the batch call releases the GIL.
@@ -125,6 +124,9 @@ class Model:
             context = f"the maximum context length of {self.name} is {self.card.context_limit} tokens"
             message = f"A prompt has more than {self.card.context_limit} tokens, but {context}. Shorten the prompt."
             raise bad_request(message, param, "context_length_exceeded") from None
+        except TooManyStepsError:
+            message = f"The chat template of {self.name} needs more than {MAX_STEPS:,} steps for these messages."
+            raise bad_request(f"{message} Send fewer.", param) from None
         except UnbrokenTextError:
             message = f"`{param}` holds a stretch of over 100 KB in which the tokenizer of {self.name} makes no break."
             raise bad_request(f"{message} Shorten it.", param) from None

@@ -193,6 +193,7 @@ DEVELOPER = chat(("developer", "A"), ("user", "B"))
         (only("user", "assistant"), LATE, "[user]A\n\nB[assistant]C[user]D\n\nE"),
         (only("system", "user", "assistant"), LATE, "[system]A[user]B[assistant]C[system]D[user]E"),
         (each("{{ m.content[:2] }}"), chat(("system", "Alpha"), ("user", "Beta")), "AlBe"),
+        (each("{% for part in m.content %}[{{ part.text }}]{% endfor %}"), DEVELOPER, "[A][B]"),
         (only("user"), chat(("system", ""), ("user", "B")), "[user]B"),
     ],
 )

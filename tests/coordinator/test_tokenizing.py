@@ -99,6 +99,12 @@ def test_a_chat_of_too_many_characters_is_refused_unrendered(plain, field):
         model.encode_chat([Message(role="assistant", **{field: " " * 1_000_000})] * 2)
 
 
+def test_a_chat_with_most_of_unicode_in_it_is_refused(plain):
+    model = model_of(plain, chat_template="{{ messages[0].content[:9] }}")
+    with pytest.raises(ApiError, match="100,000 different characters"):
+        model.encode_chat([Message(role="user", content="<" + "".join(map(chr, range(0x10000, 0x30000))))])
+
+
 def test_control_tokens_that_are_too_long_as_text_are_refused(plain):
     model = model_of(plain, context_limit=10_000, chat_template=CHATML)
     with pytest.raises(ApiError, match="maximum context length"):
@@ -128,14 +134,14 @@ def test_splitting_a_normalised_prompt_reads_it_once(plain):
 @pytest.mark.parametrize(
     ("turn", "complaint"),
     [
-        ("{% for other in messages %}{% endfor %}", "more than 3,000,000 steps"),
+        ("{% for other in messages %}{% endfor %}", "more than 500,000 steps"),
         ("{{ messages[0].content * 1000 }}", "maximum context length"),
     ],
 )
 def test_rendering_is_bounded(plain, turn, complaint):
     model = model_of(plain, chat_template="{% for m in messages %}" + turn + "{% endfor %}")
     with pytest.raises(ApiError, match=complaint):
-        model.encode_chat([Message(role="user", content="Hi")] * 1800)
+        model.encode_chat([Message(role="user", content="Hi")] * 2100)
 
 
 def test_the_tokenizer_routes_refuse_what_is_past_their_limits(served):
