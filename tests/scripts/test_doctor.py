@@ -53,7 +53,7 @@ def read(lines, code):
     return SimpleNamespace(trouble=trouble, **{name: text for _, name, text in rows})
 
 
-def test_a_sound_node_passes_and_leaves_no_trace(doctor, guarded, tiny_model):
+def test_a_sound_node_passes_and_leaves_no_trace(doctor, guarded, tiny_model, tmp_path):
     port = free_port()
     found = doctor("--model", tiny_model, "--threads", 1, "--verbose")
     assert found.trouble == {}
@@ -62,6 +62,7 @@ def test_a_sound_node_passes_and_leaves_no_trace(doctor, guarded, tiny_model):
     assert "llvmlite built a kernel" in found.kernel
     assert "gloo" in found.nccl
     assert "(llama, 4 layers) can be served" in found.model
+    assert not list(tmp_path.rglob("digests"))  # hashing a large model would take minutes
     found = doctor("--port", port)
     assert f"127.0.0.1:{port}. A firewall between nodes cannot be seen" in found.port
     assert found.trouble == {"model": "skip"}

@@ -34,6 +34,12 @@ def test_it_splits_a_model_over_invented_machines_within_their_memory(plan, tiny
     assert (outcome.code, data["spares"]) == (0, ["cpu-3"])
 
 
+def test_it_hashes_no_weights(plan, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
+    assert plan(tiny_model, "--device", "cpu", "--memory", "1GB").code == 0
+    assert not list(tmp_path.iterdir())
+
+
 def test_it_says_how_much_memory_is_missing_on_cards_that_are_not_here(plan, tiny_model):
     outcome = plan(tiny_model, "--device", "cuda", "--memory", "1GB", "--quantize", "int8")
     assert outcome.code == 1
