@@ -73,6 +73,7 @@ def test_a_stream_is_watched_through_the_death_and_return_of_a_worker(site, visi
         expect(stage.locator(".who b")).to_have_text(worker["id"])
         layers = f"{first}\N{EN DASH}{end - 1}" if end - first > 1 else str(first)
         expect(stage.locator("dd")).to_have_text([layers, *map(re.compile, (r"\d [MG]B", r"\d%", r"\d m?s"))])
+        expect(stage.locator(".who .muted")).to_have_text("cpu, float32")
         expect(page.locator(".ring .layers").nth(worker["rank"])).to_have_text(layers)
     expect(page.locator(".stage .slowest")).to_have_count(1)
     expect(page.locator(".pipeline header code")).to_have_text(expected["system_fingerprint"])
