@@ -67,7 +67,7 @@ def _why_unseen(visible: str | None) -> str:
     try:
         torch.cuda.init()  # raises the cause that `is_available` keeps to itself
     except (AssertionError, RuntimeError) as error:
-        cause = summary(error)
+        cause = summary(error).partition(". Please ")[0]  # torch's own advice is long, and ours follows
     remedy = "Update the driver, or install a build of torch for the CUDA version that nvidia-smi shows."
     if "too old" not in cause:
         chosen = "" if visible is None else f"CUDA_VISIBLE_DEVICES={visible} names a card, "

@@ -52,8 +52,7 @@ def test_a_driver_that_is_too_old_is_named(machine, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # this asks NVML, which any driver answers
     monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError(TOO_OLD)))
-    assert "too old (found version 12040)" in refusal()
-    assert "Update the driver" in refusal()
+    assert "too old (found version 12040)). Update the driver" in refusal()
 
 
 def test_a_visible_device_that_does_not_exist_is_named(machine, monkeypatch):
