@@ -11,7 +11,7 @@ import shutil
 import signal
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from towline.pipeline.cgroups import usable_cores
@@ -28,7 +28,7 @@ TEST_PARTS = {
     "cluster": "tests/",
 }
 PARTS = ["doctor", *TEST_PARTS, "benchmark"]
-BENCHMARK_SHARE = 0.4  # of the time, which the tests leave to it
+BENCHMARK_SHARE = 0.4  # of the time, which the tests leave to it. They go on in what it does not use
 BATCH = 10  # tests to a process, so that a long file does not finish alone
 
 
@@ -77,11 +77,12 @@ def gpu_test_files(parts):
     return [name for name in found if part_of(name) in parts]
 
 
-def batches(tests):
+def batches(tests, undone):
     """The parts with the slowest tests first."""
     by_file = {}
     for test in sorted(tests, key=lambda test: ["cluster", "shards", "models", "kernels"].index(part_of(test))):
-        by_file.setdefault(test.partition("::")[0], []).append(test)
+        if test in undone:
+            by_file.setdefault(test.partition("::")[0], []).append(test)
     return [each[start : start + BATCH] for each in by_file.values() for start in range(0, len(each), BATCH)]
 
 
@@ -98,19 +99,22 @@ def check(options, scratch, runner, report):
     if not (report.card or options.rehearse):
         return
     device = "cpu" if options.rehearse else "cuda:0"
-    tests_deadline = deadline - BENCHMARK_SHARE * options.seconds * ("benchmark" in options.parts)
-    with ThreadPoolExecutor(options.jobs) as pool:
-        work = []
-        if "doctor" in options.parts:
-            work.append(
-                pool.submit(runner.command, "doctor", "doctor", ["tests.gpu_check.doctor", device], tests_deadline)
-            )
-        work += [pool.submit(runner.tests, batch, tests_deadline) for batch in batches(tests)]
-        for each in wait(work).done:
+
+    def test_until(end):
+        undone, work = report.undone(), []
+        with ThreadPoolExecutor(options.jobs) as pool:
+            if "doctor" in undone:
+                work.append(pool.submit(runner.command, "doctor", "doctor", ["tests.gpu_check.doctor", device], end))
+            work += [pool.submit(runner.tests, batch, end) for batch in batches(tests, undone)]
+        for each in work:
             each.result()
-    if "benchmark" in options.parts:  # alone, since it is timed
+
+    if "benchmark" in options.parts:
+        test_until(deadline - BENCHMARK_SHARE * options.seconds)
         tiny = ["--tiny", "--runs", "1"] if options.rehearse else []
+        # Alone, since it is timed.
         runner.command("benchmark", "benchmark", ["benchmarks.gpu", "--device", device, *tiny], deadline)
+    test_until(deadline)
 
 
 def main(scratch, arguments):

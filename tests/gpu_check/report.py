@@ -41,6 +41,9 @@ class Report:
         self._finished = True
         self._update({})
 
+    def undone(self):
+        return {name for name, result in self.results.items() if result.outcome in _UNDONE}
+
     def passed(self):
         return bool(self.card or self._rehearsal) and not self._parts_with(*_FAILURES, *_UNDONE)
 
@@ -59,12 +62,9 @@ class Report:
             lines.append("The run had not finished when this was written.")
         if failed := self._parts_with(*_FAILURES):
             lines.append(f"There are failures in: {', '.join(failed)}.")
-        if (undone := [part for part in self._parts_with(*_UNDONE) if part != "setup"]) and (
-            self.card or self._rehearsal
-        ):
-            lines.append(
-                f"For what is left, run: scripts/gpu_check.sh {'--rehearse ' * self._rehearsal}{' '.join(undone)}"
-            )
+        undone = [part for part in self._parts_with(*_UNDONE) if part != "setup"]
+        if undone and (self.card or self._rehearsal):
+            lines.append(f"For what is left, run it again with these parts: {' '.join(undone)}")
         return "\n".join(lines)
 
     def _parts_with(self, *outcomes):

@@ -5,10 +5,12 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
+from tests.gpu_check.__main__ import check, read_options
 from tests.gpu_check.report import Report
 from tests.gpu_check.runs import Runner
 from tests.support.cluster import running, wait_for
@@ -95,7 +97,25 @@ def test_it_goes_on_past_failures_crashes_and_hangs(run_suite, tmp_path):
 def test_when_time_runs_out_it_names_what_is_left(run_suite):
     outcomes, text = run_suite(deadline=70)
     assert (outcomes["hangs"], outcomes["passes"]) == ("unfinished", "not run")
-    assert "For what is left, run: scripts/gpu_check.sh kernels" in text
+    assert "run it again with these parts: kernels" in text
+
+
+def test_tests_give_way_to_the_benchmark_and_go_on_in_the_time_that_it_leaves(tmp_path):
+    tests, report, calls = ["tests/a.py::one", "tests/a.py::two"], Report(tmp_path / "report.md", False), []
+    report.expect(dict.fromkeys(tests, "cluster"))
+
+    def command(part, name, arguments, deadline):
+        calls.append((name, deadline))
+        return "GPU: a card"
+
+    def run_only_the_first(batch, deadline):
+        calls.append((batch, deadline))
+        report.record("cluster", batch[0], "passed", 0, "")
+
+    runner = mock.Mock(command=command, collect=lambda *_: tests, tests=run_only_the_first)
+    check(read_options(["cluster", "benchmark", "--seconds", "100"]), tmp_path, runner, report)
+    end = calls[0][1]
+    assert calls == [("machine", end), (tests, end - 40), ("benchmark", end), (tests[1:], end)]
 
 
 def test_without_a_card_or_the_dev_extras_it_finds_every_test_and_claims_nothing(tmp_path):
