@@ -1,23 +1,41 @@
 """Holding a sequence's text to a JSON schema, through llguidance."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
 from ..comm.messages import ModelCard
 from .errors import SequenceError
 
+_COMPILERS = 2  # threads. llguidance compiles without the GIL.
+_REPLAY_TOKENS = 16
+# The default fuel bounds the work of one mask. A job's sequences share one lexer, whose states take about 1 KB each.
+# An optional property takes four items in a row, and a schema may have a thousand.
+_LIMITS = LLParserLimits(max_lexer_states=250_000, max_items_in_row=5000, verbose_errors=False)
+
 
 class Grammar:
-    """One sequence's place in its schema."""
+    """One sequence's place in its job's schema. It can be used once that is compiled, and it has caught up."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._matcher = matcher
+    def __init__(self, compiled: Future[LLMatcher], generated: list[int], vocab_size: int) -> None:
+        self._compiled = compiled
+        self._unread = generated[::-1]
         self._vocab_size = vocab_size
+
+    @property
+    def behind(self) -> bool:
+        """Whether it has yet to read some of what was generated before the sequence was resumed."""
+        return bool(self._unread)
+
+    def catch_up(self) -> None:
+        """Reads a few of those tokens."""
+        self._matcher.consume_tokens([self._unread.pop() for _ in range(min(_REPLAY_TOKENS, len(self._unread)))])
+        self._check()
 
     def allowed(self) -> Tensor:
         mask = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
@@ -33,37 +51,51 @@ class Grammar:
 
     def ahead(self, drafts: list[int]) -> Iterator[Tensor]:
         """What would be allowed after each draft, for as long as they fit the schema and leave it unfinished."""
-        trial = Grammar(self._matcher.deep_copy(), self._vocab_size)
+        trial = Grammar(self._compiled, [], self._vocab_size)
+        trial._matcher = self._matcher.deep_copy()
         with suppress(SequenceError):
             for token in drafts:
                 if trial.advance(token):
                     return
                 yield trial.allowed()
 
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        return self._compiled.result().deep_copy()  # copies the parser's state, and shares the grammar and the lexer
+
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise SequenceError(f"The JSON schema could not be followed: {self._matcher.get_error().splitlines()[0]}")
+            cause = self._matcher.get_error().splitlines()[0]
+            raise SequenceError(f"The JSON schema could not be followed: {cause}. Simplify its patterns and bounds.")
 
 
 class Grammars:
     def __init__(self, card: ModelCard) -> None:
-        self._card = card
+        # Now, because building it holds the GIL, which would later pause every stream.
+        self._tokenizer = _tokenizer(card.tokenizer_json, tuple(card.eos_ids))
+        self._compilers = ThreadPoolExecutor(_COMPILERS, "grammar")
 
-    def start(self, schema: str | None, generated: list[int]) -> Grammar | None:
-        if schema is None:
-            return None
-        # With free white space, a weak model can spend all its tokens on it.
-        grammar = LLMatcher.grammar_from_json_schema(
-            schema, overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        )
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        matcher.consume_tokens(generated)
-        return Grammar(matcher, self._card.vocab_size)
+    def compile(self, schema: str) -> Future[LLMatcher]:
+        """`schema` is JSON or, where the coordinator had to write exact numbers, a Lark grammar."""
+        return self._compilers.submit(self._compile, schema)
 
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        card = self._card
-        try:
-            return LLTokenizer(card.tokenizer_json, eos_token=card.eos_ids or None)
-        except ValueError as error:
-            raise SequenceError(f"This model's tokenizer cannot be used for JSON output: {error}") from error
+    def _compile(self, schema: str) -> LLMatcher:
+        if isinstance(self._tokenizer, str):
+            raise SequenceError(f"This model's tokenizer cannot be used for JSON output: {self._tokenizer}")
+        if schema.startswith("{"):
+            # With free white space, a weak model can spend all its tokens on it.
+            schema = LLMatcher.grammar_from_json_schema(
+                schema, overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+            )
+        matcher = LLMatcher(self._tokenizer, schema, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # the first mask is the costliest, and the copies keep its work
+        return matcher
+
+
+@lru_cache(maxsize=4)  # outlives an epoch, so that neither a failover nor a model's next turn builds it again
+def _tokenizer(description: str, eos_ids: tuple[int, ...]) -> LLTokenizer | str:
+    """Or why there is none. The model still serves the jobs that have no schema."""
+    try:
+        return LLTokenizer(description, eos_token=list(eos_ids) or None)
+    except ValueError as error:
+        return str(error)

@@ -1,12 +1,12 @@
 """Choosing a token for each row of logits, and reading logprobs from them."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..comm.messages import Sampling, Token
@@ -15,6 +15,7 @@ from .transfer import indices, to_device
 LOGPROB_FLOOR = -9999.0
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 _GROUP = 128
+_CACHED_LOGITS = 1 << 16  # noise takes many passes over its rows, so a CPU works on as many as stay in its cache
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,18 @@ class Draw:
 
     sampling: Sampling
     choice: int
-    tokens: list[int]  # prompt, then generated
+    tokens: Sequence[int]  # prompt, then generated
     prompt_length: int
     allowed: Tensor | None = None  # a grammar's mask over the vocabulary
+    drafts: Sequence[int] = ()  # taken to follow `tokens`, which the draws of a sequence share
+
+    @property
+    def position(self) -> int:
+        return len(self.tokens) + len(self.drafts)
+
+    def ids(self, start: int) -> NDArray[np.int64]:
+        """From `start` on, the drafts included."""
+        return np.concatenate([np.array(part, dtype=np.int64) for part in (self.tokens[start:], self.drafts)])
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -37,8 +47,9 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     for row, draw in zip(logits, draws, strict=True):
         _adjust(row, draw)
     random = [index for index, draw in enumerate(draws) if draw.sampling.temperature >= _GREEDY_BELOW]
-    if random:
-        chosen, rows = [draws[index] for index in random], indices(random, logits.device)
+    count = max(1, _CACHED_LOGITS // logits.shape[1] if logits.is_cpu else len(random))
+    for part in (random[start : start + count] for start in range(0, len(random), count)):
+        chosen, rows = [draws[index] for index in part], indices(part, logits.device)
         noisy = _truncate(logits.index_select(0, rows), chosen) + _gumbel(chosen, logits.shape[1], logits.device)
         logits.index_copy_(0, rows, noisy)
     # numpy's argmax uses vector instructions, and torch's does not.
@@ -73,21 +84,33 @@ def _top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _adjust(logits: Tensor, draw: Draw) -> None:
+    """Has no Python loop over ids, of which there may be tens of thousands for each row."""
     sampling, device = draw.sampling, logits.device
     if sampling.repetition_penalty != 1:
-        seen = indices(list(set(draw.tokens)), device)
+        seen = to_device(torch.from_numpy(_counted(draw.ids(0))[0]), device)
         old = logits[seen]
         logits[seen] = torch.where(old > 0, old / sampling.repetition_penalty, old * sampling.repetition_penalty)
-    bias = dict(sampling.logit_bias)
+    if bias := sampling.logit_bias:
+        _add(logits, np.fromiter(bias, np.int64, len(bias)), np.fromiter(bias.values(), np.float64, len(bias)))
     if sampling.frequency_penalty or sampling.presence_penalty:
-        for token, count in Counter(draw.tokens[draw.prompt_length :]).items():
-            bias[token] = bias.get(token, 0.0) - count * sampling.frequency_penalty - sampling.presence_penalty
-    if bias:
-        logits[indices(list(bias), device)] += to_device(torch.tensor(list(bias.values()), dtype=logits.dtype), device)
-    if len(draw.tokens) - draw.prompt_length < sampling.min_tokens:
+        ids, counts = _counted(draw.ids(draw.prompt_length))
+        _add(logits, ids, -counts * np.float64(sampling.frequency_penalty) - sampling.presence_penalty)
+    if draw.position - draw.prompt_length < sampling.min_tokens:
         logits.index_fill_(0, indices(sampling.stop_ids, device), -torch.inf)
     if draw.allowed is not None:
         logits.masked_fill_(~to_device(draw.allowed, device), -torch.inf)
+
+
+def _counted(ids: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The distinct ids, and how often each occurs. `np.unique` would sort them."""
+    counts = np.bincount(ids)
+    distinct = np.flatnonzero(counts > 0)
+    return distinct, counts[distinct]
+
+
+def _add(logits: Tensor, ids: NDArray[np.int64], amounts: NDArray[np.float64]) -> None:
+    device = logits.device
+    logits[to_device(torch.from_numpy(ids), device)] += to_device(torch.from_numpy(amounts).to(logits.dtype), device)
 
 
 def _truncate(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -115,7 +138,7 @@ def _descending(logits: Tensor) -> Tensor:
 
 def _gumbel(draws: Sequence[Draw], size: int, device: torch.device) -> Tensor:
     """SplitMix64 of each row's key and each token id. Integer arithmetic gives the same bits on every device."""
-    names = (f"{draw.sampling.seed}/{draw.choice}/{len(draw.tokens)}".encode() for draw in draws)
+    names = (f"{draw.sampling.seed}/{draw.choice}/{draw.position}".encode() for draw in draws)
     keys = [int.from_bytes(blake2b(name, digest_size=8).digest(), signed=True) for name in names]
     bits = indices(keys, device)[:, None] + torch.arange(size, device=device) * (0x9E3779B97F4A7C15 - 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

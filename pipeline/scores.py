@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..comm.frames import BLOCK_SIZE, Span
-from ..comm.messages import MAX_ALTERNATIVES, Token
-from .sampling import describe, to_token
+from ..comm.messages import MAX_ALTERNATIVES
+from .sampling import describe
 from .transfer import indices, to_device
 
 LOGIT_ROWS = 64  # logits are computed this many rows at a time, to bound their memory
@@ -35,10 +35,14 @@ class PromptScores:
         self._spare = {}
 
     def score(
-        self, blocks: list[int], tokens: list[int], positions: range, alternatives: int, sampled: bool
-    ) -> list[Token]:
-        """Scores `tokens` at `positions`, each by the slot before it. `sampled`: a token will be drawn next."""
-        slots = np.array(_slots(blocks, range(positions.start - 1, positions.stop - 1)))
+        self, blocks: list[int], tokens: Sequence[int], positions: range, alternatives: int, sampled: bool
+    ) -> NDArray[np.float32]:
+        """Scores `tokens` at `positions`, each by the slot before it, in rows as `describe` makes them.
+
+        `sampled`: a token will be drawn next.
+        """
+        before = np.arange(positions.start - 1, positions.stop - 1)  # with a cached prefix, far more than a step's rows
+        slots = np.array(blocks)[before // BLOCK_SIZE] * BLOCK_SIZE + before % BLOCK_SIZE
         ids = np.array(tokens[positions.start : positions.stop])
         # A shared block's last slot can be followed by a different token in each sequence.
         missing = np.flatnonzero((self._alternatives[slots] < alternatives) | (self._rows[slots, 0] != ids))
@@ -46,7 +50,7 @@ class PromptScores:
             # The prompt's last slot is about to be sampled from, and alone it would cost another read of the head.
             last = _slots(blocks, range(len(tokens) - 1, len(tokens))) if sampled else []
             self._compute(slots[missing], ids[missing], alternatives, last)
-        return [to_token(row, alternatives) for row in self._rows[np.ix_(slots, _columns(alternatives))].tolist()]
+        return self._rows[np.ix_(slots, _columns(alternatives))]
 
     def take_logits(self, blocks: list[int], position: int) -> Tensor | None:
         return self._spare.pop(_slots(blocks, range(position, position + 1))[0], None) if self._spare else None

@@ -16,7 +16,7 @@ MAX_SENT_TOKENS = 1 << 20  # over all of a job's prompts
 MAX_PROMPT_TOKENS = 4_000_000  # over all of a job's sequences
 MAX_NEW_TOKENS = 1 << 22  # over all of a job's sequences
 MAX_LOGPROBS = 2_000_000  # in one reply, alternatives included
-MAX_STOP_BYTES = 16384  # the last stage looks for every stop after every token
+MAX_STOP_BYTES = 16384  # they travel with every sequence
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _SHARED_IDS: dict[int, int] = {}  # grows to the largest vocabulary
 
