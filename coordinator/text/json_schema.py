@@ -1,35 +1,81 @@
 """The JSON schema that a request's `response_format` asks for, checked before a worker sees it."""
 
+import atexit
 import json
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher
+import msgspec
 
 from ..errors import bad_request
+from . import schema_compiler
 from .bodies import ResponseFormat
 
 MAX_SCHEMA_BYTES = 128 << 10
 MAX_SCHEMA_PARTS = 1000  # llguidance follows a schema by recursion, and a stack overflow would end the process
+_PARAM = "response_format.json_schema"
+_PAST_A_LIMIT = (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV)  # of CPU time, memory and stack
 
 
 def checked_schema(wanted: ResponseFormat | None) -> str | None:
+    """As the last stage takes it."""
     if wanted is None or wanted.type == "text":
         return None
     if wanted.type == "json_object":
         return json.dumps({"type": "object"})
     if wanted.json_schema is None:
-        raise bad_request("`response_format.json_schema` is required.", "response_format.json_schema")
-    schema = json.dumps(wanted.json_schema.definition)
+        raise bad_request(f"`{_PARAM}` is required.", _PARAM)
+    schema = msgspec.json.encode(wanted.json_schema.definition)
     if len(schema) > MAX_SCHEMA_BYTES or _parts(wanted.json_schema.definition) > MAX_SCHEMA_PARTS:
         message = f"A JSON schema can have {MAX_SCHEMA_BYTES >> 10} KB and {MAX_SCHEMA_PARTS} subschemas at most."
-        raise bad_request(message, "response_format.json_schema")
-    try:
-        complaint = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
-    except ValueError as error:
-        complaint = str(error)
-    if complaint:
-        raise bad_request(f"The JSON schema cannot be used: {complaint}", "response_format.json_schema")
-    return schema
+        raise bad_request(message, _PARAM)
+    answer = _compiled(schema)
+    if "refusal" in answer:
+        raise bad_request(f"The JSON schema cannot be used: {answer['refusal']}", _PARAM)
+    return answer["grammar"]
+
+
+class _Compiler:
+    """The `schema_compiler` process. It starts with the first schema, and again after one that has ended it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        atexit.register(self._stop)  # if this process is killed, that one reads the end of its input
+
+    def ask(self, schema: bytes) -> dict[str, str]:
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self._stop()
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", schema_compiler.__name__],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,  # out of reach of Ctrl-C
+                )
+            process = self._process
+            assert process.stdin is not None and process.stdout is not None
+            process.stdin.write(schema + b"\n")
+            process.stdin.flush()
+            if line := process.stdout.readline():
+                return dict(json.loads(line))
+            if process.wait() in _PAST_A_LIMIT:
+                return {"refusal": schema_compiler.TOO_COMPLEX}
+            raise RuntimeError(f"The process that compiles JSON schemas ended with status {process.returncode}.")
+
+    def _stop(self) -> None:
+        if self._process is not None:
+            with suppress(BrokenPipeError), self._process:
+                self._process.kill()
+
+
+_compiled = lru_cache(maxsize=16)(_Compiler().ask)  # the requests of a batch mostly share a schema
 
 
 def _parts(schema: dict[str, Any]) -> int:
