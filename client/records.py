@@ -96,6 +96,11 @@ class Job:
         return self.status not in ("submitted", "running")
 
 
+def names_weights(fingerprint: str | None) -> bool:
+    """The first release put none in its replies, and those that it stored cover only a sample of the weights."""
+    return fingerprint is not None and fingerprint.startswith("fp_")
+
+
 def read_job(view: Json) -> Job:
     error = Failure(view["error"]["message"], view["error"]["code"]) if view["error"] else None
     if view["status"] == "cancelled":

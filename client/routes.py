@@ -11,7 +11,7 @@ from urllib.parse import quote
 from ..comm.http import DEFAULT_URL, Busy, Connection, Refused, TowlineError, Unavailable
 from ..comm.secrets import API_KEY, first_secret
 from .patience import Patience
-from .records import Json, Status
+from .records import Json, Status, names_weights
 from .request import Submission
 
 PATIENCE_SECONDS = 120.0
@@ -75,6 +75,11 @@ class Routes:
 
     def models(self) -> list[Json]:
         return list(self._call("GET", "/v1/models", self.patience())["data"])
+
+    def fingerprints(self) -> dict[str, str]:
+        """By model, for those whose weights the coordinator knows."""
+        listed = ((model["id"], model["system_fingerprint"]) for model in self.models())
+        return {name: fingerprint for name, fingerprint in listed if names_weights(fingerprint)}
 
     def tokenizer_info(self, model: str | None) -> Json:
         return self._call("GET", "/tokenizer_info", self.patience(), params={"model": model})

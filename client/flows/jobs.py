@@ -119,7 +119,7 @@ class ModelCalls:
                 return
         if isinstance(job, Result):
             self._end(attempt, Outcome(error=job.error))
-        elif job.error and self._resumption and self._resumption.is_earlier(job):
+        elif self._resumption and self._resumption.must_redo(job):
             with self._lock:
                 del self._open[attempt]
             self._submitter.give(partial(self._submit, _Attempt(attempt.call, attempt.submission, attempt.number + 1)))

@@ -2,20 +2,31 @@
 
 import hashlib
 import json
+import logging
 import sqlite3
+import threading
 from collections.abc import Sequence
 
-from ..records import Job
+from ..records import Job, names_weights
 from ..request import Submission
 from ..routes import Routes
 from .rows import Call
 
 _NEWEST = 100  # jobs are listed as they were stored, which is only nearly as they were made
+_LOG = logging.getLogger("towline")
+_UNPROVEN = (
+    "Run %r reuses answers of an earlier release, which did not record their weights. To redo them, use another name."
+)
+_CHANGED = "The weights of %s changed during run %r. Run it again to redo the answers of the old ones."
 
 
 class Resumption:
     def __init__(self, routes: Routes, name: str) -> None:
+        self._routes = routes
         self._name = name
+        self._served = routes.fingerprints()
+        self._told_unproven = False
+        self._lock = threading.Lock()  # each step's watchers judge jobs
         self._began = max((job["created_at"] for job in routes.jobs(_NEWEST)["data"]), default=0.0)
         # With no name, SQLite spills to a temporary file, so endless input does not fill the memory.
         self._seen = sqlite3.connect("", check_same_thread=False)
@@ -33,9 +44,22 @@ class Resumption:
         parts = [self._name, call.node.name, call.row.identity, call.item, json.loads(submission.body)]
         return f"flow-{_digest(json.dumps(parts, sort_keys=True))}-{attempt}"
 
-    def is_earlier(self, job: Job) -> bool:
-        """Whether another run made it. By the coordinator's clock, which may not be ours."""
-        return job.created_at <= self._began
+    def must_redo(self, job: Job) -> bool:
+        """Whether the job, which has ended, is an earlier run's, and failed or was answered by other weights."""
+        earlier = job.created_at <= self._began  # by the coordinator's clock, which may not be ours
+        if job.error or job.model is None:
+            return earlier
+        with self._lock:
+            if not names_weights(job.system_fingerprint):
+                if not self._told_unproven:
+                    self._told_unproven = True
+                    _LOG.warning(_UNPROVEN, self._name)
+                return False
+            if job.system_fingerprint != (known := self._served.get(job.model)):
+                self._served[job.model] = self._routes.fingerprints().get(job.model, known or "")
+                if known and known != self._served[job.model]:
+                    _LOG.warning(_CHANGED, job.model, self._name)
+            return earlier and job.system_fingerprint != self._served[job.model]
 
     def close(self) -> None:
         self._seen.close()

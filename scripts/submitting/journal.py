@@ -55,7 +55,7 @@ class Journal:
             db.execute("UPDATE run SET default_model = ?", [model])
 
     def idempotency_key(self, key: str) -> str:
-        """The same in every run, until the row's job is known to have failed."""
+        """The same in every run, until the row's job is known to have failed, or its answer is discarded."""
         attempt = self._one("SELECT count(*) FROM failures WHERE key = ?", key)
         return f"{self._one('SELECT id FROM run')}-{key}-{attempt}"
 
@@ -74,6 +74,13 @@ class Journal:
             elif result.job_id is not None:
                 db.execute("INSERT OR IGNORE INTO failures VALUES (?, ?)", [key, result.job_id])
 
+    def discard(self, keys: list[str]) -> None:
+        """Their jobs count as failed, so that the idempotency keys no longer find them."""
+        rows = [[key] for key in keys]
+        with self._database as db:
+            db.executemany("INSERT OR IGNORE INTO failures SELECT key, job FROM answers WHERE key = ?", rows)
+            db.executemany("DELETE FROM answers WHERE key = ?", rows)
+
     def wrote_output(self) -> bool:
         """Whether the output holds only what the last run wrote, if need be with its last line cut short."""
         data = self._output.read_bytes()
@@ -84,6 +91,7 @@ class Journal:
 
     def start_output(self) -> BinaryIO:
         file = self._output.open("wb")
+        self._size = self._checksum = 0
         with self._database as db:
             db.execute("DELETE FROM written")
         return file

@@ -12,7 +12,7 @@ from typing import BinaryIO
 import typer
 
 from ...client import Failure, Result, Unavailable
-from ...client.records import Json
+from ...client.records import Json, names_weights
 from ...client.request import Submission, for_chat
 from ...client.routes import Routes
 from ...client.window import Window
@@ -22,6 +22,8 @@ from .journal import Journal, open_journal
 from .rows import Row, Sheet
 from .tally import Tally
 from .write_answers import choose_format
+
+_MOST_PASSES = 3
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,12 @@ class ManyJobs:
         whole_replies = as_json or any(_asks_for_more_than_text(task.request) for task in self._tasks)
         self._format = choose_format(output, sheet, whole_replies)
         # A bar would garble answers that go to the same screen.
-        self._tally = Tally(len(self._tasks), sys.stderr.isatty() and not (output is None and sys.stdout.isatty()))
-        self._window = Window(routes, on_wait=self._tally.wait, on_full=self._tally.queue_full)
+        self._with_bar = sys.stderr.isatty() and not (output is None and sys.stdout.isatty())
+        self._start_pass()
+
+    def _start_pass(self) -> None:
+        self._tally = Tally(len(self._tasks), self._with_bar)
+        self._window = Window(self._routes, on_wait=self._tally.wait, on_full=self._tally.queue_full)
 
     def run(self, overwrite: bool) -> None:
         self._routes.greet()  # before any file is touched
@@ -71,8 +77,7 @@ class ManyJobs:
         try:
             with open_journal(output, overwrite) as journal:
                 self._take_up(journal, output)
-                with journal.start_output() as file:
-                    self._answer(file, journal)
+                self._fill(journal, output)
         except KeyboardInterrupt:
             note(f"Stopped at {self._tally.done} of {self._tally.total} rows. Submitted jobs keep running. {resume}")
             raise typer.Exit(INTERRUPTED) from None
@@ -83,17 +88,53 @@ class ManyJobs:
 
     def _take_up(self, journal: Journal, output: Path) -> None:
         sendable = [task for task in self._tasks if not task.row.problem]
-        served = {worker["model"] for worker in self._routes.cluster()["workers"]}
-        if len(served) == 1 and any("model" not in task.request for task in sendable):
-            model = served.pop()
+        if (model := self._only_model()) and any("model" not in task.request for task in sendable):
             if journal.default_model not in (None, model):
                 note(f"The earlier answers came from {journal.default_model}, and the model is now {model}.")
                 journal.forget()
             journal.set_default_model(model)
+        discarded, _ = self._check_weights(journal)
         if kept := sum(journal.has(task.key) for task in sendable):
             note(f"{kept} of {len(self._tasks)} rows were answered before.")
-        elif output.exists() and output.stat().st_size:
+        elif not discarded and output.exists() and output.stat().st_size:
             note(f"Nothing in {output} answers these prompts with these options, so it is written anew.")
+
+    def _fill(self, journal: Journal, output: Path) -> None:
+        """Writes it again if the weights changed under it, or an earlier run's jobs brought answers of the old ones."""
+        for _ in range(_MOST_PASSES):
+            with journal.start_output() as file:
+                self._answer(file, journal)
+            discarded, unproven = self._check_weights(journal)
+            if not discarded:
+                if unproven:
+                    note(
+                        f"{unproven} of the answers were kept without a check of their weights: an earlier release "
+                        f"made them, or no worker has told of their model. To redo them, delete {output}."
+                    )
+                return
+            self._start_pass()
+        raise CommandError(f"The weights keep changing, and {output} mixes their answers. Run the same command again.")
+
+    def _check_weights(self, journal: Journal) -> tuple[int, int]:
+        """Discards the answers of other weights than are served now. Counts them, and those it cannot judge."""
+        served, default = self._routes.fingerprints(), self._only_model()
+        stale: list[str] = []
+        unproven = 0
+        for task in self._tasks:
+            if (answer := journal.answer(task.key)) and answer.reply:
+                now = served.get(task.request.get("model") or default or answer.reply["model"])
+                if now is None or not names_weights(answer.system_fingerprint):
+                    unproven += 1
+                elif answer.system_fingerprint != now:
+                    stale.append(task.key)
+        if stale:
+            note(f"{len(stale)} of the answers came from other weights than are served now, so those rows are redone.")
+            journal.discard(stale)
+        return len(stale), unproven
+
+    def _only_model(self) -> str | None:
+        served = {worker["model"] for worker in self._routes.cluster()["workers"]}
+        return served.pop() if len(served) == 1 else None
 
     def _answer(self, file: BinaryIO, journal: Journal | None) -> None:
         def write(data: bytes) -> None:
@@ -102,6 +143,7 @@ class ManyJobs:
             file.write(data)
             file.flush()
 
+        fingerprints: dict[str, str | None] = {}  # of the last answer, by model
         write(self._format.heading())
         with self._tally:
             results = self._window.run(_start(task, journal) for task in self._tasks)
@@ -110,6 +152,11 @@ class ManyJobs:
                     if result.reply and "model" not in task.request and journal.default_model is None:
                         journal.set_default_model(result.reply["model"])  # no worker was there to say at the start
                     journal.record(task.key, result)
+                elif result.reply:  # what went to stdout cannot be taken back
+                    model, fingerprint = result.reply["model"], result.system_fingerprint
+                    if fingerprints.setdefault(model, fingerprint) != fingerprint:
+                        note(f"Line {task.row.line} was answered by other weights of {model} than the row before.")
+                        fingerprints[model] = fingerprint
                 named = _name_line(task.row, result)
                 write(self._format.entry(task.row, named))
                 self._tally.count(named)
