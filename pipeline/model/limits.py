@@ -1,5 +1,6 @@
 """What a config alone rules out: kinds of layer, and positions."""
 
+import re
 from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
@@ -9,6 +10,8 @@ from .errors import UnsupportedError
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
 _UNSTATED_CONTEXT = 2048
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}
+# Such as LlamaForSequenceClassification or Qwen2ForRewardModel.
+_OTHER_TASK = re.compile(r"For(?!\w*(?:CausalLM|Generation|MultimodalLM|ToText))[A-Z]")
 
 
 def check_config(config: PreTrainedConfig, trust_code: bool) -> None:
@@ -20,6 +23,9 @@ def check_config(config: PreTrainedConfig, trust_code: bool) -> None:
             raise UnsupportedError("it is not a causal language model")
         if not trust_code:
             raise UnsupportedError("it needs its own code, which runs only with --trust-remote-code")
+    # With tied embeddings no weight would be missing, and the model would write text that it was trained away from.
+    if config.architectures and all(map(_OTHER_TASK.search, config.architectures)):
+        raise UnsupportedError(f"the checkpoint is a {config.architectures[0]}, which does not generate text")
     if getattr(text, "num_kv_shared_layers", 0):
         raise UnsupportedError("its layers share keys and values")
     if others := set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS:

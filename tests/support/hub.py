@@ -54,6 +54,7 @@ class Hub:
         self.knows_commits = True  # or it serves only branches
         self.ignores_revisions = False  # and serves main
         self.missing = (404, {"X-Error-Code": "EntryNotFound"})  # the answer for a file that a commit lacks
+        self.etag = lambda data: hashlib.sha256(data).hexdigest()
         self.gives_sizes = True
         self.serves_ranges = True
         self.released = threading.Event()  # ends a stall
@@ -135,7 +136,7 @@ class _Api(_Handler):
         if data is None:
             status, explanation = hub.missing
             return self.answer(status, explanation and headers | explanation)
-        etag = f'"{hashlib.sha256(data).hexdigest()}"'
+        etag = f'"{hub.etag(data)}"'
         if not file.endswith(hub.large):
             return self.answer(
                 200, headers | {"ETag": etag} | ({} if hub.gives_sizes else {"Content-Length": None}), data

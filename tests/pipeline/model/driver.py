@@ -4,6 +4,7 @@ import random
 from itertools import pairwise
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from towline.comm.frames import BLOCK_SIZE, Span
@@ -79,3 +80,9 @@ def own_error(model, oracle, dtype, device=CPU):
         for ids in random_sequences()
     ]
     return float(torch.cat(gaps).abs().max())
+
+
+def assert_has_weights_of(checkpoint, folder):
+    tensors = load_file(folder / "model.safetensors")
+    checkpoint.download(tensors, lambda detail: None)
+    torch.testing.assert_close({name: checkpoint.read_tensor(name) for name in tensors}, tensors, rtol=0, atol=0)

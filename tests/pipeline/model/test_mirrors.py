@@ -1,10 +1,9 @@
 """Whatever transformers loads from a mirror of the Hub is loaded, and from one commit."""
 
 import pytest
-import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.pipeline.model.driver import assert_has_weights_of
 from tests.pipeline.model.editing import shard
 from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
@@ -23,12 +22,6 @@ MIRRORS = {
     "no ranges": {"serves_ranges": False},
     "a plain file server": {"api": "none", "large": (), "gives_sizes": False, **BARE_404},
 }
-
-
-def assert_has_weights_of(checkpoint, folder):
-    tensors = load_file(folder / "model.safetensors")
-    checkpoint.download(tensors, lambda detail: None)
-    torch.testing.assert_close({name: checkpoint.read_tensor(name) for name in tensors}, tensors, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -89,6 +82,12 @@ def test_a_push_during_the_start_leaves_the_commit_as_it_was(hub, llama, tmp_pat
     checkpoint = Checkpoint(REPOSITORY)
     assert checkpoint.commit == first
     assert_has_weights_of(checkpoint, llama)
+
+
+def test_shards_of_one_size_stay_apart_on_a_server_whose_etags_are_not_hashes(hub, llama, folder):
+    hub.publish(shard(folder))
+    hub.etag = lambda data: f"6773a1b0-{len(data):x}"
+    assert_has_weights_of(Checkpoint(REPOSITORY), llama)
 
 
 def test_a_server_that_names_no_commit_is_refused(hub):

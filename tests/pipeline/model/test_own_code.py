@@ -107,6 +107,7 @@ def test_an_architecture_that_transformers_knows_runs_without_the_models_code(ho
 
 def test_trusted_code_from_the_hub_is_split_and_matches_its_unsplit_self(homemade, marker, hub):
     hub.publish(folder := homemade())
+    hub.api = "none"  # so its modules are found by their names alone
     checkpoint = Checkpoint(REPOSITORY, trust_code=True)
     assert marker.exists()
     assert type(checkpoint.tokenizer).__name__ == "HomemadeTokenizer"

@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING
 from transformers.models.llama import modeling_llama
 
 from tests.pipeline.model.driver import load
+from tests.pipeline.model.editing import edit_json
 from tests.support.models import save_tiny_model
 from towline.pipeline.model.card import read_card
 from towline.pipeline.model.checkpoint import Checkpoint
@@ -42,6 +43,21 @@ def test_an_architecture_is_refused_from_its_config_alone(llama, tmp_path, archi
     CONFIG_MAPPING[architecture](**config).save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=f"architecture, {architecture}, is not supported, because .*({reason})"):
         read_card(Checkpoint(str(tmp_path)))
+
+
+@pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification", "QuestionAnswering"])
+def test_a_checkpoint_for_another_task_is_refused_though_its_tied_embeddings_would_make_a_head(tmp_path, task):
+    save_tiny_model(tmp_path, tie_word_embeddings=True)
+    getattr(modeling_llama, f"LlamaFor{task}").from_pretrained(tmp_path).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=f"is a LlamaFor{task}, which does not generate text"):
+        read_card(Checkpoint(str(tmp_path)))
+
+
+@pytest.mark.parametrize("name", ["LLaMAForCausalLM", "LlamaLMHeadModel", "LlamaForConditionalGeneration", None])
+def test_a_text_generator_is_served_under_any_class_name(folder, name):
+    with edit_json(folder / "config.json") as config:
+        config["architectures"] = name and [name]
+    assert read_card(Checkpoint(str(folder))).layer_count == 4
 
 
 def wrap(monkeypatch, owner, name, wrapper):
