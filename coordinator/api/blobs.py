@@ -1,17 +1,23 @@
-"""Writes and reads a job's request and reply a chunk at a time. See `store.files.is_blob`."""
+"""Writes and reads files a piece at a time, a job's long request or reply among them. See `store.files.is_blob`."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
+from starlette.datastructures import UploadFile
 
 from ..store.files import CHUNK_BYTES, INLINE_BYTES, FileStore, is_blob
 from ..store.ids import new_id
 from .http import Json
 from .pools import Pools
+
+# A caller who stops reading leaves a few pieces in memory. So with many readers, pieces are small, which is slower.
+_FEW_READERS = 6
+_SMALL_PIECE_BYTES = 64 << 10
 
 
 class Blobs:
@@ -20,6 +26,9 @@ class Blobs:
         self._files = files
         self._pools = pools
         self._call = call
+        self._uploading = asyncio.Lock()
+        self._readers = 0
+        self._thread = ThreadPoolExecutor(1, "download")  # so that many downloads hold up no other look at the store
 
     async def put(self, job: str, pieces: Iterator[bytes], size: int) -> bytes:
         """What the job's row is to hold for this JSON. The pieces are made on the pool for `size`."""
@@ -55,13 +64,38 @@ class Blobs:
             if not is_blob(part):
                 short += part
                 continue
-            id, offset = part.decode(), 0
-            with self._files.hold(id):
-                while data := await asyncio.to_thread(self._files.read, id, offset):
-                    offset += len(data)
+            with self._files.hold(part.decode()):
+                async for data in self.pieces(part.decode()):
                     yield short + data.translate(None, b"\r\n")
                     short = b""
         yield short
+
+    async def pieces(self, id: str) -> AsyncGenerator[bytes]:
+        """Hold the file meanwhile."""
+        offset = 0
+        self._readers += 1
+        try:
+            while data := await self._read(id, offset):
+                offset += len(data)
+                yield data
+        finally:
+            self._readers -= 1
+
+    async def upload(self, id: str, upload: UploadFile) -> int:
+        """Returns its size. Uploads take turns, or each would have a chunk in memory and in the core's queue."""
+        size = 0
+        while True:
+            async with self._uploading:
+                data = await upload.read(CHUNK_BYTES)
+                if not data:
+                    return size
+                await self._call(self._files.write, id, size, data)
+                size += len(data)
+                del data
+
+    def _read(self, id: str, offset: int) -> Awaitable[bytes]:
+        most = CHUNK_BYTES if self._readers <= _FEW_READERS else _SMALL_PIECE_BYTES
+        return asyncio.get_running_loop().run_in_executor(self._thread, self._files.read, id, offset, most)
 
 
 def _next_chunk(pieces: Iterator[bytes]) -> bytes:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
@@ -10,11 +9,11 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ..store.files import CHUNK_BYTES, File, FileStore
+from ..store.files import File
 from ..store.ids import new_id
 from .http import Json
 from .paging import page
-from .service import Served
+from .service import Served, Service
 from .upload import UploadFields, read_upload
 
 router = APIRouter(prefix="/v1/files", tags=["OpenAI"])
@@ -29,14 +28,12 @@ def _form() -> dict[str, Any]:
 
 @router.post("", openapi_extra=_form())
 async def upload_file(request: Request, service: Served) -> Response:
-    async with read_upload(request) as (fields, name, upload):
-        id, size, now = new_id("file-"), 0, time.time()
+    async with read_upload(request, service.pools) as (fields, name, upload):
+        id, now = new_id("file-"), time.time()
         await asyncio.to_thread(service.files.require_room, upload.size or 0)
         with service.files.hold(id):
             await service.call(service.files.begin, id)
-            while data := await upload.read(CHUNK_BYTES):
-                await service.call(service.files.write, id, size, data)
-                size += len(data)
+            size = await service.blobs.upload(id, upload)
             file = File(id, name, fields.purpose, size, now, None if fields.seconds is None else now + fields.seconds)
             await service.call(service.files.finish, file)
     return Json(_view(file))
@@ -63,7 +60,7 @@ async def get_file(service: Served, id: str) -> Response:
 
 @router.get("/{id}/content")
 async def download_file(service: Served, id: str) -> Response:
-    return _Download(service.files, id)
+    return _Download(service, id)
 
 
 @router.delete("/{id}")
@@ -76,9 +73,10 @@ async def delete_file(service: Served, id: str) -> Response:
 class _Download(Response):
     """Holds its file from before it is looked up until the last byte has gone, so that deleting cannot cut it short."""
 
-    def __init__(self, store: FileStore, id: str) -> None:
+    def __init__(self, service: Service, id: str) -> None:
         super().__init__()
-        self._store = store
+        self._store = service.files
+        self._pieces = service.blobs.pieces(id)
         self._id = id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -89,13 +87,7 @@ class _Download(Response):
                 "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file.name, safe='')}",
                 "X-Content-Type-Options": "nosniff",
             }
-            await StreamingResponse(self._chunks(), 200, headers, "application/octet-stream")(scope, receive, send)
-
-    async def _chunks(self) -> AsyncIterator[bytes]:
-        offset = 0
-        while data := await asyncio.to_thread(self._store.read, self._id, offset):
-            offset += len(data)
-            yield data
+            await StreamingResponse(self._pieces, 200, headers, "application/octet-stream")(scope, receive, send)
 
 
 def _view(file: File) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """HTTP details that the routes share: JSON in and out, server-sent events, and callers who hang up."""
 
 import asyncio
-import codecs
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -13,8 +12,7 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..errors import ApiError, Problem, bad_request
-from ..text.json_text import decode_json
+from ..errors import ApiError, Problem
 
 T = TypeVar("T")
 
@@ -35,17 +33,8 @@ def problem_response(problem: Problem) -> Response:
     return Json({"error": problem.body()}, problem.status, _HEADERS.get(problem.status))
 
 
-async def read_json(request: Request) -> tuple[bytes, Any]:
-    """The body, and what it says. The content type is not asked for, since `curl -d` gets it wrong."""
-    raw = (await request.body()).removeprefix(codecs.BOM_UTF8)
-    try:
-        return raw, decode_json(raw)
-    except ValueError as error:
-        raise bad_request(f"The request's body is not valid JSON: {error}.") from None
-
-
 def takes(*shapes: type[BaseModel]) -> dict[str, Any]:
-    """The OpenAPI entry for a body that its route reads with `read_json`."""
+    """The OpenAPI entry for a body that its route reads with `read_body`."""
     schemas = [{"$ref": f"#/components/schemas/{shape.__name__}"} for shape in shapes]
     schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

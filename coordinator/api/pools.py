@@ -23,6 +23,7 @@ class Pools:
             ThreadPoolExecutor(1, "large"),
         ]
         self._turns: list[AbstractAsyncContextManager[None]] = [nullcontext(), asyncio.Semaphore(4), asyncio.Lock()]
+        self.parsing = asyncio.Lock()  # held while what has come of an upload is parsed
 
     def run(self, size: int, function: Callable[[*Arguments], T], *args: *Arguments) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._threads[_class_of(size)], function, *args)

@@ -1,21 +1,24 @@
 """Reads and checks a request's JSON body. A large one waits on disk for its turn, and is decoded off the event loop."""
 
 import codecs
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, TypeVar
 
-from fastapi import Request, UploadFile
+from fastapi import Request
+from starlette.requests import ClientDisconnect
 
 from ..errors import ApiError, Problem, bad_request
 from ..text.bodies import Body, check_body
 from ..text.json_text import decode_json
-from .pools import MEDIUM_BYTES, Pools
+from .pools import Pools
 
 Shape = TypeVar("Shape", bound=Body)
 
+SPOOLED_BYTES = 32 << 10  # of a body, in memory while the rest is awaited
+_SLICE_BYTES = 16 << 10
 _INLINE_BYTES = 4096  # for less, the trip to a thread would cost more than the work
 
 
@@ -28,17 +31,30 @@ async def read_body(
     The content type is not asked for, since `curl -d` gets it wrong.
     """
     check = partial(check_body, shape=shape) if isinstance(shape, type) else shape
-    with SpooledTemporaryFile(MEDIUM_BYTES) as file:
+    with SpooledTemporaryFile(SPOOLED_BYTES) as file:
         size = await _receive(request, file)
         async with pools.turn(size):
             yield _checked(file, check) if size <= _INLINE_BYTES else await pools.run(size, _checked, file, check)
 
 
+async def in_slices(request: Request, turn: AbstractAsyncContextManager[None]) -> AsyncGenerator[bytes]:
+    """Unlike `request.stream()`, it keeps nothing while it waits for more. It holds `turn` while it has data."""
+    more = True
+    while more:
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        more, data = message.get("more_body", False), message.pop("body", b"")
+        async with turn:
+            for start in range(0, len(data), _SLICE_BYTES):
+                yield data[start : start + _SLICE_BYTES]
+        del data
+
+
 async def _receive(request: Request, file: IO[bytes]) -> int:
-    upload = UploadFile(file)  # type: ignore[arg-type]  # it writes on a thread once the file is on disk
     try:
-        async for data in request.stream():
-            await upload.write(data)
+        async for data in in_slices(request, nullcontext()):
+            file.write(data)  # into the page cache; waiting for a thread would let every caller's data pile up
         return file.tell()
     except OSError as error:
         raise ApiError(Problem(503, f"The coordinator cannot write a temporary file: {error}.")) from None

@@ -28,6 +28,7 @@ from ..text.plan import make_plan
 from ..text.replies import SLICE_COST, delta_cost, log_slices, reply_cost, reply_pieces, write_replies
 from ..watching.readings import Readings
 from .blobs import Blobs
+from .callers import Callers
 from .courier import ToThread
 from .pools import MEDIUM_BYTES, SMALL_BYTES, Pools
 from .signals import Signals
@@ -59,6 +60,7 @@ class Service:
         self.readings = Readings(core.ledger.metrics)
         self._to_core = ToThread(signals.loop, thread)
         self._max_queue = max_queue
+        self._callers = Callers()
         self._abandoning: set[asyncio.Task[None]] = set()
         self._writing: dict[Job, asyncio.Task[None]] = {}  # long replies
 
@@ -100,7 +102,10 @@ class Service:
         if found is not None:
             job.model = found.name
             size = len(raw) + SMALL_BYTES * (body.response_format is not None)  # a short schema can be slow to compile
-            job.set_plan(await self.pools.run(size, make_plan, body, found))
+            plan = await self.pools.run(size, make_plan, body, found)
+            if attached:
+                self._callers.admit(job, plan)
+            job.set_plan(plan)
         submission = Submission(job, await self.blobs.put_bytes(job.id, raw), body.preview(), idempotency_key)
 
         def store() -> Job:

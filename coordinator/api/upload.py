@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Annotated, Literal
 
 from fastapi import Request
@@ -12,6 +12,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from ..errors import ApiError, Problem, bad_request
 from ..text.bodies import Body, check_body
+from .pools import Pools
+from .reading import SPOOLED_BYTES, in_slices
 
 MAX_FILE_BYTES = 200 * 2**20
 MAX_FORM_BYTES = MAX_FILE_BYTES + 2**16  # with all that a form holds beside its file
@@ -19,7 +21,6 @@ TOO_LARGE = Problem(
     413, f"A file can be {MAX_FILE_BYTES // 2**20} MB at most. Split it into several.", "file_too_large", "file"
 )
 _NAME_CHARACTERS = 255
-_SLICE_BYTES = 2**14
 
 Lifetime = Annotated[int, Field(ge=3600, le=30 * 86400)]
 
@@ -31,9 +32,9 @@ class UploadFields(Body):
 
 
 @asynccontextmanager
-async def read_upload(request: Request) -> AsyncIterator[tuple[UploadFields, str, UploadFile]]:
+async def read_upload(request: Request, pools: Pools) -> AsyncIterator[tuple[UploadFields, str, UploadFile]]:
     """The fields, the file's name, and the file, which waits in a temporary one: the fields may come after it."""
-    form = await _read_form(request)
+    form = await _read_form(request, pools)
     try:
         file = form.get("file")
         if not isinstance(file, UploadFile):
@@ -53,17 +54,20 @@ class _WholeForm(MultiPartParser):
     """Starlette's own takes a form that was cut short for a whole one."""
 
     closed = False
+    spool_max_size = SPOOLED_BYTES
 
     def on_end(self) -> None:
         self.closed = True
 
 
-async def _read_form(request: Request) -> FormData:
+async def _read_form(request: Request, pools: Pools) -> FormData:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise bad_request("Send multipart/form-data. With curl: -F purpose=batch -F file=@requests.jsonl")
-    parser = _WholeForm(request.headers, _in_slices(request), max_files=1, max_fields=16, max_part_size=1024)
     try:
-        form = await parser.parse()
+        # The parser runs on the event loop, which many uploads at once would slow for everyone.
+        async with aclosing(in_slices(request, pools.parsing)) as slices:
+            parser = _WholeForm(request.headers, _with_pauses(slices), max_files=1, max_fields=16, max_part_size=1024)
+            form = await parser.parse()
     except (MultiPartException, ValueError) as error:
         raise bad_request(f"The form cannot be read: {error}") from None
     except OSError as error:
@@ -74,12 +78,11 @@ async def _read_form(request: Request) -> FormData:
     return form
 
 
-async def _in_slices(request: Request) -> AsyncGenerator[bytes]:
-    """The parser runs on the event loop, and goes byte by byte through data that looks like the form's boundary."""
-    async for data in request.stream():
-        for start in range(0, len(data), _SLICE_BYTES):
-            yield data[start : start + _SLICE_BYTES]
-            await asyncio.sleep(0)
+async def _with_pauses(slices: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+    """The parser goes byte by byte through data that looks like the form's boundary."""
+    async for data in slices:
+        yield data
+        await asyncio.sleep(0)
 
 
 def _text(text: str) -> str:

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import closing
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
+from ..api.pools import MEDIUM_BYTES
 from ..api.service import Service
 from ..api.signals import after
 from ..errors import ApiError, Problem
@@ -99,10 +100,19 @@ class BatchRunner:
         return replace(progress, phase="done", total=0, problem=problem, ended=time.time())
 
     async def _feed(self, batch: Batch) -> None:
-        read, requests = await asyncio.to_thread(self._requests, batch)
+        read = await asyncio.to_thread(self._read, batch, _REPORTED_AT_ONCE if batch.stop else _JOBS_AT_ONCE)
+        longest, pools = max((len(line.data or b"") for line in read.lines), default=0), self._service.pools
+        if longest <= MEDIUM_BYTES:
+            await self._take_in(batch, read, asyncio.to_thread)
+            return
+        async with pools.turn(longest):  # a long line takes as much memory as a large body
+            await self._take_in(batch, read, partial(pools.run, longest))
+
+    async def _take_in(self, batch: Batch, read: Slice, run: Callable[..., Awaitable[Any]]) -> None:
+        requests = await run(self._requests, batch, read)
         names = {request.body.model for request in requests if not isinstance(request.body, Problem)}
         models = await self._service.call(self._resolve, names)
-        intake = await asyncio.to_thread(take_in, batch.id, requests, models, read.end)
+        intake = await run(take_in, batch.id, requests, models, read.end)
         skipped = [entry.problem for entry in intake.entries].count(batch.stop.problem) if batch.stop else 0
         progress = replace(
             batch.progress,
@@ -113,11 +123,10 @@ class BatchRunner:
         )
         await self._service.call(self._admit, batch.id, intake, progress)
 
-    def _requests(self, batch: Batch) -> tuple[Slice, list[Request]]:
-        read = self._read(batch, _REPORTED_AT_ONCE if batch.stop else _JOBS_AT_ONCE)
+    def _requests(self, batch: Batch, read: Slice) -> list[Request]:
         requests = [read_request(line, batch) for line in read.lines]
         earlier = self._store.first_lines(batch.id, [request.custom_id for request in requests if request.custom_id])
-        return read, refuse_repeats(requests, earlier)
+        return refuse_repeats(requests, earlier)
 
     def _resolve(self, names: Collection[str | None]) -> Models:
         def resolve(name: str | None) -> Model | Problem | None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
-from sqlalchemy import ColumnElement, Connection, Engine, Row, and_, or_, select
+from sqlalchemy import ColumnElement, Connection, Engine, Integer, LargeBinary, Row, and_, cast, func, or_, select
 
 from ..errors import ApiError, not_found
 from .errors import no_room
@@ -115,12 +115,13 @@ class FileStore:
         with self._engine.connect() as db:
             return [_file(row) for row in db.execute(query.limit(limit))]
 
-    def read(self, id: str, offset: int) -> bytes:
-        """From `offset` to the end of its chunk. Empty at the end of the file."""
-        query = select(file_chunks).filter_by(file=id).where(file_chunks.c.start <= offset)
+    def read(self, id: str, offset: int, most: int = 2**30) -> bytes:
+        """From `offset` to the end of its chunk at most. Empty at the end of the file."""
+        start = file_chunks.c.start
+        part = func.substr(file_chunks.c.data, cast(offset - start + 1, Integer), most, type_=LargeBinary)
+        query = select(part).where(file_chunks.c.file == id, start <= offset).order_by(start.desc()).limit(1)
         with self._engine.connect() as db:
-            row = db.execute(query.order_by(file_chunks.c.start.desc()).limit(1)).first()
-        return b"" if row is None else row.data[offset - row.start :]
+            return db.scalar(query) or b""
 
     def open(self, id: str, offset: int) -> IO[bytes]:
         return io.BufferedReader(_Reader(self, id, offset))

@@ -17,6 +17,7 @@ from .token_text import Piece, TextWriter, Written, spell, spell_bytes
 Json = dict[str, Any]
 
 SLICE_COST = 4096  # a few milliseconds of writing, and a few hundred KB of JSON
+_STREAMED_SHARE = 6  # a stream's slices are smaller, since each reader who stops reading keeps one as objects
 _CHOICE_COST = 4
 
 
@@ -56,9 +57,9 @@ def delta_cost(plan: Plan, delta: Delta) -> int:
 def log_slices(job: Job, first: int, end: int) -> Iterator[list[Delta]]:
     """Those entries of its log, in lists that are each quick to write. If there are none, one empty list."""
     deltas: list[Delta] = []
-    cost = 0
-    for delta in job.log.read(first, end, _slice_tokens(job.plan)) if first < end else ():
-        if cost >= SLICE_COST:
+    cost, most = 0, SLICE_COST // _STREAMED_SHARE
+    for delta in job.log.read(first, end, _slice_tokens(job.plan, most)) if first < end else ():
+        if deltas and cost >= most:
             yield deltas
             deltas, cost = [], 0
         deltas.append(delta)
@@ -190,8 +191,8 @@ def _token_cost(plan: Plan) -> int:
     return 1 + plan.logprobs + plan.sampling.logprobs
 
 
-def _slice_tokens(plan: Plan) -> int:
-    return max(1, SLICE_COST // _token_cost(plan))
+def _slice_tokens(plan: Plan, cost: int) -> int:
+    return max(1, cost // _token_cost(plan))
 
 
 def _kept(job: Job) -> list[int]:
@@ -212,7 +213,7 @@ def _kept(job: Job) -> list[int]:
 
 def _choice_pieces(job: Job, model: Model, index: int, sequence: int) -> Iterator[bytes]:
     """The list with the alternatives goes out as it is written. The text and the other lists are far shorter."""
-    plan, output, step = job.plan, job.outputs[sequence], _slice_tokens(job.plan)
+    plan, output, step = job.plan, job.outputs[sequence], _slice_tokens(job.plan, SLICE_COST)
     writer = TextWriter(plan, sequence, model)
     longest = "content" if plan.chat else "top_logprobs"
     text, others, comma = [], defaultdict[str, bytearray](bytearray), b""

@@ -2,12 +2,15 @@
 
 import json
 import re
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+
+from tests.support.cluster import wait_for
 
 MB = 2**20
 BATCH = {"input_file_id": "file-1", "endpoint": "/v1/completions", "completion_window": "24h"}
@@ -45,6 +48,7 @@ def with_list(body, field, item, count):
         ("/v1/completions", {"prompt": "a"}, "stop", "0"),
         ("/jobs", {"n": 1}, "prompt", "true"),
         ("/v1/chat/completions", {"n": 1}, "messages", "{}"),
+        ("/detokenize", {"model": "m"}, "tokens", '""'),
     ],
 )
 def test_a_long_list_of_wrong_items_gets_one_error(keyless, path, body, field, item, count):
@@ -113,3 +117,46 @@ def test_a_caller_who_stops_sending_a_large_body_holds_up_no_other(keyless):
     with socket.create_connection(("127.0.0.1", keyless.port)) as stalled:
         stalled.sendall(b"POST /jobs HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (30 * MB, b" " * 20 * MB))
         assert keyless.post("/jobs", {"prompt": "a" * MB}).status_code == 202
+
+
+@contextmanager
+def silent_callers(cluster, count, request):
+    """They send it, and then neither send nor read."""
+    with ExitStack() as stack:
+        callers = [stack.enter_context(socket.create_connection(("127.0.0.1", cluster.port))) for _ in range(count)]
+        for caller in callers:
+            caller.sendall(request)
+        yield callers
+
+
+def test_downloads_that_nobody_reads_keep_little_in_memory(keyless):
+    id = keyless.post("/v1/files", data={"purpose": "batch"}, files={"file": bytes(12 * MB)}).json()["id"]
+    request = f"GET /v1/files/{id}/content HTTP/1.1\r\n\r\n".encode()
+    with growing_by_under(40, keyless), silent_callers(keyless, 30, request):
+        assert len(keyless.get(f"/v1/files/{id}/content").content) == 12 * MB
+
+
+def test_uploads_that_never_end_keep_little_in_memory_and_hold_up_no_other(keyless):
+    head = (
+        b"POST /v1/files HTTP/1.1\r\nContent-Type: multipart/form-data; boundary=b\r\nContent-Length: 2000000\r\n\r\n"
+    )
+    form = b'--b\r\nContent-Disposition: form-data; name="file"; filename="f"\r\n\r\n' + bytes(1_000_000)
+    with (
+        growing_by_under(30, keyless),
+        silent_callers(keyless, 50, head + form),
+        silent_callers(keyless, 1, head + b"?"),
+    ):
+        assert keyless.post("/v1/files", data={"purpose": "batch"}, files={"file": bytes(2 * MB)}).ok
+
+
+def test_large_calls_wait_in_bounded_memory_and_leave_room_for_smaller_ones(served):
+    wide = {"prompt": [[5]] * 32, "n": 128, "max_tokens": 500, "ignore_eos": True}
+    body = json.dumps(wide).encode()
+    request = b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    with growing_by_under(150, served), silent_callers(served, 100, request) as callers:
+        wait_for(lambda: len(select.select(callers, [], [], 0)[0]) >= 75, "most to be refused")
+        refused = served.post("/v1/completions", wide)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (429, "too_many_large_calls")
+        assert len(served.complete(prompt=[[5], [6]], n=128, max_tokens=1)["choices"]) == 256
+    wait_for(lambda: not any(served.view()["jobs"][status] for status in ("submitted", "running")))
+    assert served.post("/v1/completions", wide | {"n": 16, "max_tokens": 0}).ok

@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -162,3 +163,18 @@ def test_a_long_reply_is_the_same_from_every_route(served):
     assert [shape(each["response"]["body"]) for each in results[1:3]] == [expected] * 2
     assert (batch.request_counts.completed, batch.request_counts.failed) == (4, 1)
     assert batch.usage.input_tokens == sum(each["response"]["body"]["usage"]["prompt_tokens"] for each in results)
+
+
+def test_every_reply_and_chunk_names_the_fingerprint_of_its_model(served):
+    client = openai_client(served)
+    expected = served.get("/v1/models/tiny").json()["system_fingerprint"]
+    settings = {"model": "tiny", "max_tokens": 3}
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    calls = [
+        partial(client.completions.create, prompt="Hello", **settings),
+        partial(client.chat.completions.create, messages=[{"role": "user", "content": "Hello"}], **settings),
+    ]
+    answers = [call() for call in calls] + [chunk for call in calls for chunk in call(**streamed)]
+    assert expected
+    assert {answer.system_fingerprint for answer in answers} == {expected}
+    assert served.complete(**LONG)["system_fingerprint"] == expected
