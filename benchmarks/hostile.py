@@ -1,6 +1,6 @@
 """Hostile neighbours: what one user's costly requests do to the coordinator's memory, and to another user.
 
-Each case runs at its limit and at a tenth of it. Name cases to run only those. The exit status is 1 if a goal is missed.
+Each case runs at its limit and at a tenth of it. Name cases to run only those. A missed goal gives exit status 1.
 """
 
 import argparse

@@ -51,6 +51,7 @@ def throttled_periods() -> int:
 
 def _headroom(group: Path) -> int | None:
     stat = _counters(group / "memory.stat")
+    reclaimable: tuple[str, ...]
     if "hierarchical_memory_limit" in stat:  # v1, where this includes the ancestors that a container cannot see
         limits, reclaimable = [stat["hierarchical_memory_limit"]], _RECLAIMABLE_V1
     else:
@@ -66,7 +67,7 @@ def _headroom(group: Path) -> int | None:
 
 def _groups(controller: str) -> list[Path]:
     """The folders of this process's cgroup and of each ancestor that is mounted here."""
-    paths = {}  # by v1 controller, and by "" for v2
+    paths: dict[str, PurePosixPath] = {}  # by v1 controller, and by "" for v2
     for line in _read(_PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))

@@ -143,7 +143,7 @@ class Head:
         job.sequences.add(opening.sequence)
         # Each opening brings a copy of the settings, and one is enough to keep. Only `stream` can differ.
         opening = replace(opening, sampling=replace(job.sampling, stream=sampling.stream))
-        grammar = job.compiled and Grammar(job.compiled, opening.resume.generated, self._card.vocab_size)
+        grammar = Grammar(job.compiled, opening.resume.generated, self._card.vocab_size) if job.compiled else None
         output = Output(opening, self._card, grammar, job.stops)
         no_scores = np.empty((0, 2 + 2 * sampling.logprobs), dtype=np.float32)
         self._sequences[opening.sequence] = _Sequence(opening.sequence, output, no_scores)

@@ -50,7 +50,7 @@ class PromptScores:
             # The prompt's last slot is about to be sampled from, and alone it would cost another read of the head.
             last = _slots(blocks, range(len(tokens) - 1, len(tokens))) if sampled else []
             self._compute(slots[missing], ids[missing], alternatives, last)
-        return self._rows[np.ix_(slots, _columns(alternatives))]
+        return np.asarray(self._rows[np.ix_(slots, _columns(alternatives))])
 
     def take_logits(self, blocks: list[int], position: int) -> Tensor | None:
         return self._spare.pop(_slots(blocks, range(position, position + 1))[0], None) if self._spare else None

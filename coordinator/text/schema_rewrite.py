@@ -348,7 +348,7 @@ def _decimal_pattern(decimal: re.Match[str]) -> str:
         integer = "0" if whole == 0 else f"(?:0|[1-9][0-9]{{0,{'' if whole is None else whole - 1}}})"
         return integer if places == 0 else rf"{integer}(?:\.[0-9]{{1,{places or ''}}})?"
 
-    whole, places, only_places = (digits and int(digits) for digits in decimal.group("whole", "places", "only_places"))
+    whole, places, only_places = (int(n) if n else None for n in decimal.group("whole", "places", "only_places"))
     if whole is None or places is not None:
         return f"^-?{number(whole, only_places if whole is None else places)}$"
     return f"^-?(?:{'|'.join(number(count, whole - count) for count in range(whole + 1))})$"  # `max_digits` alone

@@ -266,7 +266,7 @@ def _foreign_code(folder: Path, fetch: bool) -> dict[str, Path]:
                 cached = dynamic_module_utils.get_cached_module_file(
                     repository, f"{module}.py", local_files_only=not fetch
                 )
-                path = Path(dynamic_module_utils.HF_MODULES_CACHE, cached)
+                path = Path(dynamic_module_utils.HF_MODULES_CACHE, cached)  # type: ignore[attr-defined]
                 for each in path, *map(Path, dynamic_module_utils.get_relative_import_files(path)):
                     paths[f"{repository}--{each.name}"] = each
     return paths

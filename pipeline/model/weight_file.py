@@ -91,7 +91,7 @@ class WeightFile:
             self._local: LocalFile | None = LocalFile(name, store, "sha256")
         else:
             scheme: Scheme = "git" if _GIT_HASH.fullmatch(store.version) else "sha256"
-            self._local = store.whole and LocalFile(name, store.whole, scheme)
+            self._local = LocalFile(name, store.whole, scheme) if store.whole else None
 
     @property
     def cache(self) -> RangeCache | None:

@@ -39,7 +39,7 @@ class Worker:
 
     @property
     def precision(self) -> str:
-        bits = self.activation_bits and f"{self.activation_bits}-bit activations"
+        bits = f"{self.activation_bits}-bit activations" if self.activation_bits else None
         return " + ".join(filter(None, [self.dtype, self.quantize, bits])) or "-"
 
     @property
