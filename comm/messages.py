@@ -324,6 +324,7 @@ class Instruction(Struct, frozen=True, kw_only=True):
     prepare: Layers | None = None  # to load now, for a place that is coming
     leases: list[Lease] = []
     dropped: list[str] = []  # held jobs that have ended or were cancelled
+    promoted: list[str] = []  # held jobs that have become interactive
 
 
 class CardUpload(Struct, frozen=True):

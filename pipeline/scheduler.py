@@ -61,6 +61,11 @@ class Scheduler:
                 self._remove(sequence)
             self._closings.append(job)
 
+    def promote(self, job: str) -> None:
+        """Someone has begun to wait for it."""
+        if held := self._share.jobs.get(job):
+            held.interactive = True
+
     def think(self) -> bool:
         """Lets a draft model make one pass, if that is worth more than starting a step now. False if it is not."""
         return self._speculation is not None and self._speculation.think(self.running, self.pace)

@@ -25,7 +25,7 @@ from . import machine
 from .decision import Action, decide
 from .devices import check_device
 from .engine import Engine, Preparation
-from .epoch import Epoch
+from .epoch import Epoch, Jobs
 from .events import Drain, Event, Exit, Failed, Holding, Measured, News, Probed, Progress, Relaxed
 from .identity import describe, lock_id
 from .options import WorkerError, WorkerOptions
@@ -200,9 +200,9 @@ class Daemon:
             self._set(preparing=(instruction.model, layers))
             self._engine.tasks.put(self._preparation)
         leases = [lease for lease in instruction.leases if lease.job not in self._held]
-        if self._epoch is not None and (leases or instruction.dropped):
+        if self._epoch is not None and (leases or instruction.dropped or instruction.promoted):
             self._held = (self._held | {lease.job for lease in leases}) - set(instruction.dropped)
-            self._epoch.give(leases, instruction.dropped)
+            self._epoch.give(Jobs(leases, instruction.dropped, instruction.promoted))
 
     def _drop_preparation_unless(self, model: str, layers: Layers) -> None:
         if self._preparation is not None and (self._preparation.model, self._preparation.layers) != (model, layers):

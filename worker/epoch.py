@@ -22,6 +22,7 @@ class EpochEnded(Exception):
 class Jobs:
     leases: list[Lease]
     dropped: list[str]
+    promoted: list[str]
 
 
 class Epoch:
@@ -47,8 +48,8 @@ class Epoch:
         self._in_flight = 0  # counted on rank 0
         self._moved = 0.0
 
-    def give(self, leases: list[Lease], dropped: list[str]) -> None:
-        self._inbox.put(Jobs(leases, dropped))
+    def give(self, jobs: Jobs) -> None:
+        self._inbox.put(jobs)
 
     def send(self, frame: Frame, tensor: torch.Tensor | None = None) -> None:
         assert self.ring is not None

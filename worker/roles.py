@@ -128,11 +128,13 @@ def _take_in(message: Arrival | Jobs, scheduler: Scheduler, departures: deque[fl
     match message:
         case Arrival(Outcome() as outcome) if departures:
             scheduler.complete(outcome, lap=message.at - departures.popleft())
-        case Jobs(leases, dropped):
+        case Jobs(leases, dropped, promoted):
             for job in dropped:
                 scheduler.drop(job)
             for lease in leases:
                 scheduler.add(lease)
+            for job in promoted:
+                scheduler.promote(job)
         case _:
             raise _out_of_turn(message)
 

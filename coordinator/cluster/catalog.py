@@ -1,15 +1,13 @@
 """Which model a request means, and which workers may serve it."""
 
-import re
 from collections.abc import Iterable, Iterator
 
 from ...comm.messages import Identity
 from ..errors import ApiError, Problem, bad_request, conflict, not_found
 from ..text.model import Model
+from ..text.plan import is_sampled
 from .membership import Membership
 from .worker import Worker
-
-_SAMPLED = re.compile("[0-9a-f]{32}")  # a fingerprint from release 0.1.0, whose workers this coordinator refuses
 
 
 class Catalog:
@@ -70,7 +68,7 @@ class Catalog:
                 raise conflict(_refusal(other, old, model), "model_differs")
 
     def _holders(self, model: Model) -> Iterator[Worker]:
-        if _SAMPLED.fullmatch(model.card.fingerprint):
+        if is_sampled(model.card.fingerprint):
             return
         for worker in self._members.workers.values():
             stock = worker.report.stocks.get(model.name)

@@ -48,7 +48,7 @@ class Sharing:
         shared = self._members.shared
         pipelines = [each for each in self._members.pipelines.values() if each.model in shared] if shared else []
         self._oldest = {epoch: job for epoch, job in self._oldest.items() if epoch in self._members.pipelines}
-        queued = [model for model in shared if any(self._ledger.queued(model, bulk, 1) for bulk in (False, True))]
+        queued = [model for model in shared if self._ledger.has_queued(model)]
         self._turns.look(now, {pipeline.epoch: self._sight(pipeline) for pipeline in pipelines}, queued)
 
     def _watch(self, pipeline: Pipeline) -> None:

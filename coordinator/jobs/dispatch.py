@@ -48,7 +48,10 @@ class Dispatch:
         holding, watched = set(held), self._ledger.suspicion.has_strikes
         leases = [job.lease(room, watched(job)) for job in leased.values() if job.id not in holding]
         dropped = list(holding - leased.keys())
-        return Instruction(action="continue", leases=leases, dropped=dropped) if leases or dropped else None
+        promoted = [id for id in self._ledger.take_promoted(pipeline.epoch) if id in holding]
+        if not (leases or dropped or promoted):
+            return None
+        return Instruction(action="continue", leases=leases, dropped=dropped, promoted=promoted)
 
     def note_loss(self, pipeline: Pipeline) -> None:
         """It is ending, but may come back: after a fault, or in its model's next turn."""

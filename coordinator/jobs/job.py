@@ -25,6 +25,7 @@ class Job:
     epoch: int | None = None  # that holds its lease
     batch: str | None = None
     attached: bool = False  # to a caller who waits for the reply, and for whom alone it runs
+    watched: bool = False  # someone has waited for its end, or read its events
     result: bytes | None = None  # the reply, as JSON or as a blob's id
     problem: Problem | None = None
     log: Log = field(default_factory=Log)
@@ -36,6 +37,10 @@ class Job:
     @property
     def ended(self) -> bool:
         return self.status in ENDED
+
+    @property
+    def interactive(self) -> bool:
+        return self.attached or self.watched
 
     @property
     def has_events(self) -> bool:
@@ -110,7 +115,7 @@ class Job:
             for index in sorted(self.open)
         ]
         sampling = replace(plan.sampling, stream=plan.sampling.stream or self.has_events or watched)
-        return Lease(self.id, sampling, sequences, bulk=self.batch is not None)
+        return Lease(self.id, sampling, sequences, bulk=self.batch is not None, interactive=self.interactive)
 
     def room_needed(self) -> int:
         """As its plan says, or more if it has already generated more elsewhere."""

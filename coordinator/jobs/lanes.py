@@ -1,36 +1,64 @@
-"""How a pipeline's room is shared between interactive jobs and batch work, so that neither starves."""
+"""How a pipeline's room is shared between the jobs in a model's queue, so that none waits behind a crowd or starves.
 
+Most of the room goes to the oldest jobs, and some to batch work. Besides, each lane of the queue has a little room of
+its own. A lane holds jobs of one size class and one kind: OpenAI calls, jobs that someone watches, or other jobs.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable
 
+from ...comm.messages import Capacity
+from ..text.plan import MAX_SENT_TOKENS, Plan
 from .job import Job
+
+Lane = int | None  # stored with each job. None is every lane but that of batch work.
+
+BATCH_LANE = 0
+_SIZE_CLASSES = 8  # each four times the one before
+BACKGROUND_LANES, WATCHED_LANES, ATTACHED_LANES = (range(first, first + _SIZE_CLASSES) for first in (10, 20, 30))
+
+_PROMPT_TOKENS_PER_NEW = 16  # that take about as long
+_LIKELY_TOKENS = 256  # of a reply whose length the user left open
+
+
+def lane_of(job: Job, plan: Plan | None) -> int:
+    if job.batch is not None or plan is None:
+        return BATCH_LANE  # a job without a plan is in no queue yet
+    new = min(plan.max_tokens, _LIKELY_TOKENS) if plan.up_to else plan.max_tokens
+    size = plan.prompt_tokens * plan.choices // _PROMPT_TOKENS_PER_NEW + plan.sequences * max(1, new)
+    lanes = ATTACHED_LANES if job.attached else WATCHED_LANES if job.watched else BACKGROUND_LANES
+    return lanes[min((size.bit_length() - 1) // 2, _SIZE_CLASSES - 1)]
 
 
 class Lanes:
     """Counts in sequences. Rank 0 is given a few more than it runs, so that it never waits for the next."""
 
-    def __init__(self, batch_size: int, held: Iterable[Job]) -> None:
-        self._size = batch_size
-        self._interactive = 0
-        self._bulk = 0
+    def __init__(self, capacity: Capacity, held: Iterable[Job]) -> None:
+        self._size = capacity.sequences
+        # Prompts that the cache cannot take soon would only fill memory, here and on rank 0.
+        self._most_tokens = max(MAX_SENT_TOKENS, 2 * capacity.cache_tokens)
+        self._held = defaultdict[Lane, int](int)
         for job in held:
             self.add(job)
 
     def add(self, job: Job) -> None:
+        plan = job.plan
         # Jobs take turns on rank 0, so one with thousands of prompts must not keep the others out.
         weight = min(len(job.open), max(1, self._size // 2))
+        weight = max(weight, self._size * plan.prompt_tokens * plan.choices // self._most_tokens)
+        self._held[lane_of(job, plan)] += weight
         if job.batch is None:
-            self._interactive += weight
-        else:
-            self._bulk += weight
+            self._held[None] += weight
 
     @property
     def load(self) -> float:
         """1 for as many sequences as rank 0 runs at once."""
-        return (self._interactive + self._bulk) / self._size
+        return (self._held[None] + self._held[BATCH_LANE]) / self._size
 
-    def room(self, bulk: bool) -> int:
-        quarter = max(1, self._size // 4)
-        if not bulk:
-            return self._size + quarter - self._interactive - min(self._bulk, self._size)
-        # Batch work leaves an eighth of the running places free for newcomers, and is never left less than a quarter.
-        return max(quarter, self._size - self._size // 8 - self._interactive) - self._bulk
+    def room(self, lane: Lane) -> int:
+        size, held, quarter = self._size, self._held, max(1, self._size // 4)
+        if lane is None:
+            return size + quarter - held[None] - min(held[BATCH_LANE], size)
+        if lane == BATCH_LANE:  # it leaves an eighth of the places for newcomers, and never has less than a quarter
+            return max(quarter, size - size // 8 - held[None]) - held[lane]
+        return (1 if lane in BACKGROUND_LANES else quarter) - held[lane]

@@ -1,12 +1,15 @@
 """Which queued jobs are leased next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import accumulate
 
 from ..errors import Problem
 from ..store.jobs import End
 from ..text.model import Model
-from ..text.plan import too_long
+from ..text.plan import MAX_SENT_TOKENS, is_sampled, too_long
 from .job import Job
+from .lanes import ATTACHED_LANES, BACKGROUND_LANES, BATCH_LANE, WATCHED_LANES, Lane
 from .ledger import Ledger
 from .replica import Replica, seat
 
@@ -21,10 +24,11 @@ class Leasing:
         self._model = model
         self._own = own
         self._capacity = own.capacity
-        self._largest_cache = largest_cache
+        self._largest_cache = cache(largest_cache)
+        self._dealt: set[str] = set()
 
     def deal(self, others: Callable[[], list[Replica]]) -> dict[int, list[Job]]:
-        """Shares out as many of the oldest jobs as it has room for. Returns them by the epoch that is to run them."""
+        """Shares out as many jobs as it has room for. Returns them by the epoch that is to run them."""
         own, suspicion = self._own, self._ledger.suspicion
         suspects = [job for job in suspicion.suspects.values() if job.planned and job.model == self._model.name]
         if any(job.epoch == own.epoch for job in suspects):
@@ -34,25 +38,39 @@ class Leasing:
                 return {}
             return {own.epoch: untried[:1]}
         replicas, dealt = [own], dict[int, list[Job]]()
-        for bulk in (False, True):
-            jobs = self._oldest(bulk, own.lanes.room(bulk))
+        for lane in self._lanes():
+            jobs = self._oldest(lane, own.lanes.room(lane))
             if jobs and len(replicas) == 1 and not suspects:  # the others may be keeping clear for a suspect
                 replicas += others()
             for job in jobs:
-                if replica := seat(job, replicas):
+                if replica := seat(job, lane, replicas):
                     dealt.setdefault(replica.epoch, []).append(job)
+                    self._dealt.add(job.id)
         return dealt
 
-    def _oldest(self, bulk: bool, count: int) -> list[Job]:
-        """Looks past jobs that wait for a larger cache."""
-        limit, found = count, list[Job]()
+    def _lanes(self) -> Iterator[Lane]:
+        yield None
+        if self._own.lanes.room(None) <= 0:  # or else no job is waiting for room
+            yield from (*ATTACHED_LANES, *WATCHED_LANES, *BACKGROUND_LANES)
+        yield BATCH_LANE
+
+    def _oldest(self, lane: Lane, count: int) -> list[Job]:
+        """Looks past jobs that wait for a larger cache. It reads only so many tokens; the next poll reads more."""
+        limit, found = count + len(self._dealt), list[Job]()
         while count > len(found):
-            queued = self._ledger.queued(self._model.name, bulk, limit)
-            found = self._runnable(queued)
-            if len(queued) < limit or limit > _FURTHEST_LOOK:
+            queued = self._ledger.queued(self._model.name, lane, limit)
+            wanted = [id for id in queued if id not in self._dealt and not self._waits_for_cache(id)]
+            before = accumulate((queued[id] for id in wanted), initial=0)
+            ids = [id for id, tokens in zip(wanted, before, strict=False) if tokens < MAX_SENT_TOKENS]
+            found = self._runnable(self._ledger.find_all(ids))
+            if len(queued) < limit or limit > _FURTHEST_LOOK or len(ids) < len(wanted):
                 break
             limit *= 4
         return found
+
+    def _waits_for_cache(self, id: str) -> bool:
+        room = self._ledger.passed_over.get(id, 0)
+        return room > self._capacity.cache_tokens and room <= self._largest_cache()
 
     def _runnable(self, queued: list[Job]) -> list[Job]:
         needs, cache = {job: job.room_needed() for job in self._weed(queued)}, self._capacity.cache_tokens
@@ -63,9 +81,11 @@ class Leasing:
         """Takes out jobs that no pipeline can run as planned, and returns the rest."""
         ledger, model, cache = self._ledger, self._model, self._capacity.cache_tokens
         stale = [job for job in queued if job.plan.fingerprint != model.card.fingerprint]
-        ledger.set_plans([(job, job.model, None) for job in stale if not job.log])
+        # An upgrade gives every model another fingerprint, and must fail no job.
+        anew = [job for job in stale if not job.log or is_sampled(job.plan.fingerprint)]
+        ledger.set_plans([(job, job.model, None) for job in anew])
         changed = Problem(409, f"{model.name} was replaced while this job was under way. Submit it again.", "replaced")
-        ledger.end([End(job, "failed", problem=changed) for job in stale if job.log])
+        ledger.end([End(job, "failed", problem=changed) for job in stale if job not in anew])
         current = [job for job in queued if job not in stale]
         if long := [job for job in current if job.room_needed() > cache and not job.log]:  # one under way waits
             largest = self._largest_cache()

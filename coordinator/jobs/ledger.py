@@ -14,6 +14,7 @@ from ..topics import UNCHECKED, Notify, epoch_topic
 from ..watching.job_log import log_end, log_return
 from ..watching.metrics import Metrics
 from .job import Job
+from .lanes import BATCH_LANE, Lane, lane_of
 from .suspicion import Suspicion
 
 
@@ -33,12 +34,13 @@ class Ledger:
         self.metrics = Metrics(models, clock)
         self._offer = offer
         self._models = models
-        self._empty: set[tuple[str | None, bool]] = set()  # queues, by model and bulk, that need no looking at
+        self._empty: set[tuple[str | None, Lane]] = set()  # by model: lanes that need no looking at
         self._notify = notify
         self._clock = clock
         # One object for a job for as long as anyone holds it, so a stream follows it through every state.
         self._live: WeakValueDictionary[str, Job] = WeakValueDictionary()
         self._leased: dict[int, dict[str, Job]] = {}  # by epoch
+        self._promoted: dict[int, list[str]] = {}  # by epoch: jobs that were not interactive when they were leased
         self.end([End(job, "cancelled") for job in store.attached()])  # their callers were cut off
         for job in store.running():
             assert job.epoch is not None
@@ -59,7 +61,7 @@ class Ledger:
 
     def announce(self, jobs: Sequence[Job]) -> None:
         """Takes note of jobs that are now in the store's queue."""
-        for job in {(job.model, job.planned): job for job in jobs}.values():
+        for job in {(job.model, lane_of(job, job.plan) if job.planned else None): job for job in jobs}.values():
             self._wake_for(job)
 
     def find(self, id: str) -> Job:
@@ -99,14 +101,38 @@ class Ledger:
     def leased(self, epoch: int) -> Mapping[str, Job]:
         return self._leased.get(epoch, {})
 
-    def queued(self, model: str, bulk: bool, limit: int) -> list[Job]:
-        """The oldest of a model's interactive jobs, or of its batch work."""
-        if (model, bulk) in self._empty:
-            return []
-        found = [self._one(job) for job in self.store.queued(model, bulk, limit)]
+    def queued(self, model: str, lane: Lane, limit: int) -> dict[str, int]:
+        """The ids of a lane's oldest jobs, each with its prompt tokens."""
+        if (model, lane) in self._empty:
+            return {}
+        found = self.store.queued(model, lane, limit)
         if not found:
-            self._empty.add((model, bulk))
+            self._empty.add((model, lane))
         return found
+
+    def has_queued(self, model: str) -> bool:
+        return any(self.queued(model, lane, 1) for lane in (None, BATCH_LANE))
+
+    def find_all(self, ids: Sequence[str]) -> list[Job]:
+        found = {id: job for id in ids if (job := self._live.get(id))}
+        if missing := [id for id in ids if id not in found]:
+            found |= {job.id: self._one(job) for job in self.store.load_many(missing)}
+        return [found[id] for id in ids]
+
+    def make_interactive(self, job: Job) -> None:
+        """Someone is waiting for a job from POST /jobs, so it goes ahead of those for which nobody is."""
+        if job.interactive or job.ended or job.batch is not None:
+            return
+        job.watched = True
+        if job.epoch is not None:
+            self._promoted.setdefault(job.epoch, []).append(job.id)
+            self._notify(epoch_topic(job.epoch))
+        elif job.planned:
+            self.store.set_lane(job)
+            self._wake_for(job)
+
+    def take_promoted(self, epoch: int) -> list[str]:
+        return self._promoted.pop(epoch, [])
 
     def lease(self, jobs: Sequence[Job], epoch: int) -> None:
         self.store.lease(jobs, epoch, self._clock())
@@ -161,6 +187,7 @@ class Ledger:
         returned = [job for job in held if not job.ended]
         self.store.requeue(returned)
         self._leased.pop(epoch, None)
+        self._promoted.pop(epoch, None)
         log_return(epoch, returned)
         for job in returned:
             job.status, job.epoch = "submitted", None
@@ -198,11 +225,13 @@ class Ledger:
         for job, model, plan in plans:
             job.model = model
             job.set_plan(plan)
+            self.passed_over.pop(job.id, None)
+            self._notify(job.id)
         self.announce([job for job, _, _ in plans])
 
     def _wake_for(self, job: Job) -> None:
         if job.planned:
-            self._empty -= {(job.model, False), (job.model, True)}
+            self._empty -= {(job.model, None), (job.model, lane_of(job, job.plan))}
             self._offer(job.model)
         else:
             self._notify(UNCHECKED)

@@ -7,7 +7,7 @@ from ...comm.messages import Capacity
 from ..cluster.worker import Worker
 from .affinity import Affinity, prefixes
 from .job import Job
-from .lanes import Lanes
+from .lanes import Lane, Lanes
 
 _FULL_TOKENS = 4096  # a cached prefix of this length outweighs the difference between an idle replica and a full one
 
@@ -25,18 +25,18 @@ class Replica:
     def is_open(self) -> bool:
         return not (self.closing or self.lead.hung_up)
 
-    def can_take(self, job: Job) -> bool:
-        return self.lanes.room(job.batch is not None) > 0 and job.room_needed() <= self.capacity.cache_tokens
+    def can_take(self, job: Job, lane: Lane) -> bool:
+        return self.lanes.room(lane) > 0 and job.room_needed() <= self.capacity.cache_tokens
 
 
-def seat(job: Job, replicas: Sequence[Replica]) -> Replica | None:
+def seat(job: Job, lane: Lane, replicas: Sequence[Replica]) -> Replica | None:
     """Gives a job to the replica with the most free room, unless another has enough of its prompt cached."""
     prompt = prefixes(job.plan.prompts[0].ids)
 
     def price(replica: Replica) -> float:
         return _FULL_TOKENS * replica.lanes.load - replica.affinity.cached_tokens(prompt)
 
-    if best := min((each for each in replicas if each.can_take(job)), key=price, default=None):
+    if best := min((each for each in replicas if each.can_take(job, lane)), key=price, default=None):
         best.lanes.add(job)
         best.affinity.remember(prompt)
     return best

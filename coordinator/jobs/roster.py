@@ -28,7 +28,7 @@ class Roster:
     ) -> Replica:
         replicas, epoch = self._replicas[pipeline.model], pipeline.epoch
         affinity = replicas[epoch].affinity if epoch in replicas else Affinity(capacity.cache_tokens)
-        replicas[epoch] = Replica(epoch, lead, capacity, Lanes(capacity.sequences, held), affinity, closing)
+        replicas[epoch] = Replica(epoch, lead, capacity, Lanes(capacity, held), affinity, closing)
         return replicas[epoch]
 
     def remove(self, pipeline: Pipeline) -> None:

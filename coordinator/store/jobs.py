@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Engine, Executable, Row, bindp
 
 from ..errors import Problem
 from ..jobs.job import Job, Status
+from ..jobs.lanes import BATCH_LANE, WATCHED_LANES, Lane, lane_of
 from ..text.plan import Plan
 from .schema import job_counts, jobs
 from .search import mentions
@@ -24,9 +25,15 @@ _INSERT = jobs.insert()
 _UPDATE = jobs.update().where(jobs.c.id == bindparam("job"))
 _LEASE = _UPDATE.values(status="running", started=func.coalesce(jobs.c.started, bindparam("now")))
 _JOBS = select(*_SMALL, jobs.c.plan, jobs.c.transcript, jobs.c.result).order_by(jobs.c.number)
-_QUEUED = _JOBS.filter_by(status="submitted", checked=True, model=bindparam("model"), bulk=bindparam("bulk")).limit(
-    bindparam("limit")
+_JOBS_BY_ID = _JOBS.where(jobs.c.id.in_(bindparam("ids", expanding=True)))
+_QUEUED = (
+    select(jobs.c.id, jobs.c.prompt_tokens)
+    .filter_by(status="submitted", checked=True, model=bindparam("model"))
+    .order_by(jobs.c.number)
+    .limit(bindparam("limit"))
 )
+_QUEUED_BY_BULK = _QUEUED.filter_by(bulk=bindparam("bulk"))
+_QUEUED_BY_LANE = _QUEUED.filter_by(lane=bindparam("lane"))
 _RECORD = select(*_SMALL, jobs.c.request, jobs.c.result)
 _RECORD_BY_ID = _RECORD.filter_by(id=bindparam("key"))
 _RECORD_BY_KEY = _RECORD.filter_by(idempotency_key=bindparam("key"))
@@ -79,14 +86,21 @@ class JobStore:
             insert_jobs(db, submissions)
 
     def set_plans(self, plans: Sequence[tuple[Job, str | None, Plan | None]]) -> None:
-        self._update([{"job": job.id, "model": model} | _plan_columns(plan) for job, model, plan in plans])
+        """The output of an earlier plan goes with it."""
+        blank = {"transcript": None, "generated_tokens": 0}
+        self._update([{"job": job.id, "model": model} | blank | _plan_columns(job, plan) for job, model, plan in plans])
+
+    def set_lane(self, job: Job) -> None:
+        with unsynced(self._engine) as db:  # its reader will come back
+            db.execute(_UPDATE, {"job": job.id, "lane": lane_of(job, job.plan)})
 
     def lease(self, leased: Sequence[Job], epoch: int, now: float) -> None:
         with unsynced(self._engine) as db:  # a job whose lease is lost is only leased again
             db.execute(_LEASE, [{"job": job.id, "epoch": epoch, "now": now} for job in leased])
 
     def requeue(self, returned: Sequence[Job]) -> None:
-        self._update([{"job": job.id, "status": "submitted", "epoch": None} | _output(job, True) for job in returned])
+        queued = {"status": "submitted", "epoch": None}
+        self._update([{"job": it.id, "lane": lane_of(it, it.plan)} | queued | _output(it, True) for it in returned])
 
     def end(self, ends: Sequence[End], now: float) -> None:
         self._update([_end_row(end, now) for end in ends])
@@ -103,9 +117,15 @@ class JobStore:
     def of_batch(self, batch: str, status: Status, limit: int) -> list[Job]:
         return self._load(jobs.c.batch == batch, jobs.c.status == status, limit=limit)
 
-    def queued(self, model: str, bulk: bool, limit: int) -> list[Job]:
+    def load_many(self, ids: Sequence[str]) -> list[Job]:
         with self._engine.connect() as db:
-            return [_job(row) for row in db.execute(_QUEUED, {"model": model, "bulk": bulk, "limit": limit})]
+            return [_job(row) for row in db.execute(_JOBS_BY_ID, {"ids": ids})]
+
+    def queued(self, model: str, lane: Lane, limit: int) -> dict[str, int]:
+        """The ids of the oldest, each with its prompt tokens."""
+        query, key = (_QUEUED_BY_LANE, {"lane": lane}) if lane else (_QUEUED_BY_BULK, {"bulk": lane == BATCH_LANE})
+        with self._engine.connect() as db:
+            return {row.id: row.prompt_tokens for row in db.execute(query, {"model": model, "limit": limit} | key)}
 
     def unchecked(self, models: Collection[str | None], limit: int) -> list[tuple[Job, bytes]]:
         """Jobs of these models that have no plan, each with its request. Interactive ones come first."""
@@ -205,17 +225,18 @@ def _new_row(submission: Submission) -> dict[str, Any]:
         "generated_tokens": 0,
         "preview": submission.preview[:_PREVIEW_CHARACTERS].encode(),
         "request": submission.request,
-    } | _plan_columns(job.plan if job.planned else None)
+    } | _plan_columns(job, job.plan if job.planned else None)
 
 
-def _plan_columns(plan: Plan | None) -> dict[str, Any]:
+def _plan_columns(job: Job, plan: Plan | None) -> dict[str, Any]:
     if plan is None:
-        return {"checked": False, "plan": None, "prompt_tokens": None, "fingerprint": None}
+        return {"checked": False, "plan": None, "prompt_tokens": None, "fingerprint": None, "lane": BATCH_LANE}
     return {
         "checked": True,
         "plan": msgpack.encode(plan),
         "prompt_tokens": plan.prompt_tokens,
         "fingerprint": plan.fingerprint,
+        "lane": lane_of(job, plan),
     }
 
 
@@ -237,6 +258,7 @@ def _job(row: Row[*tuple[Any, ...]]) -> Job:
         epoch=row.epoch,
         batch=row.batch,
         attached=row.attached,
+        watched=row.lane in WATCHED_LANES,
         result=row.result,
         problem=read_problem(row.problem),
     )

@@ -1,5 +1,6 @@
 """From a request to a plan: checked against its model, tokenized, and seeded. Only plans reach a pipeline."""
 
+import re
 import secrets
 
 from msgspec import Struct
@@ -65,6 +66,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     def scored(self, sequence: int) -> int:
         """How many of a sequence's delivered tokens are its prompt's."""
         return len(self.prompt_of(sequence).ids) if self.sampling.score_prompt else 0
+
+
+def is_sampled(fingerprint: str) -> bool:
+    """Whether release 0.1.0 stored it. Its fingerprints only sampled the weights, so they prove nothing."""
+    return re.fullmatch("[0-9a-f]{32}", fingerprint) is not None
 
 
 def make_plan(body: CompletionBody | ChatBody, model: Model) -> Plan:

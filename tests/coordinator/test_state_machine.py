@@ -290,7 +290,7 @@ class SharedCluster(Cluster):
         for _ in range(300):
             if others <= self.ends.keys():
                 return
-            if not self.core.ledger.queued("m", False, 1):
+            if not self.core.ledger.queued("m", None, 1):
                 self.submit(2, 1, "job", 0, 0)
             self.live(1, seconds=1)
         raise AssertionError(f"{others - self.ends.keys()} starved")

@@ -1,0 +1,157 @@
+"""The real queue feeding the real scheduler, in laps of an invented clock."""
+
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.cards import make_card
+from tests.support.laps import Laps
+from tests.support.world import World
+from towline.comm.frames import BLOCK_SIZE
+from towline.comm.messages import Results
+from towline.coordinator.jobs.job import Job
+from towline.coordinator.store.database import open_database
+from towline.coordinator.store.jobs import Submission
+from towline.coordinator.text.bodies import parse_body
+from towline.coordinator.text.model import Model
+from towline.coordinator.text.plan import make_plan
+from towline.pipeline.scheduler import Limits
+
+FEW_LAPS = 6
+CACHE_TOKENS = 32_768
+MODEL = Model("m", make_card(context_limit=CACHE_TOKENS), 0.0)
+
+
+class Service:
+    def __init__(self, engine, places):
+        self.world = World(engine)
+        self.world.pipeline(sequences=places, cache_tokens=CACHE_TOKENS)
+        self.world.core.catalog.put(MODEL)
+        self.ring = Laps(Limits(CACHE_TOKENS // BLOCK_SIZE, places, chunk=64, stages=2))
+        self.held = set()
+        self._submitted = 0
+
+    @property
+    def ledger(self):
+        return self.world.core.ledger
+
+    def submit(self, kind, count=1, prompt=3, max_tokens=4, n=1):
+        """`kind` is "call" for an OpenAI call, "job", or "watched" for a job that someone waits for."""
+        plan = make_plan(parse_body({"prompt": [7] * prompt, "max_tokens": max_tokens, "n": n}), MODEL)
+        ids = [f"job-{self._submitted + number}" for number in range(count)]
+        jobs = [Job(id=id, model="m", created=0.0, attached=kind == "call") for id in ids]
+        self._submitted += count
+        for job in jobs:
+            job.set_plan(plan)
+        self.ledger.store.add([Submission(job, b"{}", "") for job in jobs])
+        self.ledger.announce(jobs)
+        for id in ids if kind == "watched" else ():
+            self.ledger.make_interactive(self.ledger.find(id))
+        return ids
+
+    def run(self, laps=1):
+        scheduler = self.ring.scheduler
+        for _ in range(laps):
+            if instruction := self.world.poll("a", self.held):
+                self.held = (self.held | {lease.job for lease in instruction.leases}) - set(instruction.dropped)
+                for job in instruction.dropped:
+                    scheduler.drop(job)
+                for lease in instruction.leases:
+                    scheduler.add(lease)
+                for job in instruction.promoted:
+                    scheduler.promote(job)
+            self.world.deliver(Results(1, self.ring.run(), []))
+
+    def laps_to_first_token(self, job):
+        start = self.ring.now
+        while not self.ring.tokens[job] and self.ring.now - start < 50:
+            self.run()
+        return self.ring.now - start
+
+
+@contextmanager
+def fresh_service(places):
+    with tempfile.TemporaryDirectory() as folder, open_database(Path(folder), None) as engine:
+        yield Service(engine, places)
+
+
+def crowds(kinds, counts, prompts, lengths, choices):
+    fields = {"kind": kinds, "count": counts, "prompt": prompts, "max_tokens": lengths, "n": choices}
+    return st.lists(st.fixed_dictionaries({k: st.sampled_from(v) for k, v in fields.items()}), min_size=1, max_size=3)
+
+
+@settings(max_examples=25)
+@given(
+    places=st.sampled_from([1, 8, 32]),
+    others=crowds(["call", "job", "watched"], [1, 60], [3, 2000], [100, 3000], [1, 100]),
+    head_start=st.integers(0, 20),
+    kind=st.sampled_from(["call", "watched"]),
+)
+def test_a_short_request_gets_its_first_token_within_a_few_laps_whatever_is_queued(places, others, head_start, kind):
+    with fresh_service(places) as service:
+        for crowd in others:
+            service.submit(**crowd)
+        service.run(head_start)
+        assert service.laps_to_first_token(*service.submit(kind, prompt=8, max_tokens=8)) <= FEW_LAPS
+
+
+@settings(max_examples=10)
+@given(
+    places=st.sampled_from([1, 8]),
+    others=crowds(["call", "job", "watched"], [1, 3], [3, 300], [1, 20], [1, 3]),
+    flood=st.sampled_from(["call", "job", "watched"]),
+)
+def test_no_job_starves_while_short_ones_keep_the_queue_full(places, others, flood):
+    with fresh_service(places) as service:
+        service.submit(flood, 3 * places)
+        waiting = {id for crowd in others for id in service.submit(**crowd)}
+        while waiting := {id for id in waiting if service.world.status(id) != "finished"}:
+            assert service.ring.now < 2000, f"{waiting} starved"
+            if service.ledger.store.queue_length() < 3 * places + len(waiting):
+                service.submit(flood, 2 * places)
+            service.run(4)
+
+
+@pytest.mark.parametrize("kind", ["call", "watched"])
+def test_a_request_does_not_wait_behind_thousands_of_jobs_of_its_own_size(engine, kind):
+    service = Service(engine, places=16)
+    service.submit("job", 3000, max_tokens=200)
+    service.run(5)
+    assert service.laps_to_first_token(*service.submit(kind, max_tokens=200)) <= FEW_LAPS
+
+
+def test_a_short_job_that_nobody_watches_passes_long_ones(engine):
+    service = Service(engine, places=16)
+    service.submit("job", 500, max_tokens=200)
+    service.run(5)
+    assert service.laps_to_first_token(*service.submit("job", max_tokens=1)) <= FEW_LAPS
+
+
+def test_a_job_that_is_watched_once_it_runs_is_promoted_on_rank_0():
+    with fresh_service(places=4) as service:
+        (job,) = service.submit("job")
+        assert [lease.interactive for lease in service.world.poll("a").leases] == [False]
+        service.ledger.make_interactive(service.ledger.find(job))
+        assert service.world.poll("a", held=[job]).promoted == [job]
+        assert service.world.poll("a", held=[job]) is None
+
+
+def test_a_watched_job_keeps_its_lane_through_a_restart(engine):
+    service = Service(engine, places=4)
+    service.submit("job", 20)
+    (job,) = service.submit("watched")
+    service.world.restart()
+    service.world.pipeline(sequences=4)
+    assert [lease.job for lease in service.world.poll("a").leases if lease.interactive] == [job]
+
+
+def test_a_pipeline_is_leased_only_so_many_prompt_tokens():
+    with fresh_service(places=64) as service:
+        service.submit("job", 80, prompt=30_000, n=4)
+        for _ in range(5):
+            service.held |= {lease.job for lease in getattr(service.world.poll("a", service.held), "leases", [])}
+        assert 1 << 20 <= len(service.held) * 4 * 30_000 <= 1.5 * (1 << 20)
