@@ -5,7 +5,7 @@ from .client import Client
 from .flows.graph import Flow
 from .flows.rows import Row
 from .flows.step import Step
-from .records import Choice, Failure, Job, JobFailed, Result, Token
+from .records import Choice, Failure, Job, JobFailed, Result, StreamReset, Token
 from .request import Options, Prompt
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Result",
     "Row",
     "Step",
+    "StreamReset",
     "Token",
     "TowlineError",
     "Unavailable",

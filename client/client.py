@@ -12,7 +12,7 @@ from .flows.graph import Flow
 from .flows.rows import Row
 from .flows.run import run_flow
 from .frames import Frame, Predictor
-from .records import Choice, Job, JobFailed, Result, Status, read_choices, read_job
+from .records import Choice, Job, JobFailed, Result, Status, StreamReset, read_choices, read_job
 from .request import Options, Prompt, Submission, make_request, make_submission
 from .routes import LONG_POLL_SECONDS, PATIENCE_SECONDS, Routes
 from .window import WINDOW, Window
@@ -58,13 +58,18 @@ class Client:
                 raise TimeoutError(f"{job_id} is still {state} after {timeout} seconds.")
 
     def stream(self, job_id: str) -> Generator[Choice, None, None]:
-        """A job's output from its start, piece by piece. Raises `JobFailed` if it fails or is cancelled."""
+        """A job's output from its start, piece by piece.
+
+        Raises `JobFailed` if it fails or is cancelled, and `StreamReset` if the pieces so far no longer count.
+        """
         streamed = False
         with closing(follow(self._routes, job_id)) as events:
             for event in events:
                 if event.name == "tokens":
                     streamed = True
                     yield from read_choices(event.data)
+                elif event.name == "reset":
+                    raise StreamReset(job_id)
                 elif event.name == "end":
                     result = read_job(event.data).result
                     assert result is not None

@@ -21,7 +21,7 @@ class Event:
 
 
 def follow(routes: Routes, id: str) -> Generator[Event, None, None]:
-    """Gives no tokens twice, and stops after the `end` event."""
+    """Gives no tokens twice, unless after a `reset` event, and stops after the `end` event."""
     routes.greet()
     path, patience = f"{job_path(id)}/events", routes.patience()
     headers: dict[str, str] = {}

@@ -46,6 +46,17 @@ class JobFailed(TowlineError):
         return f"{self.job_id or 'A prompt'} has no answer: {self.error.message}"
 
 
+class StreamReset(TowlineError):
+    """What a stream has given so far is no part of the job's result. The job goes on."""
+
+    def __init__(self, job_id: str) -> None:
+        super().__init__(job_id)
+        self.job_id = job_id
+
+    def __str__(self) -> str:
+        return f"{self.job_id} lost its tokens, and made others. Discard those read so far, and stream it again."
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """How a job ended: with a `reply` in OpenAI's shape, or with an `error`."""

@@ -8,14 +8,15 @@ from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
+from sqlalchemy.exc import OperationalError
 
 from ..core import Core
-from ..errors import ApiError, bad_request
+from ..errors import ApiError
 from ..jobs.job import Job, Status
 from ..store.jobs import Record
 from ..text.bodies import ChatBody, CompletionBody, parse_body
-from ..text.replies import ChunkWriter, chunk
-from .http import EventStream, Json, event, takes, while_connected
+from .http import EventStream, Json, takes, while_connected
+from .job_events import JobEvents
 from .reading import read_body
 from .service import Served, Service
 from .signals import after
@@ -73,7 +74,7 @@ async def get_job(
 ) -> Response:
     """With `wait`, answers when the job has ended or so many seconds have passed."""
     if wait:
-        job = await service.call(service.core.ledger.find, id)
+        job = await service.call(_watched, service.core, id)
         await while_connected(request.receive, service.ended(job, after(wait)))
     return service.blobs.response(*await _look_up(service, id))
 
@@ -87,29 +88,25 @@ async def cancel(service: Served, id: str) -> Response:
 
 @router.get("/{id}/events")
 async def events(service: Served, id: str, last_event_id: Annotated[str, Header()] = "") -> Response:
-    """`status` events, `tokens` events that hold OpenAI chunks, and last an `end` event with the whole job."""
-    job = await service.call(service.core.ledger.find, id)
-    counts = last_event_id.split(".") if last_event_id else []
-    if counts and not (len(counts) == len(job.outputs) and all(n.isdecimal() and len(n) < 12 for n in counts)):
-        raise bad_request(f"That Last-Event-ID is not one of job {id}.", "Last-Event-ID")
-    return EventStream(_events(service, job, [int(count) for count in counts]))
+    """`status` events, `tokens` events that hold OpenAI chunks, and last an `end` event with the whole job.
+
+    After a `reset` event the tokens so far do not count, and come again from the start.
+    """
+    job = await service.call(_watched, service.core, id)
+    return EventStream(_events(service, job, JobEvents(service, job, last_event_id)))
 
 
-async def _events(service: Service, job: Job, seen: list[int]) -> AsyncGenerator[bytes]:
-    writer: ChunkWriter | None = None
-    told: Status | None = None
+def _watched(core: Core, id: str) -> Job:
+    job = core.ledger.find(id)
+    with suppress(OperationalError):  # a store that cannot be written must not stop reading
+        core.ledger.make_interactive(job)
+    return job
+
+
+async def _events(service: Service, job: Job, events: JobEvents) -> AsyncGenerator[bytes]:
     with suppress(ApiError):  # the coordinator is shutting down, and the reader will come back
-        async for deltas in service.follow(job):
-            if (status := job.status) != told and not job.ended:
-                told = status
-                yield event({"id": job.id, "status": status}, "status")
-            if not deltas:
-                continue
-            writer = writer or ChunkWriter(job, await service.call(service.core.catalog.require, job.model), seen)
-            # Under `best_of`, which choices are kept is known only at the end.
-            choices = await service.written(job, writer.write_all, deltas) if job.plan.kept == job.plan.choices else []
-            if choices:
-                yield event(chunk(job, choices), "tokens", ".".join(map(str, writer.position)))
+        async for part in events.until_the_end():
+            yield part
         async for part in service.blobs.read(b"event: end\ndata: ", *await _look_up(service, job.id), b"\n\n"):
             yield part
 

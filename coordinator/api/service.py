@@ -172,15 +172,17 @@ class Service:
                 pass
 
     async def follow(self, job: Job) -> AsyncIterator[list[Delta]]:
-        """What is new in a job's log at each change, in slices, until the job has ended.
+        """What is new in a job's log at each change, in slices, until the job has ended or has another log.
 
         Each reader has only a position, so a slow one holds up nobody.
         """
-        read = 0
+        log, read = job.log, 0
         with self.signals.listen(job.id) as listener:
-            while True:
-                ended, logged = job.ended, len(job.log)
+            while job.log is log:
+                ended, logged = job.ended, len(log)
                 for deltas in log_slices(job, read, logged):
+                    if job.log is not log:
+                        return
                     yield deltas
                 if ended:
                     return

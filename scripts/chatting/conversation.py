@@ -25,6 +25,9 @@ class Remark:
     text: str
 
 
+_RESET = Remark("That reply was lost with a worker. It starts again:")
+
+
 def choose_model(routes: Routes, name: str | None) -> str:
     """Finds out, before anyone has typed a message, whether there is a model to talk to."""
     try:
@@ -57,6 +60,8 @@ class Conversation:
                 for piece in reply:
                     if isinstance(piece, str):
                         pieces.append(piece)
+                    elif piece is _RESET:
+                        pieces.clear()
                     yield piece
         except (Refused, JobFailed) as error:
             failure = error.error if isinstance(error, JobFailed) else Failure(str(error), error.code)
@@ -76,6 +81,8 @@ class Conversation:
                 for event in events:
                     if event.name == "tokens":
                         yield from (choice.text for choice in read_choices(event.data))
+                    elif event.name == "reset":
+                        yield _RESET
                     elif event.name == "end":
                         ended, result = True, read_job(event.data).result
                         assert result is not None

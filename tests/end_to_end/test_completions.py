@@ -211,7 +211,7 @@ def test_a_jobs_events_resume_after_the_last_one_read(served):
     assert name == "end"
     assert "".join(piece for name, _, data in earlier if name == "tokens" for piece in texts(data)) == text
     (_, last_id, rest), _ = read_events(served.get(f"/jobs/{id}/events", headers={"Last-Event-ID": "40"}))
-    assert (last_id, "".join(texts(rest))) == ("101", text[40:])
+    assert (last_id.partition("-")[0], "".join(texts(rest))) == ("101", text[40:])
 
 
 def is_idle(served):
