@@ -62,10 +62,14 @@ class Catalog:
         """A name moves to another card only while no worker serves the old one, bar spares that can serve both."""
         if (old := self.models.get(model.name)) is None:
             return
-        for other in self._holders(old):
+        for other in sorted(self._holders(old), key=lambda worker: worker.hung_up):
             stock = other.report.stocks.get(model.name)
-            if other.place is not None or stock is None or not stock.serves(model.card):
-                raise conflict(_refusal(other, old, model), "model_differs")
+            if other.place is None and stock is not None and stock.serves(model.card):
+                continue
+            if other.hung_up:  # as when all of a model's workers are killed, and started with new weights
+                message = f"Worker {other.info.id} serves another {model.name}, but it may be gone soon."
+                raise ApiError(Problem(503, message, "starting"))
+            raise conflict(_refusal(other, old, model), "model_differs")
 
     def _holders(self, model: Model) -> Iterator[Worker]:
         if is_sampled(model.card.fingerprint):

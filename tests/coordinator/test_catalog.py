@@ -90,3 +90,14 @@ def test_a_card_of_the_first_release_is_replaced_though_the_store_lists_its_pipe
     assert [sorted(id for id, _ in layout) for layout in world.layouts()] == [["a", "b"]]
     world.restart()
     assert world.core.catalog.models["m"].card.identity == SERVED
+
+
+def test_new_weights_wait_for_a_killed_worker_to_be_lost_and_are_not_refused(world):
+    join(world, "a")
+    world.core.members.hang_up(world.reports["a"], world.now)
+    with pytest.raises(ApiError, match="may be gone soon") as raised:
+        join(world, "b", weights="x")
+    assert raised.value.problem.status == 503
+    world.wait(4, alive="b")
+    join(world, "b", weights="x")
+    assert world.core.catalog.models["m"].card.identity.weights == "x"

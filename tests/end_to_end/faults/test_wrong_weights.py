@@ -54,13 +54,13 @@ def test_a_spare_in_another_precision_does_not_take_over(cluster, tiny_model):
 def test_a_spare_does_not_load_from_a_folder_that_was_overwritten(cluster, tiny_model, tmp_path):
     folder, fine_tune = shutil.copytree(tiny_model, tmp_path / "model"), save_tiny_model(tmp_path / "tuned", seed=1)
     cluster.start_coordinator()
-    head, tail, spare = cluster.ready([cluster.start_worker(folder, 2, *NAME) for _ in range(3)])
+    head, tail = cluster.ready([cluster.start_worker(folder, 2, *NAME, "--layers", part) for part in ("0:2", "2:4")])
+    spare = cluster.start_worker(folder, 2, *NAME, "--layers", "2:4")
+    spare.says("Waiting for 1 more worker")
     overwrite(folder / "model.safetensors", (fine_tune / "model.safetensors").read_bytes())
     tail.kill()
     assert not is_accepted(cluster, spare)
     spare.says("has changed since this worker started")
-    # The survivor would have to read the other layers from that folder too.
-    assert head.exit_code() == 1
-    head.says("has changed since this worker started")
+    head.kill()
     cluster.start_pipeline(folder, 1, *NAME)
     assert_answers_as(cluster, fine_tune)
