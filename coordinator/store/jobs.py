@@ -92,7 +92,7 @@ class JobStore:
 
     def set_lane(self, job: Job) -> None:
         with unsynced(self._engine) as db:  # its reader will come back
-            db.execute(_UPDATE, {"job": job.id, "lane": lane_of(job, job.plan)})
+            db.execute(_UPDATE, {"job": job.id, "lane": _lane(job)})
 
     def lease(self, leased: Sequence[Job], epoch: int, now: float) -> None:
         with unsynced(self._engine) as db:  # a job whose lease is lost is only leased again
@@ -100,7 +100,7 @@ class JobStore:
 
     def requeue(self, returned: Sequence[Job]) -> None:
         queued = {"status": "submitted", "epoch": None}
-        self._update([{"job": it.id, "lane": lane_of(it, it.plan)} | queued | _output(it, True) for it in returned])
+        self._update([{"job": it.id, "lane": _lane(it)} | queued | _output(it, True) for it in returned])
 
     def end(self, ends: Sequence[End], now: float) -> None:
         self._update([_end_row(end, now) for end in ends])
@@ -226,6 +226,10 @@ def _new_row(submission: Submission) -> dict[str, Any]:
         "preview": submission.preview[:_PREVIEW_CHARACTERS].encode(),
         "request": submission.request,
     } | _plan_columns(job, job.plan if job.planned else None)
+
+
+def _lane(job: Job) -> int:
+    return lane_of(job, job.plan if job.planned else None)
 
 
 def _plan_columns(job: Job, plan: Plan | None) -> dict[str, Any]:

@@ -51,9 +51,7 @@ class ChatTemplate:
             raise bad_request(f"The model's chat template cannot be read: {error}", "messages") from error
         # Templates that were written for images too may skip a content that is a plain string.
         self._needs_parts = False
-        if not self._shows_user():
-            self._needs_parts = True
-            self._needs_parts = self._shows_user()
+        self._needs_parts = not self._shows(_TAG.format(0)) and self._shows([{"type": "text", "text": _TAG.format(0)}])
 
     def render(self, turns: list[Turn], variables: Mapping[str, Any] = {}, originals: Mapping[str, str] = {}) -> str:
         """`originals` gives, for each placeholder character in the input, the character that it replaces."""
@@ -100,9 +98,11 @@ class ChatTemplate:
         assert refusal is not None
         raise refusal
 
-    def _shows_user(self) -> bool:
+    def _shows(self, content: object) -> bool:
+        """Whether it writes the text of a user's message, and not a list of parts as Python would print it."""
         with suppress(ApiError):
-            return _TAG.format(0) in self.render([{"role": "user", "content": _TAG.format(0)}])
+            text = self.render([{"role": "user", "content": content}])
+            return _TAG.format(0) in text and repr(_TAG.format(0)) not in text
         return False
 
     def _forms(self, turns: list[Turn]) -> Iterator[list[Turn]]:

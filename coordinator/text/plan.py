@@ -74,24 +74,26 @@ def is_sampled(fingerprint: str) -> bool:
 
 
 def make_plan(body: CompletionBody | ChatBody, model: Model) -> Plan:
-    choices = _choices(body)
+    """The options are checked before the prompt, so that a client can try them with an empty one."""
+    choices, max_tokens = _choices(body), body.token_limit
+    if max_tokens is not None and body.min_tokens > max_tokens:
+        raise bad_request("`min_tokens` is above `max_tokens`.", "min_tokens")
     if isinstance(body, ChatBody):
         if body.top_logprobs and not body.logprobs:
             raise bad_request("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
+        echo, logprobs, default = False, body.logprobs, model.card.context_limit
+        sampling = _sampling(body, model, body.top_logprobs or 0, score_prompt=False)
         prompts = [_checked(model.encode_chat(body.messages), None, model, "messages")]
-        echo, logprobs, alternatives, default = False, body.logprobs, body.top_logprobs, model.card.context_limit
     else:
         if len(body.prompts) * choices > MAX_SEQUENCES:
             raise bad_request(f"Prompts times choices can be {MAX_SEQUENCES} at most. Send several requests.", "prompt")
-        echo, logprobs, alternatives, default = body.echo, body.logprobs is not None, body.logprobs, _COMPLETION_TOKENS
+        echo, logprobs, default = body.echo, body.logprobs is not None, _COMPLETION_TOKENS
+        sampling = _sampling(body, model, body.logprobs or 0, score_prompt=echo and logprobs)
         prompts = _prompts(body, model, keep_text=echo or logprobs)
-    max_tokens = body.token_limit
-    if max_tokens is not None and body.min_tokens > max_tokens:
-        raise bad_request("`min_tokens` is above `max_tokens`.", "min_tokens")
     plan = Plan(
         fingerprint=model.card.fingerprint,
         prompts=prompts,
-        sampling=_sampling(body, model, alternatives or 0, score_prompt=echo and logprobs),
+        sampling=sampling,
         seeded=body.seed is not None,
         max_tokens=max(default, body.min_tokens) if max_tokens is None else max_tokens,
         up_to=max_tokens is None,

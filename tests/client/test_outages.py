@@ -29,7 +29,7 @@ def test_a_stream_cut_inside_an_event_loses_and_repeats_nothing(served):
 
         A job that ends before it is read has only two.
         """
-        for event in re.finditer(rb"\nid: [\d.]+\ndata: ", data):
+        for event in re.finditer(rb"\nid: \S+\ndata: ", data):
             if next(events) % 7 == 2:
                 return data[: event.end() + 9]
         return None

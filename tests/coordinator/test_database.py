@@ -49,7 +49,7 @@ def finish_batch(engine, id, now):
     """Returns its output file."""
     store = BatchStore(engine)
     store.begin_writing(store.find(id), now)
-    store.append(store.find(id), write_report(store.find(id), store.outcomes(id, 10)))
+    store.append(store.find(id), write_report(store.find(id), store.outcomes(id, 10), FileStore(engine).read))
     store.finish(store.find(id), now)
     return store.find(id).progress.results.file
 

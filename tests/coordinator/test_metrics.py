@@ -128,7 +128,7 @@ def test_a_link_that_only_one_end_can_dial_has_a_delay(world):
 
 def test_progress_is_read_from_what_a_download_says():
     said = []
-    with metering("m", {"file": 4 * 10**9}, said.append) as meter:
+    with metering("Downloading", "m", {"file": 4 * 10**9}, said.append) as meter:
         for lacking, holdup in [(4 * 10**9, ""), (36 * 10**8, ""), (10**9, "trying again"), (0, "")]:
             meter.update("file", lacking, holdup)
     assert [progress("downloading", detail) for detail in said] == [0, 0.1, 0.75, 1]

@@ -151,7 +151,7 @@ def versioned_file(folder):
 def test_a_tokenizer_loads_from_any_file_that_transformers_reads(publish, folder, rewrite):
     rewrite(folder)
     card = read_card(Checkpoint(publish(folder)))
-    ids = Tokenizer.from_str(card.tokenizer).encode(TEXT).ids
+    ids = Tokenizer.from_str(card.tokenizer_json).encode(TEXT).ids
     assert ids == AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
     assert b"".join(card.token_bytes[id_] for id_ in ids).decode().endswith("Tea 🍵")
 

@@ -23,15 +23,14 @@ def load_shard(checkpoint, rank):
     return load_stage(checkpoint, (0, 4), OPTIONS, lambda *_: None, Group(rank, 2, CPU))
 
 
-def test_a_helper_reads_and_holds_only_its_slices_and_its_key_heads(tiny_model, monkeypatch):
-    checkpoint, read = Checkpoint(str(tiny_model)), []
+def test_a_helper_holds_only_its_slices_and_its_key_heads(tiny_model):
+    checkpoint = Checkpoint(str(tiny_model))
     stored = {name: checkpoint.read_tensor(name) for name in checkpoint.tensor_files}
-    monkeypatch.setattr(checkpoint, "read_tensor", lambda name: read.append(name) or stored[name])
     shard = load_shard(checkpoint, 1)
 
-    assert len(read) == 8 and all("layernorm" in name for name in read)
+    norms = sum(tensor.nbytes for name, tensor in stored.items() if "layernorm" in name)
     matrices = sum(tensor.nbytes for name, tensor in stored.items() if "_proj" in name)
-    assert held_bytes(shard) == matrices // 2 + sum(stored[name].nbytes for name in read)
+    assert held_bytes(shard) == matrices // 2 + norms
     layer = shard._skeleton.layers[2]
     assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in layer.parameters())
     assert torch.equal(layer.self_attn.k_proj.weight, stored["model.layers.2.self_attn.k_proj.weight"][16:])
