@@ -87,7 +87,16 @@ class Neighbour:
 
         wait_for(ended, "the batch to end", 300, pause=0.2)
 
-    def hold(self, count: int, method: str, path: str, body: bytes = b"", unsent: int = 0, headers: str = "") -> None:
+    def hold(
+        self,
+        count: int,
+        method: str,
+        path: str,
+        body: bytes = b"",
+        unsent: int = 0,
+        headers: str = "",
+        seconds: float = _RUN_SECONDS,
+    ) -> None:
         """Sends a request on each of many connections, and reads nothing. Its last `unsent` bytes never come."""
         head = f"{method} {path} HTTP/1.1\r\n{headers}Content-Length: {len(body) + unsent}\r\n\r\n".encode()
         silent = [self._connect() for _ in range(count)]
@@ -107,7 +116,7 @@ class Neighbour:
             return bool(unsent) or len(silent) <= others
 
         wait_for(all_taken_in, "the calls to be answered or queued", 300, pause=0.2)
-        time.sleep(_RUN_SECONDS)
+        time.sleep(seconds)
         self._statuses["waiting"] += len(silent)
 
     def leave(self) -> None:
@@ -316,6 +325,17 @@ def large_jobs(user: Neighbour) -> None:
     body = _json(_many_prompts(MAX_SEQUENCES))
     at_once(user.part(20), lambda _: user.post("/jobs", body))
     time.sleep(_RUN_SECONDS)
+
+
+@case
+def watched_jobs(user: Neighbour) -> None:
+    """40 queued jobs of a million tokens each, waited for, followed and cancelled all at once"""
+    body = _json(_many_prompts(MAX_SEQUENCES))
+    paths = [f"/jobs/{user.post('/jobs', body).json()['id']}" for _ in range(user.part(40))]
+    at_once(len(paths), lambda index: user.send("GET", f"{paths[index]}?wait=5", stream=True).close())
+    for path in paths:
+        user.hold(1, "GET", f"{path}/events", seconds=0)
+    at_once(len(paths), lambda index: user.send("POST", f"{paths[index]}/cancel", stream=True).close())
 
 
 @case

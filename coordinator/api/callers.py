@@ -1,11 +1,15 @@
-"""Bounds the memory of calls that wait for their reply. Their jobs stay in memory, where a queued job's is on disk."""
+"""Bounds the memory of OpenAI calls and event streams. Each keeps its job in memory, where others are on disk."""
 
 import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 from ..errors import ApiError, Problem
 from ..jobs.job import Job
 from ..text.plan import Plan
+from ..text.replies import reply_cost
 
 MAX_HELD_BYTES = 48 << 20
 _LIGHT_BYTES = 64 << 10  # about what a connection itself takes, so such a call is never refused
@@ -14,16 +18,31 @@ _LIGHT_BYTES = 64 << 10  # about what a connection itself takes, so such a call 
 class Callers:
     def __init__(self) -> None:
         self._held = WeakKeyDictionary[Job, int]()
+        self._readers = Counter[Job]()
 
     def admit(self, job: Job, plan: Plan) -> None:
         """A call needs twice its size free, so that large calls leave room for smaller ones."""
-        if (size := _bytes_of(plan)) <= _LIGHT_BYTES:
+        if self._is_held(job) or (size := _bytes_of(plan) + 8 * reply_cost(job)) <= _LIGHT_BYTES:
             return
-        held = sum(size for other, size in self._held.items() if not other.ended)
+        held = sum(size for other, size in self._held.items() if self._is_held(other))
         if held and held + 2 * size > MAX_HELD_BYTES:
-            message = "Too many large calls are waiting for their replies. Try again later, or send this one to /jobs."
+            message = "Too many large calls and streams are open. Try again later, or use /jobs with ?wait=."
             raise ApiError(Problem(429, message, "too_many_large_calls"))
         self._held[job] = size
+
+    @contextmanager
+    def reading(self, job: Job) -> Iterator[None]:
+        """A slow reader keeps its job in memory after the job has ended."""
+        self._readers[job] += 1
+        try:
+            yield
+        finally:
+            self._readers[job] -= 1
+            if not self._readers[job]:
+                del self._readers[job]
+
+    def _is_held(self, job: Job) -> bool:
+        return job in self._held and (not job.ended or job in self._readers)
 
 
 def _bytes_of(plan: Plan) -> int:

@@ -90,9 +90,10 @@ async def _chunks(service: Service, job: Job, options: StreamOptions) -> AsyncGe
         await service.begun(job)  # until then its model may be replaced, and its plan with it
         _raise_if_unsuccessful(job)
         writer = ChunkWriter(job, await service.call(service.core.catalog.require, job.model))
-        async for deltas in service.follow(job):
-            if deltas:
-                yield await service.written(job, events, deltas)
+        with service.callers.reading(job):
+            async for deltas in service.follow(job):
+                if deltas:
+                    yield await service.written(job, events, deltas)
         _raise_if_unsuccessful(job)
         if options.include_usage:
             yield event(chunk(job, []) | {"usage": usage(job)})

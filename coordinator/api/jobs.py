@@ -74,15 +74,14 @@ async def get_job(
 ) -> Response:
     """With `wait`, answers when the job has ended or so many seconds have passed."""
     if wait:
-        job = await service.call(_watched, service.core, id)
-        await while_connected(request.receive, service.ended(job, after(wait)))
+        await while_connected(request.receive, _wait(service, id, after(wait)))
     return service.blobs.response(*await _look_up(service, id))
 
 
 @router.post("/{id}/cancel")
 async def cancel(service: Served, id: str) -> Response:
     """A job that has already ended stays as it is."""
-    await service.call(service.core.ledger.cancel, [id])
+    await service.with_job(id, lambda job: service.core.ledger.cancel([job.id]))
     return service.blobs.response(*await _look_up(service, id))
 
 
@@ -92,19 +91,32 @@ async def events(service: Served, id: str, last_event_id: Annotated[str, Header(
 
     After a `reset` event the tokens so far do not count, and come again from the start.
     """
-    job = await service.call(_watched, service.core, id)
+    job = await _watch(service, id)
+    if job.planned:
+        service.callers.admit(job, job.plan)
     return EventStream(_events(service, job, JobEvents(service, job, last_event_id)))
 
 
-def _watched(core: Core, id: str) -> Job:
-    job = core.ledger.find(id)
-    with suppress(OperationalError):  # a store that cannot be written must not stop reading
-        core.ledger.make_interactive(job)
-    return job
+async def _watch(service: Service, id: str) -> Job:
+    def make_interactive(job: Job) -> None:
+        with suppress(OperationalError):  # a store that cannot be written must not stop reading
+            service.core.ledger.make_interactive(job)
+
+    return await service.with_job(id, make_interactive)
+
+
+async def _wait(service: Service, id: str, deadline: float) -> None:
+    with service.signals.listen(id) as listener:
+        while (job := await _watch(service, id)).status == "submitted":
+            del job  # a queued job stays on disk, however many are waited for
+            if not await listener.wait(deadline):
+                return
+    await service.ended(job, deadline)
 
 
 async def _events(service: Service, job: Job, events: JobEvents) -> AsyncGenerator[bytes]:
-    with suppress(ApiError):  # the coordinator is shutting down, and the reader will come back
+    # After an error the coordinator is shutting down, and the reader will come back.
+    with service.callers.reading(job), suppress(ApiError):
         async for part in events.until_the_end():
             yield part
         async for part in service.blobs.read(b"event: end\ndata: ", *await _look_up(service, job.id), b"\n\n"):

@@ -23,10 +23,15 @@ class Pools:
             ThreadPoolExecutor(1, "large"),
         ]
         self._turns: list[AbstractAsyncContextManager[None]] = [nullcontext(), asyncio.Semaphore(4), asyncio.Lock()]
-        self.parsing = asyncio.Lock()  # held while what has come of an upload is parsed
+        self._streams = ThreadPoolExecutor(1, "streams")
+        self.parsing = asyncio.Lock()  # held while a slice of an upload is parsed
 
     def run(self, size: int, function: Callable[[*Arguments], T], *args: *Arguments) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._threads[_class_of(size)], function, *args)
+
+    def write_stream(self, function: Callable[[*Arguments], T], *args: *Arguments) -> Awaitable[T]:
+        """Each slice is short, but many readers who catch up at once would queue them before a small request."""
+        return asyncio.get_running_loop().run_in_executor(self._streams, function, *args)
 
     def turn(self, size: int) -> AbstractAsyncContextManager[None]:
         """Hold this while a body is decoded, which bounds the memory of all that come at once.

@@ -1,8 +1,8 @@
 """Reads and checks a request's JSON body. A large one waits on disk for its turn, and is decoded off the event loop."""
 
 import codecs
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, TypeVar
@@ -18,7 +18,6 @@ from .pools import Pools
 Shape = TypeVar("Shape", bound=Body)
 
 SPOOLED_BYTES = 32 << 10  # of a body, in memory while the rest is awaited
-_SLICE_BYTES = 16 << 10
 _INLINE_BYTES = 4096  # for less, the trip to a thread would cost more than the work
 
 
@@ -32,32 +31,30 @@ async def read_body(
     """
     check = partial(check_body, shape=shape) if isinstance(shape, type) else shape
     with SpooledTemporaryFile(SPOOLED_BYTES) as file:
-        size = await _receive(request, file)
+        size = await receive_into(file, request)
         async with pools.turn(size):
             yield _checked(file, check) if size <= _INLINE_BYTES else await pools.run(size, _checked, file, check)
 
 
-async def in_slices(request: Request, turn: AbstractAsyncContextManager[None]) -> AsyncGenerator[bytes]:
-    """Unlike `request.stream()`, it keeps nothing while it waits for more. It holds `turn` while it has data."""
+async def receive_into(file: IO[bytes], request: Request) -> int:
+    """Returns the body's size. Unlike `request.stream()`, it keeps nothing while it waits for more."""
     more = True
     while more:
         message = await request.receive()
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
-        more, data = message.get("more_body", False), message.pop("body", b"")
-        async with turn:
-            for start in range(0, len(data), _SLICE_BYTES):
-                yield data[start : start + _SLICE_BYTES]
-        del data
+        more = message.get("more_body", False)
+        try:
+            # Into the page cache; waiting for a thread would let every caller's data pile up.
+            file.write(message.pop("body", b""))
+            file.flush()
+        except OSError as error:
+            raise no_temporary_room(error) from None
+    return file.tell()
 
 
-async def _receive(request: Request, file: IO[bytes]) -> int:
-    try:
-        async for data in in_slices(request, nullcontext()):
-            file.write(data)  # into the page cache; waiting for a thread would let every caller's data pile up
-        return file.tell()
-    except OSError as error:
-        raise ApiError(Problem(503, f"The coordinator cannot write a temporary file: {error}.")) from None
+def no_temporary_room(error: OSError) -> ApiError:
+    return ApiError(Problem(503, f"The coordinator cannot write a temporary file: {error}."))
 
 
 def _checked(file: IO[bytes], check: Callable[[Any], Shape]) -> tuple[bytes, Shape]:

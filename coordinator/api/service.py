@@ -60,7 +60,7 @@ class Service:
         self.readings = Readings(core.ledger.metrics)
         self._to_core = ToThread(signals.loop, thread)
         self._max_queue = max_queue
-        self._callers = Callers()
+        self.callers = Callers()
         self._abandoning: set[asyncio.Task[None]] = set()
         self._writing: dict[Job, asyncio.Task[None]] = {}  # long replies
 
@@ -104,7 +104,7 @@ class Service:
             size = len(raw) + SMALL_BYTES * (body.response_format is not None)  # a short schema can be slow to compile
             plan = await self.pools.run(size, make_plan, body, found)
             if attached:
-                self._callers.admit(job, plan)
+                self.callers.admit(job, plan)
             job.set_plan(plan)
         submission = Submission(job, await self.blobs.put_bytes(job.id, raw), body.preview(), idempotency_key)
 
@@ -115,6 +115,20 @@ class Service:
 
         stored = await self.call(store)
         return stored if stored.id == job.id else await self._repeated(stored, raw)
+
+    async def with_job(self, id: str, action: Callable[[Job], None]) -> Job:
+        """Calls `action` on the core's thread. Loading a large job keeps that thread busy, so those take turns."""
+        ledger = self.core.ledger
+
+        def act() -> Job:
+            action(job := ledger.find(id))
+            return job
+
+        found = await self.call(lambda: size if (size := ledger.load_size(id)) > SMALL_BYTES else act())
+        if isinstance(found, Job):
+            return found
+        async with self.pools.turn(found):
+            return await self.call(act)
 
     async def _repeated(self, job: Job, raw: bytes) -> Job:
         """The job that an idempotency key already names, if it came from the same request."""
@@ -192,7 +206,7 @@ class Service:
     async def written(self, job: Job, write: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
         """A few tokens are written on the spot, but many, or a long prompt, would hold up the event loop."""
         cost = sum(delta_cost(job.plan, delta) for delta in deltas)
-        return write(deltas) if cost <= _INLINE_COST else await self.pools.run(cost * _BYTES_PER_COST, write, deltas)
+        return write(deltas) if cost <= _INLINE_COST else await self.pools.write_stream(write, deltas)
 
     async def keep_trying(self, work: Callable[[], Awaitable[None]]) -> None:
         trouble = ""

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from typing import Annotated, Literal
+from tempfile import SpooledTemporaryFile
+from typing import IO, Annotated, Literal
 
 from fastapi import Request
 from pydantic import Field
@@ -13,7 +14,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from ..errors import ApiError, Problem, bad_request
 from ..text.bodies import Body, check_body
 from .pools import Pools
-from .reading import SPOOLED_BYTES, in_slices
+from .reading import SPOOLED_BYTES, no_temporary_room, receive_into
 
 MAX_FILE_BYTES = 200 * 2**20
 MAX_FORM_BYTES = MAX_FILE_BYTES + 2**16  # with all that a form holds beside its file
@@ -21,6 +22,7 @@ TOO_LARGE = Problem(
     413, f"A file can be {MAX_FILE_BYTES // 2**20} MB at most. Split it into several.", "file_too_large", "file"
 )
 _NAME_CHARACTERS = 255
+_SLICE_BYTES = 16 << 10
 
 Lifetime = Annotated[int, Field(ge=3600, le=30 * 86400)]
 
@@ -64,25 +66,31 @@ async def _read_form(request: Request, pools: Pools) -> FormData:
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise bad_request("Send multipart/form-data. With curl: -F purpose=batch -F file=@requests.jsonl")
     try:
-        # The parser runs on the event loop, which many uploads at once would slow for everyone.
-        async with aclosing(in_slices(request, pools.parsing)) as slices:
-            parser = _WholeForm(request.headers, _with_pauses(slices), max_files=1, max_fields=16, max_part_size=1024)
-            form = await parser.parse()
+        # It is received first, or all that waited for their turn at the parser would wait in memory.
+        with SpooledTemporaryFile(SPOOLED_BYTES) as body:
+            await receive_into(body, request)
+            async with aclosing(_slices(body, pools.parsing)) as slices:
+                parser = _WholeForm(request.headers, slices, max_files=1, max_fields=16, max_part_size=1024)
+                form = await parser.parse()
     except (MultiPartException, ValueError) as error:
         raise bad_request(f"The form cannot be read: {error}") from None
     except OSError as error:
-        raise ApiError(Problem(503, f"The coordinator cannot write a temporary file: {error}.")) from None
+        raise no_temporary_room(error) from None
     if not parser.closed:
         await form.close()
         raise bad_request("The form breaks off before its closing boundary. Send it again.")
     return form
 
 
-async def _with_pauses(slices: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
-    """The parser goes byte by byte through data that looks like the form's boundary."""
-    async for data in slices:
-        yield data
-        await asyncio.sleep(0)
+async def _slices(body: IO[bytes], turn: asyncio.Lock) -> AsyncGenerator[bytes]:
+    """The parser runs on the event loop, and goes byte by byte through data that looks like the form's boundary."""
+    body.seek(0)
+    while True:
+        async with turn:
+            if not (data := body.read(_SLICE_BYTES)):
+                return
+            yield data
+            await asyncio.sleep(0)
 
 
 def _text(text: str) -> str:

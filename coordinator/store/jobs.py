@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from msgspec import msgpack
@@ -16,7 +17,7 @@ from .search import mentions
 from .sqlite import unsynced
 
 _PREVIEW_CHARACTERS = 100
-_UNCHECKED_BYTES = 4 << 20  # of requests in memory at once
+_LOADED_BYTES = 4 << 20  # of requests or plans, in one look at the store
 _LARGE = ("request", "plan", "transcript", "result")
 _SMALL = [column for column in jobs.c if column.name not in _LARGE]
 
@@ -26,6 +27,8 @@ _UPDATE = jobs.update().where(jobs.c.id == bindparam("job"))
 _LEASE = _UPDATE.values(status="running", started=func.coalesce(jobs.c.started, bindparam("now")))
 _JOBS = select(*_SMALL, jobs.c.plan, jobs.c.transcript, jobs.c.result).order_by(jobs.c.number)
 _JOBS_BY_ID = _JOBS.where(jobs.c.id.in_(bindparam("ids", expanding=True)))
+_SIZE = func.coalesce(func.length(jobs.c.plan), 0) + func.coalesce(func.length(jobs.c.transcript), 0)
+_SIZE_BY_ID = select(_SIZE).where(jobs.c.id == bindparam("job"))
 _QUEUED = (
     select(jobs.c.id, jobs.c.prompt_tokens)
     .filter_by(status="submitted", checked=True, model=bindparam("model"))
@@ -108,6 +111,11 @@ class JobStore:
     def load(self, id: str) -> Job | None:
         return next(iter(self._load(jobs.c.id == id)), None)
 
+    def size(self, id: str) -> int:
+        """The bytes that `load` would decode."""
+        with self._engine.connect() as db:
+            return db.scalar(_SIZE_BY_ID, {"job": id}) or 0
+
     def running(self) -> list[Job]:
         return self._load(jobs.c.status == "running")
 
@@ -115,7 +123,13 @@ class JobStore:
         return self._load(jobs.c.status.in_(["submitted", "running"]), jobs.c.attached)
 
     def of_batch(self, batch: str, status: Status, limit: int) -> list[Job]:
-        return self._load(jobs.c.batch == batch, jobs.c.status == status, limit=limit)
+        """The oldest, and fewer than `limit` if they are large."""
+        query = select(jobs.c.id, _SIZE.label("size")).filter_by(batch=batch, status=status).order_by(jobs.c.number)
+        with self._engine.connect() as db:
+            rows = db.execute(query.limit(limit)).all()
+        totals = accumulate(row.size for row in rows)
+        fitting = [row.id for row, total in zip(rows, totals, strict=True) if total <= _LOADED_BYTES]
+        return self.load_many(fitting or [row.id for row in rows[:1]])
 
     def load_many(self, ids: Sequence[str]) -> list[Job]:
         with self._engine.connect() as db:
@@ -138,7 +152,7 @@ class JobStore:
                 with db.execute(waiting.execution_options(yield_per=4)) as rows:
                     for row in rows:
                         found.append((_job(row), row.request))
-                        if (size := size + len(row.request)) > _UNCHECKED_BYTES:
+                        if (size := size + len(row.request)) > _LOADED_BYTES:
                             return found
         return found
 
@@ -189,9 +203,9 @@ class JobStore:
             with self._engine.begin() as db:
                 db.execute(_UPDATE, rows)
 
-    def _load(self, *conditions: ColumnElement[bool], limit: int | None = None) -> list[Job]:
+    def _load(self, *conditions: ColumnElement[bool]) -> list[Job]:
         with self._engine.connect() as db:
-            return [_job(row) for row in db.execute(_JOBS.where(*conditions).limit(limit))]
+            return [_job(row) for row in db.execute(_JOBS.where(*conditions))]
 
     def _record(self, query: Executable, key: str) -> Record | None:
         with self._engine.connect() as db:
