@@ -160,3 +160,18 @@ def test_large_calls_wait_in_bounded_memory_and_leave_room_for_smaller_ones(serv
         assert len(served.complete(prompt=[[5], [6]], n=128, max_tokens=1)["choices"]) == 256
     wait_for(lambda: not any(served.view()["jobs"][status] for status in ("submitted", "running")))
     assert served.post("/v1/completions", wide | {"n": 16, "max_tokens": 0}).ok
+
+
+def test_large_jobs_are_waited_for_and_followed_in_bounded_memory(served):
+    large = json.dumps({"prompt": [list(range(300, 500))] * 4096, "max_tokens": 200, "ignore_eos": True})
+    ids = [served.post("/jobs", data=large).json()["id"] for _ in range(12)]
+
+    with ThreadPoolExecutor(len(ids)) as pool, ExitStack() as stack:
+        with growing_by_under(80, served):
+            list(pool.map(lambda id: served.get(f"/jobs/{id}?wait=1", stream=True).close(), ids))
+        streams = [stack.enter_context(served.get(f"/jobs/{id}/events", stream=True)) for id in ids]
+        assert {stream.status_code for stream in streams} == {200, 429}
+        assert streams[-1].json()["error"]["code"] == "too_many_large_calls"
+    for id in reversed(ids):
+        served.post(f"/jobs/{id}/cancel", stream=True).close()
+    assert served.get(f"/jobs/{ids[-1]}/events").text.startswith("event: end")
