@@ -1,5 +1,6 @@
 """What workers and the coordinator say to each other, as MessagePack over HTTP."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
 
@@ -212,7 +213,7 @@ class Resume(Struct, frozen=True, kw_only=True):
 
     index: int  # among the job's sequences
     choice: int  # with the seed, picks its noise
-    prompt: list[int]
+    prompt: Sequence[int]  # an array on the coordinator, and a list once it is sent
     max_tokens: int
     generated: list[int] = []
     delivered: int = 0  # tokens that the coordinator has, which is the next delta's number

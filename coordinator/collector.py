@@ -1,13 +1,22 @@
-"""Runs Python's garbage collector in short pauses."""
+"""Gives back the memory that is no longer in use, in short pauses."""
 
 import asyncio
+import ctypes
 import gc
+import platform
 import sys
 from typing import NoReturn
 
 _EVERY_SECONDS = 0.1
 _ROUNDS = 20  # between looks at the heap's size, each of which walks through its pools
 _GROWTH = 1.5
+_M_MMAP_THRESHOLD = -3  # from malloc.h
+
+
+def return_large_buffers() -> None:
+    """After it has freed one, glibc would keep buffers of up to 32 MB for reuse, apart for each thread."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 async def collect_often(every: float = _EVERY_SECONDS) -> NoReturn:

@@ -23,7 +23,7 @@ from .api.service import Service
 from .api.signals import Signals
 from .api.upkeep import Upkeep
 from .batches.runner import BatchRunner
-from .collector import collect_often
+from .collector import collect_often, return_large_buffers
 from .core import Core
 from .listener import is_exposed, listen, url_of
 from .store.batches import BatchStore
@@ -110,6 +110,7 @@ async def _serve(listener: socket.socket, engine: Engine, settings: Settings) ->
         upkeep.add_done_callback(lambda _: setattr(server, "should_exit", True))
         # While other threads compute, the event loop waits this long after each system call.
         sys.setswitchinterval(0.001)
+        return_large_buffers()
         collector = asyncio.create_task(collect_often())
         await server.serve([listener])
         background.cancel()

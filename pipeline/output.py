@@ -21,7 +21,7 @@ class Output:
         resume = opening.resume
         self.job = opening.job
         self.sampling = opening.sampling
-        self.tokens = array("i", resume.prompt + resume.generated)  # a tenth of a list's memory, and numpy reads it
+        self.tokens = array("i", [*resume.prompt, *resume.generated])  # a tenth of a list's size, and numpy reads it
         self.ending: Ending | None = None
         self.grammar = grammar
         self._index, self._choice = resume.index, resume.choice

@@ -49,7 +49,7 @@ class Scheduler:
             if len(resume.prompt) + resume.max_tokens > self._limits.blocks * BLOCK_SIZE:
                 raise ValueError(f"job {lease.job} was leased although it can never fit the KV cache")
             opening = Opening(next(self._sequence_ids), lease.job, lease.sampling, resume)
-            sequences.append(Sequence(opening, resume.prompt + resume.generated))
+            sequences.append(Sequence(opening, [*resume.prompt, *resume.generated]))
         if sequences:
             self._sequences |= {sequence.id: sequence for sequence in sequences}
             self._share.add(lease.job, sequences, lease.interactive, lease.bulk, sequences[0].uncached(self.pool))

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import Response
@@ -13,7 +12,7 @@ from starlette.datastructures import UploadFile
 from ..store.files import CHUNK_BYTES, INLINE_BYTES, FileStore, is_blob
 from ..store.ids import new_id
 from .http import Json
-from .pools import Pools
+from .pools import OneAtATime, Pools
 
 # A caller who stops reading leaves a few pieces in memory. So with many readers, pieces are small, which is slower.
 _FEW_READERS = 6
@@ -28,7 +27,7 @@ class Blobs:
         self._call = call
         self._uploading = asyncio.Lock()
         self._readers = 0
-        self._thread = ThreadPoolExecutor(1, "download")  # so that many downloads hold up no other look at the store
+        self._thread = OneAtATime("download")  # so that many downloads hold up no other look at the store
 
     async def put(self, job: str, pieces: Iterator[bytes], size: int) -> bytes:
         """What the job's row is to hold for this JSON. The pieces are made on the pool for `size`."""
@@ -95,7 +94,7 @@ class Blobs:
 
     def _read(self, id: str, offset: int) -> Awaitable[bytes]:
         most = CHUNK_BYTES if self._readers <= _FEW_READERS else _SMALL_PIECE_BYTES
-        return asyncio.get_running_loop().run_in_executor(self._thread, self._files.read, id, offset, most)
+        return self._thread.run(self._files.read, id, offset, most)
 
 
 def _next_chunk(pieces: Iterator[bytes]) -> bytes:

@@ -11,7 +11,7 @@ from ..jobs.job import Job
 from ..text.plan import Plan
 from ..text.replies import reply_cost
 
-MAX_HELD_BYTES = 48 << 20
+MAX_HELD_BYTES = 32 << 20
 _LIGHT_BYTES = 64 << 10  # about what a connection itself takes, so such a call is never refused
 
 
@@ -49,4 +49,4 @@ def _bytes_of(plan: Plan) -> int:
     sampling = plan.sampling
     texts = sum(sys.getsizeof(prompt.text) for prompt in plan.prompts) + sys.getsizeof(sampling.json_schema)
     settings = len(sampling.logit_bias) + len(sampling.stop) + len(sampling.stop_ids)
-    return 8 * plan.prompt_tokens + texts + 100 * settings + 480 * plan.sequences
+    return 4 * plan.prompt_tokens + texts + 100 * settings + 480 * plan.sequences

@@ -49,7 +49,7 @@ async def list_jobs(
 
     def page(core: Core) -> list[dict[str, Any]]:
         if after is not None:
-            core.ledger.find(after)
+            core.ledger.record(after)
         waits_for = waiting_reasons(core)
         return [_view(core.ledger.with_progress(record), waits_for) for record in records]
 
@@ -81,7 +81,7 @@ async def get_job(
 @router.post("/{id}/cancel")
 async def cancel(service: Served, id: str) -> Response:
     """A job that has already ended stays as it is."""
-    await service.with_job(id, lambda job: service.core.ledger.cancel([job.id]))
+    await service.cancel(id)
     return service.blobs.response(*await _look_up(service, id))
 
 
@@ -98,11 +98,13 @@ async def events(service: Served, id: str, last_event_id: Annotated[str, Header(
 
 
 async def _watch(service: Service, id: str) -> Job:
-    def make_interactive(job: Job) -> None:
+    def make_interactive() -> Job:
+        job = service.core.ledger.find(id)
         with suppress(OperationalError):  # a store that cannot be written must not stop reading
             service.core.ledger.make_interactive(job)
+        return job
 
-    return await service.with_job(id, make_interactive)
+    return await service.call_on_job(id, make_interactive)
 
 
 async def _wait(service: Service, id: str, deadline: float) -> None:
@@ -126,7 +128,9 @@ async def _events(service: Service, job: Job, events: JobEvents) -> AsyncGenerat
 async def _look_up(service: Service, id: str) -> list[bytes]:
     """The job's JSON, in parts of which the request and the result may be blobs."""
     core = service.core
-    record, view = await service.call(lambda: (it := core.ledger.record(id), _view(it, waiting_reasons(core))))
+    record, view = await service.call_on_job(
+        id, lambda: (it := core.ledger.record(id), _view(it, waiting_reasons(core)))
+    )
     # A request may span lines, which an event may not. Inside JSON strings, line ends are escaped.
     request = (record.request or b"null").translate(None, b"\r\n")
     return [msgspec.json.encode(view)[:-1], b',"request":', request, b',"result":', record.result or b"null", b"}"]

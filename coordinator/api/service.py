@@ -30,7 +30,7 @@ from ..watching.readings import Readings
 from .blobs import Blobs
 from .callers import Callers
 from .courier import ToThread
-from .pools import MEDIUM_BYTES, SMALL_BYTES, Pools
+from .pools import MEDIUM_BYTES, SMALL_BYTES, Pacer, Pools
 from .signals import Signals
 
 P = ParamSpec("P")
@@ -61,6 +61,7 @@ class Service:
         self._to_core = ToThread(signals.loop, thread)
         self._max_queue = max_queue
         self.callers = Callers()
+        self.large_rows = Pacer()
         self._abandoning: set[asyncio.Task[None]] = set()
         self._writing: dict[Job, asyncio.Task[None]] = {}  # long replies
 
@@ -116,19 +117,13 @@ class Service:
         stored = await self.call(store)
         return stored if stored.id == job.id else await self._repeated(stored, raw)
 
-    async def with_job(self, id: str, action: Callable[[Job], None]) -> Job:
-        """Calls `action` on the core's thread. Loading a large job keeps that thread busy, so those take turns."""
-        ledger = self.core.ledger
-
-        def act() -> Job:
-            action(job := ledger.find(id))
-            return job
-
-        found = await self.call(lambda: size if (size := ledger.load_size(id)) > SMALL_BYTES else act())
-        if isinstance(found, Job):
-            return found
-        async with self.pools.turn(found):
-            return await self.call(act)
+    async def call_on_job(self, id: str, function: Callable[[], T]) -> T:
+        """For a call that reads or writes a job's row. A large row keeps the core busy, so those calls are paced."""
+        store = self.core.ledger.store
+        if done := await self.call(lambda: [] if store.size(id) > MEDIUM_BYTES else [function()]):
+            return done[0]
+        async with self.large_rows.turn():
+            return await self.call(function)
 
     async def _repeated(self, job: Job, raw: bytes) -> Job:
         """The job that an idempotency key already names, if it came from the same request."""
@@ -167,10 +162,13 @@ class Service:
         finally:
             del self._writing[job]
 
+    async def cancel(self, id: str) -> None:
+        await self.call_on_job(id, lambda: self.core.ledger.cancel([id]))
+
     def abandon(self, job: Job) -> None:
         """Cancels a job whose caller has gone, as soon as the store can take note of it."""
         if not job.ended:
-            task = asyncio.create_task(self.keep_trying(lambda: self.call(self.core.ledger.cancel, [job.id])))
+            task = asyncio.create_task(self.keep_trying(partial(self.cancel, job.id)))
             self._abandoning.add(task)
             task.add_done_callback(self._abandoning.discard)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from array import array
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -123,4 +124,4 @@ async def _read(request: Request, shape: type[Message]) -> Message:
 
 
 def _reply(message: Struct) -> Response:
-    return Response(msgpack.encode(message), media_type=MEDIA_TYPE)
+    return Response(msgpack.encode(message, enc_hook=array.tolist), media_type=MEDIA_TYPE)

@@ -70,10 +70,6 @@ class Ledger:
             raise _no_such_job(id)
         return self._one(job)
 
-    def load_size(self, id: str) -> int:
-        """The bytes that `find` would decode."""
-        return 0 if id in self._live else self.store.size(id)
-
     def record(self, id: str) -> Record:
         record = self.store.record(id)
         if record is None:

@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Engine, Executable, Row, bindp
 from ..errors import Problem
 from ..jobs.job import Job, Status
 from ..jobs.lanes import BATCH_LANE, WATCHED_LANES, Lane, lane_of
-from ..text.plan import Plan
+from ..text.plan import Plan, read_plan, write_plan
 from .schema import job_counts, jobs
 from .search import mentions
 from .sqlite import unsynced
@@ -112,7 +112,7 @@ class JobStore:
         return next(iter(self._load(jobs.c.id == id)), None)
 
     def size(self, id: str) -> int:
-        """The bytes that `load` would decode."""
+        """Of its plan and output. SQLite reads past these to reach a later column, and writes them at any change."""
         with self._engine.connect() as db:
             return db.scalar(_SIZE_BY_ID, {"job": id}) or 0
 
@@ -251,7 +251,7 @@ def _plan_columns(job: Job, plan: Plan | None) -> dict[str, Any]:
         return {"checked": False, "plan": None, "prompt_tokens": None, "fingerprint": None, "lane": BATCH_LANE}
     return {
         "checked": True,
-        "plan": msgpack.encode(plan),
+        "plan": write_plan(plan),
         "prompt_tokens": plan.prompt_tokens,
         "fingerprint": plan.fingerprint,
         "lane": lane_of(job, plan),
@@ -281,7 +281,7 @@ def _job(row: Row[*tuple[Any, ...]]) -> Job:
         problem=read_problem(row.problem),
     )
     if row.plan is not None:
-        job.set_plan(msgpack.decode(row.plan, type=Plan))
+        job.set_plan(read_plan(row.plan))
     if row.transcript is not None:
         job.restore(row.transcript)
     return job

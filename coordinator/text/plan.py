@@ -2,8 +2,9 @@
 
 import re
 import secrets
+from array import array
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from ...comm.messages import Sampling
@@ -19,16 +20,12 @@ MAX_NEW_TOKENS = 1 << 22  # over all of a job's sequences
 MAX_LOGPROBS = 2_000_000  # in one reply, alternatives included
 MAX_STOP_BYTES = 16384  # they travel with every sequence
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_SHARED_IDS: dict[int, int] = {}  # grows to the largest vocabulary
 
 
 class Prompt(Struct, frozen=True):
-    ids: list[int]
+    # As a list, a token would take 40 bytes and not 4, and a large job far longer to load.
+    ids: array  # type: ignore[type-arg]  # msgspec reads this at run time, when Python 3.11 takes no `array[int]`
     text: str | None = None  # as the user wrote it, if the reply has to show or count it
-
-    def __post_init__(self) -> None:
-        """With one object for each id, a token takes 8 bytes and not 40."""
-        self.ids[:] = map(_SHARED_IDS.setdefault, self.ids, self.ids)
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -66,6 +63,15 @@ class Plan(Struct, frozen=True, kw_only=True):
     def scored(self, sequence: int) -> int:
         """How many of a sequence's delivered tokens are its prompt's."""
         return len(self.prompt_of(sequence).ids) if self.sampling.score_prompt else 0
+
+
+def write_plan(plan: Plan) -> bytes:
+    return msgpack.encode(plan, enc_hook=bytes)
+
+
+def read_plan(stored: bytes) -> Plan:
+    """Release 0.1.0 stored a prompt's ids as a list, which `array` takes as well as bytes."""
+    return msgpack.decode(stored, type=Plan, dec_hook=lambda _, ids: array("I", ids))
 
 
 def is_sampled(fingerprint: str) -> bool:
@@ -134,7 +140,7 @@ def _checked(ids: list[int], text: str | None, model: Model, param: str) -> Prom
     if not ids:
         raise bad_request("A prompt is empty. The model needs at least one token to go on from.", param)
     model.check_ids(ids, param)
-    return Prompt(ids, text)
+    return Prompt(array("I", ids), text)
 
 
 def _check_context(plan: Plan, model: Model) -> None:

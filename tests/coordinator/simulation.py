@@ -68,7 +68,7 @@ class Ring:
             assert lease.job not in self.jobs, "rank 0 was leased a job that it holds"
             self.jobs[lease.job] = {
                 each.index: Sequence(
-                    each.prompt + each.generated, each.choice, each.max_tokens, each.delivered, each.delivered
+                    [*each.prompt, *each.generated], each.choice, each.max_tokens, each.delivered, each.delivered
                 )
                 for each in lease.sequences
             }

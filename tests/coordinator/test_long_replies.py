@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from array import array
 from functools import partial
 from unittest import mock
 
@@ -33,7 +34,7 @@ def new_job(*, choices=1, kept=1, chat=False, echo=False, alternatives=None):
     job.set_plan(
         Plan(
             fingerprint="f",
-            prompts=[Prompt([65, 66])],
+            prompts=[Prompt(array("I", [65, 66]))],
             sampling=sampling,
             seeded=True,
             max_tokens=9,
