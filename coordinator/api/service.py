@@ -61,7 +61,7 @@ class Service:
         self._to_core = ToThread(signals.loop, thread)
         self._max_queue = max_queue
         self.callers = Callers()
-        self.large_rows = Pacer()
+        self.large_jobs = Pacer()
         self._abandoning: set[asyncio.Task[None]] = set()
         self._writing: dict[Job, asyncio.Task[None]] = {}  # long replies
 
@@ -118,11 +118,11 @@ class Service:
         return stored if stored.id == job.id else await self._repeated(stored, raw)
 
     async def call_on_job(self, id: str, function: Callable[[], T]) -> T:
-        """For a call that reads or writes a job's row. A large row keeps the core busy, so those calls are paced."""
+        """For a call that loads or changes a job. A large job keeps the core busy, so those calls are paced."""
         store = self.core.ledger.store
         if done := await self.call(lambda: [] if store.size(id) > MEDIUM_BYTES else [function()]):
             return done[0]
-        async with self.large_rows.turn():
+        async with self.large_jobs.turn():
             return await self.call(function)
 
     async def _repeated(self, job: Job, raw: bytes) -> Job:

@@ -76,7 +76,7 @@ class BatchRunner:
         elif batch.stop is None and time.time() >= batch.order.expires:
             await call(self._store.stop, batch.id, Stop("expired", time.time()))
         elif batch.stop is not None and queued + running:
-            async with self._service.large_rows.turn():
+            async with self._service.large_jobs.turn():
                 await call(self._service.core.ledger.cancel_batch, batch.id, _JOBS_AT_ONCE)
         # Before the first model has come, every request would fail for naming an unknown one.
         elif phase == "feeding" and queued < _QUEUED_JOBS and (batch.stop or self._service.core.catalog.models):

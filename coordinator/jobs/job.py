@@ -26,6 +26,7 @@ class Job:
     batch: str | None = None
     attached: bool = False  # to a caller who waits for the reply, and for whom alone it runs
     watched: bool = False  # someone has waited for its end, or read its events
+    promoted: bool = False  # it was watched only after it had been leased
     result: bytes | None = None  # the reply, as JSON or as a blob's id
     problem: Problem | None = None
     log: Log = field(default_factory=Log)

@@ -26,7 +26,8 @@ def lane_of(job: Job, plan: Plan | None) -> int:
         return BATCH_LANE  # a job without a plan is in no queue yet
     new = min(plan.max_tokens, _LIKELY_TOKENS) if plan.up_to else plan.max_tokens
     size = plan.prompt_tokens * plan.choices // _PROMPT_TOKENS_PER_NEW + plan.sequences * max(1, new)
-    lanes = ATTACHED_LANES if job.attached else WATCHED_LANES if job.watched else BACKGROUND_LANES
+    # A running job stays in its lane, or watching one after another would get them all leased.
+    lanes = ATTACHED_LANES if job.attached else WATCHED_LANES if job.watched and not job.promoted else BACKGROUND_LANES
     return lanes[min((size.bit_length() - 1) // 2, _SIZE_CLASSES - 1)]
 
 

@@ -125,6 +125,7 @@ class Ledger:
             return
         job.watched = True
         if job.epoch is not None:
+            job.promoted = True
             self._promoted.setdefault(job.epoch, []).append(job.id)
             self._notify(epoch_topic(job.epoch))
         elif job.planned:
@@ -185,6 +186,8 @@ class Ledger:
         if fault and (culprit := self.suspicion.culprit(held)) and not culprit.ended:
             self.end([_poisoned(culprit, fault)])
         returned = [job for job in held if not job.ended]
+        for job in returned:
+            job.promoted = False
         self.store.requeue(returned)
         self._leased.pop(epoch, None)
         self._promoted.pop(epoch, None)

@@ -12,7 +12,8 @@ from ..errors import Problem
 from ..jobs.job import Job, Status
 from ..jobs.lanes import BATCH_LANE, WATCHED_LANES, Lane, lane_of
 from ..text.plan import Plan, read_plan, write_plan
-from .schema import job_counts, jobs
+from .files import INLINE_BYTES
+from .schema import job_counts, jobs, long_plans
 from .search import mentions
 from .sqlite import unsynced
 
@@ -25,9 +26,11 @@ _SMALL = [column for column in jobs.c if column.name not in _LARGE]
 _INSERT = jobs.insert()
 _UPDATE = jobs.update().where(jobs.c.id == bindparam("job"))
 _LEASE = _UPDATE.values(status="running", started=func.coalesce(jobs.c.started, bindparam("now")))
-_JOBS = select(*_SMALL, jobs.c.plan, jobs.c.transcript, jobs.c.result).order_by(jobs.c.number)
+_PLAN = func.coalesce(jobs.c.plan, select(long_plans.c.plan).filter_by(job=jobs.c.id).scalar_subquery())
+_JOBS = select(*_SMALL, _PLAN.label("plan"), jobs.c.transcript, jobs.c.result).order_by(jobs.c.number)
 _JOBS_BY_ID = _JOBS.where(jobs.c.id.in_(bindparam("ids", expanding=True)))
-_SIZE = func.coalesce(func.length(jobs.c.plan), 0) + func.coalesce(func.length(jobs.c.transcript), 0)
+_LONG_SIZE = select(func.length(long_plans.c.plan)).filter_by(job=jobs.c.id).scalar_subquery()
+_SIZE = func.coalesce(func.length(jobs.c.plan), _LONG_SIZE, 0) + func.coalesce(func.length(jobs.c.transcript), 0)
 _SIZE_BY_ID = select(_SIZE).where(jobs.c.id == bindparam("job"))
 _QUEUED = (
     select(jobs.c.id, jobs.c.prompt_tokens)
@@ -91,7 +94,11 @@ class JobStore:
     def set_plans(self, plans: Sequence[tuple[Job, str | None, Plan | None]]) -> None:
         """The output of an earlier plan goes with it."""
         blank = {"transcript": None, "generated_tokens": 0}
-        self._update([{"job": job.id, "model": model} | blank | _plan_columns(job, plan) for job, model, plan in plans])
+        rows = [{"job": job.id, "model": model} | blank | _plan_columns(job, plan) for job, model, plan in plans]
+        if rows:
+            with self._engine.begin() as db:
+                db.execute(long_plans.delete().where(long_plans.c.job.in_([row["job"] for row in rows])))
+                db.execute(_UPDATE, [_without_long_plan(db, str(row["job"]), row) for row in rows])
 
     def set_lane(self, job: Job) -> None:
         with unsynced(self._engine) as db:  # its reader will come back
@@ -112,7 +119,7 @@ class JobStore:
         return next(iter(self._load(jobs.c.id == id)), None)
 
     def size(self, id: str) -> int:
-        """Of its plan and output. SQLite reads past these to reach a later column, and writes them at any change."""
+        """The bytes of its plan and its output."""
         with self._engine.connect() as db:
             return db.scalar(_SIZE_BY_ID, {"job": id}) or 0
 
@@ -214,7 +221,7 @@ class JobStore:
 
 
 def insert_jobs(db: Connection, submissions: Sequence[Submission]) -> None:
-    db.execute(_INSERT, [_new_row(submission) for submission in submissions])
+    db.execute(_INSERT, [_without_long_plan(db, each.job.id, _new_row(each)) for each in submissions])
 
 
 def write_problem(problem: Problem | None) -> bytes | None:
@@ -240,6 +247,14 @@ def _new_row(submission: Submission) -> dict[str, Any]:
         "preview": submission.preview[:_PREVIEW_CHARACTERS].encode(),
         "request": submission.request,
     } | _plan_columns(job, job.plan if job.planned else None)
+
+
+def _without_long_plan(db: Connection, job: str, row: dict[str, Any]) -> dict[str, Any]:
+    """Stores a long one apart."""
+    if len(row["plan"] or b"") <= INLINE_BYTES:
+        return row
+    db.execute(long_plans.insert(), {"job": job, "plan": row["plan"]})
+    return row | {"plan": None}
 
 
 def _lane(job: Job) -> int:

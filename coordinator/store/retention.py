@@ -6,9 +6,7 @@ from typing import Any
 
 from sqlalchemy import Column, ColumnElement, Delete, Engine, Update, and_, exists, func, or_, select
 
-from .schema import batches, epochs, files, jobs
-
-_AT_ONCE = 100
+from .schema import batches, epochs, files, jobs, long_plans
 
 
 @dataclass(frozen=True)
@@ -16,6 +14,7 @@ class _Kind:
     key: Column[Any]
     is_old: ColumnElement[bool]
     removal: Delete | Update
+    at_once: int = 100
 
 
 class Retention:
@@ -28,7 +27,7 @@ class Retention:
         """For a slice of what ended before that time."""
         with self._engine.connect() as db:
             for kind in _kinds(before):
-                if keys := db.scalars(select(kind.key).where(kind.is_old).limit(_AT_ONCE)).all():
+                if keys := db.scalars(select(kind.key).where(kind.is_old).limit(kind.at_once)).all():
                     return kind.removal.where(kind.key.in_(keys), kind.is_old)  # a new batch may want a file by then
         return None
 
@@ -46,6 +45,7 @@ def _kinds(before: float) -> Sequence[_Kind]:
     newest = select(func.max(epochs.c.epoch)).correlate(None).scalar_subquery()
     return [
         _Kind(jobs.c.number, and_(jobs.c.ended < before, unneeded), jobs.delete()),
+        _Kind(long_plans.c.job, ~exists().where(jobs.c.id == long_plans.c.job), long_plans.delete(), at_once=4),
         _Kind(batches.c.id, batches.c.ended < before, batches.delete()),
         # Expiring it leaves its chunks to `FileStore.sweep`, which waits for downloads.
         _Kind(files.c.id, and_(undated, files.c.created < before, unnamed), files.update().values(expires=0)),

@@ -27,7 +27,7 @@ jobs = Table(
     Column("preview", LargeBinary, nullable=False),  # UTF-8; users' text can hold NUL, which not every database takes
     Column("problem", LargeBinary),  # MessagePack, like `plan` and `transcript`
     Column("request", LargeBinary, nullable=False),  # JSON, as it was sent
-    Column("plan", LargeBinary),
+    Column("plan", LargeBinary),  # unless it is in `long_plans`
     Column("transcript", LargeBinary),  # the tokens delivered when its last epoch ended
     Column("result", LargeBinary),  # JSON
     Column("lane", Number, nullable=False, server_default="0"),  # see jobs/lanes.py
@@ -41,6 +41,14 @@ jobs = Table(
     Index("jobs_by_model", "model", "number"),
     Index("jobs_by_end", "ended"),
     sqlite_autoincrement=True,
+)
+
+# Apart from their jobs, since SQLite copies all of a row at each change.
+long_plans = Table(
+    "long_plans",
+    metadata,
+    Column("job", String, primary_key=True),
+    Column("plan", LargeBinary, nullable=False),
 )
 
 # Triggers on `jobs` keep this true.

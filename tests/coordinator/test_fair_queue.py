@@ -155,3 +155,15 @@ def test_a_pipeline_is_leased_only_so_many_prompt_tokens():
         for _ in range(5):
             service.held |= {lease.job for lease in getattr(service.world.poll("a", service.held), "leases", [])}
         assert 1 << 20 <= len(service.held) * 4 * 30_000 <= 1.5 * (1 << 20)
+
+
+def test_watching_each_job_that_runs_makes_no_room_for_more():
+    with fresh_service(places=4) as service:
+        service.submit("job", 40, max_tokens=200)
+        service.run()
+        leased = set(service.held)
+        for _ in range(5):
+            for job in service.held:
+                service.ledger.make_interactive(service.ledger.find(job))
+            service.run()
+        assert service.held == leased

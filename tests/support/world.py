@@ -2,11 +2,13 @@
 
 import itertools
 import json
+from array import array
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from tests.support.cards import make_card, make_profile, make_worker
-from towline.comm.messages import Capacity, Delta, Ending, Link, Poll, Report, Results, Stock, Token
+from towline.comm.messages import Capacity, Delta, Ending, Instruction, Link, Poll, Report, Results, Stock, Token
 from towline.coordinator.core import Core
 from towline.coordinator.jobs.job import Job
 from towline.coordinator.store.jobs import Submission
@@ -57,7 +59,7 @@ class World:
         """The first instruction that is not about its peers."""
         while (instruction := self.core.poll(Poll(self.reports[id], list(held), ""))) and instruction.peers is not None:
             self.probe(id)
-        return instruction
+        return msgpack.decode(msgpack.encode(instruction, enc_hook=array.tolist), type=Instruction | None)
 
     def obey(self, *ids, sequences=4, cache_tokens=128):
         """Each worker loads what it is told to, takes its place, or gives its place up."""
