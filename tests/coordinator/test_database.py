@@ -18,9 +18,11 @@ from towline.coordinator.store.database import StoreError, open_database
 from towline.coordinator.store.files import File, FileStore
 from towline.coordinator.store.jobs import End, JobStore, Submission
 from towline.coordinator.store.retention import Retention
-from towline.coordinator.store.schema import epochs, jobs, metadata
+from towline.coordinator.store.schema import epochs, jobs, long_plans, metadata
 from towline.coordinator.store.sqlite import open_sqlite
+from towline.coordinator.text.bodies import parse_body
 from towline.coordinator.text.model import Model
+from towline.coordinator.text.plan import make_plan
 
 TEXTS = ["a\0b", "a\1\1b", "a\1\2b", "a", "B", "_", "é", "a-c", "ab", "'; --%s", "😀" * 512]
 
@@ -73,6 +75,28 @@ def test_the_migrations_build_the_schema(engine):
     options = {"include_name": lambda name, *_: name != "towline_owner"}  # which is made before they run
     with engine.connect() as db:
         assert compare_metadata(MigrationContext.configure(db, opts=options), metadata) == []
+
+
+def test_a_long_plan_is_stored_replaced_and_removed_with_its_job(engine):
+    def long_plan(token):
+        return make_plan(parse_body({"prompt": [[token] * 100] * 1000, "seed": 1}), Model("m", make_card(), 0))
+
+    def stored_apart():
+        with engine.connect() as db:
+            return db.scalars(select(long_plans.c.job)).all()
+
+    store, long = JobStore(engine), submission("long")
+    long.job.set_plan(long_plan(5))
+    store.add([long, submission("short")])
+    assert (store.load("long").plan, stored_apart()) == (long_plan(5), ["long"])
+    store.set_plans([(long.job, "m", None)])
+    assert not store.load("long").planned
+    store.set_plans([(long.job, "m", long_plan(6))])
+    store.end([End(long.job, "cancelled")], now=5)
+    prune(engine, before=4)
+    assert store.load("long").plan == long_plan(6)
+    prune(engine, before=6)
+    assert stored_apart() == []
 
 
 def test_a_store_serves_one_coordinator_at_a_time(tmp_path, database_url):
