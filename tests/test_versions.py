@@ -61,8 +61,8 @@ def test_every_package_that_the_source_imports_is_required():
     } == set()
 
 
-@pytest.mark.parametrize("file", ["README.md", "Dockerfile"])
-def test_an_install_of_the_worker_takes_the_tested_torch(file):
-    installs = re.findall(r"pip install .*\[worker.*", (ROOT / file).read_text())
+@pytest.mark.parametrize("files", ["README.md", "Dockerfile", "docs/*.md", "scripts/**/*.py"])
+def test_an_install_of_the_worker_takes_the_tested_torch(files):
+    installs = [line for file in ROOT.glob(files) for line in re.findall(r"pip install .*\[worker.*", file.read_text())]
     assert installs
     assert [line for line in installs if "constraints.txt" not in line] == []

@@ -1,4 +1,4 @@
-"""Whether the machine's GPUs can be used. A worker that should be on one never falls back to a slow path unasked."""
+"""Whether the machine's GPUs can be used. Unless asked to, a worker does not go on without its GPU or Triton."""
 
 import errno
 import os

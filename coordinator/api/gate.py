@@ -79,9 +79,11 @@ def _foreign_page(headers: Headers, any_host: bool) -> Problem | None:
         message = "Without keys, call this coordinator by its address or as localhost. Other names need --insecure."
         return Problem(403, message, "foreign_host")
     own_origin = "origin" not in headers or headers["origin"].lower() in (f"http://{host}", f"https://{host}")
-    if not own_origin or headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
-        return Problem(403, "A web page from another origin cannot use this coordinator.", "foreign_origin")
-    return None
+    site = headers.get("sec-fetch-site", "none")
+    if site == "same-origin" or (site == "none" and own_origin):  # the first holds behind a proxy that rewrites Host
+        return None
+    message = "A web page from another origin cannot use this coordinator. Behind a proxy, give it an API key."
+    return Problem(403, message, "foreign_origin")
 
 
 def _counted(receive: Receive, limit: _Limit) -> Receive:

@@ -94,7 +94,10 @@ export async function request(url, { headers, ...options } = {}) {
     (body) => body.error?.message,
     () => null,
   );
-  throw message ? new Refused(response.status, message) : new Unreachable(); // only a proxy answers in another shape
+  if (message) throw new Refused(response.status, message);
+  // Only a proxy answers in another shape.
+  if (response.status !== 413) throw new Unreachable();
+  throw new Refused(413, "A proxy refused a request of this size. Raise its limit (client_max_body_size in nginx).");
 }
 
 export function reach(transfer) {

@@ -12,6 +12,7 @@ import { cancelJob, isOpen, watchJob } from "./watch.js";
 import { badge, options } from "./widgets.js";
 
 const RUN = "towline-run"; // in the tab's storage, the job of the last run
+const UNANSWERED = "towline-unanswered"; // likewise, the text and key of a request that may have become a job
 
 const form = document.querySelector("#playground-view form");
 const fields = form.elements;
@@ -19,9 +20,11 @@ const [refusal, answer] = document.getElementById("answer").children;
 let examined = ""; // the model whose chat template has been looked for
 let run = null; // the one that is shown: its job's `id`, its `watching` controller, and whether it has `ended`
 let sending = null; // a promise of the job that the coordinator has yet to accept
-let unanswered = null; // the `text` and idempotency `key` of a request that may have become a job
+let reloaded = true;
 
 export function showPlayground(_, signal) {
+  if (reloaded) abandonUnanswered();
+  reloaded = false;
   if (!run && sessionStorage.getItem(RUN)) watch(sessionStorage.getItem(RUN), refill);
   fields.model.onchange = poll(
     async () => {
@@ -78,16 +81,42 @@ form.onsubmit = async (event) => {
 
 /** Sending a request again after a lost answer gives the job that it made, and leaves none running unseen. */
 async function send() {
-  const request = body();
-  const text = JSON.stringify(request);
-  if (unanswered?.text !== text) unanswered = { text, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
-  const job = await post("jobs", request, { "Idempotency-Key": unanswered.key });
-  unanswered = null;
-  return job;
+  const text = JSON.stringify(body());
+  if (unanswered()?.text !== text) abandonUnanswered();
+  const request = unanswered() ?? { text, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
+  sessionStorage.setItem(UNANSWERED, JSON.stringify(request));
+  try {
+    const job = await submit(request);
+    sessionStorage.removeItem(UNANSWERED);
+    return job;
+  } catch (error) {
+    if (!(error instanceof Unreachable)) sessionStorage.removeItem(UNANSWERED);
+    throw error;
+  }
+}
+
+function submit({ text, key }) {
+  return post("jobs", parseExactly(text), { "Idempotency-Key": key });
+}
+
+function unanswered() {
+  return JSON.parse(sessionStorage.getItem(UNANSWERED));
+}
+
+/** Only sending it again tells which job it made. If that is refused, it made none. */
+function abandonUnanswered() {
+  const request = unanswered();
+  sessionStorage.removeItem(UNANSWERED);
+  if (!request) return;
+  persist(() => submit(request)).then(
+    ({ id }) => abandon(id),
+    () => {},
+  );
 }
 
 function refuse(error) {
-  render(refusal, h("p.notice.error", { role: "alert" }, `The new run did not start. ${error.message}`));
+  const outcome = error instanceof Unreachable ? "may not have started" : "did not start";
+  render(refusal, h("p.notice.error", { role: "alert" }, `The new run ${outcome}. ${error.message}`));
   connection.removeEventListener("restored", clearRefusal);
   if (!(error instanceof Unreachable)) return;
   report(send, error); // the polls may miss a short outage, and then its end too
@@ -123,16 +152,15 @@ function abandon(id) {
 }
 
 function stop() {
-  sending?.then(
-    ({ id }) => attempt(() => cancelJob(id)),
-    () => {},
-  );
+  if (sending) sending.then(({ id }) => attempt(() => cancelJob(id)), abandonUnanswered);
+  else abandonUnanswered();
   if (run && !run.ended) attempt(() => cancelJob(run.id));
+  drawButtons();
 }
 
 function drawButtons() {
   fields.run.ariaDisabled = String(!!sending);
-  fields.stop.ariaDisabled = String(!sending && (!run || run.ended));
+  fields.stop.ariaDisabled = String(!sending && !unanswered() && (!run || run.ended));
 }
 
 /** Puts the request of a job, given as JSON, back in a form that a reload has emptied. */

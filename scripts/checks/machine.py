@@ -12,7 +12,7 @@ from ...worker.options import WorkerOptions
 from ..processes.host import require_engine
 from .report import Finding
 
-_REINSTALL = 'In Towline\'s folder, run: pip install ".[worker]"'
+_REINSTALL = 'In Towline\'s folder, run: pip install --constraint constraints.txt ".[worker]"'
 _KERNEL_TOLERANCE = 1e-4
 
 

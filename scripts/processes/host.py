@@ -7,4 +7,5 @@ from ..console import CommandError
 
 def require_engine() -> None:
     if not all(map(find_spec, ("torch", "transformers", "zmq", "netifaces"))):
-        raise CommandError("This needs the engine's packages. In Towline's folder, run: pip install \".[worker]\"")
+        install = 'pip install --constraint constraints.txt ".[worker]"'
+        raise CommandError(f"This needs the engine's packages. In Towline's folder, run: {install}")

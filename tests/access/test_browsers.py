@@ -37,6 +37,7 @@ def test_a_page_from_another_origin_is_refused(keyless, headers):
         {"Authorization": "Bearer anything"},
         {"Sec-Fetch-Site": "none"},
         {"Host": "localhost:8080", "Origin": "http://localhost:8080", "Sec-Fetch-Site": "same-origin"},
+        {"Origin": "https://proxy.example", "Sec-Fetch-Site": "same-origin"},
         {"Host": "[::1]:5000", "Origin": "http://[::1]:5000"},
     ],
     ids=str,

@@ -177,6 +177,36 @@ def test_a_new_run_cancels_the_one_before_and_a_lost_answer_leaves_no_job_behind
     assert site.cluster.job(first, wait=100)["status"] == "cancelled"
 
 
+@pytest.mark.parametrize("then", ["stop", "another run", "reload"])
+def test_a_run_whose_answer_was_lost_is_cancelled_when_the_user_moves_on(site, visit, then):
+    page = visit(site.cluster, "#playground", KEY)
+    made = []
+
+    def lose_answer(route):
+        made.append(route.fetch().json()["id"])
+        route.abort()
+
+    site.trap.hold(MIDWAY)
+    page.route("**/jobs", lose_answer, times=1)
+    with page.expect_event("requestfailed", lambda request: request.method == "POST"):
+        run(page, **GREEDY)
+    with page.expect_response(f"**/jobs/{made[0]}/cancel"):
+        if then == "stop":
+            page.get_by_role("button", name="Stop").click()
+        elif then == "another run":
+            run(page, "Another", 4, 0)
+        else:
+            page.reload()
+    assert site.cluster.job(made[0])["status"] == "cancelled"
+
+
+def test_a_proxys_limit_on_size_is_named(site, visit):
+    page = visit(site.cluster, "#playground", KEY)
+    page.route("**/jobs", lambda route: route.fulfill(status=413, body="<html>Too large</html>"), times=1)
+    run(page, **GREEDY)
+    expect(page.locator("#answer").get_by_role("alert")).to_contain_text("client_max_body_size")
+
+
 def test_a_reset_clears_the_text_and_says_so(site, visit):
     site.trap.hold(0)
     id = site.cluster.submit(prompt="To be reset", max_tokens=2)

@@ -26,7 +26,7 @@ def test_a_search_finds_an_id_or_a_part_of_a_preview_and_takes_every_character_a
         return [record.preview for record in store.page(None, None, after, 10, batch, text)]
 
     assert found("CAPITAL") == ["capital of a batch", "capitals\0After", "The Capital"]
-    assert found("capital", after="id capitals\0After") == found("id The Capital") == ["The Capital"]
+    assert found("capital", after="id capitals\0After") == ["The Capital"]
     assert found("capital", batch="b") == found(None, batch="b") == ["capital of a batch"]
     assert found("\0after") == ["capitals\0After"]
     assert found("%") == found("_") == ["100% é_"]
@@ -36,9 +36,9 @@ def test_a_search_finds_an_id_or_a_part_of_a_preview_and_takes_every_character_a
 
 def test_a_search_finds_a_part_of_an_id_and_text_across_a_line_break(engine):
     store = JobStore(engine)
-    store.add([Submission(Job(id="job-78ae76e784cc", model="m", created=0), b"{}", "Dear Ann,\r\n\r\n\tThe boat")])
+    store.add([Submission(Job(id="job-78ae76e784cc", model="m", created=0), b"{}", "Dear Ann,\r\n\r\n\tThe\xa0boat")])
     add(store, ["other"])
-    for text in ("76e784", "job-78", "Ann, the boat"):
+    for text in ("76e784", "76E784", "job-78", "Ann, the boat"):
         assert [record.id for record in store.page(None, None, None, 10, None, text)] == ["job-78ae76e784cc"]
     assert store.page(None, None, None, 10, None, "7") == []
 

@@ -50,11 +50,20 @@ def test_float32_stages_match_the_unsplit_model(cluster, tiny_model, devices, wi
     assert worst_error(reply["choices"], oracle, greedy_sequences(oracle)) <= 3e-4
 
 
+def test_an_edge_that_nccl_refuses_goes_inline(cluster, tiny_model):
+    cluster.start(tiny_model, 2, "--device", "cuda:0", "--cache-tokens", 4096, "--channel", "distributed")
+    view = cluster.view()
+    assert view["pipelines"][0]["channels"] == ["inline"]  # two ranks on one card of one host
+    assert any("go inline, not by nccl" in incident["message"] for incident in view["incidents"])
+    assert cluster.complete(prompt="Hi", max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
+
+
 def test_bfloat16_stages_are_within_twice_the_error_of_transformers(cluster, tmp_path):
     folder = save_tiny_model(tmp_path / "model", dtype=torch.bfloat16)
     oracle = Oracle(folder)
     sequences = greedy_sequences(oracle)
     start(cluster, folder, ["cuda:0", "cuda:0"], "--channel", "distributed")
+    assert cluster.view()["pipelines"][0]["channels"] == ["nccl"]
     reply = cluster.complete(prompt=sequences, max_tokens=0, echo=True, logprobs=5)
     assert worst_error(reply["choices"], oracle, sequences) <= 2 * worst_gap(
         oracle, OnCardInBfloat16(folder), sequences

@@ -1,6 +1,6 @@
 """Runs every GPU test and benchmark, goes on past failures, and writes one report.
 
-The exit status is 0 only if all that was asked for ran and passed.
+The exit status is 0 only if every part that was asked for ran, and nothing failed. Tests that need more cards skip.
 """
 
 # This file, `runs` and `report` import no installed package, so that they can report whichever is missing.

@@ -187,7 +187,7 @@ def test_without_the_engine_it_says_what_to_install_and_still_tries_the_token(gu
     process = guarded.start_command("doctor", "--coordinator", guarded.url, before=hide_the_engine)
     process.says("This node is not ready. Failed: versions.")
     found = read(process.lines, process.exit_code())
-    assert 'pip install ".[worker]"' in found.versions
+    assert 'pip install --constraint constraints.txt ".[worker]"' in found.versions
     assert found.token == "The join token is accepted."
 
 
