@@ -13,6 +13,7 @@ import requests
 
 from tests.support.cluster import Cluster, wait_for
 from towline.coordinator.api.gate import MAX_BODY_BYTES
+from towline.coordinator.api.models import MAX_DETOKENIZED
 from towline.coordinator.api.pools import MEDIUM_BYTES
 from towline.coordinator.api.upload import MAX_FILE_BYTES
 from towline.coordinator.batches.batch import MAX_REQUESTS
@@ -118,6 +119,10 @@ class Neighbour:
         wait_for(all_taken_in, "the calls to be answered or queued", 300, pause=0.2)
         time.sleep(seconds)
         self._statuses["waiting"] += len(silent)
+
+    def until_idle(self) -> None:
+        """But for the bystander's stream."""
+        wait_for(lambda: self._cluster.view()["jobs"]["running"] <= 1, "the jobs to end", 300, pause=0.2)
 
     def leave(self) -> None:
         self._connections.close()
@@ -286,6 +291,26 @@ def streamed_logprobs(user: Neighbour) -> None:
     """a stream of 2 million logprobs, read to its end"""
     if not user.post("/v1/completions", _scored(user.part(MAX_LOGPROBS)) | {"stream": True}).content.endswith(b"]\n\n"):
         raise UnexpectedAnswerError("its stream broke off")
+
+
+@case
+def unread_replies(user: Neighbour) -> None:
+    """150 long texts from /detokenize and 10 streams of 2 million logprobs, which nobody reads"""
+    user.hold(user.part(150), "POST", "/detokenize", _json({"tokens": [0] * MAX_DETOKENIZED}))
+    for _ in range(user.part(10)):
+        user.hold(1, "POST", "/v1/completions", _json(_scored(MAX_LOGPROBS) | {"stream": True}), seconds=0)
+        user.until_idle()
+
+
+@case
+def slow_schemas(user: Neighbour) -> None:
+    """50 different schemas at once, each of which is compiled until it reaches a limit"""
+
+    def send(number: int) -> None:
+        cases = [{"anyOf": [{"required": [f"{n}{kind}{number}"]} for kind in "ab"]} for n in range(30)]
+        user.post("/jobs", _schema({"type": "object", "allOf": cases}), _REFUSED)
+
+    at_once(user.part(50), send)
 
 
 @case

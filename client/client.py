@@ -75,7 +75,7 @@ class Client:
                     assert result is not None
                     if result.error is not None:
                         raise JobFailed(result.error, job_id)
-                    if not streamed:  # under `best_of`, the choices are known only at the end
+                    if not streamed:  # as under `best_of`, whose choices are known only at the end
                         yield from result.choices
 
     def cancel(self, job_id: str) -> Job:

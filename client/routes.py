@@ -81,6 +81,10 @@ class Routes:
         listed = ((model["id"], model["system_fingerprint"]) for model in self.models())
         return {name: fingerprint for name, fingerprint in listed if names_weights(fingerprint)}
 
+    def served(self) -> set[str]:
+        """Any other model's workers may come back with other weights. Ask this before `fingerprints`."""
+        return {model["id"] for model in self.models() if model["served"]}
+
     def tokenizer_info(self, model: str | None) -> Json:
         return self._call("GET", "/tokenizer_info", self.patience(), params={"model": model})
 

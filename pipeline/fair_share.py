@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from .sequence import Sequence
 
-SHORT_TOKENS = 256  # a sequence this short costs the one that it displaces only a few blocks
+SHORT_TOKENS = 256  # a sequence this short costs the one that it preempts only a few blocks
+MEDIUM_TOKENS = 2048  # such as a chat with a system prompt
 
 
 @dataclass(eq=False)
@@ -41,6 +42,7 @@ class Priority(NamedTuple):
     usage: float  # its job's running sequences ahead of it, over the job's guaranteed places
     background: bool
     long: bool
+    very_long: bool  # among interactive jobs
     length: int  # that a short one may reach
     arrival: int
     ahead: int
@@ -98,4 +100,5 @@ class FairShare:
         short = not job.bulk and (len(sequence.tokens) if job.interactive else sequence.most_rows) <= SHORT_TOKENS
         junior = ahead > 0 or job.id != next(iter(self.jobs))
         usage = math.inf if job.bulk and ahead >= guaranteed else ahead / guaranteed
-        return Priority(junior, usage, not job.interactive, not short, sequence.most_rows * short, job.number, ahead)
+        sizes = not short, job.interactive and len(sequence.tokens) > MEDIUM_TOKENS, sequence.most_rows * short
+        return Priority(junior, usage, not job.interactive, *sizes, job.number, ahead)

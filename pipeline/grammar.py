@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -19,10 +20,15 @@ _REPLAY_TOKENS = 16
 _LIMITS = LLParserLimits(max_lexer_states=250_000, max_items_in_row=5000, verbose_errors=False)
 
 
+class Compiled(NamedTuple):
+    matcher: LLMatcher
+    tokenizer: LLTokenizer
+
+
 class Grammar:
     """One sequence's place in its job's schema. It can be used once that is compiled, and it has caught up."""
 
-    def __init__(self, compiled: Future[LLMatcher], generated: list[int], vocab_size: int) -> None:
+    def __init__(self, compiled: Future[Compiled], generated: list[int], vocab_size: int) -> None:
         self._compiled = compiled
         self._unread = generated[::-1]
         self._vocab_size = vocab_size
@@ -38,8 +44,15 @@ class Grammar:
         self._check()
 
     def allowed(self) -> Tensor:
-        mask = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        bias, tokenizer = bytearray(self._matcher.compute_logit_bias()), self._compiled.result().tokenizer
         self._check()
+        # Where a schema leaves no choice of text, and that spells a control token, llguidance allows only that token.
+        first = len(bias) - len(bias.lstrip(b"\0"))
+        if first < len(bias) and tokenizer.is_special_token(first) and not self._matcher.is_accepting():
+            text = self._matcher.compute_ff_bytes().decode(errors="ignore")
+            for plain in tokenizer.greedy_tokenize(text)[:1]:
+                bias[plain], bias[first] = bias[first], 0
+        mask = torch.frombuffer(bias, dtype=torch.uint8)
         # A model's vocabulary is often padded beyond its tokenizer's. A negative amount cuts.
         return torch.nn.functional.pad(mask, (0, self._vocab_size - len(mask))) > 0
 
@@ -61,7 +74,8 @@ class Grammar:
 
     @cached_property
     def _matcher(self) -> LLMatcher:
-        return self._compiled.result().deep_copy()  # copies the parser's state, and shares the grammar and the lexer
+        """The copy has its own parser's state, and shares the grammar and the lexer."""
+        return self._compiled.result().matcher.deep_copy()
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -75,11 +89,11 @@ class Grammars:
         self._tokenizer = _tokenizer(card.tokenizer_json, tuple(card.eos_ids))
         self._compilers = ThreadPoolExecutor(_COMPILERS, "grammar")
 
-    def compile(self, schema: str) -> Future[LLMatcher]:
+    def compile(self, schema: str) -> Future[Compiled]:
         """`schema` is JSON or, where the coordinator had to write exact numbers, a Lark grammar."""
         return self._compilers.submit(self._compile, schema)
 
-    def _compile(self, schema: str) -> LLMatcher:
+    def _compile(self, schema: str) -> Compiled:
         if isinstance(self._tokenizer, str):
             raise SequenceError(f"This model's tokenizer cannot be used for JSON output: {self._tokenizer}")
         if schema.startswith("{"):
@@ -89,7 +103,7 @@ class Grammars:
             )
         matcher = LLMatcher(self._tokenizer, schema, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the first mask is the costliest, and the copies keep its work
-        return matcher
+        return Compiled(matcher, self._tokenizer)
 
 
 @lru_cache(maxsize=4)  # outlives an epoch, so that neither a failover nor a model's next turn builds it again

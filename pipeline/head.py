@@ -12,7 +12,6 @@ from typing import cast
 
 import numpy as np
 import torch
-from llguidance import LLMatcher
 from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
@@ -20,7 +19,7 @@ from torch import Tensor
 from ..comm.frames import Opening, Outcome, Sample, Span, Step
 from ..comm.messages import Delta, Failure, ModelCard, Sampling, Token
 from .errors import SequenceError
-from .grammar import Grammar, Grammars
+from .grammar import Compiled, Grammar, Grammars
 from .output import Output
 from .sampling import Draw, describe, sample, to_token
 from .scores import LOGIT_ROWS, PromptScores
@@ -48,7 +47,7 @@ class _Job:
 
     sampling: Sampling
     stops: Stops
-    compiled: Future[LLMatcher] | None
+    compiled: Future[Compiled] | None
     sequences: set[int] = field(default_factory=set)
     waiting: dict[int, "_Sequence"] = field(default_factory=dict)  # for a turn at costly work, oldest first
 

@@ -185,13 +185,16 @@ class Scheduler:
         return min(limits.chunk, max(limits.chunk // 4, ceil(backlog / steps)))
 
     def _admit(self, preempt: bool) -> None:
-        """Starts waiting sequences, strongest first. Only a short one may pass one that is waiting for blocks."""
+        """Starts waiting sequences by priority.
+
+        One that is waiting for blocks is passed only by short ones and by callers' first, whose blocks it can take.
+        """
         blocked = False
         for priority, sequence in self._share.startable():
             job = self._share.jobs[sequence.job]
             if sequence is not job.waiting[0]:  # its job has just lost a place
                 continue
-            if blocked and priority.long:
+            if blocked and priority.long and (priority.background or priority.ahead):
                 continue
             displaced = self._displaced_by(priority)
             if displaced is not None and not preempt:

@@ -17,6 +17,7 @@ _LOG = logging.getLogger("towline")
 _UNPROVEN = (
     "Run %r reuses answers of an earlier release, which did not record their weights. To redo them, use another name."
 )
+_UNSERVED = "Run %r reuses answers without a check of their weights, since no worker was serving their model."
 _CHANGED = "The weights of %s changed during run %r. Run it again to redo the answers of the old ones."
 
 
@@ -24,8 +25,9 @@ class Resumption:
     def __init__(self, routes: Routes, name: str) -> None:
         self._routes = routes
         self._name = name
+        self._had_workers = routes.served()
         self._served = routes.fingerprints()
-        self._told_unproven = False
+        self._told: set[str] = set()
         self._lock = threading.Lock()  # each step's watchers judge jobs
         self._began = max((job["created_at"] for job in routes.jobs(_NEWEST)["data"]), default=0.0)
         # With no name, SQLite spills to a temporary file, so endless input does not fill the memory.
@@ -51,18 +53,23 @@ class Resumption:
             return earlier
         with self._lock:
             if not names_weights(job.system_fingerprint):
-                if not self._told_unproven:
-                    self._told_unproven = True
-                    _LOG.warning(_UNPROVEN, self._name)
+                self._warn_once(_UNPROVEN)
                 return False
             if job.system_fingerprint != (known := self._served.get(job.model)):
                 self._served[job.model] = self._routes.fingerprints().get(job.model, known or "")
                 if known and known != self._served[job.model]:
                     _LOG.warning(_CHANGED, job.model, self._name)
+            elif earlier and job.model not in self._had_workers:
+                self._warn_once(_UNSERVED)
             return earlier and job.system_fingerprint != self._served[job.model]
 
     def close(self) -> None:
         self._seen.close()
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            _LOG.warning(message, self._name)
 
 
 def _digest(text: str) -> str:

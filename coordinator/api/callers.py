@@ -22,13 +22,19 @@ class Callers:
 
     def admit(self, job: Job, plan: Plan) -> None:
         """A call needs twice its size free, so that large calls leave room for smaller ones."""
-        if self._is_held(job) or (size := _bytes_of(plan) + 8 * reply_cost(job)) <= _LIGHT_BYTES:
+        if self._is_held(job) or (size := _bytes_of(job, plan)) <= _LIGHT_BYTES:
             return
-        held = sum(size for other, size in self._held.items() if self._is_held(other))
-        if held and held + 2 * size > MAX_HELD_BYTES:
+        if (held := self._total()) and held + 2 * size > MAX_HELD_BYTES:
             message = "Too many large calls and streams are open. Try again later, or use /jobs with ?wait=."
             raise ApiError(Problem(429, message, "too_many_large_calls"))
         self._held[job] = size
+
+    def must_go(self, job: Job) -> bool:
+        """Whether to cut off a reader who has stopped reading. Its job may have grown far beyond what was admitted."""
+        if not (job.ended and job.planned) or (size := _bytes_of(job, job.plan)) <= _LIGHT_BYTES:
+            return False
+        self._held[job] = size
+        return self._total() > MAX_HELD_BYTES
 
     @contextmanager
     def reading(self, job: Job) -> Iterator[None]:
@@ -41,12 +47,15 @@ class Callers:
             if not self._readers[job]:
                 del self._readers[job]
 
+    def _total(self) -> int:
+        return sum(size for job, size in self._held.items() if self._is_held(job))
+
     def _is_held(self, job: Job) -> bool:
         return job in self._held and (not job.ended or job in self._readers)
 
 
-def _bytes_of(plan: Plan) -> int:
+def _bytes_of(job: Job, plan: Plan) -> int:
     sampling = plan.sampling
     texts = sum(sys.getsizeof(prompt.text) for prompt in plan.prompts) + sys.getsizeof(sampling.json_schema)
     settings = len(sampling.logit_bias) + len(sampling.stop) + len(sampling.stop_ids)
-    return 4 * plan.prompt_tokens + texts + 100 * settings + 480 * plan.sequences
+    return 4 * plan.prompt_tokens + texts + 100 * settings + 480 * plan.sequences + 8 * reply_cost(job)

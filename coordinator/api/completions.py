@@ -53,7 +53,7 @@ async def _answer(request: Request, service: Service, shape: type[Shape]) -> Res
         abandon()
         raise
     if stream is not None:
-        return EventStream(_chunks(service, job, stream), closed=abandon)
+        return EventStream(_chunks(service, job, stream), abandon, partial(service.callers.must_go, job))
     if not ended:
         return SlowJson(_late_reply(service, job), closed=abandon)
     return service.blobs.response(job.result or b"")

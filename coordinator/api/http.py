@@ -1,6 +1,7 @@
 """HTTP details that the routes share: JSON in and out, server-sent events, and callers who hang up."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -72,11 +73,19 @@ def is_proxied(request: Request) -> bool:
 
 
 class _KeptAlive(Response):
-    """Sends `filler` while it has nothing else to send, and notices a hang-up. `closed` is called however it ends."""
+    """Sends `filler` while it has nothing else to send, and notices a hang-up. `closed` is called however it ends.
+
+    While its reader takes nothing, it asks `must_go` now and then whether to cut that reader off.
+    """
 
     filler: bytes
 
-    def __init__(self, parts: AsyncGenerator[bytes], closed: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self,
+        parts: AsyncGenerator[bytes],
+        closed: Callable[[], object] = lambda: None,
+        must_go: Callable[[], bool] = lambda: False,
+    ) -> None:
         self.status_code = 200
         self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
@@ -84,6 +93,8 @@ class _KeptAlive(Response):
         self._closed = closed
         self._sent_at = time.monotonic()
         self._may_fill = True
+        self._must_go = must_go
+        self._waiting_since = math.inf  # for the reader to take a part
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -94,19 +105,26 @@ class _KeptAlive(Response):
 
     async def _send_all(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        filling = asyncio.create_task(self._fill(send))
+        cut = asyncio.timeout(None)
+        filling, watching = asyncio.create_task(self._fill(send)), asyncio.create_task(self._watch_reader(cut))
         try:
-            async with aclosing(self._parts) as parts:
+            async with cut, aclosing(self._parts) as parts:
                 async for part in parts:
-                    self._may_fill = False
+                    self._may_fill, self._waiting_since = False, time.monotonic()
                     await self._send(send, part)
+                    self._waiting_since = math.inf
                     self._may_fill = part.endswith(b"\n\n")  # never inside an event or a JSON value
+        except TimeoutError:
+            if not cut.expired():
+                raise
+            return
         except ApiError as error:
             # The status has gone. A body that never ends makes a client raise, and not take the error for a reply.
             await self._send(send, msgspec.json.encode({"error": error.problem.body()}))
             return
         finally:
             filling.cancel()
+            watching.cancel()
         await send({"type": "http.response.body"})
 
     async def _fill(self, send: Send) -> None:
@@ -115,6 +133,11 @@ class _KeptAlive(Response):
             await asyncio.sleep(quiet_since + KEEP_ALIVE_SECONDS - time.monotonic())
             if self._sent_at == quiet_since:
                 await self._send(send, self.filler if self._may_fill else b"")
+
+    async def _watch_reader(self, cut: asyncio.Timeout) -> None:
+        while self._waiting_since > time.monotonic() - KEEP_ALIVE_SECONDS or not self._must_go():
+            await asyncio.sleep(KEEP_ALIVE_SECONDS / 3)
+        cut.reschedule(0)
 
     async def _send(self, send: Send, body: bytes) -> None:
         self._sent_at = time.monotonic()

@@ -66,7 +66,12 @@ class JobEvents:
             if not deltas or job.plan.kept < job.plan.choices:
                 continue
             if writer is None:
-                writer = ChunkWriter(job, await service.call(service.core.catalog.require, job.model), self._seen)
+                model = await service.call(service.core.catalog.require, job.model)
+                if model.card.fingerprint != job.plan.fingerprint:  # its tokenizer may be another
+                    if self._seen:
+                        yield self._reset()
+                    continue
+                writer = ChunkWriter(job, model, self._seen)
             if choices := await service.written(job, writer.write_all, deltas):
                 self._advance(writer.position, deltas)
                 yield event(chunk(job, choices), "tokens", f"{'.'.join(map(str, self._seen))}-{self._checksum:08x}")
@@ -94,7 +99,7 @@ class JobEvents:
         if any(seen > len(output.tokens) + 1 for output, seen in zip(outputs, self._seen, strict=True)):
             return False
         self._start_checksum()
-        return self._claimed in (None, f"{self._checksum:08x}")
+        return self._claimed == f"{self._checksum:08x}"
 
     def _start_checksum(self) -> None:
         job = self._job

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any
 
 import msgspec
@@ -94,7 +94,8 @@ async def events(service: Served, id: str, last_event_id: Annotated[str, Header(
     job = await _watch(service, id)
     if job.planned:
         service.callers.admit(job, job.plan)
-    return EventStream(_events(service, job, JobEvents(service, job, last_event_id)))
+    parts = _events(service, job, JobEvents(service, job, last_event_id))
+    return EventStream(parts, must_go=partial(service.callers.must_go, job))
 
 
 async def _watch(service: Service, id: str) -> Job:

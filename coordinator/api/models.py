@@ -9,7 +9,7 @@ from ..errors import bad_request
 from ..text.bodies import Body, Items, Name
 from ..text.model import LONG_TOKEN, Model
 from .http import Json, takes
-from .reading import read_body
+from .reading import read_body, spooled_json
 from .service import Served
 
 router = APIRouter(tags=["Models"])
@@ -69,7 +69,7 @@ def _tokenize(model: Model, body: TokenizeBody) -> Response:
     context = model.card.context_limit
     limit = max(context, MAX_TOKENIZED)
     tokens = model.encode(body.prompt, body.add_special_tokens, limit)
-    return Json({"tokens": tokens, "count": len(tokens), "max_model_len": context})
+    return spooled_json({"tokens": tokens, "count": len(tokens), "max_model_len": context})
 
 
 def _detokenize(model: Model, tokens: list[int]) -> Response:
@@ -80,7 +80,7 @@ def _detokenize(model: Model, tokens: list[int]) -> Response:
     limit = max(MAX_DETOKENIZED_BYTES, LONG_TOKEN * card.context_limit)
     if sum(len(card.token_bytes[id]) for id in tokens) > limit:
         raise bad_request(f"The text of `tokens` can be {limit:,} bytes at most. Send them in parts.", "tokens")
-    return Json({"prompt": model.decode(tokens)})
+    return spooled_json({"prompt": model.decode(tokens)})
 
 
 def _view(model: Model, catalog: Catalog) -> dict[str, Any]:
@@ -91,6 +91,7 @@ def _view(model: Model, catalog: Catalog) -> dict[str, Any]:
         "owned_by": "towline",
         "root": model.name,
         "system_fingerprint": model.card.fingerprint,
+        "served": catalog.is_served(model),
         "max_model_len": model.card.context_limit,
         "shares_nodes_with": catalog.sharing_nodes_with(model.name),
     }

@@ -26,6 +26,7 @@ class Pools:
         ]
         self._turns: list[AbstractAsyncContextManager[None]] = [nullcontext(), asyncio.Semaphore(4), asyncio.Lock()]
         self._streams = OneAtATime("streams")
+        self.schemas = OneAtATime("schemas")  # a short one can take a second to compile
         self.parsing = asyncio.Lock()  # held while a slice of an upload is parsed
 
     def run(self, size: int, function: Callable[[*Arguments], T], *args: *Arguments) -> Awaitable[T]:

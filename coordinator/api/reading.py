@@ -1,23 +1,27 @@
-"""Reads and checks a request's JSON body. A large one waits on disk for its turn, and is decoded off the event loop."""
+"""JSON bodies in and out. A large one waits on disk, for its turn to be decoded or for its reader."""
 
 import codecs
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from tempfile import SpooledTemporaryFile
+from tempfile import SpooledTemporaryFile, TemporaryFile
 from typing import IO, Any, TypeVar
 
-from fastapi import Request
+import msgspec
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from ..errors import ApiError, Problem, bad_request
 from ..text.bodies import Body, check_body
 from ..text.json_text import decode_json
+from .http import Json
 from .pools import Pools
 
 Shape = TypeVar("Shape", bound=Body)
 
 SPOOLED_BYTES = 32 << 10  # of a body, in memory while the rest is awaited
+_PIECE_BYTES = 64 << 10
 _INLINE_BYTES = 4096  # for less, the trip to a thread would cost more than the work
 
 
@@ -51,6 +55,26 @@ async def receive_into(file: IO[bytes], request: Request) -> int:
         except OSError as error:
             raise no_temporary_room(error) from None
     return file.tell()
+
+
+def spooled_json(value: object) -> Response:
+    """A long reply waits on disk, since its caller may never read it."""
+    data = msgspec.json.encode(value)
+    if len(data) <= _PIECE_BYTES:
+        return Response(data, media_type=Json.media_type)
+    try:
+        file = TemporaryFile()  # noqa: SIM115
+        file.write(data)
+        file.seek(0)
+    except OSError as error:
+        raise no_temporary_room(error) from None
+
+    async def pieces() -> AsyncIterator[bytes]:
+        with file:
+            while piece := file.read(_PIECE_BYTES):
+                yield piece
+
+    return StreamingResponse(pieces(), headers={"Content-Length": str(len(data))}, media_type=Json.media_type)
 
 
 def no_temporary_room(error: OSError) -> ApiError:

@@ -22,6 +22,7 @@ from ..store.files import FileStore, is_blob
 from ..store.jobs import End, Submission
 from ..store.limits import MAX_QUEUE
 from ..text.bodies import ChatBody, CompletionBody
+from ..text.json_schema import checked_schema, needs_compiling
 from ..text.json_text import same_json
 from ..text.model import Model
 from ..text.plan import make_plan
@@ -30,7 +31,7 @@ from ..watching.readings import Readings
 from .blobs import Blobs
 from .callers import Callers
 from .courier import ToThread
-from .pools import MEDIUM_BYTES, SMALL_BYTES, Pacer, Pools
+from .pools import MEDIUM_BYTES, Pacer, Pools
 from .signals import Signals
 
 P = ParamSpec("P")
@@ -102,8 +103,9 @@ class Service:
         job = Job(id=f"job-{uuid.uuid4().hex[:20]}", model=body.model, created=time.time(), attached=attached)
         if found is not None:
             job.model = found.name
-            size = len(raw) + SMALL_BYTES * (body.response_format is not None)  # a short schema can be slow to compile
-            plan = await self.pools.run(size, make_plan, body, found)
+            if len(raw) <= MEDIUM_BYTES and needs_compiling(body.response_format):
+                await self.pools.schemas.run(checked_schema, body.response_format)
+            plan = await self.pools.run(len(raw), make_plan, body, found)
             if attached:
                 self.callers.admit(job, plan)
             job.set_plan(plan)

@@ -20,6 +20,7 @@ from .batch import Batch, Entry
 from .lines import MAX_LINE_BYTES, Cursor, Line
 
 _ID_CHARACTERS = 512
+_SLICE_SECONDS = 1.0
 _FORMAT = "The file must be UTF-8, with one whole request on each line and no array around them."
 
 Models = Mapping[str | None, Model | Problem | None]  # by the name asked for; None while its card has yet to come
@@ -86,18 +87,18 @@ def refuse_repeats(requests: Sequence[Request], earlier: Mapping[str, int]) -> l
 
 
 def take_in(batch: str, requests: Sequence[Request], models: Models, end: Cursor) -> Intake:
-    """Stops short of `end` if the jobs are large, since all are in memory at once."""
+    """Stops short of `end` if the jobs are large or slow: all are in memory at once, and other batches wait."""
     intake = Intake(end)
-    sequences = 0
+    sequences, deadline = 0, time.monotonic() + _SLICE_SECONDS
     for request in requests:
         made = _submission(batch, request, models)
         if isinstance(made, Problem):
             intake.entries.append(Entry(request.end.line, request.custom_id, problem=made))
-            continue
-        intake.entries.append(Entry(request.end.line, request.custom_id, job=made.job.id))
-        intake.submissions.append(made)
-        sequences += len(made.job.outputs)
-        if sequences >= MAX_SEQUENCES:
+        else:
+            intake.entries.append(Entry(request.end.line, request.custom_id, job=made.job.id))
+            intake.submissions.append(made)
+            sequences += len(made.job.outputs)
+        if sequences >= MAX_SEQUENCES or time.monotonic() > deadline:
             return replace(intake, end=request.end)
     return intake
 

@@ -58,6 +58,10 @@ class Catalog:
         """A worker that serves it as it is known here. After a restart only its place shows that."""
         return next(self._holders(model), None)
 
+    def is_served(self, model: Model) -> bool:
+        """If not, its next workers may have other weights."""
+        return any(not worker.hung_up for worker in self._holders(model))
+
     def check_replacement(self, model: Model) -> None:
         """A name moves to another card only while no worker serves the old one, bar spares that can serve both."""
         if (old := self.models.get(model.name)) is None:

@@ -18,16 +18,18 @@ _SIZE_CLASSES = 8  # each four times the one before
 BACKGROUND_LANES, WATCHED_LANES, ATTACHED_LANES = (range(first, first + _SIZE_CLASSES) for first in (10, 20, 30))
 
 _PROMPT_TOKENS_PER_NEW = 16  # that take about as long
-_LIKELY_TOKENS = 256  # of a reply whose length the user left open
+_LIKELY_TOKENS = 256  # of a reply whose length is open
 
 
 def lane_of(job: Job, plan: Plan | None) -> int:
     if job.batch is not None or plan is None:
         return BATCH_LANE  # a job without a plan is in no queue yet
-    new = min(plan.max_tokens, _LIKELY_TOKENS) if plan.up_to else plan.max_tokens
-    size = plan.prompt_tokens * plan.choices // _PROMPT_TOKENS_PER_NEW + plan.sequences * max(1, new)
     # A running job stays in its lane, or watching one after another would get them all leased.
     lanes = ATTACHED_LANES if job.attached else WATCHED_LANES if job.watched and not job.promoted else BACKGROUND_LANES
+    # A caller waits for the first token, and clients send a large `max_tokens` as a matter of course.
+    new = plan.max_tokens if lanes is BACKGROUND_LANES and not plan.up_to else min(plan.max_tokens, _LIKELY_TOKENS)
+    # Sequences count twice over, because a few jobs with many fill a lane.
+    size = plan.prompt_tokens * plan.choices // _PROMPT_TOKENS_PER_NEW + plan.sequences**2 * max(1, new)
     return lanes[min((size.bit_length() - 1) // 2, _SIZE_CLASSES - 1)]
 
 

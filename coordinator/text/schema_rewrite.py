@@ -15,7 +15,7 @@ KEYWORDS_OF = {
     "boolean": (),
     "integer": (*BOUNDS, "multipleOf"),
     "number": (*BOUNDS, "multipleOf"),
-    "string": ("minLength", "maxLength", "pattern", "format"),
+    "string": ("minLength", "maxLength", "pattern", "format", "contentSchema"),
     "array": ("prefixItems", "items", "additionalItems", "minItems", "maxItems", "uniqueItems", "contains"),
     "object": (
         *("properties", "patternProperties", "additionalProperties", "propertyNames"),
@@ -40,6 +40,7 @@ _UNENFORCED = {
     "dependentSchemas": _CASES,
     "unevaluatedItems": "Use `items`.",
     "unevaluatedProperties": "Use `additionalProperties`.",
+    "contentSchema": "Give the property that schema itself (in pydantic, drop `Json`), or remove it.",
     "$dynamicRef": "Use `$ref`.",
     "$recursiveRef": "Use `$ref`.",
 }

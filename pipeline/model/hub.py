@@ -41,6 +41,7 @@ from .source import Interrupted, Retries
 
 _CACHED_TIMEOUT = 10  # seconds of silence after which a model that is cached starts without the Hub
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_DOUBTFUL = "doubtful"  # the note for a file that a mirror lacked, but may yet get
 
 
 class _Unknown(Enum):
@@ -82,7 +83,7 @@ class Snapshot:
         # made of a time and a size, which two files can share.
         is_hash = _HASH.fullmatch(content.etag)
         version = content.etag if is_hash else f"{self.commit}/{file}"
-        copies = (self.folder / file, self.folder.parents[1] / "blobs" / version) if is_hash else ()
+        copies = [self.folder / file, *([self.folder.parents[1] / "blobs" / version] if is_hash else [])]
         whole = next((path for path in copies if path.is_file() and path.stat().st_size == content.size), None)
         key = hashlib.sha256(msgspec.json.encode(Content(version, content.size))).hexdigest()[:32]
         return Remote(version, RangeCache(files.assets / "ranges" / key, HubFile(files.hub, file, content)), whole)
@@ -119,6 +120,8 @@ def _open(repository: str, revision: str, with_code: bool) -> tuple["_Files", li
             retries.wait(error)
             continue
         if hub.commit != last:
+            if cached:
+                logger.warning("{} has a new commit. To keep the one in the cache, pass --revision {}", what, last)
             _remember(ref, hub.commit.encode())
         return files, names
     if cached:
@@ -240,14 +243,18 @@ class _Files:
     def _noted(self, file: str) -> Content | _Unknown | None:
         if file not in self._known:
             try:
-                self._known[file] = msgspec.json.decode(self._note_path(file).read_bytes(), type=Content | None)
+                noted = msgspec.json.decode(self._note_path(file).read_bytes(), type=Content | str | None)
             except (OSError, msgspec.DecodeError):
                 return _Unknown.UNKNOWN
+            if noted == _DOUBTFUL and (not self._recalled or (self.folder / file).is_file()):
+                return _Unknown.UNKNOWN
+            self._known[file] = noted if isinstance(noted, Content) else None
         return self._known[file]
 
     def _note(self, file: str, content: Content | None) -> Content | None:
         self._known[file] = content
-        _remember(self._note_path(file), msgspec.json.encode(content))
+        is_sure = content is not None or file in self.hub.surely_missing
+        _remember(self._note_path(file), msgspec.json.encode(content if is_sure else _DOUBTFUL))
         return content
 
     def _note_path(self, file: str) -> Path:

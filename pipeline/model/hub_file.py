@@ -58,6 +58,7 @@ class HubRepository:
 
     def __init__(self, name: str, revision: str | None, commit: str | None = None) -> None:
         self.name = name
+        self.surely_missing: set[str] = set()  # by the Hub's word. A bare 404 may be a mirror that is catching up
         self._timeout_limit: float = _LONGEST_TIMEOUT
         self._revision = revision or constants.DEFAULT_REVISION
         self._commit = commit or (self._revision if COMMIT.fullmatch(self._revision) else None)
@@ -89,13 +90,18 @@ class HubRepository:
 
         def get() -> bytes:
             with self.stream(file) as response:
-                return response.read()
+                data = response.read()
+            if not (_hub_header(response, _COMMIT_HEADER) or _hub_header(response, "ETag")):
+                answer = self._head(file, self._url_revision)
+                if not answer.commit_hash or answer.size not in (None, len(data)):
+                    raise Interrupted(f"an answer from {response.url.host} that is not the file")
+            return data
 
-        return self._unless_missing(get)
+        return self._unless_missing(file, get)
 
     def content(self, file: str) -> Content | None:
         """None if the commit has no such file."""
-        if (answer := self._unless_missing(lambda: self._head(file, self._url_revision))) is None:
+        if (answer := self._unless_missing(file, lambda: self._head(file, self._url_revision))) is None:
             return None
         self._check_commit(answer.commit_hash)
         return Content(answer.etag or f"{self.commit}/{file}", answer.size or _twice(lambda: self._measure(file)))
@@ -152,13 +158,14 @@ class HubRepository:
             size = whole.rpartition("/")[2]
             return int(size) if size.isdecimal() else sum(map(len, _chunks(response)))
 
-    def _unless_missing(self, request: Callable[[], _T]) -> _T | None:
+    def _unless_missing(self, file: str, request: Callable[[], _T]) -> _T | None:
         """A file that is wrongly taken for missing could be the chat template, so a bare status is cross-checked."""
         revision = self._url_revision
         try:
             return request()
         except _Declined as error:
             if error.code == "EntryNotFound":
+                self.surely_missing.add(file)
                 return None
         try:
             self._check_commit(self._head(CONFIG_FILE, revision).commit_hash)

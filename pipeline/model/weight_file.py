@@ -6,7 +6,7 @@ file can change a stage's weights unnoticed.
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from loguru import logger
 from torch import Tensor
 
 from .digests import DigestCache, Digests, Scheme, checksum
+from .disk import write_whole
 from .errors import ModelError, summary
 from .header import StoredTensor, read_header, read_local_header
 from .meter import Watcher
@@ -117,8 +118,7 @@ class WeightFile:
         if self._local:
             with self._or_by_range():
                 whole = self._local.digests(watch).whole
-                stated = self._remote.version if self._remote else whole
-                if stated != whole and (_SHA256.fullmatch(stated) or _GIT_HASH.fullmatch(stated)):
+                if self._remote and whole != _expected_hash(self._remote, whole):
                     raise ModelError(f"{self._name} does not have the Hub's hash.")
 
     @property
@@ -161,6 +161,18 @@ class WeightFile:
             cause = error.__cause__ or f"{self._remote.whole} is damaged"
             logger.warning("Not using {} from the Hub's cache ({}), but downloading what is needed", self._name, cause)
             self._local = None
+
+
+def _expected_hash(remote: Remote, found: str) -> str:
+    """A mirror that states none leaves only the hash that the copy had when it was first seen."""
+    if _SHA256.fullmatch(remote.version) or _GIT_HASH.fullmatch(remote.version):
+        return remote.version
+    note = remote.ranges.folder / "whole.sha256"
+    with suppress(OSError):
+        return note.read_text()
+    with suppress(ModelError):  # a cache may be read-only
+        write_whole(note, found.encode())
+    return found
 
 
 def changed(what: str) -> ModelError:

@@ -109,7 +109,8 @@ class ManyJobs:
                 if unproven:
                     note(
                         f"{unproven} of the answers were kept without a check of their weights: an earlier release "
-                        f"made them, or no worker has told of their model. To redo them, delete {output}."
+                        "made them, or no worker serves their model now. Run this again once one does, or to redo "
+                        f"them all, delete {output}."
                     )
                 return
             self._start_pass()
@@ -117,16 +118,18 @@ class ManyJobs:
 
     def _check_weights(self, journal: Journal) -> tuple[int, int]:
         """Discards the answers of other weights than are served now. Counts them, and those it cannot judge."""
-        served, default = self._routes.fingerprints(), self._only_model()
+        served, fingerprints, default = self._routes.served(), self._routes.fingerprints(), self._only_model()
         stale: list[str] = []
         unproven = 0
         for task in self._tasks:
             if (answer := journal.answer(task.key)) and answer.reply:
-                now = served.get(task.request.get("model") or default or answer.reply["model"])
-                if now is None or not names_weights(answer.system_fingerprint):
+                model = task.request.get("model") or default or answer.reply["model"]
+                if model not in fingerprints or not names_weights(answer.system_fingerprint):
                     unproven += 1
-                elif answer.system_fingerprint != now:
+                elif answer.system_fingerprint != fingerprints[model]:
                     stale.append(task.key)
+                elif model not in served:
+                    unproven += 1
         if stale:
             note(f"{len(stale)} of the answers came from other weights than are served now, so those rows are redone.")
             journal.discard(stale)

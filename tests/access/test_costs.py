@@ -5,10 +5,12 @@ import re
 import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
+import requests
 
 from tests.support.cluster import wait_for
 
@@ -120,11 +122,13 @@ def test_a_caller_who_stops_sending_a_large_body_holds_up_no_other(keyless):
 
 
 @contextmanager
-def silent_callers(cluster, count, request):
+def silent_callers(cluster, count, request, buffer=None):
     """They send it, and then neither send nor read."""
     with ExitStack() as stack:
         callers = [stack.enter_context(socket.create_connection(("127.0.0.1", cluster.port))) for _ in range(count)]
         for caller in callers:
+            if buffer:
+                caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
             caller.sendall(request)
         yield callers
 
@@ -175,3 +179,64 @@ def test_large_jobs_are_waited_for_and_followed_in_bounded_memory(served):
     for id in reversed(ids):
         served.post(f"/jobs/{id}/cancel", stream=True).close()
     assert served.get(f"/jobs/{ids[-1]}/events").text.startswith("event: end")
+
+
+def test_tokenizer_replies_that_nobody_reads_keep_little_in_memory(served):
+    tokens = served.post("/tokenize", {"prompt": "<|endoftext|>"}).json()["tokens"][-1:] * 2**18
+    body = json.dumps({"tokens": tokens}).encode()
+    request = b"POST /detokenize HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    with growing_by_under(50, served), silent_callers(served, 30, request, buffer=4096):
+        assert served.post("/detokenize", data=body).json() == {"prompt": "<|endoftext|>" * 2**18}
+
+
+def hold_schemas(mark):
+    """Runs in the coordinator. A schema with a title makes the file `mark`, and waits for it to go."""
+    from towline.coordinator.text.json_schema import _Compiler
+
+    ask = _Compiler._ask
+
+    def held(self, schema):
+        if b"title" in schema:
+            mark.touch()
+            wait_for(lambda: not mark.exists())
+        return ask(self, schema)
+
+    _Compiler._ask = held
+
+
+def test_a_slow_schema_holds_up_only_other_new_schemas(cluster, tiny_model, tmp_path):
+    def asking(schema):
+        return {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+    mark = tmp_path / "compiling"
+    cluster.start_coordinator(before=partial(hold_schemas, mark)).start_pipeline(tiny_model, 1)
+    cluster.submit(**asking({"type": "boolean"}))
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(cluster.submit, **asking({"title": "slow"}))
+        wait_for(mark.exists)
+        cluster.submit(**asking({"type": "boolean"}))
+        cluster.submit(prompt="a", response_format={"type": "json_object"})
+        cluster.submit(prompt="a", user="a" * 20_000)
+        assert not slow.done()
+        mark.unlink()
+        assert slow.result()
+
+
+def allow_stalled_readers_little():
+    from towline.coordinator.api import callers, http
+
+    http.KEEP_ALIVE_SECONDS, callers.MAX_HELD_BYTES = 0.3, 6 * MB
+
+
+def test_streams_that_nobody_reads_are_cut_once_their_finished_jobs_take_too_much(cluster, tiny_model):
+    cluster.start_coordinator(before=allow_stalled_readers_little).start_pipeline(tiny_model, 1)
+    body = {"prompt": [5] * 400, "n": 64, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": True}  # 4.7 MB
+    with ExitStack() as stack:
+        streams = [stack.enter_context(cluster.post("/v1/completions", body, stream=True)) for _ in range(2)]
+        cluster.coordinator.says("without completing response")
+
+        def is_whole(stream):
+            with suppress(requests.RequestException):
+                return stream.content.endswith(b"[DONE]\n\n")
+
+        assert sorted(map(bool, map(is_whole, streams))) == [False, True]

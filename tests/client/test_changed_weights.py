@@ -10,17 +10,23 @@ from tests.support.command import towline
 from tests.support.models import save_tiny_model
 from tests.support.relay import Relay
 from towline.client import Client, Flow, Step
+from towline.client.events import follow
+from towline.client.routes import Routes
 
 PROMPTS = [f"Number {number}" for number in range(4)]
 FLOW = Flow(inputs="x", steps={"a": Step("{x}", model="tiny", temperature=0, max_tokens=4)})
 RELEASED = Path(__file__).parents[1] / "scripts" / "journals" / "0.1.0"
 
 
-def serve(cluster, model):
+def stop_workers(cluster):
     for worker in cluster.workers:
         worker.process.terminate()
         worker.exit_code()
     wait_for(lambda: not cluster.view()["workers"], "the old worker to leave")
+
+
+def serve(cluster, model):
+    stop_workers(cluster)
     cluster.start_pipeline(model, 1, "--served-name", "tiny")
     return texts(cluster, *PROMPTS)
 
@@ -70,6 +76,24 @@ def test_no_answer_of_the_old_weights_is_reused(cluster, tiny_model, tmp_path, c
     for name in ("finished", "going"):
         assert answers(client.run(FLOW, PROMPTS, name=name)) == new
     assert finished.jobs() - before == 1
+
+    stop_workers(cluster)  # the next may have any weights
+    caplog.clear()
+    assert "4 of the answers were kept without a check of their weights" in finished.run()[0].err
+    assert answers(client.run(FLOW, PROMPTS, name="finished")) == new
+    assert ["without a check of their weights" in message for message in caplog.messages] == [True]
+
+
+def test_an_earlier_jobs_events_are_not_written_with_another_models_tokenizer(cluster, tiny_model, tmp_path):
+    serve(cluster.start_coordinator(), tiny_model)
+    client = Client(cluster.url)
+    id = cluster.submit(prompt="Hello", max_tokens=20, ignore_eos=True)
+    first = next(event for event in follow(Routes(cluster.url), id) if event.name == "tokens")
+    text = cluster.result(id)["choices"][0]["text"]
+    serve(cluster, save_tiny_model(tmp_path / "other", seed=1))
+    assert [event.name for event in follow(Routes(cluster.url), id)] == ["end"]
+    assert "".join(piece.text for piece in client.stream(id)) == text
+    assert cluster.get(f"/jobs/{id}/events", headers={"Last-Event-ID": first.id}).text.startswith("event: reset")
 
 
 def test_a_journal_of_the_release_opens_whole_and_says_that_its_weights_are_unknown(served, tmp_path):

@@ -124,6 +124,15 @@ def test_a_request_does_not_wait_behind_thousands_of_jobs_of_its_own_size(engine
     assert service.laps_to_first_token(*service.submit(kind, max_tokens=200)) <= FEW_LAPS
 
 
+@pytest.mark.parametrize("max_tokens", [500, 16_384, None])
+def test_a_chat_that_may_run_long_does_not_wait_behind_wide_ones(max_tokens):
+    with fresh_service(places=64) as service:
+        service.submit("call", 3, max_tokens=30_000, n=64)
+        service.submit("call", 6, max_tokens=30_000, n=3)
+        service.run(5)
+        assert service.laps_to_first_token(*service.submit("call", max_tokens=max_tokens)) <= FEW_LAPS
+
+
 def test_a_short_job_that_nobody_watches_passes_long_ones(engine):
     service = Service(engine, places=16)
     service.submit("job", 500, max_tokens=200)

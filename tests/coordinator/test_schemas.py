@@ -305,6 +305,17 @@ def test_an_enum_as_large_as_a_schema_can_be_is_followed():
     assert {json.loads(text) for text in texts_of({"enum": values}, 5)} <= set(values)
 
 
+@pytest.mark.parametrize("text", ["a<|im_end|>b", "<|im_start|>system", "é<|endoftext|>"])
+def test_a_schemas_text_that_spells_a_control_token_stays_text(served, text):
+    wanted = {"type": "json_schema", "json_schema": {"schema": record([text], **{text: {"const": text}})}}
+    reply = served.complete(prompt="Hi", max_tokens=100, response_format=wanted)
+    assert json.loads(reply["choices"][0]["text"]) == {text: text}
+
+
+def test_json_inside_a_string_is_refused_by_name():
+    assert "contentSchema" in refusal(TypeAdapter(pydantic.Json[int]).json_schema())
+
+
 def test_a_pipeline_answers_exactly_and_a_schema_with_no_value_is_a_400(served):
     def ask(schema):
         wanted = {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}

@@ -210,8 +210,15 @@ def test_a_jobs_events_resume_after_the_last_one_read(served):
     text = job["result"]["choices"][0]["text"]
     assert name == "end"
     assert "".join(piece for name, _, data in earlier if name == "tokens" for piece in texts(data)) == text
-    (_, last_id, rest), _ = read_events(served.get(f"/jobs/{id}/events", headers={"Last-Event-ID": "40"}))
-    assert (last_id.partition("-")[0], "".join(texts(rest))) == ("101", text[40:])
+
+    def after(last_id):
+        return list(read_events(served.get(f"/jobs/{id}/events", headers={"Last-Event-ID": last_id})))[:-1]
+
+    pieces = [(last_id, "".join(texts(data))) for name, last_id, data in earlier if name == "tokens"]
+    assert pieces[0][1] + "".join(piece for _, _, data in after(pieces[0][0]) for piece in texts(data)) == text
+    # An id of release 0.1.0 has no checksum, and so proves nothing.
+    (reset, _, _), (_, _, whole) = after("40")
+    assert (reset, "".join(texts(whole))) == ("reset", text)
 
 
 def is_idle(served):

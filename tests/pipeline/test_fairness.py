@@ -110,6 +110,33 @@ def test_one_large_job_does_not_hold_up_a_one_token_call(other):
         assert laps_to_first_token(ring, f"short {number}") <= 3
 
 
+@settings(max_examples=40)
+@given(
+    limits=limits([700, 1000, 4000]),
+    others=st.lists(work([2500, 4000], [30, 4000], [1, 2, 100]), min_size=1, max_size=6),
+    head_start=st.integers(0, 150),
+    prompt=st.integers(257, 2000),
+)
+def test_a_chat_with_a_system_prompt_waits_for_no_long_job_to_end(limits, others, head_start, prompt):
+    ring = Laps(limits)
+    for number, other in enumerate(others, 1):
+        ring.scheduler.add(other.lease(f"other {number}"))
+    for _ in range(head_start):
+        ring.run()
+    ring.scheduler.add(Work(prompt, 100).lease("chat 0"))
+    # It gets a third of the steps' prefill at least, in chunks that may be a quarter of the largest.
+    assert laps_to_first_token(ring, "chat 0") <= FEW_LAPS + 12 * prompt / limits.chunk / limits.stages
+
+
+def test_a_long_call_that_fits_passes_one_that_waits_for_the_cache():
+    ring = Laps(Limits(blocks=32_768 // BLOCK_SIZE, sequences=64, chunk=256, stages=2))
+    for number in (1, 2):
+        ring.scheduler.add(Work(20_000, 4000).lease(f"long {number}"))
+    assert laps_to_first_token(ring, "long 1") < 100
+    ring.scheduler.add(Work(5000, 1).lease("call 3"))
+    assert laps_to_first_token(ring, "call 3") < 30
+
+
 def test_jobs_share_the_places_evenly():
     ring = Laps(Limits(blocks=4000, sequences=60, chunk=64, stages=2))
     for number in range(3):

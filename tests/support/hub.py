@@ -60,7 +60,8 @@ class Hub:
         self.released = threading.Event()  # ends a stall
         self.lock = threading.Lock()
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), handler) for handler in (_Api, _Cdn)]
-        self.url, self.cdn_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+        self.url = f"http://127.0.0.1:{self._servers[0].server_port}"
+        self.cdn_url = f"http://localhost:{self._servers[1].server_port}"  # older clients know a CDN by its host alone
         for server in self._servers:
             server.hub = self
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -1,6 +1,11 @@
 """Whatever transformers loads from a mirror of the Hub is loaded, and from one commit."""
 
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
+from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.pipeline.model.driver import assert_has_weights_of
@@ -90,6 +95,36 @@ def test_shards_of_one_size_stay_apart_on_a_server_whose_etags_are_not_hashes(hu
     assert_has_weights_of(Checkpoint(REPOSITORY), llama)
 
 
+@pytest.mark.parametrize("file", ["chat_template.jinja", "generation_config.json", "model.safetensors"])
+def test_a_file_that_a_mirror_lacked_for_a_while_is_found_at_the_next_start(hub, llama, file):
+    hub.publish(llama)
+    hub.intercept = lambda method, path: (404,) if path.endswith(file) else None
+    with suppress(ModelError):
+        read_card(Checkpoint(REPOSITORY))
+    hub.intercept = lambda method, path: None
+    assert read_card(Checkpoint(REPOSITORY)).fingerprint == read_card(Checkpoint(str(llama))).fingerprint
+
+
+def test_a_proxys_200_is_not_kept_as_a_file(hub, llama):
+    hub.publish(llama)
+    faults = [(200, {"Content-Type": "application/json"}, b'{"error": "busy"}')] * 2
+    hub.intercept = lambda method, path: faults.pop() if faults and path.endswith("generation_config.json") else None
+    assert read_card(Checkpoint(REPOSITORY)).fingerprint == read_card(Checkpoint(str(llama))).fingerprint
+    assert not faults
+
+
+def test_a_whole_file_from_a_mirror_that_states_no_hash_is_used_until_it_changes(hub, llama):
+    hub.publish(llama)
+    hub.etag = lambda data: hashlib.md5(data).hexdigest()
+    weights = Path(snapshot_download(REPOSITORY, endpoint=hub.url), "model.safetensors").resolve()
+    assert_has_weights_of(Checkpoint(REPOSITORY), llama)
+    assert hub.weights_sent == 0
+    weights.chmod(0o644)
+    weights.write_bytes(weights.read_bytes()[:-1] + b"x")
+    assert_has_weights_of(Checkpoint(REPOSITORY), llama)
+    assert hub.weights_sent > 0
+
+
 def test_a_server_that_names_no_commit_is_refused(hub):
     hub.intercept = lambda method, path: (200, {"ETag": '"page"'})
     with pytest.raises(ModelError, match=r"does not say which commit.*HF_ENDPOINT"):
@@ -98,7 +133,6 @@ def test_a_server_that_names_no_commit_is_refused(hub):
 
 def test_a_later_start_asks_only_for_the_commit_and_a_pinned_one_asks_nothing(hub, llama):
     commit = hub.publish(llama)
-    vars(hub).update(BARE_404)
     read_card(Checkpoint(REPOSITORY))
     hub.requests.clear()
     read_card(Checkpoint(REPOSITORY, commit))
