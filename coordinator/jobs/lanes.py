@@ -28,8 +28,9 @@ def lane_of(job: Job, plan: Plan | None) -> int:
     lanes = ATTACHED_LANES if job.attached else WATCHED_LANES if job.watched and not job.promoted else BACKGROUND_LANES
     # A caller waits for the first token, and clients send a large `max_tokens` as a matter of course.
     new = plan.max_tokens if lanes is BACKGROUND_LANES and not plan.up_to else min(plan.max_tokens, _LIKELY_TOKENS)
-    # Sequences count twice over, because a few jobs with many fill a lane.
-    size = plan.prompt_tokens * plan.choices // _PROMPT_TOKENS_PER_NEW + plan.sequences**2 * max(1, new)
+    # A few jobs of several sequences fill a lane. Counted double, they are a class above one sequence of their length.
+    sequences = plan.sequences * min(2, plan.sequences)
+    size = plan.prompt_tokens * plan.choices // _PROMPT_TOKENS_PER_NEW + sequences * max(1, new)
     return lanes[min((size.bit_length() - 1) // 2, _SIZE_CLASSES - 1)]
 
 

@@ -133,6 +133,13 @@ def test_a_chat_that_may_run_long_does_not_wait_behind_wide_ones(max_tokens):
         assert service.laps_to_first_token(*service.submit("call", max_tokens=max_tokens)) <= FEW_LAPS
 
 
+def test_a_wide_call_for_one_token_does_not_wait_behind_long_wide_ones():
+    with fresh_service(places=16) as service:
+        service.submit("call", 10, max_tokens=500, n=128)
+        service.run(5)
+        assert service.laps_to_first_token(*service.submit("call", max_tokens=1, n=128)) <= FEW_LAPS
+
+
 def test_a_short_job_that_nobody_watches_passes_long_ones(engine):
     service = Service(engine, places=16)
     service.submit("job", 500, max_tokens=200)
