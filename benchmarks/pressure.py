@@ -21,7 +21,7 @@ def random_prompt(length: int) -> list[int]:
 
 
 def seconds_for_twelve(cluster: Cluster, seed: int, scale: int) -> float:
-    """From the 4th job's end to the 16th's. With 16 running at a time, that is the same work at any scale."""
+    """From the 4th job's end to the 16th's. That is the same work at any scale, as long as others are still queued."""
     before = cluster.view()["jobs"]["finished"]
     settings = {"temperature": 0, "ignore_eos": True}
     requests = requests_of("mixed", seed, scale)
@@ -35,7 +35,7 @@ def seconds_for_twelve(cluster: Cluster, seed: int, scale: int) -> float:
 
 def long_queue(cluster: Cluster) -> None:
     """Short turns, because the machine's speed drifts over the minutes that the whole of a long queue would take."""
-    queues = {f"{32 * scale} queued": partial(seconds_for_twelve, cluster, scale=scale) for scale in (1, 10)}
+    queues = {f"{32 * scale} queued": partial(seconds_for_twelve, cluster, scale=scale) for scale in (2, 20)}
     short, long = map(statistics.median, in_turns(queues, 3, "s").values())
     print(f"the cost of a token at ten times the requests: {long / short:.2f}x")
 
