@@ -32,6 +32,9 @@ def test_every_requirement_has_a_floor():
         ("typer", "0.16"),  # has no Literal options
         ("huggingface-hub", "1.28"),  # does not export its HTTP library
         ("transformers", "5.23"),  # gptj does not use the attention interface
+        ("llguidance", "1.6.1"),  # takes only one end token
+        ("msgspec", "0.20"),  # its DecodeError is no ValueError
+        ("tiktoken", "0.11"),  # needs blobfile to read a local file
     ],
 )
 def test_a_version_that_is_known_to_fail_is_ruled_out(name, version):
