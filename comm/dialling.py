@@ -9,7 +9,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from .address import with_port
 from .messages import Member
-from .wire import Alarm, Keys, Socket, open_socket, send_parts
+from .wire import Alarm, Keys, Parts, Socket, open_socket, send_parts
 
 CONNECT_SECONDS = 2.0  # for TCP alone; enough to send a lost first packet again
 
@@ -37,6 +37,7 @@ class Call:
         self._dealer = dealer
         self._monitor = monitor
         self._alarm = alarm
+        self._parts = Parts()
 
     def send(self, message: bytes) -> None:
         send_parts(self._dealer, message)
@@ -48,9 +49,10 @@ class Call:
         return bool(ready)
 
     def receive(self, seconds: float | None = None) -> bytes:
-        if not self.has_message(seconds):
-            raise CallEnded("no answer")
-        return b"".join(self._dealer.recv_multipart())
+        while self.has_message(seconds):
+            if (message := self._parts.add(self._dealer.recv())) is not None:
+                return message
+        raise CallEnded("no answer")
 
     def wait_for_end(self) -> None:
         """Another thread may send meanwhile."""

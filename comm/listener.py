@@ -16,7 +16,7 @@ from .address import with_port
 from .callers import Callers
 from .edge import RingError, summary
 from .messages import Member
-from .wire import EXPECTED, HEARD, PROBE, READY, UP, WAITING, Alarm, Keys, open_socket, send_parts
+from .wire import EXPECTED, HEARD, PROBE, READY, UP, WAITING, Alarm, Keys, Parts, open_socket, send_parts
 
 _PATROL_SECONDS = 0.05  # between looks at the guests, while there are any
 
@@ -55,6 +55,7 @@ class Line:
     descriptor: int
     knocked_at: Door | None = None
     door: Door | None = None  # that has taken it
+    parts: Parts = field(default_factory=Parts)
 
     def send(self, message: bytes) -> None:
         self.listener.post(lambda: self.listener.send(self, message))
@@ -118,8 +119,7 @@ class Listener:
 
     def send(self, line: Line, message: bytes) -> None:
         if self._lines.get(line.name) is line:
-            self._router.send(line.name, zmq.SNDMORE)
-            send_parts(self._router, message)
+            send_parts(self._router, message, to=line.name)
 
     def hang_up(self, line: Line) -> None:
         if self._lines.get(line.name) is line:
@@ -163,10 +163,10 @@ class Listener:
         with suppress(zmq.Again):
             name = self._router.recv(zmq.DONTWAIT)
             line = self._lines.get(name)
-            if line is not None and line.door is not None:
-                line.door.hear(b"".join(self._router.recv_multipart()))
-            else:
+            if line is None or line.door is None:
                 self._greet(name, self._router.recv_multipart(copy=False)[0])
+            elif (message := line.parts.add(self._router.recv_multipart()[0])) is not None:
+                line.door.hear(message)
 
     def _greet(self, name: bytes, frame: zmq.Frame) -> None:
         self._take_events()  # which tell connections apart only by descriptor, so all so far must be in
@@ -174,7 +174,9 @@ class Listener:
         if not self._callers.is_guest(descriptor):
             return
         line = self._lines.setdefault(name, Line(self, name, descriptor))
-        kind, door = frame.bytes[:1], self._admissions.doors.get(frame.bytes[1:])
+        if (message := line.parts.add(frame.bytes)) is None:
+            return
+        kind, door = message[:1], self._admissions.doors.get(message[1:])
         if key not in self._admissions or kind not in (PROBE, WAITING, READY):
             self.hang_up(line)
         elif kind == PROBE:

@@ -71,10 +71,30 @@ def open_socket(kind: int, keys: Keys, silence: float, events: int) -> Iterator[
                     link.disable_monitor()  # or ZeroMQ's thread blocks on telling a closed socket
 
 
-def send_parts(link: Socket, message: bytes) -> None:
-    """Queues a message. It is dropped if the connection is gone, which the monitor tells."""
+def send_parts(link: Socket, message: bytes, to: bytes | None = None) -> None:
+    """Queues a message, for the caller `to` on a router. It is dropped if the connection is gone, as the monitor tells.
+
+    The last part is the only short one, and may be empty. Each is a ZeroMQ message of its own, because ZeroMQ aborts
+    the process if a connection times out as it is closed with a multipart message half sent (libzmq 4.3.5).
+    """
     view = memoryview(message)
     with suppress(zmq.Again):
-        for start in range(0, len(view) or 1, PART_BYTES):
-            end = start + PART_BYTES
-            link.send(view[start:end], zmq.DONTWAIT | (zmq.SNDMORE if end < len(view) else 0))
+        for start in range(0, len(view) + 1, PART_BYTES):
+            if to is not None:
+                link.send(to, zmq.SNDMORE)
+            link.send(view[start : start + PART_BYTES], zmq.DONTWAIT)
+
+
+class Parts:
+    """Joins what `send_parts` sent on one connection."""
+
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+
+    def add(self, part: bytes) -> bytes | None:
+        """Returns the message, if this part ends one."""
+        self._parts.append(part)
+        if len(part) == PART_BYTES:
+            return None
+        parts, self._parts = self._parts, []
+        return b"".join(parts)

@@ -1,7 +1,8 @@
 """A real rank 1, called by bare connections in place of rank 0."""
 
+import random
 import socket
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from towline.comm.edge import Edge
 from towline.comm.messages import Member
 from towline.comm.packet import encode
 from towline.comm.ring import Arrival, Endpoint, RingBroken
-from towline.comm.wire import EXPECTED, HEARD, PART_BYTES, PROBE, READY, UP, Alarm
+from towline.comm.wire import EXPECTED, HEARD, PART_BYTES, PROBE, READY, UP, Alarm, Parts, send_parts
 
 
 class Stand:
@@ -109,16 +110,34 @@ def test_a_prober_that_is_forgotten_is_hung_up_on(stand, own):
     assert_hung_up(call)
 
 
-def test_a_prober_whose_message_never_ends_is_hung_up_on(stand, own):
+@pytest.mark.parametrize("multipart", [False, True])
+def test_a_prober_whose_message_never_ends_is_hung_up_on(stand, own, multipart):
     link = stand.greet()
     stand.admit_probes(prober := own(Endpoint()))
     call = stand.dial(prober)
-    # ZeroMQ sends nothing of a message before its last part. This one is cut off long before that can arrive.
-    part = zmq.Frame(PROBE * PART_BYTES)
-    call._dealer.send_multipart([part] * (200 * MAX_GUEST_BYTES // PART_BYTES), copy=False)
+    # ZeroMQ sends nothing of a multipart message before its last part. This one is cut off long before that arrives.
+    part, count = zmq.Frame(PROBE * PART_BYTES), 200 * MAX_GUEST_BYTES // PART_BYTES
+    with suppress(zmq.Again):
+        for left in reversed(range(count)):
+            call._dealer.send(part, zmq.DONTWAIT | (zmq.SNDMORE if multipart and left else 0), copy=False)
     with pytest.raises(CallEnded, match="lost"):
         call.receive(PATIENCE)
     stand.assert_carries(link)
+
+
+@pytest.mark.parametrize("size", [0, 1, PART_BYTES - 1, PART_BYTES, PART_BYTES + 1, 3 * PART_BYTES])
+def test_a_message_of_any_size_arrives_whole_and_none_is_multipart(size):
+    """libzmq 4.3.5 can abort the process while a multipart message is half sent."""
+    message, parts, arrived = random.Random(size).randbytes(size), Parts(), []
+    with zmq.Context() as context, context.socket(zmq.PAIR) as sender, context.socket(zmq.PAIR) as receiver:
+        receiver.bind("inproc://parts")
+        sender.connect("inproc://parts")
+        for each in (message, b"next"):
+            send_parts(sender, each)
+        while receiver.poll(0):
+            (part,) = receiver.recv_multipart()
+            arrived.append(parts.add(part))
+    assert [each for each in arrived if each is not None] == [message, b"next"]
 
 
 def test_strangers_that_come_and_go_break_nothing(own):
