@@ -34,6 +34,7 @@ def test_every_requirement_has_a_floor():
         ("transformers", "5.23"),  # gptj does not use the attention interface
         ("llguidance", "1.6.1"),  # takes only one end token
         ("msgspec", "0.20"),  # its DecodeError is no ValueError
+        ("pydantic", "2.11.0"),  # gives one field's default to others of its type
         ("tiktoken", "0.11"),  # needs blobfile to read a local file
     ],
 )
