@@ -35,6 +35,7 @@ def test_every_requirement_has_a_floor():
         ("llguidance", "1.6.1"),  # takes only one end token
         ("msgspec", "0.20"),  # its DecodeError is no ValueError
         ("pydantic", "2.11.0"),  # gives one field's default to others of its type
+        ("ray", "2.55"),  # forgets the type of a pandas column that holds only nulls
         ("tiktoken", "0.11"),  # needs blobfile to read a local file
     ],
 )

@@ -9,7 +9,6 @@ import sys
 
 import pyarrow as pa
 import ray
-from packaging.version import Version
 
 from towline.client import Client
 
@@ -18,7 +17,7 @@ ray.init(os.environ["RAY_ADDRESS"], log_to_driver=False)
 predictor = Client(url).predictor(input_column="text", output_column="answer", **options)
 tables = [pa.table({"block": [number] * len(texts), "text": texts}) for number, texts in enumerate(blocks)]
 found = {}
-for form in ("numpy", "pandas") if Version(ray.__version__) >= Version("2.56") else ("numpy",):
+for form in ("numpy", "pandas"):
     # With three of the four CPUs for a task, one worker does them all.
     mapped = ray.data.from_arrow(tables).map_batches(predictor, batch_format=form, batch_size=None, num_cpus=3)
     answered = pa.concat_tables(ray.get(mapped.to_arrow_refs()))  # which refuses schemas that differ

@@ -72,6 +72,6 @@ def test_ray_data_gets_one_schema_from_the_predictor_whether_no_row_fails_or_all
     driver, task = [sys.executable, "-P", "-m", "tests.client.ray_data"], json.dumps([served.url, greedy, blocks])
     said = subprocess.check_output(driver, input=task, env=os.environ | ray_cluster.env, text=True)
     found = json.loads(said.splitlines()[-1])
-    assert all(each == found["numpy"] for each in found.values())
+    assert found["numpy"] == found["pandas"]
     assert found["numpy"]["answer"] == [tea, river, None, None, None, tea]
     assert [error is None for error in found["numpy"]["answer_error"]] == [True, True, False, False, False, True]
