@@ -42,9 +42,10 @@ def record_cancels(page):
 
 
 def stop_clock(page):
+    """The reload comes last, because the jump to the pause times out any request that is on its way."""
     page.clock.install()
-    page.reload()
     page.clock.pause_at(datetime.now(UTC) + timedelta(minutes=5))
+    page.reload()
 
 
 def advance_until(page, condition):
