@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from towline.pipeline.cpu.jit.target import host_target
-from towline.pipeline.cpu.linear import PackedLinear
-from towline.pipeline.cpu.packing import Packer
+from towline.pipeline.backends.cpu.jit.target import host_target
+from towline.pipeline.backends.cpu.linear import PackedLinear
+from towline.pipeline.backends.cpu.packing import Packer
 
 from .workloads import MODEL, SHARED_TOKENS, requests_of
 

@@ -20,15 +20,15 @@ from pathlib import Path
 import psutil
 
 from benchmarks.simulated_workers import Fleet, Line
-from tests.support.cards import make_card
 from tests.support.cluster import Cluster
+from tests.support.messages import make_metadata
 from towline.coordinator.jobs.job import Job
+from towline.coordinator.protocol.bodies import parse_body
+from towline.coordinator.protocol.model import Model
+from towline.coordinator.protocol.plan import make_plan
 from towline.coordinator.store.cluster import ClusterStore
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import JobStore, Submission
-from towline.coordinator.text.bodies import parse_body
-from towline.coordinator.text.model import Model
-from towline.coordinator.text.plan import make_plan
 
 WORKERS, STREAMS, QUEUED = 500, 1000, 100_000
 STAGES = 4
@@ -38,7 +38,7 @@ MODEL = "simulated"
 SHORT = {"model": MODEL, "prompt": "Tell me about towing a boat along a canal. " * 4, "max_tokens": 32}
 LONG = SHORT | {"max_tokens": 4000}
 VOCABULARY = {"type": "BPE", "vocab": {chr(byte): byte for byte in range(256)}, "merges": []}
-CARD = make_card(context_limit=8192, tokenizer_json=json.dumps({"model": VOCABULARY}))
+CARD = make_metadata(context_limit=8192, tokenizer_json=json.dumps({"model": VOCABULARY}))
 
 
 def job_id(number):

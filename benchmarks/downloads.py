@@ -18,7 +18,7 @@ MOST_RATIO = 1.1
 @dataclass(frozen=True)
 class Figures:
     layers: tuple[int, int]
-    layer_count: int
+    num_layers: int
     received_bytes: int  # the bodies of all answers, small files included
     tensor_bytes: int
     model_bytes: int
@@ -28,7 +28,7 @@ class Figures:
 
     def __str__(self):
         return (
-            f"layers [{self.layers[0]}, {self.layers[1]}) of {self.layer_count}: received "
+            f"layers [{self.layers[0]}, {self.layers[1]}) of {self.num_layers}: received "
             f"{self.received_bytes / 1e6:.1f} MB in {self.requests} requests, for {self.tensor_bytes / 1e6:.1f} MB of "
             f"tensors: {self.ratio:.3f} times (at most {MOST_RATIO}), and {self.received_bytes / self.model_bytes:.1%} "
             f"of the model. Loading them again from the disk takes {self.reload_seconds:.2f} s."
@@ -40,14 +40,14 @@ def measure(model, layers):
     import huggingface_hub
     import torch
 
-    from towline.pipeline.model.card import read_card
-    from towline.pipeline.model.checkpoint import Checkpoint
-    from towline.pipeline.model.stage import StageOptions, load_stage
+    from towline.pipeline.checkpoint.checkpoint import Checkpoint
+    from towline.pipeline.checkpoint.metadata import read_metadata
+    from towline.pipeline.stage import StageOptions, load_stage
 
     responses, names = [], set()
     huggingface_hub.get_session().event_hooks["response"].append(responses.append)
     checkpoint = Checkpoint(model)
-    count = read_card(checkpoint).layer_count
+    count = read_metadata(checkpoint).num_layers
     layers = layers or (round(count / 3), round(2 * count / 3))
     read = checkpoint.read_tensor
     checkpoint.read_tensor = lambda name: names.add(name) or read(name)

@@ -18,10 +18,10 @@ from towline.coordinator.api.pools import MEDIUM_BYTES
 from towline.coordinator.api.upload import MAX_FILE_BYTES
 from towline.coordinator.batches.batch import MAX_REQUESTS
 from towline.coordinator.batches.lines import MAX_LINE_BYTES
-from towline.coordinator.text.bodies import MAX_CHOICES, MAX_LISTED_IDS
-from towline.coordinator.text.json_text import MAX_CHARACTERS, MAX_OBJECTS, MAX_VALUES
-from towline.coordinator.text.model import MAX_CHAT_CHARACTERS
-from towline.coordinator.text.plan import MAX_LOGPROBS, MAX_SENT_TOKENS, MAX_SEQUENCES, MAX_STOP_BYTES
+from towline.coordinator.protocol.bodies import MAX_CHOICES, MAX_LISTED_IDS
+from towline.coordinator.protocol.json_text import MAX_CHARACTERS, MAX_OBJECTS, MAX_VALUES
+from towline.coordinator.protocol.model import MAX_CHAT_CHARACTERS
+from towline.coordinator.protocol.plan import MAX_LOGPROBS, MAX_SENT_TOKENS, MAX_SEQUENCES, MAX_STOP_BYTES
 
 CONTEXT = 32768
 LETTER = 67  # "a", to the tiny model's tokenizer

@@ -15,10 +15,10 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from towline.comm.activation_quant import Bits, dequantize, quantize
 from towline.comm.frames import BLOCK_SIZE, Span
-from towline.comm.narrowing import Bits, narrow, widen
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.stage import Stage, StageOptions, load_stage
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.stage import Stage, StageOptions, load_stage
 
 WINDOW = 512
 
@@ -37,7 +37,7 @@ def perplexity(stages: dict[int, Stage], windows: torch.Tensor, cuts: Container[
         hidden = ids
         for first, stage in stages.items():
             if first in cuts:
-                hidden = widen(narrow(hidden, bits), bits, hidden.dtype)
+                hidden = dequantize(quantize(hidden, bits), bits, hidden.dtype)
             hidden = stage.forward([span], hidden)
         losses.append(float(torch.nn.functional.cross_entropy(stage.logits(hidden[:-1]), ids[1:])))
     return math.exp(sum(losses) / len(losses))

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from tests.support.nodes import make_node, scattered_cluster
-from towline.coordinator.layout import Layout, Links, Node, place
+from towline.coordinator.placement import Layout, Links, Node, place
 
 GOAL_SECONDS = 1.0
 

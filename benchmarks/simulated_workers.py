@@ -9,7 +9,7 @@ from collections import defaultdict
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from tests.support.cards import make_worker
+from tests.support.messages import make_worker
 from towline.comm.messages import (
     MEDIA_TYPE,
     PROTOCOL,
@@ -18,12 +18,12 @@ from towline.comm.messages import (
     Ending,
     Instruction,
     Link,
+    ModelStatus,
     Poll,
     Profile,
-    Receipt,
     Report,
     Results,
-    Stock,
+    ResultsAck,
     Token,
 )
 
@@ -60,17 +60,17 @@ class Line:
 class Fleet:
     """Each pipeline runs all that it is leased, at `rate` tokens a second for each sequence."""
 
-    def __init__(self, port, model, card, stages, batch_size, rate):
+    def __init__(self, port, model, metadata, stages, batch_size, rate):
         self._port = port
         self._model = model
-        self._card = card
+        self._card = metadata
         self._stages = stages
         self._capacity = Capacity(batch_size, 10**6)
         self._lap_seconds = 1 / rate
         self._held = defaultdict(dict)  # by epoch and job: its one sequence, as far as it has come
         self._profile = Profile(
             memory=2**34,
-            layer_bytes=[2**28] * card.layer_count,
+            layer_bytes=[2**28] * metadata.num_layers,
             embedding_bytes=2**28,
             head_bytes=2**28,
             tied_bytes=0,
@@ -88,12 +88,12 @@ class Fleet:
         info = make_worker(id, model=self._model, stages=self._stages, address=address, public_key=f"key of {id}")
         await line.post(f"join?protocol={PROTOCOL}", info)
         report = Report(worker=id, incarnation=info.incarnation, serial=0, state="spare")
-        report = replace(report, stocks=self._holding(None))
+        report = replace(report, model_statuses=self._holding(None))
         async with asyncio.TaskGroup() as tasks:
             for serial in itertools.count(1):
-                leads = place.epoch if place and place.rank == 0 else None
-                held = self._held[leads] if leads else {}
-                poll = Poll(report, list(held), note, leads=leads)
+                rank0_epoch = place.epoch if place and place.rank == 0 else None
+                held = self._held[rank0_epoch] if rank0_epoch else {}
+                poll = Poll(report, list(held), note, rank0_epoch=rank0_epoch)
                 told = msgpack.decode(await line.post("poll", poll), type=Instruction)
                 report, note = self._follow(replace(report, serial=serial), told), told.note
                 held |= {lease.job: lease.sequences[0] for lease in told.leases}
@@ -107,17 +107,19 @@ class Fleet:
             links = [Link(peer.id, 0.0005, 1e9) for peer in told.peers]
             report = replace(report, peers=[peer.public_key for peer in told.peers], links=links)
         if told.prepare is not None:
-            report = replace(report, preparing=(told.model, told.prepare), stocks=self._holding(told.prepare))
+            report = replace(report, preparing=(told.model, told.prepare), model_statuses=self._holding(told.prepare))
         if told.action != "run":
             return report
         if (place := told.assignment) is None:
             self._held.pop(report.epoch, None)
             return replace(report, state="spare", epoch=None, capacity=None)
         capacity = self._capacity if place.rank == 0 else None
-        return replace(report, state="ready", epoch=place.epoch, stocks=self._holding(place.layers), capacity=capacity)
+        return replace(
+            report, state="ready", epoch=place.epoch, model_statuses=self._holding(place.layers), capacity=capacity
+        )
 
     def _holding(self, layers):
-        return {self._model: Stock(self._card.fingerprint, self._profile, layers)}
+        return {self._model: ModelStatus(self._card.fingerprint, self._profile, layers)}
 
     async def _generate(self, epoch):
         line, held, clock = Line(self._port), self._held[epoch], asyncio.get_running_loop().time
@@ -126,7 +128,7 @@ class Fleet:
             due = max(due + self._lap_seconds, clock())
             await asyncio.sleep(due - clock())
             if deltas := [_next_delta(job, sequence) for job, sequence in held.items()]:
-                receipt = msgpack.decode(await line.post("results", Results(epoch, deltas, [])), type=Receipt)
+                receipt = msgpack.decode(await line.post("results", Results(epoch, deltas, [])), type=ResultsAck)
                 held |= {job: replace(held[job], delivered=n) for job, _, n in receipt.wanted if job in held}
                 for job in receipt.settled:
                     held.pop(job, None)

@@ -13,14 +13,14 @@ from .messages import (
     PART_BYTES,
     POLL_SECONDS,
     PROTOCOL,
-    CardUpload,
     Instruction,
+    JoinResponse,
+    MetadataUpload,
     Part,
     Poll,
-    Receipt,
     Report,
     Results,
-    Welcome,
+    ResultsAck,
     WorkerInfo,
 )
 
@@ -33,11 +33,11 @@ class CoordinatorLink:
         self._id = uuid.uuid4().hex
         self.url = connection.url
 
-    def join(self, worker: WorkerInfo) -> Welcome:
-        return self._ask(f"join?protocol={PROTOCOL}", worker, Welcome)
+    def join(self, worker: WorkerInfo) -> JoinResponse:
+        return self._ask(f"join?protocol={PROTOCOL}", worker, JoinResponse)
 
-    def upload(self, card: CardUpload) -> None:
-        self._send("card", card, timeout=120)
+    def upload(self, metadata: MetadataUpload) -> None:
+        self._send("metadata", metadata, timeout=120)
 
     def poll(self, poll: Poll) -> Instruction:
         return self._ask("poll", poll, Instruction, timeout=POLL_SECONDS + 5)
@@ -46,8 +46,8 @@ class CoordinatorLink:
         """Tells of a change now, while a poll is still waiting."""
         self._send("report", report)
 
-    def deliver(self, results: Results) -> Receipt:
-        return self._ask("results", results, Receipt, timeout=60)
+    def deliver(self, results: Results) -> ResultsAck:
+        return self._ask("results", results, ResultsAck, timeout=60)
 
     def leave(self, report: Report) -> None:
         self._send("leave", report, timeout=2)

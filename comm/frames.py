@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from .messages import Resume, Sampling
+from .messages import SamplingParams, SequenceState
 
 BLOCK_SIZE = 16  # tokens in one block of the KV cache
 
@@ -13,34 +13,34 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     sequence: int
     start: int
     end: int
-    blocks: list[int]  # position p lives in `blocks[p // BLOCK_SIZE]`; covers every position below `end`
+    block_table: list[int]  # position p lives in `block_table[p // BLOCK_SIZE]`; covers every position below `end`
     drafts: list[int] = []  # the ids of its last rows, where rank 0 has only guessed them
 
 
-class Opening(Struct, frozen=True):
+class NewSequence(Struct, frozen=True):
     """A sequence's settings and ids, which travel once, with its first span."""
 
     sequence: int
     job: str
-    sampling: Sampling
-    resume: Resume
+    sampling: SamplingParams
+    state: SequenceState
 
 
-class Cost(Struct, frozen=True, array_like=True, gc=False):
+class StepLatency(Struct, frozen=True, array_like=True, gc=False):
     """The seconds that a step takes somewhere, as lately measured."""
 
     fixed: float = 0.0
     per_row: float = 0.0
-    per_draw: float = 0.0  # for a row that is sampled, besides
+    per_sample: float = 0.0  # for a row that is sampled, besides
 
-    def seconds(self, rows: float, draws: float) -> float:
-        return self.fixed + self.per_row * rows + self.per_draw * draws
+    def seconds(self, num_rows: float, num_samples: float) -> float:
+        return self.fixed + self.per_row * num_rows + self.per_sample * num_samples
 
 
 class Timing(Struct, frozen=True, array_like=True):
     """What each stage writes into a step as it passes."""
 
-    costs: list[Cost] = []  # by rank
+    costs: list[StepLatency] = []  # by rank
     held: float = 0.0  # seconds that the step has spent at stages after rank 0. The rest of its lap was on the wire.
 
 
@@ -49,8 +49,8 @@ class Step(Struct, frozen=True, tag=True):
 
     number: int
     spans: list[Span]
-    openings: list[Opening] = []
-    closings: list[str] = []  # cancelled jobs
+    new_sequences: list[NewSequence] = []
+    cancelled_jobs: list[str] = []  # cancelled jobs
     timing: Timing = Timing()
 
 
@@ -59,7 +59,7 @@ class Sample(Struct, frozen=True, array_like=True, gc=False):
     token: int | None  # None once the sequence has ended
 
 
-class Outcome(Struct, frozen=True, tag=True):
+class StepOutput(Struct, frozen=True, tag=True):
     """The last stage's answer to a step, for rank 0."""
 
     number: int
@@ -67,12 +67,12 @@ class Outcome(Struct, frozen=True, tag=True):
     timing: Timing = Timing()
 
 
-class Survey(Struct, frozen=True, tag=True):
+class RingLimits(Struct, frozen=True, tag=True):
     """Goes round once before the first step: it proves the ring whole and finds the smallest limits."""
 
-    blocks: int
-    sequences: int
-    chunk: int
+    num_blocks: int
+    max_num_sequences: int
+    chunk_size: int
 
 
-Frame = Step | Outcome | Survey
+Frame = Step | StepOutput | RingLimits

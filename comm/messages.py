@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
 
-from msgspec import Struct
-
-from .vitals import Vitals
+from msgspec import Struct, field
 
 # Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
-PROTOCOL = 5
+PROTOCOL = 6
 MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large cluster
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
@@ -36,11 +34,11 @@ class Identity(Struct, frozen=True, kw_only=True):
     activation_bits: int | None = None
 
 
-class ModelCard(Struct, frozen=True, kw_only=True, dict=True):
+class ModelMetadata(Struct, frozen=True, kw_only=True, dict=True):
     """All that the coordinator knows of a model. It is stored, so a new field needs a default."""
 
     fingerprint: str  # of its identity; only workers that can serve it share a pipeline
-    layer_count: int
+    num_layers: int = field(name="layer_count")  # as it is stored
     vocab_size: int  # ids that the model takes, which may be more than the tokenizer has
     context_limit: int
     eos_ids: list[int]
@@ -98,7 +96,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
         return [self.model, *self.other_models]
 
 
-class Welcome(Struct, frozen=True):
+class JoinResponse(Struct, frozen=True):
     """The coordinator's answer to a join."""
 
     revisions: dict[str, str]  # that each model's other workers serve
@@ -134,7 +132,7 @@ class Profile(Struct, frozen=True, kw_only=True):
         return self.weight_bytes(layers) + self.least_tokens * self.cache_bytes(layers)
 
 
-class Stock(Struct, frozen=True):
+class ModelStatus(Struct, frozen=True):
     """What a worker has of one model."""
 
     fingerprint: str
@@ -142,12 +140,14 @@ class Stock(Struct, frozen=True):
     held: Layers | None = None  # in its memory
     offloaded: bool = False  # they have made way on the device for another model's
     dtype: str = "float32"  # that it computes in
-    quantize: str | None = None
+    quantization: str | None = None
+    backend: str = "reference"
+    slow_paths: list[str] = []  # each fast piece that its stage had to do without, and why
     activation_bits: int | None = None
     alias: str | None = None  # its fingerprint with `dtype` spelled out, where that is its device's default
 
-    def serves(self, card: ModelCard) -> bool:
-        return card.fingerprint in (self.fingerprint, self.alias)
+    def serves(self, metadata: ModelMetadata) -> bool:
+        return metadata.fingerprint in (self.fingerprint, self.alias)
 
 
 class Link(Struct, frozen=True):
@@ -187,7 +187,7 @@ class Assignment(Struct, frozen=True, kw_only=True):
         return len(self.members)
 
 
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a job's tokens are chosen and reported. It is stored, so a new field needs a default."""
 
     seed: int
@@ -208,7 +208,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stream: bool = False  # someone may be reading along, so deliver each token as it comes
 
 
-class Resume(Struct, frozen=True, kw_only=True):
+class SequenceState(Struct, frozen=True, kw_only=True):
     """A sequence and how far it has come: enough for any pipeline to start it or to go on with it."""
 
     index: int  # among the job's sequences
@@ -223,8 +223,8 @@ class Lease(Struct, frozen=True):
     """A job's unfinished sequences, handed to rank 0."""
 
     job: str
-    sampling: Sampling
-    sequences: list[Resume]
+    sampling: SamplingParams
+    sequences: list[SequenceState]
     bulk: bool = False  # batch work, which others go ahead of
     interactive: bool = False  # someone is waiting for it, so it goes ahead of other jobs
 
@@ -264,7 +264,7 @@ class Results(Struct, frozen=True):
     failures: list[Failure]
 
 
-class Receipt(Struct, frozen=True):
+class ResultsAck(Struct, frozen=True):
     """The coordinator's answer to `Results`."""
 
     wanted: list[tuple[str, int, int]]  # for each unfinished sequence of the posted jobs: job, index, next number
@@ -293,7 +293,7 @@ class Report(Struct, frozen=True, kw_only=True):
     serial: int  # reports can overtake each other
     state: WorkerState
     detail: str = ""  # progress, or the cause of a failure
-    stocks: dict[str, Stock] = {}  # for all its models, before it first says `spare`
+    model_statuses: dict[str, ModelStatus] = {}  # for all its models, before it first says `spare`
     epoch: int | None = None
     capacity: Capacity | None = None
     preparing: tuple[str, Layers] | None = None  # what it was last told to load ahead of a place, and of which model
@@ -305,14 +305,41 @@ class Report(Struct, frozen=True, kw_only=True):
     group_failure: GroupFailure | None = None  # in its last epoch, until it begins another
 
 
+class Counters(Struct, frozen=True, array_like=True):
+    """What a worker has counted as rank 0, over all its epochs. As totals, they survive a lost or repeated poll."""
+
+    prompt_tokens: int = 0  # looked up in the prefix cache
+    cached_tokens: int = 0  # found there
+    drafts_made: int = 0
+    drafts_accepted: int = 0
+
+
+class StageLoad(Struct, frozen=True, array_like=True):
+    """Of a stage that is serving."""
+
+    epoch: int
+    busy: float  # the share of the last few seconds in which it was not waiting for work
+    worked: float  # seconds, in this epoch
+    kv_use: float | None  # the share of blocks that running sequences hold, which only rank 0 knows
+
+
+class WorkerStats(Struct, frozen=True, kw_only=True):
+    """How a worker is doing, for status and metrics. No decision depends on it."""
+
+    memory_used: int  # bytes, on its device
+    memory_limit: int
+    counters: dict[str, Counters] = {}  # by model
+    load: StageLoad | None = None
+
+
 class Poll(Struct, frozen=True):
     """A worker's heartbeat, answered when there is news for it."""
 
     report: Report
     held: list[str]  # rank 0's jobs, so that a lost reply strands none
     note: str  # the last one that it was given
-    leads: int | None = None  # the epoch of which it is rank 0
-    vitals: Vitals | None = None
+    rank0_epoch: int | None = None  # the epoch of which it is rank 0
+    stats: WorkerStats | None = None
 
 
 class Instruction(Struct, frozen=True, kw_only=True):
@@ -320,7 +347,7 @@ class Instruction(Struct, frozen=True, kw_only=True):
     assignment: Assignment | None = None  # with `run`: the place to take, or None to give it up
     model: str = ""  # that the assignment, the wanted card or the layers to prepare are of
     note: str = ""  # what the worker is waiting for, or why it must stop
-    card_wanted: bool = False
+    metadata_wanted: bool = False
     peers: list[Member] | None = None  # to measure, and to be measured by
     prepare: Layers | None = None  # to load now, for a place that is coming
     leases: list[Lease] = []
@@ -328,10 +355,10 @@ class Instruction(Struct, frozen=True, kw_only=True):
     promoted: list[str] = []  # held jobs that have become interactive
 
 
-class CardUpload(Struct, frozen=True):
+class MetadataUpload(Struct, frozen=True):
     report: Report
     model: str
-    card: ModelCard
+    metadata: ModelMetadata
 
 
 class Part(Struct, frozen=True):

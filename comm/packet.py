@@ -6,10 +6,10 @@ from typing import Annotated
 import msgspec
 import torch
 
-from . import narrowing
+from . import activation_quant
+from .activation_quant import Bits
 from .frames import Frame
 from .messages import Channel
-from .narrowing import Bits
 
 MAX_HEADER_BYTES = 1 << 26
 MAX_TENSOR_BYTES = 1 << 30
@@ -40,7 +40,7 @@ class Layout(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def pieces(self) -> list[tuple[torch.dtype, int]]:
         """The dtype and width of each tensor that stands for it inline."""
-        return narrowing.pieces(self.width, self.bits) if self.bits else [(_DTYPES[self.dtype], self.width)]
+        return activation_quant.pieces(self.width, self.bits) if self.bits else [(_DTYPES[self.dtype], self.width)]
 
     def allocate(self, device: torch.device) -> torch.Tensor:
         return torch.empty(self.rows, self.width, dtype=_DTYPES[self.dtype], device=device)
@@ -81,7 +81,7 @@ def encode(
         if tensor.dim() != 2:
             raise PacketError(f"a tensor must be [rows, width], not {list(tensor.shape)}")
         rows, width = tensor.shape
-        narrow = channel == "inline" and tensor.numel() and narrowing.applies(tensor.dtype, bits)
+        narrow = channel == "inline" and tensor.numel() and activation_quant.applies(tensor.dtype, bits)
         layout = Layout(str(tensor.dtype), rows, width, bits if narrow else None)
         _check(layout, channel)
     header = msgspec.msgpack.encode(Header(epoch, number, frame, layout))
@@ -89,7 +89,7 @@ def encode(
         raise PacketError(f"a frame of {len(header)} bytes is over the limit of {MAX_HEADER_BYTES}")
     parts: list[bytes | memoryview] = [len(header).to_bytes(_LENGTH_BYTES), header]
     if tensor is not None and layout is not None and channel == "inline":
-        pieces = narrowing.narrow(tensor.detach(), layout.bits) if layout.bits else [tensor.detach()]
+        pieces = activation_quant.quantize(tensor.detach(), layout.bits) if layout.bits else [tensor.detach()]
         parts += [as_bytes(piece.contiguous().cpu()).numpy().data for piece in pieces]
     return b"".join(parts)
 
@@ -130,7 +130,7 @@ def _read_tensor(data: memoryview, layout: Layout) -> torch.Tensor:
     if layout.bits is None:
         return pieces[0]
     try:
-        return narrowing.widen(pieces, layout.bits, _DTYPES[layout.dtype])
+        return activation_quant.dequantize(pieces, layout.bits, _DTYPES[layout.dtype])
     except ValueError as error:
         raise PacketError(str(error)) from None
 
@@ -141,7 +141,7 @@ def _check(layout: Layout, channel: Channel | None) -> None:
     if layout.dtype not in _DTYPES:
         raise PacketError(f"{layout.dtype[:40]!r} is not a floating-point dtype")
     if layout.bits and not (
-        channel == "inline" and layout.size and narrowing.applies(_DTYPES[layout.dtype], layout.bits)
+        channel == "inline" and layout.size and activation_quant.applies(_DTYPES[layout.dtype], layout.bits)
     ):
         raise PacketError(f"this tensor cannot travel as {layout.bits}-bit values")
     if layout.size > MAX_TENSOR_BYTES:

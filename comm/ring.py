@@ -10,12 +10,12 @@ from queue import SimpleQueue
 import torch
 
 from . import packet
+from .activation_quant import Bits
 from .control_link import ControlLink
 from .edge import Edge, RingError, summary
 from .endpoint import Endpoint
 from .frames import Frame
 from .messages import Assignment, GroupFailure
-from .narrowing import Bits
 from .rendezvous import ADVICE, FORMING_LIMIT, host_store
 from .ring_state import Arrival, Milestone, RingBroken, RingState
 from .tensor_channel import TensorChannel, TensorReceiver, TensorSender

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from loguru import logger
 from sqlalchemy import Engine
 
-from ..comm.messages import SILENCE_SECONDS, Instruction, Poll, Report, Welcome, WorkerInfo
+from ..comm.messages import SILENCE_SECONDS, Instruction, JoinResponse, Poll, Report, WorkerInfo
 from .cluster.assignments import member_for
 from .cluster.catalog import Catalog
 from .cluster.epochs import Epochs
@@ -20,9 +20,9 @@ from .errors import ApiError, not_found
 from .jobs.dispatch import Dispatch
 from .jobs.ledger import Ledger
 from .jobs.roster import Roster
+from .protocol.model import Model
 from .store.cluster import ClusterStore
 from .store.jobs import JobStore
-from .text.model import Model
 from .topics import UNCHECKED, Notify, worker_topic
 
 _REST_SECONDS = 3.0
@@ -57,7 +57,7 @@ class Core:
             members.form(pipeline, clock())
         ledger.requeue_all_but(members.pipelines)
 
-    def join(self, info: WorkerInfo) -> Welcome:
+    def join(self, info: WorkerInfo) -> JoinResponse:
         if old := self._predecessor(info):
             self._remove(old, "was restarted", fault=True)
         if info.id not in self.members.workers:
@@ -66,13 +66,13 @@ class Core:
         self._form_soon()
         self._notify(UNCHECKED)
         held = (m for name in info.models if (m := self.catalog.models.get(name)) and self.catalog.holder_of(m))
-        return Welcome({model.name: model.card.revision for model in held if model.card.revision})
+        return JoinResponse({model.name: model.metadata.revision for model in held if model.metadata.revision})
 
     def add_model(self, report: Report, model: Model) -> None:
         """A name moves to another model only while no worker serves the old one."""
         self.hear(report)
         old = self.catalog.models.get(model.name)
-        if old is not None and old.card.fingerprint == model.card.fingerprint:
+        if old is not None and old.metadata.fingerprint == model.metadata.fingerprint:
             return
         self.catalog.check_replacement(model)
         self._store.put_model(model)
@@ -86,7 +86,7 @@ class Core:
         now = worker.report
         if now.group_failure and now.group_failure != before.group_failure:
             self._epochs.channels.note_failure(now.group_failure)
-        if now.stocks and worker.measured_by is None:
+        if now.model_statuses and worker.measured_by is None:
             self.members.introduce(worker, self._clock())
             self._wake(worker, *worker.peers.values())
         if worker.place is not None and now.epoch == worker.place.epoch and now.state == "failed":
@@ -122,7 +122,7 @@ class Core:
         if (place.epoch if place else None) != poll.report.epoch:
             return Instruction(action="run", assignment=place, model=worker.model, note=note)
         if (name := self.catalog.missing_card(worker)) is not None:
-            return Instruction(action="continue", model=name, note=note, card_wanted=True)
+            return Instruction(action="continue", model=name, note=note, metadata_wanted=True)
         if {peer.info.public_key for peer in worker.peers.values()} != set(poll.report.peers):
             peers = [member_for(peer.info, [worker.info]) for peer in worker.peers.values()]
             return Instruction(action="continue", note=note, peers=peers)

@@ -1,4 +1,65 @@
-"""What can go wrong for one sequence. `model/errors.py` has what can for a model."""
+"""Why a model cannot be served."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# Only PyTorch's own CUDA allocator has a class of error. Its CPU allocator, the driver and cuBLAS have just words.
+_NO_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "std::bad_alloc")
+
+
+class ModelError(Exception):
+    """A model, or a way of loading it, is refused. The message is for the user."""
+
+
+class ModelTooLarge(ModelError):
+    """The weights or the KV cache do not fit in memory. Fewer layers might."""
+
+
+class ShardLost(ModelError):
+    """A process that held a shard of the stage has died, hung or failed. Loading the stage anew may mend it."""
+
+
+class UnsupportedError(Exception):
+    """The reason that an architecture is refused, raised where the model's name is not known."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, ModelTooLarge | MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+
+
+@contextmanager
+def refusing(model: str, architecture: str) -> Iterator[None]:
+    """Turns whatever goes wrong in a trial of the model's code into a refusal by name."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ModelError) or is_out_of_memory(error):
+            raise
+        reason = str(error) if isinstance(error, UnsupportedError) else f"a trial run failed with {summary(error)}"
+        raise ModelError(
+            f"Cannot serve {model}: its architecture, {architecture}, is not supported, because {reason}. "
+            "Choose a decoder with plain causal attention, such as Llama, Qwen3, Gemma 3 or Mixtral."
+        ) from error
+
+
+@contextmanager
+def fitting(problem: str, remedy: str) -> Iterator[None]:
+    """Turns running out of memory into `ModelTooLarge`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ModelTooLarge) or not is_out_of_memory(error):
+            raise
+        raise ModelTooLarge(f"{problem} ({summary(error)}). {remedy}") from error
+
+
+def summary(error: Exception) -> str:
+    """One line of another library's error."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(".: ")
 
 
 class SequenceError(Exception):

@@ -16,11 +16,10 @@ from msgspec.structs import replace
 
 from ..comm.coordinator_link import CoordinatorLink
 from ..comm.http import TowlineError
-from ..comm.messages import Assignment, Instruction, Layers, Poll, Report, Welcome
+from ..comm.messages import Assignment, Instruction, JoinResponse, Layers, Poll, Report, WorkerStats
 from ..comm.rendezvous import configure_nccl
 from ..comm.ring import Endpoint, RingError
-from ..comm.vitals import Vitals
-from ..pipeline.shards.nursery import fork_nursery
+from ..pipeline.tensor_parallel.nursery import fork_nursery
 from . import machine
 from .decision import Action, decide
 from .devices import check_device
@@ -74,7 +73,7 @@ class Daemon:
         self._preparation: Preparation | None = None
         self._held: set[str] = set()
         self._note = ""
-        self._vitals: Vitals | None = None
+        self._vitals: WorkerStats | None = None
         self._drained_by = math.inf
         self._faulted_at = -math.inf
         info = describe(name, self._options, link.url, device, self._endpoint)
@@ -121,15 +120,15 @@ class Daemon:
         match event:
             case Instruction():
                 self._follow(event)
-            case Welcome() if not before.stocks:
+            case JoinResponse() if not before.model_statuses:
                 self._engine.welcomes.put(event)
-            case Measured(cards, stocks):
-                self._poller.cards = cards
-                self._set(state="spare", detail="", stocks=stocks)
+            case Measured(metadata_by_model, model_statuses):
+                self._poller.metadata_by_model = metadata_by_model
+                self._set(state="spare", detail="", model_statuses=model_statuses)
             case Holding(model, layers, offloaded, profile):
-                stock = replace(before.stocks[model], profile=profile, held=layers, offloaded=offloaded)
-                self._set(stocks=before.stocks | {model: stock})
-            case Vitals():
+                model_status = replace(before.model_statuses[model], profile=profile, held=layers, offloaded=offloaded)
+                self._set(model_statuses=before.model_statuses | {model: model_status})
+            case WorkerStats():
                 self._vitals = event
             case Probed(links):
                 self._set(links=links)
@@ -151,8 +150,8 @@ class Daemon:
                 logger.info("SIGTERM: handing the work over. SIGINT stops at once")
                 self._drained_by = time.monotonic() + self._options.drain_timeout
                 self._set(draining=True)
-        leads = self._report.epoch if self._epoch and self._epoch.assignment.rank == 0 else None
-        self._poller.poll = Poll(self._report, list(self._held), self._note, leads, self._vitals)
+        rank0_epoch = self._report.epoch if self._epoch and self._epoch.assignment.rank == 0 else None
+        self._poller.poll = Poll(self._report, list(self._held), self._note, rank0_epoch, self._vitals)
         if isinstance(event, Instruction):
             self._poller.followed.put(None)
         elif self._report is not before:

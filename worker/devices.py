@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from loguru import logger
 
-from ..pipeline.gpu.toolchain import triton_fault
-from ..pipeline.model.errors import is_out_of_memory, summary
+from ..pipeline.backends.cuda.toolchain import triton_fault
+from ..pipeline.errors import is_out_of_memory, summary
 from .options import WorkerError, WorkerOptions
 
 _DEVICE_FILES = Path("/dev")

@@ -11,17 +11,17 @@ from loguru import logger
 
 from ..comm.coordinator_link import CoordinatorLink
 from ..comm.frames import Span
-from ..comm.messages import Layers, Welcome, WorkerState
+from ..comm.messages import JoinResponse, Layers, WorkerState
 from ..comm.ring import RingError
-from ..pipeline.model.errors import HelperLost, ModelError, NoRoom, is_out_of_memory, summary
-from ..pipeline.model.source import heartbeat
-from ..pipeline.model.stage import Stage
+from ..pipeline.checkpoint.source import heartbeat
+from ..pipeline.errors import ModelError, ModelTooLarge, ShardLost, is_out_of_memory, summary
+from ..pipeline.stage import Stage
 from .cores import count_threads
 from .epoch import Epoch, EpochEnded
 from .events import Event, Exit, Failed, Progress
+from .model_manager import Shelf, Shelved
 from .options import WorkerError, WorkerOptions
-from .player import Player
-from .shelf import Shelf, Shelved
+from .step_loop import StepLoop
 from .watchdog import Watchdog
 
 _LEAST_STEP_LIMIT = {"cpu": 30.0, "cuda": 120.0}  # a GPU may have to compile a kernel
@@ -45,13 +45,13 @@ class Engine:
         link: CoordinatorLink,
         tell: Callable[[Event], None],
     ) -> None:
-        self.welcomes: SimpleQueue[Welcome] = SimpleQueue()
+        self.welcomes: SimpleQueue[JoinResponse] = SimpleQueue()
         self.tasks: SimpleQueue[Epoch | Preparation] = SimpleQueue()
         self._models = models
         self._options = options = models[0]
         self.watchdog = Watchdog(options.step_timeout)
         self._device = device
-        self._player = Player(options, device, link, tell)
+        self._step_loop = StepLoop(options, device, link, tell)
         self._tell = tell
         self._cores = torch.get_num_threads()
 
@@ -76,7 +76,7 @@ class Engine:
     def _prepare(self, task: Preparation, shelf: Shelf) -> None:
         try:
             shelf.hold(task.model, task.layers, 1, self._start_loading(None, task.dropped))
-        except (NoRoom, HelperLost) as error:
+        except (ModelTooLarge, ShardLost) as error:
             logger.warning("{}", error)
         except EpochEnded:
             pass
@@ -94,7 +94,7 @@ class Engine:
             return Failed(number, self._play(epoch, stage, shelf[epoch.model]), own=True)
         except EpochEnded:
             return None
-        except (RingError, NoRoom, HelperLost) as error:
+        except (RingError, ModelTooLarge, ShardLost) as error:
             return Failed(number, str(error), own=not connected)
 
     def _load(self, epoch: Epoch, shelf: Shelf) -> Stage:
@@ -125,10 +125,10 @@ class Engine:
         return progress
 
     def _play(self, epoch: Epoch, stage: Stage, model: Shelved) -> str:
-        place, card, keeper = epoch.assignment, model.card, model.keeper
+        place, metadata, keeper = epoch.assignment, model.metadata, model.keeper
         try:
-            self._player.play(epoch, stage, card, keeper.limits(stage), model.drafter)
-        except HelperLost as error:
+            self._step_loop.run(epoch, stage, metadata, keeper.limits(stage), model.drafter)
+        except ShardLost as error:
             cause, starved = str(error).rstrip("."), False
         except (EpochEnded, RingError, ModelError, WorkerError):
             raise
@@ -139,7 +139,7 @@ class Engine:
         if starved:
             keeper.note_out_of_memory()
             return f"a step ran out of memory, so the next will be smaller ({cause})"
-        if not _still_computes(stage, last=stage.layers[1] == card.layer_count):
+        if not _still_computes(stage, last=stage.layers[1] == metadata.num_layers):
             self._tell(Exit(f"its stage no longer computes ({cause})", failed=True, restart=True))
         return f"a step failed ({cause})"
 

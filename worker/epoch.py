@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from ..comm.frames import Frame, Outcome, Step
+from ..comm.frames import Frame, Step, StepOutput
 from ..comm.messages import Assignment, Lease
 from ..comm.ring import Arrival, Endpoint, Ring, RingBroken, RingError
 from .watchdog import Watchdog
@@ -86,6 +86,6 @@ class Epoch:
             raise EpochEnded
         if isinstance(message, RingBroken):
             raise RingError(message.cause)
-        if isinstance(message, Arrival) and isinstance(message.frame, Outcome):
+        if isinstance(message, Arrival) and isinstance(message.frame, StepOutput):
             self._in_flight, self._moved = self._in_flight - 1, time.monotonic()
         return message

@@ -2,14 +2,24 @@
 
 from dataclasses import dataclass
 
-from ..comm.messages import Capacity, Instruction, Layers, Link, ModelCard, Profile, Stock, Welcome, WorkerState
-from ..comm.vitals import Vitals
+from ..comm.messages import (
+    Capacity,
+    Instruction,
+    JoinResponse,
+    Layers,
+    Link,
+    ModelMetadata,
+    ModelStatus,
+    Profile,
+    WorkerState,
+    WorkerStats,
+)
 
 
 @dataclass(frozen=True)
 class Measured:
-    cards: dict[str, ModelCard]
-    stocks: dict[str, Stock]
+    metadata_by_model: dict[str, ModelMetadata]
+    model_statuses: dict[str, ModelStatus]
 
 
 @dataclass(frozen=True)
@@ -59,5 +69,5 @@ class Exit:
     restart: bool = False  # only a new process can be rid of the trouble
 
 
-News = Instruction | Welcome | Measured | Holding | Probed | Progress | Failed | Relaxed | Drain | Vitals
+News = Instruction | JoinResponse | Measured | Holding | Probed | Progress | Failed | Relaxed | Drain | WorkerStats
 Event = News | Exit

@@ -5,6 +5,7 @@ from typing import Literal
 
 from ..comm.messages import ChannelWish, Layers
 
+BackendName = Literal["auto", "reference", "cpu", "cuda"]
 DRAIN_SECONDS = 20.0  # under the 30 s after which Kubernetes and Slurm send SIGKILL
 
 
@@ -21,6 +22,7 @@ class WorkerOptions:
     layers: Layers | None = None
     max_memory: int | None = None
     device: str = "auto"
+    backend: BackendName = "auto"
     allow_slow_gpu: bool = False
     tensor_parallel: int = 1
     dtype: str = "auto"

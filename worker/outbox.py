@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 from loguru import logger
 
 from ..comm.http import Unavailable
-from ..comm.messages import Delta, Ending, Failure, Receipt, Results, Token
+from ..comm.messages import Delta, Ending, Failure, Results, ResultsAck, Token
 from .poller import RETRY_SECONDS
 
 _POST_LOGPROBS = 20_000  # in one request, which the coordinator decodes on its event loop
@@ -29,7 +29,7 @@ class _Kept:
 
 
 class Outbox:
-    def __init__(self, epoch: int, deliver: Callable[[Results], Receipt], ended: threading.Event) -> None:
+    def __init__(self, epoch: int, deliver: Callable[[Results], ResultsAck], ended: threading.Event) -> None:
         self._epoch = epoch
         self._deliver = deliver
         self._ended = ended
@@ -89,7 +89,7 @@ class Outbox:
                 break
         return deltas
 
-    def _note(self, sent: Results, receipt: Receipt) -> None:
+    def _note(self, sent: Results, receipt: ResultsAck) -> None:
         self._unsent -= {(delta.job, delta.index) for delta in sent.deltas}
         self._failures = []
         self._forget(receipt.settled)

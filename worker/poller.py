@@ -10,19 +10,19 @@ from loguru import logger
 
 from ..comm.coordinator_link import CoordinatorLink
 from ..comm.http import Refused, TowlineError, Unavailable
-from ..comm.messages import POLL_SECONDS, CardUpload, Instruction, ModelCard, Poll, Report, WorkerInfo
+from ..comm.messages import POLL_SECONDS, Instruction, MetadataUpload, ModelMetadata, Poll, Report, WorkerInfo
 from .events import Event
 
 RETRY_SECONDS = 0.5
 
 
 class Poller:
-    """The main thread sets `poll` and `cards`. `run_polls` and `run_reports` each take a thread."""
+    """The main thread sets `poll` and `metadata_by_model`. `run_polls` and `run_reports` each take a thread."""
 
     def __init__(self, link: CoordinatorLink, info: WorkerInfo, poll: Poll, tell: Callable[[Event], None]) -> None:
         self.poll = poll
         self.leaving = False  # so it must not join again
-        self.cards: dict[str, ModelCard] = {}
+        self.metadata_by_model: dict[str, ModelMetadata] = {}
         self.followed: SimpleQueue[None] = SimpleQueue()  # the main thread has acted on an instruction
         self.reports: SimpleQueue[Report] = SimpleQueue()
         self._link = link
@@ -66,13 +66,15 @@ class Poller:
             self._joined = True
             logger.info("Joined {} as {}", self._link.url, self._info.id)
         instruction = self._link.poll(self.poll)
-        if instruction.card_wanted:
-            self._upload_card(CardUpload(self.poll.report, instruction.model, self.cards[instruction.model]))
+        if instruction.metadata_wanted:
+            self._upload_card(
+                MetadataUpload(self.poll.report, instruction.model, self.metadata_by_model[instruction.model])
+            )
         return instruction
 
-    def _upload_card(self, card: CardUpload) -> None:
+    def _upload_card(self, metadata: MetadataUpload) -> None:
         """On a slow link this can take longer than a worker may be silent, so polls go on meanwhile."""
-        upload = self._upload or self._uploader.submit(self._link.upload, card)
+        upload = self._upload or self._uploader.submit(self._link.upload, metadata)
         self._upload = None if wait([upload], POLL_SECONDS).done else upload
         if self._upload is None:
             upload.result()

@@ -5,8 +5,8 @@ from collections import deque
 
 import torch
 
-from ..comm.frames import Cost
-from ..pipeline.meter import Meter
+from ..comm.frames import StepLatency
+from ..pipeline.scheduler.microbatch import LatencyModel
 
 
 class Stopwatch:
@@ -14,13 +14,13 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._meter = Meter()
+        self._meter = LatencyModel()
         self._started = 0.0
         self._mark: torch.cuda.Event | None = None
         self._unread: deque[tuple[int, torch.cuda.Event, torch.cuda.Event]] = deque()
 
     @property
-    def cost(self) -> Cost:
+    def cost(self) -> StepLatency:
         while self._unread and self._unread[0][2].query():
             rows, start, end = self._unread.popleft()
             self._meter.add(rows, start.elapsed_time(end) / 1000)

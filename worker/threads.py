@@ -6,7 +6,7 @@ from collections.abc import Callable
 from loguru import logger
 
 from ..comm.http import TowlineError
-from ..pipeline.model.errors import ModelError
+from ..pipeline.errors import ModelError
 from .events import Event, Exit
 from .options import WorkerError
 

@@ -14,8 +14,8 @@ from starlette.requests import ClientDisconnect
 
 from ..access import Access
 from ..errors import OWN_ERROR, ApiError, Problem
+from ..protocol.bodies import Body, ChatBody, CompletionBody, invalid
 from ..store.errors import store_problem
-from ..text.bodies import Body, ChatBody, CompletionBody, invalid
 from . import batches, cluster, completions, dashboard, files, jobs, models, workers
 from .gate import Gate
 from .http import problem_response

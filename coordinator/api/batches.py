@@ -14,9 +14,9 @@ from ..batches.report import error_line
 from ..batches.runner import NEW_BATCH
 from ..errors import bad_request
 from ..jobs.job import ENDED
+from ..protocol.bodies import Body, Name, at_most
 from ..store.batches import BatchStore
 from ..store.ids import new_id
-from ..text.bodies import Body, Name, at_most
 from .http import Json, takes
 from .paging import page
 from .reading import read_body

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 from ..errors import ApiError, Problem
 from ..jobs.job import Job
-from ..text.plan import Plan
-from ..text.replies import reply_cost
+from ..protocol.plan import Plan
+from ..protocol.replies import reply_cost
 
 MAX_HELD_BYTES = 32 << 20
 _LIGHT_BYTES = 64 << 10  # about what a connection itself takes, so such a call is never refused

@@ -8,13 +8,13 @@ from sqlalchemy.exc import OperationalError
 
 from ..errors import ApiError, refusal
 from ..jobs.job import Job
+from ..metrics.history import INTERVAL_SECONDS
+from ..protocol.bodies import parse_body
+from ..protocol.json_text import decode_measured
+from ..protocol.model import Model
+from ..protocol.plan import Plan, make_plan
 from ..store.files import FileStore, is_blob
-from ..text.bodies import parse_body
-from ..text.json_text import decode_measured
-from ..text.model import Model
-from ..text.plan import Plan, make_plan
 from ..topics import UNCHECKED
-from ..watching.history import INTERVAL_SECONDS
 from .pools import MEDIUM_BYTES, SMALL_BYTES
 from .service import Service
 

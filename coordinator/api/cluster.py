@@ -7,8 +7,8 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
-from ..text.bodies import Body, Name
-from ..watching.history import INTERVAL_SECONDS, KEPT_SAMPLES
+from ..metrics.history import INTERVAL_SECONDS, KEPT_SAMPLES
+from ..protocol.bodies import Body, Name
 from .http import Json, takes
 from .overview import read_cluster, read_gauges
 from .reading import read_body

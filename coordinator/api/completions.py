@@ -10,9 +10,9 @@ from fastapi import APIRouter, Request, Response
 from ...comm.messages import Delta
 from ..errors import ApiError, cancelled
 from ..jobs.job import Job
-from ..text.bodies import ChatBody, CompletionBody, StreamOptions
-from ..text.chat_stream import ChatOpener
-from ..text.replies import ChunkWriter, chunk, usage
+from ..protocol.bodies import ChatBody, CompletionBody, StreamOptions
+from ..protocol.chat_stream import ChatOpener
+from ..protocol.replies import ChunkWriter, chunk, usage
 from . import http
 from .http import EventStream, SlowJson, event, is_proxied, takes, while_connected
 from .reading import read_body

@@ -7,7 +7,7 @@ from pathlib import Path
 from fastapi import Request, Response
 from starlette.routing import Route
 
-_FOLDER = Path(__file__).parents[1] / "page"
+_FOLDER = Path(__file__).parents[1] / "dashboard"
 # Not `mimetypes`, whose answers depend on the machine: a browser runs no module of the wrong type.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from ...comm.messages import Delta
 from ..errors import bad_request
 from ..jobs.job import Job, Status
-from ..text.replies import ChunkWriter, chunk
+from ..protocol.replies import ChunkWriter, chunk
 from .http import event
 from .service import Service
 
@@ -67,7 +67,7 @@ class JobEvents:
                 continue
             if writer is None:
                 model = await service.call(service.core.catalog.require, job.model)
-                if model.card.fingerprint != job.plan.fingerprint:  # its tokenizer may be another
+                if model.metadata.fingerprint != job.plan.fingerprint:  # its tokenizer may be another
                     if self._seen:
                         yield self._reset()
                     continue

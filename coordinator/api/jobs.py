@@ -13,8 +13,8 @@ from sqlalchemy.exc import OperationalError
 from ..core import Core
 from ..errors import ApiError
 from ..jobs.job import Job, Status
+from ..protocol.bodies import ChatBody, CompletionBody, parse_body
 from ..store.jobs import Record
-from ..text.bodies import ChatBody, CompletionBody, parse_body
 from .http import EventStream, Json, takes, while_connected
 from .job_events import JobEvents
 from .reading import read_body

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request, Response
 
 from ..cluster.catalog import Catalog
 from ..errors import bad_request
-from ..text.bodies import Body, Items, Name
-from ..text.model import LONG_TOKEN, Model
+from ..protocol.bodies import Body, Items, Name
+from ..protocol.model import LONG_TOKEN, Model
 from .http import Json, takes
 from .reading import read_body, spooled_json
 from .service import Served
@@ -46,9 +46,9 @@ async def get_model(service: Served, id: str) -> Response:
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(service: Served, model: str | None = None) -> Response:
-    card = (await service.call(service.core.catalog.require, model)).card
-    special = dict.fromkeys(("eos_token", "bos_token", "pad_token")) | card.special_tokens
-    return Json(special | {"chat_template": card.chat_template})
+    metadata = (await service.call(service.core.catalog.require, model)).metadata
+    special = dict.fromkeys(("eos_token", "bos_token", "pad_token")) | metadata.special_tokens
+    return Json(special | {"chat_template": metadata.chat_template})
 
 
 @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
@@ -66,19 +66,19 @@ async def detokenize(request: Request, service: Served) -> Response:
 
 
 def _tokenize(model: Model, body: TokenizeBody) -> Response:
-    context = model.card.context_limit
+    context = model.metadata.context_limit
     limit = max(context, MAX_TOKENIZED)
     tokens = model.encode(body.prompt, body.add_special_tokens, limit)
     return spooled_json({"tokens": tokens, "count": len(tokens), "max_model_len": context})
 
 
 def _detokenize(model: Model, tokens: list[int]) -> Response:
-    card = model.card
-    if len(tokens) > (limit := max(card.context_limit, MAX_DETOKENIZED)):
+    metadata = model.metadata
+    if len(tokens) > (limit := max(metadata.context_limit, MAX_DETOKENIZED)):
         raise bad_request(f"`tokens` can hold {limit:,} ids at most. Send them in parts.", "tokens")
     model.check_ids(tokens, "tokens")
-    limit = max(MAX_DETOKENIZED_BYTES, LONG_TOKEN * card.context_limit)
-    if sum(len(card.token_bytes[id]) for id in tokens) > limit:
+    limit = max(MAX_DETOKENIZED_BYTES, LONG_TOKEN * metadata.context_limit)
+    if sum(len(metadata.token_bytes[id]) for id in tokens) > limit:
         raise bad_request(f"The text of `tokens` can be {limit:,} bytes at most. Send them in parts.", "tokens")
     return spooled_json({"prompt": model.decode(tokens)})
 
@@ -90,8 +90,8 @@ def _view(model: Model, catalog: Catalog) -> dict[str, Any]:
         "created": int(model.created),
         "owned_by": "towline",
         "root": model.name,
-        "system_fingerprint": model.card.fingerprint,
+        "system_fingerprint": model.metadata.fingerprint,
         "served": catalog.is_served(model),
-        "max_model_len": model.card.context_limit,
+        "max_model_len": model.metadata.context_limit,
         "shares_nodes_with": catalog.sharing_nodes_with(model.name),
     }

@@ -9,7 +9,7 @@ from ..cluster.membership import Pipeline
 from ..cluster.worker import Worker
 from ..core import Core
 from ..jobs.job import Status
-from ..watching.readings import Readings, link_delay, progress
+from ..metrics.readings import Readings, link_delay, progress
 from .gauges import Gauges
 
 
@@ -47,7 +47,7 @@ def _worker(worker: Worker, readings: Readings) -> dict[str, Any]:
         state, detail = "spare", "not heard from since its pipeline ended"
     elif place is None and state == "spare":
         detail = f"waiting for {worker.waits_for}"
-    vitals, load, stock = readings.vitals(worker), readings.load(worker), worker.stock
+    stats, load, model_status = readings.stats(worker), readings.load(worker), worker.model_status
     view = {
         "id": info.id,
         "pid": info.pid,
@@ -62,12 +62,12 @@ def _worker(worker: Worker, readings: Readings) -> dict[str, Any]:
         "port": info.port,
         "device": info.device,
         "tensor_parallel": info.tensor_parallel,
-        "dtype": stock and stock.dtype,
-        "quantize": stock and stock.quantize,
-        "activation_bits": stock and stock.activation_bits,
+        "dtype": model_status and model_status.dtype,
+        "quantize": model_status and model_status.quantization,
+        "activation_bits": model_status and model_status.activation_bits,
         "free_memory": info.free_memory,
-        "memory_used": vitals and vitals.memory_used,
-        "memory_limit": vitals and vitals.memory_limit,
+        "memory_used": stats and stats.memory_used,
+        "memory_limit": stats and stats.memory_limit,
         "busy": load and round(load.busy, 3),
         "link_delay": link_delay(worker),
         "progress": progress(state, detail),
@@ -77,13 +77,13 @@ def _worker(worker: Worker, readings: Readings) -> dict[str, Any]:
 
 
 def _measurements(worker: Worker) -> dict[str, Any]:
-    stock, links = worker.stock, worker.report.links
+    model_status, links = worker.model_status, worker.report.links
     return {
-        "profile": stock and stock.profile,
-        "held": stock and stock.held,
+        "profile": model_status and model_status.profile,
+        "held": model_status and model_status.held,
         "pinned": worker.info.layers,
         "links": links,
-        "stocks": worker.report.stocks,
+        "stocks": worker.report.model_statuses,
     }
 
 

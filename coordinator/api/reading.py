@@ -13,8 +13,8 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from ..errors import ApiError, Problem, bad_request
-from ..text.bodies import Body, check_body
-from ..text.json_text import decode_json
+from ..protocol.bodies import Body, check_body
+from ..protocol.json_text import decode_json
 from .http import Json
 from .pools import Pools
 

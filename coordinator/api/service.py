@@ -16,18 +16,18 @@ from ...comm.messages import Delta
 from ..core import Core
 from ..errors import ApiError, Problem, conflict
 from ..jobs.job import Job
+from ..metrics.readings import Readings
+from ..protocol.bodies import ChatBody, CompletionBody
+from ..protocol.json_schema import checked_schema, needs_compiling
+from ..protocol.json_text import same_json
+from ..protocol.model import Model
+from ..protocol.plan import make_plan
+from ..protocol.replies import SLICE_COST, delta_cost, log_slices, reply_cost, reply_pieces, write_replies
 from ..store.batches import BatchStore
 from ..store.errors import cause_of
 from ..store.files import FileStore, is_blob
 from ..store.jobs import End, Submission
 from ..store.limits import MAX_QUEUE
-from ..text.bodies import ChatBody, CompletionBody
-from ..text.json_schema import checked_schema, needs_compiling
-from ..text.json_text import same_json
-from ..text.model import Model
-from ..text.plan import make_plan
-from ..text.replies import SLICE_COST, delta_cost, log_slices, reply_cost, reply_pieces, write_replies
-from ..watching.readings import Readings
 from .blobs import Blobs
 from .callers import Callers
 from .courier import ToThread

@@ -12,7 +12,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from ..errors import ApiError, Problem, bad_request
-from ..text.bodies import Body, check_body
+from ..protocol.bodies import Body, check_body
 from .pools import Pools
 from .reading import SPOOLED_BYTES, no_temporary_room, receive_into
 

@@ -13,8 +13,8 @@ from starlette.routing import Route
 from ...comm.messages import (
     MEDIA_TYPE,
     PROTOCOL,
-    CardUpload,
     Instruction,
+    MetadataUpload,
     Part,
     Poll,
     Report,
@@ -22,7 +22,7 @@ from ...comm.messages import (
     WorkerInfo,
 )
 from ..errors import bad_request
-from ..text.model import Model
+from ..protocol.model import Model
 from ..topics import epoch_topic, worker_topic
 from .gate import MAX_WORKER_BYTES
 from .http import while_connected
@@ -53,11 +53,11 @@ async def part(request: Request, sender: str, message: str, offset: int) -> None
     _parts.add(Part(sender, message, offset), await request.body(), time.monotonic())
 
 
-@router.post("/card", status_code=204)
-async def card(request: Request, service: Served) -> None:
-    upload = await _read(request, CardUpload)
+@router.post("/metadata", status_code=204)
+async def metadata(request: Request, service: Served) -> None:
+    upload = await _read(request, MetadataUpload)
     await service.call(service.core.hear, upload.report)
-    model = await asyncio.to_thread(Model, upload.model, upload.card, time.time())
+    model = await asyncio.to_thread(Model, upload.model, upload.metadata, time.time())
     await service.call(service.core.add_model, upload.report, model)
 
 
@@ -98,11 +98,11 @@ async def leave(request: Request, service: Served) -> None:
 
 async def _instruction(service: Service, poll: Poll) -> Instruction:
     def hear() -> Instruction | None:
-        service.readings.hear(service.core.members.find(poll.report), poll.vitals)
+        service.readings.hear(service.core.members.find(poll.report), poll.stats)
         return service.core.poll(poll)
 
     deadline = after(service.core.members.poll_seconds)
-    topics = [worker_topic(poll.report.worker), *([epoch_topic(poll.leads)] if poll.leads else [])]
+    topics = [worker_topic(poll.report.worker), *([epoch_topic(poll.rank0_epoch)] if poll.rank0_epoch else [])]
     with service.signals.listen(*topics) as listener:
         instruction = await service.call_lightly(lambda: service.core.is_routine(poll), hear)
         while instruction is None:

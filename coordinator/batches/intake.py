@@ -10,12 +10,12 @@ from pydantic import Field
 
 from ..errors import Problem, bad_request, refusal
 from ..jobs.job import Job
+from ..protocol.bodies import Body, ChatBody, CompletionBody, check_body
+from ..protocol.json_text import decode_json
+from ..protocol.model import Model
+from ..protocol.plan import MAX_SEQUENCES, make_plan
 from ..store.ids import new_id
 from ..store.jobs import Submission
-from ..text.bodies import Body, ChatBody, CompletionBody, check_body
-from ..text.json_text import decode_json
-from ..text.model import Model
-from ..text.plan import MAX_SEQUENCES, make_plan
 from .batch import Batch, Entry
 from .lines import MAX_LINE_BYTES, Cursor, Line
 

@@ -13,7 +13,7 @@ from ..api.pools import MEDIUM_BYTES
 from ..api.service import Service
 from ..api.signals import after
 from ..errors import ApiError, Problem
-from ..text.model import Model
+from ..protocol.model import Model
 from ..topics import UNCHECKED
 from .batch import MAX_REQUESTS, Batch, Progress, Report, Stop
 from .intake import Intake, Models, Request, read_request, refuse_repeats, take_in

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from ...comm.messages import Identity
 from ..errors import ApiError, Problem, bad_request, conflict, not_found
-from ..text.model import Model
-from ..text.plan import is_sampled
+from ..protocol.model import Model
+from ..protocol.plan import is_sampled
 from .membership import Membership
 from .worker import Worker
 
@@ -49,8 +49,8 @@ class Catalog:
 
     def missing_card(self, worker: Worker) -> str | None:
         """A model whose card here, if there is one, it cannot serve."""
-        for name, stock in worker.report.stocks.items():
-            if name not in self.models or not stock.serves(self.models[name].card):
+        for name, model_status in worker.report.model_statuses.items():
+            if name not in self.models or not model_status.serves(self.models[name].metadata):
                 return name
         return None
 
@@ -67,8 +67,8 @@ class Catalog:
         if (old := self.models.get(model.name)) is None:
             return
         for other in sorted(self._holders(old), key=lambda worker: worker.hung_up):
-            stock = other.report.stocks.get(model.name)
-            if other.place is None and stock is not None and stock.serves(model.card):
+            model_status = other.report.model_statuses.get(model.name)
+            if other.place is None and model_status is not None and model_status.serves(model.metadata):
                 continue
             if other.hung_up:  # as when all of a model's workers are killed, and started with new weights
                 message = f"Worker {other.info.id} serves another {model.name}, but it may be gone soon."
@@ -76,11 +76,13 @@ class Catalog:
             raise conflict(_refusal(other, old, model), "model_differs")
 
     def _holders(self, model: Model) -> Iterator[Worker]:
-        if is_sampled(model.card.fingerprint):
+        if is_sampled(model.metadata.fingerprint):
             return
         for worker in self._members.workers.values():
-            stock = worker.report.stocks.get(model.name)
-            if (stock and stock.serves(model.card)) or (worker.place is not None and model.name in worker.info.models):
+            model_status = worker.report.model_statuses.get(model.name)
+            if (model_status and model_status.serves(model.metadata)) or (
+                worker.place is not None and model.name in worker.info.models
+            ):
                 yield worker
 
     def _unknown(self, name: str | None) -> ApiError:
@@ -90,7 +92,7 @@ class Catalog:
 
 
 def _refusal(holder: Worker, served: Model, offered: Model) -> str:
-    theirs, ours = served.card.identity, offered.card.identity
+    theirs, ours = served.metadata.identity, offered.metadata.identity
     remedy = "Give both the same revision or copies of one folder"
     if theirs is None or ours is None:
         difference = "with another config, tokenizer or weights"

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 from ...comm.http import is_loopback
 from ...comm.messages import Channel, GroupFailure, WorkerInfo
-from ..layout import Links
-from ..layout.costs import NEAR_SECONDS
+from ..placement import Links
+from ..placement.costs import NEAR_SECONDS
 
 
 class Channels:

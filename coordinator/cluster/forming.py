@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..layout import cost_of
+from ..placement import cost_of
 from .catalog import Catalog
 from .membership import Membership, Pipeline
 from .placer import Formation, Placer, links_among, nodes_for, stage_counts
@@ -147,14 +147,22 @@ class Forming:
 
 
 def _can_hand_over(members: list[Worker]) -> bool:
-    return not any(worker.stock is None or worker.stopping for worker in members)
+    return not any(worker.model_status is None or worker.stopping for worker in members)
 
 
 def _has_loaded(worker: Worker) -> bool:
-    return worker.report.state == "spare" and worker.stock is not None and worker.stock.held == worker.next_layers
+    return (
+        worker.report.state == "spare"
+        and worker.model_status is not None
+        and worker.model_status.held == worker.next_layers
+    )
 
 
 def _cannot_load(worker: Worker) -> bool:
     """One that runs out of memory while it loads lowers the memory in its profile."""
-    layers, stock = worker.next_layers, worker.stock
-    return layers is not None and stock is not None and stock.profile.needs(layers) > stock.profile.memory
+    layers, model_status = worker.next_layers, worker.model_status
+    return (
+        layers is not None
+        and model_status is not None
+        and model_status.profile.needs(layers) > model_status.profile.memory
+    )

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from ...comm.messages import Layers
-from ..layout import Layout, Links, Node, Shortfall, place
+from ..placement import Layout, Links, Node, Shortfall, place
 from .membership import Pipeline
 from .worker import Worker
 
@@ -62,5 +62,9 @@ def links_among(workers: Sequence[Worker]) -> Links:
 
 
 def nodes_for(model: str, workers: Sequence[Worker]) -> list[Node]:
-    stocks = ((worker.info, worker.report.stocks.get(model)) for worker in workers)
-    return [Node(info.id, stock.profile, stock.held, info.layers) for info, stock in stocks if stock]
+    model_statuses = ((worker.info, worker.report.model_statuses.get(model)) for worker in workers)
+    return [
+        Node(info.id, model_status.profile, model_status.held, info.layers)
+        for info, model_status in model_statuses
+        if model_status
+    ]

@@ -1,6 +1,6 @@
 """Why workers have no place, in words that complete "waiting for"."""
 
-from ..layout.costs import Network
+from ..placement.costs import Network
 from .membership import Membership
 from .placer import links_among
 from .worker import Group, Worker

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ...comm.messages import Assignment, Layers, Report, Stock, WorkerInfo
+from ...comm.messages import Assignment, Layers, ModelStatus, Report, WorkerInfo
 
 RETURN_SECONDS = 1.5  # for which spares give way to an ended epoch's workers, who hold their layers already
 
@@ -36,12 +36,12 @@ class Worker:
         return [(model, self.info.stages) for model in self.info.models]
 
     @property
-    def stock(self) -> Stock | None:
-        return self.report.stocks.get(self.model)
+    def model_status(self) -> ModelStatus | None:
+        return self.report.model_statuses.get(self.model)
 
     @property
     def offloaded(self) -> list[str]:
-        return [model for model, stock in self.report.stocks.items() if stock.offloaded]
+        return [model for model, model_status in self.report.model_statuses.items() if model_status.offloaded]
 
     @property
     def leaving(self) -> bool:
@@ -80,4 +80,4 @@ class Worker:
 
 def _gist(report: Report) -> object:
     """What decisions depend on, unlike the progress of a download."""
-    return report.state, report.epoch, report.stocks, report.links, report.draining
+    return report.state, report.epoch, report.model_statuses, report.links, report.draining

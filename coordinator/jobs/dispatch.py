@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ...comm.messages import Instruction
 from ..cluster.catalog import Catalog
 from ..cluster.membership import Membership, Pipeline
-from ..text.model import Model
+from ..protocol.model import Model
 from ..topics import Notify, epoch_topic
 from .leasing import Leasing
 from .ledger import Ledger
@@ -44,7 +44,7 @@ class Dispatch:
         if not closing:
             self._lease(model, own)
         leased = self._ledger.leased(pipeline.epoch)
-        room = min(capacity.cache_tokens, model.card.context_limit)
+        room = min(capacity.cache_tokens, model.metadata.context_limit)
         holding, watched = set(held), self._ledger.suspicion.has_strikes
         leases = [job.lease(room, watched(job)) for job in leased.values() if job.id not in holding]
         dropped = list(holding - leased.keys())

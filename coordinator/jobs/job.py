@@ -5,10 +5,10 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from ...comm.messages import Delta, Lease, Resume
+from ...comm.messages import Delta, Lease, SequenceState
 from ..errors import Problem
-from ..text.plan import Plan
-from ..text.transcript import Log, SequenceOutput, Tokens, read_transcript, write_transcript
+from ..protocol.plan import Plan
+from ..protocol.transcript import Log, SequenceOutput, Tokens, read_transcript, write_transcript
 
 Status = Literal["submitted", "running", "finished", "failed", "cancelled"]
 ENDED: tuple[Status, ...] = ("finished", "failed", "cancelled")
@@ -105,7 +105,7 @@ class Job:
         """Its unfinished sequences, for a pipeline in which one sequence can hold `room` tokens."""
         plan = self.plan
         sequences = [
-            Resume(
+            SequenceState(
                 index=index,
                 choice=index % plan.choices if plan.seeded else index,
                 prompt=plan.prompt_of(index).ids,

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ...comm.messages import Capacity
-from ..text.plan import MAX_SENT_TOKENS, Plan
+from ..protocol.plan import MAX_SENT_TOKENS, Plan
 from .job import Job
 
 Lane = int | None  # stored with each job. None is every lane but that of batch work.

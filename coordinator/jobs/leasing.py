@@ -5,9 +5,9 @@ from functools import cache
 from itertools import accumulate
 
 from ..errors import Problem
+from ..protocol.model import Model
+from ..protocol.plan import MAX_SENT_TOKENS, is_sampled, too_long
 from ..store.jobs import End
-from ..text.model import Model
-from ..text.plan import MAX_SENT_TOKENS, is_sampled, too_long
 from .job import Job
 from .lanes import ATTACHED_LANES, BACKGROUND_LANES, BATCH_LANE, WATCHED_LANES, Lane
 from .ledger import Ledger
@@ -80,7 +80,7 @@ class Leasing:
     def _weed(self, queued: list[Job]) -> list[Job]:
         """Takes out jobs that no pipeline can run as planned, and returns the rest."""
         ledger, model, cache = self._ledger, self._model, self._capacity.cache_tokens
-        stale = [job for job in queued if job.plan.fingerprint != model.card.fingerprint]
+        stale = [job for job in queued if job.plan.fingerprint != model.metadata.fingerprint]
         # An upgrade gives every model another fingerprint, and must fail no job.
         anew = [job for job in stale if not job.log or is_sampled(job.plan.fingerprint)]
         ledger.set_plans([(job, job.model, None) for job in anew])

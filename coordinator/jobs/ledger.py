@@ -4,15 +4,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
-from ...comm.messages import Receipt, Results
+from ...comm.messages import Results, ResultsAck
 from ..errors import ApiError, Problem, not_found
+from ..metrics.job_log import log_end, log_return
+from ..metrics.metrics import Metrics
+from ..protocol.model import Model
+from ..protocol.plan import Plan
+from ..protocol.replies import write_replies
 from ..store.jobs import End, JobStore, Record, Submission
-from ..text.model import Model
-from ..text.plan import Plan
-from ..text.replies import write_replies
 from ..topics import UNCHECKED, Notify, epoch_topic
-from ..watching.job_log import log_end, log_return
-from ..watching.metrics import Metrics
 from .job import Job
 from .lanes import BATCH_LANE, Lane, lane_of
 from .suspicion import Suspicion
@@ -165,7 +165,7 @@ class Ledger:
         touched = (held[id] for id in {delta.job for delta in results.deltas} if id in held)
         return [(job, self._model_of(job)) for job in touched if not job.open]
 
-    def settle(self, results: Results, replies: Mapping[str, bytes]) -> Receipt:
+    def settle(self, results: Results, replies: Mapping[str, bytes]) -> ResultsAck:
         """Follows `receive`, with the replies, which may have taken too long to write on this thread."""
         held = self.leased(results.epoch)
         named = {delta.job for delta in results.deltas} | {failure.job for failure in results.failures}
@@ -176,7 +176,7 @@ class Ledger:
         self.end([End(job, "finished", result=replies[job.id]) for job in touched if job.id in replies])
         self.end([End(job, "failed", problem=problems[job.id]) for job in touched if job.id in problems and job.open])
         going = [job for job in touched if not job.ended]
-        return Receipt([wanted for job in going for wanted in job.wanted()], list(named - {job.id for job in going}))
+        return ResultsAck([wanted for job in going for wanted in job.wanted()], list(named - {job.id for job in going}))
 
     def requeue(self, epoch: int, fault: str | None = None) -> None:
         """Returns an epoch's jobs to the queue, with the tokens that it delivered. `fault` says why, if it broke."""

@@ -3,9 +3,9 @@
 from msgspec import msgpack
 from sqlalchemy import Engine, func, select
 
-from ...comm.messages import ModelCard
+from ...comm.messages import ModelMetadata
 from ..cluster.membership import Pipeline
-from ..text.model import Model
+from ..protocol.model import Model
 from .schema import epochs, incidents, models
 
 
@@ -16,12 +16,14 @@ class ClusterStore:
     def models(self) -> list[Model]:
         with self._engine.connect() as db:
             rows = db.execute(select(models).order_by(models.c.created)).all()
-        return [Model(row.name, msgpack.decode(row.card, type=ModelCard), row.created) for row in rows]
+        return [Model(row.name, msgpack.decode(row.card, type=ModelMetadata), row.created) for row in rows]
 
     def put_model(self, model: Model) -> None:
         with self._engine.begin() as db:
             db.execute(models.delete().where(models.c.name == model.name))
-            db.execute(models.insert().values(name=model.name, created=model.created, card=msgpack.encode(model.card)))
+            db.execute(
+                models.insert().values(name=model.name, created=model.created, card=msgpack.encode(model.metadata))
+            )
 
     def pipelines(self) -> list[Pipeline]:
         with self._engine.connect() as db:

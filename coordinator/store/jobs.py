@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Engine, Executable, Row, bindp
 from ..errors import Problem
 from ..jobs.job import Job, Status
 from ..jobs.lanes import BATCH_LANE, WATCHED_LANES, Lane, lane_of
-from ..text.plan import Plan, read_plan, write_plan
+from ..protocol.plan import Plan, read_plan, write_plan
 from .files import INLINE_BYTES
 from .schema import job_counts, jobs, long_plans
 from .search import mentions

@@ -47,7 +47,7 @@ class Batch:
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.spans = spans
         self.device = device
-        *self._first_rows, self.row_count = accumulate((span.end - span.start for span in spans), initial=0)
+        *self._first_rows, self.num_rows = accumulate((span.end - span.start for span in spans), initial=0)
         self._tiles: dict[int | None, list[Tile]] = {}
 
     @cached_property
@@ -59,7 +59,7 @@ class Batch:
     def slots(self) -> Tensor:
         """Where each row's key and value go."""
         slots = [
-            span.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+            span.block_table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
             for span in self.spans
             for position in range(span.start, span.end)
         ]
@@ -78,7 +78,7 @@ class Batch:
             for start in range(span.start, span.end, _TILE_QUERIES):
                 first_key = max(0, start - window + 1) if window else 0
                 yield _Run(
-                    row + start - span.start, start, min(start + _TILE_QUERIES, span.end), first_key, span.blocks
+                    row + start - span.start, start, min(start + _TILE_QUERIES, span.end), first_key, span.block_table
                 )
 
     def _tile(self, runs: list[_Run], window: int | None) -> Tile:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from ..errors import UnsupportedError
 from .attention import Attend, AttentionInputs
-from .errors import UnsupportedError
 
 IMPLEMENTATION = "towline"
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE
+from ..backends.cpu.memory import reserve
 from ..cgroups import memory_headroom
-from ..cpu.memory import reserve
 
 # By default a cache holds no more than this, or one whole context if that is more.
 _AMPLE_TOKENS = 1 << 18
@@ -40,11 +40,11 @@ class Pages:
     values: Tensor  # [slots, heads, value width]
 
 
-def allocate(shapes: Sequence[CacheShape], block_count: int, device: torch.device) -> list[Pages]:
+def allocate(shapes: Sequence[CacheShape], num_blocks: int, device: torch.device) -> list[Pages]:
     """Never cleared, so on a CPU it takes memory only as blocks are first written."""
 
     def empty(shape: CacheShape, width: int) -> Tensor:
-        size = (block_count * BLOCK_SIZE, shape.heads, width)
+        size = (num_blocks * BLOCK_SIZE, shape.heads, width)
         return (
             reserve(size, shape.dtype) if device.type == "cpu" else torch.empty(size, dtype=shape.dtype, device=device)
         )

@@ -8,8 +8,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ...comm.messages import MAX_ALTERNATIVES
-from ..cpu.packing import can_pack
-from ..scores import LOGIT_ROWS
+from ..backends.cpu.packing import can_pack
+from ..sampling.prompt_logprobs import LOGIT_ROWS
 from .precision import Precision
 from .skeleton import Skeleton, Slot
 from .trace import run_to_attention

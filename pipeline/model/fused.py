@@ -8,10 +8,10 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from ..cpu.decoder import Decoder, PackedLayer
+from ..backends.cpu.decoder import Decoder, PackedLayer
+from ..errors import summary
 from .batch import Batch
 from .cache import CacheShape, Pages
-from .errors import summary
 from .fusion import Fused, NotFusableError, cache_shape, fuse, rotary_of
 from .runner import Chain, StockRunner
 from .shell import Shell

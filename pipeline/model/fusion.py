@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...comm.frames import Span
-from ..cpu.decoder import Decoder, PackedLayer
-from ..cpu.linear import PackedLinear
-from ..cpu.packing import PackedMatrix
-from ..cpu.paging import Heads
-from ..shards.seam import sum_after
+from ..backends.cpu.decoder import Decoder, PackedLayer
+from ..backends.cpu.linear import PackedLinear
+from ..backends.cpu.packing import PackedMatrix
+from ..backends.cpu.paging import Heads
+from ..tensor_parallel.seam import sum_after
 from .attention import AttentionInputs, paged_attention
 from .batch import Batch
 from .cache import CacheShape, allocate

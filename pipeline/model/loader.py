@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ..gpu import int8
-from ..shards.seam import seam_of
+from ..backends.cuda import int8
+from ..tensor_parallel.seam import seam_of
 from .packing import packed
 from .precision import Precision
 from .skeleton import Skeleton, Slot

@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..cpu.linear import PackedLinear
-from ..cpu.packing import Packer, can_pack
+from ..backends.cpu.linear import PackedLinear
+from ..backends.cpu.packing import Packer, can_pack
 
 
 class NarrowEmbedding(nn.Module):

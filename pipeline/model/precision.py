@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from loguru import logger
 
-from ..cpu.jit.target import host_target
-from ..cpu.packing import Packer
-from .checkpoint import Checkpoint
-from .errors import ModelError
+from ..backends.cpu.jit.target import host_target
+from ..backends.cpu.packing import Packer
+from ..checkpoint.checkpoint import Checkpoint
+from ..errors import ModelError
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from ...comm.frames import Span
 from ...comm.messages import Layers
-from ..blocks import blocks_for
-from ..gpu.card import card_of
-from ..gpu.path import GpuPath
-from ..shards.crew import Crew
+from ..backends.cuda.card import card_of
+from ..backends.cuda.path import GpuPath
+from ..checkpoint.checkpoint import Checkpoint
+from ..errors import UnsupportedError
+from ..scheduler.block_pool import num_blocks_for
+from ..tensor_parallel.crew import Crew
 from .batch import Batch
 from .cache import CacheShape, allocate
-from .checkpoint import Checkpoint
-from .errors import UnsupportedError
 from .fused import fuse_layers
 from .loader import Loader
 from .options import StageOptions
@@ -61,7 +61,7 @@ class MockStage:
             if precision.packer:
                 self._runner = chain = fuse_layers(skeleton, by_layer)
                 self.shapes = chain.shapes
-            blocks = self.spans[-1].blocks[-1] + 2  # with a card's scratch block
+            blocks = self.spans[-1].block_table[-1] + 2  # with a card's scratch block
             self._cache = filled_cache(self.shapes, blocks, device, 0)
             if card := card_of(device, 1):
                 self._runner = GpuPath(skeleton, layers, self.shapes, card).runner(self._cache, STEP_ROWS)
@@ -134,7 +134,7 @@ def _time(mock: MockStage, layers: Layers, precision: Precision, crew: Crew | No
 def _typical_step(context_limit: int, decodes: int) -> list[Span]:
     end = min(_CONTEXT, context_limit)
     lengths = [1] * decodes + [min(end, STEP_ROWS - decodes)] * (decodes < STEP_ROWS)
-    blocks = blocks_for(end)
+    blocks = num_blocks_for(end)
     return [
         Span(number, end - length, end, list(range(number * blocks, (number + 1) * blocks)))
         for number, length in enumerate(lengths)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from ...comm.frames import BLOCK_SIZE
 from ...comm.messages import Layers
-from ..blocks import blocks_for
-from ..gpu.path import GpuPath
+from ..backends.cuda.path import GpuPath
+from ..errors import ModelError, ModelTooLarge, summary
+from ..scheduler.block_pool import num_blocks_for
 from .cache import CacheShape, Pages, allocate, ample_tokens, host_tokens
-from .errors import ModelError, NoRoom, summary
 from .options import StageOptions
 from .skeleton import Skeleton
 
@@ -26,8 +26,8 @@ def count_blocks(
         if options.most_tokens is not None:
             tokens = min(tokens, options.most_tokens // BLOCK_SIZE * BLOCK_SIZE)
         if tokens < BLOCK_SIZE:
-            raise NoRoom(f"The weights leave no memory on {options.device} for a KV cache. Use more stages.")
-    return blocks_for(tokens)
+            raise ModelTooLarge(f"The weights leave no memory on {options.device} for a KV cache. Use more stages.")
+    return num_blocks_for(tokens)
 
 
 def make_cache(shapes: Sequence[CacheShape], blocks: int, options: StageOptions, gpu: GpuPath | None) -> list[Pages]:
@@ -35,10 +35,10 @@ def make_cache(shapes: Sequence[CacheShape], blocks: int, options: StageOptions,
     try:
         cache = allocate(shapes, blocks + (1 if gpu else 0), options.device)  # a scratch block for padding rows
     except (MemoryError, RuntimeError) as error:  # an absurd size overflows before it is refused
-        raise NoRoom(f"{problem} ({summary(error)}). Ask for a smaller one.") from error
+        raise ModelTooLarge(f"{problem} ({summary(error)}). Ask for a smaller one.") from error
     if gpu and options.cache_tokens is not None:  # the default has been sized around a trial step
         try:
             gpu.tokens_that_fit(options.chunk + options.sequences)
         except ModelError as error:
-            raise NoRoom(f"{problem} beside the largest step. Lower --cache-tokens or --chunk-size.") from error
+            raise ModelTooLarge(f"{problem} beside the largest step. Lower --cache-tokens or --chunk-size.") from error
     return cache

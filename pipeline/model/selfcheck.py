@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ...comm.frames import Span
+from ..errors import UnsupportedError
 from .attention import AttentionInputs
 from .batch import Batch
 from .cache import CacheShape, Pages, allocate
-from .errors import UnsupportedError
 from .runner import Runner, StockRunner
 from .shell import Shell
 

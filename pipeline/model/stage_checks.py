@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
+from ..checkpoint.checkpoint import Checkpoint
+from ..errors import ModelError, refusing
 from .cache import CacheShape
-from .checkpoint import Checkpoint
-from .errors import ModelError, refusing
 from .runner import StockRunner
 from .selfcheck import cache_shapes, check_embedding, check_head, check_layer
 from .skeleton import Skeleton

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..errors import UnsupportedError
 from .attention import AttentionInputs
 from .bridge import Mask
 from .dataflow import Dataflow, leaves
-from .errors import UnsupportedError
 from .shell import LayerCall, Shell
 
 _ROWS = 5
@@ -145,11 +145,11 @@ def _check_mask(mask: Mask, context_limit: int) -> None:
         raise UnsupportedError("its attention mask is neither full nor a sliding window")
 
 
-def _check_positions(shell: Shell, layer_count: int, context_limit: int) -> None:
+def _check_positions(shell: Shell, num_layers: int, context_limit: int) -> None:
     """What the layers are told of a row must depend on its position only: not on its place, nor on other rows."""
-    alone = shell.calls(_ids(), None, layer_count)
+    alone = shell.calls(_ids(), None, num_layers)
     positions = torch.cat([torch.tensor([context_limit - 1]), torch.arange(_ROWS)])
-    packed = shell.calls(torch.zeros_like(positions), positions, layer_count)
+    packed = shell.calls(torch.zeros_like(positions), positions, num_layers)
     for one, other in zip(alone, packed, strict=True):
         shared = [*zip(one.args, other.args, strict=True)]
         shared += [(value, other.kwargs[name]) for name, value in one.kwargs.items()]

@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-from .checkpoint import Checkpoint
-from .errors import ModelError, is_out_of_memory, summary
+from ..checkpoint.checkpoint import Checkpoint
+from ..errors import ModelError, is_out_of_memory, summary
 from .skeleton import Skeleton
 
 

@@ -47,7 +47,7 @@ def device(options: WorkerOptions) -> Finding:
 
 
 def kernel(options: WorkerOptions) -> Finding:
-    from ...pipeline.gpu.toolchain import triton_fault
+    from ...pipeline.backends.cuda.toolchain import triton_fault
     from ...worker.devices import SLOW_GPU
     from ...worker.machine import choose_device
 
@@ -101,9 +101,9 @@ def nccl(options: WorkerOptions, info: WorkerInfo | None) -> Finding:
 def _cpu_kernel() -> Finding:
     import torch
 
-    from ...pipeline.cpu.jit.target import host_target
-    from ...pipeline.cpu.linear import PackedLinear
-    from ...pipeline.cpu.packing import Packer
+    from ...pipeline.backends.cpu.jit.target import host_target
+    from ...pipeline.backends.cpu.linear import PackedLinear
+    from ...pipeline.backends.cpu.packing import Packer
 
     if (target := host_target()) is None:
         needs = "AVX2 or NEON, Linux or macOS, and a security policy that allows executable memory"

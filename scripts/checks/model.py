@@ -25,7 +25,7 @@ class ModelChecks:
         return Finding("ok", " ".join(found)) if found else Finding("skip", "Not checked, because there is no --model.")
 
     def disk(self) -> Finding:
-        from ...pipeline.model.disk import cache_root, check_room, writing
+        from ...pipeline.checkpoint.range_cache import cache_root, check_room, writing
 
         if self._models and not self._most:
             return Finding("ok", "There is nothing to download.")
@@ -45,15 +45,15 @@ class ModelChecks:
     def _open(self, model: str, revision: str | None, options: WorkerOptions) -> str:
         import torch
 
-        from ...pipeline.model.card import describe
-        from ...pipeline.model.checkpoint import Checkpoint
-        from ...pipeline.model.profile import estimate
+        from ...pipeline.checkpoint.checkpoint import Checkpoint
+        from ...pipeline.checkpoint.metadata import load_metadata
         from ...pipeline.model.skeleton import build_skeleton
         from ...pipeline.model.weights import WeightReader
-        from ...worker.keeper import stage_options
+        from ...pipeline.profile import estimate
+        from ...worker.model_manager import stage_options
 
         checkpoint = Checkpoint(model, revision, options.trust_remote_code)
-        count = describe(checkpoint).layer_count
+        count = load_metadata(checkpoint).num_layers
         check_layer_count(options, model, count)
         device = torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
         estimate(checkpoint, stage_options(options, device), [])  # refuses what cannot be sharded or quantised so

@@ -6,8 +6,8 @@ from typing import Literal
 import msgspec
 
 from ...client.routes import Routes
-from ...comm.messages import Layers, Link, Stock
-from ...coordinator.layout import Links, Node
+from ...comm.messages import Layers, Link, ModelStatus
+from ...coordinator.placement import Links, Node
 from ...worker.options import WorkerError, WorkerOptions
 from ..console import CommandError
 from ..processes.host import require_engine
@@ -24,7 +24,7 @@ class _Worker(msgspec.Struct):
     id: str
     stages: int | None
     draining: bool
-    stocks: dict[str, Stock]  # by model
+    model_statuses: dict[str, ModelStatus]  # by model
     pinned: Layers | None
     links: list[Link]
 
@@ -34,8 +34,10 @@ def joined_workers(routes: Routes, model: str) -> Machines | None:
     groups: dict[int | None, list[Node]] = {}
     links = {}
     for worker in msgspec.convert(routes.cluster(detail=True)["workers"], list[_Worker]):
-        if (stock := worker.stocks.get(model)) and stock.profile and not worker.draining:
-            groups.setdefault(worker.stages, []).append(Node(worker.id, stock.profile, stock.held, worker.pinned))
+        if (model_status := worker.model_statuses.get(model)) and model_status.profile and not worker.draining:
+            groups.setdefault(worker.stages, []).append(
+                Node(worker.id, model_status.profile, model_status.held, worker.pinned)
+            )
             links.update({(worker.id, link.peer): link for link in worker.links})
     return Machines("workers", groups, links) if groups else None
 
@@ -45,11 +47,11 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
     require_engine()
     import torch
 
-    from ...pipeline.model.checkpoint import Checkpoint
-    from ...pipeline.model.errors import ModelError
-    from ...pipeline.model.profile import estimate
-    from ...worker.keeper import stage_options
+    from ...pipeline.checkpoint.checkpoint import Checkpoint
+    from ...pipeline.errors import ModelError
+    from ...pipeline.profile import estimate
     from ...worker.machine import choose_device, free_memory
+    from ...worker.model_manager import stage_options
 
     try:
         if sizes:

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from ...comm.messages import Layers
-from ...coordinator.layout import Layout, Node, place
+from ...coordinator.placement import Layout, Node, place
 from ..display.plain import one_line
 from ..display.tables import table
 from .machines import Machines

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from ...client.records import Json
-from ...coordinator.text.bodies import ChatBody, CompletionBody
+from ...coordinator.protocol.bodies import ChatBody, CompletionBody
 from ..console import CommandError
 from .rows import Row, Sheet, numbered_lines, prompt_row, read_text, same_name
 

@@ -191,7 +191,7 @@ def test_tokenizer_replies_that_nobody_reads_keep_little_in_memory(served):
 
 def hold_schemas(mark):
     """Runs in the coordinator. A schema with a title makes the file `mark`, and waits for it to go."""
-    from towline.coordinator.text.json_schema import _Compiler
+    from towline.coordinator.protocol.json_schema import _Compiler
 
     ask = _Compiler._ask
 

@@ -48,7 +48,7 @@ def test_nothing_but_a_whole_key_will_do(locked, header):
     assert locked.get("/jobs", headers={"Authorization": header}).status_code == 401
 
 
-@pytest.mark.parametrize("route", ["join", "card", "poll", "report", "results", "leave"])
+@pytest.mark.parametrize("route", ["join", "metadata", "poll", "report", "results", "leave"])
 def test_an_api_key_is_no_join_token(locked, route):
     refusal = locked.post(f"/workers/{route}")
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (401, "invalid_join_token")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from tests.support.cluster import wait_for
 from towline.coordinator.errors import ApiError
-from towline.coordinator.text import json_text
-from towline.coordinator.text.json_text import MAX_DEPTH, decode_json
+from towline.coordinator.protocol import json_text
+from towline.coordinator.protocol.json_text import MAX_DEPTH, decode_json
 
 MB = 2**20
 
@@ -24,7 +24,7 @@ def nested(value, levels):
 
 @pytest.mark.parametrize(
     ("path", "megabytes"),
-    [("/jobs", 32), ("/v1/batches", 32), ("/cluster/stop", 32), ("/v1/files", 200), ("/workers/card", 512)],
+    [("/jobs", 32), ("/v1/batches", 32), ("/cluster/stop", 32), ("/v1/files", 200), ("/workers/metadata", 512)],
 )
 def test_a_body_that_says_it_is_too_large_is_refused_before_it_is_sent(keyless, path, megabytes):
     with closing(http.client.HTTPConnection("127.0.0.1", keyless.port, timeout=60)) as caller:
@@ -36,7 +36,7 @@ def test_a_body_that_says_it_is_too_large_is_refused_before_it_is_sent(keyless, 
 
 def test_a_body_of_unstated_length_is_counted_and_workers_may_send_more(keyless):
     assert keyless.post("/jobs", data=(b" " * MB for _ in range(33))).status_code == 413
-    assert "not a worker's" in keyless.post("/workers/card", data=(b" " * MB for _ in range(33))).text
+    assert "not a worker's" in keyless.post("/workers/metadata", data=(b" " * MB for _ in range(33))).text
 
 
 def test_a_header_without_end_is_cut_off(keyless):

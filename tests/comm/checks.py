@@ -4,7 +4,7 @@ import torch
 
 from tests.comm.ranks import PATIENCE, activations, same, step
 from tests.support.cluster import wait_for
-from towline.comm.frames import Outcome, Sample
+from towline.comm.frames import Sample, StepOutput
 from towline.comm.ring import Arrival
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -22,11 +22,11 @@ def assert_laps(ranks, rows=(1, 1, 7, 0, None, 1500, 3, 600, None, 1)):
             assert arrival.frame == step(number)
             assert arrival.tensor is None if tensor is None else same(arrival.tensor, tensor)
             if rank is ranks[-1]:
-                rank.send(Outcome(number, [Sample(0, number)]))
+                rank.send(StepOutput(number, [Sample(0, number)]))
             else:
                 rank.send(arrival.frame, arrival.tensor)
     for number in range(len(tensors)):
-        assert ranks[0].take() == Arrival(Outcome(number, [Sample(0, number)]), None)
+        assert ranks[0].take() == Arrival(StepOutput(number, [Sample(0, number)]), None)
 
 
 def settles_to(measure, limits):

@@ -5,12 +5,18 @@ import pytest
 import torch
 
 from tests.comm.ranks import activations, same, step
-from towline.comm.frames import Opening, Outcome, Sample, Span, Step, Survey
-from towline.comm.messages import Resume, Sampling
+from towline.comm.frames import NewSequence, RingLimits, Sample, Span, Step, StepOutput
+from towline.comm.messages import SamplingParams, SequenceState
 from towline.comm.packet import Header, Layout, PacketError, decode, encode
 
-OPENING = Opening(4, "job-é", Sampling(seed=9, top_p=0.5), Resume(index=0, choice=0, prompt=[1, 2], max_tokens=3))
-FRAMES = [Step(1, [Span(4, 0, 2, [7])], [OPENING]), Outcome(1, [Sample(4, 50), Sample(5, None)]), Survey(12, 4, 64)]
+OPENING = NewSequence(
+    4, "job-é", SamplingParams(seed=9, top_p=0.5), SequenceState(index=0, choice=0, prompt=[1, 2], max_tokens=3)
+)
+FRAMES = [
+    Step(1, [Span(4, 0, 2, [7])], [OPENING]),
+    StepOutput(1, [Sample(4, 50), Sample(5, None)]),
+    RingLimits(12, 4, 64),
+]
 
 
 def forged(layout, payload=b""):
@@ -89,7 +95,7 @@ def test_damaged_packets_are_refused_or_read_whole():
         except PacketError:
             refused += 1
             continue
-        assert isinstance(packet.frame, Step | Outcome | Survey)
+        assert isinstance(packet.frame, Step | StepOutput | RingLimits)
         if packet.layout is not None:
             assert packet.tensor.shape == (packet.layout.rows, packet.layout.width)
             assert str(packet.tensor.dtype) == packet.layout.dtype

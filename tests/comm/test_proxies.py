@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.cards import make_worker
 from tests.support.cluster import free_port
+from tests.support.messages import make_worker
 from tests.support.nginx import Nginx
 from towline.comm.coordinator_link import CoordinatorLink
 from towline.comm.http import Connection, Refused, Unavailable

@@ -31,7 +31,7 @@ from tests.comm.ranks import (
 from tests.support.cluster import free_port, wait_for
 from tests.support.relay import Link, Relay
 from towline.comm import rendezvous, ring, tensor_channel
-from towline.comm.frames import Span, Step, Survey
+from towline.comm.frames import RingLimits, Span, Step
 from towline.comm.ring import Arrival, RingBroken, RingError
 
 
@@ -127,7 +127,7 @@ def test_closing_ends_the_wait_for_a_neighbour(own, alone):
     rank.begin(plan(ranks, ["gloo"])[alone])
     assert not wait([rank.connecting], 0.1).done
     with pytest.raises(RingError, match="not up yet"):
-        rank.send(Survey(1, 1, 1))
+        rank.send(RingLimits(1, 1, 1))
     rank.leave()
     with pytest.raises(RingError, match="closed"):
         rank.connected()
@@ -236,7 +236,7 @@ def test_a_peer_lost_in_mid_transfer_breaks_the_ring_once_and_leaves_nothing_beh
         assert not event.tensor.numpy().any()
     for rank, each in enumerate(ranks):
         assert f"rank {rank} (worker-{rank} at 127.0.0.1:{each.port})" in event.cause
-    survivor.send(Survey(1, 1, 1))
+    survivor.send(RingLimits(1, 1, 1))
     leave_whole(survivor)
     assert survivor.inbox.empty()
     assert settles_to(usage, before)

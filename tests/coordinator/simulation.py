@@ -8,11 +8,11 @@ from unittest import mock
 from msgspec.structs import replace
 from sqlalchemy import Engine
 
-from tests.support.cards import make_card
-from towline.comm.messages import Capacity, Delta, Ending, Link, Poll, Report, Results, Stock, Token
+from tests.support.messages import make_metadata
+from towline.comm.messages import Capacity, Delta, Ending, Link, ModelStatus, Poll, Report, Results, Token
 from towline.coordinator.errors import ApiError
-from towline.coordinator.text.model import Model
-from towline.coordinator.text.replies import write_replies
+from towline.coordinator.protocol.model import Model
+from towline.coordinator.protocol.replies import write_replies
 
 POISON = 255  # a prompt that holds this breaks every ring that computes it
 
@@ -114,7 +114,7 @@ class Daemon:
         self._rings = rings
         self._joined = False
         self._note = ""
-        self.set(state="spare", stocks=dict.fromkeys(info.models, Stock("f", profile)))
+        self.set(state="spare", model_statuses=dict.fromkeys(info.models, ModelStatus("f", profile)))
 
     @property
     def awake(self):
@@ -160,10 +160,12 @@ class Daemon:
             core.leave(self.report)
 
     def _hold(self, model, layers):
-        stocks = {name: replace(each, offloaded=bool(each.held)) for name, each in self.report.stocks.items()}
-        stocks[model] = replace(stocks[model], held=layers, offloaded=False)
-        if stocks != self.report.stocks:
-            self.set(stocks=stocks)
+        model_statuses = {
+            name: replace(each, offloaded=bool(each.held)) for name, each in self.report.model_statuses.items()
+        }
+        model_statuses[model] = replace(model_statuses[model], held=layers, offloaded=False)
+        if model_statuses != self.report.model_statuses:
+            self.set(model_statuses=model_statuses)
 
     def _follow(self, core, instruction):
         self._note = instruction.note
@@ -171,8 +173,8 @@ class Daemon:
             self.leave(core)
         if instruction.action == "run":
             self._take(instruction.model, instruction.assignment)
-        if instruction.card_wanted:
-            core.add_model(self.report, Model(instruction.model, make_card(), 0.0))
+        if instruction.metadata_wanted:
+            core.add_model(self.report, Model(instruction.model, make_metadata(), 0.0))
         if (peers := instruction.peers) is not None:
             self.set(peers=[each.public_key for each in peers], links=[Link(each.id, 1e-4, 1e9) for each in peers])
         if instruction.prepare:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.cards import make_worker
+from tests.support.messages import make_worker
 from towline.comm.messages import Link
 from towline.coordinator.cluster.assignments import assign, member_for
 from towline.coordinator.cluster.channels import Channels

@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.support.cards import make_card, make_profile, make_worker
+from tests.support.messages import make_metadata, make_profile, make_worker
 from tests.support.world import World
-from towline.comm.messages import Identity, Report, Stock
+from towline.comm.messages import Identity, ModelStatus, Report
 from towline.coordinator.errors import ApiError
+from towline.coordinator.protocol.model import Model
 from towline.coordinator.store.database import open_database
-from towline.coordinator.text.model import Model
 
 SERVED = Identity(config="c", tokenizer="t", code=None, weights="w", source="folder")
 FLOAT32 = {"dtype": "float32"}
@@ -26,10 +26,10 @@ def join(world, id, alias=None, **changes):
     world.core.join(info)
     world.reports[id] = Report(worker=id, incarnation=info.incarnation, serial=0, state="starting")
     alias = alias and f"fp_{replace(identity, **alias)}"
-    world.say(id, state="spare", stocks={"m": Stock(f"fp_{identity}", make_profile(), alias=alias)})
+    world.say(id, state="spare", model_statuses={"m": ModelStatus(f"fp_{identity}", make_profile(), alias=alias)})
     if world.core.catalog.missing_card(world.core.members.workers[id]):
-        card = make_card(fingerprint=f"fp_{identity}", identity=identity)
-        world.core.add_model(world.reports[id], Model("m", card, world.now))
+        metadata = make_metadata(fingerprint=f"fp_{identity}", identity=identity)
+        world.core.add_model(world.reports[id], Model("m", metadata, world.now))
     for each in [id, *world.core.members.workers[id].peers]:
         world.probe(each)
 
@@ -60,7 +60,7 @@ def test_a_cpu_shares_a_pipeline_with_a_gpu_that_asked_for_float32_and_a_default
     for id in order:
         join(world, id, **({"alias": FLOAT32} if id == "cpu" else FLOAT32))
     assert [len(layout) for layout in world.layouts()] == [2]
-    assert world.core.catalog.models["m"].card.identity.dtype == "float32"
+    assert world.core.catalog.models["m"].metadata.identity.dtype == "float32"
     with pytest.raises(ApiError, match="with --dtype float32, and this one has the default precision"):
         join(world, "default", alias={"dtype": "bfloat16"})
 
@@ -89,7 +89,7 @@ def test_a_card_of_the_first_release_is_replaced_though_the_store_lists_its_pipe
     world.wait(20, alive="ab")
     assert [sorted(id for id, _ in layout) for layout in world.layouts()] == [["a", "b"]]
     world.restart()
-    assert world.core.catalog.models["m"].card.identity == SERVED
+    assert world.core.catalog.models["m"].metadata.identity == SERVED
 
 
 def test_new_weights_wait_for_a_killed_worker_to_be_lost_and_are_not_refused(world):
@@ -100,4 +100,4 @@ def test_new_weights_wait_for_a_killed_worker_to_be_lost_and_are_not_refused(wor
     assert raised.value.problem.status == 503
     world.wait(4, alive="b")
     join(world, "b", weights="x")
-    assert world.core.catalog.models["m"].card.identity.weights == "x"
+    assert world.core.catalog.models["m"].metadata.identity.weights == "x"

@@ -8,9 +8,9 @@ import pytest
 from tests.support.tokenizers import KINDS, MARKS, SPECIAL, WORDS, model_of, save_with_tokenizer, transformers_tokenizer
 from towline.comm.messages import Delta, Ending, Token
 from towline.coordinator.jobs.job import Job
-from towline.coordinator.text.bodies import parse_body
-from towline.coordinator.text.plan import make_plan
-from towline.coordinator.text.replies import ChunkWriter, whole_reply
+from towline.coordinator.protocol.bodies import parse_body
+from towline.coordinator.protocol.plan import make_plan
+from towline.coordinator.protocol.replies import ChunkWriter, whole_reply
 
 FORCED = {"clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True}
 CASES = {kind: (kind, {}) for kind in KINDS} | {f"{kind}, cleaned": (kind, FORCED) for kind in KINDS[:3:2]}
@@ -22,8 +22,8 @@ PHRASES = [" the", "\n", "🍵", "é", *SPACED, *WORDS, *MARKS[3:5]]
 @pytest.fixture(scope="module", params=CASES)
 def pair(request, tmp_path_factory):
     kind, options = CASES[request.param]
-    card = save_with_tokenizer(tmp_path_factory.mktemp(kind), kind, **options)
-    return model_of(card, chat_template="{{ messages[0].content }}"), transformers_tokenizer(kind, **options)
+    metadata = save_with_tokenizer(tmp_path_factory.mktemp(kind), kind, **options)
+    return model_of(metadata, chat_template="{{ messages[0].content }}"), transformers_tokenizer(kind, **options)
 
 
 def said(model, ids, body, ending=None):
@@ -39,7 +39,7 @@ def random_ids(draw, model, oracle):
     ids = []
     for _ in range(draw.randint(1, 8)):
         whole = oracle.encode(draw.choice([*PHRASES, *SPECIAL]), add_special_tokens=False)
-        ids += draw.choice([whole, whole, whole[1:], whole[:-1], [draw.randrange(model.card.vocab_size)]])
+        ids += draw.choice([whole, whole, whole[1:], whole[:-1], [draw.randrange(model.metadata.vocab_size)]])
     return ids or [0]
 
 
@@ -72,13 +72,13 @@ def test_words_are_streamed_as_they_come(pair):
 
 def test_a_stop_inside_the_first_token_cuts_it(pair):
     model, oracle = pair
-    ids = [next(id for id, data in enumerate(model.card.token_bytes) if re.fullmatch(rb" [a-z]{3,}", data))]
+    ids = [next(id for id, data in enumerate(model.metadata.token_bytes) if re.fullmatch(rb" [a-z]{3,}", data))]
     (whole,) = whole_reply(said(model, ids, CHAT, Ending("stop", 1, trim=2)), model)["choices"]
     assert whole["message"]["content"] == oracle.decode(ids)[:-2]
 
 
 def test_a_completion_keeps_the_space_that_joins_it_to_its_prompt(pair):
     model, _ = pair
-    ids = [model.card.token_bytes.index(character.encode()) for character in " is , the"]
+    ids = [model.metadata.token_bytes.index(character.encode()) for character in " is , the"]
     (whole,) = whole_reply(said(model, ids, {"prompt": "Paris"}), model)["choices"]
     assert whole["text"] == " is , the"

@@ -7,11 +7,14 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 from sqlalchemy import MetaData, Table, func, select
 
-from tests.support.cards import make_card
+from tests.support.messages import make_metadata
 from towline.coordinator.batches.batch import Batch, Entry, Order, Progress, Stop
 from towline.coordinator.batches.report import write_report
 from towline.coordinator.errors import ApiError
 from towline.coordinator.jobs.job import Job
+from towline.coordinator.protocol.bodies import parse_body
+from towline.coordinator.protocol.model import Model
+from towline.coordinator.protocol.plan import make_plan
 from towline.coordinator.store.batches import BatchStore
 from towline.coordinator.store.cluster import ClusterStore
 from towline.coordinator.store.database import StoreError, open_database
@@ -20,9 +23,6 @@ from towline.coordinator.store.jobs import End, JobStore, Submission
 from towline.coordinator.store.retention import Retention
 from towline.coordinator.store.schema import epochs, jobs, long_plans, metadata
 from towline.coordinator.store.sqlite import open_sqlite
-from towline.coordinator.text.bodies import parse_body
-from towline.coordinator.text.model import Model
-from towline.coordinator.text.plan import make_plan
 
 TEXTS = ["a\0b", "a\1\1b", "a\1\2b", "a", "B", "_", "é", "a-c", "ab", "'; --%s", "😀" * 512]
 
@@ -79,7 +79,7 @@ def test_the_migrations_build_the_schema(engine):
 
 def test_a_long_plan_is_stored_replaced_and_removed_with_its_job(engine):
     def long_plan(token):
-        return make_plan(parse_body({"prompt": [[token] * 100] * 1000, "seed": 1}), Model("m", make_card(), 0))
+        return make_plan(parse_body({"prompt": [[token] * 100] * 1000, "seed": 1}), Model("m", make_metadata(), 0))
 
     def stored_apart():
         with engine.connect() as db:
@@ -126,7 +126,7 @@ def test_any_text_is_kept_found_and_ordered_by_its_bytes(engine):
     store, cluster = JobStore(engine), ClusterStore(engine)
     store.add([submission(text, model=text, key=text) for text in TEXTS])
     for number, text in enumerate(TEXTS):
-        cluster.put_model(Model(text, make_card(), number))
+        cluster.put_model(Model(text, make_metadata(), number))
         add_file(engine, text)
         record = store.record_by_key(text)
         assert (record.id, record.model, record.preview) == (text, text, text[:100])

@@ -8,22 +8,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.cards import make_card
 from tests.support.laps import Laps
+from tests.support.messages import make_metadata
 from tests.support.world import World
 from towline.comm.frames import BLOCK_SIZE
 from towline.comm.messages import Results
 from towline.coordinator.jobs.job import Job
+from towline.coordinator.protocol.bodies import parse_body
+from towline.coordinator.protocol.model import Model
+from towline.coordinator.protocol.plan import make_plan
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
-from towline.coordinator.text.bodies import parse_body
-from towline.coordinator.text.model import Model
-from towline.coordinator.text.plan import make_plan
-from towline.pipeline.scheduler import Limits
+from towline.pipeline.scheduler.scheduler import Limits
 
 FEW_LAPS = 6
 CACHE_TOKENS = 32_768
-MODEL = Model("m", make_card(context_limit=CACHE_TOKENS), 0.0)
+MODEL = Model("m", make_metadata(context_limit=CACHE_TOKENS), 0.0)
 
 
 class Service:

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.support.cards import make_profile
+from tests.support.messages import make_profile
 from tests.support.world import World
 from towline.comm.messages import Poll
 from towline.coordinator.api.jobs import waiting_reasons
@@ -95,7 +95,7 @@ def test_a_replaced_worker_that_wakes_is_only_a_spare(world):
     world.wait(11, alive=["a", "c"])
     world.obey("a", "a", "c")
     world.join("b")
-    world.say("b", served=True, stocks=world.holding("b", "m", (6, 12)))
+    world.say("b", served=True, model_statuses=world.holding("b", "m", (6, 12)))
     world.wait(5, alive=["a", "b", "c"])
     assert world.layouts() == [[("a", (0, 6)), ("c", (6, 12))]]
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.nodes import GB, make_links, make_node, scattered_cluster
 from towline.comm.messages import Link
-from towline.coordinator.layout import Layout, Shortfall, cost_of, place, search
+from towline.coordinator.placement import Layout, Shortfall, cost_of, place, search
 
 
 def shares(layout):

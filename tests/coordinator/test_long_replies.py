@@ -12,23 +12,23 @@ from hypothesis import strategies as st
 from msgspec import msgpack
 
 from tests.support.batches import ended, openai_client, read_lines, request_line, start_batch
-from tests.support.cards import make_card
+from tests.support.messages import make_metadata
 from tests.support.world import World
-from towline.comm.messages import Delta, Ending, Results, Sampling, Token
+from towline.comm.messages import Delta, Ending, Results, SamplingParams, Token
 from towline.coordinator.jobs.job import Job
+from towline.coordinator.protocol import replies
+from towline.coordinator.protocol.model import Model
+from towline.coordinator.protocol.plan import Plan, Prompt
 from towline.coordinator.store.files import FileStore
 from towline.coordinator.store.retention import Retention
-from towline.coordinator.text import replies
-from towline.coordinator.text.model import Model
-from towline.coordinator.text.plan import Plan, Prompt
 
-MODEL = Model("m", make_card(), 0)
+MODEL = Model("m", make_metadata(), 0)
 LONG = {"prompt": [[5, 6, 7] * 100, [8, 9] * 150], "n": 4, "echo": True, "logprobs": 20, "max_tokens": 2, "seed": 1}
 
 
 def new_job(*, choices=1, kept=1, chat=False, echo=False, alternatives=None):
     logprobs = alternatives is not None
-    sampling = Sampling(seed=0, logprobs=alternatives or 0, score_prompt=echo and logprobs)
+    sampling = SamplingParams(seed=0, logprobs=alternatives or 0, score_prompt=echo and logprobs)
     shape = {"choices": choices, "kept": kept, "chat": chat, "echo": echo, "logprobs": logprobs}
     job = Job(id="job", model="m", created=0)
     job.set_plan(

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from tests.support.world import World
-from towline.comm.vitals import Counts, Load, Vitals
+from towline.comm.messages import Counters, StageLoad, WorkerStats
 from towline.coordinator.api.overview import read_cluster
 from towline.coordinator.jobs.job import Job
+from towline.coordinator.metrics.readings import Readings, link_delay, progress
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
-from towline.coordinator.watching.readings import Readings, link_delay, progress
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.meter import metering
-from towline.pipeline.model.stage import StageOptions, load_stage
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.progress import metering
+from towline.pipeline.stage import StageOptions, load_stage
 
 
 @pytest.fixture
@@ -39,8 +39,8 @@ def running(world, **body):
     return job, first.place.epoch
 
 
-def vitals(*counts, load=None):
-    return Vitals(memory_used=1, memory_limit=2, counts={"m": Counts(*counts)} if counts else {}, load=load)
+def stats(*counts, load=None):
+    return WorkerStats(memory_used=1, memory_limit=2, counters={"m": Counters(*counts)} if counts else {}, load=load)
 
 
 def test_repeated_overlapping_and_stale_deltas_count_once(world):
@@ -81,7 +81,7 @@ def test_a_model_that_only_a_job_names_makes_no_series(world):
 
 def test_a_workers_counts_are_taken_once_whatever_becomes_of_its_polls(world):
     readings, worker = Readings(world.core.ledger.metrics), ranks(world)[0]
-    early, late = vitals(10, 0, 4, 1), vitals(30, 16, 9, 5)
+    early, late = stats(10, 0, 4, 1), stats(30, 16, 9, 5)
     for each in (None, early, early, late, early, None, late):
         readings.hear(worker, each)
     names = ("prefix_cache_queried_tokens", "prefix_cache_hit_tokens", "drafts", "drafts_accepted")
@@ -89,7 +89,7 @@ def test_a_workers_counts_are_taken_once_whatever_becomes_of_its_polls(world):
 
     world.restart()  # what was counted before it must not come as a burst
     readings, worker = Readings(world.core.ledger.metrics), ranks(world)[0]
-    for each in (late, vitals(31, 16, 11, 8)):
+    for each in (late, stats(31, 16, 11, 8)):
         readings.hear(worker, each)
     assert [value(world, f"{name}_total") for name in names] == [1, 0, 2, 3]
 
@@ -102,7 +102,7 @@ def test_a_workers_counts_are_taken_once_whatever_becomes_of_its_polls(world):
 def test_the_slowest_stage_is_the_busiest(world, busy, worked, age, slowest):
     readings = Readings(world.core.ledger.metrics)
     for worker, *times in zip(ranks(world), busy, worked, strict=True):
-        readings.hear(worker, vitals(load=Load(worker.place.epoch - age, *times, None)))
+        readings.hear(worker, stats(load=StageLoad(worker.place.epoch - age, *times, None)))
     assert readings.slowest(ranks(world)) == slowest
 
 

@@ -4,11 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from towline.coordinator.errors import ApiError
-from towline.coordinator.text.bodies import parse_body
-from towline.coordinator.text.model import Model
-from towline.coordinator.text.plan import make_plan
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
+from towline.coordinator.protocol.bodies import parse_body
+from towline.coordinator.protocol.model import Model
+from towline.coordinator.protocol.plan import make_plan
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
 
 CONTEXT = 131_072
 CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -16,7 +16,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 
 @pytest.fixture(scope="module")
 def plan(tiny_model):
-    model = Model("m", replace(read_card(Checkpoint(str(tiny_model))), context_limit=CONTEXT), 0)
+    model = Model("m", replace(read_metadata(Checkpoint(str(tiny_model))), context_limit=CONTEXT), 0)
     return lambda **body: make_plan(parse_body(body), model)
 
 

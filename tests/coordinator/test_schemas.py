@@ -21,8 +21,8 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field, TypeAdapter
 
 from towline.coordinator.errors import ApiError
-from towline.coordinator.text.bodies import ResponseFormat
-from towline.coordinator.text.json_schema import checked_schema
+from towline.coordinator.protocol.bodies import ResponseFormat
+from towline.coordinator.protocol.json_schema import checked_schema
 
 BYTES = LLTokenizer("byte")
 BIG = 2**53 + 1

@@ -4,9 +4,9 @@ from unittest import mock
 
 import pytest
 
-from tests.support.cards import make_profile, make_worker
+from tests.support.messages import make_profile, make_worker
 from tests.support.world import World
-from towline.comm.messages import Stock
+from towline.comm.messages import ModelStatus
 from towline.coordinator.cluster.forming import Forming
 from towline.coordinator.store.cluster import ClusterStore
 from towline.coordinator.store.database import open_database
@@ -34,7 +34,10 @@ class Nodes(World):
 
     def shrink(self, id, model):
         """From now on it has memory for only half of that model."""
-        self.say(id, stocks=self.reports[id].stocks | {model: Stock("f", make_profile(memory=7 * 10**8))})
+        self.say(
+            id,
+            model_statuses=self.reports[id].model_statuses | {model: ModelStatus("f", make_profile(memory=7 * 10**8))},
+        )
 
     def kill(self, id):
         self.core.leave(self.reports.pop(id))

@@ -13,17 +13,17 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from msgspec.structs import replace
 
 from tests.coordinator.simulation import POISON, Daemon, next_token, post
-from tests.support.cards import make_card, make_profile, make_worker
+from tests.support.messages import make_metadata, make_profile, make_worker
 from towline.comm.messages import Failure, Results, Token
 from towline.coordinator.core import Core
 from towline.coordinator.errors import ApiError
 from towline.coordinator.jobs.job import Job
+from towline.coordinator.protocol.bodies import parse_body
+from towline.coordinator.protocol.plan import make_plan
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
-from towline.coordinator.text.bodies import parse_body
-from towline.coordinator.text.plan import make_plan
 
-LAYERS = make_card().layer_count
+LAYERS = make_metadata().num_layers
 SWAP_WAIT = 4
 ids = st.sampled_from("abcde")
 sizes = st.sampled_from([LAYERS, LAYERS * 2 // 3, LAYERS // 2])  # the layers that a worker has memory for

@@ -8,19 +8,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from tests.support.cards import make_card
+from tests.support.messages import make_metadata
 from tests.support.models import save_tiny_model
-from towline.comm.frames import Opening
+from towline.comm.frames import NewSequence
 from towline.comm.messages import Delta, Ending, Token
 from towline.coordinator.errors import ApiError
 from towline.coordinator.jobs.job import Job
-from towline.coordinator.text.bodies import Message, parse_body
-from towline.coordinator.text.model import Model
-from towline.coordinator.text.plan import make_plan
-from towline.coordinator.text.replies import ChunkWriter, whole_reply
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.output import Output
+from towline.coordinator.protocol.bodies import Message, parse_body
+from towline.coordinator.protocol.model import Model
+from towline.coordinator.protocol.plan import make_plan
+from towline.coordinator.protocol.replies import ChunkWriter, whole_reply
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.sampling.output import Output
 
 FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 words = st.sampled_from(
@@ -31,7 +31,7 @@ texts = st.lists(words | st.text(st.characters(codec="utf-8"), max_size=2), max_
 
 @cache
 def load(name):
-    return Model(name, read_card(Checkpoint(name)), 0)
+    return Model(name, read_metadata(Checkpoint(name)), 0)
 
 
 @pytest.fixture(scope="module", params=["byte_level", "sentencepiece"])
@@ -53,7 +53,7 @@ def speak(model, ids, **body):
     """A job whose model says `ids`, passed token by token through the last stage's own logic."""
     job = new_job(model, max_tokens=len(ids), logprobs=0, stream=True, ignore_eos=True, **body)
     lease = job.lease(room=512)
-    output = Output(Opening(0, job.id, lease.sampling, lease.sequences[0]), model.card, None)
+    output = Output(NewSequence(0, job.id, lease.sampling, lease.sequences[0]), model.metadata, None)
     output.add_scores([Token(output.tokens[at], -1.0, []) for at in output.unscored(len(output.tokens))])
     said = iter(ids)
     while output.ending is None:
@@ -77,10 +77,10 @@ def joined(pieces):
 @given(prompt=texts.filter(bool), said=texts, junk=st.lists(st.integers(0, 511), max_size=3), data=st.data())
 def test_streamed_pieces_join_to_the_whole_reply_and_token_bytes_to_its_text(model, prompt, said, junk, data):
     ids = data.draw(st.permutations([junk, model.encode(said, False)]).map(lambda parts: parts[0] + parts[1]))
-    spoken = b"".join(map(model.card.generated_bytes, ids))
+    spoken = b"".join(map(model.metadata.generated_bytes, ids))
     inside = st.tuples(st.integers(0, len(said)), st.integers(0, 5)).map(lambda at: said[at[0] : at[0] + at[1]])
     stops = data.draw(st.lists(inside | inside.map(lambda stop: stop + "b") | words, max_size=5))
-    specials = [model.card.token_bytes[id].decode() for id in model.card.special_ids]
+    specials = [model.metadata.token_bytes[id].decode() for id in model.metadata.special_ids]
     stops = [stop for stop in stops if not any(special in stop for special in specials)]  # test_stops.py has those
     echo = data.draw(st.booleans())
     job = speak(model, ids, prompt=prompt, stop=stops, echo=echo)
@@ -122,13 +122,13 @@ def test_a_reader_who_comes_back_gets_just_the_rest(model, said, cut):
     [("ghij", "abcdef", "stop"), ("ghiX", "abcdefghijkl the", "length"), (" t", "abcdefghijkl", "stop")],
 )
 def test_a_stop_never_leaks_and_a_false_start_is_sent(stop, text, reason):
-    model = Model("m", make_card(token_bytes=[b"abc", b"defg", b"h", b"ijk", b"l the"], special_ids=[]), 0)
+    model = Model("m", make_metadata(token_bytes=[b"abc", b"defg", b"h", b"ijk", b"l the"], special_ids=[]), 0)
     choice = joined(stream(speak(model, range(5), prompt=[0], stop=stop), model))
     assert (choice["text"], choice["finish_reason"]) == (text, reason)
 
 
 def test_alternatives_that_read_alike_keep_a_key_each():
-    model = Model("m", make_card(token_bytes=[b"</s>", b"a", b" a", b"a", b"", b""]), 0)
+    model = Model("m", make_metadata(token_bytes=[b"</s>", b"a", b" a", b"a", b"", b""]), 0)
     job = new_job(model, prompt=[1], logprobs=5)
     top = [(1, -1.0), (2, -2.0), (3, -3.0), (4, -4.0), (5, -5.0)]
     job.record(Delta(job.id, 0, 0, [Token(3, -3.0, top)], Ending("length", 1)))
@@ -171,4 +171,4 @@ def test_there_is_never_a_second_bos(tmp_path):
 )
 def test_a_template_that_cannot_render_gives_its_reason(template, complaint):
     with pytest.raises(ApiError, match=complaint):
-        Model("m", make_card(chat_template=template), 0).encode_chat([Message(role="user", content="Hi")])
+        Model("m", make_metadata(chat_template=template), 0).encode_chat([Message(role="user", content="Hi")])

@@ -8,15 +8,15 @@ from tokenizers import Tokenizer
 from tests.support.models import TEXT
 from tests.support.tokenizers import KINDS, MARKS, SPECIAL, WORDS, model_of, save_with_tokenizer
 from towline.coordinator.errors import ApiError
-from towline.coordinator.text import model as model_module
-from towline.coordinator.text.bodies import Message
+from towline.coordinator.protocol import model as model_module
+from towline.coordinator.protocol.bodies import Message
 
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
 RUNS = [" ", "=", "1", "a", "\n", "🍵", "ab ", " \n", "e\u0301", "\ufb01", "\t"]
 
 
 @pytest.fixture(scope="module", params=KINDS)
-def card(request, tmp_path_factory):
+def metadata(request, tmp_path_factory):
     return save_with_tokenizer(tmp_path_factory.mktemp(request.param), request.param)
 
 
@@ -51,8 +51,8 @@ def calls(monkeypatch):
     return lengths
 
 
-def test_a_long_text_has_the_ids_of_one_call(card):
-    model, whole = model_of(card, context_limit=10**6), Tokenizer.from_str(card.tokenizer_json)
+def test_a_long_text_has_the_ids_of_one_call(metadata):
+    model, whole = model_of(metadata, context_limit=10**6), Tokenizer.from_str(metadata.tokenizer_json)
     draw = random.Random(0)
     for _ in range(5):
         parts = [TEXT[draw.randrange(900) :] * draw.randint(1, 5) for _ in range(3)]
@@ -66,9 +66,12 @@ def test_a_long_text_has_the_ids_of_one_call(card):
 
 
 @pytest.mark.parametrize("end", ["", "\nword", "word", "<|user|>"])
-def test_the_end_of_a_long_run_of_spaces_decides_its_start(card, end):
+def test_the_end_of_a_long_run_of_spaces_decides_its_start(metadata, end):
     text = "word\n" + " " * 30_001 + end
-    assert model_of(card, context_limit=10**6).encode(text) == Tokenizer.from_str(card.tokenizer_json).encode(text).ids
+    assert (
+        model_of(metadata, context_limit=10**6).encode(text)
+        == Tokenizer.from_str(metadata.tokenizer_json).encode(text).ids
+    )
 
 
 @pytest.mark.parametrize("character", [" ", "="])

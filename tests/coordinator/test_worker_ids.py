@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cards import make_worker
+from tests.support.messages import make_worker
 from tests.support.world import World
 from towline.coordinator.errors import ApiError
 from towline.coordinator.store.database import open_database

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.models import Oracle
 from tests.support.scores import NEW_TOKENS, PROMPTS, greedy_sequences, worst_error, worst_gap
-from towline.comm.messages import Sampling
-from towline.pipeline.sampling import Draw, sample
+from towline.comm.messages import SamplingParams
+from towline.pipeline.sampling.sampler import SampleRequest, sample
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
@@ -30,7 +30,7 @@ class Reference:
         prompt = self.tokenizer(PROMPTS[0]).input_ids
 
         def draw(logprobs, ids):
-            return sample(logprobs[None], [Draw(Sampling(**SEEDED), 0, ids, len(prompt))]).item()
+            return sample(logprobs[None], [SampleRequest(SamplingParams(**SEEDED), 0, ids, len(prompt))]).item()
 
         self.seeded_text = self.tokenizer.decode(oracle.generate(prompt, NEW_TOKENS, draw), skip_special_tokens=True)
 

@@ -12,13 +12,13 @@ from tests.support.cluster import Cluster, free_port, wait_for
 from tests.support.models import Oracle, save_tiny_model
 from tests.support.relay import Link, Relay
 from tests.support.scores import worst_error
-from towline.comm.messages import Sampling
-from towline.pipeline.draft_model import load_draft_model
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
-from towline.pipeline.model.stage import StageOptions
-from towline.pipeline.sampling import Draw, sample
+from towline.comm.messages import SamplingParams
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.errors import ModelError
+from towline.pipeline.sampling.sampler import SampleRequest, sample
+from towline.pipeline.spec_decode.draft_model import load_draft_model
+from towline.pipeline.stage import StageOptions
 
 PROMPT = list(range(40, 52))
 NEW_TOKENS = 32
@@ -51,7 +51,13 @@ def drafts_held(worker):
 def test_drafts_hold_and_every_token_is_the_unsplit_models(drafting, tiny_model, settings):
     (cluster, first), oracle, ids = drafting, Oracle(tiny_model), list(PROMPT)
     for _ in range(NEW_TOKENS):
-        ids.append(int(sample(oracle.logprobs(ids)[-1:], [Draw(Sampling(seed=7, **settings), 0, ids, len(PROMPT))])))
+        ids.append(
+            int(
+                sample(
+                    oracle.logprobs(ids)[-1:], [SampleRequest(SamplingParams(seed=7, **settings), 0, ids, len(PROMPT))]
+                )
+            )
+        )
     before = drafts_held(first)
     body = {"prompt": PROMPT, "max_tokens": NEW_TOKENS, "ignore_eos": True, "echo": True, "logprobs": 5, "seed": 7}
     reply = cluster.complete(model="tiny", **body, **settings)
@@ -64,4 +70,4 @@ def test_drafts_hold_and_every_token_is_the_unsplit_models(drafting, tiny_model,
 def test_a_draft_model_with_another_tokenizer_is_refused(tiny_model, tmp_path):
     other = Checkpoint(str(save_tiny_model(tmp_path, tokenizer="sentencepiece")))
     with pytest.raises(ModelError, match=r"cannot be the draft model, because its tokenizer differs.*--draft-model"):
-        load_draft_model(other, read_card(Checkpoint(str(tiny_model))), StageOptions(torch.device("cpu")), print)
+        load_draft_model(other, read_metadata(Checkpoint(str(tiny_model))), StageOptions(torch.device("cpu")), print)

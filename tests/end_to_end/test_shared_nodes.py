@@ -18,7 +18,7 @@ class SwapTrap(Trap):
     """Set at `SWAP`, it springs as a stage comes back from host memory."""
 
     def install(self):
-        from towline.pipeline.model.stage import Stage
+        from towline.pipeline.stage import Stage
 
         super().install()
         restore = Stage.restore

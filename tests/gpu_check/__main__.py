@@ -23,7 +23,7 @@ CHECKOUT = Path(__file__).parents[2]
 # A test belongs to the first part that has the start of its path.
 TEST_PARTS = {
     "models": "tests/pipeline/model/",
-    "shards": "tests/pipeline/shards/",
+    "shards": "tests/pipeline/tensor_parallel/",
     "kernels": "tests/pipeline/",
     "cluster": "tests/",
 }

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from towline.pipeline.blocks import BlockPool, prefix_key
+from towline.pipeline.scheduler.block_pool import BlockPool, prefix_key
 
 operations = st.lists(
     st.tuples(st.sampled_from(["take", "publish", "share", "release"]), st.integers(0, 5)), max_size=80

@@ -9,22 +9,22 @@ import torch
 
 from tests.pipeline.test_head import noise
 from tests.pipeline.test_speculation import SCHEMA, Ring, alone
-from tests.support.cards import make_card
-from towline.comm.frames import Opening, Span, Step
-from towline.comm.messages import Lease, Resume, Sampling
-from towline.pipeline.grammar import Grammar, Grammars
-from towline.pipeline.head import BUDGET_SECONDS, Head
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.scheduler import Limits
-from towline.pipeline.speculation import Speculation
+from tests.support.messages import make_metadata
+from towline.comm.frames import NewSequence, Span, Step
+from towline.comm.messages import Lease, SamplingParams, SequenceState
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.sampling.grammar import Grammar, Grammars
+from towline.pipeline.sampling.output_processor import BUDGET_SECONDS, OutputProcessor
+from towline.pipeline.scheduler.scheduler import Limits
+from towline.pipeline.spec_decode.speculator import Speculation
 
 ENUM = json.dumps({"enum": [f"v{number}" for number in range(14_000)]})
 
 
 @pytest.fixture(scope="module")
-def card(tiny_model):
-    return read_card(Checkpoint(str(tiny_model)))
+def metadata(tiny_model):
+    return read_metadata(Checkpoint(str(tiny_model)))
 
 
 @pytest.fixture
@@ -60,16 +60,18 @@ class Clock:
         return counted
 
 
-def openings(job, numbers, prompt=(5,), generated=(), **settings):
-    sampling = Sampling(seed=0, stream=True, **settings)
+def new_sequences(job, numbers, prompt=(5,), generated=(), **settings):
+    sampling = SamplingParams(seed=0, stream=True, **settings)
     fields = {"prompt": list(prompt), "max_tokens": 1000, "generated": list(generated), "delivered": len(generated)}
-    return [Opening(number, job, sampling, Resume(index=number, choice=number, **fields)) for number in numbers]
+    return [
+        NewSequence(number, job, sampling, SequenceState(index=number, choice=number, **fields)) for number in numbers
+    ]
 
 
-def first_step(head, opened, card):
-    lengths = {each.sequence: len(each.resume.prompt + each.resume.generated) for each in opened}
+def first_step(head, opened, metadata):
+    lengths = {each.sequence: len(each.state.prompt + each.state.generated) for each in opened}
     spans = [Span(number, end - 1, end, [0] * end) for number, end in lengths.items()]
-    return head.process(Step(0, spans, opened), noise(len(spans), card.vocab_size))
+    return head.process(Step(0, spans, opened), noise(len(spans), metadata.vocab_size))
 
 
 def sampled(result):
@@ -77,45 +79,47 @@ def sampled(result):
     return [sample.sequence for sample in result.outcome.samples]
 
 
-def test_a_schema_is_compiled_once_for_all_of_a_jobs_choices(card, compiled):
-    head = Head(torch.clone, card, blocks=1, clock=lambda: 0.0)
-    assert sampled(first_step(head, openings("a", range(128), json_schema=ENUM), card)) == list(range(128))
+def test_a_schema_is_compiled_once_for_all_of_a_jobs_choices(metadata, compiled):
+    head = OutputProcessor(torch.clone, metadata, blocks=1, clock=lambda: 0.0)
+    assert sampled(first_step(head, new_sequences("a", range(128), json_schema=ENUM), metadata)) == list(range(128))
     assert compiled == [ENUM]
 
 
-def test_others_are_sampled_while_a_schema_compiles(card, monkeypatch):
-    pending, ready = Future(), Grammars(card).compile(ENUM).result()
+def test_others_are_sampled_while_a_schema_compiles(metadata, monkeypatch):
+    pending, ready = Future(), Grammars(metadata).compile(ENUM).result()
     monkeypatch.setattr(Grammars, "compile", lambda *_: pending)
-    head = Head(torch.clone, card, blocks=1)
-    assert sampled(first_step(head, openings("a", [0], json_schema=ENUM) + openings("b", [1]), card)) == [1]
+    head = OutputProcessor(torch.clone, metadata, blocks=1)
+    assert sampled(first_step(head, new_sequences("a", [0], json_schema=ENUM) + new_sequences("b", [1]), metadata)) == [
+        1
+    ]
     pending.set_result(ready)
     assert sampled(head.process(Step(1, []), None)) == [0]
 
 
 @pytest.mark.parametrize("costly", ["allowed", "advance"])
-def test_a_costly_grammar_takes_only_its_budget_of_a_step_and_jobs_take_turns(card, compiled, monkeypatch, costly):
-    head = Head(torch.clone, card, blocks=1, clock=(clock := Clock(monkeypatch, costly)))
-    opened = openings("many", range(30), json_schema=ENUM) + openings("few", [30], json_schema=ENUM)
-    steps = [sampled(first_step(head, opened + openings("plain", [31]), card))]
+def test_a_costly_grammar_takes_only_its_budget_of_a_step_and_jobs_take_turns(metadata, compiled, monkeypatch, costly):
+    head = OutputProcessor(torch.clone, metadata, blocks=1, clock=(clock := Clock(monkeypatch, costly)))
+    opened = new_sequences("many", range(30), json_schema=ENUM) + new_sequences("few", [30], json_schema=ENUM)
+    steps = [sampled(first_step(head, opened + new_sequences("plain", [31]), metadata))]
     assert {30, 31} < set(steps[0]) and clock.calls == 3
     steps += [sampled(head.process(Step(number, []), None)) for number in range(1, 12)]
     assert Counter(number for step in steps for number in step) == Counter(range(32))
     assert max(map(len, steps[1:])) == 3
 
 
-def test_a_resumed_grammar_reads_its_long_text_over_several_steps(card, compiled, monkeypatch):
-    head = Head(torch.clone, card, blocks=1, clock=(clock := Clock(monkeypatch, "catch_up")))
-    text = [card.token_bytes.index(piece) for piece in (b'"', *[b"a"] * 200)]
-    opened = openings("long", [0], generated=text, json_schema='{"type": "string"}') + openings("plain", [1])
-    assert (sampled(first_step(head, opened, card)), clock.calls) == ([1], 3)
+def test_a_resumed_grammar_reads_its_long_text_over_several_steps(metadata, compiled, monkeypatch):
+    head = OutputProcessor(torch.clone, metadata, blocks=1, clock=(clock := Clock(monkeypatch, "catch_up")))
+    text = [metadata.token_bytes.index(piece) for piece in (b'"', *[b"a"] * 200)]
+    opened = new_sequences("long", [0], generated=text, json_schema='{"type": "string"}') + new_sequences("plain", [1])
+    assert (sampled(first_step(head, opened, metadata)), clock.calls) == ([1], 3)
     assert [number for step in range(1, 6) for number in sampled(head.process(Step(step, []), None))] == [0]
 
 
 def test_the_cached_scores_of_many_choices_are_delivered_over_several_steps():
     ticks = iter(range(10**6))
-    head = Head(torch.clone, make_card(), blocks=64, clock=lambda: next(ticks) * 0.2 * BUDGET_SECONDS)
+    head = OutputProcessor(torch.clone, make_metadata(), blocks=64, clock=lambda: next(ticks) * 0.2 * BUDGET_SECONDS)
     prompt, blocks = [7] * 1024, list(range(64))
-    first, *others = openings("a", range(20), prompt, score_prompt=True, logprobs=2, temperature=0)
+    first, *others = new_sequences("a", range(20), prompt, score_prompt=True, logprobs=2, temperature=0)
     results = [head.process(Step(0, [Span(0, 0, 1024, blocks)], [first]), noise(1024))]
     spans = [Span(each.sequence, 1023, 1024, blocks) for each in others]
     results.append(head.process(Step(1, spans, others), noise(1024)[-1:].repeat(len(spans), 1)))
@@ -130,21 +134,23 @@ def test_the_cached_scores_of_many_choices_are_delivered_over_several_steps():
 
 @pytest.mark.parametrize("stages", [1, 3])
 @pytest.mark.parametrize("blocks", [100, 8], ids=["", "with preemption"])
-def test_waiting_for_a_turn_changes_no_token(card, compiled, monkeypatch, stages, blocks):
-    resumes = [Resume(index=n, choice=n, prompt=[5, 6], max_tokens=100) for n in range(6)]
-    leases = [Lease(job, Sampling(seed=seed, json_schema=json.dumps(SCHEMA)), resumes) for seed, job in enumerate("ab")]
-    expected = alone(leases[0], card) | alone(leases[1], card)
-    ring = Ring(Limits(blocks, sequences=12, chunk=64, stages=stages), Speculation(), card)
-    ring._head = Head(torch.clone, card, blocks, Clock(monkeypatch, "allowed", "advance"))
+def test_waiting_for_a_turn_changes_no_token(metadata, compiled, monkeypatch, stages, blocks):
+    resumes = [SequenceState(index=n, choice=n, prompt=[5, 6], max_tokens=100) for n in range(6)]
+    leases = [
+        Lease(job, SamplingParams(seed=seed, json_schema=json.dumps(SCHEMA)), resumes) for seed, job in enumerate("ab")
+    ]
+    expected = alone(leases[0], metadata) | alone(leases[1], metadata)
+    ring = Ring(Limits(blocks, sequences=12, chunk=64, stages=stages), Speculation(), metadata)
+    ring._head = OutputProcessor(torch.clone, metadata, blocks, Clock(monkeypatch, "allowed", "advance"))
     for lease in leases:
         ring.scheduler.add(lease)
     ring.drain()
     assert ring.said == expected
 
 
-def test_an_object_with_as_many_optional_properties_as_a_schema_may_have_is_followed(card):
+def test_an_object_with_as_many_optional_properties_as_a_schema_may_have_is_followed(metadata):
     schema = {"type": "object", "properties": {f"p{number}": {"const": 1} for number in range(990)}}
     schema |= {"additionalProperties": False, "required": ["p989"]}
-    resumes = [Resume(index=0, choice=0, prompt=[5], max_tokens=12)]
-    *tokens, _ = alone(Lease("a", Sampling(seed=0, json_schema=json.dumps(schema)), resumes), card)["a", 0]
-    assert b"".join(card.generated_bytes(token.id) for token in tokens).startswith(b'{"p')
+    resumes = [SequenceState(index=0, choice=0, prompt=[5], max_tokens=12)]
+    *tokens, _ = alone(Lease("a", SamplingParams(seed=0, json_schema=json.dumps(schema)), resumes), metadata)["a", 0]
+    assert b"".join(metadata.generated_bytes(token.id) for token in tokens).startswith(b'{"p')

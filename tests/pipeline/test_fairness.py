@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tests.support.laps import Laps
 from towline.comm.frames import BLOCK_SIZE
-from towline.comm.messages import Lease, Resume, Sampling
-from towline.pipeline.scheduler import Limits
+from towline.comm.messages import Lease, SamplingParams, SequenceState
+from towline.pipeline.scheduler.scheduler import Limits
 
 FEW_LAPS = 5
 
@@ -26,8 +26,10 @@ class Work:
     def lease(self, job):
         first = 1000 * int(job.rpartition(" ")[2] or 0)
         prompts = [[first + index * (not self.shared)] * self.prompt for index in range(self.sequences)]
-        resumes = [Resume(index=n, choice=n, prompt=ids, max_tokens=self.max_tokens) for n, ids in enumerate(prompts)]
-        return Lease(job, Sampling(seed=0), resumes, self.kind == "batch", self.kind == "interactive")
+        resumes = [
+            SequenceState(index=n, choice=n, prompt=ids, max_tokens=self.max_tokens) for n, ids in enumerate(prompts)
+        ]
+        return Lease(job, SamplingParams(seed=0), resumes, self.kind == "batch", self.kind == "interactive")
 
     @property
     def tokens(self):

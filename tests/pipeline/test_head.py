@@ -3,19 +3,19 @@ import json
 import pytest
 import torch
 
-from tests.support.cards import make_card
-from towline.comm.frames import Opening, Sample, Span, Step
-from towline.comm.messages import Ending, Resume, Sampling
-from towline.pipeline.head import Head
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
+from tests.support.messages import make_metadata
+from towline.comm.frames import NewSequence, Sample, Span, Step
+from towline.comm.messages import Ending, SamplingParams, SequenceState
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.sampling.output_processor import OutputProcessor
 
 
-def opening(sequence, prompt, max_tokens=4, generated=(), delivered=0, **settings):
-    resume = Resume(
+def new_sequence(sequence, prompt, max_tokens=4, generated=(), delivered=0, **settings):
+    state = SequenceState(
         index=0, choice=0, prompt=list(prompt), max_tokens=max_tokens, generated=list(generated), delivered=delivered
     )
-    return Opening(sequence, f"job-{sequence}", Sampling(seed=0, stream=True, **settings), resume)
+    return NewSequence(sequence, f"job-{sequence}", SamplingParams(seed=0, stream=True, **settings), state)
 
 
 def noise(rows, width=256, seed=0):
@@ -23,28 +23,28 @@ def noise(rows, width=256, seed=0):
     return torch.randn(rows, width, generator=torch.Generator().manual_seed(seed))
 
 
-def run(card, opened):
+def run(metadata, opened):
     """Generates from logits that depend only on position, and returns the ids and the ending."""
-    head = Head(torch.clone, card, blocks=16)
-    table = noise(256, card.vocab_size)
-    start, end, openings, ids = 0, len(opened.resume.prompt + opened.resume.generated), [opened], []
+    head = OutputProcessor(torch.clone, metadata, blocks=16)
+    table = noise(256, metadata.vocab_size)
+    start, end, new_sequences, ids = 0, len(opened.state.prompt + opened.state.generated), [opened], []
     while True:
-        result = head.process(Step(0, [Span(0, start, end, list(range(16)))], openings), table[start:end])
+        result = head.process(Step(0, [Span(0, start, end, list(range(16)))], new_sequences), table[start:end])
         assert not result.failures
         ids += [token.id for delta in result.deltas for token in delta.tokens]
         if result.outcome.samples == [Sample(0, None)]:
             return ids, result.deltas[0].ending
-        start, end, openings = end, end + 1, []
+        start, end, new_sequences = end, end + 1, []
 
 
 def test_a_shared_prefix_is_scored_without_running_the_head_again():
     rows = []
-    head = Head(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_card(), blocks=4)
+    head = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=4)
     hidden, other = noise(20), noise(4, seed=1)
     first, second = list(range(20)), [*range(16), 50, 51, 52, 53]
     settings = {"max_tokens": 0, "score_prompt": True, "logprobs": 2}
-    cold = head.process(Step(0, [Span(0, 0, 20, [0, 1])], [opening(0, first, **settings)]), hidden).deltas[0]
-    warm = head.process(Step(1, [Span(1, 16, 20, [0, 2])], [opening(1, second, **settings)]), other).deltas[0]
+    cold = head.process(Step(0, [Span(0, 0, 20, [0, 1])], [new_sequence(0, first, **settings)]), hidden).deltas[0]
+    warm = head.process(Step(1, [Span(1, 16, 20, [0, 2])], [new_sequence(1, second, **settings)]), other).deltas[0]
     assert warm.tokens[:16] == cold.tokens[:16]
     expected = torch.cat([hidden[15:16], other[:3]]).log_softmax(-1)[range(4), second[16:]]
     assert [token.logprob for token in warm.tokens[16:]] == expected.tolist()
@@ -53,18 +53,18 @@ def test_a_shared_prefix_is_scored_without_running_the_head_again():
 
 def test_a_scored_prompt_is_sampled_from_in_the_same_pass_of_the_head():
     rows, hidden = [], noise(5)
-    head = Head(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_card(), blocks=1)
-    step = Step(0, [Span(0, 0, 5, [0])], [opening(0, range(1, 6), 1, score_prompt=True, temperature=0)])
+    head = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=1)
+    step = Step(0, [Span(0, 0, 5, [0])], [new_sequence(0, range(1, 6), 1, score_prompt=True, temperature=0)])
     last = head.process(step, hidden).deltas[0].tokens[-1]
     assert (last.logprob, last.id) == tuple(each.item() for each in hidden.log_softmax(-1)[-1].max(0))
     assert rows == [5]
 
 
 def test_a_reused_block_forgets_its_scores():
-    head = Head(torch.clone, make_card(), blocks=1)
+    head = OutputProcessor(torch.clone, make_metadata(), blocks=1)
     for sequence in range(2):
         hidden = noise(3, seed=sequence)
-        step = Step(sequence, [Span(sequence, 0, 3, [0])], [opening(sequence, [1, 2, 3], 0, score_prompt=True)])
+        step = Step(sequence, [Span(sequence, 0, 3, [0])], [new_sequence(sequence, [1, 2, 3], 0, score_prompt=True)])
         scores = [token.logprob for token in head.process(step, hidden).deltas[0].tokens]
         assert scores == [None, *hidden.log_softmax(-1)[[0, 1], [2, 3]].tolist()]
 
@@ -72,8 +72,8 @@ def test_a_reused_block_forgets_its_scores():
 def test_a_sequence_that_is_not_a_number_fails_alone():
     hidden = noise(2)
     hidden[0] = torch.nan
-    step = Step(0, [Span(0, 0, 1, [0]), Span(1, 0, 1, [1])], [opening(0, [1], top_p=0.5), opening(1, [1])])
-    result = Head(torch.clone, make_card(), blocks=2).process(step, hidden)
+    step = Step(0, [Span(0, 0, 1, [0]), Span(1, 0, 1, [1])], [new_sequence(0, [1], top_p=0.5), new_sequence(1, [1])])
+    result = OutputProcessor(torch.clone, make_metadata(), blocks=2).process(step, hidden)
     assert [failure.job for failure in result.failures] == ["job-0"]
     assert [delta.job for delta in result.deltas] == ["job-1"]
     assert Sample(0, None) in result.outcome.samples
@@ -82,26 +82,28 @@ def test_a_sequence_that_is_not_a_number_fails_alone():
 @pytest.mark.parametrize("delivered", [1, 4, 5, 6, 12])
 def test_a_resumed_sequence_delivers_just_the_rest(delivered):
     prompt, settings = [9, 8, 7, 6, 5], {"max_tokens": 20, "score_prompt": True, "frequency_penalty": 1.0}
-    whole, ending = run(make_card(), opening(0, prompt, **settings))
-    resumed = opening(0, prompt, generated=whole[5:delivered], delivered=delivered, **settings)
-    assert run(make_card(), resumed) == (whole[delivered:], ending)
+    whole, ending = run(make_metadata(), new_sequence(0, prompt, **settings))
+    resumed = new_sequence(0, prompt, generated=whole[5:delivered], delivered=delivered, **settings)
+    assert run(make_metadata(), resumed) == (whole[delivered:], ending)
     assert ending == Ending("length", 20)
 
 
 def test_a_schema_is_followed_even_after_a_resume(tiny_model):
-    card = read_card(Checkpoint(str(tiny_model)))
+    metadata = read_metadata(Checkpoint(str(tiny_model)))
     properties = {"ok": {"type": "boolean"}, "city": {"enum": ["Paris", "Köln"]}}
     schema = {"type": "object", "properties": properties, "required": ["ok", "city"], "additionalProperties": False}
     settings = {"max_tokens": 100, "json_schema": json.dumps(schema)}
-    ids, ending = run(card, opening(0, [5], **settings))
-    value = json.loads(b"".join(map(card.generated_bytes, ids)))
+    ids, ending = run(metadata, new_sequence(0, [5], **settings))
+    value = json.loads(b"".join(map(metadata.generated_bytes, ids)))
     assert (type(value["ok"]), value["city"] in ("Paris", "Köln"), ending.reason) == (bool, True, "stop")
-    assert run(card, opening(0, [5], generated=ids[:4], delivered=4, **settings)) == (ids[4:], ending)
+    assert run(metadata, new_sequence(0, [5], generated=ids[:4], delivered=4, **settings)) == (ids[4:], ending)
 
 
 def test_a_long_prompts_logits_are_computed_a_slice_at_a_time():
     rows = []
-    head = Head(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_card(), blocks=64)
-    step = Step(0, [Span(0, 0, 1024, list(range(64)))], [opening(0, [7] * 1024, 0, score_prompt=True, logprobs=20)])
+    head = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=64)
+    step = Step(
+        0, [Span(0, 0, 1024, list(range(64)))], [new_sequence(0, [7] * 1024, 0, score_prompt=True, logprobs=20)]
+    )
     assert len(head.process(step, noise(1024)).deltas[0].tokens) == 1024
     assert (max(rows), sum(rows)) == (64, 1023)

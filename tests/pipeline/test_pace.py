@@ -6,14 +6,14 @@ from itertools import pairwise
 import pytest
 
 from tests.pipeline.timed_ring import Request, TimedDrafter, TimedRing
-from towline.comm.frames import Cost
-from towline.pipeline.meter import Meter
-from towline.pipeline.speculation import Speculation
+from towline.comm.frames import StepLatency
+from towline.pipeline.scheduler.microbatch import LatencyModel
+from towline.pipeline.spec_decode.speculator import Speculation
 
-CPUS = [Cost(0.012, 0.002), Cost(0.012, 0.0015, 0.001)]
-GPUS = [Cost(0.008, 0.00005)] * 4
-LARGER = [Cost(0.035, 0.005), Cost(0.035, 0.004, 0.002)]
-DRAFTER = Cost(0.026, 0.004)
+CPUS = [StepLatency(0.012, 0.002), StepLatency(0.012, 0.0015, 0.001)]
+GPUS = [StepLatency(0.008, 0.00005)] * 4
+LARGER = [StepLatency(0.035, 0.005), StepLatency(0.035, 0.004, 0.002)]
+DRAFTER = StepLatency(0.026, 0.004)
 
 
 def requests(count, prompt=8, answer=48, words=50_000):
@@ -30,7 +30,7 @@ def speedup(costs, delay, load, at_once, accuracy=None):
 
 
 def test_a_meter_keeps_its_slope_through_stalls_and_a_long_run_of_one_size():
-    meter = Meter()
+    meter = LatencyModel()
     for rows, stall in [(64, 3.0), (64, 0), (64, 0), (8, 0), *[(1, 0), (1, 0), (1, 0.5)] * 100]:
         meter.add(rows, 0.02 + 0.003 * rows + stall)
     assert (meter.cost.fixed, meter.cost.per_row) == pytest.approx((0.02, 0.003))

@@ -8,15 +8,15 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from towline.comm.messages import Sampling
-from towline.pipeline.sampling import LOGPROB_FLOOR, Draw, describe, sample, to_token
+from towline.comm.messages import SamplingParams
+from towline.pipeline.sampling.sampler import LOGPROB_FLOOR, SampleRequest, describe, sample, to_token
 
 LOGITS = torch.tensor([1.0, 2.5, -0.5, 0.3, 2.0, -2.0, 1.6, 0.0])
 DRAWS = 12_000
 
 
 def draw(tokens=(0,), choice=0, prompt_length=1, seed=0, **settings):
-    return Draw(Sampling(seed=seed, **settings), choice, list(tokens), prompt_length)
+    return SampleRequest(SamplingParams(seed=seed, **settings), choice, list(tokens), prompt_length)
 
 
 def assert_frequencies(ids, wanted):

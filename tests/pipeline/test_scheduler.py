@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from towline.comm.frames import BLOCK_SIZE, Outcome, Sample
-from towline.comm.messages import Lease, Resume, Sampling
-from towline.pipeline.blocks import blocks_for
-from towline.pipeline.scheduler import Limits, Scheduler
+from towline.comm.frames import BLOCK_SIZE, Sample, StepOutput
+from towline.comm.messages import Lease, SamplingParams, SequenceState
+from towline.pipeline.scheduler.block_pool import num_blocks_for
+from towline.pipeline.scheduler.scheduler import Limits, Scheduler
 
 
 def lease(job, *prompts, max_tokens=4, bulk=False, interactive=False, **settings):
-    resumes = [Resume(index=i, choice=i, prompt=list(p), max_tokens=max_tokens) for i, p in enumerate(prompts)]
-    return Lease(job, Sampling(seed=0, **settings), resumes, bulk, interactive)
+    resumes = [SequenceState(index=i, choice=i, prompt=list(p), max_tokens=max_tokens) for i, p in enumerate(prompts)]
+    return Lease(job, SamplingParams(seed=0, **settings), resumes, bulk, interactive)
 
 
 class Ring:
@@ -34,14 +34,17 @@ class Ring:
             return False
         step, tokens = scheduled
         self.steps.append(step)
-        self._open = {id: entry for id, entry in self._open.items() if entry[0].job not in step.closings}
-        self._open |= {opening.sequence: (opening, list(opening.resume.prompt)) for opening in step.openings}
+        self._open = {id: entry for id, entry in self._open.items() if entry[0].job not in step.cancelled_jobs}
+        self._open |= {
+            new_sequence.sequence: (new_sequence, list(new_sequence.state.prompt))
+            for new_sequence in step.new_sequences
+        }
         assert tokens == [token for span in step.spans for token in self._open[span.sequence][1][span.start : span.end]]
         assert len({span.sequence for span in step.spans}) == len(step.spans)
         for span in step.spans:
             for position in range(span.start, span.end):
                 self._cache[self._slot(span, position)] = self._open[span.sequence][1][: position + 1]
-        self.outcomes.append(Outcome(step.number, [sample for span in step.spans for sample in self._attend(span)]))
+        self.outcomes.append(StepOutput(step.number, [sample for span in step.spans for sample in self._attend(span)]))
         assert len(self.outcomes) <= self.limits.stages
         assert len(tokens) <= self.limits.sequences + self.limits.chunk
         return True
@@ -63,21 +66,21 @@ class Ring:
         pytest.fail("the scheduler makes no headway")
 
     def _attend(self, span):
-        opening, known = self._open[span.sequence]
+        new_sequence, known = self._open[span.sequence]
         for position in range(span.end):
             assert self._cache[self._slot(span, position)] == known[: position + 1]
         if span.end < len(known):
             return []
-        known.append((sum(known) + opening.resume.choice) % 3)
-        if len(known) - len(opening.resume.prompt) < opening.resume.max_tokens:
+        known.append((sum(known) + new_sequence.state.choice) % 3)
+        if len(known) - len(new_sequence.state.prompt) < new_sequence.state.max_tokens:
             return [Sample(span.sequence, known[-1])]
         del self._open[span.sequence]
-        self.ended.append((opening.job, opening.resume.index))
+        self.ended.append((new_sequence.job, new_sequence.state.index))
         return [Sample(span.sequence, None)]
 
     def _slot(self, span, position):
-        assert max(span.blocks) < self.limits.blocks
-        return span.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+        assert max(span.block_table) < self.limits.blocks
+        return span.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE
 
 
 # Runs of one token, so that prompts often share whole blocks.
@@ -102,7 +105,7 @@ jobs = st.lists(st.tuples(st.lists(prompts, min_size=1, max_size=3), st.integers
 def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
     jobs, spare_blocks, sequences, chunk, stages, late, script
 ):
-    blocks = max(blocks_for(len(prompt) + count) for job, count in jobs for prompt in job) + spare_blocks
+    blocks = max(num_blocks_for(len(prompt) + count) for job, count in jobs for prompt in job) + spare_blocks
     ring = Ring(Limits(blocks, sequences, chunk, stages))
     leases = [
         lease(
@@ -129,7 +132,7 @@ def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
         elif action == "finish":
             ring.finish_step()
     ring.drain(late)
-    expected = [(each.job, resume.index) for each in leases if each.job not in dropped for resume in each.sequences]
+    expected = [(each.job, state.index) for each in leases if each.job not in dropped for state in each.sequences]
     assert sorted(end for end in ring.ended if end[0] not in dropped) == expected
     assert ring.scheduler.pool.available == blocks
 
@@ -139,7 +142,7 @@ def computed(ring):
 
 
 def test_a_half_read_prompt_advances_with_room_for_one_sequence():
-    ring = Ring(Limits(blocks=blocks_for(204), sequences=1, chunk=64, stages=2))
+    ring = Ring(Limits(blocks=num_blocks_for(204), sequences=1, chunk=64, stages=2))
     ring.scheduler.add(lease("a", range(200), range(1, 201)))
     assert ring.start_step() and ring.start_step(), "a prompt's chunks follow each other down the ring"
     ring.drain()
@@ -218,10 +221,10 @@ def test_a_sample_that_the_last_stage_put_off_is_fetched_by_an_empty_step():
     scheduler.add(lease("a", [1, 2]))
     first, _ = scheduler.schedule()
     assert scheduler.schedule() is None
-    scheduler.complete(Outcome(first.number, []))
+    scheduler.complete(StepOutput(first.number, []))
     empty, tokens = scheduler.schedule()
     assert (empty.spans, tokens) == ([], [])
-    scheduler.complete(Outcome(empty.number, [Sample(0, 7)]))
+    scheduler.complete(StepOutput(empty.number, [Sample(0, 7)]))
     assert scheduler.schedule()[1] == [7]
 
 
@@ -229,7 +232,7 @@ def test_large_settings_are_spread_over_steps_that_the_ring_can_carry():
     ring = Ring(Limits(blocks=100, sequences=64, chunk=2048, stages=2))
     ring.scheduler.add(lease("a", *[[1]] * 40, json_schema="x" * 2**17))
     ring.drain()
-    assert max(len(step.openings) for step in ring.steps) == 8
+    assert max(len(step.new_sequences) for step in ring.steps) == 8
 
 
 def test_a_sequence_that_can_never_fit_is_not_queued():

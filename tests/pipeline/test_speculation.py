@@ -9,20 +9,20 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.support.cards import make_card
-from towline.comm.frames import BLOCK_SIZE, Cost, Opening, Sample, Span, Step, Timing
-from towline.comm.messages import Lease, Resume, Sampling
-from towline.pipeline.blocks import blocks_for
-from towline.pipeline.grammar import Grammar
-from towline.pipeline.head import Head
-from towline.pipeline.lookup import as_text, look_up
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.sampling import Draw, sample
-from towline.pipeline.scheduler import Limits, Scheduler
-from towline.pipeline.speculation import SPAN_ROWS, Speculation
+from tests.support.messages import make_metadata
+from towline.comm.frames import BLOCK_SIZE, NewSequence, Sample, Span, Step, StepLatency, Timing
+from towline.comm.messages import Lease, SamplingParams, SequenceState
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.sampling.grammar import Grammar
+from towline.pipeline.sampling.output_processor import OutputProcessor
+from towline.pipeline.sampling.sampler import SampleRequest, sample
+from towline.pipeline.scheduler.block_pool import num_blocks_for
+from towline.pipeline.scheduler.scheduler import Limits, Scheduler
+from towline.pipeline.spec_decode.ngram import as_text, look_up
+from towline.pipeline.spec_decode.speculator import SPAN_ROWS, Speculation
 
-CARD = make_card(vocab_size=8, token_bytes=[b"", b"a", b"b", b"c", b"ab", b"d", b"e", b" "])
+CARD = make_metadata(vocab_size=8, token_bytes=[b"", b"a", b"b", b"c", b"ab", b"d", b"e", b" "])
 SCHEMA = {"type": "array", "items": {"enum": ["the boat", "the horse"]}, "minItems": 4, "maxItems": 6}
 
 
@@ -45,7 +45,7 @@ def logits_after(prefixes, vocab_size):
 class Drafter:
     """The model itself, but for every fifth position."""
 
-    cost = Cost(0.002)
+    cost = StepLatency(0.002)
 
     def __init__(self, vocab_size):
         self.read = {}
@@ -56,13 +56,15 @@ class Drafter:
 
     def guess(self, contexts):
         found = {}
-        for opening, tokens in contexts:
-            read = self.read.get(opening.sequence, [])
+        for new_sequence, tokens in contexts:
+            read = self.read.get(new_sequence.sequence, [])
             assert len(read) < len(tokens) and tokens[: len(read)] == read, "it was not told of a wrong guess"
-            self.read[opening.sequence] = tokens
-            draw = Draw(opening.sampling, opening.resume.choice, tokens, len(opening.resume.prompt))
+            self.read[new_sequence.sequence] = tokens
+            draw = SampleRequest(
+                new_sequence.sampling, new_sequence.state.choice, tokens, len(new_sequence.state.prompt)
+            )
             token = int(sample(logits_after([tuple(tokens)], self._vocab_size), [draw]))
-            found[opening.sequence] = (token + (len(tokens) % 5 == 0)) % self._vocab_size, 0.9
+            found[new_sequence.sequence] = (token + (len(tokens) % 5 == 0)) % self._vocab_size, 0.9
         return found
 
     def rewind(self, sequence, length):
@@ -72,12 +74,12 @@ class Drafter:
 class Ring:
     """Each stage has a queue and a cache of its own. A row's result comes from the ids that it finds in that cache."""
 
-    def __init__(self, limits, speculation, card=CARD):
+    def __init__(self, limits, speculation, metadata=CARD):
         self.scheduler = Scheduler(limits, speculation)
         self.said = defaultdict(list)
         self.seen = Counter()
-        self._limits, self._card = limits, card
-        self._head = Head(torch.clone, card, limits.blocks)
+        self._limits, self._card = limits, metadata
+        self._head = OutputProcessor(torch.clone, metadata, limits.blocks)
         self._queues = [deque() for _ in range(limits.stages)]  # the first holds outcomes
         self._caches = [{} for _ in range(limits.stages)]
         self._openings = {}
@@ -101,11 +103,11 @@ class Ring:
         if scheduled is None:
             return False
         step, tokens = scheduled
-        self._openings |= {opening.sequence: opening for opening in step.openings}
+        self._openings |= {new_sequence.sequence: new_sequence for new_sequence in step.new_sequences}
         assert len(tokens) <= self._limits.chunk + self._limits.sequences
         for span in step.spans:
-            resume = self._openings[span.sequence].resume
-            assert span.end <= max(len(resume.prompt), len(resume.prompt) + resume.max_tokens - 1)
+            state = self._openings[span.sequence].state
+            assert span.end <= max(len(state.prompt), len(state.prompt) + state.max_tokens - 1)
             assert not span.drafts or span.end - span.start <= SPAN_ROWS
             self.seen["drafts behind drafts"] += len(span.drafts) == span.end - span.start
         self._run(0, step, tokens, None)
@@ -133,21 +135,23 @@ class Ring:
         assert not result.failures
         for delta in result.deltas:
             self.said[delta.job, delta.index] += [*delta.tokens, *filter(None, [delta.ending])]
-        self._queues[0].append(replace(result.outcome, timing=Timing([Cost(0.01, 0.0001)] * self._limits.stages)))
+        self._queues[0].append(
+            replace(result.outcome, timing=Timing([StepLatency(0.01, 0.0001)] * self._limits.stages))
+        )
 
     def _attend(self, cache, step, tokens):
         rows = [(span, position) for span in step.spans for position in range(span.start, span.end)]
         for (span, position), token in zip(rows, tokens, strict=True):
-            cache[span.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
+            cache[span.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
         prefixes = []
         for span in step.spans:
-            found = tuple(cache[span.blocks[at // BLOCK_SIZE], at % BLOCK_SIZE] for at in range(span.end))
+            found = tuple(cache[span.block_table[at // BLOCK_SIZE], at % BLOCK_SIZE] for at in range(span.end))
             prefixes += [found[: position + 1] for position in range(span.start, span.end)]
         return prefixes
 
 
-def alone(lease, card=CARD):
-    ring = Ring(Limits(blocks=100, sequences=8, chunk=256, stages=1), None, card)
+def alone(lease, metadata=CARD):
+    ring = Ring(Limits(blocks=100, sequences=8, chunk=256, stages=1), None, metadata)
     ring.scheduler.add(lease)
     ring.drain()
     return ring.said
@@ -169,8 +173,8 @@ def random_lease(job, chance, earlier):
     ]
     settings = {key: value for option in options if chance.random() < 0.3 for key, value in option.items()}
     count = chance.choice([0, 2, 24, 40, 40])
-    resumes = [Resume(index=n, choice=n, prompt=prompt, max_tokens=count) for n in range(chance.randint(1, 3))]
-    return Lease(job, Sampling(seed=chance.randrange(9), **({"temperature": 0.0} | settings)), resumes)
+    resumes = [SequenceState(index=n, choice=n, prompt=prompt, max_tokens=count) for n in range(chance.randint(1, 3))]
+    return Lease(job, SamplingParams(seed=chance.randrange(9), **({"temperature": 0.0} | settings)), resumes)
 
 
 def play(seed):
@@ -181,7 +185,7 @@ def play(seed):
         expected |= alone(lease)
         ids = [token.id for token in expected[job, 0][:-1]]
         texts.append(ids if lease.sampling.score_prompt else lease.sequences[0].prompt + ids)
-    needed = max(blocks_for(len(each.sequences[0].prompt) + each.sequences[0].max_tokens) for each in leases)
+    needed = max(num_blocks_for(len(each.sequences[0].prompt) + each.sequences[0].max_tokens) for each in leases)
     limits = Limits(
         needed + chance.choice([0, 3, 30]), chance.randint(1, 6), chance.choice([3, 16]), chance.randint(1, 3)
     )
@@ -228,14 +232,14 @@ def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
 
 @pytest.mark.parametrize("blind", [False, True], ids=["", "when the grammar cannot look ahead"])
 def test_drafts_leave_json_output_as_it_was(tiny_model, monkeypatch, blind):
-    card = read_card(Checkpoint(str(tiny_model)))
-    resumes = [Resume(index=n, choice=n, prompt=[5, 6], max_tokens=100) for n in range(3)]
-    lease = Lease("a", Sampling(seed=0, json_schema=json.dumps(SCHEMA), logprobs=2), resumes)
-    expected = alone(lease, card)
+    metadata = read_metadata(Checkpoint(str(tiny_model)))
+    resumes = [SequenceState(index=n, choice=n, prompt=[5, 6], max_tokens=100) for n in range(3)]
+    lease = Lease("a", SamplingParams(seed=0, json_schema=json.dumps(SCHEMA), logprobs=2), resumes)
+    expected = alone(lease, metadata)
     assert all(said[-1].reason == "stop" for said in expected.values())
     if blind:
         monkeypatch.setattr(Grammar, "ahead", lambda *_: iter(()))
-    ring = Ring(Limits(blocks=100, sequences=8, chunk=64, stages=2), Speculation(), card)
+    ring = Ring(Limits(blocks=100, sequences=8, chunk=64, stages=2), Speculation(), metadata)
     ring.scheduler.add(lease)
     ring.drain()
     assert ring.said == expected
@@ -243,9 +247,11 @@ def test_drafts_leave_json_output_as_it_was(tiny_model, monkeypatch, blind):
 
 
 def test_one_step_yields_a_token_for_each_draft_that_holds_and_one_more():
-    head = Head(torch.clone, CARD, blocks=1)
-    opening = Opening(0, "a", Sampling(seed=0, temperature=0.0), Resume(index=0, choice=0, prompt=[1], max_tokens=9))
-    result = head.process(Step(0, [Span(0, 0, 5, [0], [2, 3, 7, 5])], [opening]), torch.eye(8)[2:7])
+    head = OutputProcessor(torch.clone, CARD, blocks=1)
+    new_sequence = NewSequence(
+        0, "a", SamplingParams(seed=0, temperature=0.0), SequenceState(index=0, choice=0, prompt=[1], max_tokens=9)
+    )
+    result = head.process(Step(0, [Span(0, 0, 5, [0], [2, 3, 7, 5])], [new_sequence]), torch.eye(8)[2:7])
     assert result.outcome.samples == [Sample(0, 2), Sample(0, 3), Sample(0, 4)]
     assert head.prune(Step(1, [Span(0, 5, 6, [0], [6])]), torch.eye(8)[:1]) == (Step(1, []), None)
 

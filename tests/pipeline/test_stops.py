@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.cards import make_card
-from towline.comm.frames import Opening
-from towline.comm.messages import Resume, Sampling, Token
-from towline.pipeline.output import Output
+from tests.support.messages import make_metadata
+from towline.comm.frames import NewSequence
+from towline.comm.messages import SamplingParams, SequenceState, Token
+from towline.pipeline.sampling.output import Output
 
 SPECIAL = "<|end|>"
 
@@ -17,14 +17,16 @@ SPECIAL = "<|end|>"
 def say(pieces, stops, **settings):
     """The text delivered after each token, and the finish reason."""
     table = list(dict.fromkeys([SPECIAL, *pieces]))
-    card = make_card(token_bytes=[piece.encode() for piece in table], special_ids=[0])
-    resume = Resume(index=0, choice=0, prompt=[0], max_tokens=len(pieces))
-    output = Output(Opening(0, "job", Sampling(seed=0, stop=stops, stream=True, **settings), resume), card, None)
+    metadata = make_metadata(token_bytes=[piece.encode() for piece in table], special_ids=[0])
+    state = SequenceState(index=0, choice=0, prompt=[0], max_tokens=len(pieces))
+    output = Output(
+        NewSequence(0, "job", SamplingParams(seed=0, stop=stops, stream=True, **settings), state), metadata, None
+    )
     text, texts = b"", []
     for piece in pieces:
         output.add_sample(Token(table.index(piece), 0.0, []))
         if delta := output.take_delta():
-            text += b"".join(card.generated_bytes(token.id) for token in delta.tokens)
+            text += b"".join(metadata.generated_bytes(token.id) for token in delta.tokens)
         if output.ending:
             break
         texts.append(text.decode())

@@ -6,9 +6,9 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 
-from towline.comm.frames import Cost, Outcome, Sample, Timing
-from towline.comm.messages import Lease, Resume, Sampling
-from towline.pipeline.scheduler import Limits, Scheduler
+from towline.comm.frames import Sample, StepLatency, StepOutput, Timing
+from towline.comm.messages import Lease, SamplingParams, SequenceState
+from towline.pipeline.scheduler.scheduler import Limits, Scheduler
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,12 @@ class TimedRing:
     def _add(self, request):
         job = str(len(self.texts))
         self.texts[job] = request.prompt + request.answer
-        resume = Resume(index=0, choice=0, prompt=request.prompt, max_tokens=len(request.answer))
-        self.scheduler.add(Lease(job, Sampling(seed=0), [resume]))
+        state = SequenceState(index=0, choice=0, prompt=request.prompt, max_tokens=len(request.answer))
+        self.scheduler.add(Lease(job, SamplingParams(seed=0), [state]))
 
     def _go_round(self, step, tokens):
         self.steps += 1
-        self._known |= {each.sequence: (self.texts[each.job], len(each.resume.prompt)) for each in step.openings}
+        self._known |= {each.sequence: (self.texts[each.job], len(each.state.prompt)) for each in step.new_sequences}
         samples, draws = self._answer(step, tokens)
         time, held = self.now, 0.0
         for rank, cost in enumerate(self._costs):
@@ -72,7 +72,7 @@ class TimedRing:
             held += self._free[rank] - time if rank else 0
             time = self._free[rank] + (self.delay if len(self._costs) > 1 else 0)
         self.now = self._free[0]
-        outcome = Outcome(step.number, samples, Timing(self._costs, held))
+        outcome = StepOutput(step.number, samples, Timing(self._costs, held))
         heapq.heappush(self._mail, (time, next(self._order), outcome, time - self.now))
 
     def _answer(self, step, tokens):
@@ -91,7 +91,7 @@ class TimedRing:
 class TimedDrafter:
     """A draft model that takes invented time, and is right for a share of the tokens."""
 
-    def __init__(self, cost: Cost, accuracy: float):
+    def __init__(self, cost: StepLatency, accuracy: float):
         self.cost = cost
         self.ring = None
         self._accuracy = accuracy
@@ -102,13 +102,13 @@ class TimedDrafter:
 
     def guess(self, contexts):
         found, rows = {}, 0
-        for opening, tokens in contexts:
-            count = min(self.unread(opening.sequence, len(tokens)), 32 - rows)
-            self._read[opening.sequence] = self._read.get(opening.sequence, 0) + count
+        for new_sequence, tokens in contexts:
+            count = min(self.unread(new_sequence.sequence, len(tokens)), 32 - rows)
+            self._read[new_sequence.sequence] = self._read.get(new_sequence.sequence, 0) + count
             rows += count
-            if self._read[opening.sequence] == len(tokens):
-                right = random.Random(f"{opening.job} {len(tokens)}").random() < self._accuracy
-                found[opening.sequence] = self.ring.texts[opening.job][len(tokens)] + (not right), 0.75
+            if self._read[new_sequence.sequence] == len(tokens):
+                right = random.Random(f"{new_sequence.job} {len(tokens)}").random() < self._accuracy
+                found[new_sequence.sequence] = self.ring.texts[new_sequence.job][len(tokens)] + (not right), 0.75
         self.ring.now += self.cost.seconds(rows, len(found))
         return found
 

@@ -12,7 +12,7 @@ from tests.support.cgroups import invent_cgroups
 from tests.support.cluster import Cluster, free_port
 from tests.support.command import towline
 from tests.support.s3 import s3_server
-from towline.pipeline.cpu import packing
+from towline.pipeline.backends.cpu import packing
 from towline.scripts.checks import cluster as cluster_checks
 from towline.scripts.checks import machine
 from towline.worker.options import WorkerOptions

@@ -2,9 +2,9 @@
 
 from collections import Counter, deque
 
-from towline.comm.frames import Outcome, Sample
+from towline.comm.frames import Sample, StepOutput
 from towline.comm.messages import Delta, Ending, Token
-from towline.pipeline.scheduler import Scheduler
+from towline.pipeline.scheduler.scheduler import Scheduler
 
 
 class Laps:
@@ -30,16 +30,19 @@ class Laps:
         return deltas
 
     def _finish(self, step, deltas):
-        self._open = {id: entry for id, entry in self._open.items() if entry[0].job not in step.closings}
-        self._open |= {opening.sequence: (opening, len(opening.resume.generated)) for opening in step.openings}
+        self._open = {id: entry for id, entry in self._open.items() if entry[0].job not in step.cancelled_jobs}
+        self._open |= {
+            new_sequence.sequence: (new_sequence, len(new_sequence.state.generated))
+            for new_sequence in step.new_sequences
+        }
         samples = []
         for span in step.spans:
-            opening, generated = self._open[span.sequence]
-            if span.end < len(opening.resume.prompt) + generated:
+            new_sequence, generated = self._open[span.sequence]
+            if span.end < len(new_sequence.state.prompt) + generated:
                 continue
-            ending = Ending("length", generated + 1) if generated + 1 == opening.resume.max_tokens else None
-            self._open[span.sequence] = opening, generated + 1
-            self.tokens[opening.job] += 1
-            deltas.append(Delta(opening.job, opening.resume.index, generated, [Token(5, -1.0, [])], ending))
+            ending = Ending("length", generated + 1) if generated + 1 == new_sequence.state.max_tokens else None
+            self._open[span.sequence] = new_sequence, generated + 1
+            self.tokens[new_sequence.job] += 1
+            deltas.append(Delta(new_sequence.job, new_sequence.state.index, generated, [Token(5, -1.0, [])], ending))
             samples.append(Sample(span.sequence, None if ending else 5))
-        self.scheduler.complete(Outcome(step.number, samples))
+        self.scheduler.complete(StepOutput(step.number, samples))

@@ -4,7 +4,7 @@ import math
 import random
 
 from towline.comm.messages import Link, Profile
-from towline.coordinator.layout import Node
+from towline.coordinator.placement import Node
 
 GB = 10**9
 

@@ -6,9 +6,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 
 from tests.support.models import TEXT, save_tiny_model
-from towline.coordinator.text.model import Model
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
+from towline.coordinator.protocol.model import Model
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
 
 KINDS = ("byte_level", "prefixed", "sentencepiece", "prepending", "unigram")
 SPECIAL = ("<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>")
@@ -50,12 +50,12 @@ def save_with_tokenizer(folder, kind, **options):
     save_tiny_model(folder, vocab_size=len(tokenizer) + 3, num_hidden_layers=1)
     (folder / "chat_template.jinja").unlink()
     tokenizer.save_pretrained(folder)
-    return read_card(Checkpoint(str(folder)))
+    return read_metadata(Checkpoint(str(folder)))
 
 
-def model_of(card, **changes):
-    fields = {name: getattr(card, name) for name in card.__struct_fields__}
-    return Model("m", type(card)(**fields | changes), 0)
+def model_of(metadata, **changes):
+    fields = {name: getattr(metadata, name) for name in metadata.__struct_fields__}
+    return Model("m", type(metadata)(**fields | changes), 0)
 
 
 def _byte_level(kind):

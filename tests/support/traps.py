@@ -34,7 +34,7 @@ class Trap:
 
     def install(self):
         """Runs in the worker, before its command."""
-        from towline.pipeline.model.stage import Stage
+        from towline.pipeline.stage import Stage
 
         forward = Stage.forward
 

@@ -7,15 +7,15 @@ from array import array
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from tests.support.cards import make_card, make_profile, make_worker
-from towline.comm.messages import Capacity, Delta, Ending, Instruction, Link, Poll, Report, Results, Stock, Token
+from tests.support.messages import make_metadata, make_profile, make_worker
+from towline.comm.messages import Capacity, Delta, Ending, Instruction, Link, ModelStatus, Poll, Report, Results, Token
 from towline.coordinator.core import Core
 from towline.coordinator.jobs.job import Job
+from towline.coordinator.protocol.bodies import parse_body
+from towline.coordinator.protocol.model import Model
+from towline.coordinator.protocol.plan import make_plan
+from towline.coordinator.protocol.replies import write_replies
 from towline.coordinator.store.jobs import Submission
-from towline.coordinator.text.bodies import parse_body
-from towline.coordinator.text.model import Model
-from towline.coordinator.text.plan import make_plan
-from towline.coordinator.text.replies import write_replies
 
 
 class World:
@@ -36,9 +36,13 @@ class World:
         info = make_worker(id, **changes)
         self.core.join(info)
         self.reports[id] = Report(worker=id, incarnation=info.incarnation, serial=0, state="starting")
-        self.say(id, state="spare", stocks=dict.fromkeys(info.models, Stock(fingerprint, profile or make_profile())))
+        self.say(
+            id,
+            state="spare",
+            model_statuses=dict.fromkeys(info.models, ModelStatus(fingerprint, profile or make_profile())),
+        )
         for name in info.models:
-            self.core.add_model(self.reports[id], Model(name, make_card(fingerprint=fingerprint), self.now))
+            self.core.add_model(self.reports[id], Model(name, make_metadata(fingerprint=fingerprint), self.now))
         for each in [id, *self.core.members.workers[id].peers]:
             self.probe(each)
 
@@ -52,8 +56,8 @@ class World:
         self.core.hear(self.reports[id])
 
     def holding(self, id, model, layers):
-        stocks = self.reports[id].stocks
-        return stocks | {model: replace(stocks[model], held=layers)}
+        model_statuses = self.reports[id].model_statuses
+        return model_statuses | {model: replace(model_statuses[model], held=layers)}
 
     def poll(self, id, held=()):
         """The first instruction that is not about its peers."""
@@ -67,11 +71,13 @@ class World:
             instruction = self.poll(id)
             if instruction and instruction.prepare:
                 preparing = instruction.model, instruction.prepare
-                self.say(id, preparing=preparing, stocks=self.holding(id, *preparing))
+                self.say(id, preparing=preparing, model_statuses=self.holding(id, *preparing))
             elif instruction and (place := instruction.assignment):
                 capacity = Capacity(sequences, cache_tokens) if place.rank == 0 else None
-                stocks = self.holding(id, instruction.model, place.layers)
-                self.say(id, state="ready", epoch=place.epoch, capacity=capacity, stocks=stocks, served=True)
+                model_statuses = self.holding(id, instruction.model, place.layers)
+                self.say(
+                    id, state="ready", epoch=place.epoch, capacity=capacity, model_statuses=model_statuses, served=True
+                )
             elif instruction and instruction.action == "run":
                 self.say(id, state="spare", epoch=None, capacity=None)
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.support.cards import make_worker
 from tests.support.cgroups import invent_cgroups
+from tests.support.messages import make_worker
 from towline.coordinator.cluster.assignments import assign
 from towline.worker import engine
 from towline.worker.cores import count_threads, own_cpus

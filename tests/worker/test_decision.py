@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.cards import make_worker
+from tests.support.messages import make_worker
 from towline.comm.messages import Instruction
 from towline.coordinator.cluster.assignments import assign
 from towline.worker.decision import Action, decide

@@ -1,7 +1,7 @@
 import threading
 from collections import defaultdict
 
-from towline.comm.messages import Delta, Ending, Receipt, Token
+from towline.comm.messages import Delta, Ending, ResultsAck, Token
 from towline.worker.outbox import Outbox
 
 
@@ -20,7 +20,7 @@ def test_long_output_goes_in_bounded_posts_whole_and_behind_short_output():
         if not open_:
             done.set()
         posted = {delta.job for delta in results.deltas}
-        return Receipt([(job, index, len(stored[job, index])) for job, index in open_ if job in posted], [])
+        return ResultsAck([(job, index, len(stored[job, index])) for job, index in open_ if job in posted], [])
 
     outbox = Outbox(1, deliver, done)
     outbox.put([Delta(*key, 0, tokens, Ending("length", len(tokens))) for key, tokens in made.items()], [], [])

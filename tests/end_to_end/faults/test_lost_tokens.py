@@ -14,10 +14,10 @@ from towline.client.routes import Routes
 
 def drift():
     """As 16-bit arithmetic may, when the batch or the device is another."""
-    from towline.pipeline import head
+    from towline.pipeline.sampling import output_processor
 
-    sample = head.sample
-    mock.patch.object(head, "sample", lambda *arguments: sample(*arguments) ^ 1).start()
+    sample = output_processor.sample
+    mock.patch.object(output_processor, "sample", lambda *arguments: sample(*arguments) ^ 1).start()
 
 
 def tokens(events):

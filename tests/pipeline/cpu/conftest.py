@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from towline.pipeline.cpu.jit.target import Target, host_target
+from towline.pipeline.backends.cpu.jit.target import Target, host_target
 
 
 @pytest.fixture(autouse=True)

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from towline.comm.frames import BLOCK_SIZE, Span
-from towline.pipeline.cpu.attention import NO_WINDOW, attend
-from towline.pipeline.cpu.jit.kernel import Call
-from towline.pipeline.cpu.jit.program import Program
-from towline.pipeline.cpu.paging import Heads, RowTable
-from towline.pipeline.cpu.rotary import rotate_and_store
+from towline.pipeline.backends.cpu.attention import NO_WINDOW, attend
+from towline.pipeline.backends.cpu.jit.kernel import Call
+from towline.pipeline.backends.cpu.jit.program import Program
+from towline.pipeline.backends.cpu.paging import Heads, RowTable
+from towline.pipeline.backends.cpu.rotary import rotate_and_store
 
 BLOCKS = 64
 LENGTH = 300

@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 from tests.pipeline.model.driver import load, load_pipeline, random_sequences, run_sequences, run_step, worst_error
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
-from towline.pipeline.cpu.packing import Packer
+from towline.pipeline.backends.cpu.packing import Packer
 
 WINDOWS = {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}

@@ -3,17 +3,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from towline.pipeline.cpu.attention import attend
-from towline.pipeline.cpu.feed import feed_gated
-from towline.pipeline.cpu.jit.compiler import assembly
-from towline.pipeline.cpu.jit.functions import exp
-from towline.pipeline.cpu.jit.kernel import ARITY, Call
-from towline.pipeline.cpu.jit.language import loop
-from towline.pipeline.cpu.jit.program import Program
-from towline.pipeline.cpu.jit.target import Target
-from towline.pipeline.cpu.matmul import Product
-from towline.pipeline.cpu.packing import Packer
-from towline.pipeline.cpu.paging import Heads
+from towline.pipeline.backends.cpu.attention import attend
+from towline.pipeline.backends.cpu.feed import feed_gated
+from towline.pipeline.backends.cpu.jit.compiler import assembly
+from towline.pipeline.backends.cpu.jit.functions import exp
+from towline.pipeline.backends.cpu.jit.kernel import ARITY, Call
+from towline.pipeline.backends.cpu.jit.language import loop
+from towline.pipeline.backends.cpu.jit.program import Program
+from towline.pipeline.backends.cpu.jit.target import Target
+from towline.pipeline.backends.cpu.matmul import Product
+from towline.pipeline.backends.cpu.packing import Packer
+from towline.pipeline.backends.cpu.paging import Heads
 
 
 def exponentials(share, source, out):

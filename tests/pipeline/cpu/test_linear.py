@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from towline.pipeline.cpu.linear import PackedLinear
-from towline.pipeline.cpu.packing import Packer
+from towline.pipeline.backends.cpu.linear import PackedLinear
+from towline.pipeline.backends.cpu.packing import Packer
 
 
 def packed(weight, target, bias=None, int8=False):

@@ -5,7 +5,7 @@ from huggingface_hub import constants
 
 from tests.support.hub import Hub, settings
 from tests.support.models import save_tiny_model
-from towline.pipeline.model import source
+from towline.pipeline.checkpoint import source
 
 
 @pytest.fixture(scope="session")

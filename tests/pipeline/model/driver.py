@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from towline.comm.frames import BLOCK_SIZE, Span
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.stage import StageOptions, load_stage
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.stage import StageOptions, load_stage
 
 CPU = torch.device("cpu")
 
@@ -47,7 +47,7 @@ def run_step(stages, spans, sequences):
 def run_sequences(stages, sequences, chunk=19, decodes=6):
     """Each sequence's logprobs: prefilled in uneven chunks and then decoded, beside the others, in scattered blocks."""
     generator = random.Random(0)
-    free = generator.sample(range(stages[0].block_count), stages[0].block_count)
+    free = generator.sample(range(stages[0].num_blocks), stages[0].num_blocks)
     blocks = [[free.pop() for _ in range(0, len(ids), BLOCK_SIZE)] for ids in sequences]
     done = [0] * len(sequences)
     results = [[] for _ in sequences]

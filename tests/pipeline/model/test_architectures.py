@@ -7,8 +7,8 @@ from tests.pipeline.model.architectures import ARCHITECTURES, WINDOW
 from tests.pipeline.model.driver import load_pipeline, own_error, random_sequences, run_step, worst_error
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -66,7 +66,7 @@ def test_a_window_counts_where_the_models_own_mask_has_it(tmp_path, architecture
 )
 def test_rotary_scaling_never_leaks_from_a_long_sequence_to_a_short_one(tmp_path, rope, limit):
     save_tiny_model(tmp_path, max_position_embeddings=64, rope_parameters=rope | {"rope_theta": 10000.0})
-    assert read_card(Checkpoint(str(tmp_path))).context_limit == limit
+    assert read_metadata(Checkpoint(str(tmp_path))).context_limit == limit
     stages = load_pipeline(tmp_path)
     with pytest.raises(ValueError, match="context limit"):
         run_step(stages, [Span(0, 0, limit + 1, [0, 1, 2, 3, 4])], random_sequences([limit + 1]))

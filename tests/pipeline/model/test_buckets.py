@@ -17,10 +17,10 @@ from tests.pipeline.model.test_downloads import FILE, assert_holds, download, si
 from tests.support.command import towline
 from tests.support.models import Oracle
 from tests.support.s3 import SECRET, cache_in, s3_server
-from towline.pipeline.model import bucket_file, source
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
-from towline.pipeline.model.fingerprint import identify
+from towline.pipeline.checkpoint import bucket_file, source
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.fingerprint import identify
+from towline.pipeline.errors import ModelError
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ from safetensors.torch import load_file, save_file
 from tests.pipeline.model.driver import load
 from tests.pipeline.model.editing import edit_json, shard
 from towline.comm.frames import BLOCK_SIZE
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.errors import ModelError, ModelTooLarge
 from towline.pipeline.model import loader
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError, NoRoom
-from towline.pipeline.model.stage import StageOptions, load_stage
+from towline.pipeline.stage import StageOptions, load_stage
 
 
 def test_tensors_are_read_as_safetensors_reads_them(folder):
@@ -77,7 +77,7 @@ def test_a_truncated_file_is_named(folder, file):
     path = shard(folder) / file
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(ModelError, match=f"Cannot read.*{file.split('.')[0]}"):
-        read_card(Checkpoint(str(folder)))
+        read_metadata(Checkpoint(str(folder)))
 
 
 def test_a_pre_quantized_checkpoint_is_refused(folder):
@@ -90,14 +90,14 @@ def test_a_pre_quantized_checkpoint_is_refused(folder):
 def test_the_default_cache_stays_within_its_bound(llama):
     def blocks(most_tokens):
         options = StageOptions(torch.device("cpu"), "float32", most_tokens=most_tokens)
-        return load_stage(Checkpoint(str(llama)), (1, 2), options, lambda *_: None).block_count
+        return load_stage(Checkpoint(str(llama)), (1, 2), options, lambda *_: None).num_blocks
 
     assert blocks(3 * BLOCK_SIZE - 1) == 2
-    with pytest.raises(NoRoom):
+    with pytest.raises(ModelTooLarge):
         blocks(BLOCK_SIZE - 1)
 
 
 def test_weights_that_the_cpu_allocator_refuses_are_no_room(llama, monkeypatch):
     monkeypatch.setattr(loader.Loader, "load_layer", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
-    with pytest.raises(NoRoom, match=r"Layers \[1, 2\) of .* do not fit on cpu"):
+    with pytest.raises(ModelTooLarge, match=r"Layers \[1, 2\) of .* do not fit on cpu"):
         load(llama, (1, 2))

@@ -4,7 +4,7 @@ import torch
 from tests.pipeline.model.architectures import ARCHITECTURES
 from tests.pipeline.model.driver import CPU, load, load_pipeline, own_error, worst_error
 from tests.support.models import Oracle, save_tiny_model
-from towline.pipeline.model.errors import ModelError
+from towline.pipeline.errors import ModelError
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -30,6 +30,6 @@ def test_gpu_and_cpu_stages_share_a_pipeline(llama):
 
 
 def test_the_default_cache_fits_and_one_that_cannot_is_refused(llama):
-    assert load(llama, (0, 4), device=CUDA, cache_tokens=None).block_count >= 512 // 16
+    assert load(llama, (0, 4), device=CUDA, cache_tokens=None).num_blocks >= 512 // 16
     with pytest.raises(ModelError, match="does not fit"):
         load(llama, (0, 4), device=CUDA, cache_tokens=1 << 40)

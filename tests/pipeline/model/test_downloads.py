@@ -19,9 +19,9 @@ from tests.pipeline.model.editing import edit_json, shard
 from tests.support.forking import CONTEXT
 from tests.support.hub import REPOSITORY, use_hub
 from tests.support.models import Oracle, save_tiny_model
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.errors import ModelError
 
 FILE = "model.safetensors"
 
@@ -75,7 +75,7 @@ def test_a_middle_stage_downloads_little_more_than_its_own_tensors(hub, deep, la
 def test_the_card_and_the_shapes_take_only_headers(hub, llama):
     commit = hub.publish(llama)
     checkpoint = Checkpoint(REPOSITORY)
-    assert read_card(checkpoint).revision == commit
+    assert read_metadata(checkpoint).revision == commit
     tensors = load_file(llama / FILE)
     described = {name: (stored.dtype, stored.shape) for name, stored in checkpoint.header(FILE).items()}
     assert described == {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}

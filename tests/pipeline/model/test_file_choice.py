@@ -15,9 +15,9 @@ from tests.pipeline.model.driver import assert_has_weights_of, load
 from tests.pipeline.model.editing import edit_json, edit_tensors, shard
 from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.errors import ModelError
 
 TEXT = "The horse tows the boat along the canal, 12 miles a day.\n  Tea 🍵"
 TEMPLATE = "{% for message in messages %}[{{ message.content }}]{% endfor %}"
@@ -97,7 +97,7 @@ def test_an_unused_tensor_of_any_type_is_passed_over(folder, llama, dtype, count
         tensors["step"] = torch.zeros(4)
     retype(folder, "step", dtype, [count])
     checkpoint = Checkpoint(str(folder))
-    assert read_card(checkpoint).layer_count == 4
+    assert read_metadata(checkpoint).num_layers == 4
     assert_has_weights_of(checkpoint, llama)
 
 
@@ -150,10 +150,10 @@ def versioned_file(folder):
 @pytest.mark.parametrize("rewrite", [sentencepiece_alone, vocabulary_and_merges, tiktoken_ranks, versioned_file])
 def test_a_tokenizer_loads_from_any_file_that_transformers_reads(publish, folder, rewrite):
     rewrite(folder)
-    card = read_card(Checkpoint(publish(folder)))
-    ids = Tokenizer.from_str(card.tokenizer_json).encode(TEXT).ids
+    metadata = read_metadata(Checkpoint(publish(folder)))
+    ids = Tokenizer.from_str(metadata.tokenizer_json).encode(TEXT).ids
     assert ids == AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
-    assert b"".join(card.token_bytes[id_] for id_ in ids).decode().endswith("Tea 🍵")
+    assert b"".join(metadata.token_bytes[id_] for id_ in ids).decode().endswith("Tea 🍵")
 
 
 @pytest.mark.parametrize(
@@ -170,11 +170,11 @@ def test_a_template_loads_from_any_file_that_transformers_reads(publish, folder,
     (folder / "chat_template.jinja").unlink()
     (folder / file).parent.mkdir(exist_ok=True)
     (folder / file).write_text(content if isinstance(content, str) else json.dumps(content))
-    assert read_card(Checkpoint(publish(folder))).chat_template == TEMPLATE
+    assert read_metadata(Checkpoint(publish(folder))).chat_template == TEMPLATE
 
 
 def test_a_template_for_tools_does_not_replace_the_default(publish, folder):
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text(TEMPLATE)
     expected = AutoTokenizer.from_pretrained(folder).get_chat_template()
-    assert read_card(Checkpoint(publish(folder))).chat_template == expected != TEMPLATE
+    assert read_metadata(Checkpoint(publish(folder))).chat_template == expected != TEMPLATE

@@ -16,10 +16,10 @@ from tests.pipeline.model.driver import CPU, load, worst_error
 from tests.pipeline.model.editing import edit_json, edit_tensors, flip_byte, overwrite, shard, swap_embedding_rows
 from tests.support.hub import REPOSITORY
 from tests.support.models import Oracle, save_tiny_model
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
-from towline.pipeline.model.stage import StageOptions, load_stage
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.errors import ModelError
+from towline.pipeline.stage import StageOptions, load_stage
 
 FILE = "model.safetensors"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -42,12 +42,12 @@ def fine_tune(tmp_path_factory):
 
 
 def fingerprint_of(model):
-    return read_card(Checkpoint(str(model))).fingerprint
+    return read_metadata(Checkpoint(str(model))).fingerprint
 
 
 def announced(model):
     """Open, as in a worker that has told the coordinator its fingerprint."""
-    read_card(checkpoint := Checkpoint(str(model)))
+    read_metadata(checkpoint := Checkpoint(str(model)))
     return checkpoint
 
 
@@ -110,7 +110,7 @@ def test_a_bucket_gives_the_config_and_templates_that_its_folder_does(folder):
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "default.jinja").write_text("{{ messages }}")
     (folder / "chat_template.jinja").unlink()
-    local, remote = (read_card(Checkpoint(model)) for model in (str(folder), folder.as_uri()))
+    local, remote = (read_metadata(Checkpoint(model)) for model in (str(folder), folder.as_uri()))
     assert remote.chat_template == local.chat_template == "{{ messages }}"
     assert (remote.identity.config, remote.identity.tokenizer) == (local.identity.config, local.identity.tokenizer)
 
@@ -155,7 +155,7 @@ def test_a_template_that_changes_while_the_model_is_opened_gets_no_fingerprint(f
     checkpoint = Checkpoint(str(folder))
     flip_byte(folder / "chat_template.jinja", 30)
     with pytest.raises(ModelError, match=r"chat_template\.jinja of .* has changed"):
-        read_card(checkpoint)
+        read_metadata(checkpoint)
 
 
 def test_a_folder_that_is_copied_anew_with_the_same_content_still_loads(llama, folder, oracle):
@@ -198,7 +198,7 @@ def large(llama, folder):
 
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs /proc")
 def test_a_file_is_hashed_once_however_many_workers_start_and_nothing_is_written_beside_it(large):
-    from towline.pipeline.model.fingerprint import identify
+    from towline.pipeline.checkpoint.fingerprint import identify
 
     files, checkpoints, found = sorted(large.iterdir()), [Checkpoint(str(large)) for _ in range(4)], []
     with ThreadPoolExecutor(3) as pool:
@@ -208,7 +208,7 @@ def test_a_file_is_hashed_once_however_many_workers_start_and_nothing_is_written
 
 
 def test_hashing_shows_its_progress_and_needs_no_cache_that_can_be_written(large, tmp_path, monkeypatch):
-    from towline.pipeline.model.fingerprint import identify
+    from towline.pipeline.checkpoint.fingerprint import identify
 
     expected, said = identify(Checkpoint(str(large))), []
     (tmp_path / "file").touch()
@@ -219,14 +219,14 @@ def test_hashing_shows_its_progress_and_needs_no_cache_that_can_be_written(large
 
 
 def test_a_file_that_is_written_to_while_it_is_hashed_gets_no_fingerprint(large):
-    from towline.pipeline.model.fingerprint import identify
+    from towline.pipeline.checkpoint.fingerprint import identify
 
     with pytest.raises(ModelError, match=f"{FILE} of .* is being written to"):
         identify(Checkpoint(str(large)), lambda detail: flip_byte(large / FILE, 1_000_000))
 
 
 def test_a_change_that_leaves_no_trace_in_the_files_status_fails_one_load_and_is_then_announced(folder, monkeypatch):
-    from towline.pipeline.model import digests
+    from towline.pipeline.checkpoint import digests
 
     monkeypatch.setattr(digests, "_signature", lambda path: (0,))
     before = fingerprint_of(folder)

@@ -12,9 +12,9 @@ from tests.pipeline.model.driver import assert_has_weights_of
 from tests.pipeline.model.editing import shard
 from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.errors import ModelError
 
 BARE_404 = {"missing": (404, {})}
 MIRRORS = {
@@ -34,12 +34,12 @@ MIRRORS = {
 def test_a_model_loads_from_a_mirror_with_an_empty_cache_and_later_without_it(hub, llama, folder, mirror, sharded):
     commit = hub.publish(shard(folder) if sharded else folder)
     vars(hub).update(MIRRORS[mirror])
-    card = read_card(checkpoint := Checkpoint(REPOSITORY))
-    assert (card.revision, card.chat_template) == (commit, AutoTokenizer.from_pretrained(llama).chat_template)
+    metadata = read_metadata(checkpoint := Checkpoint(REPOSITORY))
+    assert (metadata.revision, metadata.chat_template) == (commit, AutoTokenizer.from_pretrained(llama).chat_template)
     assert_has_weights_of(checkpoint, llama)
     hub.close()
     checkpoint = Checkpoint(REPOSITORY)
-    assert read_card(checkpoint) == card
+    assert read_metadata(checkpoint) == metadata
     assert_has_weights_of(checkpoint, llama)
 
 
@@ -66,7 +66,7 @@ def test_a_worker_takes_the_commit_of_the_others_from_a_mirror_that_knows_only_b
 def test_a_push_to_a_mirror_that_cannot_serve_the_earlier_commit_is_not_mixed_in(hub, llama, tmp_path, mirror):
     first = hub.publish(llama)
     vars(hub).update(mirror)
-    read_card(checkpoint := Checkpoint(REPOSITORY))
+    read_metadata(checkpoint := Checkpoint(REPOSITORY))
     second = hub.publish(other := save_tiny_model(tmp_path / "other", seed=1))
     with pytest.raises(ModelError, match=f"commit {second} of {REPOSITORY} when asked for {first}"):
         assert_has_weights_of(checkpoint, llama)
@@ -75,7 +75,7 @@ def test_a_push_to_a_mirror_that_cannot_serve_the_earlier_commit_is_not_mixed_in
 
 def test_a_file_that_changes_within_a_commit_is_not_mixed_in(hub, llama, tmp_path):
     commit = hub.publish(llama)
-    read_card(checkpoint := Checkpoint(REPOSITORY))
+    read_metadata(checkpoint := Checkpoint(REPOSITORY))
     hub.commits[commit] = hub.commits[hub.publish(save_tiny_model(tmp_path / "other", seed=1), "other")]
     with pytest.raises(ModelError, match=r"model\.safetensors of someone/tiny has changed"):
         assert_has_weights_of(checkpoint, llama)
@@ -100,16 +100,16 @@ def test_a_file_that_a_mirror_lacked_for_a_while_is_found_at_the_next_start(hub,
     hub.publish(llama)
     hub.intercept = lambda method, path: (404,) if path.endswith(file) else None
     with suppress(ModelError):
-        read_card(Checkpoint(REPOSITORY))
+        read_metadata(Checkpoint(REPOSITORY))
     hub.intercept = lambda method, path: None
-    assert read_card(Checkpoint(REPOSITORY)).fingerprint == read_card(Checkpoint(str(llama))).fingerprint
+    assert read_metadata(Checkpoint(REPOSITORY)).fingerprint == read_metadata(Checkpoint(str(llama))).fingerprint
 
 
 def test_a_proxys_200_is_not_kept_as_a_file(hub, llama):
     hub.publish(llama)
     faults = [(200, {"Content-Type": "application/json"}, b'{"error": "busy"}')] * 2
     hub.intercept = lambda method, path: faults.pop() if faults and path.endswith("generation_config.json") else None
-    assert read_card(Checkpoint(REPOSITORY)).fingerprint == read_card(Checkpoint(str(llama))).fingerprint
+    assert read_metadata(Checkpoint(REPOSITORY)).fingerprint == read_metadata(Checkpoint(str(llama))).fingerprint
     assert not faults
 
 
@@ -133,8 +133,8 @@ def test_a_server_that_names_no_commit_is_refused(hub):
 
 def test_a_later_start_asks_only_for_the_commit_and_a_pinned_one_asks_nothing(hub, llama):
     commit = hub.publish(llama)
-    read_card(Checkpoint(REPOSITORY))
+    read_metadata(Checkpoint(REPOSITORY))
     hub.requests.clear()
-    read_card(Checkpoint(REPOSITORY, commit))
-    read_card(Checkpoint(REPOSITORY))
+    read_metadata(Checkpoint(REPOSITORY, commit))
+    read_metadata(Checkpoint(REPOSITORY))
     assert hub.requests == [("HEAD", f"/{REPOSITORY}/resolve/main/config.json")]

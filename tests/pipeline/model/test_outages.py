@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.pipeline.model.driver import assert_has_weights_of
 from tests.support.hub import REPOSITORY
-from towline.pipeline.model import source
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
+from towline.pipeline.checkpoint import source
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.errors import ModelError
 
 WAITS = {
     "RateLimit": lambda seconds: {"RateLimit": f'"resolvers";r=0;t={seconds}'},
@@ -88,14 +88,14 @@ def test_a_rate_limit_of_a_day_is_reported_at_once(hub, llama, clock):
 @pytest.mark.parametrize("answer", ["silence", (429, {"Retry-After": 300}), (500,), (404,), (403,)], ids=str)
 def test_a_cached_model_starts_at_once_whatever_the_hub_does(hub, llama, clock, monkeypatch, answer):
     hub.publish(llama)
-    card = read_card(checkpoint := Checkpoint(REPOSITORY))
+    metadata = read_metadata(checkpoint := Checkpoint(REPOSITORY))
     assert_has_weights_of(checkpoint, llama)
     hub.intercept = lambda method, path: answer
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1000)
-    monkeypatch.setattr("towline.pipeline.model.hub._CACHED_TIMEOUT", 0.1)
+    monkeypatch.setattr("towline.pipeline.checkpoint.hub._CACHED_TIMEOUT", 0.1)
     checkpoint = Checkpoint(REPOSITORY)
     assert_has_weights_of(checkpoint, llama)
-    assert (read_card(checkpoint), clock.now) == (card, 0)
+    assert (read_metadata(checkpoint), clock.now) == (metadata, 0)
 
 
 def test_silence_with_an_empty_cache_is_named(hub, monkeypatch):
@@ -112,7 +112,7 @@ def test_one_error_from_the_cdn_is_retried(hub, llama, status):
     hub.large = (".safetensors", ".jinja")
     hub.faults = [status, None, status]  # the template, and then the header
     checkpoint = Checkpoint(REPOSITORY)
-    assert read_card(checkpoint).chat_template
+    assert read_metadata(checkpoint).chat_template
     hub.faults.append(status)
     assert_has_weights_of(checkpoint, llama)
     assert not hub.faults
@@ -147,15 +147,15 @@ def test_a_model_that_has_no_template_starts_offline_from_the_cache_of_transform
     hub.publish(folder)
     AutoTokenizer.from_pretrained(REPOSITORY), AutoModelForCausalLM.from_pretrained(REPOSITORY)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert read_card(Checkpoint(REPOSITORY)).chat_template is None
+    assert read_metadata(Checkpoint(REPOSITORY)).chat_template is None
 
 
 def test_a_new_commit_that_fails_to_arrive_leaves_the_cached_one_in_use(hub, llama, folder):
     first = hub.publish(llama)
-    card = read_card(Checkpoint(REPOSITORY))
+    metadata = read_metadata(Checkpoint(REPOSITORY))
     (folder / "chat_template.jinja").write_text("New")
     hub.publish(folder)
     hub.intercept = lambda method, path: (500,) if path.endswith(".jinja") else None
-    assert (read_card(Checkpoint(REPOSITORY)), card.revision) == (card, first)
+    assert (read_metadata(Checkpoint(REPOSITORY)), metadata.revision) == (metadata, first)
     hub.intercept = lambda method, path: None
-    assert read_card(Checkpoint(REPOSITORY)).chat_template == "New"
+    assert read_metadata(Checkpoint(REPOSITORY)).chat_template == "New"

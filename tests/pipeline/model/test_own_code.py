@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, dynamic_module_utils
 from tests.pipeline.model.driver import load, random_sequences, run_sequences
 from tests.pipeline.model.editing import edit_json
 from tests.support.hub import REPOSITORY
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.errors import ModelError
 
 CONFIG = """
 from transformers import LlamaConfig
@@ -98,10 +98,10 @@ def test_an_architecture_that_transformers_knows_runs_without_the_models_code(ho
         Checkpoint(str(folder))
     shutil.copy(llama / "tokenizer_config.json", folder)
     stock = Checkpoint(str(folder))
-    card = read_card(stock)
+    metadata = read_metadata(stock)
     load(stock, (0, 1), dtype="float32")
     assert not marker.exists()
-    assert read_card(Checkpoint(str(folder), trust_code=True)).fingerprint != card.fingerprint
+    assert read_metadata(Checkpoint(str(folder), trust_code=True)).fingerprint != metadata.fingerprint
     assert marker.exists()
 
 
@@ -111,7 +111,7 @@ def test_trusted_code_from_the_hub_is_split_and_matches_its_unsplit_self(homemad
     checkpoint = Checkpoint(REPOSITORY, trust_code=True)
     assert marker.exists()
     assert type(checkpoint.tokenizer).__name__ == "HomemadeTokenizer"
-    assert read_card(checkpoint).layer_count == 4
+    assert read_metadata(checkpoint).num_layers == 4
     sequences = random_sequences((20, 9))
     actual = run_sequences([load(checkpoint, layers) for layers in ((0, 2), (2, 4))], sequences)
     unsplit = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
@@ -127,12 +127,14 @@ def test_trusted_code_that_mixes_sequences_fails_the_self_check(homemade):
 
 
 def test_the_fingerprint_covers_trusted_code(homemade):
-    cards = [read_card(Checkpoint(str(homemade(twist)), trust_code=True)) for twist in ("hidden", "-hidden")]
-    assert cards[0].fingerprint != cards[1].fingerprint
+    metadata_by_model = [
+        read_metadata(Checkpoint(str(homemade(twist)), trust_code=True)) for twist in ("hidden", "-hidden")
+    ]
+    assert metadata_by_model[0].fingerprint != metadata_by_model[1].fingerprint
 
 
 def test_code_that_changes_after_the_fingerprint_was_taken_is_not_loaded(homemade):
-    read_card(checkpoint := Checkpoint(str(homemade("hidden")), trust_code=True))
+    read_metadata(checkpoint := Checkpoint(str(homemade("hidden")), trust_code=True))
     homemade("-hidden")
     with pytest.raises(ModelError, match=r"modeling\.py of .* has changed since this worker started"):
         load(checkpoint, (1, 2))
@@ -144,11 +146,11 @@ def test_code_from_another_repository_is_in_the_fingerprint_and_checked_at_each_
     with edit_json(borrower / "config.json") as config:
         config["model_type"] = "llama"
         config["auto_map"] = {"AutoModelForCausalLM": f"{REPOSITORY}--modeling.HomemadeModel"}
-    first = read_card(checkpoint := Checkpoint(str(borrower), trust_code=True))
+    first = read_metadata(checkpoint := Checkpoint(str(borrower), trust_code=True))
     hub.publish(homemade("-hidden"))
     with pytest.raises(ModelError, match=r"modeling\.py of .* has changed since this worker started"):
         load(checkpoint, (1, 2))
-    assert read_card(Checkpoint(str(borrower), trust_code=True)).fingerprint != first.fingerprint
+    assert read_metadata(Checkpoint(str(borrower), trust_code=True)).fingerprint != first.fingerprint
 
 
 def test_trusted_code_that_cannot_run_is_explained(homemade):

@@ -9,14 +9,15 @@ import torch
 from tests.pipeline.model.driver import CPU, load
 from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
-from towline.pipeline.cpu.linear import PackedLinear
-from towline.pipeline.model import profile as profiles
-from towline.pipeline.model import rehearsal, stage, timer
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError, NoRoom
+from towline.pipeline import profile as profiles
+from towline.pipeline import stage
+from towline.pipeline.backends.cpu.linear import PackedLinear
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.errors import ModelError, ModelTooLarge
+from towline.pipeline.model import rehearsal, timer
 from towline.pipeline.model.precision import Precision
-from towline.pipeline.model.profile import estimate, measure
-from towline.pipeline.model.stage import StageOptions
+from towline.pipeline.profile import estimate, measure
+from towline.pipeline.stage import StageOptions
 
 MEMORY = 10**9
 
@@ -98,7 +99,7 @@ def test_a_model_of_one_layer_and_a_short_context_is_measured(tmp_path):
 
 
 def test_a_worker_without_room_for_one_layer_is_told_so(llama):
-    with pytest.raises(NoRoom, match=r"One layer of .* may use only 1,000\."):
+    with pytest.raises(ModelTooLarge, match=r"One layer of .* may use only 1,000\."):
         measure(Checkpoint(str(llama)), StageOptions(CPU), 1000)
 
 

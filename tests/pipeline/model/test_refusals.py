@@ -10,9 +10,9 @@ from transformers.models.llama import modeling_llama
 from tests.pipeline.model.driver import load
 from tests.pipeline.model.editing import edit_json
 from tests.support.models import save_tiny_model
-from towline.pipeline.model.card import read_card
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.errors import ModelError
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_an_architecture_is_refused_from_its_config_alone(llama, tmp_path, archi
     (tmp_path / "model.safetensors").write_bytes(b"")
     CONFIG_MAPPING[architecture](**config).save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=f"architecture, {architecture}, is not supported, because .*({reason})"):
-        read_card(Checkpoint(str(tmp_path)))
+        read_metadata(Checkpoint(str(tmp_path)))
 
 
 @pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification", "QuestionAnswering"])
@@ -50,14 +50,14 @@ def test_a_checkpoint_for_another_task_is_refused_though_its_tied_embeddings_wou
     save_tiny_model(tmp_path, tie_word_embeddings=True)
     getattr(modeling_llama, f"LlamaFor{task}").from_pretrained(tmp_path).save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=f"is a LlamaFor{task}, which does not generate text"):
-        read_card(Checkpoint(str(tmp_path)))
+        read_metadata(Checkpoint(str(tmp_path)))
 
 
 @pytest.mark.parametrize("name", ["LLaMAForCausalLM", "LlamaLMHeadModel", "LlamaForConditionalGeneration", None])
 def test_a_text_generator_is_served_under_any_class_name(folder, name):
     with edit_json(folder / "config.json") as config:
         config["architectures"] = name and [name]
-    assert read_card(Checkpoint(str(folder))).layer_count == 4
+    assert read_metadata(Checkpoint(str(folder))).num_layers == 4
 
 
 def wrap(monkeypatch, owner, name, wrapper):
@@ -69,7 +69,7 @@ def wrap(monkeypatch, owner, name, wrapper):
 def test_an_unknown_argument_to_attention_is_refused(llama, monkeypatch):
     wrap(monkeypatch, modeling_llama.LlamaAttention, "forward", lambda run, *args, **rest: run(*args, **rest, tilt=2))
     with pytest.raises(ModelError, match="an argument, tilt,"):
-        read_card(Checkpoint(str(llama)))
+        read_metadata(Checkpoint(str(llama)))
 
 
 def test_a_mask_that_is_neither_full_nor_a_window_is_refused(llama, monkeypatch):
@@ -78,7 +78,7 @@ def test_a_mask_that_is_neither_full_nor_a_window_is_refused(llama, monkeypatch)
 
     wrap(monkeypatch, modeling_llama, "create_causal_mask", in_chunks)
     with pytest.raises(ModelError, match="neither full nor a sliding window"):
-        read_card(Checkpoint(str(llama)))
+        read_metadata(Checkpoint(str(llama)))
 
 
 def test_a_second_tensor_that_reaches_the_layers_from_the_ids_is_refused(llama, monkeypatch):
@@ -87,7 +87,7 @@ def test_a_second_tensor_that_reaches_the_layers_from_the_ids_is_refused(llama, 
 
     wrap(monkeypatch, modeling_llama.LlamaModel, "forward", with_embeddings)
     with pytest.raises(ModelError, match="between its layers"):
-        read_card(Checkpoint(str(llama)))
+        read_metadata(Checkpoint(str(llama)))
 
 
 def test_positions_that_depend_on_the_longest_sequence_are_refused(llama, monkeypatch):
@@ -96,7 +96,7 @@ def test_positions_that_depend_on_the_longest_sequence_are_refused(llama, monkey
 
     wrap(monkeypatch, modeling_llama.LlamaRotaryEmbedding, "forward", squeezed)
     with pytest.raises(ModelError, match="depends on the other sequences"):
-        read_card(Checkpoint(str(llama)))
+        read_metadata(Checkpoint(str(llama)))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -117,4 +117,4 @@ def test_the_self_check_finds_learned_positions_that_start_elsewhere(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_self_check_passes_a_noisy_model_in_16_bits(dtype):
-    assert load("EleutherAI/pythia-70m", (3, 5), dtype=dtype).block_count
+    assert load("EleutherAI/pythia-70m", (3, 5), dtype=dtype).num_blocks

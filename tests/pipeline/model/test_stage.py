@@ -9,9 +9,9 @@ import torch
 from tests.pipeline.model.driver import CPU, load, load_pipeline, random_sequences, run_step, worst_error
 from tests.support.models import Oracle
 from towline.comm.frames import BLOCK_SIZE, Span
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.errors import ModelError
 from towline.pipeline.model.batch import Batch
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
 from towline.pipeline.model.skeleton import Slot
 
 TOKEN_BYTES = 2 * 2 * 16 * 4  # in one layer of the tiny model: a key and a value for two heads of 16 floats
@@ -94,7 +94,7 @@ def test_inputs_that_do_not_fit_the_spans_are_an_error(llama):
 @pytest.mark.parametrize(("tokens", "blocks"), [(1, 1), (64, 4), (65, 5)])
 def test_the_cache_holds_the_tokens_asked_for(llama, tokens, blocks):
     stage = load(llama, (1, 3), cache_tokens=tokens)
-    assert (stage.block_count, stage.cache_bytes) == (blocks, blocks * BLOCK_SIZE * 2 * TOKEN_BYTES)
+    assert (stage.num_blocks, stage.cache_bytes) == (blocks, blocks * BLOCK_SIZE * 2 * TOKEN_BYTES)
 
 
 def test_the_default_cache_leaves_most_of_the_free_memory(llama, monkeypatch):

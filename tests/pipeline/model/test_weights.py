@@ -6,10 +6,10 @@ import torch
 from tests.pipeline.model.driver import load, load_pipeline, worst_error
 from tests.pipeline.model.editing import edit_json, edit_tensors, shard
 from tests.support.models import Oracle, save_tiny_model
-from towline.pipeline.cpu.jit.target import host_target
+from towline.pipeline.backends.cpu.jit.target import host_target
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.errors import ModelError
 from towline.pipeline.model import packing, precision
-from towline.pipeline.model.checkpoint import Checkpoint
-from towline.pipeline.model.errors import ModelError
 from towline.pipeline.model.precision import choose_precision
 
 needs_packing = pytest.mark.skipif(host_target() is None, reason="needs a processor that the kernels run on")
@@ -78,7 +78,7 @@ def test_a_stage_reads_its_own_tensors_once_each_and_no_others(llama, monkeypatc
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
 def test_the_file_is_not_left_mapped(tmp_path):
     stage = load(save_tiny_model(tmp_path), (0, 4))
-    assert stage.block_count
+    assert stage.num_blocks
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 

@@ -1,0 +1,53 @@
+"""What a config alone rules out: kinds of layer, and positions."""
+
+import re
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+
+from ..errors import UnsupportedError
+
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
+_UNSTATED_CONTEXT = 2048
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}
+# Such as LlamaForSequenceClassification or Qwen2ForRewardModel.
+_OTHER_TASK = re.compile(r"For(?!\w*(?:CausalLM|Generation|MultimodalLM|ToText))[A-Z]")
+
+
+def check_config(config: PreTrainedConfig, trust_code: bool) -> None:
+    text = config.get_text_config()
+    if config.is_encoder_decoder or getattr(text, "add_cross_attention", False):
+        raise UnsupportedError("it is an encoder-decoder")
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if "AutoModelForCausalLM" not in (getattr(config, "auto_map", None) or ()):
+            raise UnsupportedError("it is not a causal language model")
+        if not trust_code:
+            raise UnsupportedError("it needs its own code, which runs only with --trust-remote-code")
+    # With tied embeddings no weight would be missing, and the model would write text that it was trained away from.
+    if config.architectures and all(map(_OTHER_TASK.search, config.architectures)):
+        raise UnsupportedError(f"the checkpoint is a {config.architectures[0]}, which does not generate text")
+    if getattr(text, "num_kv_shared_layers", 0):
+        raise UnsupportedError("its layers share keys and values")
+    if others := set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS:
+        raise UnsupportedError(f"it has {' and '.join(sorted(others))} layers, not only full and sliding attention")
+
+
+def stated_context(config: PreTrainedConfig) -> int:
+    stated = (getattr(config.get_text_config(), name, None) for name in _CONTEXT_NAMES)
+    return next((limit for limit in stated if isinstance(limit, int) and limit > 0), _UNSTATED_CONTEXT)
+
+
+def context_limit(config: PreTrainedConfig) -> int:
+    """The positions within which a token's rotation depends on its own position only.
+
+    Dynamic scaling sets in past the stated context, so it needs no cap. LongRoPE switches within it, for every row
+    of a batch at once, and would also leave the keys that are already cached on the old frequencies.
+    """
+    rope: dict[str, Any] = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    switches = [
+        int(settings["original_max_position_embeddings"])
+        for settings in by_layer_type or [rope]
+        if settings.get("rope_type") == "longrope"
+    ]
+    return min([stated_context(config), *switches])

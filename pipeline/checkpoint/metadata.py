@@ -1,0 +1,65 @@
+"""What the coordinator needs to know of a model."""
+
+import torch
+from loguru import logger
+from msgspec.structs import replace
+
+from ...comm.messages import Identity, ModelMetadata
+from ..model.skeleton import build_skeleton
+from .checkpoint import Checkpoint
+from .fingerprint import fingerprint, identify
+from .limits import stated_context
+from .vocabulary import cleans_up_spaces, plain_tokenizer, token_bytes
+
+
+def read_metadata(checkpoint: Checkpoint) -> ModelMetadata:
+    """The card of the model in the default precision."""
+    return with_identity(load_metadata(checkpoint), identify(checkpoint))
+
+
+def with_identity(metadata: ModelMetadata, identity: Identity) -> ModelMetadata:
+    return replace(metadata, fingerprint=fingerprint(identity), identity=identity)
+
+
+def load_metadata(checkpoint: Checkpoint) -> ModelMetadata:
+    """A card with no fingerprint, which would take hashing. It refuses a model before any weights are read."""
+    skeleton = build_skeleton(checkpoint, torch.float32, torch.device("cpu"))
+    if skeleton.context_limit < stated_context(checkpoint.config):
+        logger.warning(
+            "{} is limited to {} tokens: past that, its rotary scaling changes with the longest sequence in a batch",
+            checkpoint.name,
+            skeleton.context_limit,
+        )
+    tokenizer = plain_tokenizer(checkpoint)
+    vocab_size = skeleton.trace.vocab_size
+    added = tokenizer.get_added_tokens_decoder()
+    special = {*checkpoint.tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)}
+    template = checkpoint.tokenizer.chat_template
+    return ModelMetadata(
+        fingerprint="",
+        num_layers=len(skeleton.layers),
+        vocab_size=vocab_size,
+        context_limit=skeleton.context_limit,
+        eos_ids=_among(_eos_ids(checkpoint), vocab_size),
+        tokenizer_json=tokenizer.to_str(),
+        token_bytes=token_bytes(checkpoint, tokenizer, vocab_size),
+        special_ids=_among(special, vocab_size),
+        special_tokens={
+            name: token for name, token in checkpoint.tokenizer.special_tokens_map.items() if isinstance(token, str)
+        },
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        revision=checkpoint.commit,
+        clean_up_spaces=cleans_up_spaces(checkpoint, tokenizer),
+    )
+
+
+def _eos_ids(checkpoint: Checkpoint) -> set[int]:
+    # The files, not the config object, whose class fills in ids from some other model's vocabulary.
+    config = checkpoint.read_json("config.json")
+    sources = (checkpoint.read_json("generation_config.json"), config, config.get("text_config") or {})
+    stated = [checkpoint.tokenizer.eos_token_id, *(source.get("eos_token_id") for source in sources)]
+    return {id_ for entry in stated for id_ in (entry if isinstance(entry, list) else [entry]) if isinstance(id_, int)}
+
+
+def _among(ids: set[int], vocab_size: int) -> list[int]:
+    return sorted(id_ for id_ in ids if 0 <= id_ < vocab_size)

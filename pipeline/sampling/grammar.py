@@ -1,0 +1,115 @@
+"""Holding a sequence's text to a JSON schema, through llguidance."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from torch import Tensor
+
+from ...comm.messages import ModelMetadata
+from ..errors import SequenceError
+
+_COMPILERS = 2  # threads. llguidance compiles without the GIL.
+_REPLAY_TOKENS = 16
+# The default fuel bounds the work of one mask. A job's sequences share one lexer, whose states take about 1 KB each.
+# An optional property takes four items in a row, and a schema may have a thousand.
+_LIMITS = LLParserLimits(max_lexer_states=250_000, max_items_in_row=5000, verbose_errors=False)
+
+
+class Compiled(NamedTuple):
+    matcher: LLMatcher
+    tokenizer: LLTokenizer
+
+
+class Grammar:
+    """One sequence's place in its job's schema. It can be used once that is compiled, and it has caught up."""
+
+    def __init__(self, compiled: Future[Compiled], generated: list[int], vocab_size: int) -> None:
+        self._compiled = compiled
+        self._unread = generated[::-1]
+        self._vocab_size = vocab_size
+
+    @property
+    def behind(self) -> bool:
+        """Whether it has yet to read some of what was generated before the sequence was resumed."""
+        return bool(self._unread)
+
+    def catch_up(self) -> None:
+        """Reads a few of those tokens."""
+        self._matcher.consume_tokens([self._unread.pop() for _ in range(min(_REPLAY_TOKENS, len(self._unread)))])
+        self._check()
+
+    def allowed(self) -> Tensor:
+        bias, tokenizer = bytearray(self._matcher.compute_logit_bias()), self._compiled.result().tokenizer
+        self._check()
+        # Where a schema leaves no choice of text, and that spells a control token, llguidance allows only that token.
+        first = len(bias) - len(bias.lstrip(b"\0"))
+        if first < len(bias) and tokenizer.is_special_token(first) and not self._matcher.is_accepting():
+            text = self._matcher.compute_ff_bytes().decode(errors="ignore")
+            for plain in tokenizer.greedy_tokenize(text)[:1]:
+                bias[plain], bias[first] = bias[first], 0
+        mask = torch.frombuffer(bias, dtype=torch.uint8)
+        # A model's vocabulary is often padded beyond its tokenizer's. A negative amount cuts.
+        return torch.nn.functional.pad(mask, (0, self._vocab_size - len(mask))) > 0
+
+    def advance(self, token: int) -> bool:
+        """Whether the value is now complete."""
+        self._matcher.consume_token(token)
+        self._check()
+        return self._matcher.is_stopped()
+
+    def ahead(self, drafts: list[int]) -> Iterator[Tensor]:
+        """What would be allowed after each draft, for as long as they fit the schema and leave it unfinished."""
+        trial = Grammar(self._compiled, [], self._vocab_size)
+        trial._matcher = self._matcher.deep_copy()
+        with suppress(SequenceError):
+            for token in drafts:
+                if trial.advance(token):
+                    return
+                yield trial.allowed()
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """The copy has its own parser's state, and shares the grammar and the lexer."""
+        return self._compiled.result().matcher.deep_copy()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().splitlines()[0]
+            raise SequenceError(f"The JSON schema could not be followed: {cause}. Simplify its patterns and bounds.")
+
+
+class Grammars:
+    def __init__(self, metadata: ModelMetadata) -> None:
+        # Now, because building it holds the GIL, which would later pause every stream.
+        self._tokenizer = _tokenizer(metadata.tokenizer_json, tuple(metadata.eos_ids))
+        self._compilers = ThreadPoolExecutor(_COMPILERS, "grammar")
+
+    def compile(self, schema: str) -> Future[Compiled]:
+        """`schema` is JSON or, where the coordinator had to write exact numbers, a Lark grammar."""
+        return self._compilers.submit(self._compile, schema)
+
+    def _compile(self, schema: str) -> Compiled:
+        if isinstance(self._tokenizer, str):
+            raise SequenceError(f"This model's tokenizer cannot be used for JSON output: {self._tokenizer}")
+        if schema.startswith("{"):
+            # With free white space, a weak model can spend all its tokens on it.
+            schema = LLMatcher.grammar_from_json_schema(
+                schema, overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+            )
+        matcher = LLMatcher(self._tokenizer, schema, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # the first mask is the costliest, and the copies keep its work
+        return Compiled(matcher, self._tokenizer)
+
+
+@lru_cache(maxsize=4)  # outlives an epoch, so that neither a failover nor a model's next turn builds it again
+def _tokenizer(description: str, eos_ids: tuple[int, ...]) -> LLTokenizer | str:
+    """Or why there is none. The model still serves the jobs that have no schema."""
+    try:
+        return LLTokenizer(description, eos_token=list(eos_ids) or None)
+    except ValueError as error:
+        return str(error)

@@ -1,0 +1,81 @@
+"""The kernel against plain attention, over caches in which every slot that was never written is NaN."""
+
+import random
+
+import pytest
+import torch
+
+from towline.comm.frames import BLOCK_SIZE, Span
+from towline.pipeline.backends.cuda.attention import paged_attention
+from towline.pipeline.backends.cuda.rows import encode
+from towline.pipeline.model import attention as plain
+from towline.pipeline.model.attention import AttentionInputs
+from towline.pipeline.model.batch import Batch
+from towline.pipeline.model.cache import CacheShape, allocate
+
+BLOCKS = 64
+# The interpreter cannot multiply in bfloat16.
+BFLOAT16 = pytest.param(torch.bfloat16, 3e-2, marks=pytest.mark.gpu)
+
+
+def worst_error(device, ranges, *, heads=(4, 2), widths=(16, 16), dtype=torch.float32, sinks=False, **settings):
+    """One step, of a span for each (start, end). The positions before it are in the cache already."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape):
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    free = random.Random(0).sample(range(BLOCKS), BLOCKS)
+    spans = [Span(n, *ends, [free.pop() for _ in range(0, ends[1], BLOCK_SIZE)]) for n, ends in enumerate(ranges)]
+    earlier = Batch([Span(span.sequence, 0, span.start, span.block_table) for span in spans], device).slots.long()
+    ours, theirs = allocate([CacheShape(heads[1], *widths, dtype)] * 2, BLOCKS, device)
+    for mine, other in ((ours.keys, theirs.keys), (ours.values, theirs.values)):
+        mine.fill_(torch.nan)[earlier] = noise(len(earlier), *mine.shape[1:])
+        other.copy_(mine)
+    batch, encoding = Batch(spans, device), encode(spans)
+    inputs = AttentionInputs(
+        query=noise(heads[0], batch.num_rows, widths[0]).transpose(0, 1) * 2,
+        key=noise(batch.num_rows, widths[0], heads[1]).mT,
+        value=noise(batch.num_rows, heads[1], widths[1] + 3)[..., 3:],
+        scale=widths[0] ** -0.5,
+        sinks=noise(heads[0]) * 3 if sinks else None,
+        **settings,
+    )
+    actual = paged_attention(inputs, ours, encoding.table(encoding.words.to(device)))
+    expected = plain.paged_attention(inputs, theirs, batch)
+    torch.testing.assert_close((ours.keys, ours.values), (theirs.keys, theirs.values), rtol=0, atol=0, equal_nan=True)
+    return float((actual.float() - expected.float()).abs().max())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({}, id="grouped heads"),
+        pytest.param({"heads": (2, 2)}, id="no groups"),
+        pytest.param({"heads": (3, 1), "widths": (24, 12)}, id="odd groups and widths"),
+        pytest.param({"heads": (2, 1), "widths": (8, 40)}, id="wider values"),
+        pytest.param({"heads": (2, 1), "window": 1}, id="window of one"),
+        pytest.param({"heads": (2, 1), "window": 37, "softcap": 1.5, "sinks": True}, id="window, softcap and sinks"),
+    ],
+)
+def test_prompts_and_decodes_in_one_step_match(device, settings):
+    assert worst_error(device, [(70, 71), (0, 11), (13, 35), (0, 1), (31, 33)], **settings) < 1e-5
+
+
+def test_a_prompt_of_several_tiles_matches(device):
+    assert worst_error(device, [(5, 75)], heads=(3, 1), window=20) < 1e-5
+
+
+@pytest.mark.parametrize("settings", [{}, {"sinks": True}, {"window": 100, "softcap": 2.0}])
+@pytest.mark.parametrize("position", [0, 31, 32, 500])
+def test_a_lone_decode_shared_out_among_programs_matches(device, position, settings):
+    assert worst_error(device, [(position, position + 1)], **settings) < 1e-5
+
+
+def test_more_heads_to_a_key_than_a_program_has_lanes_match(device):
+    assert worst_error(device, [(40, 41)], heads=(35, 1), sinks=True) < 1e-5
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float16, 4e-3), BFLOAT16])
+def test_16_bit_types_match_within_their_rounding(device, dtype, limit):
+    assert worst_error(device, [(200, 201), (60, 72)], heads=(4, 1), widths=(128, 128), dtype=dtype) < limit
