@@ -41,7 +41,7 @@ def measure(model, layers):
     import torch
 
     from towline.pipeline.checkpoint.checkpoint import Checkpoint
-    from towline.pipeline.checkpoint.metadata import read_metadata
+    from towline.pipeline.model.metadata import read_metadata
     from towline.pipeline.stage import StageOptions, load_stage
 
     responses, names = [], set()

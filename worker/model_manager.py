@@ -13,9 +13,9 @@ from ..comm.frames import RingLimits
 from ..comm.messages import Identity, Layers, ModelMetadata, ModelStatus
 from ..pipeline.checkpoint.checkpoint import Checkpoint
 from ..pipeline.checkpoint.fingerprint import fingerprint, identify
-from ..pipeline.checkpoint.metadata import load_metadata, with_identity
 from ..pipeline.errors import ModelError, ModelTooLarge, ShardLost
 from ..pipeline.model.cache import free_host_memory
+from ..pipeline.model.metadata import load_metadata, with_identity
 from ..pipeline.model.precision import choose_precision, default_dtype, dtype_name
 from ..pipeline.profile import measure
 from ..pipeline.stage import Progress, Stage, StageOptions, load_stage

@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ...comm.messages import Layers
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.limits import check_config, context_limit
 from ..errors import UnsupportedError, refusing
 from ..tensor_parallel.group import Group
 from ..tensor_parallel.plan import Cut, cut_layers
 from . import bridge
+from .limits import check_config, context_limit
 from .shell import Shell
 from .trace import Trace, trace_model
 

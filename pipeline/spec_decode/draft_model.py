@@ -12,8 +12,8 @@ from torch import Tensor
 from ...comm.frames import BLOCK_SIZE, NewSequence, Span, StepLatency
 from ...comm.messages import ModelMetadata
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.metadata import load_metadata
 from ..errors import ModelError
+from ..model.metadata import load_metadata
 from ..sampling.sampler import SampleRequest, sample
 from ..scheduler.block_pool import BlockPool, num_blocks_for
 from ..scheduler.microbatch import LatencyModel

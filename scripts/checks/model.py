@@ -46,7 +46,7 @@ class ModelChecks:
         import torch
 
         from ...pipeline.checkpoint.checkpoint import Checkpoint
-        from ...pipeline.checkpoint.metadata import load_metadata
+        from ...pipeline.model.metadata import load_metadata
         from ...pipeline.model.skeleton import build_skeleton
         from ...pipeline.model.weights import WeightReader
         from ...pipeline.profile import estimate

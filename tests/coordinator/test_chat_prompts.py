@@ -10,7 +10,7 @@ from towline.coordinator.errors import ApiError
 from towline.coordinator.protocol.bodies import Message
 from towline.coordinator.protocol.model import Model
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.model.metadata import read_metadata
 
 
 def each(turn, before="", after=""):

@@ -8,7 +8,7 @@ from towline.coordinator.protocol.bodies import parse_body
 from towline.coordinator.protocol.model import Model
 from towline.coordinator.protocol.plan import make_plan
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.model.metadata import read_metadata
 
 CONTEXT = 131_072
 CHAT = {"messages": [{"role": "user", "content": "Hello"}]}

@@ -19,7 +19,7 @@ from towline.coordinator.protocol.model import Model
 from towline.coordinator.protocol.plan import make_plan
 from towline.coordinator.protocol.replies import ChunkWriter, whole_reply
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.model.metadata import read_metadata
 from towline.pipeline.sampling.output import Output
 
 FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")

@@ -14,8 +14,8 @@ from tests.support.relay import Link, Relay
 from tests.support.scores import worst_error
 from towline.comm.messages import SamplingParams
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
 from towline.pipeline.errors import ModelError
+from towline.pipeline.model.metadata import read_metadata
 from towline.pipeline.sampling.sampler import SampleRequest, sample
 from towline.pipeline.spec_decode.draft_model import load_draft_model
 from towline.pipeline.stage import StageOptions

@@ -7,7 +7,7 @@ from tests.support.messages import make_metadata
 from towline.comm.frames import NewSequence, Sample, Span, Step
 from towline.comm.messages import Ending, SamplingParams, SequenceState
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.model.metadata import read_metadata
 from towline.pipeline.sampling.output_processor import OutputProcessor
 
 

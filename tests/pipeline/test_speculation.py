@@ -13,7 +13,7 @@ from tests.support.messages import make_metadata
 from towline.comm.frames import BLOCK_SIZE, NewSequence, Sample, Span, Step, StepLatency, Timing
 from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.model.metadata import read_metadata
 from towline.pipeline.sampling.grammar import Grammar
 from towline.pipeline.sampling.output_processor import OutputProcessor
 from towline.pipeline.sampling.sampler import SampleRequest, sample

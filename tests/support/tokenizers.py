@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.support.models import TEXT, save_tiny_model
 from towline.coordinator.protocol.model import Model
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.model.metadata import read_metadata
 
 KINDS = ("byte_level", "prefixed", "sentencepiece", "prepending", "unigram")
 SPECIAL = ("<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>")

@@ -8,7 +8,7 @@ from tests.pipeline.model.driver import load_pipeline, own_error, random_sequenc
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
+from towline.pipeline.model.metadata import read_metadata
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

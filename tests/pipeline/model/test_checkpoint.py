@@ -6,9 +6,9 @@ from tests.pipeline.model.driver import load
 from tests.pipeline.model.editing import edit_json, shard
 from towline.comm.frames import BLOCK_SIZE
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
 from towline.pipeline.errors import ModelError, ModelTooLarge
 from towline.pipeline.model import loader
+from towline.pipeline.model.metadata import read_metadata
 from towline.pipeline.stage import StageOptions, load_stage
 
 

@@ -20,8 +20,8 @@ from tests.support.forking import CONTEXT
 from tests.support.hub import REPOSITORY, use_hub
 from tests.support.models import Oracle, save_tiny_model
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
 from towline.pipeline.errors import ModelError
+from towline.pipeline.model.metadata import read_metadata
 
 FILE = "model.safetensors"
 

@@ -16,8 +16,8 @@ from tests.pipeline.model.editing import edit_json, edit_tensors, shard
 from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
 from towline.pipeline.errors import ModelError
+from towline.pipeline.model.metadata import read_metadata
 
 TEXT = "The horse tows the boat along the canal, 12 miles a day.\n  Tea 🍵"
 TEMPLATE = "{% for message in messages %}[{{ message.content }}]{% endfor %}"

@@ -17,8 +17,8 @@ from tests.pipeline.model.editing import edit_json, edit_tensors, flip_byte, ove
 from tests.support.hub import REPOSITORY
 from tests.support.models import Oracle, save_tiny_model
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
 from towline.pipeline.errors import ModelError
+from towline.pipeline.model.metadata import read_metadata
 from towline.pipeline.stage import StageOptions, load_stage
 
 FILE = "model.safetensors"

@@ -5,8 +5,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tests.pipeline.model.editing import edit_json, edit_tensors
 from tests.support.models import save_tiny_model
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
 from towline.pipeline.errors import ModelError
+from towline.pipeline.model.metadata import read_metadata
 
 TEXTS = [
     "The capital of France is",

@@ -13,8 +13,8 @@ from tests.pipeline.model.editing import shard
 from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
 from towline.pipeline.errors import ModelError
+from towline.pipeline.model.metadata import read_metadata
 
 BARE_404 = {"missing": (404, {})}
 MIRRORS = {

@@ -14,8 +14,8 @@ from tests.pipeline.model.driver import assert_has_weights_of
 from tests.support.hub import REPOSITORY
 from towline.pipeline.checkpoint import source
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
 from towline.pipeline.errors import ModelError
+from towline.pipeline.model.metadata import read_metadata
 
 WAITS = {
     "RateLimit": lambda seconds: {"RateLimit": f'"resolvers";r=0;t={seconds}'},

@@ -11,8 +11,8 @@ from tests.pipeline.model.driver import load, random_sequences, run_sequences
 from tests.pipeline.model.editing import edit_json
 from tests.support.hub import REPOSITORY
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
 from towline.pipeline.errors import ModelError
+from towline.pipeline.model.metadata import read_metadata
 
 CONFIG = """
 from transformers import LlamaConfig

@@ -11,8 +11,8 @@ from tests.pipeline.model.driver import load
 from tests.pipeline.model.editing import edit_json
 from tests.support.models import save_tiny_model
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.metadata import read_metadata
 from towline.pipeline.errors import ModelError
+from towline.pipeline.model.metadata import read_metadata
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ from loguru import logger
 from msgspec.structs import replace
 
 from ...comm.messages import Identity, ModelMetadata
-from ..model.skeleton import build_skeleton
-from .checkpoint import Checkpoint
-from .fingerprint import fingerprint, identify
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.fingerprint import fingerprint, identify
+from ..checkpoint.vocabulary import cleans_up_spaces, plain_tokenizer, token_bytes
 from .limits import stated_context
-from .vocabulary import cleans_up_spaces, plain_tokenizer, token_bytes
+from .skeleton import build_skeleton
 
 
 def read_metadata(checkpoint: Checkpoint) -> ModelMetadata:
