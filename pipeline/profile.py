@@ -1,140 +1,98 @@
-"""What a model would cost on this worker, in memory and in time, found without its weights."""
+"""The profile run: what a model costs on this worker, found by timing a few of its layers with random weights.
 
-import math
-import platform
-from contextlib import suppress
+They are loaded as a real stage's are, so the run also leaves the kernels compiled. The machine may be throttled, or
+busy for a moment with a neighbour's start-up, and the timing tells the two apart.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
-from statistics import mode
+from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
 
-from ..comm.frames import BLOCK_SIZE
+from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import Layers, Profile
-from .backends.cpu.packing import FORMATS
-from .backends.cuda.sizing import reserve
+from .backends.base import Backend
+from .backends.registry import dtype_name
+from .backends.verify import row_errors
+from .cgroups import throttled_periods
 from .checkpoint.checkpoint import Checkpoint
-from .errors import ModelTooLarge, fitting, refusing
-from .model.footprint import Footprint
-from .model.options import StageOptions
-from .model.precision import choose_precision
-from .model.rehearsal import STEP_ROWS, rehearse, rehearse_shards
-from .model.skeleton import Skeleton, build_skeleton
+from .errors import ModelTooLarge, UnsupportedError, as_too_large, as_unsupported
+from .memory_estimate import PROFILE_ROWS, MemoryEstimator
+from .model.loader import quick_noise
 from .scheduler.block_pool import num_blocks_for
-from .tensor_parallel.group import Group
+from .stage import Stage, StageOptions, load_dummy_stage
+from .tensor_parallel.executor import ShardedStage, ShardExecutor
+from .tensor_parallel.group import ShardGroup
+from .tensor_parallel.sharding import shard_model
 
-_LEAST_TOKENS = 4096
-_CARD_STEP_FACTOR = 2  # its allocator cuts memory into pieces that fit worse
 _UNCACHED_BYTES = 48 << 20  # of weights, to be timed from memory and not from a processor's cache
-_MOST_TIMED = 8
-# The head runs for sampled tokens but not for a prompt's, so over a mixed load it costs about half its weight.
-_HEAD_SHARE = 0.5
-# Configs have several names for the number of experts that one token visits.
-_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
+_MAX_TIMED_LAYERS = 8
+_CONTEXT = 128
+_SHARDING_ROWS = 12
+_SHARDING_LIMIT = 0.15  # above the rounding of quantised weights and bfloat16, and far below what a wrong cut does
+
+_WINDOW_SECONDS = 0.5
+_WINDOW_RUNS = 100  # are enough for very short work
+_WINDOWS = 3  # together, several periods of anything that throttles a process
+_UNDISTURBED = 0.85  # the share of a window in which the thread must have run
+_CROWDED = 0.45  # a neighbour or two leave it more than this. Less is a quota, or a machine that is full.
 
 
-def measure(checkpoint: Checkpoint, options: StageOptions, memory: int) -> Profile:
-    """`memory` is for the weights, the cache and the steps. The times are for the threads that torch has now.
-
-    The profile of a sharded stage is that of all its shards together, but `memory` is one card's, or the host's.
-    """
-    profile = _measure(checkpoint, options, memory)
-    if options.device.type == "cuda":
-        torch.cuda.empty_cache()
+def measure(checkpoint: Checkpoint, options: StageOptions, memory: int, num_shards: int = 1) -> Profile:
+    """`memory` is one GPU's, or the host's. The times are for the threads that torch has now."""
+    backend = options.create_backend(checkpoint, num_shards)
+    profile = _measure(checkpoint, backend, options, memory)
+    backend.platform.release_memory()
     return profile
 
 
-def estimate(checkpoint: Checkpoint, options: StageOptions, memories: list[int]) -> list[Profile]:
-    """For machines that need not exist, and are equally fast: a layer takes a second. It runs no layer."""
-    precision = choose_precision(checkpoint, options.dtype, options.device, options.quantize)
-    cpu = torch.device("cpu")
-    skeleton = build_skeleton(checkpoint, precision.dtype, cpu, Group(0, options.tensor_parallel, cpu))
-    footprint = Footprint(skeleton, precision, _matrix_type(checkpoint))
-    sizes = _sizes(skeleton, footprint, max(footprint.tokens(cpu)), options)
-    return [replace(sizes, memory=sizes.memory + _cards(options) * memory) for memory in memories]
-
-
-def _measure(checkpoint: Checkpoint, options: StageOptions, memory: int) -> Profile:
-    device, shards = options.device, options.tensor_parallel
-    precision = choose_precision(checkpoint, options.dtype, device, options.quantize)
-    skeleton = build_skeleton(checkpoint, precision.dtype, device, Group(0, shards, device))
-    stored = _matrix_type(checkpoint)
-    footprint = Footprint(skeleton, precision, stored)
-    tokens = footprint.tokens(device)
-    sizes = _sizes(skeleton, footprint, max(tokens), options)
-    remedy = "Give it more memory, or try --quantize int8."
-    if (layers := _layers_to_time(sizes.layer_bytes, memory)) is None:
+def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, memory: int) -> Profile:
+    platform, shards = backend.platform, backend.platform.num_shards
+    group = ShardGroup(0, platform)
+    model = shard_model(backend.build_model(checkpoint), group)
+    estimator = MemoryEstimator(checkpoint, model, backend, options)
+    sizes, stored = estimator.profile(memory).layer_bytes, estimator.stored_dtype
+    remedy = "Give it more memory, or try smaller weights with --quantize."
+    if (layers := _layers_to_time(sizes, memory)) is None:
         raise ModelTooLarge(
-            f"One layer of {checkpoint.name} takes {min(sizes.layer_bytes):,} bytes, "
-            f"and this worker may use only {memory:,}. {remedy}"
+            f"One layer of {model.name} takes {min(sizes):,} bytes, and this worker may use only {memory:,}. {remedy}"
         )
-    architecture = checkpoint.config.model_type + (f", with --tensor-parallel {shards}" if shards > 1 else "")
+    spans = _typical_step(model.context_limit, platform.num_profile_decodes)
+    num_tokens = (spans[-1].block_table[-1] + 1) * BLOCK_SIZE
+    options = dataclasses.replace(options, cache_tokens=num_tokens, batch_size=PROFILE_ROWS, chunk_size=0)
     with (
-        fitting(f"One layer of {checkpoint.name} does not fit on {device}", remedy),
-        refusing(checkpoint.name, architecture),
+        as_too_large(f"One layer of {model.name} does not fit on {platform.device}", remedy),
+        as_unsupported(model.name, model.architecture + f", with --tensor-parallel {shards}" * (shards > 1)),
     ):
         if shards == 1:
-            seconds, share, token_bytes, _ = rehearse(skeleton, layers, precision, stored, device)
-        else:
-            seconds, share, token_bytes, free = rehearse_shards(
-                checkpoint, skeleton, layers, precision, stored, options
-            )
-            memory = min(memory, free or memory)
+            local = load_dummy_stage(model, stored, backend, layers, options)
+            speed = _time_step(local, spans, sleeps=platform.is_async)
+        else:  # with real shards, so the time includes their all-reduces
+            with closing(ShardExecutor(checkpoint, group, layers, options, stored)) as executor:
+                check = _sharding_check(checkpoint, stored, layers, options)
+                local = load_dummy_stage(model, stored, backend, layers, options)
+                stage = ShardedStage(local, executor)
+                check(stage)
+                speed = _time_step(stage, spans, sleeps=True)
+            memory = memory if platform.uses_host_memory else min(memory, stage.min_free_memory)
+    profile, seconds = estimator.profile(memory), speed.seconds / (layers[1] - layers[0])
+    # A few models attend twice in a layer, which only a run shows.
+    estimated = sum(estimator.cache_specs[index][0].bytes_per_token for index in range(*layers))
+    actual = sum(cache.nbytes // len(cache.keys) for cache in local.cache)
+    kernels = f"{backend.name}, {dtype_name(backend.dtype)}, {backend.quantization or 'unquantised'}"
     return replace(
-        sizes,
-        memory=sizes.memory + _cards(options) * memory,
-        # Fused int8 layers keep a narrower cache, and a few models attend twice in a layer.
-        token_bytes=sizes.token_bytes * token_bytes // sum(tokens[slice(*layers)]),
+        profile,
+        token_bytes=profile.token_bytes * actual // estimated,
         layer_seconds=seconds,
-        head_seconds=seconds * sizes.head_seconds,
-        hardware=f"{_processor(device)}, {options.dtype}, {options.quantize or 'unquantised'}"
-        + f", {shards} shards" * (shards > 1),
-        share=share,
+        head_seconds=seconds * profile.head_seconds,
+        hardware=f"{platform.hardware}, {kernels}" + f", {shards} shards" * (shards > 1),
+        share=speed.share,
     )
-
-
-def _processor(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    name = platform.node()  # where a processor has no name, at least it is the same as its neighbours'
-    with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
-        name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    return f"{torch.get_num_threads()} threads of {name}"
-
-
-def _cards(options: StageOptions) -> int:
-    return options.tensor_parallel if options.device.type == "cuda" else 1
-
-
-def _sizes(skeleton: Skeleton, footprint: Footprint, token_bytes: int, options: StageOptions) -> Profile:
-    """From one shard's footprint. Times are in layers, and `memory` is minus what a stage takes whatever its layers."""
-    trace, shards = skeleton.trace, options.tensor_parallel
-    ends = _cards(options)  # shard 0 alone holds them, but the other cards can take no more layers than its card
-    embedding, head = (names - trace.argument_weights for names in (trace.embedding_weights, trace.head_weights))
-    tied = footprint.weights(embedding) + footprint.weights(head) - footprint.weights(embedding | head)
-    step = footprint.step(options.chunk + options.sequences)
-    if options.device.type == "cuda":
-        step = _CARD_STEP_FACTOR * step + reserve(shards)
-    return Profile(
-        memory=-shards * (step + footprint.weights(trace.argument_weights)),
-        layer_bytes=[shards * size for size in footprint.layers()],
-        embedding_bytes=ends * footprint.weights(embedding),
-        head_bytes=ends * footprint.weights(head),
-        tied_bytes=ends * tied,
-        token_bytes=shards * token_bytes,
-        score_bytes=ends * footprint.scores(),
-        least_tokens=num_blocks_for(options.cache_tokens or min(skeleton.context_limit, _LEAST_TOKENS)) * BLOCK_SIZE,
-        layer_seconds=1.0,
-        head_seconds=_HEAD_SHARE * _head_work(skeleton) * ends / shards,  # on a CPU it has all the shards' threads
-        step_bytes=footprint.activations(STEP_ROWS),
-    )
-
-
-def _matrix_type(checkpoint: Checkpoint) -> torch.dtype:
-    """As stored, which a config may misstate. One file's header stands for all."""
-    header = checkpoint.header(checkpoint.files[len(checkpoint.files) // 2])
-    types = [stored.dtype for stored in header.values() if len(stored.shape) > 1 and stored.dtype in FORMATS]
-    return mode(types or [torch.float32])
 
 
 def _layers_to_time(sizes: list[int], memory: int) -> Layers | None:
@@ -144,23 +102,104 @@ def _layers_to_time(sizes: list[int], memory: int) -> Layers | None:
     first = next((index for index in nearest if sizes[index] <= memory), None)
     if first is None:
         return None
-    end = first + 1
-    while end < min(count, first + _MOST_TIMED) and sum(sizes[first : end + 1]) <= min(_UNCACHED_BYTES, memory // 2):
+    end, budget = first + 1, min(_UNCACHED_BYTES, memory // 2)
+    while end < min(count, first + _MAX_TIMED_LAYERS) and sum(sizes[first : end + 1]) <= budget:
         end += 1
     return first, end
 
 
-def _head_work(skeleton: Skeleton) -> float:
-    """For one token, in mean layers."""
-    config = skeleton.model.config.get_text_config()
-    stated = (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)
-    visited = next((count for count in stated if isinstance(count, int)), None)
-    layers = sum(
-        math.prod(slot.shape[1:]) * visited
-        if visited and len(slot.shape) == 3 and "expert" in name
-        else slot.shape.numel()
-        for name, slot in skeleton.slots.items()
-        if name.startswith(f"{skeleton.layers_name}.")
-    )
-    head = sum(skeleton.slots[name].shape.numel() for name in skeleton.trace.head_weights)
-    return head * len(skeleton.layers) / layers
+def _typical_step(context_limit: int, num_decodes: int) -> list[Span]:
+    end = min(_CONTEXT, context_limit)
+    lengths = [1] * num_decodes + [min(end, PROFILE_ROWS - num_decodes)] * (num_decodes < PROFILE_ROWS)
+    blocks = num_blocks_for(end)
+    return [
+        Span(number, end - length, end, list(range(number * blocks, (number + 1) * blocks)))
+        for number, length in enumerate(lengths)
+    ]
+
+
+def _sharding_check(
+    checkpoint: Checkpoint, stored: torch.dtype, layers: Layers, options: StageOptions
+) -> Callable[[Stage], None]:
+    """Runs the layers unsharded. Nothing but a comparison with that can show that a model's table of cuts is wrong."""
+    backend = options.create_backend(checkpoint)
+    whole = load_dummy_stage(backend.build_model(checkpoint), stored, backend, layers, options)
+    spans = [Span(0, 0, min(_SHARDING_ROWS, whole.model.context_limit), [0])]
+    # Small inputs, or they would hide what the layers add to them.
+    inputs = quick_noise((spans[0].end, whole.hidden_size), 0.02, torch.float32)
+    expected = whole.forward(spans, inputs)
+
+    def check(sharded: Stage) -> None:
+        # The median, because rounding can send an odd row to another expert.
+        error = float(row_errors(sharded.forward(spans, inputs), expected).median())
+        if not error <= _SHARDING_LIMIT:
+            raise UnsupportedError(f"its layers' output changes by {error:.0%} when they are cut")
+
+    return check
+
+
+def _time_step(stage: Stage, spans: list[Span], sleeps: bool) -> "Speed":
+    """If the thread `sleeps` while it waits for a GPU or for shards, that must not be taken for throttling."""
+    num_rows = sum(span.end - span.start for span in spans)
+    inputs = quick_noise((num_rows, stage.hidden_size), 1.0, torch.float32).to(stage.platform.device)
+
+    def step() -> None:
+        stage.forward(spans, inputs)[-1, 0].item()  # which waits for a GPU
+
+    return Speed(time_work(step).seconds, 1.0) if sleeps else time_on_threads(step)
+
+
+class Speed(NamedTuple):
+    seconds: float  # for one run
+    share: float  # of those, in which the thread ran
+
+
+class _Clocks(NamedTuple):
+    wall: float
+    running: float
+    queued: float  # ready to run, with no core
+
+    def since(self, start: "_Clocks") -> "_Clocks":
+        return _Clocks(self.wall - start.wall, self.running - start.running, self.queued - start.queued)
+
+
+def time_on_threads(work: Callable[[], None]) -> Speed:
+    """For work that torch's threads share. Beside a neighbour they wait for each other, which looks like throttling."""
+    threads, before = torch.get_num_threads(), throttled_periods()
+    together = time_work(work)
+    if threads == 1 or together.share > _UNDISTURBED or throttled_periods() > before:
+        return together
+    torch.set_num_threads(1)
+    try:
+        alone = time_work(work)
+    finally:
+        torch.set_num_threads(threads)
+    running = max(together.seconds * together.share, alone.seconds * alone.share / threads)
+    return Speed(running / alone.share, alone.share)
+
+
+def time_work(work: Callable[[], None]) -> Speed:
+    """By the wall clock, so that throttling counts, less any time queued behind a neighbour or two."""
+    work()  # compiles
+    beginning, all_runs = _read_clocks(), 0
+    for _ in range(_WINDOWS):
+        start, runs, elapsed = _read_clocks(), 0, 0.0
+        while elapsed < _WINDOW_SECONDS and (runs < _WINDOW_RUNS or elapsed > _WINDOW_SECONDS / 5):
+            work()
+            runs, elapsed = runs + 1, time.perf_counter() - start.wall
+        spent = _read_clocks().since(start)
+        if spent.running > _UNDISTURBED * spent.wall:
+            return Speed(spent.wall / runs, 1.0)
+        all_runs += runs
+    spent = _read_clocks().since(beginning)
+    transient = spent.running > _CROWDED * (spent.running + spent.queued)
+    counted = max(spent.running, spent.wall - transient * spent.queued)
+    return Speed(counted / all_runs, spent.running / counted or 1.0)
+
+
+def _read_clocks() -> _Clocks:
+    try:
+        queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:  # only Linux has it
+        queued = 0.0
+    return _Clocks(time.perf_counter(), time.thread_time(), queued)

@@ -1,4 +1,4 @@
-"""The thread that owns the models: it loads each epoch's stage, plays its rank's role, and outlives a failed step."""
+"""The thread that owns the models: it loads each epoch's stage, runs the step loop, and survives a failed step."""
 
 import gc
 import threading
@@ -13,24 +13,24 @@ from ..comm.coordinator_link import CoordinatorLink
 from ..comm.frames import Span
 from ..comm.messages import JoinResponse, Layers, WorkerState
 from ..comm.ring import RingError
+from ..pipeline.backends.base import Platform
 from ..pipeline.checkpoint.source import heartbeat
 from ..pipeline.errors import ModelError, ModelTooLarge, ShardLost, is_out_of_memory, summary
 from ..pipeline.stage import Stage
 from .cores import count_threads
 from .epoch import Epoch, EpochEnded
 from .events import Event, Exit, Failed, Progress
-from .model_manager import Shelf, Shelved
+from .model_manager import ManagedModel, ModelManager
 from .options import WorkerError, WorkerOptions
 from .step_loop import StepLoop
 from .watchdog import Watchdog
 
-_LEAST_STEP_LIMIT = {"cpu": 30.0, "cuda": 120.0}  # a GPU may have to compile a kernel
-_OVER_TYPICAL_STEP = 100
+_TIMEOUT_IN_STEPS = 100
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """Layers to load ahead of a place."""
+    """Layers to load ahead of an assignment."""
 
     model: str
     layers: Layers
@@ -41,78 +41,80 @@ class Engine:
     def __init__(
         self,
         models: Sequence[WorkerOptions],
-        device: torch.device,
+        platform: Platform,
         link: CoordinatorLink,
         tell: Callable[[Event], None],
     ) -> None:
-        self.welcomes: SimpleQueue[JoinResponse] = SimpleQueue()
+        self.join_responses: SimpleQueue[JoinResponse] = SimpleQueue()
         self.tasks: SimpleQueue[Epoch | Preparation] = SimpleQueue()
         self._models = models
         self._options = options = models[0]
         self.watchdog = Watchdog(options.step_timeout)
-        self._device = device
-        self._step_loop = StepLoop(options, device, link, tell)
+        self._platform = platform
+        self._step_loop = StepLoop(options, platform, link, tell)
         self._tell = tell
         self._cores = torch.get_num_threads()
 
     def run(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+        self._platform.activate()
         torch.set_num_threads(self._options.threads or count_threads(self._cores))
-        shelf = Shelf(self._models, self._device, self._tell)
-        shelf.follow(self.welcomes.get().revisions)
+        manager = ModelManager(self._models, self._platform, self._tell)
+        manager.adopt_revisions(self.join_responses.get().revisions)
         gc.collect()
-        gc.freeze()  # what has been imported and read since the start: a failover has a full collection
-        self._tell(shelf.measured())
+        gc.freeze()  # or the full collection in a failover would walk all that has been imported and read
+        self._tell(manager.measured())
         heartbeat.set(lambda: self.watchdog.work(loading=True))  # a load may wait minutes for the Hub's rate limit
         while True:
             task = self.tasks.get()
             if isinstance(task, Preparation):
-                self._prepare(task, shelf)
-            elif failure := self._serve(task, shelf):
+                self._prepare(task, manager)
+            elif failure := self._serve(task, manager):
                 self._tell(failure)  # the coordinator will end the epoch
             self.watchdog.rest()
 
-    def _prepare(self, task: Preparation, shelf: Shelf) -> None:
+    def _prepare(self, task: Preparation, manager: ModelManager) -> None:
         try:
-            shelf.hold(task.model, task.layers, 1, self._start_loading(None, task.dropped))
+            manager.activate(task.model, task.layers, 1, self._start_loading(None, task.dropped))
         except (ModelTooLarge, ShardLost) as error:
             logger.warning("{}", error)
         except EpochEnded:
             pass
         self._tell(Progress(None, "spare"))
 
-    def _serve(self, epoch: Epoch, shelf: Shelf) -> Failed | None:
+    def _serve(self, epoch: Epoch, manager: ModelManager) -> Failed | None:
         number, connected = epoch.assignment.epoch, False
         try:
-            stage = self._load(epoch, shelf)
+            stage = self._load(epoch, manager)
             self.watchdog.rest()
             if epoch.ring is not None:
                 self._tell(Progress(number, "connecting", "waiting for the other stages"))
                 epoch.ring.connect(lambda link: self._tell(Progress(number, "connecting", f"waiting for {link}")))
             connected = True
-            return Failed(number, self._play(epoch, stage, shelf[epoch.model]), own=True)
+            return Failed(number, self._run_steps(epoch, stage, manager[epoch.model]), own=True)
         except EpochEnded:
             return None
         except (RingError, ModelTooLarge, ShardLost) as error:
             return Failed(number, str(error), own=not connected)
 
-    def _load(self, epoch: Epoch, shelf: Shelf) -> Stage:
-        place, profile = epoch.assignment, shelf[epoch.model].keeper.profile
+    def _load(self, epoch: Epoch, manager: ModelManager) -> Stage:
+        assignment, profile = epoch.assignment, manager[epoch.model].status.profile
         epoch.check()
-        first, end = place.layers
+        first, end = assignment.layers
+        rank, store = f"{assignment.rank} of {assignment.world_size}", f"{assignment.prime_ip}:{assignment.nccl_port}"
         logger.info(
-            f"Epoch {place.epoch}: rank {place.rank} of {place.world_size}, layers {first} to {end - 1} "
-            f"of {epoch.model} on {self._device}, prime {place.prime_ip}:{place.nccl_port}"
+            f"Epoch {assignment.epoch}: rank {rank}, layers {first} to {end - 1} "
+            f"of {epoch.model} on {self._platform.device}, prime {store}"
         )
         # Stages on one host work at the same time, so by default they share its cores.
-        me = place.members[place.rank]
-        others = [member for member in place.members if member is not me]
+        me = assignment.members[assignment.rank]
+        others = [member for member in assignment.members if member is not me]
         torch.set_num_threads(self._options.threads or count_threads(self._cores, others))
         typical = profile.layer_seconds * (end - first) + profile.head_seconds
-        self.watchdog.expected = max(_LEAST_STEP_LIMIT[self._device.type], _OVER_TYPICAL_STEP * typical)
-        sharers = sum(member.gpu_id == me.gpu_id for member in place.members)
-        return shelf.hold(epoch.model, place.layers, sharers, self._start_loading(place.epoch, epoch.ended))
+        self.watchdog.expected = max(self._platform.min_step_timeout, _TIMEOUT_IN_STEPS * typical)
+        on_device = sum(member.gpu_id == me.gpu_id for member in assignment.members)
+        return manager.activate(
+            epoch.model, assignment.layers, on_device, self._start_loading(assignment.epoch, epoch.ended)
+        )
 
     def _start_loading(self, epoch: int | None, given_up: threading.Event) -> Callable[[WorkerState, str], None]:
         def progress(state: WorkerState, detail: str) -> None:
@@ -121,23 +123,23 @@ class Engine:
             self.watchdog.work(loading=True)
             self._tell(Progress(epoch, state, detail))
 
-        self.watchdog.work(loading=True)  # letting go of the old stage can hang too, within NCCL
+        self.watchdog.work(loading=True)  # freeing the old stage can hang too, within NCCL
         return progress
 
-    def _play(self, epoch: Epoch, stage: Stage, model: Shelved) -> str:
-        place, metadata, keeper = epoch.assignment, model.metadata, model.keeper
+    def _run_steps(self, epoch: Epoch, stage: Stage, model: ManagedModel) -> str:
+        assignment, metadata = epoch.assignment, model.metadata
         try:
-            self._step_loop.run(epoch, stage, metadata, keeper.limits(stage), model.drafter)
+            self._step_loop.run(epoch, stage, metadata, model.limits(stage), model.new_draft_model)
         except ShardLost as error:
-            cause, starved = str(error).rstrip("."), False
+            cause, out_of_memory = str(error).rstrip("."), False
         except (EpochEnded, RingError, ModelError, WorkerError):
             raise
         except Exception as error:
-            logger.exception("Epoch {}, rank {}: a step failed", place.epoch, place.rank)
-            cause, starved = summary(error), is_out_of_memory(error)
-        # Out here the error has let go of the step's tensors.
-        if starved:
-            keeper.note_out_of_memory()
+            logger.exception("Epoch {}, rank {}: a step failed", assignment.epoch, assignment.rank)
+            cause, out_of_memory = summary(error), is_out_of_memory(error)
+        # Outside the handler, where the traceback no longer holds the step's tensors.
+        if out_of_memory:
+            model.halve_steps()
             return f"a step ran out of memory, so the next will be smaller ({cause})"
         if not _still_computes(stage, last=stage.layers[1] == metadata.num_layers):
             self._tell(Exit(f"its stage no longer computes ({cause})", failed=True, restart=True))
@@ -149,7 +151,7 @@ def _still_computes(stage: Stage, last: bool) -> bool:
     inputs = torch.zeros(1, dtype=torch.long) if stage.layers[0] == 0 else torch.ones(1, stage.hidden_size)
     try:
         if stage.broken:  # it will be loaded anew, so only the device is in question
-            return bool(torch.ones(1, device=stage.device))
+            return bool(torch.ones(1, device=stage.platform.device))
         hidden = stage.forward([Span(0, 0, 1, [0])], inputs)
         (stage.logits(hidden) if last else hidden).cpu()
     except Exception:

@@ -1,32 +1,34 @@
-"""What a worker says of itself on joining."""
+"""Who and where a worker is: its id, the locks that keep that unique on a host, and what it says on joining."""
 
 import fcntl
 import hashlib
+import itertools
 import os
 import socket
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import torch
+from filelock import FileLock, Timeout
+from loguru import logger
 
-from ..comm.address import is_local
+from ..comm.address import AddressError, NoRouteYet, Route, find_route, is_local
 from ..comm.messages import WorkerInfo
-from ..comm.rendezvous import nccl_version
 from ..comm.ring import Endpoint
-from . import machine
+from ..pipeline.backends.base import Platform
 from .cores import own_cpus
 from .options import WorkerError, WorkerOptions
 
 
-def describe(name: str, options: WorkerOptions, url: str, device: torch.device, endpoint: Endpoint) -> WorkerInfo:
-    route = machine.wait_for_route(url, options.net_interface)
+def describe(name: str, options: WorkerOptions, url: str, platform: Platform, endpoint: Endpoint) -> WorkerInfo:
+    route = _wait_for_route(url, options.net_interface)
     host, port = options.advertise or (route.address, None)
     address = _resolve(host)
     # NCCL and gloo need every port and no NAT, send plain text, and carry tensors as they are.
-    needs_link = options.port or port or not is_local(address) or options.encrypt or options.activation_bits
+    needs_inline = options.port or port or not is_local(address) or options.encrypt or options.activation_bits
     return WorkerInfo(
         id=name,
         incarnation=uuid.uuid4().hex,
@@ -39,19 +41,39 @@ def describe(name: str, options: WorkerOptions, url: str, device: torch.device, 
         port=port or endpoint.port,
         store_port=endpoint.store_port,
         public_key=endpoint.public_key,
-        device=str(device),
+        device=str(platform.device),
         tensor_parallel=options.tensor_parallel,
         cpus=own_cpus(),
-        gpu_id=machine.gpu_id(device),
-        nccl_version=nccl_version() if device.type == "cuda" else "",
-        free_memory=machine.free_memory(device),
-        channel="inline" if needs_link and options.channel == "auto" else options.channel,
+        gpu_id=platform.gpu_id,
+        nccl_version=platform.nccl_version,
+        free_memory=platform.free_memory(),
+        channel="inline" if needs_inline and options.channel == "auto" else options.channel,
     )
 
 
 @contextmanager
+def claim_local_rank() -> Iterator[int]:
+    """This host's lowest free number: the same after a restart, and different for identical commands."""
+    for local_rank in itertools.count():
+        lock = FileLock(Path(tempfile.gettempdir(), f"towline-{local_rank}.lock"))
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            continue
+        except PermissionError:
+            if not Path(lock.lock_file).exists():
+                raise
+            continue  # another user's
+        try:
+            yield local_rank
+        finally:
+            lock.release()
+        return
+
+
+@contextmanager
 def lock_id(name: str) -> Iterator[str | None]:
-    """Takes this machine's lock on a worker's id, and gives the lock's random name, or None if it is not to be had.
+    """Takes this machine's lock on a worker's id, and gives the lock's random name, or None if it cannot be taken.
 
     The name stays in the lock's file, so a process that gives the same one shows that the earlier holder has ended.
     """
@@ -67,6 +89,21 @@ def lock_id(name: str) -> Iterator[str | None]:
                 os.write(descriptor, uuid.uuid4().bytes)
             lock_name = os.pread(descriptor, 16, 0).hex()
         yield lock_name
+
+
+def _wait_for_route(url: str, interface: str | None) -> Route:
+    """At boot or in a container, a worker can start before the coordinator's name resolves."""
+    warned = False
+    while True:
+        try:
+            return find_route(url, interface)
+        except NoRouteYet as error:
+            if not warned:
+                logger.warning("{} Waiting for it.", error)
+            warned = True
+            time.sleep(1)
+        except AddressError as error:
+            raise WorkerError(str(error)) from error
 
 
 def _resolve(host: str) -> str:

@@ -23,7 +23,6 @@ class WorkerOptions:
     max_memory: int | None = None
     device: str = "auto"
     backend: BackendName = "auto"
-    allow_slow_gpu: bool = False
     tensor_parallel: int = 1
     dtype: str = "auto"
     quantize: Literal["int8"] | None = None
@@ -46,9 +45,14 @@ class WorkerOptions:
     def name(self) -> str:
         return self.served_name or self.model
 
+    @property
+    def wanted_device(self) -> str:
+        """A backend that runs on only one kind of device chooses that kind."""
+        return self.backend if self.device == "auto" and self.backend in ("cpu", "cuda") else self.device
+
 
 class WorkerError(Exception):
-    """The worker cannot go on, for a reason that its user can mend."""
+    """The worker cannot go on, for a reason that its user can fix."""
 
 
 def check_layer_count(options: WorkerOptions, model: str, count: int) -> None:

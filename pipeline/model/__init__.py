@@ -1,1 +1,1 @@
-"""A range of a `transformers` model's layers, loaded and run over a paged KV cache."""
+"""Any `transformers` decoder, cut between its layers, with no code for any one architecture and none for a device."""

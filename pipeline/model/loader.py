@@ -1,48 +1,199 @@
-"""Puts weights into a skeleton, one tensor at a time, so that loading needs little more memory than serving."""
+"""Weight loading: from a checkpoint's tensors to the meta model's weights, one tensor at a time.
 
-from collections.abc import Iterable
+So loading needs little more memory than serving.
+"""
+
+import copy
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
-from ..backends.cuda import int8
-from ..tensor_parallel.seam import seam_of
-from .packing import packed
-from .precision import Precision
-from .skeleton import Skeleton, Slot
-from .weights import WeightReader
+from ..checkpoint.checkpoint import Checkpoint
+from ..errors import ModelError, is_out_of_memory, summary
+from .linear import LinearMethod
+from .meta_model import MetaModel
 
 
-class Loader:
-    def __init__(self, skeleton: Skeleton, reader: WeightReader, device: torch.device, precision: Precision) -> None:
-        self._skeleton = skeleton
-        self._reader = reader
-        self._device = device
-        self._precision = precision
-        self.uncompacted_bytes = 0  # of matrices, embeddings aside
+class WeightSource(ABC):
+    model: MetaModel
 
-    def load_layer(self, index: int) -> nn.Module:
-        self.load_weights(self._skeleton.layer_weights(index))
-        return self._skeleton.layers[index].to(self._device)  # its computed buffers are still on the CPU
+    @abstractmethod
+    def read(self, names: Iterable[str]) -> Iterator[tuple[list[str], Tensor]]:
+        """Each weight, whole and as stored, one at a time, with all of those names that it goes by."""
 
-    def load_weights(self, names: Iterable[str]) -> None:
-        # Biases first: a linear layer takes its own along when it is packed.
-        for aliases, stored in self._reader.read(sorted(names, key=lambda name: (not name.endswith(".bias"), name))):
+
+class WeightLoader:
+    def __init__(self, source: WeightSource, method: LinearMethod) -> None:
+        self._source = source
+        self._model = source.model
+        self._method = method
+        self.unreplaced_bytes = 0  # of matrices that the method did not take, embeddings aside
+
+    def load_layer(self, index: int) -> None:
+        self.load(self._model.layer_weights(index))
+        self._model.layers[index].to(self._model.device)  # its computed buffers are still on the CPU
+
+    def load(self, names: Iterable[str]) -> None:
+        # Biases first: the module that replaces a linear layer takes its bias along.
+        for aliases, stored in self._source.read(sorted(names, key=lambda name: (not name.endswith(".bias"), name))):
+            if part := self._model.weights[aliases[0]].slice:
+                stored = part.take(stored)
             converted = None
             for name in aliases:
-                slot = self._skeleton.slots[name]
-                if slot.attribute == "weight" and (compact := self._compact(slot, stored)):
-                    if seam := seam_of(slot.module):
-                        seam.attach(compact)
-                    self._skeleton.model.set_submodule(name.removesuffix(".weight"), compact)
+                spec = self._model.weights[name]
+                if replacement := self._method.replacement(spec, stored):
+                    replacement._forward_pre_hooks.update(spec.module._forward_pre_hooks)
+                    replacement._forward_hooks.update(spec.module._forward_hooks)
+                    self._model.module.set_submodule(name.removesuffix(".weight"), replacement)
                     continue
                 if converted is None:  # tied weights stay one tensor
-                    converted = stored.to(self._device, slot.dtype).contiguous()
-                    if converted.ndim > 1 and not isinstance(slot.module, nn.Embedding):
-                        self.uncompacted_bytes += converted.nbytes
-                slot.fill(converted)
+                    converted = stored.to(self._model.device, spec.dtype).contiguous()
+                    if converted.ndim > 1 and not isinstance(spec.module, nn.Embedding):
+                        self.unreplaced_bytes += converted.nbytes
+                spec.assign(converted)
 
-    def _compact(self, slot: Slot, weight: Tensor) -> nn.Module | None:
-        if self._precision.packer:
-            return packed(slot.module, weight, self._precision.packer)
-        return int8.stand_in(slot.module, weight, slot.dtype, self._device) if self._precision.gpu_int8 else None
+
+@dataclass(frozen=True, slots=True)
+class _Part:
+    key: str  # in the checkpoint
+    pattern: str  # which of a converter's inputs it is
+
+
+@dataclass(eq=False)
+class _Conversion:
+    """How stored tensors become the weight called `target`, and any others that are split from them."""
+
+    target: str
+    converter: Any  # a `WeightConverter`, or None for a tensor that is used as it is stored
+    parts: list[_Part] = field(default_factory=list)
+
+
+class CheckpointWeights(WeightSource):
+    """Finds weights by their names in the model, through transformers' table of renamed, fused and split tensors."""
+
+    def __init__(self, checkpoint: Checkpoint, model: MetaModel) -> None:
+        self.model = model
+        self._checkpoint = checkpoint
+        self._conversions: dict[str, _Conversion] = {}
+        transforms = get_model_conversion_mapping(model.module)
+        # Experts are stacked in the order in which they are added, so 10 must follow 9.
+        for key in sorted(checkpoint.tensor_files, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key)):
+            self._map_key(key, transforms)
+
+    def tensor_names(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that these weights are made of. Fails if the checkpoint lacks one."""
+        return sorted({part.key for name in names for part in self._conversion(name).parts})
+
+    def read(self, names: Iterable[str]) -> Iterator[tuple[list[str], Tensor]]:
+        wanted: dict[_Conversion, dict[str, list[str]]] = {}
+        for name in names:
+            wanted.setdefault(self._conversion(name), {}).setdefault(self._stored_as(name), []).append(name)
+        for conversion, targets in wanted.items():
+            made = self._convert(conversion)
+            for target, aliases in targets.items():
+                yield aliases, self._checked(target, made.pop(target, None))
+
+    def _map_key(self, key: str, transforms: list[Any]) -> None:
+        name, converter, pattern = key, None, key
+        for transform in transforms:
+            if not isinstance(transform, WeightConverter):
+                name, _ = transform.rename_source_key(name)
+        for transform in transforms:
+            if isinstance(transform, WeightConverter):
+                renamed, matched = transform.rename_source_key(name)
+                if matched is not None:
+                    name, converter, pattern = renamed, transform, matched
+                    break
+        target = self._in_model(name)
+        if target is None:
+            # Already in the model's form, or of no use, as the masks in old checkpoints are.
+            target, converter = self._in_model(key), None
+        if target is None:
+            return
+        conversion = self._conversions.setdefault(target, _Conversion(target, converter))
+        conversion.parts.append(_Part(key, pattern))
+        if converter is not None:
+            first, *others = converter.target_patterns
+            self._conversions.update({target.replace(first, other): conversion for other in others})
+
+    def _in_model(self, name: str) -> str | None:
+        """A checkpoint that was saved without the head, as GPT-2's was, lacks the prefix of the model's body."""
+        prefix = f"{self.model.module.base_model_prefix}."
+        return next(
+            (form for form in (name, prefix + name, name.removeprefix(prefix)) if form in self.model.weights), None
+        )
+
+    def _stored_as(self, name: str) -> str:
+        for candidate in (name, *self.model.weights[name].tied):
+            if candidate in self._conversions:
+                return candidate
+        raise self._refusal(f"it lacks the tensor {name}")
+
+    def _conversion(self, name: str) -> _Conversion:
+        return self._conversions[self._stored_as(name)]
+
+    def _convert(self, conversion: _Conversion) -> dict[str, Tensor]:
+        if conversion.converter is None:
+            return {conversion.target: self._checkpoint.read_tensor(conversion.parts[0].key)}
+        converter = copy.deepcopy(conversion.converter)
+        for part in conversion.parts:
+            converter.add_tensor(
+                conversion.target, part.key, part.pattern, partial(self._checkpoint.read_tensor, part.key)
+            )
+        try:
+            made = converter.convert(conversion.target, model=self.model.module, config=self.model.module.config)
+        except Exception as error:
+            if isinstance(error, ModelError) or is_out_of_memory(error):
+                raise
+            raise self._refusal(f"the parts of {conversion.target} do not fit together ({summary(error)})") from error
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+    def _checked(self, name: str, tensor: Tensor | None) -> Tensor:
+        spec = self.model.weights[name]
+        if tensor is None:
+            raise self._refusal(f"it lacks the tensor {name}")
+        if spec.dtype.is_floating_point and (not tensor.is_floating_point() or tensor.element_size() < 2):
+            raise self._refusal(f"{name} is stored as {tensor.dtype}, and pre-quantized weights are not supported")
+        if tensor.shape != spec.stored_shape:
+            raise self._refusal(
+                f"{name} has the shape {list(tensor.shape)} where its config implies {list(spec.stored_shape)}"
+            )
+        return tensor
+
+    def _refusal(self, reason: str) -> ModelError:
+        return ModelError(
+            f"Cannot load {self._checkpoint.name}: {reason}. Use a complete, unquantized checkpoint and its config."
+        )
+
+
+class DummyWeights(WeightSource):
+    """Random weights, for a profile run. Matrices are of the type that the checkpoint stores."""
+
+    def __init__(self, model: MetaModel, stored_dtype: torch.dtype) -> None:
+        self.model = model
+        self._stored_dtype = stored_dtype
+
+    def read(self, names: Iterable[str]) -> Iterator[tuple[list[str], Tensor]]:
+        for name in names:
+            spec = self.model.weights[name]
+            shape = spec.stored_shape
+            if len(shape) > 1 and spec.dtype.is_floating_point:
+                yield [name], quick_noise(shape, shape[-1] ** -0.5, self._stored_dtype)
+            else:  # a norm's gain, or a bias
+                yield [name], torch.full(shape, spec.attribute == "weight", dtype=spec.dtype)
+
+
+def quick_noise(shape: tuple[int, ...], scale: float, dtype: torch.dtype) -> Tensor:
+    """A short random run, repeated, which is far quicker than drawing it all. Its length is prime, so rows differ."""
+    size = math.prod(shape)
+    run = torch.randn(min(size, 16381), generator=torch.Generator().manual_seed(size)).mul_(scale).to(dtype)
+    return run.repeat(-(-size // max(1, len(run))))[:size].view(shape)

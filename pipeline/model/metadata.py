@@ -1,6 +1,5 @@
 """What the coordinator needs to know of a model."""
 
-import torch
 from loguru import logger
 from msgspec.structs import replace
 
@@ -8,12 +7,12 @@ from ...comm.messages import Identity, ModelMetadata
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import fingerprint, identify
 from ..checkpoint.vocabulary import cleans_up_spaces, plain_tokenizer, token_bytes
-from .limits import stated_context
-from .skeleton import build_skeleton
+from .config_checks import stated_context
+from .meta_model import build_meta_model
 
 
 def read_metadata(checkpoint: Checkpoint) -> ModelMetadata:
-    """The card of the model in the default precision."""
+    """The metadata of the model in the default precision."""
     return with_identity(load_metadata(checkpoint), identify(checkpoint))
 
 
@@ -22,24 +21,24 @@ def with_identity(metadata: ModelMetadata, identity: Identity) -> ModelMetadata:
 
 
 def load_metadata(checkpoint: Checkpoint) -> ModelMetadata:
-    """A card with no fingerprint, which would take hashing. It refuses a model before any weights are read."""
-    skeleton = build_skeleton(checkpoint, torch.float32, torch.device("cpu"))
-    if skeleton.context_limit < stated_context(checkpoint.config):
+    """With no fingerprint yet, which would take hashing. It refuses a model before any weights are read."""
+    model = build_meta_model(checkpoint)
+    if model.context_limit < stated_context(checkpoint.config):
         logger.warning(
             "{} is limited to {} tokens: past that, its rotary scaling changes with the longest sequence in a batch",
             checkpoint.name,
-            skeleton.context_limit,
+            model.context_limit,
         )
     tokenizer = plain_tokenizer(checkpoint)
-    vocab_size = skeleton.trace.vocab_size
+    vocab_size = model.trace.vocab_size
     added = tokenizer.get_added_tokens_decoder()
     special = {*checkpoint.tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)}
     template = checkpoint.tokenizer.chat_template
     return ModelMetadata(
         fingerprint="",
-        num_layers=len(skeleton.layers),
+        num_layers=len(model.layers),
         vocab_size=vocab_size,
-        context_limit=skeleton.context_limit,
+        context_limit=model.context_limit,
         eos_ids=_among(_eos_ids(checkpoint), vocab_size),
         tokenizer_json=tokenizer.to_str(),
         token_bytes=token_bytes(checkpoint, tokenizer, vocab_size),

@@ -1,18 +1,20 @@
 """Runs a model's forward without its weights, to prove that it can be cut between layers and to see what goes where."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..errors import UnsupportedError
-from .attention import AttentionInputs
-from .bridge import Mask
-from .dataflow import Dataflow, leaves
-from .shell import LayerCall, Shell
+from .hf_attention import AttentionInputs, Mask
+from .outer_model import LayerCall, OuterModel
 
+# These take only a type, device or shape from any further tensor.
+_FIRST_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 _ROWS = 5
 _IDS = "the ids"
 _LAST_OUTPUT = "the last layer's output"
@@ -30,10 +32,12 @@ class Trace:
     head_weights: frozenset[str]
 
 
-def trace_model(shell: Shell, layers: Sequence[nn.Module], weights: Mapping[str, Tensor], context_limit: int) -> Trace:
-    """`weights` are the shell's, and hollow. The layers are on the meta device."""
-    _find_output_form(shell)
-    flow = Dataflow()
+def trace_model(
+    outer: OuterModel, layers: Sequence[nn.Module], weights: Mapping[str, Tensor], context_limit: int
+) -> Trace:
+    """`weights` are the outer model's placeholders. The layers are on the meta device."""
+    _find_output_form(outer)
+    flow = _Dataflow()
     for name, weight in weights.items():
         flow.label(weight, name)
     calls: list[LayerCall] = []
@@ -45,10 +49,10 @@ def trace_model(shell: Shell, layers: Sequence[nn.Module], weights: Mapping[str,
         # From here on the meta device spares us the head's work and memory.
         output = torch.zeros_like(call.hidden, device="meta" if last else None)
         outputs.append(flow.label(output, _LAST_OUTPUT if last else _OTHER_OUTPUT))
-        return shell.as_output(output, flow.label(torch.zeros_like(output), _OTHER_OUTPUT))
+        return outer.as_output(output, flow.label(torch.zeros_like(output), _OTHER_OUTPUT))
 
     with flow:
-        logits = shell.run(flow.label(_ids(), _IDS), torch.arange(_ROWS), respond)
+        logits = outer.run(flow.label(_ids(), _IDS), torch.arange(_ROWS), respond)
     if [call.index for call in calls] != list(range(len(layers))):
         raise UnsupportedError("it does not run its layers once each, in order")
     arguments = [(call.args, call.kwargs) for call in calls]
@@ -63,7 +67,7 @@ def trace_model(shell: Shell, layers: Sequence[nn.Module], weights: Mapping[str,
         raise UnsupportedError("it does not give one row of logits for each token")
     _check_layers(layers, calls)
     _check_arguments(calls, context_limit)
-    _check_positions(shell, len(layers), context_limit)
+    _check_positions(outer, len(layers), context_limit)
     return Trace(
         hidden_size=calls[0].hidden.shape[-1],
         vocab_size=logits.shape[-1],
@@ -81,7 +85,7 @@ def run_to_attention(layer: nn.Module, call: LayerCall) -> AttentionInputs | Non
         seen.append(inputs)
         raise _AttendedError
 
-    with suppress(_AttendedError), Dataflow():
+    with suppress(_AttendedError), _Dataflow():
         call.apply(layer, call.hidden.to("meta"), stop)
     return seen[0] if seen else None
 
@@ -90,25 +94,25 @@ def _ids() -> Tensor:
     return torch.zeros(_ROWS, dtype=torch.int64)
 
 
-def _find_output_form(shell: Shell) -> None:
+def _find_output_form(outer: OuterModel) -> None:
     """Some models expect a tensor from a layer, and some a tuple. The right form gets through to the logits."""
-    shell.embed(_ids(), torch.arange(_ROWS))  # a failure before the layers is not a matter of form
+    outer.embed(_ids(), torch.arange(_ROWS))  # a failure before the layers is not a matter of form
 
     def respond(call: LayerCall) -> object:
         if call.hidden.ndim < 3:  # the model took the first member of what was not a tuple
             raise UnsupportedError(_NOT_A_CHAIN)
-        return shell.as_output(call.hidden.to("meta"))
+        return outer.as_output(call.hidden.to("meta"))
 
     for extra_outputs in (None, 0, 1, 2, 3):
-        shell.extra_outputs = extra_outputs
-        with suppress(Exception), Dataflow():
-            if shell.run(_ids(), torch.arange(_ROWS), respond).ndim == 2:
+        outer.extra_outputs = extra_outputs
+        with suppress(Exception), _Dataflow():
+            if outer.run(_ids(), torch.arange(_ROWS), respond).ndim == 2:
                 return
     raise UnsupportedError(_NOT_A_CHAIN)
 
 
 def _check_layers(layers: Sequence[nn.Module], calls: Sequence[LayerCall]) -> None:
-    """One of each kind."""
+    """Runs one layer of each kind as far as its attention."""
     kinds = {tuple(map(type, layer.modules())): (layer, call) for layer, call in zip(layers, calls, strict=True)}
 
     for layer, call in kinds.values():
@@ -116,7 +120,7 @@ def _check_layers(layers: Sequence[nn.Module], calls: Sequence[LayerCall]) -> No
             if run_to_attention(layer, call):
                 continue
         except RuntimeError as error:
-            if "meta tensor" in str(error):  # it needs real numbers sooner, so the self-check has to judge it
+            if "meta tensor" in str(error):  # it needs real numbers sooner, so only the self-check can tell
                 continue
             raise
         raise UnsupportedError(f"layer {call.index} does not use the attention interface of transformers")
@@ -125,7 +129,7 @@ def _check_layers(layers: Sequence[nn.Module], calls: Sequence[LayerCall]) -> No
 def _check_arguments(calls: Sequence[LayerCall], context_limit: int) -> None:
     masks: dict[int, Mask] = {}
     for call in calls:
-        for leaf in leaves([*call.args, *call.kwargs.values(), None]):
+        for leaf in _leaves([*call.args, *call.kwargs.values(), None]):
             if isinstance(leaf, Mask):
                 masks[id(leaf)] = leaf
             elif not isinstance(leaf, Tensor | int | float | str | None):
@@ -145,15 +149,15 @@ def _check_mask(mask: Mask, context_limit: int) -> None:
         raise UnsupportedError("its attention mask is neither full nor a sliding window")
 
 
-def _check_positions(shell: Shell, num_layers: int, context_limit: int) -> None:
-    """What the layers are told of a row must depend on its position only: not on its place, nor on other rows."""
-    alone = shell.calls(_ids(), None, num_layers)
+def _check_positions(outer: OuterModel, num_layers: int, context_limit: int) -> None:
+    """What the layers are told of a row must depend on its position only: not on its index, nor on other rows."""
+    alone = outer.layer_calls(_ids(), None, num_layers)
     positions = torch.cat([torch.tensor([context_limit - 1]), torch.arange(_ROWS)])
-    packed = shell.calls(torch.zeros_like(positions), positions, num_layers)
+    packed = outer.layer_calls(torch.zeros_like(positions), positions, num_layers)
     for one, other in zip(alone, packed, strict=True):
         shared = [*zip(one.args, other.args, strict=True)]
         shared += [(value, other.kwargs[name]) for name, value in one.kwargs.items()]
-        for expected, actual in (pair for both in shared for pair in zip(*map(leaves, both), strict=False)):
+        for expected, actual in (pair for both in shared for pair in zip(*map(_leaves, both), strict=False)):
             if isinstance(expected, Tensor) and isinstance(actual, Tensor) and not _same_rows(expected, actual):
                 raise UnsupportedError("its encoding of positions depends on the other sequences in a batch")
 
@@ -167,3 +171,54 @@ def _same_rows(alone: Tensor, packed: Tensor) -> bool:
 
 class _AttendedError(Exception):
     """A layer has reached its attention."""
+
+
+class _Dataflow(TorchFunctionMode):
+    """Follows which tensors each result was computed from, through code that we did not write.
+
+    While it is active, results inherit their inputs' labels, and a meta input makes a whole operation meta.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Tensors are kept, so that no id is used twice.
+        self._labels: dict[int, tuple[Tensor, frozenset[str]]] = {}
+
+    def label(self, tensor: Tensor, label: str) -> Tensor:
+        self._labels[id(tensor)] = tensor, frozenset({label})
+        return tensor
+
+    def sources(self, value: object) -> frozenset[str]:
+        """The labels of all that went into the tensors in `value`."""
+        return frozenset().union(*(self._labels[id(leaf)][1] for leaf in _leaves(value) if id(leaf) in self._labels))
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        sources = self.sources(args[:1] if name in _FIRST_ONLY else (args, kwargs))
+        if name.startswith("new_") or name.endswith("_like"):
+            sources = frozenset()
+        if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in _leaves((args, kwargs))):
+            result = func(*_on_meta(args), **{key: _on_meta(value) for key, value in kwargs.items()})
+        else:
+            result = func(*args, **kwargs)
+        for leaf in _leaves(args[0] if name == "__setitem__" else result):
+            if isinstance(leaf, Tensor):
+                self._labels[id(leaf)] = leaf, sources | self.sources(leaf)
+        return result
+
+
+def _leaves(value: object) -> Iterator[object]:
+    """What nested containers hold. An empty container counts as a leaf."""
+    if isinstance(value, tuple | list | Mapping) and value:
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _on_meta(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_on_meta, value))
+    return value.to("meta") if isinstance(value, Tensor) else value

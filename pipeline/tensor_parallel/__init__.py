@@ -1,5 +1,4 @@
 """Tensor parallelism: one stage as several *shards*, each a process with a slice of every layer.
 
-`plan` cuts the layers, and `seam` sums their parts through a `group`. The worker holds shard 0, and leads a `crew` of
-*helpers* that hold the rest.
+The worker holds shard 0. `executor.py` wraps it, so that the engine sees one stage.
 """

@@ -10,98 +10,94 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import TCPStore  # only here do type checkers find it
 
-from ...comm.rendezvous import FORMING_LIMIT, gloo_group, nccl_group, open_store
+from ...comm.rendezvous import FORMING_LIMIT, open_store
+from ..backends.base import Platform
 from ..errors import ShardLost, summary
 
 _LOOPBACK = "127.0.0.1"
 # Both are under the worker's own limits for a step, at which it would restart.
-_SUM_SECONDS = 20.0
-_GPU_STEP_SECONDS = 100.0  # a card's sums cannot be waited for one by one, and a kernel may have to compile
+_ALL_REDUCE_SECONDS = 20.0
+_GPU_STEP_SECONDS = 100.0  # a GPU's all-reduces cannot be waited for one by one, and a kernel may have to compile
 
 
 @dataclass
-class Wait:
-    """Another thread counts it down."""
+class Countdown:
+    """The executor's monitor thread counts it down."""
 
     seconds: float
 
 
-class Group:
-    """One shard's end. Outside a step it sums nothing, so each shard loads and checks its slice at its own pace."""
+class ShardGroup:
+    """One shard's end. Outside a step an all-reduce does nothing, so each shard loads and checks its slice alone."""
 
-    def __init__(self, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, rank: int, platform: Platform) -> None:
         self.rank = rank
-        self.size = size
-        self.wait: Wait | None = None  # for the other shards, if one is in progress
-        self._device = device
-        self._on_gpu = device.type == "cuda"
+        self.size = platform.num_shards
+        self.platform = platform
+        self.countdown: Countdown | None = None  # while this shard waits for the others
         self._stepping = False
         self._store: TCPStore | None = None
-        self._backend: Any = None
+        self._group: Any = None
 
     def host(self) -> int:
-        """Opens the place where shards meet, and returns its port."""
+        """Opens the store through which the shards meet, and returns its port."""
         self._store = open_store(_LOOPBACK, 0, _LOOPBACK)
         return self._store.port
 
     def connect(self, port: int) -> None:
-        with _losing_helpers():
+        with _as_shard_lost():
             store = TCPStore(_LOOPBACK, port, timeout=FORMING_LIMIT)
-            if self._on_gpu:
-                self._backend = nccl_group(store, self.rank, _LOOPBACK, f"shards-{port}", self.size)
-            else:
-                self._backend = gloo_group(store, self.rank, _LOOPBACK, self.size)
+            self._group = self.platform.process_group(store, self.rank, self.size, _LOOPBACK, f"shards-{port}")
         with self.stepping():  # NCCL connects on first use
-            self.sum(torch.zeros(1, device=self._device))
+            self.all_reduce(torch.zeros(1, device=self.platform.device))
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """It ends when the device has finished, for until then a lost shard could still spoil the result."""
         self._stepping = True
         try:
-            with self.waiting(_GPU_STEP_SECONDS) if self._on_gpu else nullcontext():
+            with self.waiting(_GPU_STEP_SECONDS) if self.platform.is_async else nullcontext():
                 yield
-                if self._on_gpu:
-                    torch.cuda.current_stream(self._device).synchronize()
+                self.platform.synchronize()
         finally:
             self._stepping = False
 
     @contextmanager
     def waiting(self, seconds: float | None = None) -> Iterator[None]:
-        self.wait = Wait(seconds or _SUM_SECONDS)
+        self.countdown = Countdown(seconds or _ALL_REDUCE_SECONDS)
         try:
             yield
         finally:
-            self.wait = None
+            self.countdown = None
 
-    def sum(self, part: Tensor) -> Tensor:
-        """Of every shard's part, which it may overwrite. All get the same bits."""
+    def all_reduce(self, part: Tensor) -> Tensor:
+        """The sum of every shard's part, which it may overwrite. All get the same bits."""
         if self._stepping:
             part = part.contiguous()
-            self._exchange(lambda backend: backend.allreduce([part]))
+            self._exchange(lambda group: group.allreduce([part]))
         return part
 
-    def share(self, tensor: Tensor) -> None:
-        """Fills each helper's tensor from shard 0's."""
-        self._exchange(lambda backend: backend.broadcast([tensor]))
+    def broadcast(self, tensor: Tensor) -> None:
+        """Fills each other shard's tensor from shard 0's."""
+        self._exchange(lambda group: group.broadcast([tensor]))
 
     def abort(self) -> None:
-        """From any thread, once the helpers are dead. That ends gloo's waits, but NCCL's kernels would spin on."""
-        backend, self._backend, self._store = self._backend, None, None
-        if backend is not None and self._on_gpu:
+        """From any thread, once the other shards are dead. That ends gloo's waits, but NCCL's kernels would spin on."""
+        group, self._group, self._store = self._group, None, None
+        if group is not None and self.platform.is_async:
             with suppress(RuntimeError):
-                backend.abort()
+                group.abort()
 
     def _exchange(self, start: Callable[[Any], dist.Work]) -> None:
-        if (backend := self._backend) is None:
+        if (group := self._group) is None:
             raise ShardLost("The shards of the stage are not connected.")
-        # On a card, `wait` only orders the streams.
-        with _losing_helpers(), nullcontext() if self._on_gpu else self.waiting():
-            start(backend).wait()
+        # On a GPU, `wait` only orders the streams.
+        with _as_shard_lost(), nullcontext() if self.platform.is_async else self.waiting():
+            start(group).wait()
 
 
 @contextmanager
-def _losing_helpers() -> Iterator[None]:
+def _as_shard_lost() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

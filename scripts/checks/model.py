@@ -45,20 +45,22 @@ class ModelChecks:
     def _open(self, model: str, revision: str | None, options: WorkerOptions) -> str:
         import torch
 
+        from ...pipeline.backends.registry import create_platform
         from ...pipeline.checkpoint.checkpoint import Checkpoint
+        from ...pipeline.memory_estimate import estimate
+        from ...pipeline.model.loader import CheckpointWeights
+        from ...pipeline.model.meta_model import build_meta_model
         from ...pipeline.model.metadata import load_metadata
-        from ...pipeline.model.skeleton import build_skeleton
-        from ...pipeline.model.weights import WeightReader
-        from ...pipeline.profile import estimate
         from ...worker.model_manager import stage_options
 
         checkpoint = Checkpoint(model, revision, options.trust_remote_code)
         count = load_metadata(checkpoint).num_layers
         check_layer_count(options, model, count)
-        device = torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
-        estimate(checkpoint, stage_options(options, device), [])  # refuses what cannot be sharded or quantised so
-        skeleton, layers = build_skeleton(checkpoint, torch.float32, torch.device("cpu")), options.layers or (0, count)
-        keys = WeightReader(checkpoint, skeleton).keys(skeleton.stage_weights(layers))
+        on_gpu = options.wanted_device != "cpu" and torch.cuda.is_available()  # the device has a check of its own
+        platform = create_platform(torch.device("cuda" if on_gpu else "cpu"))
+        estimate(checkpoint, stage_options(options, platform), [], options.tensor_parallel)  # refuses unusable options
+        meta, layers = build_meta_model(checkpoint), options.layers or (0, count)
+        keys = CheckpointWeights(checkpoint, meta).tensor_names(meta.stage_weights(layers))
         checkpoint.check_access(keys)
         lacking = checkpoint.lacking(keys)
         self._most += lacking

@@ -24,7 +24,7 @@ class _Worker(msgspec.Struct):
     id: str
     stages: int | None
     draining: bool
-    model_statuses: dict[str, ModelStatus]  # by model
+    model_statuses: dict[str, ModelStatus] = msgspec.field(name="stocks")
     pinned: Layers | None
     links: list[Link]
 
@@ -34,10 +34,8 @@ def joined_workers(routes: Routes, model: str) -> Machines | None:
     groups: dict[int | None, list[Node]] = {}
     links = {}
     for worker in msgspec.convert(routes.cluster(detail=True)["workers"], list[_Worker]):
-        if (model_status := worker.model_statuses.get(model)) and model_status.profile and not worker.draining:
-            groups.setdefault(worker.stages, []).append(
-                Node(worker.id, model_status.profile, model_status.held, worker.pinned)
-            )
+        if (status := worker.model_statuses.get(model)) and status.profile and not worker.draining:
+            groups.setdefault(worker.stages, []).append(Node(worker.id, status.profile, status.held, worker.pinned))
             links.update({(worker.id, link.peer): link for link in worker.links})
     return Machines("workers", groups, links) if groups else None
 
@@ -47,24 +45,32 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
     require_engine()
     import torch
 
+    from ...pipeline.backends.registry import create_platform
     from ...pipeline.checkpoint.checkpoint import Checkpoint
     from ...pipeline.errors import ModelError
-    from ...pipeline.profile import estimate
-    from ...worker.machine import choose_device, free_memory
+    from ...pipeline.memory_estimate import estimate
+    from ...worker.devices import choose_device
     from ...worker.model_manager import stage_options
 
     try:
         if sizes:
-            # Their cards need not be here.
-            device = torch.device("cuda") if options.device == "cuda" else choose_device(options.device, 0)
+            # Their GPUs need not be here.
+            device = (
+                torch.device("cuda") if options.wanted_device == "cuda" else choose_device(options.wanted_device, 0)
+            )
             memories = sizes
         else:
-            cards = torch.cuda.device_count() if options.device in ("auto", "cuda") else 0
-            slots = range(stages or cards // options.tensor_parallel or 1)
-            devices = [choose_device(options.device, slot, options.tensor_parallel) for slot in slots]
-            device, memories = devices[0], [free_memory(each) // devices.count(each) for each in devices]
+            num_gpus = torch.cuda.device_count() if options.wanted_device in ("auto", "cuda") else 0
+            local_ranks = range(stages or num_gpus // options.tensor_parallel or 1)
+            devices = [choose_device(options.wanted_device, rank, options.tensor_parallel) for rank in local_ranks]
+            device, memories = (
+                devices[0],
+                [create_platform(each).free_memory() // devices.count(each) for each in devices],
+            )
         checkpoint = Checkpoint(options.model, options.revision, options.trust_remote_code)
-        profiles = estimate(checkpoint, stage_options(options, device), memories)
+        profiles = estimate(
+            checkpoint, stage_options(options, create_platform(device)), memories, options.tensor_parallel
+        )
     except (ModelError, WorkerError) as error:
         raise CommandError(str(error)) from error
     nodes = [Node(f"{device.type}-{number}", profile) for number, profile in enumerate(profiles, 1)]

@@ -1,30 +1,153 @@
-"""Causal attention over the paged cache, read in place, for prompts and decodes alike.
+"""Paged causal attention that reads the KV cache in place, for prompts and decodes alike, and the kernel that fills it.
 
-The unit of work is a run of rows and one key head. Its queries meet the keys a chunk at a time, with a running softmax,
+A layer's values are laid out as (block, head, slot, element) and its keys as (block, head, element, slot), so that one
+vector holds the same element of all a block's keys.
+
+The unit of work is a run of rows and one KV head. Its queries meet the keys a chunk at a time, with an online softmax,
 so memory does not grow with the context. Chunks start at fixed positions and masked keys add exactly zero, so a row's
-result does not depend on how its prompt was cut into spans.
+result does not depend on how its prompt was chunked.
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
 
+import numpy as np
 import torch
 
-from ....comm.frames import BLOCK_SIZE
-from .jit.functions import divide_up, exp, fma, fold, maximum, minimum, total, zeros
-from .jit.kernel import Share
+from ....comm.frames import BLOCK_SIZE, Span
+from .jit.compiler import Partition
+from .jit.functions import divide_up, exp, fma, fold, maximum, minimum, sqrt, total, zeros
 from .jit.language import Pointer, Value, Variable, constant, local_array, loop, select, when
 from .jit.target import Target
-from .paging import RUN, Heads, Row
 
+MAX_GROUP_FLOATS = 4096  # in the queries that share a KV head, which are kept on the stack
+RUN = 32  # most rows of one span that attend together, and so read the cache once between them
+
+ROW_WORDS = 3
+_POSITION, _BLOCK_TABLE, _RUN = range(ROW_WORDS)
 NO_WINDOW = 1 << 30
-
 _CHUNK = 128  # keys
 _MASKED = -1e30
 
 
+@dataclass(frozen=True)
+class AttentionShape:
+    """The shape of attention, which its kernels are compiled for."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    @property
+    def group_size(self) -> int:
+        return self.num_heads // self.num_kv_heads
+
+
+class AttentionMetadata:
+    """A step's spans as one record for each row. Kernels trust it, so it checks every block number."""
+
+    def __init__(self, spans: Sequence[Span], num_blocks: int) -> None:
+        self._block_tables = np.fromiter(chain.from_iterable(span.block_table for span in spans), np.int64)
+        if self._block_tables.view(np.uint64).max(initial=0) >= num_blocks:
+            raise ValueError(f"a step names a block outside the cache, which has {num_blocks}")
+        records: list[int] = []
+        address = self._block_tables.ctypes.data
+        for span in spans:
+            if not 0 <= span.start <= span.end <= len(span.block_table) * BLOCK_SIZE:
+                raise ValueError(f"sequence {span.sequence} has no blocks for positions {span.start} to {span.end}")
+            for position in range(span.start, span.end):
+                run = 0 if (position - span.start) % RUN else min(RUN, span.end - position)
+                records += (position, address, run)
+            address += len(span.block_table) * self._block_tables.itemsize
+        self.records = torch.from_numpy(np.array(records, np.int64).reshape(-1, ROW_WORDS))
+
+    def passes(self, max_rows: int) -> list[slice]:
+        """Cut the rows into even pieces of at most `max_rows`, never inside a run."""
+        rows = len(self.records)
+        if rows <= max_rows:
+            return [slice(0, rows)]
+        count = -(-rows // (max_rows - RUN))
+        starts = self.records[:, _RUN].nonzero().flatten().numpy()
+        cuts = starts[np.searchsorted(starts, np.arange(count) * rows // count, side="right") - 1].tolist()
+        return [slice(start, stop) for start, stop in zip(cuts, [*cuts[1:], rows], strict=True)]
+
+
+class _RowMetadata:
+    """One record of an `AttentionMetadata`, inside a kernel."""
+
+    def __init__(self, table: Pointer, row: Value, shape: AttentionShape) -> None:
+        record = table + row * ROW_WORDS
+        self.position = record[_POSITION]
+        self.run = record[_RUN]  # rows in the run that starts here, or 0 inside one
+        self._block_tables = Pointer.at(record[_BLOCK_TABLE], torch.int64)
+        self._shape = shape
+
+    def page(self, head: Value, position: Value) -> Value:
+        """Where a head's part of the block that holds a position of this sequence starts, in keys and in values."""
+        return (self._block_tables[position // BLOCK_SIZE] * self._shape.num_kv_heads + head) * (
+            BLOCK_SIZE * self._shape.head_dim
+        )
+
+
+def rotate_and_store(
+    partition: Partition,
+    shape: AttentionShape,
+    table: Pointer,
+    key_cache: Pointer,
+    value_cache: Pointer,
+    qkv: Pointer,
+    stride: Value,
+    key_column: Value,
+    value_column: Value,
+    cos: Pointer,
+    sin: Pointer,
+    query_norm: Pointer | None,
+    key_norm: Pointer | None,
+    eps: Value,
+) -> None:
+    """Applies rotary positions, and writes keys and values to the cache.
+
+    Queries are rotated in place. The norms are RMSNorm weights for one head, applied first.
+    """
+    width, half = shape.head_dim, shape.head_dim // 2
+    key = local_array(key_cache.dtype, width)
+
+    def rotated(head: Pointer, norm: Pointer | None, index: Value) -> Value:
+        x = head.load(width) if norm is None else _normed(head, width, eps) * norm.load(width)
+        turned = x.take([*range(half, width), *range(half)]) * constant([-1.0] * half + [1.0] * half, torch.float32)
+        return fma(x, (cos + index * width).load(width), turned * (sin + index * width).load(width))
+
+    for index in loop(*partition.bounds(partition.rows)):
+        row, queries = _RowMetadata(table, index, shape), qkv + index * stride
+        for head in loop(0, shape.num_heads):
+            (queries + head * width).store(rotated(queries + head * width, query_norm, index))
+        slot = row.position % BLOCK_SIZE
+        for head in loop(0, shape.num_kv_heads):
+            page = row.page(head, row.position)
+            key.store(_saturated(rotated(queries + key_column + head * width, key_norm, index), key_cache.dtype))
+            for element in loop(0, width):
+                key_cache[page + element * BLOCK_SIZE + slot] = key[element]
+            value = (queries + value_column + head * width).load(width)
+            value_cache[page + slot * width] = _saturated(value, value_cache.dtype)
+
+
+def _saturated(x: Value, dtype: torch.dtype) -> Value:
+    largest = torch.finfo(dtype).max
+    return x if dtype == x.dtype else minimum(maximum(x, -largest), largest).to(dtype)
+
+
+def _normed(head: Pointer, width: int, eps: Value) -> Value:
+    lanes = math.gcd(width, 16)
+    strips = [(head + start).load(lanes) for start in range(0, width, lanes)]
+    squares = sum((strip * strip for strip in strips[1:]), strips[0] * strips[0])
+    return head.load(width) * (1.0 / sqrt(total(squares) / float(width) + eps))
+
+
 def attend(
-    share: Share,
-    heads: Heads,
+    partition: Partition,
+    shape: AttentionShape,
     table: Pointer,
     keys: Pointer,
     values: Pointer,
@@ -35,46 +158,48 @@ def attend(
     window: Value,
 ) -> None:
     """A row sees the last `window` positions, its own included."""
-    tile = share.target.tile
-    decode_tile = math.ceil(heads.group / math.ceil(heads.group / tile))
+    tile = partition.target.tile
+    decode_tile = math.ceil(shape.group_size / math.ceil(shape.group_size / tile))
     turn = Variable(constant(0))
-    for index in loop(0, share.rows):
-        row = Row(table, index, heads)
-        for head in loop(0, select(row.run > 0, constant(heads.keys), 0)):
-            columns = head * (heads.group * heads.width)
-            with when((turn.value % share.parts).equals(share.part)):
+    for index in loop(0, partition.rows):
+        row = _RowMetadata(table, index, shape)
+        for head in loop(0, select(row.run > 0, constant(shape.num_kv_heads), 0)):
+            columns = head * (shape.group_size * shape.head_dim)
+            with when((turn.value % partition.parts).equals(partition.part)):
                 for applies, height in ((row.run.equals(1), decode_tile), (row.run > 1, tile)):
                     with when(applies):
-                        run = _Run(share.target, heads, row, head, window, height)
+                        run = _Run(partition.target, shape, row, head, window, height)
                         run.gather(qkv + index * stride + columns, stride, scale)
                         run.attend(keys, values)
-                        run.scatter(out + index * (heads.queries * heads.width) + columns)
+                        run.scatter(out + index * (shape.num_heads * shape.head_dim) + columns)
             turn.value += 1
 
 
 class _Run:
-    """The queries of one run that share a key head, numbered row by row, and worked on `height` at a time."""
+    """The queries of one run that share a KV head, numbered row by row, and worked on `height` at a time."""
 
-    def __init__(self, target: Target, heads: Heads, row: Row, head: Value, window: Value, height: int) -> None:
-        self._target, self._heads, self._row, self._head = target, heads, row, head
+    def __init__(
+        self, target: Target, shape: AttentionShape, row: _RowMetadata, head: Value, window: Value, height: int
+    ) -> None:
+        self._target, self._shape, self._row, self._head = target, shape, row, head
         self._window, self._height = window, height
-        self._count = row.run * heads.group
-        room = RUN * heads.group + height
-        self._queries = local_array(torch.float32, room * heads.width)
-        self._sums = local_array(torch.float32, room * heads.width)  # of values, weighted
+        self._count = row.run * shape.group_size
+        room = RUN * shape.group_size + height
+        self._queries = local_array(torch.float32, room * shape.head_dim)
+        self._sums = local_array(torch.float32, room * shape.head_dim)  # of values, weighted
         self._totals = local_array(torch.float32, room * target.lanes)  # of weights
-        self._peaks = local_array(torch.float32, room)  # the highest score so far, which weights are relative to
+        self._maxima = local_array(torch.float32, room)  # the highest score so far, which weights are relative to
         self._scores = local_array(torch.float32, height * _CHUNK)
 
     def gather(self, source: Pointer, stride: Value, scale: Value) -> None:
-        group, width, lanes = self._heads.group, self._heads.width, self._target.lanes
+        group, width, lanes = self._shape.group_size, self._shape.head_dim, self._target.lanes
         for query in loop(0, divide_up(self._count, self._height) * self._height):
             real = minimum(query, self._count - 1)  # copies of the last query fill the last tile
             values = (source + real // group * stride + real % group * width).load(width)
             (self._queries + query * width).store(values * scale)
             (self._sums + query * width).store(zeros(width))
             (self._totals + query * lanes).store(zeros(lanes))
-            self._peaks[query] = constant(_MASKED, torch.float32)
+            self._maxima[query] = constant(_MASKED, torch.float32)
 
     def attend(self, keys: Pointer, values: Pointer) -> None:
         for chunk in loop(self._oldest(constant(0)) // _CHUNK * _CHUNK, self._row.position + self._row.run, _CHUNK):
@@ -84,34 +209,34 @@ class _Run:
                 with when(start < stop):
                     self._score(keys, values, first, start, stop)
                     for offset in loop(0, self._height):
-                        self._weigh(first + offset, self._scores + offset * _CHUNK, start, stop)
+                        self._softmax(first + offset, self._scores + offset * _CHUNK, start, stop)
                     self._add_values(values, first, start, stop)
 
     def scatter(self, out: Pointer) -> None:
-        group, width, lanes = self._heads.group, self._heads.width, self._target.lanes
+        group, width, lanes = self._shape.group_size, self._shape.head_dim, self._target.lanes
         for query in loop(0, self._count):
             factor = 1.0 / total((self._totals + query * lanes).load(lanes))
-            home = out + (query // group * self._heads.queries + query % group) * width
-            home.store((self._sums + query * width).load(width) * factor)
+            address = out + (query // group * self._shape.num_heads + query % group) * width
+            address.store((self._sums + query * width).load(width) * factor)
 
     def _position(self, query: Value) -> Value:
-        return self._row.position + minimum(query, self._count - 1) // self._heads.group
+        return self._row.position + minimum(query, self._count - 1) // self._shape.group_size
 
     def _oldest(self, query: Value) -> Value:
         return maximum(self._position(query) - self._window + 1, 0)
 
     def _score(self, keys: Pointer, values: Pointer, first: Value, start: Value, stop: Value) -> None:
-        """Dot products with whole blocks of keys. Slots that were never written give garbage, which `_weigh` masks."""
-        width, panel = self._heads.width, self._target.panel
+        """Dot products with whole blocks of keys. Unwritten slots give garbage, which `_softmax` masks."""
+        width, panel = self._shape.head_dim, self._target.panel
         queries, unroll = self._queries + first * width, math.gcd(width, 4)
         for key in loop(start // panel * panel, stop, panel):
-            places = [minimum(key + offset, stop - 1) for offset in range(0, panel, BLOCK_SIZE)]
-            pages = [self._row.page(self._head, place) for place in places]
+            positions = [minimum(key + offset, stop - 1) for offset in range(0, panel, BLOCK_SIZE)]
+            pages = [self._row.page(self._head, position) for position in positions]
             blocks = [keys + page for page in pages]
             # Blocks lie anywhere, so the processor cannot guess what is needed next: these values, and the next keys.
             end = self._row.position + self._row.run - 1
             upcoming = [values + page for page in pages]
-            upcoming += [keys + self._row.page(self._head, minimum(place + panel, end)) for place in places]
+            upcoming += [keys + self._row.page(self._head, minimum(position + panel, end)) for position in positions]
             sums = [[Variable(zeros(BLOCK_SIZE)) for _ in blocks] for _ in range(self._height)]
             for base in loop(0, width, unroll):
                 for element in (base + offset for offset in range(unroll)):
@@ -126,25 +251,25 @@ class _Run:
                 for offset, cell in enumerate(cells):
                     (self._scores + key % _CHUNK + (query * _CHUNK + offset * BLOCK_SIZE)).store(cell.value)
 
-    def _weigh(self, query: Value, scores: Pointer, start: Value, stop: Value) -> None:
-        """Turn a query's scores into weights, and shrink what it has summed so far if its peak has risen."""
-        width, lanes = self._heads.width, self._target.lanes
+    def _softmax(self, query: Value, scores: Pointer, start: Value, stop: Value) -> None:
+        """Turn a query's scores into weights, and shrink what it has summed so far if its maximum has risen."""
+        width, lanes = self._shape.head_dim, self._target.lanes
         oldest, newest = self._oldest(query).to(torch.int32), self._position(query).to(torch.int32)
 
         def masked(key: Value, visible: Value, hidden: float) -> Value:
             positions = key.to(torch.int32) + constant(list(range(lanes)), torch.int32)
             return select((positions >= oldest) & (positions <= newest), visible, hidden)
 
-        peaks = Variable(self._peaks[query].broadcast(lanes))
+        maxima = Variable(self._maxima[query].broadcast(lanes))
         for key in loop(start // lanes * lanes, stop, lanes):
-            peaks.value = maximum(peaks.value, masked(key, (scores + key % _CHUNK).load(lanes), _MASKED))
-        peak = fold(peaks.value, maximum)
+            maxima.value = maximum(maxima.value, masked(key, (scores + key % _CHUNK).load(lanes), _MASKED))
+        peak = fold(maxima.value, maximum)
         totals, sums = self._totals + query * lanes, self._sums + query * width
-        with when(peak > self._peaks[query]):
-            shrink = exp(self._peaks[query] - peak)
+        with when(peak > self._maxima[query]):
+            shrink = exp(self._maxima[query] - peak)
             totals.store(totals.load(lanes) * shrink)
             sums.store(sums.load(width) * shrink)
-            self._peaks[query] = peak
+            self._maxima[query] = peak
         running = Variable(totals.load(lanes))
         for key in loop(start // lanes * lanes, stop, lanes):
             weights = masked(key, exp((scores + key % _CHUNK).load(lanes) - peak), 0.0)
@@ -154,16 +279,16 @@ class _Run:
 
     def _add_values(self, values: Pointer, first: Value, start: Value, stop: Value) -> None:
         """Reads no slot from `stop` on: a zero weight would not hide a NaN there."""
-        width = self._heads.width
+        width = self._shape.head_dim
         lanes = math.gcd(width, self._target.panel)
         for column in loop(0, width, lanes):
-            homes = [self._sums + (first * width + column) + query * width for query in range(self._height)]
-            sums = [Variable(home.load(lanes)) for home in homes]
+            sums_at = [self._sums + (first * width + column) + query * width for query in range(self._height)]
+            sums = [Variable(address.load(lanes)) for address in sums_at]
             for block in loop(start // BLOCK_SIZE * BLOCK_SIZE, stop, BLOCK_SIZE):
                 page, weights = values + self._row.page(self._head, block) + column, self._scores + block % _CHUNK
                 for slot in loop(maximum(start - block, 0), minimum(stop - block, BLOCK_SIZE)):
                     value = (page + slot * width).load(lanes).to(torch.float32)
                     for query, cell in enumerate(sums):
                         cell.value = fma((weights + slot)[query * _CHUNK], value, cell.value)
-            for home, cell in zip(homes, sums, strict=True):
-                home.store(cell.value)
+            for address, cell in zip(sums_at, sums, strict=True):
+                address.store(cell.value)

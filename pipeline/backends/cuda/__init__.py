@@ -1,1 +1,1 @@
-"""The fast path for CUDA devices. `path` is the way in, and imports Triton only when it is used."""
+"""Triton kernels and CUDA graphs. Only `platform.py` and `toolchain.py` can be imported without Triton."""

@@ -3,27 +3,24 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from towline.pipeline.backends.cpu.attention import attend
-from towline.pipeline.backends.cpu.feed import feed_gated
-from towline.pipeline.backends.cpu.jit.compiler import assembly
+from towline.pipeline.backends.cpu.attention import AttentionShape, attend
+from towline.pipeline.backends.cpu.int8 import Int8LinearMethod
+from towline.pipeline.backends.cpu.jit.compiler import ARITY, Call, Program, assembly
 from towline.pipeline.backends.cpu.jit.functions import exp
-from towline.pipeline.backends.cpu.jit.kernel import ARITY, Call
 from towline.pipeline.backends.cpu.jit.language import loop
-from towline.pipeline.backends.cpu.jit.program import Program
 from towline.pipeline.backends.cpu.jit.target import Target
-from towline.pipeline.backends.cpu.matmul import Product
-from towline.pipeline.backends.cpu.packing import Packer
-from towline.pipeline.backends.cpu.paging import Heads
+from towline.pipeline.backends.cpu.linear import PackedLinearMethod
+from towline.pipeline.backends.cpu.matmul import Matmul, silu_gated
 
 
-def exponentials(share, source, out):
-    for row in loop(*share.bounds(share.rows)):
+def exponentials(partition, source, out):
+    for row in loop(*partition.bounds(partition.rows)):
         out[row] = exp(source[row])
 
 
-def mirror_and_count(share, source, out):
-    for row in loop(*share.bounds(share.rows)):
-        out[row] = source[share.rows - 1 - row] + 1
+def mirror_and_count(partition, source, out):
+    for row in loop(*partition.bounds(partition.rows)):
+        out[row] = source[partition.rows - 1 - row] + 1
 
 
 def test_exp_is_as_good_as_float32_allows_and_keeps_nan(host):
@@ -47,23 +44,23 @@ def test_each_call_sees_all_of_the_one_before_even_with_more_threads_than_cores(
 
 
 def test_a_python_branch_on_a_run_time_value_is_an_error(host):
-    def kernel(share):
-        if share.rows > 0:
+    def kernel(partition):
+        if partition.rows > 0:
             pass
 
     with pytest.raises(TypeError, match="only at run time"):
         Program([Call(kernel)], host)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_the_kernels_build_for_arm(int8):
+@pytest.mark.parametrize("method", [PackedLinearMethod, Int8LinearMethod])
+def test_the_kernels_build_for_arm(method):
     arm = Target("aarch64-unknown-linux-gnu", "generic", "+neon", "portable")
-    product, x, table = Product(1, 16, int8), torch.empty(1, 16), torch.empty(3, dtype=torch.int64)
-    cache = x.half() if int8 else x
+    matmul, x, table = Matmul(method.format, 1, 16), torch.empty(1, 16), torch.empty(3, dtype=torch.int64)
+    cache = x.to(method.format.cache_dtype)
     calls = [
-        product.feed(feed_gated, x, x),
-        product.multiply(Packer(arm, int8).pack(torch.ones(16, 16).bfloat16()), x),
-        Call(attend, Heads(2, 1, 16), table, cache, cache, x, 0, x, 1.0, 0),
+        matmul.pack(x, silu_gated, x),
+        matmul.multiply(method(x.device, arm).create(torch.ones(16, 16).bfloat16(), None).matrix, x),
+        Call(attend, AttentionShape(2, 1, 16), table, cache, cache, x, 0, x, 1.0, 0),
     ]
     for call in calls:
         assert ".4s" in assembly(call.signature.body(arm), ARITY, arm)

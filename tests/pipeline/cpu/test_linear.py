@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from towline.pipeline.backends.cpu.linear import PackedLinear
-from towline.pipeline.backends.cpu.packing import Packer
+from towline.pipeline.backends.cpu.int8 import Int8LinearMethod
+from towline.pipeline.backends.cpu.linear import PackedLinearMethod
 
 
 def packed(weight, target, bias=None, int8=False):
-    return PackedLinear(weight, bias, Packer(target, int8))
+    return (Int8LinearMethod if int8 else PackedLinearMethod)(weight.device, target).create(weight, bias)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -1,4 +1,4 @@
-"""Compiles what the launchers ask of Triton, for a card that is not there, and prints a line for each kernel.
+"""Compiles what the launchers ask of Triton, for a GPU that is not there, and prints a line for each kernel.
 
 Usage: python -m tests.pipeline.cuda.build_kernels [compute capability, such as 90]
 """
@@ -11,15 +11,13 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from towline.comm.frames import Span
-from towline.pipeline.backends.cuda.attention import paged_attention
-from towline.pipeline.backends.cuda.matmul import PROBE_ROWS, int8_product
-from towline.pipeline.backends.cuda.pointwise import gate, rms_norm, rotate
-from towline.pipeline.backends.cuda.rows import encode
-from towline.pipeline.model.attention import AttentionInputs
-from towline.pipeline.model.cache import allocate
+from towline.pipeline.backends.cuda.attention import build_metadata, paged_attention
+from towline.pipeline.backends.cuda.fused_layer import rms_norm, rotate, silu_and_mul
+from towline.pipeline.backends.cuda.int8 import PROBE_ROWS, triton_matmul
+from towline.pipeline.model.hf_attention import AttentionInputs
 
 
-class AbsentCard:
+class AbsentGpu:
     """As much of a Triton driver as compiling takes."""
 
     def __init__(self, capability):
@@ -43,21 +41,25 @@ def compile_instead_of_launching(capability):
         kernel = run(self, *arguments, warmup=True, **options)
         kernels[kernel.hash] = kernel
 
-    driver.set_active(AbsentCard(capability))
+    driver.set_active(AbsentGpu(capability))
     JITFunction.run = build
     return kernels
 
 
 def attend(spans, dtype, heads, key_heads, key_width, value_width, **settings):
-    encoding = encode(spans)
+    metadata = build_metadata(spans)
     inputs = AttentionInputs(
-        query=torch.empty(encoding.rows, heads, key_width, dtype=dtype),
-        key=torch.empty(encoding.rows, key_heads, key_width, dtype=dtype),
-        value=torch.empty(encoding.rows, key_heads, value_width, dtype=dtype),
+        query=torch.empty(metadata.num_rows, heads, key_width, dtype=dtype),
+        key=torch.empty(metadata.num_rows, key_heads, key_width, dtype=dtype),
+        value=torch.empty(metadata.num_rows, key_heads, value_width, dtype=dtype),
         scale=0.1,
         **settings,
     )
-    paged_attention(inputs, allocate([inputs.cache_shape], 1, torch.device("cpu"))[0], encoding.table(encoding.words))
+    paged_attention(
+        inputs,
+        inputs.cache_spec.allocate(1, lambda shape, dtype: torch.empty(shape, dtype=dtype)),
+        metadata.on_device(metadata.words),
+    )
 
 
 def launch_all():
@@ -68,13 +70,13 @@ def launch_all():
     attend(spans[1:], torch.float32, 6, 2, 48, 24, window=9, softcap=2.0, sinks=torch.empty(6))
     rows = torch.empty(128, 4096, dtype=torch.bfloat16)
     rms_norm(rows, rows[0], 1e-5)
-    gate(rows)
-    for norms in (None, (rows[0, :128], rows[1, :128])):
+    silu_and_mul(rows)
+    for norms in ((), (rows[0, :128], rows[1, :128])):
         rotate(rows.view(128, 32, 128), rows[:, :128], rows[:, :128], 24, norms, 1e-5)
     codes, scales = torch.empty(1024, 4096, dtype=torch.int8), torch.empty(1024)
     for count in (1, 16, *PROBE_ROWS):
-        int8_product(rows[:count], codes, scales, None)
-    int8_product(rows.float(), codes, scales, scales)
+        triton_matmul(rows[:count], codes, scales, None)
+    triton_matmul(rows.float(), codes, scales, scales)
 
 
 if __name__ == "__main__":

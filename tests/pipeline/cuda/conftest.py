@@ -1,4 +1,4 @@
-"""Without a card, the kernels run on the CPU, in Triton's interpreter. With one, the same tests run on it."""
+"""Without a GPU, the kernels run on the CPU, in Triton's interpreter. With one, the same tests run on it."""
 
 import os
 from dataclasses import replace
@@ -6,7 +6,6 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from loguru import logger
 
 if find_spec("triton") is None:
     collect_ignore_glob = ["test_*.py"]
@@ -25,11 +24,3 @@ elif not torch.cuda.is_available():
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-
-
-@pytest.fixture
-def log():
-    lines = []
-    handler = logger.add(lambda message: lines.append(message.record["message"]), level="INFO")
-    yield lines
-    logger.remove(handler)

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from towline.comm.frames import BLOCK_SIZE, Span
-from towline.pipeline.backends.cuda.attention import paged_attention
-from towline.pipeline.backends.cuda.rows import encode
-from towline.pipeline.model import attention as plain
-from towline.pipeline.model.attention import AttentionInputs
-from towline.pipeline.model.batch import Batch
-from towline.pipeline.model.cache import CacheShape, allocate
+from towline.pipeline.backends.cuda.attention import build_metadata, paged_attention
+from towline.pipeline.backends.reference import attention as reference
+from towline.pipeline.backends.registry import create_platform
+from towline.pipeline.model.hf_attention import AttentionInputs
+from towline.pipeline.model.kv_cache import Batch, CacheSpec
 
 BLOCKS = 64
 # The interpreter cannot multiply in bfloat16.
@@ -27,12 +26,14 @@ def worst_error(device, ranges, *, heads=(4, 2), widths=(16, 16), dtype=torch.fl
 
     free = random.Random(0).sample(range(BLOCKS), BLOCKS)
     spans = [Span(n, *ends, [free.pop() for _ in range(0, ends[1], BLOCK_SIZE)]) for n, ends in enumerate(ranges)]
-    earlier = Batch([Span(span.sequence, 0, span.start, span.block_table) for span in spans], device).slots.long()
-    ours, theirs = allocate([CacheShape(heads[1], *widths, dtype)] * 2, BLOCKS, device)
+    earlier = Batch(
+        [Span(span.sequence, 0, span.start, span.block_table) for span in spans], device
+    ).slot_mapping.long()
+    ours, theirs = (CacheSpec(heads[1], *widths, dtype).allocate(BLOCKS, create_platform(device).empty) for _ in "ab")
     for mine, other in ((ours.keys, theirs.keys), (ours.values, theirs.values)):
         mine.fill_(torch.nan)[earlier] = noise(len(earlier), *mine.shape[1:])
         other.copy_(mine)
-    batch, encoding = Batch(spans, device), encode(spans)
+    batch, metadata = Batch(spans, device), build_metadata(spans)
     inputs = AttentionInputs(
         query=noise(heads[0], batch.num_rows, widths[0]).transpose(0, 1) * 2,
         key=noise(batch.num_rows, widths[0], heads[1]).mT,
@@ -41,8 +42,8 @@ def worst_error(device, ranges, *, heads=(4, 2), widths=(16, 16), dtype=torch.fl
         sinks=noise(heads[0]) * 3 if sinks else None,
         **settings,
     )
-    actual = paged_attention(inputs, ours, encoding.table(encoding.words.to(device)))
-    expected = plain.paged_attention(inputs, theirs, batch)
+    actual = paged_attention(inputs, ours, metadata.on_device(metadata.words.to(device)))
+    expected = reference.paged_attention(inputs, theirs, reference.AttentionMetadata(batch))
     torch.testing.assert_close((ours.keys, ours.values), (theirs.keys, theirs.values), rtol=0, atol=0, equal_nan=True)
     return float((actual.float() - expected.float()).abs().max())
 

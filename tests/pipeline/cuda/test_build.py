@@ -25,9 +25,9 @@ def test_every_kernel_compiles_for_hopper_once_whatever_the_size_of_the_step():
         "_norm_kernel": 1,
         "_gate_kernel": 1,
         "_rotate_kernel": 2,
-        "_product_kernel": 4,
+        "_int8_matmul_kernel": 4,
     }
     for name, size, shared, _, rounds_float32 in kernels:
         assert size > 0 and shared <= SHARED_MEMORY and not rounds_float32, name
     on_tensor_cores = Counter(name for name, _, _, tensor_cores, _ in kernels if tensor_cores)
-    assert on_tensor_cores == {"_attend_kernel": 2, "_product_kernel": 3}  # all that are not float32
+    assert on_tensor_cores == {"_attend_kernel": 2, "_int8_matmul_kernel": 3}  # all that are not float32

@@ -2,14 +2,17 @@ import pytest
 import torch
 from torch import nn
 
-from towline.pipeline.backends.cuda import int8
-from towline.pipeline.backends.cuda.int8 import plain_product, quantized
-from towline.pipeline.backends.cuda.joining import joined
-from towline.pipeline.backends.cuda.matmul import PROBE_ROWS, int8_product
+from towline.pipeline.backends.cuda.int8 import PROBE_ROWS, Int8LinearMethod, triton_matmul
+from towline.pipeline.backends.reference import int8
+from towline.pipeline.model.linear import LinearMethod
 
 
 def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def quantized(weight, bias, dtype, device):
+    return Int8LinearMethod(device).create(weight, bias, dtype)
 
 
 def test_each_output_is_rounded_by_a_scale_of_its_own_in_any_slice(device, monkeypatch):
@@ -34,22 +37,22 @@ def test_each_output_is_rounded_by_a_scale_of_its_own_in_any_slice(device, monke
 def test_the_kernel_matches_the_widened_weights(device, dtype, count, limit, bias):
     linear = quantized(noise(70, 300) / 17, noise(70).to(dtype) if bias else None, dtype, device)
     rows = noise(count, 300).to(device, dtype)
-    expected = plain_product(rows.float(), linear.codes, linear.scales, linear.bias)
-    actual = int8_product(rows, linear.codes, linear.scales, linear.bias)
+    expected = int8.reference_matmul(rows.float(), linear.codes, linear.scales, linear.bias)
+    actual = triton_matmul(rows, linear.codes, linear.scales, linear.bias)
     assert actual.dtype == dtype
     assert (actual - expected).abs().max() < limit * expected.abs().max()
 
 
-@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize("in_int8", [False, True])
 @torch.no_grad()
-def test_joined_layers_give_their_parts_outputs_from_the_same_memory(device, narrow):
+def test_merged_layers_give_their_parts_outputs_from_the_same_memory(device, in_int8):
     parts = [nn.Linear(8, outputs).to(device) for outputs in (5, 3)]
-    if narrow:
+    if in_int8:
         parts = [quantized(part.weight, part.bias, torch.float32, device) for part in parts]
     rows = noise(2, 8).to(device)
     before = torch.cat([part(rows) for part in parts], 1)
-    whole = joined(parts)
+    whole = (Int8LinearMethod if in_int8 else LinearMethod)(device).merge(parts)
     torch.testing.assert_close(whole(rows), before)
     torch.testing.assert_close(torch.cat([part(rows) for part in parts], 1), before)
-    stored = [getattr(each, "codes" if narrow else "weight") for each in (whole, *parts)]
+    stored = [getattr(each, "codes" if in_int8 else "weight") for each in (whole, *parts)]
     assert len({tensor.untyped_storage().data_ptr() for tensor in stored}) == 1

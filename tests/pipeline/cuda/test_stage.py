@@ -1,4 +1,4 @@
-"""Whole stages on the GPU path, with a pretended card and Triton's interpreter."""
+"""Whole stages on the CUDA backend, with a fake GPU and Triton's interpreter."""
 
 import sys
 from contextlib import closing
@@ -8,24 +8,24 @@ from itertools import pairwise
 import pytest
 import torch
 
-from tests.pipeline.cuda.pretend import PretendCard
+from tests.pipeline.cuda.fake_gpu import FakeGpu, num_replays
 from tests.pipeline.model.driver import CPU, random_sequences, run_sequences, run_step, worst_error
-from tests.pipeline.tensor_parallel.conftest import warm_nursery  # noqa: F401
+from tests.pipeline.tensor_parallel.conftest import warm_fork_server  # noqa: F401
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import BLOCK_SIZE, Span
 from towline.pipeline import stage as stages
-from towline.pipeline.backends.cuda import attention, layer, matmul, probes
-from towline.pipeline.backends.cuda.card import Memory
-from towline.pipeline.backends.cuda.graphs import buckets_for
-from towline.pipeline.backends.cuda.path import GpuPath
+from towline.pipeline.backends.cuda import attention, fused_layer, runner
+from towline.pipeline.backends.cuda import backend as cuda_backend
+from towline.pipeline.backends.cuda import int8 as cuda_int8
+from towline.pipeline.backends.cuda.runner import graph_sizes
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.errors import ModelError, ModelTooLarge
-from towline.pipeline.model.precision import Precision, choose_precision
+from towline.pipeline.errors import ModelError, ModelTooLarge, NoFastPath
+from towline.pipeline.tensor_parallel.executor import load_sharded_stage
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_card.py uses the real card")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_real_gpu.py uses the real one")
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 24}
-ALL_PIECES = ["the Triton attention kernel", "fused layers", "CUDA graphs"]
+OPTIONS = stages.StageOptions(CPU, "float32", cache_tokens=64, batch_size=1, chunk_size=30)
 SEQUENCES = random_sequences((12, 3, 3))
 
 
@@ -35,55 +35,44 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture
-def card(monkeypatch, request):
-    card = PretendCard()
-    monkeypatch.setattr(stages, "card_of", lambda device, sharers: card)
-    # The interpreter takes milliseconds for each program.
+def gpu(monkeypatch):
+    gpu = FakeGpu(CPU)
+    monkeypatch.setattr(stages, "create_platform", lambda *_: gpu)
+    return gpu
+
+
+@pytest.fixture
+def interpreted(gpu, monkeypatch):
+    """The interpreter takes milliseconds for each program. The largest step has tests of its own, without it."""
     monkeypatch.setattr(attention, "_programs_to_fill", lambda device: 1)
-    monkeypatch.setattr(probes, "_GRAPH_POSITIONS", 4)
-    if "no_triton" not in request.fixturenames:  # the trial step has tests of its own, without the interpreter
-        monkeypatch.setattr(GpuPath, "tokens_that_fit", lambda *_: 1 << 20)
-    return card
+    monkeypatch.setattr(runner, "_PROBE_POSITIONS", 4)
+    gpu.max_cache_tokens = lambda *_: 1 << 20
+    return gpu
 
 
 @pytest.fixture
-def no_triton(monkeypatch):
-    for name in ("attention", "graphs", "layer", "matmul", "pointwise", "probes", "runner"):
-        monkeypatch.delitem(sys.modules, f"towline.pipeline.backends.cuda.{name}")
-    monkeypatch.setitem(sys.modules, "triton", None)
-
-
-@pytest.fixture
-def int8(monkeypatch):
-    monkeypatch.setattr(stages, "choose_precision", lambda *_: Precision(torch.float32, gpu_int8=True))
+def no_int8_kernel(monkeypatch):
+    monkeypatch.setattr(cuda_int8.Int8LinearMethod, "enable_kernels", lambda *_: None)
 
 
 def load(model, cuts=(0, 1), **options):
     """Stages whose caches are full of NaN."""
-    options = replace(stages.StageOptions(CPU, "float32", cache_tokens=64, sequences=1, chunk=30), **options)
+    options = replace(OPTIONS, **options)
     loaded = [stages.load_stage(Checkpoint(str(model)), layers, options, lambda *_: None) for layers in pairwise(cuts)]
-    for pages in (pages for stage in loaded for pages in stage.cache):
-        pages.keys[: 4 * BLOCK_SIZE] = pages.values[: 4 * BLOCK_SIZE] = torch.nan
+    for cache in (cache for stage in loaded for cache in stage.cache):
+        cache.keys[: 4 * BLOCK_SIZE] = cache.values[: 4 * BLOCK_SIZE] = torch.nan
     return loaded
 
 
-def pieces(log):
-    return [line.removeprefix("Using ").split(" for ")[0] for line in log if line.startswith("Using ")]
-
-
-def refusals(log):
-    return [line for line in log if line.startswith("Not using ")]
-
-
-def test_fused_stages_with_padded_replays_match_the_unsplit_model(tmp_path, card, log):
+def test_fused_stages_with_padded_replays_match_the_unsplit_model(tmp_path, interpreted):
     config = {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1, "attention_bias": True}
     save_tiny_model(tmp_path, "qwen3", **SMALL | config | {"num_hidden_layers": 2, "head_dim": 12})
-    loaded = load(tmp_path, (0, 1, 2), sequences=3)
-    assert pieces(log) == ALL_PIECES * 2
-    before = [stage._runner.replays for stage in loaded]
+    loaded = load(tmp_path, (0, 1, 2), batch_size=3, backend="cuda")
+    assert [stage.slow_paths for stage in loaded] == [[], []]
+    before = [stage.runner.num_replays for stage in loaded]
     assert worst_error(loaded, Oracle(tmp_path), SEQUENCES, chunk=30, decodes=2) < 3e-4
     # After the prompts, two steps of three rows.
-    assert [stage._runner.replays for stage in loaded] == [count + 2 for count in before]
+    assert [stage.runner.num_replays for stage in loaded] == [count + 2 for count in before]
 
 
 @pytest.mark.parametrize(
@@ -94,14 +83,16 @@ def test_fused_stages_with_padded_replays_match_the_unsplit_model(tmp_path, card
         ("deepseek_v3", {"num_key_value_heads": 2}),
     ],
 )
-def test_other_architectures_keep_their_layers_and_match(tmp_path, card, log, architecture, config):
+def test_other_architectures_keep_their_layers_and_match(tmp_path, interpreted, architecture, config):
     save_tiny_model(tmp_path, architecture, **SMALL | config)
-    assert worst_error(load(tmp_path), Oracle(tmp_path), SEQUENCES[:1], chunk=30, decodes=2) < 3e-4
-    assert pieces(log) == ["the Triton attention kernel", "CUDA graphs"]
+    (stage,) = load(tmp_path, backend="cuda")
+    assert worst_error([stage], Oracle(tmp_path), SEQUENCES[:1], chunk=30, decodes=2) < 3e-4
+    (note,) = stage.slow_paths
+    assert "layers are not fused" in note and num_replays([stage])
 
 
-def test_padding_writes_to_the_scratch_block_alone(llama, card):
-    (stage,) = load(llama, sequences=4)
+def test_padding_writes_to_the_scratch_block_alone(llama, interpreted):
+    (stage,) = load(llama, batch_size=4)
     logprobs = run_step([stage], [Span(0, 0, 2, [3]), Span(1, 0, 1, [0])], SEQUENCES)
     assert logprobs.shape[0] == 3 and logprobs.isfinite().all()
     written = stage.cache[0].keys[: stage.num_blocks * BLOCK_SIZE].isfinite().flatten(1).any(1)
@@ -111,88 +102,99 @@ def test_padding_writes_to_the_scratch_block_alone(llama, card):
 
 @pytest.mark.parametrize(("sequences", "largest"), [(1, 1), (3, 4), (16, 16), (17, 32), (256, 256), (9999, 512)])
 def test_the_graphs_reach_just_past_the_batch_size(sequences, largest):
-    assert buckets_for(sequences)[-1] == largest
+    assert graph_sizes(sequences)[-1] == largest
 
 
 @pytest.mark.parametrize(("dtype", "chosen"), [("auto", torch.float32), ("bfloat16", torch.bfloat16)])
 def test_a_gpu_takes_int8_weights_with_any_arithmetic(llama, dtype, chosen):
-    assert choose_precision(Checkpoint(str(llama)), dtype, torch.device("cuda"), "int8") == Precision(
-        chosen, gpu_int8=True
-    )
+    backend = stages.StageOptions(torch.device("cuda"), dtype, quantize="int8").create_backend(Checkpoint(str(llama)))
+    assert (backend.name, backend.dtype, type(backend.linear_method)) == ("cuda", chosen, cuda_int8.Int8LinearMethod)
 
 
-def test_int8_kernels_match_the_widened_weights_and_stay_near_the_model(llama, card, int8, log, monkeypatch):
-    monkeypatch.setattr(probes, "PROBE_ROWS", matmul.PROBE_ROWS[:1])  # float32 has one tiling
-    fast = run_sequences(load(llama), SEQUENCES[1:])
-    assert pieces(log) == [*ALL_PIECES[:2], "the Triton int8 kernel", "CUDA graphs"]
-    monkeypatch.setattr(probes, "paged_attention", None)
-    monkeypatch.setattr(probes, "int8_product", lambda rows, codes, *_: rows.new_zeros(len(rows), len(codes)))
-    torch.testing.assert_close(run_sequences(load(llama), SEQUENCES[1:]), fast, rtol=0, atol=3e-4)
-    assert "int8 kernel (MismatchError" in refusals(log)[-1]
+def test_int8_kernels_match_the_widened_weights_and_stay_near_the_model(llama, interpreted, monkeypatch):
+    monkeypatch.setattr(cuda_int8, "PROBE_ROWS", cuda_int8.PROBE_ROWS[:1])  # float32 has one tiling
+    (stage,) = load(llama, quantize="int8")
+    fast = run_sequences([stage], SEQUENCES[1:])
+    assert not stage.slow_paths and stage.model.module.lm_head.matmul is cuda_int8.triton_matmul
+    monkeypatch.setattr(cuda_backend, "paged_attention", None)
+    monkeypatch.setattr(cuda_int8, "triton_matmul", lambda rows, codes, *_: rows.new_zeros(len(rows), len(codes)))
+    (stage,) = load(llama, quantize="int8")
+    torch.testing.assert_close(run_sequences([stage], SEQUENCES[1:]), fast, rtol=0, atol=3e-4)
+    assert "int8 matmul, because a trial failed (MismatchError" in stage.slow_paths[-1]
     assert 1e-3 < (fast[0] - Oracle(llama).logprobs(SEQUENCES[1])).abs().max() < 0.3
 
 
-@pytest.mark.usefixtures("warm_nursery")
-@pytest.mark.parametrize(("weights", "limit"), [("float32", 3e-4), ("int8", 0.3)])
-def test_a_fused_shard_sums_with_its_helper_and_records_no_graphs(tmp_path, card, log, request, weights, limit):
-    """The helper is on the plain path, as one is whose probes failed."""
-    if weights == "int8":
-        request.getfixturevalue("int8")
-        request.getfixturevalue("monkeypatch").setattr(GpuPath, "_use_int8_kernel", lambda _: None)
-    save_tiny_model(tmp_path, **SMALL | {"num_key_value_heads": 2})
-    with closing(*load(tmp_path, tensor_parallel=2)) as stage:
-        assert pieces(log) == ALL_PIECES[:2]
+@pytest.mark.usefixtures("warm_fork_server", "no_int8_kernel")
+@pytest.mark.parametrize(("quantize", "limit"), [(None, 3e-4), ("int8", 0.3)])
+def test_a_fused_shard_all_reduces_with_another_and_records_no_graphs(tmp_path, interpreted, quantize, limit):
+    """The other has no fake GPU, so it is on other kernels, as one is whose probes failed."""
+    checkpoint = Checkpoint(str(save_tiny_model(tmp_path, **SMALL | {"num_key_value_heads": 2})))
+    options, interpreted.num_shards = replace(OPTIONS, quantize=quantize), 2
+    with closing(load_sharded_stage(checkpoint, (0, 1), options, lambda *_: None, 2)) as stage:
+        (note,) = stage.local.slow_paths
+        assert note.startswith("Not using CUDA graphs")
         assert worst_error([stage], Oracle(tmp_path), SEQUENCES[1:], decodes=1) < limit
 
 
-def test_without_triton_the_plain_path_serves_and_says_why(llama, card, no_triton, log):
-    assert worst_error(load(llama), Oracle(llama), SEQUENCES) < 3e-4
-    (line,) = refusals(log)
-    assert "attention kernel (ModuleNotFoundError" in line and not pieces(log)
+def test_without_triton_auto_falls_back_and_says_why_and_cuda_fails(llama, gpu, monkeypatch):
+    for name in ("attention", "backend", "fused_layer", "int8", "runner"):
+        monkeypatch.delitem(sys.modules, f"towline.pipeline.backends.cuda.{name}")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    (stage,) = load(llama)
+    assert worst_error([stage], Oracle(llama), SEQUENCES) < 3e-4
+    (note,) = stage.slow_paths
+    assert "Triton cannot be imported (ModuleNotFoundError" in note
+    with pytest.raises(ModelError, match="Cannot use --backend cuda, because Triton"):
+        load(llama, backend="cuda")
 
 
-def test_a_wrong_attention_kernel_is_not_used(llama, card, log, monkeypatch):
-    kernel = probes.paged_attention
-    monkeypatch.setattr(probes, "paged_attention", lambda *arguments: kernel(*arguments) * 1.001)
-    assert worst_error(load(llama), Oracle(llama), SEQUENCES) < 3e-4
-    (line,) = refusals(log)
-    assert "attention kernel (MismatchError" in line and not pieces(log)
+def test_a_wrong_attention_kernel_is_not_used_and_a_named_backend_fails(llama, interpreted, monkeypatch):
+    kernel = cuda_backend.paged_attention
+    monkeypatch.setattr(cuda_backend, "paged_attention", lambda *arguments: kernel(*arguments) * 1.001)
+    (stage,) = load(llama)
+    assert worst_error([stage], Oracle(llama), SEQUENCES) < 3e-4
+    (note,) = stage.slow_paths
+    assert "attention kernel, because a trial failed (MismatchError" in note and not num_replays([stage])
+    with pytest.raises(ModelError, match="Cannot use the Triton attention kernel"):
+        load(llama, backend="cuda")
 
 
-def test_a_wrong_fused_layer_and_a_graph_that_ignores_its_inputs_are_not_used(llama, card, log, monkeypatch):
-    monkeypatch.setattr(layer, "gate", lambda both: both.chunk(2, 1)[0])
-    card.capture = lambda work: work().clone
-    assert worst_error(load(llama), Oracle(llama), SEQUENCES[2:]) < 3e-4
-    assert pieces(log) == ["the Triton attention kernel"]
-    assert [line.split(":")[0] for line in refusals(log)] == [
-        "Not using fused layers (MismatchError",
-        "Not using CUDA graphs (MismatchError",
+def test_a_wrong_fused_layer_and_a_graph_that_ignores_its_inputs_are_not_used(llama, interpreted, monkeypatch):
+    monkeypatch.setattr(fused_layer, "silu_and_mul", lambda gate_up: gate_up.chunk(2, 1)[0])
+    interpreted.capture = lambda work: work().clone
+    (stage,) = load(llama)
+    assert worst_error([stage], Oracle(llama), SEQUENCES[2:]) < 3e-4
+    assert isinstance(stage.runner, runner.TritonRunner)
+    assert [note.split(":")[0] for note in stage.slow_paths] == [
+        "1 of this stage's 1 layers are not fused. Layer 0 is not, because a trial failed (MismatchError",
+        "Not using CUDA graphs, because a trial failed (MismatchError",
     ]
 
 
-def test_a_model_that_cannot_be_captured_runs_eagerly(llama, card, log):
+def test_a_model_that_cannot_be_captured_runs_eagerly_even_on_a_named_backend(llama, interpreted):
     def refuse(work):
-        raise RuntimeError("called a synchronizing CUDA operation")
+        raise NoFastPath("the model waits for the GPU within a step")
 
-    card.capture = refuse
-    assert worst_error(load(llama), Oracle(llama), SEQUENCES[2:]) < 3e-4
-    (line,) = refusals(log)
-    assert "synchronizing" in line and pieces(log) == ALL_PIECES[:2]
+    interpreted.capture = refuse
+    (stage,) = load(llama, backend="cuda")
+    assert worst_error([stage], Oracle(llama), SEQUENCES[2:]) < 3e-4
+    (note,) = stage.slow_paths
+    assert "CUDA graphs, because the model waits" in note
 
 
-def test_the_cache_leaves_room_for_the_largest_step_and_for_the_last_stage_s_scores(tmp_path, card, no_triton):
+def test_the_cache_leaves_room_for_the_largest_step_and_for_the_last_stage_s_scores(tmp_path, gpu):
     save_tiny_model(tmp_path, **SMALL | {"num_hidden_layers": 2})
-    card.memory = Memory(peak=2_000_000, free=(1 << 30) + 4_000_000)
-    first, last = load(tmp_path, (0, 1, 2), cache_tokens=None)
+    gpu.peak, gpu.free = 2_000_000, (1 << 30) + 4_000_000
+    first, last = load(tmp_path, (0, 1, 2), cache_tokens=None, backend="reference")
     keys_and_values, hidden = 2 * 16 * 4, 64 * 4
     for stage, token_bytes in ((first, keys_and_values), (last, keys_and_values + hidden)):
         assert 900_000 < stage.num_blocks * BLOCK_SIZE * token_bytes < 1_000_000
-    card.memory = Memory(peak=3_000_000, free=card.memory.free)
+    gpu.peak = 3_000_000
     with pytest.raises(ModelError, match="leave no memory"):
-        load(tmp_path, cache_tokens=None)
+        load(tmp_path, cache_tokens=None, backend="reference")
 
 
-def test_the_trial_is_as_large_as_a_step_can_be_and_is_refused_if_it_does_not_fit(llama, card, no_triton):
+def test_the_trial_is_as_large_as_a_step_can_be_and_is_refused_if_it_does_not_fit(llama, gpu):
     rows = []
 
     def measure(work):
@@ -204,24 +206,22 @@ def test_the_trial_is_as_large_as_a_step_can_be_and_is_refused_if_it_does_not_fi
         if isinstance(module, torch.nn.Linear):
             rows.append(output.shape[-2])
 
-    card.measure = measure
+    gpu.measure_memory = measure
     with pytest.raises(ModelError, match=r"step of 37 rows does not fit.*--chunk-size"):
-        load(llama, cache_tokens=None, sequences=7, chunk=30)
+        load(llama, cache_tokens=None, backend="reference", batch_size=7, chunk_size=30)
     assert rows == [37] * 7 + [64]
     with pytest.raises(ModelTooLarge, match=r"beside the largest step.*--cache-tokens"):
-        load(llama, cache_tokens=64)
+        load(llama, cache_tokens=64, backend="reference")
 
 
-@pytest.mark.parametrize("weights", ["float32", "int8"])
-def test_an_offloaded_stage_frees_its_weights_and_comes_back_with_new_graphs(llama, card, request, weights):
-    if weights == "int8":
-        request.getfixturevalue("int8")
-        request.getfixturevalue("monkeypatch").setattr(GpuPath, "_use_int8_kernel", lambda _: None)
-    (stage,) = load(llama)
+@pytest.mark.usefixtures("no_int8_kernel")
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_an_offloaded_stage_frees_its_weights_and_comes_back_with_new_graphs(llama, interpreted, quantize):
+    (stage,) = load(llama, quantize=quantize)
     step = [Span(0, 0, 1, [0])], SEQUENCES
-    before, graphs = run_step([stage], *step), stage._runner
-    attention = stage._skeleton.layers[0].self_attn
-    query, key = (part.codes if weights == "int8" else part.weight for part in (attention.q_proj, attention.k_proj))
+    before, graphs = run_step([stage], *step), stage.runner
+    attention = stage.model.layers[0].self_attn
+    query, key = (part.codes if quantize else part.weight for part in (attention.q_proj, attention.k_proj))
     for _ in range(2):
         stage.offload()
     assert query.untyped_storage().nbytes() == stage.cache_bytes == 0
@@ -230,4 +230,4 @@ def test_an_offloaded_stage_frees_its_weights_and_comes_back_with_new_graphs(lla
     stage.restore()
     assert query.untyped_storage().data_ptr() == key.untyped_storage().data_ptr()
     assert torch.equal(run_step([stage], *step), before)
-    assert stage._runner is not graphs and stage._runner.replays
+    assert stage.runner is not graphs and stage.runner.num_replays

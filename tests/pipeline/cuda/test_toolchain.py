@@ -2,20 +2,20 @@
 
 from unittest import mock
 
-from towline.pipeline.backends.cuda import pointwise
-from towline.pipeline.backends.cuda.toolchain import triton_fault
+from towline.pipeline.backends.cuda import fused_layer
+from towline.pipeline.backends.cuda.toolchain import why_no_triton
 
 
 def test_a_sound_machine_has_no_fault(device):
-    assert triton_fault(device) is None
+    assert why_no_triton(device) is None
 
 
 def test_a_wrong_result_is_a_fault(device, monkeypatch):
-    kernel = pointwise.rms_norm
-    monkeypatch.setattr(pointwise, "rms_norm", lambda *arguments: kernel(*arguments) * 1.001)
-    assert "is off by" in triton_fault(device)
+    kernel = fused_layer.rms_norm
+    monkeypatch.setattr(fused_layer, "rms_norm", lambda *arguments: kernel(*arguments) * 1.001)
+    assert "is off by" in why_no_triton(device)
 
 
 def test_a_build_that_fails_is_a_fault_with_its_cause(device, monkeypatch):
-    monkeypatch.setattr(pointwise, "rms_norm", mock.Mock(side_effect=PermissionError("/home/towline/.triton")))
-    assert "PermissionError: /home/towline/.triton" in triton_fault(device)
+    monkeypatch.setattr(fused_layer, "rms_norm", mock.Mock(side_effect=PermissionError("/home/towline/.triton")))
+    assert "PermissionError: /home/towline/.triton" in why_no_triton(device)

@@ -14,20 +14,17 @@ from towline.pipeline.stage import StageOptions, load_stage
 CPU = torch.device("cpu")
 
 
-def load(
-    model, layers, *, device=CPU, dtype="auto", cache_tokens=1024, quantize=None, progress=lambda state, detail: None
-):
+def load(model, layers, *, device=CPU, cache_tokens=1024, progress=lambda state, detail: None, **options):
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(str(model))
-    return load_stage(checkpoint, layers, StageOptions(device, dtype, cache_tokens, quantize), progress)
+    return load_stage(checkpoint, layers, StageOptions(device, cache_tokens=cache_tokens, **options), progress)
 
 
 def load_pipeline(model, cuts=(0, 1, 3, 4), **options):
     """Stages whose caches are full of NaN, so that reading a slot that was never written shows."""
     checkpoint = Checkpoint(str(model))
     stages = [load(checkpoint, layers, **options) for layers in pairwise(cuts)]
-    for pages in (pages for stage in stages for pages in stage.cache):
-        pages.keys.fill_(torch.nan)
-        pages.values.fill_(torch.nan)
+    for cache in (cache for stage in stages for cache in stage.cache):
+        cache.fill(torch.nan)
     return stages
 
 

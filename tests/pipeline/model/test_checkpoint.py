@@ -88,8 +88,8 @@ def test_a_pre_quantized_checkpoint_is_refused(folder):
 
 
 def test_the_default_cache_stays_within_its_bound(llama):
-    def blocks(most_tokens):
-        options = StageOptions(torch.device("cpu"), "float32", most_tokens=most_tokens)
+    def blocks(max_cache_tokens):
+        options = StageOptions(torch.device("cpu"), backend="reference", max_cache_tokens=max_cache_tokens)
         return load_stage(Checkpoint(str(llama)), (1, 2), options, lambda *_: None).num_blocks
 
     assert blocks(3 * BLOCK_SIZE - 1) == 2
@@ -97,7 +97,7 @@ def test_the_default_cache_stays_within_its_bound(llama):
         blocks(BLOCK_SIZE - 1)
 
 
-def test_weights_that_the_cpu_allocator_refuses_are_no_room(llama, monkeypatch):
-    monkeypatch.setattr(loader.Loader, "load_layer", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+def test_weights_that_the_cpu_allocator_refuses_do_not_fit(llama, monkeypatch):
+    monkeypatch.setattr(loader.WeightLoader, "load_layer", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     with pytest.raises(ModelTooLarge, match=r"Layers \[1, 2\) of .* do not fit on cpu"):
         load(llama, (1, 2))

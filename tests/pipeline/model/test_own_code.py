@@ -99,7 +99,7 @@ def test_an_architecture_that_transformers_knows_runs_without_the_models_code(ho
     shutil.copy(llama / "tokenizer_config.json", folder)
     stock = Checkpoint(str(folder))
     metadata = read_metadata(stock)
-    load(stock, (0, 1), dtype="float32")
+    load(stock, (0, 1), backend="reference")
     assert not marker.exists()
     assert read_metadata(Checkpoint(str(folder), trust_code=True)).fingerprint != metadata.fingerprint
     assert marker.exists()

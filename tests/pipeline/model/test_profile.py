@@ -10,23 +10,21 @@ from tests.pipeline.model.driver import CPU, load
 from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
 from towline.pipeline import profile as profiles
-from towline.pipeline import stage
 from towline.pipeline.backends.cpu.linear import PackedLinear
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError, ModelTooLarge
-from towline.pipeline.model import rehearsal, timer
-from towline.pipeline.model.precision import Precision
-from towline.pipeline.profile import estimate, measure
-from towline.pipeline.stage import StageOptions
+from towline.pipeline.memory_estimate import estimate
+from towline.pipeline.profile import measure
+from towline.pipeline.stage import StageOptions, load_dummy_stage
 
 MEMORY = 10**9
 
 
 def held_bytes(loaded):
-    """Of the weights that a real stage holds. Hollow ones have no strides, and absent layers are on the meta device."""
-    skeleton = loaded._skeleton
+    """Of the weights that a real stage holds. Placeholders have no strides, and other layers are on the meta device."""
+    model = loaded.model
     tensors = []
-    for root in (skeleton.model, *skeleton.layers[slice(*loaded.layers)]):
+    for root in (model.module, *model.layers[slice(*loaded.layers)]):
         tensors += root.state_dict().values()
         for module in root.modules():
             tensors += [value for value in vars(module).values() if isinstance(value, torch.Tensor)]
@@ -42,6 +40,8 @@ def check_sizes(checkpoint, **settings):
         loaded = load(checkpoint, layers, cache_tokens=64, **settings)
         assert profile.weight_bytes(layers) == held_bytes(loaded)
         assert profile.least_tokens * profile.token_bytes * (layers[1] - layers[0]) == loaded.cache_bytes
+    (estimated,) = estimate(checkpoint, StageOptions(CPU, cache_tokens=64, **settings), [MEMORY])
+    assert (estimated.layer_bytes, estimated.token_bytes) == (profile.layer_bytes, profile.token_bytes)
     assert 0 < profile.memory < MEMORY
     assert 0 < profile.head_seconds < 4 * profile.layer_seconds
 
@@ -52,18 +52,14 @@ def check_sizes(checkpoint, **settings):
         ("llama", {"tie_word_embeddings": True, "dtype": torch.bfloat16}, {}),
         ("llama", {"tie_word_embeddings": True}, {"dtype": "bfloat16"}),
         ("llama", {"intermediate_size": 104}, {"quantize": "int8"}),
+        ("qwen2", {}, {"backend": "reference", "dtype": "bfloat16", "quantize": "int8"}),  # as a GPU holds them
+        ("gemma", {}, {"quantize": "int8"}),  # like Llama, but not fused, so its cache stays in float32
         ("gpt2", {}, {}),
         ("deepseek_v3", {"dtype": torch.bfloat16}, {}),
     ],
 )
 def test_sizes_are_those_of_real_stages(tmp_path, architecture, config, settings):
     check_sizes(Checkpoint(str(save_tiny_model(tmp_path, architecture, num_hidden_layers=3, **config))), **settings)
-
-
-def test_sizes_are_those_of_a_cards_int8_weights(tmp_path, monkeypatch):
-    for module in (profiles, stage):
-        monkeypatch.setattr(module, "choose_precision", lambda *_: Precision(torch.bfloat16, gpu_int8=True))
-    check_sizes(Checkpoint(str(save_tiny_model(tmp_path, "qwen2", num_hidden_layers=3))), quantize="int8")
 
 
 def test_sizes_follow_the_files_when_the_config_misstates_their_type(tmp_path):
@@ -81,11 +77,11 @@ def test_measuring_downloads_no_weights_and_keeps_none(hub, llama, monkeypatch):
     lacking = checkpoint.lacking(checkpoint.tensor_files)
     layers = []
 
-    def rehearse(skeleton, *arguments):
-        layers.extend(map(weakref.ref, skeleton.layers))
-        return rehearsal.rehearse(skeleton, *arguments)
+    def load_dummy(model, *arguments):
+        layers.extend(map(weakref.ref, model.layers))
+        return load_dummy_stage(model, *arguments)
 
-    monkeypatch.setattr(profiles, "rehearse", rehearse)
+    monkeypatch.setattr(profiles, "load_dummy_stage", load_dummy)
     profile = measure(checkpoint, StageOptions(CPU), MEMORY)
     assert profile.least_tokens == 512
     assert checkpoint.lacking(checkpoint.tensor_files) == lacking > 0
@@ -127,17 +123,19 @@ def test_the_head_costs_half_its_weight_over_the_experts_that_a_token_visits(tmp
 )
 def test_a_throttled_process_measures_as_slow_but_a_disturbed_one_does_not(monkeypatch, stopped, queued, until, timing):
     """The work takes 10 ms, and for a while more in which the process does not run."""
-    now = timer._Clocks(0, 0, 0)
+    now = profiles._Clocks(0, 0, 0)
 
     def work():
         nonlocal now
         held = now.wall < until
-        now = timer._Clocks(now.wall + 0.01 + held * (stopped + queued), now.running + 0.01, now.queued + held * queued)
+        now = profiles._Clocks(
+            now.wall + 0.01 + held * (stopped + queued), now.running + 0.01, now.queued + held * queued
+        )
 
     with monkeypatch.context() as patch:
         patch.setattr(time, "perf_counter", lambda: now.wall)
-        patch.setattr(timer, "_read_clocks", lambda: now)
-        measured = timer.time_work(work)
+        patch.setattr(profiles, "_read_clocks", lambda: now)
+        measured = profiles.time_work(work)
     assert measured == pytest.approx(timing)
 
 
@@ -146,11 +144,11 @@ def test_a_throttled_process_measures_as_slow_but_a_disturbed_one_does_not(monke
     [(1, [0, 0], (0.003, 1)), (0.25, [0, 0], (0.012, 0.25)), (1, [0, 9], (0.01, 0.25))],
 )
 def test_threads_that_wait_for_each_other_do_not_pass_for_throttled(monkeypatch, share_alone, stops, timing):
-    by_threads = {2: timer.Speed(0.01, 0.25), 1: timer.Speed(0.006 / share_alone, share_alone)}
+    by_threads = {2: profiles.Speed(0.01, 0.25), 1: profiles.Speed(0.006 / share_alone, share_alone)}
     threads = [2]
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
-    monkeypatch.setattr(timer, "time_work", lambda work: by_threads[threads[-1]])
-    monkeypatch.setattr(timer, "throttled_periods", iter(stops).__next__)
-    assert timer.time_on_threads(lambda: None) == pytest.approx(timing)
+    monkeypatch.setattr(profiles, "time_work", lambda work: by_threads[threads[-1]])
+    monkeypatch.setattr(profiles, "throttled_periods", iter(stops).__next__)
+    assert profiles.time_on_threads(lambda: None) == pytest.approx(timing)
     assert threads[-1] == 2

@@ -9,10 +9,11 @@ import torch
 from tests.pipeline.model.driver import CPU, load, load_pipeline, random_sequences, run_step, worst_error
 from tests.support.models import Oracle
 from towline.comm.frames import BLOCK_SIZE, Span
+from towline.pipeline.backends.reference.attention import AttentionMetadata
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError
-from towline.pipeline.model.batch import Batch
-from towline.pipeline.model.skeleton import Slot
+from towline.pipeline.model.kv_cache import Batch
+from towline.pipeline.model.meta_model import WeightSpec
 
 TOKEN_BYTES = 2 * 2 * 16 * 4  # in one layer of the tiny model: a key and a value for two heads of 16 floats
 
@@ -22,32 +23,32 @@ def oracle(llama):
     return Oracle(llama)
 
 
-@pytest.fixture(params=["auto", "float32"], ids=["fused", "plain"])
-def path(request):
+@pytest.fixture(params=["auto", "reference"])
+def backend(request):
     return request.param
 
 
 @pytest.mark.parametrize("cuts", [(0, 4), (0, 2, 4), (0, 1, 2, 3, 4)])
-def test_any_number_of_stages_matches(llama, oracle, cuts, path):
-    assert worst_error(load_pipeline(llama, cuts, dtype=path), oracle) < 3e-4
+def test_any_number_of_stages_matches(llama, oracle, cuts, backend):
+    assert worst_error(load_pipeline(llama, cuts, backend=backend), oracle) < 3e-4
 
 
-def test_a_full_context_matches_beside_short_sequences(llama, oracle, path):
+def test_a_full_context_matches_beside_short_sequences(llama, oracle, backend):
     sequences = random_sequences([512, 300, 7, 8, 9])
-    assert worst_error(load_pipeline(llama, dtype=path), oracle, sequences, chunk=600) < 3e-4
+    assert worst_error(load_pipeline(llama, backend=backend), oracle, sequences, chunk=600) < 3e-4
 
 
-def test_a_span_reads_blocks_that_another_writes_in_the_same_step(llama, oracle, path):
+def test_a_span_reads_blocks_that_another_writes_in_the_same_step(llama, oracle, backend):
     first, tail = random_sequences([40, 5])
     second = first[:32] + tail
     logprobs = run_step(
-        load_pipeline(llama, dtype=path), [Span(0, 0, 40, [7, 2, 9]), Span(1, 32, 37, [7, 2, 4])], [first, second]
+        load_pipeline(llama, backend=backend), [Span(0, 0, 40, [7, 2, 9]), Span(1, 32, 37, [7, 2, 4])], [first, second]
     )
     assert (logprobs[40:] - oracle.logprobs(second)[32:]).abs().max() < 3e-4
 
 
-def test_a_sequence_rolls_back_by_starting_earlier(llama, oracle, path):
-    stages = load_pipeline(llama, dtype=path)
+def test_a_sequence_rolls_back_by_starting_earlier(llama, oracle, backend):
+    stages = load_pipeline(llama, backend=backend)
     first, tail = random_sequences([30, 2])
     second = first[:20] + tail
     run_step(stages, [Span(0, 0, 30, [5, 1])], [first])
@@ -57,13 +58,16 @@ def test_a_sequence_rolls_back_by_starting_earlier(llama, oracle, path):
 
 def test_decodes_of_like_length_attend_in_one_call_and_are_not_padded_to_a_long_one():
     spans = [Span(index, end - 1, end, list(range(256))) for index, end in enumerate([40, 4000, 50, 45, 60])]
-    assert [tuple(tile.slots.shape) for tile in Batch(spans, CPU).tiles(None)] == [(1, 4000), (4, 60)]
-    assert [tuple(tile.slots.shape) for tile in Batch(spans, CPU).tiles(8)] == [(5, 8)]
+    assert [tuple(tile.slots.shape) for tile in AttentionMetadata(Batch(spans, CPU)).tiles(None)] == [
+        (1, 4000),
+        (4, 60),
+    ]
+    assert [tuple(tile.slots.shape) for tile in AttentionMetadata(Batch(spans, CPU)).tiles(8)] == [(5, 8)]
 
 
-def test_a_stage_runs_on_another_thread_than_the_one_that_loaded_it(llama, oracle, path):
+def test_a_stage_runs_on_another_thread_than_the_one_that_loaded_it(llama, oracle, backend):
     with torch.inference_mode():
-        stages = load_pipeline(llama, dtype=path)
+        stages = load_pipeline(llama, backend=backend)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(worst_error, stages, oracle).result() < 3e-4
 
@@ -111,13 +115,13 @@ def test_an_unused_cache_takes_no_memory(llama):
 
 def test_dropping_a_stage_frees_its_weights_at_once(llama, monkeypatch):
     checkpoint, loaded = Checkpoint(str(llama)), []
-    fill = Slot.fill
+    assign = WeightSpec.assign
 
-    def spy(slot, tensor):
-        fill(slot, tensor)
-        loaded.append(weakref.ref(getattr(slot.module, slot.attribute)))
+    def spy(spec, tensor):
+        assign(spec, tensor)
+        loaded.append(weakref.ref(getattr(spec.module, spec.attribute)))
 
-    monkeypatch.setattr(Slot, "fill", spy)
+    monkeypatch.setattr(WeightSpec, "assign", spy)
     load(checkpoint, (0, 1))  # lazy imports leave cycles of their own
     loaded.clear()
     gc.disable()
@@ -147,7 +151,9 @@ def test_progress_is_reported_for_each_layer_and_may_abandon_the_load(llama):
     [
         ((0, 4), {"dtype": "int3"}, "--dtype"),
         ((0, 4), {"quantize": "int3"}, "--quantize int8"),
-        ((0, 4), {"quantize": "int8", "dtype": "float32"}, "needs --dtype auto"),
+        ((0, 4), {"quantize": "int8", "dtype": "bfloat16"}, "needs the native kernels"),
+        ((0, 4), {"backend": "cpu", "dtype": "bfloat16"}, "Cannot use --backend cpu"),
+        ((0, 4), {"backend": "cuda"}, "--backend cuda"),
         ((0, 4), {"cache_tokens": 0}, "KV cache"),
         ((0, 4), {"cache_tokens": 1 << 50}, "does not fit"),
         ((2, 2), {}, "has 4 layers"),

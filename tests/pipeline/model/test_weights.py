@@ -6,11 +6,12 @@ import torch
 from tests.pipeline.model.driver import load, load_pipeline, worst_error
 from tests.pipeline.model.editing import edit_json, edit_tensors, shard
 from tests.support.models import Oracle, save_tiny_model
+from towline.pipeline.backends.cpu import backend as cpu_backend
 from towline.pipeline.backends.cpu.jit.target import host_target
+from towline.pipeline.backends.cpu.linear import PackedLinearMethod
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError
-from towline.pipeline.model import packing, precision
-from towline.pipeline.model.precision import choose_precision
+from towline.pipeline.stage import StageOptions
 
 needs_packing = pytest.mark.skipif(host_target() is None, reason="needs a processor that the kernels run on")
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -19,13 +20,13 @@ UP = "model.layers.1.mlp.up_proj.weight"
 @pytest.fixture
 def packed(monkeypatch):
     """The shapes of the linear layers that get packed."""
-    shapes, initialize = [], packing.PackedLinear.__init__
+    shapes, create = [], PackedLinearMethod.create
 
     def spy(self, weight, *rest):
         shapes.append(tuple(weight.shape))
-        initialize(self, weight, *rest)
+        return create(self, weight, *rest)
 
-    monkeypatch.setattr(packing.PackedLinear, "__init__", spy)
+    monkeypatch.setattr(PackedLinearMethod, "create", spy)
     return shapes
 
 
@@ -84,24 +85,29 @@ def test_the_file_is_not_left_mapped(tmp_path):
 
 @needs_packing
 @pytest.mark.parametrize(
-    ("architecture", "stored", "dtype", "count"),
+    ("architecture", "stored", "options", "count"),
     [
-        ("llama", torch.bfloat16, "auto", 7 + 1),
-        ("gpt2", torch.float16, "auto", 4 + 1),
-        ("llama", torch.bfloat16, "float32", 0),
-        ("llama", torch.float32, "auto", 7 + 1),
+        ("llama", torch.bfloat16, {}, 7 + 1),
+        ("gpt2", torch.float16, {}, 4 + 1),
+        ("llama", torch.bfloat16, {"dtype": "float32"}, 7 + 1),
+        ("llama", torch.bfloat16, {"backend": "reference"}, 0),
+        ("llama", torch.float32, {}, 7 + 1),
     ],
 )
-def test_linears_and_the_head_are_packed_by_default_only(tmp_path, packed, architecture, stored, dtype, count):
-    load(save_tiny_model(tmp_path, architecture, dtype=stored), (3, 4), dtype=dtype)
+def test_the_cpu_backend_packs_linears_and_the_head(tmp_path, packed, architecture, stored, options, count):
+    load(save_tiny_model(tmp_path, architecture, dtype=stored), (3, 4), **options)
     assert len(packed) == count
 
 
-def test_a_machine_that_the_kernels_do_not_suit_computes_in_plain_float32(tmp_path, packed, monkeypatch):
-    monkeypatch.setattr(precision, "host_target", lambda: None)
+def test_where_the_kernels_cannot_run_auto_falls_back_and_says_so_and_cpu_fails(tmp_path, packed, monkeypatch):
+    monkeypatch.setattr(cpu_backend, "host_target", lambda: None)
     save_tiny_model(tmp_path, dtype=torch.bfloat16)
-    assert worst_error(load_pipeline(tmp_path), Oracle(tmp_path)) < 3e-4
+    stages = load_pipeline(tmp_path)
+    assert worst_error(stages, Oracle(tmp_path)) < 3e-4
     assert not packed
+    assert "need AVX2 or NEON" in stages[0].slow_paths[0]
+    with pytest.raises(ModelError, match=r"Cannot use --backend cpu, because .* AVX2"):
+        load(tmp_path, (0, 1), backend="cpu")
 
 
 @pytest.mark.parametrize("stated", [True, False])
@@ -110,8 +116,7 @@ def test_a_gpu_takes_the_checkpoints_dtype(tmp_path, stated):
     if not stated:
         with edit_json(tmp_path / "config.json") as config:
             del config["dtype"]
-    chosen = choose_precision(Checkpoint(str(tmp_path)), "auto", torch.device("cuda"))
-    assert (chosen.dtype, chosen.packer) == (torch.bfloat16, None)
+    assert StageOptions(torch.device("cuda")).create_backend(Checkpoint(str(tmp_path))).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Sharded stages with real helpers, over gloo."""
+"""Sharded stages with real shard processes, over gloo."""
 
 import json
 import os
@@ -16,31 +16,27 @@ from tests.support.forking import CONTEXT
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
 from towline.pipeline.backends.cpu.jit.target import host_target
+from towline.pipeline.backends.cuda.platform import CudaPlatform
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError, ShardLost
-from towline.pipeline.model.fused import FusedRunner
 from towline.pipeline.profile import measure
-from towline.pipeline.stage import StageOptions, load_stage
-from towline.pipeline.tensor_parallel import crew, group, nursery
-from towline.pipeline.tensor_parallel.orders import Connect
+from towline.pipeline.stage import StageOptions
+from towline.pipeline.tensor_parallel import executor, fork_server, group
+from towline.pipeline.tensor_parallel.shard import Connect
 
-pytestmark = pytest.mark.usefixtures("warm_nursery")
+pytestmark = pytest.mark.usefixtures("warm_fork_server")
 needs_kernels = pytest.mark.skipif(host_target() is None, reason="the CPU kernels do not run on this processor")
 SEQUENCES = random_sequences((21, 9, 3))
 STEP = [Span(0, 0, 3, [0])], SEQUENCES
 
 
-def sharded(model, layers=(0, 4), count=2, dtype="float32", device=CPU, progress=lambda *_: None, **options):
-    options = StageOptions(device, dtype, 1024, tensor_parallel=count, **options)
-    return closing(load_stage(Checkpoint(str(model)), layers, options, progress))
+def sharded(model, layers=(0, 4), count=2, backend="reference", device=CPU, progress=lambda *_: None, **options):
+    options = StageOptions(device, "float32", 1024, backend=backend, **options)
+    return closing(executor.load_sharded_stage(Checkpoint(str(model)), layers, options, progress, count))
 
 
-def helpers_of(stage):
-    return [psutil.Process(helper.pid) for helper in stage._crew.helpers]
-
-
-def is_fused(stage):
-    return all(isinstance(runner, FusedRunner) for runner, _ in stage._runner._links)
+def processes_of(stage):
+    return [psutil.Process(process.pid) for process in stage.executor.processes]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +49,7 @@ def is_fused(stage):
         ("deepseek_v3", 2, {}),  # latent attention, with stacked and shared experts
     ],
 )
-def test_plain_shards_match_the_unsplit_model(tmp_path, architecture, count, config):
+def test_reference_shards_match_the_unsplit_model(tmp_path, architecture, count, config):
     save_tiny_model(tmp_path, architecture, num_hidden_layers=2, **config)
     with sharded(tmp_path, (0, 2), count) as stage:
         assert worst_error([stage], Oracle(tmp_path), SEQUENCES) < 3e-4
@@ -62,9 +58,9 @@ def test_plain_shards_match_the_unsplit_model(tmp_path, architecture, count, con
 @needs_kernels
 def test_fused_shards_match_the_unsplit_model_in_a_pipeline_and_in_a_long_step(tmp_path):
     save_tiny_model(tmp_path, "qwen3", attention_bias=True, tie_word_embeddings=True, dtype=torch.bfloat16)
-    with sharded(tmp_path, (1, 4), dtype="auto") as last:
-        stages, oracle = [load(tmp_path, (0, 1), dtype="float32"), last], Oracle(tmp_path)
-        assert is_fused(last)
+    with sharded(tmp_path, (1, 4), backend="cpu") as last:
+        stages, oracle = [load(tmp_path, (0, 1), backend="reference"), last], Oracle(tmp_path)
+        assert not last.slow_paths
         assert worst_error(stages, oracle, SEQUENCES) < 3e-4
         long = random_sequences((300, 300))
         spans = [Span(number, 0, 300, list(range(20 * number, 20 * number + 19))) for number in range(2)]
@@ -75,27 +71,27 @@ def test_fused_shards_match_the_unsplit_model_in_a_pipeline_and_in_a_long_step(t
 def test_int8_shards_are_as_close_as_an_unsharded_int8_stage(tiny_model):
     oracle = Oracle(tiny_model)
     unsharded = worst_error([load(tiny_model, (0, 4), quantize="int8")], oracle, SEQUENCES)
-    with sharded(tiny_model, dtype="auto", quantize="int8") as stage:
-        assert is_fused(stage)
+    with sharded(tiny_model, backend="cpu", quantize="int8") as stage:
+        assert not stage.slow_paths
         assert 1e-3 < worst_error([stage], oracle, SEQUENCES) < 1.5 * unsharded
 
 
 def test_a_sharded_stage_gives_the_same_after_being_offloaded(tmp_path):
     save_tiny_model(tmp_path, num_hidden_layers=1)
     with sharded(tmp_path, (0, 1)) as stage:
-        (helper,) = helpers_of(stage)
+        (shard,) = processes_of(stage)
         before = run_sequences([stage], SEQUENCES)
         stage.offload()
-        assert stage.cache_bytes == 0
+        assert stage.local.cache_bytes == 0
         stage.restore()
         torch.testing.assert_close(run_sequences([stage], SEQUENCES), before, rtol=0, atol=0)
-    assert not running([helper])
+    assert not running([shard])
 
 
 def test_shards_meet_on_loopback_in_a_group_of_their_own(tiny_model):
     earlier = set(psutil.Process().net_connections())
     with sharded(tiny_model, (0, 1)) as stage:
-        sockets = {*psutil.Process().net_connections(), *helpers_of(stage)[0].net_connections()} - earlier
+        sockets = {*psutil.Process().net_connections(), *processes_of(stage)[0].net_connections()} - earlier
         assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         assert not torch.distributed.is_initialized()
 
@@ -104,7 +100,7 @@ def test_the_layers_share_the_threads_out_and_the_head_has_them_all(tiny_model, 
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     seen = []
     with sharded(tiny_model, (3, 4)) as stage:
-        for module in (stage._skeleton.layers[3], stage._skeleton.model.lm_head):
+        for module in (stage.local.model.layers[3], stage.local.model.module.lm_head):
             module.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
         torch.set_num_threads(2)
         stage.logits(stage.forward(STEP[0], torch.ones(3, 64)))
@@ -112,34 +108,34 @@ def test_the_layers_share_the_threads_out_and_the_head_has_them_all(tiny_model, 
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_helper_that_dies_or_hangs_within_a_step_fails_the_stage(tiny_model, monkeypatch, fault):
+def test_a_shard_that_dies_or_hangs_within_a_step_fails_the_stage(tiny_model, monkeypatch, fault):
     with sharded(tiny_model) as stage:
-        (helper,) = helpers_of(stage)
+        (shard,) = processes_of(stage)
 
         def strike(*_):
-            monkeypatch.setattr(group, "_SUM_SECONDS", 0.1)
-            helper.send_signal(fault)
+            monkeypatch.setattr(group, "_ALL_REDUCE_SECONDS", 0.1)
+            shard.send_signal(fault)
 
-        stage._skeleton.layers[1].register_forward_pre_hook(strike)
+        stage.local.model.layers[1].register_forward_pre_hook(strike)
         with pytest.raises(ShardLost):
             run_step([stage], *STEP)
-        assert stage.broken and not running([helper])
+        assert stage.broken and not running([shard])
         with pytest.raises(ShardLost):
             run_step([stage], *STEP)
         with pytest.raises(ShardLost):
             stage.offload()
 
 
-def test_a_load_that_is_given_up_or_a_stage_that_is_dropped_leaves_no_helper(tiny_model, warm_nursery):
+def test_a_load_that_is_given_up_or_a_stage_that_is_dropped_leaves_no_shard(tiny_model, warm_fork_server):
     def give_up(state, detail):
         raise InterruptedError
 
     with pytest.raises(InterruptedError):
         sharded(tiny_model, progress=give_up)
-    parent = psutil.Process(warm_nursery.pid)
+    parent = psutil.Process(warm_fork_server.pid)
     assert not parent.children()
     sharded(tiny_model, (0, 1))
-    wait_for(lambda: not parent.children(), "the helper to end")
+    wait_for(lambda: not parent.children(), "the other shard to end")
 
 
 def test_a_plan_that_would_compute_something_else_is_refused_as_the_worker_measures(tmp_path):
@@ -148,21 +144,21 @@ def test_a_plan_that_would_compute_something_else_is_refused_as_the_worker_measu
     plan = {"layers.*.mlp.gate_up_proj": "colwise", "layers.*.mlp.down_proj": "rowwise"}
     config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_tp_plan": plan}))
     with pytest.raises(ModelError, match=r"phi3, with --tensor-parallel 2, is not .* when they are cut"):
-        measure(Checkpoint(str(tmp_path)), StageOptions(CPU, "float32", tensor_parallel=2), 10**9)
+        measure(Checkpoint(str(tmp_path)), StageOptions(CPU, backend="reference"), 10**9, 2)
 
 
-def hold_a_frozen_helper_and_restart(model, line):
-    nursery.fork_nursery()
+def hold_a_frozen_shard_and_restart(model, line):
+    fork_server.start_fork_server()
     with sharded(model, (0, 1)) as stage:
-        helpers_of(stage)[0].suspend()
+        processes_of(stage)[0].suspend()
         line.send(None)
         line.recv()
         os.execvp("sleep", ["sleep", "600"])
 
 
-def test_even_a_frozen_helper_ends_when_its_worker_restarts(tiny_model):
+def test_even_a_frozen_shard_ends_when_its_worker_restarts(tiny_model):
     ours, theirs = CONTEXT.Pipe()
-    worker = CONTEXT.Process(target=hold_a_frozen_helper_and_restart, args=(tiny_model, theirs), daemon=True)
+    worker = CONTEXT.Process(target=hold_a_frozen_shard_and_restart, args=(tiny_model, theirs), daemon=True)
     with theirs:
         worker.start()
     try:
@@ -170,42 +166,42 @@ def test_even_a_frozen_helper_ends_when_its_worker_restarts(tiny_model):
         family = psutil.Process(worker.pid).children(recursive=True)
         assert len(family) == 2
         ours.send(None)
-        wait_for(lambda: not running(family), "the nursery and the helper to end")
+        wait_for(lambda: not running(family), "the fork server and the other shard to end")
         assert worker.is_alive()
     finally:
         worker.kill()
 
 
 @pytest.fixture
-def dead_nursery(monkeypatch):
+def dead_fork_server(monkeypatch):
     """The next one starts from nothing, as a GPU worker's always does."""
     ours, theirs = CONTEXT.Pipe()
-    monkeypatch.setattr(nursery, "_current", nursery.Nursery(ours))
+    monkeypatch.setattr(fork_server, "_current", fork_server.ForkServer(ours))
     theirs.close()
     yield
-    nursery._current._line.close()
+    fork_server._current._connection.close()
 
 
-def test_a_lost_nursery_is_replaced_by_one_that_leaves_torch_to_its_helpers(tiny_model, dead_nursery):
+def test_a_lost_fork_server_is_replaced_by_one_that_leaves_torch_to_its_shard_processes(tiny_model, dead_fork_server):
     with sharded(tiny_model) as stage:
         assert worst_error([stage], Oracle(tiny_model), SEQUENCES) < 3e-4
-        assert not any("libtorch" in each.path for each in helpers_of(stage)[0].parent().memory_maps())
+        assert not any("libtorch" in each.path for each in processes_of(stage)[0].parent().memory_maps())
 
 
 @pytest.fixture
-def first_card(monkeypatch, dead_nursery):
-    """Where there is no second, the helper takes it too. NCCL allows that if they seem to be on different hosts."""
-    card = torch.device("cuda", 0)
+def first_gpu(monkeypatch, dead_fork_server):
+    """Where there is no second, both shards take it. NCCL allows that if they seem to be on different hosts."""
+    gpu = torch.device("cuda", 0)
     if torch.cuda.device_count() < 2:
-        monkeypatch.setattr(crew, "replace", lambda options, device: options)
-        monkeypatch.setattr(crew, "Connect", lambda port, own: Connect(port, own | {"NCCL_HOSTID": "helper"}))
-    return card
+        monkeypatch.setattr(CudaPlatform, "shard_device", lambda platform, rank: gpu)
+        monkeypatch.setattr(executor, "Connect", lambda port, own: Connect(port, own | {"NCCL_HOSTID": "shard"}))
+    return gpu
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("quantize", "limit"), [(None, 3e-4), ("int8", 0.5)])
-def test_shards_on_cards_match_the_unsplit_model_and_come_back(tiny_model, first_card, quantize, limit):
-    with sharded(tiny_model, device=first_card, quantize=quantize) as stage:
+def test_shards_on_gpus_match_the_unsplit_model_and_come_back(tiny_model, first_gpu, quantize, limit):
+    with sharded(tiny_model, backend="auto", device=first_gpu, quantize=quantize) as stage:
         assert worst_error([stage], Oracle(tiny_model)) < limit
         stage.offload()
         stage.restore()
@@ -214,21 +210,21 @@ def test_shards_on_cards_match_the_unsplit_model_and_come_back(tiny_model, first
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_card_that_waits_for_a_lost_helper_is_freed_and_serves_again(tiny_model, first_card, monkeypatch, fault):
-    with sharded(tiny_model, device=first_card) as stage, monkeypatch.context() as patch:
+def test_a_gpu_that_waits_for_a_lost_shard_is_freed_and_serves_again(tiny_model, first_gpu, monkeypatch, fault):
+    with sharded(tiny_model, backend="auto", device=first_gpu) as stage, monkeypatch.context() as patch:
         run_step([stage], *STEP)
         patch.setattr(group, "_GPU_STEP_SECONDS", 1.0)
-        (helper,) = helpers_of(stage)
-        attention = stage._skeleton.layers[1].self_attn
-        attention.o_proj.register_forward_pre_hook(lambda *_: helper.send_signal(fault))
+        (shard,) = processes_of(stage)
+        attention = stage.local.model.layers[1].self_attn
+        attention.o_proj.register_forward_pre_hook(lambda *_: shard.send_signal(fault))
         with pytest.raises(ShardLost):
             run_step([stage], *STEP)
-        assert not running([helper])
-    with sharded(tiny_model, device=first_card) as stage:
+        assert not running([shard])
+    with sharded(tiny_model, backend="auto", device=first_gpu) as stage:
         assert worst_error([stage], Oracle(tiny_model)) < 3e-4
 
 
 @pytest.mark.gpu
-def test_shards_on_cards_pass_their_rehearsal_in_bfloat16(tiny_model, first_card):
-    options = StageOptions(first_card, "bfloat16", tensor_parallel=2)
-    assert measure(Checkpoint(str(tiny_model)), options, 8 << 30).hardware.endswith("2 shards")
+def test_shards_on_gpus_pass_their_profile_run_in_bfloat16(tiny_model, first_gpu):
+    options = StageOptions(first_gpu, "bfloat16")
+    assert measure(Checkpoint(str(tiny_model)), options, 8 << 30, 2).hardware.endswith("2 shards")

@@ -1,0 +1,202 @@
+"""The two interfaces behind which the kinds of device differ.
+
+A `Platform` is a device: its memory, its timers and its defaults. A `Backend` is a set of kernels on a platform.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..errors import ModelError, SlowPaths
+from ..model.kv_cache import Batch, CacheSpec, LayerCache
+from ..model.linear import LinearMethod
+from ..model.meta_model import MetaModel, build_meta_model
+
+LayerSpecs = dict[int, list[CacheSpec]]  # by layer index, with one for each call of attention
+
+
+class StepTimer:
+    """Times work without waiting for the device. `record` is given its rows and seconds once they are known."""
+
+    def __init__(self, record: Callable[[int, float], None]) -> None:
+        self._record = record
+        self._started = 0.0
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def stop(self, num_rows: int) -> None:
+        self._record(num_rows, time.perf_counter() - self._started)
+
+    def poll(self) -> None:
+        """Records the work that the device has finished."""
+
+    def wait(self) -> None:
+        """Until the device has finished all the work that was timed."""
+
+
+class Offloader:
+    """Moves a stage's weights to host memory and back. Those that are there already stay."""
+
+    def offload(self) -> None: ...
+
+    def restore(self) -> None: ...
+
+
+class Platform(ABC):
+    """Making one touches no device, so that `towline plan` can estimate for a GPU that is not here."""
+
+    batch_size: ClassVar[int]  # running sequences, by default
+    chunk_size: ClassVar[int]  # prompt tokens in a step, by default
+    draft_chunk_size: ClassVar[int]  # the same for a draft model, whose pass holds up rank 0
+    num_profile_decodes: ClassVar[int]  # in the step that a profile times. Its other rows are a prompt's.
+    min_step_timeout: ClassVar[float]
+    experts_implementation: ClassVar[str | None]
+    collectives: ClassVar[str]  # the library of `process_group`
+    uses_host_memory: ClassVar[bool]
+    is_async: ClassVar[bool]  # the host queues work, and sleeps while it waits for it
+    can_fork: ClassVar[bool]  # a fork of a process that has imported torch can still use the device
+
+    def __init__(self, device: torch.device, num_stages: int = 1, num_shards: int = 1) -> None:
+        """`num_stages` share the device. `num_shards` processes share this stage, by tensor parallelism."""
+        self.device = device
+        self.num_stages = num_stages
+        self.num_shards = num_shards
+
+    @property
+    @abstractmethod
+    def hardware(self) -> str:
+        """Equal for devices that are equally fast."""
+
+    @property
+    def gpu_id(self) -> str | None:
+        return None
+
+    @property
+    def nccl_version(self) -> str:
+        return ""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What this process may use of it, in a sentence."""
+
+    @abstractmethod
+    def default_dtype(self, checkpoint: Checkpoint) -> torch.dtype: ...
+
+    def shard_device(self, rank: int) -> torch.device:
+        return self.device
+
+    @abstractmethod
+    def process_group(self, store: Any, rank: int, size: int, address: str, name: str) -> Any: ...
+
+    def prepare_collectives(self, address: str) -> None:  # noqa: B027
+        """Before a process's first group forms, tells the library which address the ring will use."""
+
+    def activate(self) -> None:  # noqa: B027
+        """Makes it the calling thread's current device."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for the work that this thread has queued."""
+
+    def step_timer(self, record: Callable[[int, float], None]) -> StepTimer:
+        return StepTimer(record)
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Uninitialised memory for a KV cache."""
+
+    @abstractmethod
+    def free_memory(self) -> int: ...
+
+    @abstractmethod
+    def memory_use(self) -> tuple[int, int]:
+        """The bytes that this worker uses, and the most that it could. Any thread may ask."""
+
+    def step_memory(self, estimate: int) -> int:
+        """The bytes to leave free for steps whose tensors take `estimate`."""
+        return estimate
+
+    @abstractmethod
+    def max_cache_tokens(self, bytes_per_token: int, layer_share: float, run_largest_step: Callable[[], int]) -> int:
+        """How large a KV cache fits beside a loaded stage that holds `layer_share` of a model's layers.
+
+        `run_largest_step` returns any further bytes that the stage keeps for each cached token.
+        """
+
+    def offloader(self, modules: Iterable[nn.Module]) -> Offloader:
+        return Offloader()
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Returns to the system what torch holds and does not use."""
+
+
+class Runner(Protocol):
+    def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
+        """From ids [rows] or activations [rows, hidden], on the batch's device, to the last layer's output.
+
+        `cache` has one entry for each call of attention, in order.
+        """
+
+
+class Backend(ABC):
+    """Loading, profiling and memory estimates each make one, for one stage, and ask it the same questions."""
+
+    name: ClassVar[str]  # as `--backend` spells it
+    linear_methods: ClassVar[Mapping[str | None, type[LinearMethod]]]  # by `--quantize`
+    num_scratch_blocks: ClassVar[int] = 0  # at the end of the KV cache, which no sequence may use
+
+    def __init__(self, platform: Platform, dtype: torch.dtype, quantization: str | None, slow_paths: SlowPaths) -> None:
+        """`dtype` is that of the arithmetic and the activations."""
+        if quantization not in self.linear_methods:
+            known = " or ".join(f"--quantize {name}" for name in self.linear_methods if name)
+            raise ModelError(f"The quantization {quantization!r} is not known. Use {known}, or leave it out.")
+        self.platform = platform
+        self.dtype = dtype
+        self.quantization = quantization
+        self.linear_method = self.linear_methods[quantization](platform.device)
+        self.slow_paths = slow_paths
+
+    def build_model(self, checkpoint: Checkpoint) -> MetaModel:
+        return build_meta_model(checkpoint, self.dtype, self.platform.device, self.platform.experts_implementation)
+
+    def estimate_cache_specs(self, model: MetaModel, specs: LayerSpecs) -> LayerSpecs:
+        """What `build_runner` will make of `specs`, told from a model with no weights."""
+        return specs
+
+    @abstractmethod
+    def build_runner(
+        self, model: MetaModel, specs: LayerSpecs, check_layer: Callable[[int], None]
+    ) -> tuple[Runner, list[CacheSpec]]:
+        """A runner for the loaded layers in `specs`, and the cache that it needs.
+
+        `check_layer` is given each layer whose `transformers` code will serve. A fused layer needs no such check: it is
+        known to compute what a Llama layer does, and its kernels cannot mix sequences.
+        """
+
+    def build_head(self, model: MetaModel) -> Callable[[Tensor], Tensor]:
+        return model.outer.logits
+
+    def bind_cache(self, runner: Runner, model: MetaModel, cache: Sequence[LayerCache], inputs: Tensor) -> Runner:
+        """A runner for this cache alone, which is not in use yet. `inputs` are valid, with a row for each sequence."""
+        return runner
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy that does not wait for the device, so the host can go on queueing the step.
+
+    `tensor.to(device)`, `torch.tensor(..., device=...)` and indexing by a list all wait until its queue is empty.
+    """
+    if tensor.is_cpu and device.type == "cuda":
+        # torch keeps the pinned copy from being reused until the device has read it.
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def indices(values: list[int], device: torch.device) -> Tensor:
+    return to_device(torch.from_numpy(np.array(values, dtype=np.int64)), device)  # quicker than `torch.tensor`

@@ -1,0 +1,237 @@
+"""Recognises layers that compute what a Llama layer does, which backends can then fuse. It knows no model by name.
+
+A copy of the layer runs in float32 on the CPU, with its linear layers replaced by stubs that record their inputs and
+return noise. All that it does between them must be Llama's. So the answer is exact in any dtype, on any device and
+with any weight format, and needs no weights.
+"""
+
+import copy
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm, silu
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from ..errors import NoFastPath, SlowPaths, summary
+from ..model.hf_attention import AttentionInputs
+from ..model.linear import LinearModule
+from ..model.meta_model import MetaModel
+from ..model.outer_model import LayerCall
+from .verify import KERNEL_LIMITS, noise, row_errors
+
+_LINEARS = (*(f"self_attn.{name}_proj" for name in "qkvo"), "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+_NORMS = ("input_layernorm.weight", "post_attention_layernorm.weight")
+_HEAD_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
+_PROBE_ROWS = 12
+
+Fused = TypeVar("Fused")
+OutputHook = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaLayer:
+    """RMSNorm, rotary grouped-query attention, RMSNorm and a SwiGLU MLP, with optional norms on queries and keys."""
+
+    index: int
+    linears: tuple[Any, ...]  # q, k, v, o, gate, up, down
+    norms: tuple[Tensor, ...]  # before attention, and before the MLP
+    head_norms: tuple[Tensor, ...]  # for queries and keys, or none
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    eps: float
+    scale: float
+    window: int | None
+    rotary: bytes  # equal for layers that are given the same cos and sin
+    # The forward hooks of those two, such as an all-reduce, for a kernel that takes their weights and never calls them.
+    after_o_proj: OutputHook | None
+    after_down_proj: OutputHook | None
+
+
+def fuse_layers(
+    model: MetaModel, indices: Collection[int], slow_paths: SlowPaths, fuse: Callable[[LlamaLayer], Fused]
+) -> dict[int, Fused]:
+    """`fuse` builds a layer's fast form and verifies it. The layers that are left out are reported, once."""
+    fused, reasons = {}, {}
+    for index, found in recognize_layers(model, indices).items():
+        try:
+            if isinstance(found, str):
+                raise NoFastPath(found)
+            fused[index] = fuse(found)
+        except Exception as error:
+            reasons[index] = slow_paths.tolerate(f"the fused kernels for layer {index}", error)
+    if reasons:
+        first = min(reasons)
+        slow_paths.add(
+            f"{len(reasons)} of this stage's {len(indices)} layers are not fused. "
+            f"Layer {first} is not, because {reasons[first]}."
+        )
+    return fused
+
+
+@torch.inference_mode()
+def recognize_layers(model: MetaModel, indices: Collection[int]) -> dict[int, LlamaLayer | str]:
+    """For each layer, what it is made of, or else why it is no Llama layer."""
+    positions = model.spread_positions(_PROBE_ROWS)
+    calls = model.outer.layer_calls(torch.zeros_like(positions), positions, max(indices) + 1)
+    found: dict[int, LlamaLayer | str] = {}
+    for index in indices:
+        try:
+            found[index] = _recognize(model.layers[index], calls[index])
+        except NoFastPath as error:
+            found[index] = str(error)
+        except Exception as error:
+            found[index] = f"it does not run as a Llama layer does ({summary(error)})"
+    return found
+
+
+def rotary_of(call: LayerCall) -> tuple[Tensor, Tensor]:
+    """The cos and sin that the model gives to a layer, each [rows, head dim]."""
+    match call.kwargs.get("position_embeddings"):
+        case (Tensor() as cos, Tensor() as sin):
+            return cos[0], sin[0]
+    raise NoFastPath("it is given no rotary encoding")
+
+
+def _recognize(layer: nn.Module, call: LayerCall) -> LlamaLayer:
+    modules: dict[str, Any] = dict(layer.named_modules())
+    linears = tuple(modules.get(name) for name in _LINEARS)
+    norms = {name: weight for name, weight in layer.state_dict(keep_vars=True).items() if not name.startswith(_LINEARS)}
+    if set(norms) not in ({*_NORMS}, {*_NORMS, *_HEAD_NORMS}) or not all(
+        type(linear) is nn.Linear or isinstance(linear, LinearModule) for linear in linears
+    ):
+        raise NoFastPath("it does not have the parts of a Llama layer")
+    args, kwargs = tree_map_only(Tensor, _on_cpu, (call.args, call.kwargs))
+    call = replace(call, args=args, kwargs=kwargs)
+    probe = _Probe(layer, linears, norms, call)
+    attention, norm = probe.attention, modules["input_layernorm"]
+    found = LlamaLayer(
+        index=call.index,
+        linears=linears,
+        norms=tuple(norms[name] for name in _NORMS),
+        head_norms=tuple(norms[name] for name in _HEAD_NORMS if name in norms),
+        num_heads=attention.query.shape[1],
+        num_kv_heads=attention.key.shape[1],
+        head_dim=attention.key.shape[2],
+        eps=getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None) or 0.0,
+        scale=attention.scale,
+        window=attention.window,
+        rotary=torch.cat(rotary_of(call)).numpy().tobytes(),
+        after_o_proj=_output_hook(modules["self_attn.o_proj"]),
+        after_down_proj=_output_hook(modules["mlp.down_proj"]),
+    )
+    _check_sizes(found, call)
+    if not probe.matches(found, *rotary_of(call)):
+        raise NoFastPath("it has the parts of a Llama layer but computes something else")
+    return found
+
+
+def _check_sizes(layer: LlamaLayer, call: LayerCall) -> None:
+    """Every one, because the kernels check none."""
+    q, k, v, o, gate, up, down = layer.linears
+    hidden, inner = call.hidden.shape[-1], gate.out_features
+    queries, keys = layer.num_heads * layer.head_dim, layer.num_kv_heads * layer.head_dim
+    sizes = [(hidden, queries), (hidden, keys), (hidden, keys), (queries, hidden)]
+    sizes += [(hidden, inner), (hidden, inner), (inner, hidden)]
+    if (
+        [(linear.in_features, linear.out_features) for linear in layer.linears] != sizes
+        or any(norm.shape != (hidden,) for norm in layer.norms)
+        or any(norm.shape != (layer.head_dim,) for norm in layer.head_norms)
+        or layer.head_dim % 2
+        or any(linear._forward_pre_hooks for linear in (o, down))
+        or any(linear._forward_pre_hooks or linear._forward_hooks for linear in (q, k, v, gate, up))
+    ):
+        raise NoFastPath("its parts do not have the sizes of a Llama layer's")
+    if rotary_of(call)[0].shape != (_PROBE_ROWS, layer.head_dim):
+        raise NoFastPath("its rotary encoding covers only part of a head")
+
+
+def _output_hook(linear: nn.Module) -> OutputHook | None:
+    if not linear._forward_hooks:
+        return None
+    (hook,) = linear._forward_hooks.values()
+    return lambda output: hook(None, (), output)
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None)
+
+
+def _rows(width: int, seed: int) -> Tensor:
+    """From tiny, where a norm's epsilon shows, to large."""
+    return noise((_PROBE_ROWS, width), seed) * torch.logspace(-3, 1, _PROBE_ROWS)[:, None]
+
+
+class _Probe:
+    """One run of a layer's own code between stubs."""
+
+    def __init__(self, layer: nn.Module, linears: tuple[Any, ...], norms: dict[str, Tensor], call: LayerCall) -> None:
+        self._stubs = [_LinearStub(_rows(linear.out_features, seed)) for seed, linear in enumerate(linears, 1)]
+        self._gains = {name: noise(norm.shape, seed) for seed, (name, norm) in enumerate(norms.items())}
+        # `deepcopy` takes what its memo holds in place of a copy, so no weight is copied.
+        memo: dict[int, Any] = {id(each.config): each.config for each in layer.modules() if hasattr(each, "config")}
+        memo |= {id(linear): stub for linear, stub in zip(linears, self._stubs, strict=True)}
+        memo |= {id(norm): nn.Parameter(self._gains[name], requires_grad=False) for name, norm in norms.items()}
+        probe = copy.deepcopy(layer, memo).to("cpu", torch.float32)
+        seen: list[AttentionInputs] = []
+
+        def attend(inputs: AttentionInputs) -> Tensor:
+            seen.append(inputs)
+            return _attended(inputs)
+
+        self._input = _rows(call.hidden.shape[-1], 0)
+        with _RefuseClamps():
+            self._output = call.apply(probe, self._input[None].clone(), attend)[0]
+        self.attention, *others = seen
+        if others or self.attention.softcap is not None or self.attention.sinks is not None:
+            raise NoFastPath("its attention is not one plain softmax")
+
+    def matches(self, layer: LlamaLayer, cos: Tensor, sin: Tensor) -> bool:
+        def normed(rows: Tensor, name: str) -> Tensor:
+            return rms_norm(rows, rows.shape[-1:], self._gains[name], layer.eps) if name in self._gains else rows
+
+        def rotated(rows: Tensor, norm: str) -> Tensor:
+            heads = normed(rows.view(_PROBE_ROWS, -1, layer.head_dim), norm)
+            first, second = heads.chunk(2, dim=-1)
+            return heads * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+
+        q, k, v, o, gate, up, down = self._stubs
+        residual = self._input + o.output
+        pairs = [
+            *((stub.input, normed(self._input, _NORMS[0])) for stub in (q, k, v)),
+            (self.attention.query, rotated(q.output, _HEAD_NORMS[0])),
+            (self.attention.key, rotated(k.output, _HEAD_NORMS[1])),
+            (self.attention.value, v.output),
+            (o.input, _attended(self.attention)),
+            *((stub.input, normed(residual, _NORMS[1])) for stub in (gate, up)),
+            (down.input, silu(gate.output) * up.output),
+            (self._output, residual + down.output),
+        ]
+        return all(row_errors(*pair).max() <= KERNEL_LIMITS[torch.float32] for pair in pairs)
+
+
+def _attended(inputs: AttentionInputs) -> Tensor:
+    return noise(inputs.new_output().shape)
+
+
+class _LinearStub(nn.Module):
+    def __init__(self, output: Tensor) -> None:
+        super().__init__()
+        self.output = output
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        self.input = inputs.reshape(_PROBE_ROWS, -1).clone()
+        return self.output.view(*inputs.shape[:-1], -1).clone()
+
+
+class _RefuseClamps(TorchFunctionMode):
+    """A probe cannot find a limit that its numbers do not reach, so this watches for one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").startswith(("clamp", "clip")):
+            raise NoFastPath("it clamps its activations")
+        return func(*args, **kwargs or {})

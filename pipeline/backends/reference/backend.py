@@ -1,0 +1,63 @@
+"""The reference backend: the model's own `transformers` layers, with paged attention in plain PyTorch."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ...model.hf_attention import Attend, AttentionInputs
+from ...model.kv_cache import Batch, CacheSpec, LayerCache
+from ...model.linear import LinearMethod
+from ...model.meta_model import MetaModel
+from ..base import Backend, LayerSpecs, Runner
+from .attention import AttentionMetadata, paged_attention
+from .int8 import Int8LinearMethod
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    linear_methods = {None: LinearMethod, "int8": Int8LinearMethod}  # noqa: RUF012
+
+    def build_runner(
+        self, model: MetaModel, specs: LayerSpecs, check_layer: Callable[[int], None]
+    ) -> tuple[Runner, list[CacheSpec]]:
+        for index in specs:
+            check_layer(index)
+        runner = ReferenceRunner(model, min(specs), [model.layers[index] for index in specs])
+        return runner, [spec for each in specs.values() for spec in each]
+
+
+class ReferenceRunner:
+    """Calls layers as the model's own forward would."""
+
+    def __init__(self, model: MetaModel, first: int, layers: Sequence[nn.Module] | None = None) -> None:
+        """`layers` stand for the model's from `first` on. By default it runs that one layer of the model."""
+        self._model = model
+        self._first = first
+        self._layers = layers or [model.layers[first]]
+
+    def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
+        caches, metadata = iter(cache), AttentionMetadata(batch)
+        return self.forward_with(inputs, batch.positions, lambda call: paged_attention(call, next(caches), metadata))
+
+    def forward_with(self, inputs: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        embedded = inputs.is_floating_point()
+        ids = torch.zeros_like(positions) if embedded else inputs
+        calls = self._model.outer.layer_calls(ids, positions, self._first + len(self._layers))[self._first :]
+        # A copy, because a layer may work in place.
+        hidden = inputs[None].to(calls[0].hidden.dtype, copy=True) if embedded else calls[0].hidden
+        for layer, call in zip(self._layers, calls, strict=True):
+            hidden = call.apply(layer, hidden, attend)
+        return hidden[0]
+
+    def attention_calls(self) -> list[AttentionInputs]:
+        """What the layers give to attention, in order, on one token's way through them."""
+        calls = []
+
+        def record(inputs: AttentionInputs) -> Tensor:
+            calls.append(inputs)
+            return inputs.new_output().zero_()
+
+        hidden = torch.ones(1, self._model.trace.hidden_size, device=self._model.device)
+        self.forward_with(hidden, hidden.new_zeros(1, dtype=torch.int64), record)
+        return calls

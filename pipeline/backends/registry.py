@@ -1,0 +1,56 @@
+"""What `--device`, `--backend`, `--dtype` and `--quantize` come to for one checkpoint."""
+
+import torch
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..errors import ModelError, SlowPaths, summary
+from .base import Backend, Platform
+from .cpu.backend import CpuBackend, why_no_kernels
+from .cpu.platform import CpuPlatform
+from .cuda.platform import CudaPlatform
+from .reference.backend import ReferenceBackend
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def create_platform(device: torch.device, num_stages: int = 1, num_shards: int = 1) -> Platform:
+    return (CudaPlatform if device.type == "cuda" else CpuPlatform)(device, num_stages, num_shards)
+
+
+def create_backend(
+    checkpoint: Checkpoint, platform: Platform, name: str = "auto", dtype: str = "auto", quantize: str | None = None
+) -> Backend:
+    """`auto` takes the platform's own backend, or else the reference one and says why. A named backend must work."""
+    if dtype != "auto" and dtype not in _DTYPES:
+        raise ModelError(f"The dtype {dtype!r} is not known. Use --dtype auto, {', '.join(_DTYPES)}.")
+    chosen = _DTYPES.get(dtype) or platform.default_dtype(checkpoint)
+    slow_paths = SlowPaths(strict=name != "auto")
+    if name == ReferenceBackend.name:
+        return ReferenceBackend(platform, chosen, quantize, slow_paths)
+    native = _native_backend(platform, chosen)
+    if not isinstance(native, str):
+        if name not in ("auto", native.name):
+            raise ModelError(f"--backend {name} cannot run on {platform.device}. Use --backend {native.name}.")
+        return native(platform, chosen, quantize, slow_paths)
+    if name != "auto":
+        raise ModelError(f"Cannot use --backend {name}, because {native}. --backend reference serves in plain PyTorch.")
+    if quantize and platform.uses_host_memory:  # widening every weight for every step would be many times slower
+        raise ModelError(f"--quantize {quantize} on a CPU needs the native kernels, but {native}. Leave it out.")
+    slow_paths.add(f"Not using the native kernels, because {native}. All layers run in plain PyTorch.")
+    return ReferenceBackend(platform, chosen, quantize, slow_paths)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As `--dtype` spells it."""
+    return str(dtype).removeprefix("torch.")
+
+
+def _native_backend(platform: Platform, dtype: torch.dtype) -> type[Backend] | str:
+    """The platform's own backend, or why it cannot be used."""
+    if not isinstance(platform, CudaPlatform):
+        return why_no_kernels(dtype) or CpuBackend
+    try:
+        from .cuda.backend import CudaBackend  # it needs Triton, which CPU builds of torch lack
+    except ImportError as error:
+        return f"Triton cannot be imported ({summary(error)})"
+    return CudaBackend

@@ -1,0 +1,62 @@
+"""How a fast piece is verified: it runs beside the reference on a probe, on this device, with this model's shapes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...comm.frames import Span
+from ..errors import NoFastPath
+from ..model.kv_cache import Batch, CacheSpec, LayerCache
+from ..model.meta_model import MetaModel
+from .base import Platform, Runner
+from .reference.backend import ReferenceRunner
+
+# Of a row's relative error, by dtype: for one kernel, and for whole layers, in which rounding grows.
+KERNEL_LIMITS = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 0.03}
+LAYER_LIMITS = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+
+_LAYER_ROWS = 12
+
+
+class MismatchError(Exception):
+    """A fast piece does not compute what the reference does."""
+
+
+def row_errors(actual: Tensor, expected: Tensor, scale: Tensor | None = None) -> Tensor:
+    """Each row's error, as a share of `scale`, or else of its own norm."""
+    actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
+    errors: Tensor = (actual - expected).norm(dim=1)
+    return errors / (expected.norm(dim=1).clamp_min(1e-20) if scale is None else scale)
+
+
+def verify(error: Tensor, limit: float) -> None:
+    if not error <= limit:  # NaN too
+        raise MismatchError(f"a probe's result is off by {float(error):.2%}, where {limit:.2%} is allowed")
+
+
+def verify_layer(fused: Runner, model: MetaModel, index: int, spec: CacheSpec, platform: Platform) -> None:
+    """On a prompt and a decode. `spec` is the fused layer's, and may be narrower than the reference's."""
+    end, exact = min(_LAYER_ROWS, model.context_limit), model.dtype == torch.float32
+    batch = Batch([Span(0, 0, end - 1, [0]), Span(0, end - 1, end, [0])], model.device)
+    # In 16 bits only small inputs will do, or the rounding of the residual would hide what the layer adds to it.
+    scales = torch.logspace(-3, 1, end)[:, None] if exact else 0.02
+    inputs = (noise((end, model.trace.hidden_size)) * scales).to(model.device, model.dtype)
+    full = CacheSpec(spec.num_kv_heads, spec.key_dim, spec.value_dim, model.dtype)
+    expected = ReferenceRunner(model, index).forward(inputs, batch, trial_cache([full], 1, platform)).float()
+    if not expected.isfinite().all():
+        raise NoFastPath("its output is not finite")
+    actual = fused.forward(inputs, batch, trial_cache([spec], 1, platform))
+    added = (expected - inputs).norm(dim=1) + (1e-3 if exact else 0.1) * inputs.float().norm(dim=1)
+    errors = row_errors(actual, expected, added)
+    # In 16 bits, rounding can tip an odd row's attention from one key to another.
+    verify(errors.max() if exact else errors.mean(), LAYER_LIMITS[spec.dtype])
+
+
+def noise(shape: Sequence[int], seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def trial_cache(specs: Sequence[CacheSpec], num_blocks: int, platform: Platform) -> list[LayerCache]:
+    """Full of NaN, which shows any read of a slot that was not written."""
+    return [spec.allocate(num_blocks, platform.empty).fill(torch.nan) for spec in specs]

@@ -1,0 +1,93 @@
+"""KV cache sizing: how many blocks a loaded stage gets, and what the user is told when they do not fit.
+
+The platform says how much memory there is: a CPU takes a share of the host's, and a GPU what the largest step leaves.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..comm.frames import BLOCK_SIZE, Span
+from ..comm.messages import MAX_ALTERNATIVES, Layers, SamplingParams
+from .backends.base import Backend, Runner
+from .errors import ModelError, ModelTooLarge, summary
+from .model.kv_cache import Batch, CacheSpec, LayerCache
+from .model.meta_model import MetaModel
+from .sampling.prompt_logprobs import LOGIT_ROWS
+from .sampling.sampler import SampleRequest, describe, sample
+from .scheduler.block_pool import num_blocks_for
+
+_DEFAULT_MAX_TOKENS = 1 << 18  # or one whole context, if that is more
+# A kernel's memory does not depend on the context. The reference attention's does, and is tried only this far.
+_TRIAL_CONTEXT = 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSizer:
+    model: MetaModel
+    layers: Layers
+    backend: Backend
+    runner: Runner
+    specs: list[CacheSpec]
+    max_step_rows: int
+    asked_tokens: int | None  # by the user. None takes what fits.
+    max_tokens: int | None  # a bound on what fits
+
+    def count_blocks(self) -> int:
+        if self.asked_tokens is not None:
+            return num_blocks_for(self.asked_tokens)
+        tokens = min(self._tokens_that_fit(), max(_DEFAULT_MAX_TOKENS, self.model.context_limit))
+        if self.max_tokens is not None:
+            tokens = min(tokens, self.max_tokens // BLOCK_SIZE * BLOCK_SIZE)
+        if tokens < BLOCK_SIZE:
+            raise ModelTooLarge(f"The weights leave no memory on {self.model.device} for a KV cache. Use more stages.")
+        return num_blocks_for(tokens)
+
+    def allocate(self, num_blocks: int) -> list[LayerCache]:
+        problem = f"A KV cache of {num_blocks * BLOCK_SIZE} tokens does not fit on {self.model.device}"
+        num_blocks += self.backend.num_scratch_blocks
+        try:
+            cache = [spec.allocate(num_blocks, self.backend.platform.empty) for spec in self.specs]
+        except (MemoryError, RuntimeError) as error:  # an absurd size overflows before it is refused
+            raise ModelTooLarge(f"{problem} ({summary(error)}). Ask for a smaller one.") from error
+        if self.asked_tokens is not None:  # the default has been sized around the largest step
+            try:
+                self._tokens_that_fit()
+            except ModelError as error:
+                remedy = "Lower --cache-tokens or --chunk-size."
+                raise ModelTooLarge(f"{problem} beside the largest step. {remedy}") from error
+        return cache
+
+    def dummy_inputs(self, num_rows: int) -> Tensor:
+        """Activations are float32, which holds whatever dtype the stage before sends."""
+        if self.model.has_embedding(self.layers):
+            return torch.zeros(num_rows, dtype=torch.int64, device=self.model.device)
+        return torch.zeros(num_rows, self.model.trace.hidden_size, dtype=torch.float32, device=self.model.device)
+
+    def _tokens_that_fit(self) -> int:
+        bytes_per_token = sum(spec.bytes_per_token for spec in self.specs)
+        layer_share = (self.layers[1] - self.layers[0]) / len(self.model.layers)
+        try:
+            return self.backend.platform.max_cache_tokens(bytes_per_token, layer_share, self._run_largest_step)
+        except torch.OutOfMemoryError as error:
+            raise ModelTooLarge(
+                f"A step of {self.max_step_rows} rows does not fit on {self.model.device} beside the weights "
+                f"({summary(error)}). Use a smaller --chunk-size, or more stages."
+            ) from error
+
+    @torch.inference_mode()
+    def _run_largest_step(self) -> int:
+        """Returns the bytes that the stage keeps for each token, besides keys and values."""
+        rows, end = self.max_step_rows, min(self.model.context_limit, _TRIAL_CONTEXT)
+        # Only memory matters, so one block stands for all.
+        spans = [Span(0, end - min(end, rows - done), end, [0] * num_blocks_for(end)) for done in range(0, rows, end)]
+        cache = [spec.allocate(1, self.backend.platform.empty).fill(0) for spec in self.specs]
+        hidden = self.runner.forward(self.dummy_inputs(rows), Batch(spans, self.model.device), cache)
+        if not self.model.has_head(self.layers):
+            return 0
+        logits = self.model.outer.logits(hidden[:1].repeat(LOGIT_ROWS, 1)).float()
+        logprobs = logits.log_softmax(dim=-1)
+        costliest = SampleRequest(SamplingParams(seed=0, top_p=0.5), 0, [0], 1)
+        describe(logprobs, sample(logits, [costliest] * LOGIT_ROWS), min(MAX_ALTERNATIVES, logits.shape[1]))
+        return hidden[0].nbytes  # each slot's output is kept for prompt logprobs

@@ -1,0 +1,136 @@
+"""What each part of a model will take in memory once loaded, from its shapes and its backend, with no weights."""
+
+import math
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from statistics import mode
+
+import torch
+from msgspec.structs import replace
+
+from ..comm.frames import BLOCK_SIZE
+from ..comm.messages import MAX_ALTERNATIVES, Profile
+from .backends.base import Backend, LayerSpecs
+from .checkpoint.checkpoint import Checkpoint
+from .model.kv_cache import CacheSpec
+from .model.meta_model import MetaModel, build_meta_model
+from .model.trace import run_to_attention
+from .sampling.prompt_logprobs import LOGIT_ROWS
+from .scheduler.block_pool import num_blocks_for
+from .stage import StageOptions
+from .tensor_parallel.group import ShardGroup
+from .tensor_parallel.sharding import shard_model
+
+PROFILE_ROWS = 32  # in the step that a profile is of: on every device, or their times could not be compared
+
+_MIN_CACHE_TOKENS = 4096
+_FLOAT = 4
+_LOGIT_COPIES = 4  # logits, logprobs, noise, and a sort for top_p
+_ACTIVATION_COPIES = 4  # of a layer's widest, alive at once
+# The head runs for sampled tokens but not for a prompt's, so over a mixed load it costs about half its weight.
+_HEAD_SHARE = 0.5
+# Configs have several names for the number of experts that one token visits.
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
+
+
+def estimate(checkpoint: Checkpoint, options: StageOptions, memories: list[int], num_shards: int = 1) -> list[Profile]:
+    """For machines that need not exist, and are equally fast: a layer takes a second. It runs no layer."""
+    backend = options.create_backend(checkpoint, num_shards)
+    model = shard_model(build_meta_model(checkpoint, backend.dtype), ShardGroup(0, backend.platform))
+    estimator = MemoryEstimator(checkpoint, model, backend, options)
+    return [estimator.profile(memory) for memory in memories]
+
+
+class MemoryEstimator:
+    """The profile of a sharded stage is that of all its shards together."""
+
+    def __init__(self, checkpoint: Checkpoint, model: MetaModel, backend: Backend, options: StageOptions) -> None:
+        """`model` has no weights in it yet. If the stage is sharded, it is shard 0's."""
+        self._model = model
+        self._backend = backend
+        self.stored_dtype = _stored_dtype(checkpoint)
+        self.cache_specs = backend.estimate_cache_specs(model, self._cache_specs())
+
+        trace, shards = model.trace, backend.platform.num_shards
+        # Shard 0 alone holds the embedding and the head, but the other GPUs can take no more layers than its own.
+        self._num_devices = devices = 1 if backend.platform.uses_host_memory else shards
+        embedding, head = (names - trace.argument_weights for names in (trace.embedding_weights, trace.head_weights))
+        step = backend.platform.step_memory(self._step(options.chunk_size + options.batch_size))
+        min_tokens = options.cache_tokens or min(model.context_limit, _MIN_CACHE_TOKENS)
+        self._profile = Profile(
+            memory=-shards * (step + self._weights(trace.argument_weights)),  # what a stage takes whatever its layers
+            layer_bytes=[shards * self._weights(model.layer_weights(index)) for index in range(len(model.layers))],
+            embedding_bytes=devices * self._weights(embedding),
+            head_bytes=devices * self._weights(head),
+            tied_bytes=devices * (self._weights(embedding) + self._weights(head) - self._weights(embedding | head)),
+            token_bytes=shards * max(spec.bytes_per_token for (spec,) in self.cache_specs.values()),
+            score_bytes=devices * (self._activations(1) + (2 + 2 * MAX_ALTERNATIVES) * _FLOAT + 1),
+            least_tokens=num_blocks_for(min_tokens) * BLOCK_SIZE,
+            layer_seconds=1.0,
+            head_seconds=_HEAD_SHARE * self._head_work() * devices / shards,  # on a CPU it has all the shards' threads
+            step_bytes=self._activations(PROFILE_ROWS),
+        )
+
+    def profile(self, memory: int) -> Profile:
+        """With times in layers. `memory` is one GPU's, or the host's, for the weights, the cache and the steps."""
+        return replace(self._profile, memory=self._profile.memory + self._num_devices * memory)
+
+    def _weights(self, names: Iterable[str]) -> int:
+        total, unreplaced = 0, {}
+        for name in names:
+            spec = self._model.weights[name]
+            stored = torch.empty(spec.shape, dtype=self.stored_dtype, device="meta")
+            if replaced := self._backend.linear_method.replacement_bytes(spec, stored):
+                total += replaced
+            else:  # tied weights stay one tensor
+                unreplaced[frozenset((name, *spec.tied))] = spec.shape.numel() * spec.dtype.itemsize
+        return total + sum(unreplaced.values())
+
+    @torch.no_grad()
+    def _cache_specs(self) -> LayerSpecs:
+        """Of each layer's first call of attention."""
+        model, kinds = self._model, dict[Hashable, CacheSpec]()
+        zero = torch.zeros(1, dtype=torch.int64, device=model.device)
+        specs = {}
+        for layer, call in zip(model.layers, model.outer.layer_calls(zero, zero, len(model.layers)), strict=True):
+            kind = tuple(weight.shape for weight in layer.parameters())
+            if kind not in kinds:
+                # Full keys and values, for a layer that needs real numbers to get as far as its attention.
+                kinds[kind] = CacheSpec(1, model.trace.hidden_size, model.trace.hidden_size, model.dtype)
+                with suppress(RuntimeError):
+                    if inputs := run_to_attention(layer, call):
+                        kinds[kind] = inputs.cache_spec
+            specs[call.index] = [kinds[kind]]
+        return specs
+
+    def _activations(self, num_rows: int) -> int:
+        return num_rows * self._model.trace.hidden_size * self._model.dtype.itemsize
+
+    def _step(self, num_rows: int) -> int:
+        """An allowance for what a step takes while it runs."""
+        model = self._model
+        widest = max(max(shape, default=1) for shape in self._layer_shapes().values())
+        layers = _ACTIVATION_COPIES * num_rows * (widest + model.trace.hidden_size) * model.dtype.itemsize
+        return layers + _LOGIT_COPIES * LOGIT_ROWS * model.trace.vocab_size * _FLOAT
+
+    def _head_work(self) -> float:
+        """For one token, in mean layers."""
+        model, config = self._model, self._model.module.config.get_text_config()
+        stated = (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)
+        visited = next((count for count in stated if isinstance(count, int)), None)
+        layers = sum(
+            math.prod(shape[1:]) * visited if visited and len(shape) == 3 and "expert" in name else shape.numel()
+            for name, shape in self._layer_shapes().items()
+        )
+        return sum(model.weights[name].shape.numel() for name in model.trace.head_weights) * len(model.layers) / layers
+
+    def _layer_shapes(self) -> dict[str, torch.Size]:
+        prefix = f"{self._model.layers_name}."
+        return {name: spec.shape for name, spec in self._model.weights.items() if name.startswith(prefix)}
+
+
+def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """Of the matrices in the files, which a config may misstate. One file's header stands for all."""
+    header = checkpoint.header(checkpoint.files[len(checkpoint.files) // 2])
+    floats = torch.bfloat16, torch.float16, torch.float32
+    return mode([each.dtype for each in header.values() if len(each.shape) > 1 and each.dtype in floats] or floats[2:])

@@ -1,0 +1,119 @@
+"""The outer model: a `transformers` model with stubs for its layers.
+
+Running its own forward yields the embedding, each layer's arguments and the LM head, with no per-model code.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .hf_attention import Attend, BoundMask, Mask
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCall:
+    """The arguments that the model gives to one layer."""
+
+    index: int
+    hidden: Tensor  # [1, rows, hidden]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+    def apply(self, layer: nn.Module, hidden: Tensor, attend: Attend) -> Tensor:
+        """Makes this call on the real layer, with other hidden states, and with `attend` as its attention."""
+
+        def bind(argument: object) -> object:
+            return BoundMask(argument.window, attend) if isinstance(argument, Mask) else argument
+
+        output = layer(hidden, *map(bind, self.args), **{name: bind(value) for name, value in self.kwargs.items()})
+        result: Tensor = output if isinstance(output, Tensor) else output[0]
+        return result
+
+
+class OuterModel:
+    """One thread may use it at a time."""
+
+    def __init__(self, model: PreTrainedModel, layers: nn.ModuleList) -> None:
+        self._model = model
+        self._callback = _Callback()
+        self.extra_outputs: int | None = None  # for models that expect a tuple from a layer: its other members
+        for index, layer in enumerate(layers):
+            layers[index] = _LayerStub(index, layer, self._callback)
+
+    def layer_calls(self, ids: Tensor, positions: Tensor | None, end: int) -> list[LayerCall]:
+        """What the layers below `end` would be given. The first call's hidden states are the embedded ids."""
+        layer_calls = []
+
+        def record(call: LayerCall) -> object:
+            layer_calls.append(call)
+            if len(layer_calls) == end:
+                raise _StopForward
+            return self.as_output(call.hidden)
+
+        with suppress(_StopForward):
+            self.run(ids, positions, record)
+        return layer_calls
+
+    def embed(self, ids: Tensor, positions: Tensor | None) -> Tensor:
+        """The first layer's input, [rows, hidden]."""
+        return self.layer_calls(ids, positions, 1)[0].hidden[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Applies all that follows the layers to the last one's output, [rows, hidden]."""
+        zeros = torch.zeros(len(hidden), dtype=torch.int64, device=hidden.device)
+        return self.run(zeros, zeros, lambda call: self.as_output(hidden[None].to(call.hidden.dtype)))
+
+    def run(self, ids: Tensor, positions: Tensor | None, respond: Callable[[LayerCall], object]) -> Tensor:
+        """The logits of one packed row, with `respond` in the place of every layer."""
+        self._callback.respond = respond
+        try:
+            output = self._model(
+                input_ids=ids[None],
+                position_ids=None if positions is None else positions[None],
+                # Given no mask, transformers searches the positions for the bounds of sequences.
+                attention_mask=torch.ones(1, len(ids), dtype=torch.int64, device=ids.device),
+                use_cache=False,
+            )
+        finally:
+            self._callback.respond = None
+        logits: Tensor = output.logits[0]
+        return logits
+
+    def as_output(self, hidden: Tensor, extra: Tensor | None = None) -> object:
+        """Hidden states in the form in which the model expects them from a layer."""
+        return hidden if self.extra_outputs is None else (hidden, *[extra] * self.extra_outputs)
+
+
+@dataclass
+class _Callback:
+    """What the stubs call. A reference to the outer model would be a cycle, and would delay freeing the weights."""
+
+    respond: Callable[[LayerCall], object] | None = None
+
+
+class _StopForward(Exception):
+    """Leaves the model's forward before it reaches weights that this stage lacks."""
+
+
+class _LayerStub(nn.Module):
+    def __init__(self, index: int, layer: nn.Module, callback: _Callback) -> None:
+        super().__init__()
+        # Set past `nn.Module`, which would make the layer a child of the model again.
+        vars(self).update(_index=index, _layer=layer, _callback=callback)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> object:
+        hidden = args[0] if args else kwargs.pop("hidden_states")
+        return self._callback.respond(LayerCall(self._index, hidden, args[1:], kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        # Some models ask a layer which mask it wants.
+        return getattr(vars(self)["_layer"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # So a layer's parts can be replaced by their names in the uncut model.
+        setattr(vars(self)["_layer"], name, value)

@@ -1,0 +1,139 @@
+"""A shard process: it loads one shard, and then does what the executor's messages say.
+
+The messages are pickled, over a socket pair that nobody else holds. An exception is the process's last reply.
+"""
+
+import os
+import sys
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+import torch
+from loguru import logger
+
+from ...comm.frames import Span
+from ...comm.messages import Identity, Layers
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.fingerprint import identify
+from ..checkpoint.source import heartbeat
+from ..checkpoint.weight_file import changed
+from ..errors import ModelError, ShardLost, is_out_of_memory, summary
+from ..model.meta_model import MetaModel
+from ..stage import LocalStage, StageOptions, downloaded, load_dummy_stage
+from .group import ShardGroup
+from .sharding import shard_model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """The first message. It is answered with `Busy` now and then, and at last with `Ready`."""
+
+    model: str
+    commit: str | None
+    trust_code: bool
+    identity: Identity | None  # of the worker's checkpoint, which the shard's must have
+    dummy_dtype: torch.dtype | None  # instead, for a profile run: that of the random weights
+    layers: Layers
+    options: StageOptions  # with the shard's own device
+    rank: int
+    num_shards: int
+    num_threads: int
+
+
+@dataclass(frozen=True)
+class Connect:
+    port: int
+    environment: dict[str, str]  # the worker's settings for NCCL
+
+
+@dataclass(frozen=True)
+class Forward:
+    """The activations follow through the group. It has no answer."""
+
+    spans: list[Span]
+    num_threads: int
+
+
+@dataclass(frozen=True)
+class Offload:
+    """Answered with `Ready`."""
+
+    undo: bool
+
+
+class Busy:
+    """A sign of progress."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    num_blocks: int
+    free_memory: int  # on its device, before it loaded
+    slow_paths: list[str]
+
+
+Message = Load | Connect | Forward | Offload
+
+
+def run_shard(connection: Connection) -> None:
+    load: Load = connection.recv()
+    logger.remove()
+    # `diagnose` would print variables, and so prompts, beside a traceback.
+    logger.add(sys.stderr, level="WARNING", format=f"{{time:HH:mm:ss}} Shard {load.rank}: {{message}}", diagnose=False)
+    try:
+        _serve(connection, *_load(connection, load))
+    except (EOFError, ConnectionError):  # the worker has gone
+        return
+    except ShardLost:
+        pass  # the executor finds out which shard was first to fail
+    except ModelError as error:
+        connection.send(error)
+    except Exception as error:
+        logger.exception("Failed")
+        kind = MemoryError if is_out_of_memory(error) else ShardLost
+        connection.send(kind(f"Shard {load.rank} of the stage failed ({summary(error)})."))
+    while True:  # until it is killed
+        connection.recv()
+
+
+def _load(connection: Connection, load: Load) -> tuple[LocalStage, ShardGroup, Ready]:
+    def busy(*_: object) -> None:
+        connection.send(Busy())
+
+    def build_model(checkpoint: Checkpoint) -> MetaModel:
+        return shard_model(backend.build_model(checkpoint), group)
+
+    torch.set_num_threads(load.num_threads)
+    heartbeat.set(busy)
+    checkpoint = Checkpoint(load.model, load.commit, load.trust_code)
+    backend = load.options.create_backend(checkpoint, load.num_shards)
+    backend.platform.activate()
+    group, free_memory = ShardGroup(load.rank, backend.platform), backend.platform.free_memory()
+    if load.dummy_dtype is not None:
+        stage = load_dummy_stage(build_model(checkpoint), load.dummy_dtype, backend, load.layers, load.options)
+    elif identify(checkpoint, busy) != load.identity:
+        raise changed(f"A file of {checkpoint.name}")
+    else:
+        with downloaded(checkpoint, build_model, load.layers, load.options, busy) as weights:
+            stage = LocalStage(weights, backend, load.layers, load.options, busy)
+    return stage, group, Ready(stage.num_blocks, free_memory, stage.slow_paths)
+
+
+def _serve(connection: Connection, stage: LocalStage, group: ShardGroup, ready: Ready) -> None:
+    connection.send(ready)
+    while True:
+        match connection.recv():
+            case Forward(spans, num_threads):
+                if num_threads != torch.get_num_threads():
+                    torch.set_num_threads(num_threads)
+                num_rows = sum(span.end - span.start for span in spans)
+                hidden = torch.empty(num_rows, stage.hidden_size, dtype=torch.float32, device=stage.platform.device)
+                with group.stepping():
+                    group.broadcast(hidden)
+                    stage.forward(spans, hidden)
+            case Connect(port, environment):
+                os.environ.update(environment)
+                group.connect(port)
+            case Offload(undo):
+                (stage.restore if undo else stage.offload)()
+                connection.send(ready)

@@ -1,0 +1,91 @@
+"""The CUDA backend on a real GPU. A fallback would hide a failure, so each test asserts what was used."""
+
+import pytest
+import torch
+
+from tests.pipeline.cuda.fake_gpu import num_replays
+from tests.pipeline.model.architectures import ARCHITECTURES
+from tests.pipeline.model.driver import load, load_pipeline, own_error, random_sequences, run_sequences, worst_error
+from tests.support.models import Oracle, save_tiny_model
+from towline.comm.frames import Span
+from towline.pipeline.backends.cuda.platform import CudaPlatform
+from towline.pipeline.errors import NoFastPath
+
+pytestmark = pytest.mark.gpu
+WIDE = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "num_attention_heads": 8}
+
+
+def slow_paths(stages):
+    return [note for stage in stages for note in stage.slow_paths]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])
+def test_fused_float32_stages_replay_graphs_and_match_the_unsplit_model(tmp_path, device, architecture):
+    save_tiny_model(tmp_path, architecture, **ARCHITECTURES[architecture])
+    stages = load_pipeline(tmp_path, device=device)
+    assert not slow_paths(stages)
+    before = num_replays(stages)
+    assert worst_error(stages, Oracle(tmp_path)) < 3e-4
+    assert num_replays(stages) >= before + 3 * 6
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "gpt2", "gpt_oss", "deepseek_v3", "mixtral"])
+def test_other_architectures_use_the_attention_kernel(tmp_path, device, architecture):
+    save_tiny_model(tmp_path, architecture, **ARCHITECTURES[architecture])
+    stages = load_pipeline(tmp_path, (0, 4), device=device)
+    assert worst_error(stages, Oracle(tmp_path)) < 3e-4
+    assert not any("attention kernel" in note for note in slow_paths(stages)), slow_paths(stages)
+    assert num_replays(stages) or architecture not in ("gemma2", "gpt2"), slow_paths(stages)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_stages_are_within_twice_the_error_of_transformers(tmp_path, device, dtype):
+    save_tiny_model(tmp_path, dtype=torch.bfloat16, **WIDE)
+    stages, oracle = load_pipeline(tmp_path, (0, 4), device=device, dtype=dtype), Oracle(tmp_path)
+    assert not slow_paths(stages)
+    assert worst_error(stages, oracle) < 2 * own_error(tmp_path, oracle, dtype, device)
+
+
+def test_int8_weights_go_through_the_kernel_and_change_perplexity_little(tmp_path, device):
+    save_tiny_model(tmp_path, dtype=torch.bfloat16, **WIDE)
+    stages, oracle = load_pipeline(tmp_path, (0, 4), device=device, quantize="int8"), Oracle(tmp_path)
+    assert not slow_paths(stages)
+    expected = torch.cat([oracle.logprobs(ids) for ids in random_sequences()])
+    actual = torch.cat(run_sequences(stages, random_sequences()))
+    assert (expected.exp() * (expected - actual)).sum(1).mean().exp() < 1.03
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_a_step_is_queued_without_waiting_for_the_gpu(tiny_model, device, rows):
+    stage = load(tiny_model, (0, 4), device=device)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        logits = stage.logits(stage.forward([Span(0, 0, rows, [0, 1])], torch.arange(rows)))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert logits.isfinite().all()
+
+
+@torch.inference_mode()
+def test_work_that_waits_for_the_gpu_is_refused_and_later_captures_still_work(device):
+    capture, value = CudaPlatform(device).graph_recorder(), torch.ones(4, device=device)
+    with pytest.raises(NoFastPath, match="synchroniz"):
+        capture(lambda: value * value.sum().item())
+    assert torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
+    replay = capture(lambda: value * 2)
+    value.fill_(3)
+    assert replay().tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_an_offloaded_stage_gives_the_gpu_back_and_returns_with_its_graphs(tmp_path, device, quantize):
+    save_tiny_model(tmp_path, tie_word_embeddings=True, **WIDE)
+    stage, sequences = load(tmp_path, (0, 4), device=device, quantize=quantize), random_sequences()
+    before = run_sequences([stage], sequences)
+    for _ in range(2):
+        held, cache_bytes = torch.cuda.memory_allocated(device), stage.cache_bytes
+        stage.offload()
+        assert held - torch.cuda.memory_allocated(device) > cache_bytes + 4 * 3 * 512 * 1024  # the MLPs, in int8
+        stage.restore()
+        torch.testing.assert_close(run_sequences([stage], sequences), before)
+    assert not stage.slow_paths and num_replays([stage])
