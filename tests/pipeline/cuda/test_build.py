@@ -23,7 +23,7 @@ def test_every_kernel_compiles_for_hopper_once_whatever_the_size_of_the_step():
         "_attend_kernel": 3,
         "_merge_kernel": 2,
         "_norm_kernel": 1,
-        "_gate_kernel": 1,
+        "_silu_and_mul_kernel": 1,
         "_rotate_kernel": 2,
         "_int8_matmul_kernel": 4,
     }
