@@ -1,4 +1,4 @@
-"""Carries the last stage's results to the coordinator, from a thread that never holds up the ring."""
+"""Posts the last stage's results to the coordinator, from a thread that never blocks the ring."""
 
 import threading
 from collections.abc import Callable
@@ -11,15 +11,15 @@ from ..comm.http import Unavailable
 from ..comm.messages import Delta, Ending, Failure, Results, ResultsAck, Token
 from .poller import RETRY_SECONDS
 
-_POST_LOGPROBS = 20_000  # in one request, which the coordinator decodes on its event loop
+_MAX_POST_LOGPROBS = 20_000  # in one request, which the coordinator decodes on its event loop
 
 
 @dataclass
-class _Kept:
+class _Retained:
     """A sequence's output in this epoch, kept until its job's end is stored: a restarted coordinator asks again."""
 
-    first: int
-    wanted: int
+    first: int  # the number of `tokens[0]`
+    wanted: int  # that of the token which the coordinator needs next
     tokens: list[Token] = field(default_factory=list)
     ending: Ending | None = None
 
@@ -30,12 +30,10 @@ class _Kept:
 
 class Outbox:
     def __init__(self, epoch: int, deliver: Callable[[Results], ResultsAck], ended: threading.Event) -> None:
-        self._epoch = epoch
-        self._deliver = deliver
-        self._ended = ended
+        self._epoch, self._deliver, self._ended = epoch, deliver, ended
         self._queue: SimpleQueue[tuple[list[Delta], list[Failure], list[str]]] = SimpleQueue()
-        self._jobs: dict[str, dict[int, _Kept]] = {}
-        self._unsent: set[tuple[str, int]] = set()
+        self._jobs: dict[str, dict[int, _Retained]] = {}
+        self._unsent: set[tuple[str, int]] = set()  # by job and index
         self._failures: list[Failure] = []
 
     def put(self, deltas: list[Delta], failures: list[Failure], cancelled: list[str]) -> None:
@@ -43,24 +41,24 @@ class Outbox:
             self._queue.put((deltas, failures, cancelled))
 
     def run(self) -> None:
-        trouble = ""
+        last_error = ""
         while not self._ended.is_set():
-            self._gather()
+            self._drain_queue()
             if not self._unsent and not self._failures:
                 continue
-            results = Results(self._epoch, self._deltas(), self._failures)
+            results = Results(self._epoch, self._next_deltas(), self._failures)
             try:
-                receipt = self._deliver(results)
+                ack = self._deliver(results)
             except Unavailable as error:
-                if trouble != (trouble := str(error)):
-                    logger.warning("Results are waiting: {}", trouble)
+                if last_error != (last_error := str(error)):
+                    logger.warning("Results are waiting: {}", last_error)
                 self._ended.wait(RETRY_SECONDS)
             else:
-                trouble = ""
-                self._note(results, receipt)
+                last_error = ""
+                self._acknowledge(results, ack)
 
-    def _gather(self) -> None:
-        """Takes all that the engine has made, so that one request carries whatever came during the last."""
+    def _drain_queue(self) -> None:
+        """Takes all that is queued, so that one request carries whatever arrived during the previous one."""
         while True:
             try:
                 deltas, failures, cancelled = self._queue.get(block=not self._unsent and not self._failures, timeout=1)
@@ -68,39 +66,40 @@ class Outbox:
                 return
             self._failures += failures
             for delta in deltas:
-                kept = self._jobs.setdefault(delta.job, {}).setdefault(delta.index, _Kept(delta.number, delta.number))
-                kept.tokens += delta.tokens
-                kept.ending = delta.ending
+                outputs = self._jobs.setdefault(delta.job, {})
+                output = outputs.setdefault(delta.index, _Retained(delta.number, delta.number))
+                output.tokens += delta.tokens
+                output.ending = delta.ending
                 self._unsent.add((delta.job, delta.index))
             self._forget(cancelled)
 
-    def _deltas(self) -> list[Delta]:
+    def _next_deltas(self) -> list[Delta]:
         """As much as one request holds. The shortest go first, so that no stream waits behind a scored prompt."""
-        deltas, room = [], _POST_LOGPROBS
+        deltas, budget = [], _MAX_POST_LOGPROBS
         for job, index in sorted(self._unsent, key=lambda key: (self._jobs[key[0]][key[1]].num_pending, key)):
-            kept = self._jobs[job][index]
-            start = end = kept.wanted - kept.first
-            while end < len(kept.tokens) and room > 0:
-                room -= 1 + len(kept.tokens[end].top)
+            output = self._jobs[job][index]
+            start = end = output.wanted - output.first
+            while end < len(output.tokens) and budget > 0:
+                budget -= 1 + len(output.tokens[end].top)
                 end += 1
-            ending = kept.ending if end >= len(kept.tokens) else None
-            deltas.append(Delta(job, index, kept.wanted, kept.tokens[start:end], ending))
-            if room <= 0:
+            ending = output.ending if end >= len(output.tokens) else None
+            deltas.append(Delta(job, index, output.wanted, output.tokens[start:end], ending))
+            if budget <= 0:
                 break
         return deltas
 
-    def _note(self, sent: Results, receipt: ResultsAck) -> None:
+    def _acknowledge(self, sent: Results, ack: ResultsAck) -> None:
         self._unsent -= {(delta.job, delta.index) for delta in sent.deltas}
         self._failures = []
-        self._forget(receipt.settled)
-        for job, index, number in receipt.wanted:
-            if (kept := self._jobs.get(job, {}).get(index)) is None:
+        self._forget(ack.settled)
+        for job, index, number in ack.wanted:
+            if (output := self._jobs.get(job, {}).get(index)) is None:
                 continue
-            if number < kept.first:
+            if number < output.first:
                 self._failures.append(Failure(job, "The coordinator's store has lost the start of this job's output."))
                 continue
-            kept.wanted = number
-            if kept.ending is not None or number < kept.first + len(kept.tokens):
+            output.wanted = number
+            if output.ending is not None or output.num_pending > 0:
                 self._unsent.add((job, index))
 
     def _forget(self, jobs: list[str]) -> None:

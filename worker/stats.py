@@ -1,4 +1,4 @@
-"""Takes the worker's vitals from a thread of its own, so that the step loop only reads the clock around its waits."""
+"""Samples the worker's load and memory on its own thread, so the step loop only reads a clock around its waits."""
 
 import operator
 import threading
@@ -6,8 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import psutil
 import torch
@@ -26,6 +25,7 @@ class BusyClock:
 
     def __init__(self) -> None:
         self._state: tuple[float, float | None] = (0.0, None)  # seconds so far, and since when it has been running
+        self._samples = deque([(time.monotonic(), 0.0)], maxlen=_BUSY_SAMPLES)  # the time, and the reading then
 
     def start(self, now: float) -> None:
         self._state = (self._state[0], now)
@@ -37,41 +37,40 @@ class BusyClock:
         seconds, since = self._state
         return seconds if since is None else seconds + now - since
 
+    def sample(self, now: float) -> tuple[float, float]:
+        """The busy share over the last few samples, and the busy seconds in all."""
+        worked, (then, before) = self.read(now), self._samples[0]
+        self._samples.append((now, worked))
+        return min(1.0, max(0.0, worked - before) / max(now - then, _SAMPLE_SECONDS)), worked
 
-@dataclass(frozen=True)
-class _Serving:
+
+class _Serving(NamedTuple):
     epoch: int
     model: str
     scheduler: Scheduler | None
     clock: BusyClock
-    marks: deque[tuple[float, float]]  # the time and the clock's reading, at the last few samples
 
     def load(self, now: float) -> StageLoad:
-        worked, (then, before) = self.clock.read(now), self.marks[0]
-        self.marks.append((now, worked))
-        busy = min(1.0, max(0.0, worked - before) / max(now - then, _SAMPLE_SECONDS))
         pool = self.scheduler.pool if self.scheduler else None
-        return StageLoad(self.epoch, busy, worked, max(0.0, 1 - pool.available / pool.count) if pool else None)
+        kv_use = max(0.0, 1 - pool.num_free / pool.num_blocks) if pool else None
+        return StageLoad(self.epoch, *self.clock.sample(now), kv_use)
 
 
-class Sampler:
+class StatsMonitor:
     def __init__(self, device: torch.device, sharded: bool) -> None:
-        self._device = device
-        self._sharded = sharded
+        self._device, self._sharded = device, sharded
         self._lock = threading.Lock()
-        self._earlier: dict[str, Counters] = {}  # in the epochs that have ended
+        self._earlier: dict[str, Counters] = {}  # by model, over the epochs that have ended
         self._serving: _Serving | None = None
 
     @contextmanager
-    def watching(self, epoch: int, model: str, scheduler: Scheduler | None) -> Iterator[BusyClock]:
-        clock = BusyClock()
-        marks = deque([(time.monotonic(), 0.0)], maxlen=_BUSY_SAMPLES)
-        self._serving = _Serving(epoch, model, scheduler, clock, marks)
+    def serving(self, epoch: int, model: str, scheduler: Scheduler | None) -> Iterator[BusyClock]:
+        self._serving = _Serving(epoch, model, scheduler, clock := BusyClock())
         try:
             yield clock
         finally:
             with self._lock:
-                self._earlier, self._serving = self._counts(), None
+                self._earlier, self._serving = self._counters(), None
 
     def run(self, tell: Callable[[WorkerStats], None]) -> NoReturn:
         while True:
@@ -83,12 +82,12 @@ class Sampler:
         used, limit = self._memory()
         with self._lock:
             load = self._serving.load(now) if self._serving else None
-            return WorkerStats(memory_used=used, memory_limit=limit, counters=self._counts(), load=load)
+            return WorkerStats(memory_used=used, memory_limit=limit, counters=self._counters(), load=load)
 
-    def _counts(self) -> dict[str, Counters]:
+    def _counters(self) -> dict[str, Counters]:
         if self._serving is None or (own := self._serving.scheduler) is None:
             return self._earlier
-        latest = (own.prompt_tokens, own.cached_tokens, own.drafts_made, own.drafts_accepted)
+        latest = (own.num_prompt_tokens, own.num_cached_tokens, own.num_drafts, own.num_accepted_drafts)
         earlier = self._earlier.get(self._serving.model, Counters())
         return self._earlier | {self._serving.model: Counters(*map(operator.add, astuple(earlier), latest))}
 
@@ -98,7 +97,7 @@ class Sampler:
             return torch.cuda.memory_reserved(device), torch.cuda.get_device_properties(device).total_memory
         process = psutil.Process()
         used = process.memory_info().rss
-        for helper in process.children(recursive=True) if self._sharded else ():
+        for shard in process.children(recursive=True) if self._sharded else ():
             with suppress(psutil.Error):  # it has just ended
-                used += helper.memory_info().rss
+                used += shard.memory_info().rss
         return used, used + machine.free_memory(device)

@@ -1,4 +1,4 @@
-"""Holding a sequence's text to a JSON schema, through llguidance."""
+"""Structured output: constrained decoding to a JSON schema, with llguidance's token masks."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,37 +13,36 @@ from torch import Tensor
 from ...comm.messages import ModelMetadata
 from ..errors import SequenceError
 
-_COMPILERS = 2  # threads. llguidance compiles without the GIL.
+_NUM_COMPILE_THREADS = 2  # llguidance compiles without the GIL.
 _REPLAY_TOKENS = 16
 # The default fuel bounds the work of one mask. A job's sequences share one lexer, whose states take about 1 KB each.
 # An optional property takes four items in a row, and a schema may have a thousand.
 _LIMITS = LLParserLimits(max_lexer_states=250_000, max_items_in_row=5000, verbose_errors=False)
 
 
-class Compiled(NamedTuple):
+class CompiledGrammar(NamedTuple):
     matcher: LLMatcher
     tokenizer: LLTokenizer
 
 
 class Grammar:
-    """One sequence's place in its job's schema. It can be used once that is compiled, and it has caught up."""
+    """One sequence's parser. It gives masks once its job's schema is compiled and nothing is left to replay."""
 
-    def __init__(self, compiled: Future[Compiled], generated: list[int], vocab_size: int) -> None:
+    def __init__(self, compiled: Future[CompiledGrammar], generated: list[int], vocab_size: int) -> None:
         self._compiled = compiled
-        self._unread = generated[::-1]
+        self._to_replay = generated[::-1]
         self._vocab_size = vocab_size
 
     @property
-    def behind(self) -> bool:
-        """Whether it has yet to read some of what was generated before the sequence was resumed."""
-        return bool(self._unread)
+    def needs_replay(self) -> bool:
+        """Whether it has yet to parse some of the tokens that were generated before the sequence was resumed."""
+        return bool(self._to_replay)
 
-    def catch_up(self) -> None:
-        """Reads a few of those tokens."""
-        self._matcher.consume_tokens([self._unread.pop() for _ in range(min(_REPLAY_TOKENS, len(self._unread)))])
+    def replay_some(self) -> None:
+        self._matcher.consume_tokens([self._to_replay.pop() for _ in range(min(_REPLAY_TOKENS, len(self._to_replay)))])
         self._check()
 
-    def allowed(self) -> Tensor:
+    def token_mask(self) -> Tensor:
         bias, tokenizer = bytearray(self._matcher.compute_logit_bias()), self._compiled.result().tokenizer
         self._check()
         # Where a schema leaves no choice of text, and that spells a control token, llguidance allows only that token.
@@ -57,24 +56,24 @@ class Grammar:
         return torch.nn.functional.pad(mask, (0, self._vocab_size - len(mask))) > 0
 
     def advance(self, token: int) -> bool:
-        """Whether the value is now complete."""
+        """Whether the JSON value is now complete."""
         self._matcher.consume_token(token)
         self._check()
         return self._matcher.is_stopped()
 
-    def ahead(self, drafts: list[int]) -> Iterator[Tensor]:
-        """What would be allowed after each draft, for as long as they fit the schema and leave it unfinished."""
+    def masks_after(self, drafts: list[int]) -> Iterator[Tensor]:
+        """The mask after each draft, for as long as the drafts fit the schema and leave it unfinished."""
         trial = Grammar(self._compiled, [], self._vocab_size)
         trial._matcher = self._matcher.deep_copy()
         with suppress(SequenceError):
             for token in drafts:
                 if trial.advance(token):
                     return
-                yield trial.allowed()
+                yield trial.token_mask()
 
     @cached_property
     def _matcher(self) -> LLMatcher:
-        """The copy has its own parser's state, and shares the grammar and the lexer."""
+        """The copy has its own parser state, and shares the grammar and the lexer."""
         return self._compiled.result().matcher.deep_copy()
 
     def _check(self) -> None:
@@ -83,17 +82,17 @@ class Grammar:
             raise SequenceError(f"The JSON schema could not be followed: {cause}. Simplify its patterns and bounds.")
 
 
-class Grammars:
+class GrammarCompiler:
     def __init__(self, metadata: ModelMetadata) -> None:
-        # Now, because building it holds the GIL, which would later pause every stream.
+        # Built up front, because that holds the GIL, which would later pause every stream.
         self._tokenizer = _tokenizer(metadata.tokenizer_json, tuple(metadata.eos_ids))
-        self._compilers = ThreadPoolExecutor(_COMPILERS, "grammar")
+        self._threads = ThreadPoolExecutor(_NUM_COMPILE_THREADS, "grammar")
 
-    def compile(self, schema: str) -> Future[Compiled]:
+    def compile(self, schema: str) -> Future[CompiledGrammar]:
         """`schema` is JSON or, where the coordinator had to write exact numbers, a Lark grammar."""
-        return self._compilers.submit(self._compile, schema)
+        return self._threads.submit(self._compile, schema)
 
-    def _compile(self, schema: str) -> Compiled:
+    def _compile(self, schema: str) -> CompiledGrammar:
         if isinstance(self._tokenizer, str):
             raise SequenceError(f"This model's tokenizer cannot be used for JSON output: {self._tokenizer}")
         if schema.startswith("{"):
@@ -103,12 +102,12 @@ class Grammars:
             )
         matcher = LLMatcher(self._tokenizer, schema, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the first mask is the costliest, and the copies keep its work
-        return Compiled(matcher, self._tokenizer)
+        return CompiledGrammar(matcher, self._tokenizer)
 
 
 @lru_cache(maxsize=4)  # outlives an epoch, so that neither a failover nor a model's next turn builds it again
 def _tokenizer(description: str, eos_ids: tuple[int, ...]) -> LLTokenizer | str:
-    """Or why there is none. The model still serves the jobs that have no schema."""
+    """The tokenizer, or the reason why there is none. The model still serves the jobs that have no schema."""
     try:
         return LLTokenizer(description, eos_token=list(eos_ids) or None)
     except ValueError as error:

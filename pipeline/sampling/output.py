@@ -1,4 +1,4 @@
-"""The last stage's record of one sequence: what it has said, and when it ends."""
+"""The last stage's state for one sequence: its tokens, its stop strings, and when it finishes."""
 
 from array import array
 from collections import defaultdict, deque
@@ -14,56 +14,44 @@ from .grammar import Grammar
 from .sampler import SampleRequest
 
 _START = 0
+_UNSTREAMED_TOKENS = 32  # in a delta that nobody is streaming, which only shows progress and saves work after a failure
 
 
 class _State(NamedTuple):
-    """A prefix of some stop. The text is in the state of the longest one that it ends with."""
+    """A prefix of some stop string. A text is in the state of the longest one that it ends with."""
 
     length: int
     matched: int  # the length of the longest whole stop that it ends with, or 0
     suffix: int  # the state of its longest proper suffix
-    fallback: int  # the first state along `suffix` that goes on with a byte with which this one does not
-    following: dict[int, int | list[bytes]]  # by next byte: its state, or the stops to build that from
+    fallback: int  # the first state along `suffix` that has a transition which this one lacks
+    transitions: dict[int, int | list[bytes]]  # by next byte: its state, or the stops to build that from
 
 
-class Stops:
+class StopAutomaton:
     """An Aho-Corasick automaton that a job's sequences share. A state is built when a text first reaches it.
 
     The libraries search whole texts. A stream also needs to know how much of its end may yet become a stop.
     """
 
     def __init__(self, stops: list[str]) -> None:
-        self._states = [_State(0, 0, _START, _START, _by_byte([stop.encode() for stop in stops], 0))]
+        self.states = [_State(0, 0, _START, _START, _by_byte([stop.encode() for stop in stops], 0))]
 
-    def length(self, state: int) -> int:
-        return self._states[state].length
-
-    def read(self, state: int, text: bytes) -> tuple[int, int]:
-        """The state after `text`, and how far from its end the earliest stop that ends in it starts, or 0."""
-        reach = 0
-        if self._states[_START].following:
-            for count, byte in enumerate(text, 1):
-                state = self._next(state, byte)
-                if matched := self._states[state].matched:
-                    reach = max(reach, matched + len(text) - count)
-        return state, reach
-
-    def _next(self, state: int, byte: int) -> int:
-        while byte not in (current := self._states[state]).following:
+    def next_state(self, state: int, byte: int) -> int:
+        while byte not in (current := self.states[state]).transitions:
             if state == _START:
                 return _START
             state = current.fallback
-        if isinstance(target := current.following[byte], list):
-            suffix = _START if state == _START else self._next(current.suffix, byte)
-            target = current.following[byte] = self._add(target, current.length + 1, suffix)
+        if isinstance(target := current.transitions[byte], list):
+            suffix = _START if state == _START else self.next_state(current.suffix, byte)
+            target = current.transitions[byte] = self._add_state(target, current.length + 1, suffix)
         return target
 
-    def _add(self, stops: list[bytes], length: int, suffix: int) -> int:
-        shorter, following = self._states[suffix], _by_byte(stops, length)
+    def _add_state(self, stops: list[bytes], length: int, suffix: int) -> int:
+        shorter, transitions = self.states[suffix], _by_byte(stops, length)
         matched = length if length in map(len, stops) else shorter.matched
-        fallback = shorter.fallback if shorter.following.keys() <= following.keys() else suffix
-        self._states.append(_State(length, matched, suffix, fallback, following))
-        return len(self._states) - 1
+        fallback = shorter.fallback if shorter.transitions.keys() <= transitions.keys() else suffix
+        self.states.append(_State(length, matched, suffix, fallback, transitions))
+        return len(self.states) - 1
 
 
 def _by_byte(stops: list[bytes], at: int) -> dict[int, int | list[bytes]]:
@@ -75,38 +63,40 @@ def _by_byte(stops: list[bytes], at: int) -> dict[int, int | list[bytes]]:
 
 
 class _Search:
-    """One text's way through the automaton. Positions count bytes from its start."""
+    """One text's run through the automaton. Positions count bytes from the text's start."""
 
-    def __init__(self, stops: Stops) -> None:
-        self._stops = stops
-        self._state = _START
+    def __init__(self, automaton: StopAutomaton) -> None:
+        self._automaton, self._state = automaton, _START
         self.end = 0
-        self.found: int | None = None  # where a stop starts that ends in the newest token
+        self.found: int | None = None  # the start of the earliest stop that ends in the newest token
         self.settled = 0  # no stop can start before this any more
 
     def read(self, text: bytes) -> None:
-        self._state, reach = self._stops.read(self._state, text)
+        states, self.found = self._automaton.states, None
+        if states[_START].transitions:
+            for end, byte in enumerate(text, self.end + 1):
+                self._state = self._automaton.next_state(self._state, byte)
+                if (matched := states[self._state].matched) and (self.found is None or end - matched < self.found):
+                    self.found = end - matched
         self.end += len(text)
-        self.found = self.end - reach if reach else None
-        self.settled = self.end - self._stops.length(self._state)
+        self.settled = self.end - states[self._state].length
 
 
 class _Held(NamedTuple):
     token: Token
-    shown: range
+    shown: range  # its bytes in each of the two texts
     spelled: range
 
 
-class StopFilter:
-    """Holds back whole tokens while they may be part of a stop. What it lets through needs no further look.
+class _StopChecker:
+    """Holds back whole tokens while they may be part of a stop string. What it releases is final.
 
-    It searches the text as the reply shows it, and also with its special tokens spelled out. There a stop must hold
-    a whole one, or a stop such as "|" would end a reply at something that its reader never sees.
+    It searches the text as the reply shows it, and also with its special tokens spelled out. There a stop must contain
+    a whole special token, or a stop such as "|" would end a reply at something that its reader never sees.
     """
 
-    def __init__(self, stops: Stops) -> None:
-        self._shown = _Search(stops)
-        self._spelled = _Search(stops)
+    def __init__(self, automaton: StopAutomaton) -> None:
+        self._shown, self._spelled = _Search(automaton), _Search(automaton)
         self._last_special = -1  # where it starts in the spelled text
         self._held: deque[_Held] = deque()
 
@@ -128,8 +118,8 @@ class StopFilter:
         if shown is None and spelled is None:
             return None
         for count, held in enumerate(self._held):
-            places = ((held.shown, shown), (held.spelled, spelled))
-            if before := [found - place.start for place, found in places if found is not None and found in place]:
+            texts = ((held.shown, shown), (held.spelled, spelled))
+            if before := [found - extent.start for extent, found in texts if found is not None and found in extent]:
                 tokens = [earlier.token for earlier in islice(self._held, count)]
                 kept = min(before)
                 return ([*tokens, held.token], max(0, len(held.shown) - kept)) if kept else (tokens, 0)
@@ -144,69 +134,58 @@ class StopFilter:
         return tokens
 
     def flush(self) -> list[Token]:
-        tokens = [held.token for held in self._held]
-        self._held.clear()
-        return tokens
-
-
-# With nobody reading along, a delivery serves only to show progress and to save work after a failure.
-_UNWATCHED_TOKENS = 32
+        return [self._held.popleft().token for _ in range(len(self._held))]
 
 
 class Output:
     def __init__(
-        self, new_sequence: NewSequence, metadata: ModelMetadata, grammar: Grammar | None, stops: Stops | None = None
+        self, new: NewSequence, metadata: ModelMetadata, grammar: Grammar | None, stops: StopAutomaton | None = None
     ) -> None:
         """`stops` is the job's automaton, if it has one to share."""
-        state = new_sequence.state
-        self.job = new_sequence.job
-        self.sampling = new_sequence.sampling
-        self.tokens = array("i", [*state.prompt, *state.generated])  # a tenth of a list's size, and numpy reads it
+        self.job, self.sampling, self.grammar = new.job, new.sampling, grammar
+        self.tokens = array("i", [*new.state.prompt, *new.state.generated])  # a tenth of a list's size; numpy reads it
         self.ending: Ending | None = None
-        self.grammar = grammar
-        self._index, self._choice = state.index, state.choice
-        self._prompt_length, self._max_tokens = len(state.prompt), state.max_tokens
-        self._card = metadata
-        self._stops = StopFilter(stops or Stops(self.sampling.stop))
-        self._number = state.delivered
-        self._ready: list[Token] = []
-        if self.sampling.score_prompt and self._number == 0:
+        self._index, self._choice = new.state.index, new.state.choice
+        self._prompt_length, self._max_tokens = len(new.state.prompt), new.state.max_tokens
+        self._metadata = metadata
+        self._stops = _StopChecker(stops or StopAutomaton(self.sampling.stop))
+        self._num_delivered = new.state.delivered
+        self._ready: list[Token] = []  # for the next delta
+        if self.sampling.score_prompt and self._num_delivered == 0:
             self._ready.append(Token(self.tokens[0], None, []))
 
-    def will_sample(self, computed: int) -> bool:
-        return computed >= len(self.tokens) and self._generated < self._max_tokens
+    def will_sample(self, num_computed: int) -> bool:
+        return num_computed >= len(self.tokens) and self._num_generated < self._max_tokens
 
-    def unscored(self, computed: int) -> range:
-        """The prompt's positions that still need a score, among those that `computed` tokens predict."""
+    def unscored(self, num_computed: int) -> range:
+        """The prompt's positions that still need a logprob, among those that `num_computed` tokens predict."""
         if not self.sampling.score_prompt:
             return range(0)
-        return range(self._number + len(self._ready), min(computed + 1, self._prompt_length))
+        return range(self._num_delivered + len(self._ready), min(num_computed + 1, self._prompt_length))
 
     def add_scores(self, tokens: list[Token]) -> None:
         self._ready += tokens
 
-    def refutes(self, span: Span) -> bool:
-        """Whether the span was built on a draft that has since proved wrong.
+    def is_rejected(self, span: Span) -> bool:
+        """Whether the span was built on a draft that has since been rejected.
 
-        Rank 0 corrects a draft only behind all that it built on it, so until then nothing is sampled. The span that
-        follows a wrong draft therefore starts past the known tokens, or on another token than the last of them.
+        Rank 0's correction comes after all the spans that it built on the draft, and until then nothing is sampled.
+        Such a span therefore starts past the known tokens, or on another token than the last of them.
         """
-        if len(span.drafts) < span.end - span.start:
-            return False
-        return self.tokens[span.start :].tolist() != span.drafts[:1]
+        return len(span.drafts) == span.end - span.start and self.tokens[span.start :].tolist() != span.drafts[:1]
 
     def next_draws(self, drafts: list[int], has_time: Callable[[], bool] = lambda: True) -> list[SampleRequest]:
-        """How to sample now that every known token is computed, and then after each draft, should it hold.
+        """A request for the next token, and one for the token after each draft, should that be accepted.
 
-        A sequence that generates nothing has no draws, and ends. A grammar looks ahead only while it `has_time`.
+        A sequence that generates nothing has none, and ends. A grammar looks ahead only while it `has_time`.
         """
-        grammar = self.grammar
-        if self._generated >= self._max_tokens:
+        if self._num_generated >= self._max_tokens:
             self._end("length", [])
             return []
-        masks: list[Tensor | None] = [grammar.allowed()] if grammar else [None] * (1 + len(drafts))
+        grammar = self.grammar
+        masks: list[Tensor | None] = [grammar.token_mask()] if grammar else [None] * (1 + len(drafts))
         if grammar and drafts:
-            ahead = grammar.ahead(drafts)
+            ahead = grammar.masks_after(drafts)
             while has_time() and (mask := next(ahead, None)) is not None:
                 masks.append(mask)
         return [
@@ -216,9 +195,9 @@ class Output:
 
     def add_sample(self, token: Token) -> None:
         self.tokens.append(token.id)
-        text = self._card.generated_bytes(token.id)
-        self._stops.push(token, text, self._card.token_bytes[token.id])
-        cut = self._stops.cut() if self._generated > self.sampling.min_tokens else None
+        text = self._metadata.generated_bytes(token.id)
+        self._stops.push(token, text, self._metadata.token_bytes[token.id])
+        cut = self._stops.cut() if self._num_generated > self.sampling.min_tokens else None
         if token.id in self.sampling.stop_ids:
             held = self._stops.flush()
             # A stop string that ends in this token may also take text from those before it.
@@ -228,23 +207,23 @@ class Output:
             self._end("stop", *cut)
         elif self.grammar and self.grammar.advance(token.id):
             self._end("stop", self._stops.flush())
-        elif self._generated >= self._max_tokens:
+        elif self._num_generated >= self._max_tokens:
             self._end("length", self._stops.flush())
         else:
             self._ready += self._stops.release()
 
     def take_delta(self) -> Delta | None:
-        if self.ending is None and len(self._ready) < (1 if self.sampling.stream else _UNWATCHED_TOKENS):
+        if self.ending is None and len(self._ready) < (1 if self.sampling.stream else _UNSTREAMED_TOKENS):
             return None
-        delta = Delta(self.job, self._index, self._number, self._ready, self.ending)
-        self._number += len(self._ready)
+        delta = Delta(self.job, self._index, self._num_delivered, self._ready, self.ending)
+        self._num_delivered += len(self._ready)
         self._ready = []
         return delta
 
     @property
-    def _generated(self) -> int:
+    def _num_generated(self) -> int:
         return len(self.tokens) - self._prompt_length
 
     def _end(self, reason: FinishReason, tokens: list[Token], trim: int = 0) -> None:
         self._ready += tokens
-        self.ending = Ending(reason, self._generated, trim)
+        self.ending = Ending(reason, self._num_generated, trim)

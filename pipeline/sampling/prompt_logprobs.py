@@ -1,4 +1,4 @@
-"""Logprobs of prompt tokens, kept beside the KV cache so that a shared prefix is scored once."""
+"""Logprobs of prompt tokens, kept beside the KV cache so that a prefix cache hit need not score them again."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,66 +15,60 @@ from .sampler import describe
 LOGIT_ROWS = 64  # logits are computed this many rows at a time, to bound their memory
 
 
-class PromptScores:
-    """For each slot of the cache: the last layer's output, and the score that it gave the token after it."""
+class PromptLogprobs:
+    """For each slot of the KV cache: the last layer's output, and the logprobs that it gave the next position."""
 
-    def __init__(self, logits: Callable[[Tensor], Tensor], blocks: int) -> None:
-        self._logits = logits
-        self._size = blocks * BLOCK_SIZE
+    def __init__(self, lm_head: Callable[[Tensor], Tensor], num_blocks: int) -> None:
+        self._lm_head = lm_head
         self._hidden: Tensor | None = None
-        self._spare: dict[int, Tensor] = {}  # logits that came with this step's scores, by slot
-        self._rows = np.zeros((self._size, 2 + 2 * MAX_ALTERNATIVES), dtype=np.float32)  # as `describe` makes them
-        self._alternatives = np.full(self._size, -1, dtype=np.int8)  # in each row; -1 while it is unscored
+        self._last_logits: dict[int, Tensor] = {}  # by slot, of the prompts that this step has finished scoring
+        self._packed = np.zeros((num_blocks * BLOCK_SIZE, 2 + 2 * MAX_ALTERNATIVES), dtype=np.float32)  # by `describe`
+        self._num_alternatives = np.full(len(self._packed), -1, dtype=np.int8)  # -1 while a slot is unscored
 
-    def remember(self, spans: Sequence[Span], hidden: Tensor) -> None:
+    def store_hidden(self, spans: Sequence[Span], hidden: Tensor) -> None:
         if self._hidden is None:
-            self._hidden = hidden.new_empty(self._size, hidden.shape[1])
-        slots = [slot for span in spans for slot in _slots(span.block_table, range(span.start, span.end))]
+            self._hidden = hidden.new_empty(len(self._packed), hidden.shape[1])
+        slots = [slot for span in spans for slot in _slot_mapping(span.block_table, range(span.start, span.end))]
         self._hidden.index_copy_(0, indices(slots, hidden.device), hidden)
-        self._alternatives[slots] = -1
-        self._spare = {}
+        self._num_alternatives[slots] = -1
+        self._last_logits = {}
 
     def score(
-        self, blocks: list[int], tokens: Sequence[int], positions: range, alternatives: int, sampled: bool
+        self, block_table: list[int], tokens: Sequence[int], positions: range, num_alternatives: int, will_sample: bool
     ) -> NDArray[np.float32]:
-        """Scores `tokens` at `positions`, each by the slot before it, in rows as `describe` makes them.
-
-        `sampled`: a token will be drawn next.
-        """
+        """The packed logprobs of `tokens` at `positions`, each from the slot before it."""
         before = np.arange(positions.start - 1, positions.stop - 1)  # with a cached prefix, far more than a step's rows
-        slots = np.array(blocks)[before // BLOCK_SIZE] * BLOCK_SIZE + before % BLOCK_SIZE
+        slots = np.array(block_table)[before // BLOCK_SIZE] * BLOCK_SIZE + before % BLOCK_SIZE
         ids = np.array(tokens[positions.start : positions.stop])
         # A shared block's last slot can be followed by a different token in each sequence.
-        missing = np.flatnonzero((self._alternatives[slots] < alternatives) | (self._rows[slots, 0] != ids))
+        missing = np.flatnonzero((self._num_alternatives[slots] < num_alternatives) | (self._packed[slots, 0] != ids))
         if len(missing):
-            # The prompt's last slot is about to be sampled from, and alone it would cost another read of the head.
-            last = _slots(blocks, range(len(tokens) - 1, len(tokens))) if sampled else []
-            self._compute(slots[missing], ids[missing], alternatives, last)
-        return np.asarray(self._rows[np.ix_(slots, _columns(alternatives))])
+            # The prompt's last slot is about to be sampled from, and alone it would cost another pass of the LM head.
+            last = _slot_mapping(block_table, [len(tokens) - 1]) if will_sample else []
+            self._compute(slots[missing], ids[missing], num_alternatives, last)
+        return np.asarray(self._packed[np.ix_(slots, _columns(num_alternatives))])
 
-    def take_logits(self, blocks: list[int], position: int) -> Tensor | None:
-        return self._spare.pop(_slots(blocks, range(position, position + 1))[0], None) if self._spare else None
+    def take_logits(self, block_table: list[int], position: int) -> Tensor | None:
+        return self._last_logits.pop(_slot_mapping(block_table, [position])[0], None) if self._last_logits else None
 
-    def _compute(self, slots: NDArray[np.int64], ids: NDArray[np.int64], alternatives: int, last: list[int]) -> None:
+    def _compute(self, slots: NDArray[np.intp], ids: NDArray[np.intp], num_alternatives: int, last: list[int]) -> None:
         assert self._hidden is not None
-        pairs = to_device(
-            torch.from_numpy(np.array([[*slots, *last], [*ids, *(0 for _ in last)]])), self._hidden.device
-        )
-        rows = []
-        for places, following in pairs.split(LOGIT_ROWS, dim=1):
-            logits = self._logits(self._hidden[places])
-            rows.append(describe(logits.log_softmax(dim=-1), following, alternatives))
-        if last and len(self._spare) < LOGIT_ROWS:
-            self._spare[last[0]] = logits[-1].clone()
-        described = torch.cat(rows)[: len(slots)].cpu()  # one wait for the device
-        self._rows[np.ix_(slots, _columns(alternatives))] = described.numpy()
-        self._alternatives[slots] = alternatives
+        pairs = torch.from_numpy(np.array([[*slots, *last], [*ids, *(0 for _ in last)]]))
+        packed = []
+        for rows, next_ids in to_device(pairs, self._hidden.device).split(LOGIT_ROWS, dim=1):
+            logits = self._lm_head(self._hidden[rows])
+            packed.append(describe(logits.log_softmax(dim=-1), next_ids, num_alternatives))
+        if last and len(self._last_logits) < LOGIT_ROWS:
+            self._last_logits[last[0]] = logits[-1].clone()
+        on_host = torch.cat(packed)[: len(slots)].cpu()  # one device sync
+        self._packed[np.ix_(slots, _columns(num_alternatives))] = on_host.numpy()
+        self._num_alternatives[slots] = num_alternatives
 
 
-def _slots(blocks: list[int], positions: range) -> list[int]:
-    return [blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in positions]
+def _slot_mapping(block_table: list[int], positions: Sequence[int]) -> list[int]:
+    return [block_table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in positions]
 
 
-def _columns(alternatives: int) -> NDArray[np.int64]:
+def _columns(num_alternatives: int) -> NDArray[np.int64]:
     values = 2 + MAX_ALTERNATIVES
-    return np.array([*range(2 + alternatives), *range(values, values + alternatives)])
+    return np.array([*range(2 + num_alternatives), *range(values, values + num_alternatives)])

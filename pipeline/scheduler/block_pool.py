@@ -1,4 +1,4 @@
-"""Who uses which block of the KV cache, and which prefixes the blocks hold."""
+"""Allocation of the paged KV cache's blocks, and the prefix cache over them."""
 
 from array import array
 from collections import Counter, OrderedDict
@@ -7,77 +7,75 @@ from hashlib import blake2b
 
 from ...comm.frames import BLOCK_SIZE
 
-UNSCORED = -1
+UNSCORED = -1  # in place of `num_alternatives`, for a block with no prompt logprobs
 
 
-def num_blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+def num_blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
 
 
-def prefix_key(parent: bytes, tokens: list[int]) -> bytes:
-    """Names a full block by its tokens and, through its parent's key, by all that came before."""
-    return blake2b(parent + array("q", tokens).tobytes(), digest_size=16).digest()
+def hash_block(parent_hash: bytes, tokens: list[int]) -> bytes:
+    """Identifies a full block by its tokens and, through the previous block's hash, by its whole prefix."""
+    return blake2b(parent_hash + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
 class BlockPool:
-    """Counts each block's users. A full block that nobody uses keeps its prefix until its room is needed."""
+    """Counts references to blocks. An unreferenced block stays in the prefix cache until it is allocated again."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self._users = [0] * count
-        # A stack, so that a light load keeps reusing the same few pages of memory.
-        self._blank = list(reversed(range(count)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._ref_counts = [0] * num_blocks
+        self._empty = list(reversed(range(num_blocks)))  # a stack, so that a light load reuses the same memory pages
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but unreferenced, least recently used first
         self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
-        self._scored = [UNSCORED] * count  # alternatives that the last stage keeps for a published block's tokens
+        self._hash_of: dict[int, bytes] = {}
+        self._num_alternatives = [UNSCORED] * num_blocks  # in the prompt logprobs that the last stage keeps for each
 
     @property
-    def available(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._evictable)
 
-    def take(self) -> int:
-        """A block to write into. The caller has checked `available`."""
-        if self._blank:
-            block = self._blank.pop()
+    def allocate(self) -> int:
+        """A block to write into. The caller has checked `num_free`."""
+        if self._empty:
+            block = self._empty.pop()
         else:
-            block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
-        self._users[block] = 1
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        self._ref_counts[block] = 1
         return block
 
-    def publish(self, block: int, key: bytes, scored: int = UNSCORED) -> None:
-        """Offers a block, now full, to later sequences with the same prefix. It replaces one with poorer scores."""
-        if self.holds(key, scored):
+    def cache(self, block: int, block_hash: bytes, num_alternatives: int = UNSCORED) -> None:
+        """Adds a full block to the prefix cache. It replaces a copy that has fewer prompt logprobs."""
+        if self.is_cached(block_hash, num_alternatives):
             return
-        if (poorer := self._block_of.get(key)) is not None:
-            del self._key_of[poorer]
-            if poorer in self._idle:
-                del self._idle[poorer]
-                self._blank.append(poorer)
-        self._block_of[key], self._key_of[block], self._scored[block] = block, key, scored
+        if (replaced := self._block_of.get(block_hash)) is not None:
+            del self._hash_of[replaced]
+            if replaced in self._evictable:
+                del self._evictable[replaced]
+                self._empty.append(replaced)
+        self._block_of[block_hash], self._hash_of[block] = block, block_hash
+        self._num_alternatives[block] = num_alternatives
 
-    def holds(self, key: bytes, scored: int = UNSCORED) -> bool:
-        return key in self._block_of and self._scored[self._block_of[key]] >= scored
+    def is_cached(self, block_hash: bytes, num_alternatives: int = UNSCORED) -> bool:
+        return block_hash in self._block_of and self._num_alternatives[self._block_of[block_hash]] >= num_alternatives
 
-    def share(self, key: bytes) -> int:
-        """The block that holds this prefix, with one more user."""
-        block = self._block_of[key]
-        self._users[block] += 1
-        self._idle.pop(block, None)
+    def reuse(self, block_hash: bytes) -> int:
+        """A prefix cache hit: the block, with one more reference."""
+        block = self._block_of[block_hash]
+        self._ref_counts[block] += 1
+        self._evictable.pop(block, None)
         return block
 
-    def freed_by(self, blocks: Iterable[int]) -> int:
-        """How many blocks would become available if each of these lost a user."""
-        return sum(self._users[block] == count for block, count in Counter(blocks).items())
+    def num_freed_by(self, blocks: Iterable[int]) -> int:
+        """How many blocks would become free if these references were released."""
+        return sum(self._ref_counts[block] == count for block, count in Counter(blocks).items())
 
     def release(self, blocks: list[int]) -> None:
         # Last block first: the end of a prefix is useless without its start, so it should be evicted sooner.
         for block in reversed(blocks):
-            self._users[block] -= 1
-            if self._users[block] > 0:
-                continue
-            if block in self._key_of:
-                self._idle[block] = None
-            else:
-                self._blank.append(block)
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] == 0 and block in self._hash_of:
+                self._evictable[block] = None
+            elif self._ref_counts[block] == 0:
+                self._empty.append(block)

@@ -1,136 +1,118 @@
-"""How many steps keep the ring full, from what its stages and links have been measured to take."""
+"""How many micro-batches (steps) keep the pipeline full, from the measured latencies of its stages and links."""
 
 from collections import deque
 from dataclasses import dataclass, field
 from math import ceil
 
+from msgspec.structs import astuple
+
 from ...comm.frames import StepLatency, Timing
 
-MOST_STEPS = 64  # in flight, unless there are more stages than that
-_WORTH_A_STEP = 0.99  # a step also has costs that no stage times, so one more must gain something
+_MAX_IN_FLIGHT = 64  # steps, unless there are more stages than that
+_MIN_GAIN = 0.01  # a step also has costs that no stage times, so one more must cut the token latency by this share
+_WINDOW = 11  # timings kept in each bucket
+_DECAY = 0.98  # of a bucket's weight, for each step that falls in another
+_STALE_WEIGHT = 0.25
 
 
-class Pace:
-    """Rank 0's picture of the ring. Until there are measurements it keeps one step in flight for each stage."""
+class MicrobatchPlanner:
+    """Tracks the steps in flight. Until there are measurements it allows one for each stage."""
 
-    def __init__(self, stages: int) -> None:
-        self.stages = stages
-        self.lap = StepLatency()  # of a step that waits nowhere
-        self._stations = [StepLatency()]  # where steps can queue
-        self._wire = LatencyModel()
-        self._in_flight: deque[tuple[int, int]] = deque()  # rows and draws
+    def __init__(self, num_stages: int) -> None:
+        self.round_trip = StepLatency()  # of a step that queues nowhere
+        self.in_flight: deque[tuple[int, int]] = deque()  # each step's rows and samples
+        self._num_stages = num_stages
+        self._resources = [StepLatency()]  # where steps can queue: the stages, and a link
+        self._network = LatencyModel()
 
     @property
     def measured(self) -> bool:
-        return self.lap.seconds(1, 1) > 0
+        return self.round_trip.seconds(1, 1) > 0
 
     @property
-    def depth(self) -> int:
-        """How many steps like those in flight give the slowest stage a whole lap's work."""
-        if self.stages == 1 or not self.measured:
-            return self.stages
-        sizes = self._in_flight or [(1, 1)]
-        rows, draws = (sum(column) / len(sizes) for column in zip(*sizes, strict=True))
-        slowest = self.slowest(rows, draws).seconds(rows, draws)
-        steps = ceil(self.lap.seconds(rows, draws) / slowest) if slowest else 0
-        return max(self.stages, min(steps, MOST_STEPS))
+    def max_in_flight(self) -> int:
+        """How many steps like those in flight keep the bottleneck busy for a whole round trip."""
+        if self._num_stages == 1 or not self.measured:
+            return self._num_stages
+        sizes = self.in_flight or [(1, 1)]
+        mean_size = [sum(column) / len(sizes) for column in zip(*sizes, strict=True)]
+        slowest = self.bottleneck(*mean_size).seconds(*mean_size)
+        num_steps = ceil(self.round_trip.seconds(*mean_size) / slowest) if slowest else 0
+        return max(self._num_stages, min(num_steps, _MAX_IN_FLIGHT))
 
-    @property
-    def idle(self) -> bool:
-        return not self._in_flight
-
-    @property
-    def has_room(self) -> bool:
-        return len(self._in_flight) < self.depth
-
-    def start(self, rows: int, draws: int) -> None:
-        self._in_flight.append((rows, draws))
-
-    def finish(self, timing: Timing, lap: float) -> None:
-        rows, _ = self._in_flight.popleft()
+    def finish_step(self, timing: Timing, round_trip_seconds: float) -> None:
+        num_rows, _ = self.in_flight.popleft()
         if not timing.costs:
             return
-        self._stations = list(timing.costs)
-        parts = timing.costs
-        if self.stages > 1:
-            self._wire.add(rows, lap - timing.held)
-            parts = [*parts, self._wire.cost]
-            # Any number of steps can share a link's delay, but they take turns at its bandwidth.
-            self._stations.append(StepLatency(0.0, self._wire.cost.per_row / (self.stages - 1)))
-        self.lap = StepLatency(
-            sum(part.fixed for part in parts),
-            sum(part.per_row for part in parts),
-            sum(part.per_sample for part in parts),
-        )
+        parts = self._resources = timing.costs
+        if self._num_stages > 1:
+            self._network.add(num_rows, round_trip_seconds - timing.held)
+            # Steps overlap in a link's delay, but they queue for its bandwidth.
+            self._resources = [*parts, StepLatency(0.0, self._network.cost.per_row / (self._num_stages - 1))]
+            parts = [*parts, self._network.cost]
+        self.round_trip = StepLatency(*map(sum, zip(*map(astuple, parts), strict=True)))
 
-    def slowest(self, rows: float, draws: float) -> StepLatency:
-        return max(self._stations, key=lambda cost: cost.seconds(rows, draws))
+    def bottleneck(self, num_rows: float, num_samples: float) -> StepLatency:
+        return max(self._resources, key=lambda latency: latency.seconds(num_rows, num_samples))
 
-    def steps_for(self, decodes: int) -> int:
-        """How many steps to share so many decodes between. Too few leave stages idle, and each reads the weights."""
-        steps = self.stages
-        turn = self.turn(decodes, steps)
-        while steps < min(decodes, MOST_STEPS) and (shorter := self.turn(decodes, steps + 1)) < _WORTH_A_STEP * turn:
-            steps, turn = steps + 1, shorter
-        return steps
+    def num_microbatches(self, num_decodes: int) -> int:
+        """How many steps to split the decodes between. Too few leave stages idle, but each reads the weights again."""
+        num_steps = self._num_stages
+        latency = self.token_latency(num_decodes, num_steps)
+        while num_steps < min(num_decodes, _MAX_IN_FLIGHT):
+            if (shorter := self.token_latency(num_decodes, num_steps + 1)) >= (1 - _MIN_GAIN) * latency:
+                break
+            num_steps, latency = num_steps + 1, shorter
+        return num_steps
 
-    def turn(self, decodes: int, steps: int) -> float:
+    def token_latency(self, num_decodes: int, num_steps: int) -> float:
         """The seconds from one token of a sequence to its next."""
-        steps = max(1, min(steps, decodes))
-        rows = decodes / steps
-        return max(self.lap.seconds(rows, rows), steps * self.slowest(rows, rows).seconds(rows, rows))
-
-
-# MERGED: How long some work takes by its number of rows, from the times that it took lately.
-
-
-_KEPT = 11  # times for each size of step
-_MEMORY = 0.98  # what is left of a size's weight after each step of another size
-_FORGOTTEN = 0.25
+        num_steps = max(1, min(num_steps, num_decodes))
+        size = num_decodes / num_steps
+        return max(self.round_trip.seconds(size, size), num_steps * self.bottleneck(size, size).seconds(size, size))
 
 
 @dataclass
-class _Size:
-    recent: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=_KEPT))
-    freshness: float = 1.0
-    seconds: float = 0.0  # with `rows`, the median of the recent
-    rows: int = 0
+class _Bucket:
+    timings: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=_WINDOW))
+    weight: float = 1.0
+    seconds: float = 0.0  # with `num_rows`, the median timing
+    num_rows: int = 0
 
 
 class LatencyModel:
-    """Fits a line through one typical time for each size of step, where sizes double.
+    """Seconds as a linear function of rows, fitted to the median timing in each power-of-two bucket of rows.
 
     So a long run of equal steps does not wipe out the slope, and a stall or a first compilation does not bend it.
     """
 
     def __init__(self) -> None:
         self.cost = StepLatency()
-        self._sizes: dict[int, _Size] = {}
+        self._buckets: dict[int, _Bucket] = {}
 
-    def add(self, rows: int, seconds: float) -> None:
-        if rows == 0:
+    def add(self, num_rows: int, seconds: float) -> None:
+        if num_rows == 0:
             return
-        size = self._sizes.setdefault(rows.bit_length(), _Size())
-        if size.freshness < _FORGOTTEN:
-            size.recent.clear()
-        size.recent.append((max(seconds, 1e-6), rows))
-        size.seconds, size.rows = sorted(size.recent)[(len(size.recent) - 1) // 2]
-        for other in self._sizes.values():
-            other.freshness *= _MEMORY
-        size.freshness = 1.0
+        bucket = self._buckets.setdefault(num_rows.bit_length(), _Bucket())
+        if bucket.weight < _STALE_WEIGHT:
+            bucket.timings.clear()
+        bucket.timings.append((max(seconds, 1e-6), num_rows))
+        bucket.seconds, bucket.num_rows = sorted(bucket.timings)[(len(bucket.timings) - 1) // 2]
+        for other in self._buckets.values():
+            other.weight = 1.0 if other is bucket else other.weight * _DECAY
         self.cost = self._fit()
 
     def _fit(self) -> StepLatency:
-        """Least squares of the relative error. The slope stays as it was while the sizes tell nothing of it."""
+        """Least squares of the relative error. The old slope is a prior, which holds while the sizes barely differ."""
         points = [
-            (size, size.freshness * len(size.recent) / max(size.seconds, self.cost.seconds(size.rows, 0)) ** 2)
-            for size in self._sizes.values()
+            (b.num_rows, b.seconds, b.weight * len(b.timings) / max(b.seconds, self.cost.seconds(b.num_rows, 0)) ** 2)
+            for b in self._buckets.values()
         ]
-        total = sum(weight for _, weight in points)
-        rows = sum(weight * size.rows for size, weight in points) / total
-        seconds = sum(weight * size.seconds for size, weight in points) / total
-        inertia = total * (rows / 10) ** 2
-        rise = sum(weight * (size.rows - rows) * (size.seconds - seconds) for size, weight in points)
-        spread = sum(weight * (size.rows - rows) ** 2 for size, weight in points)
-        slope = min(max((rise + inertia * self.cost.per_row) / (spread + inertia), 0.0), seconds / rows)
-        return StepLatency(seconds - slope * rows, slope)
+        total = sum(weight for _, _, weight in points)
+        mean_x = sum(weight * x for x, _, weight in points) / total
+        mean_y = sum(weight * y for _, y, weight in points) / total
+        covariance = sum(weight * (x - mean_x) * (y - mean_y) for x, y, weight in points)
+        variance = sum(weight * (x - mean_x) ** 2 for x, _, weight in points)
+        prior = total * (mean_x / 10) ** 2
+        slope = min(max((covariance + prior * self.cost.per_row) / (variance + prior), 0.0), mean_y / mean_x)
+        return StepLatency(mean_y - slope * mean_x, slope)

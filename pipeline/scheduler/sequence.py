@@ -1,23 +1,23 @@
-"""Rank 0's record of one prompt and choice."""
+"""The scheduler's state for one prompt and choice: its tokens, how many are computed, and its block table."""
 
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 from ...comm.frames import BLOCK_SIZE, NewSequence, Span
-from .block_pool import UNSCORED, BlockPool, num_blocks_for, prefix_key
+from .block_pool import UNSCORED, BlockPool, hash_block, num_blocks_for
 
 
 @dataclass(eq=False)
 class Sequence:
     new_sequence: NewSequence
-    tokens: list[int]  # known: the prompt, then what has been sampled
-    opened: bool = False  # its opening has been sent
-    computed: int = 0  # of the known tokens. Counts steps still in flight, because the ring keeps order.
-    drafts: list[int] = field(default_factory=list)  # in flight behind the known tokens
-    sampling: bool = False  # a step in flight will bring its next token
+    tokens: list[int]  # the known tokens: the prompt, then what has been sampled
+    started: bool = False  # `new_sequence` has been sent
+    num_computed: int = 0  # of `tokens`. It counts steps still in flight, because the ring keeps order.
+    drafts: list[int] = field(default_factory=list)  # in flight after the known tokens, and not yet verified
+    awaits_sample: bool = False  # a step in flight will bring its next token
     last_step: int = 0  # that it had a span in
-    blocks: list[int] = field(default_factory=list)
-    _keys: list[bytes] = field(default_factory=list)
+    block_table: list[int] = field(default_factory=list)
+    _block_hashes: list[bytes] = field(default_factory=list)
 
     @property
     def id(self) -> int:
@@ -28,88 +28,87 @@ class Sequence:
         return self.new_sequence.job
 
     @property
-    def gap(self) -> int:
-        return len(self.tokens) - self.computed
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.num_computed
 
     @property
     def needs_prefill(self) -> bool:
-        return self.gap > 1 or not self.opened
+        return self.num_uncomputed > 1 or not self.started
 
     @property
-    def most_rows(self) -> int:
-        """Its last token is sampled, but never computed."""
+    def max_num_computed(self) -> int:
+        """The last token is sampled, but never computed."""
         return len(self.new_sequence.state.prompt) + self.new_sequence.state.max_tokens - 1
 
-    @property
-    def missing_blocks(self) -> int:
-        return num_blocks_for(len(self.tokens) + len(self.drafts)) - len(self.blocks)
+    def num_missing_blocks(self, num_tokens: int) -> int:
+        return num_blocks_for(num_tokens) - len(self.block_table)
 
-    def uncached(self, pool: BlockPool) -> int:
+    def num_uncached(self, pool: BlockPool) -> int:
         """How many tokens it would have to compute if it started now."""
-        return len(self.tokens) - BLOCK_SIZE * len(self._cached_keys(pool, 0))
+        return len(self.tokens) - BLOCK_SIZE * len(self._match_prefix(pool, 0))
 
-    def share_prefix(self, pool: BlockPool) -> None:
-        """Skips the blocks that others have computed, also since its last chunk."""
-        full = self.computed // BLOCK_SIZE
-        if shared := [pool.share(key) for key in self._cached_keys(pool, full)]:
-            pool.release(self.blocks[full:])
-            self.blocks[full:] = shared
-            self.computed = len(self.blocks) * BLOCK_SIZE
+    def reuse_cached_prefix(self, pool: BlockPool) -> None:
+        """Skips the blocks that are in the prefix cache, including those that were added since its last chunk."""
+        num_full = self.num_computed // BLOCK_SIZE
+        if cached := [pool.reuse(block_hash) for block_hash in self._match_prefix(pool, num_full)]:
+            pool.release(self.block_table[num_full:])
+            self.block_table[num_full:] = cached
+            self.num_computed = len(self.block_table) * BLOCK_SIZE
 
-    def grow(self, end: int, pool: BlockPool) -> None:
-        self.blocks += [pool.take() for _ in range(num_blocks_for(end) - len(self.blocks))]
+    def allocate_blocks(self, num_tokens: int, pool: BlockPool) -> None:
+        """Extends the block table to hold the first `num_tokens` positions."""
+        self.block_table += [pool.allocate() for _ in range(self.num_missing_blocks(num_tokens))]
 
-    def advance(self, count: int, pool: BlockPool) -> Span:
-        start, end = self.computed, self.computed + count
+    def advance(self, num_tokens: int, pool: BlockPool) -> Span:
+        """The span that computes its next tokens. Blocks that it fills enter the prefix cache at once."""
+        start, end = self.num_computed, self.num_computed + num_tokens
         for index in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
-            pool.publish(self.blocks[index], self._key(index), self._scored(index))
-        self.computed = end
-        self.sampling = self.gap == 0
-        return Span(self.id, start, end, self.blocks[: num_blocks_for(end)])
+            pool.cache(self.block_table[index], self._hash(index), self._num_alternatives(index))
+        self.num_computed = end
+        self.awaits_sample = self.num_uncomputed == 0
+        return Span(self.id, start, end, self.block_table[: num_blocks_for(end)])
 
-    def draft(self, drafts: list[int], span: Span | None, pool: BlockPool) -> Span:
-        """Adds rows to its span in this step, or starts one. Their blocks are published only as they are verified."""
-        start = span.start if span else len(self.tokens) + len(self.drafts)
+    def add_drafts(self, drafts: list[int], span: Span | None, pool: BlockPool) -> Span:
+        """Extends its span in this step, or starts one. The drafts' blocks are cached only as they are accepted."""
         self.drafts += drafts
-        self.grow(len(self.tokens) + len(self.drafts), pool)
-        return Span(self.id, start, len(self.tokens) + len(self.drafts), list(self.blocks), drafts)
+        end = len(self.tokens) + len(self.drafts)
+        self.allocate_blocks(end, pool)
+        return Span(self.id, span.start if span else end - len(drafts), end, list(self.block_table), drafts)
 
     def add_sample(self, token: int, pool: BlockPool) -> bool:
-        """Whether it was drafted. If so its row is already in the ring, and the next sample is on its way."""
+        """Whether the token accepts a draft. If so its row is already in the ring, and another sample will follow."""
         self.tokens.append(token)
         if self.drafts[:1] == [token]:
             del self.drafts[0]
-            if self.blocks:  # unless it has been preempted meanwhile
+            if self.block_table:  # unless it has been preempted meanwhile
                 self.advance(1, pool)
             return True
-        self.drafts, self.sampling = [], False
-        needed = num_blocks_for(len(self.tokens))
-        pool.release(self.blocks[needed:])
-        del self.blocks[needed:]
+        self.drafts, self.awaits_sample = [], False
+        num_needed = num_blocks_for(len(self.tokens))
+        pool.release(self.block_table[num_needed:])
+        del self.block_table[num_needed:]
         return False
 
-    def release(self, pool: BlockPool) -> None:
-        pool.release(self.blocks)
-        self.blocks = []
-        self.computed = 0
+    def release_blocks(self, pool: BlockPool) -> None:
+        pool.release(self.block_table)
+        self.block_table, self.num_computed = [], 0
 
-    def _cached_keys(self, pool: BlockPool, first: int) -> list[bytes]:
-        """The last token is always computed, since it is sampled from.
+    def _match_prefix(self, pool: BlockPool, first: int) -> list[bytes]:
+        """The hashes of its cached blocks from `first` on. The last token is always computed, to be sampled from.
 
-        A block that lacks the scores that it wants is computed again too. Otherwise the last stage would have to score
+        A block without the prompt logprobs that it wants is a miss. Otherwise the last stage would have to score
         a whole long prefix in one step, while every stream waited.
         """
         full = range(first, (len(self.tokens) - 1) // BLOCK_SIZE)
-        return [self._key(index) for index in takewhile(lambda n: pool.holds(self._key(n), self._scored(n)), full)]
+        hits = takewhile(lambda index: pool.is_cached(self._hash(index), self._num_alternatives(index)), full)
+        return [self._hash(index) for index in hits]
 
-    def _scored(self, index: int) -> int:
+    def _num_alternatives(self, index: int) -> int:
         sampling, prompt = self.new_sequence.sampling, self.new_sequence.state.prompt
         return sampling.logprobs if sampling.score_prompt and (index + 1) * BLOCK_SIZE <= len(prompt) else UNSCORED
 
-    def _key(self, index: int) -> bytes:
-        while len(self._keys) <= index:
-            start = len(self._keys) * BLOCK_SIZE
-            self._keys.append(
-                prefix_key(self._keys[-1] if self._keys else b"", self.tokens[start : start + BLOCK_SIZE])
-            )
-        return self._keys[index]
+    def _hash(self, index: int) -> bytes:
+        hashes = self._block_hashes
+        for start in range(len(hashes) * BLOCK_SIZE, (index + 1) * BLOCK_SIZE, BLOCK_SIZE):
+            hashes.append(hash_block(hashes[-1] if hashes else b"", self.tokens[start : start + BLOCK_SIZE]))
+        return hashes[index]

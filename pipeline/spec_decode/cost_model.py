@@ -1,86 +1,60 @@
-"""What the time spent on drafts costs, in the tokens that the pipeline would have made with it."""
+"""The two estimates that decide whether a draft pays: its acceptance rate, and its cost."""
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..scheduler.microbatch import Pace
+from ..scheduler.microbatch import MicrobatchPlanner
 
+_DECAY = 0.98  # of a kind's counts, each time that one more of its proposals is verified
+_PRIOR_WEIGHT = 6.0  # in proposals
 _MARGIN = 1.2  # a draft must promise this much more than it costs, since both figures are estimates
 
 
-class Prices:
-    """For a pipeline with so many sequences decoding. A draft that holds gains one token."""
-
-    def __init__(self, pace: Pace, decodes: int) -> None:
-        steps = min(pace.steps_for(decodes), decodes)
-        rows = decodes / steps
-        self.stage = pace.slowest(rows, rows)
-        self.row_seconds = pace.lap.per_row + pace.lap.per_sample  # by which one more row delays its step
-        self._decodes = decodes
-        self._turn = pace.turn(decodes, steps)
-
-    @property
-    def busy(self) -> bool:
-        """Whether a step for each sequence would leave the slowest stage no time."""
-        return self._decodes * self.stage.seconds(1, 1) >= self._turn
-
-    def row(self, riders: int) -> float:
-        """One more row delays the sequences that ride in its step, and takes the slowest stage from all."""
-        delay = max(riders * self.row_seconds, self._decodes * (self.stage.per_row + self.stage.per_sample))
-        return _MARGIN * delay / self._turn
-
-    def aside(self, seconds: float) -> float:
-        """Work beside the sequences' own steps costs only as often as it gets in their way."""
-        in_the_way = min(1.0, self._decodes * max(seconds, self.stage.seconds(1, 1)) / self._turn)
-        return _MARGIN * in_the_way * self._decodes * seconds / self._turn
-
-    def holding(self, seconds: float) -> float:
-        """The least chance at which a step is better held so long for a draft, than sent ahead of it."""
-        return _MARGIN * seconds / (seconds + self.stage.fixed)
+class ProposalKind(NamedTuple):
+    proposer: Literal["ngram", "model"]
+    prior: float  # the acceptance rate before any is measured. It also tells a proposer's kinds apart.
 
 
-# MERGED: How often each kind of guess has held lately.
+class AcceptanceStats:
+    """The recent acceptance rate of each kind of proposal. A sequence's prior is its `parent`: the whole pipeline's."""
 
-
-_MEMORY = 0.98  # what is left of the earlier verdicts on a kind after each new one
-_PRIOR_WEIGHT = 6.0  # in verdicts
-
-
-class Kind(NamedTuple):
-    source: Literal["lookup", "model"]
-    expected: float  # its chance before anything is known, which also tells kinds apart
-
-
-@dataclass(slots=True)
-class _Tally:
-    hits: float = 0.0
-    tries: float = 0.0
-
-
-class Odds:
-    """A sequence's odds start from those of the whole pipeline, which are its `parent`."""
-
-    def __init__(self, parent: "Odds | None" = None) -> None:
+    def __init__(self, parent: "AcceptanceStats | None" = None) -> None:
         self._parent = parent
-        self._tallies: dict[Kind, _Tally] = {}
+        self._counts: dict[ProposalKind, tuple[float, float]] = {}  # accepted, and verified
 
-    def chance(self, kind: Kind) -> float:
-        prior = self._parent.chance(kind) if self._parent else kind.expected
-        if (tally := self._tallies.get(kind)) is None:
-            return prior
-        return (tally.hits + _PRIOR_WEIGHT * prior) / (tally.tries + _PRIOR_WEIGHT)
+    def rate(self, kind: ProposalKind) -> float:
+        prior = self._parent.rate(kind) if self._parent else kind.prior
+        counts = self._counts.get(kind)
+        return (counts[0] + _PRIOR_WEIGHT * prior) / (counts[1] + _PRIOR_WEIGHT) if counts else prior
 
-    def record(self, kind: Kind, hit: bool) -> None:
-        self._change(kind, _MEMORY, hit, 1)
+    def record(self, kind: ProposalKind, num_accepted: int, num_verified: int = 1, decay: float = _DECAY) -> None:
+        accepted, verified = self._counts.get(kind, (0.0, 0.0))
+        self._counts[kind] = accepted * decay + num_accepted, verified * decay + num_verified
         if self._parent:
-            self._parent.record(kind, hit)
+            self._parent.record(kind, num_accepted, num_verified, decay)
 
-    def fade(self, kind: Kind, memory: float) -> None:
-        """Forgets a little, so that a kind which is no longer tried gets another chance some time."""
-        self._change(kind, memory, 0, 0)
-        if self._parent:
-            self._parent.fade(kind, memory)
 
-    def _change(self, kind: Kind, memory: float, hits: int, tries: int) -> None:
-        tally = self._tallies.setdefault(kind, _Tally())
-        tally.hits, tally.tries = tally.hits * memory + hits, tally.tries * memory + tries
+class CostModel:
+    """Costs in tokens that the pipeline would otherwise have made. An accepted draft gains one token."""
+
+    def __init__(self, planner: MicrobatchPlanner, num_decodes: int) -> None:
+        num_steps = min(planner.num_microbatches(num_decodes), num_decodes)
+        self._num_decodes = num_decodes
+        self._token_latency = planner.token_latency(num_decodes, num_steps)
+        self.bottleneck = planner.bottleneck(num_decodes / num_steps, num_decodes / num_steps)
+        self.row_seconds = planner.round_trip.per_row + planner.round_trip.per_sample  # one more row's delay to a step
+        # Saturated: a step for each sequence would leave the bottleneck no spare time.
+        self.saturated = num_decodes * self.bottleneck.seconds(1, 1) >= self._token_latency
+
+    def row_cost(self, batch_size: int) -> float:
+        """One more row delays the sequences in its step, and takes the bottleneck's time from all."""
+        shared = self._num_decodes * (self.bottleneck.per_row + self.bottleneck.per_sample)
+        return _MARGIN * max(batch_size * self.row_seconds, shared) / self._token_latency
+
+    def extra_work_cost(self, seconds: float) -> float:
+        """A step of drafts alone, or a pass of the draft model, costs only as often as it blocks an ordinary step."""
+        blocking = min(1.0, self._num_decodes * max(seconds, self.bottleneck.seconds(1, 1)) / self._token_latency)
+        return _MARGIN * blocking * self._num_decodes * seconds / self._token_latency
+
+    def min_acceptance_to_wait(self, seconds: float) -> float:
+        """Minimum acceptance probability at which delaying a step by `seconds` for a draft beats sending it now."""
+        return _MARGIN * seconds / (seconds + self.bottleneck.fixed)

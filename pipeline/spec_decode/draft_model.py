@@ -1,4 +1,4 @@
-"""A small model, whole on rank 0, that guesses what the large one will say."""
+"""The draft model proposer: a small model, whole on rank 0, that predicts the served model's next tokens."""
 
 import time
 from collections.abc import Callable
@@ -22,92 +22,89 @@ from ..transfer import indices
 
 _CACHE_TOKENS = 16384  # drafts pay only for a few sequences at once; any that do not fit go without
 _SEQUENCES = 32
-_TRIALS = 3
-_CHUNK = {"cpu": 32, "cuda": 512}  # an outcome that arrives during a pass waits for its end
+_NUM_TRIALS = 3
+_CHUNK = {"cpu": 32, "cuda": 512}  # small, because a step's output that arrives during a pass waits for its end
 
 
 @dataclass
-class _Reading:
-    length: int = 0
-    blocks: list[int] = field(default_factory=list)
+class _Context:
+    num_computed: int = 0
+    block_table: list[int] = field(default_factory=list)
 
 
 class DraftModel:
-    """Its cache serves one epoch, so make a new one for each."""
+    """Its KV cache serves one epoch, so make a new one for each."""
 
-    def __init__(self, stage: Stage, metadata: ModelMetadata, own: ModelMetadata, trials: dict[int, float]) -> None:
-        """`metadata` is the served model's. `trials` are the seconds of a pass on a calm machine, by its rows."""
+    def __init__(self, stage: Stage, served: ModelMetadata, own: ModelMetadata, trials: dict[int, float]) -> None:
+        """`trials` are the seconds of a pass on an idle machine, by its number of rows."""
         self._stage = stage
         self._chunk = _CHUNK[stage.device.type]
-        self._vocab_size = metadata.vocab_size
-        self._own = own
+        self._served, self._own = served, own
         self._pool = BlockPool(stage.num_blocks)
-        self._readings: dict[int, _Reading] = {}
+        self._contexts: dict[int, _Context] = {}
         self._trials = trials
-        self._meter = self._new_meter()
+        self._reset_latency()
 
     @property
-    def cost(self) -> StepLatency:
-        return self._meter.cost
+    def latency(self) -> StepLatency:
+        return self._latency.cost
 
-    def unread(self, sequence: int, length: int) -> int | None:
-        reading = self._readings.get(sequence, _Reading())
-        if length > min(self._own.context_limit, (len(reading.blocks) + self._pool.available) * BLOCK_SIZE):
-            return None
-        return length - reading.length
+    def num_uncomputed(self, sequence: int, length: int) -> int | None:
+        """How many of a sequence's first `length` tokens are not in its KV cache. None if they cannot fit."""
+        context = self._contexts.get(sequence, _Context())
+        capacity = min(self._own.context_limit, (len(context.block_table) + self._pool.num_free) * BLOCK_SIZE)
+        return length - context.num_computed if length <= capacity else None
 
-    def guess(self, contexts: list[tuple[NewSequence, list[int]]]) -> dict[int, tuple[int, float]]:
+    def propose(self, contexts: list[tuple[NewSequence, list[int]]]) -> dict[int, tuple[int, float]]:
+        """One forward pass. Gives the next token and a confidence, for each sequence that it computed to the end."""
         started = time.perf_counter()
         spans: list[Span] = []
         ids: list[int] = []
-        draws: dict[int, tuple[int, SampleRequest]] = {}  # by sequence, with the row
-        for new_sequence, tokens in contexts:
-            if count := min(self.unread(new_sequence.sequence, len(tokens)) or 0, self._chunk - len(ids)):
-                spans.append(span := self._advance(new_sequence.sequence, count, len(tokens)))
+        requests: dict[int, tuple[int, SampleRequest]] = {}  # by sequence, with the row
+        for new, tokens in contexts:
+            if num_tokens := min(self.num_uncomputed(new.sequence, len(tokens)) or 0, self._chunk - len(ids)):
+                spans.append(span := self._advance(new.sequence, num_tokens, len(tokens)))
                 # Vocabularies may be padded differently. No text has the padding's ids, but a sample can.
                 ids += [min(token, self._own.vocab_size - 1) for token in tokens[span.start : span.end]]
                 if span.end == len(tokens):
-                    draw = SampleRequest(
-                        new_sequence.sampling, new_sequence.state.choice, tokens, len(new_sequence.state.prompt)
-                    )
-                    draws[new_sequence.sequence] = len(ids) - 1, draw
+                    request = SampleRequest(new.sampling, new.state.choice, tokens, len(new.state.prompt))
+                    requests[new.sequence] = len(ids) - 1, request
         hidden = self._stage.forward(spans, torch.tensor(ids))
-        if not draws:
+        if not requests:
             return {}
-        found = self._draw(hidden, list(draws.values()))
-        self._meter.add(len(ids), time.perf_counter() - started)
-        return dict(zip(draws, found, strict=True))
+        found = self._sample(hidden, list(requests.values()))
+        self._latency.add(len(ids), time.perf_counter() - started)
+        return dict(zip(requests, found, strict=True))
 
-    def rewind(self, sequence: int, length: int) -> None:
-        if (reading := self._readings.get(sequence)) is None:
-            return
-        reading.length = min(reading.length, length)
-        if length == 0:
-            self._pool.release(self._readings.pop(sequence).blocks)
-        if not self._readings:
-            self._meter = self._new_meter()
+    def truncate(self, sequence: int, length: int) -> None:
+        """Forgets all but a sequence's first `length` tokens."""
+        if context := self._contexts.get(sequence):
+            context.num_computed = min(context.num_computed, length)
+            if length == 0:
+                self._pool.release(self._contexts.pop(sequence).block_table)
+            if not self._contexts:
+                self._reset_latency()
 
-    def _new_meter(self) -> LatencyModel:
-        """A model that once seemed too slow to use would never be timed again, so every spell of work starts afresh."""
-        meter = LatencyModel()
-        for rows, seconds in [*self._trials.items()] * _TRIALS:
-            meter.add(rows, seconds)
-        return meter
+    def _reset_latency(self) -> None:
+        """Whenever it is idle. Otherwise a model that once seemed too slow to use would never be timed again."""
+        self._latency = LatencyModel()
+        for num_rows, seconds in [*self._trials.items()] * _NUM_TRIALS:
+            self._latency.add(num_rows, seconds)
 
-    def _advance(self, sequence: int, count: int, length: int) -> Span:
-        """Takes the blocks for all `length` tokens, so that a half-read context can always be finished."""
-        reading = self._readings.setdefault(sequence, _Reading())
-        reading.blocks += [self._pool.take() for _ in range(num_blocks_for(length) - len(reading.blocks))]
-        reading.length += count
-        return Span(sequence, reading.length - count, reading.length, reading.blocks[: num_blocks_for(reading.length)])
+    def _advance(self, sequence: int, num_tokens: int, length: int) -> Span:
+        """Allocates blocks for all `length` tokens, so that a prefill that has begun can always be finished."""
+        context = self._contexts.setdefault(sequence, _Context())
+        context.block_table += [self._pool.allocate() for _ in range(num_blocks_for(length) - len(context.block_table))]
+        end = context.num_computed = context.num_computed + num_tokens
+        return Span(sequence, end - num_tokens, end, context.block_table[: num_blocks_for(end)])
 
     @torch.inference_mode()
-    def _draw(self, hidden: Tensor, rows: list[tuple[int, SampleRequest]]) -> list[tuple[int, float]]:
-        """With the very noise that the last stage will use, so two models that nearly agree draw the same token."""
+    def _sample(self, hidden: Tensor, rows: list[tuple[int, SampleRequest]]) -> list[tuple[int, float]]:
+        """With the same noise that the last stage will use, so two models that nearly agree sample the same token."""
         logits = self._stage.logits(hidden.index_select(0, indices([row for row, _ in rows], hidden.device)))
-        logits = torch.nn.functional.pad(logits, (0, self._vocab_size - logits.shape[1]), value=-torch.inf)
-        ids = sample(logits, [draw for _, draw in rows])
-        # `sample` leaves what it compared: the winner's share of that says how close the race was.
+        logits = torch.nn.functional.pad(logits, (0, self._served.vocab_size - logits.shape[1]), value=-torch.inf)
+        ids = sample(logits, [request for _, request in rows])
+        # `sample` leaves the noisy logits in place. The winner's softmax over them says how clearly it won.
         confidence = logits.softmax(dim=-1).gather(1, ids[:, None])[:, 0].nan_to_num()
         return [(int(token), share) for token, share in torch.stack([ids.float(), confidence], dim=1).tolist()]
 
@@ -127,12 +124,12 @@ def load_draft_model(
     sized = replace(options, cache_tokens=_CACHE_TOKENS, sequences=_SEQUENCES, chunk=_CHUNK[options.device.type])
     stage = load_stage(checkpoint, (0, own.num_layers), sized, progress)
     sizes = 1, min(sized.chunk, own.context_limit)
-    trials = {rows: min(_time_pass(stage, rows) for _ in range(_TRIALS)) for rows in sizes}
+    trials = {size: min(_time_pass(stage, size) for _ in range(_NUM_TRIALS)) for size in sizes}
     return partial(DraftModel, stage, metadata, own, trials)
 
 
-def _time_pass(stage: Stage, rows: int) -> float:
+def _time_pass(stage: Stage, size: int) -> float:
     started = time.perf_counter()
-    hidden = stage.forward([Span(0, 0, rows, list(range(num_blocks_for(rows))))], torch.zeros(rows, dtype=torch.long))
+    hidden = stage.forward([Span(0, 0, size, list(range(num_blocks_for(size))))], torch.zeros(size, dtype=torch.long))
     stage.logits(hidden[-1:]).cpu()
     return time.perf_counter() - started

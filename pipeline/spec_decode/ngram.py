@@ -1,21 +1,22 @@
-"""Guessing a sequence's next token from where its last few tokens came before."""
+"""The n-gram proposer, or prompt lookup: the next token is taken to be the one that followed the same tokens before."""
 
-from collections.abc import Iterable
-
-_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 32)
+_NGRAM_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 32)
 
 
-def as_text(tokens: Iterable[int]) -> str:
-    """A character for each id. `str.rfind` then searches a context in microseconds, with no index to keep."""
-    return "".join(map(chr, tokens))
+class NgramProposer:
+    """For one sequence. With a character for each id, `str.rfind` searches it in microseconds and needs no index."""
 
+    def __init__(self) -> None:
+        self._text = ""  # the known tokens, as far as they have been needed
 
-def look_up(text: str) -> tuple[int, int] | None:
-    """The token that followed the latest of the longest earlier matches of the text's end, and that match's length."""
-    found, end = None, len(text) - 1
-    for length in _LENGTHS:
-        if (start := text.rfind(text[-length:], 0, end)) < 0:
-            break
-        end = start + length  # a longer match can end no later
-        found = ord(text[end]), length
-    return found
+    def propose(self, tokens: list[int], proposed: list[int]) -> tuple[int, int] | None:
+        """The token after the latest of the longest earlier matches of the end of `tokens + proposed`, and its n."""
+        self._text += "".join(map(chr, tokens[len(self._text) :]))
+        text = self._text + "".join(map(chr, proposed))
+        found, end = None, len(text) - 1
+        for length in _NGRAM_LENGTHS:
+            if (start := text.rfind(text[-length:], 0, end)) < 0:
+                break
+            end = start + length  # a longer match can end no later
+            found = ord(text[end]), length
+        return found

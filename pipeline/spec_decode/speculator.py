@@ -1,251 +1,239 @@
-"""Which guesses to make, and which to send round the ring as drafts. Plain data, like the scheduler."""
+"""Speculative decoding on rank 0: which tokens to propose, and which proposals to send round the ring as drafts.
 
-from dataclasses import dataclass
+A draft is sent only if its acceptance probability exceeds its cost. Under load it displaces a real token, so
+speculation turns itself off. The last stage verifies drafts, in `sampling/output_processor.py`.
+"""
+
 from math import prod
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ...comm.frames import BLOCK_SIZE, NewSequence, Span, StepLatency
-from ..scheduler.block_pool import BlockPool
-from ..scheduler.microbatch import Pace
+from ..scheduler.scheduler import Scheduler
 from ..scheduler.sequence import Sequence
-from .cost_model import Kind, Odds, Prices
-from .ngram import as_text, look_up
+from .cost_model import AcceptanceStats, CostModel, ProposalKind
+from .ngram import NgramProposer
 
-BY_MODEL = Kind("model", 0.7)  # all of a draft model's guesses together
-_GRADES = (0.3, 0.45, 0.6, 0.75, 0.9, 0.97)  # of a draft model's own confidence
-_FADING = 0.995  # for each token that a draft model did not guess
-
-
-@dataclass(frozen=True, slots=True)
-class Guess:
-    token: int
-    kind: Kind
-    chance: float  # that it holds, if those before it do
-
-
-class Guesses:
-    """A chain, of which the first are in the ring as the sequence's drafts.
-
-    A guess that is not worth sending is still judged when its token comes, so the odds stay fresh at no cost.
-    """
-
-    def __init__(self, sequence: Sequence, odds: Odds) -> None:
-        self.sequence = sequence
-        self.chain: list[Guess] = []
-        self.odds = Odds(odds)
-        self._text = ""  # the known tokens, as far as they have been needed
-
-    @property
-    def length(self) -> int:
-        return len(self.sequence.tokens) + len(self.chain)
-
-    @property
-    def unsent(self) -> list[Guess]:
-        return self.chain[len(self.sequence.drafts) :]
-
-    @property
-    def open(self) -> bool:
-        """Whether the sequence could go on to need a row for one more guess."""
-        return self.length < self.sequence.most_rows and not (self.chain and self.ends(self.chain[-1]))
-
-    def ends(self, guess: Guess) -> bool:
-        return guess.token in self.sequence.new_sequence.sampling.stop_ids
-
-    def chance(self, count: int | None = None) -> float:
-        """That the first so many hold, or all."""
-        return prod(guess.chance for guess in self.chain[:count])
-
-    def chance_beyond_next_row(self) -> float:
-        """That the whole chain holds, if the next row to be sent does. That may be a known token's."""
-        return prod(guess.chance for guess in self.unsent[0 if self.sequence.gap else 1 :])
-
-    def tokens(self) -> list[int]:
-        return self.sequence.tokens + [guess.token for guess in self.chain]
-
-    def look_up(self, least: float = 0.0) -> bool:
-        """Adds a guess from the context, if there is one with at least this chance."""
-        if (match := self._match()) is None:
-            return False
-        token, length = match
-        kind = Kind("lookup", length / (length + 2.5))
-        if (chance := self.odds.chance(kind)) < least:
-            return False
-        self.chain.append(Guess(token, kind, chance))
-        return True
-
-    def add(self, token: int, confidence: float) -> None:
-        """Adds a draft model's guess."""
-        kind = Kind("model", min(_GRADES, key=lambda grade: abs(grade - confidence)))
-        self.chain.append(Guess(token, kind, self.odds.chance(kind)))
-
-    def judge(self) -> bool:
-        """Whether the sequence's newest token was the first of the chain. If not, the whole chain is void."""
-        guess = self.chain.pop(0) if self.chain else None
-        hit = guess is not None and guess.token == self.sequence.tokens[-1]
-        if guess is not None:
-            self.odds.record(guess.kind, hit)
-        if guess is not None and guess.kind.source == "model":
-            self.odds.record(BY_MODEL, hit)
-        else:
-            self.odds.fade(BY_MODEL, _FADING)
-        if not hit:
-            self.chain.clear()
-        return hit
-
-    def _match(self) -> tuple[int, int] | None:
-        self._text += as_text(self.sequence.tokens[len(self._text) :])
-        return look_up(self._text + as_text(guess.token for guess in self.chain))
-
-
-SPAN_ROWS = 8  # the most for which a GPU replays a graph
-_MOST_RIDERS = 32  # in a larger step, just looking for drafts would show in a GPU's time
-_LEAST_CHANCE = 0.04  # even an idle pipeline is not worked for less
-_HORIZON = 128  # tokens over which a draft model's reading of the context must pay
+MAX_SPAN_ROWS = 8  # the most for which a GPU replays a CUDA graph
+_MAX_BATCH_SIZE = 32  # in a larger step, just looking for drafts would show in a GPU's step time
+_MIN_ACCEPTANCE = 0.04  # even in an idle pipeline
+_PAYBACK_TOKENS = 128  # over which the draft model's prefill must pay for itself
+_DRAFT_MODEL = ProposalKind("model", 0.7)  # all of its proposals together
+_CONFIDENCE_LEVELS = (0.3, 0.45, 0.6, 0.75, 0.9, 0.97)  # the draft model's own, each with an acceptance rate
+_UNUSED_DECAY = 0.995  # of its counts, for each token that it did not propose, so that it is tried again some time
 
 
 class Drafter(Protocol):
-    """A small model with the same tokenizer, which keeps what it has read of each sequence."""
+    """A draft model, with a KV cache of its own. `draft_model.py` implements it, with torch."""
 
     @property
-    def cost(self) -> StepLatency:
-        """Of a pass."""
-
-    def unread(self, sequence: int, length: int) -> int | None:
-        """How many of a sequence's first `length` tokens it has yet to read. None if it cannot hold them."""
-
-    def guess(self, contexts: list[tuple[NewSequence, list[int]]]) -> dict[int, tuple[int, float]]:
-        """One pass. Gives the next token and its probability, for each sequence that it read to the end."""
-
-    def rewind(self, sequence: int, length: int) -> None:
-        """Forgets all but a sequence's first tokens."""
+    def latency(self) -> StepLatency: ...
+    def num_uncomputed(self, sequence: int, length: int) -> int | None: ...
+    def propose(self, contexts: list[tuple[NewSequence, list[int]]]) -> dict[int, tuple[int, float]]: ...
+    def truncate(self, sequence: int, length: int) -> None: ...
 
 
-class Speculation:
-    def __init__(self, drafter: Drafter | None = None) -> None:
-        self._drafter = drafter
-        self._odds = Odds()
-        self._guesses: dict[int, Guesses] = {}
-        self._may_hold = True
+class _Proposal(NamedTuple):
+    token: int
+    kind: ProposalKind
+    acceptance: float  # its probability, given that the proposals before it are accepted
 
-    def think(self, running: list[Sequence], pace: Pace) -> bool:
-        """One pass of the draft model, for the sequences that the next step waits on, or else for those in flight."""
-        if self._drafter is None or not running or not pace.measured or any(s.gap > 1 for s in running):
+
+class _DraftChain:
+    """The tokens proposed to follow a sequence. The first `len(sequence.drafts)` of them are in flight.
+
+    A proposal that is not worth sending is still verified when its token comes, which updates the rates for free.
+    """
+
+    def __init__(self, sequence: Sequence, pipeline_stats: AcceptanceStats) -> None:
+        self.sequence = sequence
+        self.proposals: list[_Proposal] = []
+        self.stats = AcceptanceStats(pipeline_stats)
+        self.stop_ids = sequence.new_sequence.sampling.stop_ids
+        self._ngram = NgramProposer()
+
+    @property
+    def length(self) -> int:
+        return len(self.sequence.tokens) + len(self.proposals)
+
+    @property
+    def unsent(self) -> list[_Proposal]:
+        return self.proposals[len(self.sequence.drafts) :]
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether the sequence could go on to need a row for one more proposal."""
+        stops = self.proposals and self.proposals[-1].token in self.stop_ids
+        return self.length < self.sequence.max_num_computed and not stops
+
+    def proposed(self) -> list[int]:
+        return [proposal.token for proposal in self.proposals]
+
+    def model_acceptance(self, start: int = 0) -> float:
+        """The probability that the chain from `start` on is accepted, and then one more token from the draft model."""
+        return prod(proposal.acceptance for proposal in self.proposals[start:]) * self.stats.rate(_DRAFT_MODEL)
+
+    def propose_ngram(self, min_acceptance: float) -> bool:
+        """Adds the n-gram proposer's token, if it has one that is likely enough."""
+        if (match := self._ngram.propose(self.sequence.tokens, self.proposed())) is None:
             return False
-        prices = Prices(pace, len(running))
-        ready = [sequence for sequence in running if sequence.gap == 1]
-        if len(ready) > _MOST_RIDERS or (prices.busy and not ready):
+        token, length = match
+        kind = ProposalKind("ngram", length / (length + 2.5))
+        if (acceptance := self.stats.rate(kind)) < min_acceptance:
             return False
-        chains = [self._of(sequence) for sequence in ready or running]
-        waiting = [guesses for guesses in chains if ready or guesses.unsent]
-        if waiting and not self._may_hold:
-            return False
-        wanted = [guesses for guesses in waiting or chains if self._wants_model(guesses, self._drafter)]
-        if not wanted or not self._pass_pays(wanted, len(waiting), prices, self._drafter):
-            return False
-        found = self._drafter.guess([(guesses.sequence.new_sequence, guesses.tokens()) for guesses in wanted])
-        for sequence, (token, confidence) in found.items():
-            self._guesses[sequence].add(token, confidence)
-        self._may_hold = bool(found) or not waiting  # a long context is read between steps, not ahead of one
+        self.proposals.append(_Proposal(token, kind, acceptance))
         return True
 
-    def extend(self, spans: list[Span], running: list[Sequence], pool: BlockPool, pace: Pace, rows: int) -> list[Span]:
-        """The spans of a step, with drafts up to `rows` in all. Where there were none, it may make a step of drafts."""
-        self._may_hold = True
-        decodes = [sequence for sequence in running if sequence.gap <= 1]
-        if not decodes or not pace.measured or len(spans) > _MOST_RIDERS:
-            return spans
-        prices = Prices(pace, len(decodes))
-        least = max(prices.row(len(spans)), _LEAST_CHANCE) if spans else _LEAST_CHANCE
-        if least >= 1 or (prices.busy and not spans):
-            return spans
-        by_sequence = {span.sequence: span for span in spans}
-        rows -= sum(span.end - span.start for span in spans)
-        spare = pool.available - len(running)  # drafts never take the block that a sequence needs next
-        offers: list[tuple[Sequence, list[int]]] = []
-        gain = 0.0
-        for sequence in decodes:
-            span = by_sequence.get(sequence.id)
-            if not sequence.sampling or (span is None and prices.busy):
-                continue
-            slots = len(sequence.blocks) * BLOCK_SIZE - len(sequence.tokens) - len(sequence.drafts)
-            room = min(rows, SPAN_ROWS - (span.end - span.start if span else 0), SPAN_ROWS if spare > 0 else slots)
-            drafts, worth = self._offer(self._of(sequence), room, least, prices)
-            if drafts:
-                offers.append((sequence, drafts))
-                gain, rows, spare = gain + worth, rows - len(drafts), spare - (len(drafts) > slots)
-        count = sum(len(drafts) for _, drafts in offers)
-        if not spans and gain < prices.aside(prices.stage.seconds(count, count)):
-            return spans
-        for sequence, drafts in offers:
-            by_sequence[sequence.id] = sequence.draft(drafts, by_sequence.get(sequence.id), pool)
-        return list(by_sequence.values())
+    def add_model_proposal(self, token: int, confidence: float) -> None:
+        kind = ProposalKind("model", min(_CONFIDENCE_LEVELS, key=lambda level: abs(level - confidence)))
+        self.proposals.append(_Proposal(token, kind, self.stats.rate(kind)))
 
-    def learn(self, sequence: Sequence) -> None:
-        """Call it for each token that is sampled."""
-        guesses = self._guesses.get(sequence.id)
-        if guesses is not None and not guesses.judge() and self._drafter is not None:
-            self._drafter.rewind(sequence.id, len(sequence.tokens) - 1)
+    def verify(self) -> bool:
+        """Whether the sequence's newest token was the first proposal. If not, the whole chain is rejected."""
+        first = self.proposals.pop(0) if self.proposals else None
+        accepted = first is not None and first.token == self.sequence.tokens[-1]
+        if first:
+            self.stats.record(first.kind, accepted)
+        if first and first.kind.proposer == "model":
+            self.stats.record(_DRAFT_MODEL, accepted)
+        else:
+            self.stats.record(_DRAFT_MODEL, 0, num_verified=0, decay=_UNUSED_DECAY)
+        if not accepted:
+            self.proposals.clear()
+        return accepted
+
+
+class Speculator:
+    def __init__(self, drafter: Drafter | None = None) -> None:
+        self._drafter = drafter
+        self._stats = AcceptanceStats()
+        self._chains: dict[int, _DraftChain] = {}
+        self._may_delay_step = True
+
+    def run_draft_model(self, scheduler: Scheduler) -> bool:
+        """Runs one pass if that is worth more than starting a step now, and says whether it did.
+
+        The pass serves the sequences that the next step is waiting for, or else those in flight.
+        """
+        drafter, running, planner = self._drafter, scheduler.running, scheduler.planner
+        if drafter is None or not running or not planner.measured or any(s.num_uncomputed > 1 for s in running):
+            return False
+        costs = CostModel(planner, len(running))
+        ready = [sequence for sequence in running if sequence.num_uncomputed == 1]
+        if len(ready) > _MAX_BATCH_SIZE or (costs.saturated and not ready):
+            return False
+        chains = [self._chain(sequence) for sequence in ready or running]
+        delayed = [chain for chain in chains if ready or chain.unsent]
+        if delayed and not self._may_delay_step:
+            return False
+        batch = [chain for chain in delayed or chains if _needs_model(chain, drafter)]
+        if not batch or not _pass_pays(batch, len(delayed), costs, drafter):
+            return False
+        found = drafter.propose([(c.sequence.new_sequence, c.sequence.tokens + c.proposed()) for c in batch])
+        for sequence, (token, confidence) in found.items():
+            self._chains[sequence].add_model_proposal(token, confidence)
+        self._may_delay_step = bool(found) or not delayed  # a long context is prefilled between steps, not before one
+        return True
+
+    def add_drafts(self, spans: list[Span], scheduler: Scheduler) -> list[Span]:
+        """Extends a step's spans with drafts. Given no spans, it may make a step of drafts alone."""
+        self._may_delay_step = True
+        decodes = [sequence for sequence in scheduler.running if sequence.num_uncomputed <= 1]
+        if not decodes or not scheduler.planner.measured or len(spans) > _MAX_BATCH_SIZE:
+            return spans
+        costs = CostModel(scheduler.planner, len(decodes))
+        min_acceptance = max(costs.row_cost(len(spans)), _MIN_ACCEPTANCE) if spans else _MIN_ACCEPTANCE
+        if min_acceptance >= 1 or (costs.saturated and not spans):
+            return spans
+        span_of = {span.sequence: span for span in spans}
+        budget = scheduler.limits.chunk + scheduler.limits.max_num_sequences - sum(s.end - s.start for s in spans)
+        spare_blocks = scheduler.pool.num_free - len(scheduler.running)  # drafts never take a sequence's next block
+        chosen: dict[Sequence, list[int]] = {}
+        total_gain = 0.0
+        for sequence in decodes:
+            span = span_of.get(sequence.id)
+            if not sequence.awaits_sample or (span is None and costs.saturated):
+                continue
+            free_slots = len(sequence.block_table) * BLOCK_SIZE - len(sequence.tokens) - len(sequence.drafts)
+            free_rows = min(budget, MAX_SPAN_ROWS - (span.end - span.start if span else 0))
+            max_drafts = free_rows if spare_blocks > 0 else min(free_rows, free_slots)
+            drafts, gain = self._choose_drafts(self._chain(sequence), max_drafts, min_acceptance, costs)
+            if drafts:
+                chosen[sequence], total_gain = drafts, total_gain + gain
+                budget, spare_blocks = budget - len(drafts), spare_blocks - (len(drafts) > free_slots)
+        num_drafts = sum(map(len, chosen.values()))
+        if not spans and total_gain < costs.extra_work_cost(costs.bottleneck.seconds(num_drafts, num_drafts)):
+            return spans
+        for sequence, drafts in chosen.items():
+            span_of[sequence.id] = sequence.add_drafts(drafts, span_of.get(sequence.id), scheduler.pool)
+        return list(span_of.values())
+
+    def record_sample(self, sequence: Sequence) -> None:
+        if (chain := self._chains.get(sequence.id)) and not chain.verify() and self._drafter:
+            self._drafter.truncate(sequence.id, len(sequence.tokens) - 1)
 
     def forget(self, sequence: Sequence) -> None:
-        self._guesses.pop(sequence.id, None)
-        if self._drafter is not None:
-            self._drafter.rewind(sequence.id, 0)
+        self._chains.pop(sequence.id, None)
+        if self._drafter:
+            self._drafter.truncate(sequence.id, 0)
 
-    def _of(self, sequence: Sequence) -> Guesses:
-        if sequence.id not in self._guesses:
-            self._guesses[sequence.id] = Guesses(sequence, self._odds)
-        return self._guesses[sequence.id]
+    def _chain(self, sequence: Sequence) -> _DraftChain:
+        if sequence.id not in self._chains:
+            self._chains[sequence.id] = _DraftChain(sequence, self._stats)
+        return self._chains[sequence.id]
 
-    def _offer(self, guesses: Guesses, room: int, least: float, prices: Prices) -> tuple[list[int], float]:
-        """The next drafts that each have the least chance, and the tokens that they can be expected to gain."""
-        sent = len(guesses.sequence.drafts)
-        chance, gain = guesses.chance(sent), 0.0
+    def _choose_drafts(
+        self, chain: _DraftChain, max_drafts: int, min_acceptance: float, costs: CostModel
+    ) -> tuple[list[int], float]:
+        """The chain's next proposals that are each likely enough, and the expected number that will be accepted."""
+        num_sent = len(chain.sequence.drafts)
+        acceptance, gain = prod(proposal.acceptance for proposal in chain.proposals[:num_sent]), 0.0
         drafts: list[int] = []
-        while len(drafts) < room and chance >= least:
-            if sent + len(drafts) == len(guesses.chain) and not (
-                guesses.open and guesses.look_up(self._rival(guesses, prices))
-            ):
+        while len(drafts) < max_drafts and acceptance >= min_acceptance:
+            exhausted = num_sent + len(drafts) == len(chain.proposals)
+            if exhausted and not (chain.can_grow and chain.propose_ngram(self._ngram_threshold(chain, costs))):
                 break
-            guess = guesses.chain[sent + len(drafts)]
-            chance *= guess.chance
-            if chance < least or guesses.ends(guess):
+            proposal = chain.proposals[num_sent + len(drafts)]
+            acceptance *= proposal.acceptance
+            if acceptance < min_acceptance or proposal.token in chain.stop_ids:
                 break
-            drafts.append(guess.token)
-            gain += chance
+            drafts.append(proposal.token)
+            gain += acceptance
         return drafts, gain
 
-    def _rival(self, guesses: Guesses, prices: Prices) -> float:
-        """The chance that a lookup must beat: the draft model's, if that would guess once the step has gone."""
+    def _ngram_threshold(self, chain: _DraftChain, costs: CostModel) -> float:
+        """The acceptance rate that an n-gram must beat: the draft model's, if that would run once the step has left."""
         drafter = self._drafter
-        if drafter is None or prices.busy or drafter.unread(guesses.sequence.id, guesses.length) is None:
+        if drafter is None or costs.saturated or drafter.num_uncomputed(chain.sequence.id, chain.length) is None:
             return 0.0
-        chance = guesses.odds.chance(BY_MODEL)
-        seconds = self._pass_seconds([guesses], drafter) + prices.stage.seconds(1, 1)
-        return chance if chance >= prices.aside(seconds) else 0.0
+        rate = chain.stats.rate(_DRAFT_MODEL)
+        seconds = _pass_seconds([chain], drafter) + costs.bottleneck.seconds(1, 1)
+        return rate if rate >= costs.extra_work_cost(seconds) else 0.0
 
-    def _wants_model(self, guesses: Guesses, drafter: Drafter) -> bool:
-        """A lookup is free, so it comes first wherever it is as good."""
-        while guesses.open and len(guesses.unsent) + guesses.sequence.gap < SPAN_ROWS:
-            chance = guesses.odds.chance(BY_MODEL)
-            if not guesses.look_up(chance):
-                held = drafter.unread(guesses.sequence.id, guesses.length) is not None
-                return held and guesses.chance() * chance >= _LEAST_CHANCE
-        return False
 
-    def _pass_pays(self, wanted: list[Guesses], waiting: int, prices: Prices, drafter: Drafter) -> bool:
-        seconds = self._pass_seconds(wanted, drafter)
-        gain = sum(guesses.chance() * guesses.odds.chance(BY_MODEL) for guesses in wanted)
-        if not waiting:
-            return gain >= prices.aside(seconds + prices.stage.seconds(len(wanted), len(wanted)))
-        seconds += len(wanted) * prices.row_seconds
-        # Holding a step matters only if its first row does, so the chances count from there.
-        onward = sum(guesses.chance_beyond_next_row() * guesses.odds.chance(BY_MODEL) for guesses in wanted)
-        return gain >= prices.aside(seconds) and onward / waiting >= prices.holding(seconds)
+def _needs_model(chain: _DraftChain, drafter: Drafter) -> bool:
+    """An n-gram proposal is free, so the chain first takes those that are as likely as the draft model's."""
+    while chain.can_grow and len(chain.unsent) + chain.sequence.num_uncomputed < MAX_SPAN_ROWS:
+        if not chain.propose_ngram(chain.stats.rate(_DRAFT_MODEL)):
+            fits = drafter.num_uncomputed(chain.sequence.id, chain.length) is not None
+            return fits and chain.model_acceptance() >= _MIN_ACCEPTANCE
+    return False
 
-    def _pass_seconds(self, wanted: list[Guesses], drafter: Drafter) -> float:
-        """What it has yet to read is shared out over the guesses that may follow."""
-        rows = float(len(wanted))
-        for guesses in wanted:
-            unread = drafter.unread(guesses.sequence.id, guesses.length) or 0
-            rows += unread / max(1, min(_HORIZON, guesses.sequence.most_rows - guesses.length))
-        return drafter.cost.seconds(rows, len(wanted))
+
+def _pass_pays(batch: list[_DraftChain], num_delayed: int, costs: CostModel, drafter: Drafter) -> bool:
+    """`num_delayed` counts the sequences whose next step would wait for the pass."""
+    seconds, gain = _pass_seconds(batch, drafter), sum(chain.model_acceptance() for chain in batch)
+    if not num_delayed:
+        return gain >= costs.extra_work_cost(seconds + costs.bottleneck.seconds(len(batch), len(batch)))
+    seconds += len(batch) * costs.row_seconds
+    # The delay matters only if the step's first row, a known token or a draft, is accepted. So count from after it.
+    onward = sum(c.model_acceptance(len(c.sequence.drafts) + (c.sequence.num_uncomputed == 0)) for c in batch)
+    return gain >= costs.extra_work_cost(seconds) and onward / num_delayed >= costs.min_acceptance_to_wait(seconds)
+
+
+def _pass_seconds(batch: list[_DraftChain], drafter: Drafter) -> float:
+    """The draft model's outstanding prefill is amortised over the proposals that may follow."""
+    num_rows = float(len(batch))
+    for chain in batch:
+        num_uncomputed = drafter.num_uncomputed(chain.sequence.id, chain.length) or 0
+        num_rows += num_uncomputed / max(1, min(_PAYBACK_TOKENS, chain.sequence.max_num_computed - chain.length))
+    return drafter.latency.seconds(num_rows, len(batch))

@@ -29,10 +29,12 @@ class Reference:
         self.noise = worst_gap(self, Oracle(model, "sdpa"), self.sequences) if model == PYTHIA else None
         prompt = self.tokenizer(PROMPTS[0]).input_ids
 
-        def draw(logprobs, ids):
+        def next_token(logprobs, ids):
             return sample(logprobs[None], [SampleRequest(SamplingParams(**SEEDED), 0, ids, len(prompt))]).item()
 
-        self.seeded_text = self.tokenizer.decode(oracle.generate(prompt, NEW_TOKENS, draw), skip_special_tokens=True)
+        self.seeded_text = self.tokenizer.decode(
+            oracle.generate(prompt, NEW_TOKENS, next_token), skip_special_tokens=True
+        )
 
     def logprobs(self, ids):
         return self._logprobs[self.sequences.index(ids)]

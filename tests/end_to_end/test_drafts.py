@@ -1,4 +1,4 @@
-"""Drafts on two real workers with a slow link between them, held against the unsplit model."""
+"""Drafts on two real workers with a slow link between them, compared with the unsplit model."""
 
 import re
 import shutil
@@ -42,29 +42,24 @@ def drafting(tmp_path_factory, tiny_model):
         yield cluster, cluster.ready(cluster.workers)[0]
 
 
-def drafts_held(worker):
+def num_accepted(worker):
     counts = [re.search(r"(\d+) of \d+ drafts have held", line) for line in worker.lines]
     return max((int(count[1]) for count in counts if count), default=0)
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0.0}, {"temperature": 1.0, "frequency_penalty": 0.5}])
-def test_drafts_hold_and_every_token_is_the_unsplit_models(drafting, tiny_model, settings):
+def test_drafts_are_accepted_and_every_token_is_the_unsplit_models(drafting, tiny_model, settings):
     (cluster, first), oracle, ids = drafting, Oracle(tiny_model), list(PROMPT)
     for _ in range(NEW_TOKENS):
-        ids.append(
-            int(
-                sample(
-                    oracle.logprobs(ids)[-1:], [SampleRequest(SamplingParams(seed=7, **settings), 0, ids, len(PROMPT))]
-                )
-            )
-        )
-    before = drafts_held(first)
+        request = SampleRequest(SamplingParams(seed=7, **settings), 0, ids, len(PROMPT))
+        ids.append(int(sample(oracle.logprobs(ids)[-1:], [request])))
+    before = num_accepted(first)
     body = {"prompt": PROMPT, "max_tokens": NEW_TOKENS, "ignore_eos": True, "echo": True, "logprobs": 5, "seed": 7}
     reply = cluster.complete(model="tiny", **body, **settings)
     assert reply["choices"][0]["text"] == oracle.tokenizer.decode(ids)
     assert reply["usage"]["completion_tokens"] == NEW_TOKENS
     assert worst_error(reply["choices"], oracle, [ids]) < 1e-4
-    wait_for(lambda: drafts_held(first) - before > NEW_TOKENS // 3, "rank 0 to count its drafts")
+    wait_for(lambda: num_accepted(first) - before > NEW_TOKENS // 3, "rank 0 to count its drafts")
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(tiny_model, tmp_path):

@@ -1,4 +1,4 @@
-"""What one job can cost the last stage in a step, by a clock that only grammars advance."""
+"""What one job can cost the last stage in a step, by a clock that only compiler advance."""
 
 import json
 from collections import Counter, defaultdict
@@ -14,10 +14,10 @@ from towline.comm.frames import NewSequence, Span, Step
 from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.model.metadata import read_metadata
-from towline.pipeline.sampling.grammar import Grammar, Grammars
+from towline.pipeline.sampling.grammar import Grammar, GrammarCompiler
 from towline.pipeline.sampling.output_processor import BUDGET_SECONDS, OutputProcessor
 from towline.pipeline.scheduler.scheduler import Limits
-from towline.pipeline.spec_decode.speculator import Speculation
+from towline.pipeline.spec_decode.speculator import Speculator
 
 ENUM = json.dumps({"enum": [f"v{number}" for number in range(14_000)]})
 
@@ -30,14 +30,14 @@ def metadata(tiny_model):
 @pytest.fixture
 def compiled(monkeypatch):
     """The schemas that were compiled. Each is ready at once."""
-    schemas, compile = [], Grammars.compile
+    schemas, compile = [], GrammarCompiler.compile
 
-    def at_once(grammars, schema):
+    def at_once(compiler, schema):
         schemas.append(schema)
-        (future := compile(grammars, schema)).result()
+        (future := compile(compiler, schema)).result()
         return future
 
-    monkeypatch.setattr(Grammars, "compile", at_once)
+    monkeypatch.setattr(GrammarCompiler, "compile", at_once)
     return schemas
 
 
@@ -68,62 +68,65 @@ def new_sequences(job, numbers, prompt=(5,), generated=(), **settings):
     ]
 
 
-def first_step(head, opened, metadata):
-    lengths = {each.sequence: len(each.state.prompt + each.state.generated) for each in opened}
+def first_step(processor, started, metadata):
+    lengths = {each.sequence: len(each.state.prompt + each.state.generated) for each in started}
     spans = [Span(number, end - 1, end, [0] * end) for number, end in lengths.items()]
-    return head.process(Step(0, spans, opened), noise(len(spans), metadata.vocab_size))
+    return processor.process(Step(0, spans, started), noise(len(spans), metadata.vocab_size))
 
 
 def sampled(result):
     assert not result.failures
-    return [sample.sequence for sample in result.outcome.samples]
+    return [sample.sequence for sample in result.output.samples]
 
 
 def test_a_schema_is_compiled_once_for_all_of_a_jobs_choices(metadata, compiled):
-    head = OutputProcessor(torch.clone, metadata, blocks=1, clock=lambda: 0.0)
-    assert sampled(first_step(head, new_sequences("a", range(128), json_schema=ENUM), metadata)) == list(range(128))
+    processor = OutputProcessor(torch.clone, metadata, blocks=1, clock=lambda: 0.0)
+    assert sampled(first_step(processor, new_sequences("a", range(128), json_schema=ENUM), metadata)) == list(
+        range(128)
+    )
     assert compiled == [ENUM]
 
 
 def test_others_are_sampled_while_a_schema_compiles(metadata, monkeypatch):
-    pending, ready = Future(), Grammars(metadata).compile(ENUM).result()
-    monkeypatch.setattr(Grammars, "compile", lambda *_: pending)
-    head = OutputProcessor(torch.clone, metadata, blocks=1)
-    assert sampled(first_step(head, new_sequences("a", [0], json_schema=ENUM) + new_sequences("b", [1]), metadata)) == [
-        1
-    ]
+    pending, ready = Future(), GrammarCompiler(metadata).compile(ENUM).result()
+    monkeypatch.setattr(GrammarCompiler, "compile", lambda *_: pending)
+    processor = OutputProcessor(torch.clone, metadata, blocks=1)
+    started = new_sequences("a", [0], json_schema=ENUM) + new_sequences("b", [1])
+    assert sampled(first_step(processor, started, metadata)) == [1]
     pending.set_result(ready)
-    assert sampled(head.process(Step(1, []), None)) == [0]
+    assert sampled(processor.process(Step(1, []), None)) == [0]
 
 
-@pytest.mark.parametrize("costly", ["allowed", "advance"])
+@pytest.mark.parametrize("costly", ["token_mask", "advance"])
 def test_a_costly_grammar_takes_only_its_budget_of_a_step_and_jobs_take_turns(metadata, compiled, monkeypatch, costly):
-    head = OutputProcessor(torch.clone, metadata, blocks=1, clock=(clock := Clock(monkeypatch, costly)))
-    opened = new_sequences("many", range(30), json_schema=ENUM) + new_sequences("few", [30], json_schema=ENUM)
-    steps = [sampled(first_step(head, opened + new_sequences("plain", [31]), metadata))]
+    processor = OutputProcessor(torch.clone, metadata, blocks=1, clock=(clock := Clock(monkeypatch, costly)))
+    started = new_sequences("many", range(30), json_schema=ENUM) + new_sequences("few", [30], json_schema=ENUM)
+    steps = [sampled(first_step(processor, started + new_sequences("plain", [31]), metadata))]
     assert {30, 31} < set(steps[0]) and clock.calls == 3
-    steps += [sampled(head.process(Step(number, []), None)) for number in range(1, 12)]
+    steps += [sampled(processor.process(Step(number, []), None)) for number in range(1, 12)]
     assert Counter(number for step in steps for number in step) == Counter(range(32))
     assert max(map(len, steps[1:])) == 3
 
 
-def test_a_resumed_grammar_reads_its_long_text_over_several_steps(metadata, compiled, monkeypatch):
-    head = OutputProcessor(torch.clone, metadata, blocks=1, clock=(clock := Clock(monkeypatch, "catch_up")))
+def test_a_resumed_grammar_replays_its_long_text_over_several_steps(metadata, compiled, monkeypatch):
+    processor = OutputProcessor(torch.clone, metadata, blocks=1, clock=(clock := Clock(monkeypatch, "replay_some")))
     text = [metadata.token_bytes.index(piece) for piece in (b'"', *[b"a"] * 200)]
-    opened = new_sequences("long", [0], generated=text, json_schema='{"type": "string"}') + new_sequences("plain", [1])
-    assert (sampled(first_step(head, opened, metadata)), clock.calls) == ([1], 3)
-    assert [number for step in range(1, 6) for number in sampled(head.process(Step(step, []), None))] == [0]
+    started = new_sequences("long", [0], generated=text, json_schema='{"type": "string"}') + new_sequences("plain", [1])
+    assert (sampled(first_step(processor, started, metadata)), clock.calls) == ([1], 3)
+    assert [number for step in range(1, 6) for number in sampled(processor.process(Step(step, []), None))] == [0]
 
 
-def test_the_cached_scores_of_many_choices_are_delivered_over_several_steps():
+def test_the_cached_logprobs_of_many_choices_are_delivered_over_several_steps():
     ticks = iter(range(10**6))
-    head = OutputProcessor(torch.clone, make_metadata(), blocks=64, clock=lambda: next(ticks) * 0.2 * BUDGET_SECONDS)
+    processor = OutputProcessor(
+        torch.clone, make_metadata(), blocks=64, clock=lambda: next(ticks) * 0.2 * BUDGET_SECONDS
+    )
     prompt, blocks = [7] * 1024, list(range(64))
     first, *others = new_sequences("a", range(20), prompt, score_prompt=True, logprobs=2, temperature=0)
-    results = [head.process(Step(0, [Span(0, 0, 1024, blocks)], [first]), noise(1024))]
+    results = [processor.process(Step(0, [Span(0, 0, 1024, blocks)], [first]), noise(1024))]
     spans = [Span(each.sequence, 1023, 1024, blocks) for each in others]
-    results.append(head.process(Step(1, spans, others), noise(1024)[-1:].repeat(len(spans), 1)))
-    results += [head.process(Step(number, []), None) for number in range(2, 40)]
+    results.append(processor.process(Step(1, spans, others), noise(1024)[-1:].repeat(len(spans), 1)))
+    results += [processor.process(Step(number, []), None) for number in range(2, 40)]
     said = defaultdict(list)
     for result in results:
         assert sum(len(delta.tokens) for delta in result.deltas) < 2048
@@ -135,13 +138,13 @@ def test_the_cached_scores_of_many_choices_are_delivered_over_several_steps():
 @pytest.mark.parametrize("stages", [1, 3])
 @pytest.mark.parametrize("blocks", [100, 8], ids=["", "with preemption"])
 def test_waiting_for_a_turn_changes_no_token(metadata, compiled, monkeypatch, stages, blocks):
-    resumes = [SequenceState(index=n, choice=n, prompt=[5, 6], max_tokens=100) for n in range(6)]
+    states = [SequenceState(index=n, choice=n, prompt=[5, 6], max_tokens=100) for n in range(6)]
     leases = [
-        Lease(job, SamplingParams(seed=seed, json_schema=json.dumps(SCHEMA)), resumes) for seed, job in enumerate("ab")
+        Lease(job, SamplingParams(seed=seed, json_schema=json.dumps(SCHEMA)), states) for seed, job in enumerate("ab")
     ]
     expected = alone(leases[0], metadata) | alone(leases[1], metadata)
-    ring = Ring(Limits(blocks, sequences=12, chunk=64, stages=stages), Speculation(), metadata)
-    ring._head = OutputProcessor(torch.clone, metadata, blocks, Clock(monkeypatch, "allowed", "advance"))
+    ring = Ring(Limits(blocks, max_num_sequences=12, chunk=64, stages=stages), Speculator(), metadata)
+    ring.processor = OutputProcessor(torch.clone, metadata, blocks, Clock(monkeypatch, "token_mask", "advance"))
     for lease in leases:
         ring.scheduler.add(lease)
     ring.drain()
@@ -151,6 +154,6 @@ def test_waiting_for_a_turn_changes_no_token(metadata, compiled, monkeypatch, st
 def test_an_object_with_as_many_optional_properties_as_a_schema_may_have_is_followed(metadata):
     schema = {"type": "object", "properties": {f"p{number}": {"const": 1} for number in range(990)}}
     schema |= {"additionalProperties": False, "required": ["p989"]}
-    resumes = [SequenceState(index=0, choice=0, prompt=[5], max_tokens=12)]
-    *tokens, _ = alone(Lease("a", SamplingParams(seed=0, json_schema=json.dumps(schema)), resumes), metadata)["a", 0]
+    states = [SequenceState(index=0, choice=0, prompt=[5], max_tokens=12)]
+    *tokens, _ = alone(Lease("a", SamplingParams(seed=0, json_schema=json.dumps(schema)), states), metadata)["a", 0]
     assert b"".join(metadata.generated_bytes(token.id) for token in tokens).startswith(b'{"p')

@@ -1,4 +1,4 @@
-"""No job can keep another from rank 0's places, its KV cache or its prefill budget."""
+"""No job can keep another from rank 0's batch, its KV cache or its prefill budget."""
 
 import itertools
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from towline.comm.frames import BLOCK_SIZE
 from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.pipeline.scheduler.scheduler import Limits
 
-FEW_LAPS = 5
+FEW_ROUND_TRIPS = 5
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Work:
     def lease(self, job):
         first = 1000 * int(job.rpartition(" ")[2] or 0)
         prompts = [[first + index * (not self.shared)] * self.prompt for index in range(self.sequences)]
-        resumes = [
+        states = [
             SequenceState(index=n, choice=n, prompt=ids, max_tokens=self.max_tokens) for n, ids in enumerate(prompts)
         ]
-        return Lease(job, SamplingParams(seed=0), resumes, self.kind == "batch", self.kind == "interactive")
+        return Lease(job, SamplingParams(seed=0), states, self.kind == "batch", self.kind == "interactive")
 
     @property
     def tokens(self):
@@ -42,11 +42,11 @@ def work(prompts, lengths, sequences):
 
 
 def limits(blocks):
-    places, chunks = st.sampled_from([1, 4, 16, 64]), st.sampled_from([64, 256])
-    return st.builds(Limits, st.sampled_from(blocks), places, chunks, st.integers(1, 4))
+    batch_sizes, chunks = st.sampled_from([1, 4, 16, 64]), st.sampled_from([64, 256])
+    return st.builds(Limits, st.sampled_from(blocks), batch_sizes, chunks, st.integers(1, 4))
 
 
-def laps_to_first_token(ring, job):
+def round_trips_to_first_token(ring, job):
     start = ring.now
     while not ring.tokens[job] and ring.now - start <= 200:
         ring.run()
@@ -60,17 +60,19 @@ def laps_to_first_token(ring, job):
     head_start=st.integers(0, 80),
     short=st.builds(Work, st.integers(1, 16), st.integers(1, 100)),
 )
-def test_a_short_request_gets_its_first_token_within_a_few_laps_and_then_keeps_going(limits, others, head_start, short):
+def test_a_short_request_gets_its_first_token_within_a_few_round_trips_and_keeps_going(
+    limits, others, head_start, short
+):
     ring = Laps(limits)
     for number, other in enumerate(others, 1):
         ring.scheduler.add(other.lease(f"other {number}"))
     for _ in range(head_start):
         ring.run()
     ring.scheduler.add(short.lease("short 0"))
-    assert laps_to_first_token(ring, "short 0") <= FEW_LAPS
+    assert round_trips_to_first_token(ring, "short 0") <= FEW_ROUND_TRIPS
 
-    # Every job is sure of some places, and those beyond the limit take turns.
-    turn = 2 + len(others) if limits.sequences <= 4 else 3
+    # Every job is guaranteed some of the batch, and sequences beyond its size take turns.
+    turn = 2 + len(others) if limits.max_num_sequences <= 4 else 3
     for token in range(2, min(short.max_tokens, 10) + 1):
         for _ in range(turn):
             ring.run()
@@ -87,12 +89,12 @@ def test_a_short_request_gets_its_first_token_within_a_few_laps_and_then_keeps_g
 def test_nothing_starves_while_short_requests_keep_coming(limits, others, flood, callers):
     ring, numbers = Laps(limits), itertools.count(len(others) + 1)
     calls = []
-    for lap in range(20_000):
+    for round_trip in range(20_000):
         calls = [job for job in calls if ring.tokens[job] < flood.tokens]
         while len(calls) < callers:
             calls.append(f"short {next(numbers)}")
             ring.scheduler.add(flood.lease(calls[-1]))
-        if lap == 3:
+        if round_trip == 3:
             for number, other in enumerate(others, 1):
                 ring.scheduler.add(other.lease(f"other {number}"))
         ring.run()
@@ -103,13 +105,13 @@ def test_nothing_starves_while_short_requests_keep_coming(limits, others, flood,
 
 @pytest.mark.parametrize("other", [Work(5, 30_000, sequences=64), Work(30_000, 1), Work(600, 1, 500, shared=False)])
 def test_one_large_job_does_not_hold_up_a_one_token_call(other):
-    ring = Laps(Limits(blocks=32_768 // BLOCK_SIZE, sequences=64, chunk=64, stages=2))
+    ring = Laps(Limits(num_blocks=32_768 // BLOCK_SIZE, max_num_sequences=64, chunk=64, stages=2))
     ring.scheduler.add(other.lease("other 1"))
     for number in range(2, 6):
         for _ in range(50):
             ring.run()
         ring.scheduler.add(Work(8, 1).lease(f"short {number}"))
-        assert laps_to_first_token(ring, f"short {number}") <= 3
+        assert round_trips_to_first_token(ring, f"short {number}") <= 3
 
 
 @settings(max_examples=40)
@@ -127,20 +129,20 @@ def test_a_chat_with_a_system_prompt_waits_for_no_long_job_to_end(limits, others
         ring.run()
     ring.scheduler.add(Work(prompt, 100).lease("chat 0"))
     # It gets a third of the steps' prefill at least, in chunks that may be a quarter of the largest.
-    assert laps_to_first_token(ring, "chat 0") <= FEW_LAPS + 12 * prompt / limits.chunk / limits.stages
+    assert round_trips_to_first_token(ring, "chat 0") <= FEW_ROUND_TRIPS + 12 * prompt / limits.chunk / limits.stages
 
 
 def test_a_long_call_that_fits_passes_one_that_waits_for_the_cache():
-    ring = Laps(Limits(blocks=32_768 // BLOCK_SIZE, sequences=64, chunk=256, stages=2))
+    ring = Laps(Limits(num_blocks=32_768 // BLOCK_SIZE, max_num_sequences=64, chunk=256, stages=2))
     for number in (1, 2):
         ring.scheduler.add(Work(20_000, 4000).lease(f"long {number}"))
-    assert laps_to_first_token(ring, "long 1") < 100
+    assert round_trips_to_first_token(ring, "long 1") < 100
     ring.scheduler.add(Work(5000, 1).lease("call 3"))
-    assert laps_to_first_token(ring, "call 3") < 30
+    assert round_trips_to_first_token(ring, "call 3") < 30
 
 
-def test_jobs_share_the_places_evenly():
-    ring = Laps(Limits(blocks=4000, sequences=60, chunk=64, stages=2))
+def test_jobs_share_the_batch_evenly():
+    ring = Laps(Limits(num_blocks=4000, max_num_sequences=60, chunk=64, stages=2))
     for number in range(3):
         ring.scheduler.add(Work(5, 1000, sequences=100).lease(f"job {number}"))
         for _ in range(30):
@@ -152,7 +154,7 @@ def test_jobs_share_the_places_evenly():
 
 
 def test_a_short_request_costs_a_long_prompt_that_fills_the_cache_little_of_its_work():
-    ring = Laps(Limits(blocks=252, sequences=8, chunk=64, stages=2))
+    ring = Laps(Limits(num_blocks=252, max_num_sequences=8, chunk=64, stages=2))
     ring.scheduler.add(Work(4000, 20).lease("long 1"))
     for number in range(2, 200):
         if number % 5 == 0:

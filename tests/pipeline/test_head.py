@@ -23,49 +23,49 @@ def noise(rows, width=256, seed=0):
     return torch.randn(rows, width, generator=torch.Generator().manual_seed(seed))
 
 
-def run(metadata, opened):
+def run(metadata, started):
     """Generates from logits that depend only on position, and returns the ids and the ending."""
-    head = OutputProcessor(torch.clone, metadata, blocks=16)
+    processor = OutputProcessor(torch.clone, metadata, blocks=16)
     table = noise(256, metadata.vocab_size)
-    start, end, new_sequences, ids = 0, len(opened.state.prompt + opened.state.generated), [opened], []
+    start, end, new_sequences, ids = 0, len(started.state.prompt + started.state.generated), [started], []
     while True:
-        result = head.process(Step(0, [Span(0, start, end, list(range(16)))], new_sequences), table[start:end])
+        result = processor.process(Step(0, [Span(0, start, end, list(range(16)))], new_sequences), table[start:end])
         assert not result.failures
         ids += [token.id for delta in result.deltas for token in delta.tokens]
-        if result.outcome.samples == [Sample(0, None)]:
+        if result.output.samples == [Sample(0, None)]:
             return ids, result.deltas[0].ending
         start, end, new_sequences = end, end + 1, []
 
 
-def test_a_shared_prefix_is_scored_without_running_the_head_again():
+def test_a_shared_prefix_is_scored_without_running_the_lm_head_again():
     rows = []
-    head = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=4)
+    processor = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=4)
     hidden, other = noise(20), noise(4, seed=1)
     first, second = list(range(20)), [*range(16), 50, 51, 52, 53]
     settings = {"max_tokens": 0, "score_prompt": True, "logprobs": 2}
-    cold = head.process(Step(0, [Span(0, 0, 20, [0, 1])], [new_sequence(0, first, **settings)]), hidden).deltas[0]
-    warm = head.process(Step(1, [Span(1, 16, 20, [0, 2])], [new_sequence(1, second, **settings)]), other).deltas[0]
+    cold = processor.process(Step(0, [Span(0, 0, 20, [0, 1])], [new_sequence(0, first, **settings)]), hidden).deltas[0]
+    warm = processor.process(Step(1, [Span(1, 16, 20, [0, 2])], [new_sequence(1, second, **settings)]), other).deltas[0]
     assert warm.tokens[:16] == cold.tokens[:16]
     expected = torch.cat([hidden[15:16], other[:3]]).log_softmax(-1)[range(4), second[16:]]
     assert [token.logprob for token in warm.tokens[16:]] == expected.tolist()
     assert rows == [19, 4]
 
 
-def test_a_scored_prompt_is_sampled_from_in_the_same_pass_of_the_head():
+def test_a_scored_prompt_is_sampled_from_in_the_same_pass_of_the_lm_head():
     rows, hidden = [], noise(5)
-    head = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=1)
+    processor = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=1)
     step = Step(0, [Span(0, 0, 5, [0])], [new_sequence(0, range(1, 6), 1, score_prompt=True, temperature=0)])
-    last = head.process(step, hidden).deltas[0].tokens[-1]
+    last = processor.process(step, hidden).deltas[0].tokens[-1]
     assert (last.logprob, last.id) == tuple(each.item() for each in hidden.log_softmax(-1)[-1].max(0))
     assert rows == [5]
 
 
-def test_a_reused_block_forgets_its_scores():
-    head = OutputProcessor(torch.clone, make_metadata(), blocks=1)
+def test_a_reused_block_forgets_its_logprobs():
+    processor = OutputProcessor(torch.clone, make_metadata(), blocks=1)
     for sequence in range(2):
         hidden = noise(3, seed=sequence)
         step = Step(sequence, [Span(sequence, 0, 3, [0])], [new_sequence(sequence, [1, 2, 3], 0, score_prompt=True)])
-        scores = [token.logprob for token in head.process(step, hidden).deltas[0].tokens]
+        scores = [token.logprob for token in processor.process(step, hidden).deltas[0].tokens]
         assert scores == [None, *hidden.log_softmax(-1)[[0, 1], [2, 3]].tolist()]
 
 
@@ -76,7 +76,7 @@ def test_a_sequence_that_is_not_a_number_fails_alone():
     result = OutputProcessor(torch.clone, make_metadata(), blocks=2).process(step, hidden)
     assert [failure.job for failure in result.failures] == ["job-0"]
     assert [delta.job for delta in result.deltas] == ["job-1"]
-    assert Sample(0, None) in result.outcome.samples
+    assert Sample(0, None) in result.output.samples
 
 
 @pytest.mark.parametrize("delivered", [1, 4, 5, 6, 12])
@@ -101,9 +101,9 @@ def test_a_schema_is_followed_even_after_a_resume(tiny_model):
 
 def test_a_long_prompts_logits_are_computed_a_slice_at_a_time():
     rows = []
-    head = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=64)
+    processor = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=64)
     step = Step(
         0, [Span(0, 0, 1024, list(range(64)))], [new_sequence(0, [7] * 1024, 0, score_prompt=True, logprobs=20)]
     )
-    assert len(head.process(step, noise(1024)).deltas[0].tokens) == 1024
+    assert len(processor.process(step, noise(1024)).deltas[0].tokens) == 1024
     assert (max(rows), sum(rows)) == (64, 1023)

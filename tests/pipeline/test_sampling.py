@@ -12,10 +12,10 @@ from towline.comm.messages import SamplingParams
 from towline.pipeline.sampling.sampler import LOGPROB_FLOOR, SampleRequest, describe, sample, to_token
 
 LOGITS = torch.tensor([1.0, 2.5, -0.5, 0.3, 2.0, -2.0, 1.6, 0.0])
-DRAWS = 12_000
+NUM_SAMPLES = 12_000
 
 
-def draw(tokens=(0,), choice=0, prompt_length=1, seed=0, **settings):
+def request(tokens=(0,), choice=0, prompt_length=1, seed=0, **settings):
     return SampleRequest(SamplingParams(seed=seed, **settings), choice, list(tokens), prompt_length)
 
 
@@ -46,28 +46,28 @@ def test_frequencies_match_the_distribution_that_transformers_samples_from(setti
     scores = LOGITS[None].clone()
     for warper in warpers:
         scores = warper(torch.tensor([[1, 2]]), scores)
-    ids = sample(LOGITS.repeat(DRAWS, 1), [draw([1, 2], seed=seed, **settings) for seed in range(DRAWS)])
+    ids = sample(LOGITS.repeat(NUM_SAMPLES, 1), [request([1, 2], seed=seed, **settings) for seed in range(NUM_SAMPLES)])
     assert_frequencies(ids, scores[0].softmax(-1))
 
 
 @pytest.mark.parametrize("varied", [lambda n: {"choice": n}, lambda n: {"tokens": [0] * (n + 1)}])
 def test_one_seed_gives_fresh_noise_for_each_choice_and_position(varied):
-    assert_frequencies(sample(LOGITS.repeat(3000, 1), [draw(**varied(n)) for n in range(3000)]), LOGITS.softmax(-1))
+    assert_frequencies(sample(LOGITS.repeat(3000, 1), [request(**varied(n)) for n in range(3000)]), LOGITS.softmax(-1))
 
 
 def test_the_long_tail_of_a_large_vocabulary_gets_its_true_share():
     logits = torch.full((20_000,), -10.0).index_fill(0, torch.tensor([7]), 0.0)
-    ids = torch.cat([sample(logits.repeat(100, 1), [draw(seed=s, choice=c) for c in range(100)]) for s in range(10)])
+    ids = torch.cat([sample(logits.repeat(100, 1), [request(seed=s, choice=c) for c in range(100)]) for s in range(10)])
     best = logits.softmax(-1)[7]
     assert_frequencies((ids == 7).long(), torch.stack([1 - best, best]))
 
 
-def test_batch_mates_do_not_change_a_draw():
+def test_the_rest_of_the_batch_does_not_change_a_sample():
     logits = torch.randn(40, 300, generator=torch.Generator().manual_seed(0))
     settings = [{}, {"temperature": 0.0}, {"top_p": 0.5}, {"top_k": 4}, {"min_p": 0.3}]
-    draws = [draw(seed=seed, **settings[seed % 5]) for seed in range(40)]
-    alone = [sample(row[None].clone(), [each]).item() for row, each in zip(logits, draws, strict=True)]
-    assert sample(logits, draws).tolist() == alone
+    requests = [request(seed=seed, **settings[seed % 5]) for seed in range(40)]
+    alone = [sample(row[None].clone(), [each]).item() for row, each in zip(logits, requests, strict=True)]
+    assert sample(logits, requests).tolist() == alone
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_batch_mates_do_not_change_a_draw():
     ],
 )
 def test_bias_penalties_and_min_tokens_move_the_greedy_choice(settings, tokens, expected):
-    assert sample(LOGITS[None].clone(), [draw(tokens, temperature=0.0, **settings)]).item() == expected
+    assert sample(LOGITS[None].clone(), [request(tokens, temperature=0.0, **settings)]).item() == expected
 
 
 def test_logprobs_are_finite_and_the_best_is_equal_to_itself():
@@ -104,7 +104,7 @@ def test_the_alternatives_are_the_likeliest_wherever_they_lie(size):
 
 
 @pytest.mark.gpu
-def test_a_gpu_draws_what_a_cpu_draws():
+def test_a_gpu_samples_what_a_cpu_samples():
     logits = torch.randn(64, 5000, generator=torch.Generator().manual_seed(0))
-    draws = [draw(seed=seed, top_p=0.9, repetition_penalty=1.2, logit_bias={3: 1.0}) for seed in range(64)]
-    assert sample(logits.cuda(), draws).tolist() == sample(logits, draws).tolist()
+    requests = [request(seed=seed, top_p=0.9, repetition_penalty=1.2, logit_bias={3: 1.0}) for seed in range(64)]
+    assert sample(logits.cuda(), requests).tolist() == sample(logits, requests).tolist()

@@ -1,4 +1,4 @@
-"""The real scheduler and head round an invented model, with drafts and without."""
+"""The real scheduler and output processor round an invented model, with drafts and without."""
 
 import json
 import random
@@ -19,10 +19,10 @@ from towline.pipeline.sampling.output_processor import OutputProcessor
 from towline.pipeline.sampling.sampler import SampleRequest, sample
 from towline.pipeline.scheduler.block_pool import num_blocks_for
 from towline.pipeline.scheduler.scheduler import Limits, Scheduler
-from towline.pipeline.spec_decode.ngram import as_text, look_up
-from towline.pipeline.spec_decode.speculator import SPAN_ROWS, Speculation
+from towline.pipeline.spec_decode.ngram import NgramProposer
+from towline.pipeline.spec_decode.speculator import MAX_SPAN_ROWS, Speculator
 
-CARD = make_metadata(vocab_size=8, token_bytes=[b"", b"a", b"b", b"c", b"ab", b"d", b"e", b" "])
+METADATA = make_metadata(vocab_size=8, token_bytes=[b"", b"a", b"b", b"c", b"ab", b"d", b"e", b" "])
 SCHEMA = {"type": "array", "items": {"enum": ["the boat", "the horse"]}, "minItems": 4, "maxItems": 6}
 
 
@@ -45,44 +45,44 @@ def logits_after(prefixes, vocab_size):
 class Drafter:
     """The model itself, but for every fifth position."""
 
-    cost = StepLatency(0.002)
+    latency = StepLatency(0.002)
 
     def __init__(self, vocab_size):
-        self.read = {}
+        self.computed = {}
         self._vocab_size = vocab_size
 
-    def unread(self, sequence, length):
-        return length - len(self.read.get(sequence, ()))
+    def num_uncomputed(self, sequence, length):
+        return length - len(self.computed.get(sequence, ()))
 
-    def guess(self, contexts):
+    def propose(self, contexts):
         found = {}
-        for new_sequence, tokens in contexts:
-            read = self.read.get(new_sequence.sequence, [])
-            assert len(read) < len(tokens) and tokens[: len(read)] == read, "it was not told of a wrong guess"
-            self.read[new_sequence.sequence] = tokens
-            draw = SampleRequest(
-                new_sequence.sampling, new_sequence.state.choice, tokens, len(new_sequence.state.prompt)
+        for new, tokens in contexts:
+            computed = self.computed.get(new.sequence, [])
+            assert len(computed) < len(tokens) and tokens[: len(computed)] == computed, (
+                "it was not told of a rejected proposal"
             )
-            token = int(sample(logits_after([tuple(tokens)], self._vocab_size), [draw]))
-            found[new_sequence.sequence] = (token + (len(tokens) % 5 == 0)) % self._vocab_size, 0.9
+            self.computed[new.sequence] = tokens
+            request = SampleRequest(new.sampling, new.state.choice, tokens, len(new.state.prompt))
+            token = int(sample(logits_after([tuple(tokens)], self._vocab_size), [request]))
+            found[new.sequence] = (token + (len(tokens) % 5 == 0)) % self._vocab_size, 0.9
         return found
 
-    def rewind(self, sequence, length):
-        self.read[sequence] = self.read.get(sequence, [])[:length]
+    def truncate(self, sequence, length):
+        self.computed[sequence] = self.computed.get(sequence, [])[:length]
 
 
 class Ring:
     """Each stage has a queue and a cache of its own. A row's result comes from the ids that it finds in that cache."""
 
-    def __init__(self, limits, speculation, metadata=CARD):
-        self.scheduler = Scheduler(limits, speculation)
+    def __init__(self, limits, speculator, metadata=METADATA):
+        self.scheduler = Scheduler(limits, speculator)
         self.said = defaultdict(list)
         self.seen = Counter()
-        self._limits, self._card = limits, metadata
-        self._head = OutputProcessor(torch.clone, metadata, limits.blocks)
-        self._queues = [deque() for _ in range(limits.stages)]  # the first holds outcomes
+        self._limits, self._metadata, self._speculator = limits, metadata, speculator
+        self.processor = OutputProcessor(torch.clone, metadata, limits.num_blocks)
+        self._queues = [deque() for _ in range(limits.stages)]  # the first holds outputs
         self._caches = [{} for _ in range(limits.stages)]
-        self._openings = {}
+        self._new_sequences = {}
 
     def move(self, rank):
         """Lets a stage take what waits for it, if anything does."""
@@ -91,11 +91,11 @@ class Ring:
         if rank:
             self._run(rank, *self._queues[rank].popleft())
         else:
-            self.scheduler.complete(self._queues[0].popleft(), lap=0.5)
+            self.scheduler.complete(self._queues[0].popleft(), round_trip_seconds=0.5)
         return True
 
     def start(self):
-        if self.scheduler.think():
+        if self._speculator and self._speculator.run_draft_model(self.scheduler):
             return True
         drafting = [sequence for sequence in self.scheduler.running if sequence.drafts]
         scheduled = self.scheduler.schedule()
@@ -103,12 +103,12 @@ class Ring:
         if scheduled is None:
             return False
         step, tokens = scheduled
-        self._openings |= {new_sequence.sequence: new_sequence for new_sequence in step.new_sequences}
-        assert len(tokens) <= self._limits.chunk + self._limits.sequences
+        self._new_sequences |= {new_sequence.sequence: new_sequence for new_sequence in step.new_sequences}
+        assert len(tokens) <= self._limits.chunk + self._limits.max_num_sequences
         for span in step.spans:
-            state = self._openings[span.sequence].state
+            state = self._new_sequences[span.sequence].state
             assert span.end <= max(len(state.prompt), len(state.prompt) + state.max_tokens - 1)
-            assert not span.drafts or span.end - span.start <= SPAN_ROWS
+            assert not span.drafts or span.end - span.start <= MAX_SPAN_ROWS
             self.seen["drafts behind drafts"] += len(span.drafts) == span.end - span.start
         self._run(0, step, tokens, None)
         return True
@@ -116,14 +116,14 @@ class Ring:
     def drain(self):
         for _ in range(50_000):
             if not (self.start() or any(map(self.move, range(self._limits.stages)))):
-                assert self.scheduler.pool.available == self._limits.blocks
+                assert self.scheduler.pool.num_free == self._limits.num_blocks
                 return
         pytest.fail("the scheduler makes no headway")
 
     def _run(self, rank, step, tokens, earlier):
         last, rows = rank == self._limits.stages - 1, range(len(tokens))
         if last:
-            step, kept = self._head.prune(step, torch.tensor(rows))
+            step, kept = self.processor.skip_rejected_drafts(step, torch.tensor(rows))
             rows = [] if kept is None else kept.tolist()
             self.seen["skipped"] += len(rows) < len(tokens)
         prefixes = self._attend(self._caches[rank], step, [tokens[row] for row in rows])
@@ -131,13 +131,11 @@ class Ring:
         if not last:
             self._queues[rank + 1].append((step, tokens, prefixes))
             return
-        result = self._head.process(step, logits_after(prefixes, self._card.vocab_size) if rows else None)
+        result = self.processor.process(step, logits_after(prefixes, self._metadata.vocab_size) if rows else None)
         assert not result.failures
         for delta in result.deltas:
             self.said[delta.job, delta.index] += [*delta.tokens, *filter(None, [delta.ending])]
-        self._queues[0].append(
-            replace(result.outcome, timing=Timing([StepLatency(0.01, 0.0001)] * self._limits.stages))
-        )
+        self._queues[0].append(replace(result.output, timing=Timing([StepLatency(0.01, 0.0001)] * self._limits.stages)))
 
     def _attend(self, cache, step, tokens):
         rows = [(span, position) for span in step.spans for position in range(span.start, span.end)]
@@ -150,75 +148,71 @@ class Ring:
         return prefixes
 
 
-def alone(lease, metadata=CARD):
-    ring = Ring(Limits(blocks=100, sequences=8, chunk=256, stages=1), None, metadata)
+def alone(lease, metadata=METADATA):
+    ring = Ring(Limits(num_blocks=100, max_num_sequences=8, chunk=256, stages=1), None, metadata)
     ring.scheduler.add(lease)
     ring.drain()
     return ring.said
 
 
-def random_lease(job, chance, earlier):
+def random_lease(job, rng, earlier):
     """Its prompt often starts with an earlier job's prompt and answer, so that it shares blocks that held drafts."""
-    prompt = chance.choice(earlier)[: chance.choice([0, 16, 32, 48])] + chance.choices(
-        range(1, 8), k=chance.randint(1, 12)
-    )
+    prompt = rng.choice(earlier)[: rng.choice([0, 16, 32, 48])] + rng.choices(range(1, 8), k=rng.randint(1, 12))
     options = [
-        {"temperature": chance.choice([0.5, 1.5]), "top_p": chance.choice([0.8, 1.0])},
+        {"temperature": rng.choice([0.5, 1.5]), "top_p": rng.choice([0.8, 1.0])},
         {"frequency_penalty": 0.2, "repetition_penalty": 1.1},
-        {"stop": ["".join(chance.choices("abcde", k=3))], "min_tokens": chance.randint(0, 12)},
-        {"stop_ids": [chance.randrange(8)], "min_tokens": chance.randint(0, 20)},
+        {"stop": ["".join(rng.choices("abcde", k=3))], "min_tokens": rng.randint(0, 12)},
+        {"stop_ids": [rng.randrange(8)], "min_tokens": rng.randint(0, 20)},
         {"score_prompt": True},
         {"logprobs": 3},
         {"stream": True},
     ]
-    settings = {key: value for option in options if chance.random() < 0.3 for key, value in option.items()}
-    count = chance.choice([0, 2, 24, 40, 40])
-    resumes = [SequenceState(index=n, choice=n, prompt=prompt, max_tokens=count) for n in range(chance.randint(1, 3))]
-    return Lease(job, SamplingParams(seed=chance.randrange(9), **({"temperature": 0.0} | settings)), resumes)
+    settings = {key: value for option in options if rng.random() < 0.3 for key, value in option.items()}
+    count = rng.choice([0, 2, 24, 40, 40])
+    states = [SequenceState(index=n, choice=n, prompt=prompt, max_tokens=count) for n in range(rng.randint(1, 3))]
+    return Lease(job, SamplingParams(seed=rng.randrange(9), **({"temperature": 0.0} | settings)), states)
 
 
-def play(seed):
-    chance, texts, leases, expected = random.Random(seed), [[]], [], {}
+def simulate(seed):
+    rng, texts, leases, expected = random.Random(seed), [[]], [], {}
     crowded = seed % 3 == 0  # many short prompts start together, and outgrow the cache
     for job in "abcd":
-        leases.append(lease := random_lease(job, chance, [[]] if crowded else texts))
+        leases.append(lease := random_lease(job, rng, [[]] if crowded else texts))
         expected |= alone(lease)
         ids = [token.id for token in expected[job, 0][:-1]]
         texts.append(ids if lease.sampling.score_prompt else lease.sequences[0].prompt + ids)
     needed = max(num_blocks_for(len(each.sequences[0].prompt) + each.sequences[0].max_tokens) for each in leases)
-    limits = Limits(
-        needed + chance.choice([0, 3, 30]), chance.randint(1, 6), chance.choice([3, 16]), chance.randint(1, 3)
-    )
+    limits = Limits(needed + rng.choice([0, 3, 30]), rng.randint(1, 6), rng.choice([3, 16]), rng.randint(1, 3))
     if crowded:
-        limits = Limits(blocks=7, sequences=6, chunk=16, stages=3)
-    drafter = Drafter(CARD.vocab_size) if seed % 2 else None
-    ring, pending, added, cancelled = Ring(limits, Speculation(drafter)), deque(leases), [], set()
+        limits = Limits(num_blocks=7, max_num_sequences=6, chunk=16, stages=3)
+    drafter = Drafter(METADATA.vocab_size) if seed % 2 else None
+    ring, pending, added, cancelled = Ring(limits, Speculator(drafter)), deque(leases), [], set()
     for _ in range(500):
-        roll = chance.random()
+        roll = rng.random()
         if pending and (roll < 0.02 or not added or crowded):
             added.append(pending[0].job)
             ring.scheduler.add(pending.popleft())
-        elif roll > (0.9 if (reading := [s.job for s in ring.scheduler.running if s.gap > 1]) else 0.998):
+        elif roll > (0.9 if (prefilling := [s.job for s in ring.scheduler.running if s.num_uncomputed > 1]) else 0.998):
             if len(cancelled) < 2 and not crowded:
-                cancelled.add(job := chance.choice(reading or added))
+                cancelled.add(job := rng.choice(prefilling or added))
                 ring.scheduler.drop(job)
-                ring.seen["cancelled in a prefill"] += bool(reading) and limits.stages > 1
+                ring.seen["cancelled in a prefill"] += bool(prefilling) and limits.stages > 1
         elif roll < 0.4:
             ring.start()
         else:
-            ring.move(chance.randrange(limits.stages))
+            ring.move(rng.randrange(limits.stages))
     for lease in pending:
         ring.scheduler.add(lease)
     ring.drain()
     for key, whole in expected.items():
         assert ring.said[key] == (whole[: len(ring.said[key])] if key[0] in cancelled else whole), f"seed {seed}"
-    assert drafter is None or not any(drafter.read.values())
-    made, accepted = ring.scheduler.drafts_made, ring.scheduler.drafts_accepted
+    assert drafter is None or not any(drafter.computed.values())
+    made, accepted = ring.scheduler.num_drafts, ring.scheduler.num_accepted_drafts
     return ring.seen + Counter(accepted=accepted, wasted=made - accepted)
 
 
 def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
-    seen = sum(map(play, [*range(18), *range(18, 108, 3)]), Counter())  # preemption is rare, so more are crowded
+    seen = sum(map(simulate, [*range(18), *range(18, 108, 3)]), Counter())  # preemption is rare, so more are crowded
     events = [
         "accepted",
         "wasted",
@@ -233,27 +227,27 @@ def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
 @pytest.mark.parametrize("blind", [False, True], ids=["", "when the grammar cannot look ahead"])
 def test_drafts_leave_json_output_as_it_was(tiny_model, monkeypatch, blind):
     metadata = read_metadata(Checkpoint(str(tiny_model)))
-    resumes = [SequenceState(index=n, choice=n, prompt=[5, 6], max_tokens=100) for n in range(3)]
-    lease = Lease("a", SamplingParams(seed=0, json_schema=json.dumps(SCHEMA), logprobs=2), resumes)
+    states = [SequenceState(index=n, choice=n, prompt=[5, 6], max_tokens=100) for n in range(3)]
+    lease = Lease("a", SamplingParams(seed=0, json_schema=json.dumps(SCHEMA), logprobs=2), states)
     expected = alone(lease, metadata)
     assert all(said[-1].reason == "stop" for said in expected.values())
     if blind:
-        monkeypatch.setattr(Grammar, "ahead", lambda *_: iter(()))
-    ring = Ring(Limits(blocks=100, sequences=8, chunk=64, stages=2), Speculation(), metadata)
+        monkeypatch.setattr(Grammar, "masks_after", lambda *_: iter(()))
+    ring = Ring(Limits(num_blocks=100, max_num_sequences=8, chunk=64, stages=2), Speculator(), metadata)
     ring.scheduler.add(lease)
     ring.drain()
     assert ring.said == expected
-    assert 10 < ring.scheduler.drafts_accepted < ring.scheduler.drafts_made
+    assert 10 < ring.scheduler.num_accepted_drafts < ring.scheduler.num_drafts
 
 
-def test_one_step_yields_a_token_for_each_draft_that_holds_and_one_more():
-    head = OutputProcessor(torch.clone, CARD, blocks=1)
+def test_one_step_yields_a_token_for_each_accepted_draft_and_one_more():
+    processor = OutputProcessor(torch.clone, METADATA, blocks=1)
     new_sequence = NewSequence(
         0, "a", SamplingParams(seed=0, temperature=0.0), SequenceState(index=0, choice=0, prompt=[1], max_tokens=9)
     )
-    result = head.process(Step(0, [Span(0, 0, 5, [0], [2, 3, 7, 5])], [new_sequence]), torch.eye(8)[2:7])
-    assert result.outcome.samples == [Sample(0, 2), Sample(0, 3), Sample(0, 4)]
-    assert head.prune(Step(1, [Span(0, 5, 6, [0], [6])]), torch.eye(8)[:1]) == (Step(1, []), None)
+    result = processor.process(Step(0, [Span(0, 0, 5, [0], [2, 3, 7, 5])], [new_sequence]), torch.eye(8)[2:7])
+    assert result.output.samples == [Sample(0, 2), Sample(0, 3), Sample(0, 4)]
+    assert processor.skip_rejected_drafts(Step(1, [Span(0, 5, 6, [0], [6])]), torch.eye(8)[:1]) == (Step(1, []), None)
 
 
 @pytest.mark.parametrize(
@@ -267,5 +261,5 @@ def test_one_step_yields_a_token_for_each_draft_that_holds_and_one_more():
         ([0xD800, 250_000, 0xD800], (250_000, 1)),
     ],
 )
-def test_a_lookup_follows_the_latest_of_the_longest_matches(tokens, found):
-    assert look_up(as_text(tokens)) == found
+def test_the_ngram_proposer_follows_the_latest_of_the_longest_matches(tokens, found):
+    assert NgramProposer().propose(tokens, []) == found

@@ -20,8 +20,9 @@ class Request:
 class TimedRing:
     """`costs` are by rank, and `delay` is each link's. A stage's times vary by up to `jitter` of themselves."""
 
-    def __init__(self, costs, delay=0.0, speculation=None, sequences=64, jitter=0.0):
-        self.scheduler = Scheduler(Limits(100_000, sequences, 64, len(costs)), speculation)
+    def __init__(self, costs, delay=0.0, speculator=None, sequences=64, jitter=0.0):
+        self.scheduler = Scheduler(Limits(100_000, sequences, 64, len(costs)), speculator)
+        self._speculator = speculator
         self.now = 0.0
         self.steps = 0
         self.arrivals = defaultdict(list)  # by sequence, when each token came
@@ -29,7 +30,7 @@ class TimedRing:
         self._costs, self.delay, self._jitter = costs, delay, jitter
         self._free = [0.0] * len(costs)
         self._known = {}
-        self._mail = []
+        self._in_flight = []
         self._order = itertools.count()
         self._random = random.Random(0)
 
@@ -39,16 +40,16 @@ class TimedRing:
         for _ in range(min(at_once, len(requests))):
             self._add(pending.pop())
         while unfinished:
-            if not self._mail or self._mail[0][0] > self.now:
-                if self.scheduler.think():
+            if not self._in_flight or self._in_flight[0][0] > self.now:
+                if self._speculator and self._speculator.run_draft_model(self.scheduler):
                     continue
                 if scheduled := self.scheduler.schedule():
                     self._go_round(*scheduled)
                     continue
-            arrival, _, outcome, lap = heapq.heappop(self._mail)
+            arrival, _, output, round_trip = heapq.heappop(self._in_flight)
             self.now = max(self.now, arrival)
-            self.scheduler.complete(outcome, lap)
-            for sample in outcome.samples:
+            self.scheduler.complete(output, round_trip)
+            for sample in output.samples:
                 self.arrivals[sample.sequence].append(self.now)
                 unfinished -= sample.token is None
                 if sample.token is None and pending:
@@ -64,53 +65,53 @@ class TimedRing:
     def _go_round(self, step, tokens):
         self.steps += 1
         self._known |= {each.sequence: (self.texts[each.job], len(each.state.prompt)) for each in step.new_sequences}
-        samples, draws = self._answer(step, tokens)
+        samples, num_samples = self._answer(step, tokens)
         time, held = self.now, 0.0
         for rank, cost in enumerate(self._costs):
-            seconds = cost.seconds(len(tokens), draws) * (1 + self._jitter * self._random.uniform(-1, 1))
+            seconds = cost.seconds(len(tokens), num_samples) * (1 + self._jitter * self._random.uniform(-1, 1))
             self._free[rank] = max(time, self._free[rank]) + seconds
             held += self._free[rank] - time if rank else 0
             time = self._free[rank] + (self.delay if len(self._costs) > 1 else 0)
         self.now = self._free[0]
-        outcome = StepOutput(step.number, samples, Timing(self._costs, held))
-        heapq.heappush(self._mail, (time, next(self._order), outcome, time - self.now))
+        output = StepOutput(step.number, samples, Timing(self._costs, held))
+        heapq.heappush(self._in_flight, (time, next(self._order), output, time - self.now))
 
     def _answer(self, step, tokens):
-        samples, draws, ids = [], 0, iter(tokens)
+        samples, num_samples, ids = [], 0, iter(tokens)
         for span in step.spans:
             text, known = self._known[span.sequence]
             for position, token in zip(range(span.start, span.end), ids, strict=False):
-                draws += span.start < known <= position + 1
+                num_samples += span.start < known <= position + 1
                 if position + 1 == known < len(text) and token == text[position]:
                     known += 1
                     samples.append(Sample(span.sequence, text[position + 1] if known < len(text) else None))
             self._known[span.sequence] = text, known
-        return samples, draws
+        return samples, num_samples
 
 
 class TimedDrafter:
     """A draft model that takes invented time, and is right for a share of the tokens."""
 
-    def __init__(self, cost: StepLatency, accuracy: float):
-        self.cost = cost
+    def __init__(self, latency: StepLatency, accuracy: float):
+        self.latency = latency
         self.ring = None
         self._accuracy = accuracy
-        self._read = {}
+        self._num_computed = {}
 
-    def unread(self, sequence, length):
-        return length - self._read.get(sequence, 0)
+    def num_uncomputed(self, sequence, length):
+        return length - self._num_computed.get(sequence, 0)
 
-    def guess(self, contexts):
+    def propose(self, contexts):
         found, rows = {}, 0
-        for new_sequence, tokens in contexts:
-            count = min(self.unread(new_sequence.sequence, len(tokens)), 32 - rows)
-            self._read[new_sequence.sequence] = self._read.get(new_sequence.sequence, 0) + count
+        for new, tokens in contexts:
+            count = min(self.num_uncomputed(new.sequence, len(tokens)), 32 - rows)
+            self._num_computed[new.sequence] = self._num_computed.get(new.sequence, 0) + count
             rows += count
-            if self._read[new_sequence.sequence] == len(tokens):
-                right = random.Random(f"{new_sequence.job} {len(tokens)}").random() < self._accuracy
-                found[new_sequence.sequence] = self.ring.texts[new_sequence.job][len(tokens)] + (not right), 0.75
-        self.ring.now += self.cost.seconds(rows, len(found))
+            if self._num_computed[new.sequence] == len(tokens):
+                right = random.Random(f"{new.job} {len(tokens)}").random() < self._accuracy
+                found[new.sequence] = self.ring.texts[new.job][len(tokens)] + (not right), 0.75
+        self.ring.now += self.latency.seconds(rows, len(found))
         return found
 
-    def rewind(self, sequence, length):
-        self._read[sequence] = min(self._read.get(sequence, 0), length)
+    def truncate(self, sequence, length):
+        self._num_computed[sequence] = min(self._num_computed.get(sequence, 0), length)

@@ -1,4 +1,4 @@
-"""The real scheduler, with stages that only count tokens. Its clock is the lap: one step for each stage."""
+"""The real scheduler, with stages that only count tokens. Its clock counts round trips: one step for each stage."""
 
 from collections import Counter, deque
 
@@ -18,7 +18,7 @@ class Laps:
         self._open = {}
 
     def run(self):
-        """One lap. Returns what the last stage has to deliver."""
+        """One round trip. Returns what the last stage has to deliver."""
         deltas = []
         for _ in range(self._stages):
             if step := self._in_flight.popleft():

@@ -1,4 +1,4 @@
-"""Steps in flight and the backing off of drafts, on invented hardware and in invented time."""
+"""Micro-batches in flight, and when speculation turns itself off, on invented hardware and in invented time."""
 
 import random
 from itertools import pairwise
@@ -8,7 +8,7 @@ import pytest
 from tests.pipeline.timed_ring import Request, TimedDrafter, TimedRing
 from towline.comm.frames import StepLatency
 from towline.pipeline.scheduler.microbatch import LatencyModel
-from towline.pipeline.spec_decode.speculator import Speculation
+from towline.pipeline.spec_decode.speculator import Speculator
 
 CPUS = [StepLatency(0.012, 0.002), StepLatency(0.012, 0.0015, 0.001)]
 GPUS = [StepLatency(0.008, 0.00005)] * 4
@@ -17,23 +17,23 @@ DRAFTER = StepLatency(0.026, 0.004)
 
 
 def requests(count, prompt=8, answer=48, words=50_000):
-    chance = random.Random(0)
-    return [Request(*(chance.choices(range(words), k=length) for length in (prompt, answer))) for _ in range(count)]
+    rng = random.Random(0)
+    return [Request(*(rng.choices(range(words), k=length) for length in (prompt, answer))) for _ in range(count)]
 
 
 def speedup(costs, delay, load, at_once, accuracy=None):
     drafter = None if accuracy is None else TimedDrafter(DRAFTER, accuracy)
-    ring = TimedRing(costs, delay, Speculation(drafter))
+    ring = TimedRing(costs, delay, Speculator(drafter))
     if drafter:
         drafter.ring = ring
     return ring.rate(load, at_once) / TimedRing(costs, delay).rate(load, at_once)
 
 
-def test_a_meter_keeps_its_slope_through_stalls_and_a_long_run_of_one_size():
-    meter = LatencyModel()
+def test_a_latency_model_keeps_its_slope_through_stalls_and_a_long_run_of_one_size():
+    model = LatencyModel()
     for rows, stall in [(64, 3.0), (64, 0), (64, 0), (8, 0), *[(1, 0), (1, 0), (1, 0.5)] * 100]:
-        meter.add(rows, 0.02 + 0.003 * rows + stall)
-    assert (meter.cost.fixed, meter.cost.per_row) == pytest.approx((0.02, 0.003))
+        model.add(rows, 0.02 + 0.003 * rows + stall)
+    assert (model.cost.fixed, model.cost.per_row) == pytest.approx((0.02, 0.003))
 
 
 def test_a_slow_link_costs_many_streams_little():
@@ -51,14 +51,14 @@ def test_no_stream_stalls_while_a_long_prompt_crosses_a_slow_link():
     ring = TimedRing(CPUS, 0.1)
     ring.rate([*requests(8), *requests(1, prompt=4096, answer=1)], 9)
     pauses = [after - before for stream in range(8) for before, after in pairwise(ring.arrivals[stream])]
-    assert max(pauses) < 3 * ring.scheduler.pace.lap.seconds(64 + 8, 8)
+    assert max(pauses) < 3 * ring.scheduler.planner.round_trip.seconds(64 + 8, 8)
 
 
 def test_steps_in_flight_follow_the_link_as_it_changes():
     ring, depths = TimedRing(CPUS), []
     for ring.delay in 0.0, 0.1, 0.0:
         ring.rate(requests(16), 16)
-        depths.append(ring.scheduler.pace.steps_for(16))
+        depths.append(ring.scheduler.planner.num_microbatches(16))
     assert depths[0] == depths[2] == 2 and depths[1] > 3
 
 
@@ -67,7 +67,7 @@ def test_a_quotation_is_drafted_on_while_earlier_drafts_are_in_the_ring():
     assert speedup(CPUS, 0.1, [Request(passage, passage)], 1) > 9  # more than a step's rows could give
 
 
-def test_a_draft_model_that_is_mostly_right_beats_the_lap():
+def test_a_draft_model_that_is_mostly_right_beats_the_round_trip():
     assert speedup(LARGER, 0.1, requests(4, answer=128), 1, accuracy=0.75) > 1.8
 
 
@@ -75,5 +75,5 @@ def test_a_draft_model_that_is_mostly_right_beats_the_lap():
 @pytest.mark.parametrize(("costs", "delay"), [(LARGER[1:], 0.0), (LARGER, 0.0), (LARGER, 0.1)])
 @pytest.mark.parametrize("accuracy", [None, 0.0, 0.5])
 def test_drafts_that_cannot_help_cost_under_a_twentieth(costs, delay, at_once, accuracy):
-    load = requests(max(8, at_once), words=12)  # lookups find a match at every turn, and it means nothing
+    load = requests(max(8, at_once), words=12)  # the n-gram proposer always finds a match, and it means nothing
     assert speedup(costs, delay, load, at_once, accuracy) > 0.95
