@@ -1,10 +1,9 @@
-"""What users import to talk to a coordinator. Never imports torch. Only the names in `__all__` are promised."""
+"""The Python client of a coordinator. Never imports torch. Only the names in `__all__` are public."""
 
 from ..comm.http import Refused, TowlineError, Unavailable
 from .client import Client
-from .flows.graph import Flow
-from .flows.rows import Row
-from .flows.step import Step
+from .flows.graph import Flow, Step
+from .flows.schedule import Row
 from .records import Choice, Failure, Job, JobFailed, Result, StreamReset, Token
 from .request import Options, Prompt
 

@@ -1,4 +1,4 @@
-"""The client that users hold."""
+"""`Client`: submits jobs, and waits for, streams, lists and cancels them, one at a time or in bulk."""
 
 import math
 import time
@@ -7,17 +7,16 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Unpack
 
-from .events import follow
+from .dataframe import Frame, Predictor
 from .flows.graph import Flow
-from .flows.rows import Row
 from .flows.run import run_flow
-from .frames import Frame, Predictor
+from .flows.schedule import Row
 from .records import Choice, Job, JobFailed, Result, Status, StreamReset, read_choices, read_job
 from .request import Options, Prompt, Submission, make_request, make_submission
-from .routes import LONG_POLL_SECONDS, PATIENCE_SECONDS, Routes
+from .routes import LONG_POLL_SECONDS, PATIENCE_SECONDS, Routes, follow
 from .window import WINDOW, Window
 
-_PAGE = 200
+_PAGE_SIZE = 200
 
 
 class Client:
@@ -50,7 +49,7 @@ class Client:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             left = max(0.0, deadline - time.monotonic())
-            job = read_job(self._routes.job(job_id, min(left, LONG_POLL_SECONDS), self._routes.patience(left)))
+            job = read_job(self._routes.job(job_id, min(left, LONG_POLL_SECONDS), self._routes.backoff(left)))
             if job.result is not None:
                 return job.result
             if time.monotonic() >= deadline:
@@ -86,7 +85,7 @@ class Client:
         """Jobs without their requests and results, newest first, fetched as they are read."""
         after = None
         while True:
-            page = self._routes.jobs(_PAGE, status, model, after)
+            page = self._routes.jobs(_PAGE_SIZE, status, model, after)
             yield from map(read_job, page["data"])
             if not page["has_more"]:
                 return
@@ -144,6 +143,6 @@ class Client:
         """Each row with the values of the flow's steps, in order, reading at most `window` rows ahead.
 
         Closing the generator cancels the jobs that are left, unless the run has a `name`. A later run under that name
-        takes up the jobs of this one, however it ended.
+        reuses the jobs of this one, however it ended.
         """
         return run_flow(self._routes, flow, rows, name, window)

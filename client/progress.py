@@ -1,4 +1,4 @@
-"""The progress bar of many jobs, on stderr or in a notebook."""
+"""A progress bar for many jobs, on stderr or in a notebook. Imported lazily, since rich is slow to import."""
 
 from typing import Self
 
@@ -9,13 +9,13 @@ from rich.table import Column
 from .records import Job, Result
 
 
-class Bar:
+class ProgressBar:
     """With `shown` None, it shows only where it can be redrawn. A `transient` one is wiped at its end."""
 
     def __init__(self, total: int, shown: bool | None, transient: bool = False) -> None:
         console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self.shown = (console.is_terminal or console.is_jupyter) if shown is None else shown
-        self.failed = 0
+        self.num_failed = 0
         self._progress = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -38,17 +38,17 @@ class Bar:
             self._progress.stop()
 
     def count(self, result: Result) -> None:
-        self.failed += result.error is not None
+        self.num_failed += result.error is not None
         self._progress.advance(self._task)
-        self._say(None)
+        self._describe(None)
 
     def wait(self, job: Job) -> None:
-        self._say(job.waiting_for)
+        self._describe(job.waiting_for)
 
     def queue_full(self) -> None:
-        self._say("room in the queue")
+        self._describe("room in the queue")
 
-    def _say(self, waiting_for: str | None) -> None:
-        notes = [f"{self.failed} failed"] if self.failed else []
+    def _describe(self, waiting_for: str | None) -> None:
+        notes = [f"{self.num_failed} failed"] if self.num_failed else []
         notes += ["waiting for " + "".join(filter(str.isprintable, waiting_for))] if waiting_for else []
         self._progress.update(self._task, description=", ".join(notes))

@@ -1,4 +1,4 @@
-"""What the client hands back, and how each is read from the coordinator's JSON."""
+"""The records that the client returns, and their parsing from the coordinator's JSON."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ class JobFailed(TowlineError):
 
 
 class StreamReset(TowlineError):
-    """What a stream has given so far is no part of the job's result. The job goes on."""
+    """The output streamed so far was lost, and is not part of the job's result. The job keeps running."""
 
     def __init__(self, job_id: str) -> None:
         super().__init__(job_id)
@@ -74,12 +74,12 @@ class Result:
 
     @property
     def text(self) -> str:
-        """That of the first choice."""
+        """The first choice's text."""
         return self.choices[0].text
 
     @property
     def system_fingerprint(self) -> str | None:
-        """Names the weights and the precision that made the answer."""
+        """Identifies the weights and the precision that made the answer."""
         return self.reply.get("system_fingerprint") if self.reply else None
 
 
@@ -107,8 +107,8 @@ class Job:
         return self.status not in ("submitted", "running")
 
 
-def names_weights(fingerprint: str | None) -> bool:
-    """The first release put none in its replies, and those that it stored cover only a sample of the weights."""
+def identifies_weights(fingerprint: str | None) -> bool:
+    """False for stored replies of the first release: they have no fingerprint, or one of a sample of the weights."""
     return fingerprint is not None and fingerprint.startswith("fp_")
 
 
@@ -136,7 +136,7 @@ def read_job(view: Json) -> Job:
 
 
 def read_choices(reply: Json) -> tuple[Choice, ...]:
-    """Of a completion or a chat completion, whole or a chunk."""
+    """Parses a completion or a chat completion, either whole or one streamed chunk."""
     return tuple(
         Choice(
             index=choice["index"],
@@ -159,6 +159,6 @@ def _read_tokens(logprobs: Json) -> tuple[Token, ...]:
     for entry in logprobs["content"]:
         alternatives: dict[str, float] = {}
         for other in entry["top_logprobs"]:
-            alternatives.setdefault(other["token"], other["logprob"])  # of two that read alike, the likelier
+            alternatives.setdefault(other["token"], other["logprob"])  # of equal texts, keep the likelier
         tokens.append(Token(text=entry["token"], logprob=entry["logprob"], alternatives=alternatives))
     return tuple(tokens)

@@ -1,4 +1,4 @@
-"""From a prompt and options to the body of a job. The coordinator checks the values."""
+"""Builds a job's request body from a prompt and options. The coordinator validates the values."""
 
 import json
 import uuid
@@ -39,14 +39,14 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Submission:
-    """However often it is sent, its key lets it make only one job."""
+    """A request body with its idempotency key, so that retries make only one job."""
 
     body: bytes
     key: str
 
     @classmethod
     def of(cls, request: Json, key: str | None = None) -> "Submission":
-        return cls(json.dumps(request, default=_plain).encode(), key or uuid.uuid4().hex)
+        return cls(json.dumps(request, default=_to_builtin).encode(), key or uuid.uuid4().hex)
 
 
 def make_request(prompt: Prompt, options: Mapping[str, Any]) -> Json:
@@ -57,7 +57,7 @@ def make_request(prompt: Prompt, options: Mapping[str, Any]) -> Json:
 
 
 def make_submission(prompt: Prompt, options: Mapping[str, Any]) -> Submission | Result:
-    """A failure in its place, if JSON cannot hold the prompt."""
+    """Returns a failed result if the prompt cannot be serialised to JSON."""
     try:
         return Submission.of(make_request(prompt, options))
     except TypeError as error:
@@ -65,19 +65,19 @@ def make_submission(prompt: Prompt, options: Mapping[str, Any]) -> Submission | 
 
 
 def for_chat(options: Json) -> Json:
-    """Chat spells `logprobs` as two fields, and has no `echo` even to turn off."""
+    """The chat API splits `logprobs` into two fields, and refuses `echo` even when it is false."""
     options = {name: value for name, value in options.items() if name != "echo" or value}
     if type(count := options.get("logprobs")) is int:
         options |= {"logprobs": True, "top_logprobs": count}
     return options
 
 
-def _plain(value: object) -> object:
-    """The types above promise any mapping or sequence, and `json` knows only the built-in ones."""
+def _to_builtin(value: object) -> object:
+    """`Prompt` and `Options` allow any mapping or sequence, but `json` encodes only the built-in ones."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
         return list(value)
-    if hasattr(value, "tolist"):  # numpy's arrays and numbers, which is what frames hold
+    if hasattr(value, "tolist"):  # numpy's arrays and numbers, as data frames hold
         return value.tolist()
     raise TypeError(f"A request cannot hold a value of type {type(value).__name__}.")

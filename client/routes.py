@@ -1,24 +1,56 @@
-"""The coordinator's routes as methods, each safe to repeat and so tried again through an outage."""
+"""The coordinator's HTTP routes as methods. Each is idempotent, so it is retried with back-off through an outage."""
 
+import json
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import requests
+
 from ..comm.http import DEFAULT_URL, Busy, Connection, Refused, TowlineError, Unavailable
 from ..comm.secrets import API_KEY, first_secret
-from .patience import Patience
-from .records import Json, Status, names_weights
+from .records import Json, Status, identifies_weights
 from .request import Submission
 
 PATIENCE_SECONDS = 120.0
 LONG_POLL_SECONDS = 20.0
 _REPLY_SECONDS = 60.0
-_GREETING_PATIENCE_SECONDS = 0.5
-_GREETING_REPLY_SECONDS = 10.0
+_FIRST_CONTACT_PATIENCE_SECONDS = 0.5
+_FIRST_CONTACT_REPLY_SECONDS = 10.0
+_STREAM_SILENCE_SECONDS = 45  # three of the coordinator's keep-alive intervals
+_MIN_PAUSE_SECONDS = 0.05
+_MAX_PAUSE_SECONDS = 1.0
+
+
+class Backoff:
+    """Paces retries for up to `seconds` from an outage's first failure. `on_outage` is called for that one only."""
+
+    def __init__(self, seconds: float, on_outage: Callable[[Unavailable], None] | None = None) -> None:
+        self._seconds = seconds
+        self._on_outage = on_outage
+        self._since: float | None = None
+
+    def pause(self, error: Unavailable) -> None:
+        """Sleeps until the next retry, or raises `error` if the time is up."""
+        now = time.monotonic()
+        if self._since is None:
+            self._since = now
+            if self._on_outage is not None and self._seconds > 0:
+                self._on_outage(error)
+        waited = now - self._since
+        if waited >= self._seconds:
+            raise error
+        pause = min(max(waited, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS)
+        time.sleep(min(error.retry_after if isinstance(error, Busy) else pause, self._seconds - waited))
+
+    def reset(self) -> None:
+        self._since = None
 
 
 class Routes:
@@ -35,92 +67,89 @@ class Routes:
         ca_file = ca_file or os.environ.get("TOWLINE_CA_FILE")
         api_key = api_key or first_secret(API_KEY)
         self.connection = Connection(url, api_key, Path(ca_file) if ca_file else None)
-        self._again = partial(Routes, url, patience, on_outage, api_key=api_key, ca_file=ca_file)
+        self._rebuild = partial(Routes, url, patience, on_outage, api_key=api_key, ca_file=ca_file)
         self._patience = patience
         self._on_outage = on_outage
-        self._greeted = False
+        self._reached = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Sockets cannot travel, and where it is unpickled the variables may not be set."""
-        return self._again, ()
+        """Pickles the resolved settings: sockets cannot be pickled, and the variables may be unset elsewhere."""
+        return self._rebuild, ()
 
-    def submit(self, submission: Submission, wait_for_room: bool = True, patience: Patience | None = None) -> str:
-        # Quoted, since a header holds only some characters.
+    def submit(self, submission: Submission, wait_for_room: bool = True, backoff: Backoff | None = None) -> str:
+        # Percent-encoded, since a header allows only some characters.
         headers = {"Content-Type": "application/json", "Idempotency-Key": quote(submission.key, safe="")}
-        body, patience = submission.body, patience or self.patience()
-        job = self._call("POST", "/jobs", patience, wait_for_room=wait_for_room, data=body, headers=headers)
+        job = self._call("POST", "/jobs", backoff, wait_for_room=wait_for_room, data=submission.body, headers=headers)
         return str(job["id"])
 
-    def job(self, id: str, wait: float = 0, patience: Patience | None = None) -> Json:
-        """Answers when the job has ended, or after `wait` seconds."""
-        params = {"wait": wait}
-        return self._call("GET", job_path(id), patience or self.patience(), wait + _REPLY_SECONDS, params=params)
+    def job(self, id: str, wait: float = 0, backoff: Backoff | None = None) -> Json:
+        """Long-polls: returns when the job has ended, or after `wait` seconds."""
+        return self._call("GET", _job_path(id), backoff, wait + _REPLY_SECONDS, params={"wait": wait})
 
     def jobs(
         self, limit: int, status: Status | None = None, model: str | None = None, after: str | None = None
     ) -> Json:
-        params = {"limit": limit, "status": status, "model": model, "after": after}
-        return self._call("GET", "/jobs", self.patience(), params=params)
+        return self._call("GET", "/jobs", params={"limit": limit, "status": status, "model": model, "after": after})
 
-    def cancel(self, id: str, patience: Patience | None = None) -> Json:
-        return self._call("POST", f"{job_path(id)}/cancel", patience or self.patience())
+    def cancel(self, id: str, backoff: Backoff | None = None) -> Json:
+        return self._call("POST", f"{_job_path(id)}/cancel", backoff)
 
-    def withdraw(self, job: str | Submission) -> None:
-        """Cancels a job at one try. A submission that was cut short may have become one, which its key finds."""
+    def try_cancel(self, job: str | Submission) -> None:
+        """Cancels without retries. An interrupted submission may have made a job, which its idempotency key finds."""
         with suppress(Busy, Refused):  # then there is no such job
-            self.cancel(job if isinstance(job, str) else self.submit(job, False, Patience(0)), Patience(0))
+            self.cancel(job if isinstance(job, str) else self.submit(job, False, Backoff(0)), Backoff(0))
 
     def complete(self, submission: Submission) -> Json:
-        return self._call("POST", "/v1/completions", self.patience(), wait_for_room=False, data=submission.body)
+        return self._call("POST", "/v1/completions", wait_for_room=False, data=submission.body)
 
     def models(self) -> list[Json]:
-        return list(self._call("GET", "/v1/models", self.patience())["data"])
+        return list(self._call("GET", "/v1/models")["data"])
 
     def fingerprints(self) -> dict[str, str]:
         """By model, for those whose weights the coordinator knows."""
         listed = ((model["id"], model["system_fingerprint"]) for model in self.models())
-        return {name: fingerprint for name, fingerprint in listed if names_weights(fingerprint)}
+        return {name: fingerprint for name, fingerprint in listed if identifies_weights(fingerprint)}
 
     def served(self) -> set[str]:
-        """Any other model's workers may come back with other weights. Ask this before `fingerprints`."""
+        """The models that have workers now. Others may come back with new weights. Call it before `fingerprints`."""
         return {model["id"] for model in self.models() if model["served"]}
 
     def tokenizer_info(self, model: str | None) -> Json:
-        return self._call("GET", "/tokenizer_info", self.patience(), params={"model": model})
+        return self._call("GET", "/tokenizer_info", params={"model": model})
 
     def cluster(self, detail: bool = False) -> Json:
-        return self._call("GET", "/cluster", self.patience(), params={"detail": "true"} if detail else None)
+        return self._call("GET", "/cluster", params={"detail": "true"} if detail else None)
 
     def stop_workers(self) -> list[str]:
-        # Tried once: a repeat could stop workers that had joined since.
-        return list(self._call("POST", "/cluster/stop", Patience(0))["stopping"])
+        # Never retried: a repeat could stop workers that had joined since.
+        return list(self._call("POST", "/cluster/stop", Backoff(0))["stopping"])
 
     def drain(self, worker: str) -> None:
-        self._call("POST", "/cluster/drain", self.patience(), json={"worker": worker})
+        self._call("POST", "/cluster/drain", json={"worker": worker})
 
-    def patience(self, at_most: float = float("inf")) -> Patience:
-        return Patience(min(self._patience, at_most), self._on_outage)
+    def backoff(self, max_seconds: float = float("inf")) -> Backoff:
+        return Backoff(min(self._patience, max_seconds), self._on_outage)
 
-    def greet(self) -> None:
-        """Only a coordinator that has answered once is worth waiting for. Otherwise the URL is likely wrong."""
-        if self._greeted:
+    def check_reachable(self) -> None:
+        """Fails fast until the coordinator has answered once. Before that, a wrong URL is the likely cause."""
+        if self._reached:
             return
-        patience = Patience(min(self._patience, _GREETING_PATIENCE_SECONDS))
+        backoff = Backoff(min(self._patience, _FIRST_CONTACT_PATIENCE_SECONDS))
         try:
-            self._repeat("GET", "/health", patience, _GREETING_REPLY_SECONDS)
+            self._retry("GET", "/health", backoff, _FIRST_CONTACT_REPLY_SECONDS)
         except Unavailable as error:
             remedy = "Start one with `towline serve` or `towline coordinator`, or set TOWLINE_COORDINATOR to its URL."
             raise Unavailable(f"{error} {remedy}") from None
-        self._greeted = True
+        self._reached = True
 
     def _call(
-        self, method: str, path: str, patience: Patience, timeout: float = _REPLY_SECONDS, **options: Any
+        self, method: str, path: str, backoff: Backoff | None = None, timeout: float = _REPLY_SECONDS, **options: Any
     ) -> Json:
-        self.greet()
-        return self._repeat(method, path, patience, timeout, **options)
+        self.check_reachable()
+        return self._retry(method, path, backoff or self.backoff(), timeout, **options)
 
-    def _repeat(
-        self, method: str, path: str, patience: Patience, timeout: float, wait_for_room: bool = True, **options: Any
+    def _retry(
+        self, method: str, path: str, backoff: Backoff, timeout: float, wait_for_room: bool = True, **options: Any
     ) -> Json:
         while True:
             try:
@@ -129,13 +158,54 @@ class Routes:
             except Unavailable as error:
                 if isinstance(error, Busy) and not wait_for_room:
                     raise
-                patience.pause(error)
+                backoff.pause(error)
             except ValueError:
                 raise TowlineError(f"{self.connection.url} did not send JSON. Is it a Towline coordinator?") from None
 
 
-def job_path(id: str) -> str:
+def _job_path(id: str) -> str:
     # Even quoted, these would be taken for another route.
     if not id.strip(".") or "/" in id:
         raise Refused(f"There is no job {id!r}.", 404, "job_not_found")
     return f"/jobs/{quote(id, safe='', errors='replace')}"
+
+
+@dataclass(frozen=True)
+class Event:
+    name: str
+    id: str | None
+    data: Json
+
+
+def follow(routes: Routes, id: str) -> Generator[Event, None, None]:
+    """A job's server-sent events up to `end`, across reconnections. Tokens repeat only after a `reset` event."""
+    routes.check_reachable()
+    path, backoff, timeout = f"{_job_path(id)}/events", routes.backoff(), _STREAM_SILENCE_SECONDS
+    headers: dict[str, str] = {}
+    while True:
+        try:
+            with routes.connection.call("GET", path, timeout=timeout, headers=headers, stream=True) as reply:
+                for event in _parse_events(reply.iter_content(chunk_size=None)):
+                    backoff.reset()
+                    if event.id is not None:
+                        headers["Last-Event-ID"] = event.id
+                    yield event
+                    if event.name == "end":
+                        return
+        except Unavailable as error:
+            backoff.pause(error)
+            continue
+        except requests.RequestException:
+            pass
+        backoff.pause(Unavailable(f"The coordinator at {routes.connection.url} broke off the stream of {id}."))
+
+
+def _parse_events(chunks: Iterable[bytes]) -> Iterator[Event]:
+    """Yields an event only at its closing blank line, so a truncated one is requested again."""
+    rest = b""
+    for chunk in chunks:
+        *blocks, rest = (rest + chunk).split(b"\n\n")
+        for block in blocks:
+            fields = dict(line.partition(": ")[::2] for line in block.decode().split("\n"))
+            if "data" in fields:
+                yield Event(fields["event"], fields.get("id"), json.loads(fields["data"]))

@@ -1,4 +1,4 @@
-"""Many jobs, a bounded number at a time, with their results in order."""
+"""A sliding window of jobs: a bounded number in flight, with their results in submission order."""
 
 import time
 from collections import deque
@@ -6,18 +6,18 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 
 from ..comm.http import Busy, Refused, TowlineError
-from .checks import check_window
 from .records import Failure, Job, Result, read_job
 from .request import Submission
 from .routes import LONG_POLL_SECONDS, Routes
+from .validation import check_window
 
 WINDOW = 512  # twice a GPU pipeline's batch, so that one long answer does not leave it idle
 _REPORT_SECONDS = 1.0
-_ABOUT_ONE_JOB = (400, 413)  # any other refusal would meet every job alike
+_PER_JOB_STATUSES = (400, 413)  # any other refusal would fail every job
 
 
 class Window:
-    """`on_wait` is told, every second or so, of a job that holds up the others, and `on_full` of a full queue."""
+    """`on_wait` is called about once a second with a job that blocks the rest, and `on_full` at a full queue."""
 
     def __init__(
         self,
@@ -31,67 +31,67 @@ class Window:
         self._size = size
         self._on_wait = on_wait
         self._on_full = on_full
-        self._open: deque[str | Result] = deque()  # a job's id, or what is known without one
+        self._pending: deque[str | Result] = deque()  # a job's id, or a result that needed no job
         self._sending: Submission | None = None
 
     def run(self, tasks: Iterable[Submission | Result]) -> Generator[Result, None, None]:
         """A task that is already a result keeps its place in the order."""
-        self._routes.greet()
-        looked = time.monotonic()
+        self._routes.check_reachable()
+        last_polled = time.monotonic()
         for task in tasks:
             while isinstance(entry := task if isinstance(task, Result) else self._submit(task), Busy):
                 self._sending = None
                 yield from self._wait_for_room(entry.retry_after)
-            self._open.append(entry)
+            self._pending.append(entry)
             self._sending = None
             yield from self._drain(leave=self._size - 1)
-            if time.monotonic() - looked > _REPORT_SECONDS:  # filling the window can take long, with a slow source
+            if time.monotonic() - last_polled > _REPORT_SECONDS:  # filling the window can take long, with a slow source
                 yield from self._take_ended()
-                looked = time.monotonic()
+                last_polled = time.monotonic()
         yield from self._drain(leave=0)
 
     def abandon(self) -> None:
-        """Cancels the jobs whose results were not taken, if the coordinator is there to be told."""
+        """Cancels the jobs whose results were not taken, if the coordinator can be reached."""
         with suppress(TowlineError):
             if self._sending is not None:
-                self._routes.withdraw(self._sending)
-            while self._open:
+                self._routes.try_cancel(self._sending)
+            while self._pending:
                 # Newest first, or each cancelled job would make room for the next one to start.
-                if isinstance(id := self._open.pop(), str):
-                    self._routes.withdraw(id)
+                if isinstance(id := self._pending.pop(), str):
+                    self._routes.try_cancel(id)
 
     def _drain(self, leave: int) -> Iterator[Result]:
-        while self._open and (len(self._open) > leave or isinstance(self._open[0], Result)):
+        while self._pending and (len(self._pending) > leave or isinstance(self._pending[0], Result)):
             if result := self._take(_REPORT_SECONDS if self._on_wait else LONG_POLL_SECONDS):
                 yield result
 
     def _wait_for_room(self, seconds: float) -> Iterator[Result]:
-        """A job of our own that ends makes room at once, and its result need not wait for the next to get in."""
+        """Waits on our oldest job rather than sleeping: its end frees room at once, and its result can be yielded."""
         self._on_full()
-        if not self._open:
+        if not self._pending:
             time.sleep(seconds)
         elif result := self._take(seconds):
             yield result
             yield from self._take_ended()
 
     def _take_ended(self) -> Iterator[Result]:
-        while self._open and (result := self._take(0)):
+        while self._pending and (result := self._take(0)):
             yield result
 
     def _take(self, wait: float) -> Result | None:
         """The first result, if it comes within `wait` seconds."""
-        first = self._open[0]
-        result = first if isinstance(first, Result) else self._look(first, wait)
+        first = self._pending[0]
+        result = first if isinstance(first, Result) else self._poll(first, wait)
         if result is not None:
-            self._open.popleft()
+            self._pending.popleft()
         return result
 
     def _submit(self, submission: Submission) -> str | Result | Busy:
         self._sending = submission
-        return offer(self._routes, submission)
+        return try_submit(self._routes, submission)
 
-    def _look(self, id: str, wait: float) -> Result | None:
-        job = look(self._routes, id, wait)
+    def _poll(self, id: str, wait: float) -> Result | None:
+        job = poll_job(self._routes, id, wait)
         if isinstance(job, Result):
             return job
         if job.result is None and self._on_wait is not None:
@@ -99,20 +99,20 @@ class Window:
         return job.result
 
 
-def offer(routes: Routes, submission: Submission) -> str | Result | Busy:
-    """The job's id, a refusal that concerns it alone, or word of a full queue."""
+def try_submit(routes: Routes, submission: Submission) -> str | Result | Busy:
+    """Returns the job's id, a failed result if this job alone is refused, or `Busy` if the queue is full."""
     try:
         return routes.submit(submission, wait_for_room=False)
     except Busy as error:
         return error
     except Refused as error:
-        if error.status not in _ABOUT_ONE_JOB:
+        if error.status not in _PER_JOB_STATUSES:
             raise
         return Result(error=Failure(str(error), error.code))
 
 
-def look(routes: Routes, id: str, wait: float) -> Job | Result:
-    """The job, or a failure if it is gone, as when the coordinator comes back with other state."""
+def poll_job(routes: Routes, id: str, wait: float) -> Job | Result:
+    """Returns the job, or a failed result if it is gone, as after a restart of the coordinator with other state."""
     try:
         return read_job(routes.job(id, wait))
     except Refused as error:

@@ -1,1 +1,1 @@
-"""The `towline` command. Start in `commands/`: the other folders hold the parts of those files."""
+"""The `towline` command. Start in `commands/`, which declares each subcommand and calls the other modules."""

@@ -6,13 +6,12 @@ from typing import Annotated
 import typer
 
 from ..comm.http import TowlineError
-from .commands import cancel, chat, coordinator, doctor, drain, launch, plan, serve, status, stop, submit, worker
-from .console import CommandError, fail
-from .display.plain import many_lines
+from .commands import client, coordinator, doctor, launch, plan, serve, worker
+from .console import CommandError, escape_text, fail
 from .flags.options import drop_service_links
 from .processes.children import follow_parent
 
-_PASS_ON = {"ignore_unknown_options": True}  # they are the worker's
+_PASS_ON = {"ignore_unknown_options": True}  # unknown options go to the worker's parser
 
 app = typer.Typer(
     help="Serve one language model from several machines, none of which holds it whole.",
@@ -23,17 +22,17 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 app.command(context_settings=_PASS_ON)(launch.launch)
-app.command(hidden=True)(launch.attend)
+app.command("attend", hidden=True)(launch.node_agent)
 app.command()(coordinator.coordinator)
 app.command()(worker.worker)
 app.command(context_settings=_PASS_ON)(doctor.doctor)
 app.command()(plan.plan)
-app.command()(submit.submit)
-app.command()(chat.chat)
-app.command()(status.status)
-app.command()(cancel.cancel)
-app.command()(drain.drain)
-app.command()(stop.stop)
+app.command()(client.submit)
+app.command()(client.chat)
+app.command()(client.status)
+app.command()(client.cancel)
+app.command()(client.drain)
+app.command()(client.stop)
 
 
 def _print_version(asked: bool) -> None:
@@ -57,4 +56,4 @@ def run() -> None:
     try:
         app(prog_name="towline")
     except (CommandError, TowlineError) as error:
-        fail(many_lines(str(error)))
+        fail(escape_text(str(error)))

@@ -1,1 +1,1 @@
-"""Graphs of models and functions, run over a stream of rows. Read step, graph, rows, schedule, then run."""
+"""Graphs of models and functions, run over a stream of rows. Read graph, schedule, run, executors, then resume."""

@@ -1,4 +1,4 @@
-"""How a named run finds the jobs of earlier ones: by idempotency keys, so the coordinator is its only journal."""
+"""Resumes a named run. Idempotency keys find the jobs of earlier runs, so no local journal is needed."""
 
 import hashlib
 import json
@@ -7,42 +7,42 @@ import sqlite3
 import threading
 from collections.abc import Sequence
 
-from ..records import Job, names_weights
+from ..records import Job, identifies_weights
 from ..request import Submission
 from ..routes import Routes
-from .rows import Call
+from .schedule import Call
 
-_NEWEST = 100  # jobs are listed as they were stored, which is only nearly as they were made
+_NEWEST = 100  # jobs are listed in storage order, which is only roughly the order of `created_at`
 _LOG = logging.getLogger("towline")
-_UNPROVEN = (
+_NO_FINGERPRINT = (
     "Run %r reuses answers of an earlier release, which did not record their weights. To redo them, use another name."
 )
 _UNSERVED = "Run %r reuses answers without a check of their weights, since no worker was serving their model."
 _CHANGED = "The weights of %s changed during run %r. Run it again to redo the answers of the old ones."
 
 
-class Resumption:
+class ResumeState:
     def __init__(self, routes: Routes, name: str) -> None:
         self._routes = routes
         self._name = name
         self._had_workers = routes.served()
         self._served = routes.fingerprints()
-        self._told: set[str] = set()
-        self._lock = threading.Lock()  # each step's watchers judge jobs
+        self._warned: set[str] = set()
+        self._lock = threading.Lock()  # every step's pollers call `must_redo`
         self._began = max((job["created_at"] for job in routes.jobs(_NEWEST)["data"]), default=0.0)
         # With no name, SQLite spills to a temporary file, so endless input does not fill the memory.
         self._seen = sqlite3.connect("", check_same_thread=False)
         self._seen.execute("CREATE TABLE seen (digest TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID")
 
     def identify(self, inputs: Sequence[object]) -> str:
-        """By content and not by place, so that rows may be added or moved. Equal rows are still sampled apart."""
+        """Hashes the content, so that rows may be added or moved. A counter keeps equal rows' samples independent."""
         digest = _digest(json.dumps(inputs, skipkeys=True, default=lambda value: type(value).__name__))
         (times,) = self._seen.execute("SELECT times FROM seen WHERE digest = ?", [digest]).fetchone() or (0,)
         self._seen.execute("REPLACE INTO seen VALUES (?, ?)", [digest, times + 1])
         return f"{digest}-{times}"
 
     def key(self, call: Call, submission: Submission, attempt: int) -> str:
-        """It covers the whole request, so a changed prompt or option never finds a stale answer."""
+        """The idempotency key covers the whole request, so a changed prompt or option never finds a stale answer."""
         parts = [self._name, call.node.name, call.row.identity, call.item, json.loads(submission.body)]
         return f"flow-{_digest(json.dumps(parts, sort_keys=True))}-{attempt}"
 
@@ -52,8 +52,8 @@ class Resumption:
         if job.error or job.model is None:
             return earlier
         with self._lock:
-            if not names_weights(job.system_fingerprint):
-                self._warn_once(_UNPROVEN)
+            if not identifies_weights(job.system_fingerprint):
+                self._warn_once(_NO_FINGERPRINT)
                 return False
             if job.system_fingerprint != (known := self._served.get(job.model)):
                 self._served[job.model] = self._routes.fingerprints().get(job.model, known or "")
@@ -67,8 +67,8 @@ class Resumption:
         self._seen.close()
 
     def _warn_once(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
+        if message not in self._warned:
+            self._warned.add(message)
             _LOG.warning(message, self._name)
 
 

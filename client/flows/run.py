@@ -1,4 +1,4 @@
-"""One run of a flow. The reader's thread reads rows and hands them back, while the steps' threads move them on."""
+"""One run of a flow. The caller's thread reads and yields rows, while the executors' threads advance them."""
 
 import threading
 from collections import deque
@@ -7,20 +7,18 @@ from contextlib import closing, suppress
 from typing import Any
 
 from ...comm.http import Refused, TowlineError
-from ..checks import check_window, check_with_coordinator
 from ..routes import Routes
-from .functions import FunctionCalls
+from ..validation import check_window, check_with_coordinator
+from .executors import FunctionExecutor, ModelExecutor
 from .graph import Flow
-from .jobs import ModelCalls
-from .resume import Resumption
-from .rows import Outcome, Passage, Row
-from .schedule import Schedule, Work
+from .resume import ResumeState
+from .schedule import Outcome, Row, RowState, Schedule, Work
 
 
 def run_flow(
     routes: Routes, flow: Flow, rows: Iterable[Any], name: str | None, window: int
 ) -> Generator[Row, None, None]:
-    """Checks at once, and starts when the first row is asked for."""
+    """Validates at once, and starts when the first row is asked for."""
     check_window(window)
     if isinstance(rows, str | Mapping):
         raise TypeError("`run` takes many rows. Put a single one in a list.")
@@ -41,15 +39,15 @@ def _check_models(routes: Routes, flow: Flow) -> dict[str, list[str]]:
 
 
 def _results(
-    routes: Routes, flow: Flow, rows: Iterator[Any], name: str | None, window: int, rivals: Mapping[str, list[str]]
+    routes: Routes, flow: Flow, rows: Iterator[Any], name: str | None, window: int, conflicts: Mapping[str, list[str]]
 ) -> Generator[Row, None, None]:
-    resumption = Resumption(routes, name) if name is not None and rivals else None
-    with closing(_Run(routes, flow, rivals, resumption)) as run:
-        unread: deque[Passage] = deque()
+    resume = ResumeState(routes, name) if name is not None and conflicts else None
+    with closing(_Run(routes, flow, conflicts, resume)) as run:
+        unread: deque[RowState] = deque()
         for number, row in enumerate(rows):
             values = row if isinstance(row, Mapping) else {flow.inputs[0]: row} if len(flow.inputs) == 1 else {}
-            identity = resumption.identify([values.get(input) for input in flow.inputs]) if resumption else ""
-            unread.append(Passage(flow, number, values, identity))
+            identity = resume.identify([values.get(input) for input in flow.inputs]) if resume else ""
+            unread.append(RowState(flow, number, values, identity))
             run.admit(unread[-1])
             while unread and (len(unread) >= window or run.is_done(unread[0])):
                 yield run.result(unread.popleft())
@@ -58,36 +56,36 @@ def _results(
 
 
 class _Run:
-    """One lock guards the schedule and its rows. Whoever changes them starts what has become possible."""
+    """One lock guards the schedule and its rows. Any thread that changes them starts the calls that are now ready."""
 
     def __init__(
-        self, routes: Routes, flow: Flow, rivals: Mapping[str, list[str]], resumption: Resumption | None
+        self, routes: Routes, flow: Flow, conflicts: Mapping[str, list[str]], resume: ResumeState | None
     ) -> None:
-        self._resumption = resumption
-        self._schedule = Schedule(flow, rivals)
+        self._resume = resume
+        self._schedule = Schedule(flow, conflicts)
         self._changed = threading.Condition()
         self._error: BaseException | None = None
         self._closed = False
         self._steps = {
-            name: ModelCalls(routes, node.step, resumption, self._finish, self._fail)
+            name: ModelExecutor(routes, node.step, resume, self._finish, self._fail)
             if node.step.model
-            else FunctionCalls(node.step, self._finish, self._fail)
+            else FunctionExecutor(node.step, self._finish, self._fail)
             for name, node in flow.nodes.items()
         }
 
-    def admit(self, row: Passage) -> None:
+    def admit(self, row: RowState) -> None:
         with self._changed:
             self._schedule.advance(row)
             self._start()
 
-    def is_done(self, row: Passage) -> bool:
+    def is_done(self, row: RowState) -> bool:
         """Raises what would fail every row, such as a coordinator that is gone for good."""
         with self._changed:
             if self._error is not None and not row.done:
                 raise self._error
             return row.done
 
-    def result(self, row: Passage) -> Row:
+    def result(self, row: RowState) -> Row:
         with self._changed:
             self._schedule.awaited = row
             self._start()
@@ -99,12 +97,12 @@ class _Run:
             self._closed = True
         for step in self._steps.values():
             step.stop()
-        if self._resumption:  # a later run takes up the jobs
-            self._resumption.close()
+        if self._resume:  # a later run reuses the jobs
+            self._resume.close()
             return
-        with suppress(TowlineError):  # the coordinator is not there to be told
+        with suppress(TowlineError):  # the coordinator cannot be reached
             for step in self._steps.values():
-                if isinstance(step, ModelCalls):
+                if isinstance(step, ModelExecutor):
                     step.cancel()
 
     def _start(self) -> None:

@@ -1,1 +1,1 @@
-"""The parts of `towline doctor`, which checks a node before it joins."""
+"""The checks of `towline doctor`, which tests a node before it joins."""

@@ -1,4 +1,4 @@
-"""`towline doctor`'s checks of the way to the cluster. None of them joins it."""
+"""`towline doctor`'s checks of the network and the coordinator. None of them joins the cluster."""
 
 from contextlib import closing
 from pathlib import Path
@@ -7,29 +7,28 @@ from urllib.parse import urlsplit
 from ...comm.http import Connection, Refused, TowlineError, Unavailable, is_loopback
 from ...comm.messages import PROTOCOL, WorkerInfo
 from ...worker.options import WorkerOptions
-from ..flags.secrets import read_join_token
+from ..flags.options import read_join_token
 from .report import Finding
 
 _REPLY_SECONDS = 10
-_NOT_FOUND = 404
 
 
 class ClusterChecks:
-    """Each method may count on those that it needs having passed."""
+    """Each check assumes that those in its `Check.needs` have passed."""
 
     def __init__(self, options: WorkerOptions, url: str, token_file: Path | None, ca_file: Path | None) -> None:
         self._options = options
         self._url = url
         self._token_file = token_file
         self._ca_file = ca_file
-        self._stranger = Connection(url, None, ca_file)
+        self._anonymous = Connection(url, None, ca_file)
         self._protocol: int | None = None
-        self.info: WorkerInfo | None = None  # what a worker would say of itself
+        self.info: WorkerInfo | None = None  # what a worker would send when it joins
 
     def coordinator(self) -> Finding:
-        url = self._stranger.url
+        url = self._anonymous.url
         try:
-            if self._stranger.call("GET", "/health", timeout=_REPLY_SECONDS).json()["status"] == "ok":
+            if self._anonymous.call("GET", "/health", timeout=_REPLY_SECONDS).json()["status"] == "ok":
                 return Finding("ok", f"{url} answers.")
         except Unavailable as error:
             remedy = (
@@ -38,7 +37,7 @@ class ClusterChecks:
             )
             return Finding("FAIL", f"{error} {remedy}")
         except Refused as error:
-            if not error.status:  # its certificate
+            if not error.status:  # an untrusted certificate
                 raise
         except (ValueError, KeyError, TypeError):
             pass
@@ -51,7 +50,7 @@ class ClusterChecks:
             return Finding("FAIL", f"{error} Give --join-token-file a copy of the coordinator's token.")
         self._protocol = _ask_protocol(Connection(self._url, token, self._ca_file))
         try:
-            _ask_protocol(self._stranger)
+            _ask_protocol(self._anonymous)
         except Refused:
             return Finding("ok", "The join token is accepted.")
         return Finding("ok", "The coordinator asks for no join token.")
@@ -59,14 +58,13 @@ class ClusterChecks:
     def protocol(self) -> Finding:
         if self._protocol == PROTOCOL:
             return Finding("ok", f"This node and the coordinator both speak protocol {PROTOCOL}.")
-        theirs = "is of an older Towline" if self._protocol is None else f"speaks {self._protocol}"
-        remedy = "Install the same version of Towline on both."
-        return Finding("FAIL", f"This node speaks protocol {PROTOCOL}, and the coordinator {theirs}. {remedy}")
+        mismatch = f"This node speaks protocol {PROTOCOL}, and the coordinator speaks {self._protocol}."
+        return Finding("FAIL", f"{mismatch} Install the same version of Towline on both.")
 
     def interface(self) -> Finding:
         from ...comm.address import find_route, interface_of
 
-        url = self._stranger.url
+        url = self._anonymous.url
         address = find_route(url, self._options.net_interface).address
         found = f"{interface_of(address) or 'This node'} has the address {address}"
         if is_loopback(address) and self._options.net_interface and not is_loopback(urlsplit(url).hostname or ""):
@@ -81,7 +79,7 @@ class ClusterChecks:
         from ...worker.identity import describe
 
         with closing(Endpoint(self._options.port)) as endpoint:
-            info = self.info = describe("doctor", self._options, self._stranger.url, torch.device("cpu"), endpoint)
+            info = self.info = describe("doctor", self._options, self._anonymous.url, torch.device("cpu"), endpoint)
             endpoint.listen(info.address)
         fixed = self._options.port or info.port != endpoint.port
         where = with_port(info.address, info.port) if fixed else f"a free port of {info.address}"
@@ -92,10 +90,5 @@ class ClusterChecks:
         )
 
 
-def _ask_protocol(connection: Connection) -> int | None:
-    try:
-        return int(connection.call("GET", "/workers/protocol", timeout=_REPLY_SECONDS).json()["protocol"])
-    except Refused as error:
-        if error.status == _NOT_FOUND:  # the token is tried before the route, which older coordinators lack
-            return None
-        raise
+def _ask_protocol(connection: Connection) -> int:
+    return int(connection.call("GET", "/workers/protocol", timeout=_REPLY_SECONDS).json()["protocol"])

@@ -1,4 +1,4 @@
-"""Runs `towline doctor`'s checks in turn, each against the clock, and prints a line for each."""
+"""Runs `towline doctor`'s checks in order, each with a timeout, and prints a line for each."""
 
 import faulthandler
 import os
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Literal
 
-from ..display.plain import one_line
+from ..console import escape_line
 
 _STDERR = 2
 _GRACE_SECONDS = 30
@@ -27,36 +27,36 @@ class Finding:
 class Check:
     name: str
     run: Callable[[], Finding]
-    if_stuck: str  # the remedy
+    timeout_remedy: str
     needs: Sequence[str] = ()  # earlier checks
 
 
 def report(checks: Sequence[Check], seconds: float) -> bool:
-    """Whether none failed. If one is stuck, the process ends here."""
+    """Returns whether none failed. If one timed out, the process exits here."""
     width = max(len(check.name) for check in checks)
-    blame: dict[str, str] = {}  # for each check that did not pass, the one that failed
+    root_cause: dict[str, str] = {}  # for each failed or skipped check, the failed check at the root
     stuck = False
     for check in checks:
-        if cause := next((blame[name] for name in check.needs if name in blame), None):
-            blame[check.name] = cause
+        if cause := next((root_cause[name] for name in check.needs if name in root_cause), None):
+            root_cause[check.name] = cause
             finding = Finding("skip", f'Not checked, because "{cause}" failed.')
-        elif (found := _within(seconds, check.run)) is None:
+        elif (found := _run_with_timeout(seconds, check.run)) is None:
             stuck = True
-            finding = Finding("FAIL", f"It did not finish in {seconds:g} s. {check.if_stuck} Or raise --timeout.")
+            finding = Finding("FAIL", f"It did not finish in {seconds:g} s. {check.timeout_remedy} Or raise --timeout.")
         else:
             finding = found
         if finding.verdict == "FAIL":
-            blame[check.name] = check.name
-        print(f"{finding.verdict:4}  {check.name:{width}}  {one_line(finding.text)}", flush=True)
-    failed = ", ".join(dict.fromkeys(blame.values()))
+            root_cause[check.name] = check.name
+        print(f"{finding.verdict:4}  {check.name:{width}}  {escape_line(finding.text)}", flush=True)
+    failed = ", ".join(dict.fromkeys(root_cause.values()))
     print(f"\nThis node is not ready. Failed: {failed}." if failed else "\nNo check failed.", flush=True)
     if stuck:
         sys.stderr.flush()
-        os._exit(1)  # a normal exit would wait for the threads that it has started
+        os._exit(1)  # a normal exit would wait for any threads that the check started
     return not failed
 
 
-def _within(seconds: float, run: Callable[[], Finding]) -> Finding | None:
+def _run_with_timeout(seconds: float, run: Callable[[], Finding]) -> Finding | None:
     findings: SimpleQueue[Finding] = SimpleQueue()
 
     def work() -> None:
@@ -65,7 +65,7 @@ def _within(seconds: float, run: Callable[[], Finding]) -> Finding | None:
         except Exception as error:
             findings.put(_failure(error))
 
-    # A driver can hang while it holds the GIL. Then only this can end the process, and it shows where.
+    # A driver can hang while it holds the GIL. Only faulthandler can then end the process, with a traceback.
     faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, file=_STDERR, exit=True)
     try:
         threading.Thread(target=work, name="check", daemon=True).start()
@@ -77,7 +77,7 @@ def _within(seconds: float, run: Callable[[], Finding]) -> Finding | None:
 
 
 def _failure(error: Exception) -> Finding:
-    """Towline's own errors say what to do, and their classes cannot all be imported without the engine."""
+    """Towline's errors include a remedy. They are matched by module, since some classes need the engine to import."""
     if type(error).__module__.startswith("towline."):
         return Finding("FAIL", str(error))
     return Finding("FAIL", f"{type(error).__name__}: {error}. A worker would meet the same error, so mend its cause.")

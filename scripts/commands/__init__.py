@@ -1,1 +1,1 @@
-"""One file for each subcommand. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The subcommands. Each imports what it needs only when it runs, so that `--help` is quick."""

@@ -1,3 +1,5 @@
+"""`towline doctor`: the list of checks, and what each depends on."""
+
 from functools import partial
 from typing import Annotated
 

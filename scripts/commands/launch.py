@@ -1,3 +1,5 @@
+"""`towline launch`: a coordinator, and workers on this machine, over SSH or on Ray."""
+
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -9,21 +11,9 @@ from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ...coordinator.cluster.turns import SWAP_WAIT_SECONDS
 from ...coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
-from ..console import CommandError
-from ..display.plain import one_line
-from ..flags.coordinator import (
-    DEFAULT_STATE,
-    Database,
-    KeepDays,
-    MaxQueue,
-    MostReplicas,
-    Port,
-    SilenceTimeout,
-    State,
-    SwapWait,
-)
-from ..flags.options import option
-from ..flags.secrets import ApiKeyFile, CaFile, Insecure, JoinTokenFile, TlsCert, TlsKey
+from ..console import CommandError, escape_line
+from ..flags import coordinator as server
+from ..flags.options import ApiKeyFile, CaFile, Insecure, JoinTokenFile, TlsCert, TlsKey, option
 
 
 def launch(
@@ -53,14 +43,14 @@ def launch(
     host: Annotated[
         str | None, option("host", "The address to listen on; by default loopback, unless workers are elsewhere.")
     ] = None,
-    port: Port = DEFAULT_PORT,
-    state: State = DEFAULT_STATE,
-    database: Database = None,
-    max_queue: MaxQueue = MAX_QUEUE,
-    keep_days: KeepDays = KEEP_DAYS,
-    silence_timeout: SilenceTimeout = SILENCE_SECONDS,
-    swap_wait: SwapWait = SWAP_WAIT_SECONDS,
-    replicas: MostReplicas = None,
+    port: server.Port = DEFAULT_PORT,
+    state: server.State = server.DEFAULT_STATE,
+    database: server.Database = None,
+    max_queue: server.MaxQueue = MAX_QUEUE,
+    keep_days: server.KeepDays = KEEP_DAYS,
+    silence_timeout: server.SilenceTimeout = SILENCE_SECONDS,
+    swap_wait: server.SwapWait = SWAP_WAIT_SECONDS,
+    replicas: server.MostReplicas = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     insecure: Insecure = False,
@@ -70,14 +60,11 @@ def launch(
     Each GPU gets a worker. Any option of `towline worker` is passed on, such as --model, --stages and
     --tensor-parallel. Put the workers' --port after `--`. Everything stops when this command ends.
     """
-    from ..launchers import starting
-    from ..launchers.hostfile import read_hostfile
-    from ..launchers.local import open_here
+    from ..launchers import startup
     from ..launchers.ray_cluster import open_actors
-    from ..launchers.ssh import open_hosts
-    from ..launchers.worker_options import plan_workers
-    from ..processes.head import OwnHead, Secrets, find_head
-    from ..processes.supervisor import Supervisor
+    from ..launchers.ssh import open_hosts, read_hostfile
+    from ..processes.children import Supervisor
+    from ..processes.cluster import CoordinatorSpec, Secrets, connect_coordinator
 
     if hostfile and (ray or workers):
         raise CommandError(f"A hostfile says where the workers run. Leave out {'--ray' if ray else '--workers'}.")
@@ -89,43 +76,45 @@ def launch(
         "swap_wait": swap_wait,
         "replicas": replicas,
     }
-    if not hostfile and (flag := _typed(context, "ssh", "remote_command")):
+    if not hostfile and (flag := _first_given(context, "ssh", "remote_command")):
         raise CommandError(f"{flag} is for the hosts of a hostfile. Give one with --hostfile.")
-    if coordinator and (flag := _typed(context, "host", "port", "database", "tls_cert", "tls_key", "insecure", *flags)):
+    coordinator_only = ("host", "port", "database", "tls_cert", "tls_key", "insecure", *flags)
+    if coordinator and (flag := _first_given(context, *coordinator_only)):
         raise CommandError(
             f"{flag} is for a coordinator that launch starts, and --coordinator or TOWLINE_COORDINATOR names one that "
             "runs. Leave one of them out."
         )
-    plan = plan_workers(worker_options or [], env or [])
-    hosts = hostfile and read_hostfile(hostfile, plan.tensor_parallel)
+    spec = startup.read_worker_spec(worker_options or [], env or [])
+    hosts = hostfile and read_hostfile(hostfile, spec.options.tensor_parallel)
     secrets = Secrets(read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file))
-    head = find_head(coordinator, secrets, ca_file) if coordinator else None
-    with ExitStack() as held, Supervisor() as supervisor:
+    handle = connect_coordinator(coordinator, secrets, ca_file) if coordinator else None
+    with ExitStack() as stack, Supervisor() as supervisor:
         if hosts:
-            nodes = open_hosts(hosts, ssh, remote_command, held)
+            nodes = open_hosts(hosts, ssh, remote_command, stack)
         else:
-            nodes = (open_actors if ray else open_here)(plan, workers, (plan.stages or 1) * (replicas or 1), held)
-        if head is None:
-            starting.check_stages(plan, sum(node.room for node in nodes))
-        starting.check_nodes(nodes, supervisor)
-        if head is None:
-            own = OwnHead(host, port, tls_cert, tls_key, insecure, database, flags)
-            head = own.start(secrets, [node.way_back for node in nodes], supervisor)
-        started = starting.start_workers(nodes, plan, head, supervisor)
-        models = starting.wait_for_answer(started, head, supervisor)
-        print(f"Towline is ready at {head.connection.url}, serving {one_line(', '.join(models))}", flush=True)
+            open_nodes = open_actors if ray else startup.open_local
+            nodes = open_nodes(spec, workers, (spec.options.stages or 1) * (replicas or 1), stack)
+        if handle is None:
+            startup.check_stages(spec, sum(node.num_workers for node in nodes))
+        startup.check_nodes(nodes, supervisor)
+        if handle is None:
+            child = CoordinatorSpec(host, port, tls_cert, tls_key, insecure, database, flags)
+            handle = child.start(secrets, [node.launcher_address for node in nodes], supervisor)
+        started = startup.start_workers(nodes, spec, handle, supervisor)
+        models = startup.wait_for_answer(started, handle, supervisor)
+        print(f"Towline is ready at {handle.connection.url}, serving {escape_line(', '.join(models))}", flush=True)
         supervisor.watch()
 
 
-def attend() -> None:
+def node_agent() -> None:
     """What `launch` runs on each host of a hostfile."""
-    from ..launchers.ssh import attend_caller
+    from ..launchers.ssh import run_agent
 
-    attend_caller()
+    run_agent()
 
 
-def _typed(context: typer.Context, *names: str) -> str | None:
-    """The first of these flags that is on the command line. Variables may be set for other commands."""
+def _first_given(context: typer.Context, *names: str) -> str | None:
+    """The first of these flags on the command line. Variables do not count: they may be set for other commands."""
     for name in names:
         if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
             return f"--{name.replace('_', '-')}"

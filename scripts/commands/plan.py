@@ -1,22 +1,15 @@
+"""`towline plan`: shows how a model would be placed."""
+
+import json
 from typing import Annotated
 
 import typer
 
 from ...comm.http import DEFAULT_URL, Unavailable
-from ..flags.models import refuse_secrets
-from ..flags.options import (
-    AsJson,
-    CacheTokens,
-    Coordinator,
-    Dtype,
-    Quantize,
-    Revision,
-    TensorParallel,
-    TrustRemoteCode,
-    option,
-    parse_size,
-)
-from ..flags.secrets import ApiKeyFile, CaFile, read_api_key
+from ...worker.options import WorkerOptions
+from ..console import note
+from ..flags import worker
+from ..flags.options import ApiKeyFile, AsJson, CaFile, Coordinator, option, parse_size, read_api_key
 
 
 def plan(
@@ -28,28 +21,26 @@ def plan(
     ] = None,
     stages: Annotated[int | None, option("stages", "How many workers share the model's layers.", min=1)] = None,
     device: Annotated[str, option("device", "cpu or cuda. With auto, what this machine has.")] = "auto",
-    tensor_parallel: TensorParallel = 1,
-    dtype: Dtype = "auto",
-    quantize: Quantize = None,
-    cache_tokens: CacheTokens = None,
-    revision: Revision = None,
-    trust_remote_code: TrustRemoteCode = False,
+    backend: worker.Backend = "auto",
+    tensor_parallel: worker.TensorParallel = 1,
+    dtype: worker.Dtype = "auto",
+    quantize: worker.Quantize = None,
+    cache_tokens: worker.CacheTokens = None,
+    revision: worker.Revision = None,
+    trust_remote_code: worker.TrustRemoteCode = False,
     as_json: AsJson = False,
     coordinator: Coordinator = DEFAULT_URL,
     api_key_file: ApiKeyFile = None,
     ca_file: CaFile = None,
 ) -> None:
     """Show how a model would be split. It plans for the workers that have joined, or for --memory."""
-    import json
-
     from ...client.routes import Routes
-    from ...worker.options import WorkerOptions
-    from ..display.plain import note
     from ..display.tables import show
     from ..planning.machines import invented_machines, joined_workers
     from ..planning.report import PlanReport
 
-    refuse_secrets(model)
+    worker.refuse_secrets(model)
+    device = worker.resolve_device(device, backend)
     sizes = None if memory is None else [parse_size(size) for size in memory.split(",")]
     machines = None
     if sizes is None:
@@ -61,7 +52,7 @@ def plan(
             reason = f"No coordinator answers at {routes.connection.url}"
         if machines is None:
             note(f"{reason}, so this plan is for this machine. Use --memory for others.")
-        elif (device, tensor_parallel, dtype, quantize, cache_tokens) != ("auto", 1, "auto", None, None):
+        elif {device, backend, dtype} != {"auto"} or tensor_parallel > 1 or quantize or cache_tokens:
             note("The workers have measured the model with their own options. Use --memory to try others.")
     if machines is None:
         options = WorkerOptions(
@@ -69,6 +60,7 @@ def plan(
             revision=revision,
             trust_remote_code=trust_remote_code,
             device=device,
+            backend=backend,
             tensor_parallel=tensor_parallel,
             dtype=dtype,
             quantize=quantize,

@@ -1,3 +1,5 @@
+"""`towline serve`: a coordinator and its workers as child processes on this machine."""
+
 from typing import Annotated
 
 import typer
@@ -8,38 +10,19 @@ from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ...coordinator.cluster.turns import SWAP_WAIT_SECONDS
 from ...coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
 from ...pipeline.cgroups import usable_cores
+from ..console import require_engine
+from ..flags import worker
 from ..flags.coordinator import DEFAULT_STATE, Database, Host, KeepDays, MaxQueue, Port, SilenceTimeout, State, SwapWait
-from ..flags.models import MODEL_HELP, DraftModels, Revisions, ServedNames, unsplit
-from ..flags.options import (
-    ActivationBits,
-    AllowSlowGpu,
-    BatchSize,
-    CacheTokens,
-    Channel,
-    ChunkSize,
-    Device,
-    Dtype,
-    Encrypt,
-    MaxMemory,
-    Quantize,
-    Speculation,
-    Stages,
-    TensorParallel,
-    Threads,
-    TrustRemoteCode,
-    option,
-)
-from ..flags.secrets import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
-from ..flags.worker import parse_flags
-from ..processes.command import Command
-from ..processes.host import require_engine
+from ..flags.options import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey, option
+from ..processes.children import Command
 
 
 def serve(
     model: Annotated[
-        list[str], typer.Argument(metavar="MODEL", envvar="TOWLINE_MODEL", help=MODEL_HELP, callback=unsplit)
+        list[str],
+        typer.Argument(metavar="MODEL", envvar="TOWLINE_MODEL", help=worker.MODEL_HELP, callback=worker.no_env_split),
     ],
-    stages: Stages = 1,
+    stages: worker.Stages = 1,
     replicas: Annotated[int, option("replicas", "How many pipelines to run.", min=1)] = 1,
     host: Host = "127.0.0.1",
     port: Port = DEFAULT_PORT,
@@ -49,24 +32,24 @@ def serve(
     keep_days: KeepDays = KEEP_DAYS,
     silence_timeout: SilenceTimeout = SILENCE_SECONDS,
     swap_wait: SwapWait = SWAP_WAIT_SECONDS,
-    served_name: ServedNames = None,
-    revision: Revisions = None,
-    trust_remote_code: TrustRemoteCode = False,
-    max_memory: MaxMemory = None,
-    device: Device = "auto",
-    allow_slow_gpu: AllowSlowGpu = False,
-    tensor_parallel: TensorParallel = 1,
-    dtype: Dtype = "auto",
-    quantize: Quantize = None,
-    threads: Threads = None,
-    batch_size: BatchSize = None,
-    chunk_size: ChunkSize = None,
-    cache_tokens: CacheTokens = None,
-    speculation: Speculation = "on",
-    draft_model: DraftModels = None,
-    channel: Channel = "auto",
-    encrypt: Encrypt = False,
-    activation_bits: ActivationBits = None,
+    served_name: worker.ServedNames = None,
+    revision: worker.Revisions = None,
+    trust_remote_code: worker.TrustRemoteCode = False,
+    max_memory: worker.MaxMemory = None,
+    device: worker.Device = "auto",
+    backend: worker.Backend = "auto",
+    tensor_parallel: worker.TensorParallel = 1,
+    dtype: worker.Dtype = "auto",
+    quantize: worker.Quantize = None,
+    threads: worker.Threads = None,
+    batch_size: worker.BatchSize = None,
+    chunk_size: worker.ChunkSize = None,
+    cache_tokens: worker.CacheTokens = None,
+    speculation: worker.Speculation = "on",
+    draft_model: worker.DraftModels = None,
+    channel: worker.Channel = "auto",
+    encrypt: worker.Encrypt = False,
+    activation_bits: worker.ActivationBits = None,
     api_key_file: ApiKeyFile = None,
     join_token_file: JoinTokenFile = None,
     tls_cert: TlsCert = None,
@@ -74,8 +57,7 @@ def serve(
     insecure: Insecure = False,
 ) -> None:
     """Run a coordinator and its workers on this machine."""
-    from ..processes.head import OwnHead, Secrets
-    from ..processes.local_cluster import run_cluster
+    from ..processes.cluster import CoordinatorSpec, Secrets, run_cluster
 
     if threads is None and replicas > 1:
         threads = max(1, usable_cores() // (stages * replicas))
@@ -94,7 +76,7 @@ def serve(
         "trust_remote_code": trust_remote_code,
         "max_memory": max_memory,
         "device": device,
-        "allow_slow_gpu": allow_slow_gpu,
+        "backend": backend,
         "tensor_parallel": tensor_parallel,
         "dtype": dtype,
         "quantize": quantize,
@@ -108,9 +90,9 @@ def serve(
         "encrypt": encrypt,
         "activation_bits": activation_bits,
     }
-    worker = Command("worker", worker_flags)
-    models = parse_flags("towline serve", worker.options).models  # so that a slip is told before anything starts
+    command = Command("worker", worker_flags)
+    models = worker.parse_flags("towline serve", command.options).models  # fails before anything starts
     require_engine()
     secrets = Secrets(read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file))
-    own = OwnHead(host, port, tls_cert, tls_key, insecure, database, coordinator_flags)
-    run_cluster(own, secrets, worker, stages * replicas, ", ".join(each.name for each in models))
+    coordinator = CoordinatorSpec(host, port, tls_cert, tls_key, insecure, database, coordinator_flags)
+    run_cluster(coordinator, secrets, command, stages * replicas, ", ".join(each.name for each in models))

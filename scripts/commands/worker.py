@@ -1,3 +1,5 @@
+"""`towline worker`: runs the worker daemon in this process."""
+
 import os
 import signal
 import sys
@@ -6,11 +8,10 @@ from typing import Any
 
 from ...comm.http import Connection
 from ...worker.options import WorkerError
-from ..console import CommandError, start_log
-from ..flags.secrets import read_join_token
+from ..console import CommandError, require_engine, start_log
+from ..flags.options import read_join_token
 from ..flags.worker import read_flags
 from ..processes.children import restart
-from ..processes.host import require_engine
 
 
 @wraps(read_flags, assigned=["__annotations__"])  # Typer takes the options from its signature

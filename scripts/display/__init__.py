@@ -1,1 +1,1 @@
-"""Jobs and the cluster, as a terminal shows them."""
+"""Renders jobs and the cluster for a terminal."""

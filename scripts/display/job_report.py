@@ -1,4 +1,4 @@
-"""One job, as `towline status JOB` shows it."""
+"""`towline status JOB`: one job in full."""
 
 import json
 import time
@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ...client import Job
 from ...client.records import Json, read_job
-from .plain import many_lines, one_line
+from ..console import escape_line, escape_text
 from .tables import token_table
 
 _COLOURS = {"ready": "green", "finished": "green", "running": "cyan", "failed": "red", "cancelled": "dim"}
@@ -56,7 +56,7 @@ class JobReport:
 
 
 def state(name: str) -> Text:
-    return Text(one_line(name), _COLOURS.get(name, "yellow"))
+    return Text(escape_line(name), _COLOURS.get(name, "yellow"))
 
 
 def clock(seconds: float) -> str:
@@ -64,7 +64,7 @@ def clock(seconds: float) -> str:
     return time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
-def hindrance(job: Job) -> str | None:
+def delay_or_error(job: Job) -> str | None:
     """Why a job has no answer, where its status does not say."""
     if job.waiting_for:
         return f"waiting for {job.waiting_for}"
@@ -72,7 +72,7 @@ def hindrance(job: Job) -> str | None:
 
 
 def job_line(job: Job) -> str:
-    return f"{job.id} {job.status}, {hindrance(job) or f'{job.completion_tokens} tokens'}"
+    return f"{job.id} {job.status}, {delay_or_error(job) or f'{job.completion_tokens} tokens'}"
 
 
 def _times(job: Job) -> str:
@@ -85,9 +85,9 @@ def _times(job: Job) -> str:
 
 
 def _fact(label: str, value: object) -> Text:
-    shown = value if isinstance(value, Text) else one_line(str(value))
+    shown = value if isinstance(value, Text) else escape_line(str(value))
     return Text.assemble((label.ljust(_LABEL_WIDTH), "bold"), shown)
 
 
 def _section(title: str, text: str) -> list[RenderableType]:
-    return [Text(), Text(title, "bold"), Text(many_lines(text))]
+    return [Text(), Text(title, "bold"), Text(escape_text(text))]

@@ -1,4 +1,4 @@
-"""`towline status --watch`: a report fetched over and over, through outages."""
+"""`towline status --watch`: polls a report, through outages, and shows it live or as lines."""
 
 import json
 import math
@@ -13,34 +13,33 @@ from rich.text import Text
 
 from ...client import Unavailable
 from ...client.records import Json
-from ..console import INTERRUPTED, unwind_on_signals
-from .plain import note, one_line
+from ..console import INTERRUPTED, escape_line, note, unwind_on_signals
 from .tables import console, show
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _MEASURE_SECONDS = 10.0
 
 
 class Report(Protocol):
     data: Json  # as the coordinator gave it
     exit_code: int | None  # None while there is more to watch
-    active: bool  # so its measurements are more than noise
+    active: bool  # whether there is work, without which measurements are noise
 
     def view(self) -> RenderableType: ...
 
     def lines(self) -> dict[str, str]:
-        """One line for each thing in it, under a key that stays the same while the thing changes."""
+        """A line for each worker, pipeline, job and so on, under a stable key, so that changes can be found."""
 
     def measurements(self) -> list[str]:
-        """Lines that are never quite the same twice."""
+        """Lines that change at every poll, and so are printed only at intervals."""
 
 
 # The latest report, and the outage if it is out of date.
-Look = tuple[Report, Unavailable | None]
+Poll = tuple[Report, Unavailable | None]
 
 
-class Pacer:
-    """Says when measurements are due: at first, now and then while there is work, and once more after it."""
+class MeasurementTimer:
+    """Measurements are due at the start, at intervals while there is work, and once after it."""
 
     def __init__(self) -> None:
         self._next = -math.inf
@@ -59,7 +58,7 @@ def watch_reports(fetch: Callable[[], Report], as_json: bool) -> int:
     first = fetch()
     display = _json_lines if as_json else _live if sys.stdout.isatty() else _plain_lines
     try:
-        last = display(_looks(first, fetch))
+        last = display(_polls(first, fetch))
     except KeyboardInterrupt:
         return INTERRUPTED
     if not as_json:
@@ -67,10 +66,10 @@ def watch_reports(fetch: Callable[[], Report], as_json: bool) -> int:
     return last.exit_code or 0
 
 
-def _looks(report: Report, fetch: Callable[[], Report]) -> Iterator[Look]:
+def _polls(report: Report, fetch: Callable[[], Report]) -> Iterator[Poll]:
     yield report, None
     while report.exit_code is None:
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
         try:
             report, outage = fetch(), None
         except Unavailable as error:
@@ -78,37 +77,39 @@ def _looks(report: Report, fetch: Callable[[], Report]) -> Iterator[Look]:
         yield report, outage
 
 
-def _live(looks: Iterable[Look]) -> Report:
-    unwind_on_signals()  # or the terminal would be left on its other screen, with no cursor
+def _live(polls: Iterable[Poll]) -> Report:
+    unwind_on_signals()  # or the terminal would be left on its alternate screen, with no cursor
     with Live(console=console(), auto_refresh=False, screen=True) as live:
-        for report, outage in looks:
+        for report, outage in polls:
             heading = f"{outage} Trying again." if outage else f"{time.strftime('%H:%M:%S')}  Ctrl-C stops watching."
-            live.update(Group(Text(one_line(heading), "red" if outage else "dim"), Text(), report.view()), refresh=True)
+            live.update(
+                Group(Text(escape_line(heading), "red" if outage else "dim"), Text(), report.view()), refresh=True
+            )
     return report
 
 
-def _plain_lines(looks: Iterable[Look]) -> Report:
-    told: dict[str, str] = {}
-    pacer = Pacer()
-    for report, outage in looks:
+def _plain_lines(polls: Iterable[Poll]) -> Report:
+    printed: dict[str, str] = {}
+    timer = MeasurementTimer()
+    for report, outage in polls:
         coordinator = "coordinator not answering, trying again" if outage else "coordinator answering"
         lines = {"coordinator": coordinator} | report.lines()
-        news = [line for key, line in lines.items() if told.get(key) != line]
-        if not outage and pacer.is_due(report.active, time.monotonic()):
-            news += report.measurements()
-        for line in news:
-            print(time.strftime("%H:%M:%S"), one_line(line), flush=True)
-        told = lines
+        changed = [line for key, line in lines.items() if printed.get(key) != line]
+        if not outage and timer.is_due(report.active, time.monotonic()):
+            changed += report.measurements()
+        for line in changed:
+            print(time.strftime("%H:%M:%S"), escape_line(line), flush=True)
+        printed = lines
     return report
 
 
-def _json_lines(looks: Iterable[Look]) -> Report:
-    told, was_out, pacer = None, False, Pacer()
-    for report, outage in looks:
+def _json_lines(polls: Iterable[Poll]) -> Report:
+    printed, was_out, timer = None, False, MeasurementTimer()
+    for report, outage in polls:
         if outage and not was_out:
             note(f"{outage} Trying again.")
         lines = report.lines()
-        if (not outage and pacer.is_due(report.active, time.monotonic())) or lines != told:
+        if (not outage and timer.is_due(report.active, time.monotonic())) or lines != printed:
             print(json.dumps(report.data), flush=True)
-        told, was_out = lines, outage is not None
+        printed, was_out = lines, outage is not None
     return report

@@ -1,1 +1,1 @@
-"""The options that several commands take, and how their values are read."""
+"""The options that several commands take, and their parsing."""

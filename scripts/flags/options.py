@@ -1,10 +1,16 @@
-"""Options that several commands share. Each can also come from its TOWLINE_ variable."""
+"""Options that several commands share. Each can also come from its TOWLINE_ variable.
+
+No option takes a secret itself, because it would show in process lists.
+"""
 
 import os
 import re
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+
+from ...comm.secrets import API_KEY, JOIN_TOKEN, first_secret
 
 
 def option(name: str, help: str, **settings: Any) -> Any:
@@ -20,7 +26,7 @@ def drop_service_links() -> None:
 
 
 def parse_size(text: str) -> int:
-    """Bytes. GB is 10^9 and GiB 2^30. A bare number is refused, since 12 would mean gigabytes to most."""
+    """Returns bytes. GB is 10^9 and GiB 2^30. A bare number is refused, since 12 would mean gigabytes to most."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:b|([kmgt])(i?)b?)", text.strip().lower())
     size = found and float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
     if not size or size >= 2**63:
@@ -30,38 +36,26 @@ def parse_size(text: str) -> int:
 
 Coordinator = Annotated[str, option("coordinator", "The coordinator's URL.", metavar="URL")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-ModelName = Annotated[str | None, option("model", "The model's name, if there are several.", metavar="NAME")]
-Temperature = Annotated[float | None, option("temperature", "0 takes the likeliest token; 1 by default.", min=0, max=2)]
-Seed = Annotated[int | None, option("seed", "Makes sampling repeatable.")]
 
-Stages = Annotated[int, option("stages", "How many workers share the model's layers.", min=1)]
-Device = Annotated[str, option("device", "cpu, cuda or cuda:N. With auto, CUDA if the machine has a GPU.")]
-AllowSlowGpu = Annotated[bool, option("allow-slow-gpu", "Serve on a GPU even if Triton cannot build kernels for it.")]
-TensorParallel = Annotated[int, option("tensor-parallel", "How many local devices share each stage.", min=1)]
-Dtype = Annotated[
-    Literal["auto", "float32", "bfloat16", "float16"],
-    option("dtype", "The arithmetic. auto keeps the checkpoint's weights, with float32 sums on a CPU."),
+
+ApiKeyFile = Annotated[
+    Path | None, option("api-key-file", f"A file of API keys, one to a line. Or set {API_KEY}.", metavar="FILE")
 ]
-Quantize = Annotated[Literal["int8"] | None, option("quantize", "Round the weights to 8 bits as they load.")]
-Threads = Annotated[int | None, option("threads", "CPU threads for each worker.", min=1)]
-BatchSize = Annotated[
-    int | None, option("auto-batch-size", "The most sequences that run at once: 64 on a CPU, 256 on a GPU.", min=1)
+JoinTokenFile = Annotated[
+    Path | None, option("join-token-file", f"A file with the workers' token. Or set {JOIN_TOKEN}.", metavar="FILE")
 ]
-ChunkSize = Annotated[
-    int | None, option("chunk-size", "The most prompt tokens in one step: 64 on a CPU, 2048 on a GPU.", min=1)
+CaFile = Annotated[
+    Path | None, option("ca-file", "The authority that signed the coordinator's certificate, as PEM.", metavar="FILE")
 ]
-CacheTokens = Annotated[int | None, option("cache-tokens", "The KV cache's size; by default from free memory.", min=16)]
-Revision = Annotated[str | None, option("revision", "The Hub's branch, tag or commit; by default the other workers'.")]
-TrustRemoteCode = Annotated[bool, option("trust-remote-code", "Run the model's own Python code on this machine.")]
-MaxMemory = Annotated[
-    str | None, option("max-memory", "The most that a stage may take, like 12GB; by default all free.", metavar="SIZE")
-]
-Encrypt = Annotated[bool, option("encrypt", "Keep this worker's activations on the encrypted link.")]
-ActivationBits = Annotated[
-    Literal["8", "16"] | None, option("activation-bits", "Round the activations that are sent, for a slow link.")
-]
-Speculation = Annotated[Literal["on", "off"], option("speculation", "Guess tokens ahead, when that saves laps.")]
-Channel = Annotated[
-    Literal["auto", "distributed", "inline"],
-    option("channel", "How activations travel: over NCCL or gloo (distributed), or on the encrypted link (inline)."),
-]
+
+TlsCert = Annotated[Path | None, option("tls-cert", "Serve HTTPS with this PEM certificate chain.", metavar="FILE")]
+TlsKey = Annotated[Path | None, option("tls-key", "Its private key, unless --tls-cert holds it.", metavar="FILE")]
+Insecure = Annotated[bool, option("insecure", "Listen beyond loopback even without an API key and a join token.")]
+
+
+def read_api_key(file: Path | None) -> str | None:
+    return first_secret(API_KEY, file)
+
+
+def read_join_token(file: Path | None) -> str | None:
+    return first_secret(JOIN_TOKEN, file)

@@ -1,5 +1,6 @@
-"""The worker's options and their one reader, so that `serve`, `launch` and `doctor` refuse what a worker would."""
+"""The worker's options and their only parser, so that `serve`, `launch` and `doctor` refuse what a worker would."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -10,33 +11,68 @@ from urllib.parse import urlsplit
 import typer
 
 from ...comm.http import DEFAULT_URL
-from ...worker.options import DRAIN_SECONDS, WorkerOptions
+from ...worker.options import DRAIN_SECONDS, BackendName, WorkerOptions
 from ..console import CommandError
-from .models import DraftModels, ModelFlags, Models, Revisions, ServedNames, pair_up
-from .options import (
-    ActivationBits,
-    AllowSlowGpu,
-    BatchSize,
-    CacheTokens,
-    Channel,
-    ChunkSize,
-    Coordinator,
-    Device,
-    Dtype,
-    Encrypt,
-    MaxMemory,
-    Quantize,
-    Speculation,
-    TensorParallel,
-    Threads,
-    TrustRemoteCode,
-    option,
-    parse_size,
-)
-from .secrets import CaFile, JoinTokenFile
+from .options import CaFile, Coordinator, JoinTokenFile, option, parse_size
 
+MODEL_HELP = "A Hugging Face id, a folder, or a URL such as s3://bucket/model. Several take turns on the device."
+_REVISION_HELP = "The Hub's branch, tag or commit; by default the other workers'."
+# A password, which may hold slashes; a query, as a signed URL has; or a token as the user name.
+_SECRET = re.compile(r"://([^/]*:.*@|.*\?)|\b(https?|s3a?|gc?s)://[^/]*@", re.IGNORECASE | re.DOTALL)
 _BITS: dict[str | None, Literal[8, 16]] = {"8": 8, "16": 16}
 
+
+def no_env_split(context: typer.Context, param: typer.CallbackParam, values: list[str] | None) -> list[str] | None:
+    """An environment variable holds one value. Typer would split it at the spaces in a folder's name."""
+    source = context.get_parameter_source(str(param.name))
+    return [os.environ[str(param.envvar)]] if source is not None and source.name == "ENVIRONMENT" else values
+
+
+def _per_model_option(name: str, help: str, metavar: str) -> Any:
+    return option(name, f"{help} One for each model.", metavar=metavar, callback=no_env_split)
+
+
+Models = Annotated[list[str], option("model", MODEL_HELP, metavar="MODEL", callback=no_env_split)]
+ServedNames = Annotated[
+    list[str] | None, _per_model_option("served-name", "The name that requests use, if not MODEL.", "NAME")
+]
+Revisions = Annotated[list[str] | None, _per_model_option("revision", _REVISION_HELP, "REVISION")]
+DraftModels = Annotated[
+    list[str] | None, _per_model_option("draft-model", "A small model with the same tokenizer, to guess with.", "MODEL")
+]
+Stages = Annotated[int, option("stages", "How many workers share the model's layers.", min=1)]
+Device = Annotated[str, option("device", "cpu, cuda or cuda:N. With auto, CUDA if the machine has a GPU.")]
+Backend = Annotated[
+    BackendName, option("backend", "The kernels. cpu and cuda fail rather than use reference, which is plain PyTorch.")
+]
+TensorParallel = Annotated[int, option("tensor-parallel", "How many local devices share each stage.", min=1)]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"],
+    option("dtype", "The arithmetic. auto keeps the checkpoint's weights, with float32 sums on a CPU."),
+]
+Quantize = Annotated[Literal["int8"] | None, option("quantize", "Round the weights to 8 bits as they load.")]
+Threads = Annotated[int | None, option("threads", "CPU threads for each worker.", min=1)]
+BatchSize = Annotated[
+    int | None, option("auto-batch-size", "The most sequences that run at once: 64 on a CPU, 256 on a GPU.", min=1)
+]
+ChunkSize = Annotated[
+    int | None, option("chunk-size", "The most prompt tokens in one step: 64 on a CPU, 2048 on a GPU.", min=1)
+]
+CacheTokens = Annotated[int | None, option("cache-tokens", "The KV cache's size; by default from free memory.", min=16)]
+Revision = Annotated[str | None, option("revision", _REVISION_HELP)]
+TrustRemoteCode = Annotated[bool, option("trust-remote-code", "Run the model's own Python code on this machine.")]
+MaxMemory = Annotated[
+    str | None, option("max-memory", "The most that a stage may take, like 12GB; by default all free.", metavar="SIZE")
+]
+Encrypt = Annotated[bool, option("encrypt", "Keep this worker's activations on the encrypted link.")]
+ActivationBits = Annotated[
+    Literal["8", "16"] | None, option("activation-bits", "Round the activations that are sent, for a slow link.")
+]
+Speculation = Annotated[Literal["on", "off"], option("speculation", "Guess tokens ahead, when that saves laps.")]
+Channel = Annotated[
+    Literal["auto", "distributed", "inline"],
+    option("channel", "How activations travel: over NCCL or gloo (distributed), or on the encrypted link (inline)."),
+]
 WorkerStages = Annotated[
     int | None, option("stages", "How many workers share the model; by default as few as hold it well.", min=1)
 ]
@@ -54,9 +90,55 @@ NetInterface = Annotated[str | None, option("net-interface", "The interface that
 
 
 @dataclass(frozen=True)
+class ModelFlags:
+    model: str
+    served_name: str | None
+    revision: str | None
+    draft_model: str | None
+
+    @property
+    def name(self) -> str:
+        return self.served_name or self.model
+
+
+def _pair_model_flags(
+    models: Sequence[str], names: Sequence[str] | None, revisions: Sequence[str] | None, drafts: Sequence[str] | None
+) -> list[ModelFlags]:
+    refuse_secrets(*models, *drafts or ())
+    if not all(models):
+        raise CommandError("A model's name is empty. Give a Hugging Face id, a folder or a URL.")
+    flags = {"served-name": names, "revision": revisions, "draft-model": drafts}
+    columns = [_one_per_model(flag, values, len(models)) for flag, values in flags.items()]
+    paired = [ModelFlags(model, *row) for model, row in zip(models, zip(*columns, strict=True), strict=True)]
+    served = [each.name for each in paired]
+    if twice := next((name for name in served if served.count(name) > 1), None):
+        raise CommandError(f"Two models would be served as {twice}. List it once, or give each its own --served-name.")
+    return paired
+
+
+def _one_per_model(flag: str, values: Sequence[str] | None, count: int) -> list[str | None]:
+    if values and len(values) != count:
+        raise CommandError(
+            f"--{flag} has {len(values)} value{'s' * (len(values) > 1)} for {count} model{'s' * (count > 1)}. "
+            f"Give it once for each model, in their order, or not at all. --{flag} '' skips a model."
+        )
+    return [value or None for value in values or [""] * count]
+
+
+def refuse_secrets(*models: str | None) -> None:
+    """A model's URL becomes its served name, so call this before one is shown or passed on."""
+    if any(_SECRET.search(model or "") for model in models):
+        raise CommandError(
+            "A model's URL cannot hold a password, a token or a query, which would show in process lists, logs and "
+            "status. Leave it out, and set the storage's own variables, such as AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY, or FSSPEC_SFTP_PASSWORD."
+        )
+
+
+@dataclass(frozen=True)
 class WorkerFlags:
     models: list[ModelFlags]
-    options: WorkerOptions  # those that its models have in common
+    options: WorkerOptions  # common to all of its models
     coordinator: str
     join_token_file: Path | None
     ca_file: Path | None
@@ -78,7 +160,7 @@ def read_flags(
     revision: Revisions = None,
     trust_remote_code: TrustRemoteCode = False,
     device: Device = "auto",
-    allow_slow_gpu: AllowSlowGpu = False,
+    backend: Backend = "auto",
     tensor_parallel: TensorParallel = 1,
     dtype: Dtype = "auto",
     quantize: Quantize = None,
@@ -103,7 +185,7 @@ def read_flags(
     ] = DRAIN_SECONDS,
     verbose: Annotated[bool, option("verbose", "Log each sequence that starts.")] = False,
 ) -> WorkerFlags:
-    models = pair_up(model or [], served_name, revision, draft_model)
+    models = _pair_model_flags(model or [], served_name, revision, draft_model)
     if layers is not None and len(models) > 1:
         raise CommandError("--layers fits only one model. With several, limit this worker's share with --max-memory.")
     if channel == "distributed" and (encrypt or activation_bits):
@@ -115,8 +197,8 @@ def read_flags(
         stages=stages,
         layers=None if layers is None else _parse_layers(layers),
         max_memory=None if max_memory is None else parse_size(max_memory),
-        device=device,
-        allow_slow_gpu=allow_slow_gpu,
+        device=resolve_device(device, backend),
+        backend=backend,
         tensor_parallel=tensor_parallel,
         dtype=dtype,
         quantize=quantize,
@@ -137,8 +219,17 @@ def read_flags(
     return WorkerFlags(models, options, coordinator, join_token_file, ca_file, verbose)
 
 
+def resolve_device(device: str, backend: BackendName) -> str:
+    """`--backend cpu` or `cuda` implies that kind of device, so code that counts GPUs need only read the device."""
+    if backend not in ("cpu", "cuda") or device.partition(":")[0] == backend:
+        return device
+    if device != "auto":
+        raise CommandError(f"--backend {backend} cannot run on --device {device}. Leave one of them out.")
+    return backend
+
+
 def parse_flags(program: str, arguments: Sequence[str], needs_model: bool = True) -> WorkerFlags:
-    """As `towline worker` would read `arguments` and the variables. A usage error names `program`."""
+    """Reads `arguments` and the environment as `towline worker` would. A usage error names `program`."""
     parser = _parser()
     for parameter in parser.params:
         parameter.required &= needs_model
@@ -148,7 +239,7 @@ def parse_flags(program: str, arguments: Sequence[str], needs_model: bool = True
 
 
 def variables() -> dict[str, str]:
-    """The one that stands for each option."""
+    """The environment variable of each worker option."""
     return {parameter.opts[0]: str(parameter.envvar) for parameter in _parser().params}
 
 

@@ -1,1 +1,1 @@
-"""The parts of `towline launch`, which starts workers here, over SSH or on Ray."""
+"""The parts of `towline launch`. Read startup, then node_agent, then its transports: ssh and ray_cluster."""

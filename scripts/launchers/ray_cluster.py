@@ -1,4 +1,4 @@
-"""Attendants as Ray actors, one for each bundle of a placement group. Both end with the launcher, however it ends."""
+"""Node agents as Ray actors, one for each bundle of a placement group. Both end with the launcher, however it ends."""
 
 import os
 import signal
@@ -7,50 +7,51 @@ from functools import partial
 from typing import Any
 
 from ..console import CommandError
-from .attendant import Attendant, Reply, Request
-from .node import Node, NodeError
-from .worker_options import WorkerPlan
+from .node_agent import Node, NodeAgent, NodeError, Reply, Request
+from .startup import WorkerSpec
 
-_PLACING_SECONDS = 60
+_PLACEMENT_SECONDS = 60
 
 
-def open_actors(plan: WorkerPlan, workers: int | None, without_gpus: int, held: ExitStack) -> list[Node]:
+def open_actors(spec: WorkerSpec, num_workers: int | None, num_without_gpus: int, stack: ExitStack) -> list[Node]:
     """By default a worker for each free GPU, or for each --tensor-parallel of them."""
-    _connect(held)
+    _connect(stack)
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    on_gpus = plan.device != "cpu" and (plan.device != "auto" or "GPU" in ray.cluster_resources())
-    kind, each = ("GPU", plan.tensor_parallel) if on_gpus else ("CPU", plan.threads or plan.tensor_parallel)
-    free = int(ray.available_resources().get(kind, 0))
-    room = min(free // each, sum(int(node["Resources"].get(kind, 0)) // each for node in ray.nodes() if node["Alive"]))
-    workers = workers or (max(room, 1) if on_gpus else without_gpus)
+    device, num_shards = spec.options.device, spec.options.tensor_parallel
+    on_gpus = device != "cpu" and (device != "auto" or "GPU" in ray.cluster_resources())
+    kind, per_worker = ("GPU", num_shards) if on_gpus else ("CPU", spec.options.threads or num_shards)
+    num_free = int(ray.available_resources().get(kind, 0))
+    per_node = [int(node["Resources"].get(kind, 0)) // per_worker for node in ray.nodes() if node["Alive"]]
+    capacity = min(num_free // per_worker, sum(per_node))
+    num_workers = num_workers or (max(capacity, 1) if on_gpus else num_without_gpus)
     shortage = (
-        f"The Ray cluster has too few {kind}s: {workers} worker{'s need' if workers > 1 else ' needs'} {each} each, "
-        f"on one node, and {free} {'is' if free == 1 else 'are'} free. Add nodes, or ask for less with --workers or "
-        f"{'--tensor-parallel' if on_gpus else '--threads'}."
+        f"The Ray cluster has too few {kind}s: {num_workers} worker{'s need' if num_workers > 1 else ' needs'} "
+        f"{per_worker} each, on one node, and {num_free} {'is' if num_free == 1 else 'are'} free. Add nodes, or ask "
+        f"for less with --workers or {'--tensor-parallel' if on_gpus else '--threads'}."
     )
-    if workers > room:
+    if num_workers > capacity:
         raise CommandError(shortage)
-    # GPUs gain from being near each other, and CPUs from each having a memory bus.
-    group = ray.util.placement_group([{kind: each}] * workers, "PACK" if on_gpus else "SPREAD")
-    if not group.wait(_PLACING_SECONDS):
+    # Pack GPU workers for fast links. Spread CPU workers, which are limited by memory bandwidth.
+    group = ray.util.placement_group([{kind: per_worker}] * num_workers, "PACK" if on_gpus else "SPREAD")
+    if not group.wait(_PLACEMENT_SECONDS):
         raise CommandError(shortage)
-    # Ray gives an actor's processes its GPUs and its count of threads, through their variables.
-    actors: Any = ray.remote(num_cpus=0 if on_gpus else each, num_gpus=each if on_gpus else 0)(Attendant)
+    # Ray sets an actor's GPUs and thread count in environment variables, which the workers inherit.
+    actors: Any = ray.remote(num_cpus=0 if on_gpus else per_worker, num_gpus=per_worker if on_gpus else 0)(NodeAgent)
     nodes = []
-    for index in range(workers):
+    for index in range(num_workers):
         actor = actors.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote()
         node = Node(f"Ray actor {index}", partial(_ask, actor), 1, ray.util.get_node_ip_address())
-        nodes.append(held.enter_context(closing(node)))
+        nodes.append(stack.enter_context(closing(node)))
     return nodes
 
 
-def _connect(held: ExitStack) -> None:
+def _connect(stack: ExitStack) -> None:
     address = os.environ.get("RAY_ADDRESS", "")
     if address == "local" or "://" in address:  # Ray would start a cluster, or go through a client's proxy
         raise CommandError("RAY_ADDRESS must be the HOST:PORT of a Ray cluster of which this machine is a node.")
-    # On any system. Or Ray swaps a loopback RAY_ADDRESS for this machine's address on its route to a public DNS server.
+    # Needed on every OS, or Ray replaces a loopback RAY_ADDRESS with our address on the route to a public DNS server.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call that comes after the shutdown would start a new Ray
     os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")  # each try at a wrong address takes 40 s
@@ -67,8 +68,8 @@ def _connect(held: ExitStack) -> None:
             f"RAY_ADDRESS set if there are several.\n{error}"
         ) from None
     finally:
-        signal.signal(signal.SIGTERM, handler)  # Ray puts in its own
-    held.callback(ray.shutdown)
+        signal.signal(signal.SIGTERM, handler)  # Ray installs its own
+    stack.callback(ray.shutdown)
 
 
 def _ask(actor: Any, request: Request) -> Reply:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ...comm.messages import Layers
 from ...coordinator.placement import Layout, Node, place
-from ..display.plain import one_line
+from ..console import escape_line
 from ..display.tables import table
 from .machines import Machines
 
@@ -19,7 +19,7 @@ class _Stage:
     layers: Layers
     weight_bytes: int
     memory: int  # for its weights and its cache
-    cache_tokens: int  # that the rest of it would hold
+    cache_tokens: int  # that fit in the memory left after the weights
     step_seconds: float | None  # if it was measured
 
 
@@ -29,11 +29,11 @@ class PlanReport:
     source: str
     pipelines: list[list[_Stage]]
     spares: list[str]
-    missing: str | None  # for a pipeline, or for one more
+    missing: str | None  # what a first pipeline, or one more, would need
 
     @classmethod
     def of(cls, model: str, machines: Machines, stages: int | None) -> Self:
-        """Forms pipelines for as long as it can, as a coordinator without --replicas does."""
+        """Forms as many pipelines as fit, as a coordinator without --replicas does."""
         groups = {stages: [node for group in machines.groups.values() for node in group]} if stages else machines.groups
         pipelines, missing = [], None
         spares: list[str] = []
@@ -44,9 +44,9 @@ class PlanReport:
                 if not isinstance(layout, Layout):
                     missing = missing or layout.reason
                     break
-                places = zip(layout.members, layout.layers, layout.stage_seconds, strict=True)
+                assignments = zip(layout.members, layout.layers, layout.stage_seconds, strict=True)
                 timed = machines.source == "workers"
-                pipelines.append([_stage(free.pop(id), own, time if timed else None) for id, own, time in places])
+                pipelines.append([_stage(free.pop(id), own, time if timed else None) for id, own, time in assignments])
             spares += free
         return cls(model, machines.source, pipelines, spares, missing)
 
@@ -55,7 +55,7 @@ class PlanReport:
 
     def view(self) -> RenderableType:
         if not self.pipelines:
-            return Text(one_line(f"{self.model} does not fit. It needs {self.missing}."))
+            return Text(escape_line(f"{self.model} does not fit. It needs {self.missing}."))
         headers = ("PIPELINE", "RANK", "WORKER", "LAYERS", "WEIGHTS", "OF", "CACHE TOKENS", "STEP")
         rows = [
             (str(number), str(rank), *_cells(stage))
@@ -65,7 +65,9 @@ class PlanReport:
         end = len(headers) - (self.source != "workers")
         parts: list[RenderableType] = [table(headers[:end], [row[:end] for row in rows])]
         if self.spares:
-            parts.append(Text(one_line(f"Spare: {', '.join(self.spares)}. A further pipeline needs {self.missing}.")))
+            parts.append(
+                Text(escape_line(f"Spare: {', '.join(self.spares)}. A further pipeline needs {self.missing}."))
+            )
         return Group(*parts)
 
 

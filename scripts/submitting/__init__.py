@@ -1,1 +1,1 @@
-"""The parts of `towline submit`: one job, or a file of prompts whose answers are written so that a rerun can go on."""
+"""The parts of `towline submit`: one job, or a file of prompts with resumable output."""

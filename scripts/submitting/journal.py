@@ -1,6 +1,6 @@
-"""An output file, and beside it what a later run needs to go on: the answers so far, and how to find jobs under way.
+"""The SQLite journal beside an output file. From it a rerun gets the answers so far, and finds unfinished jobs.
 
-Every run writes the output from its start, so it always matches the input as it is now.
+Every run rewrites the output from its start, so the output always matches the current input.
 """
 
 import json
@@ -29,7 +29,7 @@ COMMIT;
 
 
 class Journal:
-    """A row's `key` stands for all that decides its answer, so a changed row finds nothing here."""
+    """A row's `key` hashes everything that determines its answer, so a changed row finds nothing here."""
 
     def __init__(self, database: sqlite3.Connection, output: Path) -> None:
         self._database = database
@@ -46,7 +46,7 @@ class Journal:
 
     @property
     def default_model(self) -> str | None:
-        """The one that answers the rows that name none."""
+        """The model for rows that name none."""
         model = self._one("SELECT default_model FROM run")
         return None if model is None else str(model)
 
@@ -82,7 +82,7 @@ class Journal:
             db.executemany("DELETE FROM answers WHERE key = ?", rows)
 
     def wrote_output(self) -> bool:
-        """Whether the output holds only what the last run wrote, if need be with its last line cut short."""
+        """Whether the output holds only what the last run wrote. Its last line may be truncated."""
         data = self._output.read_bytes()
         whole = data[: data.rfind(b"\n") + 1]
         if self._one("SELECT checksum FROM written WHERE size = ?", len(whole)) != zlib.crc32(whole):
@@ -97,7 +97,7 @@ class Journal:
         return file
 
     def will_write(self, data: bytes) -> None:
-        """Called ahead of the write, so that the output is known for ours whenever the process is killed."""
+        """Records the checksum before the write, so that `wrote_output` holds even after a kill at any moment."""
         self._size, self._checksum = self._size + len(data), zlib.crc32(data, self._checksum)
         with self._database as db:
             db.execute("INSERT OR REPLACE INTO written VALUES (?, ?)", [self._size, self._checksum])

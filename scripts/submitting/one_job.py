@@ -8,14 +8,12 @@ from typing import IO
 import typer
 
 from ...client import Result, TowlineError
-from ...client.patience import Patience
 from ...client.records import Json, read_job
 from ...client.request import Submission
-from ...client.routes import Routes
-from ..console import INTERRUPTED, CommandError
-from ..display.plain import many_lines, note, one_line
+from ...client.routes import Backoff, Routes
+from ..console import INTERRUPTED, CommandError, escape_line, escape_text, note
 
-_LOOK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 
 
 def start_one(routes: Routes, request: Json, as_json: bool) -> None:
@@ -28,7 +26,7 @@ def answer_one(routes: Routes, request: Json, as_json: bool, output: Path | None
         raise CommandError(f"{output} already exists. Choose another --output, or pass --overwrite.")
     result = _wait(routes, routes.submit(Submission.of(request)))
     if result.error is not None:
-        raise CommandError(one_line(f"{result.job_id} has no answer: {result.error.message}"))
+        raise CommandError(escape_line(f"{result.job_id} has no answer: {result.error.message}"))
     if output is None:
         _print(result, as_json, sys.stdout)
     else:
@@ -45,13 +43,13 @@ def answer_one(routes: Routes, request: Json, as_json: bool, output: Path | None
 def _wait(routes: Routes, id: str) -> Result:
     told = None
     try:
-        while (job := read_job(routes.job(id, _LOOK_SECONDS))).result is None:
+        while (job := read_job(routes.job(id, _POLL_SECONDS))).result is None:
             if job.waiting_for not in (None, told):
                 note(f"{id} is waiting for {job.waiting_for}. Ctrl-C cancels it.")
             told = job.waiting_for
     except KeyboardInterrupt:
         try:
-            note(f"{id} is {routes.cancel(id, Patience(0))['status']}.")
+            note(f"{id} is {routes.cancel(id, Backoff(0))['status']}.")
         except TowlineError as error:
             note(f"{error} To cancel the job later: towline cancel {id}")
         raise typer.Exit(INTERRUPTED) from None
@@ -65,7 +63,7 @@ def _print(result: Result, as_json: bool, file: IO[str]) -> None:
         print(json.dumps(result.reply, indent=2), file=file)
         return
     # A pipe or a file gets exactly what the model wrote.
-    print(many_lines(result.text) if file.isatty() else result.text, file=file)
+    print(escape_text(result.text) if file.isatty() else result.text, file=file)
     if result.choices[0].tokens:
         from ..display.tables import show, token_table
 

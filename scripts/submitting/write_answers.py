@@ -1,4 +1,4 @@
-"""Each row's answer as the bytes of a .jsonl, .csv or .txt file."""
+"""Formats each row's answer for a .jsonl, .csv or .txt file."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ...client import Result
 from ...client.records import Json
 from ..console import CommandError
-from .rows import CsvStyle, Row, Sheet
+from .read_prompts import CsvStyle, PromptFile, Row
 
 _ADDED = ("text", "finish_reason", "error", "reply")
 _CLASH_PREFIX = "towline_"
@@ -27,12 +27,12 @@ class Format(Protocol):
         """Ends with a newline."""
 
 
-def choose_format(path: Path | None, sheet: Sheet, whole_replies: bool) -> Format:
+def choose_format(path: Path | None, prompts: PromptFile, whole_replies: bool) -> Format:
     match ".jsonl" if path is None else path.suffix.lower():
         case ".jsonl":
-            return _JsonLines(_Columns(sheet, whole_replies))
+            return _JsonLines(_Columns(prompts, whole_replies))
         case ".csv":
-            return _Csv(_Columns(sheet, whole_replies), sheet.style)
+            return _Csv(_Columns(prompts, whole_replies), prompts.style)
         case ".txt" if not whole_replies:
             return _Lines()
         case ".txt":
@@ -41,10 +41,10 @@ def choose_format(path: Path | None, sheet: Sheet, whole_replies: bool) -> Forma
 
 
 class _Columns:
-    """The input's own fields, then ours, under names that take the place of none of them."""
+    """The input's fields, then ours, which get a prefix if a name would clash."""
 
-    def __init__(self, sheet: Sheet, whole_replies: bool) -> None:
-        self.kept = list(dict.fromkeys(name for row in sheet.rows for name in row.fields))
+    def __init__(self, prompts: PromptFile, whole_replies: bool) -> None:
+        self.kept = list(dict.fromkeys(name for row in prompts.rows for name in row.fields))
         self.added = list(_ADDED if whole_replies else _ADDED[:-1])
         while {name.casefold() for name in self.kept} & {*self.added}:
             self.added = [_CLASH_PREFIX + name for name in self.added]
@@ -86,7 +86,7 @@ class _Csv:
         return self._record([*kept, *map(_cell, self._columns.answer(result).values())])
 
     def _kept(self, value: Any) -> str:
-        """What was already in a spreadsheet goes back as it was."""
+        """Cells of a CSV input are copied without escaping."""
         return (value or "") if self._from_csv else _cell(value)
 
     def _record(self, cells: list[str]) -> bytes:

@@ -15,7 +15,7 @@ def mean_logprob(oracle, question, answer):
     lead_in = LEAD_IN.format(question=question)
     start, ids = (oracle.tokenizer.encode(text) for text in (lead_in, f"{lead_in} {answer}"))
     logprobs = oracle.logprobs(ids)
-    return statistics.fmean(float(logprobs[place - 1, ids[place]]) for place in range(len(start), len(ids)))
+    return statistics.fmean(float(logprobs[position - 1, ids[position]]) for position in range(len(start), len(ids)))
 
 
 def test_the_best_answer_is_the_one_that_the_unsplit_judges_prefer_and_each_model_takes_one_turn(

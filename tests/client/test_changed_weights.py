@@ -10,8 +10,7 @@ from tests.support.command import towline
 from tests.support.models import save_tiny_model
 from tests.support.relay import Relay
 from towline.client import Client, Flow, Step
-from towline.client.events import follow
-from towline.client.routes import Routes
+from towline.client.routes import Routes, follow
 
 PROMPTS = [f"Number {number}" for number in range(4)]
 FLOW = Flow(inputs="x", steps={"a": Step("{x}", model="tiny", temperature=0, max_tokens=4)})

@@ -7,47 +7,46 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from towline.client import Flow, Step
-from towline.client.flows.rows import Outcome, Passage
-from towline.client.flows.schedule import Schedule
+from towline.client.flows.schedule import Outcome, RowState, Schedule
 from towline.client.records import Failure
 
-RIVALS = {"a": ["b", "c"], "b": ["a", "c"], "c": ["a", "b", "d"], "d": ["c"], "alone": []}
+CONFLICTS = {"a": ["b", "c"], "b": ["a", "c"], "c": ["a", "b", "d"], "d": ["c"], "alone": []}
 
 
-def play(flow, count, window, random, failing=0.0):
+def simulate(flow, count, window, random, failing=0.0):
     """Returns the work in the order in which it started. The reader is as slow as chance makes it."""
-    schedule, unread, under_way, started = Schedule(flow, RIVALS), deque(), [], []
+    schedule, unread, running, started = Schedule(flow, CONFLICTS), deque(), [], []
 
     def take():
         taken = schedule.take()
-        under_way.extend(taken)
+        running.extend(taken)
         started.extend(taken)
-        nodes = [work[0].node for work in under_way]
+        nodes = [work[0].node for work in running]
         models = {node.step.model for node in nodes} - {None}
-        assert not any(models.intersection(RIVALS[model]) for model in models)
+        assert not any(models.intersection(CONFLICTS[model]) for model in models)
         assert all(nodes.count(node) <= node.step.width for node in nodes)
 
     def end_one():
-        assert under_way, "the flow is stuck"
-        work = under_way.pop(random.randrange(len(under_way)))
+        assert running, "the flow is stuck"
+        work = running.pop(random.randrange(len(running)))
         schedule.finish(work, [Outcome(error=Failure("no")) if random.random() < failing else Outcome() for _ in work])
         take()
 
     def read():
         schedule.awaited = row = unread.popleft()
         take()
-        while not row.done or (under_way and random.random() < 0.6):
+        while not row.done or (running and random.random() < 0.6):
             end_one()
 
     for number in range(count):
-        unread.append(Passage(flow, number, {"x": 0, "xs": range(number % 4)}))
+        unread.append(RowState(flow, number, {"x": 0, "xs": range(number % 4)}))
         schedule.advance(unread[-1])
         take()
         while unread and (len(unread) >= window or unread[0].done):
             read()
     while unread:
         read()
-    assert not under_way
+    assert not running
     return started
 
 
@@ -58,7 +57,7 @@ def flows(draw):
         needs = draw(st.sets(st.sampled_from(["x", *steps]), max_size=2))
         step = Step(lambda item: 0, each={"item": "xs"}) if draw(st.booleans()) else Step(lambda: 0)
         step.parameters |= dict.fromkeys(sorted(needs), True)
-        step.model, step.width = draw(st.sampled_from([None, None, *RIVALS])), draw(st.integers(1, 4))
+        step.model, step.width = draw(st.sampled_from([None, None, *CONFLICTS])), draw(st.integers(1, 4))
         step.batch = None if step.model else draw(st.sampled_from([None, 3, 50]))
         steps[name] = step
     return Flow(inputs=["x", "xs"], steps=steps)
@@ -66,8 +65,8 @@ def flows(draw):
 
 @settings(max_examples=80)
 @given(flows(), st.integers(1, 9), st.randoms(use_true_random=True), st.sampled_from([0, 0.1]))
-def test_any_flow_ends_with_each_call_made_once_and_never_two_rivals_at_work(flow, window, random, failing):
-    calls = [(c.number, c.node.name, c.item) for work in play(flow, 12, window, random, failing) for c in work]
+def test_any_flow_ends_with_each_call_made_once_and_never_two_conflicting_models_at_work(flow, window, random, failing):
+    calls = [(c.number, c.node.name, c.item) for work in simulate(flow, 12, window, random, failing) for c in work]
     assert len(calls) == len(set(calls))
     if not failing:
         assert len(calls) == sum(18 if node.step.each else 12 for node in flow.nodes.values())
@@ -84,6 +83,6 @@ def test_models_that_share_nodes_take_one_turn_for_each_window_of_rows(random):
         "second": Step("{trim}", model="c"),
         "pick": lambda first, second: 0,
     }
-    started = play(Flow(inputs="x", steps=steps), 48, 16, random)
+    started = simulate(Flow(inputs="x", steps=steps), 48, 16, random)
     models = filter(None, (work[0].node.step.model for work in started))
     assert [len(list(turn)) for _, turn in itertools.groupby(models)] == [16] * 9

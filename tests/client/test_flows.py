@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.cluster import wait_for
 from towline.client import Client, Flow, Refused, Step
-from towline.client.flows.jobs import _WATCHED
+from towline.client.flows.executors import _MAX_POLLED
 from towline.client.routes import Routes
 
 GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 4, "ignore_eos": True}
@@ -66,7 +66,7 @@ for row in Client({served.url!r}).run(Flow(inputs="x", steps=steps), "p q q r s 
     assert len(previews(client, "Resume b")) == 6
 
     moved = list(client.run(sampled(), list("utsrqqp"), name="night"))
-    assert moved[1:] == [rows[place] for place in (5, 4, 3, 1, 2, 0)]
+    assert moved[1:] == [rows[position] for position in (5, 4, 3, 1, 2, 0)]
     assert len(previews(client, "Resume")) == 14
 
     (changed,) = client.run(sampled(second="Resume c {a}"), ["p"], name="night")
@@ -87,6 +87,6 @@ def test_a_row_moves_on_even_from_behind_many_slow_jobs(client, monkeypatch):
 
     monkeypatch.setattr(Routes, "job", held_back)
     flow = Flow(inputs="x", steps={"a": Step("{x}", model="tiny", max_tokens=1), "b": lambda x, a: passed.append(x)})
-    prompts = ["Slow"] * _WATCHED + ["Quick"]
+    prompts = ["Slow"] * _MAX_POLLED + ["Quick"]
     assert [row["x"] for row in client.run(flow, prompts)] == prompts
     assert passed[0] == "Quick"

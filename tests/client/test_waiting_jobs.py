@@ -38,7 +38,7 @@ def test_a_key_of_ones_own_finds_the_same_job(client):
 
 
 def test_list_pages_through_every_match_newest_first(client, monkeypatch):
-    monkeypatch.setattr("towline.client.client._PAGE", 2)
+    monkeypatch.setattr("towline.client.client._PAGE_SIZE", 2)
     ids = [client.submit("Hello", model="listed") for _ in range(5)]
     client.cancel(ids[1])
     assert [job.id for job in client.list(model="listed")] == ids[::-1]

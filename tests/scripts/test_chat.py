@@ -11,8 +11,8 @@ from tests.support.cluster import wait_for
 from tests.support.command import towline
 from tests.support.rig import Rig
 from towline.client.routes import Routes
-from towline.scripts.chatting.conversation import Conversation
-from towline.scripts.display.plain import many_lines
+from towline.scripts.chat import Conversation
+from towline.scripts.console import escape_text
 
 
 def chat(cluster, typed, *flags):
@@ -39,7 +39,7 @@ def test_each_piped_line_is_a_turn_of_one_conversation(served):
     system = ("system", "Be brief.")
     assert turns(second) == [system, ("user", "Hello"), ("assistant", reply(first)), ("user", "And then?")]
     assert turns(third) == [system, ("user", "Café")]
-    assert (outcome.code, outcome.out) == (0, "".join(f"{many_lines(reply(job))}\n" for job in jobs))
+    assert (outcome.code, outcome.out) == (0, "".join(f"{escape_text(reply(job))}\n" for job in jobs))
     assert "cut short by --max-tokens" in outcome.err
 
 
@@ -82,7 +82,7 @@ def test_no_worker_and_no_chat_template_are_told_before_any_message(cluster, tin
     assert "Start one with `towline worker`" in chat(cluster.start_coordinator(), b"").err
     plain = shutil.copytree(tiny_model, tmp_path / "plain", ignore=shutil.ignore_patterns("chat_template.jinja"))
     cluster.ready([cluster.start_worker(plain, 2, "--served-name", "plain")], spares=1)
-    wait_for(lambda: cluster.get("/v1/models").json()["data"], "the model's card")
+    wait_for(lambda: cluster.get("/v1/models").json()["data"], "the model's metadata")
     outcome = chat(cluster, b"")
     assert outcome.code == 1
     assert "plain has no chat template" in outcome.err

@@ -70,7 +70,7 @@ def test_a_sound_node_passes_and_leaves_no_trace(doctor, guarded, tiny_model, tm
 
 
 @pytest.mark.gpu
-def test_a_kernel_runs_and_nccl_starts_on_a_card(doctor):
+def test_a_kernel_runs_and_nccl_starts_on_a_gpu(doctor):
     found = doctor("--device", "cuda")
     assert found.nccl.startswith("NCCL 2.")
     assert "its result on cuda:0 is right" in found.kernel
@@ -84,11 +84,11 @@ def test_a_cpu_kernel_that_computes_wrongly_fails(doctor, monkeypatch):
     assert "is off by" in found.kernel
 
 
-def test_a_card_without_a_compiler_fails_unless_the_slow_path_is_allowed(monkeypatch):
+def test_a_gpu_without_a_compiler_fails_unless_the_backend_is_reference(monkeypatch):
     monkeypatch.setattr("towline.worker.machine.choose_device", lambda *_: torch.device("cuda:0"))
     monkeypatch.setenv("CC", "/no/such/cc")
-    refused, allowed = (machine.kernel(WorkerOptions(model="", allow_slow_gpu=allow)) for allow in (False, True))
-    assert (refused.verdict, allowed.verdict) == ("FAIL", "warn")
+    refused, allowed = (machine.kernel(WorkerOptions(model="", backend=name)) for name in ("auto", "reference"))
+    assert refused.verdict == "FAIL" != allowed.verdict
     assert "CC names '/no/such/cc'" in refused.text
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from towline.scripts.console import CommandError
-from towline.scripts.launchers.hostfile import read_hostfile
+from towline.scripts.launchers.ssh import read_hostfile
 
 CLEAN = "# the lab\nalpha slots=4\nme@10.0.0.2 slots=2  # borrowed\nfd00::3\n"
 

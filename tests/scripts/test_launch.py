@@ -4,7 +4,6 @@ import re
 import signal
 import sys
 from contextlib import ExitStack
-from dataclasses import replace
 from inspect import signature
 from itertools import count
 from types import SimpleNamespace
@@ -16,9 +15,8 @@ from tests.support.nursery import borrow
 from towline.scripts.commands.coordinator import coordinator
 from towline.scripts.commands.launch import launch as launch_command
 from towline.scripts.console import CommandError
-from towline.scripts.launchers import starting
+from towline.scripts.launchers import startup
 from towline.scripts.launchers.ray_cluster import open_actors
-from towline.scripts.launchers.worker_options import plan_workers
 
 
 def test_workers_join_a_coordinator_that_runs_and_leave_it_running(cluster, nursery, tiny_model):
@@ -59,7 +57,7 @@ def test_workers_join_a_coordinator_that_runs_and_leave_it_running(cluster, nurs
         (["--coordinator", "127.0.0.1:1"], "--port is for a coordinator that launch starts"),
     ],
 )
-def test_a_slip_is_told_before_anything_starts(cluster, nursery, options, complaint):
+def test_a_usage_error_is_reported_before_anything_starts(cluster, nursery, options, complaint):
     process = launch(cluster, nursery, "--model", "m", *options).process
     assert complaint in process.says("Error: ")
     assert process.exit_code() in (1, 2)
@@ -67,9 +65,9 @@ def test_a_slip_is_told_before_anything_starts(cluster, nursery, options, compla
 
 
 def stop_the_clock():
-    """After SIGUSR1, each look at it finds it a minute on."""
+    """After SIGUSR1, each reading of it is a minute later."""
     borrow()
-    starting.time = clock = SimpleNamespace(monotonic=lambda: 0)
+    startup.time = clock = SimpleNamespace(monotonic=lambda: 0)
     signal.signal(signal.SIGUSR1, lambda *_: setattr(clock, "monotonic", count(0, 60).__next__))
 
 
@@ -86,7 +84,7 @@ def test_a_ray_address_that_would_start_a_cluster_is_refused(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     monkeypatch.setitem(sys.modules, "ray", None)  # so that no Ray can start, even if this test fails
     with ExitStack() as held, pytest.raises(CommandError, match="RAY_ADDRESS must be"):
-        open_actors(plan_workers(["--model", "m"], []), None, 1, held)
+        open_actors(startup.read_worker_spec(["--model", "m"], []), None, 1, held)
 
 
 def test_launch_has_every_option_of_the_coordinator():
@@ -94,8 +92,7 @@ def test_launch_has_every_option_of_the_coordinator():
 
 
 def test_workers_on_one_host_get_their_own_ports_and_share_its_cores():
-    plan = plan_workers(["--model", "m", "--port", "7000"], [])
-    assert [plan.options_of(place, 4)[-2:] for place in (0, 1)] == [
-        [f"--port={7000 + n}", "--threads=4"] for n in (0, 1)
-    ]
-    assert replace(plan, threads=2, port=0).options_of(1, 4) == plan.options
+    spec = startup.read_worker_spec(["--model", "m", "--port", "7000"], [])
+    assert [spec.arguments_for(n, 4)[-2:] for n in (0, 1)] == [[f"--port={7000 + n}", "--threads=4"] for n in (0, 1)]
+    spec = startup.read_worker_spec(["--model", "m", "--threads", "2"], [])
+    assert spec.arguments_for(1, 4) == spec.arguments

@@ -16,8 +16,7 @@ from tests.support.cluster import running, wait_for
 from tests.support.network import Network
 from tests.support.nursery import Nursery
 from tests.support.sshd import Sshd
-from towline.scripts.launchers.hostfile import Host
-from towline.scripts.launchers.ssh import open_hosts
+from towline.scripts.launchers.ssh import Host, open_hosts
 
 AWKWARD = 'it\'s $(echo a) `name`; "é" *'
 
@@ -113,7 +112,7 @@ def test_another_machine_needs_a_key_finds_the_coordinator_and_stops_when_cut_of
     cluster, over_ssh, tiny_model, tmp_path
 ):
     # The host's limit on silence is cut short on SIGUSR1, so that nothing else is timed.
-    impatient = (
+    short_timeout = (
         "import runpy, signal; signal.signal(signal.SIGUSR1, lambda *_: signal.alarm(0) and signal.alarm(1));"
         "runpy.run_module('tests.support.nursery', run_name='__main__')"
     )
@@ -123,19 +122,19 @@ def test_another_machine_needs_a_key_finds_the_coordinator_and_stops_when_cut_of
         near, far = (stack.enter_context(Nursery(host.env)) for host in (here, there))
         with there.inside():
             sshd = stack.enter_context(Sshd(tmp_path, there.address))
-        options = [*over_ssh(sshd, "beta", far, ("-c", impatient)), "--model", tiny_model]
+        options = [*over_ssh(sshd, "beta", far, ("-c", short_timeout)), "--model", tiny_model]
 
         assert "needs an API key" in launch(cluster, near, *options, env=here.env).error()
         assert not near.forks and not far.forks
 
         run = launch(cluster, near, *options, env=here.env | {"TOWLINE_API_KEY": KEY}).ready()
         assert far.forks[0].arguments[1].startswith(f"--coordinator=http://{here.address}:")
-        attendant = next(each for each in running(sshd.sessions()) if each.cmdline()[-1:] == ["attend"])
+        agent = next(each for each in running(sshd.sessions()) if each.cmdline()[-1:] == ["attend"])
         network.cut(there)
 
         def stopped():
             with suppress(psutil.NoSuchProcess):
-                attendant.send_signal(signal.SIGUSR1)
+                agent.send_signal(signal.SIGUSR1)
             return not far.running()
 
         wait_for(stopped, "the host to stop its worker", pause=1.5)
@@ -155,8 +154,8 @@ def test_another_machine_needs_a_key_finds_the_coordinator_and_stops_when_cut_of
 def test_what_the_ssh_config_sets_for_other_uses_does_not_break_a_launch(sshd, tmp_path, settings):
     own = shlex.split(sshd.ssh)[2]
     (tmp_path / "config").write_text(f"{settings}\nInclude {own}\n")
-    with ExitStack() as held:
+    with ExitStack() as stack:
         ssh = sshd.ssh.replace(own, str(tmp_path / "config"))
-        (node,) = open_hosts([Host("alpha", 1, "hosts, line 1")], ssh, None, held)
+        (node,) = open_hosts([Host("alpha", 1, "hosts, line 1")], ssh, None, stack)
         wait_for(lambda: node.about or node.failure, "the host to answer")
         assert node.failure is None

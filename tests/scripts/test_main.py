@@ -33,7 +33,7 @@ def test_the_variables_that_kubernetes_sets_for_a_service_do_not_stop_the_start(
         link = {"SERVICE_HOST": "127.0.0.9", "SERVICE_PORT": "80", "PORT_80_TCP_PORT": "80", "PORT_80_TCP_PROTO": "tcp"}
         for name, value in (link | dict.fromkeys(["PORT", "PORT_80_TCP"], "tcp://127.0.0.9:80")).items():
             monkeypatch.setenv(f"{service}_{name}", value)
-    # Each gets as far as a slip that it finds after reading its options, so no fixed port is taken.
+    # Each gets as far as an error that it finds after reading its options, so no fixed port is taken.
     coordinator = cluster.start_command("coordinator", "--tls-cert", "absent.pem")
     assert "absent.pem" in coordinator.says("Error: ")
     assert "name is empty" in towline(cluster, "worker", "--model", "").err

@@ -21,8 +21,8 @@ def read(tmp_path):
     return read
 
 
-def prompts(sheet):
-    return [row.problem or row.request["prompt"] for row in sheet.rows]
+def prompts(file):
+    return [row.problem or row.request["prompt"] for row in file.rows]
 
 
 @pytest.mark.parametrize(("kind", "clean"), [("txt", TXT), ("jsonl", JSONL), ("csv", CSV), ("CSV", CSV)])
@@ -57,9 +57,9 @@ def test_however_a_file_is_saved_it_gives_the_same_prompts(read, kind, clean, sa
     ],
 )
 def test_a_csv_gives_the_same_prompts_in_any_layout(read, content):
-    sheet = read("csv", content)
-    assert prompts(sheet) == PROMPTS
-    assert {name.lower() for name in sheet.rows[0].fields} <= {"id", "prompt"}
+    file = read("csv", content)
+    assert prompts(file) == PROMPTS
+    assert {name.lower() for name in file.rows[0].fields} <= {"id", "prompt"}
 
 
 def test_a_csv_keeps_columns_that_share_a_name_or_have_none(read):
@@ -87,10 +87,10 @@ def test_a_bad_json_line_fails_alone(read):
 
 
 def test_options_in_a_json_line_are_sent_and_other_fields_are_named_and_kept(read):
-    sheet = read("jsonl", '{"id": 4, "Prompt": "Hi", "seed": 1, "stop": null, "max_token": 9, "tools": [1]}')
-    assert sheet.rows[0].request == {"prompt": "Hi", "seed": 1, "tools": [1]}
-    assert sheet.rows[0].fields["id"] == 4
-    assert sheet.remarks == ["Copied to the output, not sent to the model: id, max_token"]
+    file = read("jsonl", '{"id": 4, "Prompt": "Hi", "seed": 1, "stop": null, "max_token": 9, "tools": [1]}')
+    assert file.rows[0].request == {"prompt": "Hi", "seed": 1, "tools": [1]}
+    assert file.rows[0].fields["id"] == 4
+    assert file.notices == ["Copied to the output, not sent to the model: id, max_token"]
 
 
 def test_numbers_saved_from_a_data_frame_mean_what_they_did_there(read):

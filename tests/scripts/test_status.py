@@ -8,9 +8,8 @@ from rich.console import Console
 from tests.scripts.terminal import Terminal
 from tests.support.cluster import Process, wait_for
 from tests.support.command import towline
-from towline.scripts.display.cluster_report import ClusterReport
-from towline.scripts.display.load import PLOTTED_SAMPLES
-from towline.scripts.display.watch import Pacer
+from towline.scripts.display.cluster_report import PLOTTED_SAMPLES, ClusterReport
+from towline.scripts.display.watch import MeasurementTimer
 
 HOSTILE = "[red]x[/b] :smile: \x1b[2J\x9b\u202e\nnext"
 SHOWN = r"[red]x[/b] :smile: \x1b[2J\x9b\u202e"
@@ -86,17 +85,24 @@ def test_a_watch_on_no_coordinator_fails_at_once(cluster):
     assert f"No answer from the coordinator at {cluster.url}" in outcome.err
 
 
-def report(busy=0.0, memory=6 * 10**8, done=0.41, name="node-17.lab.example-1"):
+def report(busy=0.0, memory=6 * 10**8, done=0.41, name="node-17.lab.example-1", slow_paths=(), measured=True):
     """Two stages at work, and a worker that is downloading."""
-    place = {"epoch": 3, "pipeline": "p0", "prime_ip": "192.168.100.200", "nccl_port": 29500}
+    assignment = {"epoch": 3, "pipeline": "p0", "prime_ip": "192.168.100.200", "nccl_port": 29500}
     worker = {"model": "m", "offloaded": ["other"], "state": "ready", "detail": "", "draining": False}
     worker |= {"device": "cuda:0", "memory_used": memory, "memory_limit": 85 * 10**9, "busy": busy}
     worker |= {"tensor_parallel": 4, "link_delay": 0.025, "progress": None}
-    worker |= {"dtype": "bfloat16", "quantize": "int8", "activation_bits": None}
-    newcomer = dict.fromkeys([*place, "rank", "layers", "busy", "link_delay"]) | {"id": "new", "state": "downloading"}
+    worker |= {"dtype": "bfloat16", "quantization": "int8", "activation_bits": None}
+    worker |= {"backend": "cuda", "slow_paths": []}
+    newcomer = dict.fromkeys([*assignment, "rank", "layers", "busy", "link_delay"]) | {
+        "id": "new",
+        "state": "downloading",
+    }
+    if not measured:
+        newcomer |= dict.fromkeys(["backend", "dtype", "quantization", "slow_paths"])
+    on_cpu = {"device": "cpu", "backend": "reference", "dtype": "float32", "slow_paths": list(slow_paths)}
     workers = [
-        worker | place | {"id": "first", "rank": 0, "layers": [0, 40], "device": "cpu", "dtype": "float32"},
-        worker | place | {"id": name, "rank": 1, "layers": [40, 80]},
+        worker | assignment | on_cpu | {"id": "first", "rank": 0, "layers": [0, 40]},
+        worker | assignment | {"id": name, "rank": 1, "layers": [40, 80]},
         worker | newcomer | {"detail": f"{done * 10:.1f} GB of 10.0 GB", "progress": done},
     ]
     pipeline = {"id": "p0", "epoch": 3, "model": "m", "state": "ready", "jobs": 2, "slowest": 1, "kv_use": 0.25}
@@ -106,11 +112,16 @@ def report(busy=0.0, memory=6 * 10**8, done=0.41, name="node-17.lab.example-1"):
     return ClusterReport("http://here", data, samples)
 
 
+def render(report, width):
+    screen = Console(width=width, file=io.StringIO())
+    screen.print(report.view())
+    assert max(map(len, screen.file.getvalue().splitlines())) <= width
+    return " ".join(screen.file.getvalue().split())
+
+
 @pytest.mark.parametrize("name", ["node-17.lab.example-1", "a-very-long-name-" * 4, HOSTILE])
 def test_the_essentials_fit_80_columns(name):
-    screen = Console(width=80, file=io.StringIO())
-    screen.print(report(busy=1.0, name=name).view())
-    shown = " ".join(screen.file.getvalue().split())
+    shown = render(report(busy=1.0, name=name), 80)
     essentials = ["1,200 tokens/s", "5 waiting", "First token 250 ms", "KV cache 25% used", "41% 4.1 GB of 10.0 GB"]
     assert [each for each in [*essentials, "40-79 cuda:0 x4 0.6/85 GB 100%* 25 ms ready"] if each not in shown] == []
     assert "first: other offloaded" in shown
@@ -121,20 +132,36 @@ def test_the_essentials_fit_80_columns(name):
 
 @pytest.mark.parametrize("width", [36, 45, 60, 70])
 def test_a_narrow_screen_cuts_no_figure_short_and_plots_the_newest_samples(width):
-    screen = Console(width=width, file=io.StringIO())
-    screen.print(report(busy=1.0).view())
-    shown = " ".join(screen.file.getvalue().split())
+    shown = render(report(busy=1.0), width)
     assert [each for each in ["first", "40-79", "0.6/85 GB", "100%*", "25 ms", "▁█"] if each not in shown] == []
+
+
+@pytest.mark.parametrize("width", [36, 80])
+def test_each_workers_backend_is_shown_and_its_slow_paths_follow_the_table_as_plain_text(width):
+    slow = report(slow_paths=["Attention runs in plain PyTorch.", HOSTILE])
+    shown = render(slow, width)
+    assert "backend reference on rank 0; cuda on rank 1" in shown
+    assert "new: backend cuda" in shown
+    assert "first: slow path: Attention runs in plain PyTorch." in shown.partition("40-79")[2]
+    assert rf"first: slow path: {SHOWN}\nnext" in shown
+    assert "slow path" not in render(report(), width)
+    assert "worker first: slow path: Attention runs in plain PyTorch." in slow.lines().values()
+
+
+def test_a_worker_that_has_not_measured_its_model_shows_no_backend():
+    shown = render(report(measured=False), 80)
+    assert "new cuda:0 x4 - 0.6/85 GB downloading" in shown
+    assert "new: backend" not in shown
 
 
 def test_noise_changes_no_line_of_a_piped_watch():
     assert report().lines() == report(busy=0.3, memory=10**9, done=0.48).lines() != report(done=0.5).lines()
     assert (
         "pipeline p0 rank 1: device cuda:0 x4, memory 0.6/85 GB, busy 0%, link 25 ms, "
-        "precision bfloat16 + int8, slowest" in report().measurements()
+        "backend cuda, precision bfloat16 + int8, slowest" in report().measurements()
     )
 
 
 def test_measurements_are_printed_now_and_then_while_there_is_work_and_once_after():
-    pacer = Pacer()
-    assert [second for second in range(200) if pacer.is_due(50 <= second < 65, second)] == [0, 50, 60, 70]
+    timer = MeasurementTimer()
+    assert [second for second in range(200) if timer.is_due(50 <= second < 65, second)] == [0, 50, 60, 70]

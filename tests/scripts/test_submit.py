@@ -93,5 +93,5 @@ def test_a_waiting_job_says_why_and_ends_with_ctrl_c_or_a_cancel(cluster):
 def test_help_loads_nothing_that_only_a_running_command_needs():
     code = "import sys, towline.scripts.app; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "towline.scripts.commands.submit" in loaded.split()
+    assert "towline.scripts.commands.client" in loaded.split()
     assert not {"torch", "fastapi", "pydantic", "requests", "rich.table", "sqlite3"} & {*loaded.split()}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from towline.client import Failure, Result
-from towline.scripts.submitting.rows import CsvStyle, Row, Sheet
+from towline.scripts.submitting.read_prompts import CsvStyle, PromptFile, Row
 from towline.scripts.submitting.write_answers import choose_format
 
 
@@ -17,7 +17,7 @@ def answer(text):
 
 def written(name, fields, result, style=None):
     row = Row(1, fields)
-    format = choose_format(Path(name), Sheet([row], style), whole_replies=False)
+    format = choose_format(Path(name), PromptFile([row], style), whole_replies=False)
     return (format.heading() + format.entry(row, result)).decode()
 
 

@@ -1,14 +1,13 @@
-"""A column of prompts in, a column of answers out. pandas and pyarrow are imported only for frames that need them."""
+"""Answers a data frame's column of prompts. pandas and pyarrow are imported only for frames that need them."""
 
 import copy
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar, cast
 
-from .cells import read_prompt
-from .checks import check_option_names, check_window, check_with_coordinator, suggest
 from .records import Failure, Result
 from .request import Options, Submission, make_submission
 from .routes import Routes
+from .validation import check_option_names, check_window, check_with_coordinator, read_prompt, suggest
 from .window import Window
 
 Frame = TypeVar("Frame")
@@ -16,7 +15,7 @@ Texts = list[str | None]
 
 
 class Predictor:
-    """Checked when it is made, and can be pickled."""
+    """Validates its options when it is made. Can be pickled, for Ray Data."""
 
     def __init__(
         self, routes: Routes, input_column: Hashable, output_column: str, chat: bool, window: int, options: Options
@@ -47,16 +46,16 @@ class Predictor:
         extended: Any = dict(frame) if isinstance(frame, Mapping) else copy.deepcopy(frame)
         lower_levels = [""] * (extended.columns.nlevels - 1) if is_pandas else []
         for name, texts in zip(names, self._answer(cells, progress), strict=True):
-            # Arrays go in by position, where a series would be matched against the index.
+            # An array is assigned by position. A series would be aligned with the index.
             extended[(name, *lower_levels) if lower_levels else name] = make_column(texts, is_pandas)
         return cast(Frame, extended)
 
     def _answer(self, cells: list[Any], progress: bool | None) -> tuple[Texts, Texts]:
-        from .progress import Bar  # rich is slow to import
+        from .progress import ProgressBar  # rich is slow to import
 
         texts: Texts = []
         errors: Texts = []
-        with Bar(len(cells), progress) as bar:
+        with ProgressBar(len(cells), progress) as bar:
             jobs = Window(self._routes, self._window, bar.wait, bar.queue_full)
             try:
                 for result in jobs.run(map(self._task, cells)):

@@ -1,0 +1,193 @@
+"""The commands that are clients of a running coordinator: submit, chat, status, cancel, drain and stop."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...comm.http import DEFAULT_URL, Refused
+from ..console import CommandError, escape_line, note
+from ..flags.options import ApiKeyFile, AsJson, CaFile, Coordinator, option, read_api_key
+
+_DRAIN_POLL_SECONDS = 0.25
+
+ModelName = Annotated[str | None, option("model", "The model's name, if there are several.", metavar="NAME")]
+Temperature = Annotated[float | None, option("temperature", "0 takes the likeliest token; 1 by default.", min=0, max=2)]
+Seed = Annotated[int | None, option("seed", "Makes sampling repeatable.")]
+
+
+def submit(
+    prompt: Annotated[str | None, typer.Argument(help="The text to go on from.", show_default=False)] = None,
+    file: Annotated[Path | None, option("file", "A .txt, .jsonl or .csv file of prompts.", metavar="FILE")] = None,
+    column: Annotated[
+        str | None, option("column", "The column or field of --file that holds the prompts.", metavar="NAME")
+    ] = None,
+    coordinator: Coordinator = DEFAULT_URL,
+    model: ModelName = None,
+    chat: Annotated[bool, option("chat", "Send each prompt as a user's chat message.")] = False,
+    max_tokens: Annotated[
+        int | None, option("max-tokens", "The most tokens to generate: 16, or no limit with --chat.", min=0)
+    ] = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    stop: Annotated[
+        list[str] | None, option("stop", "End the answer before this text. May be repeated.", metavar="TEXT")
+    ] = None,
+    logprobs: Annotated[
+        int | None, option("logprobs", "Give each token's logprob, and so many alternatives.", min=0, max=20)
+    ] = None,
+    echo: Annotated[bool, option("echo", "Put the prompt ahead of the answer.")] = False,
+    no_wait: Annotated[bool, option("no-wait", "Print the job's id and leave it to run.")] = False,
+    output: Annotated[Path | None, option("output", "Write to this .jsonl, .csv or .txt file.", metavar="FILE")] = None,
+    overwrite: Annotated[bool, option("overwrite", "Let --output replace a file that holds something else.")] = False,
+    as_json: AsJson = False,
+    api_key_file: ApiKeyFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Submit a prompt, or a file of them, and wait for the answers.
+
+    Ctrl-C cancels the jobs, except with --file and --output: then they keep running, and the same command goes on
+    from where it stopped.
+    """
+    from ...client.request import make_request
+    from ...client.routes import Routes
+    from ..submitting.one_job import answer_one, start_one
+
+    if (prompt is None) == (file is None):
+        raise CommandError("Give either a PROMPT or --file.")
+    if echo and chat:
+        raise CommandError("--echo is for plain prompts, and does not go with --chat.")
+    if no_wait and (file or output):
+        raise CommandError("--no-wait is for one PROMPT, and does not go with --file or --output.")
+    output = None if output is None or output == Path("-") else _checked(output, file)
+    given = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "seed": seed, "logprobs": logprobs}
+    flags = {**given, "stop": stop or None, "echo": echo or None}
+    options = {name: value for name, value in flags.items() if value is not None}
+    api_key = read_api_key(api_key_file)
+    routes = Routes(
+        coordinator, on_outage=lambda error: note(f"{error} Trying again."), api_key=api_key, ca_file=ca_file
+    )
+
+    if prompt is not None and (output is None or output.suffix.lower() not in (".csv", ".jsonl")):
+        request = make_request([{"role": "user", "content": prompt}] if chat else prompt, options)
+        if no_wait:
+            start_one(routes, request, as_json)
+        else:
+            answer_one(routes, request, as_json, output, overwrite)
+        return
+
+    from ..submitting.many_jobs import ManyJobs
+    from ..submitting.read_prompts import PromptFile, prompt_row, read_prompts
+
+    prompts = read_prompts(file, column) if file else PromptFile([prompt_row(None, prompt or "")])
+    for notice in prompts.notices:
+        note(notice)
+    ManyJobs(routes, prompts, options, chat, output, as_json).run(overwrite)
+
+
+def _checked(output: Path, file: Path | None) -> Path:
+    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise CommandError(f"Cannot write {output}. Give --output a file in a folder that you can write to.")
+    if file is not None and file.exists() and output.exists() and output.samefile(file):
+        raise CommandError(f"--output would overwrite the prompts in {file}. Choose another file.")
+    return output
+
+
+def chat(
+    coordinator: Coordinator = DEFAULT_URL,
+    model: ModelName = None,
+    system: Annotated[str | None, option("system", "A system prompt.", metavar="TEXT")] = None,
+    max_tokens: Annotated[
+        int | None, option("max-tokens", "The most tokens in a reply; by default as many as fit.", min=1)
+    ] = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    api_key_file: ApiKeyFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Talk to a model.
+
+    Ctrl-C stops a reply, /new starts afresh, and Ctrl-D leaves. From a pipe, each line is one message.
+    """
+    from ...client.routes import Routes
+    from ..chat import Conversation, choose_model, report_outage, run_chat
+
+    routes = Routes(coordinator, on_outage=report_outage, api_key=read_api_key(api_key_file), ca_file=ca_file)
+    options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    run_chat(Conversation(routes, choose_model(routes, model), system, options))
+
+
+def status(
+    job: Annotated[str | None, typer.Argument(help="A job's id, to see it in full.", show_default=False)] = None,
+    coordinator: Coordinator = DEFAULT_URL,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C or JOB ends.")] = False,
+    as_json: AsJson = False,
+    api_key_file: ApiKeyFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Show the load, the pipelines and the jobs, or one job."""
+
+    from ...client.routes import Routes
+    from ..display.cluster_report import ClusterReport
+    from ..display.job_report import JobReport
+    from ..display.tables import show
+    from ..display.watch import Report, watch_reports
+
+    # No retries: --watch reports an outage instead of waiting silently.
+    routes = Routes(coordinator, patience=0, api_key=read_api_key(api_key_file), ca_file=ca_file)
+
+    def fetch() -> Report:
+        return ClusterReport.fetch(routes) if job is None else JobReport(routes.job(job))
+
+    if watch:
+        raise typer.Exit(watch_reports(fetch, as_json))
+    if as_json:
+        print(json.dumps(fetch().data, indent=2))
+    else:
+        show(fetch().view())
+
+
+def cancel(
+    job: Annotated[str, typer.Argument(help="A job's id, as `towline status` shows it.")],
+    coordinator: Coordinator = DEFAULT_URL,
+    api_key_file: ApiKeyFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Cancel a job. One that has already ended stays as it is."""
+    from ...client import Client
+
+    found = Client(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file).cancel(job)
+    print(f"{found.id} is cancelled." if found.status == "cancelled" else f"{found.id} had already {found.status}.")
+
+
+def drain(
+    worker: Annotated[str, typer.Argument(help="A worker's name, as `towline status` shows it.")],
+    coordinator: Coordinator = DEFAULT_URL,
+    api_key_file: ApiKeyFile = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Have a worker hand its work over and stop. This waits until it has."""
+    from ...client.routes import Routes
+
+    routes = Routes(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file)
+    routes.drain(worker)
+    print(f"Draining {escape_line(worker)}. It goes on if you stop waiting.", flush=True)
+    try:
+        while True:
+            time.sleep(_DRAIN_POLL_SECONDS)
+            routes.drain(worker)  # repeated, because a coordinator that restarts forgets it
+    except Refused as error:
+        if error.code != "worker_not_found":
+            raise
+    print(f"{escape_line(worker)} has left.")
+
+
+def stop(coordinator: Coordinator = DEFAULT_URL, api_key_file: ApiKeyFile = None, ca_file: CaFile = None) -> None:
+    """Stop every worker. The coordinator keeps unfinished jobs for the next ones."""
+    from ...client.routes import Routes
+
+    workers = Routes(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file).stop_workers()
+    print(f"Told to stop: {escape_line(', '.join(workers))}" if workers else "There are no workers to stop.")
