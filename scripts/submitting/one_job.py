@@ -41,12 +41,12 @@ def answer_one(routes: Routes, request: Json, as_json: bool, output: Path | None
 
 
 def _wait(routes: Routes, id: str) -> Result:
-    told = None
+    reported = None
     try:
         while (job := read_job(routes.job(id, _POLL_SECONDS))).result is None:
-            if job.waiting_for not in (None, told):
+            if job.waiting_for not in (None, reported):
                 note(f"{id} is waiting for {job.waiting_for}. Ctrl-C cancels it.")
-            told = job.waiting_for
+            reported = job.waiting_for
     except KeyboardInterrupt:
         try:
             note(f"{id} is {routes.cancel(id, Backoff(0))['status']}.")

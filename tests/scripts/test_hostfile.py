@@ -6,9 +6,9 @@ from towline.scripts.launchers.ssh import read_hostfile
 CLEAN = "# the lab\nalpha slots=4\nme@10.0.0.2 slots=2  # borrowed\nfd00::3\n"
 
 
-def read(tmp_path, content, slots_to_a_worker=1):
+def read(tmp_path, content, slots_per_worker=1):
     (file := tmp_path / "hosts").write_bytes(content.encode() if isinstance(content, str) else content)
-    return [(host.name, host.workers) for host in read_hostfile(file, slots_to_a_worker)]
+    return [(host.name, host.num_workers) for host in read_hostfile(file, slots_per_worker)]
 
 
 @pytest.mark.parametrize(
