@@ -22,7 +22,7 @@ _OR_THE_CPU = "To serve on the CPU, pass --device cpu."
 
 
 def choose_platform(options: WorkerOptions, local_rank: int = 0) -> Platform:
-    device = choose_device(options.wanted_device, local_rank, options.tensor_parallel)
+    device = choose_device(options.device, local_rank, options.tensor_parallel)
     return create_platform(device, num_shards=options.tensor_parallel)
 
 

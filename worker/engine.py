@@ -129,7 +129,7 @@ class Engine:
     def _run_steps(self, epoch: Epoch, stage: Stage, model: ManagedModel) -> str:
         assignment, metadata = epoch.assignment, model.metadata
         try:
-            self._step_loop.run(epoch, stage, metadata, model.limits(stage), model.new_draft_model)
+            self._step_loop.run(epoch, stage, metadata, model.limits(stage), model.draft)
         except ShardLost as error:
             cause, out_of_memory = str(error).rstrip("."), False
         except (EpochEnded, RingError, ModelError, WorkerError):

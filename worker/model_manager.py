@@ -18,7 +18,7 @@ from ..pipeline.checkpoint.fingerprint import fingerprint, identify
 from ..pipeline.errors import ModelError, ModelTooLarge, ShardLost
 from ..pipeline.model.metadata import load_metadata, with_identity
 from ..pipeline.profile import measure
-from ..pipeline.spec_decode.draft_model import DraftModel, load_draft_model
+from ..pipeline.spec_decode.draft_model import DraftModelFactory, load_draft_model
 from ..pipeline.stage import Progress, Stage, StageOptions, load_stage
 from ..pipeline.tensor_parallel.executor import load_sharded_stage
 from . import events
@@ -67,7 +67,7 @@ class ModelManager:
                 # Its own may have the same files, as a fork's does. If not, the coordinator refuses it.
                 logger.warning("Keeping revision {} of {}: {}", self[name].metadata.revision, name, error)
             else:
-                self[name].new_draft_model = None  # free its memory first
+                self[name].draft = None  # free its memory first
         self._open(moved)
 
     def measured(self) -> Measured:
@@ -97,13 +97,12 @@ class ModelManager:
             identity = identify(checkpoint, self._say)
             self._say("measuring the model")
             opened.append((options, checkpoint, metadata, identity, self._load_draft_model(options, metadata)))
-        for options, checkpoint, metadata, identity, new_draft_model in opened:
+        for options, checkpoint, metadata, identity, draft in opened:
             self._models[options.name] = ManagedModel(
-                options, checkpoint, metadata, identity, self._platform, self._tell
+                options, checkpoint, metadata, identity, draft, self._platform, self._tell
             )
-            self._models[options.name].new_draft_model = new_draft_model
 
-    def _load_draft_model(self, options: WorkerOptions, metadata: ModelMetadata) -> Callable[[], DraftModel] | None:
+    def _load_draft_model(self, options: WorkerOptions, metadata: ModelMetadata) -> DraftModelFactory | None:
         """Any worker may become rank 0, which drafts."""
         if options.draft_model is None:
             return None
@@ -128,11 +127,12 @@ class ManagedModel:
         checkpoint: Checkpoint,
         metadata: ModelMetadata,
         identity: Identity,
+        draft: DraftModelFactory | None,
         platform: Platform,
         tell: Callable[[Event], None],
     ) -> None:
         self.name = options.name
-        self.new_draft_model: Callable[[], DraftModel] | None = None
+        self.draft = draft
         self._checkpoint = checkpoint
         self._platform = platform
         self._tell = tell
@@ -164,9 +164,15 @@ class ManagedModel:
 
     @property
     def status(self) -> ModelStatus:
-        status = replace(self._measured, profile=self._profile, offloaded=self._offloaded)
-        stage = self._stage  # read once, because the back-off timer's thread asks too
-        return replace(status, held=stage.layers, slow_paths=stage.slow_paths) if stage else status
+        stage, draft = self._stage, self.draft  # read once, because the back-off timer's thread asks too
+        notes = [f"Draft model: {note}" for note in draft.stage.slow_paths] if draft else []
+        return replace(
+            self._measured,
+            profile=self._profile,
+            held=stage.layers if stage else None,
+            offloaded=self._offloaded,
+            slow_paths=(stage or self._measured).slow_paths + notes,
+        )
 
     @property
     def bytes_to_offload(self) -> int:

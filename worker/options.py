@@ -45,11 +45,6 @@ class WorkerOptions:
     def name(self) -> str:
         return self.served_name or self.model
 
-    @property
-    def wanted_device(self) -> str:
-        """A backend that runs on only one kind of device chooses that kind."""
-        return self.backend if self.device == "auto" and self.backend in ("cpu", "cuda") else self.device
-
 
 class WorkerError(Exception):
     """The worker cannot go on, for a reason that its user can fix."""

@@ -9,12 +9,11 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple, NoReturn
 
 import psutil
-import torch
 from msgspec.structs import astuple
 
 from ..comm.messages import Counters, StageLoad, WorkerStats
+from ..pipeline.backends.base import Platform
 from ..pipeline.scheduler.scheduler import Scheduler
-from . import machine
 
 _SAMPLE_SECONDS = 1.0
 _BUSY_SAMPLES = 3
@@ -57,8 +56,8 @@ class _Serving(NamedTuple):
 
 
 class StatsMonitor:
-    def __init__(self, device: torch.device, sharded: bool) -> None:
-        self._device, self._sharded = device, sharded
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
         self._lock = threading.Lock()
         self._earlier: dict[str, Counters] = {}  # by model, over the epochs that have ended
         self._serving: _Serving | None = None
@@ -79,7 +78,7 @@ class StatsMonitor:
                 tell(self.sample(time.monotonic()))
 
     def sample(self, now: float) -> WorkerStats:
-        used, limit = self._memory()
+        used, limit = self._platform.memory_use()
         with self._lock:
             load = self._serving.load(now) if self._serving else None
             return WorkerStats(memory_used=used, memory_limit=limit, counters=self._counters(), load=load)
@@ -90,14 +89,3 @@ class StatsMonitor:
         latest = (own.num_prompt_tokens, own.num_cached_tokens, own.num_drafts, own.num_accepted_drafts)
         earlier = self._earlier.get(self._serving.model, Counters())
         return self._earlier | {self._serving.model: Counters(*map(operator.add, astuple(earlier), latest))}
-
-    def _memory(self) -> tuple[int, int]:
-        device = self._device
-        if device.type == "cuda":  # these ask PyTorch's own records: a call to the driver could spoil a graph's capture
-            return torch.cuda.memory_reserved(device), torch.cuda.get_device_properties(device).total_memory
-        process = psutil.Process()
-        used = process.memory_info().rss
-        for shard in process.children(recursive=True) if self._sharded else ():
-            with suppress(psutil.Error):  # it has just ended
-                used += shard.memory_info().rss
-        return used, used + machine.free_memory(device)

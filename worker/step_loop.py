@@ -14,21 +14,19 @@ from ..comm.coordinator_link import CoordinatorLink
 from ..comm.frames import BLOCK_SIZE, RingLimits, Step, StepLatency, StepOutput, Timing
 from ..comm.messages import Capacity, ModelMetadata
 from ..comm.ring import Arrival, RingError
-from ..pipeline.checkpoint.checkpoint import Checkpoint
+from ..pipeline.backends.base import Platform
 from ..pipeline.sampling.output_processor import OutputProcessor
+from ..pipeline.scheduler.microbatch import LatencyModel
 from ..pipeline.scheduler.scheduler import Limits, Scheduler
-from ..pipeline.spec_decode.draft_model import DraftModel, load_draft_model
+from ..pipeline.spec_decode.draft_model import DraftModelFactory
 from ..pipeline.spec_decode.speculator import Speculator
-from ..pipeline.stage import Stage, StageOptions
+from ..pipeline.stage import Stage
 from .epoch import Epoch, Jobs
 from .events import Event, Progress
 from .options import WorkerOptions
 from .outbox import Outbox
 from .stats import BusyClock, StatsMonitor
-from .stopwatch import Stopwatch
 from .threads import start_thread
-
-DraftModelFactory = Callable[[], DraftModel]
 
 
 class _LastStage(NamedTuple):
@@ -38,14 +36,14 @@ class _LastStage(NamedTuple):
 
 class StepLoop:
     def __init__(
-        self, options: WorkerOptions, device: torch.device, link: CoordinatorLink, tell: Callable[[Event], None]
+        self, options: WorkerOptions, platform: Platform, link: CoordinatorLink, tell: Callable[[Event], None]
     ) -> None:
         self._options, self._link, self._tell = options, link, tell
-        self._stats = StatsMonitor(device, sharded=options.tensor_parallel > 1)
+        self._stats = StatsMonitor(platform)
         start_thread("stats", lambda: self._stats.run(tell), tell)
 
     def run(
-        self, epoch: Epoch, stage: Stage, metadata: ModelMetadata, own: RingLimits, drafter: DraftModelFactory | None
+        self, epoch: Epoch, stage: Stage, metadata: ModelMetadata, own: RingLimits, draft: DraftModelFactory | None
     ) -> NoReturn:
         """Serves an epoch whose ring is connected. `own` holds this worker's limits."""
         assignment, limits, last = epoch.assignment, _exchange_limits(epoch, own), None
@@ -59,7 +57,7 @@ class StepLoop:
                 _Rank(epoch, stage, last, busy).relay_steps()
         capacity = Capacity(limits.max_num_sequences, limits.num_blocks * BLOCK_SIZE)
         self._tell(Progress(assignment.epoch, "ready", capacity=capacity))
-        speculator = Speculator(drafter() if drafter else None) if self._options.speculation else None
+        speculator = Speculator(draft() if draft else None) if self._options.speculation else None
         scheduler = Scheduler(
             Limits(limits.num_blocks, limits.max_num_sequences, limits.chunk_size, assignment.world_size), speculator
         )
@@ -70,8 +68,9 @@ class StepLoop:
 class _Rank:
     def __init__(self, epoch: Epoch, stage: Stage, last: _LastStage | None, busy: BusyClock) -> None:
         self._epoch, self._stage, self._last, self._busy = epoch, stage, last, busy
-        self._layers = Stopwatch(stage.device)
-        self._head = Stopwatch(stage.device)
+        self._layers_latency, self._head_latency = LatencyModel(), LatencyModel()
+        self._layers_timer = stage.platform.step_timer(self._layers_latency.add)
+        self._head_timer = stage.platform.step_timer(self._head_latency.add)
         self._sent_at: deque[float] = deque()  # on rank 0, for each step in flight
 
     def schedule_steps(self, scheduler: Scheduler, speculator: Speculator | None) -> NoReturn:
@@ -116,20 +115,22 @@ class _Rank:
         if self._last:
             step, inputs = self._last.processor.skip_rejected_drafts(step, inputs)
         if inputs is not None:
-            self._layers.start()
+            self._layers_timer.start()
             hidden = self._stage.forward(step.spans, inputs)
-            self._layers.stop(len(inputs))
+            self._layers_timer.stop(len(inputs))
         if not self._last:
-            self._layers.wait()  # this stage's one device sync, without which its work would count as network time
+            self._layers_timer.wait()  # this stage's one device sync, or its work would count as network time
             return replace(step, timing=self._timing(step, arrived)), hidden
-        self._head.start()
+        self._head_timer.start()
         result = self._last.processor.process(step, hidden)
-        self._head.stop(result.num_samples)
+        self._head_timer.stop(result.num_samples)
         self._last.outbox.put(result.deltas, result.failures, step.cancelled_jobs)
         return replace(result.output, timing=self._timing(step, arrived)), None
 
     def _timing(self, step: Step, arrived: float | None) -> Timing:
-        layers, head = self._layers.cost, self._head.cost
+        self._layers_timer.poll()
+        self._head_timer.poll()
+        layers, head = self._layers_latency.cost, self._head_latency.cost
         latency = StepLatency(layers.fixed + head.fixed, layers.per_row, head.per_row)
         held = 0.0 if arrived is None else time.monotonic() - arrived
         return Timing([*step.timing.costs, latency], step.timing.held + held)
@@ -175,16 +176,3 @@ def _exchange_limits(epoch: Epoch, own: RingLimits) -> RingLimits:
 def _out_of_turn(message: Arrival | Jobs) -> RingError:
     kind = type(message.frame if isinstance(message, Arrival) else message).__name__
     return RingError(f"A {kind} arrived out of turn. Do all workers run the same Towline?")
-
-
-def load_drafter(options: WorkerOptions, device: torch.device, metadata: ModelMetadata) -> DraftModelFactory | None:
-    """Every worker loads the draft model, because any may become rank 0, which runs it."""
-    if options.draft_model is None:
-        return None
-    if not options.speculation:
-        logger.warning("Not loading the draft model {}, because speculation is off", options.draft_model)
-        return None
-    logger.info("Loading the draft model {}", options.draft_model)
-    checkpoint = Checkpoint(options.draft_model, trust_code=options.trust_remote_code)
-    wanted = StageOptions(device, options.dtype, quantize=options.quantize)
-    return load_draft_model(checkpoint, metadata, wanted, lambda _, detail: logger.debug(detail))

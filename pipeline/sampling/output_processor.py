@@ -18,8 +18,8 @@ from torch import Tensor
 
 from ...comm.frames import NewSequence, Sample, Span, Step, StepOutput
 from ...comm.messages import Delta, Failure, ModelMetadata, SamplingParams, Token
+from ..backends.base import indices
 from ..errors import SequenceError
-from ..transfer import indices
 from .grammar import CompiledGrammar, Grammar, GrammarCompiler
 from .output import Output, StopAutomaton
 from .prompt_logprobs import LOGIT_ROWS, PromptLogprobs

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...comm.messages import SamplingParams, Token
-from ..transfer import indices, to_device
+from ..backends.base import indices, to_device
 
 LOGPROB_FLOOR = -9999.0
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow

@@ -1,9 +1,7 @@
 """The draft model proposer: a small model, whole on rank 0, that predicts the served model's next tokens."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import zip_longest
 
 import torch
@@ -11,6 +9,8 @@ from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, NewSequence, Span, StepLatency
 from ...comm.messages import ModelMetadata
+from ..backends.base import indices
+from ..backends.registry import create_platform
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import ModelError
 from ..model.metadata import load_metadata
@@ -18,12 +18,10 @@ from ..sampling.sampler import SampleRequest, sample
 from ..scheduler.block_pool import BlockPool, num_blocks_for
 from ..scheduler.microbatch import LatencyModel
 from ..stage import Progress, Stage, StageOptions, load_stage
-from ..transfer import indices
 
 _CACHE_TOKENS = 16384  # drafts pay only for a few sequences at once; any that do not fit go without
-_SEQUENCES = 32
+_BATCH_SIZE = 32
 _NUM_TRIALS = 3
-_CHUNK = {"cpu": 32, "cuda": 512}  # small, because a step's output that arrives during a pass waits for its end
 
 
 @dataclass
@@ -38,7 +36,7 @@ class DraftModel:
     def __init__(self, stage: Stage, served: ModelMetadata, own: ModelMetadata, trials: dict[int, float]) -> None:
         """`trials` are the seconds of a pass on an idle machine, by its number of rows."""
         self._stage = stage
-        self._chunk = _CHUNK[stage.device.type]
+        self._chunk = stage.platform.draft_chunk_size
         self._served, self._own = served, own
         self._pool = BlockPool(stage.num_blocks)
         self._contexts: dict[int, _Context] = {}
@@ -109,10 +107,23 @@ class DraftModel:
         return [(int(token), share) for token, share in torch.stack([ids.float(), confidence], dim=1).tolist()]
 
 
+@dataclass(frozen=True)
+class DraftModelFactory:
+    """A loaded draft model. Calling it makes one epoch's `DraftModel`."""
+
+    stage: Stage
+    metadata: ModelMetadata
+    own: ModelMetadata
+    trials: dict[int, float]
+
+    def __call__(self) -> DraftModel:
+        return DraftModel(self.stage, self.metadata, self.own, self.trials)
+
+
 def load_draft_model(
     checkpoint: Checkpoint, metadata: ModelMetadata, options: StageOptions, progress: Progress
-) -> Callable[[], DraftModel]:
-    """Loads a model to draft for the one that `metadata` describes. Returns what makes each epoch's `DraftModel`."""
+) -> DraftModelFactory:
+    """Loads a model to draft for the one that `metadata` describes."""
     own = load_metadata(checkpoint)
     for token, (ours, theirs) in enumerate(zip_longest(own.token_bytes, metadata.token_bytes, fillvalue=b"")):
         if ours != theirs:
@@ -121,11 +132,12 @@ def load_draft_model(
                 f"id {token} is {ours!r} in it, not {theirs!r}. Choose a smaller model of the same family, "
                 "or leave --draft-model out."
             )
-    sized = replace(options, cache_tokens=_CACHE_TOKENS, sequences=_SEQUENCES, chunk=_CHUNK[options.device.type])
+    chunk_size = create_platform(options.device).draft_chunk_size
+    sized = replace(options, cache_tokens=_CACHE_TOKENS, batch_size=_BATCH_SIZE, chunk_size=chunk_size)
     stage = load_stage(checkpoint, (0, own.num_layers), sized, progress)
-    sizes = 1, min(sized.chunk, own.context_limit)
+    sizes = 1, min(chunk_size, own.context_limit)
     trials = {size: min(_time_pass(stage, size) for _ in range(_NUM_TRIALS)) for size in sizes}
-    return partial(DraftModel, stage, metadata, own, trials)
+    return DraftModelFactory(stage, metadata, own, trials)
 
 
 def _time_pass(stage: Stage, size: int) -> float:

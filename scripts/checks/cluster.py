@@ -76,10 +76,12 @@ class ClusterChecks:
 
         from ...comm.address import with_port
         from ...comm.endpoint import Endpoint
+        from ...pipeline.backends.registry import create_platform
         from ...worker.identity import describe
 
         with closing(Endpoint(self._options.port)) as endpoint:
-            info = self.info = describe("doctor", self._options, self._anonymous.url, torch.device("cpu"), endpoint)
+            cpu = create_platform(torch.device("cpu"))
+            info = self.info = describe("doctor", self._options, self._anonymous.url, cpu, endpoint)
             endpoint.listen(info.address)
         fixed = self._options.port or info.port != endpoint.port
         where = with_port(info.address, info.port) if fixed else f"a free port of {info.address}"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib import import_module, metadata
 
 from ...comm.messages import WorkerInfo
-from ...worker.options import WorkerOptions
+from ...worker.options import WorkerError, WorkerOptions
 from ..processes.host import require_engine
 from .report import Finding
 
@@ -37,7 +37,10 @@ def kernel(options: WorkerOptions) -> Finding:
 
     if options.backend == "reference":
         return Finding("ok", "Not needed: --backend reference runs in plain PyTorch.")
-    works, text = check_kernels(choose_platform(options), options)
+    try:
+        works, text = check_kernels(choose_platform(options), options)
+    except WorkerError as error:
+        return Finding("FAIL", str(error))
     return Finding("ok" if works else "warn", text)
 
 

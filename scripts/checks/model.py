@@ -56,7 +56,7 @@ class ModelChecks:
         checkpoint = Checkpoint(model, revision, options.trust_remote_code)
         count = load_metadata(checkpoint).num_layers
         check_layer_count(options, model, count)
-        on_gpu = options.wanted_device != "cpu" and torch.cuda.is_available()  # the device has a check of its own
+        on_gpu = options.device != "cpu" and torch.cuda.is_available()  # the device has a check of its own
         platform = create_platform(torch.device("cuda" if on_gpu else "cpu"))
         estimate(checkpoint, stage_options(options, platform), [], options.tensor_parallel)  # refuses unusable options
         meta, layers = build_meta_model(checkpoint), options.layers or (0, count)

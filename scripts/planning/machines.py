@@ -55,14 +55,12 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
     try:
         if sizes:
             # Their GPUs need not be here.
-            device = (
-                torch.device("cuda") if options.wanted_device == "cuda" else choose_device(options.wanted_device, 0)
-            )
+            device = torch.device("cuda") if options.device == "cuda" else choose_device(options.device, 0)
             memories = sizes
         else:
-            num_gpus = torch.cuda.device_count() if options.wanted_device in ("auto", "cuda") else 0
+            num_gpus = torch.cuda.device_count() if options.device in ("auto", "cuda") else 0
             local_ranks = range(stages or num_gpus // options.tensor_parallel or 1)
-            devices = [choose_device(options.wanted_device, rank, options.tensor_parallel) for rank in local_ranks]
+            devices = [choose_device(options.device, rank, options.tensor_parallel) for rank in local_ranks]
             device, memories = (
                 devices[0],
                 [create_platform(each).free_memory() // devices.count(each) for each in devices],

@@ -61,8 +61,6 @@ def environment(scratch, rehearse):
     }
     env |= dict.fromkeys(["HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "PYTHONUNBUFFERED", "OMP_NUM_THREADS"], "1")
     env |= {"TMPDIR": str(scratch), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "no_proxy": "127.0.0.1,localhost,::1"}
-    # Without Triton the kernels' tests fail, and the rest should still run.
-    env["TOWLINE_ALLOW_SLOW_GPU"] = "1"
     return env | ({"CUDA_VISIBLE_DEVICES": ""} if rehearse else {})
 
 

@@ -52,7 +52,7 @@ def main():
     print_card()
     for module in ("worker.daemon", "coordinator.server", "scripts.app"):
         import_module(f"towline.{module}")
-    from towline.worker.machine import choose_device
+    from towline.worker.devices import choose_device
     from towline.worker.options import WorkerError
 
     try:

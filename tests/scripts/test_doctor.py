@@ -12,7 +12,7 @@ from tests.support.cgroups import invent_cgroups
 from tests.support.cluster import Cluster, free_port
 from tests.support.command import towline
 from tests.support.s3 import s3_server
-from towline.pipeline.backends.cpu import packing
+from towline.pipeline.backends.cpu import linear
 from towline.scripts.checks import cluster as cluster_checks
 from towline.scripts.checks import machine
 from towline.worker.options import WorkerOptions
@@ -77,15 +77,15 @@ def test_a_kernel_runs_and_nccl_starts_on_a_gpu(doctor):
 
 
 def test_a_cpu_kernel_that_computes_wrongly_fails(doctor, monkeypatch):
-    arrange = packing._arrange
-    monkeypatch.setattr(packing, "_arrange", lambda rows, target: arrange(rows.flip(1), target))
+    arrange = linear._arrange
+    monkeypatch.setattr(linear, "_arrange", lambda rows, *rest: arrange(rows.flip(1), *rest))
     found = doctor()
     assert found.trouble == {"kernel": "FAIL", "model": "skip"}
     assert "is off by" in found.kernel
 
 
 def test_a_gpu_without_a_compiler_fails_unless_the_backend_is_reference(monkeypatch):
-    monkeypatch.setattr("towline.worker.machine.choose_device", lambda *_: torch.device("cuda:0"))
+    monkeypatch.setattr("towline.worker.devices.choose_device", lambda *_: torch.device("cuda:0"))
     monkeypatch.setenv("CC", "/no/such/cc")
     refused, allowed = (machine.kernel(WorkerOptions(model="", backend=name)) for name in ("auto", "reference"))
     assert refused.verdict == "FAIL" != allowed.verdict

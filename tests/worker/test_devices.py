@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from towline.worker import devices
-from towline.worker.machine import choose_device
+from towline.pipeline.backends.registry import create_platform
+from towline.worker.devices import choose_device
 from towline.worker.options import WorkerError, WorkerOptions
 
-CARD, CPU = torch.device("cuda:0"), torch.device("cpu")
+GPU, CPU = torch.device("cuda:0"), torch.device("cpu")
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
 LISTING = "echo 'GPU 0: NVIDIA A10 (UUID: GPU-5d5ba0d6)'"
 
@@ -42,7 +43,7 @@ def refusal(name="auto"):
 
 
 @pytest.mark.parametrize("name", ["auto", "cuda", "cuda:0"])
-def test_a_cpu_build_of_torch_beside_a_card_is_named(machine, name):
+def test_a_cpu_build_of_torch_beside_a_gpu_is_named(machine, name):
     (machine / "nvidia0").touch()
     assert "is a build without CUDA" in refusal(name)
     assert choose_device("cpu", 0) == CPU
@@ -64,20 +65,20 @@ def test_a_visible_device_that_does_not_exist_is_named(machine, monkeypatch):
 
 
 @pytest.mark.parametrize("visible", ["", "-1", "NoDevFiles"])
-def test_hiding_the_cards_is_a_choice(machine, monkeypatch, visible):
+def test_hiding_the_gpus_is_a_choice(machine, monkeypatch, visible):
     (machine / "nvidia0").touch()
     write_program(machine / "nvidia-smi", LISTING)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert choose_device("auto", 0) == CPU
 
 
-def test_a_container_that_has_the_driver_and_no_card_serves_on_the_cpu(machine):
+def test_a_container_that_has_the_driver_and_no_gpu_serves_on_the_cpu(machine):
     (machine / "nvidiactl").touch()
     write_program(machine / "nvidia-smi", "echo 'No devices found.'; exit 6")
     assert choose_device("auto", 0) == CPU
 
 
-def test_a_card_that_a_cgroup_withholds_is_a_choice_and_one_with_wrong_permissions_is_not(machine):
+def test_a_gpu_that_a_cgroup_withholds_is_a_choice_and_one_with_wrong_permissions_is_not(machine):
     (machine / "nvidia0").touch()
     with mock.patch.object(os, "open", side_effect=OSError(errno.EPERM, "Operation not permitted")):
         assert choose_device("auto", 0) == CPU
@@ -85,34 +86,33 @@ def test_a_card_that_a_cgroup_withholds_is_a_choice_and_one_with_wrong_permissio
         assert "nvidia0: Permission denied" in refusal()
 
 
-def test_a_card_that_torch_has_no_code_for_is_named(monkeypatch):
+def test_a_gpu_that_torch_has_no_code_for_is_named(monkeypatch):
     error = RuntimeError("CUDA error: no kernel image is available for execution on the device")
     monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=error))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1))
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
-    with pytest.raises(WorkerError, match=r"an sm_61 card, and torch .* built for sm_75, sm_90.*--device cpu"):
-        devices.check_device(CARD, WorkerOptions(model="m", allow_slow_gpu=True))
+    with pytest.raises(WorkerError, match=r"an sm_61 GPU, and torch .* built for sm_75, sm_90.*--device cpu"):
+        devices.check_computes(create_platform(GPU))
 
 
-def test_a_missing_compiler_and_missing_headers_stop_a_worker_unless_the_slow_path_is_allowed(machine, monkeypatch):
-    monkeypatch.setattr(devices, "check_computes", lambda _: None)
+def test_a_missing_compiler_and_missing_headers_stop_a_worker_unless_the_backend_is_reference(machine, monkeypatch):
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(machine))
-    with pytest.raises(WorkerError, match=r"install gcc.*no Python\.h.*python3\.\d+-dev.*--allow-slow-gpu"):
-        devices.check_device(CARD, WorkerOptions(model="m"))
-    devices.check_device(CARD, WorkerOptions(model="m", allow_slow_gpu=True))
-    devices.check_device(CPU, WorkerOptions(model="m"))
+    with pytest.raises(WorkerError, match=r"install gcc.*no Python\.h.*python3\.\d+-dev.*--backend reference"):
+        devices.check_triton(create_platform(GPU), WorkerOptions(model="m"))
+    devices.check_triton(create_platform(GPU), WorkerOptions(model="m", backend="reference"))
+    devices.check_triton(create_platform(CPU), WorkerOptions(model="m"))
 
 
 def without_cuda():
     torch.cuda.is_available = torch.backends.cuda.is_built = lambda: False
 
 
-def with_a_card():
+def with_a_gpu():
     """One that computes, as far as a worker's start asks."""
     torch.cuda.is_available, torch.cuda.device_count, devices.check_computes = lambda: True, lambda: 1, lambda _: None
 
 
-@pytest.mark.parametrize(("before", "cause"), [(without_cuda, "without CUDA"), (with_a_card, "no C compiler")])
+@pytest.mark.parametrize(("before", "cause"), [(without_cuda, "without CUDA"), (with_a_gpu, "no C compiler")])
 def test_a_worker_exits_with_the_cause_before_it_joins(cluster, tiny_model, tmp_path, monkeypatch, before, cause):
     monkeypatch.delenv("CC", raising=False)
     write_program(tmp_path / "nvidia-smi", LISTING)
