@@ -1,1 +1,1 @@
-"""What crosses a wire: messages, HTTP calls, ring links and tensor channels."""
+"""Everything that crosses the network: messages, HTTP calls, the ring's control links and its process groups."""

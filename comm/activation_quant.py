@@ -1,7 +1,7 @@
-"""Activations as 16-bit or 8-bit values, for slow links. Rows share nothing, so batch mates cannot change each other.
+"""Quantises activations to 16 or 8 bits for slow links. Rows share no scale, so a batch cannot change a row's result.
 
 A residual stream has a few channels that are thousands of times larger than the rest. At 16 bits each row is scaled
-into float16's range. At 8 bits a row's largest values travel whole, and the rest have a scale for each small group,
+into float16's range. At 8 bits a row's outliers are sent in float32, and the rest have a scale for each small group,
 which comes to about 9 bits a value.
 """
 
@@ -14,11 +14,11 @@ from torch.nn.functional import pad
 
 Bits = Literal[8, 16]
 
-_GROUP = 32  # values that share a scale
+_GROUP_SIZE = 32  # values that share a scale
 _VALUES_PER_OUTLIER = 128
-_HALF_PEAK = 2.0**15  # the largest power of two in float16
-_BYTE_PEAK = 127
-_LEAST_SCALE = torch.finfo(torch.float32).tiny
+_FLOAT16_PEAK = 2.0**15  # the largest power of two in float16
+_INT8_PEAK = 127
+_MIN_SCALE = torch.finfo(torch.float32).tiny
 
 
 def applies(dtype: torch.dtype, bits: Bits | None) -> bool:
@@ -32,7 +32,7 @@ def pieces(width: int, bits: Bits) -> list[tuple[torch.dtype, int]]:
     outliers = ceil(width / _VALUES_PER_OUTLIER)
     return [
         (torch.int8, width),
-        (torch.bfloat16, ceil(width / _GROUP)),
+        (torch.bfloat16, ceil(width / _GROUP_SIZE)),
         (torch.float32, outliers),
         (torch.int32, outliers),
     ]
@@ -41,27 +41,27 @@ def pieces(width: int, bits: Bits) -> list[tuple[torch.dtype, int]]:
 def quantize(tensor: Tensor, bits: Bits) -> list[Tensor]:
     values, width = tensor.float(), tensor.shape[1]
     if bits == 16:
-        scales = (values.abs().amax(1, keepdim=True) / _HALF_PEAK).clamp_(min=_LEAST_SCALE)
+        scales = (values.abs().amax(1, keepdim=True) / _FLOAT16_PEAK).clamp_(min=_MIN_SCALE)
         return [(values / scales).half(), scales]
-    places = values.abs().topk(ceil(width / _VALUES_PER_OUTLIER)).indices
-    groups = _grouped(values.scatter(1, places, 0))
-    scales = (groups.abs().amax(2, keepdim=True) / _BYTE_PEAK).clamp_(min=_LEAST_SCALE).bfloat16()
-    steps = (groups / scales).round_().clamp_(-_BYTE_PEAK, _BYTE_PEAK).to(torch.int8)
-    return [steps.flatten(1)[:, :width], scales.flatten(1), values.gather(1, places), places.int()]
+    indices = values.abs().topk(ceil(width / _VALUES_PER_OUTLIER)).indices
+    groups = _grouped(values.scatter(1, indices, 0))
+    scales = (groups.abs().amax(2, keepdim=True) / _INT8_PEAK).clamp_(min=_MIN_SCALE).bfloat16()
+    codes = (groups / scales).round_().clamp_(-_INT8_PEAK, _INT8_PEAK).to(torch.int8)
+    return [codes.flatten(1)[:, :width], scales.flatten(1), values.gather(1, indices), indices.int()]
 
 
-def dequantize(narrowed: list[Tensor], bits: Bits, dtype: torch.dtype) -> Tensor:
+def dequantize(tensors: list[Tensor], bits: Bits, dtype: torch.dtype) -> Tensor:
     if bits == 16:
-        halves, scales = narrowed
+        halves, scales = tensors
         return (halves * scales).to(dtype)
-    steps, scales, outliers, places = narrowed
-    width, largest = steps.shape[1], torch.finfo(dtype).max
-    if places.min() < 0 or places.max() >= width:
+    codes, scales, outliers, indices = tensors
+    width, largest = codes.shape[1], torch.finfo(dtype).max
+    if indices.min() < 0 or indices.max() >= width:
         raise ValueError("an outlier lies outside its row")
-    values = (_grouped(steps.float()) * scales.unsqueeze(2)).flatten(1)[:, :width]
+    values = (_grouped(codes.float()) * scales.unsqueeze(2)).flatten(1)[:, :width]
     # A scale may have been rounded up.
-    return values.clamp(-largest, largest).scatter_(1, places.long(), outliers).to(dtype).contiguous()
+    return values.clamp(-largest, largest).scatter_(1, indices.long(), outliers).to(dtype).contiguous()
 
 
 def _grouped(values: Tensor) -> Tensor:
-    return pad(values, (0, -values.shape[1] % _GROUP)).reshape(len(values), -1, _GROUP)
+    return pad(values, (0, -values.shape[1] % _GROUP_SIZE)).reshape(len(values), -1, _GROUP_SIZE)

@@ -1,4 +1,4 @@
-"""A worker's calls to its coordinator."""
+"""A worker's HTTP calls to its coordinator: join, poll, report, deliver results and leave."""
 
 import io
 import threading
@@ -34,29 +34,29 @@ class CoordinatorLink:
         self.url = connection.url
 
     def join(self, worker: WorkerInfo) -> JoinResponse:
-        return self._ask(f"join?protocol={PROTOCOL}", worker, JoinResponse)
+        return self._request(f"join?protocol={PROTOCOL}", worker, JoinResponse)
 
     def upload(self, metadata: MetadataUpload) -> None:
         self._send("metadata", metadata, timeout=120)
 
     def poll(self, poll: Poll) -> Instruction:
-        return self._ask("poll", poll, Instruction, timeout=POLL_SECONDS + 5)
+        return self._request("poll", poll, Instruction, timeout=POLL_SECONDS + 5)
 
     def report(self, report: Report) -> None:
-        """Tells of a change now, while a poll is still waiting."""
+        """Reports a change at once, while a long poll is still waiting."""
         self._send("report", report)
 
     def deliver(self, results: Results) -> ResultsAck:
-        return self._ask("results", results, ResultsAck, timeout=60)
+        return self._request("results", results, ResultsAck, timeout=60)
 
     def leave(self, report: Report) -> None:
         self._send("leave", report, timeout=2)
 
-    def _ask(self, route: str, message: msgspec.Struct, shape: type[Reply], timeout: float = 10) -> Reply:
+    def _request(self, route: str, message: msgspec.Struct, reply_type: type[Reply], timeout: float = 10) -> Reply:
         try:
-            return msgspec.msgpack.decode(self._send(route, message, timeout), type=shape)
+            return msgspec.msgpack.decode(self._send(route, message, timeout), type=reply_type)
         except msgspec.DecodeError as error:
-            raise Unavailable(f"What answered at {self.url} sent no {shape.__name__} ({error}).") from None
+            raise Unavailable(f"What answered at {self.url} sent no {reply_type.__name__} ({error}).") from None
 
     def _send(self, route: str, message: msgspec.Struct, timeout: float = 10) -> bytes:
         data = msgspec.msgpack.encode(message)

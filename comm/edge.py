@@ -1,4 +1,4 @@
-"""One edge of a ring: who is at its ends, and what it is called in errors."""
+"""One edge of a ring: the members at its ends, its channel, and its name in error messages."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,11 @@ class Edge:
     @property
     def target_rank(self) -> int:
         return (self.source_rank + 1) % self.assignment.world_size
+
+    @property
+    def is_outgoing(self) -> bool:
+        """Whether this worker is the source."""
+        return self.assignment.rank == self.source_rank
 
     @property
     def source(self) -> Member:

@@ -1,4 +1,4 @@
-"""HTTP calls to a coordinator, with its failures turned into two kinds of error."""
+"""HTTP calls to a coordinator, whose failures become `Unavailable` (retry) or `Refused` (do not)."""
 
 import ipaddress
 import re
@@ -41,7 +41,7 @@ class Busy(Unavailable):
 
 
 class Refused(TowlineError):
-    """The coordinator said no or, with `status` 0, cannot be trusted. Trying again will not help."""
+    """The coordinator refused the request or, with `status` 0, failed the TLS check. Trying again will not help."""
 
     def __init__(self, message: str, status: int, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
@@ -75,7 +75,7 @@ def is_loopback(host: str) -> bool:
 
 
 def check_secret(secret: str, source: str) -> str:
-    """`requests` would refuse a bad header by quoting it."""
+    """Checked here, because the error that `requests` gives for a bad header would quote the secret."""
     if not re.fullmatch("[!-~]+", secret):
         raise TowlineError(f"{source} cannot be used: a secret is printable ASCII, with no spaces.")
     return secret
@@ -107,7 +107,7 @@ class Connection:
         # A proxy from the environment cannot reach our loopback, would go without the pin, and could read plain text.
         self._hides_secret = self._plain and not self._local and bool(secret or parts.password)
         self._direct = self._local or bool(self._fingerprint) or self._hides_secret
-        self._verify = False if self._fingerprint else True if ca_file is None else _authority(ca_file)
+        self._verify = False if self._fingerprint else True if ca_file is None else _check_ca_file(ca_file)
         self._answered = False
         self._thread = threading.local()
 
@@ -134,9 +134,9 @@ class Connection:
         if status == HTTPStatus.NO_CONTENT or (status < 300 and _media_type(response) in media_types):
             return response
         with response:
-            own = None if response.ok else _own_error(response)
+            own = None if response.ok else _coordinator_error(response)
         if own is None:
-            raise self._foreign_answer(response)
+            raise self._proxy_error(response)
         if status == HTTPStatus.TOO_MANY_REQUESTS:
             pause = response.headers.get("Retry-After", "")
             raise Busy(own.message, max(1, int(pause)) if pause.isdecimal() else 1)
@@ -159,7 +159,7 @@ class Connection:
             message += " If it uses TLS, its URL starts with https://."
         return Unavailable(message + self._proxy_note())
 
-    def _foreign_answer(self, response: "requests.Response") -> TowlineError:
+    def _proxy_error(self, response: "requests.Response") -> TowlineError:
         """For an answer that is not the coordinator's own, and so says nothing of what the coordinator would do."""
         answer = f"{response.status_code} {response.reason or ''}".strip()
         if response.is_redirect:
@@ -174,7 +174,7 @@ class Connection:
         return Unavailable(message + self._proxy_note())
 
     def _proxy_note(self) -> str:
-        """What became of the proxy that the environment sets for this URL, if it sets one."""
+        """Says whether the call used the proxy that the environment sets for this URL, if it sets one."""
         from requests.utils import get_environ_proxies, select_proxy
 
         if self._direct and not self._hides_secret:
@@ -197,14 +197,14 @@ class Connection:
         session = self._thread.session = requests.Session()
         session.trust_env = not self._direct
         if self._secret:
-            session.auth = self._sign  # a plain header would give way to ~/.netrc
+            session.auth = self._add_bearer  # ~/.netrc would override a plain header
         if self._fingerprint:
             adapter = requests.adapters.HTTPAdapter()
             adapter.init_poolmanager(1, 1, assert_fingerprint=self._fingerprint)
             session.mount("https://", adapter)
         return session
 
-    def _sign(self, request: "requests.PreparedRequest") -> "requests.PreparedRequest":
+    def _add_bearer(self, request: "requests.PreparedRequest") -> "requests.PreparedRequest":
         request.headers["Authorization"] = f"Bearer {self._secret}"
         return request
 
@@ -213,7 +213,7 @@ def _media_type(response: "requests.Response") -> str:
     return response.headers.get("Content-Type", "").partition(";")[0].strip()
 
 
-def _own_error(response: "requests.Response") -> _Error | None:
+def _coordinator_error(response: "requests.Response") -> _Error | None:
     import requests
 
     try:
@@ -222,7 +222,7 @@ def _own_error(response: "requests.Response") -> _Error | None:
         return None
 
 
-def _authority(ca_file: Path) -> str:
+def _check_ca_file(ca_file: Path) -> str:
     import ssl
 
     path = str(ca_file.expanduser())
@@ -235,7 +235,7 @@ def _authority(ca_file: Path) -> str:
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    """What the socket said, from under the errors of `requests` and urllib3."""
+    """The socket's own error, which `requests` and urllib3 have wrapped."""
     while error.__context__ is not None:
         error = error.__context__
         if isinstance(error, OSError):

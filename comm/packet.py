@@ -1,4 +1,4 @@
-"""A frame as bytes: the header's length, the header, and on an inline edge the tensor."""
+"""Serialises a frame: the header's length, the MessagePack header and, on an inline edge, the tensor's bytes."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -18,45 +18,45 @@ _DTYPES = {
     str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype) and dtype.is_floating_point
 }
 
-_Extent = Annotated[int, msgspec.Meta(ge=0, le=MAX_TENSOR_BYTES)]
+_Dimension = Annotated[int, msgspec.Meta(ge=0, le=MAX_TENSOR_BYTES)]
 
 
 class PacketError(ValueError):
-    """Something cannot be, or is not, a packet."""
+    """A frame cannot be encoded, or some bytes are not a valid packet."""
 
 
-class Layout(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A tensor without its values. Neither NCCL nor gloo checks that both ends agree on it."""
+class TensorMeta(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A tensor's dtype and shape. Neither NCCL nor gloo checks that both ends agree on them."""
 
     dtype: str
-    rows: _Extent
-    width: _Extent
-    bits: Bits | None = None  # if it travels narrowed
+    num_rows: _Dimension
+    width: _Dimension
+    bits: Bits | None = None  # if it is sent quantised
 
     @property
-    def size(self) -> int:
-        return self.rows * self.width * _DTYPES[self.dtype].itemsize
+    def nbytes(self) -> int:
+        return self.num_rows * self.width * _DTYPES[self.dtype].itemsize
 
     @property
     def pieces(self) -> list[tuple[torch.dtype, int]]:
-        """The dtype and width of each tensor that stands for it inline."""
+        """The dtype and width of each tensor that is sent for it inline."""
         return activation_quant.pieces(self.width, self.bits) if self.bits else [(_DTYPES[self.dtype], self.width)]
 
     def allocate(self, device: torch.device) -> torch.Tensor:
-        return torch.empty(self.rows, self.width, dtype=_DTYPES[self.dtype], device=device)
+        return torch.empty(self.num_rows, self.width, dtype=_DTYPES[self.dtype], device=device)
 
 
 class Header(msgspec.Struct, frozen=True, array_like=True):
     epoch: int
     number: int  # counts an edge's packets from 0
     frame: Frame
-    layout: Layout | None
+    meta: TensorMeta | None
 
 
 @dataclass(frozen=True)
 class Packet:
     frame: Frame
-    layout: Layout | None
+    meta: TensorMeta | None
     tensor: torch.Tensor | None  # on the CPU; None when it comes through a group
 
 
@@ -76,20 +76,20 @@ def encode(
     channel: Channel | None,
     bits: Bits | None = None,
 ) -> bytes:
-    layout = None
+    meta = None
     if tensor is not None:
         if tensor.dim() != 2:
             raise PacketError(f"a tensor must be [rows, width], not {list(tensor.shape)}")
-        rows, width = tensor.shape
-        narrow = channel == "inline" and tensor.numel() and activation_quant.applies(tensor.dtype, bits)
-        layout = Layout(str(tensor.dtype), rows, width, bits if narrow else None)
-        _check(layout, channel)
-    header = msgspec.msgpack.encode(Header(epoch, number, frame, layout))
+        num_rows, width = tensor.shape
+        quantize = channel == "inline" and tensor.numel() and activation_quant.applies(tensor.dtype, bits)
+        meta = TensorMeta(str(tensor.dtype), num_rows, width, bits if quantize else None)
+        _check(meta, channel)
+    header = msgspec.msgpack.encode(Header(epoch, number, frame, meta))
     if len(header) > MAX_HEADER_BYTES:
         raise PacketError(f"a frame of {len(header)} bytes is over the limit of {MAX_HEADER_BYTES}")
     parts: list[bytes | memoryview] = [len(header).to_bytes(_LENGTH_BYTES), header]
-    if tensor is not None and layout is not None and channel == "inline":
-        pieces = activation_quant.quantize(tensor.detach(), layout.bits) if layout.bits else [tensor.detach()]
+    if tensor is not None and meta is not None and channel == "inline":
+        pieces = activation_quant.quantize(tensor.detach(), meta.bits) if meta.bits else [tensor.detach()]
         parts += [as_bytes(piece.contiguous().cpu()).numpy().data for piece in pieces]
     return b"".join(parts)
 
@@ -110,39 +110,36 @@ def decode(data: bytes, epoch: int, number: int, channel: Channel | None) -> Pac
     if header.number != number:
         raise PacketError(f"frame {header.number} came when frame {number} was due")
 
-    layout = header.layout
-    if layout is not None:
-        _check(layout, channel)
-    due = 0
-    if layout is not None and channel == "inline":
-        due = layout.rows * sum(dtype.itemsize * width for dtype, width in layout.pieces)
+    meta = header.meta
+    if meta is not None:
+        _check(meta, channel)
+    inline = meta if channel == "inline" else None
+    due = inline.num_rows * sum(dtype.itemsize * width for dtype, width in inline.pieces) if inline else 0
     if len(data) - end != due:
         raise PacketError(f"{len(data) - end} bytes follow a header that announces {due}")
-    if layout is None or channel != "inline":
-        return Packet(header.frame, layout, None)
-    return Packet(header.frame, layout, _read_tensor(view[end:], layout))
+    return Packet(header.frame, meta, _read_tensor(view[end:], inline) if inline else None)
 
 
-def _read_tensor(data: memoryview, layout: Layout) -> torch.Tensor:
-    pieces = [torch.empty(layout.rows, width, dtype=dtype) for dtype, width in layout.pieces]
+def _read_tensor(data: memoryview, meta: TensorMeta) -> torch.Tensor:
+    pieces = [torch.empty(meta.num_rows, width, dtype=dtype) for dtype, width in meta.pieces]
     for piece in pieces:
         as_bytes(piece).numpy().data[:], data = data[: piece.nbytes], data[piece.nbytes :]
-    if layout.bits is None:
+    if meta.bits is None:
         return pieces[0]
     try:
-        return activation_quant.dequantize(pieces, layout.bits, _DTYPES[layout.dtype])
+        return activation_quant.dequantize(pieces, meta.bits, _DTYPES[meta.dtype])
     except ValueError as error:
         raise PacketError(str(error)) from None
 
 
-def _check(layout: Layout, channel: Channel | None) -> None:
+def _check(meta: TensorMeta, channel: Channel | None) -> None:
     if channel is None:
         raise PacketError("the link back to rank 0 carries no tensors")
-    if layout.dtype not in _DTYPES:
-        raise PacketError(f"{layout.dtype[:40]!r} is not a floating-point dtype")
-    if layout.bits and not (
-        channel == "inline" and layout.size and activation_quant.applies(_DTYPES[layout.dtype], layout.bits)
+    if meta.dtype not in _DTYPES:
+        raise PacketError(f"{meta.dtype[:40]!r} is not a floating-point dtype")
+    if meta.bits and not (
+        channel == "inline" and meta.nbytes and activation_quant.applies(_DTYPES[meta.dtype], meta.bits)
     ):
-        raise PacketError(f"this tensor cannot travel as {layout.bits}-bit values")
-    if layout.size > MAX_TENSOR_BYTES:
-        raise PacketError(f"a tensor of {layout.size} bytes is over the limit of {MAX_TENSOR_BYTES}")
+        raise PacketError(f"this tensor cannot travel as {meta.bits}-bit values")
+    if meta.nbytes > MAX_TENSOR_BYTES:
+        raise PacketError(f"a tensor of {meta.nbytes} bytes is over the limit of {MAX_TENSOR_BYTES}")

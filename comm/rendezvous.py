@@ -1,8 +1,14 @@
-"""How the two ends of an edge, or a stage's shards, meet at a store and make a NCCL or gloo group."""
+"""NCCL and gloo process groups: forming one through a TCP store, and sending activations through an edge's group.
+
+Each edge has its own group of two ranks. A stage's tensor-parallel ranks form theirs with the same functions.
+"""
 
 import os
 import socket
+import threading
+from contextlib import suppress
 from datetime import timedelta
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -12,14 +18,20 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore  # only here
 from .address import family_of, interface_of, is_local, listening_address, with_port
 from .edge import Edge, RingError
 from .messages import Assignment
+from .packet import TensorMeta, as_bytes
 
-FORMING_LIMIT = timedelta(seconds=60)  # runs only once both ends are there
+FORMING_LIMIT = timedelta(seconds=60)  # starts only once both ends are ready
 TRANSFER_LIMIT = timedelta(seconds=120)  # a last resort: the control link reports a lost peer long before
 _DIAL_SECONDS = 10.0
 
-SENDER, RECEIVER = 0, 1  # ranks within a group
+_SENDER, _RECEIVER = 0, 1  # ranks within an edge's group
+_DATA_TAG, _ACK_TAG, _UNUSED_TAG = range(3)
 
-ADVICE = "A group needs all ports open between the workers"
+# Closing a gloo group wakes only threads that wait for a transfer that has not begun. So for a tensor that is large
+# enough to be cut off half way, each end first waits for one byte that can only come after it: a trailer, or an ack.
+_GUARD_FROM_BYTES = 1 << 16
+
+OPEN_PORTS_HINT = "A group needs all ports open between the workers"
 
 # torch's stubs leave out `send` and `recv` on its backends, and misname gloo's options.
 Group = Any
@@ -36,12 +48,8 @@ _NCCL_SETTINGS = {
 }
 
 
-def host_store(assignment: Assignment) -> TCPStore:
-    return open_store(listening_address(assignment.prime_ip), assignment.nccl_port, _store_address(assignment))
-
-
 def open_store(host: str, port: int, reached_at: str) -> TCPStore:
-    """Serves until the last reference to it goes. Groups use clients of their own, so a stuck one cannot keep it."""
+    """Serves until it is garbage-collected. Groups have their own clients, so a stuck group cannot keep it open."""
     server = socket.create_server((host, port), family=family_of(host))  # torch's own would be on every interface
     return TCPStore(
         reached_at,
@@ -51,34 +59,6 @@ def open_store(host: str, port: int, reached_at: str) -> TCPStore:
         wait_for_workers=False,
         master_listen_fd=server.detach(),
     )
-
-
-def form_group(edge: Edge) -> Group:
-    assignment = edge.assignment
-    rank = SENDER if assignment.rank == edge.source_rank else RECEIVER
-    address = assignment.members[assignment.rank].address
-    if not is_local(address):
-        raise RingError(f"{address} is not an address of this machine, and {edge.channel} cannot cross NAT")
-    store = PrefixStore(edge.key, _dial_store(_store_address(assignment), assignment.nccl_port))
-    if edge.channel == "nccl":
-        return nccl_group(store, rank, address, edge.key)
-    return gloo_group(store, rank, address)
-
-
-def _dial_store(host: str, port: int) -> TCPStore:
-    """The store is open by now. torch would try a closed port until its timeout, and not say what it met."""
-    try:
-        socket.create_connection((host, port), _DIAL_SECONDS).close()
-    except OSError as error:
-        where = with_port(host, port)
-        raise RingError(f"rank 0's store at {where} cannot be reached: {error.strerror or error}. {ADVICE}") from None
-    return TCPStore(host, port, timeout=FORMING_LIMIT)
-
-
-def _store_address(assignment: Assignment) -> str:
-    if assignment.rank == 0 and not is_local(assignment.prime_ip):
-        return "::1" if ":" in assignment.prime_ip else "127.0.0.1"
-    return assignment.prime_ip
 
 
 def gloo_group(store: Store, rank: int, address: str, size: int = 2) -> Group:
@@ -114,3 +94,140 @@ def nccl_group(store: Store, rank: int, address: str, name: str, size: int = 2) 
     options.global_ranks_in_group = list(range(size))
     options._timeout = TRANSFER_LIMIT
     return nccl(store, rank, size, options)
+
+
+def host_store(assignment: Assignment) -> TCPStore:
+    """Rank 0's store, at which all of a ring's groups form."""
+    return open_store(listening_address(assignment.prime_ip), assignment.nccl_port, _store_address(assignment))
+
+
+def _store_address(assignment: Assignment) -> str:
+    if assignment.rank == 0 and not is_local(assignment.prime_ip):
+        return "::1" if ":" in assignment.prime_ip else "127.0.0.1"
+    return assignment.prime_ip
+
+
+def _form_group(edge: Edge) -> Group:
+    assignment = edge.assignment
+    address = assignment.members[assignment.rank].address
+    if not is_local(address):
+        raise RingError(f"{address} is not an address of this machine, and {edge.channel} cannot cross NAT")
+    host, port = _store_address(assignment), assignment.nccl_port
+    try:  # the store is open by now. torch would retry a closed port until its timeout, and not give the cause
+        socket.create_connection((host, port), _DIAL_SECONDS).close()
+    except OSError as error:
+        cause = f"rank 0's store at {with_port(host, port)} cannot be reached: {error.strerror or error}"
+        raise RingError(f"{cause}. {OPEN_PORTS_HINT}") from None
+    store = PrefixStore(edge.key, TCPStore(host, port, timeout=FORMING_LIMIT))
+    rank = _SENDER if edge.is_outgoing else _RECEIVER
+    return nccl_group(store, rank, address, edge.key) if edge.channel == "nccl" else gloo_group(store, rank, address)
+
+
+class TensorChannel:
+    """One end of an edge's group. One thread calls `form` and waits, and may get stuck. Another calls `abort`."""
+
+    def __init__(self, edge: Edge, device: torch.device) -> None:
+        self._edge = edge
+        self._on_gpu = edge.channel == "nccl"
+        self._device = device if self._on_gpu else torch.device("cpu")
+        self._peer = _RECEIVER if edge.is_outgoing else _SENDER
+        self._lock = threading.Lock()
+        self._group: Group | None = None
+        self._aborted = False
+        self.inside_nccl_abort = False  # which can hang forever
+
+    def form(self) -> None:
+        if self._on_gpu:
+            # Waiting for NCCL stalls the thread's current stream, which must not be the one that computes.
+            torch.cuda.set_device(self._device)
+            torch.cuda.set_stream(torch.cuda.Stream(self._device))
+        group = _form_group(self._edge)
+        with self._lock:
+            self._group = group
+        # NCCL connects on first use. Let that be now, not in the middle of a step.
+        self._post(self._byte()).wait(TRANSFER_LIMIT)
+
+    def abort(self) -> None:
+        """Releases the group and cancels its transfers, which wakes any thread that waits for them."""
+        with self._lock:
+            self._aborted = True
+            group, self._group = self._group, None
+        if group is None:
+            return
+        with suppress(RuntimeError):
+            if self._on_gpu:
+                self.inside_nccl_abort = True
+                try:
+                    group.abort()
+                finally:
+                    self.inside_nccl_abort = False
+            else:
+                # gloo's own `abort` does nothing, but any timeout closes the whole group.
+                group.recv([self._byte()], self._peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def _open_group(self) -> Group:
+        if self._aborted or (group := self._group) is None:
+            raise RingError("the tensor channel is closed")
+        return group
+
+    def _post(self, data: torch.Tensor) -> dist.Work:
+        """Starts this end's half of a transfer."""
+        group = self._open_group()
+        work: dist.Work = (group.send if self._peer == _RECEIVER else group.recv)([data], self._peer, _DATA_TAG)
+        return work
+
+    def _needs_guard(self, size: int) -> bool:
+        return size >= _GUARD_FROM_BYTES and not self._on_gpu
+
+    def _byte(self) -> torch.Tensor:
+        return torch.zeros(1, dtype=torch.uint8, device=self._device)
+
+
+class TensorSender(TensorChannel):
+    def __init__(self, edge: Edge, device: torch.device) -> None:
+        super().__init__(edge, device)
+        self._unfinished: SimpleQueue[list[dist.Work] | None] = SimpleQueue()
+
+    def send(self, tensor: torch.Tensor) -> None:
+        """Starts a transfer and returns. Call it on the thread, and so the stream, that computed `tensor`."""
+        data = as_bytes(tensor.detach().contiguous().to(self._device))
+        if self._needs_guard(len(data)):
+            ack = self._open_group().recv([self._byte()], _RECEIVER, _ACK_TAG)
+            self._unfinished.put([ack, self._post(data), self._post(self._byte())])
+        elif len(data):
+            self._unfinished.put([self._post(data)])
+
+    def wait_for_sends(self) -> None:
+        """Waits for each transfer in turn, until aborted: gloo loses a message whose handle is dropped."""
+        try:
+            while (works := self._unfinished.get()) is not None:
+                while works:
+                    works[0].wait(TRANSFER_LIMIT)
+                    del works[0]
+        finally:
+            self._unfinished = SimpleQueue()  # handles keep the group's sockets open
+
+    def abort(self) -> None:
+        self._unfinished.put(None)
+        super().abort()
+
+
+class TensorReceiver(TensorChannel):
+    def receive(self, meta: TensorMeta) -> torch.Tensor:
+        """Call it only once a header has announced the tensor: a posted NCCL receive occupies the GPU."""
+        tensor = meta.allocate(self._device)
+        if not meta.nbytes:
+            return tensor
+        work = self._post(as_bytes(tensor))
+        if self._on_gpu:
+            work.wait()  # holds up only this thread's stream; given a timeout it would poll, a millisecond apart
+            torch.cuda.current_stream(self._device).synchronize()
+            # Or its memory could be given to the next receive while the stage's kernels still read it.
+            tensor.record_stream(torch.cuda.default_stream(self._device))
+        elif self._needs_guard(meta.nbytes):
+            self._post(self._byte()).wait(TRANSFER_LIMIT)
+            work.wait(TRANSFER_LIMIT)
+            self._open_group().send([self._byte()], _SENDER, _ACK_TAG).wait(TRANSFER_LIMIT)
+        else:
+            work.wait(TRANSFER_LIMIT)
+        return tensor

@@ -1,8 +1,10 @@
-"""One rank's place in one epoch's ring: frames and tensors in from the previous rank, and out to the next."""
+"""One rank of one epoch's ring: it receives frames and tensors from the previous rank, and sends them to the next."""
 
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 from itertools import count
 from queue import SimpleQueue
@@ -16,22 +18,42 @@ from .edge import Edge, RingError, summary
 from .endpoint import Endpoint
 from .frames import Frame
 from .messages import Assignment, GroupFailure
-from .rendezvous import ADVICE, FORMING_LIMIT, host_store
-from .ring_state import Arrival, Milestone, RingBroken, RingState
-from .tensor_channel import TensorChannel, TensorReceiver, TensorSender
+from .rendezvous import FORMING_LIMIT, OPEN_PORTS_HINT, TensorChannel, TensorReceiver, TensorSender, host_store
 
 __all__ = ["Arrival", "Endpoint", "Ring", "RingBroken", "RingError"]
 
-_CLOSING_LIMIT = 2.0  # seconds after which a thread that is stuck inside torch is left behind
-_ABORT_LIMIT = 5.0  # seconds after which NCCL's abort is taken to hang
-_BLAME_DELAY = 1.0  # seconds in which the control link would report a neighbour's leaving, which also breaks a group
+_CLOSE_SECONDS = 2.0  # after which a thread that is stuck inside torch is abandoned
+_ABORT_SECONDS = 5.0  # after which NCCL's abort is taken to hang
+_PEER_LOSS_SECONDS = 1.0  # in which the control link would report a lost neighbour, which also breaks a group
+
+
+@dataclass(frozen=True)
+class Arrival:
+    frame: Frame
+    tensor: torch.Tensor | None
+    at: float = field(default_factory=time.monotonic, compare=False)  # when its last byte was received
+
+
+@dataclass(frozen=True)
+class RingBroken:
+    """The last thing that a ring delivers."""
+
+    cause: str
+
+
+class _Phase(Enum):
+    IN_LINK_UP = auto()
+    IN_GROUP_UP = auto()
+    OUT_LINK_UP = auto()
+    OUT_GROUP_UP = auto()
+    CONNECTED = auto()
 
 
 class Ring:
-    """Make it as soon as the assignment is known: until then the neighbours may have no sign of this worker.
+    """Create it as soon as the assignment is known: until then the neighbours cannot tell that this worker is alive.
 
-    `deliver` is called from other threads, one call at a time, and must not block. `bits` narrows the tensors that this
-    rank sends inline.
+    `deliver` is called from other threads, one call at a time, and must not block. `bits` quantises the tensors that
+    this rank sends inline.
     """
 
     def __init__(
@@ -45,77 +67,79 @@ class Ring:
     ) -> None:
         if device.type == "cuda" and device.index is None:  # the current device is not the same on every thread
             device = torch.device("cuda", torch.cuda.current_device())
-        self._endpoint = endpoint
         self._assignment = assignment
         self._device = device
+        self._deliver = deliver
         self._bits = bits
         self._incoming = Edge(assignment, (assignment.rank - 1) % assignment.world_size)
         self._outgoing = Edge(assignment, assignment.rank)
         self._receiver = TensorReceiver(self._incoming, device) if self._incoming.has_group else None
         self._sender = TensorSender(self._outgoing, device) if self._outgoing.has_group else None
 
-        self._sending = threading.Lock()
-        self._sent = 0
-        self._numbers = count()  # of the packets that come in
-        # A packet is unpacked by the thread that hears it, unless that would wait for a group or a GPU.
-        waits = self._receiver is not None or (device.type != "cpu" and self._incoming.channel is not None)
-        self._backlog: SimpleQueue[bytes | None] | None = SimpleQueue() if waits else None
+        self._send_lock = threading.Lock()
+        self._num_sent = 0
+        self._received_numbers = count()
+        # The thread that receives a packet also decodes it, unless that would wait for a group or a GPU.
+        blocks = self._receiver is not None or (device.type != "cpu" and self._incoming.channel is not None)
+        self._backlog: SimpleQueue[bytes | None] | None = SimpleQueue() if blocks else None
 
+        self._lock = threading.Condition()  # guards what follows, and every call of `deliver`
+        self._reached: set[_Phase] = set()
+        self._end_cause: str | None = None  # once set, nothing more is sent or delivered
         self.group_failure: GroupFailure | None = None  # if that is what ended the ring
-        self._state = RingState(deliver)
         self._closed = False
+        self._threads: list[threading.Thread] = []
         self._store: object = None  # rank 0's, kept only so that it goes on serving
-        self._waiting: Callable[[str], None] = lambda link: None
 
-        self._inlet = self._open_link(self._incoming, Milestone.CALLED)
-        self._outlet = self._open_link(self._outgoing, Milestone.ANSWERED)
-        for link in self._inlet, self._outlet:
-            link.start()
+        self._in_link, self._out_link = (
+            ControlLink(endpoint, edge, partial(self._reach, phase), self._on_message, partial(self._fail, edge))
+            for edge, phase in ((self._incoming, _Phase.IN_LINK_UP), (self._outgoing, _Phase.OUT_LINK_UP))
+        )
+        self._in_link.start()
+        self._out_link.start()
 
-    def connect(self, waiting: Callable[[str], None] = lambda link: None) -> None:
+    def connect(self, on_wait: Callable[[str], None] = lambda link: None) -> None:
         """Forms this rank's edges. A failure until it returns is a `RingError`, and one afterwards a `RingBroken`.
 
-        Edges form in turn from rank 0: a rank is ready for the next only once its own link is up. So whoever forms a
-        group knows that the other end and rank 0's store are there, and no timeout runs while someone loads weights.
-        `waiting` is told of each link that it waits for, in words.
+        Edges form in turn from rank 0: a rank is ready for the next only once its incoming link is up. So a group forms
+        only when its other end and rank 0's store are there, and no timeout runs while a worker loads weights.
+        `on_wait` is given a description of each link that it waits for.
         """
-        self._waiting = waiting
         try:
-            with self._state.lock:  # let go only while waiting, so `close` sees all that has been started
-                self._state.check()
-                self._form_incoming()
-                self._form_outgoing()
-                self._state.reached.add(Milestone.CONNECTED)
+            with self._lock:  # released only while waiting, so `close` sees everything that has been started
+                self._raise_if_ended()
+                self._form_incoming(on_wait)
+                self._form_outgoing(on_wait)
+                self._reached.add(_Phase.CONNECTED)
         except BaseException:
             self.close()
             raise
 
     def send(self, frame: Frame, tensor: torch.Tensor | None = None) -> None:
         """Queues a frame for the next rank. A ring that is broken or closed drops it."""
-        with self._sending:
-            if self._state.ending is not None:
+        edge = self._outgoing
+        with self._send_lock:
+            if self._end_cause is not None:
                 return
-            if Milestone.CONNECTED not in self._state.reached:
-                raise RingError(f"The {self._outgoing} is not up yet. Send only after `connect` has returned.")
-            message = packet.encode(
-                self._assignment.epoch, self._sent, frame, tensor, self._outgoing.channel, self._bits
-            )
+            if _Phase.CONNECTED not in self._reached:
+                raise RingError(f"The {edge} is not up yet. Send only after `connect` has returned.")
+            message = packet.encode(self._assignment.epoch, self._num_sent, frame, tensor, edge.channel, self._bits)
             if tensor is not None and self._sender is not None:
                 try:
                     self._sender.send(tensor)
                 except (RuntimeError, RingError) as error:
-                    self._state.fail(self._outgoing, summary(error))
+                    self._fail(edge, summary(error))
                     return
-            self._outlet.send(message)
-            self._sent += 1
+            self._out_link.send(message)
+            self._num_sent += 1
 
     def close(self) -> bool:
         """Drops whatever has not been sent, and the neighbours see a broken ring.
 
-        False if NCCL's abort hangs, which only a new process mends.
+        False if NCCL's abort hangs, in which case the process must be restarted.
         """
-        with self._state.lock:
-            self._state.end("The ring was closed before it had formed.")
+        with self._lock:
+            self._end("The ring was closed before it had formed.")
             if not self._closed:
                 self._closed = True
                 self._store = None
@@ -123,106 +147,153 @@ class Ring:
                     self._backlog.put(None)
                 for edge, channel in (self._incoming, self._receiver), (self._outgoing, self._sender):
                     if channel is not None:
-                        self._state.start("abort", edge, channel.abort)  # NCCL's can hang
-        for link in self._inlet, self._outlet:
-            link.close()
-        self._state.join(_CLOSING_LIMIT)
+                        self._start_thread("abort", edge, channel.abort)  # NCCL's can hang
+        self._in_link.close()
+        self._out_link.close()
+        self._join_threads(_CLOSE_SECONDS)
         if self._is_aborting():
-            self._state.join(_ABORT_LIMIT - _CLOSING_LIMIT)
+            self._join_threads(_ABORT_SECONDS - _CLOSE_SECONDS)
         return not self._is_aborting()
 
     def _is_aborting(self) -> bool:
         return any(channel and channel.inside_nccl_abort for channel in (self._receiver, self._sender))
 
-    def _open_link(self, edge: Edge, milestone: Milestone) -> ControlLink:
-        on_up, on_lost = partial(self._state.reach, milestone), partial(self._state.fail, edge)
-        return ControlLink(self._endpoint, edge, on_up, self._hear, on_lost)
-
-    def _form_incoming(self) -> None:
-        edge = self._incoming
-        self._inlet.set_ready()
+    def _form_incoming(self, on_wait: Callable[[str], None]) -> None:
+        edge, assignment = self._incoming, self._assignment
+        self._in_link.set_ready()
         if self._backlog is not None:
-            self._state.start("receiver", edge, partial(self._receive, self._backlog), self._receiver)
-        if self._assignment.rank > 0:
-            self._await_link(Milestone.CALLED, edge)
+            self._start_thread("receiver", edge, partial(self._run_receiver, self._backlog), self._receiver)
+        edges = (Edge(assignment, rank) for rank in range(assignment.world_size))
+        if assignment.rank > 0:
+            self._await_link(_Phase.IN_LINK_UP, edge, on_wait)
             if self._receiver is not None:
-                self._await_group(Milestone.RECEIVING, edge)
-        elif groups := [each for each in self._edges() if each.has_group]:
+                self._await_group(_Phase.IN_GROUP_UP, edge)
+        elif with_groups := [each for each in edges if each.has_group]:
             try:
-                self._store = host_store(self._assignment)
+                self._store = host_store(assignment)
             except (OSError, RuntimeError) as error:
-                port = self._assignment.nccl_port
-                self._give_up(groups, f"Rank 0 cannot open its store on port {port} ({summary(error)}).")
-                self._state.check()
+                cause = f"Rank 0 cannot open its store on port {assignment.nccl_port} ({summary(error)})."
+                self._fail_groups(with_groups, cause)
+                self._raise_if_ended()
 
-    def _edges(self) -> list[Edge]:
-        return [Edge(self._assignment, rank) for rank in range(self._assignment.world_size)]
-
-    def _form_outgoing(self) -> None:
+    def _form_outgoing(self, on_wait: Callable[[str], None]) -> None:
         edge = self._outgoing
-        self._outlet.set_ready()
-        self._await_link(Milestone.ANSWERED, edge)
+        self._out_link.set_ready()
+        self._await_link(_Phase.OUT_LINK_UP, edge, on_wait)
         if self._sender is not None:
-            self._state.start("sender", edge, partial(self._see_through, self._sender), self._sender)
-            self._await_group(Milestone.SENDING, edge)
+            self._start_thread("sender", edge, partial(self._run_sender, self._sender), self._sender)
+            self._await_group(_Phase.OUT_GROUP_UP, edge)
 
-    def _hear(self, message: bytes) -> None:
-        if self._state.ending is not None:
+    def _await_link(self, phase: _Phase, edge: Edge, on_wait: Callable[[str], None]) -> None:
+        if phase not in self._reached:
+            on_wait(f"the {edge}")
+        self._wait_for(phase)
+
+    def _await_group(self, phase: _Phase, edge: Edge) -> None:
+        # The timeout is enforced here because torch's store ignores its own when its host is frozen.
+        seconds = FORMING_LIMIT.total_seconds()
+        if not self._wait_for(phase, seconds):
+            cause = f"The {edge.channel} group of the {edge} did not form in {seconds:g} s. {OPEN_PORTS_HINT}."
+            self._fail_groups([edge], cause)
+            self._raise_if_ended()
+
+    def _form_group(self, channel: TensorChannel, edge: Edge, phase: _Phase) -> None:
+        try:
+            channel.form()
+        except Exception as error:
+            with self._lock:
+                self._lock.wait_for(lambda: self._end_cause, _PEER_LOSS_SECONDS)
+                self._fail_groups([edge], f"The {edge.channel} group of the {edge} could not form ({summary(error)}).")
+            raise
+        self._reach(phase)
+
+    def _run_sender(self, sender: TensorSender) -> None:
+        self._form_group(sender, self._outgoing, _Phase.OUT_GROUP_UP)
+        sender.wait_for_sends()
+
+    def _run_receiver(self, backlog: SimpleQueue[bytes | None]) -> None:
+        self._wait_for(_Phase.IN_LINK_UP)
+        if self._receiver is not None:
+            self._form_group(self._receiver, self._incoming, _Phase.IN_GROUP_UP)
+        while (message := backlog.get()) is not None and self._end_cause is None:
+            self._receive(message)
+
+    def _on_message(self, message: bytes) -> None:
+        if self._end_cause is not None:
             return
         if self._backlog is not None:
             self._backlog.put(message)
             return
         try:
-            self._unpack(message)
+            self._receive(message)
         except Exception as error:  # it must not end the listener's thread
-            self._state.fail(self._incoming, summary(error))
+            self._fail(self._incoming, summary(error))
 
-    def _receive(self, backlog: SimpleQueue[bytes | None]) -> None:
-        self._state.wait_for(Milestone.CALLED)
-        if self._receiver is not None:
-            self._form_group(self._receiver, self._incoming)
-            self._state.reach(Milestone.RECEIVING)
-        while (message := backlog.get()) is not None and self._state.ending is None:
-            self._unpack(message)
-
-    def _unpack(self, message: bytes) -> None:
-        received = packet.decode(message, self._assignment.epoch, next(self._numbers), self._incoming.channel)
+    def _receive(self, message: bytes) -> None:
+        received = packet.decode(message, self._assignment.epoch, next(self._received_numbers), self._incoming.channel)
         tensor = received.tensor
-        if received.layout is not None and self._receiver is not None:
-            tensor = self._receiver.receive(received.layout)
-        arrived = time.monotonic()  # the copy waits behind the device's work, which is no time on the wire
+        if received.meta is not None and self._receiver is not None:
+            tensor = self._receiver.receive(received.meta)
+        arrived = time.monotonic()  # the copy queues behind the device's work, which is not network time
         if tensor is not None and tensor.device != self._device:
             tensor = tensor.to(self._device)
-        self._state.deliver(Arrival(received.frame, tensor, arrived))
+        with self._lock:
+            if self._end_cause is None:
+                self._deliver(Arrival(received.frame, tensor, arrived))
 
-    def _see_through(self, sender: TensorSender) -> None:
-        self._form_group(sender, self._outgoing)
-        self._state.reach(Milestone.SENDING)
-        sender.see_through()
+    def _reach(self, phase: _Phase) -> None:
+        with self._lock:
+            self._reached.add(phase)
+            self._lock.notify_all()
 
-    def _form_group(self, channel: TensorChannel, edge: Edge) -> None:
-        try:
-            channel.form()
-        except Exception as error:
-            with self._state.lock:
-                self._state.lock.wait_for(lambda: self._state.ending, _BLAME_DELAY)
-                self._give_up([edge], f"The {edge.channel} group of the {edge} could not form ({summary(error)}).")
-            raise
+    def _wait_for(self, phase: _Phase, seconds: float | None = None) -> bool:
+        """False if the time runs out. Raises `RingError` if the ring ends."""
+        with self._lock:
+            self._lock.wait_for(lambda: phase in self._reached or self._end_cause, seconds)
+            self._raise_if_ended()
+            return phase in self._reached
 
-    def _give_up(self, edges: list[Edge], cause: str) -> None:
-        """Ends the ring for want of these edges' groups, unless something else has ended it."""
-        with self._state.lock:
-            if self._state.end(cause):
+    def _raise_if_ended(self) -> None:
+        if self._end_cause is not None:
+            raise RingError(self._end_cause)
+
+    def _end(self, cause: str) -> bool:
+        """False if it had ended already. The caller holds the lock."""
+        if self._end_cause is not None:
+            return False
+        self._end_cause = cause
+        self._lock.notify_all()
+        return True
+
+    def _fail(self, edge: Edge, what: str) -> None:
+        cause = f"The {edge} failed: {what.rstrip('.')}."
+        with self._lock:
+            if self._end(cause) and _Phase.CONNECTED in self._reached:
+                self._deliver(RingBroken(cause))
+
+    def _fail_groups(self, edges: list[Edge], cause: str) -> None:
+        """Ends the ring because these edges' groups did not form, unless something else has ended it."""
+        with self._lock:
+            if self._end(cause):
                 self.group_failure = GroupFailure([(edge.source.id, edge.target.id) for edge in edges], cause)
 
-    def _await_link(self, milestone: Milestone, edge: Edge) -> None:
-        if milestone not in self._state.reached:
-            self._waiting(f"the {edge}")
-        self._state.wait_for(milestone)
+    def _start_thread(
+        self, name: str, edge: Edge, work: Callable[[], None], channel: TensorChannel | None = None
+    ) -> None:
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:  # the ring must learn of it, or it would hang
+                self._fail(edge, summary(error))
+            if channel is not None:
+                channel.abort()  # its group may have formed after `close`
 
-    def _await_group(self, milestone: Milestone, edge: Edge) -> None:
-        # The limit is kept here because torch's store ignores its own when its host is frozen.
-        limit = FORMING_LIMIT.total_seconds()
-        if not self._state.wait_for(milestone, limit):
-            self._give_up([edge], f"The {edge.channel} group of the {edge} did not form in {limit:g} s. {ADVICE}.")
-            self._state.check()
+        thread = threading.Thread(target=run, name=f"ring-{name}", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _join_threads(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))

@@ -22,7 +22,7 @@ def read_secrets(variable: str, file: Path | None = None) -> list[str]:
     for number, line in enumerate(text.splitlines(), 1):
         for secret in filter(None, map(str.strip, _COMMENT.sub("", line).split(","))):
             found.append(check_secret(secret, f"Line {number} of {source}" if named else source))
-    if not found:  # taken for "no keys", it would open the door
+    if not found:  # treating it as "no keys" would turn authentication off
         raise TowlineError(f"{source} holds no secret. Make one with: openssl rand -hex 32")
     return found
 

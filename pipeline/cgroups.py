@@ -19,7 +19,7 @@ _NO_LIMIT = 1 << 62  # v1 writes a number above this for none
 
 def memory_headroom() -> int | None:
     """The bytes that this process can still take under its tightest limit. None if it has no limit."""
-    return min((room for group in _groups("memory") if (room := _headroom(group)) is not None), default=None)
+    return min((free for group in _groups("memory") if (free := _headroom(group)) is not None), default=None)
 
 
 def allowed_cores() -> list[int]:
@@ -107,7 +107,7 @@ def _counters(file: Path) -> dict[str, int]:
 
 
 def _numbers(group: Path, *files: str) -> list[int]:
-    """Of those files that exist and hold a number, rather than "max"."""
+    """The numbers in these files, skipping any that is absent or says "max"."""
     return [int(text) for file in files if (text := _read(group / file).strip()).isdecimal()]
 
 

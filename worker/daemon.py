@@ -1,4 +1,4 @@
-"""The worker's main thread: it holds the worker's state, and follows the coordinator's instructions."""
+"""The worker's main thread: it alone holds the worker's state, and applies instructions and other threads' events."""
 
 import gc
 import math
@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -21,23 +22,22 @@ from ..comm.rendezvous import configure_nccl
 from ..comm.ring import Endpoint, RingError
 from ..pipeline.tensor_parallel.nursery import fork_nursery
 from . import machine
-from .decision import Action, decide
 from .devices import check_device
 from .engine import Engine, Preparation
 from .epoch import Epoch, Jobs
-from .events import Drain, Event, Exit, Failed, Holding, Measured, News, Probed, Progress, Relaxed
+from .events import Drain, Event, Exit, Failed, Holding, Measured, Probed, Progress, Relaxed, StateEvent
 from .identity import describe, lock_id
 from .options import WorkerError, WorkerOptions
 from .poller import Poller
 from .probing import Prober
 from .threads import start_thread
 
-_LOOK_SECONDS = 0.5
+_WATCHDOG_SECONDS = 0.5
 _FAULT_SECONDS = 120  # faults further apart than this are unrelated
 
 
 def run_worker(models: Sequence[WorkerOptions], link: CoordinatorLink) -> Exit:
-    """Serves until told to stop, or until it cannot go on."""
+    """Serves until it is told to stop, or fails."""
     with machine.claim_slot() as slot:
         options = models[0]
         name = options.id or f"{socket.gethostname()}-{slot}"
@@ -53,6 +53,24 @@ def run_worker(models: Sequence[WorkerOptions], link: CoordinatorLink) -> Exit:
             return daemon.run()
 
 
+class Action(Enum):
+    KEEP = auto()
+    START = auto()  # leave the current epoch, if any, for the assigned one
+    STAND_BY = auto()
+    EXIT = auto()
+
+
+def decide(instruction: Instruction, epoch: int | None) -> Action:
+    """From the coordinator's instruction and the worker's current epoch to its next action."""
+    if instruction.action == "break":
+        return Action.EXIT
+    if instruction.action == "continue":
+        return Action.KEEP
+    if instruction.assignment is None:
+        return Action.KEEP if epoch is None else Action.STAND_BY
+    return Action.KEEP if instruction.assignment.epoch == epoch else Action.START
+
+
 class Daemon:
     def __init__(
         self,
@@ -63,7 +81,7 @@ class Daemon:
         link: CoordinatorLink,
     ) -> None:
         self._options, *others = models
-        self._swaps = bool(others)
+        self._has_other_models = bool(others)
         self._link = link
         self._device = device
         self._endpoint = Endpoint(self._options.port)
@@ -71,11 +89,11 @@ class Daemon:
         self._engine = Engine(models, device, link, self._events.put)
         self._epoch: Epoch | None = None
         self._preparation: Preparation | None = None
-        self._held: set[str] = set()
+        self._held_jobs: set[str] = set()
         self._note = ""
-        self._vitals: WorkerStats | None = None
-        self._drained_by = math.inf
-        self._faulted_at = -math.inf
+        self._stats: WorkerStats | None = None
+        self._drain_deadline = math.inf
+        self._last_fault = -math.inf
         info = describe(name, self._options, link.url, device, self._endpoint)
         info = replace(info, other_models=[other.name for other in others], id_lock=id_lock)
         self._endpoint.listen(info.address)
@@ -97,9 +115,9 @@ class Daemon:
         start_thread("probe", self._prober.run, self._events.put)
         while not isinstance(event := self._next_event(), Exit):
             self._handle(event)
-        self._set(state="failed" if event.failed else "spare", detail=event.reason)
+        self._update(state="failed" if event.failed else "spare", detail=event.reason)
         self._poller.leaving = True
-        with suppress(TowlineError):  # it notices a missing worker anyway
+        with suppress(TowlineError):  # the coordinator notices a missing worker anyway
             self._link.leave(self._report)
         self._leave_epoch()
         self._endpoint.close()
@@ -108,61 +126,61 @@ class Daemon:
     def _next_event(self) -> Event:
         watchdog = self._engine.watchdog
         while True:
-            if watchdog.look(time.monotonic()):
+            if watchdog.is_stalled(time.monotonic()):
                 return Exit(f"a step made no progress for {watchdog.limit:.0f} s", failed=True, restart=True)
-            if time.monotonic() > self._drained_by:
+            if time.monotonic() > self._drain_deadline:
                 return Exit(f"SIGTERM, and not drained in {self._options.drain_timeout:g} s", failed=False)
             with suppress(Empty):
-                return self._events.get(timeout=_LOOK_SECONDS)
+                return self._events.get(timeout=_WATCHDOG_SECONDS)
 
-    def _handle(self, event: News) -> None:
+    def _handle(self, event: StateEvent) -> None:
         before = self._report
         match event:
             case Instruction():
-                self._follow(event)
+                self._apply(event)
             case JoinResponse() if not before.model_statuses:
                 self._engine.welcomes.put(event)
             case Measured(metadata_by_model, model_statuses):
                 self._poller.metadata_by_model = metadata_by_model
-                self._set(state="spare", detail="", model_statuses=model_statuses)
+                self._update(state="spare", detail="", model_statuses=model_statuses)
             case Holding(model, layers, offloaded, profile):
                 model_status = replace(before.model_statuses[model], profile=profile, held=layers, offloaded=offloaded)
-                self._set(model_statuses=before.model_statuses | {model: model_status})
+                self._update(model_statuses=before.model_statuses | {model: model_status})
             case WorkerStats():
-                self._vitals = event
+                self._stats = event
             case Probed(links):
-                self._set(links=links)
+                self._update(links=links)
             case Progress(epoch, state, detail, capacity) if epoch == before.epoch:
                 if state != before.state and epoch is not None:
                     self._log("INFO", f"{state} ({detail})" if detail else state)
-                self._set(state=state, detail=detail, capacity=capacity, served=before.served or state == "ready")
+                self._update(state=state, detail=detail, capacity=capacity, served=before.served or state == "ready")
             case Failed(epoch, cause, own) if epoch == before.epoch:
                 # In a swap a neighbour may leave the ring first. If it was a fault, the coordinator logs it.
-                self._log("DEBUG" if self._swaps and not own else "WARNING", f"failed ({cause})")
-                self._set(state="failed", detail=cause, capacity=None)
+                self._log("DEBUG" if self._has_other_models and not own else "WARNING", f"failed ({cause})")
+                self._update(state="failed", detail=cause, capacity=None)
                 if own:
                     self._count_fault()
             case Relaxed(model) if before.state == "ready" and self._epoch and self._epoch.model == model:
-                self._set(state="failed", detail="it is going back to steps of full size")
+                self._update(state="failed", detail="it is going back to steps of full size")
             case Drain() if self._epoch is None:
                 self._events.put(Exit("SIGTERM", failed=False))
             case Drain() if not before.draining:
                 logger.info("SIGTERM: handing the work over. SIGINT stops at once")
-                self._drained_by = time.monotonic() + self._options.drain_timeout
-                self._set(draining=True)
+                self._drain_deadline = time.monotonic() + self._options.drain_timeout
+                self._update(draining=True)
         rank0_epoch = self._report.epoch if self._epoch and self._epoch.assignment.rank == 0 else None
-        self._poller.poll = Poll(self._report, list(self._held), self._note, rank0_epoch, self._vitals)
+        self._poller.poll = Poll(self._report, list(self._held_jobs), self._note, rank0_epoch, self._stats)
         if isinstance(event, Instruction):
-            self._poller.followed.put(None)
+            self._poller.applied.put(None)
         elif self._report is not before:
             self._poller.reports.put(self._report)
 
     def _count_fault(self) -> None:
-        earlier = self._report.faults if time.monotonic() < self._faulted_at + _FAULT_SECONDS else 0
-        self._faulted_at = time.monotonic()
-        self._set(faults=earlier + 1)
+        earlier = self._report.faults if time.monotonic() < self._last_fault + _FAULT_SECONDS else 0
+        self._last_fault = time.monotonic()
+        self._update(faults=earlier + 1)
 
-    def _follow(self, instruction: Instruction) -> None:
+    def _apply(self, instruction: Instruction) -> None:
         if instruction.note not in ("", self._note) and instruction.action != "break":
             logger.info("{}", instruction.note)
         self._note = instruction.note
@@ -172,36 +190,38 @@ class Daemon:
             case Action.STAND_BY:
                 self._log("INFO", "ended")
                 self._leave_epoch()
-                self._set(state="spare", detail="", epoch=None, capacity=None)
-                self._prober.refresh()  # a link may be what broke
+                self._update(state="spare", detail="", epoch=None, capacity=None)
+                self._prober.refresh()  # a broken network link may be what ended the epoch
             case Action.START:
                 assert instruction.assignment is not None
                 self._start(instruction.model, instruction.assignment)
             case Action.KEEP:
-                self._pass_on(instruction)
+                self._apply_updates(instruction)
 
-    def _start(self, model: str, place: Assignment) -> None:
+    def _start(self, model: str, assignment: Assignment) -> None:
         self._leave_epoch()
-        self._drop_preparation_unless(model, place.layers)
+        self._drop_preparation_unless(model, assignment.layers)
         bits = self._options.activation_bits
-        self._epoch = Epoch(model, place, self._endpoint, self._device, self._engine.watchdog, bits)
-        self._set(state="loading", detail="", epoch=place.epoch, capacity=None, preparing=None, group_failure=None)
+        self._epoch = Epoch(model, assignment, self._endpoint, self._device, self._engine.watchdog, bits)
+        self._update(
+            state="loading", detail="", epoch=assignment.epoch, capacity=None, preparing=None, group_failure=None
+        )
         self._engine.tasks.put(self._epoch)
 
-    def _pass_on(self, instruction: Instruction) -> None:
+    def _apply_updates(self, instruction: Instruction) -> None:
         if instruction.peers is not None:
             self._prober.set_peers(instruction.peers)
-            self._set(peers=[peer.public_key for peer in instruction.peers])
+            self._update(peers=[peer.public_key for peer in instruction.peers])
         if (layers := instruction.prepare) is not None:
             logger.info("Loading layers {} to {} to take over", layers[0], layers[1] - 1)
             self._drop_preparation_unless(instruction.model, layers)
             self._preparation = Preparation(instruction.model, layers)
-            self._set(preparing=(instruction.model, layers))
+            self._update(preparing=(instruction.model, layers))
             self._engine.tasks.put(self._preparation)
-        leases = [lease for lease in instruction.leases if lease.job not in self._held]
+        leases = [lease for lease in instruction.leases if lease.job not in self._held_jobs]
         if self._epoch is not None and (leases or instruction.dropped or instruction.promoted):
-            self._held = (self._held | {lease.job for lease in leases}) - set(instruction.dropped)
-            self._epoch.give(Jobs(leases, instruction.dropped, instruction.promoted))
+            self._held_jobs = (self._held_jobs | {lease.job for lease in leases}) - set(instruction.dropped)
+            self._epoch.add_jobs(Jobs(leases, instruction.dropped, instruction.promoted))
 
     def _drop_preparation_unless(self, model: str, layers: Layers) -> None:
         if self._preparation is not None and (self._preparation.model, self._preparation.layers) != (model, layers):
@@ -212,13 +232,13 @@ class Daemon:
             self._events.put(Exit("NCCL did not let go of a broken link", failed=True, restart=True))
         # Read here and not from `Failed`, which is dropped if a neighbour's report has ended the epoch first.
         if self._epoch is not None and self._epoch.ring is not None and (failure := self._epoch.ring.group_failure):
-            self._set(group_failure=failure)
+            self._update(group_failure=failure)
         self._epoch = None
-        self._held = set()
+        self._held_jobs = set()
 
     def _log(self, level: str, message: str) -> None:
         assert self._epoch is not None
         logger.log(level, "Epoch {}, rank {}: {}", self._report.epoch, self._epoch.assignment.rank, message)
 
-    def _set(self, **changes: Any) -> None:
+    def _update(self, **changes: Any) -> None:
         self._report = replace(self._report, serial=self._report.serial + 1, **changes)

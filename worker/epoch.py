@@ -1,4 +1,4 @@
-"""One forming of a pipeline, as one worker takes part in it."""
+"""This worker's part in one epoch: its assignment, its ring, and the engine thread's inbox."""
 
 import threading
 import time
@@ -20,13 +20,15 @@ class EpochEnded(Exception):
 
 @dataclass(frozen=True)
 class Jobs:
+    """Changes to rank 0's jobs."""
+
     leases: list[Lease]
     dropped: list[str]
     promoted: list[str]
 
 
 class Epoch:
-    """The engine thread sends and receives through it. Any thread may give it jobs, or end it."""
+    """The engine thread sends and receives through it. Any thread may add jobs, or end it."""
 
     def __init__(
         self,
@@ -45,21 +47,21 @@ class Epoch:
         self.ring = (
             Ring(endpoint, assignment, device, self._inbox.put, bits=bits) if assignment.world_size > 1 else None
         )
-        self._in_flight = 0  # counted on rank 0
-        self._moved = 0.0
+        self._num_in_flight = 0  # counted on rank 0
+        self._last_progress = 0.0
 
-    def give(self, jobs: Jobs) -> None:
+    def add_jobs(self, jobs: Jobs) -> None:
         self._inbox.put(jobs)
 
     def send(self, frame: Frame, tensor: torch.Tensor | None = None) -> None:
         assert self.ring is not None
         if self.assignment.rank == 0 and isinstance(frame, Step):
-            self._moved = self._moved if self._in_flight else time.monotonic()
-            self._in_flight += 1
+            self._last_progress = self._last_progress if self._num_in_flight else time.monotonic()
+            self._num_in_flight += 1
         self.ring.send(frame, tensor)
 
     def end(self) -> bool:
-        """False if its ring left a thread stuck for good."""
+        """False if NCCL's abort hangs, so that the process must be restarted."""
         self.ended.set()
         self._inbox.put(None)
         return self.ring is None or self.ring.close()
@@ -74,18 +76,19 @@ class Epoch:
         return not self._inbox.empty()
 
     def receive(self) -> Arrival | Jobs:
-        # Each stage watches its own work. This is for a step that is stuck between two of them.
-        lap = 2 * self.assignment.world_size * self._watchdog.limit
+        # Each stage's watchdog times its own work. This timeout catches a step that is stuck between two stages.
+        seconds = 2 * self.assignment.world_size * self._watchdog.limit
         self._watchdog.rest()
+        timeout = max(0, self._last_progress + seconds - time.monotonic()) if self._num_in_flight else None
         try:
-            message = self._inbox.get(timeout=max(0, self._moved + lap - time.monotonic()) if self._in_flight else None)
+            message = self._inbox.get(timeout=timeout)
         except Empty:
-            raise RingError(f"No step has come back round the ring for {lap:.0f} s.") from None
+            raise RingError(f"No step has come back round the ring for {seconds:.0f} s.") from None
         self._watchdog.work()
         if message is None or self.ended.is_set():
             raise EpochEnded
         if isinstance(message, RingBroken):
             raise RingError(message.cause)
         if isinstance(message, Arrival) and isinstance(message.frame, StepOutput):
-            self._in_flight, self._moved = self._in_flight - 1, time.monotonic()
+            self._num_in_flight, self._last_progress = self._num_in_flight - 1, time.monotonic()
         return message

@@ -1,33 +1,27 @@
-"""What the worker's threads tell its main thread, which alone holds its state."""
+"""The events that the worker's threads send to its main thread, which alone holds its state."""
 
 from dataclasses import dataclass
 
-from ..comm.messages import (
-    Capacity,
-    Instruction,
-    JoinResponse,
-    Layers,
-    Link,
-    ModelMetadata,
-    ModelStatus,
-    Profile,
-    WorkerState,
-    WorkerStats,
-)
+from ..comm import messages
+from ..comm.messages import Capacity, Layers, Link, ModelMetadata, ModelStatus, Profile, WorkerState
 
 
 @dataclass(frozen=True)
 class Measured:
+    """Every model has been profiled."""
+
     metadata_by_model: dict[str, ModelMetadata]
     model_statuses: dict[str, ModelStatus]
 
 
 @dataclass(frozen=True)
 class Holding:
+    """A model's stage was loaded, offloaded or dropped."""
+
     model: str
     layers: Layers | None
     offloaded: bool
-    profile: Profile  # with less memory, once a stage has not fitted
+    profile: Profile  # its memory is lowered once a stage has failed to fit
 
 
 @dataclass(frozen=True)
@@ -37,7 +31,7 @@ class Probed:
 
 @dataclass(frozen=True)
 class Progress:
-    epoch: int | None  # None while it loads ahead of a place
+    epoch: int | None  # None while it preloads layers for a handover
     state: WorkerState
     detail: str = ""
     capacity: Capacity | None = None
@@ -47,27 +41,28 @@ class Progress:
 class Failed:
     epoch: int
     cause: str
-    own: bool  # rather than a neighbour's doing
+    own: bool  # this worker's fault, and not a neighbour's
 
 
 @dataclass(frozen=True)
 class Relaxed:
-    """Steps may be of full size again."""
+    """The step size, which was halved after running out of memory, is back to its full value."""
 
     model: str
 
 
 @dataclass(frozen=True)
 class Drain:
-    pass
+    """SIGTERM: hand the work over, then exit."""
 
 
 @dataclass(frozen=True)
 class Exit:
     reason: str
     failed: bool
-    restart: bool = False  # only a new process can be rid of the trouble
+    restart: bool = False  # only a new process can recover
 
 
-News = Instruction | JoinResponse | Measured | Holding | Probed | Progress | Failed | Relaxed | Drain | WorkerStats
-Event = News | Exit
+_Message = messages.Instruction | messages.JoinResponse | messages.WorkerStats
+StateEvent = _Message | Measured | Holding | Probed | Progress | Failed | Relaxed | Drain
+Event = StateEvent | Exit

@@ -1,5 +1,3 @@
-"""Threads whose failure ends the worker with its cause, rather than leaving it half alive."""
-
 import threading
 from collections.abc import Callable
 
@@ -11,14 +9,16 @@ from .events import Event, Exit
 from .options import WorkerError
 
 
-def start_thread(name: str, work: Callable[[], None], tell: Callable[[Event], None]) -> None:
+def start_thread(name: str, work: Callable[[], None], emit: Callable[[Event], None]) -> None:
+    """An exception in the thread becomes an `Exit` with its cause, so the worker is never left half alive."""
+
     def run() -> None:
         try:
             work()
         except (ModelError, WorkerError, TowlineError) as error:
-            tell(Exit(str(error), failed=True))
+            emit(Exit(str(error), failed=True))
         except Exception as error:
             logger.exception("The {} thread failed", name)
-            tell(Exit(f"{type(error).__name__}: {error}", failed=True))
+            emit(Exit(f"{type(error).__name__}: {error}", failed=True))
 
     threading.Thread(target=run, name=name, daemon=True).start()

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.comm.ranks import PATIENCE, activations, same, step
+from tests.comm.ranks import TIMEOUT, activations, same, step
 from tests.support.cluster import wait_for
 from towline.comm.frames import Sample, StepOutput
 from towline.comm.ring import Arrival
@@ -10,7 +10,7 @@ from towline.comm.ring import Arrival
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-def assert_laps(ranks, rows=(1, 1, 7, 0, None, 1500, 3, 600, None, 1)):
+def assert_steps_go_round(ranks, rows=(1, 1, 7, 0, None, 1500, 3, 600, None, 1)):
     """Sends every step before any is taken, so that several are in flight."""
     tensors = [None if n is None else activations(i, n, dtype=DTYPES[i % 3]) for i, n in enumerate(rows)]
     for number, tensor in enumerate(tensors):
@@ -35,4 +35,4 @@ def settles_to(measure, limits):
     def settled():
         return all(now <= limit for now, limit in zip(measure(), limits, strict=True))
 
-    return wait_for(settled, f"no more threads and descriptors than {limits}", PATIENCE / 6)
+    return wait_for(settled, f"no more threads and descriptors than {limits}", TIMEOUT / 6)

@@ -4,7 +4,7 @@ import pytest
 
 
 @pytest.fixture
-def own():
+def auto_close():
     """Closes what it is given when the test ends."""
     with ExitStack() as stack:
         yield lambda thing: stack.enter_context(closing(thing))

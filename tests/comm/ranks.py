@@ -17,9 +17,9 @@ from towline.comm.frames import Span, Step
 from towline.comm.messages import Assignment, Member
 from towline.comm.ring import Arrival, Endpoint, Ring
 
-PATIENCE = 30  # seconds; only a failing test waits this long
-BRIEF = 3  # seconds: a limit that a test lets run out, and that a busy machine still keeps
-ENDLESS = 10 * PATIENCE
+TIMEOUT = 30  # seconds; only a failing test waits this long
+SHORT_TIMEOUT = 3  # seconds: a limit that a test lets run out, and that a busy machine still keeps
+LONG_TIMEOUT = 10 * TIMEOUT
 
 _epochs = count(1)
 
@@ -36,7 +36,7 @@ def same(left, right):
     return left.dtype == right.dtype and left.shape == right.shape and torch.equal(left.double(), right.double())
 
 
-def plan(ranks, channels, address="127.0.0.1", silence=10):
+def make_assignments(ranks, channels, address="127.0.0.1", silence=10):
     """A new epoch's assignments, by rank."""
     epoch = next(_epochs)
     members = [Member(f"worker-{rank}", address, each.port, each.public_key) for rank, each in enumerate(ranks)]
@@ -66,7 +66,7 @@ def hide(assignments, *ranks):
 
 
 def form(ranks, channels, address="127.0.0.1", silence=10, **options):
-    assignments = plan(ranks, channels, address, silence)
+    assignments = make_assignments(ranks, channels, address, silence)
     connect(ranks, assignments, **options)
     return assignments
 
@@ -95,10 +95,10 @@ class Rank:
         self._connector.submit(int)  # starts its thread now, before any test counts them
 
     def begin(self, assignment, **options):
-        self.learn(assignment, **options)
+        self.assign(assignment, **options)
         self.finish_loading()
 
-    def learn(self, assignment, **options):
+    def assign(self, assignment, **options):
         self.leave()
         self.inbox = queue.SimpleQueue()
         self.ring = Ring(self.endpoint, assignment, self.device, self.inbox.put, **options)
@@ -108,13 +108,13 @@ class Rank:
         self.connecting = self._connector.submit(self.ring.connect, self.waited_for.append)
 
     def connected(self):
-        self.connecting.result(PATIENCE)
+        self.connecting.result(TIMEOUT)
 
     def send(self, frame, tensor=None):
         self.ring.send(frame, None if tensor is None else tensor.to(self.device))
 
     def take(self):
-        return self.inbox.get(timeout=PATIENCE)
+        return self.inbox.get(timeout=TIMEOUT)
 
     def leave(self):
         if self.ring is not None:
@@ -162,7 +162,7 @@ def _unpack(packed):
     return None if packed is None else torch.from_numpy(packed[0]).to(getattr(torch, packed[1]))
 
 
-def _obey(pipe, device, environment):
+def _serve_calls(pipe, device, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
     rank = _ChildRank(device)
@@ -179,7 +179,7 @@ class RemoteRank:
 
     def __init__(self, device="cpu", **environment):
         self._pipe, theirs = CONTEXT.Pipe()
-        self.process = CONTEXT.Process(target=_obey, args=(theirs, device, environment), daemon=True)
+        self.process = CONTEXT.Process(target=_serve_calls, args=(theirs, device, environment), daemon=True)
         self.process.start()
         theirs.close()
         self.port, self.store_port, self.public_key = self.ports_and_key()
@@ -187,7 +187,7 @@ class RemoteRank:
     def __getattr__(self, name):
         def call(*arguments, **options):
             self._pipe.send((name, arguments, options))
-            assert self._pipe.poll(2 * PATIENCE), f"{name} did not return"
+            assert self._pipe.poll(2 * TIMEOUT), f"{name} did not return"
             result, error = self._pipe.recv()
             if error is not None:
                 raise error

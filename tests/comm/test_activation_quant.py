@@ -11,7 +11,7 @@ def packet(tensor, bits):
     return encode(1, 0, step(0), tensor, "inline", bits)
 
 
-def carried(tensor, bits):
+def round_trip(tensor, bits):
     return decode(packet(tensor, bits), 1, 0, "inline").tensor
 
 
@@ -24,7 +24,7 @@ def error(found, wanted):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_values_arrive_nearly_equal_in_their_own_dtype(bits, width, dtype):
     tensor = activations(0, 5, width, dtype)
-    found = carried(tensor, bits)
+    found = round_trip(tensor, bits)
     assert (found.dtype, found.shape) == (dtype, tensor.shape) and found.is_contiguous()
     assert error(found, tensor) < ERRORS[bits]
 
@@ -39,7 +39,7 @@ def test_a_packet_shrinks(bits, share):
 def test_huge_channels_neither_overflow_nor_drown_the_others(bits):
     tensor, huge = activations(0, 4, 576), [3, 100, 507]
     tensor[:, huge] = torch.tensor([2e5, -3e4, 900])
-    found = carried(tensor, bits)
+    found = round_trip(tensor, bits)
     assert error(found[:, huge], tensor[:, huge]) < ERRORS[16]
     found[:, huge] = tensor[:, huge] = 0
     assert error(found, tensor) < ERRORS[bits]
@@ -49,7 +49,7 @@ def test_huge_channels_neither_overflow_nor_drown_the_others(bits):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_the_largest_values_stay_finite_and_zeros_stay_zero(bits, dtype):
     tensor = torch.tensor([[torch.finfo(dtype).max], [torch.finfo(dtype).min], [0]], dtype=dtype).repeat(1, 64)
-    found = carried(tensor, bits)
+    found = round_trip(tensor, bits)
     assert error(found, tensor) < ERRORS[bits] and not found[2].any()
 
 
@@ -58,8 +58,8 @@ def test_a_row_is_untouched_by_its_batch_mates(bits):
     tensor = activations(0, 4, 200)
     tensor[1] *= 1e6
     tensor[2], tensor[3, 7] = torch.nan, torch.inf
-    found = carried(tensor, bits)
-    assert same(found[:1], carried(tensor[:1], bits))
+    found = round_trip(tensor, bits)
+    assert same(found[:1], round_trip(tensor[:1], bits))
     assert not found[2].isfinite().any() and not found[3, 7].isfinite()
 
 
@@ -68,8 +68,8 @@ def test_what_cannot_shrink_goes_as_it_is(tensor):
     assert packet(tensor, 16) == packet(tensor, None)
 
 
-def test_only_inline_edges_narrow(own):
-    ranks = [own(Rank()) for _ in range(3)]
+def test_only_inline_edges_quantise(auto_close):
+    ranks = [auto_close(Rank()) for _ in range(3)]
     form(ranks, ["gloo", "inline"], bits=8)
     tensor = activations(0, 3)
     for rank in ranks[:2]:

@@ -13,24 +13,24 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.comm.checks import assert_laps, settles_to
+from tests.comm.checks import assert_steps_go_round, settles_to
 from tests.comm.ranks import (
-    BRIEF,
-    ENDLESS,
-    PATIENCE,
+    LONG_TIMEOUT,
+    SHORT_TIMEOUT,
+    TIMEOUT,
     Rank,
     RemoteRank,
     activations,
     connect,
     form,
-    plan,
+    make_assignments,
     same,
     step,
     usage,
 )
 from tests.support.cluster import free_port, wait_for
 from tests.support.relay import Link, Relay
-from towline.comm import rendezvous, ring, tensor_channel
+from towline.comm import rendezvous, ring
 from towline.comm.frames import RingLimits, Span, Step
 from towline.comm.ring import Arrival, RingBroken, RingError
 
@@ -40,42 +40,42 @@ from towline.comm.ring import Arrival, RingBroken, RingError
     [["gloo"], ["inline"], ["gloo", "gloo"], ["inline", "inline"], ["gloo", "inline"], ["inline", "gloo"]],
     ids="-".join,
 )
-def test_frames_and_tensors_go_round_in_order_and_unchanged(own, channels):
-    ranks = [own(RemoteRank()) for _ in range(len(channels) + 1)]
+def test_frames_and_tensors_go_round_in_order_and_unchanged(auto_close, channels):
+    ranks = [auto_close(RemoteRank()) for _ in range(len(channels) + 1)]
     form(ranks, channels)
-    assert_laps(ranks)
+    assert_steps_go_round(ranks)
 
 
 @pytest.mark.gpu
-def test_nccl_carries_tensors_between_two_ranks_on_one_card(own):
-    # NCCL refuses two ranks on one card unless it takes them for different hosts.
-    ranks = [own(RemoteRank("cuda", NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo")) for rank in range(2)]
+def test_nccl_carries_tensors_between_two_ranks_on_one_gpu(auto_close):
+    # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+    ranks = [auto_close(RemoteRank("cuda", NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo")) for rank in range(2)]
     for channel in "nccl", "inline", "nccl":
         ranks.reverse()
         form(ranks, [channel])
-        assert_laps(ranks)
+        assert_steps_go_round(ranks)
     ranks[0].kill()
     assert isinstance(ranks[1].take(), RingBroken)
     ranks[1].leave()
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
-def test_a_ring_forms_over_ipv6(own):
-    ranks = [own(Rank(address="::1")) for _ in range(3)]
+def test_a_ring_forms_over_ipv6(auto_close):
+    ranks = [auto_close(Rank(address="::1")) for _ in range(3)]
     form(ranks, ["gloo", "inline"], "::1")
-    assert_laps(ranks)
+    assert_steps_go_round(ranks)
 
 
-def test_a_frame_larger_than_one_part_arrives_whole(own):
-    ranks = [own(Rank()), own(Rank())]
+def test_a_frame_larger_than_one_part_arrives_whole(auto_close):
+    ranks = [auto_close(Rank()), auto_close(Rank())]
     form(ranks, ["inline"])
     frame = Step(0, [Span(0, 0, 1, list(range(200_000)))])
     ranks[0].send(frame)
     assert ranks[1].take() == Arrival(frame, None)
 
 
-def test_rings_form_again_in_any_order_and_leak_nothing(own):
-    ranks = [own(RemoteRank()) for _ in range(3)]
+def test_rings_form_again_in_any_order_and_leak_nothing(auto_close):
+    ranks = [auto_close(RemoteRank()) for _ in range(3)]
 
     def every_order():
         for channels in ["gloo", "gloo"], ["gloo"], ["inline", "gloo"], ["inline"]:
@@ -83,7 +83,7 @@ def test_rings_form_again_in_any_order_and_leak_nothing(own):
                 ranks.append(ranks.pop(0))
                 members = ranks[: len(channels) + 1]
                 form(members, channels)
-                assert_laps(members, rows=[2, 600])
+                assert_steps_go_round(members, rows=[2, 600])
                 members[0].send(step(99), activations(0, 600))  # never taken, and must not show in the next epoch
         for rank in ranks:
             rank.leave()
@@ -96,10 +96,10 @@ def test_rings_form_again_in_any_order_and_leak_nothing(own):
 
 
 @pytest.mark.parametrize("late", [0, 1, 2])
-def test_no_timeout_runs_while_a_neighbour_is_late(own, monkeypatch, late):
-    limit = timedelta(seconds=BRIEF)  # rank 0 opens its store under it
-    ranks = [own(Rank()) for _ in range(3)]
-    assignments = plan(ranks, ["gloo", "gloo"])
+def test_no_timeout_runs_while_a_neighbour_is_late(auto_close, monkeypatch, late):
+    limit = timedelta(seconds=SHORT_TIMEOUT)  # rank 0 opens its store under it
+    ranks = [auto_close(Rank()) for _ in range(3)]
+    assignments = make_assignments(ranks, ["gloo", "gloo"])
     early = [rank for rank in range(3) if rank != late]
     if late == 2:  # the first edge does form meanwhile, and a busy machine must not fail it
         for rank in early:
@@ -112,19 +112,19 @@ def test_no_timeout_runs_while_a_neighbour_is_late(own, monkeypatch, late):
             for rank in early:
                 ranks[rank].begin(assignments[rank])
         waiting = ranks[late - 1]
-        assert not wait([waiting.connecting], 1.5 * BRIEF).done
+        assert not wait([waiting.connecting], 1.5 * SHORT_TIMEOUT).done
     assert "the link from rank" in wait_for(lambda: waiting.waited_for)[-1]
     ranks[late].begin(assignments[late])
     for rank in ranks:
         rank.connected()
-    assert_laps(ranks, rows=[1])
+    assert_steps_go_round(ranks, rows=[1])
 
 
 @pytest.mark.parametrize("alone", [0, 1])
-def test_closing_ends_the_wait_for_a_neighbour(own, alone):
-    ranks = [own(Rank()), own(Rank())]
+def test_closing_ends_the_wait_for_a_neighbour(auto_close, alone):
+    ranks = [auto_close(Rank()), auto_close(Rank())]
     rank = ranks[alone]
-    rank.begin(plan(ranks, ["gloo"])[alone])
+    rank.begin(make_assignments(ranks, ["gloo"])[alone])
     assert not wait([rank.connecting], 0.1).done
     with pytest.raises(RingError, match="not up yet"):
         rank.send(RingLimits(1, 1, 1))
@@ -135,25 +135,25 @@ def test_closing_ends_the_wait_for_a_neighbour(own, alone):
 
 
 @pytest.mark.skipif(torch.distributed.is_nccl_available(), reason="needs a torch without NCCL")
-def test_a_group_that_cannot_form_fails_both_ends(own):
-    ranks = [own(Rank()), own(Rank())]
-    for rank, assignment in zip(ranks, plan(ranks, ["nccl"]), strict=True):
+def test_a_group_that_cannot_form_fails_both_ends(auto_close):
+    ranks = [auto_close(Rank()), auto_close(Rank())]
+    for rank, assignment in zip(ranks, make_assignments(ranks, ["nccl"]), strict=True):
         rank.begin(assignment)
-    errors = [rank.connecting.exception(PATIENCE) for rank in ranks]
+    errors = [rank.connecting.exception(TIMEOUT) for rank in ranks]
     assert all(isinstance(error, RingError) for error in errors)
     failure = ranks[0].ring.group_failure or ranks[1].ring.group_failure
     assert failure.edges == [("worker-0", "worker-1")]
     assert "nccl group" in failure.cause
 
 
-def test_a_group_that_hangs_as_it_forms_is_given_up(own, monkeypatch):
-    ranks, released = [own(Rank()), own(Rank())], threading.Event()
+def test_a_group_that_hangs_as_it_forms_is_given_up(auto_close, monkeypatch):
+    ranks, released = [auto_close(Rank()), auto_close(Rank())], threading.Event()
     monkeypatch.setattr(ring, "FORMING_LIMIT", timedelta(seconds=0.1))
-    monkeypatch.setattr(ring, "_CLOSING_LIMIT", 0.1)
-    monkeypatch.setattr(tensor_channel.TensorChannel, "form", lambda _: released.wait(PATIENCE))
-    for rank, assignment in zip(ranks, plan(ranks, ["gloo"]), strict=True):
+    monkeypatch.setattr(ring, "_CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr(rendezvous.TensorChannel, "form", lambda _: released.wait(TIMEOUT))
+    for rank, assignment in zip(ranks, make_assignments(ranks, ["gloo"]), strict=True):
         rank.begin(assignment)
-    errors = [rank.connecting.exception(PATIENCE) for rank in ranks]
+    errors = [rank.connecting.exception(TIMEOUT) for rank in ranks]
     failure = ranks[0].ring.group_failure or ranks[1].ring.group_failure
     released.set()
     assert all(isinstance(error, RingError) for error in errors)
@@ -161,31 +161,31 @@ def test_a_group_that_hangs_as_it_forms_is_given_up(own, monkeypatch):
     assert "did not form in 0.1 s" in failure.cause
 
 
-def test_a_store_that_cannot_open_fails_every_group_of_the_ring(own):
-    ranks = [own(Rank()) for _ in range(4)]
+def test_a_store_that_cannot_open_fails_every_group_of_the_ring(auto_close):
+    ranks = [auto_close(Rank()) for _ in range(4)]
     with socket.create_server(("127.0.0.1", ranks[0].store_port)):
-        ranks[0].begin(plan(ranks, ["gloo", "inline", "gloo"])[0])
+        ranks[0].begin(make_assignments(ranks, ["gloo", "inline", "gloo"])[0])
         with pytest.raises(RingError, match=f"cannot open its store on port {ranks[0].store_port}"):
             ranks[0].connected()
     assert ranks[0].ring.group_failure.edges == [("worker-0", "worker-1"), ("worker-2", "worker-3")]
 
 
-def test_a_group_is_not_blamed_when_its_other_end_has_left(own, monkeypatch):
-    ranks = [own(Rank()), own(Rank())]
-    monkeypatch.setattr(ring, "_BLAME_DELAY", PATIENCE)
+def test_a_group_is_not_reported_as_failed_when_its_other_end_has_left(auto_close, monkeypatch):
+    ranks = [auto_close(Rank()), auto_close(Rank())]
+    monkeypatch.setattr(ring, "_PEER_LOSS_SECONDS", TIMEOUT)
     reset = threading.Event()
 
     def form_group(edge):
         if edge.assignment.rank == 0:
-            assert reset.wait(PATIENCE)
+            assert reset.wait(TIMEOUT)
             ranks[0].ring.close()
         reset.set()
         raise RuntimeError("Connection reset by peer")
 
-    monkeypatch.setattr(tensor_channel, "form_group", form_group)
-    for rank, assignment in zip(ranks, plan(ranks, ["gloo"]), strict=True):
+    monkeypatch.setattr(rendezvous, "_form_group", form_group)
+    for rank, assignment in zip(ranks, make_assignments(ranks, ["gloo"]), strict=True):
         rank.begin(assignment)
-    assert all(isinstance(rank.connecting.exception(PATIENCE), RingError) for rank in ranks)
+    assert all(isinstance(rank.connecting.exception(TIMEOUT), RingError) for rank in ranks)
     assert [rank.ring.group_failure for rank in ranks] == [None, None]
 
 
@@ -200,19 +200,19 @@ def test_nccls_watchdog_is_told_not_to_end_the_process_by_variables_that_torch_r
         assert f'"TORCH_NCCL_{name}"' in header.read_text()
 
 
-def leave_whole(rank):
+def leave_and_check_threads(rank):
     """Closing gives up on a stuck thread after a while. Here it has long enough that only a stuck one is left."""
-    with mock.patch.object(ring, "_CLOSING_LIMIT", PATIENCE):
+    with mock.patch.object(ring, "_CLOSE_SECONDS", TIMEOUT):
         rank.leave()
-    assert [thread.name for thread in rank.ring._state._threads if thread.is_alive()] == []
+    assert [thread.name for thread in rank.ring._threads if thread.is_alive()] == []
 
 
 @pytest.mark.parametrize("channel", ["gloo", "inline"])
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
 @pytest.mark.parametrize("fate", ["kill", "freeze"])
-def test_a_peer_lost_in_mid_transfer_breaks_the_ring_once_and_leaves_nothing_behind(own, channel, victim, fate):
-    survivor, spare, lost = own(Rank()), own(Rank()), own(RemoteRank())
-    silence = BRIEF if fate == "freeze" else ENDLESS
+def test_a_peer_lost_in_mid_transfer_breaks_the_ring_once_and_leaves_nothing_behind(auto_close, channel, victim, fate):
+    survivor, spare, lost = auto_close(Rank()), auto_close(Rank()), auto_close(RemoteRank())
+    silence = SHORT_TIMEOUT if fate == "freeze" else LONG_TIMEOUT
     form([survivor, spare], [channel], silence=silence)  # whatever starts on first use starts now
     survivor.leave()
     spare.leave()
@@ -237,29 +237,29 @@ def test_a_peer_lost_in_mid_transfer_breaks_the_ring_once_and_leaves_nothing_beh
     for rank, each in enumerate(ranks):
         assert f"rank {rank} (worker-{rank} at 127.0.0.1:{each.port})" in event.cause
     survivor.send(RingLimits(1, 1, 1))
-    leave_whole(survivor)
+    leave_and_check_threads(survivor)
     assert survivor.inbox.empty()
     assert settles_to(usage, before)
 
     form([survivor, spare], [channel])
-    assert_laps([survivor, spare], rows=[1])
+    assert_steps_go_round([survivor, spare], rows=[1])
 
 
-def test_closing_does_not_wait_for_a_frozen_peer(own):
-    ranks = [own(Rank()), own(RemoteRank())]
-    form(ranks, ["gloo"], silence=ENDLESS)
+def test_closing_does_not_wait_for_a_frozen_peer(auto_close):
+    ranks = [auto_close(Rank()), auto_close(RemoteRank())]
+    form(ranks, ["gloo"], silence=LONG_TIMEOUT)
     ranks[1].freeze()
     ranks[0].send(step(0), torch.empty(4096, 4096))
-    leave_whole(ranks[0])
+    leave_and_check_threads(ranks[0])
     ranks[0].leave()
     assert ranks[0].inbox.empty()
 
 
-def test_closing_says_when_nccl_does_not_let_go(own, monkeypatch):
-    monkeypatch.setattr(ring, "_CLOSING_LIMIT", 0.5)
-    monkeypatch.setattr(ring, "_ABORT_LIMIT", 0.6)
-    ranks, released = [own(Rank()), own(Rank())], threading.Event()
-    ranks[0].learn(plan(ranks, ["nccl"])[0])
+def test_closing_says_when_nccls_abort_hangs(auto_close, monkeypatch):
+    monkeypatch.setattr(ring, "_CLOSE_SECONDS", 0.5)
+    monkeypatch.setattr(ring, "_ABORT_SECONDS", 0.6)
+    ranks, released = [auto_close(Rank()), auto_close(Rank())], threading.Event()
+    ranks[0].assign(make_assignments(ranks, ["nccl"])[0])
     ranks[0].ring._sender._group = SimpleNamespace(abort=released.wait)  # there is no making the real one hang
     try:
         assert not ranks[0].ring.close()
@@ -268,19 +268,19 @@ def test_closing_says_when_nccl_does_not_let_go(own, monkeypatch):
     wait_for(ranks[0].ring.close)
 
 
-def test_a_peer_that_holds_the_gil_is_not_taken_for_dead(own):
-    ranks = [own(Rank()), own(RemoteRank())]
-    form(ranks, ["gloo"], silence=BRIEF)
-    ranks[1].hold_the_gil(1.8 * BRIEF)
-    assert_laps(ranks, rows=[1])
+def test_a_peer_that_holds_the_gil_is_not_taken_for_dead(auto_close):
+    ranks = [auto_close(Rank()), auto_close(RemoteRank())]
+    form(ranks, ["gloo"], silence=SHORT_TIMEOUT)
+    ranks[1].hold_the_gil(1.8 * SHORT_TIMEOUT)
+    assert_steps_go_round(ranks, rows=[1])
 
 
-def test_a_message_that_takes_longer_than_the_silence_limit_still_arrives(own):
-    ranks = [own(Rank()), own(Rank())]
+def test_a_message_that_takes_longer_than_the_silence_limit_still_arrives(auto_close):
+    ranks = [auto_close(Rank()), auto_close(Rank())]
     tensor = activations(0, 2048, 256)
     with Relay(ranks[1].port) as relay:
-        relay.link = Link(bits_per_second=8 * tensor.nbytes / (2 * BRIEF))
-        first, last = plan(ranks, ["inline"], silence=BRIEF)
+        relay.link = Link(bits_per_second=8 * tensor.nbytes / (2 * SHORT_TIMEOUT))
+        first, last = make_assignments(ranks, ["inline"], silence=SHORT_TIMEOUT)
         detour = [first.members[0], replace(first.members[1], port=relay.port)]
         connect(
             ranks,
@@ -293,12 +293,12 @@ def test_a_message_that_takes_longer_than_the_silence_limit_still_arrives(own):
         ranks[0].send(step(0), tensor)
         assert ranks[1].inbox.empty()  # sending did not wait for it
         assert same(ranks[1].take().tensor, tensor)
-        assert time.monotonic() - started > 1.5 * BRIEF
+        assert time.monotonic() - started > 1.5 * SHORT_TIMEOUT
         assert ranks[0].inbox.empty()
 
 
-def test_a_ring_on_loopback_listens_nowhere_else(own):
-    ranks = [own(RemoteRank()), own(RemoteRank())]
+def test_a_ring_on_loopback_listens_nowhere_else(auto_close):
+    ranks = [auto_close(RemoteRank()), auto_close(RemoteRank())]
     form(ranks, ["gloo"])
     sockets = [each for rank in ranks for each in psutil.Process(rank.process.pid).net_connections()]
     listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
@@ -315,9 +315,9 @@ def test_a_ring_on_loopback_listens_nowhere_else(own):
         (1, torch.zeros(2, 2), "carries no tensors"),
     ],
 )
-def test_a_tensor_that_cannot_be_sent_is_refused_and_harms_nothing(own, rank, tensor, complaint):
-    ranks = [own(Rank()), own(Rank())]
+def test_a_tensor_that_cannot_be_sent_is_refused_and_harms_nothing(auto_close, rank, tensor, complaint):
+    ranks = [auto_close(Rank()), auto_close(Rank())]
     form(ranks, ["gloo"])
     with pytest.raises(ValueError, match=complaint):
         ranks[rank].send(step(0), tensor)
-    assert_laps(ranks, rows=[1])
+    assert_steps_go_round(ranks, rows=[1])

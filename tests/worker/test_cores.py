@@ -19,16 +19,16 @@ from towline.worker.cores import count_threads, own_cpus
 def threads(monkeypatch, tmp_path):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
-    def of_the_last(torch_default, places, quotas=(), elsewhere=0):
-        """Each place is a cgroup and its cores. The first `elsewhere` are on another machine, at the same address."""
+    def of_the_last(torch_default, bindings, quotas=(), elsewhere=0):
+        """Each binding is a cgroup and its cores. The first `elsewhere` are on another machine, at the same address."""
         files = {f"{cgroup}/cpu.max": f"{cores * 1000} 1000" for cgroup, cores in dict(quotas).items()}
         workers = []
-        for rank, (cgroup, cores) in enumerate(places):
+        for rank, (cgroup, cores) in enumerate(bindings):
             invent_cgroups(monkeypatch, tmp_path, f"0::/{cgroup}", files, cores=cores)
             cpus = replace(own_cpus(), kernel="another") if rank < elsewhere else own_cpus()
             workers.append(make_worker(str(rank), cpus=cpus))
-        place = assign("p", 1, workers, [(rank, rank + 1) for rank in range(len(workers))], [], 4.0)[-1]
-        return count_threads(torch_default, place.members[:-1])
+        assignment = assign("p", 1, workers, [(rank, rank + 1) for rank in range(len(workers))], [], 4.0)[-1]
+        return count_threads(torch_default, assignment.members[:-1])
 
     return of_the_last
 
