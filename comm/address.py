@@ -1,6 +1,7 @@
 """Which of this machine's addresses to give to other workers, and which to listen on."""
 
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -54,22 +55,19 @@ def with_port(address: str, port: int) -> str:
 
 def is_local(address: str) -> bool:
     """False behind NAT, where others know this machine by an address that it does not have."""
-    try:
-        with socket.socket(family_of(address)) as probe:
-            probe.bind((address, 0))
-    except OSError:
-        return False
-    return True
+    return _bound_address(address) is not None
 
 
 def listening_address(address: str) -> str:
-    """Where to listen so as to be reached at `address`."""
-    try:
-        with socket.socket(family_of(address)) as probe:
-            probe.bind((address, 0))
-            return str(probe.getsockname()[0])  # ZeroMQ cannot listen on a host's name
-    except OSError:
-        return "::" if ":" in address else "0.0.0.0"
+    """Where to listen so as to be reached at `address`. Numeric, because ZeroMQ cannot listen on a host's name."""
+    return _bound_address(address) or ("::" if ":" in address else "0.0.0.0")
+
+
+def _bound_address(address: str) -> str | None:
+    with suppress(OSError), socket.socket(family_of(address)) as probe:
+        probe.bind((address, 0))
+        return str(probe.getsockname()[0])
+    return None
 
 
 def interface_of(address: str) -> str | None:

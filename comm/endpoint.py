@@ -39,48 +39,36 @@ class _TcpConnections:
 
     def __init__(self, port: int) -> None:
         self._port = port
-        self._pending: dict[int, socket.socket] = {}  # oldest first
+        self.pending: dict[int, socket.socket] = {}  # oldest first
         self._links: dict[int, socket.socket] = {}
-
-    def is_pending(self, descriptor: int) -> bool:
-        return descriptor in self._pending
-
-    @property
-    def has_pending(self) -> bool:
-        return bool(self._pending)
 
     def add(self, descriptor: int) -> None:
         if (connection := self._copy(descriptor)) is not None:
-            self._pending[descriptor] = connection
-        if len(self._pending) > MAX_PENDING_CONNECTIONS:
-            self.disconnect(next(iter(self._pending)))
+            self.pending[descriptor] = connection
+        if len(self.pending) > MAX_PENDING_CONNECTIONS:
+            self.drop(next(iter(self.pending)), disconnect=True)
 
     def promote(self, descriptor: int) -> None:
-        self._links[descriptor] = self._pending.pop(descriptor)
+        self._links[descriptor] = self.pending.pop(descriptor)
 
-    def forget(self, descriptor: int) -> None:
-        if connection := self._take(descriptor):
-            connection.close()
-
-    def disconnect(self, descriptor: int) -> None:
-        if connection := self._take(descriptor):
+    def drop(self, descriptor: int, disconnect: bool) -> None:
+        """Closes the duplicate. That alone leaves ZeroMQ's connection open."""
+        if connection := self.pending.pop(descriptor, None) or self._links.pop(descriptor, None):
             with connection, suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+                if disconnect:
+                    connection.shutdown(socket.SHUT_RDWR)
 
     def disconnect_flooders(self) -> None:
         """ZeroMQ buffers an unfinished multipart message without limit or notice, so ask the kernel for byte counts."""
         if sys.platform == "linux":
-            for descriptor, connection in list(self._pending.items()):
+            for descriptor, connection in list(self.pending.items()):
                 counters = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.stop)
                 if int.from_bytes(counters[_BYTES_RECEIVED], sys.byteorder) > MAX_PENDING_BYTES:
-                    self.disconnect(descriptor)
+                    self.drop(descriptor, disconnect=True)
 
     def close(self) -> None:
-        for descriptor in [*self._pending, *self._links]:
-            self.forget(descriptor)
-
-    def _take(self, descriptor: int) -> socket.socket | None:
-        return self._pending.pop(descriptor, None) or self._links.pop(descriptor, None)
+        for descriptor in [*self.pending, *self._links]:
+            self.drop(descriptor, disconnect=False)
 
     def _copy(self, descriptor: int) -> socket.socket | None:
         """None if the connection has ended already, and its descriptor is closed or has become something else."""
@@ -198,7 +186,7 @@ class _Listener:
     def disconnect(self, connection: InboundConnection) -> None:
         if self._connections.get(connection.routing_id) is connection:
             del self._connections[connection.routing_id]
-            self._tcp.disconnect(connection.descriptor)
+            self._tcp.drop(connection.descriptor, disconnect=True)
 
     def _run(self) -> None:
         cause = "this worker has stopped listening"
@@ -217,7 +205,7 @@ class _Listener:
         sources = [(each, zmq.POLLIN) for each in (self._router, self._monitor, self._zap, self._waker.fileno())]
         next_check = 0.0
         while not self.closed:
-            wait = int(_FLOOD_CHECK_SECONDS * 1000) if self._tcp.has_pending else -1
+            wait = int(_FLOOD_CHECK_SECONDS * 1000) if self._tcp.pending else -1
             ready: set[object] = {source for source, _ in zmq.zmq_poll(sources, wait)}
             if self._router in ready:
                 self._read_message()
@@ -230,7 +218,7 @@ class _Listener:
                 self._waker.clear()
                 while not self._tasks.empty():
                     self._tasks.get()()
-            if self._tcp.has_pending and time.monotonic() > next_check:
+            if self._tcp.pending and time.monotonic() > next_check:
                 self._tcp.disconnect_flooders()
                 next_check = time.monotonic() + _FLOOD_CHECK_SECONDS / 2
 
@@ -246,7 +234,7 @@ class _Listener:
     def _handshake(self, routing_id: bytes, frame: zmq.Frame) -> None:
         self._read_events()  # events name a connection only by its descriptor, so none may be outstanding
         descriptor, key = int(frame.get(zmq.SRCFD)), str(frame.get("User-Id"))
-        if not self._tcp.is_pending(descriptor):
+        if descriptor not in self._tcp.pending:
             return
         connection = self._connections.setdefault(routing_id, InboundConnection(self, routing_id, descriptor))
         if (message := connection.parts.add(frame.bytes)) is None:
@@ -274,7 +262,7 @@ class _Listener:
             if event["event"] == zmq.EVENT_ACCEPTED:
                 self._tcp.add(event["value"])
                 continue
-            self._tcp.forget(event["value"])
+            self._tcp.drop(event["value"], disconnect=False)
             for connection in [each for each in self._connections.values() if each.descriptor == event["value"]]:
                 del self._connections[connection.routing_id]
                 if connection.handler is not None:

@@ -39,7 +39,7 @@ class Prober:
     def refresh(self) -> None:
         """Checks now that each peer is still reachable. Earlier results stand until a check contradicts them."""
         for monitor in self._monitors.values():
-            monitor.retry_now()
+            monitor.retry_now.set()
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -86,22 +86,19 @@ class _PeerMonitor:
         self._notify = notify
         self._refused = self._stopped = False
         self._down_since: float | None = None
-        self._retry_now = threading.Event()
+        self.retry_now = threading.Event()
         self._waker = Waker()
         self._thread = threading.Thread(target=self._run, name="probe", daemon=True)
         self._thread.start()
 
-    def retry_now(self) -> None:
-        self._retry_now.set()
-
     def on_probe(self) -> None:
         """The peer probes this worker, so by now it admits this worker's key."""
         if self._refused:
-            self._retry_now.set()
+            self.retry_now.set()
 
     def stop(self) -> None:
         self._stopped = True
-        self._retry_now.set()
+        self.retry_now.set()
         self._waker.wake()
         self._thread.join()
         self._waker.close()
@@ -110,7 +107,7 @@ class _PeerMonitor:
         try:
             failing_since = None
             while not self._stopped:
-                self._retry_now.clear()
+                self.retry_now.clear()
                 failing_since = failing_since or time.monotonic()
                 if self._try():
                     failing_since, pause = None, RECHECK_SECONDS
@@ -118,7 +115,7 @@ class _PeerMonitor:
                     min_pause = RETRY_SECONDS if self.link == Link(self.peer.id, None) else _MIN_PAUSE
                     pause = min(max((time.monotonic() - failing_since) / 4, min_pause), RECHECK_SECONDS)
                 if not self._stopped:
-                    self._retry_now.wait(pause)
+                    self.retry_now.wait(pause)
         except Exception as error:
             self._notify(error)
 

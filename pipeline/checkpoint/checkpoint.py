@@ -1,7 +1,9 @@
-"""A model's files: its config and tokenizer at once, its tensors on demand."""
+"""Opens a model from a folder, the Hub or a bucket: its config and tokenizer at once, and its tensors on demand."""
 
+import copy
 import hashlib
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,23 +11,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
+import transformers
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase, dynamic_module_utils
-from transformers import __version__ as transformers_version
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, dynamic_module_utils
 
 from ...comm.messages import Identity
 from ..errors import ModelError, summary
+from . import file_names
 from .bucket import BucketSnapshot
-from .file_names import INDEX_SUFFIX, is_inside, read_settings, small_files, weights_entry
-from .header import ByteRange, StoredTensor
-from .hub import Snapshot
+from .file_names import INDEX_SUFFIX, is_safe_path, read_settings, small_files, weights_entry
+from .hub import HubSnapshot
 from .progress import metering
 from .range_cache import RangeCache, check_room
-from .tokenizer import load_tokenizer
+from .source import ByteRange, StoredTensor
 from .weight_file import WeightFile, changed
 
 _AUTO_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoTokenizer")
-_TRUST = "If you have read that code and trust it, start each worker with --trust-remote-code."
+_TRUST_HINT = "If you have read that code and trust it, start each worker with --trust-remote-code."
+
+
+class _ProcessorTemplate(msgspec.Struct):
+    chat_template: str
 
 
 class Checkpoint:
@@ -35,31 +42,22 @@ class Checkpoint:
         self.name = model
         self.trust_code = trust_code  # without it, none of the model's own code runs or is downloaded
         folder = Path(model).expanduser()
-        remote = BucketSnapshot if "://" in model else Snapshot
+        remote = BucketSnapshot if "://" in model else HubSnapshot
         self._snapshot = None if model and folder.is_dir() else remote(model, revision, trust_code)
         if revision and not self._snapshot:
             raise ModelError(f"{model} is a folder, which has no revisions. Leave out --revision.")
         self.folder = self._snapshot.folder if self._snapshot else folder
+        self.commit = self._snapshot.commit if self._snapshot else None  # the pinned revision
+        self.source: Literal["folder", "Hub", "bucket"] = self._snapshot.source if self._snapshot else "folder"
         self._opened: dict[str, WeightFile] = {}
         self._report: Callable[[str], None] = lambda detail: None  # of the load that is under way
         self.small_files = self._hash_small_files(fetch=True)  # before any is parsed, so that no change goes unseen
-        self.runs_own_code = trust_code and any(map(self._names_code, ("config.json", "tokenizer_config.json")))
+        self.runs_own_code = trust_code and any(map(self._has_auto_map, ("config.json", "tokenizer_config.json")))
         self.config = self._read_config()
         self._entry = weights_entry(model, self.read_json("config.json"), self._has)
         self.index = self._read_index() if self._entry.endswith(INDEX_SUFFIX) else None
         self.tokenizer = self._read_tokenizer()
         self.identity: Identity | None = None  # set by `identify`, since it may take hashing
-
-    @property
-    def commit(self) -> str | None:
-        """The pinned revision of the Hub or a bucket, or None for a folder."""
-        return self._snapshot.commit if self._snapshot else None
-
-    @property
-    def source(self) -> Literal["folder", "Hub", "bucket"]:
-        if self._snapshot is None:
-            return "folder"
-        return "bucket" if isinstance(self._snapshot, BucketSnapshot) else "Hub"
 
     @property
     def files(self) -> list[str]:
@@ -82,18 +80,18 @@ class Checkpoint:
     def stored(self, name: str) -> StoredTensor:
         file = self._file_of(name)
         if (stored := self.header(file).get(name)) is None:
-            raise self._unreadable(self._entry, ValueError(f"it puts {name} in {file}, which has no such tensor"))
+            raise self._read_error(self._entry, ValueError(f"it puts {name} in {file}, which has no such tensor"))
         return stored
 
     def read_tensor(self, name: str) -> Tensor:
-        """As it was when its file was hashed, or downloaded. A damaged download is fetched again."""
+        """The tensor as it was when its file was hashed or downloaded. A damaged download is fetched again."""
         self.stored(name)  # fails if the index is wrong
         return self.weight_file(self._file_of(name)).read_tensor(name, partial(self.download, [name], self._report))
 
     def hash(self, files: Iterable[str], report: Callable[[str], None]) -> None:
         """Hashes those of these weight files that are whole on this disk, unless their digests are cached."""
         opened = {file: self.weight_file(file) for file in sorted(files)}
-        if unhashed := {file: count for file, each in opened.items() if (count := each.unhashed())}:
+        if unhashed := {file: count for file, each in opened.items() if (count := each.unhashed_bytes())}:
             with metering("Hashing", self.name, unhashed, lambda done: report(f"hashing the weights: {done}")) as meter:
                 for file in unhashed:
                     opened[file].hash(partial(meter.update, file))
@@ -117,9 +115,9 @@ class Checkpoint:
             self.check_small_files()
 
     def check_small_files(self) -> None:
-        """Fails unless they are as first found."""
+        """Raises if a small file has changed since the checkpoint was opened."""
         found = self._hash_small_files()
-        if self._snapshot and found != self.small_files:  # opening it anew mends the cache
+        if self._snapshot and found != self.small_files:  # opening it again repairs the cache
             self._snapshot = type(self._snapshot)(self.name, self.commit, self.trust_code)
             found = self._hash_small_files()
         if differing := sorted({name for name, _ in found.items() ^ self.small_files.items()}):
@@ -137,7 +135,7 @@ class Checkpoint:
                 return
 
     def download(self, names: Iterable[str], report: Callable[[str], None]) -> None:
-        """Puts these tensors on this disk. `report` is told how far it has come, and may raise to give up."""
+        """Puts these tensors on this disk. `report` is given the progress, and may raise to cancel."""
         names = list(names)
         self.hash(set(map(self._file_of, names)), report)  # a whole file may turn out to be damaged
         remote = self._remote(names)
@@ -157,9 +155,9 @@ class Checkpoint:
         except FileNotFoundError:
             return {}
         except (OSError, ValueError) as error:
-            raise self._unreadable(file, error) from error
+            raise self._read_error(file, error) from error
         if not isinstance(content, dict):
-            raise self._unreadable(file, ValueError("not a JSON object"))
+            raise self._read_error(file, ValueError("not a JSON object"))
         return content
 
     def _file_of(self, name: str) -> str:
@@ -169,46 +167,48 @@ class Checkpoint:
         return (self.folder / file).is_file() if file.endswith(INDEX_SUFFIX) else self._find(file) is not None
 
     def _hash_small_files(self, fetch: bool = False) -> dict[str, str | None]:
-        """None for one that cannot be read, which whatever parses it will explain."""
+        """None for a file that cannot be read. Its parser will report the error."""
         names = self._snapshot.small_files if self._snapshot else small_files(self.folder, self.trust_code)
         paths = {name: self.folder / name for name in names}
         if self.trust_code:
-            paths |= _foreign_code(self.folder, fetch)
+            paths |= _external_code(self.folder, fetch)
         return {name: _sha256(path) for name, path in paths.items()}
 
     def _find(self, file: str) -> WeightFile | None:
         if file not in self._opened:
             path = self.folder / file
-            store = self._snapshot.store(file) if self._snapshot else path if path.is_file() else None
-            if store is None:
+            stored = self._snapshot.remote_file(file) if self._snapshot else path if path.is_file() else None
+            if stored is None:
                 return None
-            self._opened[file] = WeightFile(f"{file} of {self.name}", store)
+            self._opened[file] = WeightFile(f"{file} of {self.name}", stored)
         return self._opened[file]
 
     def _remote(self, names: Iterable[str]) -> dict[str, tuple[RangeCache, set[ByteRange]]]:
         ranges: dict[str, set[ByteRange]] = defaultdict(set)
         for name in names:
-            ranges[self._file_of(name)].add(self.stored(name).place)
+            ranges[self._file_of(name)].add(self.stored(name).byte_range)
         return {file: (cache, ranges[file]) for file in sorted(ranges) if (cache := self.weight_file(file).cache)}
 
-    def _names_code(self, file: str) -> bool:
+    def _has_auto_map(self, file: str) -> bool:
         return bool(self.read_json(file).get("auto_map"))
 
     def _read_config(self) -> PreTrainedConfig:
         stored = self.read_json("config.json")
         if not stored:
             raise ModelError(f"{self.name} has no config.json. Name a model in the transformers format.")
-        architecture, has_code = str(stored.get("model_type")), self._names_code("config.json")
-        if architecture not in CONFIG_MAPPING and not (has_code and self.trust_code):
-            remedy = f"The model brings its own code. {_TRUST}" if has_code else "Upgrade it or choose another model."
+        architecture, has_code = str(stored.get("model_type")), self._has_auto_map("config.json")
+        if architecture not in transformers.CONFIG_MAPPING and not (has_code and self.trust_code):
+            remedy = (
+                f"The model brings its own code. {_TRUST_HINT}" if has_code else "Upgrade it or choose another model."
+            )
             raise ModelError(
-                f"Cannot serve {self.name}: transformers {transformers_version} does not know its architecture, "
+                f"Cannot serve {self.name}: transformers {transformers.__version__} does not know its architecture, "
                 f"{architecture}. {remedy}"
             )
         try:
             config: PreTrainedConfig = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_code)
         except Exception as error:
-            raise self._unloadable("config.json", "config.json", error) from error
+            raise self._load_error("config.json", "config.json", error) from error
         if any(getattr(part, "quantization_config", None) for part in (config, getattr(config, "text_config", None))):
             raise ModelError(
                 f"Cannot serve {self.name}: its weights are pre-quantized. "
@@ -219,9 +219,9 @@ class Checkpoint:
     def _read_index(self) -> dict[str, str]:
         index = self.read_json(self._entry).get("weight_map")
         if not index or not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
-            raise self._unreadable(self._entry, ValueError("no weight_map of tensor names to file names"))
+            raise self._read_error(self._entry, ValueError("no weight_map of tensor names to file names"))
         for file in set(index.values()):
-            if not is_inside(file) or not file.endswith(".safetensors"):
+            if not is_safe_path(file) or not file.endswith(".safetensors"):
                 raise ModelError(
                     f"Cannot serve {self.name}: its {self._entry} names {file!r}, and only safetensors files inside "
                     "the model's folder are read. Mend the index, or choose another model."
@@ -230,28 +230,56 @@ class Checkpoint:
 
     def _read_tokenizer(self) -> PreTrainedTokenizerBase:
         try:
-            return load_tokenizer(self.name, self.folder, self.config, self.trust_code)
+            return _load_tokenizer(self.name, self.folder, self.config, self.trust_code)
         except ModelError:
             raise
         except Exception as error:
-            raise self._unloadable("the tokenizer", "tokenizer_config.json", error) from error
+            raise self._load_error("the tokenizer", "tokenizer_config.json", error) from error
 
-    def _unloadable(self, what: str, settings: str, error: Exception) -> ModelError:
-        if not self._names_code(settings):
-            return self._unreadable(what, error)
+    def _load_error(self, what: str, settings: str, error: Exception) -> ModelError:
+        if not self._has_auto_map(settings):
+            return self._read_error(what, error)
         if not self.trust_code:
-            return ModelError(f"Cannot serve {self.name}: {what} does not load without the model's own code. {_TRUST}")
+            return ModelError(
+                f"Cannot serve {self.name}: {what} does not load without the model's own code. {_TRUST_HINT}"
+            )
         return ModelError(
             f"Cannot serve {self.name}: its own code for {what} failed ({summary(error)}). "
-            f"Install what it imports, or choose a --revision that suits transformers {transformers_version}."
+            f"Install what it imports, or choose a --revision that suits transformers {transformers.__version__}."
         )
 
-    def _unreadable(self, what: str, error: Exception) -> ModelError:
-        place = self.name if isinstance(self._snapshot, BucketSnapshot) else self.folder
-        return ModelError(f"Cannot read {what} of {self.name} ({summary(error)}). Replace it in {place}.")
+    def _read_error(self, what: str, error: Exception) -> ModelError:
+        where = self.name if self.source == "bucket" else self.folder
+        return ModelError(f"Cannot read {what} of {self.name} ({summary(error)}). Replace it in {where}.")
 
 
-def _foreign_code(folder: Path, fetch: bool) -> dict[str, Path]:
+def _load_tokenizer(model: str, folder: Path, config: PreTrainedConfig, trust_code: bool) -> PreTrainedTokenizerBase:
+    """Raises `ModelError` for files that are missing, and lets transformers' own errors through."""
+    settings = read_settings(folder / "tokenizer_config.json")
+    named = settings.get("auto_map") or settings.get("fast_tokenizer_files")
+    # Given no files, transformers would make up an empty tokenizer.
+    if not named and not any((folder / file).is_file() for file in ("tokenizer.json", *file_names.VOCABULARY_FILES)):
+        raise ModelError(
+            f"{model} has no tokenizer. Put its tokenizer.json, tokenizer.model or other vocabulary beside config.json."
+        )
+    # tiktoken would keep a copy of a vocabulary under its path, and read that after the file has changed.
+    os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")
+    # transformers corrects the tokenizer class of some models by their names on the Hub, which the folder's is not.
+    config = copy.copy(config)
+    config.name_or_path = model
+    # Otherwise the tokenizer would depend on whether mistral-common happens to be installed.
+    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=trust_code, mistral_format=False
+    )
+    if not tokenizer.chat_template and (path := folder / file_names.PROCESSOR_TEMPLATE_FILE).is_file():
+        try:
+            tokenizer.chat_template = msgspec.json.decode(path.read_bytes(), type=_ProcessorTemplate).chat_template
+        except (OSError, msgspec.DecodeError) as error:
+            raise ModelError(f"Cannot read {path.name} of {model} ({summary(error)}). Replace it.") from error
+    return tokenizer
+
+
+def _external_code(folder: Path, fetch: bool) -> dict[str, Path]:
     """The modules that a model takes from other repositories, as `owner/repository--module.Class` does."""
     paths = {}
     for file in "config.json", "tokenizer_config.json":
@@ -261,7 +289,7 @@ def _foreign_code(folder: Path, fetch: bool) -> dict[str, Path]:
             if not isinstance(name, str) or "--" not in name:
                 continue
             repository, _, module = name.rpartition(".")[0].partition("--")
-            with suppress(OSError, ImportError, ValueError):  # loading the class explains it
+            with suppress(OSError, ImportError, ValueError):  # loading the class reports the error
                 cached = dynamic_module_utils.get_cached_module_file(
                     repository, f"{module}.py", local_files_only=not fetch
                 )

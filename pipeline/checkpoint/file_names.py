@@ -30,37 +30,30 @@ VOCABULARY_FILES = (
     "sentencepiece.bpe.model",
 )
 
-# Patterns that cover `small_files`, for storage that can be listed.
-TOKENIZER_FILES = (
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "tekken.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "*.model",
-    TEMPLATE_FILE,
-    NAMED_TEMPLATE_FILE,
-    PROCESSOR_TEMPLATE_FILE,
+# Glob patterns that cover the weights and `small_files`, for storage that can be listed.
+MODEL_FILES = (
+    *("*.safetensors", f"*{INDEX_SUFFIX}"),
+    *(CONFIG_FILE, "config.*.json", "generation_config.json"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tekken.json", "vocab.json", "vocab.txt", "merges.txt", "*.model"),
+    *(TEMPLATE_FILE, NAMED_TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE),
+    *("*.py", "*.tiktoken"),  # the model's own code, and its data
 )
-CODE_FILES = ("*.py", "*.tiktoken")
-SMALL_FILES = (CONFIG_FILE, "config.*.json", "generation_config.json", f"*{INDEX_SUFFIX}", *TOKENIZER_FILES)
 
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+(\.+)([\w.]*)\s+import\s+(\w*)", re.MULTILINE)
 _DATA_FILE = re.compile(r"""["']([\w.-]+\.(?:model|tiktoken|json|txt))["']""")
 
-Has = Callable[[str], bool]  # whether the model has a file. It may download a small one into the folder to find out
+HasFile = Callable[[str], bool]  # may download a small file into the folder to find out
 
 
-def small_files(folder: Path, with_code: bool, has: Has | None = None) -> list[str]:
+def small_files(folder: Path, with_code: bool, has: HasFile | None = None) -> list[str]:
     """The files of the config, the tokenizer, the chat template and the model's own code. Not the shard index."""
     found: dict[str, bool] = {}
 
     def find(*files: str) -> bool:
         for file in files:
             if file not in found:
-                found[file] = is_inside(file) and (has(file) if has else (folder / file).is_file())
+                found[file] = is_safe_path(file) and (has(file) if has else (folder / file).is_file())
         return any(found[file] for file in files)
 
     def read(file: str) -> dict[str, Any]:
@@ -85,11 +78,11 @@ def small_files(folder: Path, with_code: bool, has: Has | None = None) -> list[s
     return sorted(file for file, there in found.items() if there)
 
 
-def weights_entry(model: str, config: dict[str, Any], has: Has) -> str:
+def weights_entry(model: str, config: dict[str, Any], has: HasFile) -> str:
     """The safetensors file, or the index of shards, that `from_pretrained` would start from."""
     named = config.get("transformers_weights")
     if named is not None and not (
-        isinstance(named, str) and is_inside(named) and named.endswith((".safetensors", INDEX_SUFFIX))
+        isinstance(named, str) and is_safe_path(named) and named.endswith((".safetensors", INDEX_SUFFIX))
     ):
         raise ModelError(
             f"Cannot serve {model}: transformers_weights in its config.json is {named!r}, and only safetensors files "
@@ -107,7 +100,7 @@ def weights_entry(model: str, config: dict[str, Any], has: Has) -> str:
     )
 
 
-def is_inside(file: str) -> bool:
+def is_safe_path(file: str) -> bool:
     """Whether a name that one of the model's files gives stays within the model's folder."""
     path = PurePosixPath(file)
     return bool(path.parts) and file.isprintable() and not path.is_absolute() and ".." not in path.parts

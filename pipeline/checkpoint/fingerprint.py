@@ -1,23 +1,22 @@
 """The identity of what a worker serves, so that stages of different models never share a pipeline."""
 
-import hashlib
 import json
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
-import msgspec
 from msgspec.structs import asdict
 
 from ...comm.messages import Identity
 from .checkpoint import Checkpoint
 from .file_names import read_settings
+from .range_cache import json_digest
 
 _CONFIG_FILES = ("config.json", "config.*.json", "generation_config.json")
 _PROVENANCE = ("transformers_version", "_name_or_path", "name_or_path")
 
 
 def identify(checkpoint: Checkpoint, report: Callable[[str], None] = lambda detail: None) -> Identity:
-    """The identity in the default precision. From now on the checkpoint reads these weights, or fails.
+    """The identity in the default precision. From now on the checkpoint reads exactly these weights, or raises.
 
     It is made from the files as stored, since what transformers makes of them changes with its version.
     `report` is told how far hashing has come.
@@ -35,10 +34,10 @@ def identify(checkpoint: Checkpoint, report: Callable[[str], None] = lambda deta
     checkpoint.identity = Identity(
         config=_digest_files(checkpoint, config),
         # transformers chooses the class of some tokenizers by the model's name on the Hub.
-        tokenizer=_digest([type(checkpoint.tokenizer).__name__, _digest_files(checkpoint, files - config - code)]),
-        # Own code may compute something else than transformers' code for the same weights.
+        tokenizer=json_digest([type(checkpoint.tokenizer).__name__, _digest_files(checkpoint, files - config - code)]),
+        # A model's own code may give other results than transformers' code does with the same weights.
         code=_digest_files(checkpoint, code) if checkpoint.runs_own_code else None,
-        weights=_digest(tensors or list(contents.values())),
+        weights=json_digest(tensors or list(contents.values())),
         source=checkpoint.source,
     )
     return checkpoint.identity
@@ -47,19 +46,15 @@ def identify(checkpoint: Checkpoint, report: Callable[[str], None] = lambda deta
 def fingerprint(identity: Identity) -> str:
     """Users see it as `system_fingerprint`. It does not depend on where the files come from."""
     parts = {name: part for name, part in asdict(identity).items() if part is not None and name != "source"}
-    return f"fp_{_digest(sorted(parts.items()))}"
+    return f"fp_{json_digest(sorted(parts.items()))}"
 
 
 def _digest_files(checkpoint: Checkpoint, files: Iterable[str]) -> str:
-    return _digest([(file, _content(checkpoint, file)) for file in sorted(files)])
+    return json_digest([(file, _content(checkpoint, file)) for file in sorted(files)])
 
 
 def _content(checkpoint: Checkpoint, file: str) -> str | None:
-    """Of JSON, not its layout, nor who saved it."""
+    """A file's hash, or for JSON its canonical text without the provenance keys."""
     if file.endswith(".json") and (settings := read_settings(checkpoint.folder / file)):
         return json.dumps({key: value for key, value in settings.items() if key not in _PROVENANCE}, sort_keys=True)
     return checkpoint.small_files[file]
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:32]

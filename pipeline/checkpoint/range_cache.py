@@ -1,10 +1,11 @@
-"""Byte ranges of a remote file, kept on disk, and shared by the workers of a host.
+"""The download cache: byte ranges of remote files, kept on disk and shared by the workers of a host.
 
-A range is appended to `START-END.part` under its own lock, and renamed once all of it is on the disk.
-`START-END.sum` holds how many of its bytes have arrived and their checksum, taken in memory as they came. A part is
-checked against it before a download resumes, and a whole range whenever it is read. A range without one is not trusted.
+A range is appended to `START-END.part` under its own lock, and renamed once it is complete. `START-END.sum` holds the
+number of bytes received and their checksum, computed in memory as they arrived. A part is verified before a download
+resumes from it, and a complete range whenever it is read. A range without a checksum is not trusted.
 """
 
+import hashlib
 import os
 import shutil
 import struct
@@ -15,7 +16,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
 from filelock import FileLock, Timeout
 from huggingface_hub import constants
 from loguru import logger
@@ -23,14 +26,14 @@ from rich.filesize import decimal
 from xxhash import xxh3_128
 
 from ..errors import ModelError
-from .header import ByteRange
-from .progress import Watcher
-from .source import TICK, Interrupted, Retries, Source
+from .progress import OnProgress
+from .source import TICK_SECONDS, Backoff, ByteRange, Source, TransientError
 
-_RUN = 64  # neighbouring ranges in one request; each holds a lock, and so a descriptor
-_SUM = struct.Struct("<Q16s")  # a count of bytes, and their checksum
-_READS = 3  # of one range, each after a fresh download
-_PIECE = 8 << 20
+_MAX_RANGES_PER_REQUEST = 64  # each holds a lock, and so a descriptor
+_CHECKSUM_FILE = struct.Struct("<Q16s")  # a count of bytes, and their checksum
+_NUM_READ_ATTEMPTS = 3  # of one range, each after a fresh download
+_READ_BYTES = 8 << 20
+_T = TypeVar("_T")
 
 
 class RangeCache:
@@ -48,11 +51,11 @@ class RangeCache:
     def read_into(self, buffer: memoryview, wanted: ByteRange, fetch: Callable[[], None]) -> None:
         """`fetch` is called to download the range if it is missing or damaged."""
         path = self._path(wanted)
-        for _ in range(_READS):
-            if not self._holds(wanted):
+        for _ in range(_NUM_READ_ATTEMPTS):
+            if not self._is_cached(wanted):
                 fetch()
             with suppress(OSError), path.open("rb") as file:
-                if (file.readinto(buffer), xxh3_128(buffer).digest()) == self._sum(wanted):
+                if (file.readinto(buffer), xxh3_128(buffer).digest()) == self._stored_checksum(wanted):
                     return
             logger.warning("{} is damaged, so that part of {} is downloaded again", path, self._source.name)
             with writing(self.folder):
@@ -62,57 +65,57 @@ class RangeCache:
         )
 
     def lacking(self, ranges: Iterable[ByteRange]) -> int:
-        return sum(each.size - self._begun(each) for each in ranges if not self._holds(each))
+        return sum(each.size - self._num_partial_bytes(each) for each in ranges if not self._is_cached(each))
 
     def probe(self) -> None:
-        """Asks the source, once, for a byte."""
+        """Checks access by reading one byte, with no retry."""
         try:
             list(self._source.read(ByteRange(0, 1)))
-        except Interrupted as error:
+        except TransientError as error:
             raise ModelError(f"Cannot download {self._source.name} ({error}). Check the connection.") from error
 
-    def fetch(self, ranges: Iterable[ByteRange], watch: Watcher = lambda lacking, holdup: None) -> None:
+    def fetch(self, ranges: Iterable[ByteRange], on_progress: OnProgress = lambda lacking, stall: None) -> None:
         """Returns when all are on the disk, whichever worker put them there."""
-        missing, retries = sorted(set(ranges)), Retries(self._source.name)
-        while missing := [each for each in missing if not self._holds(each)]:
+        missing, backoff = sorted(set(ranges)), Backoff(self._source.name)
+        while missing := [each for each in missing if not self._is_cached(each)]:
             lacking = self.lacking(missing)
             try:
                 with ExitStack() as locks:
-                    if run := self._claim(missing, locks):
-                        self._download(run, self.lacking(missing), watch)
+                    if run := self._lock_run(missing, locks):
+                        self._download(run, self.lacking(missing), on_progress)
                     else:
-                        watch(lacking, "waiting for another worker on this host")
-                        time.sleep(TICK)
-            except Interrupted as error:
+                        on_progress(lacking, "waiting for another worker on this host")
+                        time.sleep(TICK_SECONDS)
+            except TransientError as error:
                 if self.lacking(missing) < lacking:
-                    retries = Retries(self._source.name)
+                    backoff = Backoff(self._source.name)
                 else:
-                    holdup = f"trying again after {error}"
-                    retries.wait(error, partial(watch, lacking, holdup))
-        watch(0, "")
+                    stall = f"trying again after {error}"
+                    backoff.wait(error, partial(on_progress, lacking, stall))
+        on_progress(0, "")
 
-    def _claim(self, missing: Sequence[ByteRange], locks: ExitStack) -> list[ByteRange]:
-        """Locks the first ranges that nobody else is fetching, as far as one request can bring them."""
+    def _lock_run(self, missing: Sequence[ByteRange], locks: ExitStack) -> list[ByteRange]:
+        """Locks the first run of adjacent ranges that no other worker is fetching, for one request."""
         run: list[ByteRange] = []
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             for each in missing:
-                if run and (len(run) == _RUN or each.start != run[-1].end):
+                if run and (len(run) == _MAX_RANGES_PER_REQUEST or each.start != run[-1].end):
                     break
                 with ExitStack() as lock:
                     try:
                         lock.enter_context(FileLock(self._path(each, ".lock"), blocking=False))
                     except Timeout:
                         continue
-                    if not self._holds(each) and not (run and self._begun(each)):
+                    if not self._is_cached(each) and not (run and self._num_partial_bytes(each)):
                         run.append(each)
                         locks.push(lock.pop_all())
         return run
 
-    def _download(self, run: Sequence[ByteRange], lacking: int, watch: Watcher) -> None:
-        watch(lacking, "")
-        begun = self._begun(run[0])
-        kept, checksum = self._resume(run[0], partial(watch, lacking, ""))
+    def _download(self, run: Sequence[ByteRange], lacking: int, on_progress: OnProgress) -> None:
+        on_progress(lacking, "")
+        begun = self._num_partial_bytes(run[0])
+        kept, checksum = self._resume(run[0], partial(on_progress, lacking, ""))
         position, lacking = run[0].start + kept, lacking + begun - kept
         with closing(self._source.read(ByteRange(position, run[-1].end))) as chunks:
             chunk = b""
@@ -126,26 +129,26 @@ class RangeCache:
                     while position < each.end:
                         chunk = chunk or next(chunks, b"")
                         if not chunk:
-                            raise Interrupted("an answer that ended early")
+                            raise TransientError("an answer that ended early")
                         with writing(self.folder):
                             written = file.write(chunk[: each.end - position])
                             checksum.update(chunk[:written])
                             chunk, position, lacking = chunk[written:], position + written, lacking - written
                             if position == each.end:
                                 self._finish(each, file.fileno())
-                            os.pwrite(sums.fileno(), _SUM.pack(position - each.start, checksum.digest()), 0)
-                        watch(lacking, "")
+                            os.pwrite(sums.fileno(), _CHECKSUM_FILE.pack(position - each.start, checksum.digest()), 0)
+                        on_progress(lacking, "")
                 checksum = xxh3_128()
             next(chunks, None)  # an answer that is read to its end leaves the connection open for the next
 
     def _resume(self, wanted: ByteRange, tick: Callable[[], None]) -> tuple[int, xxh3_128]:
-        """How many bytes of an earlier attempt are sound, and the checksum to go on with."""
-        count, checksum = self._begun(wanted), xxh3_128()
-        for start in range(0, count, _PIECE):
+        """How many bytes of an earlier attempt match their checksum, and the running checksum to continue."""
+        count, checksum = self._num_partial_bytes(wanted), xxh3_128()
+        for start in range(0, count, _READ_BYTES):
             with suppress(OSError), self._path(wanted, ".part").open("rb") as file:
-                checksum.update(os.pread(file.fileno(), min(_PIECE, count - start), start))
+                checksum.update(os.pread(file.fileno(), min(_READ_BYTES, count - start), start))
             tick()
-        return (count, checksum) if (count, checksum.digest()) == self._sum(wanted) else (0, xxh3_128())
+        return (count, checksum) if (count, checksum.digest()) == self._stored_checksum(wanted) else (0, xxh3_128())
 
     def _finish(self, whole: ByteRange, descriptor: int) -> None:
         part = self._path(whole, ".part")
@@ -155,17 +158,17 @@ class RangeCache:
         finally:
             part.unlink(missing_ok=True)  # after a failed fsync, any of its bytes may be wrong
 
-    def _holds(self, wanted: ByteRange) -> bool:
-        return _size(self._path(wanted)) == wanted.size == self._sum(wanted)[0]
+    def _is_cached(self, wanted: ByteRange) -> bool:
+        return _size(self._path(wanted)) == wanted.size == self._stored_checksum(wanted)[0]
 
-    def _begun(self, wanted: ByteRange) -> int:
-        """The bytes that an earlier attempt left, if it left some to ask for."""
-        count, size = self._sum(wanted)[0], _size(self._path(wanted, ".part"))
+    def _num_partial_bytes(self, wanted: ByteRange) -> int:
+        """The bytes that an earlier attempt left in `.part`. 0 if none are left to request, so that it starts again."""
+        count, size = self._stored_checksum(wanted)[0], _size(self._path(wanted, ".part"))
         return count if count <= size <= wanted.size and count < wanted.size else 0
 
-    def _sum(self, wanted: ByteRange) -> tuple[int, bytes]:
+    def _stored_checksum(self, wanted: ByteRange) -> tuple[int, bytes]:
         try:
-            count, checksum = _SUM.unpack(self._path(wanted, ".sum").read_bytes())
+            count, checksum = _CHECKSUM_FILE.unpack(self._path(wanted, ".sum").read_bytes())
         except (OSError, struct.error):
             return 0, b""
         return count, checksum
@@ -175,7 +178,7 @@ class RangeCache:
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteFile:
     """One version of a file on the Hub or in a bucket."""
 
     version: str  # equal only for equal content. The Hub's is a hash of the file
@@ -190,7 +193,9 @@ def _size(path: Path) -> int:
         return 0
 
 
-# MERGED: The folder that downloads are kept in, and what the user is told when it cannot take them.
+def json_digest(value: object) -> str:
+    """Names of cache folders and fingerprints are made of these, so it must never change."""
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:32]
 
 
 def cache_root() -> Path:
@@ -208,13 +213,20 @@ def check_room(folder: Path, needed: int) -> None:
         )
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """No other worker sees a part of it."""
+def read_record(path: Path, record_type: type[_T]) -> _T | None:
+    """A JSON file of the cache. None if it is missing or damaged."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=record_type)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(uuid.uuid4().hex)
-        draft.write_bytes(content)
-        draft.replace(path)
+        temporary = path.with_name(uuid.uuid4().hex)
+        temporary.write_bytes(content)
+        temporary.replace(path)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from .checkpoint import Checkpoint
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_TRIAL_TEXTS = ("Hello, world! It's 2025.", " two  spaces\n\tand a line", "Tea 🍵 costs ¥300", "")
+_TEST_TEXTS = ("Hello, world! It's 2025.", " two  spaces\n\tand a line", "Tea 🍵 costs ¥300", "")
 
 # Byte-level vocabularies write printable bytes as themselves, and the others as the characters from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -26,13 +26,13 @@ def plain_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     original = checkpoint.tokenizer
     backend = getattr(original, "backend_tokenizer", None)
     if backend is None:
-        raise _refusal(checkpoint, "is not built on the tokenizers library")
+        raise _unsupported(checkpoint, "is not built on the tokenizers library")
     tokenizer: Tokenizer = Tokenizer.from_str(backend.to_str())
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    for text in (*_TRIAL_TEXTS, f"one{original.eos_token or ''} two"):
+    for text in (*_TEST_TEXTS, f"one{original.eos_token or ''} two"):
         if tokenizer.encode(text).ids != original(text).input_ids:
-            raise _refusal(checkpoint, f"has rules of its own for {text!r}, which tokenizer.json cannot hold")
+            raise _unsupported(checkpoint, f"has rules of its own for {text!r}, which tokenizer.json cannot hold")
     return tokenizer
 
 
@@ -55,17 +55,17 @@ def cleans_up_spaces(checkpoint: Checkpoint, tokenizer: Tokenizer) -> bool:
 
 def _piece_decoder(checkpoint: Checkpoint, description: dict[str, Any]) -> Callable[[str], bytes]:
     model, decoder = description["model"], description["decoder"] or {"type": "no"}
-    steps = decoder.get("decoders", [decoder])
-    kinds = {step["type"] for step in steps}
+    parts = decoder.get("decoders", [decoder])
+    kinds = {part["type"] for part in parts}
     if not model.get("end_of_word_suffix") and not model.get("continuing_subword_prefix"):
         if "ByteLevel" in kinds:
             return _byte_level
-        marks_spaces = any(_SPACE in (step.get("replacement"), step.get("pattern", {}).get("String")) for step in steps)
+        marks_spaces = any(_SPACE in (part.get("replacement"), part.get("pattern", {}).get("String")) for part in parts)
         if marks_spaces and kinds <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
             return (
                 _sentencepiece_with_bytes if "ByteFallback" in kinds or model.get("byte_fallback") else _sentencepiece
             )
-    raise _refusal(checkpoint, f"is {model['type']} with {' + '.join(sorted(kinds))} decoder")
+    raise _unsupported(checkpoint, f"is {model['type']} with {' + '.join(sorted(kinds))} decoder")
 
 
 def _byte_level(piece: str) -> bytes:
@@ -84,7 +84,7 @@ def _sentencepiece_with_bytes(piece: str) -> bytes:
     return bytes.fromhex(match[1]) if match else _sentencepiece(piece)
 
 
-def _refusal(checkpoint: Checkpoint, reason: str) -> ModelError:
+def _unsupported(checkpoint: Checkpoint, reason: str) -> ModelError:
     return ModelError(
         f"Cannot serve {checkpoint.name}: its tokenizer, {type(checkpoint.tokenizer).__name__}, {reason}. "
         "Choose a model with a byte-level or SentencePiece tokenizer.json."

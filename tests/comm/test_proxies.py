@@ -40,7 +40,7 @@ def test_a_proxys_own_answer_is_an_outage_that_names_it(directives, named):
 
 @pytest.mark.parametrize("directives", ["return 204;", "default_type application/msgpack; return 200 'x';"])
 def test_a_success_without_the_reply_is_an_outage_for_a_worker(directives):
-    with Nginx(free_port(), directives) as nginx, pytest.raises(Unavailable, match="sent no Welcome"):
+    with Nginx(free_port(), directives) as nginx, pytest.raises(Unavailable, match="sent no JoinResponse"):
         CoordinatorLink(Connection(nginx.url)).join(make_worker("a"))
 
 

@@ -17,7 +17,7 @@ from tests.pipeline.model.test_downloads import FILE, assert_holds, download, si
 from tests.support.command import towline
 from tests.support.models import Oracle
 from tests.support.s3 import SECRET, cache_in, s3_server
-from towline.pipeline.checkpoint import bucket_file, source
+from towline.pipeline.checkpoint import bucket, source
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.checkpoint.fingerprint import identify
 from towline.pipeline.errors import ModelError
@@ -69,7 +69,7 @@ def test_plan_takes_only_the_header(s3, llama):
 def test_two_readers_fetch_only_their_tensors_and_each_once(s3, llama, monkeypatch):
     url, own, said = s3.publish(llama), tensors_of(llama, (1, 3)), []
     readers = [opened(s3, url), opened(s3, f"{url}/")]
-    monkeypatch.setattr(bucket_file, "_PIECE", size(own) // 9)
+    monkeypatch.setattr(bucket, "_REQUEST_BYTES", size(own) // 9)
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda reader: download(reader, own, said.append), readers))
     assert s3.weights_sent == size(own)
@@ -80,7 +80,7 @@ def test_two_readers_fetch_only_their_tensors_and_each_once(s3, llama, monkeypat
 def test_a_download_that_gives_up_goes_on_from_there_at_the_next_start(s3, llama, monkeypatch):
     url, own = s3.publish(llama), tensors_of(llama, (1, 2))
     checkpoint = opened(s3, url)
-    monkeypatch.setattr(bucket_file, "_PIECE", size(own) // 3)
+    monkeypatch.setattr(bucket, "_REQUEST_BYTES", size(own) // 3)
     s3.before_weights = lambda: setattr(s3, "down", bool(s3.ranges))
     with pytest.raises(ModelError, match=r"3 attempts to download it failed.*What has arrived is kept"):
         download(checkpoint, own)
@@ -95,7 +95,7 @@ def test_a_file_that_is_replaced_in_mid_download_is_never_mixed_with_the_old(s3,
     url, old = s3.publish(llama), tensors_of(llama, (1, 2))
     before = opened(s3, url)
     negate(folder)
-    monkeypatch.setattr(bucket_file, "_PIECE", size(old) // 2)
+    monkeypatch.setattr(bucket, "_REQUEST_BYTES", size(old) // 2)
     s3.before_weights = lambda: s3.ranges and s3.publish(folder)
     with pytest.raises(ModelError, match=f"{FILE} of {url} has been replaced or deleted"):
         download(before, old)

@@ -72,7 +72,7 @@ def test_a_middle_stage_downloads_little_more_than_its_own_tensors(hub, deep, la
     assert_holds(checkpoint, own)
 
 
-def test_the_card_and_the_shapes_take_only_headers(hub, llama):
+def test_the_metadata_and_the_shapes_take_only_headers(hub, llama):
     commit = hub.publish(llama)
     checkpoint = Checkpoint(REPOSITORY)
     assert read_metadata(checkpoint).revision == commit
@@ -164,7 +164,7 @@ def test_a_bad_server_is_explained_and_leaves_nothing_wrong(hub, llama, checkpoi
 
 
 def cached_path(checkpoint, name):
-    start, end = checkpoint.stored(name).place
+    start, end = checkpoint.stored(name).byte_range
     return checkpoint.weight_file(FILE).cache.folder / f"{start}-{end}"
 
 

@@ -26,7 +26,7 @@ WEIGHT = "model.layers.1.mlp.up_proj.weight"
 
 @pytest.fixture(params=["folder", "Hub", "bucket"])
 def publish(request, hub):
-    """Returns the name of a folder's model in one of the three kinds of place."""
+    """Returns the name of a folder's model as a folder, on the Hub or in a bucket."""
 
     def publish(folder):
         hub.publish(folder)

@@ -56,11 +56,11 @@ def assert_loads_right(checkpoint, oracle):
 
 
 def middle_of(checkpoint, name):
-    return checkpoint.stored(name).place.start + 1003  # the byte of a float32 that holds its sign and exponent
+    return checkpoint.stored(name).byte_range.start + 1003  # the byte of a float32 that holds its sign and exponent
 
 
 def cached_range(checkpoint, name):
-    start, end = checkpoint.stored(name).place
+    start, end = checkpoint.stored(name).byte_range
     return checkpoint.weight_file(FILE).cache.folder / f"{start}-{end}"
 
 
@@ -226,9 +226,9 @@ def test_a_file_that_is_written_to_while_it_is_hashed_gets_no_fingerprint(large)
 
 
 def test_a_change_that_leaves_no_trace_in_the_files_status_fails_one_load_and_is_then_announced(folder, monkeypatch):
-    from towline.pipeline.checkpoint import digests
+    from towline.pipeline.checkpoint import weight_file
 
-    monkeypatch.setattr(digests, "_signature", lambda path: (0,))
+    monkeypatch.setattr(weight_file, "_signature", lambda path: (0,))
     before = fingerprint_of(folder)
     flip_byte(folder / FILE, middle_of(Checkpoint(str(folder)), UP))
     with pytest.raises(ModelError, match=f"{UP} in {FILE}"):

@@ -1,4 +1,4 @@
-"""The Hub's bad days: rate limits, silence, errors from its CDN, and a cache that a cut download left incomplete."""
+"""Failures of the Hub: rate limits, silence, errors from its CDN, and a cache that a cut download left incomplete."""
 
 import email.utils
 import time
@@ -26,7 +26,7 @@ WAITS = {
 
 @pytest.fixture
 def clock(hub, monkeypatch):
-    """Invented time, which passes only while a download waits. `beats` are the times of its signs of life."""
+    """Invented time, which passes only while a download waits. `beats` are the times of its heartbeats."""
     clock = SimpleNamespace(now=0.0, beats=[])
     monkeypatch.setattr(source, "sleep", lambda seconds: vars(clock).update(now=clock.now + seconds))
     monkeypatch.setattr(source, "PAUSES", (1, 2, 4, 8, 15, 30))
@@ -58,7 +58,7 @@ def limit_rate(hub, clock, request, seconds, headers):
         ("GET model.safetensors", "RateLimit"),
     ],
 )
-def test_a_rate_limit_of_300_s_is_waited_out_as_told_with_signs_of_life(hub, llama, clock, request_, header):
+def test_a_rate_limit_of_300_s_is_waited_out_as_told_with_heartbeats(hub, llama, clock, request_, header):
     hub.publish(llama)
     refused = limit_rate(hub, clock, request_, 300, WAITS[header](300))
     checkpoint = Checkpoint(REPOSITORY)

@@ -1,16 +1,15 @@
-"""The header of a safetensors file, which says where each tensor's bytes are."""
+"""The safetensors format: parses a header, given any way to read a range of the file's bytes."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 import torch
 
+from .source import ByteRange, StoredTensor
+
 _LENGTH_BYTES = 8
-_LONGEST = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -31,26 +30,6 @@ _DTYPES = {
 }
 
 
-class ByteRange(NamedTuple):
-    start: int
-    end: int  # one past the last
-
-    @property
-    def size(self) -> int:
-        return self.end - self.start
-
-
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    place: ByteRange  # in the file
-
-    @property
-    def nbytes(self) -> int:
-        return self.place.size
-
-
 class _Entry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
@@ -60,35 +39,25 @@ class _Entry(msgspec.Struct):
 def read_header(read: Callable[[ByteRange], bytes], file_size: int) -> dict[str, StoredTensor]:
     """Raises `ValueError` unless the tensors fill the rest of the file exactly."""
     length = int.from_bytes(read(ByteRange(0, _LENGTH_BYTES)), "little") if file_size > _LENGTH_BYTES else 0
-    if not 0 < length <= min(_LONGEST, file_size - _LENGTH_BYTES):
+    if not 0 < length <= min(_MAX_HEADER_BYTES, file_size - _LENGTH_BYTES):
         raise ValueError("it does not start with a safetensors header")
     data = _LENGTH_BYTES + length
     entries = msgspec.json.decode(read(ByteRange(_LENGTH_BYTES, data)), type=dict[str, msgspec.Raw])
     entries.pop("__metadata__", None)
     tensors = {name: _tensor(name, msgspec.json.decode(entry, type=_Entry), data) for name, entry in entries.items()}
     reached = data
-    for place in sorted(tensor.place for tensor in tensors.values()):
-        if place.start != reached:
+    for start, end in sorted(tensor.byte_range for tensor in tensors.values()):
+        if start != reached:
             raise ValueError("its tensors overlap or leave gaps")
-        reached = place.end
+        reached = end
     if reached != file_size:
         raise ValueError(f"it has {file_size:,} bytes where its header implies {reached:,}")
     return tensors
 
 
-def read_local_header(path: Path) -> dict[str, StoredTensor]:
-    with path.open("rb") as file:
-
-        def read(wanted: ByteRange) -> bytes:
-            file.seek(wanted.start)
-            return file.read(wanted.size)
-
-        return read_header(read, path.stat().st_size)
-
-
 def _tensor(name: str, entry: _Entry, data: int) -> StoredTensor:
     start, end = entry.data_offsets
-    if entry.dtype not in _DTYPES:  # such as 4-bit floats. The model may not use it, and refuses bytes if it does
+    if entry.dtype not in _DTYPES:  # such as 4-bit floats. Harmless if unused; the loader refuses a U8 weight
         entry = _Entry("U8", (end - start,), entry.data_offsets)
     tensor = StoredTensor(_DTYPES[entry.dtype], entry.shape, ByteRange(data + start, data + end))
     if min(tensor.shape, default=0) < 0 or tensor.nbytes != math.prod(tensor.shape) * tensor.dtype.itemsize:

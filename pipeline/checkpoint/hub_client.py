@@ -1,7 +1,7 @@
 """Requests to the Hugging Face Hub or a mirror for files by name, and what their failures mean.
 
-Only the `resolve` route is used, because a mirror may have no other. The Hub's client makes the requests, but not
-its download functions, which take any failure for a missing file and sleep where no watchdog hears of it.
+Only the `resolve` route is used, because a mirror may have no other. huggingface_hub makes the requests, but not with
+its download functions, which take any failure for a missing file and sleep without a heartbeat for the watchdog.
 """
 
 import email.utils
@@ -10,7 +10,6 @@ import time
 import uuid
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache, cached_property
 from http import HTTPStatus
 from typing import TypeVar
@@ -23,24 +22,23 @@ from loguru import logger
 
 from ..errors import ModelError, summary
 from .file_names import CONFIG_FILE
-from .header import ByteRange
-from .source import Interrupted, RateLimited, heartbeat
+from .source import ByteRange, RateLimited, TransientError, heartbeat
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
-_LONGEST_TIMEOUT = 300  # seconds of silence: half of what the worker's watchdog allows
+_MAX_TIMEOUT = 300  # seconds of silence: half of what the worker's watchdog allows
 _COMMIT_HEADER = "X-Repo-Commit"
 
 _T = TypeVar("_T")
 
 
-class Content(msgspec.Struct, frozen=True):
-    """What a commit holds under one file name."""
+class FileInfo(msgspec.Struct, frozen=True):
+    """One file of a commit. It is stored in the cache, and hashed into cache keys."""
 
     etag: str
     size: int
 
 
-class _Declined(ModelError):
+class _ClientError(ModelError):
     """A 4xx from the Hub itself, and not from its CDN."""
 
     def __init__(self, message: str, response: httpx.Response) -> None:
@@ -53,14 +51,14 @@ class NoRevision(ModelError):
     """The Hub knows the model, but not that branch, tag or commit."""
 
 
-class HubRepository:
-    """One commit of a model. Its methods raise `Interrupted` if a later attempt may work, or else `ModelError`."""
+class HubClient:
+    """One commit of a model. Its methods raise `TransientError` if a later attempt may work, or else `ModelError`."""
 
-    def __init__(self, name: str, revision: str | None, commit: str | None = None) -> None:
+    def __init__(self, name: str, revision: str, commit: str | None = None) -> None:
         self.name = name
-        self.surely_missing: set[str] = set()  # by the Hub's word. A bare 404 may be a mirror that is catching up
-        self._timeout_limit: float = _LONGEST_TIMEOUT
-        self._revision = revision or constants.DEFAULT_REVISION
+        self.confirmed_missing: set[str] = set()  # by X-Error-Code. A bare 404 may be a mirror that is catching up
+        self.max_timeout: float | None = None  # seconds of silence, to fail sooner than usual
+        self._revision = revision
         self._commit = commit or (self._revision if COMMIT.fullmatch(self._revision) else None)
 
     @cached_property
@@ -68,22 +66,13 @@ class HubRepository:
         """The one that the files come from. A mirror's API can name another."""
         if self._commit:
             return self._commit
-        commit = _twice(lambda: self._head(CONFIG_FILE, self._revision)).commit_hash
+        commit = _retry_once(lambda: self._head(CONFIG_FILE, self._revision)).commit_hash
         if not commit or not COMMIT.fullmatch(commit):
             raise ModelError(
                 f"{_host()} does not say which commit of {self.name} it serves ({_COMMIT_HEADER}), so it is not a "
                 "Hugging Face Hub or a mirror of one. Check HF_ENDPOINT and any proxy."
             )
         return commit
-
-    @contextmanager
-    def impatient(self, seconds: float | None) -> Iterator[None]:
-        """Within it, a request fails after at most this much silence."""
-        self._timeout_limit = seconds or _LONGEST_TIMEOUT
-        try:
-            yield
-        finally:
-            self._timeout_limit = _LONGEST_TIMEOUT
 
     def download(self, file: str) -> bytes | None:
         """A whole small file, or None if the commit has no such file."""
@@ -94,17 +83,19 @@ class HubRepository:
             if not (_hub_header(response, _COMMIT_HEADER) or _hub_header(response, "ETag")):
                 answer = self._head(file, self._url_revision)
                 if not answer.commit_hash or answer.size not in (None, len(data)):
-                    raise Interrupted(f"an answer from {response.url.host} that is not the file")
+                    raise TransientError(f"an answer from {response.url.host} that is not the file")
             return data
 
         return self._unless_missing(file, get)
 
-    def content(self, file: str) -> Content | None:
+    def info(self, file: str) -> FileInfo | None:
         """None if the commit has no such file."""
         if (answer := self._unless_missing(file, lambda: self._head(file, self._url_revision))) is None:
             return None
         self._check_commit(answer.commit_hash)
-        return Content(answer.etag or f"{self.commit}/{file}", answer.size or _twice(lambda: self._measure(file)))
+        return FileInfo(
+            answer.etag or f"{self.commit}/{file}", answer.size or _retry_once(lambda: self._size_by_get(file))
+        )
 
     @contextmanager
     def stream(self, file: str, wanted: ByteRange | None = None) -> Iterator[httpx.Response]:
@@ -116,19 +107,20 @@ class HubRepository:
             headers |= {"Range": f"bytes={wanted.start}-{wanted.end - 1}", "Accept-Encoding": "identity"}
         session = huggingface_hub.get_session()
         with (
-            self._explaining(file),
+            self._translating_errors(file),
             session.stream("GET", url, headers=headers, follow_redirects=True, timeout=self._timeout) as response,
         ):
             hf_raise_for_status(response)
             self._check_commit(_hub_header(response, _COMMIT_HEADER))
             if response.headers.get("Content-Type", "").startswith("text/html") and not _hub_header(response, "ETag"):
-                raise Interrupted(f"a web page from {response.url.host} in place of the file")
+                raise TransientError(f"a web page from {response.url.host} in place of the file")
             yield response
 
     @property
     def _timeout(self) -> float:
         """Users raise either setting for a mirror that fetches a file before it answers."""
-        return min(max(constants.HF_HUB_ETAG_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT), self._timeout_limit)
+        configured = max(constants.HF_HUB_ETAG_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        return min(configured, self.max_timeout or _MAX_TIMEOUT)
 
     @cached_property
     def _url_revision(self) -> str:
@@ -137,10 +129,10 @@ class HubRepository:
         if constants.is_offline_mode():  # so that the error names the file that is wanted
             return commit
         try:
-            self._check_commit(_twice(lambda: self._head(CONFIG_FILE, commit)).commit_hash)
-        except (_Declined, NoRevision):
+            self._check_commit(_retry_once(lambda: self._head(CONFIG_FILE, commit)).commit_hash)
+        except (_ClientError, NoRevision):
             branch = constants.DEFAULT_REVISION if self._revision == commit else self._revision
-            with suppress(_Declined, NoRevision):
+            with suppress(_ClientError, NoRevision):
                 if self._head(CONFIG_FILE, branch).commit_hash == commit:
                     return branch
             raise
@@ -148,10 +140,10 @@ class HubRepository:
 
     def _head(self, file: str, revision: str) -> HfFileMetadata:
         url = huggingface_hub.hf_hub_url(self.name, file, revision=revision)
-        with self._explaining(file):
+        with self._translating_errors(file):
             return huggingface_hub.get_hf_file_metadata(url, timeout=self._timeout)
 
-    def _measure(self, file: str) -> int:
+    def _size_by_get(self, file: str) -> int:
         """For a mirror whose answer to HEAD has no length."""
         with self.stream(file, ByteRange(0, 1)) as response:
             whole = response.headers.get("Content-Range", response.headers.get("Content-Length", ""))
@@ -163,17 +155,17 @@ class HubRepository:
         revision = self._url_revision
         try:
             return request()
-        except _Declined as error:
+        except _ClientError as error:
             if error.code == "EntryNotFound":
-                self.surely_missing.add(file)
+                self.confirmed_missing.add(file)
                 return None
         try:
             self._check_commit(self._head(CONFIG_FILE, revision).commit_hash)
-        except _Declined as error:
-            raise Interrupted(f"HTTP {error.status} from {_host()} for a file that it had") from error
+        except _ClientError as error:
+            raise TransientError(f"HTTP {error.status} from {_host()} for a file that it had") from error
         try:
             return request()
-        except _Declined as error:
+        except _ClientError as error:
             if error.code in (None, "EntryNotFound") and self._means_missing(error.status):
                 return None
             raise
@@ -184,7 +176,7 @@ class HubRepository:
             return True
         try:
             self._head(uuid.uuid4().hex, self._url_revision)
-        except _Declined as error:
+        except _ClientError as error:
             return error.status == status
         return False
 
@@ -196,8 +188,8 @@ class HubRepository:
             )
 
     @contextmanager
-    def _explaining(self, file: str) -> Iterator[None]:
-        """Sorts the failures of a request into those that may pass and those that the user must mend."""
+    def _translating_errors(self, file: str) -> Iterator[None]:
+        """Turns a request's failure into `TransientError`, or into `ModelError` if the user must act."""
         heartbeat.get()()
         try:
             yield
@@ -207,20 +199,20 @@ class HubRepository:
                 "set. Unset it for one start."
             ) from error
         except errors.HfHubHTTPError as error:
-            raise self._meaning(file, error) from error
+            raise self._classify(file, error) from error
         except httpx.TimeoutException as error:
-            raise Interrupted(f"no answer from {_host()} in {self._timeout:g} s") from error
+            raise TransientError(f"no answer from {_host()} in {self._timeout:g} s") from error
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-            raise Interrupted(f"{summary(error)}, at {_host()}") from error
+            raise TransientError(f"{summary(error)}, at {_host()}") from error
 
-    def _meaning(self, file: str, error: errors.HfHubHTTPError) -> Exception:
+    def _classify(self, file: str, error: errors.HfHubHTTPError) -> Exception:
         response, status = error.response, error.response.status_code
-        answer = f"HTTP {status} from {response.url.host}"  # not the error's own words, which hold the signed address
-        if (seconds := _told_wait(response)) or status == HTTPStatus.TOO_MANY_REQUESTS:
+        answer = f"HTTP {status} from {response.url.host}"  # not the error's text, which holds the signed URL
+        if (seconds := _retry_after(response)) or status == HTTPStatus.TOO_MANY_REQUESTS:
             return RateLimited(answer, seconds)
         from_cdn = any(_COMMIT_HEADER in hop.headers for hop in response.history)
         if from_cdn or response.is_server_error or status == HTTPStatus.REQUEST_TIMEOUT:
-            return Interrupted(answer)
+            return TransientError(answer)
         if isinstance(error, errors.RevisionNotFoundError):
             return NoRevision(
                 f"{self.name} has no revision {self._revision!r}. Give --revision a branch, a tag or a commit of it."
@@ -241,38 +233,29 @@ class HubRepository:
                 f"Cannot download {file} of {self.name} ({answer}{f': {reason}' if reason else ''}). "
                 f"Check {remedy} and HF_ENDPOINT."
             )
-        return _Declined(message, response)
+        return _ClientError(message, response)
 
 
-@dataclass(frozen=True)
 class HubFile:
-    """One weight file, as a source of byte ranges."""
+    """One weight file, as a `Source` of byte ranges."""
 
-    repository: HubRepository
-    file: str
-    content: Content
-
-    @property
-    def name(self) -> str:
-        return f"{self.file} of {self.repository.name}"
-
-    @property
-    def size(self) -> int:
-        return self.content.size
+    def __init__(self, client: HubClient, file: str, info: FileInfo) -> None:
+        self.name, self.size = f"{file} of {client.name}", info.size
+        self._client, self._file, self._etag = client, file, info.etag
 
     def read(self, wanted: ByteRange) -> Generator[bytes, None, None]:
         try:
             yield from self._read(wanted)
-        except _Declined:  # before any byte. A mirror is its own CDN, and can have the same passing faults
+        except _ClientError:  # before any byte. A mirror is its own CDN, and can have the same transient faults
             yield from self._read(wanted)
 
     def _read(self, wanted: ByteRange) -> Iterator[bytes]:
-        with self.repository.stream(self.file, wanted) as response:
+        with self._client.stream(self._file, wanted) as response:
             # Not the ETag, which a CDN makes from another hash.
             etag = _hub_header(response, "X-Linked-ETag")
-            if etag and etag.removeprefix("W/").strip('"') != self.content.etag:
+            if etag and etag.removeprefix("W/").strip('"') != self._etag:
                 raise ModelError(
-                    f"{self.name} has changed on {_host()} within commit {self.repository.commit}. Check HF_ENDPOINT."
+                    f"{self.name} has changed on {_host()} within commit {self._client.commit}. Check HF_ENDPOINT."
                 )
             asked, given = f"bytes {wanted.start}-{wanted.end - 1}/{self.size}", response.headers.get("Content-Range")
             if response.status_code == HTTPStatus.PARTIAL_CONTENT:
@@ -280,13 +263,13 @@ class HubFile:
                     raise ModelError(
                         f"{response.url.host} does not serve byte ranges: asked for {asked} of {self.name}, it sent "
                         f"{given}. Check HF_ENDPOINT and any proxy, or first fetch the whole file with "
-                        f"`hf download {self.repository.name} {self.file} --revision {self.repository.commit}`."
+                        f"`hf download {self._client.name} {self._file} --revision {self._client.commit}`."
                     )
                 yield from response.iter_bytes()
                 return
             if (length := response.headers.get("Content-Length")) not in (None, str(self.size)):
-                raise Interrupted(f"an answer of {length} bytes from {response.url.host}, for a file of {self.size}")
-            _warn_of_whole_files(response.url.host, self.repository.name)
+                raise TransientError(f"an answer of {length} bytes from {response.url.host}, for a file of {self.size}")
+            _warn_of_whole_files(response.url.host, self._client.name)
             position = 0
             for chunk in _chunks(response):
                 if part := chunk[max(0, wanted.start - position) : wanted.end - position]:
@@ -295,11 +278,11 @@ class HubFile:
                     return
 
 
-def _twice(request: Callable[[], _T]) -> _T:
+def _retry_once(request: Callable[[], _T]) -> _T:
     """One bare 403 or 404 may come from a proxy on the way."""
     try:
         return request()
-    except _Declined as error:
+    except _ClientError as error:
         if error.code:
             raise
     return request()
@@ -316,8 +299,8 @@ def _hub_header(response: httpx.Response, name: str) -> str | None:
     return next((hop.headers[name] for hop in (*response.history, response) if name in hop.headers), None)
 
 
-def _told_wait(response: httpx.Response) -> float:
-    """The seconds for which a busy server asks to be left alone, or 0."""
+def _retry_after(response: httpx.Response) -> float:
+    """The seconds that a busy server asks its clients to wait, or 0."""
     if response.status_code not in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
         return 0
     if (limit := parse_ratelimit_headers(response.headers)) and limit.remaining == 0:
