@@ -1,10 +1,10 @@
 """Serialises a frame: the header's length, the MessagePack header and, on an inline edge, the tensor's bytes."""
 
-from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
 import torch
+from torch import Tensor
 
 from . import activation_quant
 from .activation_quant import Bits
@@ -42,7 +42,7 @@ class TensorMeta(msgspec.Struct, frozen=True, array_like=True, gc=False):
         """The dtype and width of each tensor that is sent for it inline."""
         return activation_quant.pieces(self.width, self.bits) if self.bits else [(_DTYPES[self.dtype], self.width)]
 
-    def allocate(self, device: torch.device) -> torch.Tensor:
+    def allocate(self, device: torch.device) -> Tensor:
         return torch.empty(self.num_rows, self.width, dtype=_DTYPES[self.dtype], device=device)
 
 
@@ -53,28 +53,22 @@ class Header(msgspec.Struct, frozen=True, array_like=True):
     meta: TensorMeta | None
 
 
-@dataclass(frozen=True)
-class Packet:
+class Packet(msgspec.Struct, frozen=True):
     frame: Frame
     meta: TensorMeta | None
-    tensor: torch.Tensor | None  # on the CPU; None when it comes through a group
+    tensor: Tensor | None  # on the CPU; None when it comes through a group
 
 
 _decoder = msgspec.msgpack.Decoder(Header)
 
 
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     """A contiguous tensor's memory. Channels move only bytes, so they need not know every dtype."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def encode(
-    epoch: int,
-    number: int,
-    frame: Frame,
-    tensor: torch.Tensor | None,
-    channel: Channel | None,
-    bits: Bits | None = None,
+    epoch: int, number: int, frame: Frame, tensor: Tensor | None, channel: Channel | None, bits: Bits | None = None
 ) -> bytes:
     meta = None
     if tensor is not None:
@@ -120,7 +114,7 @@ def decode(data: bytes, epoch: int, number: int, channel: Channel | None) -> Pac
     return Packet(header.frame, meta, _read_tensor(view[end:], inline) if inline else None)
 
 
-def _read_tensor(data: memoryview, meta: TensorMeta) -> torch.Tensor:
+def _read_tensor(data: memoryview, meta: TensorMeta) -> Tensor:
     pieces = [torch.empty(meta.num_rows, width, dtype=dtype) for dtype, width in meta.pieces]
     for piece in pieces:
         as_bytes(piece).numpy().data[:], data = data[: piece.nbytes], data[piece.nbytes :]

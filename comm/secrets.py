@@ -15,7 +15,13 @@ def read_secrets(variable: str, file: Path | None = None) -> list[str]:
     """Those in `file`, or else in the file that `variable`_FILE names, or else in `variable`."""
     source, text = variable, os.environ.get(variable, "")
     if named := file or os.environ.get(f"{variable}_FILE"):
-        source, text = str(named), _read(Path(named))
+        source, path = str(named), Path(named)
+        try:
+            text = path.expanduser().read_text(encoding="utf-8-sig")
+        except OSError as error:
+            raise TowlineError(f"Cannot read {path}: {error.strerror}.") from None
+        except UnicodeError:
+            raise TowlineError(f"{path} is not UTF-8. Save it as UTF-8, with one secret on each line.") from None
     elif not text:
         return []
     found = []
@@ -30,12 +36,3 @@ def read_secrets(variable: str, file: Path | None = None) -> list[str]:
 def first_secret(variable: str, file: Path | None = None) -> str | None:
     """A coordinator accepts all of a list, and its callers send the first."""
     return next(iter(read_secrets(variable, file)), None)
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise TowlineError(f"Cannot read {file}: {error.strerror}.") from None
-    except UnicodeError:
-        raise TowlineError(f"{file} is not UTF-8. Save it as UTF-8, with one secret on each line.") from None

@@ -25,7 +25,7 @@ from . import machine
 from .devices import check_device
 from .engine import Engine, Preparation
 from .epoch import Epoch, Jobs
-from .events import Drain, Event, Exit, Failed, Holding, Measured, Probed, Progress, Relaxed, StateEvent
+from .events import Drain, Event, Exit, Failed, Holding, Measured, Probed, Progress, Relaxed
 from .identity import describe, lock_id
 from .options import WorkerError, WorkerOptions
 from .poller import Poller
@@ -133,7 +133,7 @@ class Daemon:
             with suppress(Empty):
                 return self._events.get(timeout=_WATCHDOG_SECONDS)
 
-    def _handle(self, event: StateEvent) -> None:
+    def _handle(self, event: Event) -> None:
         before = self._report
         match event:
             case Instruction():

@@ -44,9 +44,8 @@ class Epoch:
         self.ended = threading.Event()
         self._watchdog = watchdog
         self._inbox: SimpleQueue[Arrival | RingBroken | Jobs | None] = SimpleQueue()
-        self.ring = (
-            Ring(endpoint, assignment, device, self._inbox.put, bits=bits) if assignment.world_size > 1 else None
-        )
+        alone = assignment.world_size == 1
+        self.ring = None if alone else Ring(endpoint, assignment, device, self._inbox.put, bits=bits)
         self._num_in_flight = 0  # counted on rank 0
         self._last_progress = 0.0
 

@@ -64,5 +64,4 @@ class Exit:
 
 
 _Message = messages.Instruction | messages.JoinResponse | messages.WorkerStats
-StateEvent = _Message | Measured | Holding | Probed | Progress | Failed | Relaxed | Drain
-Event = StateEvent | Exit
+Event = _Message | Measured | Holding | Probed | Progress | Failed | Relaxed | Drain | Exit

@@ -20,7 +20,7 @@ from ...comm.messages import Identity
 from ..errors import ModelError, summary
 from . import file_names
 from .bucket import BucketSnapshot
-from .file_names import INDEX_SUFFIX, is_safe_path, read_settings, small_files, weights_entry
+from .file_names import INDEX_SUFFIX, VOCABULARY_FILES, is_safe_path, read_settings, small_files, weights_entry
 from .hub import HubSnapshot
 from .progress import metering
 from .range_cache import RangeCache, check_room
@@ -125,12 +125,12 @@ class Checkpoint:
 
     def lacking(self, names: Iterable[str]) -> int:
         """The bytes of these tensors that are not on this disk."""
-        return sum(cache.lacking(ranges) for cache, ranges in self._remote(names).values())
+        return sum(cache.missing_bytes(ranges) for cache, ranges in self._remote(names).values())
 
     def check_access(self, names: Iterable[str]) -> None:
         """Fails unless those of these tensors that are not on this disk can be fetched now."""
         for cache, ranges in self._remote(names).values():
-            if cache.lacking(ranges):
+            if cache.missing_bytes(ranges):
                 cache.probe()
                 return
 
@@ -139,12 +139,12 @@ class Checkpoint:
         names = list(names)
         self.hash(set(map(self._file_of, names)), report)  # a whole file may turn out to be damaged
         remote = self._remote(names)
-        lacking = {file: count for file, (cache, ranges) in remote.items() if (count := cache.lacking(ranges))}
-        if not lacking:
+        missing = {file: count for file, (cache, ranges) in remote.items() if (count := cache.missing_bytes(ranges))}
+        if not missing:
             return
-        check_room(remote[next(iter(lacking))][0].folder, sum(lacking.values()))
-        with metering("Downloading", self.name, lacking, report) as meter:
-            for file in lacking:
+        check_room(remote[next(iter(missing))][0].folder, sum(missing.values()))
+        with metering("Downloading", self.name, missing, report) as meter:
+            for file in missing:
                 cache, ranges = remote[file]
                 cache.fetch(ranges, partial(meter.update, file))
 
@@ -229,12 +229,32 @@ class Checkpoint:
         return index
 
     def _read_tokenizer(self) -> PreTrainedTokenizerBase:
-        try:
-            return _load_tokenizer(self.name, self.folder, self.config, self.trust_code)
-        except ModelError:
-            raise
+        """With its chat template, as transformers loads them."""
+        settings = read_settings(self.folder / "tokenizer_config.json")
+        named = settings.get("auto_map") or settings.get("fast_tokenizer_files")
+        # Given no files, transformers would make up an empty tokenizer.
+        if not named and not any((self.folder / file).is_file() for file in ("tokenizer.json", *VOCABULARY_FILES)):
+            raise ModelError(
+                f"{self.name} has no tokenizer. "
+                "Put its tokenizer.json, tokenizer.model or other vocabulary beside config.json."
+            )
+        # tiktoken would keep a copy of a vocabulary under its path, and read that after the file has changed.
+        os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")
+        # transformers corrects the tokenizer class of some models by their names on the Hub, which the folder's is not.
+        config = copy.copy(self.config)
+        config.name_or_path = self.name
+        try:  # without `mistral_format`, the tokenizer would depend on whether mistral-common happens to be installed
+            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                self.folder, config=config, trust_remote_code=self.trust_code, mistral_format=False
+            )
         except Exception as error:
             raise self._load_error("the tokenizer", "tokenizer_config.json", error) from error
+        if not tokenizer.chat_template and (path := self.folder / file_names.PROCESSOR_TEMPLATE_FILE).is_file():
+            try:
+                tokenizer.chat_template = msgspec.json.decode(path.read_bytes(), type=_ProcessorTemplate).chat_template
+            except (OSError, msgspec.DecodeError) as error:
+                raise ModelError(f"Cannot read {path.name} of {self.name} ({summary(error)}). Replace it.") from error
+        return tokenizer
 
     def _load_error(self, what: str, settings: str, error: Exception) -> ModelError:
         if not self._has_auto_map(settings):
@@ -251,32 +271,6 @@ class Checkpoint:
     def _read_error(self, what: str, error: Exception) -> ModelError:
         where = self.name if self.source == "bucket" else self.folder
         return ModelError(f"Cannot read {what} of {self.name} ({summary(error)}). Replace it in {where}.")
-
-
-def _load_tokenizer(model: str, folder: Path, config: PreTrainedConfig, trust_code: bool) -> PreTrainedTokenizerBase:
-    """Raises `ModelError` for files that are missing, and lets transformers' own errors through."""
-    settings = read_settings(folder / "tokenizer_config.json")
-    named = settings.get("auto_map") or settings.get("fast_tokenizer_files")
-    # Given no files, transformers would make up an empty tokenizer.
-    if not named and not any((folder / file).is_file() for file in ("tokenizer.json", *file_names.VOCABULARY_FILES)):
-        raise ModelError(
-            f"{model} has no tokenizer. Put its tokenizer.json, tokenizer.model or other vocabulary beside config.json."
-        )
-    # tiktoken would keep a copy of a vocabulary under its path, and read that after the file has changed.
-    os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")
-    # transformers corrects the tokenizer class of some models by their names on the Hub, which the folder's is not.
-    config = copy.copy(config)
-    config.name_or_path = model
-    # Otherwise the tokenizer would depend on whether mistral-common happens to be installed.
-    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-        folder, config=config, trust_remote_code=trust_code, mistral_format=False
-    )
-    if not tokenizer.chat_template and (path := folder / file_names.PROCESSOR_TEMPLATE_FILE).is_file():
-        try:
-            tokenizer.chat_template = msgspec.json.decode(path.read_bytes(), type=_ProcessorTemplate).chat_template
-        except (OSError, msgspec.DecodeError) as error:
-            raise ModelError(f"Cannot read {path.name} of {model} ({summary(error)}). Replace it.") from error
-    return tokenizer
 
 
 def _external_code(folder: Path, fetch: bool) -> dict[str, Path]:

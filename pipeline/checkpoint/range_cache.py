@@ -64,7 +64,7 @@ class RangeCache:
             f"{path} does not read back as it was downloaded. Check the disk, or set HF_HOME to a folder on another."
         )
 
-    def lacking(self, ranges: Iterable[ByteRange]) -> int:
+    def missing_bytes(self, ranges: Iterable[ByteRange]) -> int:
         return sum(each.size - self._num_partial_bytes(each) for each in ranges if not self._is_cached(each))
 
     def probe(self) -> None:
@@ -74,24 +74,24 @@ class RangeCache:
         except TransientError as error:
             raise ModelError(f"Cannot download {self._source.name} ({error}). Check the connection.") from error
 
-    def fetch(self, ranges: Iterable[ByteRange], on_progress: OnProgress = lambda lacking, stall: None) -> None:
+    def fetch(self, ranges: Iterable[ByteRange], on_progress: OnProgress = lambda remaining, stall: None) -> None:
         """Returns when all are on the disk, whichever worker put them there."""
         missing, backoff = sorted(set(ranges)), Backoff(self._source.name)
         while missing := [each for each in missing if not self._is_cached(each)]:
-            lacking = self.lacking(missing)
+            remaining = self.missing_bytes(missing)
             try:
                 with ExitStack() as locks:
                     if run := self._lock_run(missing, locks):
-                        self._download(run, self.lacking(missing), on_progress)
+                        self._download(run, self.missing_bytes(missing), on_progress)
                     else:
-                        on_progress(lacking, "waiting for another worker on this host")
+                        on_progress(remaining, "waiting for another worker on this host")
                         time.sleep(TICK_SECONDS)
             except TransientError as error:
-                if self.lacking(missing) < lacking:
+                if self.missing_bytes(missing) < remaining:
                     backoff = Backoff(self._source.name)
                 else:
                     stall = f"trying again after {error}"
-                    backoff.wait(error, partial(on_progress, lacking, stall))
+                    backoff.wait(error, partial(on_progress, remaining, stall))
         on_progress(0, "")
 
     def _lock_run(self, missing: Sequence[ByteRange], locks: ExitStack) -> list[ByteRange]:
@@ -112,11 +112,11 @@ class RangeCache:
                         locks.push(lock.pop_all())
         return run
 
-    def _download(self, run: Sequence[ByteRange], lacking: int, on_progress: OnProgress) -> None:
-        on_progress(lacking, "")
+    def _download(self, run: Sequence[ByteRange], remaining: int, on_progress: OnProgress) -> None:
+        on_progress(remaining, "")
         begun = self._num_partial_bytes(run[0])
-        kept, checksum = self._resume(run[0], partial(on_progress, lacking, ""))
-        position, lacking = run[0].start + kept, lacking + begun - kept
+        kept, checksum = self._resume(run[0], partial(on_progress, remaining, ""))
+        position, remaining = run[0].start + kept, remaining + begun - kept
         with closing(self._source.read(ByteRange(position, run[-1].end))) as chunks:
             chunk = b""
             for each in run:
@@ -133,11 +133,11 @@ class RangeCache:
                         with writing(self.folder):
                             written = file.write(chunk[: each.end - position])
                             checksum.update(chunk[:written])
-                            chunk, position, lacking = chunk[written:], position + written, lacking - written
+                            chunk, position, remaining = chunk[written:], position + written, remaining - written
                             if position == each.end:
                                 self._finish(each, file.fileno())
                             os.pwrite(sums.fileno(), _CHECKSUM_FILE.pack(position - each.start, checksum.digest()), 0)
-                        on_progress(lacking, "")
+                        on_progress(remaining, "")
                 checksum = xxh3_128()
             next(chunks, None)  # an answer that is read to its end leaves the connection open for the next
 

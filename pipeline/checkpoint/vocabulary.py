@@ -62,9 +62,8 @@ def _piece_decoder(checkpoint: Checkpoint, description: dict[str, Any]) -> Calla
             return _byte_level
         marks_spaces = any(_SPACE in (part.get("replacement"), part.get("pattern", {}).get("String")) for part in parts)
         if marks_spaces and kinds <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
-            return (
-                _sentencepiece_with_bytes if "ByteFallback" in kinds or model.get("byte_fallback") else _sentencepiece
-            )
+            has_byte_tokens = "ByteFallback" in kinds or model.get("byte_fallback")
+            return _sentencepiece_with_bytes if has_byte_tokens else _sentencepiece
     raise _unsupported(checkpoint, f"is {model['type']} with {' + '.join(sorted(kinds))} decoder")
 
 
