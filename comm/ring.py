@@ -22,6 +22,7 @@ from .rendezvous import FORMING_LIMIT, OPEN_PORTS_HINT, TensorChannel, TensorRec
 
 __all__ = ["Arrival", "Endpoint", "Ring", "RingBroken", "RingError"]
 
+_HOST = torch.device("cpu")  # where inline tensors arrive
 _CLOSE_SECONDS = 2.0  # after which a thread that is stuck inside torch is abandoned
 _ABORT_SECONDS = 5.0  # after which NCCL's abort is taken to hang
 _PEER_LOSS_SECONDS = 1.0  # in which the control link would report a lost neighbour, which also breaks a group
@@ -65,8 +66,6 @@ class Ring:
         *,
         bits: Bits | None = None,
     ) -> None:
-        if device.type == "cuda" and device.index is None:  # the current device is not the same on every thread
-            device = torch.device("cuda", torch.cuda.current_device())
         self._assignment = assignment
         self._device = device
         self._deliver = deliver
@@ -80,7 +79,7 @@ class Ring:
         self._num_sent = 0
         self._received_numbers = count()
         # The thread that receives a packet also decodes it, unless that would wait for a group or a GPU.
-        blocks = self._receiver is not None or (device.type != "cpu" and self._incoming.channel is not None)
+        blocks = self._receiver is not None or (device != _HOST and self._incoming.channel is not None)
         self._backlog: SimpleQueue[bytes | None] | None = SimpleQueue() if blocks else None
 
         self._lock = threading.Condition()  # guards what follows, and every call of `deliver`

@@ -17,7 +17,7 @@ LONG = [
     "pipeline/tensor_parallel/test_stage",
     "end_to_end/",
     "coordinator/test_batches",
-    "pipeline/backends/cuda/",
+    "pipeline/cuda/",
     "access/test_keys",
     "comm/test_reachability",
     "scripts/test_doctor",

@@ -11,22 +11,20 @@ from enum import Enum, auto
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import torch
 from loguru import logger
 from msgspec.structs import replace
 
 from ..comm.coordinator_link import CoordinatorLink
 from ..comm.http import TowlineError
 from ..comm.messages import Assignment, Instruction, JoinResponse, Layers, Poll, Report, WorkerStats
-from ..comm.rendezvous import configure_nccl
 from ..comm.ring import Endpoint, RingError
-from ..pipeline.tensor_parallel.nursery import fork_nursery
-from . import machine
-from .devices import check_device
+from ..pipeline.backends.base import Platform
+from ..pipeline.tensor_parallel.fork_server import start_fork_server
+from .devices import check_computes, check_triton, choose_platform
 from .engine import Engine, Preparation
 from .epoch import Epoch, Jobs
 from .events import Drain, Event, Exit, Failed, Holding, Measured, Probed, Progress, Relaxed
-from .identity import describe, lock_id
+from .identity import claim_local_rank, describe, lock_id
 from .options import WorkerError, WorkerOptions
 from .poller import Poller
 from .probing import Prober
@@ -38,16 +36,17 @@ _FAULT_SECONDS = 120  # faults further apart than this are unrelated
 
 def run_worker(models: Sequence[WorkerOptions], link: CoordinatorLink) -> Exit:
     """Serves until it is told to stop, or fails."""
-    with machine.claim_slot() as slot:
+    with claim_local_rank() as local_rank:
         options = models[0]
-        name = options.id or f"{socket.gethostname()}-{slot}"
-        device = machine.choose_device(options.device, slot, options.tensor_parallel)
-        check_device(device, options)
-        if options.tensor_parallel > 1 and device.type == "cpu":
-            fork_nursery()  # before the daemon starts its threads
+        name = options.id or f"{socket.gethostname()}-{local_rank}"
+        platform = choose_platform(options, local_rank)
+        check_computes(platform)
+        check_triton(platform, options)
+        if platform.num_shards > 1 and platform.can_fork:
+            start_fork_server()  # before the daemon starts its threads
         with lock_id(name) as id_lock:
             try:
-                daemon = Daemon(name, id_lock, device, models, link)
+                daemon = Daemon(name, id_lock, platform, models, link)
             except RingError as error:  # its port
                 raise WorkerError(str(error)) from error
             return daemon.run()
@@ -76,17 +75,17 @@ class Daemon:
         self,
         name: str,
         id_lock: str | None,
-        device: torch.device,
+        platform: Platform,
         models: Sequence[WorkerOptions],
         link: CoordinatorLink,
     ) -> None:
         self._options, *others = models
         self._has_other_models = bool(others)
         self._link = link
-        self._device = device
+        self._device = platform.device
         self._endpoint = Endpoint(self._options.port)
         self._events: SimpleQueue[Event] = SimpleQueue()
-        self._engine = Engine(models, device, link, self._events.put)
+        self._engine = Engine(models, platform, link, self._events.put)
         self._epoch: Epoch | None = None
         self._preparation: Preparation | None = None
         self._held_jobs: set[str] = set()
@@ -94,11 +93,11 @@ class Daemon:
         self._stats: WorkerStats | None = None
         self._drain_deadline = math.inf
         self._last_fault = -math.inf
-        info = describe(name, self._options, link.url, device, self._endpoint)
+        info = describe(name, self._options, link.url, platform, self._endpoint)
         info = replace(info, other_models=[other.name for other in others], id_lock=id_lock)
         self._endpoint.listen(info.address)
-        if self._options.tensor_parallel > 1 and device.type == "cuda":
-            configure_nccl(info.address)  # or the shards, whose group forms first, would hold the ring to loopback
+        if platform.num_shards > 1:  # or the shards, whose group forms first, would hold the ring to loopback
+            platform.prepare_collectives(info.address)
         self._prober = Prober(self._endpoint, lambda links: self._events.put(Probed(links)))
         self._report = Report(
             worker=name, incarnation=info.incarnation, serial=0, state="starting", detail="measuring the model"
@@ -139,13 +138,12 @@ class Daemon:
             case Instruction():
                 self._apply(event)
             case JoinResponse() if not before.model_statuses:
-                self._engine.welcomes.put(event)
+                self._engine.join_responses.put(event)
             case Measured(metadata_by_model, model_statuses):
                 self._poller.metadata_by_model = metadata_by_model
                 self._update(state="spare", detail="", model_statuses=model_statuses)
-            case Holding(model, layers, offloaded, profile):
-                model_status = replace(before.model_statuses[model], profile=profile, held=layers, offloaded=offloaded)
-                self._update(model_statuses=before.model_statuses | {model: model_status})
+            case Holding(model, status):
+                self._update(model_statuses=before.model_statuses | {model: status})
             case WorkerStats():
                 self._stats = event
             case Probed(links):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..comm import messages
-from ..comm.messages import Capacity, Layers, Link, ModelMetadata, ModelStatus, Profile, WorkerState
+from ..comm.messages import Capacity, Link, ModelMetadata, ModelStatus, WorkerState
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,7 @@ class Holding:
     """A model's stage was loaded, offloaded or dropped."""
 
     model: str
-    layers: Layers | None
-    offloaded: bool
-    profile: Profile  # its memory is lowered once a stage has failed to fit
+    status: ModelStatus
 
 
 @dataclass(frozen=True)

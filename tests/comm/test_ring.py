@@ -49,7 +49,7 @@ def test_frames_and_tensors_go_round_in_order_and_unchanged(auto_close, channels
 @pytest.mark.gpu
 def test_nccl_carries_tensors_between_two_ranks_on_one_gpu(auto_close):
     # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-    ranks = [auto_close(RemoteRank("cuda", NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo")) for rank in range(2)]
+    ranks = [auto_close(RemoteRank("cuda:0", NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo")) for rank in range(2)]
     for channel in "nccl", "inline", "nccl":
         ranks.reverse()
         form(ranks, [channel])

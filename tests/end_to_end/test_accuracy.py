@@ -13,7 +13,7 @@ from towline.pipeline.sampling.sampler import SampleRequest, sample
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 PYTHIA = "EleutherAI/pythia-70m"
-LIMITS = {"float32": 3e-4, "auto": 2e-3}
+LIMIT = 3e-4
 SEEDED = {"seed": 7, "temperature": 0.9, "top_p": 0.95}
 
 
@@ -47,18 +47,18 @@ def forget_the_references():
 
 
 @pytest.mark.timeout(600)  # for three splits, and perhaps a download
-@pytest.mark.parametrize("dtype", LIMITS)
+@pytest.mark.parametrize("backend", ["reference", "auto"])
 @pytest.mark.parametrize(("model", "splits"), [(SMOL, [3, 2, 1]), (GPT2, [2]), (PYTHIA, [2])], ids=str)
-def test_a_split_model_says_what_the_whole_one_says(cluster, model, splits, dtype):
+def test_a_split_model_says_what_the_whole_one_says(cluster, model, splits, backend):
     """Each split but the first is made by stopping a worker, since the others then share out its layers."""
     oracle = Reference(model)
-    limit = 3 * oracle.noise if model == PYTHIA else LIMITS[dtype]
-    workers = cluster.start_coordinator("--silence-timeout", 60).start_pipeline(model, splits[0], "--dtype", dtype)
+    limit = 3 * oracle.noise if model == PYTHIA else LIMIT
+    workers = cluster.start_coordinator("--silence-timeout", 60).start_pipeline(model, splits[0], "--backend", backend)
     for stages in splits:
         while len(workers) > stages:
             workers.pop().process.send_signal(signal.SIGINT)
         cluster.pipeline(stages)
-        check(cluster, model, oracle, limit, f"{model}, {stages} stages, {dtype}")
+        check(cluster, model, oracle, limit, f"{model}, {stages} stages, {backend}")
 
 
 def check(cluster, model, oracle, limit, label):

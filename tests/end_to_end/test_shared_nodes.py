@@ -18,11 +18,11 @@ class SwapTrap(Trap):
     """Set at `SWAP`, it springs as a stage comes back from host memory."""
 
     def install(self):
-        from towline.pipeline.stage import Stage
+        from towline.pipeline.stage import LocalStage
 
         super().install()
-        restore = Stage.restore
-        Stage.restore = lambda stage: self._spring([Span(0, SWAP, SWAP + 1, [])]) or restore(stage)
+        restore = LocalStage.restore
+        LocalStage.restore = lambda stage: self._spring([Span(0, SWAP, SWAP + 1, [])]) or restore(stage)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ SCORED = {"echo": True, "logprobs": 5}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_a_sharded_worker_serves_outlives_its_helper_and_takes_its_helpers_with_it(cluster, tiny_model, device):
+def test_a_sharded_worker_serves_outlives_its_shard_and_takes_its_shard_processes_with_it(cluster, tiny_model, device):
     if device != "cpu" and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
     cluster.start_coordinator()
@@ -24,18 +24,18 @@ def test_a_sharded_worker_serves_outlives_its_helper_and_takes_its_helpers_with_
     sequences = greedy_sequences(oracle)
     assert worst_error(cluster.complete(**REQUEST, **SCORED)["choices"], oracle, sequences) < 3e-4
 
-    (nursery,) = psutil.Process(worker.process.pid).children()
-    (helper,) = nursery.children()
-    helper.suspend()  # so that the job cannot end before the helper does
+    (fork_server,) = psutil.Process(worker.process.pid).children()
+    (shard,) = fork_server.children()
+    shard.suspend()  # so that the job cannot end before the shard does
     job = cluster.submit(**REQUEST, **SCORED)
     wait_for(lambda: cluster.job(job)["status"] == "running", "the job to start")
-    helper.kill()
+    shard.kill()
     assert worst_error(cluster.result(job)["choices"], oracle, sequences) < 3e-4
     assert not any("Restarting" in line for line in worker.lines)
 
-    (helper,) = nursery.children()
+    (shard,) = fork_server.children()
     worker.process.kill()
-    wait_for(lambda: not running([nursery, helper]), "the helpers to end")
+    wait_for(lambda: not running([fork_server, shard]), "the shard processes to end")
 
 
 def test_a_worker_whose_heads_cannot_be_shared_out_says_so_and_exits(cluster, tiny_model):

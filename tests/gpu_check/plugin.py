@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,22 @@ import pytest
 _reports = []
 
 
+def pytest_configure():
+    """Without Triton the kernels' tests fail, and the clusters' should still run."""
+    with suppress(ImportError):
+        import torch
+
+        from towline.pipeline.backends.cuda.toolchain import why_no_triton
+
+        if torch.cuda.is_available() and why_no_triton(torch.device("cuda", 0)):
+            os.environ["TOWLINE_BACKEND"] = "reference"
+
+
 def pytest_collection_modifyitems(items):
-    """In tests/pipeline/gpu, `device` is the card if there is one."""
+    """In tests/pipeline/cuda, `device` is the card if there is one."""
 
     def uses_a_card(item):
-        return item.get_closest_marker("gpu") or (item.path.parent.name == "gpu" and "device" in item.fixturenames)
+        return item.get_closest_marker("gpu") or (item.path.parent.name == "cuda" and "device" in item.fixturenames)
 
     items[:] = filter(uses_a_card, items)
 

@@ -8,7 +8,7 @@ import pytest
 from tests.pipeline.model.driver import load
 from tests.support.cgroups import V1, V2, invent_cgroups
 from towline.pipeline import cgroups
-from towline.pipeline.model.cache import free_host_memory
+from towline.pipeline.backends.cpu.platform import free_host_memory
 from towline.scripts.launchers.attendant import Attendant
 
 MB = 1 << 20

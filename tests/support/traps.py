@@ -1,4 +1,4 @@
-"""Faults that land in a chosen step. A worker's `Stage.forward` is wrapped, and told what to do through a file."""
+"""Faults that land in a chosen step. A worker's `LocalStage.forward` is wrapped, and told what to do through a file."""
 
 import time
 from dataclasses import dataclass
@@ -34,15 +34,15 @@ class Trap:
 
     def install(self):
         """Runs in the worker, before its command."""
-        from towline.pipeline.stage import Stage
+        from towline.pipeline.stage import LocalStage
 
-        forward = Stage.forward
+        forward = LocalStage.forward
 
         def trapped(stage, spans, *arguments, **options):
             self._spring(spans)
             return forward(stage, spans, *arguments, **options)
 
-        Stage.forward = trapped
+        LocalStage.forward = trapped
 
     @property
     def _sprung(self):

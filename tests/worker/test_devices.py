@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from towline.worker import devices
 from towline.pipeline.backends.registry import create_platform
+from towline.worker import devices
 from towline.worker.devices import choose_device
 from towline.worker.options import WorkerError, WorkerOptions
 

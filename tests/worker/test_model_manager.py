@@ -7,8 +7,8 @@ import torch
 
 from tests.support.messages import make_profile
 from towline.pipeline.backends.cpu.jit.target import host_target
-from towline.pipeline.errors import ModelTooLarge
 from towline.pipeline.backends.registry import create_platform
+from towline.pipeline.errors import ModelTooLarge
 from towline.pipeline.stage import LocalStage
 from towline.worker.model_manager import ModelManager
 from towline.worker.options import WorkerOptions
@@ -88,7 +88,10 @@ def test_precision_that_was_asked_for_is_in_the_fingerprint_unless_it_is_the_def
         ("bfloat16", None),
         ("float32", "int8"),
     ]
-    assert [statuses[name].backend for name in ("default", "float32", "int8", "bfloat16")] == [*["cpu"] * 3, "reference"]
+    assert [statuses[name].backend for name in ("default", "float32", "int8", "bfloat16")] == [
+        *["cpu"] * 3,
+        "reference",
+    ]
     assert not statuses["float32"].slow_paths and "only in float32" in statuses["bfloat16"].slow_paths[0]
 
 

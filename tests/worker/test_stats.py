@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from towline.comm.messages import Counters, Lease, SamplingParams, SequenceState
+from towline.pipeline.backends.registry import create_platform
 from towline.pipeline.scheduler.scheduler import Limits, Scheduler
 from towline.worker.stats import StatsMonitor
 
 
 @pytest.fixture
 def monitor():
-    return StatsMonitor(torch.device("cpu"), sharded=False)
+    return StatsMonitor(create_platform(torch.device("cpu")))
 
 
 def prefilling(prompt_tokens):

@@ -67,7 +67,7 @@ def assert_holds(checkpoint, tensors):
 def test_a_middle_stage_downloads_little_more_than_its_own_tensors(hub, deep, layout, layers):
     hub.publish(deep[layout])
     checkpoint, own = Checkpoint(REPOSITORY), tensors_of(deep["single"], layers)
-    load(checkpoint, layers, dtype="float32")
+    load(checkpoint, layers, backend="reference")
     assert size(own) <= hub.sent <= 1.1 * size(own)
     assert_holds(checkpoint, own)
 
@@ -85,7 +85,7 @@ def test_the_metadata_and_the_shapes_take_only_headers(hub, llama):
 def test_stages_from_the_hub_match_the_unsplit_model_and_fetch_each_byte_once(hub, tmp_path):
     model = save_tiny_model(tmp_path / "model", "mixtral", tie_word_embeddings=True)
     hub.publish(model)
-    assert worst_error(load_pipeline(REPOSITORY, dtype="float32"), Oracle(model)) < 3e-4
+    assert worst_error(load_pipeline(REPOSITORY, backend="reference"), Oracle(model)) < 3e-4
     assert hub.weights_sent == (model / FILE).stat().st_size
 
 
@@ -131,7 +131,7 @@ def test_without_the_hub_the_cache_serves_what_it_holds_and_names_what_it_lacks(
     else:
         hub.close()
     checkpoint = Checkpoint(REPOSITORY)
-    assert load(checkpoint, (1, 2), dtype="float32").layers == (1, 2)
+    assert load(checkpoint, (1, 2), backend="reference").layers == (1, 2)
     with pytest.raises(ModelError, match=r"\.safetensors of someone/tiny is not in the cache"):
         download(checkpoint, tensors_of(llama, (2, 3)))
 
@@ -245,7 +245,7 @@ def test_progress_gives_bytes_and_may_abandon_the_download(llama, checkpoint):
             raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        load(checkpoint, (1, 3), dtype="float32", progress=progress)
+        load(checkpoint, (1, 3), backend="reference", progress=progress)
     assert seen[0] == ("downloading", "0 bytes of 246.8 kB")
     assert 0 < checkpoint.lacking(tensors) < size(tensors)
     download(checkpoint, tensors)

@@ -19,7 +19,8 @@ from tests.support.models import Oracle, save_tiny_model
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError
 from towline.pipeline.model.metadata import read_metadata
-from towline.pipeline.stage import StageOptions, load_stage
+from towline.pipeline.stage import StageOptions
+from towline.pipeline.tensor_parallel.executor import load_sharded_stage
 
 FILE = "model.safetensors"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -52,7 +53,7 @@ def announced(model):
 
 
 def assert_loads_right(checkpoint, oracle):
-    assert worst_error([load(checkpoint, ALL, dtype="float32")], oracle) < 3e-4
+    assert worst_error([load(checkpoint, ALL, backend="reference")], oracle) < 3e-4
 
 
 def middle_of(checkpoint, name):
@@ -120,7 +121,7 @@ def test_mounted_files_of_one_size_and_mtime_are_told_apart(llama, folder, fine_
     overwrite(twin / FILE, (fine_tune / FILE).read_bytes())
     before = fingerprint_of(folder.as_uri())
     assert fingerprint_of(twin.as_uri()) != before
-    load(folder.as_uri(), ALL, dtype="float32")
+    load(folder.as_uri(), ALL, backend="reference")
     overwrite(folder / FILE, (fine_tune / FILE).read_bytes())
     assert fingerprint_of(folder.as_uri()) != before
     assert_loads_right(Checkpoint(folder.as_uri()), Oracle(fine_tune))
@@ -141,7 +142,7 @@ def test_a_folder_that_is_overwritten_in_mid_load_gives_no_stage(folder, fine_tu
             overwrite(folder / FILE, (fine_tune / FILE).read_bytes())
 
     with pytest.raises(ModelError, match=f"{FILE} of .* has changed"):
-        load(announced(folder), ALL, dtype="float32", progress=progress)
+        load(announced(folder), ALL, backend="reference", progress=progress)
 
 
 def test_a_worker_keeps_the_config_that_it_announced(folder, oracle):
@@ -165,20 +166,20 @@ def test_a_folder_that_is_copied_anew_with_the_same_content_still_loads(llama, f
     assert_loads_right(checkpoint, oracle)
 
 
-@pytest.mark.parametrize("dtype", ["auto", "float32"])
-def test_a_running_stage_keeps_its_weights_when_its_file_is_overwritten(folder, fine_tune, oracle, dtype):
-    stage = load(announced(folder), ALL, dtype=dtype)
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_a_running_stage_keeps_its_weights_when_its_file_is_overwritten(folder, fine_tune, oracle, backend):
+    stage = load(announced(folder), ALL, backend=backend)
     overwrite(folder / FILE, (fine_tune / FILE).read_bytes())
     assert worst_error([stage], oracle) < 3e-4
 
 
-def test_a_tensor_parallel_helper_does_not_load_other_files_than_its_workers(folder):
-    """Shard 0 reads nothing of the last layer, so only the helper, which opens the folder anew, can notice."""
+def test_a_shard_process_does_not_load_other_files_than_its_workers(folder):
+    """Shard 0 reads nothing of the last layer, so only shard 1, which opens the folder anew, can notice."""
     checkpoint = announced(shard(folder))
     flip_byte(folder / "layer3.safetensors", 5003)
-    options = StageOptions(CPU, "float32", 1024, tensor_parallel=2)
+    options = StageOptions(CPU, cache_tokens=1024, backend="reference")
     with pytest.raises(ModelError, match="has changed since this worker started"):
-        load_stage(checkpoint, (1, 2), options, lambda *_: None).close()
+        load_sharded_stage(checkpoint, (1, 2), options, lambda *_: None, 2).close()
 
 
 def bytes_read(work):
@@ -241,7 +242,7 @@ def test_a_changed_byte_in_the_download_cache_is_noticed_and_only_its_tensor_fet
     hub, llama, oracle, restarted
 ):
     hub.publish(llama)
-    load(checkpoint := announced(REPOSITORY), ALL, dtype="float32")
+    load(checkpoint := announced(REPOSITORY), ALL, backend="reference")
     flip_byte(cached_range(checkpoint, UP), 1003)
     hub.weights_sent = 0
     assert_loads_right(announced(REPOSITORY) if restarted else checkpoint, oracle)
@@ -249,7 +250,7 @@ def test_a_changed_byte_in_the_download_cache_is_noticed_and_only_its_tensor_fet
 
 
 def test_any_file_of_a_buckets_cache_may_be_damaged(llama, oracle, tmp_path):
-    load(announced(llama.as_uri()), ALL, dtype="float32")
+    load(announced(llama.as_uri()), ALL, backend="reference")
     expected = fingerprint_of(llama.as_uri())
     for path in (tmp_path / "home").rglob("*"):
         if path.is_file() and (size := path.stat().st_size):
@@ -267,11 +268,11 @@ def test_a_damaged_config_in_the_cache_is_fetched_again(hub, llama, oracle):
 
 def test_a_damaged_cache_with_no_hub_gives_an_error_and_no_stage(hub, llama, monkeypatch):
     hub.publish(llama)
-    load(checkpoint := announced(REPOSITORY), (1, 2), dtype="float32")
+    load(checkpoint := announced(REPOSITORY), (1, 2), backend="reference")
     flip_byte(cached_range(checkpoint, UP), 1003)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="is not in the cache"):
-        load(checkpoint, (1, 2), dtype="float32")
+        load(checkpoint, (1, 2), backend="reference")
 
 
 def test_a_download_does_not_resume_from_a_damaged_part(hub, llama):
