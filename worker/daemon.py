@@ -20,7 +20,7 @@ from ..comm.messages import Assignment, Instruction, JoinResponse, Layers, Poll,
 from ..comm.ring import Endpoint, RingError
 from ..pipeline.backends.base import Platform
 from ..pipeline.tensor_parallel.fork_server import start_fork_server
-from .devices import check_computes, check_triton, choose_platform
+from .devices import check_device, choose_platform
 from .engine import Engine, Preparation
 from .epoch import Epoch, Jobs
 from .events import Drain, Event, Exit, Failed, Holding, Measured, Probed, Progress, Relaxed
@@ -40,8 +40,7 @@ def run_worker(models: Sequence[WorkerOptions], link: CoordinatorLink) -> Exit:
         options = models[0]
         name = options.id or f"{socket.gethostname()}-{local_rank}"
         platform = choose_platform(options, local_rank)
-        check_computes(platform)
-        check_triton(platform, options)
+        check_device(platform, options)
         if platform.num_shards > 1 and platform.can_fork:
             start_fork_server()  # before the daemon starts its threads
         with lock_id(name) as id_lock:

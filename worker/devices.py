@@ -45,6 +45,12 @@ def choose_device(name: str, local_rank: int, num_devices: int = 1) -> torch.dev
     return torch.device(name)
 
 
+def check_device(platform: Platform, options: WorkerOptions) -> None:
+    """Before a worker joins."""
+    check_computes(platform)
+    check_triton(platform, options)
+
+
 def check_computes(platform: Platform) -> None:
     """torch also lists a GPU that it has no code for, and fails only at the first kernel."""
     if (gpu := platform.device).type != "cuda":
