@@ -22,23 +22,23 @@ import psutil
 from benchmarks.simulated_workers import Fleet, Line
 from tests.support.cluster import Cluster
 from tests.support.messages import make_metadata
-from towline.coordinator.jobs.job import Job
 from towline.coordinator.protocol.bodies import parse_body
-from towline.coordinator.protocol.model import Model
-from towline.coordinator.protocol.plan import make_plan
+from towline.coordinator.protocol.job import Job
+from towline.coordinator.protocol.job_spec import make_spec
+from towline.coordinator.protocol.model import RegisteredModel
 from towline.coordinator.store.cluster import ClusterStore
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import JobStore, Submission
 
 WORKERS, STREAMS, QUEUED = 500, 1000, 100_000
 STAGES = 4
-BATCH_SIZE = 8  # with which a pipeline is leased 10 jobs, so a fifth of the places work through the queue
+BATCH_SIZE = 8  # with which a pipeline is leased 10 jobs, so a fifth of the leases work through the queue
 MOST_MS = 100
 MODEL = "simulated"
 SHORT = {"model": MODEL, "prompt": "Tell me about towing a boat along a canal. " * 4, "max_tokens": 32}
 LONG = SHORT | {"max_tokens": 4000}
 VOCABULARY = {"type": "BPE", "vocab": {chr(byte): byte for byte in range(256)}, "merges": []}
-CARD = make_metadata(context_limit=8192, tokenizer_json=json.dumps({"model": VOCABULARY}))
+METADATA = make_metadata(context_limit=8192, tokenizer_json=json.dumps({"model": VOCABULARY}))
 
 
 def job_id(number):
@@ -48,12 +48,12 @@ def job_id(number):
 def fill_queue(state, database, streams, jobs):
     """Straight into the store, which is quicker than submitting them. The oldest are long, and will be streamed."""
     with open_database(state, database) as engine:
-        model = Model(MODEL, CARD, time.time())
+        model = RegisteredModel(MODEL, METADATA, time.time())
         ClusterStore(engine).put_model(model)
         for body, numbers in ((LONG, range(streams)), (SHORT, range(streams, jobs))):
-            plan, raw = make_plan(parse_body(body), model), json.dumps(body).encode()
+            spec, raw = make_spec(parse_body(body), model), json.dumps(body).encode()
             for first in range(0, len(numbers), 5000):
-                made = [Job(id=job_id(n), model=MODEL, created=time.time(), _plan=plan) for n in numbers[first:][:5000]]
+                made = [Job(id=job_id(n), model=MODEL, created=time.time(), _spec=spec) for n in numbers[first:][:5000]]
                 JobStore(engine).add([Submission(job, raw, body["prompt"]) for job in made])
 
 
@@ -93,7 +93,7 @@ async def read_stream(port, number, events):
 
 
 async def measure(cluster, options, workers, streams, jobs):
-    fleet, events = Fleet(cluster.port, MODEL, CARD, STAGES, BATCH_SIZE, options.rate), [0] * streams
+    fleet, events = Fleet(cluster.port, MODEL, METADATA, STAGES, BATCH_SIZE, options.rate), [0] * streams
     coordinator, start = psutil.Process(cluster.coordinator.process.pid), time.perf_counter()
     async with asyncio.TaskGroup() as group:
         tasks = []

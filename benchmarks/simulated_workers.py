@@ -83,7 +83,7 @@ class Fleet:
         )
 
     async def work(self, number):
-        id, line, place, note = f"w{number}", Line(self._port), None, ""
+        id, line, assignment, note = f"w{number}", Line(self._port), None, ""
         address = f"127.1.{number // 250}.{1 + number % 250}"  # never dialled
         info = make_worker(id, model=self._model, stages=self._stages, address=address, public_key=f"key of {id}")
         await line.post(f"join?protocol={PROTOCOL}", info)
@@ -91,7 +91,7 @@ class Fleet:
         report = replace(report, model_statuses=self._holding(None))
         async with asyncio.TaskGroup() as tasks:
             for serial in itertools.count(1):
-                rank0_epoch = place.epoch if place and place.rank == 0 else None
+                rank0_epoch = assignment.epoch if assignment and assignment.rank == 0 else None
                 held = self._held[rank0_epoch] if rank0_epoch else {}
                 poll = Poll(report, list(held), note, rank0_epoch=rank0_epoch)
                 told = msgpack.decode(await line.post("poll", poll), type=Instruction)
@@ -99,8 +99,9 @@ class Fleet:
                 held |= {lease.job: lease.sequences[0] for lease in told.leases}
                 for job in told.dropped:
                     held.pop(job, None)
-                if told.action == "run" and (place := told.assignment) and place.rank == place.world_size - 1:
-                    tasks.create_task(self._generate(place.epoch))
+                assignment = told.assignment if told.action == "run" else assignment
+                if told.action == "run" and assignment and assignment.rank == assignment.world_size - 1:
+                    tasks.create_task(self._generate(assignment.epoch))
 
     def _follow(self, report, told):
         if told.peers is not None:
@@ -110,12 +111,16 @@ class Fleet:
             report = replace(report, preparing=(told.model, told.prepare), model_statuses=self._holding(told.prepare))
         if told.action != "run":
             return report
-        if (place := told.assignment) is None:
+        if (assignment := told.assignment) is None:
             self._held.pop(report.epoch, None)
             return replace(report, state="spare", epoch=None, capacity=None)
-        capacity = self._capacity if place.rank == 0 else None
+        capacity = self._capacity if assignment.rank == 0 else None
         return replace(
-            report, state="ready", epoch=place.epoch, model_statuses=self._holding(place.layers), capacity=capacity
+            report,
+            state="ready",
+            epoch=assignment.epoch,
+            model_statuses=self._holding(assignment.layers),
+            capacity=capacity,
         )
 
     def _holding(self, layers):

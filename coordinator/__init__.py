@@ -1,1 +1,1 @@
-"""The HTTP API, the job store and membership. Never imports torch."""
+"""The HTTP API, the job store and cluster membership. Never imports torch."""

@@ -1,4 +1,7 @@
-"""The coordinator's decisions. One thread makes every call, so nothing here needs a lock."""
+"""The coordinator's state machine: it handles workers' reports and polls, and begins and ends epochs.
+
+One thread makes every call, so nothing here needs a lock. The store is written before memory changes.
+"""
 
 import math
 import time
@@ -8,26 +11,26 @@ from loguru import logger
 from sqlalchemy import Engine
 
 from ..comm.messages import SILENCE_SECONDS, Instruction, JoinResponse, Poll, Report, WorkerInfo
-from .cluster.assignments import member_for
+from .cluster.assignments import Channels, assign, member_for
 from .cluster.catalog import Catalog
-from .cluster.epochs import Epochs
-from .cluster.forming import Forming
-from .cluster.membership import ID_TAKEN, Membership
-from .cluster.sharing import Sharing
+from .cluster.forming import Formation, Forming, links_among
+from .cluster.membership import ID_TAKEN, Membership, Worker
+from .cluster.sharing import Sharing, Turns
 from .cluster.turns import SWAP_WAIT_SECONDS
-from .cluster.worker import Worker
 from .errors import ApiError, not_found
-from .jobs.dispatch import Dispatch
-from .jobs.ledger import Ledger
-from .jobs.roster import Roster
-from .protocol.model import Model
-from .store.cluster import ClusterStore
+from .jobs.dispatch import Dispatcher
+from .jobs.manager import JobManager
+from .jobs.replicas import ReplicaSet
+from .metrics import Metrics
+from .protocol.model import RegisteredModel
+from .protocol.replies import write_replies
+from .store.cluster import ClusterStore, Incidents, Pipeline
 from .store.jobs import JobStore
 from .topics import UNCHECKED, Notify, worker_topic
 
-_REST_SECONDS = 3.0
-_PAUSE_SECONDS = 2.0  # a longer gap between ticks means that it was we who were silent
-_SETTLING_SECONDS = 5.0  # after a change, all that forming waits for is over: a rest, measuring, survivors' return
+_BACKOFF_SECONDS = 3.0  # before the workers of a ring that failed to form are assigned again
+_PAUSE_SECONDS = 2.0  # a longer gap between ticks means that the coordinator itself was stalled
+_SETTLING_SECONDS = 5.0  # after a change, every timer that forming waits on has expired by then
 
 
 class Core:
@@ -46,16 +49,18 @@ class Core:
         self._ticked, self._formed_at = clock(), -math.inf
         self.members = members = Membership(silence)
         self.catalog = catalog = Catalog(self._store.models(), members)
-        roster = Roster(notify)
-        self.ledger = ledger = Ledger(JobStore(engine), catalog.models, notify, roster.offer, clock)
-        self._dispatch = Dispatch(members, catalog, ledger, roster, notify, clock)
-        self._sharing = sharing = Sharing(members, catalog, ledger, replicas, swap_wait)
-        forming = Forming(members, catalog, replicas)
-        self._epochs = Epochs(self._store, members, ledger, self._dispatch, forming, sharing, self._wake, clock)
-        self.incidents = self._epochs.incidents
-        for pipeline in self._store.pipelines():  # it has been computing all along
+        self.metrics = Metrics(catalog.models, clock)
+        self.incidents = Incidents(engine, clock)
+        replica_set = ReplicaSet(notify)
+        self.jobs = jobs = JobManager(JobStore(engine), catalog.models, self.metrics, notify, replica_set.offer, clock)
+        self._dispatcher = Dispatcher(members, catalog, jobs, replica_set, notify, clock)
+        self._sharing = Sharing(members, catalog, jobs.has_queued, jobs.leased, replicas, Turns(swap_wait))
+        self._forming = Forming(members, catalog, replicas)
+        self._channels = Channels()
+        for pipeline in self._store.pipelines():  # it has kept computing while the coordinator was down
             members.form(pipeline, clock())
-        ledger.requeue_all_but(members.pipelines)
+        for epoch in jobs.epochs() - members.pipelines.keys():
+            self._requeue(epoch)
 
     def join(self, info: WorkerInfo) -> JoinResponse:
         if old := self._predecessor(info):
@@ -65,79 +70,79 @@ class Core:
         self.members.add(info, self._clock())
         self._form_soon()
         self._notify(UNCHECKED)
-        held = (m for name in info.models if (m := self.catalog.models.get(name)) and self.catalog.holder_of(m))
+        held = (m for name in info.models if (m := self.catalog.models.get(name)) and any(self.catalog.holders(m)))
         return JoinResponse({model.name: model.metadata.revision for model in held if model.metadata.revision})
 
-    def add_model(self, report: Report, model: Model) -> None:
-        """A name moves to another model only while no worker serves the old one."""
-        self.hear(report)
+    def add_model(self, report: Report, model: RegisteredModel) -> None:
+        """Registers a model's metadata. A name moves to another model only while no worker serves the old one."""
+        self.handle_report(report)
         old = self.catalog.models.get(model.name)
         if old is not None and old.metadata.fingerprint == model.metadata.fingerprint:
             return
         self.catalog.check_replacement(model)
         self._store.put_model(model)
-        self.catalog.put(model)
+        self.catalog.models[model.name] = model
         self._form()
         self._notify(UNCHECKED)
 
-    def hear(self, report: Report) -> Worker:
+    def handle_report(self, report: Report) -> Worker:
         worker = self.members.find(report)
-        before, news = worker.report, self.members.hear(worker, report, self._clock())
+        before, changed = worker.report, self.members.handle_report(worker, report, self._clock())
         now = worker.report
         if now.group_failure and now.group_failure != before.group_failure:
-            self._epochs.channels.note_failure(now.group_failure)
+            self._channels.note_failure(now.group_failure)
         if now.model_statuses and worker.measured_by is None:
-            self.members.introduce(worker, self._clock())
+            self.members.choose_peers(worker, self._clock())
             self._wake(worker, *worker.peers.values())
-        if worker.place is not None and now.epoch == worker.place.epoch and now.state == "failed":
+        if worker.assignment is not None and now.epoch == worker.assignment.epoch and now.state == "failed":
             formed = self.members.capacity(self.members.pipelines[now.epoch]) or before.state == "ready"
             cause = f"worker {now.worker} reports: {now.detail}"
-            self._epochs.dissolve(now.epoch, cause, fault=True, rest=0 if formed else _REST_SECONDS)
-        if news:
+            self._dissolve(now.epoch, cause, fault=True, backoff=0 if formed else _BACKOFF_SECONDS)
+        if changed:
             self.members.note_links(worker, self._clock())
             self._wake(worker)
-            if worker.place is None or now.draining or now.links != before.links:
+            if worker.assignment is None or now.draining or now.links != before.links:
                 self._form_soon()
         return worker
 
     def is_routine(self, poll: Poll) -> bool:
-        """Whether answering it needs no store: it tells nothing new, and no job can be leased to its worker."""
+        """Whether answering the poll needs no store: it reports no change, and its worker is leased no jobs."""
         worker = self.members.workers.get(poll.report.worker)
-        if worker is None or worker.report.state == "failed" or worker.is_news(poll.report):
+        if worker is None or worker.report.state == "failed" or worker.is_change(poll.report):
             return False
-        return worker.place is None or worker.place.rank > 0
+        return worker.assignment is None or worker.assignment.rank > 0
 
     def poll(self, poll: Poll) -> Instruction | None:
-        self.hear(poll.report)
+        self.handle_report(poll.report)
         return self.instruct(poll)
 
     def instruct(self, poll: Poll) -> Instruction | None:
         """The answer to a poll, or None while there is no news for its worker."""
         worker = self.members.find(poll.report)
-        place = worker.place
-        if worker.stopping or (worker.leaving and place is None):
+        assignment = worker.assignment
+        if worker.stopping or (worker.leaving and assignment is None):
             note = "the coordinator said to stop" if worker.stopping else "it has been drained"
             return Instruction(action="break", note=note)
-        note = "" if place or worker.report.state == "starting" else f"Waiting for {worker.waits_for}"
-        if (place.epoch if place else None) != poll.report.epoch:
-            return Instruction(action="run", assignment=place, model=worker.model, note=note)
-        if (name := self.catalog.missing_card(worker)) is not None:
+        note = "" if assignment or worker.report.state == "starting" else f"Waiting for {worker.waits_for}"
+        if (assignment.epoch if assignment else None) != poll.report.epoch:
+            return Instruction(action="run", assignment=assignment, model=worker.model, note=note)
+        if (name := self.catalog.missing_metadata(worker)) is not None:
             return Instruction(action="continue", model=name, note=note, metadata_wanted=True)
         if {peer.info.public_key for peer in worker.peers.values()} != set(poll.report.peers):
             peers = [member_for(peer.info, [worker.info]) for peer in worker.peers.values()]
             return Instruction(action="continue", note=note, peers=peers)
         if worker.must_prepare(poll.report):
             return Instruction(action="continue", model=worker.model, note=note, prepare=worker.next_layers)
-        if place is not None and place.rank == 0:
-            pipeline = self.members.pipelines[place.epoch]
-            if jobs := self._dispatch.hand_out(pipeline, poll.held, self._epochs.is_closing(pipeline)):
+        if assignment is not None and assignment.rank == 0:
+            pipeline = self.members.pipelines[assignment.epoch]
+            if jobs := self._dispatcher.leases_for(pipeline, poll.held, self._is_closing(pipeline)):
                 self._sharing.note_work(pipeline, self._clock())
             return jobs
         return None if note == poll.note else Instruction(action="continue", note=note)
 
-    def hang_up(self, report: Report) -> None:
+    def disconnect(self, report: Report) -> None:
         """A poll's connection closed early, as it does when its process is killed."""
-        self.members.hang_up(report, self._clock())
+        self.members.disconnect(report, self._clock())
 
     def leave(self, report: Report) -> None:
         failed = report.state == "failed"
@@ -145,7 +150,7 @@ class Core:
         # A failed NCCL group can make a worker restart itself, and its next process must not try that group again.
         self._remove(worker, cause, fault=failed, keep_channels=failed)
         if failed and report.group_failure:
-            self._epochs.channels.note_failure(report.group_failure)
+            self._channels.note_failure(report.group_failure)
         self._form_soon()
 
     def drain(self, id: str) -> None:
@@ -160,22 +165,22 @@ class Core:
         for worker in self.members.workers.values():
             worker.stopping = True
             self._wake(worker)
-        self.members.stir(self._clock())
+        self.members.mark_changed(self._clock())
         return list(self.members.workers)
 
     def tick(self) -> None:
         now, gap = self._clock(), self._clock() - self._ticked
         self._ticked = now
         if not 0 <= gap < _PAUSE_SECONDS:
-            self.members.forgive(gap)
+            self.members.extend_deadlines(gap)
             self._formed_at = -math.inf
         for worker in self.members.silent(now):
             self._remove(worker, "was lost: it stopped answering", fault=True)
-        if self._formed_at > self.members.stirred_at + _SETTLING_SECONDS:
-            self._epochs.swap()  # queues and turns change with no word from any worker
+        if self._formed_at > self.members.changed_at + _SETTLING_SECONDS:
+            self._swap()  # queues and turns change without any report from a worker
             return
-        self._epochs.form()
-        self._epochs.close()
+        self._form_all()
+        self._close_drained()
         self._formed_at = now
 
     def _predecessor(self, info: WorkerInfo) -> Worker | None:
@@ -192,13 +197,88 @@ class Core:
             self._form()
 
     def _form(self) -> None:
-        self.members.stir(self._clock())
-        self._epochs.form()
+        self.members.mark_changed(self._clock())
+        self._form_all()
+
+    def _form_all(self) -> None:
+        """Begins every epoch that can begin. It looks at every worker."""
+        self._swap()
+        while formation := self._forming.next(self._clock()):
+            if formation.replaces is not None:
+                self._dissolve(formation.replaces.epoch, "it was handed over", fault=False)
+            self._begin_epoch(formation)
+        self._wake(*(worker for worker in self.members.workers.values() if worker.must_prepare(worker.report)))
+
+    def _swap(self) -> None:
+        """Gives models that share nodes their turns. A swap is neither a fault nor an incident."""
+        while formation := self._sharing.next(self._clock()):
+            epochs = {worker.assignment.epoch for worker in formation.workers if worker.assignment}
+            ending = [self.members.pipelines[epoch] for epoch in epochs]
+            for pipeline in ending:
+                self._dispatcher.note_loss(pipeline)
+                self._end_epoch(pipeline, fault=None)
+                for worker in self.members.of(pipeline):
+                    worker.survivor_of = None
+                logger.info("Epoch {} of pipeline {} gives way to {}", pipeline.epoch, pipeline.name, formation.model)
+            self._begin_epoch(formation)
+            if ending:
+                self.metrics.swaps.labels(formation.model).inc()
+
+    def _is_closing(self, pipeline: Pipeline) -> bool:
+        """Whether a worker is leaving with nobody to take over, so that the pipeline only finishes its jobs."""
+        return any(w.leaving for w in self.members.of(pipeline)) and not self._forming.is_handing_over(pipeline)
+
+    def _close_drained(self) -> None:
+        """Ends the closing epochs whose jobs are done, or can go to a replica."""
+        for pipeline in list(filter(self._is_closing, self.members.pipelines.values())):
+            self.members.mark_changed(self._clock())  # so that the next tick checks it again
+            self._wake(self.members.rank0(pipeline))  # so that other replicas stop routing jobs to it
+            replicas = (other for other in self.members.serving(pipeline.model) if not self._is_closing(other))
+            if not self.jobs.leased(pipeline.epoch) or any(map(self.members.capacity, replicas)):
+                self._dissolve(pipeline.epoch, "a worker is leaving", fault=False)
+
+    def _begin_epoch(self, formation: Formation) -> None:
+        workers, model = [worker.info for worker in formation.workers], formation.model
+        name = formation.replaces.name if formation.replaces else self.members.next_name()
+        epoch = self._store.next_epoch()
+        channels, fallbacks = self._channels.choose(workers, links_among(formation.workers))
+        assignments = assign(name, epoch, workers, formation.layers, channels, self.members.silence)
+        pipeline = Pipeline(name, epoch, model, workers, assignments)
+        self._store.begin_epoch(pipeline)
+        self.members.form(pipeline, self._clock())
+        self._forming.formed(formation)
+        logger.info("Pipeline {}, epoch {}: {} on {}", name, epoch, model, ", ".join(w.id for w in workers))
+        for fallback in fallbacks:
+            self.incidents.note_once(fallback)
+        self._wake(*formation.workers)
+
+    def _dissolve(self, epoch: int, cause: str, fault: bool, backoff: float = 0) -> None:
+        """Ends an epoch and records an incident."""
+        pipeline = self.members.pipelines[epoch]
+        self._end_epoch(pipeline, cause if fault else None, backoff)
+        self.incidents.note(f"Epoch {epoch} of pipeline {pipeline.name} ended: {cause}")
+
+    def _end_epoch(self, pipeline: Pipeline, fault: str | None, backoff: float = 0) -> None:
+        self._store.end_epoch(pipeline.epoch)
+        self._requeue(pipeline.epoch, fault)
+        self._wake(*self.members.of(pipeline))
+        if fault is not None:
+            self._dispatcher.note_loss(pipeline)
+            self.metrics.recoveries.labels(pipeline.model).inc()
+        self.members.dissolve(pipeline.epoch, self._clock(), backoff)
+        self._dispatcher.note_end(pipeline)
+
+    def _requeue(self, epoch: int, fault: str | None = None) -> None:
+        """Jobs that have all their tokens are finished here, and need no other pipeline."""
+        self.jobs.requeue(epoch, write_replies(self.jobs.complete(self.jobs.leased(epoch).values())), fault)
 
     def _remove(self, worker: Worker, cause: str, fault: bool, keep_channels: bool = False) -> None:
-        self._epochs.release(worker, cause, fault)
+        if worker.assignment is not None:
+            self._dissolve(worker.assignment.epoch, f"worker {worker.info.id} {cause}", fault)
+        else:
+            self.incidents.note(f"Worker {worker.info.id} {cause}")
         if not keep_channels:
-            self._epochs.channels.forget(worker.info.id)
+            self._channels.forget(worker.info.id)
         self.members.remove(worker, self._clock())
         self._notify(UNCHECKED)
         self._wake(worker, *worker.peers.values())

@@ -1,4 +1,4 @@
-"""Errors as OpenAI shapes them, for replies and for failed jobs."""
+"""Errors in OpenAI's format, for replies and for failed jobs."""
 
 from loguru import logger
 from msgspec import Struct
@@ -38,13 +38,17 @@ def conflict(message: str, code: str) -> ApiError:
     return ApiError(Problem(409, message, code))
 
 
+def too_large(what: str, limit: int, remedy: str = "") -> Problem:
+    return Problem(413, f"{what} can be {limit >> 20} MB at most.{remedy}", "request_too_large")
+
+
 def cancelled(job: str | None) -> Problem:
     # Not 409 or 5xx, which OpenAI's clients would answer by submitting it again.
     return Problem(400, f"Job {job} was cancelled.", "cancelled")
 
 
 def refusal(error: Exception) -> Problem:
-    """A stored request's answer, even to an error of our own. Tried again, it would hold up the others for ever."""
+    """The error to record for a stored request, even after a bug of ours: retrying it would block the queue."""
     if isinstance(error, ApiError):
         return error.problem
     logger.opt(exception=error).error("A request could not be checked")

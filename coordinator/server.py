@@ -15,20 +15,15 @@ import uvloop
 from loguru import logger
 from sqlalchemy import Engine
 
-from .access import Access
 from .api.app import create_app
-from .api.chores import Chores
-from .api.protocol import BoundedProtocol
-from .api.service import Service
-from .api.signals import Signals
-from .api.upkeep import Upkeep
+from .api.middleware import BoundedProtocol
+from .background import BackgroundTasks, collect_garbage, fix_mmap_threshold
 from .batches.runner import BatchRunner
-from .collector import collect_often, return_large_buffers
 from .core import Core
-from .listener import is_exposed, listen, url_of
-from .store.batches import BatchStore
-from .store.database import open_database, place_of
-from .store.files import FileStore
+from .listener import Access, is_exposed, listen, url_of
+from .service.bridge import Signals
+from .service.service import Service
+from .store.database import location_of, open_database
 from .tls import Tls
 
 _DESCRIPTORS = 65536
@@ -59,7 +54,7 @@ def run_coordinator(settings: Settings) -> None:
             logger.warning(warning)
         with open_database(settings.state, settings.database) as engine:
             url = url_of(listener, encrypted)
-            logger.info("Coordinator at {} (listening on {}), with its state in {}", url, host, place_of(engine))
+            logger.info("Coordinator at {} (listening on {}), with its state in {}", url, host, location_of(engine))
             uvloop.run(_serve(listener, engine, settings))
 
 
@@ -86,11 +81,11 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.should_exit = True  # uvicorn's own would raise the signal again, before the store is closed
+        self.should_exit = True  # uvicorn's handler would raise the signal again before the store is closed
 
 
 def _allow_many_connections() -> None:
-    """Each worker and each open stream takes descriptors, of which the usual allowance is 1,024."""
+    """Each worker and each open stream takes file descriptors, whose usual limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
     if 0 <= soft < wanted:
@@ -102,19 +97,18 @@ async def _serve(listener: socket.socket, engine: Engine, settings: Settings) ->
     signals = Signals()
     with ThreadPoolExecutor(1, "core") as thread:
         core = Core(engine, signals.notify, settings.replicas, silence=settings.silence, swap_wait=settings.swap_wait)
-        service = Service(core, FileStore(engine), BatchStore(engine), signals, thread, settings.max_queue)
-        background = asyncio.create_task(Chores(service).run())
-        batches = asyncio.create_task(service.keep_trying(BatchRunner(service).run))
+        service = Service(core, engine, signals, thread, settings.max_queue)
         server = _Server(service, settings.access, settings.tls)
-        upkeep = asyncio.create_task(Upkeep(service, engine, settings.keep_days).run())
-        upkeep.add_done_callback(lambda _: setattr(server, "should_exit", True))
-        # While other threads compute, the event loop waits this long after each system call.
+        background = BackgroundTasks(service, engine, settings.keep_days)
+        batches = service.retry_forever(BatchRunner(service).run)
+        tasks = [asyncio.create_task(work) for work in (background.run(), batches, collect_garbage())]
+        watching = asyncio.create_task(background.watch_store())
+        watching.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        # While other threads compute, the event loop waits this long for the GIL after each system call.
         sys.setswitchinterval(0.001)
-        return_large_buffers()
-        collector = asyncio.create_task(collect_often())
+        fix_mmap_threshold()
         await server.serve([listener])
-        background.cancel()
-        batches.cancel()
-        collector.cancel()
-        if not upkeep.cancel():
-            upkeep.result()  # raises what stopped it
+        for task in tasks:
+            task.cancel()
+        if not watching.cancel():
+            watching.result()  # raises what stopped it

@@ -1,5 +1,3 @@
-"""The coordinator's certificate."""
-
 import hashlib
 import re
 import ssl
@@ -12,7 +10,7 @@ _FIRST_CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTAL
 
 
 class Tls:
-    """Checked as it is made, so that a bad file stops the start with its name."""
+    """A certificate and its key, validated at once so that a bad file stops start-up with its name."""
 
     def __init__(self, certificate: Path, key: Path | None) -> None:
         self.certificate = certificate.expanduser()

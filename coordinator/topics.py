@@ -1,10 +1,11 @@
-"""Names under which the core announces changes to those who wait. A job's or a batch's topic is its id."""
+"""The topics under which the core notifies waiting requests of changes. A job's or a batch's topic is its id."""
 
 from collections.abc import Callable
 
 Notify = Callable[[str], None]
 
-UNCHECKED = "unchecked"  # a job without a plan may now get one
+UNCHECKED = "unchecked"  # a job that waits for its model's metadata may now be checked
+NEW_BATCH = "batches"
 
 
 def worker_topic(id: str) -> str:

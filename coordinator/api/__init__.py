@@ -1,1 +1,1 @@
-"""HTTP routes, and the shapes of what they take and give."""
+"""The HTTP routes."""

@@ -1,7 +1,10 @@
-"""The HTTP application: its routes, and one shape for every error."""
+"""The FastAPI application: its routes, the files of the page at `/`, and one format for every error."""
 
+import hashlib
 import traceback
+from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -11,24 +14,39 @@ from pydantic.json_schema import models_json_schema
 from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 
-from ..access import Access
 from ..errors import OWN_ERROR, ApiError, Problem
+from ..listener import Access
 from ..protocol.bodies import Body, ChatBody, CompletionBody, invalid
+from ..service.service import Service
 from ..store.errors import store_problem
-from . import batches, cluster, completions, dashboard, files, jobs, models, workers
-from .gate import Gate
+from . import batches, cluster, completions, files, jobs, models, workers
+from .batches import BatchBody
+from .cluster import DrainBody
 from .http import problem_response
-from .service import Service
+from .middleware import AccessMiddleware
+from .models import DetokenizeBody, TokenizeBody
 
-_BODIES: list[type[Body]] = [
-    CompletionBody,
-    ChatBody,
-    models.TokenizeBody,
-    models.DetokenizeBody,
-    batches.BatchBody,
-    cluster.DrainBody,
-]
+_BODIES: list[type[Body]] = [CompletionBody, ChatBody, TokenizeBody, DetokenizeBody, BatchBody, DrainBody]
+
+# Not `mimetypes`, whose answers depend on the machine: a browser runs no module of the wrong type.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_PAGE_FILES = {
+    "/" if path.name == "index.html" else f"/page/{path.name}": (path.read_bytes(), _MEDIA_TYPES[path.suffix])
+    for path in (Path(__file__).parents[1] / "dashboard").glob("*")
+    if path.suffix in _MEDIA_TYPES
+}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_PAGE_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",  # so that an upgrade never mixes old files with new
+}
 
 
 class _Api(FastAPI):
@@ -47,14 +65,22 @@ def create_app(service: Service, access: Access) -> FastAPI:
     # FastAPI's documentation pages would load scripts from other sites.
     app = _Api(title="Towline", version=version("towline"), docs_url=None, redoc_url=None)
     app.state.service = service
-    app.add_middleware(Gate, access)
+    app.add_middleware(AccessMiddleware, access, {"/health", *_PAGE_FILES})
     app.router.routes[:0] = workers.busy_routes
     for module in (workers, completions, files, batches, jobs, models, cluster):
         app.include_router(module.router)
-    app.router.routes += dashboard.routes
+    app.router.routes += [Route(path, partial(_serve_page_file, file)) for path, file in _PAGE_FILES.items()]
     for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect, OperationalError, Exception):
         app.add_exception_handler(kind, _handle)
     return app
+
+
+async def _serve_page_file(file: tuple[bytes, str], request: Request) -> Response:
+    content, media_type = file
+    headers = _PAGE_HEADERS | {"ETag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
+    if request.headers.get("if-none-match") == headers["ETag"]:
+        return Response(status_code=304, headers=headers)
+    return Response(content, headers=headers, media_type=media_type)
 
 
 async def _handle(request: Request, error: Exception) -> Response:

@@ -9,19 +9,15 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from ..batches.batch import Batch, Endpoint, Order, Output, Progress, Stop
-from ..batches.report import error_line
-from ..batches.runner import NEW_BATCH
+from ..batches.jsonl import error_line
 from ..errors import bad_request
-from ..jobs.job import ENDED
 from ..protocol.bodies import Body, Name, at_most
-from ..store.batches import BatchStore
-from ..store.ids import new_id
-from .http import Json, takes
-from .paging import page
-from .reading import read_body
-from .service import Served
-from .upload import Lifetime
+from ..protocol.job import ENDED
+from ..store.batches import Batch, BatchOptions, BatchStore, Endpoint, Progress, Stop
+from ..store.files import new_id
+from ..topics import NEW_BATCH
+from .files import Lifetime
+from .http import Json, ServiceDep, page, read_body, takes
 
 router = APIRouter(prefix="/v1/batches", tags=["OpenAI"])
 
@@ -46,10 +42,10 @@ class BatchBody(Body):
 
 
 @router.post("", openapi_extra=takes(BatchBody))
-async def create_batch(request: Request, service: Served) -> Response:
+async def create_batch(request: Request, service: ServiceDep) -> Response:
     async with read_body(request, service.pools, BatchBody) as (_, body):
         now = time.time()
-    order = Order(
+    options = BatchOptions(
         endpoint=body.endpoint,
         window=body.completion_window,
         created=now,
@@ -57,9 +53,9 @@ async def create_batch(request: Request, service: Served) -> Response:
         metadata=body.metadata,
         output_seconds=body.output_expires_after.seconds if body.output_expires_after else None,
     )
-    batch = Batch(new_id("batch_"), body.input_file_id, order, Progress())
+    batch = Batch(new_id("batch_"), body.input_file_id, options, Progress())
 
-    def add() -> None:  # as one call, so that the file cannot be swept away between the two
+    def add() -> None:  # as one call, so that the file cannot be deleted between the two
         if service.files.find(batch.input_file, time.time(), "input_file_id").purpose != "batch":
             raise bad_request(f"{batch.input_file} holds a batch's results, not requests.", "input_file_id")
         service.batches.add(batch)
@@ -71,19 +67,19 @@ async def create_batch(request: Request, service: Served) -> Response:
 
 @router.get("")
 async def list_batches(
-    service: Served, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+    service: ServiceDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Response:
     store = service.batches
     return await asyncio.to_thread(lambda: page(store.page(after or None, limit + 1), limit, partial(_view, store)))
 
 
 @router.get("/{id}")
-async def get_batch(service: Served, id: str) -> Response:
+async def get_batch(service: ServiceDep, id: str) -> Response:
     return Json(await asyncio.to_thread(lambda: _view(service.batches, service.batches.find(id))))
 
 
 @router.get("/{id}/errors")
-async def errors_so_far(service: Served, id: str) -> Response:
+async def errors_so_far(service: ServiceDep, id: str) -> Response:
     """Not OpenAI's. The first 100 errors that are yet to be written to the error file, as its lines."""
 
     def lines() -> bytes:
@@ -94,7 +90,7 @@ async def errors_so_far(service: Served, id: str) -> Response:
 
 
 @router.post("/{id}/cancel")
-async def cancel_batch(service: Served, id: str) -> Response:
+async def cancel_batch(service: ServiceDep, id: str) -> Response:
     """What has finished is kept. A batch whose requests have all ended stays as it is."""
 
     def stop() -> Batch:
@@ -116,10 +112,10 @@ def _seconds(window: str) -> int:
 
 
 def _view(store: BatchStore, batch: Batch) -> dict[str, Any]:
-    order, progress = batch.order, batch.progress
+    options, progress = batch.options, batch.progress
     times = {
-        "created_at": order.created,
-        "expires_at": order.expires,
+        "created_at": options.created,
+        "expires_at": options.expires,
         "in_progress_at": progress.started,
         "finalizing_at": progress.finalizing,
         "cancelling_at": batch.stop.time if batch.stop and batch.stop.reason == "cancelled" else None,
@@ -127,12 +123,12 @@ def _view(store: BatchStore, batch: Batch) -> dict[str, Any]:
     view: dict[str, Any] = {
         "id": batch.id,
         "object": "batch",
-        "endpoint": order.endpoint,
+        "endpoint": options.endpoint,
         "input_file_id": batch.input_file,
-        "completion_window": order.window,
+        "completion_window": options.window,
         "status": batch.status,
         **_counts(store, batch),
-        "metadata": order.metadata,
+        "metadata": options.metadata,
     }
     if progress.phase == "done":
         times[f"{batch.status}_at"] = progress.ended
@@ -141,10 +137,11 @@ def _view(store: BatchStore, batch: Batch) -> dict[str, Any]:
 
 
 def _counts(store: BatchStore, batch: Batch) -> dict[str, Any]:
-    """OpenAI's counts have no place for cancelled or expired requests, so `failed` includes `stopped_requests`."""
+    """OpenAI does not count cancelled or expired requests apart, so `failed` includes `stopped_requests`."""
     progress = batch.progress
     if progress.phase == "done":
-        completed, failed, stopped = _lines(progress.results), _lines(progress.errors), progress.stopped
+        completed, failed = (output.lines if output else 0 for output in (progress.results, progress.errors))
+        stopped = progress.stopped
     else:
         jobs = store.count_jobs(batch.id, ENDED)
         completed, failed = jobs["finished"], progress.refused + jobs["failed"] + jobs["cancelled"]
@@ -167,7 +164,3 @@ def _ending(progress: Progress) -> dict[str, Any]:
     }
     outputs = {"output_file_id": progress.results, "error_file_id": progress.errors}
     return {"usage": usage} | {name: output.file for name, output in outputs.items() if output and output.lines}
-
-
-def _lines(output: Output | None) -> int:
-    return output.lines if output else 0

@@ -1,18 +1,22 @@
-"""The routes that watch and steer the cluster."""
+"""The routes that show and control the cluster. The page, `towline status` and the gauges all read one view."""
 
 import asyncio
-from typing import Annotated
+from dataclasses import asdict
+from typing import Annotated, Any, get_args
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
+from sqlalchemy.exc import OperationalError
 
-from ..metrics.history import INTERVAL_SECONDS, KEPT_SAMPLES
+from ..cluster.membership import Worker
+from ..cluster.stats import StatsTracker, link_delay, progress
+from ..core import Core
+from ..metrics import INTERVAL_SECONDS, KEPT_SAMPLES, Gauges
 from ..protocol.bodies import Body, Name
-from .http import Json, takes
-from .overview import read_cluster, read_gauges
-from .reading import read_body
-from .service import Served
+from ..protocol.job import Status
+from ..store.cluster import Pipeline
+from .http import Json, ServiceDep, read_body, takes
 
 router = APIRouter(tags=["Cluster"])
 
@@ -27,29 +31,29 @@ async def health() -> Response:
 
 
 @router.get("/cluster")
-async def cluster(service: Served, detail: bool = False) -> Response:
+async def cluster(service: ServiceDep, detail: bool = False) -> Response:
     """With `detail`, each worker's measurements too."""
-    return Json(await service.call(read_cluster, service.core, service.readings, detail))
+    return Json(await service.call(read_cluster, service.core, service.tracker, detail))
 
 
 @router.get("/cluster/history")
-async def history(service: Served, limit: Annotated[int, Query(ge=1)] = KEPT_SAMPLES) -> Response:
+async def history(service: ServiceDep, limit: Annotated[int, Query(ge=1)] = KEPT_SAMPLES) -> Response:
     """The newest samples of the cluster's load, oldest first."""
-    samples = await service.call(list, service.core.ledger.metrics.history.samples)
+    samples = await service.call(list, service.core.metrics.history.samples)
     return Json({"interval": INTERVAL_SECONDS, "samples": samples[-limit:]})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(service: Served) -> Response:
+async def metrics(service: ServiceDep) -> Response:
     """In Prometheus's text format."""
-    gauges = await service.call(read_gauges, service.core, service.readings)
-    counters = service.core.ledger.metrics.registry
+    gauges = await service.call(_read_gauges, service.core, service.tracker)
+    counters = service.core.metrics.registry
     text = await asyncio.to_thread(lambda: generate_latest(counters) + generate_latest(gauges))
     return Response(text, media_type="text/plain; version=0.0.4")
 
 
 @router.post("/cluster/drain", status_code=202, openapi_extra=takes(DrainBody))
-async def drain(request: Request, service: Served) -> Response:
+async def drain(request: Request, service: ServiceDep) -> Response:
     """The worker hands its work over, and then stops."""
     async with read_body(request, service.pools, DrainBody) as (_, body):
         await service.call(service.core.drain, body.worker)
@@ -57,6 +61,101 @@ async def drain(request: Request, service: Served) -> Response:
 
 
 @router.post("/cluster/stop")
-async def stop(service: Served) -> Response:
+async def stop(service: ServiceDep) -> Response:
     """Sends `break` to every worker. Unfinished jobs wait for the next ones."""
     return Json({"stopping": await service.call(service.core.stop_workers)})
+
+
+def read_cluster(core: Core, tracker: StatsTracker, detail: bool) -> dict[str, Any]:
+    """Runs on the core's thread, like `_read_gauges`."""
+    return {
+        "workers": [_worker(w, tracker) | (_measurements(w) if detail else {}) for w in core.members.workers.values()],
+        "pipelines": [_pipeline(core, pipeline, tracker) for pipeline in core.members.pipelines.values()],
+        "jobs": _jobs(core),
+        "incidents": [asdict(incident) for incident in core.incidents],
+    }
+
+
+def _read_gauges(core: Core, tracker: StatsTracker) -> Gauges:
+    for model in core.catalog.models:
+        core.metrics.start_series(model)
+    try:
+        jobs = _jobs(core)
+    except OperationalError:  # the other gauges matter most during an outage
+        jobs = None
+    pipelines = [_pipeline(core, pipeline, tracker) for pipeline in core.members.pipelines.values()]
+    return Gauges([_worker(worker, tracker) for worker in core.members.workers.values()], pipelines, jobs)
+
+
+def _jobs(core: Core) -> dict[Status, int]:
+    return dict.fromkeys(get_args(Status), 0) | core.jobs.store.counts()
+
+
+def _worker(worker: Worker, tracker: StatsTracker) -> dict[str, Any]:
+    info, report, assignment = worker.info, worker.report, worker.assignment
+    state, detail = report.state, report.detail
+    if assignment is not None and report.serial < 0:  # known only from the store
+        state, detail = "loading", "not heard from since the coordinator started"
+    elif assignment is not None and report.epoch != assignment.epoch:  # it has yet to hear of its assignment
+        state, detail = "loading", ""
+    elif assignment is None and report.epoch is not None:  # it may be dead, and not yet missed
+        state, detail = "spare", "not heard from since its pipeline ended"
+    elif assignment is None and state == "spare":
+        detail = f"waiting for {worker.waits_for}"
+    stats, load, model_status = tracker.stats(worker), tracker.load(worker), worker.model_status
+    view = {
+        "id": info.id,
+        "pid": info.pid,
+        "model": worker.model,
+        "models": info.models,
+        "offloaded": worker.offloaded,
+        "stages": info.stages,
+        "state": state,
+        "detail": detail,
+        "draining": worker.leaving,
+        "address": info.address,
+        "port": info.port,
+        "device": info.device,
+        "tensor_parallel": info.tensor_parallel,
+        "dtype": model_status and model_status.dtype,
+        "quantize": model_status and model_status.quantization,
+        "activation_bits": model_status and model_status.activation_bits,
+        "free_memory": info.free_memory,
+        "memory_used": stats and stats.memory_used,
+        "memory_limit": stats and stats.memory_limit,
+        "busy": load and round(load.busy, 3),
+        "link_delay": link_delay(worker),
+        "progress": progress(state, detail),
+    }
+    assigned = ("pipeline", "epoch", "rank", "world_size", "prime_ip", "nccl_port", "layers")
+    return view | {name: assignment and getattr(assignment, name) for name in assigned}
+
+
+def _measurements(worker: Worker) -> dict[str, Any]:
+    model_status, links = worker.model_status, worker.report.links
+    return {
+        "profile": model_status and model_status.profile,
+        "held": model_status and model_status.held,
+        "pinned": worker.info.layers,
+        "links": links,
+        "stocks": worker.report.model_statuses,
+    }
+
+
+def _pipeline(core: Core, pipeline: Pipeline, tracker: StatsTracker) -> dict[str, Any]:
+    capacity, ranks = core.members.capacity(pipeline), core.members.of(pipeline)
+    load = tracker.load(ranks[0])
+    return {
+        "id": pipeline.name,
+        "epoch": pipeline.epoch,
+        "model": pipeline.model,
+        "state": "ready" if capacity else "forming",
+        "workers": [worker.id for worker in pipeline.workers],
+        "shrunk": pipeline.shrunk,
+        "channels": pipeline.assignments[0].channels,
+        "batch_size": capacity and capacity.sequences,
+        "cache_tokens": capacity and capacity.cache_tokens,
+        "jobs": len(core.jobs.leased(pipeline.epoch)),
+        "slowest": tracker.slowest(ranks),
+        "kv_use": load and load.kv_use,
+    }

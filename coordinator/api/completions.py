@@ -1,4 +1,4 @@
-"""OpenAI's completions and chat. Each call is a job that lives as long as its caller stays on the line."""
+"""OpenAI's completions and chat. Each call is a job that lives as long as its caller stays connected."""
 
 from collections.abc import AsyncGenerator, Iterable
 from functools import partial
@@ -9,15 +9,13 @@ from fastapi import APIRouter, Request, Response
 
 from ...comm.messages import Delta
 from ..errors import ApiError, cancelled
-from ..jobs.job import Job
 from ..protocol.bodies import ChatBody, CompletionBody, StreamOptions
-from ..protocol.chat_stream import ChatOpener
-from ..protocol.replies import ChunkWriter, chunk, usage
+from ..protocol.job import Job
+from ..protocol.replies import ChatOpener, ChunkWriter, chunk, usage
+from ..service.bridge import after
+from ..service.service import Service
 from . import http
-from .http import EventStream, SlowJson, event, is_proxied, takes, while_connected
-from .reading import read_body
-from .service import Served, Service
-from .signals import after
+from .http import EventStream, ServiceDep, SlowJson, event, is_proxied, read_body, takes, while_connected
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
@@ -25,12 +23,12 @@ Shape = TypeVar("Shape", CompletionBody, ChatBody)
 
 
 @router.post("/completions", openapi_extra=takes(CompletionBody))
-async def completions(request: Request, service: Served) -> Response:
+async def completions(request: Request, service: ServiceDep) -> Response:
     return await _answer(request, service, CompletionBody)
 
 
 @router.post("/chat/completions", openapi_extra=takes(ChatBody))
-async def chat_completions(request: Request, service: Served) -> Response:
+async def chat_completions(request: Request, service: ServiceDep) -> Response:
     return await _answer(request, service, ChatBody)
 
 
@@ -53,7 +51,7 @@ async def _answer(request: Request, service: Service, shape: type[Shape]) -> Res
         abandon()
         raise
     if stream is not None:
-        return EventStream(_chunks(service, job, stream), abandon, partial(service.callers.must_go, job))
+        return EventStream(_chunks(service, job, stream), abandon, partial(service.admission.must_disconnect, job))
     if not ended:
         return SlowJson(_late_reply(service, job), closed=abandon)
     return service.blobs.response(job.result or b"")
@@ -76,21 +74,21 @@ async def _chunks(service: Service, job: Job, options: StreamOptions) -> AsyncGe
     opener = ChatOpener()
 
     def events(deltas: list[Delta]) -> bytes:
-        choices: Iterable[dict[str, Any]] = filter(None, map(writer.write, deltas))  # lazily, so that usage keeps step
-        if job.plan.chat:
+        choices: Iterable[dict[str, Any]] = filter(None, map(writer.write, deltas))  # lazily, so that usage is current
+        if job.spec.chat:
             choices = chain.from_iterable(map(opener.parts, choices))
         return b"".join(event(chunk(job, [choice]) | running_usage()) for choice in choices)
 
     def running_usage() -> dict[str, Any]:
         if options.include_usage and options.continuous_usage_stats:
-            return {"usage": usage(job, writer.generated)}
-        return {"usage": None} if options.include_usage and job.plan.chat else {}
+            return {"usage": usage(job, writer.num_generated)}
+        return {"usage": None} if options.include_usage and job.spec.chat else {}
 
     try:
-        await service.begun(job)  # until then its model may be replaced, and its plan with it
+        await service.begun(job)  # until then its model may be replaced, and its spec with it
         _raise_if_unsuccessful(job)
         writer = ChunkWriter(job, await service.call(service.core.catalog.require, job.model))
-        with service.callers.reading(job):
+        with service.admission.reading(job):
             async for deltas in service.follow(job):
                 if deltas:
                     yield await service.written(job, events, deltas)

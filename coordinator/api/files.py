@@ -1,22 +1,109 @@
-"""OpenAI's files: what batches read and write."""
+"""OpenAI's files, which batches read and write. An upload is never held in memory."""
 
 import asyncio
 import time
-from typing import Annotated, Any, Literal
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from tempfile import SpooledTemporaryFile
+from typing import IO, Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
+from pydantic import Field
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.types import Receive, Scope, Send
 
-from ..store.files import File
-from ..store.ids import new_id
-from .http import Json
-from .paging import page
-from .service import Served, Service
-from .upload import UploadFields, read_upload
+from ..errors import ApiError, Problem, bad_request
+from ..protocol.bodies import Body, check_body
+from ..service.pools import Pools
+from ..service.service import Service
+from ..store.files import File, new_id
+from .http import SPOOLED_BYTES, Json, ServiceDep, page, receive_into, temporary_file_error
+
+MAX_FILE_BYTES = 200 * 2**20
+MAX_FORM_BYTES = MAX_FILE_BYTES + 2**16  # with all that a form holds beside its file
+TOO_LARGE = Problem(
+    413, f"A file can be {MAX_FILE_BYTES // 2**20} MB at most. Split it into several.", "file_too_large", "file"
+)
+_NAME_CHARACTERS = 255
+_SLICE_BYTES = 16 << 10
+
+Lifetime = Annotated[int, Field(ge=3600, le=30 * 86400)]
 
 router = APIRouter(prefix="/v1/files", tags=["OpenAI"])
+
+
+class UploadFields(Body):
+    purpose: Literal["batch"]
+    anchor: Literal["created_at"] = Field("created_at", alias="expires_after[anchor]")
+    seconds: Annotated[Lifetime, Field(strict=False)] | None = Field(None, alias="expires_after[seconds]")
+
+
+@asynccontextmanager
+async def _read_upload(request: Request, pools: Pools) -> AsyncIterator[tuple[UploadFields, str, UploadFile]]:
+    """The fields, the file's name, and the file, which waits in a temporary one: the fields may come after it."""
+    form = await _read_form(request, pools)
+    try:
+        file = form.get("file")
+        if not isinstance(file, UploadFile):
+            raise bad_request("`file` is required, as a file with a name. With curl: -F file=@requests.jsonl", "file")
+        if (file.size or 0) > MAX_FILE_BYTES:
+            raise ApiError(TOO_LARGE)
+        name = _text(file.filename or "")
+        if len(name) > _NAME_CHARACTERS:
+            raise bad_request(f"A file's name can be {_NAME_CHARACTERS} characters at most.", "file")
+        fields = {_text(key): _text(value) for key, value in form.items() if isinstance(value, str)}
+        yield check_body(fields, UploadFields), name, file
+    finally:
+        await form.close()
+
+
+class _CompleteFormParser(MultiPartParser):
+    """Starlette's parser accepts a truncated form as complete."""
+
+    closed = False
+    spool_max_size = SPOOLED_BYTES
+
+    def on_end(self) -> None:
+        self.closed = True
+
+
+async def _read_form(request: Request, pools: Pools) -> FormData:
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise bad_request("Send multipart/form-data. With curl: -F purpose=batch -F file=@requests.jsonl")
+    try:
+        # It is spooled first, or the uploads that queue for the parser would wait in memory.
+        with SpooledTemporaryFile(SPOOLED_BYTES) as body:
+            await receive_into(body, request)
+            async with aclosing(_slices(body, pools.parsing)) as slices:
+                parser = _CompleteFormParser(request.headers, slices, max_files=1, max_fields=16, max_part_size=1024)
+                form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise bad_request(f"The form cannot be read: {error}") from None
+    except OSError as error:
+        raise temporary_file_error(error) from None
+    if not parser.closed:
+        await form.close()
+        raise bad_request("The form breaks off before its closing boundary. Send it again.")
+    return form
+
+
+async def _slices(body: IO[bytes], lock: asyncio.Lock) -> AsyncGenerator[bytes]:
+    """The parser runs on the event loop, and goes byte by byte through data that looks like the form's boundary."""
+    body.seek(0)
+    while True:
+        async with lock:
+            if not (data := body.read(_SLICE_BYTES)):
+                return
+            yield data
+            await asyncio.sleep(0)
+
+
+def _text(text: str) -> str:
+    """A form names its own charset, and some of those can decode to a lone surrogate."""
+    return text.encode(errors="replace").decode()
 
 
 def _form() -> dict[str, Any]:
@@ -27,8 +114,8 @@ def _form() -> dict[str, Any]:
 
 
 @router.post("", openapi_extra=_form())
-async def upload_file(request: Request, service: Served) -> Response:
-    async with read_upload(request, service.pools) as (fields, name, upload):
+async def upload_file(request: Request, service: ServiceDep) -> Response:
+    async with _read_upload(request, service.pools) as (fields, name, upload):
         id, now = new_id("file-"), time.time()
         await asyncio.to_thread(service.files.require_room, upload.size or 0)
         with service.files.hold(id):
@@ -41,7 +128,7 @@ async def upload_file(request: Request, service: Served) -> Response:
 
 @router.get("")
 async def list_files(
-    service: Served,
+    service: ServiceDep,
     purpose: str | None = None,
     after: str | None = None,
     order: Literal["asc", "desc"] = "desc",
@@ -54,17 +141,17 @@ async def list_files(
 
 
 @router.get("/{id}")
-async def get_file(service: Served, id: str) -> Response:
+async def get_file(service: ServiceDep, id: str) -> Response:
     return Json(_view(await asyncio.to_thread(service.files.find, id, time.time())))
 
 
 @router.get("/{id}/content")
-async def download_file(service: Served, id: str) -> Response:
+async def download_file(service: ServiceDep, id: str) -> Response:
     return _Download(service, id)
 
 
 @router.delete("/{id}")
-async def delete_file(service: Served, id: str) -> Response:
+async def delete_file(service: ServiceDep, id: str) -> Response:
     """A batch that reads the file goes on unharmed."""
     await service.call(service.files.delete, id, time.time())
     return Json({"id": id, "object": "file", "deleted": True})

@@ -1,19 +1,26 @@
-"""HTTP details that the routes share: JSON in and out, server-sent events, and callers who hang up."""
+"""What the routes share: JSON bodies in and out, lists, server-sent events, and client disconnects."""
 
 import asyncio
+import codecs
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
+from tempfile import SpooledTemporaryFile, TemporaryFile
+from typing import IO, Annotated, Any, TypeVar
 
 import msgspec
-from fastapi import Request, Response
+from fastapi import Depends, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..errors import ApiError, Problem
+from ..errors import ApiError, Problem, bad_request
+from ..protocol.bodies import Shape, check_body, decode_json
+from ..service.pools import Pools
+from ..service.service import Service
 
 T = TypeVar("T")
 
@@ -21,6 +28,18 @@ KEEP_ALIVE_SECONDS = 15.0  # nginx and most load balancers cut a connection that
 
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-real-ip")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+SPOOLED_BYTES = 32 << 10  # of a body in memory. A larger one waits on disk for its turn to be decoded
+_PIECE_BYTES = 64 << 10
+_INLINE_BYTES = 4096  # for less, the trip to a thread would cost more than the work
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+ServiceDep = Annotated[Service, Depends(_service)]
 
 
 class Json(Response):
@@ -34,6 +53,13 @@ def problem_response(problem: Problem) -> Response:
     return Json({"error": problem.body()}, problem.status, _HEADERS.get(problem.status))
 
 
+def page(found: Sequence[T], limit: int, view: Callable[[T], dict[str, Any]]) -> Response:
+    """One page of a list in OpenAI's format. `found` has one item over the limit if there are more."""
+    data = [view(item) for item in found[:limit]]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else ("", "")
+    return Json({"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(found) > limit})
+
+
 def takes(*shapes: type[BaseModel]) -> dict[str, Any]:
     """The OpenAPI entry for a body that its route reads with `read_body`."""
     schemas = [{"$ref": f"#/components/schemas/{shape.__name__}"} for shape in shapes]
@@ -42,22 +68,22 @@ def takes(*shapes: type[BaseModel]) -> dict[str, Any]:
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
-    """Raises `ClientDisconnect`, and cancels the work, if the caller hangs up. The body must have been read."""
+    """Raises `ClientDisconnect`, and cancels the work, if the caller disconnects. The body must have been read."""
 
-    async def hang_up() -> None:
+    async def disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        patience.reschedule(0)
+        timeout.reschedule(0)
 
     try:
-        async with asyncio.timeout(None) as patience:
-            listening = asyncio.create_task(hang_up())
+        async with asyncio.timeout(None) as timeout:
+            listening = asyncio.create_task(disconnect())
             try:
                 return await work
             finally:
                 listening.cancel()
     except TimeoutError:
-        if patience.expired():
+        if timeout.expired():
             raise ClientDisconnect from None
         raise
 
@@ -73,9 +99,9 @@ def is_proxied(request: Request) -> bool:
 
 
 class _KeptAlive(Response):
-    """Sends `filler` while it has nothing else to send, and notices a hang-up. `closed` is called however it ends.
+    """Sends `filler` while it has nothing else to send, and notices a disconnect. `closed` is called however it ends.
 
-    While its reader takes nothing, it asks `must_go` now and then whether to cut that reader off.
+    While its reader is stalled, it asks `must_disconnect` now and then whether to disconnect that reader.
     """
 
     filler: bytes
@@ -84,7 +110,7 @@ class _KeptAlive(Response):
         self,
         parts: AsyncGenerator[bytes],
         closed: Callable[[], object] = lambda: None,
-        must_go: Callable[[], bool] = lambda: False,
+        must_disconnect: Callable[[], bool] = lambda: False,
     ) -> None:
         self.status_code = 200
         self.background = None
@@ -93,7 +119,7 @@ class _KeptAlive(Response):
         self._closed = closed
         self._sent_at = time.monotonic()
         self._may_fill = True
-        self._must_go = must_go
+        self._must_disconnect = must_disconnect
         self._waiting_since = math.inf  # for the reader to take a part
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -119,7 +145,7 @@ class _KeptAlive(Response):
                 raise
             return
         except ApiError as error:
-            # The status has gone. A body that never ends makes a client raise, and not take the error for a reply.
+            # The status is already sent. An unterminated body makes a client raise, not take the error for a reply.
             await self._send(send, msgspec.json.encode({"error": error.problem.body()}))
             return
         finally:
@@ -135,7 +161,7 @@ class _KeptAlive(Response):
                 await self._send(send, self.filler if self._may_fill else b"")
 
     async def _watch_reader(self, cut: asyncio.Timeout) -> None:
-        while self._waiting_since > time.monotonic() - KEEP_ALIVE_SECONDS or not self._must_go():
+        while self._waiting_since > time.monotonic() - KEEP_ALIVE_SECONDS or not self._must_disconnect():
             await asyncio.sleep(KEEP_ALIVE_SECONDS / 3)
         cut.reschedule(0)
 
@@ -152,3 +178,72 @@ class EventStream(_KeptAlive):
 class SlowJson(_KeptAlive):
     media_type = Json.media_type
     filler = b"\n"
+
+
+@asynccontextmanager
+async def read_body(
+    request: Request, pools: Pools, shape: type[Shape] | Callable[[Any], Shape]
+) -> AsyncIterator[tuple[bytes, Shape]]:
+    """Yields the raw and the validated body. Do costly work inside the block, but never wait for a job.
+
+    The content type is not asked for, since `curl -d` gets it wrong.
+    """
+    check = partial(check_body, shape=shape) if isinstance(shape, type) else shape
+    with SpooledTemporaryFile(SPOOLED_BYTES) as file:
+        size = await receive_into(file, request)
+        async with pools.acquire(size):
+            yield _checked(file, check) if size <= _INLINE_BYTES else await pools.run(size, _checked, file, check)
+
+
+async def receive_into(file: IO[bytes], request: Request) -> int:
+    """Returns the body's size. Unlike `request.stream()`, it keeps nothing while it waits for more."""
+    more = True
+    while more:
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        more = message.get("more_body", False)
+        try:
+            # On the event loop, into the page cache: waiting for a thread would let every caller's data pile up.
+            file.write(message.pop("body", b""))
+            file.flush()
+        except OSError as error:
+            raise temporary_file_error(error) from None
+    return file.tell()
+
+
+def spooled_json(value: object) -> Response:
+    """A long reply waits on disk, since its caller may never read it."""
+    data = msgspec.json.encode(value)
+    if len(data) <= _PIECE_BYTES:
+        return Response(data, media_type=Json.media_type)
+    try:
+        file = TemporaryFile()  # noqa: SIM115
+        file.write(data)
+        file.seek(0)
+    except OSError as error:
+        raise temporary_file_error(error) from None
+
+    async def pieces() -> AsyncIterator[bytes]:
+        with file:
+            while piece := file.read(_PIECE_BYTES):
+                yield piece
+
+    return StreamingResponse(pieces(), headers={"Content-Length": str(len(data))}, media_type=Json.media_type)
+
+
+def temporary_file_error(error: OSError) -> ApiError:
+    return ApiError(Problem(503, f"The coordinator cannot write a temporary file: {error}."))
+
+
+def _checked(file: IO[bytes], check: Callable[[Any], Shape]) -> tuple[bytes, Shape]:
+    size = file.tell()
+    file.seek(0)
+    if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+        file.seek(0)
+    raw = file.read(size)  # without a size, it would be copied once more
+    try:
+        data = decode_json(raw)
+    except ValueError as error:
+        raise bad_request(f"The request's body is not valid JSON: {error}.") from None
+    return raw, check(data)

@@ -1,4 +1,4 @@
-"""What can be asked of a model without running it: its listing, and its tokenizer."""
+"""The routes that need no pipeline: the list of models, and their tokenizers."""
 
 from typing import Any
 
@@ -7,10 +7,8 @@ from fastapi import APIRouter, Request, Response
 from ..cluster.catalog import Catalog
 from ..errors import bad_request
 from ..protocol.bodies import Body, Items, Name
-from ..protocol.model import LONG_TOKEN, Model
-from .http import Json, takes
-from .reading import read_body, spooled_json
-from .service import Served
+from ..protocol.model import LONG_TOKEN, RegisteredModel
+from .http import Json, ServiceDep, read_body, spooled_json, takes
 
 router = APIRouter(tags=["Models"])
 
@@ -32,47 +30,47 @@ class DetokenizeBody(Body):
 
 
 @router.get("/v1/models")
-async def list_models(service: Served) -> Response:
+async def list_models(service: ServiceDep) -> Response:
     catalog = service.core.catalog
     views = await service.call(lambda: [_view(model, catalog) for model in catalog.listing()])
     return Json({"object": "list", "data": views})
 
 
 @router.get("/v1/models/{id:path}")
-async def get_model(service: Served, id: str) -> Response:
+async def get_model(service: ServiceDep, id: str) -> Response:
     catalog = service.core.catalog
     return Json(await service.call(lambda: _view(catalog.require(id), catalog)))
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(service: Served, model: str | None = None) -> Response:
+async def tokenizer_info(service: ServiceDep, model: str | None = None) -> Response:
     metadata = (await service.call(service.core.catalog.require, model)).metadata
     special = dict.fromkeys(("eos_token", "bos_token", "pad_token")) | metadata.special_tokens
     return Json(special | {"chat_template": metadata.chat_template})
 
 
 @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
-async def tokenize(request: Request, service: Served) -> Response:
+async def tokenize(request: Request, service: ServiceDep) -> Response:
     async with read_body(request, service.pools, TokenizeBody) as (raw, body):
         model = await service.call(service.core.catalog.require, body.model)
         return await service.pools.run(len(raw), _tokenize, model, body)
 
 
 @router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
-async def detokenize(request: Request, service: Served) -> Response:
+async def detokenize(request: Request, service: ServiceDep) -> Response:
     async with read_body(request, service.pools, DetokenizeBody) as (raw, body):
         model = await service.call(service.core.catalog.require, body.model)
         return await service.pools.run(len(raw), _detokenize, model, body.tokens)
 
 
-def _tokenize(model: Model, body: TokenizeBody) -> Response:
+def _tokenize(model: RegisteredModel, body: TokenizeBody) -> Response:
     context = model.metadata.context_limit
     limit = max(context, MAX_TOKENIZED)
     tokens = model.encode(body.prompt, body.add_special_tokens, limit)
     return spooled_json({"tokens": tokens, "count": len(tokens), "max_model_len": context})
 
 
-def _detokenize(model: Model, tokens: list[int]) -> Response:
+def _detokenize(model: RegisteredModel, tokens: list[int]) -> Response:
     metadata = model.metadata
     if len(tokens) > (limit := max(metadata.context_limit, MAX_DETOKENIZED)):
         raise bad_request(f"`tokens` can hold {limit:,} ids at most. Send them in parts.", "tokens")
@@ -83,7 +81,7 @@ def _detokenize(model: Model, tokens: list[int]) -> Response:
     return spooled_json({"prompt": model.decode(tokens)})
 
 
-def _view(model: Model, catalog: Catalog) -> dict[str, Any]:
+def _view(model: RegisteredModel, catalog: Catalog) -> dict[str, Any]:
     return {
         "id": model.name,
         "object": "model",

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from array import array
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -10,25 +11,61 @@ from msgspec import DecodeError, Struct, convert, msgpack
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
-from ...comm.messages import (
-    MEDIA_TYPE,
-    PROTOCOL,
-    Instruction,
-    MetadataUpload,
-    Part,
-    Poll,
-    Report,
-    Results,
-    WorkerInfo,
-)
-from ..errors import bad_request
-from ..protocol.model import Model
+from ...comm.messages import MEDIA_TYPE, PROTOCOL, Instruction, MetadataUpload, Part, Poll, Report, Results, WorkerInfo
+from ..errors import ApiError, Problem, bad_request, too_large
+from ..protocol.model import RegisteredModel
+from ..service.bridge import after
+from ..service.service import Service
 from ..topics import epoch_topic, worker_topic
-from .gate import MAX_WORKER_BYTES
-from .http import while_connected
-from .parts import Parts
-from .service import Served, Service
-from .signals import after
+from .http import ServiceDep, while_connected
+from .middleware import MAX_WORKER_BYTES
+
+_IDLE_SECONDS = 300.0  # after which a message counts as abandoned
+
+
+@dataclass
+class _Unfinished:
+    message: str
+    added_at: float = 0.0
+    data: bytearray = field(default_factory=bytearray)
+
+
+class Parts:
+    """Reassembles workers' messages that come in parts, because a proxy may limit the size of a request.
+
+    It holds one unfinished message for each sender, and `limit` bytes in all. A refusal drops the whole message.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._unfinished: dict[str, _Unfinished] = {}
+
+    def add(self, part: Part, data: bytes, now: float) -> None:
+        held = self._unfinished.pop(part.sender, None)
+        if part.offset == 0:
+            held = _Unfinished(part.message)
+        if held is None or (held.message, len(held.data)) != (part.message, part.offset):
+            raise _send_again("The coordinator lacks the start of this message, as it does after a restart.")
+        size = part.offset + len(data)
+        if size > self._limit:
+            raise ApiError(too_large("A worker's message", self._limit))
+        if size + sum(len(other.data) for other in self._unfinished.values()) > self._limit:
+            raise _send_again("The coordinator is receiving too many large messages at once.")
+        held.data += data
+        held.added_at = now
+        self._unfinished[part.sender] = held
+
+    def finish(self, part: Part, data: bytes, now: float) -> bytearray:
+        self.add(part, data, now)
+        return self._unfinished.pop(part.sender).data
+
+    def drop_abandoned(self, now: float) -> None:
+        self._unfinished = {key: held for key, held in self._unfinished.items() if now < held.added_at + _IDLE_SECONDS}
+
+
+def _send_again(message: str) -> ApiError:
+    return ApiError(Problem(503, message, "send_again"))
+
 
 router = APIRouter(prefix="/workers", include_in_schema=False)
 Message = TypeVar("Message", bound=Struct)
@@ -42,7 +79,7 @@ async def tell_protocol() -> dict[str, int]:
 
 
 @router.post("/join")
-async def join(request: Request, service: Served, protocol: int) -> Response:
+async def join(request: Request, service: ServiceDep, protocol: int) -> Response:
     if protocol != PROTOCOL:
         raise bad_request(f"This worker speaks protocol {protocol}, its coordinator {PROTOCOL}. Install one Towline.")
     return _reply(await service.call(service.core.join, await _read(request, WorkerInfo)))
@@ -54,10 +91,10 @@ async def part(request: Request, sender: str, message: str, offset: int) -> None
 
 
 @router.post("/metadata", status_code=204)
-async def metadata(request: Request, service: Served) -> None:
+async def metadata(request: Request, service: ServiceDep) -> None:
     upload = await _read(request, MetadataUpload)
-    await service.call(service.core.hear, upload.report)
-    model = await asyncio.to_thread(Model, upload.model, upload.metadata, time.time())
+    await service.call(service.core.handle_report, upload.report)
+    model = await asyncio.to_thread(RegisteredModel, upload.model, upload.metadata, time.time())
     await service.call(service.core.add_model, upload.report, model)
 
 
@@ -67,23 +104,23 @@ async def poll(request: Request) -> Response:
     try:
         return _reply(await while_connected(request.receive, _instruction(service, poll)))
     except ClientDisconnect:
-        await service.call(service.core.hang_up, poll.report)
+        await service.call(service.core.disconnect, poll.report)
         raise
 
 
 @router.post("/report", status_code=204)
-async def report(request: Request, service: Served) -> None:
-    await service.call(service.core.hear, await _read(request, Report))
+async def report(request: Request, service: ServiceDep) -> None:
+    await service.call(service.core.handle_report, await _read(request, Report))
 
 
 async def results(request: Request) -> Response:
     service: Service = request.app.state.service
-    results, ledger = await _read(request, Results), service.core.ledger
-    outcome = await service.call_lightly(
-        lambda: ledger.ends_nothing(results), lambda: ledger.receive(results) or ledger.settle(results, {})
+    results, jobs = await _read(request, Results), service.core.jobs
+    outcome = await service.call_inline_if(
+        lambda: jobs.ends_nothing(results), lambda: jobs.receive(results) or jobs.settle(results, {})
     )
     if isinstance(outcome, list):  # of jobs that need their replies written
-        outcome = await service.call(ledger.settle, results, await service.replies(outcome))
+        outcome = await service.call(jobs.settle, results, await service.replies(outcome))
     return _reply(outcome)
 
 
@@ -92,19 +129,19 @@ busy_routes = [Route(f"/workers/{each.__name__}", each, methods=["POST"]) for ea
 
 
 @router.post("/leave", status_code=204)
-async def leave(request: Request, service: Served) -> None:
+async def leave(request: Request, service: ServiceDep) -> None:
     await service.call(service.core.leave, await _read(request, Report))
 
 
 async def _instruction(service: Service, poll: Poll) -> Instruction:
-    def hear() -> Instruction | None:
-        service.readings.hear(service.core.members.find(poll.report), poll.stats)
+    def answer() -> Instruction | None:
+        service.tracker.update(service.core.members.find(poll.report), poll.stats)
         return service.core.poll(poll)
 
     deadline = after(service.core.members.poll_seconds)
     topics = [worker_topic(poll.report.worker), *([epoch_topic(poll.rank0_epoch)] if poll.rank0_epoch else [])]
     with service.signals.listen(*topics) as listener:
-        instruction = await service.call_lightly(lambda: service.core.is_routine(poll), hear)
+        instruction = await service.call_inline_if(lambda: service.core.is_routine(poll), answer)
         while instruction is None:
             if not await listener.wait(deadline):
                 return Instruction(action="continue", note=poll.note)

@@ -1,4 +1,4 @@
-"""Moves every unfinished batch on. Each step is a slice of work on some thread, then one short write on the core's."""
+"""Advances every unfinished batch, a slice at a time: work on some thread, then one short write on the core's."""
 
 import asyncio
 import time
@@ -9,31 +9,27 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from ..api.pools import MEDIUM_BYTES
-from ..api.service import Service
-from ..api.signals import after
 from ..errors import ApiError, Problem
-from ..protocol.model import Model
-from ..topics import UNCHECKED
-from .batch import MAX_REQUESTS, Batch, Progress, Report, Stop
-from .intake import Intake, Models, Request, read_request, refuse_repeats, take_in
-from .lines import Cursor, Slice, read_slice
-from .report import write_report
+from ..protocol.model import RegisteredModel
+from ..service.bridge import after
+from ..service.pools import MEDIUM_BYTES
+from ..service.service import Service
+from ..store.batches import MAX_REQUESTS, Batch, Cursor, OutputChunk, Progress, Stop
+from ..topics import NEW_BATCH, UNCHECKED
+from .jsonl import Models, ParsedSlice, Request, Slice, make_jobs, read_request, read_slice, refuse_repeats, write_chunk
 
-NEW_BATCH = "batches"  # a topic
-
-# A batch keeps only so many jobs queued. So batches take turns, and stopping one takes no longer for its size.
+# A batch keeps only so many jobs queued, so that batches take turns and a large one stops as fast as a small one.
 _QUEUED_JOBS = 1024
 _JOBS_AT_ONCE = 128
 _REPORTED_AT_ONCE = 512
-_REST_SECONDS = 0.05  # between looks at a batch whose jobs keep ending
+_PAUSE_SECONDS = 0.05  # between checks of a batch whose jobs keep ending
 
 
 class BatchRunner:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._store = service.batches
-        self._turn = asyncio.Lock()  # one slice in memory at a time, however many batches there are
+        self._lock = asyncio.Lock()  # one slice in memory at a time, however many batches there are
 
     async def run(self) -> NoReturn:
         following: set[str] = set()
@@ -43,7 +39,7 @@ class BatchRunner:
                     active = await asyncio.to_thread(self._store.active)
                     for id in active:
                         if id not in following:
-                            tasks.create_task(self._service.keep_trying(partial(self._follow, id)))
+                            tasks.create_task(self._service.retry_forever(partial(self._follow, id)))
                     following = set(active)
                     await listener.wait()
         raise AssertionError("a task group hides no exception")
@@ -51,33 +47,34 @@ class BatchRunner:
     async def _follow(self, id: str) -> None:
         with self._service.signals.listen(id, UNCHECKED) as listener:
             while True:
-                async with self._turn:
+                async with self._lock:
                     batch = await asyncio.to_thread(self._store.find, id)
                     if batch.progress.phase == "done":
                         return
-                    moved = await self._step(batch)
+                    moved = await self._advance(batch)
                 if not moved:
-                    await listener.wait(after(batch.order.expires - time.time()))
-                    await asyncio.sleep(_REST_SECONDS)
+                    await listener.wait(after(batch.options.expires - time.time()))
+                    await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _step(self, batch: Batch) -> bool:
-        """Whether there was anything to do."""
+    async def _advance(self, batch: Batch) -> bool:
+        """Does one slice of work. Returns whether there was any."""
         call, phase = self._service.call, batch.progress.phase
         if phase == "counting":
             await call(self._store.advance, batch.id, await asyncio.to_thread(self._count, batch))
             return True
         if phase == "writing":
-            report = await asyncio.to_thread(self._report, batch)
-            await (call(self._store.append, batch, report) if report else call(self._store.finish, batch, time.time()))
+            chunk = await asyncio.to_thread(self._next_chunk, batch)
+            await (call(self._store.append, batch, chunk) if chunk else call(self._store.finish, batch, time.time()))
             return True
-        queued, running = await asyncio.to_thread(self._store.open_jobs, batch.id)
+        counts = await asyncio.to_thread(self._store.count_jobs, batch.id, ["submitted", "running"])
+        queued, running = counts["submitted"], counts["running"]
         if phase == "draining" and not queued + running:
             await call(self._store.begin_writing, batch, time.time())
-        elif batch.stop is None and time.time() >= batch.order.expires:
+        elif batch.stop is None and time.time() >= batch.options.expires:
             await call(self._store.stop, batch.id, Stop("expired", time.time()))
         elif batch.stop is not None and queued + running:
-            async with self._service.large_jobs.turn():
-                await call(self._service.core.ledger.cancel_batch, batch.id, _JOBS_AT_ONCE)
+            async with self._service.large_jobs.acquire():
+                await call(self._service.core.jobs.cancel_batch, batch.id, _JOBS_AT_ONCE)
         # Before the first model has come, every request would fail for naming an unknown one.
         elif phase == "feeding" and queued < _QUEUED_JOBS and (batch.stop or self._service.core.catalog.models):
             await self._feed(batch)
@@ -104,25 +101,25 @@ class BatchRunner:
         read = await asyncio.to_thread(self._read, batch, _REPORTED_AT_ONCE if batch.stop else _JOBS_AT_ONCE)
         longest, pools = max((len(line.data or b"") for line in read.lines), default=0), self._service.pools
         if longest <= MEDIUM_BYTES:
-            await self._take_in(batch, read, asyncio.to_thread)
+            await self._make_jobs(batch, read, asyncio.to_thread)
             return
-        async with pools.turn(longest):  # a long line takes as much memory as a large body
-            await self._take_in(batch, read, partial(pools.run, longest))
+        async with pools.acquire(longest):  # a long line takes as much memory as a large body
+            await self._make_jobs(batch, read, partial(pools.run, longest))
 
-    async def _take_in(self, batch: Batch, read: Slice, run: Callable[..., Awaitable[Any]]) -> None:
+    async def _make_jobs(self, batch: Batch, read: Slice, run: Callable[..., Awaitable[Any]]) -> None:
         requests = await run(self._requests, batch, read)
         names = {request.body.model for request in requests if not isinstance(request.body, Problem)}
         models = await self._service.call(self._resolve, names)
-        intake = await run(take_in, batch.id, requests, models, read.end)
-        skipped = [entry.problem for entry in intake.entries].count(batch.stop.problem) if batch.stop else 0
+        parsed = await run(make_jobs, batch.id, requests, models, read.end)
+        skipped = [entry.problem for entry in parsed.entries].count(batch.stop.problem) if batch.stop else 0
         progress = replace(
             batch.progress,
-            phase="draining" if read.last and intake.end == read.end else "feeding",
-            cursor=intake.end,
-            refused=batch.progress.refused + len(intake.entries) - len(intake.submissions),
+            phase="draining" if read.last and parsed.end == read.end else "feeding",
+            cursor=parsed.end,
+            refused=batch.progress.refused + len(parsed.entries) - len(parsed.submissions),
             skipped=batch.progress.skipped + skipped,
         )
-        await self._service.call(self._admit, batch.id, intake, progress)
+        await self._service.call(self._admit, batch.id, parsed, progress)
 
     def _requests(self, batch: Batch, read: Slice) -> list[Request]:
         requests = [read_request(line, batch) for line in read.lines]
@@ -130,7 +127,7 @@ class BatchRunner:
         return refuse_repeats(requests, earlier)
 
     def _resolve(self, names: Collection[str | None]) -> Models:
-        def resolve(name: str | None) -> Model | Problem | None:
+        def resolve(name: str | None) -> RegisteredModel | Problem | None:
             try:
                 return self._service.core.catalog.resolve(name, announced=True)
             except ApiError as error:
@@ -138,15 +135,15 @@ class BatchRunner:
 
         return {name: resolve(name) for name in names}
 
-    def _admit(self, id: str, intake: Intake, progress: Progress) -> None:
-        self._store.feed(id, intake.entries, intake.submissions, progress)
-        self._service.core.ledger.announce([submission.job for submission in intake.submissions])
+    def _admit(self, id: str, parsed: ParsedSlice, progress: Progress) -> None:
+        self._store.feed(id, parsed.entries, parsed.submissions, progress)
+        self._service.core.jobs.announce([submission.job for submission in parsed.submissions])
 
     def _read(self, batch: Batch, limit: int) -> Slice:
         at = batch.progress.cursor
         with self._service.files.open(batch.input_file, at.offset) as source:
             return read_slice(source, at, limit)
 
-    def _report(self, batch: Batch) -> Report | None:
+    def _next_chunk(self, batch: Batch) -> OutputChunk | None:
         with closing(self._store.outcomes(batch.id, _REPORTED_AT_ONCE)) as outcomes:
-            return write_report(batch, outcomes, self._service.files.read)
+            return write_chunk(batch, outcomes, self._service.files.read)

@@ -1,31 +1,27 @@
-"""Which model a request means, and which workers may serve it."""
+"""The model registry: which model a request means, and which workers may serve it."""
 
 from collections.abc import Iterable, Iterator
 
 from ...comm.messages import Identity
 from ..errors import ApiError, Problem, bad_request, conflict, not_found
-from ..protocol.model import Model
-from ..protocol.plan import is_sampled
-from .membership import Membership
-from .worker import Worker
+from ..protocol.job_spec import is_legacy_fingerprint
+from ..protocol.model import RegisteredModel
+from .membership import Membership, Worker
 
 
 class Catalog:
-    def __init__(self, stored: list[Model], members: Membership) -> None:
-        self.models = {model.name: model for model in stored}  # every one whose card has ever come
+    def __init__(self, stored: list[RegisteredModel], members: Membership) -> None:
+        self.models = {model.name: model for model in stored}  # every model whose metadata was ever uploaded
         self._members = members
 
-    def put(self, model: Model) -> None:
-        self.models[model.name] = model
-
-    def listing(self) -> list[Model]:
+    def listing(self) -> list[RegisteredModel]:
         """Those with workers come first, since clients take the first as their default."""
         return sorted(self.models.values(), key=lambda model: model.name not in self._members.listed)
 
-    def resolve(self, name: str | None, announced: bool) -> Model | None:
-        """The named model, or else the only one. None while its card has yet to come.
+    def resolve(self, name: str | None, announced: bool) -> RegisteredModel | None:
+        """The named model, or else the only one. None while its metadata has yet to be uploaded.
 
-        With `announced`, a model that no worker has told of is an error rather than something to wait for.
+        With `announced`, a model that no worker has listed is an error rather than something to wait for.
         """
         served = self._members.listed.keys()
         if name is None:
@@ -37,7 +33,7 @@ class Catalog:
             raise self._unknown(name)
         return None if name is None else self.models.get(name)
 
-    def require(self, name: str | None) -> Model:
+    def require(self, name: str | None) -> RegisteredModel:
         model = self.resolve(name, announced=True)
         if model is None:
             raise ApiError(Problem(503, "The model's workers are still starting. Try again shortly.", "starting"))
@@ -47,42 +43,37 @@ class Catalog:
         workers = self._members.workers.values() if name in self._members.shared else ()
         return sorted({other for w in workers if name in w.info.models for other in w.info.models} - {name})
 
-    def missing_card(self, worker: Worker) -> str | None:
-        """A model whose card here, if there is one, it cannot serve."""
+    def missing_metadata(self, worker: Worker) -> str | None:
+        """One of the worker's models whose registered metadata is missing, or has another fingerprint."""
         for name, model_status in worker.report.model_statuses.items():
             if name not in self.models or not model_status.serves(self.models[name].metadata):
                 return name
         return None
 
-    def holder_of(self, model: Model) -> Worker | None:
-        """A worker that serves it as it is known here. After a restart only its place shows that."""
-        return next(self._holders(model), None)
-
-    def is_served(self, model: Model) -> bool:
+    def is_served(self, model: RegisteredModel) -> bool:
         """If not, its next workers may have other weights."""
-        return any(not worker.hung_up for worker in self._holders(model))
+        return any(not worker.disconnected for worker in self.holders(model))
 
-    def check_replacement(self, model: Model) -> None:
-        """A name moves to another card only while no worker serves the old one, bar spares that can serve both."""
+    def check_replacement(self, model: RegisteredModel) -> None:
+        """A name moves to other metadata only while no worker serves the old, except spares that can serve both."""
         if (old := self.models.get(model.name)) is None:
             return
-        for other in sorted(self._holders(old), key=lambda worker: worker.hung_up):
+        for other in sorted(self.holders(old), key=lambda worker: worker.disconnected):
             model_status = other.report.model_statuses.get(model.name)
-            if other.place is None and model_status is not None and model_status.serves(model.metadata):
+            if other.assignment is None and model_status is not None and model_status.serves(model.metadata):
                 continue
-            if other.hung_up:  # as when all of a model's workers are killed, and started with new weights
+            if other.disconnected:  # as when all of a model's workers are killed, and started with new weights
                 message = f"Worker {other.info.id} serves another {model.name}, but it may be gone soon."
                 raise ApiError(Problem(503, message, "starting"))
             raise conflict(_refusal(other, old, model), "model_differs")
 
-    def _holders(self, model: Model) -> Iterator[Worker]:
-        if is_sampled(model.metadata.fingerprint):
+    def holders(self, model: RegisteredModel) -> Iterator[Worker]:
+        """The workers that serve the model with this fingerprint. After a restart only assignments show that."""
+        if is_legacy_fingerprint(model.metadata.fingerprint):
             return
         for worker in self._members.workers.values():
-            model_status = worker.report.model_statuses.get(model.name)
-            if (model_status and model_status.serves(model.metadata)) or (
-                worker.place is not None and model.name in worker.info.models
-            ):
+            status = worker.report.model_statuses.get(model.name)
+            if (status and status.serves(model.metadata)) or (worker.assignment and model.name in worker.info.models):
                 yield worker
 
     def _unknown(self, name: str | None) -> ApiError:
@@ -91,7 +82,7 @@ class Catalog:
         return not_found(f"{subject}. {remedy}.", "model_not_found", "model")
 
 
-def _refusal(holder: Worker, served: Model, offered: Model) -> str:
+def _refusal(holder: Worker, served: RegisteredModel, offered: RegisteredModel) -> str:
     theirs, ours = served.metadata.identity, offered.metadata.identity
     remedy = "Give both the same revision or copies of one folder"
     if theirs is None or ours is None:

@@ -1,19 +1,78 @@
-"""Which pipeline to form or to replace next. Plain data: no store, no sockets, no clock."""
+"""Which pipeline to form or to replace next, and why workers wait if none can. No store, no sockets, no clock."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 
-from ..placement import cost_of
+from ...comm.messages import Layers
+from ..placement import Infeasible, Layout, Links, Node, cost_of, place
+from ..placement.costs import Network
+from ..store.cluster import Pipeline
 from .catalog import Catalog
-from .membership import Membership, Pipeline
-from .placer import Formation, Placer, links_among, nodes_for, stage_counts
-from .shortage import explain
-from .worker import Group, Worker
+from .membership import Group, Membership, Worker
 
-_WORTH_A_PAUSE = 0.8  # the share of a pipeline's cost that a new layout must undercut
-_HANDOVER_POOL = 32
-_UNSOUND = 2  # faults, after which a spare is tried before any job is blamed
+_MAX_COST_RATIO = 0.8  # of a new layout to the running one, for the handover's pause to be worth it
+_MAX_HANDOVER_SPARES = 32
+_UNRELIABLE_FAULTS = 2  # after so many, a spare is tried instead before any job is blamed
+
+
+@dataclass(frozen=True)
+class Formation:
+    model: str
+    workers: list[Worker]  # by rank. Any that are in other pipelines leave them
+    layers: list[Layers]
+    replaces: Pipeline | None = None
+
+
+class LayoutCache:
+    """Calls `placement.place` for workers and caches the results, since the same calls recur several times a second."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Layout | Infeasible] = {}
+        self._older: dict[Hashable, Layout | Infeasible] = {}
+
+    def evict_unused(self) -> None:
+        """Evicts the results that have not been used since the last call."""
+        self._older, self._results = self._results, {}
+
+    def place(
+        self, model: str, workers: list[Worker], counts: Sequence[int | None], frugal: bool, max_cost: float = math.inf
+    ) -> Formation | None:
+        """Uses the first of the stage `counts` that has a layout cheaper than `max_cost`."""
+        for count in counts:
+            found = self._result(model, workers, count, frugal)
+            if isinstance(found, Layout) and found.cost < max_cost:
+                by_id = {worker.info.id: worker for worker in workers}
+                return Formation(model, [by_id[id] for id in found.members], found.layers)
+        return None
+
+    def missing(self, model: str, workers: list[Worker], counts: Sequence[int | None], frugal: bool) -> str | None:
+        """What the first infeasible count lacks, after `place` has found nothing."""
+        results = (self._result(model, workers, count, frugal) for count in counts)
+        return next((found.reason for found in results if isinstance(found, Infeasible)), None)
+
+    def _result(self, model: str, workers: list[Worker], count: int | None, frugal: bool) -> Layout | Infeasible:
+        key = model, count, frugal, tuple((worker, worker.num_changes) for worker in workers)
+        found = self._results.get(key) or self._older.get(key)
+        self._results[key] = found or place(_nodes_for(model, workers), links_among(workers), count, frugal)
+        return self._results[key]
+
+
+def stage_counts(wanted: int | None, workers: int, fewest: int) -> list[int | None]:
+    """The numbers of stages to try, largest first, and none above the number of workers."""
+    if wanted is None:
+        return [None] if workers else []
+    return [*range(min(wanted, workers), fewest - 1, -1)]
+
+
+def links_among(workers: Sequence[Worker]) -> Links:
+    return {(worker.info.id, link.peer): link for worker in workers for link in worker.report.links}
+
+
+def _nodes_for(model: str, workers: Sequence[Worker]) -> list[Node]:
+    statuses = ((worker.info, worker.report.model_statuses.get(model)) for worker in workers)
+    return [Node(info.id, status.profile, status.held, info.layers) for info, status in statuses if status]
 
 
 class Forming:
@@ -22,77 +81,77 @@ class Forming:
         self._catalog = catalog
         self._replicas = replicas
         self._handovers: dict[int, Formation] = {}  # by the epoch to be replaced, while newcomers load
-        self._placer = Placer()
+        self._layouts = LayoutCache()
 
     def is_handing_over(self, pipeline: Pipeline) -> bool:
         return pipeline.epoch in self._handovers
 
     def next(self, now: float) -> Formation | None:
-        """Survivors have the first claim on spares, then pipelines that lack a worker, new ones, and quicker ones."""
+        """Spares go to survivors first, then to pipelines that lack a worker, new pipelines, and faster layouts."""
         self._forget_stale()
-        unplaced: dict[Group, list[Worker]] = defaultdict(list)
+        unassigned: dict[Group, list[Worker]] = defaultdict(list)
         for worker in self._members.workers.values():
-            if worker.place is None and worker.next_layers is None and not worker.leaving:
+            if worker.assignment is None and worker.next_layers is None and not worker.leaving:
                 for group in worker.groups:
-                    unplaced[group].append(worker)
-        pools = {group: [w for w in each if self._is_free(w, group[0], now)] for group, each in unplaced.items()}
-        regrouping = {group for group, each in unplaced.items() if any(w.due_for(now) == group[0] for w in each)}
-        spares = {group: pool[:_HANDOVER_POOL] for group, pool in pools.items() if group not in regrouping}
-        if self._begin_handover(self._mended, spares):
+                    unassigned[group].append(worker)
+        pools = {group: [w for w in each if self._is_free(w, group[0], now)] for group, each in unassigned.items()}
+        regrouping = {group for group, each in unassigned.items() if any(w.reserved_for(now) == group[0] for w in each)}
+        spares = {group: pool[:_MAX_HANDOVER_SPARES] for group, pool in pools.items() if group not in regrouping}
+        if self._begin_handover(self._repaired, spares):
             return self.next(now)
         for handover in self._handovers.values():
-            if all(w.place or _has_loaded(w) for w in handover.workers):
+            if all(w.assignment or _has_loaded(w) for w in handover.workers):
                 return handover
         reasons: dict[Worker, str] = {}
-        for group in sorted(unplaced, key=lambda group: self._precedence(group[0], unplaced[group])):
-            found = self._new_pipeline(group, unplaced[group], pools[group], now)
+        for group in sorted(unassigned, key=lambda group: self._precedence(group[0], unassigned[group])):
+            found = self._new_pipeline(group, unassigned[group], pools[group], now)
             if isinstance(found, Formation):
                 return found
-            for worker in unplaced[group]:
+            for worker in unassigned[group]:
                 worker.waits_for = reasons.setdefault(worker, found)
-        if self._begin_handover(self._quickened, spares):
+        if self._begin_handover(self._faster, spares):
             return self.next(now)
-        self._placer.forget_unasked()
+        self._layouts.evict_unused()
         return None
 
     def formed(self, formation: Formation) -> None:
-        """Survivors that were left out are spares like any other."""
+        """Survivors that were left out of the new pipeline become ordinary spares."""
         group = formation.model, formation.workers[0].info.stages
         for worker in self._members.workers.values():
             if (worker.survivor_of, worker.info.stages) == group and formation.replaces is None:
                 worker.survivor_of = None
 
-    def _precedence(self, model: str, unplaced: list[Worker]) -> tuple[bool, int]:
+    def _precedence(self, model: str, unassigned: list[Worker]) -> tuple[bool, int]:
         """Workers that list several models go back to the one that they served, or else to one with few pipelines."""
-        return not any(worker.survivor_of == model for worker in unplaced), len(self._members.serving(model))
+        return not any(worker.survivor_of == model for worker in unassigned), len(self._members.serving(model))
 
-    def _new_pipeline(self, group: Group, unplaced: list[Worker], pool: list[Worker], now: float) -> Formation | str:
-        """Or else what the group's workers are waiting for."""
+    def _new_pipeline(self, group: Group, unassigned: list[Worker], pool: list[Worker], now: float) -> Formation | str:
+        """A new pipeline for the group, or else what its workers are waiting for."""
         model, wanted = group
         serving = len(self._members.serving(model))
         if self._replicas is not None and serving >= self._replicas:
             return f"a place: {model} has all its pipelines"
-        returning = [w for w in unplaced if w.survivor_of == model and w not in pool and not w.hung_up]
-        lent, shortfall = self._lent(group, pool), None
-        if pool and not any(w.due_for(now) for w in returning):
+        returning = [w for w in unassigned if w.survivor_of == model and w not in pool and not w.disconnected]
+        shared_out, missing = self._is_shared_out(group, pool), None
+        if pool and not any(w.reserved_for(now) for w in returning):
             # A restart of the coordinator forgets who survived, but not that the model was being served.
-            lost = any(w.survivor_of == model or (w.report.served and not serving and not lent) for w in pool)
+            lost = any(w.survivor_of == model or (w.report.served and not serving and not shared_out) for w in pool)
             counts = stage_counts(wanted, len(pool), 1 if lost and not returning else wanted or 1)
-            frugal, sound = serving + 1 != self._replicas, [w for w in pool if w.report.faults < _UNSOUND]
-            found = self._placer.place(model, sound, [wanted], frugal) if 0 < len(sound) < len(pool) else None
-            if found := found or self._placer.place(model, pool, counts, frugal):
+            frugal, reliable = serving + 1 != self._replicas, [w for w in pool if w.report.faults < _UNRELIABLE_FAULTS]
+            found = self._layouts.place(model, reliable, [wanted], frugal) if 0 < len(reliable) < len(pool) else None
+            if found := found or self._layouts.place(model, pool, counts, frugal):
                 return found
-            shortfall = self._placer.shortfall(model, pool, counts, frugal)
-        reason = explain(group, unplaced, pool, shortfall, self._members)
-        return f"{reason}, or a turn of {model} on the nodes that it shares" if lent else reason
+            missing = self._layouts.missing(model, pool, counts, frugal)
+        reason = waiting_reason(group, unassigned, pool, missing, self._members)
+        return f"{reason}, or a turn of {model} on the nodes that it shares" if shared_out else reason
 
-    def _lent(self, group: Group, pool: list[Worker]) -> bool:
-        """Whether some of its workers are busy with another model."""
+    def _is_shared_out(self, group: Group, pool: list[Worker]) -> bool:
+        """Whether some of the group's workers are busy with another model."""
         workers = self._members.workers.values() if group[0] in self._members.shared else ()
-        busy = (w for w in workers if (w.place or w.survivor_of) and w.model != group[0] and w not in pool)
+        busy = (w for w in workers if (w.assignment or w.survivor_of) and w.model != group[0] and w not in pool)
         return any(group in worker.groups for worker in busy)
 
-    def _mended(self, pipeline: Pipeline, spares: list[Worker]) -> Formation | None:
+    def _repaired(self, pipeline: Pipeline, spares: list[Worker]) -> Formation | None:
         """A layout without the workers that are leaving, or with more stages after a loss."""
         members, (model, wanted) = self._members.of(pipeline), pipeline.group
         staying = [worker for worker in members if not worker.leaving]
@@ -100,31 +159,31 @@ class Forming:
         if not (drains or (spares and pipeline.shrunk)) or not _can_hand_over(members):
             return None
         counts = stage_counts(wanted, len(staying + spares), 1 if drains else len(members) + 1)
-        return self._placer.place(model, staying + spares, counts, frugal=not self._has_all_replicas(model))
+        return self._layouts.place(model, staying + spares, counts, frugal=not self._has_all_replicas(model))
 
-    def _quickened(self, pipeline: Pipeline, spares: list[Worker]) -> Formation | None:
-        """Spares that can form no pipeline of their own may as well speed this one up, if it is by much."""
+    def _faster(self, pipeline: Pipeline, spares: list[Worker]) -> Formation | None:
+        """A much faster layout that uses spares, if they may form no pipeline of their own."""
         model, wanted = pipeline.group
         if not spares or wanted is not None or not self._has_all_replicas(model):
             return None
         members, layers = self._members.of(pipeline), [assignment.layers for assignment in pipeline.assignments]
         if not _can_hand_over(members) or any(worker.leaving for worker in members):
             return None
-        ceiling = _WORTH_A_PAUSE * cost_of(nodes_for(model, members), layers, links_among(members))
-        return self._placer.place(model, members + spares, [None], frugal=False, ceiling=ceiling)
+        max_cost = _MAX_COST_RATIO * cost_of(_nodes_for(model, members), layers, links_among(members))
+        return self._layouts.place(model, members + spares, [None], frugal=False, max_cost=max_cost)
 
     def _has_all_replicas(self, model: str) -> bool:
         return len(self._members.serving(model)) == self._replicas
 
     def _begin_handover(
-        self, plan: Callable[[Pipeline, list[Worker]], Formation | None], spares: dict[Group, list[Worker]]
+        self, propose: Callable[[Pipeline, list[Worker]], Formation | None], spares: dict[Group, list[Worker]]
     ) -> bool:
-        """For the first pipeline for which `plan` has a layout."""
+        """Begins one for the first pipeline for which `propose` has a layout."""
         for pipeline in self._members.pipelines.values():
-            if pipeline.epoch not in self._handovers and (found := plan(pipeline, spares.get(pipeline.group, []))):
+            if pipeline.epoch not in self._handovers and (found := propose(pipeline, spares.get(pipeline.group, []))):
                 self._handovers[pipeline.epoch] = replace(found, replaces=pipeline)
                 for worker, layers in zip(found.workers, found.layers, strict=True):
-                    if worker.place is None:
+                    if worker.assignment is None:
                         worker.model, worker.next_layers = pipeline.model, layers
                         worker.waits_for = f"its place in {pipeline.name}"
                 return True
@@ -142,8 +201,8 @@ class Forming:
                     worker.next_layers = None
 
     def _is_free(self, worker: Worker, model: str, now: float) -> bool:
-        known = self._catalog.missing_card(worker) is None
-        return known and worker.is_free(now) and worker.due_for(now) in (None, model)
+        known = self._catalog.missing_metadata(worker) is None
+        return known and worker.is_free(now) and worker.reserved_for(now) in (None, model)
 
 
 def _can_hand_over(members: list[Worker]) -> bool:
@@ -151,18 +210,42 @@ def _can_hand_over(members: list[Worker]) -> bool:
 
 
 def _has_loaded(worker: Worker) -> bool:
-    return (
-        worker.report.state == "spare"
-        and worker.model_status is not None
-        and worker.model_status.held == worker.next_layers
-    )
+    status = worker.model_status
+    return worker.report.state == "spare" and status is not None and status.held == worker.next_layers
 
 
 def _cannot_load(worker: Worker) -> bool:
-    """One that runs out of memory while it loads lowers the memory in its profile."""
-    layers, model_status = worker.next_layers, worker.model_status
-    return (
-        layers is not None
-        and model_status is not None
-        and model_status.profile.needs(layers) > model_status.profile.memory
-    )
+    """A worker that runs out of memory while it loads lowers the memory in its profile."""
+    layers, status = worker.next_layers, worker.model_status
+    return layers is not None and status is not None and status.profile.needs(layers) > status.profile.memory
+
+
+def waiting_reason(
+    group: Group, unassigned: list[Worker], free: list[Worker], missing: str | None, members: Membership
+) -> str:
+    """Why a group's workers have no assignment, as a phrase that completes "waiting for"."""
+    model, wanted = group
+    if (num_short := (wanted or 1) - len(unassigned)) > 0:
+        note = f"{num_short} more worker{'s' * (num_short > 1)} of {model} with --stages {wanted}"
+        return note + (f", or {missing}" if missing else "") + _other_stage_counts(group, members)
+    if missing is None or len(free) < len(unassigned):
+        return f"the workers of {model} to get ready"
+    links, by_id = links_among(free), {worker.info.id: worker for worker in free}
+    network = Network(links)
+    for one, other in links:
+        if not network.joins(one, other):
+            ends = f"{_where(by_id[one])} and {_where(by_id[other])}"
+            return f"a link between {ends}: neither can dial the other. Open either port"
+    return f"{missing} for {model}" + _other_stage_counts(group, members)
+
+
+def _other_stage_counts(group: Group, members: Membership) -> str:
+    unassigned = (worker for worker in members.workers.values() if worker.assignment is None)
+    other = next((w for w in unassigned if group[0] in w.info.models and group not in w.groups), None)
+    if other is None:
+        return ""
+    return f" (another was started {f'with --stages {other.info.stages}' if other.info.stages else 'without --stages'})"
+
+
+def _where(worker: Worker) -> str:
+    return f"{worker.info.id} ({worker.info.address}, port {worker.info.port})"

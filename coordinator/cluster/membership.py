@@ -1,40 +1,110 @@
-"""Which workers there are, and which pipelines they form. Plain data: no store, no sockets, no clock."""
+"""The workers that have joined, their heartbeats, and the pipelines that they form. No store, sockets or clock."""
 
 import itertools
 import math
 from collections import Counter
+from dataclasses import dataclass, field
 
-from msgspec import Struct
-
-from ...comm.messages import POLL_SECONDS, SILENCE_SECONDS, Assignment, Capacity, Report, WorkerInfo
+from ...comm.messages import (
+    POLL_SECONDS,
+    SILENCE_SECONDS,
+    Assignment,
+    Capacity,
+    Layers,
+    ModelStatus,
+    Report,
+    WorkerInfo,
+)
 from ..errors import conflict, not_found
-from .worker import Group, Worker
+from ..store.cluster import Pipeline
+
+RETURN_SECONDS = 1.5  # for which an ended epoch's workers, who hold their layers, go ahead of spares
+
+Group = tuple[str, int | None]  # a model and the stages wanted. Only workers of one group share a pipeline
 
 ID_TAKEN = "id_taken"
-_LARGE = 64  # workers
-_MEASURING_SECONDS = 4.0  # the longest that a newcomer's place waits for its links
+_LARGE_CLUSTER = 64  # workers
+_MEASURING_SECONDS = 4.0  # the longest that a new worker's assignment waits for its link probes
 _PEERS_ON_ARRIVAL, _MOST_PEERS = 8, 16
 # A starting worker reads its tokenizer in native calls that hold the GIL, so on a loaded host it cannot poll for long.
-# It has no place, and waiting for it holds up nobody.
+# It has no assignment, so waiting for it holds up nobody.
 _STARTING_SILENCE_SECONDS = 120.0
 
 
-class Pipeline(Struct, frozen=True):
-    """One epoch. It is stored, so a new field needs a default."""
+@dataclass(eq=False)
+class Worker:
+    """One worker, as the coordinator knows it."""
 
-    name: str
-    epoch: int
-    model: str
-    workers: list[WorkerInfo]  # by rank
-    assignments: list[Assignment]
+    info: WorkerInfo
+    report: Report
+    deadline: float
+    model: str  # that it serves, is loading for a handover, or served last
+    assignment: Assignment | None = None
+    num_changes: int = 0  # how many of its reports changed anything, which keys the cache of layouts
+    peers: dict[str, "Worker"] = field(default_factory=dict, repr=False)  # whose links to it are measured
+    delays: dict[str, float | None] = field(default_factory=dict)  # of its links, by peer
+    measured_by: float | None = None  # when its link probes are due. None until it has been given peers
+    heard_at: float = float("-inf")
+    disconnected: bool = False
+    id_claims: dict[str, float] = field(default_factory=dict)  # when each other process first asked for its id
+    survivor_of: str | None = None  # the model of an epoch that has yet to be replaced
+    unassigned_at: float = float("-inf")
+    backoff_until: float = 0.0  # so that a ring which cannot form is not retried in a tight loop
+    next_layers: Layers | None = None  # to load for a handover
+    told_to_drain: bool = False
+    stopping: bool = False
+    waits_for: str = "a place"  # why it has no assignment
 
     @property
-    def group(self) -> Group:
-        return self.model, self.workers[0].stages
+    def groups(self) -> list[Group]:
+        return [(model, self.info.stages) for model in self.info.models]
 
     @property
-    def shrunk(self) -> bool:
-        return len(self.workers) < (self.workers[0].stages or 0)
+    def model_status(self) -> ModelStatus | None:
+        return self.report.model_statuses.get(self.model)
+
+    @property
+    def offloaded(self) -> list[str]:
+        return [model for model, model_status in self.report.model_statuses.items() if model_status.offloaded]
+
+    @property
+    def leaving(self) -> bool:
+        return self.stopping or self.told_to_drain or self.report.draining
+
+    def is_change(self, report: Report) -> bool:
+        return report.serial > self.report.serial and _decision_inputs(report) != _decision_inputs(self.report)
+
+    def take(self, report: Report) -> bool:
+        """Keeps the report unless a later one has come. Returns whether it changed anything that decisions use."""
+        if changed := self.is_change(report):
+            self.num_changes += 1
+            self.delays = {link.peer: link.delay for link in report.links}
+        if report.serial > self.report.serial:
+            self.report = report
+        return changed
+
+    def has_probed(self, peer: "Worker") -> bool:
+        return peer.info.id in self.delays
+
+    def must_prepare(self, report: Report) -> bool:
+        return self.next_layers is not None and report.preparing != (self.model, self.next_layers)
+
+    def reserved_for(self, now: float) -> str | None:
+        """The model that has first claim on it, because its epoch of that model has only just ended."""
+        return self.survivor_of if now < self.unassigned_at + RETURN_SECONDS else None
+
+    def is_measured(self, now: float) -> bool:
+        return self.measured_by is not None and now >= self.measured_by
+
+    def is_free(self, now: float) -> bool:
+        """A worker that died with its epoch never reports `spare` again, so it is never assigned again."""
+        standing_by = self.report.state == "spare" and self.report.epoch is None and not self.disconnected
+        return standing_by and self.is_measured(now) and now >= self.backoff_until
+
+
+def _decision_inputs(report: Report) -> object:
+    """The parts of a report that decisions depend on, unlike the progress of a download."""
+    return report.state, report.epoch, report.model_statuses, report.links, report.draining
 
 
 class Membership:
@@ -45,25 +115,25 @@ class Membership:
         self.shared: Counter[str] = Counter()  # and those that list it beside others
         self.queues_wait_for: dict[str, str] = {}  # why shared models with jobs have no pipeline
         self.silence = silence
-        self.stirred_at = -math.inf  # when anything last changed that forming depends on
-        self._first_deadline = math.inf  # none comes sooner
+        self.changed_at = -math.inf  # the time of the last change that forming depends on
+        self._first_deadline = math.inf  # a lower bound on the workers' deadlines
 
     @property
     def is_large(self) -> bool:
-        return len(self.workers) > _LARGE
+        return len(self.workers) > _LARGE_CLUSTER
 
     @property
     def poll_seconds(self) -> float:
         """How long a poll waits for news. Most of a large cluster's requests are polls that get none."""
         return min(POLL_SECONDS, self.silence / 5) * (2 if self.is_large else 1)
 
-    def stir(self, now: float) -> None:
-        self.stirred_at = now
+    def mark_changed(self, now: float) -> None:
+        self.changed_at = now
 
     def predecessor(self, info: WorkerInfo, now: float) -> Worker | None:
-        """The dead worker that `info` replaces, as holding its lock proves.
+        """The dead worker that `info` replaces. The new process proves that by holding the lock on their id.
 
-        Without that proof the newcomer is told to ask again, until the old worker has been lost or has been heard from.
+        Without that proof it is told to ask again, until the old worker has been lost or has been heard from.
         """
         old = self.workers.get(info.id)
         if old is None or old.info.incarnation == info.incarnation:
@@ -72,29 +142,29 @@ class Membership:
         if info.id_lock is not None and (info.id_lock, info.address) == (old.info.id_lock, old.info.address):
             return old
         holder = f"A worker at {old.info.address}, with pid {old.info.pid}, is already called {info.id}"
-        # Later than any message that it could have sent before it died.
-        alive = old.heard_at > old.rivals.setdefault(info.incarnation, now) + POLL_SECONDS
-        if alive and not (old.hung_up or old.leaving):
-            del old.rivals[info.incarnation]
+        # Alive if heard from later than any message that it could have sent before dying.
+        alive = old.heard_at > old.id_claims.setdefault(info.incarnation, now) + POLL_SECONDS
+        if alive and not (old.disconnected or old.leaving):
+            del old.id_claims[info.incarnation]
             raise conflict(f"{holder}. Give this one another --id.", ID_TAKEN)
-        self._expect(old, min(old.deadline, now + SILENCE_SECONDS))  # however long `silence` is
+        self._set_deadline(old, min(old.deadline, now + SILENCE_SECONDS))  # however long `silence` is
         raise conflict(f"{holder}, but it may be gone soon.", "id_in_use")
 
-    def add(self, info: WorkerInfo, now: float, place: Assignment | None = None) -> Worker:
+    def add(self, info: WorkerInfo, now: float, assignment: Assignment | None = None) -> Worker:
         if info.id not in self.workers:
             report = Report(worker=info.id, incarnation=info.incarnation, serial=-1, state="starting")
-            self.workers[info.id] = worker = Worker(info, report, math.inf, info.model, place)
-            self._expect(worker, now + self._allowed_silence(worker))
+            self.workers[info.id] = worker = Worker(info, report, math.inf, info.model, assignment)
+            self._set_deadline(worker, now + self._allowed_silence(worker))
             self.listed += Counter(info.models)
             self.shared += _shared_by(info)
-            self.stir(now)
+            self.mark_changed(now)
         return self.workers[info.id]
 
     def remove(self, worker: Worker, now: float) -> None:
         del self.workers[worker.info.id]
         self.listed -= Counter(worker.info.models)
         self.shared -= _shared_by(worker.info)
-        self.stir(now)
+        self.mark_changed(now)
         for peer in worker.peers.values():
             del peer.peers[worker.info.id]
 
@@ -106,26 +176,26 @@ class Membership:
             raise conflict(f"Another worker has since joined as {report.worker}. Give each its own --id.", "replaced")
         raise not_found(f"Worker {report.worker} has not joined.", "unknown_worker")
 
-    def hear(self, worker: Worker, report: Report, now: float) -> bool:
-        """Whether it was news."""
-        news = worker.take(report)
-        if news or worker.hung_up:
-            self.stir(now)
-        worker.hung_up, worker.heard_at = False, now
-        self._expect(worker, now + self._allowed_silence(worker))
-        return news
+    def handle_report(self, worker: Worker, report: Report, now: float) -> bool:
+        """Records a heartbeat. Returns whether the report changed anything that decisions depend on."""
+        changed = worker.take(report)
+        if changed or worker.disconnected:
+            self.mark_changed(now)
+        worker.disconnected, worker.heard_at = False, now
+        self._set_deadline(worker, now + self._allowed_silence(worker))
+        return changed
 
-    def hang_up(self, report: Report, now: float) -> None:
+    def disconnect(self, report: Report, now: float) -> None:
         worker = self.find(report)
         # It may have been an old poll, with a new one under way.
-        self._expect(worker, min(worker.deadline, now + max(POLL_SECONDS, self.poll_seconds) + 1))
-        worker.hung_up = True
-        self.stir(now)
+        self._set_deadline(worker, min(worker.deadline, now + max(POLL_SECONDS, self.poll_seconds) + 1))
+        worker.disconnected = True
+        self.mark_changed(now)
 
-    def forgive(self, seconds: float) -> None:
-        """Moves every deadline, after a time in which nobody could be heard."""
+    def extend_deadlines(self, seconds: float) -> None:
+        """Extends every deadline, after a pause in which the coordinator could hear nobody."""
         for worker in self.workers.values():
-            self._expect(worker, worker.deadline + seconds)
+            self._set_deadline(worker, worker.deadline + seconds)
 
     def silent(self, now: float) -> list[Worker]:
         if now > self._first_deadline:
@@ -133,14 +203,14 @@ class Membership:
         return [w for w in self.workers.values() if now > w.deadline] if now > self._first_deadline else []
 
     def _allowed_silence(self, worker: Worker) -> float:
-        starting = worker.report.state == "starting" and worker.place is None
+        starting = worker.report.state == "starting" and worker.assignment is None
         return max(self.silence, _STARTING_SILENCE_SECONDS) if starting else self.silence
 
-    def _expect(self, worker: Worker, deadline: float) -> None:
+    def _set_deadline(self, worker: Worker, deadline: float) -> None:
         worker.deadline, self._first_deadline = deadline, min(self._first_deadline, deadline)
 
-    def introduce(self, worker: Worker, now: float) -> None:
-        """Pairs a worker with some of its groups, since all pairs would be too many in a large one."""
+    def choose_peers(self, worker: Worker, now: float) -> None:
+        """Picks the peers whose links a new worker probes. All pairs would be too many in a large cluster."""
         others = (other for other in reversed(self.workers.values()) if other.measured_by is not None)
         groups = set(worker.groups)
         willing = (other for other in others if groups & set(other.groups) and len(other.peers) < _MOST_PEERS)
@@ -149,30 +219,30 @@ class Membership:
         worker.measured_by = now + (_MEASURING_SECONDS if worker.peers else 0)
 
     def note_links(self, reporter: Worker, now: float) -> None:
-        """Ends the wait of whoever now has all its links measured both ways."""
+        """Ends the wait of each worker whose links have now all been probed both ways."""
         for worker in (reporter, *reporter.peers.values()):
             waiting = worker.measured_by is not None and worker.measured_by > now
-            if waiting and all(worker.has_dialled(peer) and peer.has_dialled(worker) for peer in worker.peers.values()):
+            if waiting and all(worker.has_probed(peer) and peer.has_probed(worker) for peer in worker.peers.values()):
                 worker.measured_by = now
 
     def form(self, pipeline: Pipeline, now: float) -> None:
         self.pipelines[pipeline.epoch] = pipeline
-        for info, place in zip(pipeline.workers, pipeline.assignments, strict=True):
-            worker = self.add(info, now, place)  # unknown only after a restart
-            worker.place, worker.model, worker.waits_for = place, pipeline.model, "a place"
+        for info, assignment in zip(pipeline.workers, pipeline.assignments, strict=True):
+            worker = self.add(info, now, assignment)  # unknown only after a restart
+            worker.assignment, worker.model, worker.waits_for = assignment, pipeline.model, "a place"
             worker.survivor_of = worker.next_layers = None
-        self.stir(now)
+        self.mark_changed(now)
 
-    def dissolve(self, epoch: int, now: float, rest: float) -> None:
+    def dissolve(self, epoch: int, now: float, backoff: float) -> None:
         for worker in self.of(self.pipelines.pop(epoch)):
-            worker.place, worker.survivor_of = None, worker.model if worker.report.served else None
-            worker.unplaced_at, worker.rest_until = now, now + rest
-        self.stir(now)
+            worker.assignment, worker.survivor_of = None, worker.model if worker.report.served else None
+            worker.unassigned_at, worker.backoff_until = now, now + backoff
+        self.mark_changed(now)
 
     def of(self, pipeline: Pipeline) -> list[Worker]:
         return [self.workers[info.id] for info in pipeline.workers]
 
-    def lead(self, pipeline: Pipeline) -> Worker:
+    def rank0(self, pipeline: Pipeline) -> Worker:
         return self.workers[pipeline.workers[0].id]
 
     def next_name(self) -> str:
@@ -180,15 +250,15 @@ class Membership:
         return next(name for number in itertools.count() if (name := f"p{number}") not in taken)
 
     def capacity(self, pipeline: Pipeline) -> Capacity | None:
-        """None until the ring is whole, which rank 0 is the last to learn."""
-        report = self.lead(pipeline).report
+        """None until the ring is connected, which rank 0 is the last to learn."""
+        report = self.rank0(pipeline).report
         return report.capacity if report.epoch == pipeline.epoch else None
 
     def serving(self, model: str | None) -> list[Pipeline]:
         return [pipeline for pipeline in self.pipelines.values() if pipeline.model == model]
 
-    def job_waits_for(self, model: str | None, room: int = 0) -> str:
-        """`room` is the KV cache that the job needs, if a pipeline has had too little."""
+    def job_waits_for(self, model: str | None, needed: int = 0) -> str:
+        """Why a job is still queued. `needed` is its tokens of KV cache, if some pipeline has had too few."""
         first = next((worker for worker in self.workers.values() if model in (None, *worker.info.models)), None)
         if first is None:
             return f"a worker that serves {model or 'a model'}"
@@ -197,11 +267,11 @@ class Membership:
         if not pipelines:
             return self.queues_wait_for.get(model, first.waits_for)
         caches = [capacity.cache_tokens for capacity in map(self.capacity, pipelines) if capacity]
-        if any(room <= tokens for tokens in caches):
+        if any(needed <= tokens for tokens in caches):
             return "its turn"
         if len(caches) < len(pipelines):
             return "the pipeline to load"
-        return f"a KV cache of {room} tokens: the largest now holds {max(caches)}. Add a worker with room for it"
+        return f"a KV cache of {needed} tokens: the largest now holds {max(caches)}. Add a worker with room for it"
 
 
 def _shared_by(info: WorkerInfo) -> Counter[str]:

@@ -1,7 +1,7 @@
 // Calls to the coordinator. The key travels in a header, and is kept for this tab alone.
 
 const KEY = "towline-api-key";
-const PATIENCE = 15_000; // milliseconds, after which a frozen coordinator counts as unreachable
+const TIMEOUT = 15_000; // milliseconds, after which a frozen coordinator counts as unreachable
 const SILENCE = 45_000; // the same for a stream, on which the coordinator sends something at least every 15 s
 
 export class Unreachable extends Error {
@@ -105,6 +105,6 @@ export function reach(transfer) {
 }
 
 async function call(url, format, { signal, ...options }) {
-  const limits = [AbortSignal.timeout(PATIENCE), signal].filter(Boolean);
+  const limits = [AbortSignal.timeout(TIMEOUT), signal].filter(Boolean);
   return reach((await request(url, { ...options, signal: AbortSignal.any(limits) }))[format]());
 }

@@ -8,7 +8,7 @@ import { pipelinePanel, workerProgress } from "./pipeline.js";
 import { plots, showHistory } from "./plots.js";
 import { poll } from "./poll.js";
 import { link } from "./route.js";
-import { obstacle } from "./watch.js";
+import { waitingFor } from "./watch.js";
 import { badge, device, name } from "./widgets.js";
 
 const section = document.getElementById("cluster-view");
@@ -39,7 +39,7 @@ function draw(cluster, queued, models) {
   render(
     section,
     heading(cluster),
-    hindrances(cluster, queued),
+    blockers(cluster, queued),
     !workers.length && joinHelp(queued.find((job) => job.model)?.model ?? models.at(-1)?.id),
     plots,
     inOrder.map((pipeline) =>
@@ -53,7 +53,7 @@ function draw(cluster, queued, models) {
       "div.columns",
       {},
       others.length > 0 && spares(others),
-      restingModels(cluster, queued, fingerprints),
+      swappedOutModels(cluster, queued, fingerprints),
       incidents.length > 0 && incidentList(incidents),
     ),
   );
@@ -77,17 +77,17 @@ function heading({ workers, pipelines, jobs }) {
 }
 
 /** What keeps jobs from running, or a model from having any pipeline. */
-function hindrances({ workers, pipelines }, queued) {
+function blockers({ workers, pipelines }, queued) {
   const served = new Set(pipelines.map((pipeline) => pipeline.model));
   const unserved = workers.filter((worker) => worker.state === "spare" && !served.has(worker.model));
-  const ofJobs = new Set(queued.map(obstacle).filter(Boolean));
+  const ofJobs = new Set(queued.map(waitingFor).filter(Boolean));
   const ofWorkers = new Set(unserved.map((worker) => /^waiting for (.*)/s.exec(worker.detail)?.[1]).filter(Boolean));
   const lines = [
     ...[...ofJobs].map((reason) => `Jobs are waiting for ${reason}.`),
     ...[...ofWorkers].filter((reason) => !ofJobs.has(reason)).map((reason) => `Workers are waiting for ${reason}.`),
   ];
   return h(
-    "div.hindrances",
+    "div.blockers",
     { role: "status" },
     lines.map((line) => h("p.notice", { key: line }, line)),
   );
@@ -106,7 +106,7 @@ function spares(workers) {
 }
 
 /** The models that have no pipeline because the workers that they share hold another. */
-function restingModels({ workers, pipelines }, queued, fingerprints) {
+function swappedOutModels({ workers, pipelines }, queued, fingerprints) {
   const resting = (worker) => worker.models.filter((model) => model !== worker.model);
   const unserved = (model) => pipelines.every((pipeline) => pipeline.model !== model);
   const models = [...new Set(workers.flatMap(resting))].filter(unserved).sort();

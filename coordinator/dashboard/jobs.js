@@ -10,7 +10,7 @@ import { clock, count, duration } from "./format.js";
 import { PAGE_SIZE, showListing } from "./listing.js";
 import { poll } from "./poll.js";
 import { amended, link } from "./route.js";
-import { cancelJob, isOpen, obstacle } from "./watch.js";
+import { cancelJob, isOpen, waitingFor } from "./watch.js";
 import { badge, name, options } from "./widgets.js";
 
 const STATUSES = ["submitted", "running", "finished", "failed", "cancelled"];
@@ -124,7 +124,7 @@ function cells(job) {
       {},
       h("a", { href: amended({ open: job.id }), dir: "auto" }, job.preview.trim() || job.id),
       job.error && h("div.error", {}, job.error.message),
-      obstacle(job) && h("div.waiting", {}, `Waiting for ${obstacle(job)}`),
+      waitingFor(job) && h("div.waiting", {}, `Waiting for ${waitingFor(job)}`),
     ),
     h("td.model", {}, job.model ? name(job.model, job.model.replace(/.*\/(?=.)/, "")) : "–"),
     h("td.figure.progress", {}, h("span.muted", {}, `${count(read)} → `), count(written)),

@@ -8,7 +8,7 @@ export function isOpen(job) {
 }
 
 /** What it waits for, unless that is only its turn. */
-export function obstacle(job) {
+export function waitingFor(job) {
   return job.waiting_for?.startsWith("its turn") ? null : job.waiting_for;
 }
 

@@ -1,1 +1,1 @@
-"""Jobs: their state, every change to it, and which pipeline runs which."""
+"""The job queue: every change to a job's state, and which pipeline runs which job."""

@@ -1,82 +1,164 @@
-"""Which pipeline gets which jobs."""
+"""Leases queued jobs to pipelines, in answer to the polls of their rank 0."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import accumulate
 
 from ...comm.messages import Instruction
 from ..cluster.catalog import Catalog
-from ..cluster.membership import Membership, Pipeline
-from ..protocol.model import Model
+from ..cluster.membership import Membership
+from ..errors import Problem
+from ..protocol.job import ATTACHED_LANES, BACKGROUND_LANES, BATCH_LANE, WATCHED_LANES, Job, Lane
+from ..protocol.job_spec import MAX_SENT_TOKENS, is_legacy_fingerprint, too_long
+from ..protocol.model import RegisteredModel
+from ..store.cluster import Pipeline
+from ..store.jobs import End
 from ..topics import Notify, epoch_topic
-from .leasing import Leasing
-from .ledger import Ledger
-from .replica import Replica
-from .roster import Roster
+from .manager import JobManager
+from .replicas import Replica, ReplicaSet, route
 
-_RETURN_SECONDS = 600  # for which the cache of a pipeline that may come back still counts
+_LOST_CACHE_SECONDS = 600  # for which the KV cache of a pipeline that may come back still counts
+_MAX_SCANNED_JOBS = 1000  # from the front of a lane
 
 
-class Dispatch:
-    def __init__(
-        self,
-        members: Membership,
-        catalog: Catalog,
-        ledger: Ledger,
-        roster: Roster,
-        notify: Notify,
-        clock: Callable[[], float],
-    ) -> None:
-        self._clock = clock
-        self._lost: dict[str, tuple[int, float]] = {}  # by model: tokens of cache, and until when they count
-        self._members = members
-        self._catalog = catalog
-        self._ledger = ledger
-        self._roster = roster
-        self._notify = notify
+@dataclass
+class Dispatcher:
+    _members: Membership
+    _catalog: Catalog
+    _jobs: JobManager
+    _replica_set: ReplicaSet
+    _notify: Notify
+    _clock: Callable[[], float]
+    _lost: dict[str, tuple[int, float]] = field(default_factory=dict)  # by model: tokens of cache, and their expiry
 
-    def hand_out(self, pipeline: Pipeline, held: list[str], closing: bool) -> Instruction | None:
-        """Brings what rank 0 holds into line with what is leased to its epoch. A `closing` one gets no more."""
+    def leases_for(self, pipeline: Pipeline, held: list[str], closing: bool) -> Instruction | None:
+        """The difference between the jobs that rank 0 holds and those leased to it. A `closing` one gets no more."""
         capacity = self._members.capacity(pipeline)
         if capacity is None:
             return None
-        model, lead = self._catalog.models[pipeline.model], self._members.lead(pipeline)
-        own = self._roster.update(pipeline, lead, capacity, self._ledger.leased(pipeline.epoch).values(), closing)
+        model, rank0 = self._catalog.models[pipeline.model], self._members.rank0(pipeline)
+        own = self._replica_set.update(pipeline, rank0, capacity, self._jobs.leased(pipeline.epoch).values(), closing)
         if not closing:
             self._lease(model, own)
-        leased = self._ledger.leased(pipeline.epoch)
-        room = min(capacity.cache_tokens, model.metadata.context_limit)
-        holding, watched = set(held), self._ledger.suspicion.has_strikes
-        leases = [job.lease(room, watched(job)) for job in leased.values() if job.id not in holding]
+        leased = self._jobs.leased(pipeline.epoch)
+        max_length = min(capacity.cache_tokens, model.metadata.context_limit)
+        holding, has_strikes = set(held), self._jobs.poison.has_strikes
+        leases = [job.lease(max_length, has_strikes(job)) for job in leased.values() if job.id not in holding]
         dropped = list(holding - leased.keys())
-        promoted = [id for id in self._ledger.take_promoted(pipeline.epoch) if id in holding]
+        promoted = [id for id in self._jobs.take_promoted(pipeline.epoch) if id in holding]
         if not (leases or dropped or promoted):
             return None
         return Instruction(action="continue", leases=leases, dropped=dropped, promoted=promoted)
 
     def note_loss(self, pipeline: Pipeline) -> None:
-        """It is ending, but may come back: after a fault, or in its model's next turn."""
+        """The pipeline is ending, but may come back: after a fault, or in its model's next turn."""
         if (capacity := self._members.capacity(pipeline)) and capacity.cache_tokens >= self._lost_cache(pipeline.model):
-            self._lost[pipeline.model] = capacity.cache_tokens, self._clock() + _RETURN_SECONDS
+            self._lost[pipeline.model] = capacity.cache_tokens, self._clock() + _LOST_CACHE_SECONDS
 
     def note_end(self, pipeline: Pipeline) -> None:
-        self._roster.remove(pipeline)
-        self._roster.offer(pipeline.model)
+        self._replica_set.remove(pipeline)
+        self._replica_set.offer(pipeline.model)
 
-    def _lease(self, model: Model, own: Replica) -> None:
-        leasing = Leasing(self._ledger, model, own, lambda: self._largest_cache(model.name))
-        dealt = leasing.deal(lambda: self._roster.rivals(model.name, own))
-        for epoch, jobs in dealt.items():
-            self._ledger.lease(jobs, epoch)
+    def _lease(self, model: RegisteredModel, own: Replica) -> None:
+        scan = _QueueScan(self._jobs, model, own, lambda: self._largest_cache(model.name))
+        routed = scan.distribute(lambda: self._replica_set.candidates(model.name, own))
+        for epoch, jobs in routed.items():
+            self._jobs.lease(jobs, epoch)
             if epoch != own.epoch:
                 self._notify(epoch_topic(epoch))
-        if dealt:
-            self._roster.offer(model.name)
+        if routed:
+            self._replica_set.offer(model.name)
 
     def _lost_cache(self, model: str) -> int:
         tokens, until = self._lost.get(model, (0, 0.0))
         return tokens if self._clock() < until else 0
 
     def _largest_cache(self, model: str) -> float:
-        """Unknown while a pipeline is forming or short of workers, and then no job is refused for its length."""
+        """Infinite while a pipeline is forming or short of workers, so that no job is refused for its length."""
         capacities = [None if each.shrunk else self._members.capacity(each) for each in self._members.serving(model)]
         return max(self._lost_cache(model), *(each.cache_tokens if each else math.inf for each in capacities))
+
+
+class _QueueScan:
+    """One scan of a model's queue, for the replica that polled. `max_cache` is the largest of any of its pipelines."""
+
+    def __init__(self, jobs: JobManager, model: RegisteredModel, own: Replica, max_cache: Callable[[], float]) -> None:
+        self._jobs = jobs
+        self._model = model
+        self._own = own
+        self._capacity = own.capacity
+        self._largest_cache = cache(max_cache)
+        self._routed: set[str] = set()
+
+    def distribute(self, others: Callable[[], list[Replica]]) -> dict[int, list[Job]]:
+        """Routes as many jobs as the polling replica has capacity for. Returns them by their new epoch."""
+        own, poison = self._own, self._jobs.poison
+        suspects = [job for job in poison.suspects.values() if job.checked and job.model == self._model.name]
+        if any(job.epoch == own.epoch for job in suspects):
+            return {}
+        if untried := self._runnable([job for job in suspects if job.epoch is None]):
+            if self._jobs.leased(own.epoch) and poison.must_run_alone(untried[0]):
+                return {}
+            return {own.epoch: untried[:1]}
+        replicas, routed = [own], dict[int, list[Job]]()
+        for lane in self._lanes():
+            jobs = self._oldest(lane, own.lanes.num_free(lane))
+            if jobs and len(replicas) == 1 and not suspects:  # the others may be emptying to run a suspect alone
+                replicas += others()
+            for job in jobs:
+                if replica := route(job, lane, replicas):
+                    routed.setdefault(replica.epoch, []).append(job)
+                    self._routed.add(job.id)
+        return routed
+
+    def _lanes(self) -> Iterator[Lane]:
+        yield None
+        if self._own.lanes.num_free(None) <= 0:  # otherwise no job is waiting for capacity
+            yield from (*ATTACHED_LANES, *WATCHED_LANES, *BACKGROUND_LANES)
+        yield BATCH_LANE
+
+    def _oldest(self, lane: Lane, count: int) -> list[Job]:
+        """Skips jobs that wait for a larger KV cache. It loads a bounded number of tokens; the next poll loads more."""
+        limit, found = count + len(self._routed), list[Job]()
+        while count > len(found):
+            queued = self._jobs.queued(self._model.name, lane, limit)
+            wanted = [id for id in queued if id not in self._routed and not self._waits_for_cache(id)]
+            before = accumulate((queued[id] for id in wanted), initial=0)
+            ids = [id for id, tokens in zip(wanted, before, strict=False) if tokens < MAX_SENT_TOKENS]
+            found = self._runnable(self._jobs.find_all(ids))
+            if len(queued) < limit or limit > _MAX_SCANNED_JOBS or len(ids) < len(wanted):
+                break
+            limit *= 4
+        return found
+
+    def _waits_for_cache(self, id: str) -> bool:
+        needed = self._jobs.too_long_for_cache.get(id, 0)
+        return needed > self._capacity.cache_tokens and needed <= self._largest_cache()
+
+    def _runnable(self, queued: list[Job]) -> list[Job]:
+        cache = self._capacity.cache_tokens
+        needs = {job: job.min_cache_tokens() for job in self._drop_unrunnable(queued)}
+        self._jobs.too_long_for_cache |= {job.id: needed for job, needed in needs.items() if needed > cache}
+        return [job for job, needed in needs.items() if needed <= cache]
+
+    def _drop_unrunnable(self, queued: list[Job]) -> list[Job]:
+        """Fails the jobs that no pipeline can run, or sends them back to be checked again. Returns the rest."""
+        jobs, model, cache = self._jobs, self._model, self._capacity.cache_tokens
+        stale = [job for job in queued if job.spec.fingerprint != model.metadata.fingerprint]
+        # An upgrade gives every model another fingerprint, and must fail no job.
+        recheck = [job for job in stale if not job.log or is_legacy_fingerprint(job.spec.fingerprint)]
+        jobs.set_specs([(job, job.model, None) for job in recheck])
+        changed = Problem(409, f"{model.name} was replaced while this job was under way. Submit it again.", "replaced")
+        jobs.end([End(job, "failed", problem=changed) for job in stale if job not in recheck])
+        current = [job for job in queued if job not in stale]
+        if long := [job for job in current if job.min_cache_tokens() > cache and not job.log]:  # a started job waits
+            largest = self._largest_cache()
+            jobs.end([_never_fits(job, int(largest)) for job in long if job.min_cache_tokens() > largest])
+        return [job for job in current if not job.ended]
+
+
+def _never_fits(job: Job, cache_tokens: int) -> End:
+    message = too_long(job.spec, f"the pipeline's KV cache holds {cache_tokens} tokens (its workers' --cache-tokens)")
+    return End(job, "failed", problem=Problem(400, message, "context_length_exceeded"))

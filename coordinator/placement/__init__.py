@@ -1,7 +1,6 @@
-"""Picks a pipeline's members, their order and their layers from what they have measured. Plain functions."""
+"""Placement: picks a pipeline's members, their order and their layers from their profiles. Pure functions."""
 
-from .costs import cost_of
-from .place import place
-from .records import Layout, Links, Node, Shortfall
+from .costs import Infeasible, Layout, Links, Node, cost_of
+from .search import place
 
-__all__ = ["Layout", "Links", "Node", "Shortfall", "cost_of", "place"]
+__all__ = ["Infeasible", "Layout", "Links", "Node", "cost_of", "place"]

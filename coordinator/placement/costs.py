@@ -1,37 +1,62 @@
-"""What a layout costs: the seconds in which a train of steps gets round its ring."""
+"""Placement's inputs and its cost model: the seconds in which eight consecutive steps get round a ring."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
-from ...comm.messages import Layers, Link
-from .records import Links, Node
+from ...comm.messages import Layers, Link, Profile
+
+Links = Mapping[tuple[str, str], Link]  # by (dialling node, dialled node)
 
 # Steps behind the first, each of which adds the slowest stage or transfer. With none, a lone stream would be all that
 # counts, and with very many, distance would not count at all.
-FOLLOWERS = 7
+NUM_QUEUED_STEPS = 7
 NEAR_SECONDS = 0.002  # a shorter delay or transfer says more about a host's load than about its link
 
 _STEP_SECONDS = 0.004  # to take a step in, set it up and pass it on, as measured on a 2 GHz core
 _SAME_SPEED = 1.35  # equal cores commonly differ by almost this much from one second to the next
 _SAME_HARDWARE = 2.2  # and on a shared host, now and then by almost this much
-_INTERRUPTED = 1.15  # each stop also cools the caches: a worker with 0.37 of the clock was measured at under a third
-_TRIFLING_SECONDS = 0.01  # of work for all a model's layers, below which a step is mostly overhead
+_SHARE_EXPONENT = 1.15  # an exponent, as each preemption also cools the caches: 0.37 of the CPU ran at under a third
+_NEGLIGIBLE_SECONDS = 0.01  # of work for all a model's layers, below which a step is mostly overhead
 _SAMPLE = 1000  # links that say what is typical
 _USUAL_BANDWIDTH = 125e6  # 1 Gbit/s, while nothing is measured
 
 
+@dataclass(frozen=True)
+class Node:
+    id: str
+    profile: Profile
+    held: Layers | None = None  # in its memory already
+    pinned: Layers | None = None  # the only ones that it will hold
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One pipeline, in rank order."""
+
+    members: list[str]
+    layers: list[Layers]
+    stage_seconds: list[float]
+    cost: float  # as `cost_of` gives it
+
+
+@dataclass(frozen=True)
+class Infeasible:
+    reason: str  # completes "waiting for ..."
+
+
 class Speed(NamedTuple):
     layer: float  # seconds
-    head: float
+    lm_head: float
     step: float  # that any stage spends on a step, outside the model
 
     def seconds(self, layers: Layers, num_layers: int) -> float:
-        return self.step + (layers[1] - layers[0]) * self.layer + (layers[1] == num_layers) * self.head
+        return self.step + (layers[1] - layers[0]) * self.layer + (layers[1] == num_layers) * self.lm_head
 
 
 class Network:
@@ -48,7 +73,7 @@ class Network:
         return back is None or back.delay is not None
 
     def edge(self, sender: Node, receiver: Node) -> tuple[float, float]:
-        """The seconds of delay, endless where there is no way, and those that a step's activations take to send."""
+        """The link's delay, infinite if there is no link, and the seconds that a step's activations take to send."""
         pair = sender.id, receiver.id
         if (edge := self._edges.get(pair)) is None:
             delay, bandwidth = self._measured(*pair)
@@ -91,19 +116,19 @@ class Network:
 
 
 def cost_of(nodes: Sequence[Node], layers: Sequence[Layers], links: Links) -> float:
-    """For `nodes` in rank order. Endless if two neighbours cannot reach each other. Memory is not looked at."""
+    """For `nodes` in rank order. Infinite if two neighbours cannot reach each other. Memory is not checked."""
     seconds = stage_seconds(nodes, layers)
     travel, transfer = Network(links).travel(nodes)
-    return sum(seconds) + travel + FOLLOWERS * max(transfer, *seconds) + sway(speeds(nodes))
+    return sum(seconds) + travel + NUM_QUEUED_STEPS * max(transfer, *seconds) + lm_head_penalty(speeds(nodes))
 
 
-def sway(ring: Sequence[Speed]) -> float:
-    """What it costs that the head is not on the quickest member.
+def lm_head_penalty(ring: Sequence[Speed]) -> float:
+    """The extra cost if the LM head is not on the fastest member.
 
-    The head takes twice its mean time in a step of decodes and none in a prompt's, so whatever the split, it holds up
+    The LM head takes twice its mean time in a decode step and none in a prefill step, so whatever the split, it delays
     half the steps.
     """
-    return FOLLOWERS / 2 * (ring[-1].head - min(speed.head for speed in ring))
+    return NUM_QUEUED_STEPS / 2 * (ring[-1].lm_head - min(speed.lm_head for speed in ring))
 
 
 def stage_seconds(nodes: Sequence[Node], layers: Sequence[Layers]) -> list[float]:
@@ -114,30 +139,30 @@ def stage_seconds(nodes: Sequence[Node], layers: Sequence[Layers]) -> list[float
 def speeds(nodes: Sequence[Node]) -> list[Speed]:
     """Nodes that differ by no more than noise share their mean."""
     seconds = [node.profile.layer_seconds for node in nodes]
-    shares = [node.profile.share**_INTERRUPTED for node in nodes]
+    shares = [node.profile.share**_SHARE_EXPONENT for node in nodes]
     by_hardware = defaultdict(list)
     for index, node in enumerate(nodes):
         if node.profile.hardware:
             by_hardware[node.profile.hardware].append(index)
-    # On equal hardware the work itself takes equally long. What differs is the share of the clock, which is not noisy.
+    # On equal hardware the work itself takes equally long. Only the share of CPU time differs, and that is not noisy.
     for indices in by_hardware.values():
         work = {index: seconds[index] * shares[index] for index in indices}
-        trifling = min(work.values()) * len(nodes[0].profile.layer_bytes) < _TRIFLING_SECONDS
-        for group in _alike(work, math.inf if trifling else _SAME_HARDWARE):
+        negligible = min(work.values()) * len(nodes[0].profile.layer_bytes) < _NEGLIGIBLE_SECONDS
+        for group in _clusters(work, math.inf if negligible else _SAME_HARDWARE):
             mean = fmean([work[index] for index in group])
             for index in group:
-                seconds[index] = mean if trifling else mean / shares[index]
+                seconds[index] = mean if negligible else mean / shares[index]
     found = {}
-    for group in _alike(dict(enumerate(seconds)), _SAME_SPEED):
+    for group in _clusters(dict(enumerate(seconds)), _SAME_SPEED):
         layer = fmean([seconds[index] for index in group])
-        head = fmean([nodes[index].profile.head_seconds / nodes[index].profile.layer_seconds for index in group])
+        lm_head = fmean([nodes[index].profile.head_seconds / nodes[index].profile.layer_seconds for index in group])
         share = fmean([shares[index] for index in group])
-        found.update(dict.fromkeys(group, Speed(layer, layer * head, _STEP_SECONDS / share)))
+        found.update(dict.fromkeys(group, Speed(layer, layer * lm_head, _STEP_SECONDS / share)))
     return [found[index] for index in range(len(nodes))]
 
 
-def _alike(seconds: dict[int, float], span: float) -> Iterator[list[int]]:
-    """Cuts at the widest gap, again and again, so that near neighbours are the last to be parted."""
+def _clusters(seconds: dict[int, float], span: float) -> Iterator[list[int]]:
+    """Clusters the times by cutting at the widest gap until each group is within a factor of `span`."""
     order = sorted(seconds, key=seconds.__getitem__)
     gaps = [seconds[slower] / seconds[faster] for faster, slower in pairwise(order)]
     groups = [(0, len(order))] if order else []

@@ -1,15 +1,90 @@
-"""Shares the layers out along a ring whose members and order are given."""
+"""Which layers a node can hold, and the cheapest split of the layers along a ring whose order is given."""
 
 import heapq
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ...comm.messages import Layers
-from .candidate import Ring
-from .costs import FOLLOWERS
+from .costs import NUM_QUEUED_STEPS, Node, Speed
 
-_EVENNESS = 1e-6  # enough to settle a tie, and no more
+_TIE_BREAK = 1e-6  # enough to settle a tie, and no more
+
+
+class Candidate:
+    """A node as the search sees it, with precomputed answers to which ranges of layers it can hold.
+
+    With `fixed` it takes that range or none. A node that may keep its loaded layers is two candidates, one each way.
+    """
+
+    def __init__(self, node: Node, index: int, speed: Speed, fixed: Layers | None) -> None:
+        profile = node.profile
+        self.node, self.index, self.speed, self.fixed = node, index, speed, fixed
+        self.num_layers = count = len(profile.layer_bytes)
+        cache = profile.least_tokens * profile.token_bytes
+        self._sums = sums = [0, *accumulate(size + cache for size in profile.layer_bytes)]
+        self._alone = profile.needs((0, count)) <= profile.memory
+        lm_head = profile.head_bytes + profile.least_tokens * profile.score_bytes
+        self._tail = min(count, max(1, bisect_left(sums, sums[-1] + lm_head - profile.memory)))
+        # Layers that it takes at least, and at most: as the first stage, as a middle one, and as the last.
+        self.least = fixed[1] - fixed[0] if fixed else 1
+        if fixed:
+            first, last = fixed[0] == 0, fixed[1] == count
+            self.most_first = self.least * (first and not last)
+            self.most_between = self.least * (not first and not last)
+            self.most_last = self.least * (last and not first)
+        else:
+            smallest_first = accumulate(size + cache for size in sorted(profile.layer_bytes[1:-1]))
+            self.most_first = len(self.ends(0))
+            self.most_between = bisect_right(list(smallest_first), profile.memory)
+            self.most_last = count - self._tail
+        self.split_key = (*speed, self.least, self.most_first, self.most_between, self.most_last, self.finishes(0))
+        # A user's pin outweighs any number of layers that merely need no loading.
+        self.claim = (self.least * (count + 1) if node.pinned else self.least) if fixed else 0
+
+    def ends(self, first: int) -> range:
+        """Where a stage that starts at `first` can end, short of the model's end."""
+        if self.fixed:
+            start, end = self.fixed
+            return range(end, end + (start == first and end < self.num_layers))
+        profile = self.node.profile
+        room = profile.memory - (first == 0) * profile.embedding_bytes
+        return range(first + 1, min(self.num_layers, bisect_right(self._sums, self._sums[first] + room)))
+
+    def onward(self, firsts: int) -> int:
+        """`ends` for many starts at once. Both are bit sets of layers."""
+        ends = 0
+        for first in range((firsts & -firsts).bit_length() - 1, firsts.bit_length()):
+            if firsts >> first & 1:
+                ends |= self._end_bits[first]
+        return ends
+
+    @cached_property
+    def _end_bits(self) -> list[int]:
+        return [((1 << len(ends)) - 1) << ends.start for ends in map(self.ends, range(self.num_layers))]
+
+    @cached_property
+    def finishing_bits(self) -> int:
+        return sum(self.finishes(first) << first for first in range(self.num_layers))
+
+    def finishes(self, first: int) -> bool:
+        """Whether it can be the last stage, from `first` on."""
+        if self.fixed:
+            return self.fixed == (first, self.num_layers)
+        return first >= self._tail if first else self._alone
+
+    def takes(self, layers: Layers) -> bool:
+        return self.finishes(layers[0]) if layers[1] == self.num_layers else layers[1] in self.ends(layers[0])
+
+
+Ring = tuple[Candidate, ...]  # in rank order
+
+
+def can_hold(node: Node, layers: Layers) -> bool:
+    profile = node.profile
+    return 0 <= layers[0] < layers[1] <= len(profile.layer_bytes) and profile.needs(layers) <= profile.memory
 
 
 class Split(NamedTuple):
@@ -32,9 +107,11 @@ def fixed_in_order(ring: Ring) -> bool:
 
 
 def least_cost(ring: Ring, transfer: float) -> float:
-    """A quick bound: as if layers could be cut, and memory were no limit."""
-    count, pace = ring[0].num_layers, [member.speed.layer for member in ring]
-    return count * min(pace) + FOLLOWERS * max(transfer, count / sum([1 / each for each in pace]))
+    """A quick lower bound: as if layers were divisible, and memory unlimited."""
+    count, layer_seconds = ring[0].num_layers, [member.speed.layer for member in ring]
+    return count * min(layer_seconds) + NUM_QUEUED_STEPS * max(
+        transfer, count / sum([1 / each for each in layer_seconds])
+    )
 
 
 def split_by_count(ring: Ring, transfer: float) -> Split | None:
@@ -49,19 +126,19 @@ def split_by_count(ring: Ring, transfer: float) -> Split | None:
         most = [count * ring[0].finishes(0)]
     if not all(most) or not sum(least) <= count <= sum(most):
         return None
-    pace = [member.speed.layer for member in ring]
+    layer_seconds = [member.speed.layer for member in ring]
     extra = [member.speed.step for member in ring]
-    extra[-1] += ring[-1].speed.head
+    extra[-1] += ring[-1].speed.lm_head
     # Fill everyone to a level that cannot be too high, and then go on a layer at a time.
-    level = (count - sum(least)) / sum([1 / each for each in pace])
+    level = (count - sum(least)) / sum([1 / each for each in layer_seconds])
     shares = [
         max(low, min(high, int((level - more) / each)))
-        for low, high, each, more in zip(least, most, pace, extra, strict=True)
+        for low, high, each, more in zip(least, most, layer_seconds, extra, strict=True)
     ]
-    seconds = [share * each + more for share, each, more in zip(shares, pace, extra, strict=True)]
+    seconds = [share * each + more for share, each, more in zip(shares, layer_seconds, extra, strict=True)]
     total, slowest = sum(seconds), max(transfer, *seconds)
     # Each member's time with one more layer. Rank 0 loses ties, because it also schedules.
-    offers = [(seconds[rank] + pace[rank], -rank) for rank in range(len(ring)) if shares[rank] < most[rank]]
+    offers = [(seconds[rank] + layer_seconds[rank], -rank) for rank in range(len(ring)) if shares[rank] < most[rank]]
     heapq.heapify(offers)
 
     def give() -> None:
@@ -69,33 +146,33 @@ def split_by_count(ring: Ring, transfer: float) -> Split | None:
         time, negated = heapq.heappop(offers)
         rank = -negated
         shares[rank] += 1
-        total += pace[rank]
+        total += layer_seconds[rank]
         if time > slowest:
             slowest = time
         if shares[rank] < most[rank]:
-            heapq.heappush(offers, ((shares[rank] + 1) * pace[rank] + extra[rank], negated))
+            heapq.heappush(offers, ((shares[rank] + 1) * layer_seconds[rank] + extra[rank], negated))
 
     for _ in range(count - sum(shares)):
         give()
-    cost, best = total + FOLLOWERS * slowest, shares.copy()
+    cost, best = total + NUM_QUEUED_STEPS * slowest, shares.copy()
     # Balanced now. Moving layers on from slow members to fast ones may shorten the lap by more than it costs.
-    shortest = count * min(pace) + sum(extra)
-    while offers and shortest + FOLLOWERS * offers[0][0] < cost:
+    shortest = count * min(layer_seconds) + sum(extra)
+    while offers and shortest + NUM_QUEUED_STEPS * offers[0][0] < cost:
         donors = (rank for rank in range(len(ring)) if shares[rank] > least[rank])
-        donor = max(donors, key=lambda rank: (pace[rank], shares[rank]), default=None)
-        if donor is None or pace[donor] <= pace[-offers[0][1]]:
+        donor = max(donors, key=lambda rank: (layer_seconds[rank], shares[rank]), default=None)
+        if donor is None or layer_seconds[donor] <= layer_seconds[-offers[0][1]]:
             heapq.heappop(offers)
             continue
         give()
         shares[donor] -= 1
-        total -= pace[donor]
-        if total + FOLLOWERS * slowest < cost:
-            cost, best = total + FOLLOWERS * slowest, shares.copy()
+        total -= layer_seconds[donor]
+        if total + NUM_QUEUED_STEPS * slowest < cost:
+            cost, best = total + NUM_QUEUED_STEPS * slowest, shares.copy()
     return Split(cost, list(pairwise(accumulate(best, initial=0))))
 
 
-def split_by_place(ring: Ring, transfer: float, spend: Callable[[int], None]) -> Split | None:
-    """Slower, but it finds a split that fits whenever there is one. `spend` is told of the ranges that it tries."""
+def split_by_range(ring: Ring, transfer: float, spend: Callable[[int], None]) -> Split | None:
+    """Slower, but finds a split that fits whenever there is one. `spend` is called with the number of ranges tried."""
     # The first pass finds how slow the slowest stage must be, and the second the shortest lap given that.
     balanced = _walk(ring, transfer, 0.0, spend)
     path = balanced and _walk(ring, balanced.slowest, 1.0, spend)
@@ -103,7 +180,7 @@ def split_by_place(ring: Ring, transfer: float, spend: Callable[[int], None]) ->
         return None
     layers = list(pairwise(path.cuts))
     seconds = [member.speed.seconds(own, member.num_layers) for member, own in zip(ring, layers, strict=True)]
-    return Split(sum(seconds) + FOLLOWERS * max(transfer, *seconds), layers)
+    return Split(sum(seconds) + NUM_QUEUED_STEPS * max(transfer, *seconds), layers)
 
 
 class _Path(NamedTuple):
@@ -114,7 +191,7 @@ class _Path(NamedTuple):
 
 
 def _walk(ring: Ring, floor: float, lap_weight: float, spend: Callable[[int], None]) -> _Path | None:
-    """Keeps the cheapest way to each layer, rank by rank."""
+    """Dynamic programming: keeps the cheapest path to each layer, rank by rank."""
     count = ring[0].num_layers
     paths = {0: _Path(0.0, 0.0, floor, (0,))}
     rest = sum(member.most_between for member in ring[1:-1]) + ring[-1].most_last  # layers that later ranks can take
@@ -130,8 +207,8 @@ def _walk(ring: Ring, floor: float, lap_weight: float, spend: Callable[[int], No
             spend(1 + len(ends))
             for end in ends:
                 seconds = member.speed.seconds((first, end), count)
-                lap, slowest = path.lap + seconds * (1 + _EVENNESS * (end - first)), max(path.slowest, seconds)
-                cost = lap_weight * lap + FOLLOWERS * slowest
+                lap, slowest = path.lap + seconds * (1 + _TIE_BREAK * (end - first)), max(path.slowest, seconds)
+                cost = lap_weight * lap + NUM_QUEUED_STEPS * slowest
                 if end not in longer or cost < longer[end].cost:
                     longer[end] = _Path(cost, lap, slowest, (*path.cuts, end))
         paths = longer

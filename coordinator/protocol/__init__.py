@@ -1,1 +1,1 @@
-"""From the text of a request to token ids, and from token ids to the text of a reply. No store, and no sockets."""
+"""OpenAI's protocol: from a request to token ids, and from token ids to a reply. No store, and no sockets."""

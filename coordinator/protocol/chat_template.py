@@ -1,4 +1,4 @@
-"""A model's chat template, in a sandbox that offers what `transformers` offers templates, and bounds their work."""
+"""Renders a model's chat template in a Jinja sandbox that matches `transformers`' and bounds the work done."""
 
 import json
 import re
@@ -20,14 +20,14 @@ from .tokenizer import TooManyTokensError
 
 Turn = dict[str, Any]  # a message, as a template takes it
 
-MAX_STEPS = 500_000  # loop passes and item look-ups in one rendering; some templates are quadratic in the messages
+MAX_OPERATIONS = 500_000  # loop passes and item look-ups in one rendering; some templates are quadratic in the messages
 _TAG = "8041793{:07}"  # stands for a message's content; digits survive any filter
 _TAGS = re.compile(r"8041793(\d{7})")
 _NOT_ASCII = re.compile(r"[^\0-~]")
 
 
-class TooManyStepsError(Exception):
-    """The template was stopped after `MAX_STEPS`."""
+class TooManyOperationsError(Exception):
+    """The template was stopped after `MAX_OPERATIONS`."""
 
 
 class ChatTemplate:
@@ -38,7 +38,7 @@ class ChatTemplate:
         sandbox = _Sandbox()
         try:
             tree = sandbox.parse(source)
-            # What it can compare with or look up, and what it writes as it stands.
+            # The strings that it can compare with or look up, and those that it writes literally.
             self.constants = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
             self.names = {node.name for node in tree.find_all(nodes.Name)}
             self.names |= {node.attr for node in tree.find_all(nodes.Getattr)}
@@ -66,7 +66,7 @@ class ChatTemplate:
                 length += len(piece)
                 if length > self._max_length:
                     break
-        except TooManyStepsError:
+        except TooManyOperationsError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             reason = str(error)[:500]
@@ -78,7 +78,7 @@ class ChatTemplate:
         return "".join(pieces)
 
     def deliverable(self, turns: list[Turn]) -> list[Turn]:
-        """The turns in the first form of which the template leaves nothing out."""
+        """The turns in the first form from which the template drops no message."""
         refusal: ApiError | None = None
         for form in self._forms(turns):
             try:
@@ -161,7 +161,7 @@ def _without_system(turns: list[Turn]) -> Iterator[Turn]:
 @dataclass
 class _Rendering:
     originals: Mapping[str, str]
-    steps: int = 0
+    num_operations: int = 0
 
 
 _rendering: ContextVar[_Rendering] = ContextVar("rendering")
@@ -176,7 +176,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        _count_step()  # filters such as `selectattr` loop through here
+        _count_operation()  # filters such as `selectattr` loop through here
         return super().getitem(obj, argument)
 
 
@@ -190,17 +190,17 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _count_step() -> None:
+def _count_operation() -> None:
     # Jinja also evaluates constant expressions as it compiles, outside any rendering.
     if rendering := _rendering.get(None):
-        rendering.steps += 1
-        if rendering.steps > MAX_STEPS:
-            raise TooManyStepsError
+        rendering.num_operations += 1
+        if rendering.num_operations > MAX_OPERATIONS:
+            raise TooManyOperationsError
 
 
 def _counted(items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
-        _count_step()
+        _count_operation()
         yield item
 
 

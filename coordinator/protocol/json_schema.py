@@ -30,7 +30,7 @@ def needs_compiling(wanted: ResponseFormat | None) -> bool:
 
 
 def checked_schema(wanted: ResponseFormat | None) -> str | None:
-    """As the last stage takes it."""
+    """The grammar that the last stage enforces, or None."""
     if wanted is None or wanted.type == "text":
         return None
     if wanted.type == "json_object":

@@ -1,4 +1,4 @@
-"""A model as the coordinator knows it: a card, and the tokenizer in it."""
+"""A model as the coordinator knows it: its metadata, its tokenizer and its chat template."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,20 +6,27 @@ from functools import cached_property, lru_cache
 from itertools import takewhile
 
 from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 from ...comm.messages import ModelMetadata
 from ..errors import bad_request
 from .bodies import Message
-from .chat_template import MAX_STEPS, ChatTemplate, TooManyStepsError
+from .chat_template import MAX_OPERATIONS, ChatTemplate, TooManyOperationsError
 from .control_tokens import ChatEncoder, strings_in
-from .decoding import Decoding, clean_up_spaces
 from .tokenizer import TooManyTokensError, UnbrokenTextError, WindowedTokenizer
 
 MAX_CHAT_CHARACTERS = 2_000_000  # unless the context needs more; a chat is copied several times before it is tokenized
 LONG_TOKEN = 6  # characters, more than a token of prose or code has on average
 
+# What `clean_up_tokenization_spaces` removes the spaces from, in its order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 up.
+_ALPHABET = sorted(ByteLevel.alphabet())
+_UNPRINTABLE = (byte for byte in range(256) if chr(byte) not in _ALPHABET)
+_BYTE_OF = {character: ord(character) if ord(character) < 256 else next(_UNPRINTABLE) for character in _ALPHABET}
 
-class Model:
+
+class RegisteredModel:
     """Never changes, so any thread may use it."""
 
     def __init__(self, name: str, metadata: ModelMetadata, created: float) -> None:
@@ -124,9 +131,50 @@ class Model:
             context = f"the maximum context length of {self.name} is {self.metadata.context_limit} tokens"
             message = f"A prompt has more than {self.metadata.context_limit} tokens, but {context}. Shorten the prompt."
             raise bad_request(message, param, "context_length_exceeded") from None
-        except TooManyStepsError:
-            message = f"The chat template of {self.name} needs more than {MAX_STEPS:,} steps for these messages."
+        except TooManyOperationsError:
+            message = f"The chat template of {self.name} needs more than {MAX_OPERATIONS:,} steps for these messages."
             raise bad_request(f"{message} Send fewer.", param) from None
         except UnbrokenTextError:
             message = f"`{param}` holds a stretch of over 100 KB in which the tokenizer of {self.name} makes no break."
             raise bad_request(f"{message} Shorten it.", param) from None
+
+
+def clean_up_spaces(data: bytes) -> bytes:
+    for spaced in _SPACED:
+        data = data.replace(spaced.encode(), spaced.strip().encode())
+    return data
+
+
+class Decoding:
+    """Where a tokenizer's decoder departs from the metadata's table. Any thread may use it."""
+
+    def __init__(self, metadata: ModelMetadata, tokenizer: Tokenizer) -> None:
+        self._metadata = metadata
+        self._tokenizer = tokenizer
+        self._byte_level = self._decode("a", "Ġ") == "a "
+        byte_ids = {id for byte in range(256) if (id := tokenizer.token_to_id(f"<0x{byte:02X}>")) is not None}
+        self.byte_ids: set[int] = byte_ids if self._decode("<0x41>") == "A" else set()
+        self._special = set(metadata.special_ids)
+        unusual = (byte_ids | tokenizer.get_added_tokens_decoder().keys()) - self.byte_ids - self._special
+        self._unusual = {id: self._later(tokenizer.id_to_token(id) or "") for id in unusual}
+
+    def adds_nothing(self, id: int, trim: int) -> bool:
+        return id in self._special or len(self._metadata.token_bytes[id]) <= trim
+
+    def later(self, id: int) -> bytes:
+        return self._unusual.get(id, self._metadata.token_bytes[id])
+
+    def first(self, id: int) -> bytes:
+        piece = self._tokenizer.id_to_token(id)
+        if piece is None or self._byte_level or (id in self.byte_ids and not self.later(id).isascii()):
+            return self.later(id)
+        return self._decode(piece).encode()
+
+    def _later(self, piece: str) -> bytes:
+        if self._byte_level and all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)  # which may be half a character
+        return self._decode("a", piece)[1:].encode()
+
+    def _decode(self, *pieces: str) -> str:
+        decoder = self._tokenizer.decoder
+        return str(decoder.decode(list(pieces))) if decoder else "".join(pieces)

@@ -71,11 +71,11 @@ class SchemaError(Exception):
 
 
 class Node(dict[str, Any]):
-    """A subschema, with its place in the user's schema as a JSON pointer."""
+    """A subschema, with its location in the user's schema as a JSON pointer."""
 
-    def __init__(self, place: str, keywords: dict[str, Any]) -> None:
+    def __init__(self, pointer: str, keywords: dict[str, Any]) -> None:
         super().__init__(keywords)
-        self.place = place
+        self.pointer = pointer
 
     @property
     def types(self) -> list[str]:
@@ -94,15 +94,15 @@ class Node(dict[str, Any]):
         yield self
 
     def cannot_enforce(self, keyword: str, advice: str) -> SchemaError:
-        return SchemaError(f"`{keyword}` at `{self.place[-200:]}` cannot be enforced. {advice}")
+        return SchemaError(f"`{keyword}` at `{self.pointer[-200:]}` cannot be enforced. {advice}")
 
     def invalid(self, keyword: str, wanted: str) -> SchemaError:
-        return SchemaError(f"`{keyword}` at `{self.place[-200:]}` must be {wanted}.")
+        return SchemaError(f"`{keyword}` at `{self.pointer[-200:]}` must be {wanted}.")
 
 
-def nothing(place: str) -> Node:
+def nothing(pointer: str) -> Node:
     """The schema `false`."""
-    return Node(place, {"enum": []})
+    return Node(pointer, {"enum": []})
 
 
 def type_of(value: Any) -> str:
@@ -117,14 +117,14 @@ class Schema:
 
     def __init__(self, document: dict[str, Any]) -> None:
         self.defs: dict[str, Node] = {}
-        self._resources: dict[str, tuple[Any, str, str]] = {}  # by URI: a subschema, its place and its base URI
-        self._refs: dict[str, str] = {}  # by place
+        self._resources: dict[str, tuple[Any, str, str]] = {}  # by URI: a subschema, its pointer and its base URI
+        self._refs: dict[str, str] = {}  # by pointer
         self._unread: list[tuple[Any, str, str]] = []
         self._tagged: dict[tuple[str, str], str] = {}
         self._index(document, "#", "")
         self.root = self._read(document, "#", "")
-        for raw, place, base in self._unread:  # grows meanwhile
-            self.defs[self._refs[place]] = self._read(raw, place, base)
+        for raw, pointer, base in self._unread:  # grows meanwhile
+            self.defs[self._refs[pointer]] = self._read(raw, pointer, base)
         for node in list(self.nodes()):
             self._apply_discriminator(node)
             self._apply_property_names(node)
@@ -147,17 +147,17 @@ class Schema:
                     tops.append(self.defs[ref])
         return {**node, "$defs": needed} if needed else dict(node)
 
-    def _index(self, raw: Any, place: str, base: str) -> None:
+    def _index(self, raw: Any, pointer: str, base: str) -> None:
         if isinstance(raw, dict):
             outer, base = base, _base(raw, base)
-            if place == "#" or base != outer:
-                self._resources[base] = raw, place, outer
+            if pointer == "#" or base != outer:
+                self._resources[base] = raw, pointer, outer
             for anchor in (raw.get("$anchor"), urldefrag(_id(raw)).fragment):
                 if anchor and isinstance(anchor, str):
-                    self._resources[f"{base}#{anchor}"] = raw, place, outer
+                    self._resources[f"{base}#{anchor}"] = raw, pointer, outer
         for key, value in raw.items() if isinstance(raw, dict) else enumerate(raw):
             if isinstance(value, dict | list):
-                self._index(value, _below(place, key), base)
+                self._index(value, _below(pointer, key), base)
 
     def _refer(self, node: Node, base: str) -> str:
         """The key in `defs` for the node's `$ref`, whose target is read later."""
@@ -166,28 +166,28 @@ class Schema:
         uri, fragment = (base, ref[1:]) if ref.startswith("#") else urldefrag(urljoin(base, ref))
         try:
             if fragment and not fragment.startswith("/"):
-                raw, place, base = self._resources[f"{uri}#{fragment}"]
+                raw, pointer, base = self._resources[f"{uri}#{fragment}"]
             else:
-                raw, place, base = self._resources[uri]
+                raw, pointer, base = self._resources[uri]
                 for part in unquote(fragment).split("/")[1:]:
                     key = int(part) if isinstance(raw, list) else part.replace("~1", "/").replace("~0", "~")
-                    raw, place, base = raw[key], _below(place, key), _base(raw, base)
+                    raw, pointer, base = raw[key], _below(pointer, key), _base(raw, base)
         except (LookupError, TypeError, ValueError):
             advice = f"The schema has no {ref[:200]!r}, and none is fetched. Put it under `$defs`."
             raise node.cannot_enforce("$ref", advice) from None
-        if place not in self._refs:
-            self._refs[place] = f"{DEFS}{len(self._refs)}"
-            self._unread.append((raw, place, base))
-        return self._refs[place]
+        if pointer not in self._refs:
+            self._refs[pointer] = f"{DEFS}{len(self._refs)}"
+            self._unread.append((raw, pointer, base))
+        return self._refs[pointer]
 
-    def _read(self, raw: Any, place: str, base: str) -> Node:
+    def _read(self, raw: Any, pointer: str, base: str) -> Node:
         if isinstance(raw, bool):
-            return Node(place, {}) if raw else nothing(place)
+            return Node(pointer, {}) if raw else nothing(pointer)
         if not isinstance(raw, dict):
-            raise SchemaError(f"`{place[-200:]}` must be a schema: an object, true or false.")
-        node, base = _enforced(Node(place, raw)), _base(raw, base)
+            raise SchemaError(f"`{pointer[-200:]}` must be a schema: an object, true or false.")
+        node, base = _enforced(Node(pointer, raw)), _base(raw, base)
         for keyword, value in node.items():
-            below = _below(place, keyword)
+            below = _below(pointer, keyword)
             if keyword in _ONE:
                 node[keyword] = self._read(value, below, base)
             elif keyword in _LISTED:
@@ -205,7 +205,7 @@ class Schema:
     def _replace_format(self, node: Node) -> None:
         name = node.pop("format")
         if name in _FORMAT_AS:
-            node["allOf"] = [*node.get("allOf", ()), self._read(_FORMAT_AS[name], node.place, "")]
+            node["allOf"] = [*node.get("allOf", ()), self._read(_FORMAT_AS[name], node.pointer, "")]
         elif name not in _ANY_STRING:
             advice = f"Replace {name[:40]!r} with a `pattern` (in pydantic, use `str`), or use {', '.join(_FORMATS)}."
             raise node.cannot_enforce("format", advice)
@@ -221,11 +221,11 @@ class Schema:
         """A copy, since other places may use the node with no need of the tag."""
         self._apply_discriminator(node)
         self._apply_property_names(node)
-        copy = Node(node.place, node)
+        copy = Node(node.pointer, node)
         if "$ref" in node:
             if (key := (node["$ref"], tag)) not in self._tagged:
                 self._tagged[key] = f"{DEFS}tagged{len(self._tagged)}"
-                self.defs[self._tagged[key]] = nothing(node.place)  # for a union that is a member of itself
+                self.defs[self._tagged[key]] = nothing(node.pointer)  # for a union that is a member of itself
                 self.defs[self._tagged[key]] = self._requiring(self.defs[node["$ref"]], tag)
             copy["$ref"] = self._tagged[key]
         elif unions := [keyword for keyword in ("oneOf", "anyOf") if keyword in node]:
@@ -239,15 +239,14 @@ class Schema:
         if (names := node.pop("propertyNames", None)) is None:
             return
         names = self.defs[names["$ref"]] if list(names) == ["$ref"] else names
-        if list(rule := {key: value for key, value in names.items() if (key, value) != ("type", "string")}) == [
-            "allOf"
-        ]:
-            rule = rule["allOf"][0] if len(rule["allOf"]) == 1 else rule
+        rule = {key: value for key, value in names.items() if (key, value) != ("type", "string")}
+        if list(rule) == ["allOf"] and len(rule["allOf"]) == 1:
+            rule = rule["allOf"][0]
         if not rule:
             return
         if "properties" in node or "patternProperties" in node:
             raise node.cannot_enforce("propertyNames", "Use it without `properties` and `patternProperties`.")
-        values, listed = node.get("additionalProperties", Node(node.place, {})), _values(names)
+        values, listed = node.get("additionalProperties", Node(node.pointer, {})), _values(names)
         if listed is not None and len(rule) == 1 and all(isinstance(name, str) for name in listed):
             node["properties"] = dict.fromkeys(listed, values)
         elif list(rule) == ["pattern"] or rule == {"format": "uuid"}:
@@ -256,7 +255,7 @@ class Schema:
             node["patternProperties"] = {f"^(?s:.){{{rule.get('minLength', 0)},{rule.get('maxLength', '')}}}$": values}
         else:
             raise node.cannot_enforce("propertyNames", "Give it only an `enum` of strings, a `pattern`, or lengths.")
-        node["additionalProperties"] = nothing(node.place)
+        node["additionalProperties"] = nothing(node.pointer)
 
     def _exclusive(self, members: list[Node]) -> bool:
         return all(self._disjoint(first, second, frozenset()) for first, second in combinations(members, 2))
@@ -291,7 +290,7 @@ def _enforced(node: Node) -> Node:
         raise node.invalid("type", f"one of {', '.join(KEYWORDS_OF)}, or a list of them")
     typed = {keyword for keywords in KEYWORDS_OF.values() for keyword in keywords}
     wanted = {*_GENERAL, *(_UNENFORCED.keys() - typed), *(key for name in node.types for key in KEYWORDS_OF[name])}
-    node = Node(node.place, {keyword: value for keyword, value in node.items() if keyword in wanted})
+    node = Node(node.pointer, {keyword: value for keyword, value in node.items() if keyword in wanted})
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
     node.pop("additionalItems", None)
@@ -367,7 +366,7 @@ def _kinds(node: Node) -> set[str]:
 
 def _property(node: Node, name: str) -> Node:
     """A schema that the property fits, if the node has it."""
-    anything = Node(node.place, {})
+    anything = Node(node.pointer, {})
     other = anything if "patternProperties" in node else node.get("additionalProperties", anything)
     found: Node = node.get("properties", {}).get(name, other)
     return found
@@ -383,5 +382,5 @@ def _base(raw: Any, outer: str) -> str:
     return urljoin(outer, named) if named else outer
 
 
-def _below(place: str, key: object) -> str:
-    return f"{place}/{str(key).replace('~', '~0').replace('/', '~1')}"
+def _below(pointer: str, key: object) -> str:
+    return f"{pointer}/{str(key).replace('~', '~0').replace('/', '~1')}"

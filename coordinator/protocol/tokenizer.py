@@ -73,17 +73,17 @@ class WindowedTokenizer:
         source = _Source(text, self._margin)
         window, first, count = self._read(source, "", 0, self._window), 0, 0
         while window.end < len(text):
-            seam = window.end - self._margin
-            last = window.index(seam)
+            boundary = window.end - self._margin
+            last = window.index(boundary)
             if count + last - first > limit:
                 raise TooManyTokensError
-            room = _room(window, text)
-            if following := self._follow(source, window, last, must=not room):
+            growth = _max_growth(window, text)
+            if following := self._follow(source, window, last, must=not growth):
                 yield Run(window, first, window.encoding.ids[first:last])
                 count += last - first
-                window, first = following, following.index(seam)
-            elif room:
-                window = self._read(source, window.lead, window.start, window.end + room)
+                window, first = following, following.index(boundary)
+            elif growth:
+                window = self._read(source, window.lead, window.start, window.end + growth)
             else:
                 raise UnbrokenTextError
         yield Run(window, first, window.encoding.ids[first:])
@@ -148,7 +148,7 @@ def _cost(window: Window, text: str) -> int:
     return len(text[window.start : window.end].encode()) + 3 * len(window.encoding)
 
 
-def _room(window: Window, text: str) -> int:
+def _max_growth(window: Window, text: str) -> int:
     """The characters by which a window may grow, even if each of their bytes is a token. 0 if that is too few."""
     size = max(0, _MAX_COST - _cost(window, text)) // 4
     more = text[window.end : window.end + min(size, window.end - window.start)]

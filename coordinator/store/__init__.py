@@ -1,1 +1,1 @@
-"""What the coordinator keeps on disk."""
+"""The database: jobs, batches, files and the cluster's state, in SQLite or PostgreSQL."""

@@ -1,19 +1,140 @@
-"""Stored batches. Each method is one transaction. Only the core's thread writes; any thread may read."""
+"""Batches: their records, and their tables.
+
+Each method of the store is one transaction. Only the core's thread writes; any thread may read.
+"""
 
 from collections.abc import Collection, Generator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 from sqlalchemy import Connection, Engine, Row, func, select
 
-from ..batches.batch import Batch, Entry, Order, Outcome, Output, Progress, Report, Stop
-from ..errors import not_found
-from ..jobs.job import Status
-from .files import File, add_chunk, publish, reserve
-from .ids import new_id
+from ..errors import Problem, not_found
+from ..protocol.job import Status
+from .files import File, add_chunk, new_id, publish, reserve
 from .jobs import Submission, insert_jobs, read_problem, write_problem
 from .schema import batch_entries, batches, jobs
+
+MAX_REQUESTS = 50_000
+
+Endpoint = Literal["/v1/completions", "/v1/chat/completions"]
+Phase = Literal["counting", "feeding", "draining", "writing", "done"]
+BatchStatus = Literal[
+    "validating", "in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled"
+]
+
+
+class Cursor(Struct, frozen=True):
+    """A position in the input file, after a line: in bytes, and that line's number."""
+
+    offset: int = 0
+    line: int = 0
+
+
+class BatchOptions(Struct, frozen=True, kw_only=True):
+    """What the user asked for. It is stored, so a new field needs a default."""
+
+    endpoint: Endpoint
+    window: str
+    created: float
+    expires: float
+    metadata: dict[str, str] | None
+    output_seconds: int | None  # how long its output files are kept
+
+
+class Stop(Struct, frozen=True):
+    """Why and when a batch was cut short."""
+
+    reason: Literal["cancelled", "expired"]
+    time: float
+
+    @property
+    def problem(self) -> Problem:
+        cause = "was cancelled" if self.reason == "cancelled" else "reached the end of its completion window"
+        return Problem(400, f"The batch {cause} before this request had finished.", f"batch_{self.reason}")
+
+
+class Output(Struct, frozen=True):
+    """How much of a result file has been written."""
+
+    file: str
+    size: int = 0
+    lines: int = 0
+
+
+class Progress(Struct, frozen=True, kw_only=True):
+    """Stored together with each slice of work, so that a restart does none twice. A new field needs a default."""
+
+    phase: Phase = "counting"
+    cursor: Cursor = Cursor()  # in the input file, which is read once to count and once to feed
+    total: int = 0
+    refused: int = 0  # requests that never became jobs
+    skipped: int = 0  # those of `refused` that were read after the batch had stopped
+    stopped: int | None = None  # lines of the error file that were cancelled or expired; None if never counted
+    started: float | None = None
+    finalizing: float | None = None
+    ended: float | None = None
+    problem: Problem | None = None  # with the file as a whole
+    results: Output | None = None
+    errors: Output | None = None
+    copied: int = 0  # bytes of the next request's long reply that are already in the results
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def stoppable(self) -> bool:
+        return self.phase not in ("writing", "done")
+
+
+@dataclass(frozen=True)
+class Batch:
+    id: str
+    input_file: str
+    options: BatchOptions
+    progress: Progress
+    stop: Stop | None = None
+
+    @property
+    def status(self) -> BatchStatus:
+        phase = self.progress.phase
+        if phase == "done":
+            return "failed" if self.progress.problem else self.stop.reason if self.stop else "completed"
+        if self.stop is not None:
+            return "cancelling" if self.stop.reason == "cancelled" else "finalizing"
+        return "validating" if phase == "counting" else "finalizing" if phase == "writing" else "in_progress"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One request of a batch: the job that it became, or why it became none."""
+
+    line: int
+    custom_id: str | None
+    job: str | None = None
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a request ended. One with neither a result nor a problem was cancelled."""
+
+    entry: Entry
+    result: bytes | None
+    problem: Problem | None
+    prompt_tokens: int
+    generated_tokens: int
+
+
+@dataclass(frozen=True)
+class OutputChunk:
+    """The next part of both result files: the requests up to and including `line`."""
+
+    line: int
+    results: bytes
+    errors: bytes
+    progress: Progress
 
 
 class BatchStore:
@@ -23,7 +144,7 @@ class BatchStore:
     def add(self, batch: Batch) -> None:
         row = batches.insert().values(id=batch.id, input_file=batch.input_file, active=True)
         with self._engine.begin() as db:
-            db.execute(row.values(ordered=msgpack.encode(batch.order), progress=msgpack.encode(batch.progress)))
+            db.execute(row.values(ordered=msgpack.encode(batch.options), progress=msgpack.encode(batch.progress)))
 
     def stop(self, id: str, stop: Stop) -> Batch:
         """A batch that was stopped before, or whose requests have all ended, stays as it is."""
@@ -53,17 +174,17 @@ class BatchStore:
             reserve(db, errors.file, expires=None)
             _advance(db, batch.id, progress)
 
-    def append(self, batch: Batch, report: Report) -> None:
-        """An entry leaves in the transaction that reports it, so it is reported once."""
+    def append(self, batch: Batch, chunk: OutputChunk) -> None:
+        """Entries are deleted in the transaction that reports them, so each is reported once."""
         with self._engine.begin() as db:
-            for output, data in zip(_outputs(batch), (report.results, report.errors), strict=True):
+            for output, data in zip(_outputs(batch), (chunk.results, chunk.errors), strict=True):
                 if data:
                     add_chunk(db, output.file, output.size, data)
-            db.execute(batch_entries.delete().filter_by(batch=batch.id).where(batch_entries.c.line <= report.line))
-            _advance(db, batch.id, report.progress)
+            db.execute(batch_entries.delete().filter_by(batch=batch.id).where(batch_entries.c.line <= chunk.line))
+            _advance(db, batch.id, chunk.progress)
 
     def finish(self, batch: Batch, now: float) -> None:
-        created, seconds = batch.progress.finalizing or now, batch.order.output_seconds
+        created, seconds = batch.progress.finalizing or now, batch.options.output_seconds
         with self._engine.begin() as db:
             for output, kind in zip(_outputs(batch), ("output", "error"), strict=True):
                 expires = 0 if not output.lines else None if seconds is None else created + seconds
@@ -94,11 +215,6 @@ class BatchStore:
         query = select(jobs.c.status, func.count()).where(jobs.c.batch == id, jobs.c.status.in_(statuses))
         with self._engine.connect() as db:
             return dict.fromkeys(statuses, 0) | {row[0]: row[1] for row in db.execute(query.group_by(jobs.c.status))}
-
-    def open_jobs(self, id: str) -> tuple[int, int]:
-        """How many are queued, and how many running."""
-        counts = self.count_jobs(id, ["submitted", "running"])
-        return counts["submitted"], counts["running"]
 
     def first_lines(self, id: str, custom_ids: Collection[str]) -> dict[str, int]:
         custom_id = batch_entries.c.custom_id
@@ -143,6 +259,6 @@ def _entry_row(batch: str, entry: Entry) -> dict[str, Any]:
 
 
 def _batch(row: Row[*tuple[Any, ...]]) -> Batch:
-    order, progress = msgpack.decode(row.ordered, type=Order), msgpack.decode(row.progress, type=Progress)
+    options, progress = msgpack.decode(row.ordered, type=BatchOptions), msgpack.decode(row.progress, type=Progress)
     stop = None if row.stop is None else msgpack.decode(row.stop, type=Stop)
-    return Batch(row.id, row.input_file, order, progress, stop)
+    return Batch(row.id, row.input_file, options, progress, stop)

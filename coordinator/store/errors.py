@@ -1,4 +1,4 @@
-"""What is said when the store cannot be used."""
+"""Errors of the store, and which of the drivers' errors count as an outage."""
 
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import DBAPIError, OperationalError
@@ -26,7 +26,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def as_outage(context: ExceptionContext) -> OperationalError | None:
-    """That is the class that requests answer with a 503, and that background work waits out."""
+    """Reclassifies an outage as `OperationalError`, which requests answer with a 503 and background work waits out."""
     error = context.original_exception
     if _code_of(error).startswith(_OUTAGES):
         return OperationalError(context.statement, None, error, connection_invalidated=context.is_disconnect)

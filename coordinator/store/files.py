@@ -1,6 +1,8 @@
 """Stored files, in chunks. Only the core's thread writes; any thread may read."""
 
 import io
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,13 +11,18 @@ from typing import IO, Any
 from sqlalchemy import ColumnElement, Connection, Engine, Integer, LargeBinary, Row, and_, cast, func, or_, select
 
 from ..errors import ApiError, not_found
+from .database import LOG_BYTES, free_bytes
 from .errors import no_room
 from .schema import batches, file_chunks, files
-from .sqlite import LOG_BYTES, free_bytes
 
 CHUNK_BYTES = 2**20
 INLINE_BYTES = 2**18  # of JSON in a job's own row, all of which SQLite copies at each change
 _SWEPT_AT_ONCE = 4  # chunks
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by age, so a page can start after one that is gone, and an index grows only at its end."""
+    return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
 
 
 def is_blob(stored: bytes) -> bool:
@@ -26,7 +33,7 @@ def is_blob(stored: bytes) -> bool:
 @dataclass(frozen=True)
 class File:
     id: str
-    name: str  # only ever text: nothing on disk is called by it
+    name: str  # only ever shown: no path on disk is made from it
     purpose: str
     size: int
     created: float
@@ -34,7 +41,7 @@ class File:
 
 
 class FileStore:
-    """A file goes by expiring. Users lose it at once, but its chunks stay for as long as anything needs them."""
+    """A file is deleted by expiring it. Users lose it at once, but its chunks stay while anything needs them."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -84,7 +91,7 @@ class FileStore:
             db.execute(files.update().filter_by(id=id).values(expires=0))
 
     def sweep(self, now: float) -> bool:
-        """Frees a part of one expired file. Whether there was any."""
+        """Deletes a few chunks of one expired file. Returns whether there was one."""
         in_use = select(batches.c.input_file).where(batches.c.active)
         expired = select(files.c.id).where(files.c.expires <= now, files.c.id.not_in(in_use))
         with self._engine.connect() as db:

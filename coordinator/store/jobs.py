@@ -1,24 +1,36 @@
-"""Stored jobs. Each method is one transaction."""
+"""The jobs table: the queue, leases, results and search. Each method is one transaction."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, fields
+from functools import reduce
 from itertools import accumulate
 from typing import Any
 
 from msgspec import msgpack
-from sqlalchemy import ColumnElement, Connection, Engine, Executable, Row, bindparam, func, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Engine,
+    Executable,
+    LargeBinary,
+    Row,
+    bindparam,
+    cast,
+    func,
+    literal,
+    or_,
+    select,
+)
 
 from ..errors import Problem
-from ..jobs.job import Job, Status
-from ..jobs.lanes import BATCH_LANE, WATCHED_LANES, Lane, lane_of
-from ..protocol.plan import Plan, read_plan, write_plan
+from ..protocol.job import BATCH_LANE, WATCHED_LANES, Job, Lane, Status, lane_of
+from ..protocol.job_spec import JobSpec, read_spec, write_spec
+from .database import unsynced
 from .files import INLINE_BYTES
 from .schema import job_counts, jobs, long_plans
-from .search import mentions
-from .sqlite import unsynced
 
 _PREVIEW_CHARACTERS = 100
-_LOADED_BYTES = 4 << 20  # of requests or plans, in one look at the store
+_LOADED_BYTES = 4 << 20  # of requests or specs, in one read of the store
 _LARGE = ("request", "plan", "transcript", "result")
 _SMALL = [column for column in jobs.c if column.name not in _LARGE]
 
@@ -26,8 +38,8 @@ _SMALL = [column for column in jobs.c if column.name not in _LARGE]
 _INSERT = jobs.insert()
 _UPDATE = jobs.update().where(jobs.c.id == bindparam("job"))
 _LEASE = _UPDATE.values(status="running", started=func.coalesce(jobs.c.started, bindparam("now")))
-_PLAN = func.coalesce(jobs.c.plan, select(long_plans.c.plan).filter_by(job=jobs.c.id).scalar_subquery())
-_JOBS = select(*_SMALL, _PLAN.label("plan"), jobs.c.transcript, jobs.c.result).order_by(jobs.c.number)
+_SPEC = func.coalesce(jobs.c.plan, select(long_plans.c.plan).filter_by(job=jobs.c.id).scalar_subquery())
+_JOBS = select(*_SMALL, _SPEC.label("plan"), jobs.c.transcript, jobs.c.result).order_by(jobs.c.number)
 _JOBS_BY_ID = _JOBS.where(jobs.c.id.in_(bindparam("ids", expanding=True)))
 _LONG_SIZE = select(func.length(long_plans.c.plan)).filter_by(job=jobs.c.id).scalar_subquery()
 _SIZE = func.coalesce(func.length(jobs.c.plan), _LONG_SIZE, 0) + func.coalesce(func.length(jobs.c.transcript), 0)
@@ -45,6 +57,9 @@ _RECORD_BY_ID = _RECORD.filter_by(id=bindparam("key"))
 _RECORD_BY_KEY = _RECORD.filter_by(idempotency_key=bindparam("key"))
 _COUNTS = select(job_counts.c.status, func.sum(job_counts.c.jobs)).group_by(job_counts.c.status)
 _QUEUE_LENGTH = select(job_counts.c.jobs).filter_by(status="submitted", bulk=False)
+
+_WHITE_SPACE = " \t\n\r\f\u00a0\u202f\u2028\u2029\u3000"
+_ID_CHARACTERS = 4  # a shorter part would be found in many ids by chance
 
 
 @dataclass(frozen=True)
@@ -83,6 +98,9 @@ class Record:
     result: bytes | None
 
 
+_PLAIN_FIELDS = [each.name for each in fields(Record) if each.name not in ("preview", "problem", *_LARGE)]
+
+
 class JobStore:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -91,18 +109,18 @@ class JobStore:
         with self._engine.begin() as db:
             insert_jobs(db, submissions)
 
-    def set_plans(self, plans: Sequence[tuple[Job, str | None, Plan | None]]) -> None:
-        """The output of an earlier plan goes with it."""
+    def set_specs(self, specs: Sequence[tuple[Job, str | None, JobSpec | None]]) -> None:
+        """The output of an earlier spec is discarded with it."""
         blank = {"transcript": None, "generated_tokens": 0}
-        rows = [{"job": job.id, "model": model} | blank | _plan_columns(job, plan) for job, model, plan in plans]
+        rows = [{"job": job.id, "model": model} | blank | _spec_columns(job, spec) for job, model, spec in specs]
         if rows:
             with self._engine.begin() as db:
                 db.execute(long_plans.delete().where(long_plans.c.job.in_([row["job"] for row in rows])))
-                db.execute(_UPDATE, [_without_long_plan(db, str(row["job"]), row) for row in rows])
+                db.execute(_UPDATE, [_without_long_spec(db, str(row["job"]), row) for row in rows])
 
     def set_lane(self, job: Job) -> None:
         with unsynced(self._engine) as db:  # its reader will come back
-            db.execute(_UPDATE, {"job": job.id, "lane": _lane(job)})
+            db.execute(_UPDATE, {"job": job.id, "lane": job.lane})
 
     def lease(self, leased: Sequence[Job], epoch: int, now: float) -> None:
         with unsynced(self._engine) as db:  # a job whose lease is lost is only leased again
@@ -110,7 +128,7 @@ class JobStore:
 
     def requeue(self, returned: Sequence[Job]) -> None:
         queued = {"status": "submitted", "epoch": None}
-        self._update([{"job": it.id, "lane": _lane(it)} | queued | _output(it, True) for it in returned])
+        self._update([{"job": it.id, "lane": it.lane} | queued | _output(it, True) for it in returned])
 
     def end(self, ends: Sequence[End], now: float) -> None:
         self._update([_end_row(end, now) for end in ends])
@@ -119,7 +137,7 @@ class JobStore:
         return next(iter(self._load(jobs.c.id == id)), None)
 
     def size(self, id: str) -> int:
-        """The bytes of its plan and its output."""
+        """The bytes of the job's spec and output."""
         with self._engine.connect() as db:
             return db.scalar(_SIZE_BY_ID, {"job": id}) or 0
 
@@ -143,13 +161,13 @@ class JobStore:
             return [_job(row) for row in db.execute(_JOBS_BY_ID, {"ids": ids})]
 
     def queued(self, model: str, lane: Lane, limit: int) -> dict[str, int]:
-        """The ids of the oldest, each with its prompt tokens."""
+        """The ids of the oldest, each with its number of prompt tokens."""
         query, key = (_QUEUED_BY_LANE, {"lane": lane}) if lane else (_QUEUED_BY_BULK, {"bulk": lane == BATCH_LANE})
         with self._engine.connect() as db:
             return {row.id: row.prompt_tokens for row in db.execute(query, {"model": model, "limit": limit} | key)}
 
     def unchecked(self, models: Collection[str | None], limit: int) -> list[tuple[Job, bytes]]:
-        """Jobs of these models that have no plan, each with its request. Interactive ones come first."""
+        """These models' jobs that have no spec yet, each with its request. Batch work comes last."""
         found: list[tuple[Job, bytes]] = []
         size = 0
         with self._engine.connect() as db:
@@ -178,7 +196,7 @@ class JobStore:
         batch: str | None = None,
         search: str | None = None,
     ) -> list[Record]:
-        """Newest first, starting after the job with that id. Any thread may call it."""
+        """Newest first, after the job with that id. Any thread may call it."""
         # The numbers are chosen first, because an index can give them without a look at the rows.
         numbers = select(jobs.c.number).where(*self._filters(search, status=status, model=model, batch=batch))
         if after is not None:
@@ -187,11 +205,9 @@ class JobStore:
         with self._engine.connect() as db:
             return [_record(row, None, None) for row in db.execute(query.order_by(jobs.c.number.desc()))]
 
-    def counts(
-        self, model: str | None = None, batch: str | None = None, search: str | None = None
-    ) -> dict[Status, int]:
+    def counts(self, search: str | None = None, **equal: str | None) -> dict[Status, int]:
         """With a filter it reads every job that matches, so call it off the core's thread."""
-        filters = self._filters(search, model=model, batch=batch)
+        filters = self._filters(search, **equal)
         query = select(jobs.c.status, func.count()).where(*filters).group_by(jobs.c.status) if filters else _COUNTS
         with self._engine.connect() as db:
             return {status: int(count) for status, count in db.execute(query) if count}
@@ -203,7 +219,7 @@ class JobStore:
 
     def _filters(self, search: str | None, **equal: str | None) -> list[ColumnElement[bool]]:
         filters = [jobs.c[name] == value for name, value in equal.items() if value is not None]
-        return [*filters, mentions(search, self._engine.name)] if search else filters
+        return [*filters, _mentions(search, self._engine.name)] if search else filters
 
     def _update(self, rows: list[dict[str, Any]]) -> None:
         if rows:
@@ -221,7 +237,7 @@ class JobStore:
 
 
 def insert_jobs(db: Connection, submissions: Sequence[Submission]) -> None:
-    db.execute(_INSERT, [_without_long_plan(db, each.job.id, _new_row(each)) for each in submissions])
+    db.execute(_INSERT, [_without_long_spec(db, each.job.id, _new_row(each)) for each in submissions])
 
 
 def write_problem(problem: Problem | None) -> bytes | None:
@@ -246,35 +262,31 @@ def _new_row(submission: Submission) -> dict[str, Any]:
         "generated_tokens": 0,
         "preview": submission.preview[:_PREVIEW_CHARACTERS].encode(),
         "request": submission.request,
-    } | _plan_columns(job, job.plan if job.planned else None)
+    } | _spec_columns(job, job.spec if job.checked else None)
 
 
-def _without_long_plan(db: Connection, job: str, row: dict[str, Any]) -> dict[str, Any]:
-    """Stores a long one apart."""
+def _without_long_spec(db: Connection, job: str, row: dict[str, Any]) -> dict[str, Any]:
+    """Moves a long spec to its own table."""
     if len(row["plan"] or b"") <= INLINE_BYTES:
         return row
     db.execute(long_plans.insert(), {"job": job, "plan": row["plan"]})
     return row | {"plan": None}
 
 
-def _lane(job: Job) -> int:
-    return lane_of(job, job.plan if job.planned else None)
-
-
-def _plan_columns(job: Job, plan: Plan | None) -> dict[str, Any]:
-    if plan is None:
+def _spec_columns(job: Job, spec: JobSpec | None) -> dict[str, Any]:
+    if spec is None:
         return {"checked": False, "plan": None, "prompt_tokens": None, "fingerprint": None, "lane": BATCH_LANE}
     return {
         "checked": True,
-        "plan": write_plan(plan),
-        "prompt_tokens": plan.prompt_tokens,
-        "fingerprint": plan.fingerprint,
-        "lane": lane_of(job, plan),
+        "plan": write_spec(spec),
+        "prompt_tokens": spec.num_prompt_tokens,
+        "fingerprint": spec.fingerprint,
+        "lane": lane_of(job, spec),
     }
 
 
 def _output(job: Job, keep: bool) -> dict[str, Any]:
-    return {"transcript": job.transcript() if keep else None, "generated_tokens": job.generated}
+    return {"transcript": job.transcript() if keep else None, "generated_tokens": job.num_generated}
 
 
 def _end_row(end: End, now: float) -> dict[str, Any]:
@@ -296,26 +308,39 @@ def _job(row: Row[*tuple[Any, ...]]) -> Job:
         problem=read_problem(row.problem),
     )
     if row.plan is not None:
-        job.set_plan(read_plan(row.plan))
+        job.set_spec(read_spec(row.plan))
     if row.transcript is not None:
         job.restore(row.transcript)
     return job
 
 
 def _record(row: Row[*tuple[Any, ...]], request: bytes | None, result: bytes | None) -> Record:
-    return Record(
-        id=row.id,
-        status=row.status,
-        model=row.model,
-        fingerprint=row.fingerprint,
-        batch=row.batch,
-        preview=row.preview.decode(),
-        created=row.created,
-        started=row.started,
-        ended=row.ended,
-        prompt_tokens=row.prompt_tokens,
-        generated_tokens=row.generated_tokens,
-        problem=read_problem(row.problem),
-        request=request,
-        result=result,
-    )
+    columns = {name: getattr(row, name) for name in _PLAIN_FIELDS}
+    problem = read_problem(row.problem)
+    return Record(**columns, preview=row.preview.decode(), problem=problem, request=request, result=result)
+
+
+def _mentions(text: str, dialect: str) -> ColumnElement[bool]:
+    """Whether `text` is part of the job's id or preview, alike on both databases. In bytes, as either may hold NUL.
+
+    The case of ASCII letters is ignored, and so is white space, which a list shows differently from how it was sent.
+    """
+    part = literal(text.translate(dict.fromkeys(map(ord, _WHITE_SPACE))).encode().lower(), LargeBinary)
+    if dialect == "sqlite":
+        in_preview = func.instr(cast(_folded(jobs.c.preview, _WHITE_SPACE), LargeBinary), part)
+        in_id = func.instr(jobs.c.id, text.lower())
+    else:
+        preview = func.decode(_folded(func.encode(jobs.c.preview, "escape"), map(_escaped, _WHITE_SPACE)), "escape")
+        in_preview = func.pg_catalog.position(preview, part)
+        in_id = func.strpos(jobs.c.id, literal(text.lower(), jobs.c.id.type))
+    return or_(in_preview > 0, in_id > 0) if len(text) >= _ID_CHARACTERS else in_preview > 0
+
+
+def _folded(text: ColumnElement[Any], spaces: Iterable[str]) -> ColumnElement[Any]:
+    lowered: ColumnElement[Any] = func.lower(text)
+    return reduce(lambda folded, space: func.replace(folded, space, ""), spaces, lowered)
+
+
+def _escaped(character: str) -> str:
+    """As in PostgreSQL's escape format."""
+    return character if character.isascii() else "".join(f"\\{byte:o}" for byte in character.encode())

@@ -1,4 +1,4 @@
-"""How much the store holds, unless flags say otherwise."""
+"""Defaults of the coordinator's options. The command imports them at start-up, so this file imports nothing."""
 
 MAX_QUEUE = 1_000_000  # waiting jobs, those of batches aside
 KEEP_DAYS = 30.0

@@ -1,8 +1,8 @@
 """The store on a PostgreSQL server, which can restart, or be cut off, under a running coordinator.
 
 Every connection shares an advisory lock that a new coordinator must first get alone, so none starts while another has
-a connection. Every commit also swaps a random mark in the database. A coordinator that comes back to a mark that it
-did not leave has been replaced, and writes no more.
+a connection. Every commit also replaces a random fencing token, the mark. A coordinator that reconnects to a mark that
+it did not write has been superseded, and writes no more.
 """
 
 import secrets
@@ -20,7 +20,7 @@ from sqlalchemy.engine import ExceptionContext
 from .errors import StoreError, Superseded, cause_of
 
 _LOCK = int.from_bytes(b"towline")
-_DOUBT_SECONDS = 30  # that a commit whose answer was lost waits for the server, to ask what became of it
+_IN_DOUBT_SECONDS = 30  # for which a commit whose answer was lost waits for the server, to learn its outcome
 # Each side gives up on a silent other within half a minute. The server then frees a dead coordinator's lock.
 _CLIENT_SETTINGS = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 25_000}
 _SERVER_SETTINGS = "SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_user_timeout = 25000"
@@ -30,35 +30,35 @@ _SERVER_SETTINGS = "SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 
 def open_postgres(url: str) -> Iterator[Engine]:
     given = _parse(url)
     host = ":".join(str(given[part]) for part in ("host", "port") if part in given)
-    place = f"postgresql://{host}/{given.get('dbname', '')}"
-    tenure = _Tenure(_CLIENT_SETTINGS | {"application_name": "towline", "client_encoding": "UTF8"} | given)
-    engine = create_engine("postgresql+psycopg://", creator=tenure.connect, max_overflow=32, logging_name=place)
-    event.listen(engine, "handle_error", _redial_if_read_only)
+    location = f"postgresql://{host}/{given.get('dbname', '')}"
+    ownership = _Ownership(_CLIENT_SETTINGS | {"application_name": "towline", "client_encoding": "UTF8"} | given)
+    engine = create_engine("postgresql+psycopg://", creator=ownership.connect, max_overflow=32, logging_name=location)
+    event.listen(engine, "handle_error", _reconnect_if_read_only)
     try:
-        with tenure.begin():
+        with ownership.begin():
             engine.pool.connect().close()  # it stays in the pool, and holds the lock from here on
     except psycopg.errors.LockNotAvailable:
-        raise StoreError(f"Another coordinator is using {place}. Stop it, or choose another --database.") from None
+        raise StoreError(f"Another coordinator is using {location}. Stop it, or choose another --database.") from None
     except psycopg.errors.ReadOnlySqlTransaction as error:
         advice = "Give --database the primary rather than a standby, or turn off default_transaction_read_only."
-        raise StoreError(f"Cannot keep state in {place}: it is read-only ({cause_of(error)}). {advice}") from None
+        raise StoreError(f"Cannot keep state in {location}: it is read-only ({cause_of(error)}). {advice}") from None
     except psycopg.Error as error:
         advice = "Check that the server is up, and the user, password and database in --database."
-        raise StoreError(f"Cannot keep state in {place}: {cause_of(error)}. {advice}") from None
+        raise StoreError(f"Cannot keep state in {location}: {cause_of(error)}. {advice}") from None
     try:
         yield engine
     finally:
         engine.dispose()
 
 
-def _redial_if_read_only(context: ExceptionContext) -> None:
+def _reconnect_if_read_only(context: ExceptionContext) -> None:
     """A session can stay read-only after the cause has gone, and after a failover the name leads to another server."""
     if isinstance(context.original_exception, psycopg.errors.ReadOnlySqlTransaction):
         context.is_disconnect = True
 
 
 def _parse(url: str) -> dict[str, Any]:
-    """A stray sign puts part of the password where errors would quote it, so nothing of such a URL is repeated."""
+    """An unescaped character puts part of the password where errors would quote it, so no error repeats the URL."""
     with suppress(psycopg.Error, UnicodeError):
         given = conninfo_to_dict(url)
         if not any("@" in str(given.get(part)) for part in ("host", "port", "dbname")):
@@ -75,14 +75,14 @@ class _Superseded(psycopg.OperationalError, Superseded):
 
 
 class _Connection(psycopg.Connection[Any]):
-    tenure: "_Tenure"
+    ownership: "_Ownership"
 
     def commit(self) -> None:
-        self.tenure.commit(self)
+        self.ownership.commit(self)
 
 
-class _Tenure:
-    """One coordinator's hold on the database."""
+class _Ownership:
+    """One coordinator's exclusive ownership of the database."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
@@ -91,7 +91,7 @@ class _Tenure:
 
     @contextmanager
     def begin(self) -> Iterator[None]:
-        with self._dial() as db:
+        with self._open() as db:
             if (encoding := db.info.parameter_status("server_encoding")) != "UTF8":
                 raise StoreError(f"The database's encoding is {encoding}. Make one with: createdb -E UTF8 -T template0")
             db.execute("SET lock_timeout = '2s'")  # the connections of one that was just killed take a moment to go
@@ -115,7 +115,7 @@ class _Tenure:
         except BaseException:
             db.close()
             raise
-        db.tenure, db.autocommit = self, False
+        db.ownership, db.autocommit = self, False
         return db
 
     def commit(self, db: _Connection) -> None:
@@ -128,19 +128,19 @@ class _Tenure:
             try:
                 psycopg.Connection.commit(db)
             except psycopg.OperationalError:
-                if not (db.broken and self._has_landed(mark)):
+                if not (db.broken and self._has_committed(mark)):
                     raise
             self._mark = mark
 
-    def _has_landed(self, mark: int) -> bool:
+    def _has_committed(self, mark: int) -> bool:
         """If the server stays away and the commit did land, `connect` will find a mark that it does not know."""
-        deadline = time.monotonic() + _DOUBT_SECONDS
+        deadline = time.monotonic() + _IN_DOUBT_SECONDS
         while time.monotonic() < deadline:
-            with suppress(psycopg.OperationalError), self._dial() as db:
+            with suppress(psycopg.OperationalError), self._open() as db:
                 db.execute("SET lock_timeout = '2s'")  # the row is locked for as long as that commit is undecided
                 return db.execute("SELECT mark FROM towline_owner FOR SHARE").fetchone() == (mark,)
             time.sleep(0.2)
         return False
 
-    def _dial(self) -> psycopg.Connection[Any]:
+    def _open(self) -> psycopg.Connection[Any]:
         return psycopg.connect(**self._settings, autocommit=True)

@@ -1,6 +1,5 @@
-"""Removing what has been kept for long enough. Any thread may look; only the core's writes."""
+"""Deletes data that is older than `--keep-days`. Any thread may search for it; only the core's writes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +17,13 @@ class _Kind:
 
 
 class Retention:
-    """Looking can take long, so it is apart from removing, which takes one short transaction."""
+    """Searching can take long, so it is separate from deleting, which takes one short transaction."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def next_removal(self, before: float) -> Delete | Update | None:
-        """For a slice of what ended before that time."""
+        """A statement that deletes a slice of what ended before that time."""
         with self._engine.connect() as db:
             for kind in _kinds(before):
                 if keys := db.scalars(select(kind.key).where(kind.is_old).limit(kind.at_once)).all():
@@ -36,7 +35,7 @@ class Retention:
             db.execute(removal)
 
 
-def _kinds(before: float) -> Sequence[_Kind]:
+def _kinds(before: float) -> list[_Kind]:
     unneeded = or_(jobs.c.batch.is_(None), jobs.c.batch.not_in(select(batches.c.id).where(batches.c.active)))
     unnamed = files.c.id.not_in(select(batches.c.input_file))
     undated = and_(files.c.listed, files.c.expires.is_(None))

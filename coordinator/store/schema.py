@@ -1,8 +1,38 @@
 """The tables. A change here needs a migration; a test compares the two."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, LargeBinary, MetaData, Table
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Dialect,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
 
-from .columns import Number, String
+
+class _WithNul(TypeDecorator[str]):
+    """PostgreSQL's text cannot hold NUL. This escaping of it keeps the sort order."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\1", "\1\2").replace("\0", "\1\1")
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\1\1", "\0").replace("\1\2", "\1")
+
+
+# Column types under which PostgreSQL behaves as SQLite does.
+String = Text().with_variant(_WithNul(collation="C"), "postgresql")  # any text, in the order of its bytes
+Number = Integer().with_variant(BigInteger(), "postgresql")  # 64 bits
+
 
 metadata = MetaData()
 
@@ -13,7 +43,7 @@ jobs = Table(
     Column("id", String, nullable=False),
     Column("status", String, nullable=False),
     Column("model", String),
-    Column("checked", Boolean, nullable=False),  # has a plan
+    Column("checked", Boolean, nullable=False),  # has a `JobSpec`
     Column("bulk", Boolean, nullable=False),  # has a batch
     Column("batch", String),
     Column("attached", Boolean, nullable=False),
@@ -27,11 +57,11 @@ jobs = Table(
     Column("preview", LargeBinary, nullable=False),  # UTF-8; users' text can hold NUL, which not every database takes
     Column("problem", LargeBinary),  # MessagePack, like `plan` and `transcript`
     Column("request", LargeBinary, nullable=False),  # JSON, as it was sent
-    Column("plan", LargeBinary),  # unless it is in `long_plans`
+    Column("plan", LargeBinary),  # its `JobSpec`, unless that is in `long_plans`
     Column("transcript", LargeBinary),  # the tokens delivered when its last epoch ended
     Column("result", LargeBinary),  # JSON
-    Column("lane", Number, nullable=False, server_default="0"),  # see jobs/lanes.py
-    Column("fingerprint", String),  # of the model that its plan is for
+    Column("lane", Number, nullable=False, server_default="0"),  # see `lane_of`
+    Column("fingerprint", String),  # of the model that it was checked against
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_idempotency_key", "idempotency_key", unique=True),
     Index("jobs_queue", "status", "checked", "model", "bulk", "number"),
@@ -43,7 +73,7 @@ jobs = Table(
     sqlite_autoincrement=True,
 )
 
-# Apart from their jobs, since SQLite copies all of a row at each change.
+# Long specs are kept apart from their jobs, since SQLite copies all of a row at each change.
 long_plans = Table(
     "long_plans",
     metadata,
@@ -65,7 +95,7 @@ models = Table(
     metadata,
     Column("name", String, primary_key=True),
     Column("created", Double, nullable=False),
-    Column("card", LargeBinary, nullable=False),  # MessagePack
+    Column("card", LargeBinary, nullable=False),  # `ModelMetadata` as MessagePack
 )
 
 # The newest row is never deleted, so no epoch's number is used twice.

@@ -2,7 +2,7 @@ from ...comm.http import DEFAULT_PORT
 from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ...coordinator.cluster.turns import SWAP_WAIT_SECONDS
-from ...coordinator.listener import ListenError
+from ...coordinator.listener import Access, ListenError
 from ...coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
 from ..console import CommandError, start_log
 from ..flags.coordinator import (
@@ -37,9 +37,8 @@ def coordinator(
     insecure: Insecure = False,
 ) -> None:
     """Run the coordinator, which keeps jobs and forms pipelines."""
-    from ...coordinator.access import Access
     from ...coordinator.server import Settings, run_coordinator
-    from ...coordinator.store.database import StoreError
+    from ...coordinator.store.errors import StoreError
     from ...coordinator.tls import load_tls
 
     start_log()

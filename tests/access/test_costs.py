@@ -223,9 +223,10 @@ def test_a_slow_schema_holds_up_only_other_new_schemas(cluster, tiny_model, tmp_
 
 
 def allow_stalled_readers_little():
-    from towline.coordinator.api import callers, http
+    from towline.coordinator.api import http
+    from towline.coordinator.service import admission
 
-    http.KEEP_ALIVE_SECONDS, callers.MAX_HELD_BYTES = 0.3, 6 * MB
+    http.KEEP_ALIVE_SECONDS, admission.MAX_HELD_BYTES = 0.3, 6 * MB
 
 
 def test_streams_that_nobody_reads_are_cut_once_their_finished_jobs_take_too_much(cluster, tiny_model):

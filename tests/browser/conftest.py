@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.browser.site import KEY, PATIENCE, Site
+from tests.browser.site import KEY, TIMEOUT, Site
 from tests.support.cluster import Cluster
 from tests.support.tools import missing
 from tests.support.traps import Trap
@@ -23,7 +23,7 @@ def browser():
         missing("needs Chromium on the PATH: install one, such as Debian's `chromium`")
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=PATIENCE)
+    expect.set_options(timeout=TIMEOUT)
     # For a module, not the session: while Playwright runs, this thread can start no other event loop.
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=[*_QUIET, "--disable-gpu"])
@@ -50,9 +50,9 @@ def visit(browser):
     """Opens a coordinator's page, which must then ask no other origin for anything, and log no error."""
     contexts, faults = [], []
 
-    def visit(cluster, place="", key=None, **options):
+    def visit(cluster, fragment="", key=None, **options):
         contexts.append(browser.new_context(locale="en-GB", **options))
-        contexts[-1].set_default_timeout(PATIENCE)
+        contexts[-1].set_default_timeout(TIMEOUT)
         page = contexts[-1].new_page()
 
         def check(request):
@@ -62,7 +62,7 @@ def visit(browser):
         page.on("request", check)
         page.on("pageerror", faults.append)
         page.on("console", lambda it: it.type == "error" and "Failed to load" not in it.text and faults.append(it.text))
-        page.goto(f"{cluster.url}/{place}")
+        page.goto(f"{cluster.url}/{fragment}")
         if key:
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")

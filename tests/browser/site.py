@@ -7,7 +7,7 @@ from tests.support.cluster import Cluster, Process
 from tests.support.traps import Trap
 
 KEY = "key-8c1e42"
-PATIENCE = 20_000  # milliseconds
+TIMEOUT = 20_000  # milliseconds
 NAMES = ["plain", "<script>alert(1)</script><img src=x>"]
 
 

@@ -53,10 +53,10 @@ def advance_until(page, condition):
     wait_for(lambda: page.clock.run_for(50) or condition(), "the page to change")
 
 
-@pytest.mark.parametrize("place", ["#jobs", "#jobs?status=submitted"])
-def test_a_second_tap_on_cancel_reaches_no_other_job(cluster, visit, place):
+@pytest.mark.parametrize("fragment", ["#jobs", "#jobs?status=submitted"])
+def test_a_second_tap_on_cancel_reaches_no_other_job(cluster, visit, fragment):
     jobs = queue(cluster, 5)
-    page = visit(cluster, place, **PHONE)
+    page = visit(cluster, fragment, **PHONE)
     asked = record_cancels(page)
     spot, below = centre(cancel_button(page, jobs[1])), centre(cancel_button(page, jobs[2]))
     page.touchscreen.tap(*spot)

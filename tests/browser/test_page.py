@@ -9,7 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.site import KEY, NAMES, PATIENCE
+from tests.browser.site import KEY, NAMES, TIMEOUT
 from tests.browser.steps import PHONE, go, is_uncovered, row
 from tests.support.batches import ended, numbered_requests, openai_client, request_line, start_batch
 from tests.support.cluster import wait_for
@@ -391,7 +391,7 @@ def test_an_empty_cluster_says_what_to_run_and_an_absent_coordinator_is_noticed(
     page = visit(cluster.start_coordinator())
     expect(page.locator(".command code")).to_contain_text(f"towline worker --coordinator {cluster.url} --model ")
     cluster.submit(prompt="Hi", model="it's; here")
-    expect(page.locator(".hindrances")).to_have_text("Jobs are waiting for a worker that serves it's; here.")
+    expect(page.locator(".blockers")).to_have_text("Jobs are waiting for a worker that serves it's; here.")
     expect(page.locator(".command code")).to_contain_text("--model 'it'\\''s; here'")
 
     cluster.coordinator.kill()
@@ -418,7 +418,7 @@ def test_another_origin_can_link_to_the_page_but_neither_submit_nor_read_jobs(cl
         fetch(url),
     ].map(call => call.then(response => response.type, error => error.name)))"""
     with browser.new_context() as context:
-        context.set_default_timeout(PATIENCE)
+        context.set_default_timeout(TIMEOUT)
         page = context.new_page()
         page.goto(other_origin)
         assert page.evaluate(calls, f"{cluster.url}/jobs") == ["opaque", "TypeError"]

@@ -11,7 +11,7 @@ from sqlalchemy import Engine
 from tests.support.messages import make_metadata
 from towline.comm.messages import Capacity, Delta, Ending, Link, ModelStatus, Poll, Report, Results, Token
 from towline.coordinator.errors import ApiError
-from towline.coordinator.protocol.model import Model
+from towline.coordinator.protocol.model import RegisteredModel
 from towline.coordinator.protocol.replies import write_replies
 
 POISON = 255  # a prompt that holds this breaks every ring that computes it
@@ -28,8 +28,8 @@ def on_the_event_loop(light):
 
 
 def post(core, results):
-    with on_the_event_loop(core.ledger.ends_nothing(results)):
-        return core.ledger.settle(results, write_replies(core.ledger.receive(results)))
+    with on_the_event_loop(core.jobs.ends_nothing(results)):
+        return core.jobs.settle(results, write_replies(core.jobs.receive(results)))
 
 
 @dataclass
@@ -49,11 +49,11 @@ class Sequence:
 class Ring:
     """One epoch's computing: rank 0's jobs, and the last stage's output."""
 
-    def __init__(self, model, place):
+    def __init__(self, model, assignment):
         self.model = model
-        self.epoch = place.epoch
-        self.size = place.world_size
-        self.members = {}  # by rank, once they have taken their places
+        self.epoch = assignment.epoch
+        self.size = assignment.world_size
+        self.members = {}  # by rank, once they have taken their assignments
         self.jobs = {}
         self.poisoned = False
 
@@ -108,7 +108,7 @@ class Daemon:
     def __init__(self, info, profile, rings):
         self.info = info
         self.frozen = self.exited = False
-        self.place = self.ring = None
+        self.assignment = self.ring = None
         self.report = Report(worker=info.id, incarnation=info.incarnation, serial=0, state="starting")
         self.said = [self.report]  # any of these may yet arrive, late
         self._rings = rings
@@ -125,7 +125,7 @@ class Daemon:
         self.said.append(self.report)
 
     def poll(self, core, hears_reply=True):
-        held = list(self.ring.jobs) if self.place and self.place.rank == 0 else []
+        held = list(self.ring.jobs) if self.assignment and self.assignment.rank == 0 else []
         try:
             if not self._joined:
                 core.join(self.info)
@@ -144,13 +144,13 @@ class Daemon:
         """Whatever comes next in its epoch, short of computing."""
         state = self.report.state
         if state == "loading":
-            self._hold(self.ring.model, self.place.layers)
+            self._hold(self.ring.model, self.assignment.layers)
             self.set(state="connecting")
         elif state == "connecting" and self.ring.whole:
-            self.set(state="ready", served=True, capacity=Capacity(4, 128) if self.place.rank == 0 else None)
+            self.set(state="ready", served=True, capacity=Capacity(4, 128) if self.assignment.rank == 0 else None)
         elif state == "ready" and any(each.exited or each.ring is not self.ring for each in self.ring.members.values()):
             self.set(state="failed", detail="a neighbour has gone", capacity=None)
-        elif self.place is None and self.report.preparing:
+        elif self.assignment is None and self.report.preparing:
             self._hold(*self.report.preparing)
 
     def leave(self, core):
@@ -174,7 +174,7 @@ class Daemon:
         if instruction.action == "run":
             self._take(instruction.model, instruction.assignment)
         if instruction.metadata_wanted:
-            core.add_model(self.report, Model(instruction.model, make_metadata(), 0.0))
+            core.add_model(self.report, RegisteredModel(instruction.model, make_metadata(), 0.0))
         if (peers := instruction.peers) is not None:
             self.set(peers=[each.public_key for each in peers], links=[Link(each.id, 1e-4, 1e9) for each in peers])
         if instruction.prepare:
@@ -182,11 +182,14 @@ class Daemon:
         if instruction.leases or instruction.dropped:
             self.ring.take(instruction.leases, instruction.dropped)
 
-    def _take(self, model, place):
-        self.place, self.ring = place, place and self._rings.setdefault(place.epoch, Ring(model, place))
-        if place:
+    def _take(self, model, assignment):
+        self.assignment = assignment
+        self.ring = assignment and self._rings.setdefault(assignment.epoch, Ring(model, assignment))
+        if assignment:
             assert model == self.ring.model, "a ring's workers were given different models"
-            assert place.rank not in self.ring.members, "a rank was given twice"
-            self.ring.members[place.rank] = self
+            assert assignment.rank not in self.ring.members, "a rank was given twice"
+            self.ring.members[assignment.rank] = self
             self.set(preparing=None)
-        self.set(state="loading" if place else "spare", detail="", epoch=place and place.epoch, capacity=None)
+        self.set(
+            state="loading" if assignment else "spare", detail="", epoch=assignment and assignment.epoch, capacity=None
+        )

@@ -2,8 +2,7 @@ import pytest
 
 from tests.support.messages import make_worker
 from towline.comm.messages import Link
-from towline.coordinator.cluster.assignments import assign, member_for
-from towline.coordinator.cluster.channels import Channels
+from towline.coordinator.cluster.assignments import Channels, assign, member_for
 
 HOSTS = {"a": "198.51.100.1", "b": "198.51.100.2", "c": "198.51.100.3"}
 
@@ -15,16 +14,19 @@ def assigned(workers, delays=()):
 
 
 def test_each_worker_is_given_its_rank_its_layers_and_the_silence_limit():
-    places = assigned([make_worker("a"), make_worker("b")])
-    assert [(place.rank, place.layers, place.silence) for place in places] == [(0, (0, 1), 4.0), (1, (1, 2), 4.0)]
+    assignments = assigned([make_worker("a"), make_worker("b")])
+    assert [(assignment.rank, assignment.layers, assignment.silence) for assignment in assignments] == [
+        (0, (0, 1), 4.0),
+        (1, (1, 2), 4.0),
+    ]
 
 
 def test_a_loopback_worker_is_given_to_remote_ones_under_the_coordinators_address():
     local = make_worker("local", store_port=4242)
     remote = make_worker("remote", address="198.51.100.7", coordinator_address="198.51.100.1")
-    places = assigned([local, remote])
-    assert [member.address for member in places[1].members] == ["198.51.100.1", "198.51.100.7"]
-    assert {(place.prime_ip, place.nccl_port) for place in places} == {("198.51.100.1", 4242)}
+    assignments = assigned([local, remote])
+    assert [member.address for member in assignments[1].members] == ["198.51.100.1", "198.51.100.7"]
+    assert {(assignment.prime_ip, assignment.nccl_port) for assignment in assignments} == {("198.51.100.1", 4242)}
     assert member_for(local, [make_worker("neighbour")]).address == "127.0.0.1"
     advertised = make_worker("advertised", address="203.0.113.5")
     assert member_for(local, [advertised, remote]).address == "198.51.100.1"

@@ -16,7 +16,7 @@ from tests.support.batches import (
     start_batch,
 )
 from tests.support.cluster import Cluster, wait_for
-from towline.coordinator.batches.lines import MAX_LINE_BYTES, Cursor, read_slice
+from towline.coordinator.batches.jsonl import MAX_LINE_BYTES, Cursor, read_slice
 
 CHAT = "/v1/chat/completions"
 

@@ -7,7 +7,7 @@ from tests.support.messages import make_metadata, make_profile, make_worker
 from tests.support.world import World
 from towline.comm.messages import Identity, ModelStatus, Report
 from towline.coordinator.errors import ApiError
-from towline.coordinator.protocol.model import Model
+from towline.coordinator.protocol.model import RegisteredModel
 from towline.coordinator.store.database import open_database
 
 SERVED = Identity(config="c", tokenizer="t", code=None, weights="w", source="folder")
@@ -21,15 +21,15 @@ def world(tmp_path):
 
 
 def join(world, id, alias=None, **changes):
-    """A worker whose identity differs so from `SERVED`. As a real one does, it sends its card only if asked."""
+    """A worker whose identity differs so from `SERVED`. As a real one does, it sends its metadata only if asked."""
     identity, info = replace(SERVED, **changes), make_worker(id)
     world.core.join(info)
     world.reports[id] = Report(worker=id, incarnation=info.incarnation, serial=0, state="starting")
     alias = alias and f"fp_{replace(identity, **alias)}"
     world.say(id, state="spare", model_statuses={"m": ModelStatus(f"fp_{identity}", make_profile(), alias=alias)})
-    if world.core.catalog.missing_card(world.core.members.workers[id]):
+    if world.core.catalog.missing_metadata(world.core.members.workers[id]):
         metadata = make_metadata(fingerprint=f"fp_{identity}", identity=identity)
-        world.core.add_model(world.reports[id], Model("m", metadata, world.now))
+        world.core.add_model(world.reports[id], RegisteredModel("m", metadata, world.now))
     for each in [id, *world.core.members.workers[id].peers]:
         world.probe(each)
 
@@ -78,7 +78,7 @@ def test_the_fingerprint_of_a_running_pipeline_never_changes(world):
         join(world, "gpu", **FLOAT32)
 
 
-def test_a_card_of_the_first_release_is_replaced_though_the_store_lists_its_pipeline(world):
+def test_metadata_of_the_first_release_is_replaced_though_the_store_lists_its_pipeline(world):
     for id in ("old-0", "old-1"):
         world.join(id, fingerprint="0123456789abcdef" * 2)
     world.obey("old-0", "old-1")
@@ -94,7 +94,7 @@ def test_a_card_of_the_first_release_is_replaced_though_the_store_lists_its_pipe
 
 def test_new_weights_wait_for_a_killed_worker_to_be_lost_and_are_not_refused(world):
     join(world, "a")
-    world.core.members.hang_up(world.reports["a"], world.now)
+    world.core.members.disconnect(world.reports["a"], world.now)
     with pytest.raises(ApiError, match="may be gone soon") as raised:
         join(world, "b", weights="x")
     assert raised.value.problem.status == 503

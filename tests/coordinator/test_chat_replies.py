@@ -6,10 +6,11 @@ import re
 import pytest
 
 from tests.support.tokenizers import KINDS, MARKS, SPECIAL, WORDS, model_of, save_with_tokenizer, transformers_tokenizer
+from tests.support.world import deltas_of
 from towline.comm.messages import Delta, Ending, Token
-from towline.coordinator.jobs.job import Job
 from towline.coordinator.protocol.bodies import parse_body
-from towline.coordinator.protocol.plan import make_plan
+from towline.coordinator.protocol.job import Job
+from towline.coordinator.protocol.job_spec import make_spec
 from towline.coordinator.protocol.replies import ChunkWriter, whole_reply
 
 FORCED = {"clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True}
@@ -28,7 +29,7 @@ def pair(request, tmp_path_factory):
 
 def said(model, ids, body, ending=None):
     job = Job(id="job", model=model.name, created=0)
-    job.set_plan(make_plan(parse_body(body), model))
+    job.set_spec(make_spec(parse_body(body), model))
     for number, id in enumerate(ids):
         last = (ending or Ending("length", len(ids))) if number == len(ids) - 1 else None
         job.record(Delta(job.id, 0, number, [Token(id, -1.0, [])], last))
@@ -55,8 +56,8 @@ def test_a_reply_equals_transformers_decode_whole_streamed_and_resumed(pair):
         assert len(entries) == len(ids)
         assert bytes(byte for entry in entries for byte in entry["bytes"]).decode(errors="replace") == text
         first = ChunkWriter(job, model)
-        chunks = first.write_all(job.log[: draw.randint(0, len(ids))])
-        chunks += ChunkWriter(job, model, first.position).write_all(job.log)
+        chunks = first.write_all(deltas_of(job)[: draw.randint(0, len(ids))])
+        chunks += ChunkWriter(job, model, first.position).write_all(deltas_of(job))
         assert "".join(chunk["delta"]["content"] for chunk in chunks) == text
         assert [entry for chunk in chunks for entry in chunk["logprobs"]["content"]] == entries
         assert model.decode(ids) == oracle.decode(ids)
@@ -66,7 +67,7 @@ def test_words_are_streamed_as_they_come(pair):
     model, oracle = pair
     ids = oracle.encode("the capital of England", add_special_tokens=False)
     job = said(model, [*ids, ids[-1]], CHAT)
-    chunks = ChunkWriter(job, model).write_all(job.log[:-1])
+    chunks = ChunkWriter(job, model).write_all(deltas_of(job)[:-1])
     assert "".join(chunk["delta"]["content"] for chunk in chunks) == oracle.decode(ids)
 
 

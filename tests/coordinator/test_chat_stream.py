@@ -1,4 +1,4 @@
-from towline.coordinator.protocol.chat_stream import ChatOpener
+from towline.coordinator.protocol.replies import ChatOpener
 
 
 def test_choices_open_in_order_and_each_names_its_role_once():

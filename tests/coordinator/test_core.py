@@ -54,7 +54,7 @@ def test_rank_0_gets_only_what_it_has_room_for_and_a_lost_reply_strands_nothing(
     assert [lease.job for lease in world.poll("a").leases] == jobs[:5]
     assert [lease.job for lease in world.poll("a", held=jobs[:2]).leases] == jobs[2:5]
     assert world.poll("a", held=jobs[:5]) is None
-    world.core.ledger.cancel([jobs[0]])
+    world.core.jobs.cancel([jobs[0]])
     instruction = world.poll("a", held=jobs[:5])
     assert ([lease.job for lease in instruction.leases], instruction.dropped) == ([jobs[5]], [jobs[0]])
 
@@ -101,7 +101,7 @@ def test_a_pipeline_and_its_leases_outlive_a_restart_but_waiting_callers_do_not(
 
 def test_an_old_polls_late_hang_up_does_not_lose_a_worker_but_silence_after_it_does(world):
     world.pipeline()
-    world.core.hang_up(world.reports["a"])
+    world.core.disconnect(world.reports["a"])
     world.wait(2, alive=["b"])
     assert "a" in world.core.members.workers
     world.wait(2, alive=["b"])
@@ -123,7 +123,7 @@ def test_a_worker_may_be_silent_for_longer_while_it_measures_and_only_then(world
     assert not world.core.members.workers
 
 
-def test_a_placed_worker_that_is_silent_after_a_restart_is_not_taken_to_be_measuring(world):
+def test_an_assigned_worker_that_is_silent_after_a_restart_is_not_taken_to_be_measuring(world):
     world.pipeline()
     world.restart()
     world.wait(12, alive=["b"])
@@ -142,7 +142,7 @@ def test_a_job_that_can_never_fit_fails_with_the_limit_and_one_without_a_length_
     too_long, open_ended = world.submit(max_tokens=14), world.submit(max_tokens=None)
     (lease,) = world.poll("a").leases
     assert (lease.job, lease.sequences[0].max_tokens) == (open_ended, 13)
-    assert "KV cache holds 16 tokens" in world.core.ledger.record(too_long).problem.message
+    assert "KV cache holds 16 tokens" in world.core.jobs.record(too_long).problem.message
 
 
 def test_a_failure_on_the_last_stage_fails_just_its_job(world):
@@ -160,4 +160,4 @@ def test_a_job_planned_for_a_model_that_was_replaced_is_checked_again(world):
     world.join("b", stages=1, fingerprint="newer")
     world.obey("b")
     assert world.poll("b") is None
-    assert [unchecked.id for unchecked, _ in world.core.ledger.unchecked(10)] == [job]
+    assert [unchecked.id for unchecked, _ in world.core.jobs.unchecked(10)] == [job]

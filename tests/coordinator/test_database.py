@@ -8,21 +8,20 @@ from alembic.migration import MigrationContext
 from sqlalchemy import MetaData, Table, func, select
 
 from tests.support.messages import make_metadata
-from towline.coordinator.batches.batch import Batch, Entry, Order, Progress, Stop
-from towline.coordinator.batches.report import write_report
+from towline.coordinator.batches.jsonl import write_chunk
 from towline.coordinator.errors import ApiError
-from towline.coordinator.jobs.job import Job
 from towline.coordinator.protocol.bodies import parse_body
-from towline.coordinator.protocol.model import Model
-from towline.coordinator.protocol.plan import make_plan
-from towline.coordinator.store.batches import BatchStore
+from towline.coordinator.protocol.job import Job
+from towline.coordinator.protocol.job_spec import make_spec
+from towline.coordinator.protocol.model import RegisteredModel
+from towline.coordinator.store.batches import Batch, BatchOptions, BatchStore, Entry, Progress, Stop
 from towline.coordinator.store.cluster import ClusterStore
-from towline.coordinator.store.database import StoreError, open_database
+from towline.coordinator.store.database import open_database, open_sqlite
+from towline.coordinator.store.errors import StoreError
 from towline.coordinator.store.files import File, FileStore
 from towline.coordinator.store.jobs import End, JobStore, Submission
 from towline.coordinator.store.retention import Retention
 from towline.coordinator.store.schema import epochs, jobs, long_plans, metadata
-from towline.coordinator.store.sqlite import open_sqlite
 
 TEXTS = ["a\0b", "a\1\1b", "a\1\2b", "a", "B", "_", "é", "a-c", "ab", "'; --%s", "😀" * 512]
 
@@ -41,7 +40,9 @@ def add_file(engine, id, created=0.0, expires=None):
 def add_batch(engine, id, input_file):
     """With one request, which has finished at time 1."""
     store, job = BatchStore(engine), submission(f"job of {id}", batch=id)
-    order = Order(endpoint="/v1/completions", window="24h", created=0, expires=9e9, metadata=None, output_seconds=None)
+    order = BatchOptions(
+        endpoint="/v1/completions", window="24h", created=0, expires=9e9, metadata=None, output_seconds=None
+    )
     store.add(Batch(id, input_file, order, Progress()))
     store.feed(id, [Entry(1, "only\0", job.job.id)], [job], Progress(phase="draining", total=1))
     JobStore(engine).end([End(job.job, "finished", result=b'"reply"')], now=1)
@@ -51,7 +52,7 @@ def finish_batch(engine, id, now):
     """Returns its output file."""
     store = BatchStore(engine)
     store.begin_writing(store.find(id), now)
-    store.append(store.find(id), write_report(store.find(id), store.outcomes(id, 10), FileStore(engine).read))
+    store.append(store.find(id), write_chunk(store.find(id), store.outcomes(id, 10), FileStore(engine).read))
     store.finish(store.find(id), now)
     return store.find(id).progress.results.file
 
@@ -77,24 +78,26 @@ def test_the_migrations_build_the_schema(engine):
         assert compare_metadata(MigrationContext.configure(db, opts=options), metadata) == []
 
 
-def test_a_long_plan_is_stored_replaced_and_removed_with_its_job(engine):
-    def long_plan(token):
-        return make_plan(parse_body({"prompt": [[token] * 100] * 1000, "seed": 1}), Model("m", make_metadata(), 0))
+def test_a_long_spec_is_stored_replaced_and_removed_with_its_job(engine):
+    def long_spec(token):
+        return make_spec(
+            parse_body({"prompt": [[token] * 100] * 1000, "seed": 1}), RegisteredModel("m", make_metadata(), 0)
+        )
 
     def stored_apart():
         with engine.connect() as db:
             return db.scalars(select(long_plans.c.job)).all()
 
     store, long = JobStore(engine), submission("long")
-    long.job.set_plan(long_plan(5))
+    long.job.set_spec(long_spec(5))
     store.add([long, submission("short")])
-    assert (store.load("long").plan, stored_apart()) == (long_plan(5), ["long"])
-    store.set_plans([(long.job, "m", None)])
-    assert not store.load("long").planned
-    store.set_plans([(long.job, "m", long_plan(6))])
+    assert (store.load("long").spec, stored_apart()) == (long_spec(5), ["long"])
+    store.set_specs([(long.job, "m", None)])
+    assert not store.load("long").checked
+    store.set_specs([(long.job, "m", long_spec(6))])
     store.end([End(long.job, "cancelled")], now=5)
     prune(engine, before=4)
-    assert store.load("long").plan == long_plan(6)
+    assert store.load("long").spec == long_spec(6)
     prune(engine, before=6)
     assert stored_apart() == []
 
@@ -126,7 +129,7 @@ def test_any_text_is_kept_found_and_ordered_by_its_bytes(engine):
     store, cluster = JobStore(engine), ClusterStore(engine)
     store.add([submission(text, model=text, key=text) for text in TEXTS])
     for number, text in enumerate(TEXTS):
-        cluster.put_model(Model(text, make_metadata(), number))
+        cluster.put_model(RegisteredModel(text, make_metadata(), number))
         add_file(engine, text)
         record = store.record_by_key(text)
         assert (record.id, record.model, record.preview) == (text, text, text[:100])

@@ -13,44 +13,44 @@ from tests.support.messages import make_metadata
 from tests.support.world import World
 from towline.comm.frames import BLOCK_SIZE
 from towline.comm.messages import Results
-from towline.coordinator.jobs.job import Job
 from towline.coordinator.protocol.bodies import parse_body
-from towline.coordinator.protocol.model import Model
-from towline.coordinator.protocol.plan import make_plan
+from towline.coordinator.protocol.job import Job
+from towline.coordinator.protocol.job_spec import make_spec
+from towline.coordinator.protocol.model import RegisteredModel
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
 from towline.pipeline.scheduler.scheduler import Limits
 
 FEW_LAPS = 6
 CACHE_TOKENS = 32_768
-MODEL = Model("m", make_metadata(context_limit=CACHE_TOKENS), 0.0)
+MODEL = RegisteredModel("m", make_metadata(context_limit=CACHE_TOKENS), 0.0)
 
 
 class Service:
-    def __init__(self, engine, places):
+    def __init__(self, engine, batch_size):
         self.world = World(engine)
-        self.world.pipeline(sequences=places, cache_tokens=CACHE_TOKENS)
-        self.world.core.catalog.put(MODEL)
-        self.ring = Laps(Limits(CACHE_TOKENS // BLOCK_SIZE, places, chunk=64, stages=2))
+        self.world.pipeline(sequences=batch_size, cache_tokens=CACHE_TOKENS)
+        self.world.core.catalog.models["m"] = MODEL
+        self.ring = Laps(Limits(CACHE_TOKENS // BLOCK_SIZE, batch_size, chunk=64, stages=2))
         self.held = set()
         self._submitted = 0
 
     @property
-    def ledger(self):
-        return self.world.core.ledger
+    def jobs(self):
+        return self.world.core.jobs
 
     def submit(self, kind, count=1, prompt=3, max_tokens=4, n=1):
         """`kind` is "call" for an OpenAI call, "job", or "watched" for a job that someone waits for."""
-        plan = make_plan(parse_body({"prompt": [7] * prompt, "max_tokens": max_tokens, "n": n}), MODEL)
+        spec = make_spec(parse_body({"prompt": [7] * prompt, "max_tokens": max_tokens, "n": n}), MODEL)
         ids = [f"job-{self._submitted + number}" for number in range(count)]
         jobs = [Job(id=id, model="m", created=0.0, attached=kind == "call") for id in ids]
         self._submitted += count
         for job in jobs:
-            job.set_plan(plan)
-        self.ledger.store.add([Submission(job, b"{}", "") for job in jobs])
-        self.ledger.announce(jobs)
+            job.set_spec(spec)
+        self.jobs.store.add([Submission(job, b"{}", "") for job in jobs])
+        self.jobs.announce(jobs)
         for id in ids if kind == "watched" else ():
-            self.ledger.make_interactive(self.ledger.find(id))
+            self.jobs.make_interactive(self.jobs.find(id))
         return ids
 
     def run(self, laps=1):
@@ -74,9 +74,9 @@ class Service:
 
 
 @contextmanager
-def fresh_service(places):
+def fresh_service(batch_size):
     with tempfile.TemporaryDirectory() as folder, open_database(Path(folder), None) as engine:
-        yield Service(engine, places)
+        yield Service(engine, batch_size)
 
 
 def crowds(kinds, counts, prompts, lengths, choices):
@@ -86,13 +86,15 @@ def crowds(kinds, counts, prompts, lengths, choices):
 
 @settings(max_examples=25)
 @given(
-    places=st.sampled_from([1, 8, 32]),
+    batch_size=st.sampled_from([1, 8, 32]),
     others=crowds(["call", "job", "watched"], [1, 60], [3, 2000], [100, 3000], [1, 100]),
     head_start=st.integers(0, 20),
     kind=st.sampled_from(["call", "watched"]),
 )
-def test_a_short_request_gets_its_first_token_within_a_few_laps_whatever_is_queued(places, others, head_start, kind):
-    with fresh_service(places) as service:
+def test_a_short_request_gets_its_first_token_within_a_few_laps_whatever_is_queued(
+    batch_size, others, head_start, kind
+):
+    with fresh_service(batch_size) as service:
         for crowd in others:
             service.submit(**crowd)
         service.run(head_start)
@@ -101,24 +103,24 @@ def test_a_short_request_gets_its_first_token_within_a_few_laps_whatever_is_queu
 
 @settings(max_examples=10)
 @given(
-    places=st.sampled_from([1, 8]),
+    batch_size=st.sampled_from([1, 8]),
     others=crowds(["call", "job", "watched"], [1, 3], [3, 300], [1, 20], [1, 3]),
     flood=st.sampled_from(["call", "job", "watched"]),
 )
-def test_no_job_starves_while_short_ones_keep_the_queue_full(places, others, flood):
-    with fresh_service(places) as service:
-        service.submit(flood, 3 * places)
+def test_no_job_starves_while_short_ones_keep_the_queue_full(batch_size, others, flood):
+    with fresh_service(batch_size) as service:
+        service.submit(flood, 3 * batch_size)
         waiting = {id for crowd in others for id in service.submit(**crowd)}
         while waiting := {id for id in waiting if service.world.status(id) != "finished"}:
             assert service.ring.now < 2000, f"{waiting} starved"
-            if service.ledger.store.queue_length() < 3 * places + len(waiting):
-                service.submit(flood, 2 * places)
+            if service.jobs.store.queue_length() < 3 * batch_size + len(waiting):
+                service.submit(flood, 2 * batch_size)
             service.run(4)
 
 
 @pytest.mark.parametrize("kind", ["call", "watched"])
 def test_a_request_does_not_wait_behind_thousands_of_jobs_of_its_own_size(engine, kind):
-    service = Service(engine, places=16)
+    service = Service(engine, batch_size=16)
     service.submit("job", 3000, max_tokens=200)
     service.run(5)
     assert service.laps_to_first_token(*service.submit(kind, max_tokens=200)) <= FEW_LAPS
@@ -126,7 +128,7 @@ def test_a_request_does_not_wait_behind_thousands_of_jobs_of_its_own_size(engine
 
 @pytest.mark.parametrize("max_tokens", [500, 16_384, None])
 def test_a_chat_that_may_run_long_does_not_wait_behind_wide_ones(max_tokens):
-    with fresh_service(places=64) as service:
+    with fresh_service(batch_size=64) as service:
         service.submit("call", 3, max_tokens=30_000, n=64)
         service.submit("call", 6, max_tokens=30_000, n=3)
         service.run(5)
@@ -134,30 +136,30 @@ def test_a_chat_that_may_run_long_does_not_wait_behind_wide_ones(max_tokens):
 
 
 def test_a_wide_call_for_one_token_does_not_wait_behind_long_wide_ones():
-    with fresh_service(places=16) as service:
+    with fresh_service(batch_size=16) as service:
         service.submit("call", 10, max_tokens=500, n=128)
         service.run(5)
         assert service.laps_to_first_token(*service.submit("call", max_tokens=1, n=128)) <= FEW_LAPS
 
 
 def test_a_short_job_that_nobody_watches_passes_long_ones(engine):
-    service = Service(engine, places=16)
+    service = Service(engine, batch_size=16)
     service.submit("job", 500, max_tokens=200)
     service.run(5)
     assert service.laps_to_first_token(*service.submit("job", max_tokens=1)) <= FEW_LAPS
 
 
 def test_a_job_that_is_watched_once_it_runs_is_promoted_on_rank_0():
-    with fresh_service(places=4) as service:
+    with fresh_service(batch_size=4) as service:
         (job,) = service.submit("job")
         assert [lease.interactive for lease in service.world.poll("a").leases] == [False]
-        service.ledger.make_interactive(service.ledger.find(job))
+        service.jobs.make_interactive(service.jobs.find(job))
         assert service.world.poll("a", held=[job]).promoted == [job]
         assert service.world.poll("a", held=[job]) is None
 
 
 def test_a_watched_job_keeps_its_lane_through_a_restart(engine):
-    service = Service(engine, places=4)
+    service = Service(engine, batch_size=4)
     service.submit("job", 20)
     (job,) = service.submit("watched")
     service.world.restart()
@@ -166,7 +168,7 @@ def test_a_watched_job_keeps_its_lane_through_a_restart(engine):
 
 
 def test_a_pipeline_is_leased_only_so_many_prompt_tokens():
-    with fresh_service(places=64) as service:
+    with fresh_service(batch_size=64) as service:
         service.submit("job", 80, prompt=30_000, n=4)
         for _ in range(5):
             service.held |= {lease.job for lease in getattr(service.world.poll("a", service.held), "leases", [])}
@@ -174,12 +176,12 @@ def test_a_pipeline_is_leased_only_so_many_prompt_tokens():
 
 
 def test_watching_each_job_that_runs_makes_no_room_for_more():
-    with fresh_service(places=4) as service:
+    with fresh_service(batch_size=4) as service:
         service.submit("job", 40, max_tokens=200)
         service.run()
         leased = set(service.held)
         for _ in range(5):
             for job in service.held:
-                service.ledger.make_interactive(service.ledger.find(job))
+                service.jobs.make_interactive(service.jobs.find(job))
             service.run()
         assert service.held == leased

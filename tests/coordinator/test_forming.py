@@ -21,7 +21,7 @@ def world(tmp_path):
 
 
 def kill(world, id, neighbour):
-    world.core.hang_up(world.reports[id])
+    world.core.disconnect(world.reports[id])
     world.say(neighbour, state="failed", detail="the link failed")
     world.obey(neighbour)
 
@@ -39,7 +39,7 @@ def leased(world, held=()):
 
 
 def waits_for(world, job):
-    return waiting_reasons(world.core)(world.core.ledger.record(job))
+    return waiting_reasons(world.core)(world.core.jobs.record(job))
 
 
 def test_a_spare_fills_the_hole_at_once_and_the_survivor_keeps_its_layers(world):
@@ -127,8 +127,8 @@ def test_a_spare_with_a_smaller_cache_never_fails_a_job_under_way_and_others_onl
     world.wait(601, alive=["a", "c"])
     assert (leased(world), world.status(begun), world.status(unbegun)) == ([], "submitted", "failed")
     assert "a KV cache of 103 tokens" in waits_for(world, begun)
-    world.core.ledger.cancel([begun])
-    assert not world.core.ledger.passed_over
+    world.core.jobs.cancel([begun])
+    assert not world.core.jobs.too_long_for_cache
 
 
 def test_a_worker_whose_steps_keep_failing_gives_way_to_a_spare(world):
@@ -208,7 +208,7 @@ def test_a_job_that_breaks_the_pipeline_even_alone_fails_and_its_mates_finish(wo
     assert leased(world, [good]) == [bad]
     assert break_epoch(world) == [bad]
     assert break_epoch(world) == [late]
-    assert world.core.ledger.record(bad).problem.code == "poisoned"
+    assert world.core.jobs.record(bad).problem.code == "poisoned"
     world.post(5, late, 0, b"abcd", ends=True)
     assert leased(world) == [good]
 

@@ -6,7 +6,7 @@ from functools import partial
 from sqlalchemy import event
 
 from tests.support.cluster import wait_for
-from towline.coordinator.jobs.job import Job
+from towline.coordinator.protocol.job import Job
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import JobStore, Submission
 

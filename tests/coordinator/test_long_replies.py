@@ -15,30 +15,30 @@ from tests.support.batches import ended, openai_client, read_lines, request_line
 from tests.support.messages import make_metadata
 from tests.support.world import World
 from towline.comm.messages import Delta, Ending, Results, SamplingParams, Token
-from towline.coordinator.jobs.job import Job
 from towline.coordinator.protocol import replies
-from towline.coordinator.protocol.model import Model
-from towline.coordinator.protocol.plan import Plan, Prompt
+from towline.coordinator.protocol.job import Job
+from towline.coordinator.protocol.job_spec import JobSpec, Prompt
+from towline.coordinator.protocol.model import RegisteredModel
 from towline.coordinator.store.files import FileStore
 from towline.coordinator.store.retention import Retention
 
-MODEL = Model("m", make_metadata(), 0)
+MODEL = RegisteredModel("m", make_metadata(), 0)
 LONG = {"prompt": [[5, 6, 7] * 100, [8, 9] * 150], "n": 4, "echo": True, "logprobs": 20, "max_tokens": 2, "seed": 1}
 
 
 def new_job(*, choices=1, kept=1, chat=False, echo=False, alternatives=None):
     logprobs = alternatives is not None
     sampling = SamplingParams(seed=0, logprobs=alternatives or 0, score_prompt=echo and logprobs)
-    shape = {"choices": choices, "kept": kept, "chat": chat, "echo": echo, "logprobs": logprobs}
+    shape = {"num_choices": choices, "num_kept": kept, "chat": chat, "echo": echo, "logprobs": logprobs}
     job = Job(id="job", model="m", created=0)
-    job.set_plan(
-        Plan(
+    job.set_spec(
+        JobSpec(
             fingerprint="f",
             prompts=[Prompt(array("I", [65, 66]))],
             sampling=sampling,
             seeded=True,
             max_tokens=9,
-            up_to=False,
+            open_ended=False,
             **shape,
         )
     )
@@ -46,8 +46,8 @@ def new_job(*, choices=1, kept=1, chat=False, echo=False, alternatives=None):
 
 
 def deltas_for(job, index, ids):
-    tokens = [Token(id, -id / 4, [(id + n, -n / 2) for n in range(job.plan.sampling.logprobs)]) for id in ids]
-    tokens = [Token(65, None, []), Token(66, -1.0, [])][: job.plan.scored(index)] + tokens
+    tokens = [Token(id, -id / 4, [(id + n, -n / 2) for n in range(job.spec.sampling.logprobs)]) for id in ids]
+    tokens = [Token(65, None, []), Token(66, -1.0, [])][: job.spec.num_scored(index)] + tokens
     half = len(tokens) // 2
     return [Delta("job", index, 0, tokens[:half]), Delta("job", index, half, tokens[half:], Ending("length", len(ids)))]
 
@@ -104,8 +104,8 @@ def test_the_last_stage_is_asked_to_repeat_an_ending_until_the_reply_is_stored(e
     job, epoch = world.submit(max_tokens=1), world.reports["a"].epoch
     world.poll("a")
     results = Results(epoch, [Delta(job, 0, 0, [Token(97, -1.0, [])], Ending("length", 1))], [])
-    world.core.ledger.receive(results)
-    assert world.core.ledger.settle(results, {}).wanted == [(job, 0, 1)]
+    world.core.jobs.receive(results)
+    assert world.core.jobs.settle(results, {}).wanted == [(job, 0, 1)]
     world.restart()
     repeat = Results(epoch, [Delta(job, 0, 1, [], Ending("length", 1))], [])
     assert world.deliver(repeat).wanted == [(job, 0, 0)]
@@ -129,7 +129,7 @@ def test_a_blob_is_kept_for_as_long_as_its_job(engine):
     prune()
     assert files.whole(b"file-1") == b"{}"
     assert files.page(None, None, True, 10, 100) == []
-    world.core.ledger.cancel([job])
+    world.core.jobs.cancel([job])
     prune()
     assert files.read("file-1", 0) == b""
 

@@ -5,9 +5,9 @@ import torch
 
 from tests.support.world import World
 from towline.comm.messages import Counters, StageLoad, WorkerStats
-from towline.coordinator.api.overview import read_cluster
-from towline.coordinator.jobs.job import Job
-from towline.coordinator.metrics.readings import Readings, link_delay, progress
+from towline.coordinator.api.cluster import read_cluster
+from towline.coordinator.cluster.stats import StatsTracker, link_delay, progress
+from towline.coordinator.protocol.job import Job
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
@@ -24,7 +24,7 @@ def world(tmp_path):
 
 
 def value(world, name, **labels):
-    return world.core.ledger.metrics.registry.get_sample_value(f"towline_{name}", {"model": "m"} | labels)
+    return world.core.metrics.registry.get_sample_value(f"towline_{name}", {"model": "m"} | labels)
 
 
 def ranks(world):
@@ -36,7 +36,7 @@ def running(world, **body):
     """A job that has been leased, and its epoch."""
     job, first = world.submit(**body), ranks(world)[0]
     world.poll(first.info.id)
-    return job, first.place.epoch
+    return job, first.assignment.epoch
 
 
 def stats(*counts, load=None):
@@ -55,7 +55,7 @@ def test_repeated_overlapping_and_stale_deltas_count_once(world):
 
 
 def test_latencies_and_history_follow_the_clock(world):
-    history, start = world.core.ledger.metrics.history, world.now
+    history, start = world.core.metrics.history, world.now
     history.close_interval(start, 0)
     job, epoch = running(world, max_tokens=5)
     world.now += 1.5
@@ -72,25 +72,25 @@ def test_latencies_and_history_follow_the_clock(world):
 
 
 def test_a_model_that_only_a_job_names_makes_no_series(world):
-    ledger = world.core.ledger
+    jobs = world.core.jobs
     for name in ("x", "y"):
-        ledger.cancel([ledger.submit(Submission(Job(id=name, model=name, created=0), b"{}", "")).id])
-    assert {s.labels["model"] for family in ledger.metrics.registry.collect() for s in family.samples} == {""}
+        jobs.cancel([jobs.submit(Submission(Job(id=name, model=name, created=0), b"{}", "")).id])
+    assert {s.labels["model"] for family in world.core.metrics.registry.collect() for s in family.samples} == {""}
     assert value(world, "jobs_ended_total", model="", status="cancelled") == 2
 
 
 def test_a_workers_counts_are_taken_once_whatever_becomes_of_its_polls(world):
-    readings, worker = Readings(world.core.ledger.metrics), ranks(world)[0]
+    tracker, worker = StatsTracker(world.core.metrics), ranks(world)[0]
     early, late = stats(10, 0, 4, 1), stats(30, 16, 9, 5)
     for each in (None, early, early, late, early, None, late):
-        readings.hear(worker, each)
+        tracker.update(worker, each)
     names = ("prefix_cache_queried_tokens", "prefix_cache_hit_tokens", "drafts", "drafts_accepted")
     assert [value(world, f"{name}_total") for name in names] == [30, 16, 9, 5]
 
     world.restart()  # what was counted before it must not come as a burst
-    readings, worker = Readings(world.core.ledger.metrics), ranks(world)[0]
+    tracker, worker = StatsTracker(world.core.metrics), ranks(world)[0]
     for each in (late, stats(31, 16, 11, 8)):
-        readings.hear(worker, each)
+        tracker.update(worker, each)
     assert [value(world, f"{name}_total") for name in names] == [1, 0, 2, 3]
 
 
@@ -100,23 +100,23 @@ def test_a_workers_counts_are_taken_once_whatever_becomes_of_its_polls(world):
     ids=["at work", "at rest", "before any work", "in an earlier epoch"],
 )
 def test_the_slowest_stage_is_the_busiest(world, busy, worked, age, slowest):
-    readings = Readings(world.core.ledger.metrics)
+    tracker = StatsTracker(world.core.metrics)
     for worker, *times in zip(ranks(world), busy, worked, strict=True):
-        readings.hear(worker, stats(load=StageLoad(worker.place.epoch - age, *times, None)))
-    assert readings.slowest(ranks(world)) == slowest
+        tracker.update(worker, stats(load=StageLoad(worker.assignment.epoch - age, *times, None)))
+    assert tracker.slowest(ranks(world)) == slowest
 
 
 def test_a_worker_that_is_silent_since_its_ring_broke_is_not_shown_as_waiting(world):
     world.say("a", state="failed", detail="the link closed")
     world.obey("a")
-    shown = read_cluster(world.core, Readings(world.core.ledger.metrics), detail=False)["workers"]
+    shown = read_cluster(world.core, StatsTracker(world.core.metrics), detail=False)["workers"]
     assert [each["id"] for each in shown if "not heard from" in each["detail"]] == ["b"]
 
 
 def test_after_a_restart_a_worker_is_shown_as_silent_until_it_reports(world):
     world.restart()
     world.say("a")
-    shown = read_cluster(world.core, Readings(world.core.ledger.metrics), detail=False)["workers"]
+    shown = read_cluster(world.core, StatsTracker(world.core.metrics), detail=False)["workers"]
     assert [each["detail"] for each in shown] == ["", "not heard from since the coordinator started"]
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from towline.comm.messages import Part
-from towline.coordinator.api.parts import Parts
+from towline.coordinator.api.workers import Parts
 from towline.coordinator.errors import ApiError
 
 

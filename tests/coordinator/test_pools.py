@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from towline.coordinator.api.pools import MEDIUM_BYTES, SMALL_BYTES, Pools
+from towline.coordinator.service.pools import MEDIUM_BYTES, SMALL_BYTES, Pools
 
 
 def test_smaller_work_never_waits_behind_larger():
@@ -9,7 +9,7 @@ def test_smaller_work_never_waits_behind_larger():
         pools, release, stuck = Pools(), threading.Event(), []
 
         async def request(size, work):
-            async with pools.turn(size):
+            async with pools.acquire(size):
                 return await pools.run(size, work)
 
         try:

@@ -10,8 +10,9 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 
 from tests.support.cluster import free_port, wait_for
 from tests.support.relay import Relay
-from towline.coordinator.jobs.job import Job
-from towline.coordinator.store.database import StoreError, open_database, place_of
+from towline.coordinator.protocol.job import Job
+from towline.coordinator.store.database import location_of, open_database
+from towline.coordinator.store.errors import StoreError
 from towline.coordinator.store.jobs import JobStore, Submission
 
 
@@ -30,9 +31,9 @@ def refusal(tmp_path, url):
     return str(caught.value)
 
 
-def test_both_spellings_of_a_url_work_and_its_place_is_told_without_the_password(tmp_path, postgres):
+def test_both_spellings_of_a_url_work_and_its_location_is_told_without_the_password(tmp_path, postgres):
     with open_database(tmp_path / "unused", postgres.url.replace("postgresql:", "postgres:")) as engine:
-        assert place_of(engine) == f"postgresql://127.0.0.1:{postgres.port}/postgres"
+        assert location_of(engine) == f"postgresql://127.0.0.1:{postgres.port}/postgres"
     assert not (tmp_path / "unused").exists()
 
 

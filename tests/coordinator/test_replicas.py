@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.world import World
-from towline.coordinator.jobs.affinity import Affinity, prefixes
+from towline.coordinator.jobs.replicas import PrefixAffinity, prefix_hashes
 from towline.coordinator.store.database import open_database
 from towline.coordinator.topics import epoch_topic
 
@@ -55,9 +55,9 @@ def test_a_new_job_wakes_a_replica_with_room_and_not_one_that_a_few_wide_jobs_fi
     assert world.woken == [epoch_topic(world.reports["roomy"].epoch)]
 
 
-def test_a_replica_whose_poll_was_cut_off_is_dealt_nothing(world):
+def test_a_replica_whose_poll_was_cut_off_is_routed_nothing(world):
     start(world, a=8, b=8)
-    world.core.hang_up(world.reports["b"])
+    world.core.disconnect(world.reports["b"])
     jobs = [world.submit() for _ in range(4)]
     assert leased(world, "a") == jobs
 
@@ -95,8 +95,8 @@ def test_a_lost_replicas_jobs_move_to_the_other(world):
 
 
 def test_prompts_are_forgotten_from_their_ends_as_the_cache_fills():
-    affinity, one, other = Affinity(cache_tokens=128), prefixes(ONE), prefixes(OTHER)
+    affinity, one, other = PrefixAffinity(cache_tokens=128), prefix_hashes(ONE), prefix_hashes(OTHER)
     affinity.remember(one)
-    assert [affinity.cached_tokens(prefixes(ids)) for ids in (ONE, ONE[:40] + OTHER, OTHER + ONE)] == [96, 32, 0]
+    assert [affinity.cached_tokens(prefix_hashes(ids)) for ids in (ONE, ONE[:40] + OTHER, OTHER + ONE)] == [96, 32, 0]
     affinity.remember(other)
     assert (affinity.cached_tokens(one), affinity.cached_tokens(other)) == (32, 96)

@@ -250,7 +250,7 @@ def test_other_spellings_are_understood(schema, text):
         ({"required": True}, "required", {}),
     ],
 )
-def test_a_refusal_names_the_keyword_and_its_place_and_its_advice_works(part, keyword, mended):
+def test_a_refusal_names_the_keyword_and_its_location_and_its_advice_works(part, keyword, mended):
     def around(part):
         return record(a={"type": "null"}, b=LEAF) | {"$defs": {"leaf": {"type": "array", "items": part}}}
 
@@ -259,7 +259,7 @@ def test_a_refusal_names_the_keyword_and_its_place_and_its_advice_works(part, ke
 
 
 @pytest.mark.parametrize(
-    ("schema", "place"),
+    ("schema", "pointer"),
     [
         ({"$ref": "#"}, "#"),
         ({"allOf": [{"$ref": "#"}, {"$ref": "#"}]}, "#"),
@@ -272,8 +272,8 @@ def test_a_refusal_names_the_keyword_and_its_place_and_its_advice_works(part, ke
         ({"type": "integer", "exclusiveMinimum": BIG, "exclusiveMaximum": BIG + 1}, "#"),
     ],
 )
-def test_a_schema_that_no_value_fits_is_refused(schema, place):
-    assert f"`{place}` allows no value" in refusal(schema)
+def test_a_schema_that_no_value_fits_is_refused(schema, pointer):
+    assert f"`{pointer}` allows no value" in refusal(schema)
 
 
 @pytest.mark.parametrize(

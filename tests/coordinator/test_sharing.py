@@ -28,9 +28,9 @@ class Nodes(World):
             self.wait(1, alive=list(self.reports))
             self.obey(*self.reports, *self.reports)
             for epoch in self.core.members.pipelines:
-                for job in list(self.core.ledger.leased(epoch).values()):
+                for job in list(self.core.jobs.leased(epoch).values()):
                     count = len(job.outputs[0].tokens)
-                    self.post(epoch, job.id, count, b"x", ends=count + 1 == job.plan.max_tokens)
+                    self.post(epoch, job.id, count, b"x", ends=count + 1 == job.spec.max_tokens)
 
     def shrink(self, id, model):
         """From now on it has memory for only half of that model."""
@@ -47,7 +47,7 @@ class Nodes(World):
         return sorted((each.model, "".join(sorted(worker.id for worker in each.workers))) for each in pipelines)
 
     def swaps(self, model):
-        return self.core.ledger.metrics.registry.get_sample_value("towline_model_swaps_total", {"model": model})
+        return self.core.metrics.registry.get_sample_value("towline_model_swaps_total", {"model": model})
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_a_job_that_is_cut_off_goes_on_where_it_was_and_is_not_blamed(world):
     assert world.core.members.job_waits_for("n") == "its turn on the nodes that it shares with m"
     world.live(3)
     assert (world.serving(), world.status(long)) == ([("n", "ab")], "submitted")
-    assert not world.core.ledger.suspicion.has_strikes(world.core.ledger.find(long))
+    assert not world.core.jobs.poison.has_strikes(world.core.jobs.find(long))
     world.live(WAIT)
     assert (world.serving(), world.layouts()) == ([("m", "ab")], layouts)
     world.live(12 * WAIT)
@@ -112,7 +112,7 @@ def test_a_job_that_is_cancelled_while_it_waits_causes_no_swap(world):
     world.submit(max_tokens=100)
     job = world.submit(model="n")
     world.live(WAIT - 1)
-    world.core.ledger.cancel([job])
+    world.core.jobs.cancel([job])
     world.live(3 * WAIT)
     assert (list(world.core.members.pipelines), world.status(job)) == ([1], "cancelled")
 
@@ -128,7 +128,7 @@ def test_a_job_is_not_refused_for_its_length_while_the_only_replica_that_can_hol
     world.submit(model="n")
     world.live(3)
     assert world.serving() == [("m", "small"), ("n", "large")]
-    world.core.ledger.cancel(jobs)
+    world.core.jobs.cancel(jobs)
     long = world.submit(max_tokens=20)
     world.live(8 * WAIT)
     assert world.status(long) == "finished"
@@ -246,6 +246,6 @@ def test_a_long_queue_beside_a_busy_model_asks_for_no_layout(world):
     world.add(a="mn", b="mn", c="mn", d="mn")
     for model in "mn" * 10:
         world.submit(model=model, max_tokens=100)
-    with mock.patch("towline.coordinator.cluster.placer.place") as asked:
+    with mock.patch("towline.coordinator.cluster.forming.place") as asked:
         world.live(2 * WAIT)
     assert (asked.call_count, world.serving()) == (0, [("m", "ab"), ("n", "cd")])

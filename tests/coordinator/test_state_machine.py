@@ -17,9 +17,9 @@ from tests.support.messages import make_metadata, make_profile, make_worker
 from towline.comm.messages import Failure, Results, Token
 from towline.coordinator.core import Core
 from towline.coordinator.errors import ApiError
-from towline.coordinator.jobs.job import Job
 from towline.coordinator.protocol.bodies import parse_body
-from towline.coordinator.protocol.plan import make_plan
+from towline.coordinator.protocol.job import Job
+from towline.coordinator.protocol.job_spec import make_spec
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
 
@@ -89,7 +89,7 @@ class Cluster(RuleBasedStateMachine):
 
     def victim(self, pick):
         """A worker at work, if there is one."""
-        daemons = [daemon for daemon in self.awake() if daemon.place] or self.awake()
+        daemons = [daemon for daemon in self.awake() if daemon.assignment] or self.awake()
         return daemons[pick % len(daemons)] if daemons else None
 
     @rule(
@@ -106,8 +106,8 @@ class Cluster(RuleBasedStateMachine):
             prompt = [number % 200 + 1, POISON if kind == "poison" else 1]
             body = {"model": model, "prompt": prompt, "max_tokens": 6 + number % 7, "n": choices, "seed": 1}
             job = Job(id=f"job-{number}", model=model, created=self.now, attached=kind == "call")
-            job.set_plan(make_plan(parse_body(body), self.core.catalog.models[model]))
-            self.core.ledger.submit(Submission(job, json.dumps(body).encode(), ""))
+            job.set_spec(make_spec(parse_body(body), self.core.catalog.models[model]))
+            self.core.jobs.submit(Submission(job, json.dumps(body).encode(), ""))
             self.requests[job.id] = body
             self.attached |= {job.id} if job.attached else set()
         self.live(then)
@@ -116,8 +116,8 @@ class Cluster(RuleBasedStateMachine):
     def cancel(self, pick):
         if going := [id for id in self.requests if id not in self.ends]:
             self.cancelled.add(id := going[pick % len(going)])
-            self.core.ledger.cancel([id])
-            assert self.core.ledger.record(id).status == "cancelled"
+            self.core.jobs.cancel([id])
+            assert self.core.jobs.record(id).status == "cancelled"
 
     @rule(id=ids, layers=sizes, pick=picks, then=rounds)
     def start_worker(self, id, layers, pick, then):
@@ -141,10 +141,10 @@ class Cluster(RuleBasedStateMachine):
             with suppress(ApiError):  # the coordinator may not know it just now
                 match way:
                     case "kill":
-                        self.core.hang_up(daemon.report)
+                        self.core.disconnect(daemon.report)
                     case "interrupt":
                         daemon.leave(self.core)
-                    case "SIGTERM" if daemon.place:
+                    case "SIGTERM" if daemon.assignment:
                         daemon.set(draining=True)
                         self.drained.append(daemon)
                     case "drain":
@@ -182,7 +182,7 @@ class Cluster(RuleBasedStateMachine):
     def repeat_old_messages(self, age):
         for daemon in self.daemons.values():
             with suppress(ApiError):
-                self.core.hear(daemon.said[-1 - age % len(daemon.said)])
+                self.core.handle_report(daemon.said[-1 - age % len(daemon.said)])
         for results in self.posted[-1 - age % 8 :]:
             post(self.core, results)
 
@@ -202,12 +202,12 @@ class Cluster(RuleBasedStateMachine):
 
     def check_pipelines(self):
         pipelines = self.core.members.pipelines
-        placed = [info.id for pipeline in pipelines.values() for info in pipeline.workers]
-        assert sorted(placed) == sorted(id for id, worker in self.core.members.workers.items() if worker.place)
+        assigned = [info.id for pipeline in pipelines.values() for info in pipeline.workers]
+        assert sorted(assigned) == sorted(id for id, worker in self.core.members.workers.items() if worker.assignment)
         assert all(epoch > max(self.epochs) for epoch in pipelines.keys() - self.epochs)
         self.epochs |= pipelines.keys()
         for pipeline in pipelines.values():
-            spans = [place.layers for place in pipeline.assignments]
+            spans = [assignment.layers for assignment in pipeline.assignments]
             assert [layer for span in spans for layer in range(*span)] == list(range(LAYERS))
             for info, span in zip(pipeline.workers, spans, strict=True):
                 profile = self.profiles[info.incarnation]
@@ -216,22 +216,22 @@ class Cluster(RuleBasedStateMachine):
                 assert profile.needs(span) <= profile.memory
 
     def check_jobs(self):
-        ledger = self.core.ledger
-        leases = [(id, epoch) for epoch in self.epochs for id in ledger.leased(epoch)]
+        jobs = self.core.jobs
+        leases = [(id, epoch) for epoch in self.epochs for id in jobs.leased(epoch)]
         assert len(dict(leases)) == len(leases)
         assert {epoch for _, epoch in leases} <= self.core.members.pipelines.keys()
         for id, epoch in leases:
             self.tried[id].add(epoch)
         for id in self.requests.keys() - self.ends.keys():
-            job = self.followed[id] = ledger.find(id)
+            job = self.followed[id] = jobs.find(id)
             assert (job.status == "running") == (id in dict(leases))
             for choice, output in enumerate(job.outputs):
-                tokens = [token.id for token in output.tokens]
+                tokens = [token.id for token in output.tokens[:]]
                 assert tokens == answer(self.requests[id], choice)[: len(tokens)]
                 assert len(tokens) >= self.delivered.get((id, choice), 0)
                 self.delivered[id, choice] = len(tokens)
             if job.ended:
-                self.ends[id] = self.check_end(ledger.record(id))
+                self.ends[id] = self.check_end(jobs.record(id))
 
     def check_swaps(self):
         """An epoch that ends with no incident was swapped out. If it had jobs, it has had its share of a round."""
@@ -241,7 +241,7 @@ class Cluster(RuleBasedStateMachine):
             assert len(self.lists[0]) > 1
             if had_jobs and sum(other == model for other, _ in self.running.values()) == 1:
                 assert self.now - self.first_leased[epoch] >= SWAP_WAIT / (len(self.lists[0]) - 1)
-        self.running = {epoch: (each.model, bool(self.core.ledger.leased(epoch))) for epoch, each in pipelines.items()}
+        self.running = {epoch: (each.model, bool(self.core.jobs.leased(epoch))) for epoch, each in pipelines.items()}
         self.first_leased = {e: self.now for e, (_, has_jobs) in self.running.items() if has_jobs} | self.first_leased
         self.last_incident = incident
 
@@ -273,7 +273,7 @@ class Cluster(RuleBasedStateMachine):
                 self.live(1, seconds=1)
             assert not [each.info.id for each in self.drained if not each.exited]
             self.restart_coordinator(0)
-            assert {id: self.core.ledger.record(id) for id in self.requests} == self.ends
+            assert {id: self.core.jobs.record(id) for id in self.requests} == self.ends
 
     def settle(self):
         pass
@@ -290,7 +290,7 @@ class SharedCluster(Cluster):
         for _ in range(300):
             if others <= self.ends.keys():
                 return
-            if not self.core.ledger.queued("m", None, 1):
+            if not self.core.jobs.queued("m", None, 1):
                 self.submit(2, 1, "job", 0, 0)
             self.live(1, seconds=1)
         raise AssertionError(f"{others - self.ends.keys()} starved")

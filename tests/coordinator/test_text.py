@@ -1,4 +1,4 @@
-"""From a request to a plan, and from sampled tokens to text, for both kinds of tokenizer."""
+"""From a request to a job spec, and from sampled tokens to text, for both kinds of tokenizer."""
 
 import re
 from functools import cache
@@ -10,13 +10,14 @@ from transformers import AutoTokenizer
 
 from tests.support.messages import make_metadata
 from tests.support.models import save_tiny_model
+from tests.support.world import deltas_of
 from towline.comm.frames import NewSequence
 from towline.comm.messages import Delta, Ending, Token
 from towline.coordinator.errors import ApiError
-from towline.coordinator.jobs.job import Job
 from towline.coordinator.protocol.bodies import Message, parse_body
-from towline.coordinator.protocol.model import Model
-from towline.coordinator.protocol.plan import make_plan
+from towline.coordinator.protocol.job import Job
+from towline.coordinator.protocol.job_spec import make_spec
+from towline.coordinator.protocol.model import RegisteredModel
 from towline.coordinator.protocol.replies import ChunkWriter, whole_reply
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.model.metadata import read_metadata
@@ -31,7 +32,7 @@ texts = st.lists(words | st.text(st.characters(codec="utf-8"), max_size=2), max_
 
 @cache
 def load(name):
-    return Model(name, read_metadata(Checkpoint(name)), 0)
+    return RegisteredModel(name, read_metadata(Checkpoint(name)), 0)
 
 
 @pytest.fixture(scope="module", params=["byte_level", "sentencepiece"])
@@ -45,14 +46,14 @@ def token_bytes(token):
 
 def new_job(model, **body):
     job = Job(id="job", model=model.name, created=0)
-    job.set_plan(make_plan(parse_body(body), model))
+    job.set_spec(make_spec(parse_body(body), model))
     return job
 
 
 def speak(model, ids, **body):
     """A job whose model says `ids`, passed token by token through the last stage's own logic."""
     job = new_job(model, max_tokens=len(ids), logprobs=0, stream=True, ignore_eos=True, **body)
-    lease = job.lease(room=512)
+    lease = job.lease(max_length=512)
     output = Output(NewSequence(0, job.id, lease.sampling, lease.sequences[0]), model.metadata, None)
     output.add_scores([Token(output.tokens[at], -1.0, []) for at in output.unscored(len(output.tokens))])
     said = iter(ids)
@@ -65,7 +66,7 @@ def speak(model, ids, **body):
 
 
 def stream(job, model, seen=None):
-    return list(filter(None, map(ChunkWriter(job, model, seen).write, job.log)))
+    return list(filter(None, map(ChunkWriter(job, model, seen).write, deltas_of(job))))
 
 
 def joined(pieces):
@@ -110,9 +111,9 @@ def test_a_reader_who_comes_back_gets_just_the_rest(model, said, cut):
     job = speak(model, model.encode(said, False), prompt="Tea 🍵", echo=True)
     (whole,) = whole_reply(job, model)["choices"]
     first = ChunkWriter(job, model)
-    before = list(map(first.write, job.log[:cut]))
+    before = list(map(first.write, deltas_of(job)[:cut]))
     stored = job.transcript()
-    job.set_plan(job.plan)
+    job.set_spec(job.spec)
     job.restore(stored)  # as a restarted coordinator has it
     assert joined(before + stream(job, model, first.position)) == whole
 
@@ -122,13 +123,15 @@ def test_a_reader_who_comes_back_gets_just_the_rest(model, said, cut):
     [("ghij", "abcdef", "stop"), ("ghiX", "abcdefghijkl the", "length"), (" t", "abcdefghijkl", "stop")],
 )
 def test_a_stop_never_leaks_and_a_false_start_is_sent(stop, text, reason):
-    model = Model("m", make_metadata(token_bytes=[b"abc", b"defg", b"h", b"ijk", b"l the"], special_ids=[]), 0)
+    model = RegisteredModel(
+        "m", make_metadata(token_bytes=[b"abc", b"defg", b"h", b"ijk", b"l the"], special_ids=[]), 0
+    )
     choice = joined(stream(speak(model, range(5), prompt=[0], stop=stop), model))
     assert (choice["text"], choice["finish_reason"]) == (text, reason)
 
 
 def test_alternatives_that_read_alike_keep_a_key_each():
-    model = Model("m", make_metadata(token_bytes=[b"</s>", b"a", b" a", b"a", b"", b""]), 0)
+    model = RegisteredModel("m", make_metadata(token_bytes=[b"</s>", b"a", b" a", b"a", b"", b""]), 0)
     job = new_job(model, prompt=[1], logprobs=5)
     top = [(1, -1.0), (2, -2.0), (3, -3.0), (4, -4.0), (5, -5.0)]
     job.record(Delta(job.id, 0, 0, [Token(3, -3.0, top)], Ending("length", 1)))
@@ -157,7 +160,7 @@ def test_prompts_and_chats_are_tokenized_as_transformers_does(model):
 def test_there_is_never_a_second_bos(tmp_path):
     model = load(str(save_tiny_model(tmp_path, tokenizer="sentencepiece")))
     bodies = [{"prompt": "Hi"}, {"prompt": "<s>Hi"}, {"messages": [{"role": "user", "content": "Hi"}]}, {"prompt": [7]}]
-    assert [new_job(model, **body).plan.prompts[0].ids.count(1) for body in bodies] == [1, 1, 1, 0]
+    assert [new_job(model, **body).spec.prompts[0].ids.count(1) for body in bodies] == [1, 1, 1, 0]
     assert b"".join(model.split("<s>Hi")) == b"<s>Hi"
 
 
@@ -171,4 +174,4 @@ def test_there_is_never_a_second_bos(tmp_path):
 )
 def test_a_template_that_cannot_render_gives_its_reason(template, complaint):
     with pytest.raises(ApiError, match=complaint):
-        Model("m", make_metadata(chat_template=template), 0).encode_chat([Message(role="user", content="Hi")])
+        RegisteredModel("m", make_metadata(chat_template=template), 0).encode_chat([Message(role="user", content="Hi")])

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from towline.coordinator.cluster.turns import LEAST_SECONDS, WORK_PER_SWAP, Sight, Turns
+from towline.coordinator.cluster.sharing import MIN_WAIT_SECONDS, WORK_PER_SWAP, Snapshot, Turns
 
 TICK, WAIT, SECONDS = 0.25, 10, 300
 
@@ -47,7 +47,7 @@ def run(clients, swap_seconds, first_load=0.0):
         queued = [client.model for client in asking if client.model != model or now < ready_at]
         waiting = {name: waiting.get(name, now) for name in queued if name != model}
         outcome.longest_wait = max([outcome.longest_wait, *(now - since for since in waiting.values())])
-        turns.look(now, {outcome.swaps: Sight(model, now >= ready_at, bool(running), delivered)}, queued)
+        turns.observe(now, {outcome.swaps: Snapshot(model, now >= ready_at, bool(running), delivered)}, queued)
         if claim := next((claim for claim in turns.claims(now) if claim.any_of), None):
             model, ready_at, read, delivered = claim.model, now + swap_seconds, Counter(), False
             outcome.swaps += 1
@@ -86,7 +86,7 @@ def test_a_trickle_gets_whole_turns_where_swapping_costs_more_than_its_pauses():
 
 
 def test_one_client_that_goes_from_model_to_model_never_sits_out_the_longest_wait():
-    assert run([Client("ab")], swap_seconds=0.5).longest_wait <= LEAST_SECONDS
+    assert run([Client("ab")], swap_seconds=0.5).longest_wait <= MIN_WAIT_SECONDS
 
 
 def test_a_prompt_that_takes_longer_than_a_turn_to_read_is_answered():
@@ -116,6 +116,6 @@ clients = st.builds(Client, st.text("abc", min_size=1, max_size=2), seconds | st
 def test_no_load_starves_a_model_or_spends_more_than_half_the_time_swapping(clients, swap_seconds):
     outcome = run(clients, swap_seconds)
     learning = 3  # each model's first turn, before the cost of its swap is known
-    assert (outcome.swaps - learning - 1) * (swap_seconds + max(swap_seconds, LEAST_SECONDS)) <= SECONDS * 1.05
+    assert (outcome.swaps - learning - 1) * (swap_seconds + max(swap_seconds, MIN_WAIT_SECONDS)) <= SECONDS * 1.05
     turn = swap_seconds + max(WAIT, WORK_PER_SWAP * swap_seconds) + 1
     assert outcome.longest_wait <= WAIT + 2 * turn

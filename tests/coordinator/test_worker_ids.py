@@ -62,7 +62,7 @@ def test_a_worker_on_a_new_disk_or_address_joins_when_its_predecessor_has_stayed
 
 
 def test_it_joins_sooner_if_its_predecessors_poll_was_cut_off(world):
-    world.core.hang_up(world.reports["a"])
+    world.core.disconnect(world.reports["a"])
     assert keep_asking(world, "b", id_lock=None) == ("joined", 4)
 
 

@@ -35,7 +35,7 @@ def make_links(delays, bandwidth=None):
 
 
 def scattered_cluster(count, seed=0, layers=80):
-    """Mixed cards in six regions, for a model of Llama-3-70B's size. One in ten cannot be dialled."""
+    """Mixed GPUs in six regions, for a model of Llama-3-70B's size. One in ten cannot be dialled."""
     generator = random.Random(seed)
     model = {"layer_bytes": [1_711_000_000] * layers, "embedding_bytes": 2_101_000_000, "head_bytes": 2_101_000_000}
     nodes = [

@@ -6,7 +6,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 
 from tests.support.models import TEXT, save_tiny_model
-from towline.coordinator.protocol.model import Model
+from towline.coordinator.protocol.model import RegisteredModel
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.model.metadata import read_metadata
 
@@ -45,7 +45,7 @@ def transformers_tokenizer(kind, **options):
 
 
 def save_with_tokenizer(folder, kind, **options):
-    """The card of a tiny checkpoint with that tokenizer."""
+    """The metadata of a tiny checkpoint with that tokenizer."""
     tokenizer = transformers_tokenizer(kind, **options)
     save_tiny_model(folder, vocab_size=len(tokenizer) + 3, num_hidden_layers=1)
     (folder / "chat_template.jinja").unlink()
@@ -55,7 +55,7 @@ def save_with_tokenizer(folder, kind, **options):
 
 def model_of(metadata, **changes):
     fields = {name: getattr(metadata, name) for name in metadata.__struct_fields__}
-    return Model("m", type(metadata)(**fields | changes), 0)
+    return RegisteredModel("m", type(metadata)(**fields | changes), 0)
 
 
 def _byte_level(kind):

@@ -10,12 +10,16 @@ from msgspec.structs import replace
 from tests.support.messages import make_metadata, make_profile, make_worker
 from towline.comm.messages import Capacity, Delta, Ending, Instruction, Link, ModelStatus, Poll, Report, Results, Token
 from towline.coordinator.core import Core
-from towline.coordinator.jobs.job import Job
 from towline.coordinator.protocol.bodies import parse_body
-from towline.coordinator.protocol.model import Model
-from towline.coordinator.protocol.plan import make_plan
+from towline.coordinator.protocol.job import Job
+from towline.coordinator.protocol.job_spec import make_spec
+from towline.coordinator.protocol.model import RegisteredModel
 from towline.coordinator.protocol.replies import write_replies
 from towline.coordinator.store.jobs import Submission
+
+
+def deltas_of(job):
+    return list(job.log.read(0, len(job.log)))
 
 
 class World:
@@ -42,7 +46,9 @@ class World:
             model_statuses=dict.fromkeys(info.models, ModelStatus(fingerprint, profile or make_profile())),
         )
         for name in info.models:
-            self.core.add_model(self.reports[id], Model(name, make_metadata(fingerprint=fingerprint), self.now))
+            self.core.add_model(
+                self.reports[id], RegisteredModel(name, make_metadata(fingerprint=fingerprint), self.now)
+            )
         for each in [id, *self.core.members.workers[id].peers]:
             self.probe(each)
 
@@ -53,7 +59,7 @@ class World:
 
     def say(self, id, **changes):
         self.reports[id] = replace(self.reports[id], serial=next(self._serials), **changes)
-        self.core.hear(self.reports[id])
+        self.core.handle_report(self.reports[id])
 
     def holding(self, id, model, layers):
         model_statuses = self.reports[id].model_statuses
@@ -66,17 +72,22 @@ class World:
         return msgpack.decode(msgpack.encode(instruction, enc_hook=array.tolist), type=Instruction | None)
 
     def obey(self, *ids, sequences=4, cache_tokens=128):
-        """Each worker loads what it is told to, takes its place, or gives its place up."""
+        """Each worker loads what it is told to, takes its assignment, or gives it up."""
         for id in ids:
             instruction = self.poll(id)
             if instruction and instruction.prepare:
                 preparing = instruction.model, instruction.prepare
                 self.say(id, preparing=preparing, model_statuses=self.holding(id, *preparing))
-            elif instruction and (place := instruction.assignment):
-                capacity = Capacity(sequences, cache_tokens) if place.rank == 0 else None
-                model_statuses = self.holding(id, instruction.model, place.layers)
+            elif instruction and (assignment := instruction.assignment):
+                capacity = Capacity(sequences, cache_tokens) if assignment.rank == 0 else None
+                model_statuses = self.holding(id, instruction.model, assignment.layers)
                 self.say(
-                    id, state="ready", epoch=place.epoch, capacity=capacity, model_statuses=model_statuses, served=True
+                    id,
+                    state="ready",
+                    epoch=assignment.epoch,
+                    capacity=capacity,
+                    model_statuses=model_statuses,
+                    served=True,
                 )
             elif instruction and instruction.action == "run":
                 self.say(id, state="spare", epoch=None, capacity=None)
@@ -101,8 +112,8 @@ class World:
     def submit(self, attached=False, model="m", **body):
         body = {"prompt": [1, 2, 3], "max_tokens": 4} | body
         job = Job(id=f"job-{next(self._serials)}", model=model, created=self.now, attached=attached)
-        job.set_plan(make_plan(parse_body(body), self.core.catalog.models[model]))
-        return self.core.ledger.submit(Submission(job, json.dumps(body).encode(), "")).id
+        job.set_spec(make_spec(parse_body(body), self.core.catalog.models[model]))
+        return self.core.jobs.submit(Submission(job, json.dumps(body).encode(), "")).id
 
     def post(self, epoch, job, number, text, ends=False):
         tokens = [Token(byte, -1.0, []) for byte in text]
@@ -110,10 +121,10 @@ class World:
         return self.deliver(Results(epoch, [Delta(job, 0, number, tokens, ending)], []))
 
     def deliver(self, results):
-        return self.core.ledger.settle(results, write_replies(self.core.ledger.receive(results)))
+        return self.core.jobs.settle(results, write_replies(self.core.jobs.receive(results)))
 
     def text(self, job):
-        return json.loads(self.core.ledger.record(job).result)["choices"][0]["text"]
+        return json.loads(self.core.jobs.record(job).result)["choices"][0]["text"]
 
     def status(self, job):
-        return self.core.ledger.record(job).status
+        return self.core.jobs.record(job).status

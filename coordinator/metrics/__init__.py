@@ -1,1 +1,0 @@
-"""What is counted, measured and logged. No decision depends on it."""
