@@ -102,7 +102,7 @@ def _worker(worker: Worker, tracker: StatsTracker) -> dict[str, Any]:
         state, detail = "spare", "not heard from since its pipeline ended"
     elif assignment is None and state == "spare":
         detail = f"waiting for {worker.waits_for}"
-    stats, load, model_status = tracker.stats(worker), tracker.load(worker), worker.model_status
+    stats, load, status = tracker.stats(worker), tracker.load(worker), worker.model_status
     view = {
         "id": info.id,
         "pid": info.pid,
@@ -117,9 +117,7 @@ def _worker(worker: Worker, tracker: StatsTracker) -> dict[str, Any]:
         "port": info.port,
         "device": info.device,
         "tensor_parallel": info.tensor_parallel,
-        "dtype": model_status and model_status.dtype,
-        "quantize": model_status and model_status.quantization,
-        "activation_bits": model_status and model_status.activation_bits,
+        "slow_paths": status.slow_paths if status else [],
         "free_memory": info.free_memory,
         "memory_used": stats and stats.memory_used,
         "memory_limit": stats and stats.memory_limit,
@@ -127,6 +125,7 @@ def _worker(worker: Worker, tracker: StatsTracker) -> dict[str, Any]:
         "link_delay": link_delay(worker),
         "progress": progress(state, detail),
     }
+    view |= {name: status and getattr(status, name) for name in ("backend", "dtype", "quantization", "activation_bits")}
     assigned = ("pipeline", "epoch", "rank", "world_size", "prime_ip", "nccl_port", "layers")
     return view | {name: assignment and getattr(assignment, name) for name in assigned}
 

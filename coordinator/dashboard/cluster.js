@@ -9,7 +9,7 @@ import { plots, showHistory } from "./plots.js";
 import { poll } from "./poll.js";
 import { link } from "./route.js";
 import { waitingFor } from "./watch.js";
-import { badge, device, name } from "./widgets.js";
+import { badge, device, name, slowPaths } from "./widgets.js";
 
 const section = document.getElementById("cluster-view");
 
@@ -101,6 +101,7 @@ function spares(workers) {
       h("div.line", {}, h("b", {}, name(worker.id)), badge(worker.state), worker.draining && badge("draining")),
       h("div.muted", {}, name(worker.model), " on ", device(worker)),
       workerProgress(worker),
+      slowPaths(worker),
     );
   return h("section.panel.spares", {}, h("h2", {}, "Workers in no pipeline"), h("ul", {}, workers.map(row)));
 }

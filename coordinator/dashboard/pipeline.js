@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { bytes, count, duration, layers, percent } from "./format.js";
 import { ring } from "./ring.js";
-import { badge, device, fact, meter, name } from "./widgets.js";
+import { badge, device, fact, meter, name, slowPaths } from "./widgets.js";
 
 export function pipelinePanel(pipeline, stages, fingerprint) {
   const room = pipeline.cache_tokens ? ` of ${count(pipeline.cache_tokens)} tokens` : "";
@@ -72,6 +72,7 @@ function stageRow(worker, rank, isSlowest, pipeline) {
       next !== rank && fact(`Link to ${next}`, duration(worker.link_delay)),
     ),
     workerProgress(worker),
+    slowPaths(worker),
   );
 }
 

@@ -28,10 +28,17 @@ export function name(text, shown = text) {
   return h("bdi", { title: text }, shown);
 }
 
-/** With its precision, which can differ within a pipeline. A sharded stage takes several devices, from this one on. */
-export function device({ device, dtype, quantize, activation_bits: bits, tensor_parallel: shards }) {
-  const details = [dtype, quantize, bits && `${bits}-bit activations`, shards > 1 && `${shards} shards`];
+/** With its backend and precision, which can differ within a pipeline. A sharded stage starts at this device. */
+export function device({ device, backend, dtype, quantization, activation_bits: bits, tensor_parallel: shards }) {
+  const precision = [dtype, quantization, bits && `${bits}-bit activations`];
+  const details = [backend && `${backend} backend`, ...precision, shards > 1 && `${shards} shards`];
   return [name(device), details.filter(Boolean).map((detail) => `, ${detail}`)];
+}
+
+/** Each fast piece that the worker had to do without, and why. */
+export function slowPaths({ slow_paths: reasons }) {
+  const row = (reason) => h("li", { key: reason }, h("b", {}, "Slow path: "), reason);
+  return reasons.length > 0 && h("ul.notice.slow-paths", {}, reasons.map(row));
 }
 
 export function options(values) {

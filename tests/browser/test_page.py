@@ -73,7 +73,7 @@ def test_a_stream_is_watched_through_the_death_and_return_of_a_worker(site, visi
         expect(stage.locator(".who b")).to_have_text(worker["id"])
         layers = f"{first}\N{EN DASH}{end - 1}" if end - first > 1 else str(first)
         expect(stage.locator("dd")).to_have_text([layers, *map(re.compile, (r"\d [MG]B", r"\d%", r"\d m?s"))])
-        expect(stage.locator(".who .muted")).to_have_text("cpu, float32")
+        expect(stage.locator(".who .muted")).to_have_text(f"cpu, {worker['backend']} backend, float32")
         expect(page.locator(".ring .layers").nth(worker["rank"])).to_have_text(layers)
     expect(page.locator(".stage .slowest")).to_have_count(1)
     expect(page.locator(".pipeline header code")).to_have_text(expected["system_fingerprint"])
@@ -96,6 +96,24 @@ def test_a_stream_is_watched_through_the_death_and_return_of_a_worker(site, visi
     expect(page.locator(".token")).to_have_count(expected["usage"]["completion_tokens"])
     page.locator("#answer header a").click()
     expect(page.locator("dialog .fact", has_text="fingerprint")).to_contain_text(expected["system_fingerprint"])
+
+
+def test_each_workers_backend_and_slow_paths_are_shown_as_text(site, visit):
+    reasons = ["Attention runs on the reference backend: <img src=x> failed its check.", "The LM head is not fused."]
+    view = site.cluster.view()
+    stage, fast = sorted(view["workers"], key=lambda worker: worker["rank"])
+    stage |= {"backend": "cuda", "dtype": "bfloat16", "quantization": "int8", "slow_paths": reasons}
+    fast["slow_paths"] = []
+    view["workers"].append(stage | {"id": "spare", "state": "spare", "slow_paths": reasons[1:]})
+    page = visit(site.cluster, "#jobs", KEY)
+    page.route("**/cluster", lambda route: route.fulfill(json=view))
+    go(page, "Cluster")
+    stages = page.locator(".stage")
+    expect(stages.first.locator(".who .muted")).to_have_text("cpu, cuda backend, bfloat16, int8")
+    expect(stages.first.locator(".slow-paths li")).to_have_text([f"Slow path: {reason}" for reason in reasons])
+    expect(stages.last.locator(".slow-paths")).to_have_count(0)
+    expect(page.locator(".spares .slow-paths")).to_have_text(f"Slow path: {reasons[1]}")
+    assert_no_markup(page)
 
 
 def test_tokens_show_their_alternatives_to_mouse_and_keyboard_and_a_run_can_be_stopped(site, visit):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from tests.support.messages import make_profile, make_worker
 from tests.support.world import World
-from towline.comm.messages import Counters, StageLoad, WorkerStats
+from towline.comm.messages import Counters, ModelStatus, StageLoad, WorkerStats
 from towline.coordinator.api.cluster import read_cluster
 from towline.coordinator.cluster.stats import StatsTracker, link_delay, progress
 from towline.coordinator.protocol.job import Job
@@ -104,6 +105,19 @@ def test_the_slowest_stage_is_the_busiest(world, busy, worked, age, slowest):
     for worker, *times in zip(ranks(world), busy, worked, strict=True):
         tracker.update(worker, stats(load=StageLoad(worker.assignment.epoch - age, *times, None)))
     assert tracker.slowest(ranks(world)) == slowest
+
+
+def test_each_worker_shows_its_backend_its_precision_and_its_slow_paths(world):
+    slow = ["The LM head runs on the reference backend: it failed its check."]
+    status = ModelStatus("f", make_profile(), backend="cuda", dtype="bfloat16", quantization="int8", slow_paths=slow)
+    world.say("a", model_statuses={"m": status})
+    world.core.join(make_worker("starting"))
+    shown = read_cluster(world.core, StatsTracker(world.core.metrics), detail=False)["workers"]
+    assert [[each[name] for name in ("backend", "dtype", "quantization", "slow_paths")] for each in shown] == [
+        ["cuda", "bfloat16", "int8", slow],
+        ["reference", "float32", None, []],
+        [None, None, None, []],
+    ]
 
 
 def test_a_worker_that_is_silent_since_its_ring_broke_is_not_shown_as_waiting(world):
