@@ -183,32 +183,6 @@ def _is_unsatisfiable(error: str) -> bool:
     return error.startswith(("Unsatisfiable", "NoExtension"))
 
 
-def _answer(line: bytes) -> dict[str, str]:
-    try:
-        return {"grammar": compile_schema(json.loads(line))}
-    except SchemaError as error:
-        return {"refusal": str(error)}
-    except (MemoryError, RecursionError):
-        return {"refusal": TOO_COMPLEX}
-    except ValueError as error:  # such as an `$id` that is no URI, or nesting too deep for llguidance's JSON reader
-        return {"refusal": f"{str(error)[:200]}."}
-
-
-def main() -> None:
-    """Answers each line of its input with a line. Past a limit, a signal ends it."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-        answer = _answer(line)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    main()
-
-
 def _grammar_of(schema: Schema) -> str:
     """The grammar for the last stage: a JSON schema, or Lark if the schema has numbers that a float would round."""
     writer = _LarkWriter(schema)
@@ -379,3 +353,29 @@ def _naturals(low: int, high: int | None) -> Iterator[str]:
         last = min(9, first + (high - low + 1) // 10**free - 1)
         yield f"{prefix}[{first}-{last}]" + (f"[0-9]{{{free}}}" if free else "")
         low += (last - first + 1) * 10**free
+
+
+def _answer(line: bytes) -> dict[str, str]:
+    try:
+        return {"grammar": compile_schema(json.loads(line))}
+    except SchemaError as error:
+        return {"refusal": str(error)}
+    except (MemoryError, RecursionError):
+        return {"refusal": TOO_COMPLEX}
+    except ValueError as error:  # such as an `$id` that is no URI, or nesting too deep for llguidance's JSON reader
+        return {"refusal": f"{str(error)[:200]}."}
+
+
+def main() -> None:
+    """Answers each line of its input with a line. Past a limit, a signal ends it."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        answer = _answer(line)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main()
