@@ -21,9 +21,8 @@ from tests.support.cluster import Cluster
 from tests.support.models import save_tiny_model
 from tests.support.network import Network
 from tests.support.replies import Said, said, stream
-from towline.client.events import follow
 from towline.client.request import Submission
-from towline.client.routes import Routes
+from towline.client.routes import Routes, follow
 
 from .faults import COORDINATOR_FAULT, SILENCE_SECONDS, WORKER_FAULTS, Site
 from .harness import print_goal, print_machine, use_two_cores

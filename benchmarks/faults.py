@@ -57,7 +57,7 @@ class Site:
                 for node in repair.nodes:
                     node.harmed = False
             for node in self.nodes:
-                assert node.harmed or node.worker.process.poll() is None, f"{node.name}: {node.worker.epitaph()}"
+                assert node.harmed or node.worker.process.poll() is None, f"{node.name}: {node.worker.exit_report()}"
             return condition()
 
         wait_for(tend, what)
@@ -91,7 +91,7 @@ class Site:
         process = node.worker.process
 
         def restart() -> None:
-            assert fault == "kill" or process.returncode == 0, f"{node.name}: {node.worker.epitaph()}"
+            assert fault == "kill" or process.returncode == 0, f"{node.name}: {node.worker.exit_report()}"
             self._start_worker(node)
 
         def is_due() -> bool:

@@ -18,7 +18,7 @@ from .edge import Edge, RingError, summary
 from .endpoint import Endpoint
 from .frames import Frame
 from .messages import Assignment, GroupFailure
-from .rendezvous import FORMING_LIMIT, OPEN_PORTS_HINT, TensorChannel, TensorReceiver, TensorSender, host_store
+from .process_group import FORMING_LIMIT, OPEN_PORTS_HINT, TensorChannel, TensorReceiver, TensorSender, host_store
 
 __all__ = ["Arrival", "Endpoint", "Ring", "RingBroken", "RingError"]
 

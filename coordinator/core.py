@@ -16,7 +16,7 @@ from .cluster.catalog import Catalog
 from .cluster.forming import Formation, Forming, links_among
 from .cluster.membership import ID_TAKEN, Membership, Worker
 from .cluster.sharing import Sharing, Turns
-from .cluster.turns import SWAP_WAIT_SECONDS
+from .defaults import SWAP_WAIT_SECONDS
 from .errors import ApiError, not_found
 from .jobs.dispatch import Dispatcher
 from .jobs.manager import JobManager

@@ -4,8 +4,12 @@ import errno
 import hashlib
 import hmac
 import ipaddress
+import re
 import socket
+import ssl
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
 
 from ..comm.secrets import API_KEY, JOIN_TOKEN
 
@@ -87,3 +91,38 @@ class Access:
 
 def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode()).digest()
+
+
+_FIRST_CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
+
+
+class Tls:
+    """A certificate and its key, validated at once so that a bad file stops start-up with its name."""
+
+    def __init__(self, certificate: Path, key: Path | None) -> None:
+        self.certificate = certificate.expanduser()
+        self.key = (key or certificate).expanduser()
+        try:
+            found = _FIRST_CERTIFICATE.search(self.certificate.read_text("latin-1"))
+            self.key.open().close()
+        except OSError as error:
+            raise ListenError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        if found is None:
+            raise ListenError(f"{certificate} holds no PEM certificate. Give --tls-cert one that does.")
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.certificate, self.key, self._no_password)
+        except ssl.SSLError as error:
+            cause = f" ({error.reason.lower().replace('_', ' ')})" if error.reason else ""
+            raise ListenError(
+                f"Cannot use {certificate} with a key from {self.key}{cause}. Give --tls-key its private key, as PEM."
+            ) from None
+        self.fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(found[0])).hexdigest()
+
+    def _no_password(self) -> NoReturn:
+        raise ListenError(f"{self.key} has a password. Write a copy without one: openssl pkey -in KEY -out COPY")
+
+
+def load_tls(certificate: Path | None, key: Path | None) -> Tls | None:
+    if key and not certificate:
+        raise ListenError("--tls-key needs --tls-cert.")
+    return Tls(certificate, key) if certificate else None

@@ -20,11 +20,10 @@ from .api.middleware import BoundedProtocol
 from .background import BackgroundTasks, collect_garbage, fix_mmap_threshold
 from .batches.runner import BatchRunner
 from .core import Core
-from .listener import Access, is_exposed, listen, url_of
+from .listener import Access, Tls, is_exposed, listen, url_of
 from .service.bridge import Signals
 from .service.service import Service
 from .store.database import location_of, open_database
-from .tls import Tls
 
 _DESCRIPTORS = 65536
 

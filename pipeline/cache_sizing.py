@@ -14,8 +14,8 @@ from .backends.base import Backend, Runner
 from .errors import ModelError, ModelTooLarge, summary
 from .model.kv_cache import Batch, CacheSpec, LayerCache
 from .model.meta_model import MetaModel
-from .sampling.prompt_logprobs import LOGIT_ROWS
-from .sampling.sampler import SampleRequest, describe, sample
+from .sampling.prompt_logprobs import MAX_LOGIT_ROWS
+from .sampling.sampler import SampleRequest, pack_logprobs, sample
 from .scheduler.block_pool import num_blocks_for
 
 _DEFAULT_MAX_TOKENS = 1 << 18  # or one whole context, if that is more
@@ -86,8 +86,8 @@ class CacheSizer:
         hidden = self.runner.forward(self.dummy_inputs(rows), Batch(spans, self.model.device), cache)
         if not self.model.has_head(self.layers):
             return 0
-        logits = self.model.outer.logits(hidden[:1].repeat(LOGIT_ROWS, 1)).float()
+        logits = self.model.outer.logits(hidden[:1].repeat(MAX_LOGIT_ROWS, 1)).float()
         logprobs = logits.log_softmax(dim=-1)
         costliest = SampleRequest(SamplingParams(seed=0, top_p=0.5), 0, [0], 1)
-        describe(logprobs, sample(logits, [costliest] * LOGIT_ROWS), min(MAX_ALTERNATIVES, logits.shape[1]))
+        pack_logprobs(logprobs, sample(logits, [costliest] * MAX_LOGIT_ROWS), min(MAX_ALTERNATIVES, logits.shape[1]))
         return hidden[0].nbytes  # each slot's output is kept for prompt logprobs

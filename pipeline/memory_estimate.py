@@ -15,7 +15,7 @@ from .checkpoint.checkpoint import Checkpoint
 from .model.kv_cache import CacheSpec
 from .model.meta_model import MetaModel, build_meta_model
 from .model.trace import run_to_attention
-from .sampling.prompt_logprobs import LOGIT_ROWS
+from .sampling.prompt_logprobs import MAX_LOGIT_ROWS
 from .scheduler.block_pool import num_blocks_for
 from .stage import StageOptions
 from .tensor_parallel.group import ShardGroup
@@ -111,7 +111,7 @@ class MemoryEstimator:
         model = self._model
         widest = max(max(shape, default=1) for shape in self._layer_shapes().values())
         layers = _ACTIVATION_COPIES * num_rows * (widest + model.trace.hidden_size) * model.dtype.itemsize
-        return layers + _LOGIT_COPIES * LOGIT_ROWS * model.trace.vocab_size * _FLOAT
+        return layers + _LOGIT_COPIES * MAX_LOGIT_ROWS * model.trace.vocab_size * _FLOAT
 
     def _head_work(self) -> float:
         """For one token, in mean layers."""

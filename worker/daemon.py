@@ -14,27 +14,25 @@ from typing import Any
 from loguru import logger
 from msgspec.structs import replace
 
-from ..comm.coordinator_link import CoordinatorLink
 from ..comm.http import TowlineError
 from ..comm.messages import Assignment, Instruction, JoinResponse, Layers, Poll, Report, WorkerStats
 from ..comm.ring import Endpoint, RingError
 from ..pipeline.backends.base import Platform
 from ..pipeline.tensor_parallel.fork_server import start_fork_server
+from .coordinator_client import CoordinatorClient, Poller
 from .devices import check_device, choose_platform
 from .engine import Engine, Preparation
-from .epoch import Epoch, Jobs
-from .events import Drain, Event, Exit, Failed, Holding, Measured, Probed, Progress, Relaxed
+from .epoch import Epoch, JobChanges
+from .events import Drain, Event, Exit, Failed, Probed, Profiled, Progress, StageChanged, StepSizeReset, start_thread
 from .identity import claim_local_rank, describe, lock_id
 from .options import WorkerError, WorkerOptions
-from .poller import Poller
 from .probing import Prober
-from .threads import start_thread
 
 _WATCHDOG_SECONDS = 0.5
 _FAULT_SECONDS = 120  # faults further apart than this are unrelated
 
 
-def run_worker(models: Sequence[WorkerOptions], link: CoordinatorLink) -> Exit:
+def run_worker(models: Sequence[WorkerOptions], link: CoordinatorClient) -> Exit:
     """Serves until it is told to stop, or fails."""
     with claim_local_rank() as local_rank:
         options = models[0]
@@ -76,7 +74,7 @@ class Daemon:
         id_lock: str | None,
         platform: Platform,
         models: Sequence[WorkerOptions],
-        link: CoordinatorLink,
+        link: CoordinatorClient,
     ) -> None:
         self._options, *others = models
         self._has_other_models = bool(others)
@@ -138,10 +136,10 @@ class Daemon:
                 self._apply(event)
             case JoinResponse() if not before.model_statuses:
                 self._engine.join_responses.put(event)
-            case Measured(metadata_by_model, model_statuses):
+            case Profiled(metadata_by_model, model_statuses):
                 self._poller.metadata_by_model = metadata_by_model
                 self._update(state="spare", detail="", model_statuses=model_statuses)
-            case Holding(model, status):
+            case StageChanged(model, status):
                 self._update(model_statuses=before.model_statuses | {model: status})
             case WorkerStats():
                 self._stats = event
@@ -157,7 +155,7 @@ class Daemon:
                 self._update(state="failed", detail=cause, capacity=None)
                 if own:
                     self._count_fault()
-            case Relaxed(model) if before.state == "ready" and self._epoch and self._epoch.model == model:
+            case StepSizeReset(model) if before.state == "ready" and self._epoch and self._epoch.model == model:
                 self._update(state="failed", detail="it is going back to steps of full size")
             case Drain() if self._epoch is None:
                 self._events.put(Exit("SIGTERM", failed=False))
@@ -218,7 +216,7 @@ class Daemon:
         leases = [lease for lease in instruction.leases if lease.job not in self._held_jobs]
         if self._epoch is not None and (leases or instruction.dropped or instruction.promoted):
             self._held_jobs = (self._held_jobs | {lease.job for lease in leases}) - set(instruction.dropped)
-            self._epoch.add_jobs(Jobs(leases, instruction.dropped, instruction.promoted))
+            self._epoch.add_jobs(JobChanges(leases, instruction.dropped, instruction.promoted))
 
     def _drop_preparation_unless(self, model: str, layers: Layers) -> None:
         if self._preparation is not None and (self._preparation.model, self._preparation.layers) != (model, layers):

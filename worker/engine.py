@@ -9,7 +9,6 @@ from queue import SimpleQueue
 import torch
 from loguru import logger
 
-from ..comm.coordinator_link import CoordinatorLink
 from ..comm.frames import Span
 from ..comm.messages import JoinResponse, Layers, WorkerState
 from ..comm.ring import RingError
@@ -17,6 +16,7 @@ from ..pipeline.backends.base import Platform
 from ..pipeline.checkpoint.source import heartbeat
 from ..pipeline.errors import ModelError, ModelTooLarge, ShardLost, is_out_of_memory, summary
 from ..pipeline.stage import Stage
+from .coordinator_client import CoordinatorClient
 from .cores import count_threads
 from .epoch import Epoch, EpochEnded
 from .events import Event, Exit, Failed, Progress
@@ -42,7 +42,7 @@ class Engine:
         self,
         models: Sequence[WorkerOptions],
         platform: Platform,
-        link: CoordinatorLink,
+        link: CoordinatorClient,
         tell: Callable[[Event], None],
     ) -> None:
         self.join_responses: SimpleQueue[JoinResponse] = SimpleQueue()
@@ -70,7 +70,7 @@ class Engine:
                 self._prepare(task, manager)
             elif failure := self._serve(task, manager):
                 self._tell(failure)  # the coordinator will end the epoch
-            self.watchdog.rest()
+            self.watchdog.idle()
 
     def _prepare(self, task: Preparation, manager: ModelManager) -> None:
         try:
@@ -85,7 +85,7 @@ class Engine:
         number, connected = epoch.assignment.epoch, False
         try:
             stage = self._load(epoch, manager)
-            self.watchdog.rest()
+            self.watchdog.idle()
             if epoch.ring is not None:
                 self._tell(Progress(number, "connecting", "waiting for the other stages"))
                 epoch.ring.connect(lambda link: self._tell(Progress(number, "connecting", f"waiting for {link}")))
@@ -110,7 +110,7 @@ class Engine:
         others = [member for member in assignment.members if member is not me]
         torch.set_num_threads(self._options.threads or count_threads(self._cores, others))
         typical = profile.layer_seconds * (end - first) + profile.head_seconds
-        self.watchdog.expected = max(self._platform.min_step_timeout, _TIMEOUT_IN_STEPS * typical)
+        self.watchdog.min_limit = max(self._platform.min_step_timeout, _TIMEOUT_IN_STEPS * typical)
         on_device = sum(member.gpu_id == me.gpu_id for member in assignment.members)
         return manager.activate(
             epoch.model, assignment.layers, on_device, self._start_loading(assignment.epoch, epoch.ended)

@@ -19,7 +19,7 @@ class EpochEnded(Exception):
 
 
 @dataclass(frozen=True)
-class Jobs:
+class JobChanges:
     """Changes to rank 0's jobs."""
 
     leases: list[Lease]
@@ -43,13 +43,13 @@ class Epoch:
         self.assignment = assignment
         self.ended = threading.Event()
         self._watchdog = watchdog
-        self._inbox: SimpleQueue[Arrival | RingBroken | Jobs | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Arrival | RingBroken | JobChanges | None] = SimpleQueue()
         alone = assignment.world_size == 1
         self.ring = None if alone else Ring(endpoint, assignment, device, self._inbox.put, bits=bits)
         self._num_in_flight = 0  # counted on rank 0
         self._last_progress = 0.0
 
-    def add_jobs(self, jobs: Jobs) -> None:
+    def add_jobs(self, jobs: JobChanges) -> None:
         self._inbox.put(jobs)
 
     def send(self, frame: Frame, tensor: torch.Tensor | None = None) -> None:
@@ -70,14 +70,14 @@ class Epoch:
             raise EpochEnded
 
     @property
-    def has_mail(self) -> bool:
+    def has_messages(self) -> bool:
         self._watchdog.work()
         return not self._inbox.empty()
 
-    def receive(self) -> Arrival | Jobs:
+    def receive(self) -> Arrival | JobChanges:
         # Each stage's watchdog times its own work. This timeout catches a step that is stuck between two stages.
         seconds = 2 * self.assignment.world_size * self._watchdog.limit
-        self._watchdog.rest()
+        self._watchdog.idle()
         timeout = max(0, self._last_progress + seconds - time.monotonic()) if self._num_in_flight else None
         try:
             message = self._inbox.get(timeout=timeout)

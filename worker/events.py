@@ -1,13 +1,20 @@
 """The events that the worker's threads send to its main thread, which alone holds its state."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from loguru import logger
+
 from ..comm import messages
+from ..comm.http import TowlineError
 from ..comm.messages import Capacity, Link, ModelMetadata, ModelStatus, WorkerState
+from ..pipeline.errors import ModelError
+from .options import WorkerError
 
 
 @dataclass(frozen=True)
-class Measured:
+class Profiled:
     """Every model has been profiled."""
 
     metadata_by_model: dict[str, ModelMetadata]
@@ -15,7 +22,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Holding:
+class StageChanged:
     """A model's stage was loaded, offloaded or dropped."""
 
     model: str
@@ -43,7 +50,7 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Relaxed:
+class StepSizeReset:
     """The step size, which was halved after running out of memory, is back to its full value."""
 
     model: str
@@ -62,4 +69,19 @@ class Exit:
 
 
 _Message = messages.Instruction | messages.JoinResponse | messages.WorkerStats
-Event = _Message | Measured | Holding | Probed | Progress | Failed | Relaxed | Drain | Exit
+Event = _Message | Profiled | StageChanged | Probed | Progress | Failed | StepSizeReset | Drain | Exit
+
+
+def start_thread(name: str, work: Callable[[], None], emit: Callable[[Event], None]) -> None:
+    """An exception in the thread becomes an `Exit` with its cause, so the worker is never left half alive."""
+
+    def run() -> None:
+        try:
+            work()
+        except (ModelError, WorkerError, TowlineError) as error:
+            emit(Exit(str(error), failed=True))
+        except Exception as error:
+            logger.exception("The {} thread failed", name)
+            emit(Exit(f"{type(error).__name__}: {error}", failed=True))
+
+    threading.Thread(target=run, name=name, daemon=True).start()

@@ -22,7 +22,7 @@ from ..pipeline.spec_decode.draft_model import DraftModelFactory, load_draft_mod
 from ..pipeline.stage import Progress, Stage, StageOptions, load_stage
 from ..pipeline.tensor_parallel.executor import load_sharded_stage
 from . import events
-from .events import Event, Holding, Measured, Relaxed
+from .events import Event, Profiled, StageChanged, StepSizeReset
 from .options import WorkerOptions, check_layer_count
 
 _HEADROOM = 1.25  # host memory that must be free, for each byte about to be taken
@@ -70,9 +70,9 @@ class ModelManager:
                 self[name].draft = None  # free its memory first
         self._open(moved)
 
-    def measured(self) -> Measured:
+    def measured(self) -> Profiled:
         metadata = {name: model.metadata for name, model in self._models.items()}
-        return Measured(metadata, {name: model.status for name, model in self._models.items()})
+        return Profiled(metadata, {name: model.status for name, model in self._models.items()})
 
     def activate(self, name: str, layers: Layers, num_stages_on_device: int, progress: Progress) -> Stage:
         """Offloads the other models, and loads or restores these layers of this one."""
@@ -250,7 +250,7 @@ class ManagedModel:
         self.drop()  # outside the handler, where the traceback no longer holds the stage
 
     def _report(self) -> None:
-        self._tell(Holding(self.name, self.status))
+        self._tell(StageChanged(self.name, self.status))
 
     def _release_memory(self) -> None:
         gc.collect()
@@ -268,7 +268,7 @@ class ManagedModel:
         self._report()
         if self._num_halvings:
             self._num_halvings = 0
-            self._tell(Relaxed(self.name))
+            self._tell(StepSizeReset(self.name))
 
 
 def _free_host_memory(needed: int, models: Sequence[ManagedModel]) -> None:

@@ -9,7 +9,7 @@ from loguru import logger
 
 from ..comm.http import Unavailable
 from ..comm.messages import Delta, Ending, Failure, Results, ResultsAck, Token
-from .poller import RETRY_SECONDS
+from .coordinator_client import RETRY_SECONDS
 
 _MAX_POST_LOGPROBS = 20_000  # in one request, which the coordinator decodes on its event loop
 

@@ -10,7 +10,6 @@ from loguru import logger
 from msgspec.structs import astuple, replace
 from torch import Tensor
 
-from ..comm.coordinator_link import CoordinatorLink
 from ..comm.frames import BLOCK_SIZE, RingLimits, Step, StepLatency, StepOutput, Timing
 from ..comm.messages import Capacity, ModelMetadata
 from ..comm.ring import Arrival, RingError
@@ -21,12 +20,12 @@ from ..pipeline.scheduler.scheduler import Limits, Scheduler
 from ..pipeline.spec_decode.draft_model import DraftModelFactory
 from ..pipeline.spec_decode.speculator import Speculator
 from ..pipeline.stage import Stage
-from .epoch import Epoch, Jobs
-from .events import Event, Progress
+from .coordinator_client import CoordinatorClient
+from .epoch import Epoch, JobChanges
+from .events import Event, Progress, start_thread
 from .options import WorkerOptions
 from .outbox import Outbox
 from .stats import BusyClock, StatsMonitor
-from .threads import start_thread
 
 
 class _LastStage(NamedTuple):
@@ -36,7 +35,7 @@ class _LastStage(NamedTuple):
 
 class StepLoop:
     def __init__(
-        self, options: WorkerOptions, platform: Platform, link: CoordinatorLink, tell: Callable[[Event], None]
+        self, options: WorkerOptions, platform: Platform, link: CoordinatorClient, tell: Callable[[Event], None]
     ) -> None:
         self._options, self._link, self._tell = options, link, tell
         self._stats = StatsMonitor(platform)
@@ -77,7 +76,7 @@ class _Rank:
         """Rank 0's loop: handle all that has arrived, then start a step if there is one to start."""
         prefix = f"Epoch {self._epoch.assignment.epoch}, rank 0:"
         while True:
-            while self._epoch.has_mail:
+            while self._epoch.has_messages:
                 self._update(scheduler)
             if speculator and speculator.run_draft_model(scheduler):
                 continue
@@ -140,7 +139,7 @@ class _Rank:
         match self._receive():
             case Arrival(StepOutput() as output) as arrival if self._sent_at:
                 scheduler.complete(output, round_trip_seconds=arrival.at - self._sent_at.popleft())
-            case Jobs(leases, dropped, promoted):
+            case JobChanges(leases, dropped, promoted):
                 for job in dropped:
                     scheduler.drop(job)
                 for lease in leases:
@@ -150,7 +149,7 @@ class _Rank:
             case other:
                 raise _out_of_turn(other)
 
-    def _receive(self) -> Arrival | Jobs:
+    def _receive(self) -> Arrival | JobChanges:
         self._busy.stop(time.monotonic())
         message = self._epoch.receive()
         self._busy.start(time.monotonic())
@@ -173,6 +172,6 @@ def _exchange_limits(epoch: Epoch, own: RingLimits) -> RingLimits:
     return smallest
 
 
-def _out_of_turn(message: Arrival | Jobs) -> RingError:
+def _out_of_turn(message: Arrival | JobChanges) -> RingError:
     kind = type(message.frame if isinstance(message, Arrival) else message).__name__
     return RingError(f"A {kind} arrived out of turn. Do all workers run the same Towline?")

@@ -6,10 +6,10 @@ _LOADING_SECONDS = 600.0  # between two beats of a load; compiling all of a GPU'
 
 
 class Watchdog:
-    """The engine thread calls `work` and `rest`, and the main thread `is_stalled`."""
+    """The engine thread calls `work` and `idle`, and the main thread `is_stalled`."""
 
     def __init__(self, timeout: float | None) -> None:
-        self.expected = 0.0  # the lowest limit, if the user set no timeout
+        self.min_limit = 0.0  # the lowest limit, if the user set no timeout
         self._timeout = timeout
         self._num_beats = 0
         self._working = False
@@ -25,13 +25,13 @@ class Watchdog:
         """It grows with the slowest step so far, since steps lengthen with their contexts."""
         if self._loading:
             return _LOADING_SECONDS
-        return self._timeout or max(self.expected, _SLOWEST_STEP_FACTOR * self._slowest_step)
+        return self._timeout or max(self.min_limit, _SLOWEST_STEP_FACTOR * self._slowest_step)
 
     def work(self, loading: bool = False) -> None:
         self._num_beats += 1
         self._working, self._loading = True, loading
 
-    def rest(self) -> None:
+    def idle(self) -> None:
         self._working = self._loading = False
 
     def is_stalled(self, now: float) -> bool:

@@ -137,7 +137,7 @@ def _measurements(worker: Worker) -> dict[str, Any]:
         "held": model_status and model_status.held,
         "pinned": worker.info.layers,
         "links": links,
-        "stocks": worker.report.model_statuses,
+        "model_statuses": worker.report.model_statuses,
     }
 
 

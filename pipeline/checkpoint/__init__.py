@@ -1,0 +1,1 @@
+"""A model's files: where they come from, how they are cached, and what identifies them."""

@@ -22,10 +22,10 @@ from . import file_names
 from .bucket import BucketSnapshot
 from .file_names import INDEX_SUFFIX, VOCABULARY_FILES, is_safe_path, read_settings, small_files, weights_entry
 from .hub import HubSnapshot
-from .progress import metering
-from .range_cache import RangeCache, check_room
+from .progress import show_progress
+from .range_cache import RangeCache, check_disk_space
 from .source import ByteRange, StoredTensor
-from .weight_file import WeightFile, changed
+from .weight_file import WeightFile, changed_error
 
 _AUTO_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoTokenizer")
 _TRUST_HINT = "If you have read that code and trust it, start each worker with --trust-remote-code."
@@ -92,7 +92,9 @@ class Checkpoint:
         """Hashes those of these weight files that are whole on this disk, unless their digests are cached."""
         opened = {file: self.weight_file(file) for file in sorted(files)}
         if unhashed := {file: count for file, each in opened.items() if (count := each.unhashed_bytes())}:
-            with metering("Hashing", self.name, unhashed, lambda done: report(f"hashing the weights: {done}")) as meter:
+            with show_progress(
+                "Hashing", self.name, unhashed, lambda done: report(f"hashing the weights: {done}")
+            ) as meter:
                 for file in unhashed:
                     opened[file].hash(partial(meter.update, file))
         for each in opened.values():
@@ -121,9 +123,9 @@ class Checkpoint:
             self._snapshot = type(self._snapshot)(self.name, self.commit, self.trust_code)
             found = self._hash_small_files()
         if differing := sorted({name for name, _ in found.items() ^ self.small_files.items()}):
-            raise changed(f"{differing[0]} of {self.name}")
+            raise changed_error(f"{differing[0]} of {self.name}")
 
-    def lacking(self, names: Iterable[str]) -> int:
+    def missing_bytes(self, names: Iterable[str]) -> int:
         """The bytes of these tensors that are not on this disk."""
         return sum(cache.missing_bytes(ranges) for cache, ranges in self._remote(names).values())
 
@@ -142,8 +144,8 @@ class Checkpoint:
         missing = {file: count for file, (cache, ranges) in remote.items() if (count := cache.missing_bytes(ranges))}
         if not missing:
             return
-        check_room(remote[next(iter(missing))][0].folder, sum(missing.values()))
-        with metering("Downloading", self.name, missing, report) as meter:
+        check_disk_space(remote[next(iter(missing))][0].folder, sum(missing.values()))
+        with show_progress("Downloading", self.name, missing, report) as meter:
             for file in missing:
                 cache, ranges = remote[file]
                 cache.fetch(ranges, partial(meter.update, file))

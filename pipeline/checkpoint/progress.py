@@ -46,7 +46,9 @@ class _Meter:
 
 
 @contextmanager
-def metering(verb: str, model: str, remaining: Mapping[str, int], report: Callable[[str], None]) -> Iterator[_Meter]:
+def show_progress(
+    verb: str, model: str, remaining: Mapping[str, int], report: Callable[[str], None]
+) -> Iterator[_Meter]:
     console = Console(stderr=True)
     text = TextColumn(verb + " {task.description}", markup=False)
     columns = text, BarColumn(), TransferSpeedColumn(), TimeRemainingColumn()

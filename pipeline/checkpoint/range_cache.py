@@ -203,7 +203,7 @@ def cache_root() -> Path:
     return Path(constants.HF_ASSETS_CACHE) / "towline"
 
 
-def check_room(folder: Path, needed: int) -> None:
+def check_disk_space(folder: Path, needed: int) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     if needed > (free := shutil.disk_usage(folder).free):

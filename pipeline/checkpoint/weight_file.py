@@ -167,7 +167,7 @@ class _LocalFile:
             with self._reading():
                 self._entry = entry = _DigestCache(self._path, self._scheme)
                 if self.header != _read_local_header(self._path):
-                    raise changed(self._name)
+                    raise changed_error(self._name)
                 digests = entry.load()
                 if digests is None or digests.checksums.keys() != self.header.keys():
                     entry.invalidate()
@@ -185,7 +185,7 @@ class _LocalFile:
         if count != buffer.nbytes or xxhash.xxh3_128_hexdigest(buffer) != expected:
             assert self._entry is not None
             self._entry.invalidate()
-            raise changed(f"{tensor} in {self._name}")
+            raise changed_error(f"{tensor} in {self._name}")
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -286,7 +286,7 @@ def _expected_hash(remote: RemoteFile, found: str) -> str:
     return found
 
 
-def changed(what: str) -> ModelError:
+def changed_error(what: str) -> ModelError:
     return ModelError(
         f"{what} has changed since this worker started, so it is no longer that of the model being served. "
         "Put the old files back and start this worker again, or restart all of the model's workers to serve the new."

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from ...comm.messages import Identity, ModelMetadata
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import fingerprint, identify
-from ..checkpoint.vocabulary import cleans_up_spaces, plain_tokenizer, token_bytes
+from ..checkpoint.tokenizer import cleans_up_spaces, plain_tokenizer, token_bytes
 from .config_checks import stated_context
 from .meta_model import build_meta_model
 

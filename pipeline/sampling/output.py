@@ -137,7 +137,7 @@ class _StopChecker:
         return [self._held.popleft().token for _ in range(len(self._held))]
 
 
-class Output:
+class SequenceOutput:
     def __init__(
         self, new: NewSequence, metadata: ModelMetadata, grammar: Grammar | None, stops: StopAutomaton | None = None
     ) -> None:
@@ -163,7 +163,7 @@ class Output:
             return range(0)
         return range(self._num_delivered + len(self._ready), min(num_computed + 1, self._prompt_length))
 
-    def add_scores(self, tokens: list[Token]) -> None:
+    def add_prompt_logprobs(self, tokens: list[Token]) -> None:
         self._ready += tokens
 
     def is_rejected(self, span: Span) -> bool:
@@ -174,7 +174,7 @@ class Output:
         """
         return len(span.drafts) == span.end - span.start and self.tokens[span.start :].tolist() != span.drafts[:1]
 
-    def next_draws(self, drafts: list[int], has_time: Callable[[], bool] = lambda: True) -> list[SampleRequest]:
+    def sample_requests(self, drafts: list[int], has_time: Callable[[], bool] = lambda: True) -> list[SampleRequest]:
         """A request for the next token, and one for the token after each draft, should that be accepted.
 
         A sequence that generates nothing has none, and ends. A grammar looks ahead only while it `has_time`.

@@ -21,9 +21,9 @@ from ...comm.messages import Delta, Failure, ModelMetadata, SamplingParams, Toke
 from ..backends.base import indices
 from ..errors import SequenceError
 from .grammar import CompiledGrammar, Grammar, GrammarCompiler
-from .output import Output, StopAutomaton
-from .prompt_logprobs import LOGIT_ROWS, PromptLogprobs
-from .sampler import SampleRequest, describe, sample, to_token
+from .output import SequenceOutput, StopAutomaton
+from .prompt_logprobs import MAX_LOGIT_ROWS, PromptLogprobs
+from .sampler import SampleRequest, pack_logprobs, sample, unpack_logprobs
 
 BUDGET_SECONDS = 0.05  # for a step's costly work before sampling, and again after. A piece that has begun is finished.
 _COMPILE_WAIT_SECONDS = 0.01  # long enough for most schemas, which then lose no round trip
@@ -56,7 +56,7 @@ class _Sequence:
 
     id: int
     job: _Job
-    output: Output
+    output: SequenceOutput
     prompt_logprobs: NDArray[np.float32]  # packed, and not yet given to `output`
     hidden: Tensor | None = None  # to sample from: the row of its last known token, then those of its drafts
     drafts: list[int] = field(default_factory=list)
@@ -68,7 +68,7 @@ class _Sequence:
 
     def emit_prompt_logprobs(self, num_tokens: int) -> None:
         rows, self.prompt_logprobs = self.prompt_logprobs[:num_tokens], self.prompt_logprobs[num_tokens:]
-        self.output.add_scores([_unpack(row, self.job.sampling.logprobs) for row in rows.tolist()])
+        self.output.add_prompt_logprobs([_unpack(row, self.job.sampling.logprobs) for row in rows.tolist()])
 
 
 _Batch = list[tuple[_Sequence, list[SampleRequest]]]  # with a request for each of a sequence's first rows
@@ -85,11 +85,11 @@ class OutputProcessor:
         self,
         lm_head: Callable[[Tensor], Tensor],
         metadata: ModelMetadata,
-        blocks: int,
+        num_blocks: int,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._lm_head, self._metadata, self._clock = lm_head, metadata, clock
-        self._prompt_logprobs = PromptLogprobs(lm_head, blocks)
+        self._prompt_logprobs = PromptLogprobs(lm_head, num_blocks)
         self._compiler = GrammarCompiler(metadata)
         self._jobs: dict[str, _Job] = {}
         self._sequences: dict[int, _Sequence] = {}
@@ -143,7 +143,7 @@ class OutputProcessor:
         new = replace(new, sampling=replace(job.sampling, stream=sampling.stream))
         grammar = Grammar(job.grammar, new.state.generated, self._metadata.vocab_size) if job.grammar else None
         empty = np.empty((0, 2 + 2 * sampling.logprobs), dtype=np.float32)
-        output = Output(new, self._metadata, grammar, job.stops)
+        output = SequenceOutput(new, self._metadata, grammar, job.stops)
         self._sequences[new.sequence] = _Sequence(new.sequence, job, output, empty)
 
     def _sequence_of(self, span: Span) -> _Sequence | None:
@@ -209,7 +209,7 @@ class OutputProcessor:
             elif output.grammar and output.grammar.needs_replay:
                 output.grammar.replay_some()
                 self._defer(sequence)
-            elif sequence.hidden is not None and (requests := output.next_draws(sequence.drafts, has_time)):
+            elif sequence.hidden is not None and (requests := output.sample_requests(sequence.drafts, has_time)):
                 return [(sequence, requests)]
         return []
 
@@ -217,7 +217,7 @@ class OutputProcessor:
         """Samples every row at once, each as if the drafts before it were accepted."""
         rows = [(sequence, index, request) for sequence, requests in batch for index, request in enumerate(requests)]
         num_alternatives = max(request.sampling.logprobs for _, _, request in rows)
-        slices = (rows[start : start + LOGIT_ROWS] for start in range(0, len(rows), LOGIT_ROWS))
+        slices = (rows[start : start + MAX_LOGIT_ROWS] for start in range(0, len(rows), MAX_LOGIT_ROWS))
         packed = torch.cat([self._sample_rows(part, num_alternatives) for part in slices])
         samples = iter(packed.tolist())  # the step's one device sync
         result.num_samples = len(rows)
@@ -243,7 +243,7 @@ class OutputProcessor:
         else:
             logits = self._lm_head(torch.cat([sequence.row(index) for sequence, index, _ in rows]))
         logprobs = logits.log_softmax(dim=-1)  # the model's own distribution, before sampling reshapes it
-        return describe(logprobs, sample(logits, [request for _, _, request in rows]), num_alternatives)
+        return pack_logprobs(logprobs, sample(logits, [request for _, _, request in rows]), num_alternatives)
 
     def _verify_drafts(self, sequence: _Sequence, samples: list[list[float]], result: StepResult) -> None:
         """Draft verification: takes samples one by one, as single steps would, until one is not the next draft.
@@ -298,7 +298,7 @@ class OutputProcessor:
 
 
 def _unpack(row: list[float], num_alternatives: int) -> Token:
-    token = to_token(row, num_alternatives)
+    token = unpack_logprobs(row, num_alternatives)
     if token.logprob is not None and math.isnan(token.logprob):
         raise SequenceError("The model's output is not a number. Start its workers with --dtype bfloat16 or float32.")
     return token

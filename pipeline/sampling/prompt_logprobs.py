@@ -10,9 +10,9 @@ from torch import Tensor
 from ...comm.frames import BLOCK_SIZE, Span
 from ...comm.messages import MAX_ALTERNATIVES
 from ..backends.base import indices, to_device
-from .sampler import describe
+from .sampler import pack_logprobs
 
-LOGIT_ROWS = 64  # logits are computed this many rows at a time, to bound their memory
+MAX_LOGIT_ROWS = 64  # logits are computed this many rows at a time, to bound their memory
 
 
 class PromptLogprobs:
@@ -22,7 +22,9 @@ class PromptLogprobs:
         self._lm_head = lm_head
         self._hidden: Tensor | None = None
         self._last_logits: dict[int, Tensor] = {}  # by slot, of the prompts that this step has finished scoring
-        self._packed = np.zeros((num_blocks * BLOCK_SIZE, 2 + 2 * MAX_ALTERNATIVES), dtype=np.float32)  # by `describe`
+        self._packed = np.zeros(
+            (num_blocks * BLOCK_SIZE, 2 + 2 * MAX_ALTERNATIVES), dtype=np.float32
+        )  # by `pack_logprobs`
         self._num_alternatives = np.full(len(self._packed), -1, dtype=np.int8)  # -1 while a slot is unscored
 
     def store_hidden(self, spans: Sequence[Span], hidden: Tensor) -> None:
@@ -55,10 +57,10 @@ class PromptLogprobs:
         assert self._hidden is not None
         pairs = torch.from_numpy(np.array([[*slots, *last], [*ids, *(0 for _ in last)]]))
         packed = []
-        for rows, next_ids in to_device(pairs, self._hidden.device).split(LOGIT_ROWS, dim=1):
+        for rows, next_ids in to_device(pairs, self._hidden.device).split(MAX_LOGIT_ROWS, dim=1):
             logits = self._lm_head(self._hidden[rows])
-            packed.append(describe(logits.log_softmax(dim=-1), next_ids, num_alternatives))
-        if last and len(self._last_logits) < LOGIT_ROWS:
+            packed.append(pack_logprobs(logits.log_softmax(dim=-1), next_ids, num_alternatives))
+        if last and len(self._last_logits) < MAX_LOGIT_ROWS:
             self._last_logits[last[0]] = logits[-1].clone()
         on_host = torch.cat(packed)[: len(slots)].cpu()  # one device sync
         self._packed[np.ix_(slots, _columns(num_alternatives))] = on_host.numpy()

@@ -56,7 +56,7 @@ def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
     return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(dim=-1)
 
 
-def describe(logprobs: Tensor, ids: Tensor, num_alternatives: int) -> Tensor:
+def pack_logprobs(logprobs: Tensor, ids: Tensor, num_alternatives: int) -> Tensor:
     """Packs a row for each id: itself, its logprob, the top ids, their logprobs. One tensor, for one device sync."""
     top_values, top_ids = _top_k(logprobs, num_alternatives)
     own = logprobs.gather(1, ids[:, None])
@@ -64,8 +64,8 @@ def describe(logprobs: Tensor, ids: Tensor, num_alternatives: int) -> Tensor:
     return torch.cat([part.float() for part in ids_and_values], dim=1)  # exact for ids below 2**24
 
 
-def to_token(row: list[float], num_alternatives: int) -> Token:
-    """Unpacks a row of `describe`, which may hold more alternatives than this token wants."""
+def unpack_logprobs(row: list[float], num_alternatives: int) -> Token:
+    """Unpacks a row of `pack_logprobs`, which may hold more alternatives than this token wants."""
     values = len(row) // 2 + 1  # where the alternatives' logprobs start
     return Token(int(row[0]), row[1], [(int(row[2 + rank]), row[values + rank]) for rank in range(num_alternatives)])
 

@@ -22,8 +22,8 @@ _MAX_NEW_SEQUENCE_BYTES = 1 << 20  # in one step, since every stage must decode 
 class Limits:
     num_blocks: int  # in the smallest KV cache of the pipeline
     max_num_sequences: int  # the batch size: how many decode in one round trip, over all micro-batches
-    chunk: int  # prefill tokens in one step
-    stages: int
+    chunk_size: int  # prefill tokens in one step
+    num_stages: int
 
 
 class SpeculationHooks(Protocol):
@@ -38,7 +38,7 @@ class Scheduler:
     def __init__(self, limits: Limits, speculator: SpeculationHooks | None = None) -> None:
         self.limits = limits
         self.pool = BlockPool(limits.num_blocks)
-        self.planner = MicrobatchPlanner(limits.stages)
+        self.planner = MicrobatchPlanner(limits.num_stages)
         self.running: list[Sequence] = []  # oldest first
         self.num_prompt_tokens = self.num_cached_tokens = 0  # of the sequences that have started
         self.num_drafts = self.num_accepted_drafts = 0
@@ -162,17 +162,17 @@ class Scheduler:
     def _prefill_budget(self) -> int:
         """A large step among small ones leaves stages idle, so the backlog is spread over several round trips."""
         limits = self.limits
-        if limits.stages == 1:
-            return limits.chunk
-        num_steps = _PREFILL_ROUND_TRIPS * limits.stages
+        if limits.num_stages == 1:
+            return limits.chunk_size
+        num_steps = _PREFILL_ROUND_TRIPS * limits.num_stages
         backlog = sum(sequence.num_uncomputed for sequence in self.running if sequence.needs_prefill)
         waiting = itertools.chain.from_iterable(job.waiting for job in self._policy.jobs.values())
         for sequence in itertools.islice(waiting, max(0, limits.max_num_sequences - len(self.running))):
-            if backlog >= num_steps * limits.chunk:
+            if backlog >= num_steps * limits.chunk_size:
                 break
             backlog += sequence.num_uncached(self.pool)
         # A still smaller chunk would spend more on reading the weights than on its tokens.
-        return min(limits.chunk, max(limits.chunk // 4, ceil(backlog / num_steps)))
+        return min(limits.chunk_size, max(limits.chunk_size // 4, ceil(backlog / num_steps)))
 
     def _allocate_step(self, prefill_budget: int) -> list[Sequence]:
         """Allocates blocks for the step's first prefill chunk and for its decodes, and returns the decodes.

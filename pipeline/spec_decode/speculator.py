@@ -145,7 +145,7 @@ class Speculator:
         if min_acceptance >= 1 or (costs.saturated and not spans):
             return spans
         span_of = {span.sequence: span for span in spans}
-        budget = scheduler.limits.chunk + scheduler.limits.max_num_sequences - sum(s.end - s.start for s in spans)
+        budget = scheduler.limits.chunk_size + scheduler.limits.max_num_sequences - sum(s.end - s.start for s in spans)
         spare_blocks = scheduler.pool.num_free - len(scheduler.running)  # drafts never take a sequence's next block
         chosen: dict[Sequence, list[int]] = {}
         total_gain = 0.0

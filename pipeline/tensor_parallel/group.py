@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import TCPStore  # only here do type checkers find it
 
-from ...comm.rendezvous import FORMING_LIMIT, open_store
+from ...comm.process_group import FORMING_LIMIT, open_store
 from ..backends.base import Platform
 from ..errors import ShardLost, summary
 

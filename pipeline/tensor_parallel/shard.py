@@ -16,7 +16,7 @@ from ...comm.messages import Identity, Layers
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import identify
 from ..checkpoint.source import heartbeat
-from ..checkpoint.weight_file import changed
+from ..checkpoint.weight_file import changed_error
 from ..errors import ModelError, ShardLost, is_out_of_memory, summary
 from ..model.meta_model import MetaModel
 from ..stage import LocalStage, StageOptions, downloaded, load_dummy_stage
@@ -112,7 +112,7 @@ def _load(connection: Connection, load: Load) -> tuple[LocalStage, ShardGroup, R
     if load.dummy_dtype is not None:
         stage = load_dummy_stage(build_model(checkpoint), load.dummy_dtype, backend, load.layers, load.options)
     elif identify(checkpoint, busy) != load.identity:
-        raise changed(f"A file of {checkpoint.name}")
+        raise changed_error(f"A file of {checkpoint.name}")
     else:
         with downloaded(checkpoint, build_model, load.layers, load.options, busy) as weights:
             stage = LocalStage(weights, backend, load.layers, load.options, busy)

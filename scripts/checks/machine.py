@@ -6,7 +6,7 @@ from importlib import import_module, metadata
 
 from ...comm.messages import WorkerInfo
 from ...worker.options import WorkerError, WorkerOptions
-from ..processes.host import require_engine
+from ..console import require_engine
 from .report import Finding
 
 _REINSTALL = 'In Towline\'s folder, run: pip install --constraint constraints.txt ".[worker]"'

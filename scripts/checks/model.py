@@ -7,7 +7,7 @@ from dataclasses import replace
 from rich.filesize import decimal
 
 from ...worker.options import WorkerOptions, check_layer_count
-from ..flags.models import ModelFlags
+from ..flags.worker import ModelFlags
 from .report import Finding
 
 
@@ -25,12 +25,12 @@ class ModelChecks:
         return Finding("ok", " ".join(found)) if found else Finding("skip", "Not checked, because there is no --model.")
 
     def disk(self) -> Finding:
-        from ...pipeline.checkpoint.range_cache import cache_root, check_room, writing
+        from ...pipeline.checkpoint.range_cache import cache_root, check_disk_space, writing
 
         if self._models and not self._most:
             return Finding("ok", "There is nothing to download.")
         folder = cache_root()
-        check_room(folder, self._least)
+        check_disk_space(folder, self._least)
         with writing(folder), tempfile.TemporaryFile(dir=folder):
             free = shutil.disk_usage(folder).free
         found = f"{folder} has {decimal(free)} free"
@@ -62,9 +62,9 @@ class ModelChecks:
         meta, layers = build_meta_model(checkpoint), options.layers or (0, count)
         keys = CheckpointWeights(checkpoint, meta).tensor_names(meta.stage_weights(layers))
         checkpoint.check_access(keys)
-        lacking = checkpoint.lacking(keys)
-        self._most += lacking
+        missing_bytes = checkpoint.missing_bytes(keys)
+        self._most += missing_bytes
         if options.layers or options.stages == 1:
-            self._least += lacking
-        weights = "can be downloaded" if lacking else "are on this disk"
+            self._least += missing_bytes
+        weights = "can be downloaded" if missing_bytes else "are on this disk"
         return f"{model} ({checkpoint.config.model_type}, {count} layers) can be served, and its weights {weights}."

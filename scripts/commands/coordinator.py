@@ -1,9 +1,8 @@
 from ...comm.http import DEFAULT_PORT
 from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
-from ...coordinator.cluster.turns import SWAP_WAIT_SECONDS
+from ...coordinator.defaults import KEEP_DAYS, MAX_QUEUE, SWAP_WAIT_SECONDS
 from ...coordinator.listener import Access, ListenError
-from ...coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
 from ..console import CommandError, start_log
 from ..flags.coordinator import (
     DEFAULT_STATE,
@@ -17,7 +16,7 @@ from ..flags.coordinator import (
     State,
     SwapWait,
 )
-from ..flags.secrets import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
+from ..flags.options import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
 
 
 def coordinator(
@@ -37,9 +36,9 @@ def coordinator(
     insecure: Insecure = False,
 ) -> None:
     """Run the coordinator, which keeps jobs and forms pipelines."""
+    from ...coordinator.listener import load_tls
     from ...coordinator.server import Settings, run_coordinator
     from ...coordinator.store.errors import StoreError
-    from ...coordinator.tls import load_tls
 
     start_log()
     try:

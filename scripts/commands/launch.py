@@ -9,8 +9,7 @@ import typer
 from ...comm.http import DEFAULT_PORT
 from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
-from ...coordinator.cluster.turns import SWAP_WAIT_SECONDS
-from ...coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
+from ...coordinator.defaults import KEEP_DAYS, MAX_QUEUE, SWAP_WAIT_SECONDS
 from ..console import CommandError, escape_line
 from ..flags import coordinator as server
 from ..flags.options import ApiKeyFile, CaFile, Insecure, JoinTokenFile, TlsCert, TlsKey, option

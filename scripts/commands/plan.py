@@ -36,8 +36,7 @@ def plan(
     """Show how a model would be split. It plans for the workers that have joined, or for --memory."""
     from ...client.routes import Routes
     from ..display.tables import show
-    from ..planning.machines import invented_machines, joined_workers
-    from ..planning.report import PlanReport
+    from ..planning import PlanReport, invented_machines, joined_workers
 
     worker.refuse_secrets(model)
     device = worker.resolve_device(device, backend)

@@ -7,8 +7,7 @@ import typer
 from ...comm.http import DEFAULT_PORT
 from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
-from ...coordinator.cluster.turns import SWAP_WAIT_SECONDS
-from ...coordinator.store.limits import KEEP_DAYS, MAX_QUEUE
+from ...coordinator.defaults import KEEP_DAYS, MAX_QUEUE, SWAP_WAIT_SECONDS
 from ...pipeline.cgroups import usable_cores
 from ..console import require_engine
 from ..flags import worker

@@ -26,11 +26,11 @@ def worker(**given: Any) -> None:
     start_log(flags.verbose)
     from loguru import logger
 
-    from ...comm.coordinator_link import CoordinatorLink
+    from ...worker.coordinator_client import CoordinatorClient
     from ...worker.daemon import run_worker
 
     try:
-        end = run_worker(flags.for_each_model(), CoordinatorLink(connection))
+        end = run_worker(flags.for_each_model(), CoordinatorClient(connection))
     except WorkerError as error:
         raise CommandError(str(error)) from error
     if end.restart:

@@ -210,7 +210,7 @@ class RemoteWorker:
             return self.status.code
         return None if self.node.failure is None else 1
 
-    def epitaph(self) -> str:
+    def exit_report(self) -> str:
         if self.status is None:
             return f"{self.name} did not start. {self.node.failure}"
         exit_summary = self.status.exit_summary or f"{self.name} was lost. {self.node.failure}"

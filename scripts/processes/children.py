@@ -31,7 +31,7 @@ class Supervised(Protocol):
     def poll(self) -> int | None:
         """Its exit code, once it has ended."""
 
-    def epitaph(self) -> str:
+    def exit_report(self) -> str:
         """Once it has ended: how, with its error message or its last lines of output."""
 
     def interrupt(self) -> None:
@@ -63,7 +63,7 @@ class Child:
         ended = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         return f"{self.name} {ended}: {error}" if (error := self._error()) else f"{self.name} {ended}."
 
-    def epitaph(self) -> str:
+    def exit_report(self) -> str:
         exit_summary = self.exit_summary()
         return exit_summary if self._error() else "\n".join([exit_summary, *self._last_lines])
 
@@ -203,11 +203,11 @@ class Supervisor:
             for worker in [worker for worker in left if worker.poll() is not None]:
                 left.remove(worker)
                 if worker.poll() and not left:
-                    raise CommandError(worker.epitaph())
+                    raise CommandError(worker.exit_report())
                 if worker.poll():
-                    print(f"{escape_text(worker.epitaph())}\n", end="", file=sys.stderr, flush=True)
+                    print(f"{escape_text(worker.exit_report())}\n", end="", file=sys.stderr, flush=True)
 
 
 def _require_running(command: Supervised | None) -> None:
     if command is not None and command.poll() is not None:
-        raise CommandError(command.epitaph())
+        raise CommandError(command.exit_report())

@@ -8,8 +8,7 @@ from urllib.parse import urlsplit
 
 from ...comm.http import Connection, is_loopback, pinned
 from ...comm.secrets import API_KEY, JOIN_TOKEN
-from ...coordinator.listener import ListenError, is_exposed, listen, url_of
-from ...coordinator.tls import load_tls
+from ...coordinator.listener import ListenError, is_exposed, listen, load_tls, url_of
 from ..console import CommandError
 from .children import Command, Supervisor
 

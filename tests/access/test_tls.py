@@ -6,8 +6,7 @@ from tests.support.cluster import Cluster
 from tests.support.command import towline
 from towline.client import Client, Refused, TowlineError, Unavailable
 from towline.comm.http import Connection, pinned
-from towline.coordinator.listener import ListenError
-from towline.coordinator.tls import load_tls
+from towline.coordinator.listener import ListenError, load_tls
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import pytest
 from tests.support.cluster import free_port
 from tests.support.messages import make_worker
 from tests.support.nginx import Nginx
-from towline.comm.coordinator_link import CoordinatorLink
 from towline.comm.http import Connection, Refused, Unavailable
+from towline.worker.coordinator_client import CoordinatorClient
 
 OTHERS_ERROR = '{"error": {"code": 404, "message": "No route", "status": "NOT_FOUND"}}'
 ANSWERS = {
@@ -31,7 +31,7 @@ def test_a_proxys_own_answer_is_an_outage_that_names_it(directives, named):
         connection = Connection(nginx.url)
         for call in (
             lambda: connection.call("GET", "/jobs"),
-            lambda: CoordinatorLink(connection).join(make_worker("a")),
+            lambda: CoordinatorClient(connection).join(make_worker("a")),
         ):
             with pytest.raises(Unavailable, match=f"{nginx.url} answered {named}.*proxy") as outage:
                 call()
@@ -41,7 +41,7 @@ def test_a_proxys_own_answer_is_an_outage_that_names_it(directives, named):
 @pytest.mark.parametrize("directives", ["return 204;", "default_type application/msgpack; return 200 'x';"])
 def test_a_success_without_the_reply_is_an_outage_for_a_worker(directives):
     with Nginx(free_port(), directives) as nginx, pytest.raises(Unavailable, match="sent no JoinResponse"):
-        CoordinatorLink(Connection(nginx.url)).join(make_worker("a"))
+        CoordinatorClient(Connection(nginx.url)).join(make_worker("a"))
 
 
 def test_a_request_over_the_proxys_limit_is_refused_to_a_user_and_an_outage_for_a_worker():
@@ -49,7 +49,7 @@ def test_a_request_over_the_proxys_limit_is_refused_to_a_user_and_an_outage_for_
         with pytest.raises(Refused, match=r"413.*client_max_body_size"):
             Connection(nginx.url).call("POST", "/jobs", data=bytes(200_000))
         with pytest.raises(Unavailable, match=r"413.*client_max_body_size"):
-            CoordinatorLink(Connection(nginx.url)).join(make_worker("a" * 100_000))
+            CoordinatorClient(Connection(nginx.url)).join(make_worker("a" * 100_000))
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ from tests.comm.ranks import (
 )
 from tests.support.cluster import free_port, wait_for
 from tests.support.relay import Link, Relay
-from towline.comm import rendezvous, ring
+from towline.comm import process_group, ring
 from towline.comm.frames import RingLimits, Span, Step
 from towline.comm.ring import Arrival, RingBroken, RingError
 
@@ -106,7 +106,7 @@ def test_no_timeout_runs_while_a_neighbour_is_late(auto_close, monkeypatch, late
             ranks[rank].begin(assignments[rank])
         ranks[0].connected()
     with monkeypatch.context() as patch:
-        for module in rendezvous, ring:
+        for module in process_group, ring:
             patch.setattr(module, "FORMING_LIMIT", limit)
         if late != 2:
             for rank in early:
@@ -150,7 +150,7 @@ def test_a_group_that_hangs_as_it_forms_is_given_up(auto_close, monkeypatch):
     ranks, released = [auto_close(Rank()), auto_close(Rank())], threading.Event()
     monkeypatch.setattr(ring, "FORMING_LIMIT", timedelta(seconds=0.1))
     monkeypatch.setattr(ring, "_CLOSE_SECONDS", 0.1)
-    monkeypatch.setattr(rendezvous.TensorChannel, "form", lambda _: released.wait(TIMEOUT))
+    monkeypatch.setattr(process_group.TensorChannel, "form", lambda _: released.wait(TIMEOUT))
     for rank, assignment in zip(ranks, make_assignments(ranks, ["gloo"]), strict=True):
         rank.begin(assignment)
     errors = [rank.connecting.exception(TIMEOUT) for rank in ranks]
@@ -182,7 +182,7 @@ def test_a_group_is_not_reported_as_failed_when_its_other_end_has_left(auto_clos
         reset.set()
         raise RuntimeError("Connection reset by peer")
 
-    monkeypatch.setattr(rendezvous, "_form_group", form_group)
+    monkeypatch.setattr(process_group, "_form_group", form_group)
     for rank, assignment in zip(ranks, make_assignments(ranks, ["gloo"]), strict=True):
         rank.begin(assignment)
     assert all(isinstance(rank.connecting.exception(TIMEOUT), RingError) for rank in ranks)
@@ -191,7 +191,7 @@ def test_a_group_is_not_reported_as_failed_when_its_other_end_has_left(auto_clos
 
 def test_nccls_watchdog_is_told_not_to_end_the_process_by_variables_that_torch_reads():
     with mock.patch.dict(os.environ, {"TORCH_NCCL_NONBLOCKING_TIMEOUT": "7"}, clear=True):
-        rendezvous.configure_nccl("127.0.0.1")
+        process_group.configure_nccl("127.0.0.1")
         settings = dict(os.environ)
     assert settings["TORCH_NCCL_NONBLOCKING_TIMEOUT"] == "7"
     header = Path(torch.__file__).with_name("include") / "torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.laps import Laps
+from tests.support.counting_ring import CountingRing
 from tests.support.messages import make_metadata
 from tests.support.world import World
 from towline.comm.frames import BLOCK_SIZE
@@ -31,7 +31,7 @@ class Service:
         self.world = World(engine)
         self.world.pipeline(sequences=batch_size, cache_tokens=CACHE_TOKENS)
         self.world.core.catalog.models["m"] = MODEL
-        self.ring = Laps(Limits(CACHE_TOKENS // BLOCK_SIZE, batch_size, chunk=64, stages=2))
+        self.ring = CountingRing(Limits(CACHE_TOKENS // BLOCK_SIZE, batch_size, chunk_size=64, num_stages=2))
         self.held = set()
         self._submitted = 0
 

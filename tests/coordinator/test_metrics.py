@@ -12,7 +12,7 @@ from towline.coordinator.protocol.job import Job
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.checkpoint.progress import metering
+from towline.pipeline.checkpoint.progress import show_progress
 from towline.pipeline.stage import StageOptions, load_stage
 
 
@@ -142,7 +142,7 @@ def test_a_link_that_only_one_end_can_dial_has_a_delay(world):
 
 def test_progress_is_read_from_what_a_download_says():
     said = []
-    with metering("Downloading", "m", {"file": 4 * 10**9}, said.append) as meter:
+    with show_progress("Downloading", "m", {"file": 4 * 10**9}, said.append) as meter:
         for lacking, holdup in [(4 * 10**9, ""), (36 * 10**8, ""), (10**9, "trying again"), (0, "")]:
             meter.update("file", lacking, holdup)
     assert [progress("downloading", detail) for detail in said] == [0, 0.1, 0.75, 1]

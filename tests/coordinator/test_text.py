@@ -21,7 +21,7 @@ from towline.coordinator.protocol.model import RegisteredModel
 from towline.coordinator.protocol.replies import ChunkWriter, whole_reply
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.model.metadata import read_metadata
-from towline.pipeline.sampling.output import Output
+from towline.pipeline.sampling.output import SequenceOutput
 
 FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 words = st.sampled_from(
@@ -54,11 +54,11 @@ def speak(model, ids, **body):
     """A job whose model says `ids`, passed token by token through the last stage's own logic."""
     job = new_job(model, max_tokens=len(ids), logprobs=0, stream=True, ignore_eos=True, **body)
     lease = job.lease(max_length=512)
-    output = Output(NewSequence(0, job.id, lease.sampling, lease.sequences[0]), model.metadata, None)
-    output.add_scores([Token(output.tokens[at], -1.0, []) for at in output.unscored(len(output.tokens))])
+    output = SequenceOutput(NewSequence(0, job.id, lease.sampling, lease.sequences[0]), model.metadata, None)
+    output.add_prompt_logprobs([Token(output.tokens[at], -1.0, []) for at in output.unscored(len(output.tokens))])
     said = iter(ids)
     while output.ending is None:
-        if output.next_draws([]):
+        if output.sample_requests([]):
             output.add_sample(Token(next(said), -2.0, []))
         if delta := output.take_delta():
             job.record(delta)

@@ -9,7 +9,7 @@ from tests.pipeline.model.driver import load
 from tests.support.cgroups import V1, V2, invent_cgroups
 from towline.pipeline import cgroups
 from towline.pipeline.backends.cpu.platform import free_host_memory
-from towline.scripts.launchers.attendant import Attendant
+from towline.scripts.launchers.node_agent import NodeAgent
 
 MB = 1 << 20
 HOST = 100_000 * MB
@@ -144,7 +144,7 @@ def test_free_memory_is_what_the_tightest_limit_leaves(invent, own, mounts, file
 @pytest.mark.parametrize(("own", "mounts", "files", "cores", "usable"), CORES.values(), ids=CORES)
 def test_a_launch_counts_the_cores_that_quotas_and_affinity_leave(invent, own, mounts, files, cores, usable):
     invent(own, files, mounts, cores)
-    assert Attendant().answer("look").about.cores == usable
+    assert NodeAgent().answer("poll").about.cores == usable
 
 
 def test_throttling_is_seen_in_whichever_ancestor_has_the_quota(invent):

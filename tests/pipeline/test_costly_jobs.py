@@ -7,7 +7,7 @@ from concurrent.futures import Future
 import pytest
 import torch
 
-from tests.pipeline.test_head import noise
+from tests.pipeline.test_output_processor import noise
 from tests.pipeline.test_speculation import SCHEMA, Ring, alone
 from tests.support.messages import make_metadata
 from towline.comm.frames import NewSequence, Span, Step
@@ -80,7 +80,7 @@ def sampled(result):
 
 
 def test_a_schema_is_compiled_once_for_all_of_a_jobs_choices(metadata, compiled):
-    processor = OutputProcessor(torch.clone, metadata, blocks=1, clock=lambda: 0.0)
+    processor = OutputProcessor(torch.clone, metadata, num_blocks=1, clock=lambda: 0.0)
     assert sampled(first_step(processor, new_sequences("a", range(128), json_schema=ENUM), metadata)) == list(
         range(128)
     )
@@ -90,7 +90,7 @@ def test_a_schema_is_compiled_once_for_all_of_a_jobs_choices(metadata, compiled)
 def test_others_are_sampled_while_a_schema_compiles(metadata, monkeypatch):
     pending, ready = Future(), GrammarCompiler(metadata).compile(ENUM).result()
     monkeypatch.setattr(GrammarCompiler, "compile", lambda *_: pending)
-    processor = OutputProcessor(torch.clone, metadata, blocks=1)
+    processor = OutputProcessor(torch.clone, metadata, num_blocks=1)
     started = new_sequences("a", [0], json_schema=ENUM) + new_sequences("b", [1])
     assert sampled(first_step(processor, started, metadata)) == [1]
     pending.set_result(ready)
@@ -99,7 +99,7 @@ def test_others_are_sampled_while_a_schema_compiles(metadata, monkeypatch):
 
 @pytest.mark.parametrize("costly", ["token_mask", "advance"])
 def test_a_costly_grammar_takes_only_its_budget_of_a_step_and_jobs_take_turns(metadata, compiled, monkeypatch, costly):
-    processor = OutputProcessor(torch.clone, metadata, blocks=1, clock=(clock := Clock(monkeypatch, costly)))
+    processor = OutputProcessor(torch.clone, metadata, num_blocks=1, clock=(clock := Clock(monkeypatch, costly)))
     started = new_sequences("many", range(30), json_schema=ENUM) + new_sequences("few", [30], json_schema=ENUM)
     steps = [sampled(first_step(processor, started + new_sequences("plain", [31]), metadata))]
     assert {30, 31} < set(steps[0]) and clock.calls == 3
@@ -109,7 +109,7 @@ def test_a_costly_grammar_takes_only_its_budget_of_a_step_and_jobs_take_turns(me
 
 
 def test_a_resumed_grammar_replays_its_long_text_over_several_steps(metadata, compiled, monkeypatch):
-    processor = OutputProcessor(torch.clone, metadata, blocks=1, clock=(clock := Clock(monkeypatch, "replay_some")))
+    processor = OutputProcessor(torch.clone, metadata, num_blocks=1, clock=(clock := Clock(monkeypatch, "replay_some")))
     text = [metadata.token_bytes.index(piece) for piece in (b'"', *[b"a"] * 200)]
     started = new_sequences("long", [0], generated=text, json_schema='{"type": "string"}') + new_sequences("plain", [1])
     assert (sampled(first_step(processor, started, metadata)), clock.calls) == ([1], 3)
@@ -119,7 +119,7 @@ def test_a_resumed_grammar_replays_its_long_text_over_several_steps(metadata, co
 def test_the_cached_logprobs_of_many_choices_are_delivered_over_several_steps():
     ticks = iter(range(10**6))
     processor = OutputProcessor(
-        torch.clone, make_metadata(), blocks=64, clock=lambda: next(ticks) * 0.2 * BUDGET_SECONDS
+        torch.clone, make_metadata(), num_blocks=64, clock=lambda: next(ticks) * 0.2 * BUDGET_SECONDS
     )
     prompt, blocks = [7] * 1024, list(range(64))
     first, *others = new_sequences("a", range(20), prompt, score_prompt=True, logprobs=2, temperature=0)
@@ -143,7 +143,7 @@ def test_waiting_for_a_turn_changes_no_token(metadata, compiled, monkeypatch, st
         Lease(job, SamplingParams(seed=seed, json_schema=json.dumps(SCHEMA)), states) for seed, job in enumerate("ab")
     ]
     expected = alone(leases[0], metadata) | alone(leases[1], metadata)
-    ring = Ring(Limits(blocks, max_num_sequences=12, chunk=64, stages=stages), Speculator(), metadata)
+    ring = Ring(Limits(blocks, max_num_sequences=12, chunk_size=64, num_stages=stages), Speculator(), metadata)
     ring.processor = OutputProcessor(torch.clone, metadata, blocks, Clock(monkeypatch, "token_mask", "advance"))
     for lease in leases:
         ring.scheduler.add(lease)

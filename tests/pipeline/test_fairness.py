@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.laps import Laps
+from tests.support.counting_ring import CountingRing
 from towline.comm.frames import BLOCK_SIZE
 from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.pipeline.scheduler.scheduler import Limits
@@ -63,7 +63,7 @@ def round_trips_to_first_token(ring, job):
 def test_a_short_request_gets_its_first_token_within_a_few_round_trips_and_keeps_going(
     limits, others, head_start, short
 ):
-    ring = Laps(limits)
+    ring = CountingRing(limits)
     for number, other in enumerate(others, 1):
         ring.scheduler.add(other.lease(f"other {number}"))
     for _ in range(head_start):
@@ -87,7 +87,7 @@ def test_a_short_request_gets_its_first_token_within_a_few_round_trips_and_keeps
     callers=st.sampled_from([1, 24]),
 )
 def test_nothing_starves_while_short_requests_keep_coming(limits, others, flood, callers):
-    ring, numbers = Laps(limits), itertools.count(len(others) + 1)
+    ring, numbers = CountingRing(limits), itertools.count(len(others) + 1)
     calls = []
     for round_trip in range(20_000):
         calls = [job for job in calls if ring.tokens[job] < flood.tokens]
@@ -105,7 +105,7 @@ def test_nothing_starves_while_short_requests_keep_coming(limits, others, flood,
 
 @pytest.mark.parametrize("other", [Work(5, 30_000, sequences=64), Work(30_000, 1), Work(600, 1, 500, shared=False)])
 def test_one_large_job_does_not_hold_up_a_one_token_call(other):
-    ring = Laps(Limits(num_blocks=32_768 // BLOCK_SIZE, max_num_sequences=64, chunk=64, stages=2))
+    ring = CountingRing(Limits(num_blocks=32_768 // BLOCK_SIZE, max_num_sequences=64, chunk_size=64, num_stages=2))
     ring.scheduler.add(other.lease("other 1"))
     for number in range(2, 6):
         for _ in range(50):
@@ -122,18 +122,21 @@ def test_one_large_job_does_not_hold_up_a_one_token_call(other):
     prompt=st.integers(257, 2000),
 )
 def test_a_chat_with_a_system_prompt_waits_for_no_long_job_to_end(limits, others, head_start, prompt):
-    ring = Laps(limits)
+    ring = CountingRing(limits)
     for number, other in enumerate(others, 1):
         ring.scheduler.add(other.lease(f"other {number}"))
     for _ in range(head_start):
         ring.run()
     ring.scheduler.add(Work(prompt, 100).lease("chat 0"))
     # It gets a third of the steps' prefill at least, in chunks that may be a quarter of the largest.
-    assert round_trips_to_first_token(ring, "chat 0") <= FEW_ROUND_TRIPS + 12 * prompt / limits.chunk / limits.stages
+    assert (
+        round_trips_to_first_token(ring, "chat 0")
+        <= FEW_ROUND_TRIPS + 12 * prompt / limits.chunk_size / limits.num_stages
+    )
 
 
 def test_a_long_call_that_fits_passes_one_that_waits_for_the_cache():
-    ring = Laps(Limits(num_blocks=32_768 // BLOCK_SIZE, max_num_sequences=64, chunk=256, stages=2))
+    ring = CountingRing(Limits(num_blocks=32_768 // BLOCK_SIZE, max_num_sequences=64, chunk_size=256, num_stages=2))
     for number in (1, 2):
         ring.scheduler.add(Work(20_000, 4000).lease(f"long {number}"))
     assert round_trips_to_first_token(ring, "long 1") < 100
@@ -142,7 +145,7 @@ def test_a_long_call_that_fits_passes_one_that_waits_for_the_cache():
 
 
 def test_jobs_share_the_batch_evenly():
-    ring = Laps(Limits(num_blocks=4000, max_num_sequences=60, chunk=64, stages=2))
+    ring = CountingRing(Limits(num_blocks=4000, max_num_sequences=60, chunk_size=64, num_stages=2))
     for number in range(3):
         ring.scheduler.add(Work(5, 1000, sequences=100).lease(f"job {number}"))
         for _ in range(30):
@@ -154,7 +157,7 @@ def test_jobs_share_the_batch_evenly():
 
 
 def test_a_short_request_costs_a_long_prompt_that_fills_the_cache_little_of_its_work():
-    ring = Laps(Limits(num_blocks=252, max_num_sequences=8, chunk=64, stages=2))
+    ring = CountingRing(Limits(num_blocks=252, max_num_sequences=8, chunk_size=64, num_stages=2))
     ring.scheduler.add(Work(4000, 20).lease("long 1"))
     for number in range(2, 200):
         if number % 5 == 0:

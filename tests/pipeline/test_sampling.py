@@ -9,7 +9,7 @@ from transformers import (
 )
 
 from towline.comm.messages import SamplingParams
-from towline.pipeline.sampling.sampler import LOGPROB_FLOOR, SampleRequest, describe, sample, to_token
+from towline.pipeline.sampling.sampler import LOGPROB_FLOOR, SampleRequest, pack_logprobs, sample, unpack_logprobs
 
 LOGITS = torch.tensor([1.0, 2.5, -0.5, 0.3, 2.0, -2.0, 1.6, 0.0])
 NUM_SAMPLES = 12_000
@@ -89,7 +89,7 @@ def test_bias_penalties_and_min_tokens_move_the_greedy_choice(settings, tokens, 
 
 def test_logprobs_are_finite_and_the_best_is_equal_to_itself():
     logprobs = torch.tensor([[-torch.inf, 0.3, 0.1]]).log_softmax(-1)
-    token = to_token(describe(logprobs, torch.tensor([1]), 3).tolist()[0], 3)
+    token = unpack_logprobs(pack_logprobs(logprobs, torch.tensor([1]), 3).tolist()[0], 3)
     assert token.top == [(1, token.logprob), (2, logprobs[0, 2].item()), (0, LOGPROB_FLOOR)]
 
 
@@ -98,9 +98,9 @@ def test_the_alternatives_are_the_likeliest_wherever_they_lie(size):
     logprobs = torch.randn(3, size, generator=torch.Generator().manual_seed(0))
     logprobs[1, -5:] += 10
     logprobs[2, 130:150] += 10
-    for row, expected in zip(describe(logprobs, torch.zeros(3).long(), 20).tolist(), logprobs, strict=True):
+    for row, expected in zip(pack_logprobs(logprobs, torch.zeros(3).long(), 20).tolist(), logprobs, strict=True):
         values, ids = expected.topk(20)
-        assert to_token(row, 20).top == list(zip(ids.tolist(), values.tolist(), strict=True))
+        assert unpack_logprobs(row, 20).top == list(zip(ids.tolist(), values.tolist(), strict=True))
 
 
 @pytest.mark.gpu

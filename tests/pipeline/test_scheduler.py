@@ -45,8 +45,8 @@ class Ring:
             for position in range(span.start, span.end):
                 self._cache[self._slot(span, position)] = self._open[span.sequence][1][: position + 1]
         self.outputs.append(StepOutput(step.number, [sample for span in step.spans for sample in self._attend(span)]))
-        assert len(self.outputs) <= self.limits.stages
-        assert len(tokens) <= self.limits.max_num_sequences + self.limits.chunk
+        assert len(self.outputs) <= self.limits.num_stages
+        assert len(tokens) <= self.limits.max_num_sequences + self.limits.chunk_size
         return True
 
     def finish_step(self):
@@ -142,7 +142,7 @@ def computed(ring):
 
 
 def test_a_half_prefilled_prompt_advances_with_room_for_one_sequence():
-    ring = Ring(Limits(num_blocks=num_blocks_for(204), max_num_sequences=1, chunk=64, stages=2))
+    ring = Ring(Limits(num_blocks=num_blocks_for(204), max_num_sequences=1, chunk_size=64, num_stages=2))
     ring.scheduler.add(lease("a", range(200), range(1, 201)))
     assert ring.start_step() and ring.start_step(), "a prompt's chunks follow each other down the ring"
     ring.drain()
@@ -151,7 +151,7 @@ def test_a_half_prefilled_prompt_advances_with_room_for_one_sequence():
 
 @pytest.mark.parametrize("late", [False, True])
 def test_sequences_that_outgrow_the_cache_are_preempted_and_recomputed(late):
-    ring = Ring(Limits(num_blocks=5, max_num_sequences=8, chunk=64, stages=2))
+    ring = Ring(Limits(num_blocks=5, max_num_sequences=8, chunk_size=64, num_stages=2))
     ring.scheduler.add(lease("a", [5], [6], max_tokens=79))
     ring.drain(late)
     assert len(ring.ended) == 2
@@ -159,14 +159,14 @@ def test_sequences_that_outgrow_the_cache_are_preempted_and_recomputed(late):
 
 
 def test_choices_share_their_prompts_prefill():
-    ring = Ring(Limits(num_blocks=100, max_num_sequences=8, chunk=64, stages=2))
+    ring = Ring(Limits(num_blocks=100, max_num_sequences=8, chunk_size=64, num_stages=2))
     ring.scheduler.add(lease("a", *[range(163)] * 8, max_tokens=1))
     ring.drain()
     assert computed(ring) == 160 + 8 * 3
 
 
 def test_a_prefix_is_shared_for_scoring_only_once_it_has_been_scored():
-    ring = Ring(Limits(num_blocks=100, max_num_sequences=8, chunk=64, stages=2))
+    ring = Ring(Limits(num_blocks=100, max_num_sequences=8, chunk_size=64, num_stages=2))
     work = []
     for wanted in [{}, *({"score_prompt": True, "logprobs": count} for count in (1, 1, 5, 1)), {}]:
         ring.steps.clear()
@@ -178,14 +178,14 @@ def test_a_prefix_is_shared_for_scoring_only_once_it_has_been_scored():
 
 
 def test_decodes_are_spread_evenly_over_the_steps_in_flight():
-    ring = Ring(Limits(num_blocks=100, max_num_sequences=12, chunk=64, stages=3))
+    ring = Ring(Limits(num_blocks=100, max_num_sequences=12, chunk_size=64, num_stages=3))
     ring.scheduler.add(lease("a", *[[token] for token in range(12)], max_tokens=10))
     ring.drain()
     assert [len(step.spans) for step in ring.steps[3:12]] == [4] * 9
 
 
 def test_a_long_prompt_does_not_stall_a_running_stream():
-    ring = Ring(Limits(num_blocks=300, max_num_sequences=8, chunk=64, stages=2))
+    ring = Ring(Limits(num_blocks=300, max_num_sequences=8, chunk_size=64, num_stages=2))
     ring.scheduler.add(lease("stream", [1], max_tokens=100))
     ring.scheduler.add(lease("long", range(4096)))
     ring.drain()
@@ -195,7 +195,7 @@ def test_a_long_prompt_does_not_stall_a_running_stream():
 
 
 def test_a_small_job_does_not_wait_for_all_of_a_large_one():
-    ring = Ring(Limits(num_blocks=100, max_num_sequences=2, chunk=64, stages=1))
+    ring = Ring(Limits(num_blocks=100, max_num_sequences=2, chunk_size=64, num_stages=1))
     ring.scheduler.add(lease("large", *[[1]] * 50))
     ring.scheduler.add(lease("small", [2]))
     ring.drain()
@@ -203,7 +203,7 @@ def test_a_small_job_does_not_wait_for_all_of_a_large_one():
 
 
 def test_bulk_work_keeps_a_quarter_of_the_batch_size_beside_a_large_interactive_job():
-    ring = Ring(Limits(num_blocks=1000, max_num_sequences=16, chunk=64, stages=1))
+    ring = Ring(Limits(num_blocks=1000, max_num_sequences=16, chunk_size=64, num_stages=1))
     for number in range(20):
         ring.scheduler.add(lease(f"batch {number}", [1], max_tokens=50, bulk=True))
     ring.start_step()
@@ -217,7 +217,7 @@ def test_bulk_work_keeps_a_quarter_of_the_batch_size_beside_a_large_interactive_
 
 
 def test_a_sample_that_the_last_stage_deferred_is_fetched_by_an_empty_step():
-    scheduler = Scheduler(Limits(num_blocks=10, max_num_sequences=2, chunk=64, stages=2))
+    scheduler = Scheduler(Limits(num_blocks=10, max_num_sequences=2, chunk_size=64, num_stages=2))
     scheduler.add(lease("a", [1, 2]))
     first, _ = scheduler.schedule()
     assert scheduler.schedule() is None
@@ -229,7 +229,7 @@ def test_a_sample_that_the_last_stage_deferred_is_fetched_by_an_empty_step():
 
 
 def test_large_settings_are_spread_over_steps_that_the_ring_can_carry():
-    ring = Ring(Limits(num_blocks=100, max_num_sequences=64, chunk=2048, stages=2))
+    ring = Ring(Limits(num_blocks=100, max_num_sequences=64, chunk_size=2048, num_stages=2))
     ring.scheduler.add(lease("a", *[[1]] * 40, json_schema="x" * 2**17))
     ring.drain()
     assert max(len(step.new_sequences) for step in ring.steps) == 8
@@ -237,6 +237,6 @@ def test_large_settings_are_spread_over_steps_that_the_ring_can_carry():
 
 def test_a_sequence_that_can_never_fit_is_not_queued():
     with pytest.raises(ValueError, match="never fit"):
-        Scheduler(Limits(num_blocks=1, max_num_sequences=1, chunk=64, stages=1)).add(
+        Scheduler(Limits(num_blocks=1, max_num_sequences=1, chunk_size=64, num_stages=1)).add(
             lease("a", range(16), max_tokens=1)
         )

@@ -80,8 +80,8 @@ class Ring:
         self.seen = Counter()
         self._limits, self._metadata, self._speculator = limits, metadata, speculator
         self.processor = OutputProcessor(torch.clone, metadata, limits.num_blocks)
-        self._queues = [deque() for _ in range(limits.stages)]  # the first holds outputs
-        self._caches = [{} for _ in range(limits.stages)]
+        self._queues = [deque() for _ in range(limits.num_stages)]  # the first holds outputs
+        self._caches = [{} for _ in range(limits.num_stages)]
         self._new_sequences = {}
 
     def move(self, rank):
@@ -104,7 +104,7 @@ class Ring:
             return False
         step, tokens = scheduled
         self._new_sequences |= {new_sequence.sequence: new_sequence for new_sequence in step.new_sequences}
-        assert len(tokens) <= self._limits.chunk + self._limits.max_num_sequences
+        assert len(tokens) <= self._limits.chunk_size + self._limits.max_num_sequences
         for span in step.spans:
             state = self._new_sequences[span.sequence].state
             assert span.end <= max(len(state.prompt), len(state.prompt) + state.max_tokens - 1)
@@ -115,13 +115,13 @@ class Ring:
 
     def drain(self):
         for _ in range(50_000):
-            if not (self.start() or any(map(self.move, range(self._limits.stages)))):
+            if not (self.start() or any(map(self.move, range(self._limits.num_stages)))):
                 assert self.scheduler.pool.num_free == self._limits.num_blocks
                 return
         pytest.fail("the scheduler makes no headway")
 
     def _run(self, rank, step, tokens, earlier):
-        last, rows = rank == self._limits.stages - 1, range(len(tokens))
+        last, rows = rank == self._limits.num_stages - 1, range(len(tokens))
         if last:
             step, kept = self.processor.skip_rejected_drafts(step, torch.tensor(rows))
             rows = [] if kept is None else kept.tolist()
@@ -135,7 +135,9 @@ class Ring:
         assert not result.failures
         for delta in result.deltas:
             self.said[delta.job, delta.index] += [*delta.tokens, *filter(None, [delta.ending])]
-        self._queues[0].append(replace(result.output, timing=Timing([StepLatency(0.01, 0.0001)] * self._limits.stages)))
+        self._queues[0].append(
+            replace(result.output, timing=Timing([StepLatency(0.01, 0.0001)] * self._limits.num_stages))
+        )
 
     def _attend(self, cache, step, tokens):
         rows = [(span, position) for span in step.spans for position in range(span.start, span.end)]
@@ -149,7 +151,7 @@ class Ring:
 
 
 def alone(lease, metadata=METADATA):
-    ring = Ring(Limits(num_blocks=100, max_num_sequences=8, chunk=256, stages=1), None, metadata)
+    ring = Ring(Limits(num_blocks=100, max_num_sequences=8, chunk_size=256, num_stages=1), None, metadata)
     ring.scheduler.add(lease)
     ring.drain()
     return ring.said
@@ -184,7 +186,7 @@ def simulate(seed):
     needed = max(num_blocks_for(len(each.sequences[0].prompt) + each.sequences[0].max_tokens) for each in leases)
     limits = Limits(needed + rng.choice([0, 3, 30]), rng.randint(1, 6), rng.choice([3, 16]), rng.randint(1, 3))
     if crowded:
-        limits = Limits(num_blocks=7, max_num_sequences=6, chunk=16, stages=3)
+        limits = Limits(num_blocks=7, max_num_sequences=6, chunk_size=16, num_stages=3)
     drafter = Drafter(METADATA.vocab_size) if seed % 2 else None
     ring, pending, added, cancelled = Ring(limits, Speculator(drafter)), deque(leases), [], set()
     for _ in range(500):
@@ -196,11 +198,11 @@ def simulate(seed):
             if len(cancelled) < 2 and not crowded:
                 cancelled.add(job := rng.choice(prefilling or added))
                 ring.scheduler.drop(job)
-                ring.seen["cancelled in a prefill"] += bool(prefilling) and limits.stages > 1
+                ring.seen["cancelled in a prefill"] += bool(prefilling) and limits.num_stages > 1
         elif roll < 0.4:
             ring.start()
         else:
-            ring.move(rng.randrange(limits.stages))
+            ring.move(rng.randrange(limits.num_stages))
     for lease in pending:
         ring.scheduler.add(lease)
     ring.drain()
@@ -233,7 +235,7 @@ def test_drafts_leave_json_output_as_it_was(tiny_model, monkeypatch, blind):
     assert all(said[-1].reason == "stop" for said in expected.values())
     if blind:
         monkeypatch.setattr(Grammar, "masks_after", lambda *_: iter(()))
-    ring = Ring(Limits(num_blocks=100, max_num_sequences=8, chunk=64, stages=2), Speculator(), metadata)
+    ring = Ring(Limits(num_blocks=100, max_num_sequences=8, chunk_size=64, num_stages=2), Speculator(), metadata)
     ring.scheduler.add(lease)
     ring.drain()
     assert ring.said == expected
@@ -241,7 +243,7 @@ def test_drafts_leave_json_output_as_it_was(tiny_model, monkeypatch, blind):
 
 
 def test_one_step_yields_a_token_for_each_accepted_draft_and_one_more():
-    processor = OutputProcessor(torch.clone, METADATA, blocks=1)
+    processor = OutputProcessor(torch.clone, METADATA, num_blocks=1)
     new_sequence = NewSequence(
         0, "a", SamplingParams(seed=0, temperature=0.0), SequenceState(index=0, choice=0, prompt=[1], max_tokens=9)
     )

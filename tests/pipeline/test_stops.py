@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support.messages import make_metadata
 from towline.comm.frames import NewSequence
 from towline.comm.messages import SamplingParams, SequenceState, Token
-from towline.pipeline.sampling.output import Output
+from towline.pipeline.sampling.output import SequenceOutput
 
 SPECIAL = "<|end|>"
 
@@ -19,7 +19,7 @@ def say(pieces, stops, **settings):
     table = list(dict.fromkeys([SPECIAL, *pieces]))
     metadata = make_metadata(token_bytes=[piece.encode() for piece in table], special_ids=[0])
     state = SequenceState(index=0, choice=0, prompt=[0], max_tokens=len(pieces))
-    output = Output(
+    output = SequenceOutput(
         NewSequence(0, "job", SamplingParams(seed=0, stop=stops, stream=True, **settings), state), metadata, None
     )
     text, texts = b"", []
@@ -81,7 +81,7 @@ def most_calls_for_a_token(pieces, stops):
     counts = [0]
 
     def count(frame, event, _):
-        if event == "call" and frame.f_code is Output.add_sample.__code__:
+        if event == "call" and frame.f_code is SequenceOutput.add_sample.__code__:
             counts.append(0)
         counts[-1] += event in ("call", "c_call")
 

@@ -175,7 +175,7 @@ class Cluster:
 
         def settled():
             for worker in workers:
-                assert worker.process.poll() is None, worker.epitaph()
+                assert worker.process.poll() is None, worker.exit_report()
             with suppress(requests.ConnectionError):
                 shown = {each["pid"]: each for each in self.view()["workers"]}
                 found = {worker: shown[worker.process.pid] for worker in workers if worker.process.pid in shown}

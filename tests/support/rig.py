@@ -10,8 +10,7 @@ from concurrent.futures import Future
 from tests.support.cluster import Cluster, wait_for
 from tests.support.replies import said, stream
 from tests.support.traps import Trap
-from towline.client.events import follow
-from towline.client.routes import Routes
+from towline.client.routes import Routes, follow
 
 PROMPT_TOKENS, NEW_TOKENS = 48, 24
 PREFILL, DECODE = 24, PROMPT_TOKENS + 12  # positions: a chunk in the middle of a prompt, and a token of the answer

@@ -16,7 +16,7 @@ def monitor():
 
 def prefilling(prompt_tokens):
     """A scheduler of ten blocks, which has started one prompt."""
-    scheduler = Scheduler(Limits(num_blocks=10, max_num_sequences=4, chunk=64, stages=1))
+    scheduler = Scheduler(Limits(num_blocks=10, max_num_sequences=4, chunk_size=64, num_stages=1))
     state = SequenceState(index=0, choice=0, prompt=list(range(prompt_tokens)), max_tokens=1)
     scheduler.add(Lease("job", SamplingParams(seed=0), [state]))
     scheduler.schedule()

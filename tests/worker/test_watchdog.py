@@ -20,7 +20,7 @@ def test_a_process_that_was_stopped_as_a_whole_is_not_taken_for_hung():
 
 def test_the_limit_grows_with_steps_that_are_slow_but_end():
     watchdog = Watchdog(timeout=None)
-    watchdog.expected = 30
+    watchdog.min_limit = 30
     watchdog.work()
     assert not any(watchdog.is_stalled(now) for now in range(21))
     watchdog.work()
@@ -29,7 +29,7 @@ def test_the_limit_grows_with_steps_that_are_slow_but_end():
 
 def test_loading_has_longer_and_does_not_lengthen_the_limit_of_steps():
     watchdog = Watchdog(timeout=None)
-    watchdog.expected = 30
+    watchdog.min_limit = 30
     watchdog.work(loading=True)
     assert seconds_until_stalled(watchdog) == 602
     watchdog.work()

@@ -12,7 +12,7 @@ import psutil
 import torch
 from rich.filesize import decimal
 
-from ....comm.rendezvous import gloo_group
+from ....comm.process_group import gloo_group
 from ...cgroups import memory_headroom, usable_cores
 from ...checkpoint.checkpoint import Checkpoint
 from ..base import Platform

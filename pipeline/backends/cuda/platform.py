@@ -12,7 +12,7 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor, UntypedStorage, nn
 
-from ....comm.rendezvous import configure_nccl, nccl_group, nccl_version
+from ....comm.process_group import configure_nccl, nccl_group, nccl_version
 from ...checkpoint.checkpoint import Checkpoint
 from ...errors import NoFastPath, summary
 from ..base import Offloader, Platform, StepTimer

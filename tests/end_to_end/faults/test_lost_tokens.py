@@ -8,8 +8,7 @@ from tests.support.cluster import wait_for
 from tests.support.replies import said
 from tests.support.rig import DECODE, Reader, Rig, request
 from towline.client import Client, StreamReset
-from towline.client.events import follow
-from towline.client.routes import Routes
+from towline.client.routes import Routes, follow
 
 
 def drift():

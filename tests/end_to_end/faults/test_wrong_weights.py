@@ -39,7 +39,7 @@ def test_a_worker_with_other_weights_is_refused_and_a_copy_is_not(cluster, tiny_
     copy = cluster.start_worker(shutil.copytree(tiny_model, tmp_path / "copy"), 2, *NAME, "--dtype", "float32")
     cluster.ready([first, copy])
     assert_answers_as(cluster, tiny_model)
-    assert [(each["dtype"], each["quantize"]) for each in cluster.view()["workers"]] == [("float32", None)] * 2
+    assert [(each["dtype"], each["quantization"]) for each in cluster.view()["workers"]] == [("float32", None)] * 2
 
 
 def test_a_spare_in_another_precision_does_not_take_over(cluster, tiny_model):

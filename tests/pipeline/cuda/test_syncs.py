@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tests.pipeline.test_head import new_sequence, noise
+from tests.pipeline.test_output_processor import new_sequence, noise
 from tests.support.messages import make_metadata
 from towline.comm.frames import Span, Step
 from towline.pipeline.sampling.output_processor import OutputProcessor
-from towline.pipeline.sampling.prompt_logprobs import LOGIT_ROWS
+from towline.pipeline.sampling.prompt_logprobs import MAX_LOGIT_ROWS
 
-ROWS = LOGIT_ROWS + 5
+ROWS = MAX_LOGIT_ROWS + 5
 SETTINGS = [
     {"temperature": 0.0, "logprobs": 3},
     {"top_p": 0.5, "top_k": 9, "min_p": 0.1},
@@ -42,7 +42,7 @@ class Waits(TorchFunctionMode):
 
 @pytest.mark.parametrize(("step", "wait"), [(SAMPLING, "tolist"), (SCORING, "cpu")])
 def test_a_step_makes_one_call_that_waits(step, wait):
-    head, hidden = OutputProcessor(torch.clone, make_metadata(), blocks=ROWS), noise(ROWS)
+    head, hidden = OutputProcessor(torch.clone, make_metadata(), num_blocks=ROWS), noise(ROWS)
     with Waits() as waits:
         result = head.process(step, hidden)
     assert sum(len(delta.tokens) for delta in result.deltas) == ROWS
@@ -52,7 +52,7 @@ def test_a_step_makes_one_call_that_waits(step, wait):
 @pytest.mark.gpu
 @pytest.mark.parametrize("step", [SAMPLING, SCORING])
 def test_a_card_is_waited_for_once(step):
-    head, hidden = OutputProcessor(torch.clone, make_metadata(), blocks=ROWS), noise(ROWS).cuda()
+    head, hidden = OutputProcessor(torch.clone, make_metadata(), num_blocks=ROWS), noise(ROWS).cuda()
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:

@@ -84,7 +84,7 @@ def test_a_download_that_gives_up_goes_on_from_there_at_the_next_start(s3, llama
     s3.before_weights = lambda: setattr(s3, "down", bool(s3.ranges))
     with pytest.raises(ModelError, match=r"3 attempts to download it failed.*What has arrived is kept"):
         download(checkpoint, own)
-    assert checkpoint.lacking(own) == size(own) - size(own) // 3
+    assert checkpoint.missing_bytes(own) == size(own) - size(own) // 3
     s3.before_weights, s3.down = lambda: None, False
     download(checkpoint := Checkpoint(url), own)
     assert s3.weights_sent == size(own)
@@ -116,7 +116,7 @@ def test_a_changed_config_is_read_anew_and_costs_no_weights(s3, llama, folder):
         config["max_position_embeddings"] = 99
     s3.publish(folder)
     second = Checkpoint(url)
-    assert (second.config.max_position_embeddings, second.lacking(own)) == (99, 0)
+    assert (second.config.max_position_embeddings, second.missing_bytes(own)) == (99, 0)
     assert Checkpoint(url, first.commit).config.max_position_embeddings != 99
     with pytest.raises(ModelError, match="not those of revision main, and a bucket has only its latest"):
         Checkpoint(url, "main")
@@ -187,7 +187,7 @@ def test_shards_come_from_any_file_system_of_fsspec(llama, folder, tmp_path, mon
     checkpoint, own = Checkpoint(shard(folder).as_uri()), tensors_of(llama, (1, 3))
     download(checkpoint, own)
     assert_holds(checkpoint, own)
-    assert checkpoint.lacking(tensors_of(llama, (0, 1))) == size(tensors_of(llama, (0, 1)))
+    assert checkpoint.missing_bytes(tensors_of(llama, (0, 1))) == size(tensors_of(llama, (0, 1)))
 
 
 def test_a_web_server_that_ignores_ranges_is_refused(llama, tmp_path, monkeypatch):

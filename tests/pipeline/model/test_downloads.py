@@ -59,7 +59,7 @@ def download(checkpoint, names, report=lambda detail: None):
 
 
 def assert_holds(checkpoint, tensors):
-    assert checkpoint.lacking(tensors) == 0
+    assert checkpoint.missing_bytes(tensors) == 0
     torch.testing.assert_close({name: checkpoint.read_tensor(name) for name in tensors}, tensors, rtol=0, atol=0)
 
 
@@ -100,7 +100,7 @@ def test_a_commit_that_keeps_the_weights_costs_no_download_and_one_that_changes_
     download(checkpoint, tensors)
     (folder / "README.md").write_text("News")
     hub.publish(folder)
-    assert Checkpoint(REPOSITORY).lacking(tensors) == 0
+    assert Checkpoint(REPOSITORY).missing_bytes(tensors) == 0
     other = save_tiny_model(folder.with_name("other"), seed=1)
     hub.publish(other)
     download(latest := Checkpoint(REPOSITORY), tensors)
@@ -175,7 +175,7 @@ def test_a_disk_that_fills_is_explained_and_leaves_nothing_wrong(llama, checkpoi
     part.symlink_to("/dev/full")
     with pytest.raises(ModelError, match=r"No space left on device.*HF_HOME"):
         download(checkpoint, tensors)
-    assert 0 < checkpoint.lacking(tensors) < size(tensors)
+    assert 0 < checkpoint.missing_bytes(tensors) < size(tensors)
     part.unlink()
     download(checkpoint, tensors)
     assert_holds(checkpoint, tensors)
@@ -225,7 +225,7 @@ def test_a_worker_waits_for_another_and_goes_on_from_where_that_one_is_killed(hu
             other.kill()
 
     try:
-        while checkpoint.lacking(tensors) > size(tensors) - 40_000:
+        while checkpoint.missing_bytes(tensors) > size(tensors) - 40_000:
             assert other.is_alive()
             time.sleep(0.01)
         download(checkpoint, tensors, kill_when_waiting)
@@ -247,7 +247,7 @@ def test_progress_gives_bytes_and_may_abandon_the_download(llama, checkpoint):
     with pytest.raises(InterruptedError):
         load(checkpoint, (1, 3), backend="reference", progress=progress)
     assert seen[0] == ("downloading", "0 bytes of 246.8 kB")
-    assert 0 < checkpoint.lacking(tensors) < size(tensors)
+    assert 0 < checkpoint.missing_bytes(tensors) < size(tensors)
     download(checkpoint, tensors)
     assert_holds(checkpoint, tensors)
 

@@ -74,7 +74,7 @@ def test_sizes_follow_the_files_when_the_config_misstates_their_type(tmp_path):
 def test_measuring_downloads_no_weights_and_keeps_none(hub, llama, monkeypatch):
     hub.publish(llama)
     checkpoint = Checkpoint(REPOSITORY)
-    lacking = checkpoint.lacking(checkpoint.tensor_files)
+    missing_bytes = checkpoint.missing_bytes(checkpoint.tensor_files)
     layers = []
 
     def load_dummy(model, *arguments):
@@ -84,7 +84,7 @@ def test_measuring_downloads_no_weights_and_keeps_none(hub, llama, monkeypatch):
     monkeypatch.setattr(profiles, "load_dummy_stage", load_dummy)
     profile = measure(checkpoint, StageOptions(CPU), MEMORY)
     assert profile.least_tokens == 512
-    assert checkpoint.lacking(checkpoint.tensor_files) == lacking > 0
+    assert checkpoint.missing_bytes(checkpoint.tensor_files) == missing_bytes > 0
     gc.collect()
     assert [layer() for layer in layers] == [None] * 4
 

@@ -7,14 +7,14 @@ from towline.comm.messages import Delta, Ending, Token
 from towline.pipeline.scheduler.scheduler import Scheduler
 
 
-class Laps:
+class CountingRing:
     def __init__(self, limits):
         self.scheduler = Scheduler(limits)
         self.now = 0
         self.tokens = Counter()  # by job
         self.rows = 0
-        self._stages = limits.stages
-        self._in_flight = deque([None] * limits.stages)
+        self._stages = limits.num_stages
+        self._in_flight = deque([None] * limits.num_stages)
         self._open = {}
 
     def run(self):

@@ -2,3 +2,6 @@
 
 MAX_QUEUE = 1_000_000  # waiting jobs, those of batches aside
 KEEP_DAYS = 30.0
+
+
+SWAP_WAIT_SECONDS = 30.0

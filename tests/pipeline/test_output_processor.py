@@ -25,7 +25,7 @@ def noise(rows, width=256, seed=0):
 
 def run(metadata, started):
     """Generates from logits that depend only on position, and returns the ids and the ending."""
-    processor = OutputProcessor(torch.clone, metadata, blocks=16)
+    processor = OutputProcessor(torch.clone, metadata, num_blocks=16)
     table = noise(256, metadata.vocab_size)
     start, end, new_sequences, ids = 0, len(started.state.prompt + started.state.generated), [started], []
     while True:
@@ -39,7 +39,9 @@ def run(metadata, started):
 
 def test_a_shared_prefix_is_scored_without_running_the_lm_head_again():
     rows = []
-    processor = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=4)
+    processor = OutputProcessor(
+        lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), num_blocks=4
+    )
     hidden, other = noise(20), noise(4, seed=1)
     first, second = list(range(20)), [*range(16), 50, 51, 52, 53]
     settings = {"max_tokens": 0, "score_prompt": True, "logprobs": 2}
@@ -53,7 +55,9 @@ def test_a_shared_prefix_is_scored_without_running_the_lm_head_again():
 
 def test_a_scored_prompt_is_sampled_from_in_the_same_pass_of_the_lm_head():
     rows, hidden = [], noise(5)
-    processor = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=1)
+    processor = OutputProcessor(
+        lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), num_blocks=1
+    )
     step = Step(0, [Span(0, 0, 5, [0])], [new_sequence(0, range(1, 6), 1, score_prompt=True, temperature=0)])
     last = processor.process(step, hidden).deltas[0].tokens[-1]
     assert (last.logprob, last.id) == tuple(each.item() for each in hidden.log_softmax(-1)[-1].max(0))
@@ -61,7 +65,7 @@ def test_a_scored_prompt_is_sampled_from_in_the_same_pass_of_the_lm_head():
 
 
 def test_a_reused_block_forgets_its_logprobs():
-    processor = OutputProcessor(torch.clone, make_metadata(), blocks=1)
+    processor = OutputProcessor(torch.clone, make_metadata(), num_blocks=1)
     for sequence in range(2):
         hidden = noise(3, seed=sequence)
         step = Step(sequence, [Span(sequence, 0, 3, [0])], [new_sequence(sequence, [1, 2, 3], 0, score_prompt=True)])
@@ -73,7 +77,7 @@ def test_a_sequence_that_is_not_a_number_fails_alone():
     hidden = noise(2)
     hidden[0] = torch.nan
     step = Step(0, [Span(0, 0, 1, [0]), Span(1, 0, 1, [1])], [new_sequence(0, [1], top_p=0.5), new_sequence(1, [1])])
-    result = OutputProcessor(torch.clone, make_metadata(), blocks=2).process(step, hidden)
+    result = OutputProcessor(torch.clone, make_metadata(), num_blocks=2).process(step, hidden)
     assert [failure.job for failure in result.failures] == ["job-0"]
     assert [delta.job for delta in result.deltas] == ["job-1"]
     assert Sample(0, None) in result.output.samples
@@ -101,7 +105,9 @@ def test_a_schema_is_followed_even_after_a_resume(tiny_model):
 
 def test_a_long_prompts_logits_are_computed_a_slice_at_a_time():
     rows = []
-    processor = OutputProcessor(lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), blocks=64)
+    processor = OutputProcessor(
+        lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), num_blocks=64
+    )
     step = Step(
         0, [Span(0, 0, 1024, list(range(64)))], [new_sequence(0, [7] * 1024, 0, score_prompt=True, logprobs=20)]
     )

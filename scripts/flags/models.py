@@ -1,1 +1,0 @@
-from .worker import ModelFlags as ModelFlags

@@ -1,3 +1,0 @@
-from .options import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
-
-__all__ = ["ApiKeyFile", "Insecure", "JoinTokenFile", "TlsCert", "TlsKey"]

@@ -1,3 +1,0 @@
-from .node_agent import NodeAgent
-
-Attendant = NodeAgent

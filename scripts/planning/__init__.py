@@ -1,1 +1,0 @@
-"""The parts of `towline plan`, which shows how a model would be split."""

@@ -1,1 +1,0 @@
-from ..console import require_engine as require_engine
