@@ -21,7 +21,7 @@ from tests.support.relay import Link
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GOALS = {"throughput_kept": 0.85, "lookup_speedup": 2.5, "draft_speedup": 1.8, "placement_speedup": 1.7}
-KEYS = [*GOALS, "speculation_cost"]
+KEYS = [*GOALS, "chat_speedup", "speculation_cost"]
 NO_DELAY, NEAR, FAR = Link(), Link(0.05, 100e6), Link(0.1, 100e6)  # a lap crosses two links
 PLAIN = ("--speculation", "off")
 EVEN_SPLIT = ("0:17", "17:30")  # equal work, with the head, so it does not matter which half is the slow one's
@@ -54,6 +54,15 @@ class Bench:
         with relayed(LARGER_MODEL, *PLAIN) as plain, relayed(LARGER_MODEL, "--draft-model", MODEL) as drafting:
             return {"draft_speedup": self._speedup(_warm(plain), _warm(drafting), self._questions)}
 
+    def chat_speedup(self) -> dict:
+        """Default options, and nothing to copy. The gain is small, so both sides are timed over whole answers."""
+        prompts = texts.CHAT[: self._options.prompts]
+        # A new pipeline, because the shared one may have learned its acceptance rates from copying.
+        with relayed(MODEL) as default:
+            speedup = self._speedup(self._plain, _warm(default), prompts, self._options.tokens)
+        print(f"chat_speedup: {speedup:.2f}x", flush=True)
+        return {"chat_speedup": speedup}
+
     def placement_speedup(self) -> dict:
         with ExitStack() as stack:
             rigs = {"measured split": stack.enter_context(unequal(MODEL, (1 / 3, PLAIN), (1, PLAIN)))}
@@ -73,7 +82,7 @@ class Bench:
         costs = {}
         for case, (link, streams, tokens, temperature) in cases.items():
             seconds = [0.0, 0.0]
-            for turn in range(4):  # taking turns spreads the machine's moods over both
+            for turn in range(4):  # taking turns spreads the host's drift over both
                 requests = [Request(prompt, tokens) for prompt in passages_of(f"{case} {turn}", streams, 8)]
                 for side in (0, 1) if turn % 2 else (1, 0):
                     rig = (self._plain, self._drafting)[side]
@@ -91,9 +100,9 @@ class Bench:
     def _drafting(self) -> Rig:
         return _warm(self._stack.enter_context(relayed(MODEL, "--auto-batch-size", 128, "--speculation", "on")))
 
-    def _speedup(self, plain: Rig, drafting: Rig, prompts: list[str]) -> float:
+    def _speedup(self, plain: Rig, drafting: Rig, prompts: list[str], plain_tokens: int = PLAIN_TOKENS) -> float:
         rates, answers = [], []
-        for name, rig, most in ("no drafts", plain, PLAIN_TOKENS), ("drafts", drafting, self._options.tokens):
+        for name, rig, most in ("no drafts", plain, plain_tokens), ("drafts", drafting, self._options.tokens):
             rig.use(FAR)
             said, counts, seconds = zip(*(_stream(rig, prompt, most) for prompt in prompts), strict=True)
             rates.append(sum(counts) / sum(seconds))
@@ -145,7 +154,7 @@ def main() -> None:
     parser.add_argument("--only", choices=KEYS, action="append", metavar="KEY", help=", ".join(KEYS))
     parser.add_argument("--passages", type=Path, metavar="FILE", help="JSON lines with a `text`")
     parser.add_argument("--questions", type=Path, metavar="FILE", help="JSON lines with a `question`")
-    parser.add_argument("--prompts", type=int, default=4, help="how many passages and questions to use (4)")
+    parser.add_argument("--prompts", type=int, default=4, help="how many passages, questions or chats to use (4)")
     parser.add_argument("--streams", type=int, default=128, help="for throughput_kept (128)")
     parser.add_argument("--tokens", type=int, default=128, help="the most new tokens in an answer (128)")
     parser.add_argument("--turns", type=int, default=3, help="runs of each split, for placement_speedup (3)")

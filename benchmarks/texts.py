@@ -32,6 +32,16 @@ QUESTIONS = [
     "Mira has twice as many stamps as Jon, and Jon has 15 more than Lee. If Lee has 22 stamps, how many stamps do the "
     "three of them have together?",
 ]
+CHAT = [
+    "Why is the sky blue?",
+    "What should I cook tonight if I have eggs, rice and some spinach?",
+    "I have a job interview tomorrow and I am nervous. Any advice?",
+    "Write a short story about a dog that gets lost in a city.",
+    "What is the difference between a virus and a bacterium?",
+    "What is worth seeing on a weekend in Rome?",
+    "Write an email to my landlord to say that the heating is broken.",
+    "How does compound interest work?",
+]
 _TASKS = [
     "Repeat this passage word for word.",
     "Correct any spelling mistakes in this passage, and write out the whole passage.",
