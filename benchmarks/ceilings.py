@@ -36,6 +36,7 @@ def ceilings() -> dict[str, float]:
         "single, split": one / (2 * (layers + head)),
         "mixed": new * flops / (2 * (layers * (prompts + new) + head * new)),
         "score": len(score) * flops / (2 * (layers + head) * scored),
+        "score_unshared": flops / (2 * (layers + head) * len(score[0].prompt)),
     }
 
 

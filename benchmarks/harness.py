@@ -4,10 +4,12 @@ import os
 import platform
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from tests.support.cluster import Cluster
@@ -15,7 +17,7 @@ from tests.support.cluster import Cluster
 
 @contextmanager
 def towline(model: str, stages: int, threads: int, *flags: object) -> Iterator[Cluster]:
-    """Without speculation, which the peers do not have either."""
+    """Without speculation, which is off in the peers too."""
     with tempfile.TemporaryDirectory() as state, Cluster(state, benchmark=True) as cluster:
         yield cluster.start(model, stages, "--threads", threads, "--speculation", "off", *flags)
 
@@ -28,6 +30,24 @@ def peak_bytes(pid: int) -> int:
 def use_two_cores() -> None:
     """Children inherit this, so on a larger host the coordinator and the load still get no cores of their own."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+
+
+def wait_until_idle() -> None:
+    """Until this process's servers use under a tenth of a core. Some spin for a while after their last request."""
+
+    def cpu_seconds() -> float:
+        total = 0.0
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                total += sum(child.cpu_times()[:2])
+        return total
+
+    for _ in range(60):
+        before = cpu_seconds()
+        time.sleep(0.5)
+        if (cores := (cpu_seconds() - before) / 0.5) < 0.1:
+            return
+    print(f"Idle servers still use {cores:.0%} of a core, which slows the next run.", flush=True)
 
 
 def print_machine() -> None:

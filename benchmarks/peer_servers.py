@@ -15,13 +15,22 @@ from tests.support.cluster import free_port, wait_for
 
 from .workloads import MODEL
 
+VLLM_DTYPES = ["bfloat16", "float32"]  # the first is its default, and is slow on a CPU with no instructions for it
+# By weights: one KV cache for all sequences or one for each, flash attention, and the cache's type. Left out as no
+# faster are a float32 cache, a smaller batch, and a unified cache without flash attention.
+LLAMA_CPP_SETTINGS = {
+    "f16": ["-kvu -fa on", "-no-kvu -fa on", "-no-kvu -fa off"],
+    "q8_0": ["-kvu -fa on", "-no-kvu -fa on -ctk q8_0 -ctv q8_0"],
+}
+
 
 @contextmanager
-def llama_cpp(folder: Path, weights: Path, *, split: bool = False) -> Iterator[str]:
+def llama_cpp(folder: Path, weights: Path, flags: str, *, split: bool = False) -> Iterator[str]:
     """Two threads, or with `split` two RPC servers of one thread each."""
     port = free_port()
     command = [folder / "llama-server", "-m", weights, "--host", "127.0.0.1", "--port", port]
-    command += ["-np", 16, "-c", 8192, "-kvu", "--offline", "--no-ui", "-t", 1 if split else 2]
+    # Each slot keeps its prefix cache. `-cram 0` only stops the copying of finished prompts, which none here reuses.
+    command += ["-np", 16, "-c", 8192, "-cram", 0, "--offline", "--no-ui", "-t", 1 if split else 2, *flags.split()]
     with ExitStack() as running:
         if split:
             stages = [free_port(), free_port()]
@@ -35,15 +44,16 @@ def llama_cpp(folder: Path, weights: Path, *, split: bool = False) -> Iterator[s
 
 
 @contextmanager
-def vllm(python: Path) -> Iterator[str]:
+def vllm(python: Path, dtype: str) -> Iterator[str]:
     """Its CPU build, unsplit, on two threads, with the allocator and OpenMP that its documentation asks for."""
     port = free_port()
     command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, "--host", "127.0.0.1"]
-    command += ["--port", port, "--dtype", "float32", "--max-model-len", 1024, "--max-num-seqs", 16]
+    command += ["--port", port, "--dtype", dtype, "--max-model-len", 1024, "--max-num-seqs", 16]
     preload = [find_library("tcmalloc_minimal"), *map(str, python.parents[1].glob("lib/libiomp5.so"))]
     env = {
         "LD_PRELOAD": ":".join(filter(None, preload)),
         "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_CPU_KVCACHE_SPACE": "1",
@@ -67,7 +77,7 @@ def _server(command: list, port: int, env: dict[str, str] | None = None) -> Iter
             return any(each.laddr.port == port and each.status == "LISTEN" for each in process.net_connections())
 
         try:
-            wait_for(listening, f"{command[0]} to listen", 900)
+            wait_for(listening, f"{command[0]} to listen", 900, pause=0.5)
             yield
         finally:
             with suppress(psutil.NoSuchProcess):
@@ -79,5 +89,5 @@ def _server(command: list, port: int, env: dict[str, str] | None = None) -> Iter
 
 def _once_healthy(port: int) -> str:
     url = f"http://127.0.0.1:{port}"
-    wait_for(lambda: requests.get(f"{url}/health", timeout=900).ok, "the peer to load its model", 900)
+    wait_for(lambda: requests.get(f"{url}/health", timeout=900).ok, "the peer to load its model", 900, pause=0.5)
     return url

@@ -1,4 +1,4 @@
-"""The three loads, and how each is sent to any server that has /v1/completions."""
+"""The workloads, and how each is sent to any server that has /v1/completions."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from towline.comm.http import Connection
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-UNITS = {"single": "tokens/s", "mixed": "tokens/s", "score": "requests/s"}
+UNITS = {"single": "tokens/s", "mixed": "tokens/s", "score": "requests/s", "score_unshared": "requests/s"}
 SHARED_TOKENS = 384
 
 
@@ -45,6 +45,8 @@ def requests_of(workload: str, seed: int, scale: int = 1) -> list[Request]:
         case "mixed":
             shapes = [(lengths.randint(16, 256), lengths.randint(16, 128)) for _ in range(32)]
             return [Request(passage(prompt), new) for prompt, new in shapes * scale]
+        case "score_unshared":
+            return [Request(passage(SHARED_TOKENS + 24), 1) for _ in range(8 * scale)]
         case _:
             shared = passage(SHARED_TOKENS)
             return [Request(shared + passage(24), 1) for _ in range(48 * scale)]
@@ -67,13 +69,21 @@ class Target:
         self.complete(Request(list(range(100, 140)), 8))
 
     def rate(self, workload: str, seed: int, scale: int = 1, concurrency: int | None = None) -> float:
-        requests = requests_of(workload, seed, scale)
+        return self._rate(workload, requests_of(workload, seed, scale), concurrency)
+
+    def trial(self, workload: str) -> float:
+        """The rate on a few requests of a quarter of the length. It warms a server up, and shows one that is slow."""
+        requests = requests_of(workload, seed=-1)[: 16 if workload == "mixed" else 2]
+        short = [Request(each.prompt[-len(each.prompt) // 4 :], max(1, each.new_tokens // 4)) for each in requests]
+        return self._rate(workload, short)
+
+    def _rate(self, workload: str, requests: list[Request], concurrency: int | None = None) -> float:
         if workload == "single":
             arrivals = self.arrivals(requests[0])
             return (requests[0].new_tokens - 1) / (arrivals[-1] - arrivals[0])
-        extra = {"echo": True, "logprobs": 1} if workload == "score" else {}
+        extra = {} if workload == "mixed" else {"echo": True, "logprobs": 1}
         start = time.perf_counter()
-        with ThreadPoolExecutor(concurrency or (8 if workload == "score" else 16)) as pool:
+        with ThreadPoolExecutor(concurrency or (16 if workload == "mixed" else 8)) as pool:
             replies = list(pool.map(lambda request: self.complete(request, **extra), requests))
         seconds = time.perf_counter() - start
         if workload == "mixed":
