@@ -16,10 +16,10 @@ from tests.support.cluster import free_port, wait_for
 from .workloads import MODEL
 
 VLLM_DTYPES = ["bfloat16", "float32"]  # the first is its default, and is slow on a CPU with no instructions for it
-# By weights: one KV cache for all sequences or one for each, flash attention, and the cache's type. Left out as no
-# faster are a float32 cache, a smaller batch, and a unified cache without flash attention.
+# By weights: one KV cache for all sequences, or one for each. Every setting costs a run, so those that were no faster
+# on AVX2 are left out: no flash attention, a float32 cache, and a smaller batch.
 LLAMA_CPP_SETTINGS = {
-    "f16": ["-kvu -fa on", "-no-kvu -fa on", "-no-kvu -fa off"],
+    "f16": ["-kvu -fa on", "-no-kvu -fa on"],
     "q8_0": ["-kvu -fa on", "-no-kvu -fa on -ctk q8_0 -ctv q8_0"],
 }
 
