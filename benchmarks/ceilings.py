@@ -6,9 +6,7 @@ from collections.abc import Callable
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from towline.pipeline.backends.cpu.jit.target import host_target
-from towline.pipeline.backends.cpu.linear import PackedLinear
-from towline.pipeline.backends.cpu.packing import Packer
+from towline.pipeline.backends.cpu.linear import PackedLinearMethod
 
 from .workloads import MODEL, SHARED_TOKENS, requests_of
 
@@ -21,8 +19,8 @@ def ceilings() -> dict[str, float]:
     layers = model.num_parameters(exclude_embeddings=True)
     # The better of stock torch and our own kernel counts, so that a share of the ceiling cannot flatter.
     square, large = torch.randn(2048, 2048), torch.ones(2**17, 2048, dtype=torch.bfloat16)
-    packer = Packer(host_target(), int8=False)
-    small, streamed = PackedLinear(square.bfloat16(), None, packer), PackedLinear(large, None, packer)
+    pack = PackedLinearMethod(square.device).create
+    small, streamed = pack(square.bfloat16(), None), pack(large, None)
     flops = 2 * 2048**3 / _best_seconds([lambda: square @ square, lambda: small(square)], threads=2)
     reads = [large.view(torch.float32).sum, lambda: streamed(square[:1])]
     one, two = (large.nbytes / _best_seconds(reads, threads) for threads in (1, 2))

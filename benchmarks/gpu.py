@@ -115,7 +115,8 @@ def measure(shape: dict[str, int], device: torch.device, runs: int) -> tuple[flo
         gc.collect()
         torch.cuda.empty_cache()
         with towline(folder, 1, 1, "--device", device, "--served-name", "random") as cluster:
-            print(*(line for line in cluster.workers[0].lines if "using " in line.lower()), sep="\n")
+            (worker,) = cluster.view()["workers"]
+            print(f"backend {worker['backend']}", *worker["slow_paths"], sep="\n")
             target = Target(cluster.url, "random")
             mixed_rate(target, warm_up)
             single = print_runs("one stream, Towline", [decode_rate(target, seed) for seed in range(runs)], "tokens/s")

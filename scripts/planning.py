@@ -1,4 +1,4 @@
-"""The machines that `towline plan` plans for: a cluster's workers, invented ones, or this one."""
+"""What `towline plan` plans for (a cluster's workers, invented machines or this one), and what it prints."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
@@ -75,9 +75,6 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
         raise CommandError(str(error)) from error
     nodes = [Node(f"{device.type}-{number}", profile) for number, profile in enumerate(profiles, 1)]
     return Machines("invented" if sizes else "this machine", {None: nodes}, {})
-
-
-# MERGED: What `towline plan` prints.
 
 
 @dataclass(frozen=True)
