@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from tests.support.nodes import make_node, scattered_cluster
-from towline.coordinator.placement import Layout, Links, Node, place
+from towline.coordinator.placement import Layout, Links, Node, find_layout
 
 GOAL_SECONDS = 1.0
 
@@ -16,7 +16,7 @@ def run(what: str, nodes: list[Node], links: Links, stages: int | None, frugal: 
     runs = []
     for _ in range(3):
         start = time.perf_counter()
-        found = place(nodes, links, stages, frugal)
+        found = find_layout(nodes, links, stages, frugal)
         runs.append(time.perf_counter() - start)
     result = f"{len(found.members)} stages, cost {found.cost:.2f} s" if isinstance(found, Layout) else found.reason
     print(f"{what}: {1000 * statistics.median(runs):.1f} ms ({result})", flush=True)
@@ -37,7 +37,7 @@ def main() -> None:
         run(f"{count} mixed nodes, 1 stage", nodes, links, 1),
         run(f"{count} equal nodes, quickest", [replace(nodes[0], id=node.id) for node in nodes], {}, None, False),
     ]
-    if isinstance(before := place(nodes, links, 8), Layout):
+    if isinstance(before := find_layout(nodes, links, 8), Layout):
         held = dict(zip(before.members, before.layers, strict=True))
         left = [replace(node, held=held.get(node.id)) for node in nodes if node.id != before.members[3]]
         times.append(run(f"{count} mixed nodes, 8 stages after a loss", left, links, 8))

@@ -22,10 +22,10 @@ from tests.support.relay import Link
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GOALS = {"throughput_kept": 0.85, "lookup_speedup": 2.5, "draft_speedup": 1.8, "placement_speedup": 1.7}
 KEYS = [*GOALS, "chat_speedup", "speculation_cost"]
-NO_DELAY, NEAR, FAR = Link(), Link(0.05, 100e6), Link(0.1, 100e6)  # a lap crosses two links
+NO_DELAY, NEAR, FAR = Link(), Link(0.05, 100e6), Link(0.1, 100e6)  # a round trip crosses two links
 PLAIN = ("--speculation", "off")
 EVEN_SPLIT = ("0:17", "17:30")  # equal work, with the head, so it does not matter which half is the slow one's
-PLAIN_TOKENS = 12  # without drafts every token takes one lap, so a few of each answer give the rate
+PLAIN_TOKENS = 12  # without drafts every token takes one round trip, so a few of each answer give the rate
 
 
 class Bench:
@@ -108,7 +108,7 @@ class Bench:
             rates.append(sum(counts) / sum(seconds))
             answers.append(said)
             each = ", ".join(f"{count} in {took:.1f} s" for count, took in zip(counts, seconds, strict=True))
-            print(f"{rig.model}, 200 ms lap, {name}: {rates[-1]:.2f} tokens/s ({each})")
+            print(f"{rig.model}, 200 ms round trip, {name}: {rates[-1]:.2f} tokens/s ({each})")
         for short, long in zip(*answers, strict=True):
             short = short.rstrip("\N{REPLACEMENT CHARACTER}")
             assert long.startswith(short) or short.startswith(long), f"drafts changed {short!r} to {long!r}"

@@ -14,7 +14,7 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     start: int
     end: int
     block_table: list[int]  # position p lives in `block_table[p // BLOCK_SIZE]`; covers every position below `end`
-    drafts: list[int] = []  # the ids of its last rows, where rank 0 has only guessed them
+    drafts: list[int] = []  # the ids of its last rows, if those are draft tokens
 
 
 class NewSequence(Struct, frozen=True):
@@ -27,11 +27,11 @@ class NewSequence(Struct, frozen=True):
 
 
 class StepLatency(Struct, frozen=True, array_like=True, gc=False):
-    """The seconds that a step takes somewhere, as lately measured."""
+    """A linear model of the seconds that a step takes on one stage or link, fitted to recent steps."""
 
     fixed: float = 0.0
     per_row: float = 0.0
-    per_sample: float = 0.0  # for a row that is sampled, besides
+    per_sample: float = 0.0  # more, for a row that is sampled
 
     def seconds(self, num_rows: float, num_samples: float) -> float:
         return self.fixed + self.per_row * num_rows + self.per_sample * num_samples
@@ -40,17 +40,17 @@ class StepLatency(Struct, frozen=True, array_like=True, gc=False):
 class Timing(Struct, frozen=True, array_like=True):
     """What each stage writes into a step as it passes."""
 
-    costs: list[StepLatency] = []  # by rank
-    held: float = 0.0  # seconds that the step has spent at stages after rank 0. The rest of its lap was on the wire.
+    latencies: list[StepLatency] = []  # by rank
+    stage_seconds: float = 0.0  # spent at the stages after rank 0. The rest of its round trip was network time.
 
 
 class Step(Struct, frozen=True, tag=True):
-    """One batch on its way from rank 0 to the last stage. Activations go with it unless it has no spans."""
+    """One micro-batch on its way from rank 0 to the last stage. Activations go with it unless it has no spans."""
 
     number: int
     spans: list[Span]
     new_sequences: list[NewSequence] = []
-    cancelled_jobs: list[str] = []  # cancelled jobs
+    cancelled_jobs: list[str] = []
     timing: Timing = Timing()
 
 
@@ -63,12 +63,12 @@ class StepOutput(Struct, frozen=True, tag=True):
     """The last stage's answer to a step, for rank 0."""
 
     number: int
-    samples: list[Sample]  # in order; a sequence whose drafts held has several
+    samples: list[Sample]  # in order; a sequence whose drafts were accepted has several
     timing: Timing = Timing()
 
 
 class RingLimits(Struct, frozen=True, tag=True):
-    """Goes round once before the first step: it proves the ring whole and finds the smallest limits."""
+    """Goes round once before the first step: it shows that every edge works, and finds the smallest limits."""
 
     num_blocks: int
     max_num_sequences: int

@@ -81,7 +81,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     store_port: int  # becomes the NCCL port when it is rank 0
     public_key: str
     device: str
-    gpu_id: str | None  # NCCL cannot join two ranks on one card
+    gpu_id: str | None  # NCCL cannot join two ranks on one GPU
     free_memory: int
     channel: ChannelWish
     layers: Layers | None = None  # the only ones that it will hold
@@ -110,14 +110,14 @@ class Profile(Struct, frozen=True, kw_only=True):
     embedding_bytes: int  # on the first stage
     head_bytes: int  # on the last stage
     tied_bytes: int  # counted in both, but held once by a stage that is first and last
-    token_bytes: int  # of KV cache, for one token in one layer
-    score_bytes: int  # what the last stage keeps besides, for each token of its cache
-    least_tokens: int  # the smallest KV cache worth having
+    kv_bytes_per_token: int  # in one layer
+    score_bytes: int  # that the last stage keeps for prompt logprobs, for each token of its cache
+    min_cache_tokens: int  # the smallest KV cache worth having
     layer_seconds: float  # of the mean layer
     head_seconds: float
     step_bytes: int  # of activations, to the next stage
-    hardware: str = ""  # equal for workers that would be equally quick, were neither throttled
-    share: float = 1.0  # of the clock for which it is let run. The times include the rest.
+    hardware: str = ""  # equal for workers that are equally fast unless one is throttled
+    share: float = 1.0  # of the wall clock for which it gets a core. The times include the rest.
 
     def weight_bytes(self, layers: Layers) -> int:
         first, last = layers[0] == 0, layers[1] == len(self.layer_bytes)
@@ -126,19 +126,20 @@ class Profile(Struct, frozen=True, kw_only=True):
 
     def cache_bytes(self, layers: Layers) -> int:
         """For each token."""
-        return (layers[1] - layers[0]) * self.token_bytes + (layers[1] == len(self.layer_bytes)) * self.score_bytes
+        last = layers[1] == len(self.layer_bytes)
+        return (layers[1] - layers[0]) * self.kv_bytes_per_token + last * self.score_bytes
 
     def needs(self, layers: Layers) -> int:
-        return self.weight_bytes(layers) + self.least_tokens * self.cache_bytes(layers)
+        return self.weight_bytes(layers) + self.min_cache_tokens * self.cache_bytes(layers)
 
 
 class ModelStatus(Struct, frozen=True):
-    """What a worker has of one model."""
+    """How a worker runs one model, and what it holds of it."""
 
     fingerprint: str
     profile: Profile
     held: Layers | None = None  # in its memory
-    offloaded: bool = False  # they have made way on the device for another model's
+    offloaded: bool = False  # to host memory, while another model has the device
     dtype: str = "float32"  # that it computes in
     quantization: str | None = None
     backend: str = "reference"
@@ -170,7 +171,7 @@ class Member(Struct, frozen=True):
 
 
 class Assignment(Struct, frozen=True, kw_only=True):
-    """One worker's place in one epoch."""
+    """One worker's rank and layers in one epoch."""
 
     pipeline: str
     epoch: int  # never used twice by a coordinator's store
@@ -296,7 +297,7 @@ class Report(Struct, frozen=True, kw_only=True):
     model_statuses: dict[str, ModelStatus] = {}  # for all its models, before it first says `spare`
     epoch: int | None = None
     capacity: Capacity | None = None
-    preparing: tuple[str, Layers] | None = None  # what it was last told to load ahead of a place, and of which model
+    preparing: tuple[str, Layers] | None = None  # what it was last told to load ahead of an assignment, by model
     peers: list[str] = []  # the public keys of those that it was last told to measure
     links: list[Link] = []  # to those that it has dialled so far
     served: bool = False  # it has been part of a whole ring
@@ -344,12 +345,12 @@ class Poll(Struct, frozen=True):
 
 class Instruction(Struct, frozen=True, kw_only=True):
     action: Literal["run", "continue", "break"]
-    assignment: Assignment | None = None  # with `run`: the place to take, or None to give it up
-    model: str = ""  # that the assignment, the wanted card or the layers to prepare are of
+    assignment: Assignment | None = None  # with `run`: the one to take, or None to give its own up
+    model: str = ""  # that the assignment, the wanted metadata or the layers to prepare are of
     note: str = ""  # what the worker is waiting for, or why it must stop
     metadata_wanted: bool = False
     peers: list[Member] | None = None  # to measure, and to be measured by
-    prepare: Layers | None = None  # to load now, for a place that is coming
+    prepare: Layers | None = None  # to load now, for a handover that is coming
     leases: list[Lease] = []
     dropped: list[str] = []  # held jobs that have ended or were cancelled
     promoted: list[str] = []  # held jobs that have become interactive

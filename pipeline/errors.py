@@ -1,4 +1,4 @@
-"""Why a model, a fast kernel or one sequence cannot be served."""
+"""Why a model, or one sequence, cannot be served."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,48 +25,8 @@ class UnsupportedError(Exception):
     """The reason that an architecture is refused, raised where the model's name is not known."""
 
 
-class NoFastPath(Exception):
-    """The reason that a fast piece does not suit this model. Nothing is broken."""
-
-
 class SequenceError(Exception):
     """One sequence cannot go on. Its job fails, and the rest of its batch is not affected."""
-
-
-class SlowPaths:
-    """The fast pieces that a stage runs without, and why. The worker reports them."""
-
-    def __init__(self, strict: bool) -> None:
-        """If `strict`, the user named the backend, so a piece that is broken is an error."""
-        self._strict = strict
-        self._notes: dict[str, None] = {}
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._notes)
-
-    def add(self, note: str) -> None:
-        self._notes[note] = None
-
-    @contextmanager
-    def attempt(self, piece: str, otherwise: str) -> Iterator[None]:
-        """Surrounds the building and verifying of a fast piece. After a failure, the code that follows goes on."""
-        try:
-            yield
-        except Exception as error:
-            self.add(f"Not using {piece}, because {self.tolerate(piece, error)}. {otherwise}")
-
-    def tolerate(self, piece: str, error: Exception) -> str:
-        """Why the piece is left out. Raises if it may not be."""
-        if isinstance(error, NoFastPath):
-            return str(error)
-        if not self._strict:
-            return f"a trial failed ({summary(error)})"
-        if is_out_of_memory(error):
-            raise error
-        raise ModelError(
-            f"Cannot use {piece}, because a trial failed ({summary(error)}). "
-            "With --backend auto, the worker serves more slowly instead."
-        ) from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -63,9 +63,9 @@ class MemoryEstimator:
             embedding_bytes=devices * self._weights(embedding),
             head_bytes=devices * self._weights(head),
             tied_bytes=devices * (self._weights(embedding) + self._weights(head) - self._weights(embedding | head)),
-            token_bytes=shards * max(spec.bytes_per_token for (spec,) in self.cache_specs.values()),
+            kv_bytes_per_token=shards * max(spec.bytes_per_token for (spec,) in self.cache_specs.values()),
             score_bytes=devices * (self._activations(1) + (2 + 2 * MAX_ALTERNATIVES) * _FLOAT + 1),
-            least_tokens=num_blocks_for(min_tokens) * BLOCK_SIZE,
+            min_cache_tokens=num_blocks_for(min_tokens) * BLOCK_SIZE,
             layer_seconds=1.0,
             head_seconds=_HEAD_SHARE * self._head_work() * devices / shards,  # on a CPU it has all the shards' threads
             step_bytes=self._activations(PROFILE_ROWS),

@@ -87,7 +87,7 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
     kernels = f"{backend.name}, {dtype_name(backend.dtype)}, {backend.quantization or 'unquantised'}"
     return replace(
         profile,
-        token_bytes=profile.token_bytes * actual // estimated,
+        kv_bytes_per_token=profile.kv_bytes_per_token * actual // estimated,
         layer_seconds=seconds,
         head_seconds=seconds * profile.head_seconds,
         hardware=f"{platform.hardware}, {kernels}" + f", {shards} shards" * (shards > 1),

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ..client.routes import Routes
 from ..comm.messages import Layers, Link, ModelStatus
-from ..coordinator.placement import Layout, Links, Node, place
+from ..coordinator.placement import Layout, Links, Node, find_layout
 from ..worker.options import WorkerError, WorkerOptions
 from .console import CommandError, escape_line, require_engine
 from .display.tables import table
@@ -104,7 +104,7 @@ class PlanReport:
         for wanted, nodes in groups.items():
             free = {node.id: node for node in nodes}
             while free:
-                layout = place(list(free.values()), machines.links, wanted)
+                layout = find_layout(list(free.values()), machines.links, wanted)
                 if not isinstance(layout, Layout):
                     missing = missing or layout.reason
                     break

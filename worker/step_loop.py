@@ -67,9 +67,9 @@ class StepLoop:
 class _Rank:
     def __init__(self, epoch: Epoch, stage: Stage, last: _LastStage | None, busy: BusyClock) -> None:
         self._epoch, self._stage, self._last, self._busy = epoch, stage, last, busy
-        self._layers_latency, self._head_latency = LatencyModel(), LatencyModel()
-        self._layers_timer = stage.platform.step_timer(self._layers_latency.add)
-        self._head_timer = stage.platform.step_timer(self._head_latency.add)
+        self._layers_model, self._head_model = LatencyModel(), LatencyModel()
+        self._layers_timer = stage.platform.step_timer(self._layers_model.add)
+        self._head_timer = stage.platform.step_timer(self._head_model.add)
         self._sent_at: deque[float] = deque()  # on rank 0, for each step in flight
 
     def schedule_steps(self, scheduler: Scheduler, speculator: Speculator | None) -> NoReturn:
@@ -129,10 +129,10 @@ class _Rank:
     def _timing(self, step: Step, arrived: float | None) -> Timing:
         self._layers_timer.poll()
         self._head_timer.poll()
-        layers, head = self._layers_latency.cost, self._head_latency.cost
+        layers, head = self._layers_model.latency, self._head_model.latency
         latency = StepLatency(layers.fixed + head.fixed, layers.per_row, head.per_row)
         held = 0.0 if arrived is None else time.monotonic() - arrived
-        return Timing([*step.timing.costs, latency], step.timing.held + held)
+        return Timing([*step.timing.latencies, latency], step.timing.stage_seconds + held)
 
     def _update(self, scheduler: Scheduler) -> None:
         """Waits for a step's output or for a change of jobs, and gives it to the scheduler."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from ...comm.messages import Layers
-from ..placement import Infeasible, Layout, Links, Node, cost_of, place
+from ..placement import Infeasible, Layout, Links, Node, cost_of, find_layout
 from ..placement.costs import Network
 from ..store.cluster import Pipeline
 from .catalog import Catalog
@@ -26,7 +26,7 @@ class Formation:
 
 
 class LayoutCache:
-    """Calls `placement.place` for workers and caches the results, since the same calls recur several times a second."""
+    """Calls `find_layout` for workers and caches the results, since the same calls recur several times a second."""
 
     def __init__(self) -> None:
         self._results: dict[Hashable, Layout | Infeasible] = {}
@@ -36,7 +36,7 @@ class LayoutCache:
         """Evicts the results that have not been used since the last call."""
         self._older, self._results = self._results, {}
 
-    def place(
+    def find_layout(
         self, model: str, workers: list[Worker], counts: Sequence[int | None], frugal: bool, max_cost: float = math.inf
     ) -> Formation | None:
         """Uses the first of the stage `counts` that has a layout cheaper than `max_cost`."""
@@ -48,14 +48,14 @@ class LayoutCache:
         return None
 
     def missing(self, model: str, workers: list[Worker], counts: Sequence[int | None], frugal: bool) -> str | None:
-        """What the first infeasible count lacks, after `place` has found nothing."""
+        """What the first infeasible count lacks, after `find_layout` has found nothing."""
         results = (self._result(model, workers, count, frugal) for count in counts)
         return next((found.reason for found in results if isinstance(found, Infeasible)), None)
 
     def _result(self, model: str, workers: list[Worker], count: int | None, frugal: bool) -> Layout | Infeasible:
         key = model, count, frugal, tuple((worker, worker.num_changes) for worker in workers)
         found = self._results.get(key) or self._older.get(key)
-        self._results[key] = found or place(_nodes_for(model, workers), links_among(workers), count, frugal)
+        self._results[key] = found or find_layout(_nodes_for(model, workers), links_among(workers), count, frugal)
         return self._results[key]
 
 
@@ -138,8 +138,10 @@ class Forming:
             lost = any(w.survivor_of == model or (w.report.served and not serving and not shared_out) for w in pool)
             counts = stage_counts(wanted, len(pool), 1 if lost and not returning else wanted or 1)
             frugal, reliable = serving + 1 != self._replicas, [w for w in pool if w.report.faults < _UNRELIABLE_FAULTS]
-            found = self._layouts.place(model, reliable, [wanted], frugal) if 0 < len(reliable) < len(pool) else None
-            if found := found or self._layouts.place(model, pool, counts, frugal):
+            found = (
+                self._layouts.find_layout(model, reliable, [wanted], frugal) if 0 < len(reliable) < len(pool) else None
+            )
+            if found := found or self._layouts.find_layout(model, pool, counts, frugal):
                 return found
             missing = self._layouts.missing(model, pool, counts, frugal)
         reason = waiting_reason(group, unassigned, pool, missing, self._members)
@@ -159,7 +161,7 @@ class Forming:
         if not (drains or (spares and pipeline.shrunk)) or not _can_hand_over(members):
             return None
         counts = stage_counts(wanted, len(staying + spares), 1 if drains else len(members) + 1)
-        return self._layouts.place(model, staying + spares, counts, frugal=not self._has_all_replicas(model))
+        return self._layouts.find_layout(model, staying + spares, counts, frugal=not self._has_all_replicas(model))
 
     def _faster(self, pipeline: Pipeline, spares: list[Worker]) -> Formation | None:
         """A much faster layout that uses spares, if they may form no pipeline of their own."""
@@ -170,7 +172,7 @@ class Forming:
         if not _can_hand_over(members) or any(worker.leaving for worker in members):
             return None
         max_cost = _MAX_COST_RATIO * cost_of(_nodes_for(model, members), layers, links_among(members))
-        return self._layouts.place(model, members + spares, [None], frugal=False, max_cost=max_cost)
+        return self._layouts.find_layout(model, members + spares, [None], frugal=False, max_cost=max_cost)
 
     def _has_all_replicas(self, model: str) -> bool:
         return len(self._members.serving(model)) == self._replicas

@@ -191,7 +191,7 @@ class Sharing:
         settled = len(eligible) == len(workers) and claim.waited >= RETURN_SECONDS
         may_shrink = settled and any(worker.report.served for worker in eligible)
         counts = stage_counts(wanted, len(eligible), 1 if may_shrink else wanted or 1)
-        best = self._layouts.place(model, eligible, counts, frugal)
+        best = self._layouts.find_layout(model, eligible, counts, frugal)
         if best is None:
             missing = self._layouts.missing(model, eligible, counts, frugal)
             reason = waiting_reason(group, workers, eligible, missing, self._members)
@@ -211,7 +211,7 @@ class Sharing:
         """Tries spares alone, then with one pipeline's workers, then with those of several."""
         for epochs in [[], *([epoch] for epoch in claim.any_of), claim.all_of]:
             pool = [worker for worker in eligible if _is_available(worker, epochs, claim.overdue, now)]
-            if len(pool) >= (size or 1) and (found := self._layouts.place(claim.model, pool, [size], frugal)):
+            if len(pool) >= (size or 1) and (found := self._layouts.find_layout(claim.model, pool, [size], frugal)):
                 return found
         return None
 

@@ -82,7 +82,7 @@ class Network:
         return edge
 
     def travel(self, ring: Sequence[Node]) -> tuple[float, float]:
-        """The seconds that a lap spends between its stages, and those of its slowest transfer."""
+        """The seconds that a round trip spends between its stages, and those of its slowest transfer."""
         if len(ring) == 1:
             return 0.0, 0.0
         total, slowest = self.edge(ring[-1], ring[0])[0], 0.0  # only tokens come back

@@ -20,7 +20,7 @@ _LOADING_PENALTY = 0.05  # how much worse a layout scores if every layer must be
 _KEEP_LAYERS_RATIO = 1.25  # how much costlier a layout may be if nodes keep exactly the layers that they hold
 
 
-def place(nodes: Sequence[Node], links: Links, stages: int | None, frugal: bool = True) -> Layout | Infeasible:
+def find_layout(nodes: Sequence[Node], links: Links, stages: int | None, frugal: bool = True) -> Layout | Infeasible:
     """One pipeline, from nodes of one model. Ties go to those that come first.
 
     Without `stages` it picks their number too: for the lowest cost or, if `frugal`, for the lowest cost times members,

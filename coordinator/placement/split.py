@@ -23,10 +23,10 @@ class Candidate:
         profile = node.profile
         self.node, self.index, self.speed, self.fixed = node, index, speed, fixed
         self.num_layers = count = len(profile.layer_bytes)
-        cache = profile.least_tokens * profile.token_bytes
+        cache = profile.min_cache_tokens * profile.kv_bytes_per_token
         self._sums = sums = [0, *accumulate(size + cache for size in profile.layer_bytes)]
         self._alone = profile.needs((0, count)) <= profile.memory
-        lm_head = profile.head_bytes + profile.least_tokens * profile.score_bytes
+        lm_head = profile.head_bytes + profile.min_cache_tokens * profile.score_bytes
         self._tail = min(count, max(1, bisect_left(sums, sums[-1] + lm_head - profile.memory)))
         # Layers that it takes at least, and at most: as the first stage, as a middle one, and as the last.
         self.least = fixed[1] - fixed[0] if fixed else 1
@@ -88,7 +88,7 @@ def can_hold(node: Node, layers: Layers) -> bool:
 
 
 class Split(NamedTuple):
-    cost: float  # without the lap's travel
+    cost: float  # without the round trip's network time
     layers: list[Layers]
 
 
@@ -155,7 +155,7 @@ def split_by_count(ring: Ring, transfer: float) -> Split | None:
     for _ in range(count - sum(shares)):
         give()
     cost, best = total + NUM_QUEUED_STEPS * slowest, shares.copy()
-    # Balanced now. Moving layers on from slow members to fast ones may shorten the lap by more than it costs.
+    # Balanced now. Moving layers on from slow members to fast ones may shorten the round trip by more than it costs.
     shortest = count * min(layer_seconds) + sum(extra)
     while offers and shortest + NUM_QUEUED_STEPS * offers[0][0] < cost:
         donors = (rank for rank in range(len(ring)) if shares[rank] > least[rank])
@@ -173,7 +173,7 @@ def split_by_count(ring: Ring, transfer: float) -> Split | None:
 
 def split_by_range(ring: Ring, transfer: float, spend: Callable[[int], None]) -> Split | None:
     """Slower, but finds a split that fits whenever there is one. `spend` is called with the number of ranges tried."""
-    # The first pass finds how slow the slowest stage must be, and the second the shortest lap given that.
+    # The first pass finds how slow the slowest stage must be, and the second the shortest round trip given that.
     balanced = _walk(ring, transfer, 0.0, spend)
     path = balanced and _walk(ring, balanced.slowest, 1.0, spend)
     if not path:
@@ -185,12 +185,12 @@ def split_by_range(ring: Ring, transfer: float, spend: Callable[[int], None]) ->
 
 class _Path(NamedTuple):
     cost: float
-    lap: float
+    round_trip: float
     slowest: float
     cuts: tuple[int, ...]
 
 
-def _walk(ring: Ring, floor: float, lap_weight: float, spend: Callable[[int], None]) -> _Path | None:
+def _walk(ring: Ring, floor: float, round_trip_weight: float, spend: Callable[[int], None]) -> _Path | None:
     """Dynamic programming: keeps the cheapest path to each layer, rank by rank."""
     count = ring[0].num_layers
     paths = {0: _Path(0.0, 0.0, floor, (0,))}
@@ -207,10 +207,13 @@ def _walk(ring: Ring, floor: float, lap_weight: float, spend: Callable[[int], No
             spend(1 + len(ends))
             for end in ends:
                 seconds = member.speed.seconds((first, end), count)
-                lap, slowest = path.lap + seconds * (1 + _TIE_BREAK * (end - first)), max(path.slowest, seconds)
-                cost = lap_weight * lap + NUM_QUEUED_STEPS * slowest
+                round_trip, slowest = (
+                    path.round_trip + seconds * (1 + _TIE_BREAK * (end - first)),
+                    max(path.slowest, seconds),
+                )
+                cost = round_trip_weight * round_trip + NUM_QUEUED_STEPS * slowest
                 if end not in longer or cost < longer[end].cost:
-                    longer[end] = _Path(cost, lap, slowest, (*path.cuts, end))
+                    longer[end] = _Path(cost, round_trip, slowest, (*path.cuts, end))
         paths = longer
         if not last:
             rest -= ring[rank + 1].most_between if rank + 2 < len(ring) else 0

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoint.checkpoint import Checkpoint
-from ..errors import ModelError, SlowPaths
+from ..errors import ModelError
 from ..model.kv_cache import Batch, CacheSpec, LayerCache
 from ..model.linear import LinearMethod
 from ..model.meta_model import MetaModel, build_meta_model
+from ..slow_paths import SlowPaths
 
 LayerSpecs = dict[int, list[CacheSpec]]  # by layer index, with one for each call of attention
 

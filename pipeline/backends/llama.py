@@ -16,11 +16,12 @@ from torch.nn.functional import rms_norm, silu
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from ..errors import NoFastPath, SlowPaths, summary
+from ..errors import summary
 from ..model.hf_attention import AttentionInputs
 from ..model.linear import LinearModule
 from ..model.meta_model import MetaModel
 from ..model.outer_model import LayerCall
+from ..slow_paths import NoFastPath, SlowPaths
 from .verify import KERNEL_LIMITS, noise, row_errors
 
 _LINEARS = (*(f"self_attn.{name}_proj" for name in "qkvo"), "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")

@@ -3,7 +3,8 @@
 import torch
 
 from ..checkpoint.checkpoint import Checkpoint
-from ..errors import ModelError, SlowPaths, summary
+from ..errors import ModelError, summary
+from ..slow_paths import SlowPaths
 from .base import Backend, Platform
 from .cpu.backend import CpuBackend, why_no_kernels
 from .cpu.platform import CpuPlatform

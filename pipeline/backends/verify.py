@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ...comm.frames import Span
-from ..errors import NoFastPath
 from ..model.kv_cache import Batch, CacheSpec, LayerCache
 from ..model.meta_model import MetaModel
+from ..slow_paths import NoFastPath
 from .base import Platform, Runner
 from .reference.backend import ReferenceRunner
 

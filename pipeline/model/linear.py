@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..errors import SlowPaths
+from ..slow_paths import SlowPaths
 from .meta_model import WeightSpec
 
 

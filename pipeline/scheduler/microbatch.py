@@ -42,14 +42,14 @@ class MicrobatchPlanner:
 
     def finish_step(self, timing: Timing, round_trip_seconds: float) -> None:
         num_rows, _ = self.in_flight.popleft()
-        if not timing.costs:
+        if not timing.latencies:
             return
-        parts = self._resources = timing.costs
+        parts = self._resources = timing.latencies
         if self._num_stages > 1:
-            self._network.add(num_rows, round_trip_seconds - timing.held)
+            self._network.add(num_rows, round_trip_seconds - timing.stage_seconds)
             # Steps overlap in a link's delay, but they queue for its bandwidth.
-            self._resources = [*parts, StepLatency(0.0, self._network.cost.per_row / (self._num_stages - 1))]
-            parts = [*parts, self._network.cost]
+            self._resources = [*parts, StepLatency(0.0, self._network.latency.per_row / (self._num_stages - 1))]
+            parts = [*parts, self._network.latency]
         self.round_trip = StepLatency(*map(sum, zip(*map(astuple, parts), strict=True)))
 
     def bottleneck(self, num_rows: float, num_samples: float) -> StepLatency:
@@ -87,7 +87,7 @@ class LatencyModel:
     """
 
     def __init__(self) -> None:
-        self.cost = StepLatency()
+        self.latency = StepLatency()
         self._buckets: dict[int, _Bucket] = {}
 
     def add(self, num_rows: int, seconds: float) -> None:
@@ -100,12 +100,16 @@ class LatencyModel:
         bucket.seconds, bucket.num_rows = sorted(bucket.timings)[(len(bucket.timings) - 1) // 2]
         for other in self._buckets.values():
             other.weight = 1.0 if other is bucket else other.weight * _DECAY
-        self.cost = self._fit()
+        self.latency = self._fit()
 
     def _fit(self) -> StepLatency:
         """Least squares of the relative error. The old slope is a prior, which holds while the sizes barely differ."""
         points = [
-            (b.num_rows, b.seconds, b.weight * len(b.timings) / max(b.seconds, self.cost.seconds(b.num_rows, 0)) ** 2)
+            (
+                b.num_rows,
+                b.seconds,
+                b.weight * len(b.timings) / max(b.seconds, self.latency.seconds(b.num_rows, 0)) ** 2,
+            )
             for b in self._buckets.values()
         ]
         total = sum(weight for _, _, weight in points)
@@ -114,5 +118,5 @@ class LatencyModel:
         covariance = sum(weight * (x - mean_x) * (y - mean_y) for x, y, weight in points)
         variance = sum(weight * (x - mean_x) ** 2 for x, _, weight in points)
         prior = total * (mean_x / 10) ** 2
-        slope = min(max((covariance + prior * self.cost.per_row) / (variance + prior), 0.0), mean_y / mean_x)
+        slope = min(max((covariance + prior * self.latency.per_row) / (variance + prior), 0.0), mean_y / mean_x)
         return StepLatency(mean_y - slope * mean_x, slope)

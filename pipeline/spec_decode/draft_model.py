@@ -45,7 +45,7 @@ class DraftModel:
 
     @property
     def latency(self) -> StepLatency:
-        return self._latency.cost
+        return self._latency.latency
 
     def num_uncomputed(self, sequence: int, length: int) -> int | None:
         """How many of a sequence's first `length` tokens are not in its KV cache. None if they cannot fit."""

@@ -38,7 +38,7 @@ ServedNames = Annotated[
 ]
 Revisions = Annotated[list[str] | None, _per_model_option("revision", _REVISION_HELP, "REVISION")]
 DraftModels = Annotated[
-    list[str] | None, _per_model_option("draft-model", "A small model with the same tokenizer, to guess with.", "MODEL")
+    list[str] | None, _per_model_option("draft-model", "A small model with the same tokenizer, to draft with.", "MODEL")
 ]
 Stages = Annotated[int, option("stages", "How many workers share the model's layers.", min=1)]
 Device = Annotated[str, option("device", "cpu, cuda or cuda:N. With auto, CUDA if the machine has a GPU.")]
@@ -68,7 +68,7 @@ Encrypt = Annotated[bool, option("encrypt", "Keep this worker's activations on t
 ActivationBits = Annotated[
     Literal["8", "16"] | None, option("activation-bits", "Round the activations that are sent, for a slow link.")
 ]
-Speculation = Annotated[Literal["on", "off"], option("speculation", "Guess tokens ahead, when that saves laps.")]
+Speculation = Annotated[Literal["on", "off"], option("speculation", "Speculative decoding, when it saves round trips.")]
 Channel = Annotated[
     Literal["auto", "distributed", "inline"],
     option("channel", "How activations travel: over NCCL or gloo (distributed), or on the encrypted link (inline)."),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.nodes import GB, make_links, make_node, scattered_cluster
 from towline.comm.messages import Link
-from towline.coordinator.placement import Infeasible, Layout, cost_of, place, search
+from towline.coordinator.placement import Infeasible, Layout, cost_of, find_layout, search
 
 
 def shares(layout):
@@ -59,9 +59,9 @@ def small_cluster(seed, even, pins):
         "embedding_bytes": 12,
         "head_bytes": 12,
         "tied_bytes": generator.choice([0, 12]),
-        "token_bytes": 1,
+        "kv_bytes_per_token": 1,
         "score_bytes": 1,
-        "least_tokens": 2,
+        "min_cache_tokens": 2,
         "head": generator.choice([0, 0.5, 3]),
     }
     nodes = [
@@ -85,9 +85,9 @@ def small_cluster(seed, even, pins):
 
 
 def compare(seed, even, pins):
-    """The price of what `place` finds, over the lowest. It must find something whenever brute force does."""
+    """The price of what `find_layout` finds, over the lowest. It must find something whenever brute force does."""
     nodes, links, stages, frugal = small_cluster(seed, even, pins)
-    layout, best = place(nodes, links, stages, frugal), brute_force(nodes, links, stages, frugal)
+    layout, best = find_layout(nodes, links, stages, frugal), brute_force(nodes, links, stages, frugal)
     if best is None:
         assert isinstance(layout, Infeasible)
         return 1
@@ -119,10 +119,10 @@ def test_the_search_for_large_clusters_comes_close_to_brute_force_on_small_ones(
 @pytest.mark.parametrize("stages", [None, 5])
 def test_a_large_cluster_gets_a_ring_far_quicker_than_its_roomiest_nodes_make(stages):
     nodes, links = scattered_cluster(40)
-    layout = place(nodes, links, stages)
+    layout = find_layout(nodes, links, stages)
     check(layout, nodes, links, stages)
     roomiest = sorted(nodes, key=lambda node: -node.profile.memory)[: len(layout.members)]
-    assert layout.cost < 0.7 * place(roomiest, links, len(roomiest)).cost
+    assert layout.cost < 0.7 * find_layout(roomiest, links, len(roomiest)).cost
 
 
 def test_a_12_gb_gpu_among_24_gb_gpus_gets_no_more_than_it_holds():
@@ -131,7 +131,7 @@ def test_a_12_gb_gpu_among_24_gb_gpus_gets_no_more_than_it_holds():
         sizes = [24, 24, 24]
         sizes.insert(position, 12)
         nodes = [make_node(f"n{number}", memory=size * GB, **model) for number, size in enumerate(sizes)]
-        layout = place(nodes, {}, None)
+        layout = find_layout(nodes, {}, None)
         check(layout, nodes, {}, 4)
         counts = {id: end - first for id, (first, end) in shares(layout)}
         assert counts.pop(f"n{position}") <= 9
@@ -141,18 +141,18 @@ def test_a_12_gb_gpu_among_24_gb_gpus_gets_no_more_than_it_holds():
 def test_the_lm_head_and_the_cache_count_against_memory():
     node = make_node("a")
     weights = node.profile.weight_bytes((0, 32))
-    assert place([make_node("a", memory=weights)], {}, 1) == Infeasible("571.2 MB more memory")
-    assert shares(place([make_node("a", memory=node.profile.needs((0, 32)))], {}, 1)) == [("a", (0, 32))]
+    assert find_layout([make_node("a", memory=weights)], {}, 1) == Infeasible("571.2 MB more memory")
+    assert shares(find_layout([make_node("a", memory=node.profile.needs((0, 32)))], {}, 1)) == [("a", (0, 32))]
 
 
 def test_nodes_that_differ_by_noise_split_evenly_in_the_order_given():
     nodes = [make_node("a", 0.0013), make_node("b", 0.001), make_node("c", 0.0012), make_node("d", 0.0011)]
     links = make_links({"ab": 0.0015, "ac": 0.0001, "bc": 0.0009, "bd": 0.0002}, bandwidth=4e8)
-    assert shares(place(nodes, links, 3)) == [("a", (0, 10)), ("b", (10, 21)), ("c", (21, 32))]
+    assert shares(find_layout(nodes, links, 3)) == [("a", (0, 10)), ("b", (10, 21)), ("c", (21, 32))]
 
 
 def test_a_node_of_a_third_of_the_speed_gets_a_third_of_the_layers():
-    assert shares(place([make_node("a"), make_node("b", 0.03)], {}, 2)) == [("a", (0, 24)), ("b", (24, 32))]
+    assert shares(find_layout([make_node("a"), make_node("b", 0.03)], {}, 2)) == [("a", (0, 24)), ("b", (24, 32))]
 
 
 @pytest.mark.parametrize(
@@ -168,67 +168,67 @@ def test_a_node_of_a_third_of_the_speed_gets_a_third_of_the_layers():
 )
 def test_on_equal_hardware_throttling_counts_and_noise_does_not(quick, slow, layers):
     nodes = [make_node("a", quick, hardware="one"), make_node("b", **{"hardware": "one"} | slow)]
-    assert {id: end - first for id, (first, end) in shares(place(nodes, {}, 2))}["a"] == layers
+    assert {id: end - first for id, (first, end) in shares(find_layout(nodes, {}, 2))}["a"] == layers
 
 
 def test_the_last_stage_gets_fewer_layers_for_its_lm_head():
-    assert place([make_node(id, head=4) for id in "ab"], {}, 2).layers == [(0, 18), (18, 32)]
+    assert find_layout([make_node(id, head=4) for id in "ab"], {}, 2).layers == [(0, 18), (18, 32)]
 
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
 def test_the_lm_head_goes_to_the_quicker_node(order):
     nodes = {"a": make_node("a", head=4), "b": make_node("b", 0.03, head=4)}
-    assert place([nodes[id] for id in order], {}, 2).members == ["b", "a"]
+    assert find_layout([nodes[id] for id in order], {}, 2).members == ["b", "a"]
 
 
 def test_a_node_that_would_slow_the_rest_is_left_out():
     nodes = [make_node("slow", 0.5), make_node("far"), make_node("a"), make_node("b")]
     links = make_links({("far", id): 0.3 for id in ("a", "b", "slow")} | {"ab": 0.001})
-    assert place(nodes, links, None, frugal=False).members == ["a", "b"]
+    assert find_layout(nodes, links, None, frugal=False).members == ["a", "b"]
 
 
 def test_frugal_placement_leaves_nodes_for_further_pipelines():
     nodes = [make_node(id, memory=10 * GB) for id in "abcd"]
-    assert place(nodes, {}, None).members == ["a", "b"]
-    assert place(nodes, {}, None, frugal=False).members == ["a", "b", "c", "d"]
+    assert find_layout(nodes, {}, None).members == ["a", "b"]
+    assert find_layout(nodes, {}, None, frugal=False).members == ["a", "b", "c", "d"]
 
 
 def test_the_ring_crosses_an_ocean_only_twice():
     delays = {pair: 0.001 if set(pair) in ({"a", "c"}, {"b", "d"}) else 0.1 for pair in combinations("abcd", 2)}
-    members = place([make_node(id) for id in "abcd"], make_links(delays), 4).members
+    members = find_layout([make_node(id) for id in "abcd"], make_links(delays), 4).members
     assert members == ["a", "b", "d", "c"]
 
 
 def test_an_edge_needs_only_one_end_that_can_dial():
     nodes = [make_node("a"), make_node("b")]
-    assert isinstance(place(nodes, {("a", "b"): Link("b", None)}, 2), Layout)
-    assert isinstance(place(nodes, {("a", "b"): Link("b", None), ("b", "a"): Link("a", 0.01)}, 2), Layout)
-    assert place(nodes, make_links({"ab": None}), 2) == Infeasible("a link between a and b")
+    assert isinstance(find_layout(nodes, {("a", "b"): Link("b", None)}, 2), Layout)
+    assert isinstance(find_layout(nodes, {("a", "b"): Link("b", None), ("b", "a"): Link("a", 0.01)}, 2), Layout)
+    assert find_layout(nodes, make_links({"ab": None}), 2) == Infeasible("a link between a and b")
 
 
 @pytest.mark.parametrize("stages", [3, 8])
 def test_survivors_keep_their_layers_and_a_spare_fills_the_hole(stages):
-    before = place([make_node(f"n{number}") for number in range(stages)], {}, stages)
+    before = find_layout([make_node(f"n{number}") for number in range(stages)], {}, stages)
     for lost in (before.members[0], before.members[1], before.members[-1]):
         survivors = [make_node(id, held=layers) for id, layers in shares(before) if id != lost]
         spares = [make_node("spare"), make_node("stale", 0.04, held=(0, 20)), make_node("other")]
-        after = place([*spares, *reversed(survivors)], {}, stages)
+        after = find_layout([*spares, *reversed(survivors)], {}, stages)
         assert shares(after) == [("spare" if id == lost else id, layers) for id, layers in shares(before)]
 
 
 def test_survivors_take_more_layers_when_the_spare_is_much_slower():
     nodes = [make_node("a", held=(0, 10)), make_node("c", held=(21, 32)), make_node("spare", 0.04)]
-    assert shares(place(nodes, {}, 3)) == [("a", (0, 15)), ("spare", (15, 17)), ("c", (17, 32))]
+    assert shares(find_layout(nodes, {}, 3)) == [("a", (0, 15)), ("spare", (15, 17)), ("c", (17, 32))]
 
 
 def test_survivors_that_shrink_split_evenly_and_stay_on_the_side_that_they_hold():
     nodes = [make_node("c", held=(21, 32)), make_node("a", held=(0, 10))]
-    assert shares(place(nodes, {}, 2)) == [("a", (0, 16)), ("c", (16, 32))]
+    assert shares(find_layout(nodes, {}, 2)) == [("a", (0, 16)), ("c", (16, 32))]
 
 
 def test_a_pinned_node_is_used_and_the_others_take_the_rest():
     nodes = [make_node("free"), make_node("pinned", pinned=(0, 5))]
-    assert shares(place(nodes, {}, None)) == [("pinned", (0, 5)), ("free", (5, 32))]
+    assert shares(find_layout(nodes, {}, None)) == [("pinned", (0, 5)), ("free", (5, 32))]
 
 
 @pytest.mark.parametrize(
@@ -245,15 +245,17 @@ def test_a_pinned_node_is_used_and_the_others_take_the_rest():
     ],
 )
 def test_a_shortfall_says_what_is_missing(nodes, stages, reason):
-    assert place([make_node(f"n{n}", **changes) for n, changes in enumerate(nodes)], {}, stages) == Infeasible(reason)
+    assert find_layout([make_node(f"n{n}", **changes) for n, changes in enumerate(nodes)], {}, stages) == Infeasible(
+        reason
+    )
 
 
 @pytest.mark.parametrize("sizes", [(4, 4), (2, 5, 3), (0.1, 6, 6), (2,) * 7, (1,) * 9])
 def test_the_memory_that_is_said_to_be_missing_would_be_enough(sizes):
     nodes = [make_node(f"n{number}", memory=int(size * GB)) for number, size in enumerate(sizes)]
-    missing = float(re.fullmatch(r"([\d.]+) GB more memory", place(nodes, {}, None).reason)[1]) * GB
+    missing = float(re.fullmatch(r"([\d.]+) GB more memory", find_layout(nodes, {}, None).reason)[1]) * GB
     assert missing >= nodes[0].profile.needs((0, 32)) - sum(sizes) * GB
     largest = max(nodes, key=lambda node: node.profile.memory)
     roomier = msgspec.structs.replace(largest.profile, memory=int(largest.profile.memory + missing))
     nodes[nodes.index(largest)] = replace(largest, profile=roomier)
-    assert isinstance(place(nodes, {}, None), Layout)
+    assert isinstance(find_layout(nodes, {}, None), Layout)

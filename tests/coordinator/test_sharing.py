@@ -246,6 +246,6 @@ def test_a_long_queue_beside_a_busy_model_asks_for_no_layout(world):
     world.add(a="mn", b="mn", c="mn", d="mn")
     for model in "mn" * 10:
         world.submit(model=model, max_tokens=100)
-    with mock.patch("towline.coordinator.cluster.forming.place") as asked:
+    with mock.patch("towline.coordinator.cluster.forming.find_layout") as asked:
         world.live(2 * WAIT)
     assert (asked.call_count, world.serving()) == (0, [("m", "ab"), ("n", "cd")])

@@ -33,7 +33,7 @@ def test_a_latency_model_keeps_its_slope_through_stalls_and_a_long_run_of_one_si
     model = LatencyModel()
     for rows, stall in [(64, 3.0), (64, 0), (64, 0), (8, 0), *[(1, 0), (1, 0), (1, 0.5)] * 100]:
         model.add(rows, 0.02 + 0.003 * rows + stall)
-    assert (model.cost.fixed, model.cost.per_row) == pytest.approx((0.02, 0.003))
+    assert (model.latency.fixed, model.latency.per_row) == pytest.approx((0.02, 0.003))
 
 
 def test_a_slow_link_costs_many_streams_little():

@@ -15,9 +15,9 @@ _LLAMA = {
     "embedding_bytes": 1_050_673_152,
     "head_bytes": 1_050_681_344,
     "tied_bytes": 0,
-    "token_bytes": 4096,
+    "kv_bytes_per_token": 4096,
     "score_bytes": 8361,
-    "least_tokens": 4096,
+    "min_cache_tokens": 4096,
     "step_bytes": 262_144,
 }
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ....comm.frames import BLOCK_SIZE, Span
-from ...errors import NoFastPath
 from ...model.kv_cache import LayerCache
+from ...slow_paths import NoFastPath
 from ..llama import LlamaLayer, OutputHook
 from .attention import (
     MAX_GROUP_FLOATS,

@@ -6,11 +6,11 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from ....comm.frames import Span
-from ...errors import NoFastPath
 from ...model.hf_attention import AttentionInputs
 from ...model.kv_cache import Batch, CacheSpec, LayerCache
 from ...model.linear import LinearMethod
 from ...model.meta_model import MetaModel
+from ...slow_paths import NoFastPath
 from ..base import Backend, LayerSpecs, Runner
 from ..llama import LlamaLayer, fuse_layers
 from ..reference import attention as reference

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from ...errors import NoFastPath
 from ...model.hf_attention import AttentionInputs, BoundMask
 from ...model.linear import LinearMethod
+from ...slow_paths import NoFastPath
 from ..llama import LlamaLayer
 
 _GATE_COLUMNS = 1024

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from ...errors import SlowPaths
+from ...slow_paths import SlowPaths
 from ..reference import int8 as reference
 from ..verify import KERNEL_LIMITS, noise, row_errors, verify
 

@@ -14,7 +14,8 @@ from torch import Tensor, UntypedStorage, nn
 
 from ....comm.process_group import configure_nccl, nccl_group, nccl_version
 from ...checkpoint.checkpoint import Checkpoint
-from ...errors import NoFastPath, summary
+from ...errors import summary
+from ...slow_paths import NoFastPath
 from ..base import Offloader, Platform, StepTimer
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)

@@ -9,7 +9,7 @@ from tests.pipeline.model.driver import load, load_pipeline, own_error, random_s
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
 from towline.pipeline.backends.cuda.platform import CudaPlatform
-from towline.pipeline.errors import NoFastPath
+from towline.pipeline.slow_paths import NoFastPath
 
 pytestmark = pytest.mark.gpu
 WIDE = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "num_attention_heads": 8}

@@ -19,7 +19,8 @@ from towline.pipeline.backends.cuda import backend as cuda_backend
 from towline.pipeline.backends.cuda import int8 as cuda_int8
 from towline.pipeline.backends.cuda.runner import graph_sizes
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.errors import ModelError, ModelTooLarge, NoFastPath
+from towline.pipeline.errors import ModelError, ModelTooLarge
+from towline.pipeline.slow_paths import NoFastPath
 from towline.pipeline.tensor_parallel.executor import load_sharded_stage
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_real_gpu.py uses the real one")

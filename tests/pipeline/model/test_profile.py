@@ -39,9 +39,9 @@ def check_sizes(checkpoint, **settings):
     for layers in [(1, 3), (0, 3)]:
         loaded = load(checkpoint, layers, cache_tokens=64, **settings)
         assert profile.weight_bytes(layers) == held_bytes(loaded)
-        assert profile.least_tokens * profile.token_bytes * (layers[1] - layers[0]) == loaded.cache_bytes
+        assert profile.min_cache_tokens * profile.kv_bytes_per_token * (layers[1] - layers[0]) == loaded.cache_bytes
     (estimated,) = estimate(checkpoint, StageOptions(CPU, cache_tokens=64, **settings), [MEMORY])
-    assert (estimated.layer_bytes, estimated.token_bytes) == (profile.layer_bytes, profile.token_bytes)
+    assert (estimated.layer_bytes, estimated.kv_bytes_per_token) == (profile.layer_bytes, profile.kv_bytes_per_token)
     assert 0 < profile.memory < MEMORY
     assert 0 < profile.head_seconds < 4 * profile.layer_seconds
 
@@ -83,7 +83,7 @@ def test_measuring_downloads_no_weights_and_keeps_none(hub, llama, monkeypatch):
 
     monkeypatch.setattr(profiles, "load_dummy_stage", load_dummy)
     profile = measure(checkpoint, StageOptions(CPU), MEMORY)
-    assert profile.least_tokens == 512
+    assert profile.min_cache_tokens == 512
     assert checkpoint.missing_bytes(checkpoint.tensor_files) == missing_bytes > 0
     gc.collect()
     assert [layer() for layer in layers] == [None] * 4

@@ -1,0 +1,46 @@
+"""Fallbacks: when a stage may do without a fast piece, and the record of those that it does without."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .errors import ModelError, is_out_of_memory, summary
+
+
+class NoFastPath(Exception):
+    """The reason that a fast piece does not suit this model. Nothing is broken."""
+
+
+class SlowPaths:
+    """The fast pieces that a stage runs without, and why. The worker reports them."""
+
+    def __init__(self, strict: bool) -> None:
+        """If `strict`, the user named the backend, so a piece that is broken is an error."""
+        self._strict = strict
+        self._notes: dict[str, None] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._notes)
+
+    def add(self, note: str) -> None:
+        self._notes[note] = None
+
+    @contextmanager
+    def attempt(self, piece: str, otherwise: str) -> Iterator[None]:
+        """Surrounds the building and verifying of a fast piece. After a failure, the code that follows goes on."""
+        try:
+            yield
+        except Exception as error:
+            self.add(f"Not using {piece}, because {self.tolerate(piece, error)}. {otherwise}")
+
+    def tolerate(self, piece: str, error: Exception) -> str:
+        """Why the piece is left out. Raises if it may not be."""
+        if isinstance(error, NoFastPath):
+            return str(error)
+        if not self._strict:
+            return f"a trial failed ({summary(error)})"
+        if is_out_of_memory(error):
+            raise error
+        raise ModelError(
+            f"Cannot use {piece}, because a trial failed ({summary(error)}). "
+            "With --backend auto, the worker serves more slowly instead."
+        ) from error
