@@ -1,6 +1,6 @@
-"""Llama-3-8B's shape on one card, through HTTP: one stream against the memory's speed, many against transformers.
+"""Llama-3-8B's shape on one GPU, through HTTP: one stream against the memory's speed, many against transformers.
 
-The weights are random, so it needs no network: only 17 GB in the temporary folder, and a card of 24 GB or more.
+The weights are random, so it needs no network: only 17 GB in the temporary folder, and a GPU of 24 GB or more.
 It exits with 1 if a goal is missed.
 """
 
@@ -110,7 +110,7 @@ def measure(shape: dict[str, int], device: torch.device, runs: int) -> tuple[flo
         token_bytes = bytes_per_token(model)
         generate_rate(model, warm_up[:16])
         stock = print_runs("mixed, transformers", [generate_rate(model, load) for load in loads], "tokens/s")
-        # The worker sizes its cache from what is free, so the two take the card in turn.
+        # The worker sizes its cache from what is free, so the two take the GPU in turn.
         del model
         gc.collect()
         torch.cuda.empty_cache()
@@ -130,14 +130,14 @@ def main() -> int:
     parser.add_argument("--tiny", action="store_true", help="a tiny shape, to try the benchmark itself")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    on_card = options.device.type == "cuda"
-    if on_card and not torch.cuda.is_available():
+    on_gpu = options.device.type == "cuda"
+    if on_gpu and not torch.cuda.is_available():
         print("decode, on a GPU: not measured\nmixed, on a GPU: not measured\n(torch sees no CUDA device)")
         return 0
-    if not on_card and not options.tiny:
+    if not on_gpu and not options.tiny:
         parser.error("--device cpu needs --tiny")
     print_machine()
-    if on_card:
+    if on_gpu:
         print(torch.cuda.get_device_name(options.device))
     share, ratio = measure(TINY if options.tiny else LLAMA_3_8B, options.device, options.runs)
     if options.tiny:

@@ -63,7 +63,7 @@ class Fleet:
     def __init__(self, port, model, metadata, stages, batch_size, rate):
         self._port = port
         self._model = model
-        self._card = metadata
+        self._metadata = metadata
         self._stages = stages
         self._capacity = Capacity(batch_size, 10**6)
         self._lap_seconds = 1 / rate
@@ -124,7 +124,7 @@ class Fleet:
         )
 
     def _holding(self, layers):
-        return {self._model: ModelStatus(self._card.fingerprint, self._profile, layers)}
+        return {self._model: ModelStatus(self._metadata.fingerprint, self._profile, layers)}
 
     async def _generate(self, epoch):
         line, held, clock = Line(self._port), self._held[epoch], asyncio.get_running_loop().time

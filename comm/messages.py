@@ -103,16 +103,19 @@ class JoinResponse(Struct, frozen=True):
 
 
 class Profile(Struct, frozen=True, kw_only=True):
-    """What the model costs on one worker, in that worker's precision. Times are for one typical step."""
+    """What the model costs on one worker, in that worker's precision. Times are for one typical step.
+
+    `/cluster?detail=true` shows it, so its encoded names are fixed.
+    """
 
     memory: int  # bytes that its stage may take
     layer_bytes: list[int]  # each layer's weights
     embedding_bytes: int  # on the first stage
     head_bytes: int  # on the last stage
     tied_bytes: int  # counted in both, but held once by a stage that is first and last
-    kv_bytes_per_token: int  # in one layer
+    kv_bytes_per_token: int = field(name="token_bytes")  # in one layer
     score_bytes: int  # that the last stage keeps for prompt logprobs, for each token of its cache
-    min_cache_tokens: int  # the smallest KV cache worth having
+    min_cache_tokens: int = field(name="least_tokens")  # the smallest KV cache worth having
     layer_seconds: float  # of the mean layer
     head_seconds: float
     step_bytes: int  # of activations, to the next stage

@@ -44,8 +44,8 @@ class Metrics:
         self._counts = (  # in the order of `Counters`
             self._counter("prefix_cache_queried_tokens", "Tokens looked up in the prefix cache"),
             self._counter("prefix_cache_hit_tokens", "Tokens found in the prefix cache"),
-            self._counter("drafts", "Guessed tokens sent round the ring"),
-            self._counter("drafts_accepted", "Guessed tokens that held"),
+            self._counter("drafts", "Draft tokens sent round the ring"),
+            self._counter("drafts_accepted", "Draft tokens that were accepted"),
         )
         self._ended = Counter("towline_jobs_ended", "Jobs that have ended", ("model", "status"), registry=self.registry)
         self._first_token = self._histogram("time_to_first_token", "From submission to first output", _WAIT_BUCKETS)

@@ -1,4 +1,4 @@
-"""KV cache sizing: how many blocks a loaded stage gets, and what the user is told when they do not fit.
+"""KV cache sizing: the `num_blocks` that a loaded stage gets, and what the user is told when they do not fit.
 
 The platform says how much memory there is: a CPU takes a share of the host's, and a GPU what the largest step leaves.
 """

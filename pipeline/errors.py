@@ -51,11 +51,13 @@ def as_unsupported(model: str, architecture: str) -> Iterator[None]:
 
 
 @contextmanager
-def as_too_large(problem: str, remedy: str) -> Iterator[None]:
-    """Turns running out of memory into `ModelTooLarge`."""
+def as_too_large(problem: str, remedy: str, reword: bool = False) -> Iterator[None]:
+    """Turns running out of memory into `ModelTooLarge`. One that is so already keeps its advice, unless `reword`."""
     try:
         yield
     except Exception as error:
+        if isinstance(error, ModelTooLarge) and reword:
+            raise ModelTooLarge(f"{problem}. {remedy}") from error
         if isinstance(error, ModelTooLarge) or not is_out_of_memory(error):
             raise
         raise ModelTooLarge(f"{problem} ({summary(error)}). {remedy}") from error

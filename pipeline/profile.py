@@ -66,7 +66,7 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
     num_tokens = (spans[-1].block_table[-1] + 1) * BLOCK_SIZE
     options = dataclasses.replace(options, cache_tokens=num_tokens, batch_size=PROFILE_ROWS, chunk_size=0)
     with (
-        as_too_large(f"One layer of {model.name} does not fit on {platform.device}", remedy),
+        as_too_large(f"One layer of {model.name} does not fit on {platform.device}", remedy, reword=True),
         as_unsupported(model.name, model.architecture + f", with --tensor-parallel {shards}" * (shards > 1)),
     ):
         if shards == 1:

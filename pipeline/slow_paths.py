@@ -16,21 +16,22 @@ class SlowPaths:
     def __init__(self, strict: bool) -> None:
         """If `strict`, the user named the backend, so a piece that is broken is an error."""
         self._strict = strict
-        self._notes: dict[str, None] = {}
+        self._notes: dict[str, str] = {}  # by piece
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._notes)
+        return iter(self._notes.values())
 
     def add(self, note: str) -> None:
-        self._notes[note] = None
+        self._notes[note] = note
 
     @contextmanager
     def attempt(self, piece: str, otherwise: str) -> Iterator[None]:
         """Surrounds the building and verifying of a fast piece. After a failure, the code that follows goes on."""
+        self._notes.pop(piece, None)  # graphs are attempted again each time that a stage is restored
         try:
             yield
         except Exception as error:
-            self.add(f"Not using {piece}, because {self.tolerate(piece, error)}. {otherwise}")
+            self._notes[piece] = f"Not using {piece}, because {self.tolerate(piece, error)}. {otherwise}"
 
     def tolerate(self, piece: str, error: Exception) -> str:
         """Why the piece is left out. Raises if it may not be."""

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import Layers
-from .backends.base import Backend, LayerSpecs, Offloader, Platform, Runner, to_device
+from .backends.base import Backend, LayerSpecs, Offloader, Platform, Runner
+from .backends.ops import to_device
 from .backends.registry import create_backend, create_platform
 from .cache_sizing import CacheSizer
 from .checkpoint.checkpoint import Checkpoint
@@ -94,16 +95,14 @@ class LocalStage:
         self._batch_size = options.batch_size
         self._offloader: Offloader | None = None
         specs = _load_weights(weights, backend, layers, progress)
-
-        def check(index: int) -> None:
-            if not isinstance(weights, DummyWeights):  # they prove nothing, and need not give finite numbers
-                progress("loading", f"checking layer {index}")
-                check_layer(model, index, specs[index], backend.platform)
-
         progress("loading", "the kernels")
         with checking(model, "a kernel"):
-            runner, cache_specs = backend.build_runner(model, specs, check)
+            runner, cache_specs, fused = backend.build_runner(model, specs)
             self._head = backend.build_head(model) if model.has_head(layers) else None
+        # Random weights would prove nothing, and need not give finite numbers.
+        for index in () if isinstance(weights, DummyWeights) else sorted(specs.keys() - fused):
+            progress("loading", f"checking layer {index}")
+            check_layer(model, index, specs[index], backend.platform)
         self._sizer = CacheSizer(
             model=model,
             layers=layers,
@@ -240,9 +239,9 @@ def _load_weights(weights: WeightSource, backend: Backend, layers: Layers, progr
         progress("loading", f"layer {index - first + 1} of {end - first}")
         loader.load_layer(index)
         specs[index] = find_cache_specs(model, index)
-    if backend.linear_method.replaces_modules and loader.unreplaced_bytes:
+    if backend.linear_method.replaces_modules and (left := loader.unreplaced):
         backend.slow_paths.add(
-            f"{loader.unreplaced_bytes:,} bytes of weights, such as stacked experts, run in plain PyTorch"
+            f"{sum(left.values()):,} bytes of weights, such as {max(left, key=left.__getitem__)}, run in plain PyTorch"
             + (" and are not quantised." if backend.quantization else ".")
         )
     return specs

@@ -1,6 +1,6 @@
 """What `towline plan` plans for (a cluster's workers, invented machines or this one), and what it prints."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
 import msgspec
@@ -56,21 +56,18 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
 
     try:
         if sizes:
-            # Their GPUs need not be here.
+            # Their GPUs need not be here, nor Triton. Without it, `auto` gives the same sizes.
             device = torch.device("cuda") if options.device == "cuda" else choose_device(options.device, 0)
-            memories = sizes
+            options, memories = replace(options, backend="auto") if options.backend == "cuda" else options, sizes
         else:
             num_gpus = torch.cuda.device_count() if options.device in ("auto", "cuda") else 0
             local_ranks = range(stages or num_gpus // options.tensor_parallel or 1)
             devices = [choose_device(options.device, rank, options.tensor_parallel) for rank in local_ranks]
-            device, memories = (
-                devices[0],
-                [create_platform(each).free_memory() // devices.count(each) for each in devices],
-            )
+            device = devices[0]
+            memories = [create_platform(each).free_memory() // devices.count(each) for each in devices]
         checkpoint = Checkpoint(options.model, options.revision, options.trust_remote_code)
-        profiles = estimate(
-            checkpoint, stage_options(options, create_platform(device)), memories, options.tensor_parallel
-        )
+        wanted = stage_options(options, create_platform(device))
+        profiles = estimate(checkpoint, wanted, memories, options.tensor_parallel)
     except (ModelError, WorkerError) as error:
         raise CommandError(str(error)) from error
     nodes = [Node(f"{device.type}-{number}", profile) for number, profile in enumerate(profiles, 1)]

@@ -95,13 +95,15 @@ RETRY_SECONDS = 0.5
 class Poller:
     """The main thread sets `poll` and `metadata_by_model`. `run_polls` and `run_reports` each need a thread."""
 
-    def __init__(self, link: CoordinatorClient, info: WorkerInfo, poll: Poll, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self, coordinator: CoordinatorClient, info: WorkerInfo, poll: Poll, emit: Callable[[Event], None]
+    ) -> None:
         self.poll = poll
         self.leaving = False  # stops the polls, so that it does not join again
         self.metadata_by_model: dict[str, ModelMetadata] = {}
         self.applied: SimpleQueue[None] = SimpleQueue()  # the main thread has acted on an instruction
         self.reports: SimpleQueue[Report] = SimpleQueue()
-        self._link = link
+        self._coordinator = coordinator
         self._info = info
         self._emit = emit
         self._joined = False
@@ -134,14 +136,14 @@ class Poller:
             report = self.reports.get()
             if self.reports.empty() and self._joined:
                 with suppress(Unavailable, Refused):  # the next poll carries the same report
-                    self._link.report(report)
+                    self._coordinator.report(report)
 
     def _poll_once(self) -> Instruction:
         if not self._joined:
-            self._emit(self._link.join(self._info))
+            self._emit(self._coordinator.join(self._info))
             self._joined = True
-            logger.info("Joined {} as {}", self._link.url, self._info.id)
-        instruction = self._link.poll(self.poll)
+            logger.info("Joined {} as {}", self._coordinator.url, self._info.id)
+        instruction = self._coordinator.poll(self.poll)
         if instruction.metadata_wanted:
             self._upload_metadata(
                 MetadataUpload(self.poll.report, instruction.model, self.metadata_by_model[instruction.model])
@@ -150,7 +152,7 @@ class Poller:
 
     def _upload_metadata(self, metadata: MetadataUpload) -> None:
         """On a slow link this can outlast the silence timeout, so it runs on another thread while polls go on."""
-        upload = self._upload or self._uploader.submit(self._link.upload, metadata)
+        upload = self._upload or self._uploader.submit(self._coordinator.upload, metadata)
         self._upload = None if wait([upload], POLL_SECONDS).done else upload
         if self._upload is None:
             upload.result()

@@ -32,7 +32,7 @@ _WATCHDOG_SECONDS = 0.5
 _FAULT_SECONDS = 120  # faults further apart than this are unrelated
 
 
-def run_worker(models: Sequence[WorkerOptions], link: CoordinatorClient) -> Exit:
+def run_worker(models: Sequence[WorkerOptions], coordinator: CoordinatorClient) -> Exit:
     """Serves until it is told to stop, or fails."""
     with claim_local_rank() as local_rank:
         options = models[0]
@@ -43,7 +43,7 @@ def run_worker(models: Sequence[WorkerOptions], link: CoordinatorClient) -> Exit
             start_fork_server()  # before the daemon starts its threads
         with lock_id(name) as id_lock:
             try:
-                daemon = Daemon(name, id_lock, platform, models, link)
+                daemon = Daemon(name, id_lock, platform, models, coordinator)
             except RingError as error:  # its port
                 raise WorkerError(str(error)) from error
             return daemon.run()
@@ -74,15 +74,15 @@ class Daemon:
         id_lock: str | None,
         platform: Platform,
         models: Sequence[WorkerOptions],
-        link: CoordinatorClient,
+        coordinator: CoordinatorClient,
     ) -> None:
         self._options, *others = models
         self._has_other_models = bool(others)
-        self._link = link
+        self._coordinator = coordinator
         self._device = platform.device
         self._endpoint = Endpoint(self._options.port)
         self._events: SimpleQueue[Event] = SimpleQueue()
-        self._engine = Engine(models, platform, link, self._events.put)
+        self._engine = Engine(models, platform, coordinator, self._events.put)
         self._epoch: Epoch | None = None
         self._preparation: Preparation | None = None
         self._held_jobs: set[str] = set()
@@ -90,7 +90,7 @@ class Daemon:
         self._stats: WorkerStats | None = None
         self._drain_deadline = math.inf
         self._last_fault = -math.inf
-        info = describe(name, self._options, link.url, platform, self._endpoint)
+        info = describe(name, self._options, coordinator.url, platform, self._endpoint)
         info = replace(info, other_models=[other.name for other in others], id_lock=id_lock)
         self._endpoint.listen(info.address)
         if platform.num_shards > 1:  # or the shards, whose group forms first, would hold the ring to loopback
@@ -99,7 +99,7 @@ class Daemon:
         self._report = Report(
             worker=name, incarnation=info.incarnation, serial=0, state="starting", detail="measuring the model"
         )
-        self._poller = Poller(link, info, Poll(self._report, [], ""), self._events.put)
+        self._poller = Poller(coordinator, info, Poll(self._report, [], ""), self._events.put)
 
     def run(self) -> Exit:
         signal.signal(signal.SIGINT, lambda *_: self._events.put(Exit("SIGINT", failed=False)))
@@ -114,7 +114,7 @@ class Daemon:
         self._update(state="failed" if event.failed else "spare", detail=event.reason)
         self._poller.leaving = True
         with suppress(TowlineError):  # the coordinator notices a missing worker anyway
-            self._link.leave(self._report)
+            self._coordinator.leave(self._report)
         self._leave_epoch()
         self._endpoint.close()
         return Exit(event.reason, event.failed) if self._report.draining else event

@@ -8,11 +8,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from loguru import logger
 
 from ..pipeline.backends.base import Platform
 from ..pipeline.backends.cpu.backend import verify_matmul, why_no_kernels
 from ..pipeline.backends.cuda.toolchain import why_no_triton
-from ..pipeline.backends.registry import create_platform
+from ..pipeline.backends.registry import DTYPES, create_platform
 from ..pipeline.errors import is_out_of_memory, summary
 from .options import WorkerError, WorkerOptions
 
@@ -36,7 +37,8 @@ def choose_device(name: str, local_rank: int, num_devices: int = 1) -> torch.dev
     if name in ("auto", "cuda") and gpus:
         name = gpus[local_rank % max(1, len(gpus) // num_devices) * num_devices]
     if name not in gpus:
-        raise WorkerError(f"There is no device {name!r} here. --device can be: {', '.join(['auto', 'cpu', *gpus])}.")
+        known, hint = ", ".join(["auto", "cpu", *gpus]), " --backend cuda needs a GPU too." * (name == "cuda")
+        raise WorkerError(f"There is no device {name!r} here. --device can be: {known}.{hint}")
     if (found := len(gpus) - gpus.index(name)) < num_devices:
         raise WorkerError(
             f"--tensor-parallel {num_devices} needs {num_devices} GPUs from {name} upwards, and torch sees {found}. "
@@ -48,7 +50,8 @@ def choose_device(name: str, local_rank: int, num_devices: int = 1) -> torch.dev
 def check_device(platform: Platform, options: WorkerOptions) -> None:
     """Before a worker joins."""
     check_computes(platform)
-    check_triton(platform, options)
+    if why := check_triton(platform, options):
+        logger.warning("{}", why)
 
 
 def check_computes(platform: Platform) -> None:
@@ -72,18 +75,22 @@ def check_computes(platform: Platform) -> None:
         raise WorkerError(f"torch cannot compute on {gpu} ({summary(error)}). {remedy} {_OR_THE_CPU}") from error
 
 
-def check_triton(platform: Platform, options: WorkerOptions) -> None:
-    if platform.device.type == "cuda" and options.backend != "reference" and (why := why_no_triton(platform.device)):
-        raise WorkerError(f"{why} --backend reference serves in plain PyTorch, without fused layers or CUDA graphs.")
+def check_triton(platform: Platform, options: WorkerOptions) -> str | None:
+    """Returns why there will be no Triton kernels, if the user has allowed that."""
+    why = why_no_triton(platform.device) if platform.device.type == "cuda" and options.backend != "reference" else None
+    if why and not (options.allow_slow_gpu and options.backend == "auto"):
+        raise WorkerError(f"{why} --backend reference, or auto with --allow-slow-gpu, serves in plain PyTorch instead.")
+    return why
 
 
 def check_kernels(platform: Platform, options: WorkerOptions) -> tuple[bool, str]:
     """Builds and runs one kernel. Says whether a worker would have its kernels, and raises if it could not serve."""
     if platform.device.type == "cuda":
-        check_triton(platform, options)
+        if why := check_triton(platform, options):
+            return False, why
         return True, f"Triton {version('triton')} built a kernel, and its result on {platform.device} is right."
     remedy = "--backend reference does without the kernels."
-    if why := why_no_kernels():
+    if why := why_no_kernels(DTYPES.get(options.dtype, torch.float32)):
         if options.backend != "auto":
             raise WorkerError(f"Cannot use --backend {options.backend}, because {why}. {remedy}")
         return False, f"Layers will run in plain PyTorch, which is slower, because {why}."

@@ -42,7 +42,7 @@ class Engine:
         self,
         models: Sequence[WorkerOptions],
         platform: Platform,
-        link: CoordinatorClient,
+        coordinator: CoordinatorClient,
         tell: Callable[[Event], None],
     ) -> None:
         self.join_responses: SimpleQueue[JoinResponse] = SimpleQueue()
@@ -51,7 +51,7 @@ class Engine:
         self._options = options = models[0]
         self.watchdog = Watchdog(options.step_timeout)
         self._platform = platform
-        self._step_loop = StepLoop(options, platform, link, tell)
+        self._step_loop = StepLoop(options, platform, coordinator, tell)
         self._tell = tell
         self._cores = torch.get_num_threads()
 

@@ -6,6 +6,7 @@ from typing import Literal
 from ..comm.messages import ChannelWish, Layers
 
 BackendName = Literal["auto", "reference", "cpu", "cuda"]
+Quantization = Literal["int8"]  # the keys of the backends' `linear_methods`, for flags that load no torch
 DRAIN_SECONDS = 20.0  # under the 30 s after which Kubernetes and Slurm send SIGKILL
 
 
@@ -23,9 +24,10 @@ class WorkerOptions:
     max_memory: int | None = None
     device: str = "auto"
     backend: BackendName = "auto"
+    allow_slow_gpu: bool = False
     tensor_parallel: int = 1
     dtype: str = "auto"
-    quantize: Literal["int8"] | None = None
+    quantize: Quantization | None = None
     threads: int | None = None
     batch_size: int | None = None
     chunk_size: int | None = None

@@ -35,9 +35,9 @@ class _LastStage(NamedTuple):
 
 class StepLoop:
     def __init__(
-        self, options: WorkerOptions, platform: Platform, link: CoordinatorClient, tell: Callable[[Event], None]
+        self, options: WorkerOptions, platform: Platform, coordinator: CoordinatorClient, tell: Callable[[Event], None]
     ) -> None:
-        self._options, self._link, self._tell = options, link, tell
+        self._options, self._coordinator, self._tell = options, coordinator, tell
         self._stats = StatsMonitor(platform)
         start_thread("stats", lambda: self._stats.run(tell), tell)
 
@@ -47,7 +47,7 @@ class StepLoop:
         """Serves an epoch whose ring is connected. `own` holds this worker's limits."""
         assignment, limits, last = epoch.assignment, _exchange_limits(epoch, own), None
         if assignment.rank == assignment.world_size - 1:
-            outbox = Outbox(assignment.epoch, self._link.deliver, epoch.ended)
+            outbox = Outbox(assignment.epoch, self._coordinator.deliver, epoch.ended)
             start_thread("outbox", outbox.run, self._tell)
             last = _LastStage(OutputProcessor(stage.logits, metadata, limits.num_blocks), outbox)
         if assignment.rank > 0:
@@ -83,7 +83,7 @@ class _Rank:
             if (scheduled := scheduler.schedule()) is None:
                 if not self._sent_at and (num_drafts := scheduler.num_drafts):
                     logger.debug(
-                        "{} idle. {} of {} drafts have held", prefix, scheduler.num_accepted_drafts, num_drafts
+                        "{} idle. {} of {} drafts were accepted", prefix, scheduler.num_accepted_drafts, num_drafts
                     )
                 self._update(scheduler)
                 continue

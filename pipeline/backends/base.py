@@ -5,10 +5,9 @@ A `Platform` is a device: its memory, its timers and its defaults. A `Backend` i
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -145,6 +144,13 @@ class Runner(Protocol):
         """
 
 
+class BuiltRunner(NamedTuple):
+    runner: Runner
+    cache_specs: list[CacheSpec]
+    # These layers need no self-check: they compute what a Llama layer does, and their kernels cannot mix sequences.
+    fused: Collection[int] = ()
+
+
 class Backend(ABC):
     """Loading, profiling and memory estimates each make one, for one stage, and ask it the same questions."""
 
@@ -171,14 +177,8 @@ class Backend(ABC):
         return specs
 
     @abstractmethod
-    def build_runner(
-        self, model: MetaModel, specs: LayerSpecs, check_layer: Callable[[int], None]
-    ) -> tuple[Runner, list[CacheSpec]]:
-        """A runner for the loaded layers in `specs`, and the cache that it needs.
-
-        `check_layer` is given each layer whose `transformers` code will serve. A fused layer needs no such check: it is
-        known to compute what a Llama layer does, and its kernels cannot mix sequences.
-        """
+    def build_runner(self, model: MetaModel, specs: LayerSpecs) -> BuiltRunner:
+        """For the loaded layers in `specs`."""
 
     def build_head(self, model: MetaModel) -> Callable[[Tensor], Tensor]:
         return model.outer.logits
@@ -186,18 +186,3 @@ class Backend(ABC):
     def bind_cache(self, runner: Runner, model: MetaModel, cache: Sequence[LayerCache], inputs: Tensor) -> Runner:
         """A runner for this cache alone, which is not in use yet. `inputs` are valid, with a row for each sequence."""
         return runner
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy that does not wait for the device, so the host can go on queueing the step.
-
-    `tensor.to(device)`, `torch.tensor(..., device=...)` and indexing by a list all wait until its queue is empty.
-    """
-    if tensor.is_cpu and device.type == "cuda":
-        # torch keeps the pinned copy from being reused until the device has read it.
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-def indices(values: list[int], device: torch.device) -> Tensor:
-    return to_device(torch.from_numpy(np.array(values, dtype=np.int64)), device)  # quicker than `torch.tensor`

@@ -6,6 +6,7 @@ with any weight format, and needs no weights.
 """
 
 import copy
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from torch.nn.functional import rms_norm, silu
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from ..errors import summary
+from ..errors import is_out_of_memory, summary
 from ..model.hf_attention import AttentionInputs
 from ..model.linear import LinearModule
 from ..model.meta_model import MetaModel
@@ -28,6 +29,13 @@ _LINEARS = (*(f"self_attn.{name}_proj" for name in "qkvo"), "mlp.gate_proj", "ml
 _NORMS = ("input_layernorm.weight", "post_attention_layernorm.weight")
 _HEAD_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
 _PROBE_ROWS = 12
+_SOMETHING_ELSE = "it has the parts of a Llama layer but computes something else"
+# All that a Llama layer may call. A probe cannot find a limit that its numbers do not reach, such as a clamp's.
+_OPERATIONS = re.compile(
+    r"_*[ri]?(add|sub|mul|div|truediv|neg|pow|square|mean|sqrt|rsqrt|reciprocal|sigmoid|silu|rms_norm|dropout"
+    r"|get|getitem|size|dim|len|to|float|type_as|clone|contiguous|view|view_as|reshape|flatten|unflatten|transpose"
+    r"|permute|squeeze|unsqueeze|expand|cat|stack|chunk|split)_*"
+)
 
 Fused = TypeVar("Fused")
 OutputHook = Callable[[Tensor], Tensor]
@@ -58,11 +66,10 @@ def fuse_layers(
 ) -> dict[int, Fused]:
     """`fuse` builds a layer's fast form and verifies it. The layers that are left out are reported, once."""
     fused, reasons = {}, {}
-    for index, found in recognize_layers(model, indices).items():
+    calls = probe_calls(model)
+    for index in indices:
         try:
-            if isinstance(found, str):
-                raise NoFastPath(found)
-            fused[index] = fuse(found)
+            fused[index] = fuse(recognize(model, calls[index]))
         except Exception as error:
             reasons[index] = slow_paths.tolerate(f"the fused kernels for layer {index}", error)
     if reasons:
@@ -75,19 +82,10 @@ def fuse_layers(
 
 
 @torch.inference_mode()
-def recognize_layers(model: MetaModel, indices: Collection[int]) -> dict[int, LlamaLayer | str]:
-    """For each layer, what it is made of, or else why it is no Llama layer."""
+def probe_calls(model: MetaModel) -> list[LayerCall]:
+    """Each layer's arguments, for `recognize`."""
     positions = model.spread_positions(_PROBE_ROWS)
-    calls = model.outer.layer_calls(torch.zeros_like(positions), positions, max(indices) + 1)
-    found: dict[int, LlamaLayer | str] = {}
-    for index in indices:
-        try:
-            found[index] = _recognize(model.layers[index], calls[index])
-        except NoFastPath as error:
-            found[index] = str(error)
-        except Exception as error:
-            found[index] = f"it does not run as a Llama layer does ({summary(error)})"
-    return found
+    return model.outer.layer_calls(torch.zeros_like(positions), positions, len(model.layers))
 
 
 def rotary_of(call: LayerCall) -> tuple[Tensor, Tensor]:
@@ -98,7 +96,10 @@ def rotary_of(call: LayerCall) -> tuple[Tensor, Tensor]:
     raise NoFastPath("it is given no rotary encoding")
 
 
-def _recognize(layer: nn.Module, call: LayerCall) -> LlamaLayer:
+@torch.inference_mode()
+def recognize(model: MetaModel, call: LayerCall) -> LlamaLayer:
+    """What the called layer is made of. Raises `NoFastPath` if it is no Llama layer."""
+    layer = model.layers[call.index]
     modules: dict[str, Any] = dict(layer.named_modules())
     linears = tuple(modules.get(name) for name in _LINEARS)
     norms = {name: weight for name, weight in layer.state_dict(keep_vars=True).items() if not name.startswith(_LINEARS)}
@@ -108,7 +109,9 @@ def _recognize(layer: nn.Module, call: LayerCall) -> LlamaLayer:
         raise NoFastPath("it does not have the parts of a Llama layer")
     args, kwargs = tree_map_only(Tensor, _on_cpu, (call.args, call.kwargs))
     call = replace(call, args=args, kwargs=kwargs)
-    probe = _Probe(layer, linears, norms, call)
+    if model.dtype != torch.float32:  # some layers limit their activations only in 16 bits
+        _Probe(layer, linears, norms, call, model.dtype)
+    probe = _Probe(layer, linears, norms, call, torch.float32)
     attention, norm = probe.attention, modules["input_layernorm"]
     found = LlamaLayer(
         index=call.index,
@@ -127,7 +130,7 @@ def _recognize(layer: nn.Module, call: LayerCall) -> LlamaLayer:
     )
     _check_sizes(found, call)
     if not probe.matches(found, *rotary_of(call)):
-        raise NoFastPath("it has the parts of a Llama layer but computes something else")
+        raise NoFastPath(_SOMETHING_ELSE)
     return found
 
 
@@ -170,23 +173,34 @@ def _rows(width: int, seed: int) -> Tensor:
 class _Probe:
     """One run of a layer's own code between stubs."""
 
-    def __init__(self, layer: nn.Module, linears: tuple[Any, ...], norms: dict[str, Tensor], call: LayerCall) -> None:
-        self._stubs = [_LinearStub(_rows(linear.out_features, seed)) for seed, linear in enumerate(linears, 1)]
+    def __init__(
+        self, layer: nn.Module, linears: tuple[Any, ...], norms: dict[str, Tensor], call: LayerCall, dtype: torch.dtype
+    ) -> None:
+        outputs = [_rows(linear.out_features, seed).to(dtype) for seed, linear in enumerate(linears, 1)]
+        self._stubs = [_LinearStub(output) for output in outputs]
         self._gains = {name: noise(norm.shape, seed) for seed, (name, norm) in enumerate(norms.items())}
         # `deepcopy` takes what its memo holds in place of a copy, so no weight is copied.
         memo: dict[int, Any] = {id(each.config): each.config for each in layer.modules() if hasattr(each, "config")}
         memo |= {id(linear): stub for linear, stub in zip(linears, self._stubs, strict=True)}
         memo |= {id(norm): nn.Parameter(self._gains[name], requires_grad=False) for name, norm in norms.items()}
-        probe = copy.deepcopy(layer, memo).to("cpu", torch.float32)
+        probe = copy.deepcopy(layer, memo).to("cpu", dtype)
         seen: list[AttentionInputs] = []
 
         def attend(inputs: AttentionInputs) -> Tensor:
             seen.append(inputs)
-            return _attended(inputs)
+            with torch._C.DisableTorchFunction():
+                return _attended(inputs).to(dtype)
 
         self._input = _rows(call.hidden.shape[-1], 0)
-        with _RefuseClamps():
-            self._output = call.apply(probe, self._input[None].clone(), attend)[0]
+        try:
+            with _OnlyLlamaOperations():
+                self._output = call.apply(probe, self._input[None].to(dtype, copy=True), attend)[0]
+        except Exception as error:
+            if isinstance(error, NoFastPath) or is_out_of_memory(error):
+                raise
+            raise NoFastPath(f"it does not run as a Llama layer does ({summary(error)})") from None
+        if any(len(stub.inputs) != 1 for stub in self._stubs):
+            raise NoFastPath(_SOMETHING_ELSE)
         self.attention, *others = seen
         if others or self.attention.softcap is not None or self.attention.sinks is not None:
             raise NoFastPath("its attention is not one plain softmax")
@@ -203,13 +217,13 @@ class _Probe:
         q, k, v, o, gate, up, down = self._stubs
         residual = self._input + o.output
         pairs = [
-            *((stub.input, normed(self._input, _NORMS[0])) for stub in (q, k, v)),
+            *((stub.inputs[0], normed(self._input, _NORMS[0])) for stub in (q, k, v)),
             (self.attention.query, rotated(q.output, _HEAD_NORMS[0])),
             (self.attention.key, rotated(k.output, _HEAD_NORMS[1])),
             (self.attention.value, v.output),
-            (o.input, _attended(self.attention)),
-            *((stub.input, normed(residual, _NORMS[1])) for stub in (gate, up)),
-            (down.input, silu(gate.output) * up.output),
+            (o.inputs[0], _attended(self.attention)),
+            *((stub.inputs[0], normed(residual, _NORMS[1])) for stub in (gate, up)),
+            (down.inputs[0], silu(gate.output) * up.output),
             (self._output, residual + down.output),
         ]
         return all(row_errors(*pair).max() <= KERNEL_LIMITS[torch.float32] for pair in pairs)
@@ -223,16 +237,15 @@ class _LinearStub(nn.Module):
     def __init__(self, output: Tensor) -> None:
         super().__init__()
         self.output = output
+        self.inputs: list[Tensor] = []
 
     def forward(self, inputs: Tensor) -> Tensor:
-        self.input = inputs.reshape(_PROBE_ROWS, -1).clone()
+        self.inputs.append(inputs.reshape(_PROBE_ROWS, -1).clone())
         return self.output.view(*inputs.shape[:-1], -1).clone()
 
 
-class _RefuseClamps(TorchFunctionMode):
-    """A probe cannot find a limit that its numbers do not reach, so this watches for one."""
-
+class _OnlyLlamaOperations(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").startswith(("clamp", "clip")):
-            raise NoFastPath("it clamps its activations")
+        if not _OPERATIONS.fullmatch(name := getattr(func, "__name__", "")):
+            raise NoFastPath(f"{_SOMETHING_ELSE}, with {name}")
         return func(*args, **kwargs or {})

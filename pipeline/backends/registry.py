@@ -11,7 +11,7 @@ from .cpu.platform import CpuPlatform
 from .cuda.platform import CudaPlatform
 from .reference.backend import ReferenceBackend
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def create_platform(device: torch.device, num_stages: int = 1, num_shards: int = 1) -> Platform:
@@ -22,9 +22,9 @@ def create_backend(
     checkpoint: Checkpoint, platform: Platform, name: str = "auto", dtype: str = "auto", quantize: str | None = None
 ) -> Backend:
     """`auto` takes the platform's own backend, or else the reference one and says why. A named backend must work."""
-    if dtype != "auto" and dtype not in _DTYPES:
-        raise ModelError(f"The dtype {dtype!r} is not known. Use --dtype auto, {', '.join(_DTYPES)}.")
-    chosen = _DTYPES.get(dtype) or platform.default_dtype(checkpoint)
+    if dtype != "auto" and dtype not in DTYPES:
+        raise ModelError(f"The dtype {dtype!r} is not known. Use --dtype auto, {', '.join(DTYPES)}.")
+    chosen = DTYPES.get(dtype) or platform.default_dtype(checkpoint)
     slow_paths = SlowPaths(strict=name != "auto")
     if name == ReferenceBackend.name:
         return ReferenceBackend(platform, chosen, quantize, slow_paths)
@@ -36,7 +36,7 @@ def create_backend(
     if name != "auto":
         raise ModelError(f"Cannot use --backend {name}, because {native}. --backend reference serves in plain PyTorch.")
     if quantize and platform.uses_host_memory:  # widening every weight for every step would be many times slower
-        raise ModelError(f"--quantize {quantize} on a CPU needs the native kernels, but {native}. Leave it out.")
+        raise ModelError(f"--quantize {quantize} on a CPU needs the native kernels, but {native}.")
     slow_paths.add(f"Not using the native kernels, because {native}. All layers run in plain PyTorch.")
     return ReferenceBackend(platform, chosen, quantize, slow_paths)
 

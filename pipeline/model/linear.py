@@ -1,6 +1,6 @@
 """`LinearMethod`: how a weight format stores and applies a model's matrices.
 
-A new weight format or quantisation is a subclass in each backend that supports it, named in that backend's
+A new weight format or quantization method is a subclass in each backend that supports it, named in that backend's
 `linear_methods`. The loader and the memory estimate ask the same object, so they agree.
 """
 

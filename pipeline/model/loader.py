@@ -36,7 +36,7 @@ class WeightLoader:
         self._source = source
         self._model = source.model
         self._method = method
-        self.unreplaced_bytes = 0  # of matrices that the method did not take, embeddings aside
+        self.unreplaced: dict[str, int] = {}  # the bytes of each matrix that the method did not take, embeddings aside
 
     def load_layer(self, index: int) -> None:
         self.load(self._model.layer_weights(index))
@@ -58,7 +58,7 @@ class WeightLoader:
                 if converted is None:  # tied weights stay one tensor
                     converted = stored.to(self._model.device, spec.dtype).contiguous()
                     if converted.ndim > 1 and not isinstance(spec.module, nn.Embedding):
-                        self.unreplaced_bytes += converted.nbytes
+                        self.unreplaced[name] = converted.nbytes
                 spec.assign(converted)
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...comm.frames import NewSequence, Sample, Span, Step, StepOutput
 from ...comm.messages import Delta, Failure, ModelMetadata, SamplingParams, Token
-from ..backends.base import indices
+from ..backends.ops import indices
 from ..errors import SequenceError
 from .grammar import CompiledGrammar, Grammar, GrammarCompiler
 from .output import SequenceOutput, StopAutomaton

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, Span
 from ...comm.messages import MAX_ALTERNATIVES
-from ..backends.base import indices, to_device
+from ..backends.ops import indices, to_device
 from .sampler import pack_logprobs
 
 MAX_LOGIT_ROWS = 64  # logits are computed this many rows at a time, to bound their memory

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...comm.messages import SamplingParams, Token
-from ..backends.base import indices, to_device
+from ..backends import ops
+from ..backends.ops import indices, to_device
 
 LOGPROB_FLOOR = -9999.0
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
-_TOP_K_GROUP = 128
-_CACHED_LOGITS = 1 << 16  # noise takes many passes over its rows, so a CPU works on as many as stay in its cache
 
 
 @dataclass(frozen=True)
@@ -47,18 +46,17 @@ def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
     for row, request in zip(logits, requests, strict=True):
         _apply_logit_processors(row, request)
     random = [index for index, request in enumerate(requests) if request.sampling.temperature >= _GREEDY_BELOW]
-    num_rows = max(1, _CACHED_LOGITS // logits.shape[1] if logits.is_cpu else len(random))
+    num_rows = ops.rows_per_pass(logits)
     for part in (random[start : start + num_rows] for start in range(0, len(random), num_rows)):
         chosen, rows = [requests[index] for index in part], indices(part, logits.device)
         filtered = _apply_temperature_and_filters(logits.index_select(0, rows), chosen)
         logits.index_copy_(0, rows, filtered + _gumbel_noise(chosen, logits.shape[1], logits.device))
-    # numpy's argmax uses vector instructions, and torch's does not.
-    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(dim=-1)
+    return ops.argmax(logits)
 
 
 def pack_logprobs(logprobs: Tensor, ids: Tensor, num_alternatives: int) -> Tensor:
     """Packs a row for each id: itself, its logprob, the top ids, their logprobs. One tensor, for one device sync."""
-    top_values, top_ids = _top_k(logprobs, num_alternatives)
+    top_values, top_ids = ops.top_k(logprobs, num_alternatives)
     own = logprobs.gather(1, ids[:, None])
     ids_and_values = [ids[:, None], own.clamp(min=LOGPROB_FLOOR), top_ids, top_values.clamp(min=LOGPROB_FLOOR)]
     return torch.cat([part.float() for part in ids_and_values], dim=1)  # exact for ids below 2**24
@@ -68,19 +66,6 @@ def unpack_logprobs(row: list[float], num_alternatives: int) -> Token:
     """Unpacks a row of `pack_logprobs`, which may hold more alternatives than this token wants."""
     values = len(row) // 2 + 1  # where the alternatives' logprobs start
     return Token(int(row[0]), row[1], [(int(row[2 + rank]), row[values + rank]) for rank in range(num_alternatives)])
-
-
-def _top_k(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, but only over the groups of ids with the highest maxima. On a CPU that is several times quicker."""
-    rows, size = logprobs.shape
-    groups, rest = divmod(size, _TOP_K_GROUP)
-    if not logprobs.is_cpu or not 0 < count < groups:
-        return logprobs.topk(count)
-    best = logprobs[:, : size - rest].unflatten(1, (groups, _TOP_K_GROUP)).amax(dim=-1).topk(count).indices
-    ids = (best[..., None] * _TOP_K_GROUP + torch.arange(_TOP_K_GROUP)).flatten(1)
-    ids = torch.cat([ids, torch.arange(size - rest, size).expand(rows, rest)], dim=1)
-    values, columns = logprobs.gather(1, ids).topk(count)
-    return values, ids.gather(1, columns)
 
 
 def _apply_logit_processors(logits: Tensor, request: SampleRequest) -> None:
@@ -122,18 +107,12 @@ def _apply_temperature_and_filters(logits: Tensor, requests: Sequence[SampleRequ
     logits = (logits - logits.amax(dim=-1, keepdim=True)) / temperature
     floor = min_p.log()
     if any(request.sampling.top_k or request.sampling.top_p < 1 for request in requests):
-        ranked = _descending(logits)
+        ranked = ops.sort_descending(logits)
         in_top_k = torch.arange(size, device=logits.device) < top_k
         mass = (ranked.exp() * in_top_k).cumsum(dim=-1)
         last = torch.where(top_p < 1, (mass < top_p * mass[:, -1:]).sum(dim=-1, keepdim=True), top_k.long() - 1)
         floor = torch.maximum(floor, ranked.gather(1, last))
     return logits.masked_fill_(logits < floor, -torch.inf)
-
-
-def _descending(logits: Tensor) -> Tensor:
-    if logits.is_cpu:  # numpy sorts values alone, with vector instructions; torch also sorts the indices
-        return -torch.from_numpy(np.sort(-logits.numpy()))
-    return logits.sort(descending=True).values
 
 
 def _gumbel_noise(requests: Sequence[SampleRequest], size: int, device: torch.device) -> Tensor:

@@ -56,7 +56,7 @@ class Sequence:
             self.num_computed = len(self.block_table) * BLOCK_SIZE
 
     def allocate_blocks(self, num_tokens: int, pool: BlockPool) -> None:
-        """Extends the block table to hold the first `num_tokens` positions."""
+        """Builds the block table, as far as it must hold the first `num_tokens` positions."""
         self.block_table += [pool.allocate() for _ in range(self.num_missing_blocks(num_tokens))]
 
     def advance(self, num_tokens: int, pool: BlockPool) -> Span:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, NewSequence, Span, StepLatency
 from ...comm.messages import ModelMetadata
-from ..backends.base import indices
+from ..backends.ops import indices
 from ..backends.registry import create_platform
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import ModelError

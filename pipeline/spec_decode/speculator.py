@@ -87,7 +87,7 @@ class _DraftChain:
         kind = ProposalKind("model", min(_CONFIDENCE_LEVELS, key=lambda level: abs(level - confidence)))
         self.proposals.append(_Proposal(token, kind, self.stats.rate(kind)))
 
-    def verify(self) -> bool:
+    def accept_newest(self) -> bool:
         """Whether the sequence's newest token was the first proposal. If not, the whole chain is rejected."""
         first = self.proposals.pop(0) if self.proposals else None
         accepted = first is not None and first.token == self.sequence.tokens[-1]
@@ -168,7 +168,7 @@ class Speculator:
         return list(span_of.values())
 
     def record_sample(self, sequence: Sequence) -> None:
-        if (chain := self._chains.get(sequence.id)) and not chain.verify() and self._drafter:
+        if (chain := self._chains.get(sequence.id)) and not chain.accept_newest() and self._drafter:
             self._drafter.truncate(sequence.id, len(sequence.tokens) - 1)
 
     def forget(self, sequence: Sequence) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...comm.frames import Span
 from ...comm.messages import Layers
-from ..backends.base import to_device
+from ..backends.ops import to_device
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import identify
 from ..errors import ShardLost, summary

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import typer
 
 from ...comm.http import DEFAULT_URL
-from ...worker.options import DRAIN_SECONDS, BackendName, WorkerOptions
+from ...worker.options import DRAIN_SECONDS, BackendName, Quantization, WorkerOptions
 from ..console import CommandError
 from .options import CaFile, Coordinator, JoinTokenFile, option, parse_size
 
@@ -45,12 +45,13 @@ Device = Annotated[str, option("device", "cpu, cuda or cuda:N. With auto, CUDA i
 Backend = Annotated[
     BackendName, option("backend", "The kernels. cpu and cuda fail rather than use reference, which is plain PyTorch.")
 ]
+AllowSlowGpu = Annotated[bool, option("allow-slow-gpu", "Serve on a GPU even if Triton cannot build kernels for it.")]
 TensorParallel = Annotated[int, option("tensor-parallel", "How many local devices share each stage.", min=1)]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
     option("dtype", "The arithmetic. auto keeps the checkpoint's weights, with float32 sums on a CPU."),
 ]
-Quantize = Annotated[Literal["int8"] | None, option("quantize", "Round the weights to 8 bits as they load.")]
+Quantize = Annotated[Quantization | None, option("quantize", "Round the weights to this format as they load.")]
 Threads = Annotated[int | None, option("threads", "CPU threads for each worker.", min=1)]
 BatchSize = Annotated[
     int | None, option("auto-batch-size", "The most sequences that run at once: 64 on a CPU, 256 on a GPU.", min=1)
@@ -161,6 +162,7 @@ def read_flags(
     trust_remote_code: TrustRemoteCode = False,
     device: Device = "auto",
     backend: Backend = "auto",
+    allow_slow_gpu: AllowSlowGpu = False,
     tensor_parallel: TensorParallel = 1,
     dtype: Dtype = "auto",
     quantize: Quantize = None,
@@ -199,6 +201,7 @@ def read_flags(
         max_memory=None if max_memory is None else parse_size(max_memory),
         device=resolve_device(device, backend),
         backend=backend,
+        allow_slow_gpu=allow_slow_gpu,
         tensor_parallel=tensor_parallel,
         dtype=dtype,
         quantize=quantize,

@@ -1,4 +1,4 @@
-"""The real queue feeding the real scheduler, in laps of an invented clock."""
+"""The real queue feeding the real scheduler, in round trips of an invented clock."""
 
 import tempfile
 from contextlib import contextmanager
@@ -53,9 +53,9 @@ class Service:
             self.jobs.make_interactive(self.jobs.find(id))
         return ids
 
-    def run(self, laps=1):
+    def run(self, round_trips=1):
         scheduler = self.ring.scheduler
-        for _ in range(laps):
+        for _ in range(round_trips):
             if instruction := self.world.poll("a", self.held):
                 self.held = (self.held | {lease.job for lease in instruction.leases}) - set(instruction.dropped)
                 for job in instruction.dropped:

@@ -43,7 +43,7 @@ def drafting(tmp_path_factory, tiny_model):
 
 
 def num_accepted(worker):
-    counts = [re.search(r"(\d+) of \d+ drafts have held", line) for line in worker.lines]
+    counts = [re.search(r"(\d+) of \d+ drafts were accepted", line) for line in worker.lines]
     return max((int(count[1]) for count in counts if count), default=0)
 
 

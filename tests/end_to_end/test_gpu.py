@@ -22,7 +22,7 @@ class OnCardInBfloat16:
 def start(cluster, folder, devices, *flags):
     cluster.start_coordinator()
     workers = [
-        # NCCL takes two ranks on one card only if they seem to be on different hosts.
+        # NCCL takes two ranks on one GPU only if they seem to be on different hosts.
         cluster.start_worker(
             folder, len(devices), "--device", device, "--cache-tokens", 4096, *flags, env={"NCCL_HOSTID": f"host{n}"}
         )
@@ -53,7 +53,7 @@ def test_float32_stages_match_the_unsplit_model(cluster, tiny_model, devices, wi
 def test_an_edge_that_nccl_refuses_goes_inline(cluster, tiny_model):
     cluster.start(tiny_model, 2, "--device", "cuda:0", "--cache-tokens", 4096, "--channel", "distributed")
     view = cluster.view()
-    assert view["pipelines"][0]["channels"] == ["inline"]  # two ranks on one card of one host
+    assert view["pipelines"][0]["channels"] == ["inline"]  # two ranks on one GPU of one host
     assert any("go inline, not by nccl" in incident["message"] for incident in view["incidents"])
     assert cluster.complete(prompt="Hi", max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
 

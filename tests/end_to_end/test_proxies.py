@@ -16,7 +16,7 @@ GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def proxied(tmp_path_factory, tiny_model):
-    """Two stages behind stock nginx, under a path prefix. The model's card is as large as a real one's."""
+    """Two stages behind stock nginx, under a path prefix. The model's metadata is as large as a real one's."""
     folder = tmp_path_factory.mktemp("proxied")
     model = shutil.copytree(tiny_model, folder / "model")
     with (model / "chat_template.jinja").open("a") as template:
@@ -28,7 +28,7 @@ def proxied(tmp_path_factory, tiny_model):
             yield cluster
 
 
-def test_a_large_card_and_large_results_pass_stock_nginx(proxied):
+def test_a_large_metadata_and_large_results_pass_stock_nginx(proxied):
     body = {"prompt": list(range(3, 403)), "n": 12, "echo": True, "logprobs": 20, **GREEDY}
     reply = requests.post(f"{proxied.nginx.url}/v1/completions", json=body, timeout=120).json()
     assert [len(choice["logprobs"]["top_logprobs"]) for choice in reply["choices"]] == [408] * 12

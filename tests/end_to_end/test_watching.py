@@ -1,4 +1,4 @@
-"""Metrics, vitals and logs of a real cluster."""
+"""Metrics, stats and logs of a real cluster."""
 
 import sqlite3
 from contextlib import closing

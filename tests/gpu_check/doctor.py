@@ -1,5 +1,6 @@
 """`towline doctor` on the device that is named, with a coordinator and a tiny model of its own."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from tests.support.models import save_tiny_model
 
 
 def main(device):
+    os.environ.pop("TOWLINE_ALLOW_SLOW_GPU", None)
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder, "state"), benchmark=True) as cluster:
         cluster.start_coordinator()
         flags = ["--coordinator", cluster.url, "--device", device, "--model", save_tiny_model(Path(folder, "model"))]

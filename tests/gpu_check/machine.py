@@ -1,4 +1,4 @@
-"""Prints what the check runs on, with a `GPU:` line if torch has a card. It fails if a worker could not start."""
+"""Prints what the check runs on, with a `GPU:` line if torch has a GPU. It fails if a worker could not start."""
 
 import platform
 import shutil
@@ -31,13 +31,13 @@ def print_packages():
             print(f"Needs {each.name}{each.specifier}, and has {version or 'none'}. Put its wheel in --wheels.")
 
 
-def print_card():
+def print_gpu():
     import torch
 
     if torch.cuda.is_available():
-        card = torch.cuda.get_device_properties(0)
-        print(f"GPU: {card.name}")
-        print(f"{torch.cuda.device_count()} of them, sm_{card.major}{card.minor}, {card.total_memory / 1e9:.0f} GB")
+        gpu = torch.cuda.get_device_properties(0)
+        print(f"GPU: {gpu.name}")
+        print(f"{torch.cuda.device_count()} of them, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 1e9:.0f} GB")
     else:
         print(f"torch {torch.__version__} sees no CUDA device.")
 
@@ -49,7 +49,7 @@ def main():
         if shutil.which(command[0]):
             print(subprocess.run(command, capture_output=True, text=True, errors="replace").stdout, end="")
     print_packages()
-    print_card()
+    print_gpu()
     for module in ("worker.daemon", "coordinator.server", "scripts.app"):
         import_module(f"towline.{module}")
     from towline.worker.devices import choose_device

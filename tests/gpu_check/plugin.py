@@ -1,9 +1,8 @@
-"""A pytest plugin that keeps the tests which use a card, and writes a line of JSON as each starts and ends."""
+"""A pytest plugin that keeps the tests which use a GPU, and writes a line of JSON as each starts and ends."""
 
 import json
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,24 +10,13 @@ import pytest
 _reports = []
 
 
-def pytest_configure():
-    """Without Triton the kernels' tests fail, and the clusters' should still run."""
-    with suppress(ImportError):
-        import torch
-
-        from towline.pipeline.backends.cuda.toolchain import why_no_triton
-
-        if torch.cuda.is_available() and why_no_triton(torch.device("cuda", 0)):
-            os.environ["TOWLINE_BACKEND"] = "reference"
-
-
 def pytest_collection_modifyitems(items):
-    """In tests/pipeline/cuda, `device` is the card if there is one."""
+    """In tests/pipeline/cuda, `device` is the GPU if there is one."""
 
-    def uses_a_card(item):
+    def uses_a_gpu(item):
         return item.get_closest_marker("gpu") or (item.path.parent.name == "cuda" and "device" in item.fixturenames)
 
-    items[:] = filter(uses_a_card, items)
+    items[:] = filter(uses_a_gpu, items)
 
 
 def pytest_collectreport(report):
@@ -54,20 +42,20 @@ def pytest_runtest_logfinish(nodeid):
     seconds, last = sum(report.duration for report in _reports), _reports[-1]
     if failures := [report.longreprtext for report in _reports if report.failed]:
         _tell(nodeid, "failed", seconds, "\n".join([last.capstdout + last.capstderr, *failures]))
-        _require_a_working_card()
+        _require_a_working_gpu()
     elif skip := next((report for report in _reports if report.skipped), None):
         _tell(nodeid, "skipped", seconds, getattr(skip, "wasxfail", None) or skip.longrepr[2].removeprefix("Skipped: "))
     else:
         _tell(nodeid, "passed", seconds)
 
 
-def _require_a_working_card():
+def _require_a_working_gpu():
     """After an illegal access, CUDA fails every later call in the process."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()
         except RuntimeError:
-            pytest.exit("the card is unusable in this process")
+            pytest.exit("the GPU is unusable in this process")
 
 
 def _tell(test, outcome, seconds=0, detail=""):

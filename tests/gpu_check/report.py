@@ -22,7 +22,7 @@ class Result:
 
 class Report:
     def __init__(self, file, rehearsal):
-        self.card = None
+        self.gpu = None
         self.results = {}
         self._file, self._rehearsal = file, rehearsal
         self._start, self._finished = time.monotonic(), False
@@ -45,15 +45,15 @@ class Report:
         return {name for name, result in self.results.items() if result.outcome in _UNDONE}
 
     def passed(self):
-        return bool(self.card or self._rehearsal) and not self._parts_with(*_FAILURES, *_UNDONE)
+        return bool(self.gpu or self._rehearsal) and not self._parts_with(*_FAILURES, *_UNDONE)
 
     def verdict(self):
         counts = Counter(result.outcome for result in self.results.values() if result.part != "setup")
         tally = ", ".join(f"{counts[outcome]} {outcome}" for outcome in _OUTCOMES if counts[outcome]) or "nothing ran"
         if self._rehearsal:
             lines = [f"A rehearsal on the CPU, which says nothing about any GPU: {tally}."]
-        elif self.card:
-            lines = [f"{'PASSED' if self.passed() else 'NOT PASSED'} on {self.card}: {tally}."]
+        elif self.gpu:
+            lines = [f"{'PASSED' if self.passed() else 'NOT PASSED'} on {self.gpu}: {tally}."]
         elif self.results.get("machine", Result("setup")).outcome not in _UNDONE:
             lines = ["NO GPU: torch can use no CUDA device here, so no GPU test or benchmark ran. See `machine`."]
         else:
@@ -63,7 +63,7 @@ class Report:
         if failed := self._parts_with(*_FAILURES):
             lines.append(f"There are failures in: {', '.join(failed)}.")
         undone = [part for part in self._parts_with(*_UNDONE) if part != "setup"]
-        if undone and (self.card or self._rehearsal):
+        if undone and (self.gpu or self._rehearsal):
             lines.append(f"For what is left, run it again with these parts: {' '.join(undone)}")
         return "\n".join(lines)
 

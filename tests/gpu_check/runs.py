@@ -50,7 +50,7 @@ class Runner:
         return tests
 
     def tests(self, tests, deadline):
-        """After a test that hangs, crashes or spoils the card, the rest go on in a new process."""
+        """After a test that hangs, crashes or spoils the GPU, the rest go on in a new process."""
         left = list(tests)
         while left and not self._is_past(deadline):
             self._until_trouble(left, deadline)

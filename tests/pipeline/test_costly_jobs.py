@@ -1,4 +1,4 @@
-"""What one job can cost the last stage in a step, by a clock that only compiler advance."""
+"""What one job can cost the last stage in a step, by a clock that only grammars advance."""
 
 import json
 from collections import Counter, defaultdict

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.support.nursery import Nursery
+from tests.support.warm_children import WarmChildren
 
 
 @pytest.fixture
-def nursery():
-    with Nursery() as nursery:
-        yield nursery
+def warm_children():
+    with WarmChildren() as warm_children:
+        yield warm_children

@@ -6,7 +6,7 @@ from itertools import dropwhile
 import requests
 
 from tests.support.cluster import Process, wait_for
-from tests.support.nursery import Nursery, borrow
+from tests.support.warm_children import WarmChildren, borrow
 
 KEY = "the-api-key"
 
@@ -14,7 +14,7 @@ KEY = "the-api-key"
 @dataclass
 class Launch:
     process: Process
-    nursery: Nursery
+    warm_children: WarmChildren
 
     def ready(self):
         self.url = self.process.says("Towline is ready at ").split()[4].rstrip(",")
@@ -31,7 +31,7 @@ class Launch:
         return self.call("/v1/completions", body)["choices"][0]["text"]
 
     def workers(self):
-        return [fork for fork in self.nursery.forks if fork.arguments[0] == "worker"]
+        return [fork for fork in self.warm_children.forks if fork.arguments[0] == "worker"]
 
     def error(self):
         """All that it said as it failed."""
@@ -40,11 +40,11 @@ class Launch:
         return "\n".join(dropwhile(lambda line: not line.startswith("Error: "), self.process.lines))
 
     def leaves_nothing(self):
-        wait_for(lambda: not self.nursery.running(), "what it started to stop")
+        wait_for(lambda: not self.warm_children.running(), "what it started to stop")
 
 
-def launch(cluster, nursery, *arguments, env=None, own_coordinator=True, before=borrow):
-    """What it starts on its own machine comes from `nursery`."""
+def launch(cluster, warm_children, *arguments, env=None, own_coordinator=True, before=borrow):
+    """What it starts on its own machine comes from `warm_children`."""
     own = ["--port", 0, "--state", cluster.state] if own_coordinator else []
-    env = nursery.env | (env or {})
-    return Launch(cluster.start_command("launch", *own, *arguments, env=env, before=before), nursery)
+    env = warm_children.env | (env or {})
+    return Launch(cluster.start_command("launch", *own, *arguments, env=env, before=before), warm_children)

@@ -90,6 +90,13 @@ def test_a_gpu_without_a_compiler_fails_unless_the_backend_is_reference(monkeypa
     refused, allowed = (machine.kernel(WorkerOptions(model="", backend=name)) for name in ("auto", "reference"))
     assert refused.verdict == "FAIL" != allowed.verdict
     assert "CC names '/no/such/cc'" in refused.text
+    slow = [machine.kernel(WorkerOptions(model="", backend=name, allow_slow_gpu=True)) for name in ("auto", "cuda")]
+    assert [each.verdict for each in slow] == ["warn", "FAIL"]
+
+
+def test_a_dtype_that_the_cpu_kernels_lack_is_a_warning_and_fails_a_named_backend():
+    options = [WorkerOptions(model="", device="cpu", dtype="bfloat16", backend=name) for name in ("auto", "cpu")]
+    assert [machine.kernel(each).verdict for each in options] == ["warn", "FAIL"]
 
 
 def test_the_limits_of_a_container_are_shown(doctor, monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""scripts/gpu_check.sh where there is no card, and its runner on tests that go wrong in every way."""
+"""scripts/gpu_check.sh where there is no GPU, and its runner on tests that go wrong in every way."""
 
 import os
 import re
@@ -37,7 +37,7 @@ def test_hangs():
     Path("child").rename("hanging")
     child.wait()
 
-def test_spoils_the_card():
+def test_spoils_the_gpu():
     def synchronize():
         raise RuntimeError("an illegal memory access")
     cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=synchronize)
@@ -59,7 +59,7 @@ def run_suite(tmp_path):
     (tmp_path / "test_broken.py").write_text("import absent_package")
     env = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     report, looks = Report(tmp_path / "report.md", rehearsal=False), []
-    report.card = "a card"
+    report.gpu = "a GPU"
 
     def clock():
         looks.append((tmp_path / "hanging").exists())
@@ -83,11 +83,11 @@ def test_it_goes_on_past_failures_crashes_and_hangs(run_suite, tmp_path):
         "fails": "failed",
         "crashes": "crashed",
         "hangs": "timed out",
-        "spoils_the_card": "failed",
+        "spoils_the_gpu": "failed",
         "skips": "skipped",
         "passes": "passed",
     }
-    assert "NOT PASSED on a card: 1 passed, 3 failed, 1 crashed, 1 timed out, 1 skipped." in text
+    assert "NOT PASSED on a GPU: 1 passed, 3 failed, 1 crashed, 1 timed out, 1 skipped." in text
     for cause in ("absent_package", "(1 + 1) == 3", "Segmentation fault", "in test_hangs", "needs two cards"):
         assert cause in text
     child = int((tmp_path / "hanging").read_text())
@@ -106,7 +106,7 @@ def test_tests_give_way_to_the_benchmark_and_go_on_in_the_time_that_it_leaves(tm
 
     def command(part, name, arguments, deadline):
         calls.append((name, deadline))
-        return "GPU: a card"
+        return "GPU: a GPU"
 
     def run_only_the_first(batch, deadline):
         calls.append((batch, deadline))
@@ -118,7 +118,7 @@ def test_tests_give_way_to_the_benchmark_and_go_on_in_the_time_that_it_leaves(tm
     assert calls == [("machine", end), (tests, end - 40), ("benchmark", end), (tests[1:], end)]
 
 
-def test_without_a_card_or_the_dev_extras_it_finds_every_test_and_claims_nothing(tmp_path):
+def test_without_a_gpu_or_the_dev_extras_it_finds_every_test_and_claims_nothing(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({DEV_EXTRAS}))")
     (tmp_path / "tmp").mkdir()
     env = {"PYTHON": sys.executable, "PYTHONPATH": tmp_path, "OUT": tmp_path / "out.d", "TMPDIR": tmp_path / "tmp"}
@@ -132,5 +132,5 @@ def test_without_a_card_or_the_dev_extras_it_finds_every_test_and_claims_nothing
     for file in ROOT.glob("tests/**/test_*.py"):
         if re.search(r"pytest\.mark\.gpu", file.read_text()):
             assert f" {file.relative_to(ROOT)}::" in text
-    assert "test_attention.py::test_a_prompt_of_several_tiles_matches" in text  # unmarked, but it uses any card
+    assert "test_attention.py::test_a_prompt_of_several_tiles_matches" in text  # unmarked, but it uses any GPU
     assert not list((tmp_path / "tmp").iterdir())

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.scripts.launching import KEY, launch
-from tests.support.nursery import borrow
+from tests.support.warm_children import borrow
 from towline.scripts.commands.coordinator import coordinator
 from towline.scripts.commands.launch import launch as launch_command
 from towline.scripts.console import CommandError
@@ -19,23 +19,23 @@ from towline.scripts.launchers import startup
 from towline.scripts.launchers.ray_cluster import open_actors
 
 
-def test_workers_join_a_coordinator_that_runs_and_leave_it_running(cluster, nursery, tiny_model):
+def test_workers_join_a_coordinator_that_runs_and_leave_it_running(cluster, warm_children, tiny_model):
     secrets = {"TOWLINE_API_KEY": KEY, "TOWLINE_JOIN_TOKEN": "token"}
     cluster.headers["Authorization"] = f"Bearer {KEY}"
     cluster.start_coordinator(env=secrets)
     options = ["--coordinator", cluster.url, "--model", tiny_model, "--device", "cpu", "--stages", 2, "--workers", 3]
 
-    assert "API key" in launch(cluster, nursery, *options, own_coordinator=False).error()
-    assert not nursery.forks
+    assert "API key" in launch(cluster, warm_children, *options, own_coordinator=False).error()
+    assert not warm_children.forks
 
-    run = launch(cluster, nursery, *options, env=secrets, own_coordinator=False).ready()
+    run = launch(cluster, warm_children, *options, env=secrets, own_coordinator=False).ready()
     view = cluster.view()
     assert sorted(worker["state"] for worker in view["workers"]) == ["ready", "ready", "spare"]
     assert view["jobs"]["finished"] == 1
     assert [worker.env["TOWLINE_API_KEY"] for worker in run.workers()] == [""] * 3
     run.process.process.send_signal(signal.SIGTERM)
     assert run.process.exit_code() == 0
-    assert not nursery.running()
+    assert not warm_children.running()
     assert cluster.get("/health").ok
 
 
@@ -57,11 +57,11 @@ def test_workers_join_a_coordinator_that_runs_and_leave_it_running(cluster, nurs
         (["--coordinator", "127.0.0.1:1"], "--port is for a coordinator that launch starts"),
     ],
 )
-def test_a_usage_error_is_reported_before_anything_starts(cluster, nursery, options, complaint):
-    process = launch(cluster, nursery, "--model", "m", *options).process
+def test_a_usage_error_is_reported_before_anything_starts(cluster, warm_children, options, complaint):
+    process = launch(cluster, warm_children, "--model", "m", *options).process
     assert complaint in process.says("Error: ")
     assert process.exit_code() in (1, 2)
-    assert not nursery.forks
+    assert not warm_children.forks
 
 
 def stop_the_clock():
@@ -71,13 +71,13 @@ def stop_the_clock():
     signal.signal(signal.SIGUSR1, lambda *_: setattr(clock, "monotonic", count(0, 60).__next__))
 
 
-def test_workers_that_can_form_no_pipeline_end_the_launch_with_what_they_lack(cluster, nursery, tiny_model):
+def test_workers_that_can_form_no_pipeline_end_the_launch_with_what_they_lack(cluster, warm_children, tiny_model):
     options = ["--model", tiny_model, "--device", "cpu", "--threads", 1, "--max-memory", "250kB"]
-    run = launch(cluster, nursery, *options, before=stop_the_clock)
+    run = launch(cluster, warm_children, *options, before=stop_the_clock)
     run.process.says("more memory")
     run.process.process.send_signal(signal.SIGUSR1)
     assert re.match("Error: The workers cannot form a pipeline. They are waiting for .*memory", run.error())
-    assert not nursery.running()
+    assert not warm_children.running()
 
 
 def test_a_ray_address_that_would_start_a_cluster_is_refused(monkeypatch):

@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from tests.scripts.launching import KEY, launch
-from tests.support.nursery import Nursery
 from tests.support.ray import Ray
+from tests.support.warm_children import WarmChildren
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +23,11 @@ def ray_cluster():
 @pytest.fixture
 def on_ray(cluster, ray_cluster):
     ray_cluster.wait_until_idle()
-    with Nursery({"CUDA_VISIBLE_DEVICES": ""}) as nursery:
-        actors = {"worker_process_setup_hook": "tests.support.nursery.borrow", "env_vars": nursery.env}
+    with WarmChildren({"CUDA_VISIBLE_DEVICES": ""}) as warm_children:
+        actors = {"worker_process_setup_hook": "tests.support.warm_children.borrow", "env_vars": warm_children.env}
         env = ray_cluster.env | {"TOWLINE_API_KEY": KEY}
         env["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": actors})
-        yield lambda *options: launch(cluster, nursery, "--ray", *options, env=env)
+        yield lambda *options: launch(cluster, warm_children, "--ray", *options, env=env)
 
 
 def test_a_sharded_worker_gets_several_gpus_and_its_failure_ends_the_launch(on_ray, tmp_path):
@@ -35,7 +35,7 @@ def test_a_sharded_worker_gets_several_gpus_and_its_failure_ends_the_launch(on_r
     run = on_ray("--model", tmp_path / "empty", "--tensor-parallel", 2)
     assert f"worker 0 on {socket.gethostname()} exited with code 1: " in run.error()
     assert [sorted(worker.env["CUDA_VISIBLE_DEVICES"].split(",")) for worker in run.workers()] == [["0", "1"]]
-    assert not run.nursery.running()
+    assert not run.warm_children.running()
 
 
 def test_each_gpu_gets_a_worker_and_a_lost_actor_is_only_a_pause(on_ray, tiny_model):
@@ -56,13 +56,13 @@ def test_workers_on_cpus_reserve_their_threads_and_stop_with_the_launcher(on_ray
     options = ["--model", tiny_model, "--device", "cpu", "--threads", 3]
     refused = on_ray(*options, "--workers", 2)
     assert "too few CPUs: 2 workers need 3 each" in refused.error()
-    assert not refused.nursery.forks
+    assert not refused.warm_children.forks
 
     run = on_ray(*options).ready()
     assert len(run.workers()) == 1
     run.process.process.send_signal(signal.SIGTERM)
     assert run.process.exit_code() == 0
-    assert not run.nursery.running()
+    assert not run.warm_children.running()
 
 
 def test_ray_data_gets_one_schema_from_the_predictor_whether_no_row_fails_or_all(ray_cluster, served):

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from unittest import mock
 
 gc.disable()  # imports make little garbage, and much to walk through
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual way to ask for a card leaves forks unable to use it
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual way to ask for a GPU leaves forks unable to use it
 
 import torch
 import torch._dynamo

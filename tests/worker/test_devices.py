@@ -100,6 +100,7 @@ def test_a_missing_compiler_and_missing_headers_stop_a_worker_unless_the_backend
     with pytest.raises(WorkerError, match=r"install gcc.*no Python\.h.*python3\.\d+-dev.*--backend reference"):
         devices.check_triton(create_platform(GPU), WorkerOptions(model="m"))
     devices.check_triton(create_platform(GPU), WorkerOptions(model="m", backend="reference"))
+    assert devices.check_triton(create_platform(GPU), WorkerOptions(model="m", allow_slow_gpu=True))
     devices.check_triton(create_platform(CPU), WorkerOptions(model="m"))
 
 

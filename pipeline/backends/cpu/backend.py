@@ -1,6 +1,7 @@
 """The CPU backend: packed matmuls for every architecture, and fused kernels for Llama layers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from weakref import WeakKeyDictionary
@@ -8,12 +9,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ...errors import ModelError
 from ...model.kv_cache import Batch, CacheSpec, LayerCache
 from ...model.meta_model import MetaModel
-from ..base import Backend, LayerSpecs, Runner
-from ..llama import LlamaLayer, fuse_layers, recognize_layers, rotary_of
+from ...slow_paths import NoFastPath
+from ..base import Backend, BuiltRunner, LayerSpecs, Runner
+from ..llama import LlamaLayer, fuse_layers, probe_calls, recognize, rotary_of
 from ..reference.backend import ReferenceRunner
-from ..verify import KERNEL_LIMITS, noise, row_errors, verify, verify_layer
+from ..verify import KERNEL_LIMITS, MismatchError, noise, row_errors, verify, verify_layer
 from .fused_layer import FusedLayer, FusedLayers
 from .int8 import Int8LinearMethod
 from .jit.compiler import openmp_parallel
@@ -29,11 +32,12 @@ def why_no_kernels(dtype: torch.dtype = torch.float32) -> str | None:
     return None if dtype == torch.float32 else "the CPU kernels compute only in float32, with --dtype auto or float32"
 
 
-def verify_matmul() -> Target:
-    """Builds one kernel, and raises unless its result is right."""
-    rows, weight = noise((5, 64)), noise((40, 64), 1).bfloat16()
-    linear = PackedLinearMethod(rows.device).create(weight, None)
-    verify(row_errors(linear(rows), rows @ weight.float().T).max(), KERNEL_LIMITS[torch.float32])
+def verify_matmul(method: type[PackedLinearMethod] = PackedLinearMethod, dtype: torch.dtype = torch.bfloat16) -> Target:
+    """Builds the kernel for weights that are stored in `dtype`, and raises unless its result is right."""
+    rows, weight = noise((5, 64)), (40 * noise((40, 64), 1)).round().clamp(-127, 127)
+    weight[:, 0] = 127  # every format holds such integers exactly
+    linear = method(rows.device).create(weight.to(dtype), None)
+    verify(row_errors(linear(rows), rows @ weight.T).max(), KERNEL_LIMITS[torch.float32])
     return linear.matrix.target
 
 
@@ -43,15 +47,19 @@ class CpuBackend(Backend):
     linear_method: PackedLinearMethod
 
     def estimate_cache_specs(self, model: MetaModel, specs: LayerSpecs) -> LayerSpecs:
-        return specs | {
-            index: [self._fused_spec(specs[index][0])]
-            for index, layer in recognize_layers(model, specs).items()
-            if isinstance(layer, LlamaLayer) and all(self.linear_method.accepts(each.weight) for each in layer.linears)
-        }
+        estimated = dict(specs)
+        for call in probe_calls(model):
+            with suppress(NoFastPath):
+                if all(self.linear_method.accepts(linear.weight) for linear in recognize(model, call).linears):
+                    estimated[call.index] = [self._fused_spec(specs[call.index][0])]
+        return estimated
 
-    def build_runner(
-        self, model: MetaModel, specs: LayerSpecs, check_layer: Callable[[int], None]
-    ) -> tuple[Runner, list[CacheSpec]]:
+    def build_runner(self, model: MetaModel, specs: LayerSpecs) -> BuiltRunner:
+        try:
+            for dtype in self.linear_method.stored_dtypes:
+                verify_matmul(type(self.linear_method), dtype)
+        except MismatchError as error:  # the weights are packed already, so there is nothing to fall back to
+            raise ModelError(f"The CPU's matmul kernel is wrong here: {error}. Use --backend reference.") from error
         if openmp_parallel() is None:
             self.slow_paths.add("The kernels use one thread, because this PyTorch has no OpenMP pool.")
         fused = fuse_layers(model, specs, self.slow_paths, lambda parts: self._fuse(model, parts, *specs[parts.index]))
@@ -60,14 +68,12 @@ class CpuBackend(Backend):
             indices = list(group)
             own = [spec for index in indices for spec in specs[index]]
             if kind is None:
-                for index in indices:
-                    check_layer(index)
                 chain.append(ReferenceRunner(model, indices[0], [model.layers[index] for index in indices]), len(own))
                 needed += own
             else:
                 chain.append(FusedRunner(model, [fused[index] for index in indices]), len(own))
                 needed += map(self._fused_spec, own)
-        return chain, needed
+        return BuiltRunner(chain, needed, fused)
 
     def build_head(self, model: MetaModel) -> Callable[[Tensor], Tensor]:
         return model.fast_logits

@@ -31,6 +31,7 @@ class PackedLinearMethod(LinearMethod):
         target = target or host_target()
         assert target is not None
         self._target = target
+        self.stored_dtypes: set[torch.dtype] = set()  # of the matrices that it has packed
         self._free = torch.empty(0, dtype=torch.uint8)  # the rest of the current slab
 
     def accepts(self, weight: Tensor) -> bool:
@@ -39,6 +40,7 @@ class PackedLinearMethod(LinearMethod):
     def create(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.float32) -> "PackedLinear":
         if not self.accepts(weight):
             raise ValueError(f"cannot pack a {weight.dtype} weight of shape {tuple(weight.shape)}")
+        self.stored_dtypes.add(weight.dtype)
         (outputs, inputs), panel, padded = weight.shape, self._target.panel, self._padded(weight)
         shape = STREAMS, padded // panel, inputs // STRIP, 2 * panel
         panels = self._allocate(shape, self.format.packed_dtype(weight.dtype))

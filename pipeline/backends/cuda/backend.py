@@ -1,17 +1,17 @@
 """The CUDA backend: Triton attention for every architecture, fused Llama layers, and CUDA graphs for decode steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor, nn
 
 from ....comm.frames import Span
 from ...model.hf_attention import AttentionInputs
-from ...model.kv_cache import Batch, CacheSpec, LayerCache
+from ...model.kv_cache import Batch, LayerCache
 from ...model.linear import LinearMethod
 from ...model.meta_model import MetaModel
 from ...slow_paths import NoFastPath
-from ..base import Backend, LayerSpecs, Runner
+from ..base import Backend, BuiltRunner, LayerSpecs, Runner
 from ..llama import LlamaLayer, fuse_layers
 from ..reference import attention as reference
 from ..reference.backend import ReferenceRunner
@@ -34,9 +34,7 @@ class CudaBackend(Backend):
     num_scratch_blocks = 1  # for the rows that pad a step to the size of a graph
     platform: CudaPlatform
 
-    def build_runner(
-        self, model: MetaModel, specs: LayerSpecs, check_layer: Callable[[int], None]
-    ) -> tuple[Runner, list[CacheSpec]]:
+    def build_runner(self, model: MetaModel, specs: LayerSpecs) -> BuiltRunner:
         first, layers = min(specs), [model.layers[index] for index in specs]
         runner: Runner = (plain := ReferenceRunner(model, first, layers))
         fused: dict[int, nn.Module] = {}
@@ -47,12 +45,9 @@ class CudaBackend(Backend):
         if isinstance(runner, TritonRunner):
             fused = fuse_layers(model, specs, self.slow_paths, lambda parts: self._fuse(model, parts, specs))
             runner = TritonRunner(ReferenceRunner(model, first, [fused.get(at, model.layers[at]) for at in specs]))
-        for index in specs:
-            if index not in fused:
-                check_layer(index)
         modules = (module for root in (model.module, *layers, *fused.values()) for module in root.modules())
         self.linear_method.enable_kernels(modules, self.slow_paths)
-        return runner, [spec for each in specs.values() for spec in each]
+        return BuiltRunner(runner, [spec for each in specs.values() for spec in each], fused)
 
     def bind_cache(self, runner: Runner, model: MetaModel, cache: Sequence[LayerCache], inputs: Tensor) -> Runner:
         """Graphs are captured now, before the ring connects, because a posted NCCL receive would stall a capture."""

@@ -48,7 +48,7 @@ class FusedLayer(nn.Module):
             key=rotated[:, parts.num_heads :],
             value=heads[:, num_rotated:],
             scale=parts.scale,
-            window=mask.window,
+            window=parts.window,
         )
         return mask.attend(inputs).flatten(1)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ....comm.frames import BLOCK_SIZE, Span
 from ...model.kv_cache import Batch, LayerCache
 from ...scheduler.block_pool import num_blocks_for
-from ..base import to_device
+from ..ops import to_device
 from ..reference.backend import ReferenceRunner
 from ..verify import LAYER_LIMITS, noise, row_errors, verify
 from .attention import AttentionMetadata, HostMetadata, build_metadata, is_short, max_metadata_words, paged_attention

@@ -1,15 +1,15 @@
 """The reference backend: the model's own `transformers` layers, with paged attention in plain PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ...model.hf_attention import Attend, AttentionInputs
-from ...model.kv_cache import Batch, CacheSpec, LayerCache
+from ...model.kv_cache import Batch, LayerCache
 from ...model.linear import LinearMethod
 from ...model.meta_model import MetaModel
-from ..base import Backend, LayerSpecs, Runner
+from ..base import Backend, BuiltRunner, LayerSpecs
 from .attention import AttentionMetadata, paged_attention
 from .int8 import Int8LinearMethod
 
@@ -18,13 +18,9 @@ class ReferenceBackend(Backend):
     name = "reference"
     linear_methods = {None: LinearMethod, "int8": Int8LinearMethod}  # noqa: RUF012
 
-    def build_runner(
-        self, model: MetaModel, specs: LayerSpecs, check_layer: Callable[[int], None]
-    ) -> tuple[Runner, list[CacheSpec]]:
-        for index in specs:
-            check_layer(index)
+    def build_runner(self, model: MetaModel, specs: LayerSpecs) -> BuiltRunner:
         runner = ReferenceRunner(model, min(specs), [model.layers[index] for index in specs])
-        return runner, [spec for each in specs.values() for spec in each]
+        return BuiltRunner(runner, [spec for each in specs.values() for spec in each])
 
 
 class ReferenceRunner:

@@ -32,7 +32,7 @@ def assert_answers_as(cluster, model):
 def test_a_worker_with_other_weights_is_refused_and_a_copy_is_not(cluster, tiny_model, tmp_path):
     swap_embedding_rows(other := shutil.copytree(tiny_model, tmp_path / "other"))
     first = cluster.start_coordinator().start_worker(tiny_model, 2, *NAME)
-    wait_for(lambda: cluster.get("/v1/models").json()["data"], "the first worker's card")
+    wait_for(lambda: cluster.get("/v1/models").json()["data"], "the first worker's metadata")
     stranger = cluster.start_worker(other, 2, *NAME)
     assert not is_accepted(cluster, stranger)
     stranger.says("serves tiny with other weights")

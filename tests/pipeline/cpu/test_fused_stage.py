@@ -11,7 +11,7 @@ from tests.pipeline.model.driver import load, load_pipeline, random_sequences, r
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
 from towline.pipeline.backends.cpu import fused_layer
-from towline.pipeline.backends.cpu.linear import PackedLinearMethod
+from towline.pipeline.backends.cpu.linear import PackedLinear, PackedLinearMethod
 from towline.pipeline.backends.cpu.matmul import unchanged
 from towline.pipeline.errors import ModelError
 
@@ -77,7 +77,15 @@ def test_a_layer_that_treats_only_far_positions_differently_is_not_fused(tmp_pat
 def test_a_limit_that_no_probe_would_reach_is_noticed(llama, monkeypatch):
     forward = modeling_llama.LlamaMLP.forward
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda mlp, hidden: forward(mlp, hidden).clamp(max=1e4))
-    assert "clamps" in load(llama, (1, 2)).slow_paths[0]
+    assert "with clamp" in load(llama, (1, 2)).slow_paths[0]
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_wrong_matmul_is_refused(llama, monkeypatch, quantize):
+    multiply = PackedLinear.multiply
+    monkeypatch.setattr(PackedLinear, "multiply", lambda linear, rows: multiply(linear, rows) * 1.01)
+    with pytest.raises(ModelError, match=r"matmul kernel is wrong here.*--backend reference"):
+        load(llama, (1, 2), quantize=quantize)
 
 
 def test_a_wrong_kernel_is_left_out_and_reported_and_a_named_backend_fails(llama, monkeypatch):
@@ -97,7 +105,7 @@ def test_asking_for_float32_changes_no_bit(llama):
 def test_weights_that_stay_in_plain_pytorch_are_reported(tmp_path):
     save_tiny_model(tmp_path, "mixtral", num_hidden_layers=1)
     assert (
-        "stacked experts, run in plain PyTorch and are not quantised"
+        "experts.gate_up_proj, run in plain PyTorch and are not quantised"
         in load(tmp_path, (0, 1), quantize="int8").slow_paths[0]
     )
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 from tests.pipeline.cuda.fake_gpu import FakeGpu, num_replays
 from tests.pipeline.model.driver import CPU, random_sequences, run_sequences, run_step, worst_error
@@ -181,6 +182,30 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_even_on_a_named_backend(ll
     assert worst_error([stage], Oracle(llama), SEQUENCES[2:]) < 3e-4
     (note,) = stage.slow_paths
     assert "CUDA graphs, because the model waits" in note
+
+
+def test_a_failed_capture_is_no_longer_reported_once_one_has_worked(llama, interpreted):
+    interpreted.capture = lambda work: 1 / 0
+    (stage,) = load(llama)
+    assert stage.slow_paths
+    del interpreted.capture
+    stage.offload()
+    stage.restore()
+    assert not stage.slow_paths
+
+
+def test_a_fused_layer_keeps_to_the_window_that_the_layer_really_uses(llama, interpreted, monkeypatch):
+    """The window is longer than any probe."""
+    forward = LlamaAttention.forward
+
+    def windowed(attention, *, attention_mask, **arguments):
+        return forward(attention, attention_mask=replace(attention_mask, window=14), **arguments)
+
+    monkeypatch.setattr(LlamaAttention, "forward", windowed)
+    sequences, (fused,) = random_sequences([20]), load(llama)
+    expected = run_sequences(load(llama, backend="reference"), sequences, decodes=0)
+    assert not fused.slow_paths
+    torch.testing.assert_close(run_sequences([fused], sequences, decodes=0), expected, rtol=0, atol=3e-4)
 
 
 def test_the_cache_leaves_room_for_the_largest_step_and_for_the_last_stage_s_scores(tmp_path, gpu):

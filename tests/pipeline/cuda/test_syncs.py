@@ -25,7 +25,7 @@ SCORING = Step(0, [Span(0, 0, ROWS, [0, 1, 2, 3, 4])], [new_sequence(0, range(RO
 
 
 class Waits(TorchFunctionMode):
-    """Notes the calls that would wait, were the tensors on a card."""
+    """Notes the calls that would wait, were the tensors on a GPU."""
 
     def __init__(self):
         super().__init__()
@@ -51,7 +51,7 @@ def test_a_step_makes_one_call_that_waits(step, wait):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("step", [SAMPLING, SCORING])
-def test_a_card_is_waited_for_once(step):
+def test_a_gpu_is_waited_for_once(step):
     head, hidden = OutputProcessor(torch.clone, make_metadata(), num_blocks=ROWS), noise(ROWS).cuda()
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")

@@ -18,31 +18,31 @@ TEXTS = [
 REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "EleutherAI/pythia-70m"]
 
 
-def card_of(model):
+def metadata_of(model):
     return read_metadata(Checkpoint(str(model)))
 
 
 @pytest.mark.parametrize("source", ["byte_level", "sentencepiece", *REAL])
-def test_the_card_encodes_as_autotokenizer_does_and_its_bytes_join_to_the_text(tmp_path, source):
+def test_the_metadata_encodes_as_autotokenizer_does_and_its_bytes_join_to_the_text(tmp_path, source):
     model = source if source in REAL else save_tiny_model(tmp_path, tokenizer=source)
-    card, original = card_of(model), AutoTokenizer.from_pretrained(model)
-    tokenizer = Tokenizer.from_str(card.tokenizer_json)
+    metadata, original = metadata_of(model), AutoTokenizer.from_pretrained(model)
+    tokenizer = Tokenizer.from_str(metadata.tokenizer_json)
     start = b"<s> " if source == "sentencepiece" else b""
     for text in [*TEXTS, f"one{original.eos_token}two"]:
         ids = tokenizer.encode(text).ids
         assert ids == original(text).input_ids
-        assert b"".join(card.token_bytes[id_] for id_ in ids) == start + text.encode()
-    assert len(card.token_bytes) == card.vocab_size
-    assert set(card.token_bytes[len(original) :]) <= {b""}
-    assert original.eos_token_id in set(card.eos_ids) & set(card.special_ids)
-    assert card.special_tokens["eos_token"] == original.eos_token
-    assert card.chat_template == original.chat_template
+        assert b"".join(metadata.token_bytes[id_] for id_ in ids) == start + text.encode()
+    assert len(metadata.token_bytes) == metadata.vocab_size
+    assert set(metadata.token_bytes[len(original) :]) <= {b""}
+    assert original.eos_token_id in set(metadata.eos_ids) & set(metadata.special_ids)
+    assert metadata.special_tokens["eos_token"] == original.eos_token
+    assert metadata.chat_template == original.chat_template
 
 
-def test_the_card_describes_the_model(llama):
-    card = card_of(llama)
-    assert (card.num_layers, card.vocab_size, card.context_limit) == (4, 512, 512)
-    assert (card.eos_ids, card.special_ids) == ([2], [0, 1, 2])
+def test_the_metadata_describes_the_model(llama):
+    metadata = metadata_of(llama)
+    assert (metadata.num_layers, metadata.vocab_size, metadata.context_limit) == (4, 512, 512)
+    assert (metadata.eos_ids, metadata.special_ids) == ([2], [0, 1, 2])
 
 
 def test_stored_truncation_and_padding_are_dropped(folder):
@@ -51,14 +51,14 @@ def test_stored_truncation_and_padding_are_dropped(folder):
     tokenizer.enable_truncation(4)
     tokenizer.enable_padding(length=64)
     tokenizer.save(str(folder / "tokenizer.json"))
-    assert [Tokenizer.from_str(card_of(folder).tokenizer_json).encode(text).ids for text in TEXTS] == expected
+    assert [Tokenizer.from_str(metadata_of(folder).tokenizer_json).encode(text).ids for text in TEXTS] == expected
 
 
 def test_eos_ids_come_from_every_source(folder):
     with edit_json(folder / "generation_config.json") as generation, edit_json(folder / "config.json") as config:
         generation["eos_token_id"] = [7, 9, 99999]
         config["eos_token_id"] = 5
-    assert card_of(folder).eos_ids == [2, 5, 7, 9]
+    assert metadata_of(folder).eos_ids == [2, 5, 7, 9]
 
 
 def test_another_kind_of_tokenizer_is_refused_by_name(folder):
@@ -66,27 +66,27 @@ def test_another_kind_of_tokenizer_is_refused_by_name(folder):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.WordPiece()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     with pytest.raises(ModelError, match="WordPiece"):
-        card_of(folder)
+        metadata_of(folder)
 
 
 def test_the_fingerprint_ignores_the_path_and_the_version_that_saved_it(llama, folder):
     for file in "config.json", "generation_config.json":
         with edit_json(folder / file) as content:
             content["transformers_version"] = "4.0.0"
-    assert card_of(folder).fingerprint == card_of(llama).fingerprint
+    assert metadata_of(folder).fingerprint == metadata_of(llama).fingerprint
 
 
 def test_the_fingerprint_covers_config_tokenizer_and_weights(folder):
-    seen = {card_of(folder).fingerprint}
+    seen = {metadata_of(folder).fingerprint}
     with edit_json(folder / "config.json") as config:
         config["rms_norm_eps"] = 1e-3
-    seen.add(card_of(folder).fingerprint)
+    seen.add(metadata_of(folder).fingerprint)
     (folder / "chat_template.jinja").write_text("{{ messages }}")
-    seen.add(card_of(folder).fingerprint)
+    seen.add(metadata_of(folder).fingerprint)
     with edit_json(folder / "tokenizer.json") as tokenizer:
         tokenizer["model"]["merges"].pop()
-    seen.add(card_of(folder).fingerprint)
+    seen.add(metadata_of(folder).fingerprint)
     with edit_tensors(folder) as tensors:
         tensors["model.layers.2.self_attn.v_proj.weight"] *= 1.01
-    seen.add(card_of(folder).fingerprint)
+    seen.add(metadata_of(folder).fingerprint)
     assert len(seen) == 5

@@ -146,6 +146,19 @@ def test_progress_is_reported_for_each_layer_and_may_abandon_the_load(llama):
     assert seen == [("loading", "layer 1 of 2"), ("loading", "layer 2 of 2")]
 
 
+def test_a_load_can_be_abandoned_at_every_report_and_is_never_taken_for_a_refusal(llama, backend):
+    reports = []
+    load(llama, (3, 4), backend=backend, progress=lambda *report: reports.append(report))
+    for last in reports:
+
+        def progress(*report, last=last):
+            if report == last:
+                raise InterruptedError
+
+        with pytest.raises(InterruptedError):
+            load(llama, (3, 4), backend=backend, progress=progress)
+
+
 @pytest.mark.parametrize(
     ("layers", "options", "message"),
     [

@@ -8,7 +8,7 @@ from tests.pipeline.model.editing import edit_json, edit_tensors, shard
 from tests.support.models import Oracle, save_tiny_model
 from towline.pipeline.backends.cpu import backend as cpu_backend
 from towline.pipeline.backends.cpu.jit.target import host_target
-from towline.pipeline.backends.cpu.linear import PackedLinearMethod
+from towline.pipeline.backends.cpu.linear import PackedLinear
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError
 from towline.pipeline.stage import StageOptions
@@ -17,17 +17,9 @@ needs_packing = pytest.mark.skipif(host_target() is None, reason="needs a proces
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
-@pytest.fixture
-def packed(monkeypatch):
-    """The shapes of the linear layers that get packed."""
-    shapes, create = [], PackedLinearMethod.create
-
-    def spy(self, weight, *rest):
-        shapes.append(tuple(weight.shape))
-        return create(self, weight, *rest)
-
-    monkeypatch.setattr(PackedLinearMethod, "create", spy)
-    return shapes
+def count_packed(stage):
+    roots = stage.model.module, *stage.model.layers
+    return sum(isinstance(module, PackedLinear) for root in roots for module in root.modules())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -94,17 +86,16 @@ def test_the_file_is_not_left_mapped(tmp_path):
         ("llama", torch.float32, {}, 7 + 1),
     ],
 )
-def test_the_cpu_backend_packs_linears_and_the_head(tmp_path, packed, architecture, stored, options, count):
-    load(save_tiny_model(tmp_path, architecture, dtype=stored), (3, 4), **options)
-    assert len(packed) == count
+def test_the_cpu_backend_packs_linears_and_the_head(tmp_path, architecture, stored, options, count):
+    assert count_packed(load(save_tiny_model(tmp_path, architecture, dtype=stored), (3, 4), **options)) == count
 
 
-def test_where_the_kernels_cannot_run_auto_falls_back_and_says_so_and_cpu_fails(tmp_path, packed, monkeypatch):
+def test_where_the_kernels_cannot_run_auto_falls_back_and_says_so_and_cpu_fails(tmp_path, monkeypatch):
     monkeypatch.setattr(cpu_backend, "host_target", lambda: None)
     save_tiny_model(tmp_path, dtype=torch.bfloat16)
     stages = load_pipeline(tmp_path)
     assert worst_error(stages, Oracle(tmp_path)) < 3e-4
-    assert not packed
+    assert not any(map(count_packed, stages))
     assert "need AVX2 or NEON" in stages[0].slow_paths[0]
     with pytest.raises(ModelError, match=r"Cannot use --backend cpu, because .* AVX2"):
         load(tmp_path, (0, 1), backend="cpu")

@@ -1,6 +1,6 @@
 """Forks for a `Child` in another process, such as one behind sshd or in a Ray actor, which saves a worker 15 seconds.
 
-That process calls `borrow` with the nursery's `env` set, or is `python -m tests.support.nursery ARGUMENTS`.
+That process calls `borrow` with the nursery's `env` set, or is `python -m tests.support.warm_children ARGUMENTS`.
 Its children are real, with their own pids, output and lifelines. Only their parent differs.
 """
 
@@ -19,7 +19,7 @@ from towline.scripts.processes.children import Child
 
 
 class Nursery(socketserver.ThreadingUnixStreamServer):
-    """Use as a context manager. Each fork gets `env` too, and ends with the nursery."""
+    """Use as a context manager. Each fork gets `env` too, and ends with this server."""
 
     def __init__(self, env=None):
         self._folder = tempfile.TemporaryDirectory()  # pytest's own are too long for a socket
@@ -58,15 +58,15 @@ class _Borrowed:
 
     def __init__(self, arguments, env):
         self.returncode = None
-        self._nursery = socket.socket(socket.AF_UNIX)
-        self._nursery.connect(os.environ["TEST_NURSERY"])
-        self._nursery.sendall(json.dumps([os.getpid(), arguments, env]).encode() + b"\n")
-        pid, (input, output), *_ = socket.recv_fds(self._nursery, 10, 2)
+        self._server = socket.socket(socket.AF_UNIX)
+        self._server.connect(os.environ["TEST_NURSERY"])
+        self._server.sendall(json.dumps([os.getpid(), arguments, env]).encode() + b"\n")
+        pid, (input, output), *_ = socket.recv_fds(self._server, 10, 2)
         self.pid, self.stdin, self.stdout = int(pid), os.fdopen(input, "w"), os.fdopen(output, errors="replace")
 
     def poll(self, timeout=0):
-        if self.returncode is None and select.select([self._nursery], [], [], timeout)[0]:
-            self.returncode = int(self._nursery.recv(10))
+        if self.returncode is None and select.select([self._server], [], [], timeout)[0]:
+            self.returncode = int(self._server.recv(10))
         return self.returncode
 
     def wait(self, timeout=None):

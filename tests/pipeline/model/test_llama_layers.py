@@ -1,0 +1,47 @@
+"""Layers that pass for Llama's until they meet an input that no probe has. No backend may fuse them."""
+
+import pytest
+import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from tests.pipeline.model.driver import load
+from towline.pipeline.backends import llama as recogniser
+from towline.pipeline.backends.cpu.jit.target import host_target
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.errors import ModelError
+from towline.pipeline.model.meta_model import build_meta_model
+from towline.pipeline.slow_paths import NoFastPath
+
+VARIANTS = {
+    "minimum": lambda mlp, x: torch.minimum(mlp(x), x * 0 + 1e4),
+    "hardtanh": lambda mlp, x: torch.nn.functional.hardtanh(mlp(x), -1e4, 1e4),
+    "a branch on values": lambda mlp, x: mlp(x) if x.mean() < 1e4 else x,
+    "two calls": lambda mlp, x: 0.05 * mlp(-x) + 0.95 * mlp(x),
+    "a clamp in float16": lambda mlp, x: mlp(x).clamp(max=1e4) if x.dtype == torch.float16 else mlp(x),
+}
+
+
+def recognize(folder):
+    model = build_meta_model(Checkpoint(str(folder)), torch.float16)
+    return recogniser.recognize(model, recogniser.probe_calls(model)[1])
+
+
+def test_a_llama_layer_is_recognised_in_16_bits_with_no_weights(llama):
+    layer = recognize(llama)
+    assert (layer.index, layer.num_heads, layer.num_kv_heads, layer.head_dim) == (1, 4, 2, 16)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_variant_is_not_recognised(llama, monkeypatch, variant):
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: VARIANTS[variant](lambda x: forward(mlp, x), x))
+    with pytest.raises(NoFastPath, match="computes something else"):
+        recognize(llama)
+
+
+@pytest.mark.skipif(host_target() is None, reason="the CPU kernels do not run on this processor")
+def test_a_fault_in_the_recogniser_itself_fails_a_named_backend(llama, monkeypatch):
+    monkeypatch.setattr(recogniser, "_on_cpu", lambda tensor: 1 / 0)
+    assert "a trial failed (ZeroDivisionError" in load(llama, (1, 2)).slow_paths[0]
+    with pytest.raises(ModelError, match="Cannot use the fused kernels"):
+        load(llama, (1, 2), backend="cpu")
