@@ -32,9 +32,9 @@ _PROBE_ROWS = 12
 _SOMETHING_ELSE = "it has the parts of a Llama layer but computes something else"
 # All that a Llama layer may call. A probe cannot find a limit that its numbers do not reach, such as a clamp's.
 _OPERATIONS = re.compile(
-    r"_*[ri]?(add|sub|mul|div|truediv|neg|pow|square|mean|sqrt|rsqrt|reciprocal|sigmoid|silu|rms_norm|dropout"
-    r"|get|getitem|size|dim|len|to|float|type_as|clone|contiguous|view|view_as|reshape|flatten|unflatten|transpose"
-    r"|permute|squeeze|unsqueeze|expand|cat|stack|chunk|split)_*"
+    r"_*[ri]?(add|sub|mul|div|truediv|neg|pow|square|mean|sqrt|rsqrt|reciprocal|log|floor|sigmoid|silu"
+    r"|rms_norm|dropout|get|getitem|size|dim|len|to|float|type_as|clone|contiguous|view|view_as|reshape"
+    r"|flatten|unflatten|transpose|permute|squeeze|unsqueeze|expand|cat|stack|chunk|split|repeat_interleave)_*"
 )
 
 Fused = TypeVar("Fused")

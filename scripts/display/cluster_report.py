@@ -242,7 +242,7 @@ def _unassigned_view(workers: Sequence[_Worker]) -> RenderableType:
     rows = [(w.id, w.devices, w.precision, _memory(w), state(w.state), w.model) for w in workers]
     backends = [Text(escape_line(f"{w.id}: backend {w.backend}")) for w in workers if w.backend]
     headers = ("WORKER", "DEVICE", "PRECISION", "MEMORY", "STATE", "MODEL")
-    return Group(table(headers, rows), *backends, *_remarks(workers))
+    return Group(table(headers, rows), *_remarks(workers), *backends)
 
 
 def _worker_line(worker: _Worker) -> str:
