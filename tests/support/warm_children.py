@@ -1,6 +1,6 @@
 """Forks for a `Child` in another process, such as one behind sshd or in a Ray actor, which saves a worker 15 seconds.
 
-That process calls `borrow` with the nursery's `env` set, or is `python -m tests.support.warm_children ARGUMENTS`.
+That process calls `borrow` with the server's `env` set, or is `python -m tests.support.warm_children ARGUMENTS`.
 Its children are real, with their own pids, output and lifelines. Only their parent differs.
 """
 
@@ -18,15 +18,15 @@ from tests.support import forking
 from towline.scripts.processes.children import Child
 
 
-class Nursery(socketserver.ThreadingUnixStreamServer):
+class WarmChildren(socketserver.ThreadingUnixStreamServer):
     """Use as a context manager. Each fork gets `env` too, and ends with this server."""
 
     def __init__(self, env=None):
         self._folder = tempfile.TemporaryDirectory()  # pytest's own are too long for a socket
         self._extra = env or {}
         self.forks = []
-        self.env = {"TEST_NURSERY": f"{self._folder.name}/socket"}
-        super().__init__(self.env["TEST_NURSERY"], None)
+        self.env = {"TEST_WARM_CHILDREN": f"{self._folder.name}/socket"}
+        super().__init__(self.env["TEST_WARM_CHILDREN"], None)
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -59,7 +59,7 @@ class _Borrowed:
     def __init__(self, arguments, env):
         self.returncode = None
         self._server = socket.socket(socket.AF_UNIX)
-        self._server.connect(os.environ["TEST_NURSERY"])
+        self._server.connect(os.environ["TEST_WARM_CHILDREN"])
         self._server.sendall(json.dumps([os.getpid(), arguments, env]).encode() + b"\n")
         pid, (input, output), *_ = socket.recv_fds(self._server, 10, 2)
         self.pid, self.stdin, self.stdout = int(pid), os.fdopen(input, "w"), os.fdopen(output, errors="replace")
