@@ -1,9 +1,8 @@
 """What each part of a model will take in memory once loaded, from its shapes and its backend, with no weights."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from contextlib import suppress
-from statistics import mode
 
 import torch
 from msgspec.structs import replace
@@ -13,7 +12,9 @@ from ..comm.messages import MAX_ALTERNATIVES, Profile
 from .backends.base import Backend, LayerSpecs
 from .checkpoint.checkpoint import Checkpoint
 from .model.kv_cache import CacheSpec
+from .model.loader import WeightLoader
 from .model.meta_model import MetaModel, build_meta_model
+from .model.sources import open_weights
 from .model.trace import run_to_attention
 from .sampling.prompt_logprobs import MAX_LOGIT_ROWS
 from .scheduler.block_pool import num_blocks_for
@@ -47,8 +48,7 @@ class MemoryEstimator:
     def __init__(self, checkpoint: Checkpoint, model: MetaModel, backend: Backend, options: StageOptions) -> None:
         """`model` has no weights in it yet. If the stage is sharded, it is shard 0's."""
         self._model = model
-        self._backend = backend
-        self.stored_dtype = _stored_dtype(checkpoint)
+        size = WeightLoader(open_weights(checkpoint, model), backend.linear_method).num_bytes
         self.cache_specs = backend.estimate_cache_specs(model, self._cache_specs())
 
         trace, shards = model.trace, backend.platform.num_shards
@@ -58,11 +58,11 @@ class MemoryEstimator:
         step = backend.platform.step_memory(self._step(options.chunk_size + options.batch_size))
         min_tokens = options.cache_tokens or min(model.context_limit, _MIN_CACHE_TOKENS)
         self._profile = Profile(
-            memory=-shards * (step + self._weights(trace.argument_weights)),  # what a stage takes whatever its layers
-            layer_bytes=[shards * self._weights(model.layer_weights(index)) for index in range(len(model.layers))],
-            embedding_bytes=devices * self._weights(embedding),
-            head_bytes=devices * self._weights(head),
-            tied_bytes=devices * (self._weights(embedding) + self._weights(head) - self._weights(embedding | head)),
+            memory=-shards * (step + size(trace.argument_weights)),  # what a stage takes whatever its layers
+            layer_bytes=[shards * size(model.layer_weights(index)) for index in range(len(model.layers))],
+            embedding_bytes=devices * size(embedding),
+            head_bytes=devices * size(head),
+            tied_bytes=devices * (size(embedding) + size(head) - size(embedding | head)),
             kv_bytes_per_token=shards * max(spec.bytes_per_token for (spec,) in self.cache_specs.values()),
             score_bytes=devices * (self._activations(1) + (2 + 2 * MAX_ALTERNATIVES) * _FLOAT + 1),
             min_cache_tokens=num_blocks_for(min_tokens) * BLOCK_SIZE,
@@ -74,17 +74,6 @@ class MemoryEstimator:
     def profile(self, memory: int) -> Profile:
         """With times in layers. `memory` is one GPU's, or the host's, for the weights, the cache and the steps."""
         return replace(self._profile, memory=self._profile.memory + self._num_devices * memory)
-
-    def _weights(self, names: Iterable[str]) -> int:
-        total, unreplaced = 0, {}
-        for name in names:
-            spec = self._model.weights[name]
-            stored = torch.empty(spec.shape, dtype=self.stored_dtype, device="meta")
-            if replaced := self._backend.linear_method.replacement_bytes(spec, stored):
-                total += replaced
-            else:  # tied weights stay one tensor
-                unreplaced[frozenset((name, *spec.tied))] = spec.shape.numel() * spec.dtype.itemsize
-        return total + sum(unreplaced.values())
 
     @torch.no_grad()
     def _cache_specs(self) -> LayerSpecs:
@@ -127,10 +116,3 @@ class MemoryEstimator:
     def _layer_shapes(self) -> dict[str, torch.Size]:
         prefix = f"{self._model.layers_name}."
         return {name: spec.shape for name, spec in self._model.weights.items() if name.startswith(prefix)}
-
-
-def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """Of the matrices in the files, which a config may misstate. One file's header stands for all."""
-    header = checkpoint.header(checkpoint.files[len(checkpoint.files) // 2])
-    floats = torch.bfloat16, torch.float16, torch.float32
-    return mode([each.dtype for each in header.values() if len(each.shape) > 1 and each.dtype in floats] or floats[2:])

@@ -23,7 +23,7 @@ from .cgroups import throttled_periods
 from .checkpoint.checkpoint import Checkpoint
 from .errors import ModelTooLarge, UnsupportedError, as_too_large, as_unsupported
 from .memory_estimate import PROFILE_ROWS, MemoryEstimator
-from .model.loader import quick_noise
+from .model.dummy_weights import quick_noise
 from .scheduler.block_pool import num_blocks_for
 from .stage import Stage, StageOptions, load_dummy_stage
 from .tensor_parallel.executor import ShardedStage, ShardExecutor
@@ -56,7 +56,7 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
     group = ShardGroup(0, platform)
     model = shard_model(backend.build_model(checkpoint), group)
     estimator = MemoryEstimator(checkpoint, model, backend, options)
-    sizes, stored = estimator.profile(memory).layer_bytes, estimator.stored_dtype
+    sizes = estimator.profile(memory).layer_bytes
     remedy = "Give it more memory, or try smaller weights with --quantize."
     if (layers := _layers_to_time(sizes, memory)) is None:
         raise ModelTooLarge(
@@ -70,12 +70,12 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
         as_unsupported(model.name, model.architecture + f", with --tensor-parallel {shards}" * (shards > 1)),
     ):
         if shards == 1:
-            local = load_dummy_stage(model, stored, backend, layers, options)
+            local = load_dummy_stage(checkpoint, model, backend, layers, options)
             speed = _time_step(local, spans, sleeps=platform.is_async)
         else:  # with real shards, so the time includes their all-reduces
-            with closing(ShardExecutor(checkpoint, group, layers, options, stored)) as executor:
-                check = _sharding_check(checkpoint, stored, layers, options)
-                local = load_dummy_stage(model, stored, backend, layers, options)
+            with closing(ShardExecutor(checkpoint, group, layers, options, is_dummy=True)) as executor:
+                check = _sharding_check(checkpoint, layers, options)
+                local = load_dummy_stage(checkpoint, model, backend, layers, options)
                 stage = ShardedStage(local, executor)
                 check(stage)
                 speed = _time_step(stage, spans, sleeps=True)
@@ -118,12 +118,10 @@ def _typical_step(context_limit: int, num_decodes: int) -> list[Span]:
     ]
 
 
-def _sharding_check(
-    checkpoint: Checkpoint, stored: torch.dtype, layers: Layers, options: StageOptions
-) -> Callable[[Stage], None]:
+def _sharding_check(checkpoint: Checkpoint, layers: Layers, options: StageOptions) -> Callable[[Stage], None]:
     """Runs the layers unsharded. Nothing but a comparison with that can show that a model's table of cuts is wrong."""
     backend = options.create_backend(checkpoint)
-    whole = load_dummy_stage(backend.build_model(checkpoint), stored, backend, layers, options)
+    whole = load_dummy_stage(checkpoint, backend.build_model(checkpoint), backend, layers, options)
     spans = [Span(0, 0, min(_SHARDING_ROWS, whole.model.context_limit), [0])]
     # Small inputs, or they would hide what the layers add to them.
     inputs = quick_noise((spans[0].end, whole.hidden_size), 0.02, torch.float32)

@@ -12,13 +12,15 @@ from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import Layers
 from .backends.base import Backend, LayerSpecs, Offloader, Platform, Runner
 from .backends.ops import to_device
-from .backends.registry import create_backend, create_platform
+from .backends.registry import create_backend, create_platform, dtype_name
 from .cache_sizing import CacheSizer
 from .checkpoint.checkpoint import Checkpoint
 from .errors import ModelError, as_too_large
+from .model.dummy_weights import DummyWeights
 from .model.kv_cache import Batch, LayerCache
-from .model.loader import CheckpointWeights, DummyWeights, WeightLoader, WeightSource
+from .model.loader import WeightLoader, WeightSource
 from .model.meta_model import MetaModel
+from .model.sources import open_weights
 from .self_check import check_embedding_and_head, check_layer, checking, find_cache_specs
 
 Progress = Callable[[Literal["downloading", "loading"], str], None]
@@ -192,10 +194,10 @@ def load_stage(checkpoint: Checkpoint, layers: Layers, options: StageOptions, pr
 
 
 def load_dummy_stage(
-    model: MetaModel, stored_dtype: torch.dtype, backend: Backend, layers: Layers, options: StageOptions
+    checkpoint: Checkpoint, model: MetaModel, backend: Backend, layers: Layers, options: StageOptions
 ) -> LocalStage:
     """These layers with random weights and a zeroed cache, for a profile run. The model is then of no other use."""
-    weights = DummyWeights(replace(model, layers_only=True), stored_dtype)
+    weights = DummyWeights(open_weights(checkpoint, model), replace(model, layers_only=True))
     stage = LocalStage(weights, backend, layers, options, lambda *_: None)
     for cache in stage.cache:
         cache.fill(0)
@@ -209,7 +211,7 @@ def downloaded(
     layers: Layers,
     options: StageOptions,
     progress: Progress,
-) -> Iterator[CheckpointWeights]:
+) -> Iterator[WeightSource]:
     """Surrounds a load, which fails unless the weights are still those that `checkpoint` first hashed."""
     if options.cache_tokens is not None and options.cache_tokens < 1:
         raise ModelError(f"A KV cache of {options.cache_tokens} tokens is of no use. Ask for {BLOCK_SIZE} or more.")
@@ -220,7 +222,7 @@ def downloaded(
                 f"{model.name} has {len(model.layers)} layers, so no stage can hold [{first}, {end}). "
                 "Use no more stages than layers."
             )
-        weights = CheckpointWeights(checkpoint, model)
+        weights = open_weights(checkpoint, model)
         names = weights.tensor_names(model.stage_weights(layers))
         checkpoint.download(names, lambda detail: progress("downloading", detail))
         with as_too_large(f"Layers [{first}, {end}) of {model.name} do not fit on {model.device}", "Use more stages."):
@@ -239,9 +241,9 @@ def _load_weights(weights: WeightSource, backend: Backend, layers: Layers, progr
         progress("loading", f"layer {index - first + 1} of {end - first}")
         loader.load_layer(index)
         specs[index] = find_cache_specs(model, index)
-    if backend.linear_method.replaces_modules and (left := loader.unreplaced):
+    if left := loader.plain:
         backend.slow_paths.add(
             f"{sum(left.values()):,} bytes of weights, such as {max(left, key=left.__getitem__)}, run in plain PyTorch"
-            + (" and are not quantised." if backend.quantization else ".")
+            + (" and are not quantised." if backend.quantization else f", in {dtype_name(model.dtype)}.")
         )
     return specs

@@ -5,7 +5,7 @@ A `Platform` is a device: its memory, its timers and its defaults. A `Backend` i
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
@@ -16,6 +16,7 @@ from ..errors import ModelError
 from ..model.kv_cache import Batch, CacheSpec, LayerCache
 from ..model.linear import LinearMethod
 from ..model.meta_model import MetaModel, build_meta_model
+from ..quantization.rounding import QUANTIZATIONS
 from ..slow_paths import SlowPaths
 
 LayerSpecs = dict[int, list[CacheSpec]]  # by layer index, with one for each call of attention
@@ -57,7 +58,6 @@ class Platform(ABC):
     draft_chunk_size: ClassVar[int]  # the same for a draft model, whose pass holds up rank 0
     num_profile_decodes: ClassVar[int]  # in the step that a profile times. Its other rows are a prompt's.
     min_step_timeout: ClassVar[float]
-    experts_implementation: ClassVar[str | None]
     collectives: ClassVar[str]  # the library of `process_group`
     uses_host_memory: ClassVar[bool]
     is_async: ClassVar[bool]  # the host queues work, and sleeps while it waits for it
@@ -155,22 +155,22 @@ class Backend(ABC):
     """Loading, profiling and memory estimates each make one, for one stage, and ask it the same questions."""
 
     name: ClassVar[str]  # as `--backend` spells it
-    linear_methods: ClassVar[Mapping[str | None, type[LinearMethod]]]  # by `--quantize`
+    linear_method_type: ClassVar[type[LinearMethod]]
     num_scratch_blocks: ClassVar[int] = 0  # at the end of the KV cache, which no sequence may use
 
     def __init__(self, platform: Platform, dtype: torch.dtype, quantization: str | None, slow_paths: SlowPaths) -> None:
         """`dtype` is that of the arithmetic and the activations."""
-        if quantization not in self.linear_methods:
-            known = " or ".join(f"--quantize {name}" for name in self.linear_methods if name)
+        if quantization not in (None, *QUANTIZATIONS):
+            known = " or ".join(f"--quantize {name}" for name in QUANTIZATIONS)
             raise ModelError(f"The quantization {quantization!r} is not known. Use {known}, or leave it out.")
         self.platform = platform
         self.dtype = dtype
         self.quantization = quantization
-        self.linear_method = self.linear_methods[quantization](platform.device)
+        self.linear_method = self.linear_method_type(platform.device, dtype, quantization)
         self.slow_paths = slow_paths
 
     def build_model(self, checkpoint: Checkpoint) -> MetaModel:
-        return build_meta_model(checkpoint, self.dtype, self.platform.device, self.platform.experts_implementation)
+        return build_meta_model(checkpoint, self.dtype, self.platform.device)
 
     def estimate_cache_specs(self, model: MetaModel, specs: LayerSpecs) -> LayerSpecs:
         """What `build_runner` will make of `specs`, told from a model with no weights."""

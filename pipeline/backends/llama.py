@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import is_out_of_memory, summary
 from ..model.hf_attention import AttentionInputs
-from ..model.linear import LinearModule
+from ..model.linear import Linear
 from ..model.meta_model import MetaModel
 from ..model.outer_model import LayerCall
 from ..slow_paths import NoFastPath, SlowPaths
@@ -104,7 +104,7 @@ def recognize(model: MetaModel, call: LayerCall) -> LlamaLayer:
     linears = tuple(modules.get(name) for name in _LINEARS)
     norms = {name: weight for name, weight in layer.state_dict(keep_vars=True).items() if not name.startswith(_LINEARS)}
     if set(norms) not in ({*_NORMS}, {*_NORMS, *_HEAD_NORMS}) or not all(
-        type(linear) is nn.Linear or isinstance(linear, LinearModule) for linear in linears
+        type(linear) is nn.Linear or isinstance(linear, Linear) for linear in linears
     ):
         raise NoFastPath("it does not have the parts of a Llama layer")
     args, kwargs = tree_map_only(Tensor, _on_cpu, (call.args, call.kwargs))

@@ -211,11 +211,6 @@ class Checkpoint:
             config: PreTrainedConfig = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_code)
         except Exception as error:
             raise self._load_error("config.json", "config.json", error) from error
-        if any(getattr(part, "quantization_config", None) for part in (config, getattr(config, "text_config", None))):
-            raise ModelError(
-                f"Cannot serve {self.name}: its weights are pre-quantized. "
-                "Use a float32, bfloat16 or float16 checkpoint of the model."
-            )
         return config
 
     def _read_index(self) -> dict[str, str]:

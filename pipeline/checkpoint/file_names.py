@@ -16,6 +16,8 @@ INDEX_SUFFIX = ".safetensors.index.json"
 TEMPLATE_FILE = "chat_template.jinja"
 NAMED_TEMPLATE_FILE = "additional_chat_templates/default.jinja"
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+# Where GPTQ, AWQ and ModelOpt describe their weights, if config.json does not.
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 # A tokenizer is converted from these if there is no tokenizer.json.
 VOCABULARY_FILES = (
     "tokenizer.model",
@@ -33,7 +35,7 @@ VOCABULARY_FILES = (
 # Glob patterns that cover the weights and `small_files`, for storage that can be listed.
 MODEL_FILES = (
     *("*.safetensors", f"*{INDEX_SUFFIX}"),
-    *(CONFIG_FILE, "config.*.json", "generation_config.json"),
+    *(CONFIG_FILE, "config.*.json", "generation_config.json", *QUANTIZATION_FILES),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
     *("tekken.json", "vocab.json", "vocab.txt", "merges.txt", "*.model"),
     *(TEMPLATE_FILE, NAMED_TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE),
@@ -62,6 +64,8 @@ def small_files(folder: Path, with_code: bool, has: HasFile | None = None) -> li
     config, tokenizer = read(CONFIG_FILE), read("tokenizer_config.json")
     find("generation_config.json", "special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE, NAMED_TEMPLATE_FILE)
     find(*_strings(config.get("configuration_files")), *_strings(tokenizer.get("fast_tokenizer_files")))
+    if not config.get("quantization_config"):
+        find(*QUANTIZATION_FILES)
     if not (find(TEMPLATE_FILE, NAMED_TEMPLATE_FILE) or tokenizer.get("chat_template")):
         find(PROCESSOR_TEMPLATE_FILE)
     if not find("tokenizer.json") or (with_code and tokenizer.get("auto_map")):

@@ -8,10 +8,10 @@ from msgspec.structs import asdict
 
 from ...comm.messages import Identity
 from .checkpoint import Checkpoint
-from .file_names import read_settings
+from .file_names import QUANTIZATION_FILES, read_settings
 from .range_cache import json_digest
 
-_CONFIG_FILES = ("config.json", "config.*.json", "generation_config.json")
+_CONFIG_FILES = ("config.json", "config.*.json", "generation_config.json", *QUANTIZATION_FILES)
 _PROVENANCE = ("transformers_version", "_name_or_path", "name_or_path")
 
 

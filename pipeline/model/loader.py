@@ -1,34 +1,49 @@
-"""Weight loading: from a checkpoint's tensors to the meta model's weights, one tensor at a time.
+"""Weight loading: from a checkpoint's weights to the meta model's, one at a time.
 
 So loading needs little more memory than serving.
 """
 
-import copy
-import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import cast
 
-import torch
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter
+from transformers.pytorch_utils import Conv1D
 
-from ..checkpoint.checkpoint import Checkpoint
-from ..errors import ModelError, is_out_of_memory, summary
-from .linear import LinearMethod
-from .meta_model import MetaModel
+from ..errors import ModelError
+from ..quantization.rounding import Role, choose_scheme, round_weight
+from ..quantization.tensor import Concatenated, QuantizedTensor, Scheme, Weight, dequantize
+from . import hf_experts
+from .linear import Linear, LinearMethod, Matrix, MatrixAsTensor
+from .meta_model import MetaModel, WeightSpec
 
 
 class WeightSource(ABC):
+    """Gives weights by their names in the model.
+
+    A plain tensor has the shape that its module expects. Any other weight has its inputs last, even if `is_transposed`.
+    """
+
     model: MetaModel
 
     @abstractmethod
-    def read(self, names: Iterable[str]) -> Iterator[tuple[list[str], Tensor]]:
-        """Each weight, whole and as stored, one at a time, with all of those names that it goes by."""
+    def tensor_names(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that these weights are made of. Fails if the checkpoint lacks one."""
+
+    @abstractmethod
+    def describe(self, name: str) -> Weight:
+        """What `read` would give, on the meta device. It reads only headers."""
+
+    @abstractmethod
+    def read(self, names: Iterable[str]) -> Iterator[tuple[list[str], Weight]]:
+        """Each weight, whole and not widened, one at a time, with all of those names that it goes by."""
+
+
+def is_transposed(spec: WeightSpec) -> bool:
+    """Whether the module keeps this matrix or stack with its outputs last."""
+    if _is_stack(spec):
+        return bool(spec.module.is_transposed)
+    return spec.attribute == "weight" and isinstance(spec.module, Conv1D)
 
 
 class WeightLoader:
@@ -36,7 +51,7 @@ class WeightLoader:
         self._source = source
         self._model = source.model
         self._method = method
-        self.unreplaced: dict[str, int] = {}  # the bytes of each matrix that the method did not take, embeddings aside
+        self.plain: dict[str, int] = {}  # the bytes of each matrix that ought to be a `Matrix`, but could not be
 
     def load_layer(self, index: int) -> None:
         self.load(self._model.layer_weights(index))
@@ -45,155 +60,103 @@ class WeightLoader:
     def load(self, names: Iterable[str]) -> None:
         # Biases first: the module that replaces a linear layer takes its bias along.
         for aliases, stored in self._source.read(sorted(names, key=lambda name: (not name.endswith(".bias"), name))):
-            if part := self._model.weights[aliases[0]].slice:
-                stored = part.take(stored)
-            converted = None
-            for name in aliases:
-                spec = self._model.weights[name]
-                if replacement := self._method.replacement(spec, stored):
-                    replacement._forward_pre_hooks.update(spec.module._forward_pre_hooks)
-                    replacement._forward_hooks.update(spec.module._forward_hooks)
-                    self._model.module.set_submodule(name.removesuffix(".weight"), replacement)
-                    continue
-                if converted is None:  # tied weights stay one tensor
-                    converted = stored.to(self._model.device, spec.dtype).contiguous()
-                    if converted.ndim > 1 and not isinstance(spec.module, nn.Embedding):
-                        self.unreplaced[name] = converted.nbytes
-                spec.assign(converted)
+            self._load(aliases, self._own_part(aliases[0], stored))
+            del stored  # before the next is read
 
-
-@dataclass(frozen=True, slots=True)
-class _Part:
-    key: str  # in the checkpoint
-    pattern: str  # which of a converter's inputs it is
-
-
-@dataclass(eq=False)
-class _Conversion:
-    """How stored tensors become the weight called `target`, and any others that are split from them."""
-
-    target: str
-    converter: Any  # a `WeightConverter`, or None for a tensor that is used as it is stored
-    parts: list[_Part] = field(default_factory=list)
-
-
-class CheckpointWeights(WeightSource):
-    """Finds weights by their names in the model, through transformers' table of renamed, fused and split tensors."""
-
-    def __init__(self, checkpoint: Checkpoint, model: MetaModel) -> None:
-        self.model = model
-        self._checkpoint = checkpoint
-        self._conversions: dict[str, _Conversion] = {}
-        transforms = get_model_conversion_mapping(model.module)
-        # Experts are stacked in the order in which they are added, so 10 must follow 9.
-        for key in sorted(checkpoint.tensor_files, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(9), key)):
-            self._map_key(key, transforms)
-
-    def tensor_names(self, names: Iterable[str]) -> list[str]:
-        """The stored tensors that these weights are made of. Fails if the checkpoint lacks one."""
-        return sorted({part.key for name in names for part in self._conversion(name).parts})
-
-    def read(self, names: Iterable[str]) -> Iterator[tuple[list[str], Tensor]]:
-        wanted: dict[_Conversion, dict[str, list[str]]] = {}
+    def num_bytes(self, names: Iterable[str]) -> int:
+        """The memory that `load` would take for these. It refuses what `load` would refuse."""
+        held = {}
         for name in names:
-            wanted.setdefault(self._conversion(name), {}).setdefault(self._stored_as(name), []).append(name)
-        for conversion, targets in wanted.items():
-            made = self._convert(conversion)
-            for target, aliases in targets.items():
-                yield aliases, self._checked(target, made.pop(target, None))
+            spec, stored = self._model.weights[name], self._own_part(name, self._source.describe(name))
+            aliases, scheme = frozenset((name, *spec.tied)), self._rounding(name, stored)
+            if parts := self._matrix_parts(name, stored, scheme):
+                held[aliases, True, scheme] = sum(map(self._method.num_bytes, parts))
+            else:
+                held[aliases, False, None] = spec.shape.numel() * spec.dtype.itemsize
+        return sum(held.values())
 
-    def _map_key(self, key: str, transforms: list[Any]) -> None:
-        name, converter, pattern = key, None, key
-        for transform in transforms:
-            if not isinstance(transform, WeightConverter):
-                name, _ = transform.rename_source_key(name)
-        for transform in transforms:
-            if isinstance(transform, WeightConverter):
-                renamed, matched = transform.rename_source_key(name)
-                if matched is not None:
-                    name, converter, pattern = renamed, transform, matched
-                    break
-        target = self._in_model(name)
-        if target is None:
-            # Already in the model's form, or of no use, as the masks in old checkpoints are.
-            target, converter = self._in_model(key), None
-        if target is None:
-            return
-        conversion = self._conversions.setdefault(target, _Conversion(target, converter))
-        conversion.parts.append(_Part(key, pattern))
-        if converter is not None:
-            first, *others = converter.target_patterns
-            self._conversions.update({target.replace(first, other): conversion for other in others})
+    def _load(self, aliases: list[str], stored: Weight) -> None:
+        """Tied weights stay one tensor, or one matrix."""
+        matrices: dict[Scheme | None, Matrix] = {}
+        plain = None
+        for name in aliases:
+            spec, scheme = self._model.weights[name], self._rounding(name, stored)
+            if scheme not in matrices and (parts := self._matrix_parts(name, stored, scheme)):
+                made = [self._method.create(part) for part in parts]
+                matrices[scheme] = made[0] if len(made) == 1 else hf_experts.ConcatenatedMatrix(made)
+            if scheme in matrices and self._role(name):
+                self._install(name, matrices[scheme])
+                continue
+            if plain is None:
+                widened = dequantize(stored, spec.dtype)
+                flip = is_transposed(spec) and not isinstance(stored, Tensor)
+                plain = (widened.mT if flip else widened).to(self._model.device).contiguous()
+                is_missed = self._method.takes_floats or self._method.quantization or not isinstance(stored, Tensor)
+                if is_missed and plain.ndim > 1 and not _stays_plain(name, spec):
+                    self.plain[name] = plain.nbytes
+            spec.assign(plain)
 
-    def _in_model(self, name: str) -> str | None:
-        """A checkpoint that was saved without the head, as GPT-2's was, lacks the prefix of the model's body."""
-        prefix = f"{self.model.module.base_model_prefix}."
-        return next(
-            (form for form in (name, prefix + name, name.removeprefix(prefix)) if form in self.model.weights), None
-        )
+    def _own_part(self, name: str, stored: Weight) -> Weight:
+        part = self._model.weights[name].slice
+        return part.take(stored) if part else stored
 
-    def _stored_as(self, name: str) -> str:
-        for candidate in (name, *self.model.weights[name].tied):
-            if candidate in self._conversions:
-                return candidate
-        raise self._refusal(f"it lacks the tensor {name}")
+    def _role(self, name: str) -> Role | None:
+        """None for a weight that cannot be a `Matrix`. A subclass of a linear layer may compute anything."""
+        spec = self._model.weights[name]
+        if _is_stack(spec):
+            return "experts"
+        if spec.attribute != "weight" or not spec.shape.numel():
+            return None
+        if type(spec.module) in (nn.Linear, Conv1D):
+            return "head" if name in self._model.trace.head_weights else "linear"
+        return "embedding" if isinstance(spec.module, nn.Embedding) and spec.module.max_norm is None else None
 
-    def _conversion(self, name: str) -> _Conversion:
-        return self._conversions[self._stored_as(name)]
+    def _rounding(self, name: str, stored: Weight) -> Scheme | None:
+        if not (quantization := self._method.quantization) or not (role := self._role(name)):
+            return None
+        for part in stored.parts if isinstance(stored, Concatenated) else [stored]:
+            if isinstance(part, QuantizedTensor):
+                raise ModelError(
+                    f"{self._model.name} is quantised already: {name} is {part.scheme.name}. Leave out --quantize."
+                )
+        shape = self._inputs_last(name, stored)[0].shape
+        return choose_scheme(quantization, name, role, shape, len(self._model.layers))
 
-    def _convert(self, conversion: _Conversion) -> dict[str, Tensor]:
-        if conversion.converter is None:
-            return {conversion.target: self._checkpoint.read_tensor(conversion.parts[0].key)}
-        converter = copy.deepcopy(conversion.converter)
-        for part in conversion.parts:
-            converter.add_tensor(
-                conversion.target, part.key, part.pattern, partial(self._checkpoint.read_tensor, part.key)
-            )
-        try:
-            made = converter.convert(conversion.target, model=self.model.module, config=self.model.module.config)
-        except Exception as error:
-            if isinstance(error, ModelError) or is_out_of_memory(error):
-                raise
-            raise self._refusal(f"the parts of {conversion.target} do not fit together ({summary(error)})") from error
-        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+    def _matrix_parts(self, name: str, stored: Weight, scheme: Scheme | None) -> list[Tensor | QuantizedTensor]:
+        """What the method is to be given, or nothing if the weight stays a plain tensor."""
+        if not self._role(name):
+            return []
+        parts = self._inputs_last(name, stored)
+        if scheme:
+            parts = [round_weight(cast(Tensor, part), scheme, self._model.device) for part in parts]
+        return parts if all(map(self._method.accepts, parts)) else []
 
-    def _checked(self, name: str, tensor: Tensor | None) -> Tensor:
-        spec = self.model.weights[name]
-        if tensor is None:
-            raise self._refusal(f"it lacks the tensor {name}")
-        if spec.dtype.is_floating_point and (not tensor.is_floating_point() or tensor.element_size() < 2):
-            raise self._refusal(f"{name} is stored as {tensor.dtype}, and pre-quantized weights are not supported")
-        if tensor.shape != spec.stored_shape:
-            raise self._refusal(
-                f"{name} has the shape {list(tensor.shape)} where its config implies {list(spec.stored_shape)}"
-            )
-        return tensor
+    def _inputs_last(self, name: str, stored: Weight) -> list[Tensor | QuantizedTensor]:
+        if isinstance(stored, Concatenated):
+            return list(stored.parts)
+        return [stored.mT if isinstance(stored, Tensor) and is_transposed(self._model.weights[name]) else stored]
 
-    def _refusal(self, reason: str) -> ModelError:
-        return ModelError(
-            f"Cannot load {self._checkpoint.name}: {reason}. Use a complete, unquantized checkpoint and its config."
-        )
-
-
-class DummyWeights(WeightSource):
-    """Random weights, for a profile run. Matrices are of the type that the checkpoint stores."""
-
-    def __init__(self, model: MetaModel, stored_dtype: torch.dtype) -> None:
-        self.model = model
-        self._stored_dtype = stored_dtype
-
-    def read(self, names: Iterable[str]) -> Iterator[tuple[list[str], Tensor]]:
-        for name in names:
-            spec = self.model.weights[name]
-            shape = spec.stored_shape
-            if len(shape) > 1 and spec.dtype.is_floating_point:
-                yield [name], quick_noise(shape, shape[-1] ** -0.5, self._stored_dtype)
-            else:  # a norm's gain, or a bias
-                yield [name], torch.full(shape, spec.attribute == "weight", dtype=spec.dtype)
+    def _install(self, name: str, matrix: Matrix) -> None:
+        spec, role = self._model.weights[name], self._role(name)
+        module = spec.module
+        delattr(module, spec.attribute)
+        if role == "experts":
+            setattr(module, spec.attribute, matrix)
+        elif role == "embedding":  # the module stays, since many models scale what it looks up
+            module.matrix, module.weight = matrix, MatrixAsTensor(matrix)
+        else:
+            bias = cast(Tensor | None, module.bias)
+            linear = Linear(matrix, None if bias is None else bias.detach())
+            linear._forward_pre_hooks.update(module._forward_pre_hooks)
+            linear._forward_hooks.update(module._forward_hooks)
+            self._model.module.set_submodule(name.removesuffix(".weight"), linear)
 
 
-def quick_noise(shape: tuple[int, ...], scale: float, dtype: torch.dtype) -> Tensor:
-    """A short random run, repeated, which is far quicker than drawing it all. Its length is prime, so rows differ."""
-    size = math.prod(shape)
-    run = torch.randn(min(size, 16381), generator=torch.Generator().manual_seed(size)).mul_(scale).to(dtype)
-    return run.repeat(-(-size // max(1, len(run))))[:size].view(shape)
+def _is_stack(spec: WeightSpec) -> bool:
+    return spec.attribute in hf_experts.STACKS and len(spec.shape) == 3 and hf_experts.uses_interface(spec.module)
+
+
+def _stays_plain(name: str, spec: WeightSpec) -> bool:
+    """Biases and routers are small, and are never rounded."""
+    is_router = "router" in type(spec.module).__name__.lower() or name.endswith((".gate.weight", ".router.weight"))
+    return is_router or name.endswith("bias") or isinstance(spec.module, nn.Embedding)

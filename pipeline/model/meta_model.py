@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from ...comm.messages import Layers
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import UnsupportedError, as_unsupported
-from . import hf_attention
+from ..quantization.tensor import Weight
+from . import hf_attention, hf_experts
 from .config_checks import check_config, context_limit
 from .outer_model import OuterModel
 from .trace import Trace, trace_model
@@ -30,7 +31,7 @@ class WeightSlice(Protocol):
     @property
     def stored_shape(self) -> torch.Size: ...
 
-    def take(self, stored: Tensor) -> Tensor: ...
+    def take(self, stored: Weight) -> Weight: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,20 +126,13 @@ class MetaModel:
 
 
 def build_meta_model(
-    checkpoint: Checkpoint,
-    dtype: torch.dtype = torch.float32,
-    device: str | torch.device = "cpu",
-    experts: str | None = "eager",
+    checkpoint: Checkpoint, dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
 ) -> MetaModel:
-    """Refuses every model that can be seen, without its weights, not to work in stages.
-
-    `experts` is transformers' `experts_implementation`, or None for its own choice. Either way a config cannot ask for
-    a kernel to be downloaded.
-    """
+    """Refuses every model that can be seen, without its weights, not to work in stages."""
     name, architecture, device = checkpoint.name, checkpoint.config.model_type, torch.device(device)
     with as_unsupported(name, architecture), hf_attention.explaining_misuse(), torch.no_grad():
         check_config(checkpoint.config, checkpoint.trust_code)
-        model = _build_on_meta(checkpoint, dtype, experts)
+        model = _build_on_meta(checkpoint, dtype)
         layers_name, layer_list = _find_layers(model)
         _check_modules(model, layer_list)
         weights = _find_weights(model, dtype)
@@ -172,8 +166,9 @@ def build_meta_model(
     )
 
 
-def _build_on_meta(checkpoint: Checkpoint, dtype: torch.dtype, experts: str | None) -> PreTrainedModel:
+def _build_on_meta(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
     hf_attention.register()
+    hf_experts.register()
     config = copy.deepcopy(checkpoint.config)
     for part in (config, config.get_text_config()):
         for output in ("output_attentions", "output_hidden_states", "output_router_logits"):
@@ -185,7 +180,7 @@ def _build_on_meta(checkpoint: Checkpoint, dtype: torch.dtype, experts: str | No
             config,
             dtype=dtype,
             attn_implementation=hf_attention.IMPLEMENTATION,
-            experts_implementation=experts,
+            experts_implementation=hf_experts.IMPLEMENTATION,  # so a config cannot ask for a kernel to be downloaded
             trust_remote_code=checkpoint.trust_code,
         )
     model.eval()

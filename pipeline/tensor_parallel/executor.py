@@ -95,11 +95,11 @@ class ShardExecutor:
         group: ShardGroup,
         layers: Layers,
         options: StageOptions,
-        dummy_dtype: torch.dtype | None = None,
+        is_dummy: bool = False,
     ) -> None:
         """The shard processes start to load at once."""
         self._group = group
-        identity = identify(checkpoint) if dummy_dtype is None else None
+        identity = None if is_dummy else identify(checkpoint)
         self.processes = _start(group.size - 1)
         self.monitor = _Monitor(self.processes, group)
         with self.guard():
@@ -109,7 +109,6 @@ class ShardExecutor:
                     commit=checkpoint.commit,
                     trust_code=checkpoint.trust_code,
                     identity=identity,
-                    dummy_dtype=dummy_dtype,
                     layers=layers,
                     options=replace(options, device=group.platform.shard_device(rank)),
                     rank=rank,

@@ -31,8 +31,7 @@ class Load:
     model: str
     commit: str | None
     trust_code: bool
-    identity: Identity | None  # of the worker's checkpoint, which the shard's must have
-    dummy_dtype: torch.dtype | None  # instead, for a profile run: that of the random weights
+    identity: Identity | None  # of the worker's checkpoint, which the shard's must have. None for random weights
     layers: Layers
     options: StageOptions  # with the shard's own device
     rank: int
@@ -109,8 +108,8 @@ def _load(connection: Connection, load: Load) -> tuple[LocalStage, ShardGroup, R
     backend = load.options.create_backend(checkpoint, load.num_shards)
     backend.platform.activate()
     group, free_memory = ShardGroup(load.rank, backend.platform), backend.platform.free_memory()
-    if load.dummy_dtype is not None:
-        stage = load_dummy_stage(build_model(checkpoint), load.dummy_dtype, backend, load.layers, load.options)
+    if load.identity is None:
+        stage = load_dummy_stage(checkpoint, build_model(checkpoint), backend, load.layers, load.options)
     elif identify(checkpoint, busy) != load.identity:
         raise changed_error(f"A file of {checkpoint.name}")
     else:

@@ -48,7 +48,7 @@ class ModelChecks:
         from ...pipeline.backends.registry import create_platform
         from ...pipeline.checkpoint.checkpoint import Checkpoint
         from ...pipeline.memory_estimate import estimate
-        from ...pipeline.model.loader import CheckpointWeights
+        from ...pipeline.model.sources import open_weights
         from ...pipeline.model.meta_model import build_meta_model
         from ...pipeline.model.metadata import load_metadata
         from ...worker.model_manager import stage_options
@@ -60,7 +60,7 @@ class ModelChecks:
         platform = create_platform(torch.device("cuda" if on_gpu else "cpu"))
         estimate(checkpoint, stage_options(options, platform), [], options.tensor_parallel)  # refuses unusable options
         meta, layers = build_meta_model(checkpoint), options.layers or (0, count)
-        keys = CheckpointWeights(checkpoint, meta).tensor_names(meta.stage_weights(layers))
+        keys = open_weights(checkpoint, meta).tensor_names(meta.stage_weights(layers))
         checkpoint.check_access(keys)
         missing_bytes = checkpoint.missing_bytes(keys)
         self._most += missing_bytes

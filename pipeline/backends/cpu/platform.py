@@ -29,7 +29,6 @@ class CpuPlatform(Platform):
     draft_chunk_size = 32
     num_profile_decodes = 8
     min_step_timeout = 30.0
-    experts_implementation = "eager"
     collectives = "gloo"
     uses_host_memory = True
     is_async = False

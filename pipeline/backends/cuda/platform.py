@@ -36,7 +36,6 @@ class CudaPlatform(Platform):
     draft_chunk_size = 512
     num_profile_decodes = 32  # all its rows, since that is the kind of step that graphs replay
     min_step_timeout = 120.0  # a kernel may have to compile
-    experts_implementation = None
     collectives = "NCCL"
     uses_host_memory = False
     is_async = True

@@ -7,16 +7,15 @@ from torch import Tensor, nn
 
 from ...model.hf_attention import Attend, AttentionInputs
 from ...model.kv_cache import Batch, LayerCache
-from ...model.linear import LinearMethod
 from ...model.meta_model import MetaModel
 from ..base import Backend, BuiltRunner, LayerSpecs
 from .attention import AttentionMetadata, paged_attention
-from .int8 import Int8LinearMethod
+from .linear import ReferenceLinearMethod
 
 
 class ReferenceBackend(Backend):
     name = "reference"
-    linear_methods = {None: LinearMethod, "int8": Int8LinearMethod}  # noqa: RUF012
+    linear_method_type = ReferenceLinearMethod
 
     def build_runner(self, model: MetaModel, specs: LayerSpecs) -> BuiltRunner:
         runner = ReferenceRunner(model, min(specs), [model.layers[index] for index in specs])

@@ -8,7 +8,6 @@ from towline.pipeline.backends.cuda.runner import GraphRunner
 class FakeGpu(CudaPlatform):
     """A replay redoes the work, and so like a graph it sees only what is in the buffers that the work was given."""
 
-    experts_implementation = "eager"
     is_async = False
     peak, free = 0, 1 << 31
 

@@ -77,9 +77,9 @@ def test_measuring_downloads_no_weights_and_keeps_none(hub, llama, monkeypatch):
     missing_bytes = checkpoint.missing_bytes(checkpoint.tensor_files)
     layers = []
 
-    def load_dummy(model, *arguments):
+    def load_dummy(checkpoint, model, *arguments):
         layers.extend(map(weakref.ref, model.layers))
-        return load_dummy_stage(model, *arguments)
+        return load_dummy_stage(checkpoint, model, *arguments)
 
     monkeypatch.setattr(profiles, "load_dummy_stage", load_dummy)
     profile = measure(checkpoint, StageOptions(CPU), MEMORY)

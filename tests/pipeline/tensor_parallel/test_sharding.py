@@ -10,7 +10,7 @@ from tests.support.models import save_tiny_model
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError
 from towline.pipeline.memory_estimate import estimate
-from towline.pipeline.model.loader import CheckpointWeights
+from towline.pipeline.model.sources import open_weights
 from towline.pipeline.profile import measure
 from towline.pipeline.stage import LocalStage, StageOptions
 from towline.pipeline.tensor_parallel.executor import load_sharded_stage
@@ -25,7 +25,7 @@ OPTIONS = StageOptions(CPU, backend="reference", cache_tokens=64)
 def load_shard(checkpoint, rank):
     backend = OPTIONS.create_backend(checkpoint, 2)
     model = shard_model(backend.build_model(checkpoint), ShardGroup(rank, backend.platform))
-    return LocalStage(CheckpointWeights(checkpoint, model), backend, (0, 4), OPTIONS, lambda *_: None)
+    return LocalStage(open_weights(checkpoint, model), backend, (0, 4), OPTIONS, lambda *_: None)
 
 
 def test_a_shard_holds_only_its_slices_and_its_key_heads(tiny_model):

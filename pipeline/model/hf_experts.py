@@ -1,0 +1,55 @@
+"""The experts hook: a mixture's forward over a backend's matrices, registered with transformers' `ExpertsInterface`.
+
+The model's own code routes the rows and gates them. Nothing here loops over experts or waits for the device.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ExpertsInterface
+
+from .linear import Matrix
+
+IMPLEMENTATION = "towline"
+STACKS = ("gate_up_proj", "up_proj", "down_proj")  # as the interface names them
+
+
+def register() -> None:
+    ExpertsInterface.register(IMPLEMENTATION, _forward)
+
+
+def uses_interface(module: nn.Module) -> bool:
+    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate"))
+
+
+class ConcatenatedMatrix(Matrix):
+    """Stacks whose outputs follow each other."""
+
+    def __init__(self, parts: Sequence[Matrix]) -> None:
+        experts, _, inputs = parts[0].shape
+        super().__init__((experts, sum(part.shape[1] for part in parts), inputs), parts[0].dtype, parts[0].device)
+        self.parts: Any = nn.ModuleList(parts)
+
+    def multiply_by_expert(self, rows: Tensor, experts: Tensor) -> Tensor:
+        return torch.cat([part.multiply_by_expert(rows, experts) for part in self.parts], dim=-1)
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def project(name: str, rows: Tensor) -> Tensor:
+        matrix = getattr(module, name)
+        outputs: Tensor = matrix.multiply_by_expert(rows.to(matrix.dtype), top_k_index)
+        if module.has_bias:
+            outputs += nn.functional.embedding(top_k_index, getattr(module, f"{name}_bias"))
+        return outputs.flatten(0, 1)
+
+    if module.has_gate:
+        inner = module._apply_gate(project("gate_up_proj", hidden_states[:, None]))
+    else:
+        inner = module.act_fn(project("up_proj", hidden_states[:, None]))
+    outputs = project("down_proj", inner.unflatten(0, top_k_index.shape))
+    if getattr(module, "has_post_expert_norm", False):
+        outputs = module._apply_post_expert_norm(outputs, top_k_index.flatten())
+    weighted: Tensor = outputs.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+    return weighted.sum(dim=1).to(hidden_states.dtype)

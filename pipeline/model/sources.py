@@ -1,0 +1,10 @@
+"""Chooses the reader of a checkpoint's weights."""
+
+from ..checkpoint.checkpoint import Checkpoint
+from .hf_weights import HfWeights
+from .loader import WeightSource
+from .meta_model import MetaModel
+
+
+def open_weights(checkpoint: Checkpoint, model: MetaModel) -> WeightSource:
+    return HfWeights(checkpoint, model)
