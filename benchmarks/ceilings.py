@@ -19,10 +19,10 @@ def ceilings() -> dict[str, float]:
     layers = model.num_parameters(exclude_embeddings=True)
     # The better of stock torch and our own kernel counts, so that a share of the ceiling cannot flatter.
     square, large = torch.randn(2048, 2048), torch.ones(2**17, 2048, dtype=torch.bfloat16)
-    pack = PackedLinearMethod(square.device).create
-    small, streamed = pack(square.bfloat16(), None), pack(large, None)
-    flops = 2 * 2048**3 / _best_seconds([lambda: square @ square, lambda: small(square)], threads=2)
-    reads = [large.view(torch.float32).sum, lambda: streamed(square[:1])]
+    pack = PackedLinearMethod(square.device, torch.float32).create
+    small, streamed = pack(square.bfloat16()), pack(large)
+    flops = 2 * 2048**3 / _best_seconds([lambda: square @ square, lambda: small.multiply(square, None)], threads=2)
+    reads = [large.view(torch.float32).sum, lambda: streamed.multiply(square[:1], None)]
     one, two = (large.nbytes / _best_seconds(reads, threads) for threads in (1, 2))
     print(f"matmul {flops / 1e9:.0f} GFLOP/s on two cores; memory reads {one / 1e9:.1f} and {two / 1e9:.1f} GB/s")
 

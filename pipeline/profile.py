@@ -84,7 +84,7 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
     # A few models attend twice in a layer, which only a run shows.
     estimated = sum(estimator.cache_specs[index][0].bytes_per_token for index in range(*layers))
     actual = sum(cache.nbytes // len(cache.keys) for cache in local.cache)
-    kernels = f"{backend.name}, {dtype_name(backend.dtype)}, {backend.quantization or 'unquantised'}"
+    kernels = f"{backend.name}, {dtype_name(backend.precision)}, {backend.quantization or 'unquantised'}"
     return replace(
         profile,
         kv_bytes_per_token=profile.kv_bytes_per_token * actual // estimated,

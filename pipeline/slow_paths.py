@@ -1,9 +1,12 @@
 """Fallbacks: when a stage may do without a fast piece, and the record of those that it does without."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from .errors import ModelError, is_out_of_memory, summary
+
+Fast = TypeVar("Fast")
 
 
 class NoFastPath(Exception):
@@ -32,6 +35,22 @@ class SlowPaths:
             yield
         except Exception as error:
             self._notes[piece] = f"Not using {piece}, because {self.tolerate(piece, error)}. {otherwise}"
+
+    def attempt_layers(self, indices: Collection[int], made: str, make: Callable[[int], Fast]) -> dict[int, Fast]:
+        """`make` builds a layer's fast form and verifies it. The layers that are not so `made` are reported, once."""
+        fast, reasons = {}, {}
+        for index in indices:
+            try:
+                fast[index] = make(index)
+            except Exception as error:
+                reasons[index] = self.tolerate(f"the kernels for layer {index}", error)
+        if reasons:
+            first = min(reasons)
+            self.add(
+                f"{len(reasons)} of this stage's {len(indices)} layers are not {made}. "
+                f"Layer {first} is not, because {reasons[first]}."
+            )
+        return fast
 
     def tolerate(self, piece: str, error: Exception) -> str:
         """Why the piece is left out. Raises if it may not be."""

@@ -105,6 +105,7 @@ class LocalStage:
         for index in () if isinstance(weights, DummyWeights) else sorted(specs.keys() - fused):
             progress("loading", f"checking layer {index}")
             check_layer(model, index, specs[index], backend.platform)
+        backend.platform.release_memory()
         self._sizer = CacheSizer(
             model=model,
             layers=layers,

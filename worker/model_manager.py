@@ -145,11 +145,11 @@ class ManagedModel:
 
         backend, free = self._options.create_backend(checkpoint), platform.free_memory()
         self._profile = measure(checkpoint, self._options, min(free, options.max_memory or free), platform.num_shards)
-        dtype, bits = dtype_name(backend.dtype), options.activation_bits
+        dtype, bits = dtype_name(backend.precision), options.activation_bits
         exact = replace(identity, dtype=dtype, quantize=options.quantize, activation_bits=bits)
         # A dtype that the device would take anyway is the default, whether or not it was asked for. Through its alias,
         # such a worker can also serve beside one that had to ask for that dtype, as a CPU can beside a GPU in float32.
-        is_default = backend.dtype == platform.default_dtype(checkpoint)
+        is_default = backend.precision == platform.default_dtype(checkpoint)
         self.metadata = with_identity(metadata, replace(exact, dtype=None) if is_default else exact)
         self._measured = ModelStatus(
             self.metadata.fingerprint,

@@ -159,12 +159,13 @@ class Backend(ABC):
     num_scratch_blocks: ClassVar[int] = 0  # at the end of the KV cache, which no sequence may use
 
     def __init__(self, platform: Platform, dtype: torch.dtype, quantization: str | None, slow_paths: SlowPaths) -> None:
-        """`dtype` is that of the arithmetic and the activations."""
+        """`dtype` is that of the arithmetic and the activations. If it is int8, only quantised matmuls use that."""
         if quantization not in (None, *QUANTIZATIONS):
             known = " or ".join(f"--quantize {name}" for name in QUANTIZATIONS)
             raise ModelError(f"The quantization {quantization!r} is not known. Use {known}, or leave it out.")
         self.platform = platform
-        self.dtype = dtype
+        self.precision = dtype
+        self.dtype = dtype if dtype.is_floating_point else torch.float32
         self.quantization = quantization
         self.linear_method = self.linear_method_type(platform.device, dtype, quantization)
         self.slow_paths = slow_paths

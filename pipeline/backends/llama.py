@@ -65,20 +65,8 @@ def fuse_layers(
     model: MetaModel, indices: Collection[int], slow_paths: SlowPaths, fuse: Callable[[LlamaLayer], Fused]
 ) -> dict[int, Fused]:
     """`fuse` builds a layer's fast form and verifies it. The layers that are left out are reported, once."""
-    fused, reasons = {}, {}
     calls = probe_calls(model)
-    for index in indices:
-        try:
-            fused[index] = fuse(recognize(model, calls[index]))
-        except Exception as error:
-            reasons[index] = slow_paths.tolerate(f"the fused kernels for layer {index}", error)
-    if reasons:
-        first = min(reasons)
-        slow_paths.add(
-            f"{len(reasons)} of this stage's {len(indices)} layers are not fused. "
-            f"Layer {first} is not, because {reasons[first]}."
-        )
-    return fused
+    return slow_paths.attempt_layers(indices, "fused", lambda index: fuse(recognize(model, calls[index])))
 
 
 @torch.inference_mode()

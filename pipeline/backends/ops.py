@@ -1,11 +1,24 @@
 """Tensor operations whose quickest form depends on the device, for code that runs on any."""
 
+from collections.abc import Callable
+from typing import TypeVar, cast
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 _TOP_K_GROUP = 128
 _CACHED_LOGITS = 1 << 16  # noise takes many passes over its rows, so a CPU works on as many as stay in its cache
+
+Method = TypeVar("Method", bound=Callable[..., Tensor])
+
+
+def traceable(method: Method) -> Method:
+    """A backend that traces a layer sees this method of a tensor as one operation, and does not look inside it."""
+    wrapped = wrap_torch_function(lambda self, tensor, *others: (tensor,))(method)
+    vars(wrapped)["is_traceable"] = True
+    return cast(Method, wrapped)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -11,7 +11,7 @@ from .cpu.platform import CpuPlatform
 from .cuda.platform import CudaPlatform
 from .reference.backend import ReferenceBackend
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.int8}
 
 
 def create_platform(device: torch.device, num_stages: int = 1, num_shards: int = 1) -> Platform:
@@ -26,6 +26,10 @@ def create_backend(
         raise ModelError(f"The dtype {dtype!r} is not known. Use --dtype auto, {', '.join(DTYPES)}.")
     chosen = DTYPES.get(dtype) or platform.default_dtype(checkpoint)
     slow_paths = SlowPaths(strict=name != "auto")
+    if chosen == torch.int8:
+        is_native = name != ReferenceBackend.name and platform.uses_host_memory
+        if why := why_no_kernels(chosen) if is_native else "only the cpu backend has such kernels":
+            raise ModelError(f"Cannot use --dtype int8, because {why}. For int8 weights, use --quantize int8.")
     if name == ReferenceBackend.name:
         return ReferenceBackend(platform, chosen, quantize, slow_paths)
     native = _native_backend(platform, chosen)

@@ -12,6 +12,7 @@ from torch._C._distributed_c10d import TCPStore  # only here do type checkers fi
 
 from ...comm.process_group import FORMING_LIMIT, open_store
 from ..backends.base import Platform
+from ..backends.ops import traceable
 from ..errors import ShardLost, summary
 
 _LOOPBACK = "127.0.0.1"
@@ -70,6 +71,7 @@ class ShardGroup:
         finally:
             self.countdown = None
 
+    @traceable
     def all_reduce(self, part: Tensor) -> Tensor:
         """The sum of every shard's part, which it may overwrite. All get the same bits."""
         if self._stepping:

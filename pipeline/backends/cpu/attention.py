@@ -12,22 +12,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ....comm.frames import BLOCK_SIZE, Span
-from .jit.compiler import Partition
-from .jit.functions import divide_up, exp, fma, fold, maximum, minimum, sqrt, total, zeros
+from ...model.hf_attention import AttentionInputs
+from ...slow_paths import NoFastPath
+from .jit.compiler import Call, Partition, Slot
+from .jit.functions import divide_up, exp, fma, fold, maximum, minimum, tanh, total, zeros
 from .jit.language import Pointer, Value, Variable, constant, local_array, loop, select, when
 from .jit.target import Target
 
-MAX_GROUP_FLOATS = 4096  # in the queries that share a KV head, which are kept on the stack
+_MAX_GROUP_FLOATS = 4096  # in the queries that share a KV head, which are kept on the stack
 RUN = 32  # most rows of one span that attend together, and so read the cache once between them
 
 ROW_WORDS = 3
 _POSITION, _BLOCK_TABLE, _RUN = range(ROW_WORDS)
-NO_WINDOW = 1 << 30
+_NO_WINDOW = 1 << 30
 _CHUNK = 128  # keys
 _MASKED = -1e30
 
@@ -38,11 +42,33 @@ class AttentionShape:
 
     num_heads: int
     num_kv_heads: int
-    head_dim: int
+    key_dim: int
+    value_dim: int
 
     @property
     def group_size(self) -> int:
         return self.num_heads // self.num_kv_heads
+
+
+@dataclass(frozen=True)
+class Attention:
+    """All of a call of attention but its rows."""
+
+    shape: AttentionShape
+    scale: float
+    window: int | None = None  # positions that a row sees, its own included
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+    @classmethod
+    def of(cls, inputs: AttentionInputs) -> "Attention":
+        shape = AttentionShape(inputs.query.shape[1], inputs.key.shape[1], inputs.key.shape[2], inputs.value.shape[2])
+        if shape.group_size * max(shape.key_dim, shape.value_dim) > _MAX_GROUP_FLOATS:
+            raise NoFastPath("too many of its heads share one KV head")
+        if inputs.query.shape[2] != shape.key_dim or shape.num_heads % shape.num_kv_heads:
+            raise NoFastPath("its queries do not fit its keys")
+        sinks = None if inputs.sinks is None else inputs.sinks.detach().float().reshape(shape.num_heads).contiguous()
+        return cls(shape, float(inputs.scale), inputs.window, inputs.softcap and float(inputs.softcap), sinks)
 
 
 class AttentionMetadata:
@@ -85,52 +111,51 @@ class _RowMetadata:
         self._shape = shape
 
     def page(self, head: Value, position: Value) -> Value:
-        """Where a head's part of the block that holds a position of this sequence starts, in keys and in values."""
-        return (self._block_tables[position // BLOCK_SIZE] * self._shape.num_kv_heads + head) * (
-            BLOCK_SIZE * self._shape.head_dim
-        )
+        """Where a head's part of the block that holds a position of this sequence starts, in whole keys or values."""
+        return (self._block_tables[position // BLOCK_SIZE] * self._shape.num_kv_heads + head) * BLOCK_SIZE
 
 
-def rotate_and_store(
+class Heads(NamedTuple):
+    """Where the rows' queries, keys, values or results are."""
+
+    data: Tensor | Slot
+    stride: int
+
+
+def attention_calls(
+    attention: Attention, table: Tensor | Slot, cache: Sequence[Tensor | Slot], heads: Sequence[Heads]
+) -> list[Call]:
+    """`cache` is the keys and the values. `heads` are the queries, keys, values and results."""
+    (query, key, value, out), shape = heads, attention.shape
+    limits = attention.scale, min(attention.window or _NO_WINDOW, _NO_WINDOW), attention.softcap, attention.sinks
+    return [
+        Call(_store, shape, table, *cache, *key, *value),
+        Call(_attend, shape, table, *cache, *query, *out, *limits),
+    ]
+
+
+def _store(
     partition: Partition,
     shape: AttentionShape,
     table: Pointer,
     key_cache: Pointer,
     value_cache: Pointer,
-    qkv: Pointer,
-    stride: Value,
-    key_column: Value,
-    value_column: Value,
-    cos: Pointer,
-    sin: Pointer,
-    query_norm: Pointer | None,
-    key_norm: Pointer | None,
-    eps: Value,
+    keys: Pointer,
+    key_stride: Value,
+    values: Pointer,
+    value_stride: Value,
 ) -> None:
-    """Applies rotary positions, and writes keys and values to the cache.
-
-    Queries are rotated in place. The norms are RMSNorm weights for one head, applied first.
-    """
-    width, half = shape.head_dim, shape.head_dim // 2
-    key = local_array(key_cache.dtype, width)
-
-    def rotated(head: Pointer, norm: Pointer | None, index: Value) -> Value:
-        x = head.load(width) if norm is None else _normed(head, width, eps) * norm.load(width)
-        turned = x.take([*range(half, width), *range(half)]) * constant([-1.0] * half + [1.0] * half, torch.float32)
-        return fma(x, (cos + index * width).load(width), turned * (sin + index * width).load(width))
-
-    for index in loop(*partition.bounds(partition.rows)):
-        row, queries = _RowMetadata(table, index, shape), qkv + index * stride
-        for head in loop(0, shape.num_heads):
-            (queries + head * width).store(rotated(queries + head * width, query_norm, index))
-        slot = row.position % BLOCK_SIZE
-        for head in loop(0, shape.num_kv_heads):
-            page = row.page(head, row.position)
-            key.store(_saturated(rotated(queries + key_column + head * width, key_norm, index), key_cache.dtype))
-            for element in loop(0, width):
-                key_cache[page + element * BLOCK_SIZE + slot] = key[element]
-            value = (queries + value_column + head * width).load(width)
-            value_cache[page + slot * width] = _saturated(value, value_cache.dtype)
+    """A head goes to the thread that attends to it in a decode, whose cache then holds it."""
+    key = local_array(key_cache.dtype, shape.key_dim)
+    for turn in loop(partition.part, partition.rows * shape.num_kv_heads, partition.parts):
+        index, head = turn // shape.num_kv_heads, turn % shape.num_kv_heads
+        row = _RowMetadata(table, index, shape)
+        page, slot = row.page(head, row.position), row.position % BLOCK_SIZE
+        key.store(_saturated((keys + index * key_stride + head * shape.key_dim).load(shape.key_dim), key_cache.dtype))
+        for element in loop(0, shape.key_dim):
+            key_cache[page * shape.key_dim + element * BLOCK_SIZE + slot] = key[element]
+        value = (values + index * value_stride + head * shape.value_dim).load(shape.value_dim)
+        value_cache[(page + slot) * shape.value_dim] = _saturated(value, value_cache.dtype)
 
 
 def _saturated(x: Value, dtype: torch.dtype) -> Value:
@@ -138,40 +163,35 @@ def _saturated(x: Value, dtype: torch.dtype) -> Value:
     return x if dtype == x.dtype else minimum(maximum(x, -largest), largest).to(dtype)
 
 
-def _normed(head: Pointer, width: int, eps: Value) -> Value:
-    lanes = math.gcd(width, 16)
-    strips = [(head + start).load(lanes) for start in range(0, width, lanes)]
-    squares = sum((strip * strip for strip in strips[1:]), strips[0] * strips[0])
-    return head.load(width) * (1.0 / sqrt(total(squares) / float(width) + eps))
-
-
-def attend(
+def _attend(
     partition: Partition,
     shape: AttentionShape,
     table: Pointer,
     keys: Pointer,
     values: Pointer,
-    qkv: Pointer,
+    queries: Pointer,
     stride: Value,
     out: Pointer,
+    out_stride: Value,
     scale: Value,
     window: Value,
+    softcap: Value | None,
+    sinks: Pointer | None,
 ) -> None:
-    """A row sees the last `window` positions, its own included."""
     tile = partition.target.tile
     decode_tile = math.ceil(shape.group_size / math.ceil(shape.group_size / tile))
     turn = Variable(constant(0))
     for index in loop(0, partition.rows):
         row = _RowMetadata(table, index, shape)
         for head in loop(0, select(row.run > 0, constant(shape.num_kv_heads), 0)):
-            columns = head * (shape.group_size * shape.head_dim)
+            first = head * shape.group_size
             with when((turn.value % partition.parts).equals(partition.part)):
                 for applies, height in ((row.run.equals(1), decode_tile), (row.run > 1, tile)):
                     with when(applies):
-                        run = _Run(partition.target, shape, row, head, window, height)
-                        run.gather(qkv + index * stride + columns, stride, scale)
+                        run = _Run(partition.target, shape, row, head, window, softcap, height)
+                        run.gather(queries + index * stride + first * shape.key_dim, stride, scale, sinks)
                         run.attend(keys, values)
-                        run.scatter(out + index * (shape.num_heads * shape.head_dim) + columns)
+                        run.scatter(out + index * out_stride + first * shape.value_dim, out_stride)
             turn.value += 1
 
 
@@ -179,27 +199,36 @@ class _Run:
     """The queries of one run that share a KV head, numbered row by row, and worked on `height` at a time."""
 
     def __init__(
-        self, target: Target, shape: AttentionShape, row: _RowMetadata, head: Value, window: Value, height: int
+        self,
+        target: Target,
+        shape: AttentionShape,
+        row: _RowMetadata,
+        head: Value,
+        window: Value,
+        softcap: Value | None,
+        height: int,
     ) -> None:
         self._target, self._shape, self._row, self._head = target, shape, row, head
-        self._window, self._height = window, height
+        self._window, self._softcap, self._height = window, softcap, height
         self._count = row.run * shape.group_size
         room = RUN * shape.group_size + height
-        self._queries = local_array(torch.float32, room * shape.head_dim)
-        self._sums = local_array(torch.float32, room * shape.head_dim)  # of values, weighted
+        self._queries = local_array(torch.float32, room * shape.key_dim)
+        self._sums = local_array(torch.float32, room * shape.value_dim)  # of values, weighted
         self._totals = local_array(torch.float32, room * target.lanes)  # of weights
         self._maxima = local_array(torch.float32, room)  # the highest score so far, which weights are relative to
         self._scores = local_array(torch.float32, height * _CHUNK)
 
-    def gather(self, source: Pointer, stride: Value, scale: Value) -> None:
-        group, width, lanes = self._shape.group_size, self._shape.head_dim, self._target.lanes
+    def gather(self, source: Pointer, stride: Value, scale: Value, sinks: Pointer | None) -> None:
+        """A sink is a first score, with a weight of 1 and no value."""
+        group, width, lanes = self._shape.group_size, self._shape.key_dim, self._target.lanes
         for query in loop(0, divide_up(self._count, self._height) * self._height):
             real = minimum(query, self._count - 1)  # copies of the last query fill the last tile
             values = (source + real // group * stride + real % group * width).load(width)
             (self._queries + query * width).store(values * scale)
-            (self._sums + query * width).store(zeros(width))
-            (self._totals + query * lanes).store(zeros(lanes))
-            self._maxima[query] = constant(_MASKED, torch.float32)
+            self._sums[query * self._shape.value_dim] = zeros(self._shape.value_dim)
+            self._totals[query * lanes] = constant([float(sinks is not None)] + [0.0] * (lanes - 1), torch.float32)
+            sink = constant(_MASKED, torch.float32) if sinks is None else sinks[self._head * group + real % group]
+            self._maxima[query] = sink
 
     def attend(self, keys: Pointer, values: Pointer) -> None:
         for chunk in loop(self._oldest(constant(0)) // _CHUNK * _CHUNK, self._row.position + self._row.run, _CHUNK):
@@ -212,11 +241,11 @@ class _Run:
                         self._softmax(first + offset, self._scores + offset * _CHUNK, start, stop)
                     self._add_values(values, first, start, stop)
 
-    def scatter(self, out: Pointer) -> None:
-        group, width, lanes = self._shape.group_size, self._shape.head_dim, self._target.lanes
+    def scatter(self, out: Pointer, stride: Value) -> None:
+        group, width, lanes = self._shape.group_size, self._shape.value_dim, self._target.lanes
         for query in loop(0, self._count):
             factor = 1.0 / total((self._totals + query * lanes).load(lanes))
-            address = out + (query // group * self._shape.num_heads + query % group) * width
+            address = out + query // group * stride + query % group * width
             address.store((self._sums + query * width).load(width) * factor)
 
     def _position(self, query: Value) -> Value:
@@ -227,16 +256,16 @@ class _Run:
 
     def _score(self, keys: Pointer, values: Pointer, first: Value, start: Value, stop: Value) -> None:
         """Dot products with whole blocks of keys. Unwritten slots give garbage, which `_softmax` masks."""
-        width, panel = self._shape.head_dim, self._target.panel
+        width, panel = self._shape.key_dim, self._target.panel
         queries, unroll = self._queries + first * width, math.gcd(width, 4)
         for key in loop(start // panel * panel, stop, panel):
             positions = [minimum(key + offset, stop - 1) for offset in range(0, panel, BLOCK_SIZE)]
             pages = [self._row.page(self._head, position) for position in positions]
-            blocks = [keys + page for page in pages]
+            blocks = [keys + page * width for page in pages]
             # Blocks lie anywhere, so the processor cannot guess what is needed next: these values, and the next keys.
             end = self._row.position + self._row.run - 1
-            upcoming = [values + page for page in pages]
-            upcoming += [keys + self._row.page(self._head, minimum(position + panel, end)) for position in positions]
+            upcoming = [values + page * self._shape.value_dim for page in pages]
+            upcoming += [keys + self._row.page(self._head, minimum(each + panel, end)) * width for each in positions]
             sums = [[Variable(zeros(BLOCK_SIZE)) for _ in blocks] for _ in range(self._height)]
             for base in loop(0, width, unroll):
                 for element in (base + offset for offset in range(unroll)):
@@ -249,11 +278,12 @@ class _Run:
                             cell.value = fma(factor, vector, cell.value)
             for query, cells in enumerate(sums):
                 for offset, cell in enumerate(cells):
-                    (self._scores + key % _CHUNK + (query * _CHUNK + offset * BLOCK_SIZE)).store(cell.value)
+                    score = cell.value if self._softcap is None else tanh(cell.value / self._softcap) * self._softcap
+                    self._scores[key % _CHUNK + (query * _CHUNK + offset * BLOCK_SIZE)] = score
 
     def _softmax(self, query: Value, scores: Pointer, start: Value, stop: Value) -> None:
         """Turn a query's scores into weights, and shrink what it has summed so far if its maximum has risen."""
-        width, lanes = self._shape.head_dim, self._target.lanes
+        width, lanes = self._shape.value_dim, self._target.lanes
         oldest, newest = self._oldest(query).to(torch.int32), self._position(query).to(torch.int32)
 
         def masked(key: Value, visible: Value, hidden: float) -> Value:
@@ -279,13 +309,16 @@ class _Run:
 
     def _add_values(self, values: Pointer, first: Value, start: Value, stop: Value) -> None:
         """Reads no slot from `stop` on: a zero weight would not hide a NaN there."""
-        width = self._shape.head_dim
+        width = self._shape.value_dim
         lanes = math.gcd(width, self._target.panel)
         for column in loop(0, width, lanes):
             sums_at = [self._sums + (first * width + column) + query * width for query in range(self._height)]
             sums = [Variable(address.load(lanes)) for address in sums_at]
             for block in loop(start // BLOCK_SIZE * BLOCK_SIZE, stop, BLOCK_SIZE):
-                page, weights = values + self._row.page(self._head, block) + column, self._scores + block % _CHUNK
+                page, weights = (
+                    values + self._row.page(self._head, block) * width + column,
+                    self._scores + block % _CHUNK,
+                )
                 for slot in loop(maximum(start - block, 0), minimum(stop - block, BLOCK_SIZE)):
                     value = (page + slot * width).load(lanes).to(torch.float32)
                     for query, cell in enumerate(sums):

@@ -1,251 +1,298 @@
-"""The matmul kernel over packed weights, and the kernels that pack its input rows.
+"""The matmul kernel over packed weights, dense or grouped by expert, and the kernel that packs its input rows.
 
-Every output is summed over its inputs in order, whatever the tile or the thread, so a row's result does not depend on
-the rows beside it, to the last bit.
+Every output is summed over its inputs in one order, whatever the tile or the thread, so a row's result does not depend
+on the rows beside it, to the last bit.
 
-Input rows are divided evenly into tiles. A tile holds the first `STRIP` inputs of each of its rows, then the next, so
-that the matmul reads it from start to end. A norm or an activation is applied on the way, which saves a pass.
+A *panel* is the weights of `Target.panel` outputs. A *pair* is a row and one of the experts that it visits. Pairs are
+sorted by expert, and each expert's are divided evenly into *tiles*. A dense matrix is one expert that all rows visit.
 """
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from .jit.compiler import Call, Partition
-from .jit.functions import divide_up, exp, fma, maximum, minimum, sqrt, total, zeros
-from .jit.language import Pointer, Value, Variable, constant, in_register, local_array, loop, when
+from ...quantization.tensor import QuantizedTensor
+from .jit.compiler import Call, Partition, Slot
+from .jit.functions import as_index, divide_up, maximum, minimum
+from .jit.language import Index, Pointer, Value, constant, local_array, loop, vector, when
 from .jit.target import Target
 
-STRIP = 8  # inputs that one turn of the innermost loop takes
-STREAMS = 4  # a core reads memory a fifth faster from several places at once
+STRIP = 8  # inputs that a `Reader` gives
+CACHE_LINE = 64
 
-_LINE = 64
-_LEAD = 2048  # bytes by which prefetching stays ahead of reading
 _BAND_BYTES = 400_000  # of input rows, which stay in the second-level cache while the weights stream past
 _BAND_TILES = 4  # at least, or streaming the weights again for each band would cost more than it saves
 
 Reader = Callable[[Value], Value]  # from a column to the strip of one row that starts there
-# The axes of a weight matrix as it is cut for packing. A panel's outputs are two vectors, its halves.
-PANEL, HALF, LANE, STRIP_AXIS, STREAM, INPUT = range(6)
+Count = TypeVar("Count", int, Value)
 
 
-@dataclass(frozen=True)
-class WeightFormat:
-    """All that the matmul knows of a kind of weight. Kernels are compiled for each subclass.
+class RowFormat(ABC):
+    """How input rows are laid out in a tile. Subclasses are frozen records, and kernels are compiled for each."""
 
-    This base keeps 16-bit and 32-bit floats exactly as stored, and sums in float32.
-    """
+    @abstractmethod
+    def row_bytes(self, width: Count) -> Count: ...
 
-    input_dtype = torch.float32  # of packed rows
-    sum_dtype = torch.float32  # of one lane of sums, and of the inputs that are broadcast to it
-    cache_dtype = torch.float32  # of a fused layer's keys and values
-    has_scales = False  # one for each output, and one for each input row
+    @abstractmethod
+    def pack(self, read: Reader, width: Value, tile: Pointer, height: Value, row: Value) -> None:
+        """In a kernel: writes one of a tile's rows."""
 
-    def packed_dtype(self, stored: torch.dtype) -> torch.dtype:
-        return stored
-
-    def encode(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Some of a matrix's rows in the packed dtype, and their scales."""
-        return rows, None
-
-    def axes(self, dtype: torch.dtype) -> tuple[int, ...]:
-        """The order in which `load` expects the weights of one stream's part of a strip."""
-        # In bfloat16 a lane holds two outputs' weights, so that a shift and a mask widen them.
-        return (INPUT, LANE, HALF) if dtype == torch.bfloat16 else (INPUT, HALF, LANE)
-
-    def convert_row(self, read: Reader, width: Value, scale: Pointer) -> Reader:
-        """In a kernel: from a row in float32 to that row in `input_dtype`. It stores the row's scale, if any."""
-        return read
-
-    def load(self, weights: Pointer, lanes: int) -> list[Value]:
-        """In a kernel: a panel's two halves of weights, for as many inputs as one `sum_dtype` holds."""
-        if weights.dtype == torch.bfloat16:
-            pairs = weights.view(torch.int32).load(lanes)
-            return [(pairs << 16).view(torch.float32), (pairs & -0x10000).view(torch.float32)]
-        return [(weights + half * lanes).load(lanes).to(torch.float32) for half in range(2)]
-
-    def accumulate(self, target: Target, inputs: Value, weights: Value, sums: Value) -> Value:
-        return fma(inputs, weights, sums)
+    def max_height(self, target: Target) -> int:
+        return target.tile
 
 
-@dataclass(frozen=True)
-class PackedMatrix:
-    """Weights as (stream, panel, strip, two inputs by `Target.panel` outputs).
+@dataclass(frozen=True, kw_only=True)
+class Tile:
+    """In a kernel: a tile of packed rows, and the matrix that it meets. Pointers count bytes."""
 
-    Stream 0 holds the first two inputs of every strip, stream 1 the next two, and so on.
-    """
-
-    panels: torch.Tensor
-    scales: torch.Tensor | None
-    bias: torch.Tensor
-    in_features: int
-    out_features: int
-    format: WeightFormat
     target: Target
+    rows: Pointer
+    width: Value
+    weights: Pointer
+    num_panels: Value
+    # Each panel is visited once for every tile of a band.
+    visit: Value
+    num_visits: Value
+
+
+class WeightFormat(ABC):
+    """All that the matmul knows of a kind of weight. Kernels are compiled for each, so it is a frozen record."""
+
+    # The places in a matrix from which a thread takes panels at once. A core reads memory faster from several.
+    num_streams: ClassVar[int] = 1
 
     @property
-    def padded_out_features(self) -> int:
-        return len(self.bias)
+    @abstractmethod
+    def rows(self) -> RowFormat: ...
+
+    @abstractmethod
+    def panel_bytes(self, target: Target, width: int) -> int: ...
+
+    @abstractmethod
+    def store(self, target: Target, weight: Tensor | QuantizedTensor, matrix: Tensor, first_panel: int) -> None:
+        """Packs some whole panels into a matrix's bytes."""
+
+    @abstractmethod
+    def sum_tile(self, tile: Tile, height: Index, panels: list[Value], sums: Pointer) -> None:
+        """In a kernel: the innermost loops, which leave [height, panels, `Target.panel`] in `sums`."""
+
+    @abstractmethod
+    def decode_panel(self, tile: Tile, panel: Value, emit: Callable[[Value, list[Value]], None]) -> None:
+        """In a kernel: emits each input with the panel's two vectors of weights for it. The tile has no rows."""
+
+    def shapes(self, target: Target, height: Value) -> Iterator[tuple[Index, int]]:
+        """In a kernel: branches to code for this height, and gives it with the number of panels to sum at once."""
+        for unrolled in range(1, target.tile + 1):
+            with when(height.equals(unrolled)):
+                fit = target.tile // unrolled
+                yield unrolled, min(self.num_streams, 1 << fit.bit_length() - 1)
 
 
-class Matmul:
-    """Builds the two kernel calls that make a matrix product, and owns the packed rows between them."""
-
-    def __init__(self, format: WeightFormat, num_rows: int, width: int) -> None:
-        self._format = format
-        self._tiles = torch.empty(num_rows * width, dtype=format.input_dtype)
-        self._scales = torch.empty(num_rows, dtype=torch.float32)
-
-    def pack(self, source: torch.Tensor, through: Callable[..., Reader], *extras: torch.Tensor | float) -> Call:
-        """Packs rows, through `unchanged`, `rms_normed` or `silu_gated`, which is given the `extras`."""
-        rows = source.shape[1], source, source.stride(0)
-        return Call(_pack_rows, self._format, self._tiles, self._scales, through, *rows, *extras)
-
-    def multiply(self, matrix: PackedMatrix, out: torch.Tensor, add: bool = False) -> Call:
-        """Writes or adds the product of the rows last packed to `out`, which has room for whole panels."""
-        assert out.shape[1] == matrix.padded_out_features and matrix.format == self._format
-        rows = self._tiles, self._scales, matrix.in_features
-        weights = matrix.panels, matrix.scales, matrix.bias, matrix.padded_out_features
-        return Call(_multiply, self._format, *rows, *weights, out, out.stride(0), int(add))
+@dataclass(frozen=True, eq=False)
+class PackedWeights:
+    data: Tensor  # uint8 [experts, bytes]
+    permutation: Tensor | None  # int32 [experts, inputs]
+    in_features: int
+    padded_out_features: int
+    format: WeightFormat
 
 
-def unchanged(source: Pointer, offset: Value, width: Value) -> Reader:
-    return lambda column: (source + offset + column).load(STRIP)
+class Rows(NamedTuple):
+    """Where each pair's floats are."""
+
+    data: Tensor | Slot
+    row_stride: int
+    pair_stride: int = 0  # between the pairs of one row
 
 
-def rms_normed(source: Pointer, offset: Value, width: Value, weight: Pointer, eps: Value) -> Reader:
-    values, squares = source + offset, Variable(zeros(STRIP))
-    for column in loop(0, width, STRIP):
-        strip = (values + column).load(STRIP)
-        squares.value = fma(strip, strip, squares.value)
-    factor = 1.0 / sqrt(total(squares.value) / width.to(torch.float32) + eps)
-    return lambda column: (values + column).load(STRIP) * factor * (weight + column).load(STRIP)
+class Routing(NamedTuple):
+    """Which pairs go to which expert."""
+
+    table: Tensor | Slot  # int64: each expert's first place and the last one's end, and then the pair at each place
+    num_experts: int
+    top_k: int
 
 
-def silu_gated(source: Pointer, offset: Value, width: Value, up: Pointer) -> Reader:
-    """SiLU of the source, times `up`, which has the same stride."""
+def dense_table(max_rows: int) -> Tensor:
+    return torch.cat([torch.tensor([0, max_rows]), torch.arange(max_rows)])
 
-    def read(column: Value) -> Value:
-        gate = (source + (offset + column)).load(STRIP)
-        return gate / (1.0 + exp(0.0 - gate)) * (up + (offset + column)).load(STRIP)
 
-    return read
+def sort_call(routing: Routing, experts: Rows) -> Call:
+    """Fills the table from each pair's expert, which is given as a float."""
+    return Call(_sort_pairs, *routing, *experts)
+
+
+def pack_call(weights: PackedWeights, routing: Routing, source: Rows, tiles: Tensor | Slot) -> Call:
+    """`tiles` has `row_bytes` for each pair."""
+    return Call(_pack_rows, weights.format.rows, tiles, weights.in_features, weights.permutation, *routing, *source)
+
+
+def multiply_call(weights: PackedWeights, routing: Routing, tiles: Tensor | Slot, out: Rows) -> Call:
+    """`out` has room for whole panels."""
+    matrix = weights.data, weights.data.stride(0), weights.in_features, weights.padded_out_features
+    return Call(_multiply, weights.format, tiles, *matrix, *routing, *out)
+
+
+def lookup_call(weights: PackedWeights, ids: Slot, out: Slot) -> Call:
+    """Decodes the weights of some outputs, with their inputs in the stored order."""
+    return Call(_lookup, weights.format, weights.data, weights.in_features, weights.padded_out_features, ids, out)
+
+
+def _sort_pairs(
+    partition: Partition,
+    table: Pointer,
+    num_experts: Value,
+    top_k: Value,
+    experts: Pointer,
+    row_stride: Value,
+    pair_stride: Value,
+) -> None:
+    """A counting sort, on one thread."""
+
+    def expert_of(pair: Value) -> Value:
+        return as_index(experts[pair // top_k * row_stride + pair % top_k * pair_stride], num_experts)
+
+    with when(partition.part.equals(0)):
+        for expert in loop(0, num_experts + 1):
+            table[expert] = constant(0)
+        for pair in loop(0, partition.rows * top_k):
+            table[expert_of(pair)] += 1
+        for expert in loop(0, num_experts):
+            table[expert + 1] += table[expert]
+        for pair in loop(0, partition.rows * top_k):  # each expert's end moves down to its start
+            expert = expert_of(pair)
+            table[expert] -= 1
+            table[num_experts + 1 + table[expert]] = pair
+
+
+class _Group:
+    """In a kernel: one expert's pairs."""
+
+    def __init__(self, order: Pointer, top_k: Value, expert: Value, start: Value, count: Value, height: int) -> None:
+        self.expert, self.num_tiles = expert, divide_up(count, height)
+        self._order, self._top_k, self._start, self._count = order, top_k, start, count
+
+    def tile(self, index: Value) -> tuple[Value, Value]:
+        """Its first place and its height."""
+        first = index * self._count // self.num_tiles
+        return self._start + first, (index + 1) * self._count // self.num_tiles - first
+
+    def offset(self, place: Value, row_stride: Value, pair_stride: Value) -> Value:
+        pair = self._order[place]
+        return pair // self._top_k * row_stride + pair % self._top_k * pair_stride
+
+
+def _groups(
+    partition: Partition, rows: RowFormat, table: Pointer, num_experts: Value, top_k: Value
+) -> Iterator[_Group]:
+    for expert in loop(0, num_experts):
+        count = minimum(table[expert + 1], partition.rows * top_k) - table[expert]
+        with when(count > 0):
+            order, height = table + num_experts + 1, rows.max_height(partition.target)
+            yield _Group(order, top_k, expert, table[expert], count, height)
 
 
 def _pack_rows(
     partition: Partition,
-    format: WeightFormat,
+    rows: RowFormat,
     tiles: Pointer,
-    scales: Pointer,
-    through: Callable[..., Reader],
     width: Value,
+    permutation: Pointer | None,
+    table: Pointer,
+    num_experts: Value,
+    top_k: Value,
     source: Pointer,
-    stride: Value,
-    *extras: Pointer | Value,
+    row_stride: Value,
+    pair_stride: Value,
 ) -> None:
-    start, stop = partition.bounds(partition.rows)
-    for tile in loop(0, _count_tiles(partition)):
-        first, height = _tile_rows(partition, tile)
-        for row in loop(maximum(first, start), minimum(first + height, stop)):
-            read, packed = through(source, row * stride, width, *extras), tiles + first * width + (row - first) * STRIP
-            read = format.convert_row(read, width, scales + row)
-            for column in loop(0, width, STRIP):
-                (packed + column * height).store(read(column))
+    def reader(row: Pointer, expert: Value) -> Reader:
+        if permutation is None:
+            return lambda column: (row + column).load(STRIP)
+        order = permutation + expert * width
+        return lambda column: vector([row[order[column + lane]] for lane in range(STRIP)])
 
-
-def _count_tiles(partition: Partition) -> Value:
-    return divide_up(partition.rows, partition.target.tile)
-
-
-def _tile_rows(partition: Partition, tile: Value) -> tuple[Value, Value]:
-    """A tile's first row and its height."""
-    first = tile * partition.rows // _count_tiles(partition)
-    return first, (tile + 1) * partition.rows // _count_tiles(partition) - first
+    start, stop = partition.bounds(partition.rows * top_k)
+    for group in _groups(partition, rows, table, num_experts, top_k):
+        for index in loop(0, group.num_tiles):
+            first, height = group.tile(index)
+            for place in loop(maximum(first, start), minimum(first + height, stop)):
+                read = reader(source + group.offset(place, row_stride, pair_stride), group.expert)
+                rows.pack(read, width, tiles + first * rows.row_bytes(width), height, place - first)
 
 
 def _multiply(
     partition: Partition,
     format: WeightFormat,
     tiles: Pointer,
-    row_scales: Pointer,
-    inputs: Value,
     weights: Pointer,
-    column_scales: Pointer | None,
-    bias: Pointer,
+    expert_bytes: Value,
+    width: Value,
     outputs: Value,
+    table: Pointer,
+    num_experts: Value,
+    top_k: Value,
     out: Pointer,
-    stride: Value,
-    add: Value,
+    row_stride: Value,
+    pair_stride: Value,
 ) -> None:
-    """Threads share the panels out between them, so each weight is read by one core."""
-    target, num_tiles = partition.target, _count_tiles(partition)
-    first_panel, end_panel = partition.bounds(outputs // target.panel)
-    band_tiles = maximum(constant(_BAND_BYTES) // (inputs * target.tile * tiles.dtype.itemsize), _BAND_TILES)
-    bands = divide_up(num_tiles, band_tiles)
-    sums = local_array(torch.float32, target.tile * target.panel)
-    for band in loop(0, bands):
-        first_tile, end_tile = band * num_tiles // bands, (band + 1) * num_tiles // bands
-        for column in loop(first_panel * target.panel, end_panel * target.panel, target.panel):
-            streams = [weights + (stream * outputs + column) * (inputs // STREAMS) for stream in range(STREAMS)]
-            for tile in loop(first_tile, end_tile):
-                first, height = _tile_rows(partition, tile)
-                panel = _Panel(target, streams, inputs, tile - first_tile, end_tile - first_tile)
-                for unrolled in range(1, target.tile + 1):
-                    with when(height.equals(unrolled)):
-                        _sum_tile(target, format, tiles + first * inputs, unrolled, panel, sums)
-                for row in loop(first, first + height):
-                    result = (sums + (row - first) * target.panel).load(target.panel)
-                    if column_scales is not None:
-                        result *= row_scales[row] * (column_scales + column).load(target.panel)
-                    _write(out + row * stride + column, result + (bias + column).load(target.panel), add)
+    """Threads share each expert's panels out between them, so each weight is read by one core."""
+    target, row_bytes = partition.target, format.rows.row_bytes(width)
+    max_height, num_panels = format.rows.max_height(target), outputs // target.panel
+    first_panel, end_panel = partition.bounds(num_panels)
+    stream_panels = divide_up(end_panel - first_panel, format.num_streams)
+    band_tiles = maximum(constant(_BAND_BYTES) // (row_bytes * max_height), _BAND_TILES)
+    sums = local_array(torch.float32, max_height * format.num_streams * target.panel)
+
+    def multiply_tile(group: _Group, tile: Tile, first: Value, height: Value, step: Value) -> None:
+        for own_height, count in format.shapes(target, height):
+            for lowest in loop(first_panel + step, end_panel, stream_panels * count):
+                # A stream that has ended repeats the last panel.
+                panels = [minimum(lowest + stream_panels * index, end_panel - 1) for index in range(count)]
+                format.sum_tile(tile, own_height, panels, sums)
+                for row in loop(0, height):
+                    own = out + group.offset(first + row, row_stride, pair_stride)
+                    for index, panel in enumerate(panels):
+                        own[panel * target.panel] = (sums + (row * count + index) * target.panel).load(target.panel)
+
+    for group in _groups(partition, format.rows, table, num_experts, top_k):
+        bands = divide_up(group.num_tiles, band_tiles)
+        for band in loop(0, bands):
+            first_tile, end_tile = band * group.num_tiles // bands, (band + 1) * group.num_tiles // bands
+            for step in loop(0, stream_panels):
+                for index in loop(first_tile, end_tile):
+                    first, height = group.tile(index)
+                    tile = Tile(
+                        target=target,
+                        rows=tiles + first * row_bytes,
+                        width=width,
+                        weights=weights + group.expert * expert_bytes,
+                        num_panels=num_panels,
+                        visit=index - first_tile,
+                        num_visits=end_tile - first_tile,
+                    )
+                    multiply_tile(group, tile, first, height, step)
 
 
-def _write(out: Pointer, result: Value, add: Value) -> None:
-    written = Variable(result)
-    with when(add > 0):
-        written.value += out.load(result.width)
-    out.store(written.value)
+def _lookup(
+    partition: Partition,
+    format: WeightFormat,
+    weights: Pointer,
+    width: Value,
+    outputs: Value,
+    ids: Pointer,
+    out: Pointer,
+) -> None:
+    target, decoded = partition.target, local_array(torch.float32, partition.target.panel)
+    once = {"visit": constant(0), "num_visits": constant(1)}
+    tile = Tile(target=target, rows=weights, width=width, weights=weights, num_panels=outputs // target.panel, **once)
+    for row in loop(*partition.bounds(partition.rows)):
 
+        def emit(column: Value, halves: list[Value], row: Value = row) -> None:
+            decoded[0], decoded[target.lanes] = halves
+            out[row * width + column] = decoded[ids[row] % target.panel]
 
-class _Panel:
-    """One panel of weights, on visit number `visit` of `visits`, one for each tile of a band.
-
-    Each visit prefetches an equal portion of what comes next, so that memory is busy during all of them.
-    """
-
-    def __init__(self, target: Target, streams: list[Pointer], inputs: Value, visit: Value, visits: Value) -> None:
-        self.strips, self.dtype = inputs // STRIP, streams[0].dtype
-        self._target, self._streams = target, streams
-        self._strip_bytes = 2 * target.panel * self.dtype.itemsize  # in one stream
-        self._prefetch_stride = divide_up(constant(self._strip_bytes), visits)
-        lead = _LEAD + self.strips * self._strip_bytes * (visits - 1 + visit) // visits
-        self._ahead = [stream.view(torch.int8) + lead for stream in streams]
-
-    def prefetch(self, strip: Value, stream: int) -> None:
-        ahead = self._ahead[stream] + strip * self._prefetch_stride
-        for offset in range(0, self._strip_bytes, _LINE):
-            (ahead + offset).prefetch()
-
-    def weights(self, strip: Value, offset: int) -> Pointer:
-        """Those for input number `offset` of a strip."""
-        return self._streams[offset // 2] + (strip * 2 + offset % 2) * self._target.panel
-
-
-def _sum_tile(target: Target, format: WeightFormat, tile: Pointer, height: int, panel: _Panel, out: Pointer) -> None:
-    """The innermost loop: `height` rows by one panel, with all the sums in registers."""
-    cells = [Variable(zeros(target.lanes, format.sum_dtype)) for _ in range(2 * height)]
-    for strip in loop(0, panel.strips):
-        inputs, sums = tile + strip * (height * STRIP), [cell.value for cell in cells]
-        for offset in range(0, STRIP, format.sum_dtype.itemsize // format.input_dtype.itemsize):
-            if offset % 2 == 0:
-                panel.prefetch(strip, offset // 2)
-            halves = format.load(panel.weights(strip, offset), target.lanes)
-            for row in range(height):
-                x = (inputs + (row * STRIP + offset)).view(format.sum_dtype).load().broadcast(target.lanes)
-                for index, half in enumerate(halves, 2 * row):
-                    sums[index] = in_register(format.accumulate(target, x, half, sums[index]), target)
-        for cell, summed in zip(cells, sums, strict=True):
-            cell.value = summed
-    for index, cell in enumerate(cells):
-        (out + index * target.lanes).store(cell.value.to(torch.float32))
+        format.decode_panel(tile, ids[row] // target.panel, emit)

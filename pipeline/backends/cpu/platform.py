@@ -1,6 +1,7 @@
 """The host's cores and memory, as a platform."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import platform
@@ -52,7 +53,7 @@ class CpuPlatform(Platform):
         return gloo_group(store, rank, address, size)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return empty_in_huge_pages(shape, dtype)
+        return empty_in_pages(shape, dtype, huge=True)
 
     def free_memory(self) -> int:
         return free_host_memory()
@@ -65,6 +66,10 @@ class CpuPlatform(Platform):
                 used += shard.memory_info().rss
         return used, used + self.free_memory()
 
+    def release_memory(self) -> None:
+        with contextlib.suppress(AttributeError):  # only glibc has it, and keeps what loading freed until it is called
+            ctypes.CDLL(None).malloc_trim(0)
+
     def max_cache_tokens(self, bytes_per_token: int, layer_share: float, run_largest_step: Callable[[], int]) -> int:
         budget = int(self.free_memory() * max(_CACHE_SHARE * layer_share, _MIN_CACHE_SHARE))
         return budget // (self.num_shards * bytes_per_token)  # all the shards draw on this host's memory
@@ -76,7 +81,7 @@ def free_host_memory() -> int:
     return free if headroom is None else min(free, headroom)
 
 
-def empty_in_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def empty_in_pages(shape: tuple[int, ...], dtype: torch.dtype, huge: bool = False) -> torch.Tensor:
     """Like `torch.empty`. The memory is committed only when touched, and is unmapped with the tensor."""
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
@@ -86,7 +91,7 @@ def empty_in_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Ten
     except (OSError, OverflowError) as error:
         raise MemoryError(f"the system refused {size:,} bytes") from error
     with contextlib.suppress(OSError):  # a kernel built without huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
     memory = torch.frombuffer(mapping, dtype=torch.uint8)
     start = -memory.data_ptr() % _HUGE_PAGE
     return memory[start : start + size].view(dtype).view(shape)

@@ -96,20 +96,28 @@ class Partition:
         return count * self.part // self.parts, count * (self.part + 1) // self.parts
 
 
+@dataclass(frozen=True)
+class Slot:
+    """Stands in a call for a tensor that is given anew to each run of the program."""
+
+    index: int  # among the tensors of `Program.run`
+    dtype: torch.dtype
+
+
 class Call:
     """A kernel with its arguments.
 
-    The kernel receives a tensor as a `Pointer`, and an int or a float as a `Value`. It receives anything else (None, a
-    bool, a frozen record) as it is, and is compiled again for each.
+    The kernel receives a tensor or a `Slot` as a `Pointer`, and an int or a float as a `Value`. It receives anything
+    else (None, a bool, a frozen record) as it is, and is compiled again for each.
     """
 
     def __init__(self, kernel: Callable[..., None], *arguments: Hashable) -> None:
-        self._arguments = arguments  # keeps the tensors alive
+        self.arguments = arguments  # keeps the tensors alive
         self.signature = Signature(kernel, tuple(_kind(argument) for argument in arguments))
 
     def encode(self, target: Target) -> list[int]:
         """The address of the machine code, then one 64-bit word for each argument."""
-        return [_compiled(self.signature, target), *(_word(argument) for argument in self._arguments)]
+        return [_compiled(self.signature, target), *(_word(argument) for argument in self.arguments)]
 
 
 @dataclass(frozen=True)
@@ -134,7 +142,7 @@ def _compiled(signature: Signature, target: Target) -> int:
 
 
 def _kind(argument: Hashable) -> Hashable:
-    if isinstance(argument, torch.Tensor):
+    if isinstance(argument, torch.Tensor | Slot):
         return argument.dtype
     return type(argument) if type(argument) in (int, float) else argument
 
@@ -162,13 +170,23 @@ class Program:
         self._calls = list(calls)
         self._work = _compiled_work(target)
         encoded = [each.encode(target) for each in calls]
-        self._table = torch.tensor([words + [0] * (_CALL_WORDS - len(words)) for words in encoded], dtype=torch.int64)
+        self._table = (ctypes.c_int64 * _CALL_WORDS * len(calls))(*map(tuple, encoded))
+        self._slots = [
+            (self._table[number], word, argument)
+            for number, each in enumerate(calls)
+            for word, argument in enumerate(each.arguments, 1)
+            if isinstance(argument, Slot)
+        ]
 
-    def run(self, rows: int) -> None:
+    def run(self, rows: int, *tensors: torch.Tensor) -> None:
+        """With slots, it is for one thread at a time."""
+        for entry, word, slot in self._slots:
+            assert tensors[slot.index].dtype == slot.dtype
+            entry[word] = tensors[slot.index].data_ptr()
         threads = torch.get_num_threads()
         parallel = openmp_parallel() if threads > 1 else None
         parts = threads if parallel else 1
-        state = _State(self._table.data_ptr(), len(self._calls), rows, parts, _sched_yield())
+        state = _State(ctypes.addressof(self._table), len(self._calls), rows, parts, _sched_yield())
         if parallel:
             parallel(self._work, state, threads, 0)
         else:

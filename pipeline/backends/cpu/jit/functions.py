@@ -42,20 +42,51 @@ def absolute(x: Value) -> Value:
     return intrinsic("llvm.fabs", x)
 
 
-def round_to_int16(x: Value) -> Value:
-    return (x + _ROUNDER).view(torch.int32).to(torch.int16)
+def rounded(x: Value, dtype: torch.dtype) -> Value:
+    """The nearest int8 or int16."""
+    return (x + _ROUNDER).view(torch.int32).to(dtype)
+
+
+def as_index(x: Value, count: Value) -> Value:
+    """A float that holds an index, which is in `range(count)` whatever the float is."""
+    is_valid = (x >= 0.0) & (x < count.to(torch.float32))
+    return select(is_valid, x, 0.0).to(torch.int64)
 
 
 def exp(x: Value) -> Value:
     """e^x as 2^n * e^r, with a Taylor series for the small r."""
     x = minimum(maximum(x, -_EXP_LIMIT), _EXP_LIMIT)
-    rounded = fma(x, 1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
+    shifted = fma(x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
     r = fma(n, _LN2_HEAD - math.log(2), fma(n, -_LN2_HEAD, x))
     series = fma(r, 1 / math.factorial(6), 1 / math.factorial(5))
     for power in reversed(range(5)):
         series = fma(series, r, 1 / math.factorial(power))
-    return series * ((rounded.view(torch.int32) + 127) << 23).view(torch.float32)
+    return series * ((shifted.view(torch.int32) + 127) << 23).view(torch.float32)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (1.0 + exp(0.0 - x))
+
+
+def tanh(x: Value) -> Value:
+    """By its series near zero, where the other form would lose its digits."""
+    series = _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    return select(absolute(x) < 0.25, x * series, 1.0 - 2.0 / (exp(x + x) + 1.0))
+
+
+def erf(x: Value) -> Value:
+    """Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
+    t = 1.0 / fma(absolute(x), 0.3275911, 1.0)
+    tail = _polynomial(t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]) * exp(0.0 - x * x)
+    return select(x < 0.0, tail - 1.0, 1.0 - tail)
+
+
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, float(coefficient))
+    return result
 
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

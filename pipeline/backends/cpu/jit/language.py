@@ -7,7 +7,7 @@ repeat in the machine code. Floating-point operations are never reordered.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ _TYPES = {
     torch.bfloat16: ir.IntType(16),  # only its bits are ever used
     torch.bool: ir.IntType(1),
     torch.int8: ir.IntType(8),
+    torch.uint8: ir.IntType(8),  # unsigned only when it is widened
     torch.int16: ir.IntType(16),
     torch.int32: ir.IntType(32),
     torch.int64: ir.IntType(64),
@@ -72,7 +73,10 @@ class Value:
     __floordiv__ = _arithmetic("udiv")  # `//` and `%` are for numbers that are not negative
     __mod__ = _arithmetic("urem")
     __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("lshr")  # fills with zeros
     __and__ = _arithmetic("and_")
+    __or__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
     __lt__ = _comparison("<")
     __le__ = _comparison("<=")
     __gt__ = _comparison(">")
@@ -83,10 +87,12 @@ class Value:
         raise TypeError("this value is known only at run time: use `when` or `select`")
 
     def to(self, dtype: torch.dtype) -> Value:
-        """Convert to another type. Floats never become integers here."""
+        """Convert to another type. A float that becomes an integer must be within its range, and loses its fraction."""
         code, wider = builder.get(), dtype.itemsize > self.dtype.itemsize
-        if self.dtype.is_floating_point:
-            emit = code.fpext if wider else code.fptrunc
+        if self.dtype == torch.uint8:
+            emit = code.uitofp if dtype.is_floating_point else code.zext
+        elif self.dtype.is_floating_point:
+            emit = (code.fpext if wider else code.fptrunc) if dtype.is_floating_point else code.fptosi
         else:
             emit = code.sitofp if dtype.is_floating_point else code.sext if wider else code.trunc
         return Value(emit(self.llvm, _type(dtype, self.width)), dtype, self.width)
@@ -120,6 +126,13 @@ Index = Value | int
 def constant(numbers: float | list[float] | list[int], dtype: torch.dtype = torch.int64) -> Value:
     width = len(numbers) if isinstance(numbers, list) else 1
     return Value(_type(dtype, width)(numbers), dtype, width)
+
+
+def vector(scalars: Sequence[Value]) -> Value:
+    result = _type(scalars[0].dtype, len(scalars))(ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        result = builder.get().insert_element(result, scalar.llvm, _TYPES[torch.int32](lane))
+    return Value(result, scalars[0].dtype, len(scalars))
 
 
 def _index(number: Index) -> Value:
@@ -183,6 +196,9 @@ class Pointer:
 
     def view(self, dtype: torch.dtype) -> Pointer:
         return Pointer(self.llvm, dtype)
+
+    def where(self, condition: Value, otherwise: Pointer) -> Pointer:
+        return Pointer(builder.get().select(condition.llvm, self.llvm, otherwise.llvm), self.dtype)
 
     def load(self, width: int = 1) -> Value:
         return Value(builder.get().load(self.llvm, typ=_type(self.dtype, width), align=1), self.dtype, width)

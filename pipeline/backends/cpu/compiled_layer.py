@@ -1,0 +1,143 @@
+"""Traced layers as programs: a stack of them is one native call, or one between each two all-reduces."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....comm.frames import BLOCK_SIZE, Span
+from ...model.kv_cache import LayerCache
+from .attention import ROW_WORDS, AttentionMetadata, Heads, attention_calls
+from .jit.compiler import Call, Program
+from .jit.target import Target
+from .matmul import Routing, Rows, dense_table, multiply_call, pack_call, sort_call
+from .platform import empty_in_pages
+from .row_graph import ARGUMENTS, BUFFER_SHIFT, CONSTANTS, HIDDEN, Attend, HostCall, Product, RowGraph, buffers_of
+from .row_ops import ADDRESSES, CONSTANT, LANES, RowOp, row_ops_call
+
+_PASS_ROWS = 544  # the frames that there are; a larger step goes through the layers in several passes
+_LINE = 16  # floats
+
+
+class CompiledLayers:
+    """Consecutive layers, bound to their cache. It reuses its frames, so it is for one thread at a time."""
+
+    def __init__(
+        self, graphs: Sequence[RowGraph], widths: tuple[int, int], cache: Sequence[LayerCache], target: Target
+    ) -> None:
+        """`widths` are those of a row's hidden states and of its arguments."""
+        self._graphs, self._target = graphs, target
+        self._cache = [(each.keys, each.values) for each in cache]
+        self._num_blocks = min(len(each.keys) for each in cache) // BLOCK_SIZE
+        self._calls_host = any(isinstance(step, HostCall) for graph in graphs for step in graph.steps)
+        self._widths = widths
+        self._bind(_PASS_ROWS)
+
+    def forward(self, spans: Sequence[Span], hidden: Tensor, arguments: Tensor) -> Tensor:
+        """Each tensor has a row for every position of the spans."""
+        metadata = AttentionMetadata(spans, self._num_blocks)
+        if len(metadata.records) != len(hidden):
+            raise ValueError(
+                f"the spans cover {len(metadata.records)} rows, but there are {len(hidden)} of activations"
+            )
+        # An all-reduce gets all of a step's rows at once, because another shard's layer may not be compiled.
+        if self._calls_host and len(hidden) > len(self._frames):
+            self._bind(len(hidden))
+        out = torch.empty_like(hidden)
+        for piece in metadata.passes(len(self._frames)):
+            rows = piece.stop - piece.start
+            self._hidden[:rows], self._arguments[:rows] = hidden[piece], arguments[piece]
+            self._records[:rows] = metadata.records[piece]
+            for work in self._work:
+                work(rows)
+            out[piece] = self._hidden[:rows]
+        return out
+
+    def _bind(self, rows: int) -> None:
+        layouts = [_lay_out(graph, self._widths) for graph in self._graphs]
+        products = [step for graph in self._graphs for step in graph.steps if isinstance(step, Product)]
+        # An odd number of cache lines, or all rows would compete for the same sets of the cache.
+        self._frames = empty_in_pages((rows, (max(size for _, size in layouts) // _LINE | 1) * _LINE), torch.float32)
+        self._hidden = self._frames[:, : self._widths[0]]
+        self._arguments = self._frames[:, layouts[0][0][ARGUMENTS] :][:, : self._widths[1]]
+        self._records = torch.empty(rows, ROW_WORDS, dtype=torch.int64)
+        most_pairs = rows * max((step.top_k for step in products), default=0)
+        self._dense = dense_table(most_pairs)
+        most_experts = max((len(step.matrix.weights.data) for step in products), default=0)
+        self._sorted = torch.empty(most_experts + 1 + most_pairs, dtype=torch.int64)
+        row_bytes = (step.top_k * step.matrix.weights.format.rows.row_bytes(step.matrix.shape[-1]) for step in products)
+        self._tiles = empty_in_pages((rows * max(row_bytes, default=0),), torch.uint8)
+        caches = iter(self._cache)
+        calls = [
+            each
+            for graph, (at, _) in zip(self._graphs, layouts, strict=True)
+            for each in self._calls(graph, at, caches)
+        ]
+        self._work: list[Callable[[int], None]] = []
+        for is_native, group in groupby(calls, key=lambda call: isinstance(call, Call)):
+            run: list[Any] = list(group)
+            self._work += [Program(run, self._target).run] if is_native else run
+
+    def _calls(
+        self, graph: RowGraph, starts: np.ndarray, caches: Iterator[tuple[Tensor, Tensor]]
+    ) -> Iterator[Call | Callable[[int], None]]:
+        def relocated(addresses: Any) -> Any:
+            return starts[addresses >> BUFFER_SHIFT] + (addresses & (1 << BUFFER_SHIFT) - 1)
+
+        def columns(address: int) -> Tensor:
+            return self._frames[:, relocated(address) :]
+
+        stride, constants = self._frames.stride(0), torch.from_numpy(np.pad(graph.constants, (0, LANES)))
+        last_sorted = last_packed = None
+        for step in graph.steps:
+            match step:
+                case list():
+                    ops = [RowOp(op.name, op.runs.copy()) for op in step]
+                    for op in ops:
+                        op.runs[:, ADDRESSES] = relocated(op.runs[:, ADDRESSES])
+                    yield row_ops_call(ops, self._frames, constants)
+                case Product(matrix, source, pair_stride, top_k, experts, out):
+                    weights = matrix.weights
+                    routing = Routing(self._dense if experts is None else self._sorted, len(weights.data), top_k)
+                    if experts is not None and last_sorted != (last_sorted := (experts, *routing[1:])):
+                        yield sort_call(routing, Rows(columns(experts), stride, 1))
+                    order = id(weights.permutation)
+                    packed = source, pair_stride, experts, *routing[1:], weights.in_features, weights.format.rows, order
+                    if last_packed != (last_packed := packed):
+                        yield pack_call(weights, routing, Rows(columns(source), stride, pair_stride), self._tiles)
+                    results = Rows(columns(out), stride, weights.padded_out_features)
+                    yield multiply_call(weights, routing, self._tiles, results)
+                case Attend(attention, heads, out):
+                    places = [Heads(columns(each), stride) for each in (*heads, out)]
+                    yield from attention_calls(attention, self._records, next(caches), places)
+                case HostCall(function, source, width, out):
+                    yield partial(_call_host, function, columns(source)[:, :width], columns(out)[:, :width])
+
+
+def _call_host(function: Callable[[Tensor], Tensor], source: Tensor, out: Tensor, rows: int) -> None:
+    out[:rows] = function(source[:rows].clone(memory_format=torch.contiguous_format))
+
+
+def _lay_out(graph: RowGraph, widths: tuple[int, int]) -> tuple[np.ndarray, int]:
+    """Each buffer's start in a frame, and the frame's size. A buffer's room is reused after its last reader."""
+    uses = [buffers_of(each) for step in graph.steps for each in (step if isinstance(step, list) else [step])]
+    last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
+    sizes = [-(-(size + LANES) // _LINE) * _LINE for size in (0, *widths, *graph.sizes[ARGUMENTS + 1 :])]
+    starts = {CONSTANTS: CONSTANT, HIDDEN: 0, ARGUMENTS: sizes[HIDDEN]}
+    live: set[int] = set()
+    end = first = sizes[HIDDEN] + sizes[ARGUMENTS]
+    for index, buffers in enumerate(uses):
+        for buffer in sorted(buffers - starts.keys()):
+            start = first
+            for other in sorted(live, key=starts.__getitem__):
+                if start + sizes[buffer] <= starts[other]:
+                    break
+                start = starts[other] + sizes[other]
+            starts[buffer], end = start, max(end, start + sizes[buffer])
+            live.add(buffer)
+        live = {buffer for buffer in live if last_use[buffer] > index}
+    return np.array([starts.get(buffer, 0) for buffer in range(len(sizes))]), end
