@@ -133,7 +133,7 @@ class PackedLinearMethod(LinearMethod):
         if self._is_int8:
             return Int8Format()
         is_rounded = self.rounds_inputs and weight.scheme.values != "e4m3"
-        return (RoundedInputsFormat if is_rounded else QuantizedFormat).of(weight.scheme, width)
+        return (RoundedInputsFormat if is_rounded else QuantizedFormat).of(weight.scheme, width, self.target)
 
     def _expert_bytes(self, weight: Tensor | QuantizedTensor, format: WeightFormat) -> int:
         return -(-weight.shape[-2] // self.target.panel) * format.panel_bytes(self.target, weight.shape[-1])

@@ -88,8 +88,8 @@ class WeightFormat(ABC):
         """In a kernel: branches to code for this height, and gives it with the number of panels to sum at once."""
         for unrolled in range(1, target.tile + 1):
             with when(height.equals(unrolled)):
-                fit = target.tile // unrolled
-                yield unrolled, min(self.num_streams, 1 << fit.bit_length() - 1)
+                counts = range(1, target.tile // unrolled + 1)
+                yield unrolled, max(count for count in counts if self.num_streams % count == 0)
 
 
 @dataclass(frozen=True, eq=False)

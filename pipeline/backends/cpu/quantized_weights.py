@@ -5,13 +5,14 @@ part, the panel's outputs lie side by side, and a vector's lane holds a 32-bit w
 
 Weights are never formed. A *chunk* of 16 or 32 inputs is summed against the bare codes, and its scale, zero and min are
 applied to that sum. A code is not even shifted out of its word: it is masked where it lies, and its input was divided
-by the same power of two when the rows were packed. That leaves three instructions for each vector of weights.
+by the same power of two when the rows were packed. That leaves three instructions for each vector of weights: mask,
+convert, and multiply-add. Where denormal floats cost no time there are two, since the masked word is such a float.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate
+from functools import cache, cached_property
+from itertools import accumulate, product
 
 import torch
 from torch import Tensor
@@ -27,6 +28,8 @@ QUADS = RUN // 4  # a quad is a word with four codes, one to a byte
 
 _SPANS = (256, 128, 64, RUN)
 _LEAD = 1024  # bytes by which prefetching stays ahead of the next record
+_LEAST_DENORMAL = 2.0**-149
+_DENORMAL_GAIN = 2.0**96  # of inputs, which keeps their products normal. An input may be up to 2^32
 _E4M3_FACTOR = 256.0  # by which an FP8 value exceeds the float16 that has its bits
 
 
@@ -36,17 +39,24 @@ class ChunkedRows(RowFormat):
 
     chunk: int
     field_bits: int  # of a code in the words that these inputs meet, or 0 if the codes are floats
+    uses_denormals: bool
+
+    @property
+    def unit(self) -> float:
+        """What a product of 1 comes to in the sums."""
+        return _DENORMAL_GAIN * _LEAST_DENORMAL if self.uses_denormals else 1.0
 
     def row_bytes(self, width: Count) -> Count:
         return width // self.chunk * (self.chunk + 1) * torch.float32.itemsize
 
     def pack(self, read: Reader, width: Value, tile: Pointer, height: Value, row: Value) -> None:
+        gain = _DENORMAL_GAIN if self.uses_denormals else 1.0
         for index in loop(0, width // self.chunk):
             inputs, sums = self.locate(tile, height, index)
             strips = [read(index * self.chunk + start) for start in range(0, self.chunk, STRIP)]
-            sums[row] = total(sum(strips[1:], strips[0]))
+            sums[row] = total(sum(strips[1:], strips[0])) * self.unit
             for start, strip in zip(range(0, self.chunk, STRIP), strips, strict=True):
-                factors = [2.0 ** -self._place(start + lane) for lane in range(STRIP)]
+                factors = [gain / 2 ** self._places(start + lane)[1] for lane in range(STRIP)]
                 inputs[row * self.chunk + start] = strip * constant(factors, torch.float32)
 
     def locate(self, tile: Pointer, height: Index, index: Value) -> tuple[Pointer, Pointer]:
@@ -55,27 +65,26 @@ class ChunkedRows(RowFormat):
 
     def field(self, words: Value, index: int) -> Value:
         """The codes of a word's input number `index`, times the power of two that `pack` divided it by."""
-        shift = self._shift(index)
-        kept = words & ((1 << self.field_bits) - 1 << shift) if self._place(index) == shift else words >> shift
-        return kept.to(torch.float32)
+        stored, used = self._places(index)
+        moved = words >> stored - used if stored > used else words
+        kept = moved if stored + self.field_bits == 32 else moved & (1 << self.field_bits) - 1 << used
+        return kept.view(torch.float32) if self.uses_denormals else kept.to(torch.float32)
 
-    def _shift(self, index: int) -> int:
-        return 8 * (index % 4) + self.field_bits * (index // 4) % 8
-
-    def _place(self, index: int) -> int:
-        """A word's highest code is shifted down, since it would be taken for negative."""
-        shift = self._shift(index)
-        return shift if self.field_bits and shift + self.field_bits < 32 else 0
+    def _places(self, index: int) -> tuple[int, int]:
+        """A code's lowest bit as it is stored, and as it is used: it must stay clear of a sign or an exponent."""
+        stored = 8 * (index % 4) + self.field_bits * (index // 4) % 8
+        return stored, stored if self.field_bits and stored + self.field_bits <= (24 if self.uses_denormals else 31) else 0
 
 
 @dataclass(frozen=True)
 class QuantizedFormat(WeightFormat):
     scheme: Scheme  # with no group or block longer than a record: a longer one's parts are repeated in each
     span: int  # inputs in a record
+    uses_denormals: bool
     num_streams = 4
 
     @classmethod
-    def of(cls, scheme: Scheme, width: int) -> "QuantizedFormat | None":
+    def of(cls, scheme: Scheme, width: int, target: Target) -> "QuantizedFormat | None":
         """None if the kernels cannot take it."""
         sizes = [size for size in (scheme.group_size, scheme.block_size) if 0 < size < width]
         spans = (span for span in _SPANS if not width % span and all(not max(span, s) % min(span, s) for s in sizes))
@@ -84,7 +93,7 @@ class QuantizedFormat(WeightFormat):
         group, block = min(scheme.group_size, span), min(scheme.block_size, span)
         if block % min(group, RUN) or (isinstance(scheme.values, tuple) and not _as_bytes(scheme.values)):
             return None
-        return cls(replace(scheme, group_size=group, block_size=block, is_permuted=False), span)
+        return cls(replace(scheme, group_size=group, block_size=block, is_permuted=False), span, target.has_fast_denormals)
 
     @property
     def chunk(self) -> int:
@@ -101,7 +110,9 @@ class QuantizedFormat(WeightFormat):
 
     @cached_property
     def _rows(self) -> ChunkedRows:
-        return ChunkedRows(self.chunk, 0 if self.scheme.values == "e4m3" else self.scheme.bits if self.is_direct else 8)
+        if self.scheme.values == "e4m3":
+            return ChunkedRows(self.chunk, 0, uses_denormals=False)
+        return ChunkedRows(self.chunk, self.scheme.bits if self.is_direct else 8, self.uses_denormals)
 
     @cached_property
     def offsets(self) -> dict[str, int]:
@@ -137,15 +148,12 @@ class QuantizedFormat(WeightFormat):
             starts = [first + index * size for first in firsts]
             records = [Record(self, target, start, half) for start in starts for half in range(2)]
             for run in loop(0, num_runs):
-                for start in starts:
-                    for offset in range(0, size // num_runs, CACHE_LINE):
-                        (start + run * (size // num_runs) + (size + _LEAD + offset)).prefetch()
                 yield index * num_runs + run, run, records
 
     def sum_tile(self, tile: Tile, height: Index, panels: list[Value], sums: Pointer) -> None:
         assert isinstance(height, int)
         lanes, count = tile.target.lanes, 2 * len(panels)
-        for index in range(height * count):
+        for index in loop(0, height * count):
             sums[index * lanes] = zeros(lanes)
         quads = local_array(torch.int32, QUADS * count * lanes)
         for number, run, records in self.runs(tile, panels):
@@ -166,6 +174,8 @@ class QuantizedFormat(WeightFormat):
                         own = sums + (row * count + vector) * lanes
                         summed = fma(cells[row][vector].value, scale, own.load(lanes))
                         own.store(summed if low is None else fma(input_sums[row] * -1.0, low, summed))
+        for index in loop(0, height * count):
+            sums[index * lanes] = (sums + index * lanes).load(lanes) * (1 / self._rows.unit)
 
     def _sum_chunk(
         self,
@@ -179,32 +189,42 @@ class QuantizedFormat(WeightFormat):
         """The innermost loop, a word of codes at a time, with all of the chunk's sums in registers."""
         rows, lanes, per_word = self._rows, target.lanes, 32 // (self._rows.field_bits or 8)
 
-        def values(vector: int, word: Value, index: int) -> Value:
-            if not rows.field_bits:
-                return records[vector].floats(at + word * per_word + index)
-            if self.is_direct:
-                return rows.field(records[vector].load("codes", at // per_word + word, torch.int32), index)
-            return rows.field((quads + (word * len(records) + vector) * lanes).load(lanes), index)
+        # Words stay in the registers that the sums leave free. The others are read again for each input.
+        num_held = 2 * target.tile - len(cells) * len(records) if rows.field_bits else 0
+        # Likewise the fewer of inputs and weights stay, and with no register free, a pair of weights.
+        order = sorted(
+            product(range(len(cells)), range(len(records))),
+            key=lambda cell: cell[1] if num_held > 0 and len(cells) < len(records) else (cell[1] // 2, cell[0]),
+        )
 
-        def add(row: int, vector: int, x: Value, weights: Value) -> None:
-            cells[row][vector].value = in_register(fma(x, weights, cells[row][vector].value), target)
+        def words(vector: int, word: Value) -> Value:
+            if self.is_direct:
+                return records[vector].load("codes", at // per_word + word, torch.int32)
+            return (quads + (word * len(records) + vector) * lanes).load(lanes)
+
+        def add_input(word: Value, index: int, held: list[Value]) -> None:
+            @cache  # so that each is made just before its first use
+            def x(row: int) -> Value:
+                return (inputs + word * per_word)[row * self.chunk + index].broadcast(lanes)
+
+            @cache
+            def weights(vector: int) -> Value:
+                if not rows.field_bits:
+                    return records[vector].floats(at + word * per_word + index)
+                return rows.field(held[vector] if vector < len(held) else words(vector, word), index)
+
+            for row, vector in order:
+                if vector % 2 == 0 and row == 0 and (num_held <= 0 or len(cells) >= len(records)):
+                    weights(vector), weights(vector + 1)
+                    x.cache_clear()
+                cells[row][vector].value = in_register(fma(x(row), weights(vector), cells[row][vector].value), target)
 
         for word in loop(0, self.chunk // per_word):
-            own = inputs + word * per_word
+            for record in records[::2]:
+                record.prefetch(at + word * per_word, per_word)
+            held = [in_register(words(vector, word), target) for vector in range(min(num_held, len(records)))]
             for index in range(per_word):
-                # The fewer of inputs and weights stay in registers.
-                if len(cells) < len(records):
-                    xs = [own[row * self.chunk + index].broadcast(lanes) for row in range(len(cells))]
-                    for vector in range(len(records)):
-                        weights = values(vector, word, index)
-                        for row, x in enumerate(xs):
-                            add(row, vector, x, weights)
-                else:
-                    held = [values(vector, word, index) for vector in range(len(records))]
-                    for row in range(len(cells)):
-                        x = own[row * self.chunk + index].broadcast(lanes)
-                        for vector, weights in enumerate(held):
-                            add(row, vector, x, weights)
+                add_input(word, index, held)
 
     def decode_panel(self, tile: Tile, panel: Value, emit: Callable[[Value, list[Value]], None]) -> None:
         lanes = tile.target.lanes
@@ -244,6 +264,12 @@ class Record:
         lanes, panel = self._target.lanes, self._target.panel
         part = (self._start + self._format.offsets[name] * panel).view(dtype)
         return (part + self._half * lanes + index * panel).load(lanes)
+
+    def prefetch(self, at: Value, count: int) -> None:
+        """The share of what follows the panel's record that falls to `count` inputs. Many at once would stall."""
+        size, span = self._format.offsets["end"] * self._target.panel, self._format.span
+        for offset in range(0, -(-size * count // span), CACHE_LINE):
+            (self._start + at * size // span + (size + _LEAD + offset)).prefetch()
 
     def quads(self, run: Value) -> list[Value]:
         """A run's codes, or their values if there is a table, as unsigned bytes."""

@@ -69,7 +69,9 @@ class RoundedInputsFormat(QuantizedFormat):
         for number, run, records in self.runs(tile, panels):
             entries = tile.rows.view(torch.float32) + number * height * _ENTRY
             for vector, record in enumerate(records):
-                quads = [in_register(quad, target).view(torch.int8) for quad in record.quads(run)]
+                quads = [quad.view(torch.int8) ^ (0 if at_once else -128) for quad in record.quads(run)]
+                quads = [in_register(quad, target) for quad in quads]
+                record.prefetch(run * RUN + vector % 2 * (RUN // 2), RUN // 2)
                 terms = []
                 for start in range(0, RUN, self.chunk):
                     at = run * RUN + start
@@ -91,14 +93,13 @@ class RoundedInputsFormat(QuantizedFormat):
 
 
 def _dot(target: Target, quads: list[Value], inputs: Pointer, at_once: int) -> Value:
-    """In int32. If `at_once` is 0, it is of the codes less 128."""
+    """In int32. If `at_once` is 0, the codes are signed."""
     name = "llvm.x86.avx512.pmaddubs.w.512" if target.vectors == "avx512" else "llvm.x86.avx2.pmadd.ub.sw"
     products = []
     for index, codes in enumerate(quads):
         x = inputs[index].broadcast(target.lanes).view(torch.int8)
         if not at_once:
-            signed = codes ^ -128
-            codes, x = select(signed < 0, 0 - signed, signed), _with_sign(target, x, signed)
+            codes, x = select(codes < 0, 0 - codes, codes), _with_sign(target, x, codes)
         products.append(intrinsic(name, codes, x, returns=torch.int16))
     ones, step = constant(1, torch.int16).broadcast(2 * target.lanes), max(at_once, 1)
     runs = [products[start : start + step] for start in range(0, len(products), step)]

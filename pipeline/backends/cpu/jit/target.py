@@ -16,6 +16,11 @@ class Target:
     vectors: Literal["avx512", "avx2", "portable"]  # "portable" uses no instruction by name
 
     @property
+    def has_fast_denormals(self) -> bool:
+        """Whether a denormal factor costs a multiplication no time. Intel's cores take it to microcode."""
+        return self.cpu.startswith("znver")
+
+    @property
     def lanes(self) -> int:
         """Floats in a vector. ARM has 32 registers of 4, which serve as AVX2's 16 of 8."""
         return 16 if self.vectors == "avx512" else 8
