@@ -4,106 +4,93 @@ import pytest
 import torch
 
 from towline.comm.frames import BLOCK_SIZE, Span
-from towline.pipeline.backends.cpu.attention import (
-    NO_WINDOW,
-    AttentionMetadata,
-    AttentionShape,
-    attend,
-    rotate_and_store,
-)
-from towline.pipeline.backends.cpu.jit.compiler import Call, Program
+from towline.pipeline.backends.cpu.attention import Attention, AttentionMetadata, AttentionShape, Heads, attention_calls
+from towline.pipeline.backends.cpu.jit.compiler import Program
 
 BLOCKS = 64
 LENGTH = 300
 SCALE = 0.3
+USUAL = AttentionShape(9, 3, 64, 64)
 
 
 class Sequence:
     """Random queries, keys and values, in scattered blocks of a cache that starts full of NaN."""
 
-    def __init__(self, heads, target, window=NO_WINDOW, normed=False):
-        self.heads, self.target, self.window = heads, target, window
-        self.qkv = torch.randn(LENGTH, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim)
-        self.angles = (torch.rand(LENGTH, heads.head_dim // 2) * 7).repeat(1, 2)
-        self.norms = [torch.rand(heads.head_dim) + 0.5 if normed else None for _ in range(2)]
+    def __init__(self, shape, target, **settings):
+        self.attention, self.target = Attention(shape, SCALE, **settings), target
+        self.query = torch.randn(LENGTH, shape.num_heads, shape.key_dim)
+        self.key, self.value = (
+            torch.randn(LENGTH, shape.num_kv_heads, dim) for dim in (shape.key_dim, shape.value_dim)
+        )
         self.blocks = torch.randperm(BLOCKS).tolist()
 
     def computed(self, *steps, dtype=torch.float32):
         """Each step is a list of cuts: [0, 5, 9] has the spans 0 to 5 and 5 to 9."""
-        cache = torch.full(
-            (2, BLOCKS * BLOCK_SIZE, self.heads.num_kv_heads, self.heads.head_dim), torch.nan, dtype=dtype
-        )
+        shapes = [(BLOCKS * BLOCK_SIZE, *each.shape[1:]) for each in (self.key, self.value)]
+        cache = [torch.full(shape, torch.nan, dtype=dtype) for shape in shapes]
         return torch.cat([self._step(cache, cuts) for cuts in steps])
 
     def _step(self, cache, cuts):
         spans = [Span(0, start, end, self.blocks[: -(-end // BLOCK_SIZE)]) for start, end in pairwise(cuts)]
         table, rows = AttentionMetadata(spans, BLOCKS), slice(cuts[0], cuts[-1])
-        qkv, angles = self.qkv[rows].clone(), self.angles[rows]
-        out = torch.empty(len(qkv), self.heads.num_heads * self.heads.head_dim)
-        paged = (self.heads, table.records, *cache, qkv, qkv.stride(0))
-        columns = [(self.heads.num_heads + before) * self.heads.head_dim for before in (0, self.heads.num_kv_heads)]
-        calls = [
-            Call(rotate_and_store, *paged, *columns, angles.cos(), angles.sin(), *self.norms, 1e-6),
-            Call(attend, *paged, out, SCALE, self.window),
-        ]
-        Program(calls, self.target).run(len(qkv))
+        out = torch.empty(*self.query[rows].shape[:2], self.value.shape[2])
+        heads = [Heads(each, each.stride(0)) for each in (self.query[rows], self.key[rows], self.value[rows], out)]
+        Program(attention_calls(self.attention, table.records, cache, heads), self.target).run(len(out))
         return out
 
     def expected(self):
-        heads = self.heads
-        parts = self.qkv.double().view(LENGTH, -1, heads.head_dim).transpose(0, 1)
-        queries, keys, values = parts.split([heads.num_heads, heads.num_kv_heads, heads.num_kv_heads])
-        queries, keys = self._rotated(queries, self.norms[0]), self._rotated(keys, self.norms[1])
-        age = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
-        out = torch.nn.functional.scaled_dot_product_attention(
-            queries, keys, values, (age >= 0) & (age < self.window), scale=SCALE, enable_gqa=True
+        attention = self.attention
+        keys, values = (
+            each.double().repeat_interleave(attention.shape.group_size, 1) for each in (self.key, self.value)
         )
-        return out.transpose(0, 1).flatten(1).float()
-
-    def _rotated(self, x, norm):
-        if norm is not None:
-            x = torch.nn.functional.rms_norm(x, norm.shape, norm.double(), 1e-6)
-        first, second = x.chunk(2, dim=-1)
-        return x * self.angles.cos() + torch.cat([-second, first], dim=-1) * self.angles.sin()
+        scores = torch.einsum("qhd,khd->hqk", self.query.double(), keys) * SCALE
+        if attention.softcap:
+            scores = (scores / attention.softcap).tanh() * attention.softcap
+        age = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
+        scores = scores.masked_fill((age < 0) | (age >= (attention.window or LENGTH)), -torch.inf)
+        if attention.sinks is not None:
+            scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, LENGTH, 1)], dim=-1)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1)[..., :LENGTH], values).float()
 
 
 IN_PIECES = [[0, 1], [1, 3, 16, 17], [17, 127], [127, 128], [128, 129], [129, 130, 131, 299], [299, LENGTH]]
 
 
-@pytest.mark.parametrize(
-    "heads", [AttentionShape(9, 3, 64), AttentionShape(2, 2, 80), AttentionShape(14, 1, 6)], ids=str
-)
+@pytest.mark.parametrize("heads", [USUAL, AttentionShape(2, 2, 80, 48), AttentionShape(14, 1, 6, 6)], ids=str)
 def test_matches_torch_however_a_prompt_is_cut_and_whatever_the_window(target, heads):
-    for window in [NO_WINDOW, 1, 7, 150]:
-        sequence = Sequence(heads, target, window)
+    for window in [None, 1, 7, 150]:
+        sequence = Sequence(heads, target, window=window)
         whole = sequence.computed([0, LENGTH])
         torch.testing.assert_close(whole, sequence.expected(), atol=2e-5, rtol=0)
         assert torch.equal(sequence.computed(*IN_PIECES), whole)
 
 
-def test_norms_queries_and_keys(host):
-    sequence = Sequence(AttentionShape(2, 2, 80), host, normed=True)
-    torch.testing.assert_close(sequence.computed([0, LENGTH]), sequence.expected(), atol=2e-5, rtol=0)
+def test_caps_scores_and_gives_sinks_their_share(host):
+    sequence = Sequence(USUAL, host, softcap=3.0, sinks=4 * torch.randn(9), window=150)
+    whole = sequence.computed([0, LENGTH])
+    torch.testing.assert_close(whole, sequence.expected(), atol=2e-5, rtol=0)
+    assert torch.equal(sequence.computed(*IN_PIECES), whole)
 
 
 def test_a_float16_cache_rounds_a_little_and_clips_what_it_cannot_hold(host):
-    sequence = Sequence(AttentionShape(9, 3, 64), host)
+    sequence = Sequence(USUAL, host)
     torch.testing.assert_close(
         sequence.computed(*IN_PIECES, dtype=torch.float16), sequence.expected(), atol=1e-2, rtol=0
     )
-    sequence.qkv *= 1e6
+    sequence.key *= 1e6
+    sequence.value *= 1e6
     assert sequence.computed([0, LENGTH], dtype=torch.float16).isfinite().all()
 
 
 def test_scores_far_beyond_the_range_of_exp_are_safe(host):
-    sequence = Sequence(AttentionShape(9, 3, 64), host)
-    sequence.qkv[:, : 9 * 64] *= 100
+    sequence = Sequence(USUAL, host)
+    sequence.query *= 100
     torch.testing.assert_close(sequence.computed([0, LENGTH]), sequence.expected(), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("threads", [2, 5])
 def test_threads_change_no_bit(host, threads):
-    sequence = Sequence(AttentionShape(9, 3, 64), host)
+    sequence = Sequence(USUAL, host)
     alone = sequence.computed(*IN_PIECES)
     torch.set_num_threads(threads)
     assert torch.equal(sequence.computed(*IN_PIECES), alone)

@@ -3,14 +3,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from towline.pipeline.backends.cpu.attention import AttentionShape, attend
-from towline.pipeline.backends.cpu.int8 import Int8LinearMethod
+from tests.pipeline.cuda.schemes import SCHEMES, random_weight
+from towline.pipeline.backends.cpu.attention import Attention, AttentionShape, Heads, attention_calls
 from towline.pipeline.backends.cpu.jit.compiler import ARITY, Call, Program, assembly
 from towline.pipeline.backends.cpu.jit.functions import exp
 from towline.pipeline.backends.cpu.jit.language import loop
 from towline.pipeline.backends.cpu.jit.target import Target
 from towline.pipeline.backends.cpu.linear import PackedLinearMethod
-from towline.pipeline.backends.cpu.matmul import Matmul, silu_gated
+from towline.pipeline.backends.cpu.matmul import Routing, Rows, dense_table, multiply_call, pack_call
+from towline.pipeline.backends.cpu.row_ops import row_ops_call
 
 
 def exponentials(partition, source, out):
@@ -52,15 +53,34 @@ def test_a_python_branch_on_a_run_time_value_is_an_error(host):
         Program([Call(kernel)], host)
 
 
-@pytest.mark.parametrize("method", [PackedLinearMethod, Int8LinearMethod])
-def test_the_kernels_build_for_arm(method):
-    arm = Target("aarch64-unknown-linux-gnu", "generic", "+neon", "portable")
-    matmul, x, table = Matmul(method.format, 1, 16), torch.empty(1, 16), torch.empty(3, dtype=torch.int64)
-    cache = x.to(method.format.cache_dtype)
-    calls = [
-        matmul.pack(x, silu_gated, x),
-        matmul.multiply(method(x.device, arm).create(torch.ones(16, 16).bfloat16(), None).matrix, x),
-        Call(attend, AttentionShape(2, 1, 16), table, cache, cache, x, 0, x, 1.0, 0),
-    ]
+ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon", "portable")
+AVX512 = Target("x86_64-unknown-linux-gnu", "skylake-avx512", "", "avx512")
+
+
+def assert_builds(calls, target):
     for call in calls:
-        assert ".4s" in assembly(call.signature.body(arm), ARITY, arm)
+        assert (".4s" if target is ARM else "%zmm") in assembly(call.signature.body(target), ARITY, target)
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme", "dtype", "quantize"),
+    [
+        (ARM, None, torch.float32, None),
+        (ARM, "int8", torch.float32, "int8"),
+        (ARM, "MXFP4", torch.float32, None),
+        (AVX512, "Q6_K", torch.float32, None),
+        (AVX512, "IQ4_XS", torch.int8, None),
+    ],
+)
+def test_the_matmul_builds_for_other_processors(target, scheme, dtype, quantize):
+    x, routing = torch.empty(1, 256), Routing(dense_table(1), 1, 1)
+    weight = random_weight(SCHEMES[scheme], (32, 256)) if scheme else torch.ones(32, 256).bfloat16()
+    weights, tiles = PackedLinearMethod(x.device, dtype, quantize, target).create(weight).weights, x.view(torch.uint8)
+    assert_builds([multiply_call(weights, routing, tiles, Rows(x, 0))], target)
+    assert assembly(pack_call(weights, routing, Rows(x, 0), tiles).signature.body(target), ARITY, target)
+
+
+def test_attention_and_the_row_kernel_build_for_arm():
+    x, table = torch.empty(1, 16), torch.empty(3, dtype=torch.int64)
+    attention = Attention(AttentionShape(2, 1, 16, 16), 1.0, softcap=1.0, sinks=x)
+    assert_builds([*attention_calls(attention, table, [x.half()] * 2, [Heads(x, 0)] * 4), row_ops_call([], x, x)], ARM)

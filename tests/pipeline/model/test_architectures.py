@@ -7,6 +7,7 @@ from tests.pipeline.model.architectures import ARCHITECTURES, WINDOW
 from tests.pipeline.model.driver import load_pipeline, own_error, random_sequences, run_step, worst_error
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
+from towline.pipeline.backends.cpu.jit.target import host_target
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.model.metadata import read_metadata
 
@@ -14,7 +15,9 @@ from towline.pipeline.model.metadata import read_metadata
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_stages_match_the_unsplit_model(tmp_path, architecture):
     save_tiny_model(tmp_path, architecture, **ARCHITECTURES[architecture])
-    assert worst_error(load_pipeline(tmp_path), Oracle(tmp_path)) < 3e-4
+    stages = load_pipeline(tmp_path)
+    assert worst_error(stages, Oracle(tmp_path)) < 3e-4
+    assert not any(stage.slow_paths for stage in stages) or host_target() is None
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "opt", "deepseek_v3", "gpt_oss"])

@@ -8,7 +8,7 @@ from tests.pipeline.model.editing import edit_json, edit_tensors, shard
 from tests.support.models import Oracle, save_tiny_model
 from towline.pipeline.backends.cpu import backend as cpu_backend
 from towline.pipeline.backends.cpu.jit.target import host_target
-from towline.pipeline.backends.cpu.linear import PackedLinear
+from towline.pipeline.backends.cpu.linear import PackedMatrix
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError
 from towline.pipeline.stage import StageOptions
@@ -19,7 +19,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 def count_packed(stage):
     roots = stage.model.module, *stage.model.layers
-    return sum(isinstance(module, PackedLinear) for root in roots for module in root.modules())
+    return sum(isinstance(module, PackedMatrix) for root in roots for module in root.modules())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -5,14 +5,13 @@ import weakref
 
 import pytest
 import torch
-from transformers.models.llama import modeling_llama
 
+from tests.pipeline.model.architectures import ARCHITECTURES
 from tests.pipeline.model.driver import load, load_pipeline, random_sequences, run_sequences, run_step, worst_error
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
-from towline.pipeline.backends.cpu import fused_layer
-from towline.pipeline.backends.cpu.linear import PackedLinear, PackedLinearMethod
-from towline.pipeline.backends.cpu.matmul import unchanged
+from towline.pipeline.backends.cpu import lowering
+from towline.pipeline.backends.cpu.linear import PackedLinearMethod, PackedMatrix
 from towline.pipeline.errors import ModelError
 
 WINDOWS = {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 2}
@@ -37,9 +36,11 @@ def slow_paths(stages):
         ("qwen2", torch.float32, WINDOWS),
         ("qwen3", torch.bfloat16, WINDOWS),
         ("granite", torch.bfloat16, {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.3}),
+        ("granitemoe", torch.bfloat16, {"residual_multiplier": 0.22, "logits_scaling": 6.0}),
+        ("smollm3", torch.bfloat16, {"no_rope_layer_interval": 2}),
     ],
 )
-def test_llama_shaped_layers_are_fused_and_match_the_unsplit_model(tmp_path, architecture, dtype, config):
+def test_layers_are_compiled_and_match_the_unsplit_model(tmp_path, architecture, dtype, config):
     oracle = Oracle(save_tiny_model(tmp_path, architecture, dtype=dtype, **config))
     stages = load_pipeline(tmp_path, backend="cpu")
     assert worst_error(stages, oracle) < 1e-4
@@ -47,53 +48,56 @@ def test_llama_shaped_layers_are_fused_and_match_the_unsplit_model(tmp_path, arc
     assert worst_error(load_pipeline(tmp_path, (0, 4), backend="reference"), oracle) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("architecture", "config", "count", "reason"),
-    [
-        ("gpt2", {}, 4, "does not have the parts"),
-        ("llama", {"intermediate_size": 100}, 4, "multiple of 8"),
-        ("llama", {"hidden_act": "gelu"}, 4, "computes something else"),
-        ("gemma", {}, 4, "computes something else"),
-        ("granite", {"residual_multiplier": 0.99}, 4, "computes something else"),
-        ("smollm3", {"no_rope_layer_interval": 2}, 2, "computes something else"),
-    ],
-)
-def test_other_layers_are_not_fused_and_say_why_once(tmp_path, architecture, config, count, reason):
-    save_tiny_model(tmp_path, architecture, dtype=torch.bfloat16, **config)
-    stages = load_pipeline(tmp_path, (0, 4), backend="cpu")  # nothing is broken, so a named backend serves them too
+def test_a_layer_with_a_matrix_that_cannot_be_packed_runs_its_own_code_and_says_why_once(tmp_path):
+    save_tiny_model(tmp_path, dtype=torch.bfloat16, intermediate_size=100)
+    stages = load_pipeline(tmp_path, (0, 4), backend="cpu")  # nothing is broken, so a named backend serves it too
     assert worst_error(stages, Oracle(tmp_path)) < 1e-4
-    [line] = [note for note in slow_paths(stages) if "not fused" in note]
-    assert line.startswith(f"{count} of this stage's 4 layers") and reason in line
+    plain, eager = slow_paths(stages)
+    assert "down_proj.weight, run in plain PyTorch" in plain
+    assert eager.startswith("4 of this stage's 4 layers are not compiled") and "can be packed" in eager
 
 
-def test_a_layer_that_treats_only_far_positions_differently_is_not_fused(tmp_path):
+@pytest.mark.parametrize("architecture", ["gpt_oss", "deepseek_v3", "gemma2"])
+def test_a_layer_that_is_not_compiled_still_attends_in_place(tmp_path, monkeypatch, architecture):
+    monkeypatch.delitem(lowering.LOWERINGS, "mean")
+    stages = load_pipeline(save_tiny_model(tmp_path, architecture, **ARCHITECTURES[architecture]), (0, 4))
+    assert slow_paths(stages) == [
+        "4 of this stage's 4 layers are not compiled. Layer 0 is not, because it uses mean, which the row kernel lacks."
+    ]
+    oracle = Oracle(tmp_path)
+    monkeypatch.setattr("towline.pipeline.backends.reference.backend.paged_attention", None)
+    assert worst_error(stages, oracle) < 3e-4
+
+
+def test_more_heads_than_the_kernel_has_room_for_attend_in_plain_pytorch(tmp_path):
+    save_tiny_model(tmp_path, num_hidden_layers=1, num_attention_heads=32, num_key_value_heads=1, head_dim=160)
+    stages = load_pipeline(tmp_path, (0, 1))
+    assert worst_error(stages, Oracle(tmp_path)) < 1e-4
+    assert "not given native attention" in slow_paths(stages)[-1]
+
+
+def test_a_layer_that_treats_only_far_positions_differently_still_does(tmp_path):
     rope = YARN | {"llama_4_scaling_beta": 0.5}
     save_tiny_model(tmp_path, "ministral3", dtype=torch.bfloat16, rope_parameters=rope)
     stages = load_pipeline(tmp_path, (0, 4))
     assert worst_error(stages, Oracle(tmp_path), random_sequences([200]), chunk=200) < 1e-4
-    assert slow_paths(stages)
-
-
-def test_a_limit_that_no_probe_would_reach_is_noticed(llama, monkeypatch):
-    forward = modeling_llama.LlamaMLP.forward
-    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda mlp, hidden: forward(mlp, hidden).clamp(max=1e4))
-    assert "with clamp" in load(llama, (1, 2)).slow_paths[0]
+    assert not slow_paths(stages)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_wrong_matmul_is_refused(llama, monkeypatch, quantize):
-    multiply = PackedLinear.multiply
-    monkeypatch.setattr(PackedLinear, "multiply", lambda linear, rows: multiply(linear, rows) * 1.01)
+    multiply = PackedMatrix.multiply
+    monkeypatch.setattr(PackedMatrix, "multiply", lambda *arguments: multiply(*arguments) * 1.01)
     with pytest.raises(ModelError, match=r"matmul kernel is wrong here.*--backend reference"):
         load(llama, (1, 2), quantize=quantize)
 
 
 def test_a_wrong_kernel_is_left_out_and_reported_and_a_named_backend_fails(llama, monkeypatch):
-    monkeypatch.setattr(fused_layer, "silu_gated", lambda source, offset, width, up: unchanged(up, offset, width))
+    monkeypatch.setitem(lowering.LOWERINGS, "silu", lowering.LOWERINGS["gelu"])
     stages = load_pipeline(llama, (0, 4))
     assert worst_error(stages, Oracle(llama)) < 1e-4
     assert "Layer 0 is not, because a trial failed (MismatchError" in slow_paths(stages)[0]
-    with pytest.raises(ModelError, match=r"Cannot use the fused kernels for layer 1, .* off by .* --backend auto"):
+    with pytest.raises(ModelError, match=r"Cannot use the kernels for layer 1, .* off by .* --backend auto"):
         load(llama, (1, 2), backend="cpu")
 
 
@@ -102,21 +106,25 @@ def test_asking_for_float32_changes_no_bit(llama):
     assert torch.equal(*(torch.cat(run_sequences(stages, random_sequences())) for stages in (default, asked)))
 
 
-def test_weights_that_stay_in_plain_pytorch_are_reported(tmp_path):
-    save_tiny_model(tmp_path, "mixtral", num_hidden_layers=1)
-    assert (
-        "experts.gate_up_proj, run in plain PyTorch and are not quantised"
-        in load(tmp_path, (0, 1), quantize="int8").slow_paths[0]
-    )
-
-
-@pytest.mark.parametrize("quantize", [None, "int8"])
-def test_batch_mates_chunks_stages_and_threads_change_no_bit(llama, quantize):
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("llama", {}),
+        ("llama", {"quantize": "int8"}),
+        ("gpt_oss", {}),
+        ("qwen3_moe", {"quantize": "int4"}),
+        ("qwen3_moe", {"quantize": "int4", "dtype": "int8"}),
+    ],
+)
+def test_batch_mates_chunks_stages_and_threads_change_no_bit(host, tmp_path, architecture, options):
+    if "dtype" in options and host.vectors == "portable":
+        pytest.skip("only x86 has these kernels")
+    save_tiny_model(tmp_path, architecture, dtype=torch.bfloat16)
     sequences = random_sequences([500, 300, 40, 3])
-    whole = load_pipeline(llama, (0, 4), quantize=quantize)
+    whole = load_pipeline(tmp_path, (0, 4), **options)
     alone = [run_sequences(whole, [ids], chunk=2000, decodes=0)[0] for ids in sequences]
     torch.set_num_threads(3)
-    split = load_pipeline(llama, quantize=quantize)
+    split = load_pipeline(tmp_path, **options)
     for chunk in [19, 2000]:  # the second makes a step larger than the kernels' buffers
         assert torch.equal(torch.cat(run_sequences(split, sequences, chunk=chunk)), torch.cat(alone))
 
@@ -129,14 +137,14 @@ def test_a_span_reads_what_an_earlier_one_wrote_even_when_the_step_takes_several
     assert (logprobs[400:] - Oracle(llama).logprobs(second)[320:]).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize(("architecture", "fused"), [("qwen3", True), ("gpt2", False)])
-def test_int8_stays_close_to_the_unsplit_model(tmp_path, architecture, fused):
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
+def test_int8_stays_close_to_the_unsplit_model(tmp_path, architecture):
     oracle, sequences = Oracle(save_tiny_model(tmp_path, architecture)), random_sequences()
     stages = load_pipeline(tmp_path, quantize="int8")
     actual = torch.cat(run_sequences(stages, sequences))
     expected = torch.cat([oracle.logprobs(ids) for ids in sequences])
     assert 1e-6 < (expected.exp() * (expected - actual)).sum(dim=1).mean() < 5e-3
-    assert bool(slow_paths(stages)) != fused
+    assert not slow_paths(stages)
 
 
 def test_dropping_a_stage_frees_its_packed_weights_and_cache_at_once(llama, monkeypatch):
@@ -144,9 +152,9 @@ def test_dropping_a_stage_frees_its_packed_weights_and_cache_at_once(llama, monk
     held, pack = [], PackedLinearMethod.create
 
     def spy(*arguments):
-        linear = pack(*arguments)
-        held.append(weakref.ref(linear.matrix.panels))
-        return linear
+        matrix = pack(*arguments)
+        held.append(weakref.ref(matrix.weights.data))
+        return matrix
 
     monkeypatch.setattr(PackedLinearMethod, "create", spy)
     gc.disable()
