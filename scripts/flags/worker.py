@@ -48,8 +48,12 @@ Backend = Annotated[
 AllowSlowGpu = Annotated[bool, option("allow-slow-gpu", "Serve on a GPU even if Triton cannot build kernels for it.")]
 TensorParallel = Annotated[int, option("tensor-parallel", "How many local devices share each stage.", min=1)]
 Dtype = Annotated[
-    Literal["auto", "float32", "bfloat16", "float16"],
-    option("dtype", "The arithmetic. auto keeps the checkpoint's weights, with float32 sums on a CPU."),
+    Literal["auto", "float32", "bfloat16", "float16", "int8"],
+    option(
+        "dtype",
+        "The arithmetic. auto keeps the checkpoint's weights, with float32 sums on a CPU. "
+        "int8 is quicker on quantised weights, on an x86 CPU, and rounds their inputs.",
+    ),
 ]
 Quantize = Annotated[Quantization | None, option("quantize", "Round the weights to this format as they load.")]
 Threads = Annotated[int | None, option("threads", "CPU threads for each worker.", min=1)]

@@ -57,6 +57,12 @@ def _gelu(graph: RowGraphBuilder, x: Symbols, approximate: str = "none") -> Symb
     return op("mul", x, op("sigmoid", op("mul", x, op("add", op("mul", op("mul", x, x), 0.044715 * slope), slope))))
 
 
+def _softplus(graph: RowGraphBuilder, x: Symbols, beta: float = 1, threshold: float = 20) -> Symbols:
+    _expect(beta == 1)
+    op = graph.pointwise
+    return op("where", op("lt", threshold, x), x, op("log", op("add", op("exp", x), 1.0)))
+
+
 def _reduction(name: str, averages: bool = False) -> Callable[..., Symbols]:
     def lower(graph: RowGraphBuilder, x: Symbols, dim: Sequence[int] = (), keepdim: bool = False, **_: Any) -> Symbols:
         _expect(bool(dim))
@@ -129,7 +135,7 @@ def _expect(condition: bool) -> None:
 # A result may have any shape with the right elements in the right order.
 LOWERINGS: dict[str, Callable[..., Symbols | tuple[Symbols, ...]]] = {
     **{name: _direct(name) for name in ("abs", "erf", "exp", "floor", "log", "sigmoid", "silu", "sqrt", "tanh")},
-    **{name: _direct(name) for name in ("mul", "maximum", "minimum", "lt", "le", "eq", "where")},
+    **{name: _direct(name) for name in ("cos", "sin", "mul", "maximum", "minimum", "lt", "le", "eq", "where")},
     "gt": _direct("lt", swap=True),
     "ge": _direct("le", swap=True),
     "add": _scaled("add"),
@@ -145,6 +151,8 @@ LOWERINGS: dict[str, Callable[..., Symbols | tuple[Symbols, ...]]] = {
     "clamp_max": lambda graph, x, max: _clamp(graph, x, max=max),
     "relu": lambda graph, x: _clamp(graph, x, 0.0),
     "gelu": _gelu,
+    "expm1": lambda graph, x: graph.pointwise("sub", graph.pointwise("exp", x), 1.0),
+    "softplus": _softplus,
     "logical_not": lambda graph, x: graph.pointwise("eq", x, 0.0),
     "masked_fill": lambda graph, x, mask, value: graph.pointwise("where", mask, value, x),
     "sum": _reduction("sum"),

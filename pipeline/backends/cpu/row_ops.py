@@ -6,6 +6,7 @@ and it takes a row through the whole table while that row is in the cache.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -144,14 +145,12 @@ def _truth(condition: Value) -> Value:
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "abs": functions.absolute,
     "erf": functions.erf,
-    "exp": lambda x: intrinsic("llvm.exp", x),
     "exp_of_negative": functions.exp,  # far quicker, and never above 1 in a softmax
-    "floor": lambda x: intrinsic("llvm.floor", x),
-    "log": lambda x: intrinsic("llvm.log", x),
     "sigmoid": functions.sigmoid,
     "silu": lambda x: x / (1.0 + functions.exp(0.0 - x)),
     "sqrt": functions.sqrt,
     "tanh": functions.tanh,
+    **{name: partial(intrinsic, f"llvm.{name}") for name in ("cos", "exp", "floor", "log", "sin")},
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "add": lambda a, b: a + b,

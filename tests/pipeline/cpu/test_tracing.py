@@ -58,6 +58,7 @@ FUNCTIONS = {
     "roots": lambda x: (x * x + 1).rsqrt() + (x.square() + 1).pow(-0.5) + x.abs().sqrt() + (1 + x.abs()).reciprocal(),
     "exp, log and floor": lambda x: (x.abs() + 0.1).log() + (x / 8).exp() + x.floor(),
     "activations": lambda x: functional.silu(x) + functional.relu(x) + x.sigmoid() + x.tanh() + x.erf(),
+    "rarer functions": lambda x: x.cos() * x.sin() + functional.softplus(3 * x) + (x / 8).expm1(),
     "gelu": lambda x: functional.gelu(x) - 2 * functional.gelu(x, approximate="tanh"),
     "limits": lambda x: x.clamp(min=-1, max=7) + x.clamp(max=1e4) + torch.where(x > 0.5, x, GAIN) + (x <= 0),
     "norms": lambda x: functional.layer_norm(x, [WIDTH], GAIN, GAIN) + functional.rms_norm(x, [WIDTH], GAIN, 1e-6),

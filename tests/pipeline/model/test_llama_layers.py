@@ -4,11 +4,9 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from tests.pipeline.model.driver import load
+from tests.support.models import save_tiny_model
 from towline.pipeline.backends import llama as recogniser
-from towline.pipeline.backends.cpu.jit.target import host_target
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
-from towline.pipeline.errors import ModelError
 from towline.pipeline.model.meta_model import build_meta_model
 from towline.pipeline.slow_paths import NoFastPath
 
@@ -39,9 +37,20 @@ def test_a_variant_is_not_recognised(llama, monkeypatch, variant):
         recognize(llama)
 
 
-@pytest.mark.skipif(host_target() is None, reason="the CPU kernels do not run on this processor")
-def test_a_fault_in_the_recogniser_itself_fails_a_named_backend(llama, monkeypatch):
-    monkeypatch.setattr(recogniser, "_on_cpu", lambda tensor: 1 / 0)
-    assert "a trial failed (ZeroDivisionError" in load(llama, (1, 2)).slow_paths[0]
-    with pytest.raises(ModelError, match="Cannot use the fused kernels"):
-        load(llama, (1, 2), backend="cpu")
+@pytest.mark.parametrize(
+    ("architecture", "config", "reason"),
+    [
+        ("gpt2", {}, "does not have the parts"),
+        ("llama", {"hidden_act": "gelu"}, "computes something else"),
+        ("gemma", {}, "computes something else"),
+        ("granite", {"residual_multiplier": 0.99}, "computes something else"),
+        ("smollm3", {"no_rope_layer_interval": 2}, "computes something else"),
+        ("ministral3", {}, "computes something else"),  # only at far positions
+    ],
+)
+def test_other_architectures_are_not_recognised(tmp_path, architecture, config, reason):
+    if architecture == "ministral3":
+        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}
+        config = {"rope_parameters": yarn | {"llama_4_scaling_beta": 0.5}}
+    with pytest.raises(NoFastPath, match=reason):
+        recognize(save_tiny_model(tmp_path, architecture, **config))
