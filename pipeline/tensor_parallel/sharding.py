@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from ..errors import ModelError
 from ..model.meta_model import MetaModel
+from ..quantization.tensor import Concatenated, QuantizedTensor, Weight
 from .group import ShardGroup
 
 _BY_OUTPUT = {"colwise", "colwise_gather_output"}
@@ -22,6 +23,7 @@ _BY_INPUT = {"rowwise", "rowwise_split_input"}
 _WHOLE = {"replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj"}  # these differ only in training
 _EXPERTS = {"moe_tp_experts", "ep_dispatch_experts"}
 _HEAD_COUNTS = {"num_attention_heads": "attention heads", "num_key_value_heads": "key-value heads"}
+_REMEDY = "Leave out --tensor-parallel, and start a worker on each device."
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +34,36 @@ class _Cut:
     group: ShardGroup
     dimension: int | None  # None for a bias that precedes an all-reduce, which only shard 0 may add
     matrices: int = 1  # that lie end to end along the dimension, each cut by itself
+    label: str = ""  # the weight and its model, for a refusal
 
-    def take(self, stored: Tensor) -> Tensor:
-        """A copy, so that the whole can be freed."""
-        if self.dimension is None:
-            return torch.zeros_like(stored) if self.group.rank else stored.clone()
-        slices = stored.chunk(self.matrices * self.group.size, self.dimension)
-        return torch.cat(slices[self.group.rank :: self.group.size], self.dimension)
+    def take(self, stored: Weight) -> Weight:
+        """A copy, so that the whole can be freed. On the meta device it refuses what it would refuse on any other."""
+        if not isinstance(stored, Concatenated):
+            return self._take(stored, self.matrices)
+        # Its parts are the matrices that would lie end to end.
+        return Concatenated(tuple(self._take(part, 1) for part in stored.parts))
+
+    def _take(self, stored: Tensor | QuantizedTensor, matrices: int) -> Tensor | QuantizedTensor:
+        dimension, rank, size = self.dimension, self.group.rank, self.group.size
+        if dimension is None:
+            assert isinstance(stored, Tensor)
+            return torch.zeros_like(stored) if rank else stored.clone()
+
+        def own_slices(tensor: Tensor) -> Tensor:
+            return torch.cat(tensor.chunk(matrices * size, dimension)[rank::size], dimension)
+
+        if isinstance(stored, Tensor):
+            return own_slices(stored)
+        if dimension < len(stored.shape) - 1:
+            return stored.map_rows(own_slices)
+        width = stored.in_features // size
+        try:
+            return stored.cut_inputs(rank * width, (rank + 1) * width)
+        except ValueError as error:
+            raise ModelError(
+                f"Cannot shard {self.label}, which is {stored.scheme.name}: each shard needs {width} of its "
+                f"{stored.in_features} inputs, but {error}. {_REMEDY}"
+            ) from error
 
 
 def shard_model(model: MetaModel, group: ShardGroup) -> MetaModel:
@@ -61,8 +86,8 @@ def shard_model(model: MetaModel, group: ShardGroup) -> MetaModel:
     _check_sizes(model, config, cuts, group.size)
     weights = dict(model.weights)
     for name, cut in cuts.items():
-        spec = weights[name]
-        weights[name] = replace(spec, shape=getattr(spec.module, spec.attribute).shape, slice=cut)
+        spec, labelled = weights[name], replace(cut, label=f"{name} of {model.name}")
+        weights[name] = replace(spec, shape=getattr(spec.module, spec.attribute).shape, slice=labelled)
     return replace(model, weights=weights, layers_only=group.rank > 0)
 
 
@@ -141,7 +166,4 @@ def _check_sizes(model: MetaModel, config: Any, cuts: dict[str, _Cut], num_shard
 
 
 def _refusal(model: MetaModel, reason: str) -> ModelError:
-    return ModelError(
-        f"Cannot shard {model.name} ({model.architecture}): {reason}. "
-        "Leave out --tensor-parallel, and start a worker on each device."
-    )
+    return ModelError(f"Cannot shard {model.name} ({model.architecture}): {reason}. {_REMEDY}")
