@@ -1,11 +1,13 @@
-"""What a config alone rules out: kinds of layer, and positions."""
+"""What a config alone rules out: formats of weights, kinds of layer, and positions."""
 
 import re
 from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..errors import UnsupportedError
+from .hf_quantization import find_format
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
 _UNSTATED_CONTEXT = 2048
@@ -14,14 +16,15 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}
 _OTHER_TASK = re.compile(r"For(?!\w*(?:CausalLM|Generation|MultimodalLM|ToText))[A-Z]")
 
 
-def check_config(config: PreTrainedConfig, trust_code: bool) -> None:
-    text = config.get_text_config()
+def check_config(checkpoint: Checkpoint) -> None:
+    find_format(checkpoint)
+    config, text = checkpoint.config, checkpoint.config.get_text_config()
     if config.is_encoder_decoder or getattr(text, "add_cross_attention", False):
         raise UnsupportedError("it is an encoder-decoder")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         if "AutoModelForCausalLM" not in (getattr(config, "auto_map", None) or ()):
             raise UnsupportedError("it is not a causal language model")
-        if not trust_code:
+        if not checkpoint.trust_code:
             raise UnsupportedError("it needs its own code, which runs only with --trust-remote-code")
     # With tied embeddings no weight would be missing, and the model would write text that it was trained away from.
     if config.architectures and all(map(_OTHER_TASK.search, config.architectures)):

@@ -131,7 +131,7 @@ def build_meta_model(
     """Refuses every model that can be seen, without its weights, not to work in stages."""
     name, architecture, device = checkpoint.name, checkpoint.config.model_type, torch.device(device)
     with as_unsupported(name, architecture), hf_attention.explaining_misuse(), torch.no_grad():
-        check_config(checkpoint.config, checkpoint.trust_code)
+        check_config(checkpoint)
         model = _build_on_meta(checkpoint, dtype)
         layers_name, layer_list = _find_layers(model)
         _check_modules(model, layer_list)
