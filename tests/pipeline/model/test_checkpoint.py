@@ -80,13 +80,6 @@ def test_a_truncated_file_is_named(folder, file):
         read_metadata(Checkpoint(str(folder)))
 
 
-def test_a_pre_quantized_checkpoint_is_refused(folder):
-    with edit_json(folder / "config.json") as config:
-        config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
-    with pytest.raises(ModelError, match="pre-quantized"):
-        Checkpoint(str(folder))
-
-
 def test_the_default_cache_stays_within_its_bound(llama):
     def blocks(max_cache_tokens):
         options = StageOptions(torch.device("cpu"), backend="reference", max_cache_tokens=max_cache_tokens)

@@ -14,6 +14,7 @@ from tests.pipeline.model.driver import CPU, load, random_sequences, run_sequenc
 from tests.support.cluster import running, wait_for
 from tests.support.forking import CONTEXT
 from tests.support.models import Oracle, save_tiny_model
+from tests.support.quantized import Awq, write_quantized
 from towline.comm.frames import Span
 from towline.pipeline.backends.cpu.jit.target import host_target
 from towline.pipeline.backends.cuda.platform import CudaPlatform
@@ -53,6 +54,13 @@ def test_reference_shards_match_the_unsplit_model(tmp_path, architecture, count,
     save_tiny_model(tmp_path, architecture, num_hidden_layers=2, **config)
     with sharded(tmp_path, (0, 2), count) as stage:
         assert worst_error([stage], Oracle(tmp_path), SEQUENCES) < 3e-4
+
+
+def test_shards_of_a_quantised_mixture_match_the_decoded_model(tmp_path):
+    plain = save_tiny_model(tmp_path / "plain", "qwen3_moe", num_hidden_layers=2, moe_intermediate_size=64)
+    packed, decoded = write_quantized(plain, tmp_path, Awq())
+    with sharded(packed, (0, 2)) as stage:
+        assert worst_error([stage], Oracle(decoded), SEQUENCES) < 3e-4
 
 
 @needs_kernels
