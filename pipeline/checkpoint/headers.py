@@ -1,4 +1,4 @@
-"""Fetches the headers of a checkpoint's shards side by side, since each takes several round trips."""
+"""Fetches the headers of a safetensors checkpoint's shards side by side, since each takes several round trips."""
 
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import suppress

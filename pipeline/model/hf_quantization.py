@@ -55,9 +55,10 @@ def _settings(checkpoint: Checkpoint) -> Settings | None:
         # MLX also copies its settings to `quantization_config`, or leaves those of the model that it converted.
         if isinstance(mlx := getattr(config, "quantization", None), dict) and "bits" in mlx:
             return {"quant_method": "mlx"}
-        settings: Settings | None
-        if settings := getattr(config, "quantization_config", None) or getattr(config, "compression_config", None):
-            return settings
+        for field in "quantization_config", "compression_config":  # the second is compressed-tensors' old name
+            settings: Settings | None = getattr(config, field, None)
+            if settings:
+                return settings
     for file, method, mark in (
         ("hf_quant_config.json", "modelopt", "quantization"),
         ("quantize_config.json", "gptq", "bits"),

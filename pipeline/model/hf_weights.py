@@ -26,6 +26,14 @@ from .meta_model import MetaModel, WeightSpec
 
 # The converters' operations that only move values, and so can be applied to the outputs of a packed weight.
 _REARRANGEMENTS = ("Chunk", "Split", "Concatenate", "Interleave", "PermuteForRope")
+# What quantisers call the linear layers of an expert that they have taken out of a stack.
+_EXPERT_LINEARS = {
+    ("gate_proj", "up_proj"): "gate_up_proj",
+    ("gate_up_proj",): "gate_up_proj",
+    ("input_linear",): "gate_up_proj",
+    ("down_proj",): "down_proj",
+    ("output_linear",): "down_proj",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +148,9 @@ class HfWeights(WeightSource):
         for candidate in (name, *self.model.weights[name].tied):
             if candidate in self._conversions:
                 return candidate
+        first_expert = f"{name.rpartition('.')[0]}.0."
+        if example := next((key for key in self._checkpoint.tensor_files if key.startswith(first_expert)), None):
+            raise self._refusal(f"{name} cannot be made of experts that are stored one by one, as in {example}")
         raise self._refusal(f"it lacks the tensor {name}")
 
     def _conversion(self, name: str) -> _Conversion:
@@ -241,10 +252,13 @@ def _unstacked_experts(model: MetaModel) -> list[Any]:
     modules = [spec.module for name, spec in model.weights.items() if name.endswith(".experts.gate_up_proj")]
     if not modules or not all(getattr(each, "is_concatenated", False) and not each.is_transposed for each in modules):
         return []
-    gate, up, down = (f".experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
     return [
-        WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(dim=0), Concatenate(dim=1)]),
-        WeightConverter(down, ".experts.down_proj", [MergeModulelist(dim=0)]),
+        WeightConverter(
+            [f".experts.*.{linear}.weight" for linear in linears],
+            f".experts.{stack}",
+            [MergeModulelist(dim=0), Concatenate(dim=1)][: len(linears)],
+        )
+        for linears, stack in _EXPERT_LINEARS.items()
     ]
 
 

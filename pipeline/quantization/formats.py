@@ -87,7 +87,7 @@ def _auto_round(settings: Settings) -> Format:
 def _word_format(name: str, settings: Settings, packing: gptq.Packing) -> Format:
     dynamic = [own for pattern, own in (settings.get("dynamic") or {}).items() if not pattern.startswith("-:")]
     encodings = []
-    for override in ({}, *dynamic, *(settings.get("extra_config") or {}).values()):
+    for override in (settings, *dynamic, *(settings.get("extra_config") or {}).values()):
         own = {**settings, **{key: value for key, value in override.items() if value is not None}}
         _refuse_if_set(own, "adapter", "rotation", "rotation_config", "spinquant_config", "hadamard_config")
         if own["bits"] >= 16:

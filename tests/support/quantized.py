@@ -6,15 +6,18 @@ the stored scales widened, so they do not round.
 """
 
 import json
+import logging
 import re
 import shutil
+import sys
 import warnings
 from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
+from unittest import mock
 
 import torch
-from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
-from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.compressors.mx_utils import decompress_mx_scale
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
@@ -30,6 +33,22 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 LINEARS = r".*layers\.\d+\..*(_proj|\.w\d)\.weight"
+
+
+def _import_auto_round(*modules):
+    """Without its packages' `__init__`s, which patch transformers for every other test of the process."""
+    for package in "auto_round", "auto_round.export", "auto_round.export.export_to_awq":
+        sys.modules.setdefault(package, module_from_spec(find_spec(package)))
+    with mock.patch.multiple(logging.Logger, warning_once=None, info_once=None, create=True):  # it replaces these too
+        import_module("auto_round.schemes")  # the only way into a cycle of its imports
+        return [import_module(module) for module in modules]
+
+
+awq_layer, gptq_layer, gptq_v2_layer = _import_auto_round(
+    "auto_round.export.export_to_awq.utils",
+    "auto_round_extension.torch.qlinear_torch_zp",
+    "auto_round_extension.torch.qlinear_torch",
+)
 
 
 def write_quantized(source, folder, writers, settings=None):
@@ -108,7 +127,7 @@ class Gptq:
 
     def _pack(self, weight, places):
         outputs, inputs = weight.shape
-        kind = (qlinear_torch_zp if self.version == 1 else qlinear_torch).QuantLinear
+        kind = (gptq_layer if self.version == 1 else gptq_v2_layer).QuantLinear
         layer = kind(self.bits, self.group_size, inputs, outputs, bias=False)
         layer.device = "cpu"
         with warnings.catch_warnings(action="ignore"):
@@ -131,9 +150,12 @@ class Awq:
 
     def __call__(self, weight):
         scales, zeros = (each.T for each in _integer_scales(weight, 4, self.group_size))
-        layer = WQLinear_GEMM.from_linear(_linear(weight), 4, self.group_size, scales=scales, zeros=zeros, device="cpu")
+        layer = awq_layer.WQLinear_GEMM.from_linear(
+            _linear(weight), 4, self.group_size, scales=scales, zeros=zeros, device="cpu"
+        )
         parts = {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales")}
-        return parts, dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, layer.group_size).T
+        decoded = awq_layer.dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, layer.group_size)
+        return parts, decoded.T
 
 
 class Compressed:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import weakref
 from functools import cache
 
 import pytest
@@ -135,9 +136,26 @@ def test_two_stages_match_the_decoded_model_and_hold_what_was_estimated(write, c
     assert all(form(source.describe(name)) == form(weight) for name, weight in read_all(source).items())
 
 
-def test_the_kernels_serve_a_quantised_mixture(write):
-    packed, decoded = write(*MODELS["awq experts"])
+@pytest.mark.parametrize("name", ["gptq experts with act-order", "gpt-oss"])
+def test_the_default_backend_matches_too(write, name):
+    packed, decoded = write(*MODELS[name])
     assert worst_error(load_pipeline(packed, (0, 1, 2)), Oracle(decoded), SEQUENCES, decodes=2) < 2e-3
+
+
+@pytest.mark.parametrize("writers", [{LINEARS: Awq()}, {}], ids=["quantised", "plain"])
+def test_experts_are_read_one_at_a_time_into_their_stack(write, writers):
+    source = weights_of(write("mixtral", writers, Awq().settings)[0])
+    read, alive, counts = source._checkpoint.read_tensor, weakref.WeakValueDictionary(), []
+
+    def counting(key):
+        counts.append(len(alive))
+        alive[key] = tensor = read(key)
+        return tensor
+
+    source._checkpoint.read_tensor = counting
+    list(source.read([GATE_UP]))
+    assert len(counts) >= 24
+    assert max(counts) < 3
 
 
 def test_a_model_that_compressed_tensors_saved_with_several_groups_is_read(plain, tmp_path):
@@ -183,14 +201,15 @@ def test_settings_may_be_in_a_file_of_their_own(write, writer, file, settings, n
     assert all(torch.equal(dequantize(each), expected[key]) for key, each in read_all(weights_of(packed)).items())
 
 
-def test_experts_that_a_quantiser_unstacked_are_stacked_again(plain, tmp_path):
+@pytest.mark.parametrize("linears", [(["gate_proj", "up_proj"], ["down_proj"]), (["input_linear"], ["output_linear"])])
+def test_experts_that_a_quantiser_unstacked_are_stacked_again(plain, tmp_path, linears):
     source, _ = write_quantized(plain("granitemoe"), tmp_path / "unstacked", {}, W4.settings)
     with edit_tensors(source) as tensors:
         for key in [key for key in tensors if "put_linear" in key]:
-            names = ("gate", "up") if "input" in key else ("down",)
+            names = linears["output" in key]
             for index, expert in enumerate(tensors.pop(key)):
                 for name, matrix in zip(names, expert.chunk(len(names)), strict=True):
-                    tensors[f"{key.rsplit('.', 2)[0]}.experts.{index}.{name}_proj.weight"] = matrix.clone()
+                    tensors[f"{key.rsplit('.', 2)[0]}.experts.{index}.{name}.weight"] = matrix.clone()
     unstacked, _ = write_quantized(source, tmp_path / "each", {".*experts.*": W4})
     stacked, _ = write_quantized(plain("granitemoe"), tmp_path / "whole", {r".*put_linear\.weight": W4})
     found, expected = (read_all(weights_of(folder)) for folder in (unstacked, stacked))
@@ -270,6 +289,11 @@ def without(*keys):
     return lambda tensors: [tensors.pop(key) for key in list(tensors) if key.startswith(keys)]
 
 
+def unstacking(tensors):
+    without(f"{GATE_UP}_blocks", f"{GATE_UP}_scales")(tensors)
+    adding("model.layers.1.mlp.experts.0.gate_proj.qweight")(tensors)
+
+
 def adding(key):
     return lambda tensors: tensors.update({key: torch.ones(64)})
 
@@ -284,6 +308,7 @@ def adding(key):
         ("llama", FP8, adding("model.norm.weight_scale"), "model.norm.weight is quantised, and is no matrix"),
         ("qwen3_moe", Awq(), without("model.layers.1.mlp.experts.2.up"), "for 3 experts where its config implies 4"),
         ("qwen3_moe", {r".*experts\.2.*": None, LINEARS: Awq()}, without(), "quantised in different ways"),
+        ("gpt_oss", {STACKS: GptOssMxfp4()}, unstacking, "stored one by one, as in .*experts.0.gate_proj.qweight"),
         ("gpt_oss", {STACKS: GptOssMxfp4()}, without(f"{GATE_UP}_scales"), f"{GATE_UP} lacks its"),
     ],
 )
