@@ -120,7 +120,7 @@ def _store(inputs: AttentionInputs, cache: LayerCache, slot_mapping: Tensor) -> 
 def _attend_decodes(inputs: AttentionInputs, cache: LayerCache, metadata: AttentionMetadata, output: Tensor) -> None:
     tiles, (_, heads, width) = len(metadata.decodes), output.shape
     # From the step's shape alone, never from its lengths, so that a graph can replay the launch.
-    num_splits = max(1, min(_MAX_SPLITS, _programs_to_fill(output.device) // (tiles * inputs.key.shape[1])))
+    num_splits = max(1, min(_MAX_SPLITS, programs_to_fill(output.device) // (tiles * inputs.key.shape[1])))
     sums = output.new_empty(tiles, heads, num_splits, width + 2, dtype=torch.float32)
     _attend(inputs, cache, metadata.decodes, metadata.block_tables, 1, sums, num_splits)
     _merge_kernel[tiles, heads](
@@ -175,7 +175,7 @@ def _padded(size: int) -> int:
 
 
 @functools.cache
-def _programs_to_fill(device: torch.device) -> int:
+def programs_to_fill(device: torch.device) -> int:
     if device.type != "cuda":  # Triton's interpreter
         return 12
     return 2 * int(torch.cuda.get_device_properties(device).multi_processor_count)

@@ -1,4 +1,4 @@
-"""The CUDA backend: Triton attention for every architecture, fused Llama layers, and CUDA graphs for decode steps."""
+"""The CUDA backend: Triton attention and matmuls for any architecture, fused Llama layers, and graphs for decodes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from ....comm.frames import Span
 from ...model.hf_attention import AttentionInputs
 from ...model.kv_cache import Batch, LayerCache
-from ...model.linear import LinearMethod
 from ...model.meta_model import MetaModel
 from ...slow_paths import NoFastPath
 from ..base import Backend, BuiltRunner, LayerSpecs, Runner
@@ -18,7 +17,7 @@ from ..reference.backend import ReferenceRunner
 from ..verify import KERNEL_LIMITS, noise, row_errors, trial_cache, verify, verify_layer
 from .attention import build_metadata, paged_attention
 from .fused_layer import FusedLayer
-from .int8 import Int8LinearMethod
+from .linear import CudaLinearMethod
 from .platform import CudaPlatform
 from .runner import GraphRunner, TritonRunner
 
@@ -30,12 +29,15 @@ _PROBE_WINDOW = 41  # a real window would reach past the spans
 
 class CudaBackend(Backend):
     name = "cuda"
-    linear_methods = {None: LinearMethod, "int8": Int8LinearMethod}  # noqa: RUF012
+    linear_method_type = CudaLinearMethod
     num_scratch_blocks = 1  # for the rows that pad a step to the size of a graph
     platform: CudaPlatform
 
     def build_runner(self, model: MetaModel, specs: LayerSpecs) -> BuiltRunner:
         first, layers = min(specs), [model.layers[index] for index in specs]
+        # First, so that the trials below do not widen every weight in PyTorch.
+        modules = (module for root in (model.module, *layers) for module in root.modules())
+        self.linear_method.enable_kernels(modules, self.slow_paths)
         runner: Runner = (plain := ReferenceRunner(model, first, layers))
         fused: dict[int, nn.Module] = {}
         otherwise = "Attention is plain PyTorch, with no fused layers or CUDA graphs."
@@ -45,8 +47,6 @@ class CudaBackend(Backend):
         if isinstance(runner, TritonRunner):
             fused = fuse_layers(model, specs, self.slow_paths, lambda parts: self._fuse(model, parts, specs))
             runner = TritonRunner(ReferenceRunner(model, first, [fused.get(at, model.layers[at]) for at in specs]))
-        modules = (module for root in (model.module, *layers, *fused.values()) for module in root.modules())
-        self.linear_method.enable_kernels(modules, self.slow_paths)
         return BuiltRunner(runner, [spec for each in specs.values() for spec in each], fused)
 
     def bind_cache(self, runner: Runner, model: MetaModel, cache: Sequence[LayerCache], inputs: Tensor) -> Runner:
@@ -61,7 +61,7 @@ class CudaBackend(Backend):
         return runner
 
     def _fuse(self, model: MetaModel, parts: LlamaLayer, specs: LayerSpecs) -> nn.Module:
-        layer = FusedLayer(parts, self.linear_method)
+        layer = FusedLayer(parts)
         runner = TritonRunner(ReferenceRunner(model, parts.index, [layer]))
         verify_layer(runner, model, parts.index, specs[parts.index][0], self.platform)
         return layer

@@ -9,9 +9,8 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from ...model.hf_attention import AttentionInputs, BoundMask
-from ...model.linear import LinearMethod
-from ...slow_paths import NoFastPath
 from ..llama import LlamaLayer
+from .linear import merge
 
 _GATE_COLUMNS = 1024
 
@@ -19,14 +18,12 @@ _GATE_COLUMNS = 1024
 class FusedLayer(nn.Module):
     """Is called as the model's own layer is, and shares its weights. Works in place."""
 
-    def __init__(self, parts: LlamaLayer, method: LinearMethod) -> None:
+    def __init__(self, parts: LlamaLayer) -> None:
         super().__init__()
         q, k, v, self._o_proj, gate, up, self._down_proj = parts.linears
-        if any(len({(type(each), each.bias is None) for each in group}) > 1 for group in ((q, k, v), (gate, up))):
-            raise NoFastPath("its linear layers are of different kinds, and cannot be merged")
         self._parts = parts
         # One large matmul keeps the memory busier than several small ones.
-        self._qkv_proj, self._gate_up_proj = method.merge([q, k, v]), method.merge([gate, up])
+        self._qkv_proj, self._gate_up_proj = merge([q, k, v]), merge([gate, up])
 
     def forward(
         self, hidden: Tensor, *, attention_mask: BoundMask, position_embeddings: tuple[Tensor, Tensor], **_: object

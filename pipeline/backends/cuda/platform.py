@@ -15,6 +15,8 @@ from torch import Tensor, UntypedStorage, nn
 from ....comm.process_group import configure_nccl, nccl_group, nccl_version
 from ...checkpoint.checkpoint import Checkpoint
 from ...errors import summary
+from ...model.linear import MatrixAsTensor
+from ...quantization.tensor import QuantizedTensor
 from ...slow_paths import NoFastPath
 from ..base import Offloader, Platform, StepTimer
 
@@ -235,8 +237,12 @@ def _tensors(roots: Iterable[nn.Module]) -> Iterator[Tensor]:
     for root in roots:
         yield from root.parameters()
         yield from root.buffers()
-        for module in root.modules():  # a `LinearModule`'s weights are neither
-            yield from (value for value in vars(module).values() if isinstance(value, Tensor))
+        for module in root.modules():  # a `Matrix`'s weights are neither
+            for value in vars(module).values():
+                if isinstance(value, QuantizedTensor):
+                    yield from (part for part in (*value.parts.values(), value.permutation) if part is not None)
+                elif isinstance(value, Tensor) and not isinstance(value, MatrixAsTensor):  # that has no storage
+                    yield value
 
 
 def _pieces(storage: UntypedStorage) -> tuple[Tensor, ...]:

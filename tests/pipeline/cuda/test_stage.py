@@ -46,7 +46,7 @@ def gpu(monkeypatch):
 @pytest.fixture
 def interpreted(gpu, monkeypatch):
     """The interpreter takes milliseconds for each program. The largest step has tests of its own, without it."""
-    monkeypatch.setattr(attention, "_programs_to_fill", lambda device: 1)
+    monkeypatch.setattr(attention, "programs_to_fill", lambda device: 1)
     monkeypatch.setattr(runner, "_PROBE_POSITIONS", 4)
     gpu.max_cache_tokens = lambda *_: 1 << 20
     return gpu
