@@ -24,3 +24,25 @@ elif not torch.cuda.is_available():
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    from tests.pipeline.cuda.fake_gpu import FakeGpu  # it needs Triton
+
+    gpu = FakeGpu(torch.device("cpu"))
+    monkeypatch.setattr("towline.pipeline.stage.create_platform", lambda *_: gpu)
+    return gpu
+
+
+@pytest.fixture
+def interpreted(gpu, monkeypatch):
+    """The interpreter takes milliseconds for each program. The largest step has tests of its own, without it."""
+    from towline.pipeline.backends.cuda import attention, matmul, runner
+
+    monkeypatch.setattr(attention, "programs_to_fill", lambda device: 1)
+    monkeypatch.setattr(matmul, "programs_to_fill", lambda device: 1)
+    monkeypatch.setattr(matmul, "_FLOAT32_TILINGS", (matmul.Tiling(16, 512, 128, 4, 2),))
+    monkeypatch.setattr(runner, "_PROBE_POSITIONS", 4)
+    gpu.max_cache_tokens = lambda *_: 1 << 20
+    return gpu

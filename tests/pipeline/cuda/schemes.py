@@ -2,6 +2,8 @@
 
 import torch
 
+from towline.pipeline import stage
+from towline.pipeline.model.dummy_weights import random_like
 from towline.pipeline.quantization.tensor import E2M1, QuantizedTensor, Scheme
 
 HALF, BYTE, E4M3, E8M0 = torch.float16, torch.uint8, torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -62,3 +64,20 @@ def random_weight(scheme, shape, seed=0):
     parts = {name: part(name, *form) for name, form in scheme.parts(inputs).items() if not name.endswith("codes")}
     order = torch.rand(*leading[:-1], inputs, generator=generator).argsort().int() if scheme.is_permuted else None
     return QuantizedTensor.from_codes(scheme, codes, order, **parts)
+
+
+def use_random_weights(monkeypatch, **schemes):
+    """Stages then load as from a quantised file. A matrix gets the first scheme whose key ends its module's name."""
+    open_weights = stage.open_weights
+
+    def quantized(name, weight):
+        found = [scheme for end, scheme in schemes.items() if name.endswith(f"{end}.weight")]
+        return random_like(QuantizedTensor.empty(SCHEMES[found[0]], weight.shape, "meta")) if found else weight
+
+    def open_quantized(*arguments):
+        source = open_weights(*arguments)
+        read = source.read
+        source.read = lambda names: ((aliases, quantized(max(aliases), weight)) for aliases, weight in read(names))
+        return source
+
+    monkeypatch.setattr(stage, "open_weights", open_quantized)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.pipeline.cuda.fake_gpu import num_replays
+from tests.pipeline.cuda.schemes import use_random_weights
 from tests.pipeline.model.architectures import ARCHITECTURES
 from tests.pipeline.model.driver import load, load_pipeline, own_error, random_sequences, run_sequences, worst_error
 from tests.support.models import Oracle, save_tiny_model
@@ -35,7 +36,8 @@ def test_other_architectures_use_the_attention_kernel(tmp_path, device, architec
     stages = load_pipeline(tmp_path, (0, 4), device=device)
     assert worst_error(stages, Oracle(tmp_path)) < 3e-4
     assert not any("attention kernel" in note for note in slow_paths(stages)), slow_paths(stages)
-    assert num_replays(stages) or architecture not in ("gemma2", "gpt2"), slow_paths(stages)
+    assert not any("matmul" in note for note in slow_paths(stages)), slow_paths(stages)
+    assert num_replays(stages), slow_paths(stages)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -55,9 +57,20 @@ def test_int8_weights_go_through_the_kernel_and_change_perplexity_little(tmp_pat
     assert (expected.exp() * (expected - actual)).sum(1).mean().exp() < 1.03
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_stages_of_mixed_schemes_replay_graphs_and_match_the_reference(tmp_path, device, monkeypatch, architecture):
+    save_tiny_model(tmp_path, architecture, **WIDE)
+    use_random_weights(monkeypatch, v_proj="Q6_K", _proj="Q4_K", embed_tokens="Q5_K", lm_head="Q6_K")
+    stage, reference = (load(tmp_path, (0, 4), device=device, backend=name) for name in ("cuda", "reference"))
+    actual, expected = (run_sequences([each], random_sequences()) for each in (stage, reference))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
+    assert num_replays([stage]) and all("not fused" in note for note in stage.slow_paths), stage.slow_paths
+
+
 @pytest.mark.parametrize("rows", [1, 30])
-def test_a_step_is_queued_without_waiting_for_the_gpu(tiny_model, device, rows):
-    stage = load(tiny_model, (0, 4), device=device)
+@pytest.mark.parametrize(("architecture", "quantize"), [("llama", None), ("qwen3_moe", None), ("qwen3_moe", "int8")])
+def test_a_step_is_queued_without_waiting_for_the_gpu(tmp_path, device, architecture, quantize, rows):
+    stage = load(save_tiny_model(tmp_path, architecture), (0, 4), device=device, quantize=quantize)
     torch.cuda.set_sync_debug_mode("error")
     try:
         logits = stage.logits(stage.forward([Span(0, 0, rows, [0, 1])], torch.arange(rows)))

@@ -9,18 +9,20 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaAttention
 
-from tests.pipeline.cuda.fake_gpu import FakeGpu, num_replays
+from tests.pipeline.cuda.fake_gpu import num_replays
+from tests.pipeline.cuda.schemes import use_random_weights
 from tests.pipeline.model.driver import CPU, random_sequences, run_sequences, run_step, worst_error
 from tests.pipeline.tensor_parallel.conftest import warm_fork_server  # noqa: F401
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import BLOCK_SIZE, Span
 from towline.pipeline import stage as stages
-from towline.pipeline.backends.cuda import attention, fused_layer, runner
 from towline.pipeline.backends.cuda import backend as cuda_backend
-from towline.pipeline.backends.cuda import int8 as cuda_int8
+from towline.pipeline.backends.cuda import fused_layer, runner
+from towline.pipeline.backends.cuda import linear as cuda_linear
 from towline.pipeline.backends.cuda.runner import graph_sizes
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError, ModelTooLarge
+from towline.pipeline.quantization.tensor import QuantizedTensor
 from towline.pipeline.slow_paths import NoFastPath
 from towline.pipeline.tensor_parallel.executor import load_sharded_stage
 
@@ -34,27 +36,6 @@ SEQUENCES = random_sequences((12, 3, 3))
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("llama"), **SMALL)
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    gpu = FakeGpu(CPU)
-    monkeypatch.setattr(stages, "create_platform", lambda *_: gpu)
-    return gpu
-
-
-@pytest.fixture
-def interpreted(gpu, monkeypatch):
-    """The interpreter takes milliseconds for each program. The largest step has tests of its own, without it."""
-    monkeypatch.setattr(attention, "programs_to_fill", lambda device: 1)
-    monkeypatch.setattr(runner, "_PROBE_POSITIONS", 4)
-    gpu.max_cache_tokens = lambda *_: 1 << 20
-    return gpu
-
-
-@pytest.fixture
-def no_int8_kernel(monkeypatch):
-    monkeypatch.setattr(cuda_int8.Int8LinearMethod, "enable_kernels", lambda *_: None)
 
 
 def load(model, cuts=(0, 1), **options):
@@ -110,23 +91,59 @@ def test_the_graphs_reach_just_past_the_batch_size(sequences, largest):
 @pytest.mark.parametrize(("dtype", "chosen"), [("auto", torch.float32), ("bfloat16", torch.bfloat16)])
 def test_a_gpu_takes_int8_weights_with_any_arithmetic(llama, dtype, chosen):
     backend = stages.StageOptions(torch.device("cuda"), dtype, quantize="int8").create_backend(Checkpoint(str(llama)))
-    assert (backend.name, backend.dtype, type(backend.linear_method)) == ("cuda", chosen, cuda_int8.Int8LinearMethod)
+    assert (backend.name, backend.dtype, type(backend.linear_method)) == ("cuda", chosen, cuda_linear.CudaLinearMethod)
 
 
-def test_int8_kernels_match_the_widened_weights_and_stay_near_the_model(llama, interpreted, monkeypatch):
-    monkeypatch.setattr(cuda_int8, "PROBE_ROWS", cuda_int8.PROBE_ROWS[:1])  # float32 has one tiling
-    (stage,) = load(llama, quantize="int8")
-    fast = run_sequences([stage], SEQUENCES[1:])
-    assert not stage.slow_paths and stage.model.module.lm_head.matmul is cuda_int8.triton_matmul
-    monkeypatch.setattr(cuda_backend, "paged_attention", None)
-    monkeypatch.setattr(cuda_int8, "triton_matmul", lambda rows, codes, *_: rows.new_zeros(len(rows), len(codes)))
-    (stage,) = load(llama, quantize="int8")
-    torch.testing.assert_close(run_sequences([stage], SEQUENCES[1:]), fast, rtol=0, atol=3e-4)
-    assert "int8 matmul, because a trial failed (MismatchError" in stage.slow_paths[-1]
-    assert 1e-3 < (fast[0] - Oracle(llama).logprobs(SEQUENCES[1])).abs().max() < 0.3
+def assert_same_logprobs(stage, other):
+    actual, expected = (run_sequences([each], SEQUENCES[1:], decodes=1) for each in (stage, other))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=3e-4)
 
 
-@pytest.mark.usefixtures("warm_fork_server", "no_int8_kernel")
+def test_a_quantised_mixture_replays_graphs_and_never_widens_its_weights(tmp_path, interpreted, monkeypatch):
+    save_tiny_model(tmp_path, "qwen3_moe", **SMALL)
+    (stage,) = load(tmp_path, quantize="int8", backend="cuda", batch_size=2)
+    assert_same_logprobs(stage, *load(tmp_path, quantize="int8", backend="reference"))
+    (note,) = stage.slow_paths
+    assert "layers are not fused" in note
+    monkeypatch.delattr(QuantizedTensor, "dequantize")
+    before = num_replays([stage])
+    logprobs = run_step([stage], [Span(0, 0, 2, [0])], SEQUENCES)
+    assert num_replays([stage]) == before + 1
+    assert 1e-3 < (logprobs - Oracle(tmp_path).logprobs(SEQUENCES[0][:2])).abs().max() < 0.3
+
+
+def test_a_layer_of_mixed_schemes_is_fused_and_offloaded_with_a_packed_embedding(tmp_path, interpreted, monkeypatch):
+    save_tiny_model(tmp_path, "qwen2", tie_word_embeddings=True, **SMALL)
+    use_random_weights(monkeypatch, v_proj="Q6_K", down_proj="GPTQ_act_order", _proj="Q4_K", embed_tokens="Q5_1")
+    (stage,), (reference,) = load(tmp_path, backend="cuda"), load(tmp_path, backend="reference")
+    assert not stage.slow_paths and stage.model.module.get_input_embeddings().matrix.uses_lookup_kernel
+    modules = [*stage.model.module.modules(), *stage.model.layers[0].modules()]
+    weights = [module.weight for module in modules if isinstance(module, cuda_linear.CudaMatrix)]
+    tensors = [part for weight in weights for part in (*weight.parts.values(), weight.permutation) if part is not None]
+    stage.offload()
+    assert len(weights) == 8 and sum(tensor.untyped_storage().nbytes() for tensor in tensors) == 0
+    stage.restore()
+    assert_same_logprobs(stage, reference)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "piece"),
+    [("matmul", "matmul for Q4_0"), ("grouped_matmul", "grouped matmul for float32"), ("lookup", "lookup for Q8_0")],
+)
+def test_a_wrong_weight_kernel_is_not_used_and_a_named_backend_fails(tmp_path, interpreted, monkeypatch, kernel, piece):
+    save_tiny_model(tmp_path, "mixtral", **SMALL)
+    use_random_weights(monkeypatch, o_proj="Q4_0", embed_tokens="Q8_0")
+    right = getattr(cuda_linear, kernel)
+    monkeypatch.setattr(cuda_linear, kernel, lambda *arguments: right(*arguments) * 1.001)
+    with pytest.raises(ModelError, match=f"Cannot use the Triton {piece} weights"):
+        load(tmp_path, backend="cuda")
+    monkeypatch.setattr(cuda_backend, "paged_attention", None)  # which spares the interpreter the rest
+    (stage,) = load(tmp_path)
+    assert f"Not using the Triton {piece} weights, because a trial failed (MismatchError" in stage.slow_paths[0]
+    assert_same_logprobs(stage, *load(tmp_path, backend="reference"))
+
+
+@pytest.mark.usefixtures("warm_fork_server")
 @pytest.mark.parametrize(("quantize", "limit"), [(None, 3e-4), ("int8", 0.3)])
 def test_a_fused_shard_all_reduces_with_another_and_records_no_graphs(tmp_path, interpreted, quantize, limit):
     """The other has no fake GPU, so it is on other kernels, as one is whose probes failed."""
@@ -139,7 +156,7 @@ def test_a_fused_shard_all_reduces_with_another_and_records_no_graphs(tmp_path, 
 
 
 def test_without_triton_auto_falls_back_and_says_why_and_cuda_fails(llama, gpu, monkeypatch):
-    for name in ("attention", "backend", "fused_layer", "int8", "runner"):
+    for name in ("attention", "backend", "dequantize", "fused_layer", "linear", "matmul", "runner"):
         monkeypatch.delitem(sys.modules, f"towline.pipeline.backends.cuda.{name}")
     monkeypatch.setitem(sys.modules, "triton", None)
     (stage,) = load(llama)
@@ -240,14 +257,15 @@ def test_the_trial_is_as_large_as_a_step_can_be_and_is_refused_if_it_does_not_fi
         load(llama, cache_tokens=64, backend="reference")
 
 
-@pytest.mark.usefixtures("no_int8_kernel")
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_an_offloaded_stage_frees_its_weights_and_comes_back_with_new_graphs(llama, interpreted, quantize):
     (stage,) = load(llama, quantize=quantize)
     step = [Span(0, 0, 1, [0])], SEQUENCES
     before, graphs = run_step([stage], *step), stage.runner
     attention = stage.model.layers[0].self_attn
-    query, key = (part.codes if quantize else part.weight for part in (attention.q_proj, attention.k_proj))
+    query, key = (
+        part.matrix.weight.parts["codes"] if quantize else part.weight for part in (attention.q_proj, attention.k_proj)
+    )
     for _ in range(2):
         stage.offload()
     assert query.untyped_storage().nbytes() == stage.cache_bytes == 0

@@ -1,14 +1,20 @@
-"""The last stage waits for its device once in a step, however many rows it samples and whatever their settings."""
+"""Layers never wait for their device. The last stage waits once in a step, whatever rows it samples, and how."""
 
 import warnings
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from triton.runtime.interpreter import InterpretedFunction
 
+from tests.pipeline.cuda.schemes import use_random_weights
+from tests.pipeline.model.driver import load
 from tests.pipeline.test_output_processor import new_sequence, noise
 from tests.support.messages import make_metadata
+from tests.support.models import save_tiny_model
 from towline.comm.frames import Span, Step
+from towline.pipeline.backends.cuda.linear import CudaMatrix
+from towline.pipeline.backends.reference.linear import ReferenceMatrix
 from towline.pipeline.sampling.output_processor import OutputProcessor
 from towline.pipeline.sampling.prompt_logprobs import MAX_LOGIT_ROWS
 
@@ -33,9 +39,10 @@ class Waits(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = func.__name__, kwargs or {}
-        reads = name in ("tolist", "item", "cpu", "nonzero", "__bool__", "__int__", "__float__")
+        reads = name in ("tolist", "item", "cpu", "nonzero", "unique", "bincount", "__bool__", "__int__", "__float__")
         copies = name == "new_tensor" or (name == "tensor" and "device" in kwargs)
-        if reads or copies or (name in ("__getitem__", "__setitem__") and isinstance(args[1], list)):
+        index = args[1] if name in ("__getitem__", "__setitem__") else None
+        if reads or copies or isinstance(index, list) or getattr(index, "dtype", None) == torch.bool:
             self.calls.append(name)
         return func(*args, **kwargs)
 
@@ -60,3 +67,33 @@ def test_a_gpu_is_waited_for_once(step):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="test_real_gpu.py uses the real one")
+@pytest.mark.parametrize(("architecture", "quantize"), [("qwen3_moe", "int8"), ("gpt_oss", None)])
+def test_a_mixture_s_decode_step_never_waits(tmp_path, interpreted, monkeypatch, architecture, quantize):
+    save_tiny_model(tmp_path, architecture, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    if not quantize:
+        use_random_weights(monkeypatch, _proj="GPTQ_act_order", embed_tokens="Q6_K")
+    stage = load(tmp_path, (0, 1), backend="cuda", quantize=quantize, batch_size=1)
+    spans, ids = [Span(0, 0, 1, [0]), Span(1, 0, 1, [1])], torch.tensor([5, 6])
+
+    def waits():
+        with Waits() as found:
+            stage.logits(stage.forward(spans, ids))
+        return found.calls
+
+    monkeypatch.setattr(InterpretedFunction, "run", unobserved(InterpretedFunction.run))
+    assert waits() == []
+    monkeypatch.setattr(CudaMatrix, "multiply_by_expert", ReferenceMatrix.multiply_by_expert)
+    assert "unique" in waits()
+
+
+def unobserved(function):
+    """The interpreter copies a kernel's arguments to the host, as a real launch does not."""
+
+    def call(*arguments, **options):
+        with torch._C.DisableTorchFunction():
+            return function(*arguments, **options)
+
+    return call
