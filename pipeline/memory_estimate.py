@@ -98,20 +98,28 @@ class MemoryEstimator:
     def _step(self, num_rows: int) -> int:
         """An allowance for what a step takes while it runs."""
         model = self._model
-        widest = max(max(shape, default=1) for shape in self._layer_shapes().values())
+        widest = max(
+            max(shape[1:]) * visited if (visited := self._experts_visited(name, shape)) else max(shape, default=1)
+            for name, shape in self._layer_shapes().items()
+        )
         layers = _ACTIVATION_COPIES * num_rows * (widest + model.trace.hidden_size) * model.dtype.itemsize
         return layers + _LOGIT_COPIES * MAX_LOGIT_ROWS * model.trace.vocab_size * _FLOAT
 
     def _head_work(self) -> float:
         """For one token, in mean layers."""
-        model, config = self._model, self._model.module.config.get_text_config()
-        stated = (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)
-        visited = next((count for count in stated if isinstance(count, int)), None)
+        model = self._model
         layers = sum(
-            math.prod(shape[1:]) * visited if visited and len(shape) == 3 and "expert" in name else shape.numel()
+            math.prod(shape[1:]) * visited if (visited := self._experts_visited(name, shape)) else shape.numel()
             for name, shape in self._layer_shapes().items()
         )
         return sum(model.weights[name].shape.numel() for name in model.trace.head_weights) * len(model.layers) / layers
+
+    def _experts_visited(self, name: str, shape: torch.Size) -> int | None:
+        """By each token, if this weight is a stack of experts."""
+        config = self._model.module.config.get_text_config()
+        stated = (getattr(config, field, None) for field in _EXPERTS_PER_TOKEN)
+        is_stack = len(shape) == 3 and "expert" in name
+        return next((count for count in stated if isinstance(count, int)), None) if is_stack else None
 
     def _layer_shapes(self) -> dict[str, torch.Size]:
         prefix = f"{self._model.layers_name}."
