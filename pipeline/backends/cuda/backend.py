@@ -63,7 +63,7 @@ class CudaBackend(Backend):
     def _fuse(self, model: MetaModel, parts: LlamaLayer, specs: LayerSpecs) -> nn.Module:
         layer = FusedLayer(parts)
         runner = TritonRunner(ReferenceRunner(model, parts.index, [layer]))
-        verify_layer(runner, model, parts.index, specs[parts.index][0], self.platform)
+        verify_layer(runner, model, parts.index, specs[parts.index], self.platform)
         return layer
 
     def _verify_attention(self, calls: list[AttentionInputs]) -> None:

@@ -4,7 +4,7 @@ A matrix holds what the reference's does, and runs the reference's code until it
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -84,7 +84,7 @@ def _probe_matmul(matrix: CudaMatrix, bias: Tensor | None) -> None:
         _compare(matmul(rows, matrix.weight, bias, tiling)[:, outputs], expected)
 
 
-def _probe_grouped_matmul(matrix: CudaMatrix, _: None) -> None:
+def _probe_grouped_matmul(matrix: CudaMatrix, bias: Tensor | None) -> None:
     outputs, reference = _sample_outputs(matrix)
     num_experts, _, inputs = matrix.shape
     for tiling in tilings(matrix.dtype):
@@ -96,12 +96,12 @@ def _probe_grouped_matmul(matrix: CudaMatrix, _: None) -> None:
         _compare(actual[..., outputs], reference.multiply_by_expert(rows, experts))
 
 
-def _probe_lookup(matrix: CudaMatrix, _: None) -> None:
+def _probe_lookup(matrix: CudaMatrix, bias: Tensor | None) -> None:
     ids = _spread(matrix)
     _compare(lookup(ids, matrix.weight, matrix.dtype), ReferenceMatrix.lookup(matrix, ids))
 
 
-_PROBES: dict[str, Callable[[CudaMatrix, Any], None]] = {
+_PROBES = {
     "matmul": _probe_matmul,
     "grouped matmul": _probe_grouped_matmul,
     "lookup": _probe_lookup,
@@ -152,7 +152,7 @@ class _SideBySide(nn.ModuleList):
 def _can_merge(first: Any, second: Any) -> bool:
     if type(first) is not type(second) or (first.bias is None) != (second.bias is None):
         return False
-    return not isinstance(first, Linear) or are_alike([each.matrix.weight for each in (first, second)])
+    return type(second) is nn.Linear or are_alike([first.matrix.weight, second.matrix.weight])
 
 
 def _merge_run(linears: Sequence[Any]) -> nn.Module:

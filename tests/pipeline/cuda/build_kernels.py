@@ -115,10 +115,13 @@ def launches(capability, every_scheme):
         yield from [(launch_layer,), (multiply, "int8", 1, torch.float32), (look_up, "Q6_K")]
     yield from ((multiply, *each) for each in SAMPLE[capability])
     yield from ((multiply_by_expert, *each) for each in EXPERTS_SAMPLE[capability])
-    for name in ("plain", *SCHEMES) if every_scheme else ():
-        for size in [(1,), (64,), (2048,), (1, torch.float16), (1, torch.float32)]:
-            yield multiply_by_expert, name, *size
-            yield from [(multiply, name, *size), (look_up, name)] if name != "plain" else ()
+    if every_scheme:
+        yield from ((multiply, name, rows) for name in SCHEMES for rows in (1, 64, 2048))
+        yield from ((multiply_by_expert, name, rows) for name in ("plain", *SCHEMES) for rows in (1, 64, 2048))
+    if every_scheme and capability == 80:
+        yield from ((multiply, name, 1, dtype) for name in SCHEMES for dtype in (torch.float16, torch.float32))
+        yield from ((multiply_by_expert, "plain", 1, dtype) for dtype in (torch.float16, torch.float32))
+        yield from ((look_up, name) for name in SCHEMES)
 
 
 def describe(kernel):
