@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 
 from tests.pipeline.cuda.schemes import SCHEMES
 from towline.comm.frames import Span
+from towline.pipeline.backends.cuda import matmul as matmul_module
 from towline.pipeline.backends.cuda.attention import build_metadata, paged_attention
 from towline.pipeline.backends.cuda.fused_layer import rms_norm, rotate, silu_and_mul
 from towline.pipeline.backends.cuda.matmul import grouped_matmul, lookup, matmul
@@ -145,6 +146,7 @@ def describe(kernel):
 
 if __name__ == "__main__":
     built = compile_instead_of_launching()
+    matmul_module.programs_to_fill = lambda device: 264  # as on an H100, so that inputs are split
     for capability in SAMPLE:
         driver.set_active(AbsentGpu(capability))
         for launch, *arguments in launches(capability, "--every-scheme" in sys.argv):

@@ -29,7 +29,7 @@ def test_the_kernels_compile_once_whatever_the_size_of_the_step_and_fit_every_ca
         "_silu_and_mul_kernel": 1,
         "_rotate_kernel": 2,
         "_matmul_kernel": 5,  # three tilings, float32, and experts
-        "_sum_kernel": 1,
+        "_sum_kernel": 2,  # bfloat16 and float32
         "_sort_kernel": 1,
         "_lookup_kernel": 1,
     }
