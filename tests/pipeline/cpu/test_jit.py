@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.pipeline.cuda.schemes import SCHEMES, random_weight
+from tests.support.schemes import SCHEMES, random_weight
 from towline.pipeline.backends.cpu.attention import Attention, AttentionShape, Heads, attention_calls
 from towline.pipeline.backends.cpu.jit.compiler import ARITY, Call, Program, assembly
 from towline.pipeline.backends.cpu.jit.functions import exp

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from tests.pipeline.cuda.schemes import SCHEMES, random_weight
+from tests.support.schemes import SCHEMES, random_weight
 from towline.pipeline.backends.cpu.linear import PackedLinearMethod, PackedMatrix
 from towline.pipeline.model.linear import Linear
 from towline.pipeline.quantization.rounding import choose_scheme, round_weight

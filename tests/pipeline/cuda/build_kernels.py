@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from tests.pipeline.cuda.schemes import SCHEMES
+from tests.support.schemes import SCHEMES
 from towline.comm.frames import Span
 from towline.pipeline.backends.cuda import matmul as matmul_module
 from towline.pipeline.backends.cuda.attention import build_metadata, paged_attention

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.pipeline.cuda.schemes import SCHEMES, random_weight
+from tests.support.schemes import SCHEMES, random_weight
 from towline.pipeline.backends.cuda.linear import CudaLinearMethod, merge
 from towline.pipeline.backends.verify import noise
 from towline.pipeline.model.linear import Linear

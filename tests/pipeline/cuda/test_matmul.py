@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.pipeline.cuda.schemes import SCHEMES, random_weight
+from tests.support.schemes import SCHEMES, random_weight
 from towline.pipeline.backends.cuda import matmul as kernels
 from towline.pipeline.backends.cuda.matmul import grouped_matmul, lookup, matmul, sort_by_expert, tilings
 from towline.pipeline.backends.verify import noise, row_errors

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from tests.pipeline.cuda.fake_gpu import num_replays
-from tests.pipeline.cuda.schemes import use_random_weights
 from tests.pipeline.model.architectures import ARCHITECTURES
 from tests.pipeline.model.driver import load, load_pipeline, own_error, random_sequences, run_sequences, worst_error
 from tests.support.models import Oracle, save_tiny_model
+from tests.support.schemes import use_random_weights
 from towline.comm.frames import Span
 from towline.pipeline.backends.cuda.platform import CudaPlatform
 from towline.pipeline.slow_paths import NoFastPath

@@ -10,10 +10,10 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from tests.pipeline.cuda.fake_gpu import num_replays
-from tests.pipeline.cuda.schemes import use_random_weights
 from tests.pipeline.model.driver import CPU, random_sequences, run_sequences, run_step, worst_error
 from tests.pipeline.tensor_parallel.conftest import warm_fork_server  # noqa: F401
 from tests.support.models import Oracle, save_tiny_model
+from tests.support.schemes import use_random_weights
 from towline.comm.frames import BLOCK_SIZE, Span
 from towline.pipeline import stage as stages
 from towline.pipeline.backends.cuda import backend as cuda_backend

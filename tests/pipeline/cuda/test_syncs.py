@@ -7,11 +7,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from triton.runtime.interpreter import InterpretedFunction
 
-from tests.pipeline.cuda.schemes import use_random_weights
 from tests.pipeline.model.driver import load
 from tests.pipeline.test_output_processor import new_sequence, noise
 from tests.support.messages import make_metadata
 from tests.support.models import save_tiny_model
+from tests.support.schemes import use_random_weights
 from towline.comm.frames import Span, Step
 from towline.pipeline.backends.cuda.linear import CudaMatrix
 from towline.pipeline.backends.reference.linear import ReferenceMatrix

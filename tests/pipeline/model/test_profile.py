@@ -10,11 +10,13 @@ from tests.pipeline.model.driver import CPU, load
 from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
 from towline.pipeline import profile as profiles
-from towline.pipeline.backends.cpu.linear import PackedLinear
+from towline.pipeline.backends.cpu.linear import PackedMatrix
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError, ModelTooLarge
 from towline.pipeline.memory_estimate import estimate
+from towline.pipeline.model.linear import MatrixAsTensor
 from towline.pipeline.profile import measure
+from towline.pipeline.quantization.tensor import QuantizedTensor
 from towline.pipeline.stage import StageOptions, load_dummy_stage
 
 MEMORY = 10**9
@@ -28,9 +30,11 @@ def held_bytes(loaded):
         tensors += root.state_dict().values()
         for module in root.modules():
             tensors += [value for value in vars(module).values() if isinstance(value, torch.Tensor)]
-            if isinstance(module, PackedLinear):
-                tensors += [module.matrix.panels, module.matrix.scales, module.matrix.bias]
-    real = [tensor for tensor in tensors if tensor is not None and any(tensor.stride())]
+            if isinstance(module, PackedMatrix):
+                tensors += [module.weights.data, module.weights.permutation]
+            elif isinstance(weight := vars(module).get("weight"), QuantizedTensor):
+                tensors += [*weight.parts.values(), weight.permutation]
+    real = [each for each in tensors if each is not None and not isinstance(each, MatrixAsTensor) and any(each.stride())]
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in real}.values())
 
 
@@ -53,7 +57,7 @@ def check_sizes(checkpoint, **settings):
         ("llama", {"tie_word_embeddings": True}, {"dtype": "bfloat16"}),
         ("llama", {"intermediate_size": 104}, {"quantize": "int8"}),
         ("qwen2", {}, {"backend": "reference", "dtype": "bfloat16", "quantize": "int8"}),  # as a GPU holds them
-        ("gemma", {}, {"quantize": "int8"}),  # like Llama, but not fused, so its cache stays in float32
+        ("qwen3_moe", {"tie_word_embeddings": True}, {"quantize": "int4"}),
         ("gpt2", {}, {}),
         ("deepseek_v3", {"dtype": torch.bfloat16}, {}),
     ],
