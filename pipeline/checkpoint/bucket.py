@@ -12,6 +12,7 @@ import msgspec
 from loguru import logger
 
 from ..errors import ModelError, summary
+from . import gguf_names
 from .file_names import INDEX_SUFFIX, MODEL_FILES, NAMED_TEMPLATE_FILE, small_files
 from .range_cache import RangeCache, RemoteFile, cache_root, json_digest, read_record, write_atomically
 from .source import ByteRange, TransientError
@@ -162,7 +163,9 @@ class BucketSnapshot:
     source: Final = "bucket"
 
     def __init__(self, url: str, revision: str | None, with_code: bool) -> None:
-        self._bucket = _Bucket(url)
+        folder, _, file = url.rpartition("/")
+        self.gguf_files = gguf_names.parts_of(file) if gguf_names.is_gguf(file) else []
+        self._bucket = _Bucket(folder if self.gguf_files else url)
         plain = url.rstrip("/")
         self._cache = cache_root() / f"{re.sub('[^A-Za-z0-9]+', '-', plain)[-100:]}-{json_digest(plain)[:8]}"
         self._listing = self._pinned(revision) if revision else self._latest()
@@ -225,18 +228,31 @@ class BucketSnapshot:
             ) from None
 
     def _list(self) -> Listing:
+        if self.gguf_files:  # by name, so a web server need not list its folder
+            return {file: self._gguf_info(file) for file in self.gguf_files}
         try:
             names = set(self._bucket.names())
         except (FileNotFoundError, NotADirectoryError):
             raise ModelError(
                 f"There is no bucket or folder at {self._bucket.url}, or it cannot be listed. Check the URL."
             ) from None
+        gguf_names.check_not_only_gguf(self._bucket.url, names, by_tag=False)
         if "config.json" not in names or self._bucket.url.endswith("/config.json"):
             raise ModelError(f"{self._bucket.url} has no config.json. Give the URL of the folder that holds it.")
         if (templates := NAMED_TEMPLATE_FILE.partition("/")[0]) in names:
             names.update(f"{templates}/{name}" for name in self._bucket.names(f"{templates}/"))
         wanted = sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in MODEL_FILES))
         return {name: self._bucket.info(name) for name in wanted}
+
+    def _gguf_info(self, file: str) -> ObjectInfo:
+        try:
+            return self._bucket.info(file)
+        except FileNotFoundError as error:
+            if isinstance(error.__cause__, OSError | TimeoutError) and not isinstance(
+                error.__cause__, FileNotFoundError
+            ):
+                raise  # the HTTP driver says this of a server that it cannot reach, too
+            raise ModelError(f"There is no file {self._bucket.url}/{file}. Check the URL.") from None
 
     def _listing_path(self, name: str) -> Path:
         return self._cache / "listings" / f"{Path(name).name}.json"

@@ -1,4 +1,4 @@
-"""Opens a model from a folder, the Hub or a bucket: its config and tokenizer at once, and its tensors on demand."""
+"""Opens a model from a disk, the Hub or a bucket: its config and tokenizer at once, and its tensors on demand."""
 
 import copy
 import hashlib
@@ -18,9 +18,11 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from ...comm.messages import Identity
 from ..errors import ModelError, summary
-from . import file_names
+from . import file_names, gguf_names
 from .bucket import BucketSnapshot
 from .file_names import INDEX_SUFFIX, VOCABULARY_FILES, is_safe_path, read_settings, small_files, weights_entry
+from .gguf import MAGIC
+from .gguf_model import GgufModel
 from .hub import HubSnapshot
 from .progress import show_progress
 from .range_cache import RangeCache, check_disk_space
@@ -36,33 +38,40 @@ class _ProcessorTemplate(msgspec.Struct):
 
 
 class Checkpoint:
-    """A Hugging Face id, an fsspec URL or a folder. Weights are fetched only when they are asked for."""
+    """A Hugging Face id, an fsspec URL, a folder or a GGUF file. Weights are fetched only when they are asked for."""
 
     def __init__(self, model: str, revision: str | None = None, trust_code: bool = False) -> None:
         self.name = model
         self.trust_code = trust_code  # without it, none of the model's own code runs or is downloaded
-        folder = Path(model).expanduser()
-        remote = BucketSnapshot if "://" in model else HubSnapshot
-        self._snapshot = None if model and folder.is_dir() else remote(model, revision, trust_code)
-        if revision and not self._snapshot:
-            raise ModelError(f"{model} is a folder, which has no revisions. Leave out --revision.")
-        self.folder = self._snapshot.folder if self._snapshot else folder
+        self._snapshot: BucketSnapshot | HubSnapshot | None = None
+        if local := _find_on_disk(model):
+            self.folder, self._gguf_files = local
+            if revision:
+                what = "file" if self._gguf_files else "folder"
+                raise ModelError(f"{model} is a {what}, which has no revisions. Leave out --revision.")
+        else:
+            self._snapshot = (BucketSnapshot if "://" in model else HubSnapshot)(model, revision, trust_code)
+            self.folder, self._gguf_files = self._snapshot.folder, self._snapshot.gguf_files
         self.commit = self._snapshot.commit if self._snapshot else None  # the pinned revision
         self.source: Literal["folder", "Hub", "bucket"] = self._snapshot.source if self._snapshot else "folder"
         self._opened: dict[str, WeightFile] = {}
         self._report: Callable[[str], None] = lambda detail: None  # of the load that is under way
         self.small_files = self._hash_small_files(fetch=True)  # before any is parsed, so that no change goes unseen
         self.runs_own_code = trust_code and any(map(self._has_auto_map, ("config.json", "tokenizer_config.json")))
-        self.config = self._read_config()
-        self._entry = weights_entry(model, self.read_json("config.json"), self._has)
-        self.index = self._read_index() if self._entry.endswith(INDEX_SUFFIX) else None
-        self.tokenizer = self._read_tokenizer()
+        self.gguf = self._read_gguf() if self._gguf_files else None
+        self.file_type = self.gguf.file_type if self.gguf else None  # such as "Q4_K_M"
+        self.config = self.gguf.config if self.gguf else self._read_config()
+        self._entry = (
+            self._gguf_files[0] if self.gguf else weights_entry(model, self.read_json("config.json"), self._has)
+        )
+        self.index = self.gguf.tensor_files if self.gguf else self._read_index()
+        self.tokenizer = self.gguf.tokenizer if self.gguf else self._read_tokenizer()
         self.identity: Identity | None = None  # set by `identify`, since it may take hashing
 
     @property
     def files(self) -> list[str]:
         """The names of all the weight files."""
-        return sorted(set(self.index.values())) if self.index else [self._entry]
+        return self._gguf_files or (sorted(set(self.index.values())) if self.index else [self._entry])
 
     @property
     def tensor_files(self) -> dict[str, str]:
@@ -75,7 +84,7 @@ class Checkpoint:
         return found
 
     def header(self, file: str) -> dict[str, StoredTensor]:
-        return self.weight_file(file).header
+        return self.weight_file(file).header.tensors
 
     def stored(self, name: str) -> StoredTensor:
         file = self._file_of(name)
@@ -117,7 +126,13 @@ class Checkpoint:
             self.check_small_files()
 
     def check_small_files(self) -> None:
-        """Raises if a small file has changed since the checkpoint was opened."""
+        """Raises if a small file has changed since the checkpoint was opened. In GGUF, the headers stand for those."""
+        for file, header in self.gguf.headers.items() if self.gguf else ():
+            if self.weight_file(file).header != header:  # hashing has shown up the copy from which it was read
+                raise ModelError(
+                    f"{file} of {self.name} is damaged in the Hugging Face cache. Delete {self.folder / file} and the "
+                    "file that it links to, and start again."
+                )
         found = self._hash_small_files()
         if self._snapshot and found != self.small_files:  # opening it again repairs the cache
             self._snapshot = type(self._snapshot)(self.name, self.commit, self.trust_code)
@@ -152,6 +167,8 @@ class Checkpoint:
 
     def read_json(self, file: str) -> dict[str, Any]:
         """One of the small files, or nothing if the model has none by that name."""
+        if self._gguf_files:  # whatever lies beside them is not theirs
+            return {}
         try:
             content = json.loads((self.folder / file).read_bytes())
         except FileNotFoundError:
@@ -170,6 +187,8 @@ class Checkpoint:
 
     def _hash_small_files(self, fetch: bool = False) -> dict[str, str | None]:
         """None for a file that cannot be read. Its parser will report the error."""
+        if self._gguf_files:
+            return {}
         names = self._snapshot.small_files if self._snapshot else small_files(self.folder, self.trust_code)
         paths = {name: self.folder / name for name in names}
         if self.trust_code:
@@ -182,7 +201,8 @@ class Checkpoint:
             stored = self._snapshot.remote_file(file) if self._snapshot else path if path.is_file() else None
             if stored is None:
                 return None
-            self._opened[file] = WeightFile(f"{file} of {self.name}", stored)
+            name = self.name if self._gguf_files and self.name.endswith(file) else f"{file} of {self.name}"
+            self._opened[file] = WeightFile(name, stored, is_gguf=bool(self._gguf_files))
         return self._opened[file]
 
     def _remote(self, names: Iterable[str]) -> dict[str, tuple[RangeCache, set[ByteRange]]]:
@@ -193,6 +213,12 @@ class Checkpoint:
 
     def _has_auto_map(self, file: str) -> bool:
         return bool(self.read_json(file).get("auto_map"))
+
+    def _read_gguf(self) -> GgufModel:
+        for file in self._gguf_files:
+            if self._find(file) is None:
+                raise ModelError(f"{self.name} lacks its part {file}. Put all {len(self.files)} parts in one folder.")
+        return GgufModel(self.name, {file: self.weight_file(file).header for file in self._gguf_files})
 
     def _read_config(self) -> PreTrainedConfig:
         stored = self.read_json("config.json")
@@ -213,7 +239,9 @@ class Checkpoint:
             raise self._load_error("config.json", "config.json", error) from error
         return config
 
-    def _read_index(self) -> dict[str, str]:
+    def _read_index(self) -> dict[str, str] | None:
+        if not self._entry.endswith(INDEX_SUFFIX):
+            return None
         index = self.read_json(self._entry).get("weight_map")
         if not index or not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
             raise self._read_error(self._entry, ValueError("no weight_map of tensor names to file names"))
@@ -268,6 +296,34 @@ class Checkpoint:
     def _read_error(self, what: str, error: Exception) -> ModelError:
         where = self.name if self.source == "bucket" else self.folder
         return ModelError(f"Cannot read {what} of {self.name} ({summary(error)}). Replace it in {where}.")
+
+
+def _find_on_disk(model: str) -> tuple[Path, list[str]] | None:
+    """The model's folder, and its GGUF files if it is in that format. None for a model that lies elsewhere."""
+    if not model or "://" in model:
+        return None
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if not any(path.glob("*.safetensors")):
+            gguf_names.check_not_only_gguf(model, gguf_names.list_folder(path))
+        return path, []
+    if path.is_file() and (gguf_names.is_gguf(model) or _starts_like_gguf(path)):  # Ollama's files have no suffix
+        return path.parent, gguf_names.parts_of(path.name)
+    place, tag = gguf_names.split_tag(model)
+    if tag is None and gguf_names.is_gguf(model):
+        raise ModelError(f"There is no file {model}. Check the path, or for one on the Hub give ORG/REPO:{path.name}.")
+    if tag is None or not place or not (folder := Path(place).expanduser()).is_dir():
+        return None
+    files = gguf_names.list_folder(folder)
+    if (file := gguf_names.match_tag(files, tag)) is None:
+        raise gguf_names.unknown_tag_error(place, tag, files)
+    return folder, gguf_names.parts_of(file)
+
+
+def _starts_like_gguf(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+    return False
 
 
 def _external_code(folder: Path, fetch: bool) -> dict[str, Path]:

@@ -99,8 +99,8 @@ def weights_entry(model: str, config: dict[str, Any], has: HasFile) -> str:
     if named:
         raise ModelError(f"{model} lacks {named}, which its config.json names. Use a complete checkpoint.")
     raise ModelError(
-        f"{model} has no safetensors weights ({SINGLE_FILE} or {INDEX_FILE}), and no other format is read. "
-        "Load it in transformers and call save_pretrained to convert it."
+        f"{model} has no safetensors weights ({SINGLE_FILE} or {INDEX_FILE}). "
+        "Load it in transformers and call save_pretrained to convert it, or name a GGUF file."
     )
 
 

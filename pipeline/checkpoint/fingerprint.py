@@ -25,6 +25,15 @@ def identify(checkpoint: Checkpoint, report: Callable[[str], None] = lambda deta
         return checkpoint.identity
     checkpoint.hash(checkpoint.files, report)
     contents = {file: checkpoint.weight_file(file).content for file in checkpoint.files}
+    if gguf := checkpoint.gguf:
+        checkpoint.check_small_files()
+        # The files' hashes cover the keys too. These two say which part differs.
+        config_digest, tokenizer = gguf.digest(f"{gguf.architecture_name}."), gguf.digest("tokenizer.")
+        weights = json_digest(list(contents.values()))
+        checkpoint.identity = Identity(
+            config=config_digest, tokenizer=tokenizer, code=None, weights=weights, source=checkpoint.source
+        )
+        return checkpoint.identity
     # Two shards may hold a tensor of one name, and then the index chooses.
     tensors = sorted((name, contents[file]) for name, file in (checkpoint.index or {}).items())
     files = set(checkpoint.small_files)

@@ -17,10 +17,10 @@ from huggingface_hub.utils import validate_repo_id
 from loguru import logger
 
 from ..errors import ModelError
-from . import file_names
+from . import file_names, gguf_names
 from .file_names import CONFIG_FILE, HasFile, read_settings
 from .hub_client import COMMIT, FileInfo, HubClient, HubFile, NoRevision
-from .range_cache import RangeCache, RemoteFile, cache_root, json_digest, write_atomically
+from .range_cache import RangeCache, RemoteFile, cache_root, json_digest, read_record, write_atomically
 from .source import Backoff, TransientError
 from .weight_file import is_complete
 
@@ -38,14 +38,16 @@ class HubSnapshot:
 
     source: Final = "Hub"
 
-    def __init__(self, repository: str, revision: str | None, with_code: bool) -> None:
+    def __init__(self, model: str, revision: str | None, with_code: bool) -> None:
+        repository, tag = gguf_names.split_tag(model)
         try:
             validate_repo_id(repository)
         except errors.HFValidationError as error:
             raise ModelError(f"{repository!r} is neither a folder nor a Hugging Face id. Check the path.") from error
         if revision and not file_names.is_safe_path(revision):
             raise ModelError(f"{revision!r} is not a revision. Give --revision a branch, a tag or a commit.")
-        self._files, self.small_files = _open(repository, revision or constants.DEFAULT_REVISION, with_code)
+        self._files, names = _open(repository, revision or constants.DEFAULT_REVISION, with_code, tag)
+        self.small_files, self.gguf_files = ([], names) if tag else (names, [])
         self.commit = self._files.hub.commit
         self.folder = self._files.folder
 
@@ -70,28 +72,32 @@ class HubSnapshot:
         return RemoteFile(version, RangeCache(files.assets / "ranges" / key, HubFile(files.hub, file, info)), whole)
 
 
-def _open(repository: str, revision: str, with_code: bool) -> tuple["_CommitCache", list[str]]:
-    """The Hub's commit if the Hub answers, and otherwise the last one, if the cache has all of its small files."""
+def _open(repository: str, revision: str, with_code: bool, tag: str | None) -> tuple["_CommitCache", list[str]]:
+    """The Hub's commit if the Hub answers, and otherwise the last one, if the cache has all of its small files.
+
+    With it come the names of those, or of the GGUF files that `tag` picks.
+    """
     ref = _hub_cache(repository) / "refs" / revision
     last = revision if COMMIT.fullmatch(revision) else _read_ref(ref)
     cached, lacking = None, ""
     if last:
         try:
             files = _CommitCache(HubClient(repository, revision, last))
-            cached = files, files.from_cache(with_code)
+            cached = files, files.gguf_from_cache(tag) if tag else files.from_cache(with_code)
         except _Incomplete as error:
             lacking = str(error)
         except ModelError:  # about that commit, which a later one may have fixed
             if last == revision or constants.is_offline_mode():
                 raise
+    if tag and cached and last == revision:
+        return cached
     what = f"{lacking} of {repository}" if lacking else repository
     backoff = Backoff(what if revision == constants.DEFAULT_REVISION else f"{what} at {revision}")
     while not constants.is_offline_mode():
         try:
             hub = HubClient(repository, revision)
             hub.max_timeout = _CACHED_TIMEOUT if cached else None
-            files = _CommitCache(hub)
-            names = files.fetch(with_code)
+            files, names = _fetch_gguf(hub, tag) if tag else _fetch(hub, with_code)
             hub.max_timeout = None  # the weights may not be cached
         except (TransientError, ModelError) as error:
             if cached and (last == revision or not isinstance(error, NoRevision)):
@@ -110,8 +116,40 @@ def _open(repository: str, revision: str, with_code: bool) -> tuple["_CommitCach
         return cached
     raise ModelError(
         f"{what} is not in the cache, and HF_HUB_OFFLINE is set. Unset it for one start."
-        + (f" If the model has no such file, give its folder as the model: {files.folder}" if lacking else "")
+        + (
+            f" If the model has no such file, give its folder as the model: {files.folder}"
+            if lacking and not tag
+            else ""
+        )
     )
+
+
+def _fetch(hub: HubClient, with_code: bool) -> tuple["_CommitCache", list[str]]:
+    try:
+        files = _CommitCache(hub)
+        return files, files.fetch(with_code)
+    except ModelError:
+        with suppress(TransientError):
+            gguf_names.check_not_only_gguf(hub.name, hub.list_files() or ())
+        raise
+
+
+def _fetch_gguf(hub: HubClient, tag: str) -> tuple["_CommitCache", list[str]]:
+    try:
+        listed, failure = hub.list_files(), None
+    except TransientError as error:
+        listed, failure = None, error
+    match = gguf_names.match_tag(listed or (), tag)
+    # The usual names too, since a mirror's list may be out of date.
+    if not hub.find_anchor([*filter(None, [match]), *gguf_names.usual_names(hub.name, tag)]):
+        if listed:
+            raise gguf_names.unknown_tag_error(hub.name, tag, set(listed) - {match})
+        raise failure or ModelError(
+            f"{hub.name} has no {gguf_names.usual_names(hub.name, tag)[0]}, and its server lists no files. Check the "
+            f"model's name, and give the file's path, or that of its first part, as in {hub.name}:FILE.gguf."
+        )
+    files = _CommitCache(hub)
+    return files, files.fetch_gguf(tag)
 
 
 class _CommitCache:
@@ -168,6 +206,22 @@ class _CommitCache:
                 raise _Incomplete(file)
         self._find_weights(has, has_weights)
         return names
+
+    def fetch_gguf(self, tag: str) -> list[str]:
+        """Records that the tag means the anchor, and returns the names of its parts."""
+        _write_if_possible(self._tag_path(tag), msgspec.json.encode(self.hub.anchor))
+        return gguf_names.parts_of(self.hub.anchor)
+
+    def gguf_from_cache(self, tag: str) -> list[str]:
+        """As `fetch_gguf`, without the Hub. Another program may have downloaded the whole files."""
+        first = read_record(self._tag_path(tag), str) or gguf_names.match_tag(gguf_names.list_folder(self.folder), tag)
+        if first is None:
+            raise _Incomplete(tag)
+        self._from_cache, self.hub.anchor = True, first
+        for file in (parts := gguf_names.parts_of(first)):
+            if not (self.folder / file).is_file() and not self._exists(file):
+                raise _Incomplete(file)
+        return parts
 
     def info(self, file: str) -> FileInfo | None:
         """A weight file's ETag and size. None if the commit has none by that name."""
@@ -240,6 +294,10 @@ class _CommitCache:
         is_sure = info is not None or file in self.hub.confirmed_missing
         _write_if_possible(self._record_path(file), msgspec.json.encode(info if is_sure else _UNCONFIRMED))
         return info
+
+    def _tag_path(self, tag: str) -> Path:
+        key = tag if gguf_names.is_gguf(tag) else tag.upper()
+        return self.assets / "tags" / self.hub.commit / f"{json_digest(key)}.json"
 
     def _record_path(self, file: str) -> Path:
         return self.assets / "commits" / self.hub.commit / f"{file}.json"

@@ -1,6 +1,6 @@
 """Requests to the Hugging Face Hub or a mirror for files by name, and what their failures mean.
 
-Only the `resolve` route is used, because a mirror may have no other. huggingface_hub makes the requests, but not with
+Only the `resolve` route is needed, because a mirror may have no other. huggingface_hub makes the requests, but not with
 its download functions, which take any failure for a missing file and sleep without a heartbeat for the watchdog.
 """
 
@@ -10,9 +10,10 @@ import time
 import uuid
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from http import HTTPStatus
 from typing import TypeVar
+from urllib.parse import quote
 
 import huggingface_hub
 import msgspec
@@ -38,6 +39,14 @@ class FileInfo(msgspec.Struct, frozen=True):
     size: int
 
 
+class _Sibling(msgspec.Struct):
+    rfilename: str
+
+
+class _Listing(msgspec.Struct):
+    siblings: list[_Sibling]
+
+
 class _ClientError(ModelError):
     """A 4xx from the Hub itself, and not from its CDN."""
 
@@ -56,6 +65,7 @@ class HubClient:
 
     def __init__(self, name: str, revision: str, commit: str | None = None) -> None:
         self.name = name
+        self.anchor = CONFIG_FILE  # a file that the model has, whose answers tell the commit
         self.confirmed_missing: set[str] = set()  # by X-Error-Code. A bare 404 may be a mirror that is catching up
         self.max_timeout: float | None = None  # seconds of silence, to fail sooner than usual
         self._revision = revision
@@ -66,13 +76,42 @@ class HubClient:
         """The one that the files come from. A mirror's API can name another."""
         if self._commit:
             return self._commit
-        commit = _retry_once(lambda: self._head(CONFIG_FILE, self._revision)).commit_hash
+        commit = _retry_once(lambda: self._head(self.anchor, self._revision)).commit_hash
         if not commit or not COMMIT.fullmatch(commit):
             raise ModelError(
                 f"{_host()} does not say which commit of {self.name} it serves ({_COMMIT_HEADER}), so it is not a "
                 "Hugging Face Hub or a mirror of one. Check HF_ENDPOINT and any proxy."
             )
         return commit
+
+    def list_files(self) -> list[str] | None:
+        """None if the server lists nothing. A mirror's list may be of another commit, so it is only a hint."""
+        url = f"{constants.ENDPOINT}/api/models/{self.name}/revision/{quote(self._revision, safe='')}"
+        try:
+            with self._translating_errors("the list of files"):
+                response = huggingface_hub.get_session().get(
+                    url, headers=build_hf_headers(), follow_redirects=True, timeout=self._timeout
+                )
+                hf_raise_for_status(response)
+            return [each.rfilename for each in msgspec.json.decode(response.content, type=_Listing).siblings] or None
+        except (_ClientError, NoRevision, msgspec.DecodeError):  # a request for a file will tell what is wrong
+            return None
+
+    def find_anchor(self, candidates: list[str]) -> bool:
+        """Whether the model has one of these files. The first that it has becomes the anchor."""
+        revisions = [self._revision, constants.DEFAULT_REVISION] if self._commit else [self._revision]
+        for revision in revisions:  # a mirror may know only branches
+            for file in candidates:
+                try:
+                    _retry_once(partial(self._head, file, revision))
+                except _ClientError as error:
+                    is_bare = error.code is None and error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN)
+                    if not is_bare and error.code != "EntryNotFound":
+                        raise
+                else:
+                    self.anchor = file
+                    return True
+        return False
 
     def download(self, file: str) -> bytes | None:
         """A whole small file, or None if the commit has no such file."""
@@ -129,11 +168,11 @@ class HubClient:
         if constants.is_offline_mode():  # so that the error names the file that is wanted
             return commit
         try:
-            self._check_commit(_retry_once(lambda: self._head(CONFIG_FILE, commit)).commit_hash)
+            self._check_commit(_retry_once(lambda: self._head(self.anchor, commit)).commit_hash)
         except (_ClientError, NoRevision):
             branch = constants.DEFAULT_REVISION if self._revision == commit else self._revision
             with suppress(_ClientError, NoRevision):
-                if self._head(CONFIG_FILE, branch).commit_hash == commit:
+                if self._head(self.anchor, branch).commit_hash == commit:
                     return branch
             raise
         return commit
@@ -160,7 +199,7 @@ class HubClient:
                 self.confirmed_missing.add(file)
                 return None
         try:
-            self._check_commit(self._head(CONFIG_FILE, revision).commit_hash)
+            self._check_commit(self._head(self.anchor, revision).commit_hash)
         except _ClientError as error:
             raise TransientError(f"HTTP {error.status} from {_host()} for a file that it had") from error
         try:

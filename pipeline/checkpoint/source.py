@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import sleep
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from loguru import logger
@@ -35,10 +35,17 @@ class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
     byte_range: ByteRange  # in the file
+    block_type: str | None = None  # ggml's name for quantised blocks, which are read as rows of bytes
 
     @property
     def nbytes(self) -> int:
         return self.byte_range.size
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, Any] = field(default_factory=dict)  # in GGUF, the config and the tokenizer
 
 
 class Source(Protocol):

@@ -21,12 +21,14 @@ from filelock import FileLock, Timeout
 from loguru import logger
 from torch import Tensor
 
-from ..errors import ModelError, summary
-from . import safetensors
+from ..errors import ModelError, UnsupportedError, summary
+from . import gguf, safetensors
+from .gguf_names import is_gguf
 from .progress import OnProgress
 from .range_cache import RangeCache, RemoteFile, cache_root, read_record, write_atomically
-from .source import TICK_SECONDS, ByteRange, StoredTensor
+from .source import TICK_SECONDS, ByteRange, Header, StoredTensor
 
+_ReadHeader = Callable[[Callable[[ByteRange], bytes], int], Header]  # given a way to read the file, and its size
 _Scheme = Literal["sha256", "git"]  # how the whole file is hashed. The Hub knows a file outside LFS by git's hash
 
 _SHA256, _GIT_HASH = re.compile("[0-9a-f]{64}"), re.compile("[0-9a-f]{40}")  # a mirror's ETag may be neither
@@ -40,21 +42,25 @@ class _Digests(msgspec.Struct, frozen=True):
     whole: str
 
 
-def _read_local_header(path: Path) -> dict[str, StoredTensor]:
+def _read_safetensors(read: Callable[[ByteRange], bytes], file_size: int) -> Header:
+    return Header(safetensors.read_header(read, file_size))
+
+
+def _read_local_header(path: Path, read_header: _ReadHeader) -> Header:
     with path.open("rb") as file:
 
         def read(wanted: ByteRange) -> bytes:
             file.seek(wanted.start)
             return file.read(wanted.size)
 
-        return safetensors.read_header(read, path.stat().st_size)
+        return read_header(read, path.stat().st_size)
 
 
 def is_complete(path: Path) -> bool:
     """Whether a weight file exists, and has the size that its header implies."""
     try:
-        _read_local_header(path)
-    except (OSError, ValueError, msgspec.DecodeError):
+        _read_local_header(path, gguf.read_header if is_gguf(path.name) else _read_safetensors)
+    except (OSError, ValueError, UnsupportedError, msgspec.DecodeError):
         return False
     return True
 
@@ -107,11 +113,13 @@ class _DigestCache:
                 checksum.update(piece)
             return checksum.hexdigest()
 
-        # The tensors follow the header with no gaps, as `read_header` has checked.
-        ordered = sorted(header, key=lambda name: header[name].byte_range)
+        checksums, reached = {}, 0
         with self._path.open("rb") as file:
-            read_checksum(file, ByteRange(0, header[ordered[0]].byte_range.start if ordered else size))
-            checksums = {name: read_checksum(file, header[name].byte_range) for name in ordered}
+            for name in sorted(header, key=lambda name: header[name].byte_range):  # no format lets tensors overlap
+                wanted = header[name].byte_range
+                read_checksum(file, ByteRange(reached, wanted.start))  # the header, or padding
+                checksums[name], reached = read_checksum(file, wanted), wanted.end
+            read_checksum(file, ByteRange(reached, size))
         return _Digests(checksums, whole.hexdigest())
 
     def _save(self, digests: _Digests) -> None:
@@ -145,17 +153,18 @@ class _DigestCache:
 class _LocalFile:
     """A file in a folder, or a whole one in the Hub's cache. Once it is hashed, reading other content is an error."""
 
-    def __init__(self, name: str, path: Path, scheme: _Scheme) -> None:
+    def __init__(self, name: str, path: Path, scheme: _Scheme, read_header: _ReadHeader) -> None:
         self._name = name
+        self._read_header = read_header
         self._path = path
         self._scheme = scheme
         self._entry: _DigestCache | None = None
         self._digests: _Digests | None = None
 
     @cached_property
-    def header(self) -> dict[str, StoredTensor]:
+    def header(self) -> Header:
         with self._reading():
-            return _read_local_header(self._path)
+            return _read_local_header(self._path, self._read_header)
 
     def unhashed_bytes(self) -> int:
         """The bytes that `digests` would have to read."""
@@ -166,12 +175,12 @@ class _LocalFile:
         if self._digests is None:
             with self._reading():
                 self._entry = entry = _DigestCache(self._path, self._scheme)
-                if self.header != _read_local_header(self._path):
+                if self.header != _read_local_header(self._path, self._read_header):
                     raise changed_error(self._name)
                 digests = entry.load()
-                if digests is None or digests.checksums.keys() != self.header.keys():
+                if digests is None or digests.checksums.keys() != self.header.tensors.keys():
                     entry.invalidate()
-                    digests = entry.compute(self.header, on_progress)
+                    digests = entry.compute(self.header.tensors, on_progress)
             if digests is None:
                 raise ModelError(f"{self._name} is being written to. Start the worker again once that has finished.")
             self._digests = digests
@@ -180,7 +189,7 @@ class _LocalFile:
     def read_into(self, buffer: memoryview, tensor: str) -> None:
         expected = self.digests().checksums[tensor]
         with self._reading(), self._path.open("rb") as file:
-            file.seek(self.header[tensor].byte_range.start)
+            file.seek(self.header.tensors[tensor].byte_range.start)
             count = file.readinto(buffer)
         if count != buffer.nbytes or xxhash.xxh3_128_hexdigest(buffer) != expected:
             assert self._entry is not None
@@ -191,6 +200,8 @@ class _LocalFile:
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except UnsupportedError as error:
+            raise ModelError(f"Cannot serve {self._name}: {error}.") from error
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise ModelError(f"Cannot read {self._name} ({summary(error)}). Replace {self._path}.") from error
 
@@ -198,12 +209,13 @@ class _LocalFile:
 class WeightFile:
     """A remote file is read from its whole copy in the Hub's cache, if there is an intact one, or else by range."""
 
-    def __init__(self, name: str, store: Path | RemoteFile) -> None:
+    def __init__(self, name: str, store: Path | RemoteFile, is_gguf: bool = False) -> None:
         self._name = name
+        self._read_header: _ReadHeader = gguf.read_header if is_gguf else _read_safetensors
         self._remote = store if isinstance(store, RemoteFile) else None
         path = store if isinstance(store, Path) else store.whole
         scheme: _Scheme = "git" if self._remote and _GIT_HASH.fullmatch(self._remote.version) else "sha256"
-        self._local = _LocalFile(name, path, scheme) if path else None
+        self._local = _LocalFile(name, path, scheme, self._read_header) if path else None
 
     @property
     def cache(self) -> RangeCache | None:
@@ -211,7 +223,7 @@ class WeightFile:
         return self._remote.ranges if self._remote and not self._local else None
 
     @property
-    def header(self) -> dict[str, StoredTensor]:
+    def header(self) -> Header:
         if self._local:
             with self._fall_back_to_ranges():
                 return self._local.header
@@ -245,17 +257,19 @@ class WeightFile:
         self.hash()
         if self._local:
             with self._fall_back_to_ranges():
-                return _read_tensor(self._local.header[name], partial(self._local.read_into, tensor=name))
+                return _read_tensor(self._local.header.tensors[name], partial(self._local.read_into, tensor=name))
         assert self._remote is not None
-        stored = self._remote_header[name]
+        stored = self._remote_header.tensors[name]
         return _read_tensor(stored, partial(self._remote.ranges.read_into, wanted=stored.byte_range, fetch=download))
 
     @cached_property
-    def _remote_header(self) -> dict[str, StoredTensor]:
+    def _remote_header(self) -> Header:
         assert self._remote is not None
         ranges = self._remote.ranges
         try:
-            return safetensors.read_header(ranges.read, ranges.size)
+            return self._read_header(ranges.read, ranges.size)
+        except UnsupportedError as error:
+            raise ModelError(f"Cannot serve {self._name}: {error}.") from error
         except (ValueError, msgspec.DecodeError) as error:
             raise ModelError(
                 f"Cannot read {self._name} ({summary(error)}). Delete {ranges.folder} to download it anew."

@@ -53,6 +53,8 @@ def load_metadata(checkpoint: Checkpoint) -> ModelMetadata:
 
 
 def _eos_ids(checkpoint: Checkpoint) -> set[int]:
+    if checkpoint.gguf:
+        return set(checkpoint.gguf.end_ids)
     # The files, not the config object, whose class fills in ids from some other model's vocabulary.
     config = checkpoint.read_json("config.json")
     sources = (checkpoint.read_json("generation_config.json"), config, config.get("text_config") or {})

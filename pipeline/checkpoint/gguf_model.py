@@ -1,0 +1,84 @@
+"""A model as the headers of its GGUF files describe it."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+from gguf import LlamaFileType
+
+from ..errors import ModelError, UnsupportedError
+from .gguf import Metadata, Value, type_name
+from .gguf_config import ARCHITECTURES, read_architecture, read_config
+from .gguf_tokenizer import Vocabulary
+from .source import Header
+
+_FILE_TYPES = {int(each): each.name.partition("_")[2] for each in LlamaFileType if "_" in each.name}
+
+
+def refusal(name: str, reason: str) -> ModelError:
+    return ModelError(f"Cannot serve {name}: {reason}. Choose another GGUF file, or a safetensors checkpoint.")
+
+
+class GgufModel:
+    def __init__(self, name: str, headers: Mapping[str, Header]) -> None:
+        """`headers` has each part's, in order, by its file's name."""
+        self.headers = headers
+        self.tensor_files = {tensor: file for file, header in headers.items() for tensor in header.tensors}
+        self.tensors = {tensor: headers[file].tensors[tensor] for tensor, file in self.tensor_files.items()}
+        # The first part has the keys, but the rope tensors may lie in any.
+        self._values: dict[str, Value] = {}
+        for header in reversed(list(headers.values())):
+            self._values |= header.metadata
+        try:
+            self._check_parts(name)
+            self.architecture_name = read_architecture(self._values)
+            self.architecture = ARCHITECTURES[self.architecture_name]
+            self.config = read_config(self.architecture_name, self._values, self.tensors)
+            self.num_blocks = Metadata(self._values).count(f"{self.architecture_name}.block_count")  # run or not
+            vocabulary = Vocabulary(self._values)
+            if len(vocabulary) > self.config.vocab_size:
+                raise ValueError(f"it has {len(vocabulary):,} tokens, and embeds only {self.config.vocab_size:,}")
+            self.tokenizer, self.end_ids = vocabulary.tokenizer(), vocabulary.end_ids
+            self.file_type = self._file_type()
+        except UnsupportedError as error:
+            raise refusal(name, str(error)) from error
+        except ValueError as error:
+            raise ModelError(f"Cannot read {name}: {error}. Download it again, or choose another file.") from error
+        self.config.dtype = self._compute_dtype()
+
+    def digest(self, prefix: str) -> str:
+        """Of the keys that start so."""
+        digest = hashlib.sha256()
+        for key in sorted(key for key in self._values if key.startswith(prefix)):
+            digest.update(repr((key, self._values[key])).encode())
+        return digest.hexdigest()[:32]
+
+    def _check_parts(self, name: str) -> None:
+        count = len(self.headers)
+        for index, (file, header) in enumerate(self.headers.items()):
+            keys = Metadata(header.metadata, "split.")
+            stated = keys.count("no", 0), keys.count("count", 0) or 1
+            if stated != (index, count):
+                raise ModelError(
+                    f"Cannot read {name}: {file} is part {stated[0] + 1} of {stated[1]}. Put all the parts in one "
+                    f"folder, under the names that they were published with, such as model-00001-of-{stated[1]:05}.gguf."
+                )
+        num_stored = sum(len(header.tensors) for header in self.headers.values())
+        if not num_stored == len(self.tensors) == Metadata(self._values).count("split.tensors.count", num_stored):
+            raise ValueError("its parts have tensors twice or lack some, so they are not of one model")
+
+    def _commonest_type(self) -> str:
+        sizes = Counter[str]()
+        for stored in self.tensors.values():
+            sizes[type_name(stored)] += stored.nbytes
+        return sizes.most_common(1)[0][0]
+
+    def _file_type(self) -> str:
+        stated = self._values.get("general.file_type")
+        return (_FILE_TYPES.get(stated) if isinstance(stated, int) else None) or self._commonest_type()
+
+    def _compute_dtype(self) -> torch.dtype:
+        """For a GPU. A file does not say what the model was trained in, and Gemma's activations overflow float16."""
+        half = torch.bfloat16 if self.architecture_name.startswith("gemma") else torch.float16
+        return {"F32": torch.float32, "F16": half}.get(self._commonest_type(), torch.bfloat16)
