@@ -13,9 +13,7 @@ from ..flags.options import ApiKeyFile, AsJson, CaFile, Coordinator, option, par
 
 
 def plan(
-    model: Annotated[
-        str, typer.Argument(help="A Hugging Face id, a folder, a URL, or the name that workers serve it as.")
-    ],
+    model: Annotated[str, typer.Argument(help="A model as `serve` takes it, or the name that workers serve it as.")],
     memory: Annotated[
         str | None, typer.Option(help="Plan for invented machines, such as 12GB,24GB,24GB.", metavar="SIZES")
     ] = None,

@@ -15,7 +15,10 @@ from ...worker.options import DRAIN_SECONDS, BackendName, Quantization, WorkerOp
 from ..console import CommandError
 from .options import CaFile, Coordinator, JoinTokenFile, option, parse_size
 
-MODEL_HELP = "A Hugging Face id, a folder, or a URL such as s3://bucket/model. Several take turns on the device."
+MODEL_HELP = (
+    "A Hugging Face id, a folder, a GGUF file, ORG/REPO:Q4_K_M, or a URL such as s3://bucket/model. "
+    "Several take turns on the device."
+)
 _REVISION_HELP = "The Hub's branch, tag or commit; by default the other workers'."
 # A password, which may hold slashes; a query, as a signed URL has; or a token as the user name.
 _SECRET = re.compile(r"://([^/]*:.*@|.*\?)|\b(https?|s3a?|gc?s)://[^/]*@", re.IGNORECASE | re.DOTALL)
@@ -111,7 +114,7 @@ def _pair_model_flags(
 ) -> list[ModelFlags]:
     refuse_secrets(*models, *drafts or ())
     if not all(models):
-        raise CommandError("A model's name is empty. Give a Hugging Face id, a folder or a URL.")
+        raise CommandError("A model's name is empty. Give a Hugging Face id, a folder, a GGUF file or a URL.")
     flags = {"served-name": names, "revision": revisions, "draft-model": drafts}
     columns = [_one_per_model(flag, values, len(models)) for flag, values in flags.items()]
     paired = [ModelFlags(model, *row) for model, row in zip(models, zip(*columns, strict=True), strict=True)]
