@@ -62,7 +62,7 @@ class GgufModel:
             if stated != (index, count):
                 raise ModelError(
                     f"Cannot read {name}: {file} is part {stated[0] + 1} of {stated[1]}. Put all the parts in one "
-                    f"folder, under the names that they were published with, such as model-00001-of-{stated[1]:05}.gguf."
+                    f"folder, under their published names, such as model-00001-of-{stated[1]:05}.gguf."
                 )
         num_stored = sum(len(header.tensors) for header in self.headers.values())
         if not num_stored == len(self.tensors) == Metadata(self._values).count("split.tensors.count", num_stored):

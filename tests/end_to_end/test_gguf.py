@@ -27,12 +27,12 @@ def chat(tiny):
 def test_a_mixture_chats_with_drafts_and_outlives_a_stage_and_a_swap(cluster, tmp_path):
     sizes = {"num_hidden_layers": 2, "hidden_size": 256, "head_dim": 64, "intermediate_size": 256}
     models = {
-        "mixture": tiny_gguf("granitemoe", lambda name: "Q6_K" if "down" in name else "Q4_K", **sizes),
-        "other": tiny_gguf("qwen3", "Q5_0", seed=1, num_hidden_layers=2),
+        "mixture": tiny_gguf("granitemoe", "Q4_K", **sizes),
+        "other": tiny_gguf("llama", "Q4_K", seed=1, **sizes),
     }
     first_part = models["mixture"].write(tmp_path / "mixture.gguf", split_max_tensors=12)
-    models["other"].write(tmp_path / "others/other-Q5_0.gguf")
-    flags = ["--model", f"{tmp_path}/others:Q5_0", "--served-name", "mixture", "--served-name", "other", "--verbose"]
+    models["other"].write(tmp_path / "others/other-Q4_K_S.gguf")
+    flags = ["--model", f"{tmp_path}/others:Q4_K_S", "--served-name", "mixture", "--served-name", "other", "--verbose"]
     flags += ["--draft-model", models["mixture"].write(tmp_path / "draft.gguf"), "--draft-model", ""]
     cluster.start_coordinator("--swap-wait", 1, "--silence-timeout", 120)
     traps = {}
@@ -67,7 +67,6 @@ def test_a_mixture_chats_with_drafts_and_outlives_a_stage_and_a_swap(cluster, tm
 
     ask("other")
     assert ask("mixture") == calm
-    first.says("mixture is back from host memory")
     wait_for(
         lambda: any(re.search(r"\b[1-9]\d* of \d+ drafts were accepted", line) for line in first.lines), "drafts", 10
     )

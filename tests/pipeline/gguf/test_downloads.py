@@ -1,6 +1,7 @@
 """GGUF files on the Hub, on mirrors and in buckets."""
 
 import hashlib
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
@@ -125,7 +126,7 @@ def test_a_file_that_was_downloaded_whole_is_used_offline(hub, repository, tiny,
 
 def test_settings_from_a_damaged_whole_copy_are_never_served(hub, repository):
     hub.publish(repository)
-    with open(hf_hub_download(REPOSITORY, "tiny-Q8_0.gguf"), "r+b") as copy:
+    with Path(hf_hub_download(REPOSITORY, "tiny-Q8_0.gguf")).open("r+b") as copy:
         copy.seek(copy.read().index(b"llama.rope.freq_base") + len("llama.rope.freq_base") + 6)
         copy.write(b"\0")
     with pytest.raises(ModelError, match="is damaged in the Hugging Face cache"):
