@@ -343,7 +343,7 @@ def _deepseek2(file: _File) -> _Settings:
     rope = _rope(file, rotated)
     if multiplier := file.number("rope.scaling.yarn_log_multiplier", 0):  # stored as a tenth
         rope |= dict.fromkeys(("mscale", "mscale_all_dim"), 10 * multiplier)
-    settings = _grouped_experts(file) | {
+    settings: _Settings = _grouped_experts(file) | {
         "model_type": "deepseek_v3" if is_v3 else "deepseek_v2",
         "num_key_value_heads": file.num_heads,
         "q_lora_rank": file.count("attention.q_lora_rank", 0) or None,
