@@ -314,10 +314,7 @@ def _find_on_disk(model: str) -> tuple[Path, list[str]] | None:
         raise ModelError(f"There is no file {model}. Check the path, or for one on the Hub give ORG/REPO:{path.name}.")
     if tag is None or not place or not (folder := Path(place).expanduser()).is_dir():
         return None
-    files = gguf_names.list_folder(folder)
-    if (file := gguf_names.match_tag(files, tag)) is None:
-        raise gguf_names.unknown_tag_error(place, tag, files)
-    return folder, gguf_names.parts_of(file)
+    return folder, gguf_names.parts_of(gguf_names.find_in_folder(place, folder, tag))
 
 
 def _starts_like_gguf(path: Path) -> bool:

@@ -43,16 +43,26 @@ def list_folder(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
-def match_tag(files: Iterable[str], tag: str) -> str | None:
-    """The first model whose path has the tag as a whole word, as in llama.cpp. So F16 does not pick BF16."""
+def match_tag(files: Iterable[str], tag: str) -> list[str]:
+    """The models whose paths have the tag as a whole word, in order. So F16 does not pick BF16."""
     if is_gguf(tag):
-        return next((file for file in files if file == parts_of(tag)[0]), None)
+        return [file for file in files if file == parts_of(tag)[0]]
     models = _models(files)
     for before in ("[-./]", "_"):
         word = re.compile(f"(^|{before}){re.escape(tag)}[-.]", re.IGNORECASE)
-        if found := next(filter(word.search, models), None):
+        if found := list(filter(word.search, models)):
             return found
-    return None
+    return []
+
+
+def find_in_folder(place: str, folder: Path, tag: str) -> str:
+    """A folder, unlike a repository, often holds unrelated models, so the tag must pick only one."""
+    files = list_folder(folder)
+    if not (found := match_tag(files, tag)):
+        raise unknown_tag_error(place, tag, files)
+    if len(found) > 1:
+        raise ModelError(f"{place} has several GGUF models for {tag}. Name one of its files: {_listed(found)}.")
+    return found[0]
 
 
 def usual_names(repository: str, tag: str) -> list[str]:
@@ -94,12 +104,12 @@ def _is_first(file: str) -> bool:
 
 
 def _tags(files: Iterable[str]) -> list[str]:
-    """For each model its tag, or its path if no tag picks it."""
+    """For each model its tag, or its path if no tag picks it alone."""
     models, tags = _models(files), []
     for file in models:
         part = _PART.fullmatch(file)
         found = _TAG.search(part["stem"] if part else file[: -len(_SUFFIX)])
-        tags.append(found[1].upper() if found and match_tag(models, found[1]) == file else file)
+        tags.append(found[1].upper() if found and match_tag(models, found[1]) == [file] else file)
     return sorted(tags)
 
 

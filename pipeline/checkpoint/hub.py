@@ -139,11 +139,15 @@ def _fetch_gguf(hub: HubClient, tag: str) -> tuple["_CommitCache", list[str]]:
         listed, failure = hub.list_files(), None
     except TransientError as error:
         listed, failure = None, error
-    match = gguf_names.match_tag(listed or (), tag)
+    matches = gguf_names.match_tag(listed or (), tag)
+    if len(matches) > 1:  # llama.cpp takes the first too
+        logger.warning(
+            "Taking {} of {}. For another, put its path after the colon: {}", matches[0], hub.name, matches[1:]
+        )
     # The usual names too, since a mirror's list may be out of date.
-    if not hub.find_anchor([*filter(None, [match]), *gguf_names.usual_names(hub.name, tag)]):
+    if not hub.find_anchor([*matches[:1], *gguf_names.usual_names(hub.name, tag)]):
         if listed:
-            raise gguf_names.unknown_tag_error(hub.name, tag, set(listed) - {match})
+            raise gguf_names.unknown_tag_error(hub.name, tag, set(listed) - set(matches))
         raise failure or ModelError(
             f"{hub.name} has no {gguf_names.usual_names(hub.name, tag)[0]}, and its server lists no files. Check the "
             f"model's name, and give the file's path, or that of its first part, as in {hub.name}:FILE.gguf."
@@ -214,7 +218,8 @@ class _CommitCache:
 
     def gguf_from_cache(self, tag: str) -> list[str]:
         """As `fetch_gguf`, without the Hub. Another program may have downloaded the whole files."""
-        first = read_record(self._tag_path(tag), str) or gguf_names.match_tag(gguf_names.list_folder(self.folder), tag)
+        whole = gguf_names.match_tag(gguf_names.list_folder(self.folder), tag)
+        first = read_record(self._tag_path(tag), str) or next(iter(whole), None)
         if first is None:
             raise _Incomplete(tag)
         self._from_cache, self.hub.anchor = True, first

@@ -94,6 +94,9 @@ def test_a_folder_of_gguf_files_needs_a_tag(tiny, tmp_path):
     assert Checkpoint(f"{tmp_path}:q4_k_m").files == ["Q4_K_M/m-Q4_K_M.gguf"]
     with pytest.raises(ModelError, match=r"no GGUF model for F16.*Q4_K_M, Q8_0"):
         Checkpoint(f"{tmp_path}:F16")
+    tiny.write(tmp_path / "other-Q8_0.gguf")
+    with pytest.raises(ModelError, match=r"several GGUF models for Q8_0.*m-Q8_0\.gguf, other-Q8_0\.gguf"):
+        Checkpoint(f"{tmp_path}:Q8_0")
     with pytest.raises(ModelError, match=r"There is no file .*typo\.gguf"):
         Checkpoint(str(tmp_path / "typo.gguf"))
     with pytest.raises(ModelError, match="is a file, which has no revisions"):
@@ -116,7 +119,7 @@ def test_a_folder_of_gguf_files_needs_a_tag(tiny, tmp_path):
 def test_a_tag_is_a_whole_word_of_a_models_first_file(tag, expected):
     files = ["BF16/m-BF16-00002-of-00002.gguf", "BF16/m-BF16-00001-of-00002.gguf", "a-mmproj-F16.gguf", "m.f16.gguf"]
     files += ["m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "m_q4_0.gguf", "m-Q8_0.txt", "../m-Q8_0.gguf"]
-    assert gguf_names.match_tag(files, tag) == expected
+    assert gguf_names.match_tag(files, tag) == ([expected] if expected else [])
 
 
 @pytest.mark.parametrize(
