@@ -6,7 +6,7 @@ from typing import Literal
 from ..comm.messages import ChannelWish, Layers
 
 BackendName = Literal["auto", "reference", "cpu", "cuda"]
-Quantization = Literal["int8"]  # the keys of the backends' `linear_methods`, for flags that load no torch
+Quantization = Literal["int8", "int4"]  # as `QUANTIZATIONS` in rounding.py, for flags that load no torch
 DRAIN_SECONDS = 20.0  # under the 30 s after which Kubernetes and Slurm send SIGKILL
 
 

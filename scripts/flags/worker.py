@@ -58,7 +58,10 @@ Dtype = Annotated[
         "int8 is quicker on quantised weights, on an x86 CPU, and rounds their inputs.",
     ),
 ]
-Quantize = Annotated[Quantization | None, option("quantize", "Round the weights to this format as they load.")]
+Quantize = Annotated[
+    Quantization | None,
+    option("quantize", "Round 16-bit weights as they load. int4 gives 5 or 6 bits to the most sensitive."),
+]
 Threads = Annotated[int | None, option("threads", "CPU threads for each worker.", min=1)]
 BatchSize = Annotated[
     int | None, option("auto-batch-size", "The most sequences that run at once: 64 on a CPU, 256 on a GPU.", min=1)
