@@ -120,8 +120,9 @@ class WeightLoader:
                 raise ModelError(
                     f"{self._model.name} is quantised already: {name} is {part.scheme.name}. Leave out --quantize."
                 )
-        shape = self._inputs_last(name, stored)[0].shape
-        return choose_scheme(quantization, name, role, shape, len(self._model.layers))
+        spec, shape = self._model.weights[name], self._inputs_last(name, stored)[0].shape
+        num_shards = spec.stored_shape.numel() // spec.shape.numel()
+        return choose_scheme(quantization, name, role, shape, len(self._model.layers), num_shards)
 
     def _matrix_parts(self, name: str, stored: Weight, scheme: Scheme | None) -> list[Tensor | QuantizedTensor]:
         """What the method is to be given, or nothing if the weight stays a plain tensor."""

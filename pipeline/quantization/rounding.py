@@ -37,8 +37,13 @@ _TINY, _HUGE = 1e-30, 1e37  # between these, no scale is subnormal and no range 
 _PIECE_PER_THREAD, _GPU_PIECE = 1 << 16, 1 << 22
 
 
-def choose_scheme(quantization: str, name: str, role: Role, shape: torch.Size, num_layers: int) -> Scheme | None:
-    """For the matrix or stack of that name, or None if it stays as it is."""
+def choose_scheme(
+    quantization: str, name: str, role: Role, shape: torch.Size, num_layers: int, num_shards: int = 1
+) -> Scheme | None:
+    """For the matrix or stack of that name, or None if it stays as it is.
+
+    `shape` is that of one of its `num_shards` slices, which get the bits that the whole would.
+    """
     outputs, inputs = shape[-2:]
     # A router's error changes which experts run. An MLP's projection may be called "gate" too, but it widens.
     if min(outputs, inputs) < _MIN_SIDE or (role == "linear" and outputs <= inputs and _ROUTER.search(name)):
@@ -46,7 +51,7 @@ def choose_scheme(quantization: str, name: str, role: Role, shape: torch.Size, n
     if quantization == "int8":
         scheme = Scheme(name="int8", bits=8, group_size=inputs, scale_dtype=torch.float32, zero=128)
         return None if role == "embedding" else scheme
-    bits = _choose_bits(name, role, shape, num_layers)
+    bits = _choose_bits(name, role, shape.numel() * num_shards, num_layers)
     block_size = next((size for size in _BLOCK_SIZES if inputs % size == 0), 0)
     # Zeros, not mins, keep 0 on the grid. The weights that meet a model's few huge activations are mostly near 0.
     return Scheme(
@@ -60,11 +65,11 @@ def choose_scheme(quantization: str, name: str, role: Role, shape: torch.Size, n
     )
 
 
-def _choose_bits(name: str, role: Role, shape: torch.Size, num_layers: int) -> int:
+def _choose_bits(name: str, role: Role, num_weights: int, num_layers: int) -> int:
     """Four, and more where an error adds the most KL divergence for each byte."""
     if role in ("embedding", "head"):  # alike, so that a tied pair is held once
         return _MAX_BITS
-    bits = 4 + (role == "linear" and shape.numel() <= _SMALL) + bool(_VALUES.search(name))
+    bits = 4 + (role == "linear" and num_weights <= _SMALL) + bool(_VALUES.search(name))
     if (layer := _LAYER.search(name)) and not _ATTENTION.search(name):
         bits += 2 * (int(layer[1]) >= num_layers - 2)  # the last two MLPs all but write the logits
     return min(bits, _MAX_BITS)
