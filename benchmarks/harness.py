@@ -5,7 +5,7 @@ import platform
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -25,6 +25,24 @@ def towline(model: str, stages: int, threads: int, *flags: object) -> Iterator[C
 def peak_bytes(pid: int) -> int:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return 1024 * int(next(line for line in lines if line.startswith("VmHWM")).split()[1])
+
+
+def proportional_bytes(pids: Iterable[int]) -> int:
+    """The proportional set size that these processes and their children would have if nothing else ran.
+
+    The kernel's own figure would share a library or a mapped model with the other systems that are up.
+    """
+    parents = [psutil.Process(pid) for pid in pids]
+    total, files = 0, dict[str, int]()
+    for process in {each for parent in parents for each in (parent, *parent.children(recursive=True))}:
+        with suppress(psutil.NoSuchProcess):
+            for mapping in process.memory_maps():
+                if Path(mapping.path).is_file() and not mapping.path.startswith("/dev/"):
+                    total += mapping.anonymous
+                    files[mapping.path] = max(files.get(mapping.path, 0), mapping.rss - mapping.anonymous)
+                else:
+                    total += mapping.pss
+    return total + sum(files.values())
 
 
 def use_two_cores() -> None:

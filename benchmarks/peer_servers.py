@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from ctypes.util import find_library
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -13,41 +14,51 @@ import requests
 
 from tests.support.cluster import free_port, wait_for
 
-from .workloads import MODEL
-
 VLLM_DTYPES = ["bfloat16", "float32"]  # the first is its default, and is slow on a CPU with no instructions for it
 # By weights: one KV cache for all sequences, or one for each. Every setting costs a run, so those that were no faster
 # on AVX2 are left out: no flash attention, a float32 cache, and a smaller batch.
 LLAMA_CPP_SETTINGS = {
-    "f16": ["-kvu -fa on", "-no-kvu -fa on"],
-    "q8_0": ["-kvu -fa on", "-no-kvu -fa on -ctk q8_0 -ctv q8_0"],
+    "F16": ["-kvu -fa on", "-no-kvu -fa on"],
+    "Q8_0": ["-kvu -fa on", "-no-kvu -fa on -ctk q8_0 -ctv q8_0"],
+}
+# For the larger models, by workload, where a trial picks among them. Each has only the slots and cache that it needs.
+LLAMA_CPP_TRIALS = {
+    "single": [f"-np 1 -c 512 -fa {attention}" for attention in ("on", "off")],
+    "short": [f"-np 8 -c 4096 {cache} -fa {attention}" for cache in ("-kvu", "-no-kvu") for attention in ("on", "off")],
 }
 
 
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pids: list[int]
+
+
 @contextmanager
-def llama_cpp(folder: Path, weights: Path, flags: str, *, split: bool = False) -> Iterator[str]:
+def llama_cpp(folder: Path, weights: Path, flags: str, *, split: bool = False) -> Iterator[Server]:
     """Two threads, or with `split` two RPC servers of one thread each."""
     port = free_port()
     command = [folder / "llama-server", "-m", weights, "--host", "127.0.0.1", "--port", port]
     # Each slot keeps its prefix cache. `-cram 0` only stops the copying of finished prompts, which none here reuses.
-    command += ["-np", 16, "-c", 8192, "-cram", 0, "--offline", "--no-ui", "-t", 1 if split else 2, *flags.split()]
+    command += ["-cram", 0, "--offline", "--no-ui", "-t", 1 if split else 2, *flags.split()]
+    command += [] if "-np" in command else ["-np", 16, "-c", 8192]
     with ExitStack() as running:
+        pids = []
         if split:
             stages = [free_port(), free_port()]
             for stage in stages:
-                running.enter_context(
-                    _server([folder / "ggml-rpc-server", "-H", "127.0.0.1", "-p", stage, "-t", 1], stage)
-                )
+                rpc_server = [folder / "ggml-rpc-server", "-H", "127.0.0.1", "-p", stage, "-t", 1]
+                pids.append(running.enter_context(_server(rpc_server, stage)))
             command += ["--rpc", ",".join(f"127.0.0.1:{stage}" for stage in stages), "-ngl", 99]
-        running.enter_context(_server(command, port))
-        yield _once_healthy(port)
+        pids.append(running.enter_context(_server(command, port)))
+        yield Server(_once_healthy(port), pids)
 
 
 @contextmanager
-def vllm(python: Path, dtype: str) -> Iterator[str]:
+def vllm(python: Path, model: str, dtype: str) -> Iterator[Server]:
     """Its CPU build, unsplit, on two threads, with the allocator and OpenMP that its documentation asks for."""
     port = free_port()
-    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, "--host", "127.0.0.1"]
+    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--host", "127.0.0.1"]
     command += ["--port", port, "--dtype", dtype, "--max-model-len", 1024, "--max-num-seqs", 16]
     preload = [find_library("tcmalloc_minimal"), *map(str, python.parents[1].glob("lib/libiomp5.so"))]
     env = {
@@ -59,12 +70,13 @@ def vllm(python: Path, dtype: str) -> Iterator[str]:
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "0-1",
     }
-    with _server(command, port, env):
-        yield _once_healthy(port)
+    with _server(command, port, env) as pid:
+        yield Server(_once_healthy(port), [pid])
 
 
 @contextmanager
-def _server(command: list, port: int, env: dict[str, str] | None = None) -> Iterator[None]:
+def _server(command: list, port: int, env: dict[str, str] | None = None) -> Iterator[int]:
+    """Gives its process id."""
     with tempfile.TemporaryFile() as log:
         process = psutil.Popen(
             list(map(str, command)), stdout=log, stderr=subprocess.STDOUT, env=os.environ | (env or {})
@@ -78,7 +90,7 @@ def _server(command: list, port: int, env: dict[str, str] | None = None) -> Iter
 
         try:
             wait_for(listening, f"{command[0]} to listen", 900, pause=0.5)
-            yield
+            yield process.pid
         finally:
             with suppress(psutil.NoSuchProcess):
                 family = [*process.children(recursive=True), process]

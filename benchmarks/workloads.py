@@ -13,7 +13,14 @@ from tokenizers import Tokenizer
 from towline.comm.http import Connection
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-UNITS = {"single": "tokens/s", "mixed": "tokens/s", "score": "requests/s", "score_unshared": "requests/s"}
+MODELS = (MODEL, "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct")
+UNITS = {
+    "single": "tokens/s",
+    "mixed": "tokens/s",
+    "short": "tokens/s",  # the first 8 requests of `mixed`, all at once
+    "score": "requests/s",
+    "score_unshared": "requests/s",
+}
 SHARED_TOKENS = 384
 
 
@@ -24,26 +31,28 @@ class Request:
 
 
 @cache
-def _corpus() -> list[int]:
+def _corpus(model: str) -> list[int]:
     """Real English that every Python has: the sentences of its language reference."""
     paragraphs = [" ".join(block.split()) for _, topic in sorted(topics.items()) for block in topic.split("\n\n")]
     sentences = [text for text in paragraphs if len(text) > 120 and text.endswith(".") and not set(text) & set("|=*>")]
-    return Tokenizer.from_pretrained(MODEL).encode("\n".join(dict.fromkeys(sentences))).ids
+    return Tokenizer.from_pretrained(model).encode("\n".join(dict.fromkeys(sentences))).ids
 
 
-def requests_of(workload: str, seed: int, scale: int = 1) -> list[Request]:
+def requests_of(workload: str, seed: int, scale: int = 1, model: str = MODEL) -> list[Request]:
     """Each seed has text of its own, so that no run finds an earlier one's prompts cached. The lengths are fixed."""
     places, lengths = random.Random(f"{workload} {seed} {scale}"), random.Random(0)
+    corpus = _corpus(model)
 
     def passage(length: int) -> list[int]:
-        start = places.randrange(len(_corpus()) - length)
-        return _corpus()[start : start + length]
+        start = places.randrange(len(corpus) - length)
+        return corpus[start : start + length]
 
     match workload:
         case "single":
             return [Request(passage(64), 96)]
-        case "mixed":
-            shapes = [(lengths.randint(16, 256), lengths.randint(16, 128)) for _ in range(32)]
+        case "mixed" | "short":
+            count = 32 if workload == "mixed" else 8
+            shapes = [(lengths.randint(16, 256), lengths.randint(16, 128)) for _ in range(count)]
             return [Request(passage(prompt), new) for prompt, new in shapes * scale]
         case "score_unshared":
             return [Request(passage(SHARED_TOKENS + 24), 1) for _ in range(8 * scale)]
@@ -54,12 +63,16 @@ def requests_of(workload: str, seed: int, scale: int = 1) -> list[Request]:
 
 def passages_of(name: str, count: int, length: int) -> list[list[int]]:
     """Each name has passages of its own."""
-    starts = random.Random(name).sample(range(len(_corpus()) - length), count)
-    return [_corpus()[start : start + length] for start in starts]
+    starts = random.Random(name).sample(range(len(_corpus(MODEL)) - length), count)
+    return [_corpus(MODEL)[start : start + length] for start in starts]
+
+
+def _generates(workload: str) -> bool:
+    return UNITS[workload] == "tokens/s"
 
 
 class Target:
-    """A running server."""
+    """A running server. `rate` and `trial` take their prompts from the tokenizer of `model`."""
 
     def __init__(self, url: str, model: str = MODEL) -> None:
         self._connection = Connection(url)
@@ -69,11 +82,11 @@ class Target:
         self.complete(Request(list(range(100, 140)), 8))
 
     def rate(self, workload: str, seed: int, scale: int = 1, concurrency: int | None = None) -> float:
-        return self._rate(workload, requests_of(workload, seed, scale), concurrency)
+        return self._rate(workload, requests_of(workload, seed, scale, self._model), concurrency)
 
     def trial(self, workload: str) -> float:
         """The rate on a few requests of a quarter of the length. It warms a server up, and shows one that is slow."""
-        requests = requests_of(workload, seed=-1)[: 16 if workload == "mixed" else 2]
+        requests = requests_of(workload, seed=-1, model=self._model)[: 16 if _generates(workload) else 2]
         short = [Request(each.prompt[-len(each.prompt) // 4 :], max(1, each.new_tokens // 4)) for each in requests]
         return self._rate(workload, short)
 
@@ -81,12 +94,12 @@ class Target:
         if workload == "single":
             arrivals = self.arrivals(requests[0])
             return (requests[0].new_tokens - 1) / (arrivals[-1] - arrivals[0])
-        extra = {} if workload == "mixed" else {"echo": True, "logprobs": 1}
+        extra = {} if _generates(workload) else {"echo": True, "logprobs": 1}
         start = time.perf_counter()
-        with ThreadPoolExecutor(concurrency or (16 if workload == "mixed" else 8)) as pool:
+        with ThreadPoolExecutor(concurrency or (16 if _generates(workload) else 8)) as pool:
             replies = list(pool.map(lambda request: self.complete(request, **extra), requests))
         seconds = time.perf_counter() - start
-        if workload == "mixed":
+        if _generates(workload):
             return sum(reply["usage"]["completion_tokens"] for reply in replies) / seconds
         for request, reply in zip(requests, replies, strict=True):
             assert len(reply["choices"][0]["logprobs"]["token_logprobs"]) > len(request.prompt), "no prompt scores"
