@@ -18,7 +18,15 @@ from pathlib import Path
 
 from .ceilings import ceilings
 from .harness import print_machine, print_runs, proportional_bytes, towline, use_two_cores, wait_until_idle
-from .peer_servers import LLAMA_CPP_SETTINGS, LLAMA_CPP_TRIALS, VLLM_DTYPES, Server, llama_cpp, vllm
+from .peer_servers import (
+    LLAMA_CPP_RPC_TRIALS,
+    LLAMA_CPP_SETTINGS,
+    LLAMA_CPP_TRIALS,
+    VLLM_DTYPES,
+    Server,
+    llama_cpp,
+    vllm,
+)
 from .workloads import MODEL, MODELS, UNITS, Target
 
 LAYOUTS = {1: "1 stage x 2 threads", 2: "2 stages x 1 thread"}
@@ -104,7 +112,8 @@ class Lineup:
         small_cache = "--cache-tokens", "4096"
 
         def llama(weights: str, workload: str, *, split: bool = False) -> list[System]:
-            return self._llama(weights, [workload], LLAMA_CPP_TRIALS[workload], split=split)
+            settings = LLAMA_CPP_RPC_TRIALS if split else LLAMA_CPP_TRIALS[workload]
+            return self._llama(weights, [workload], settings, split=split)
 
         def ours(workloads: list[str], stages: int) -> list[System]:
             file = self._gguf("Q4_K_M")
