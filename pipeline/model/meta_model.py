@@ -19,7 +19,7 @@ from ..errors import UnsupportedError, as_unsupported
 from ..quantization.tensor import Weight
 from . import hf_attention, hf_experts
 from .config_checks import check_config, context_limit
-from .outer_model import OuterModel
+from .outer_model import OuterModel, with_scaling
 from .trace import Trace, trace_model
 
 _PROBE_ROWS = 4
@@ -108,8 +108,9 @@ class MetaModel:
         """As `outer.embed`."""
         table, positions = self.module.get_input_embeddings(), self.spread_positions(_PROBE_ROWS)
         ids = torch.linspace(0, self.trace.vocab_size - 1, _PROBE_ROWS).long().to(self.device)
-        if torch.equal(table(ids), self.outer.embed(ids, positions)):
-            return lambda ids, positions: table(ids)
+        direct = with_scaling(table, table, lambda: self.outer.embed(ids, positions))
+        if torch.equal(direct(ids), self.outer.embed(ids, positions)):
+            return lambda ids, positions: direct(ids)
         return self.outer.embed
 
     @cached_property
@@ -118,8 +119,8 @@ class MetaModel:
         norm, linear = getattr(self.module.base_model, "norm", None), self.module.get_output_embeddings()
         size, dtype = self.trace.hidden_size, self.dtype
         if isinstance(norm, nn.Module) and getattr(linear, "in_features", None) == size:
-            direct = nn.Sequential(norm, linear)
             hidden = torch.randn(_PROBE_ROWS, size, generator=torch.Generator().manual_seed(0)).to(self.device, dtype)
+            direct = with_scaling(nn.Sequential(norm, linear), linear, lambda: self.outer.logits(hidden))
             if torch.equal(direct(hidden), self.outer.logits(hidden)):
                 return lambda hidden: direct(hidden.to(dtype))
         return self.outer.logits

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from .hf_attention import Attend, BoundMask, Mask
@@ -87,6 +88,39 @@ class OuterModel:
     def as_output(self, hidden: Tensor, extra: Tensor | None = None) -> object:
         """Hidden states in the form in which the model expects them from a layer."""
         return hidden if self.extra_outputs is None else (hidden, *[extra] * self.extra_outputs)
+
+
+def with_scaling(function: nn.Module, last: nn.Module, run: Callable[[], object]) -> Callable[[Tensor], Tensor]:
+    """`function`, and then whatever scales or caps the output of the module `last` when the model is `run`."""
+    with _Scaling() as scaling, last.register_forward_hook(lambda _, inputs, output: scaling.follow(output)):
+        run()
+    steps = scaling.steps
+
+    def scaled(inputs: Tensor) -> Tensor:
+        outputs: Tensor = function(inputs)
+        for step, numbers in steps:
+            outputs = step(outputs, *numbers)
+        return outputs
+
+    return scaled
+
+
+class _Scaling(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[tuple[Callable[..., Tensor], tuple[float, ...]]] = []
+        self._followed: Tensor | None = None
+
+    def follow(self, tensor: Tensor) -> None:
+        self._followed = tensor
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        is_scaling = getattr(func, "__name__", "") in ("mul", "div", "tanh") and args[0] is self._followed
+        if is_scaling and all(isinstance(each, int | float) for each in args[1:]):
+            self.steps.append((func, args[1:]))
+            self._followed = result
+        return result
 
 
 @dataclass

@@ -310,7 +310,8 @@ class _Run:
     def _add_values(self, values: Pointer, first: Value, start: Value, stop: Value) -> None:
         """Reads no slot from `stop` on: a zero weight would not hide a NaN there."""
         width = self._shape.value_dim
-        lanes = math.gcd(width, self._target.panel)
+        fit = self._target.tile // self._height  # few queries leave registers for more columns, which hides latency
+        lanes = math.gcd(width, self._target.panel << fit.bit_length() - 1)
         for column in loop(0, width, lanes):
             sums_at = [self._sums + (first * width + column) + query * width for query in range(self._height)]
             sums = [Variable(address.load(lanes)) for address in sums_at]

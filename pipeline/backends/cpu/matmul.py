@@ -86,7 +86,7 @@ class WeightFormat(ABC):
 
     def shapes(self, target: Target, height: Value) -> Iterator[tuple[Index, int]]:
         """In a kernel: branches to code for this height, and gives it with the number of panels to sum at once."""
-        for unrolled in range(1, target.tile + 1):
+        for unrolled in range(1, self.rows.max_height(target) + 1):
             with when(height.equals(unrolled)):
                 counts = range(1, target.tile // unrolled + 1)
                 yield unrolled, max(count for count in counts if self.num_streams % count == 0)

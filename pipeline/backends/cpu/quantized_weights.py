@@ -19,7 +19,19 @@ from torch import Tensor
 
 from ...quantization.tensor import QuantizedTensor, Scheme, byte_mask
 from .jit.functions import fma, maximum, total, zeros
-from .jit.language import Index, Pointer, Value, Variable, constant, in_register, intrinsic, local_array, loop, select
+from .jit.language import (
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    constant,
+    in_register,
+    intrinsic,
+    local_array,
+    loop,
+    select,
+    when,
+)
 from .jit.target import Target
 from .matmul import CACHE_LINE, STRIP, Count, Reader, RowFormat, Tile, WeightFormat
 
@@ -35,7 +47,7 @@ _E4M3_FACTOR = 256.0  # by which an FP8 value exceeds the float16 that has its b
 
 @dataclass(frozen=True)
 class ChunkedRows(RowFormat):
-    """For each chunk, each row's inputs, and then each row's sum of them."""
+    """For each chunk, each row's inputs, and then each row's sum of them, negated."""
 
     chunk: int
     field_bits: int  # of a code in the words that these inputs meet, or 0 if the codes are floats
@@ -46,6 +58,10 @@ class ChunkedRows(RowFormat):
         """What a product of 1 comes to in the sums."""
         return _DENORMAL_GAIN * _LEAST_DENORMAL if self.uses_denormals else 1.0
 
+    def max_height(self, target: Target) -> int:
+        """With a row fewer, narrow codes stay in registers, which is quicker where they need no converting."""
+        return target.tile - (self.uses_denormals and self.field_bits < 8)
+
     def row_bytes(self, width: Count) -> Count:
         return width // self.chunk * (self.chunk + 1) * torch.float32.itemsize
 
@@ -54,7 +70,7 @@ class ChunkedRows(RowFormat):
         for index in loop(0, width // self.chunk):
             inputs, sums = self.locate(tile, height, index)
             strips = [read(index * self.chunk + start) for start in range(0, self.chunk, STRIP)]
-            sums[row] = total(sum(strips[1:], strips[0])) * self.unit
+            sums[row] = total(sum(strips[1:], strips[0])) * -self.unit
             for start, strip in zip(range(0, self.chunk, STRIP), strips, strict=True):
                 factors = [gain / 2 ** self._places(start + lane)[1] for lane in range(STRIP)]
                 inputs[row * self.chunk + start] = strip * constant(factors, torch.float32)
@@ -73,7 +89,9 @@ class ChunkedRows(RowFormat):
     def _places(self, index: int) -> tuple[int, int]:
         """A code's lowest bit as it is stored, and as it is used: it must stay clear of a sign or an exponent."""
         stored = 8 * (index % 4) + self.field_bits * (index // 4) % 8
-        return stored, stored if self.field_bits and stored + self.field_bits <= (24 if self.uses_denormals else 31) else 0
+        return stored, stored if self.field_bits and stored + self.field_bits <= (
+            24 if self.uses_denormals else 31
+        ) else 0
 
 
 @dataclass(frozen=True)
@@ -93,7 +111,9 @@ class QuantizedFormat(WeightFormat):
         group, block = min(scheme.group_size, span), min(scheme.block_size, span)
         if block % min(group, RUN) or (isinstance(scheme.values, tuple) and not _as_bytes(scheme.values)):
             return None
-        return cls(replace(scheme, group_size=group, block_size=block, is_permuted=False), span, target.has_fast_denormals)
+        return cls(
+            replace(scheme, group_size=group, block_size=block, is_permuted=False), span, target.has_fast_denormals
+        )
 
     @property
     def chunk(self) -> int:
@@ -169,13 +189,29 @@ class QuantizedFormat(WeightFormat):
                     cells.append([Variable(_start(input_sums[row], record.zero(at), lanes)) for record in records])
                 self._sum_chunk(tile.target, inputs, records, at, quads + start // 4 * count * lanes, cells)
                 for vector, record in enumerate(records):
-                    scale, low = record.scale(at), record.min(at)
+                    scale = record.scale(at)
                     for row in range(height):
                         own = sums + (row * count + vector) * lanes
-                        summed = fma(cells[row][vector].value, scale, own.load(lanes))
-                        own.store(summed if low is None else fma(input_sums[row] * -1.0, low, summed))
+                        own.store(fma(cells[row][vector].value, scale, own.load(lanes)))
+            if self.scheme.has_mins:
+                with when(run.equals(self.span // RUN - 1)):
+                    self._take_mins(tile, height, records, number // (self.span // RUN), sums)
         for index in loop(0, height * count):
             sums[index * lanes] = (sums + index * lanes).load(lanes) * (1 / self._rows.unit)
+
+    def _take_mins(self, tile: Tile, height: int, records: list["Record"], number: Value, sums: Pointer) -> None:
+        """A whole record's at once, since that keeps the sums in registers."""
+        lanes, num_chunks = tile.target.lanes, self.span // self.chunk
+        cells = [Variable((sums + index * lanes).load(lanes)) for index in range(height * len(records))]
+        for chunk in loop(0, num_chunks):
+            _, input_sums = self._rows.locate(tile.rows, height, number * num_chunks + chunk)
+            for vector, record in enumerate(records):
+                low = record.min(chunk * self.chunk)
+                assert low is not None
+                for row, cell in enumerate(cells[vector :: len(records)]):
+                    cell.value = in_register(fma(input_sums[row], low, cell.value), tile.target)
+        for index, cell in enumerate(cells):
+            sums[index * lanes] = cell.value
 
     def _sum_chunk(
         self,
@@ -330,7 +366,7 @@ class Record:
 
 def _start(input_sum: Value, zero: Value | float | None, lanes: int) -> Value:
     """What a chunk's sum starts from, so that the zero need not be taken from each code."""
-    return zeros(lanes) if zero is None else (input_sum * -1.0 * zero).broadcast(lanes)
+    return zeros(lanes) if zero is None else (input_sum * zero).broadcast(lanes)
 
 
 def _from_e4m3(codes: Value) -> Value:
