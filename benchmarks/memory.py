@@ -3,7 +3,8 @@
     python -m benchmarks.memory MODEL [--stages 2] [--quantize int4] [--dtype auto]
 
 Each stage is loaded in a fresh process, as a worker loads it, profile run included. Neither its KV cache counts, nor
-what an empty process takes: one that has imported the same modules, and has no model.
+what an empty process takes: one that has imported the same modules, and has no model. Each figure is given for the
+stage's own memory, and again with the pages of library code that it has touched, which processes share.
 """
 
 import argparse
@@ -49,6 +50,7 @@ class Usage:
     before_weights: int  # resident once the model has been opened and profiled
     peak: int  # up to the end of the load
     steady: int  # after some steps
+    code: int  # of those, the pages of libraries
     modules: list[str]
 
 
@@ -64,13 +66,13 @@ def measure_stage(options: WorkerOptions, layers: Layers) -> Usage:
     for cache in stage.cache:  # all of it, so that it is known how much is resident
         cache.fill(0)
     run_steps(stage, platform.chunk_size)
-    steady, modules = resident_bytes() - stage.cache_bytes, list(sys.modules)
+    steady, code, modules = resident_bytes() - stage.cache_bytes, code_bytes(), list(sys.modules)
 
     checkpoint = Checkpoint(options.model)
     names = open_weights(checkpoint, stage.model).tensor_names(stage.model.stage_weights(layers))
     in_files = sum(checkpoint.stored(name).nbytes for name in names)
     held = manager[options.name].status.profile.weight_bytes(layers)
-    return Usage(in_files, held, before_weights, peak, steady, modules)
+    return Usage(in_files, held, before_weights, peak, steady, code, modules)
 
 
 def run_steps(stage: LocalStage, chunk_size: int) -> None:
@@ -90,13 +92,18 @@ def run_steps(stage: LocalStage, chunk_size: int) -> None:
         start = end
 
 
-def measure_empty(modules: list[str]) -> int:
+def measure_empty(modules: list[str]) -> tuple[int, int]:
     warnings.simplefilter("ignore")
     for name in modules:
         with suppress(ImportError):  # some are made as the program runs
             importlib.import_module(name)
     gc.collect()
-    return resident_bytes()
+    return resident_bytes(), code_bytes()
+
+
+def code_bytes() -> int:
+    """No weight file is mapped, so all that is backed by a file is a library."""
+    return int(psutil.Process().memory_info().shared)
 
 
 def resident_bytes() -> int:
@@ -123,17 +130,18 @@ def main() -> None:
         model=given.model, quantize=given.quantize, dtype=given.dtype, threads=given.threads, cache_tokens=CACHE_TOKENS
     )
 
-    empty = 0
+    empty = empty_code = 0
     for rank in range(given.stages):
         layers = num_layers * rank // given.stages, num_layers * (rank + 1) // given.stages
         usage = in_fresh_process(measure_stage, options, layers)
         if not empty:
-            empty = in_fresh_process(measure_empty, usage.modules)
+            empty, empty_code = in_fresh_process(measure_empty, usage.modules)
             print(f"an empty process: {empty / 1e6:,.0f} MB")
-        steady, peak = usage.steady - empty, usage.peak - empty
+        steady, peak, code, size = usage.steady - empty, usage.peak - empty, usage.code - empty_code, usage.in_files
         print(
-            f"layers {layers[0]} to {layers[1] - 1}, {usage.in_files / 1e6:,.0f} MB in the files: "
-            f"{steady / usage.in_files:.2f}x steady, {peak / usage.in_files:.2f}x at the peak of the load\n"
+            f"layers {layers[0]} to {layers[1] - 1}, {size / 1e6:,.0f} MB in the files: "
+            f"{(steady - code) / size:.2f}x steady, {(peak - code) / size:.2f}x at the peak of the load; "
+            f"with {code / 1e6:,.0f} MB of library code, {steady / size:.2f}x and {peak / size:.2f}x\n"
             f"    {steady / 1e6:,.0f} MB steady, of which {usage.held / 1e6:,.0f} MB are weights; "
             f"{(usage.before_weights - empty) / 1e6:,.0f} MB before they were loaded",
             flush=True,

@@ -17,6 +17,7 @@ from ..pipeline.checkpoint.checkpoint import Checkpoint
 from ..pipeline.checkpoint.fingerprint import fingerprint, identify
 from ..pipeline.errors import ModelError, ModelTooLarge, ShardLost
 from ..pipeline.model.metadata import load_metadata, with_identity
+from ..pipeline.model.sources import stored_quantization
 from ..pipeline.profile import measure
 from ..pipeline.spec_decode.draft_model import DraftModelFactory, load_draft_model
 from ..pipeline.stage import Progress, Stage, StageOptions, load_stage
@@ -95,6 +96,7 @@ class ModelManager:
             check_layer_count(options, options.model, metadata.num_layers)
             stage_options(options, self._platform).create_backend(checkpoint)  # refuses options before any hashing
             identity = identify(checkpoint, self._say)
+            del checkpoint.tokenizer  # the metadata has all that is needed, and a large one takes 100 MB
             self._say("measuring the model")
             opened.append((options, checkpoint, metadata, identity, self._load_draft_model(options, metadata)))
         for options, checkpoint, metadata, identity, draft in opened:
@@ -156,7 +158,7 @@ class ManagedModel:
             self._profile,
             backend=backend.name,
             dtype=dtype,
-            quantization=backend.quantization,
+            quantization=backend.quantization or stored_quantization(checkpoint),
             slow_paths=list(backend.slow_paths),
             activation_bits=bits,
             alias=fingerprint(exact) if is_default else None,

@@ -4,6 +4,7 @@ import torch
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import ModelError, summary
+from ..model.sources import stored_quantization
 from ..slow_paths import SlowPaths
 from .base import Backend, Platform
 from .cpu.backend import CpuBackend, why_no_kernels
@@ -30,6 +31,11 @@ def create_backend(
         is_native = name != ReferenceBackend.name and platform.uses_host_memory
         if why := why_no_kernels(chosen) if is_native else "only the cpu backend has such kernels":
             raise ModelError(f"Cannot use --dtype int8, because {why}. For int8 weights, use --quantize int8.")
+        if not quantize and not stored_quantization(checkpoint):
+            raise ModelError(
+                f"--dtype int8 rounds the inputs of quantised weights, and {checkpoint.name} has none. "
+                "Add --quantize int4, or use --quantize int8 in its place."
+            )
     if name == ReferenceBackend.name:
         return ReferenceBackend(platform, chosen, quantize, slow_paths)
     native = _native_backend(platform, chosen)
@@ -39,8 +45,10 @@ def create_backend(
         return native(platform, chosen, quantize, slow_paths)
     if name != "auto":
         raise ModelError(f"Cannot use --backend {name}, because {native}. --backend reference serves in plain PyTorch.")
-    if quantize and platform.uses_host_memory:  # widening every weight for every step would be many times slower
-        raise ModelError(f"--quantize {quantize} on a CPU needs the native kernels, but {native}.")
+    # Widening every weight for every step would be many times slower.
+    if platform.uses_host_memory and (stored := quantize or stored_quantization(checkpoint)):
+        what = f"--quantize {quantize}" if quantize else f"A checkpoint in {stored}"
+        raise ModelError(f"{what} on a CPU needs the native kernels, but {native}.")
     slow_paths.add(f"Not using the native kernels, because {native}. All layers run in plain PyTorch.")
     return ReferenceBackend(platform, chosen, quantize, slow_paths)
 

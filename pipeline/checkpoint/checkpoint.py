@@ -65,7 +65,7 @@ class Checkpoint:
             self._gguf_files[0] if self.gguf else weights_entry(model, self.read_json("config.json"), self._has)
         )
         self.index = self.gguf.tensor_files if self.gguf else self._read_index()
-        self.tokenizer = self.gguf.tokenizer if self.gguf else self._read_tokenizer()
+        self.tokenizer = self.gguf.read_tokenizer() if self.gguf else self._read_tokenizer()
         self.identity: Identity | None = None  # set by `identify`, since it may take hashing
 
     @property

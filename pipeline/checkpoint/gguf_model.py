@@ -2,10 +2,12 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from gguf import LlamaFileType
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import ModelError, UnsupportedError
 from .gguf import Metadata, Value, type_name
@@ -30,7 +32,8 @@ class GgufModel:
         self._values: dict[str, Value] = {}
         for header in reversed(list(headers.values())):
             self._values |= header.metadata
-        try:
+        self._name = name
+        with self._explaining():
             self._check_parts(name)
             self.architecture_name = read_architecture(self._values)
             self.architecture = ARCHITECTURES[self.architecture_name]
@@ -39,13 +42,13 @@ class GgufModel:
             vocabulary = Vocabulary(self._values)
             if len(vocabulary) > self.config.vocab_size:
                 raise ValueError(f"it has {len(vocabulary):,} tokens, and embeds only {self.config.vocab_size:,}")
-            self.tokenizer, self.end_ids = vocabulary.tokenizer(), vocabulary.end_ids
+            self.end_ids = vocabulary.end_ids
             self.file_type = self._file_type()
-        except UnsupportedError as error:
-            raise refusal(name, str(error)) from error
-        except ValueError as error:
-            raise ModelError(f"Cannot read {name}: {error}. Download it again, or choose another file.") from error
         self.config.dtype = self._compute_dtype()
+
+    def read_tokenizer(self) -> PreTrainedTokenizerBase:
+        with self._explaining():
+            return Vocabulary(self._values).tokenizer()
 
     def digest(self, prefix: str) -> str:
         """Of the keys that start so."""
@@ -53,6 +56,16 @@ class GgufModel:
         for key in sorted(key for key in self._values if key.startswith(prefix)):
             digest.update(repr((key, self._values[key])).encode())
         return digest.hexdigest()[:32]
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            raise refusal(self._name, str(error)) from error
+        except ValueError as error:
+            remedy = "Download it again, or choose another file."
+            raise ModelError(f"Cannot read {self._name}: {error}. {remedy}") from error
 
     def _check_parts(self, name: str) -> None:
         count = len(self.headers)

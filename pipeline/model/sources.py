@@ -2,6 +2,7 @@
 
 from ..checkpoint.checkpoint import Checkpoint
 from .gguf_weights import GgufWeights
+from .hf_quantization import quantization_name
 from .hf_weights import HfWeights
 from .loader import WeightSource
 from .meta_model import MetaModel
@@ -11,3 +12,10 @@ def open_weights(checkpoint: Checkpoint, model: MetaModel) -> WeightSource:
     if checkpoint.gguf:
         return GgufWeights(checkpoint, checkpoint.gguf, model)
     return HfWeights(checkpoint, model)
+
+
+def stored_quantization(checkpoint: Checkpoint) -> str | None:
+    """The format of its weights, such as "Q4_K_M" or "awq". None if they are plain floats."""
+    if checkpoint.gguf:
+        return checkpoint.file_type if any(each.block_type for each in checkpoint.gguf.tensors.values()) else None
+    return quantization_name(checkpoint)

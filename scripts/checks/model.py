@@ -48,9 +48,9 @@ class ModelChecks:
         from ...pipeline.backends.registry import create_platform
         from ...pipeline.checkpoint.checkpoint import Checkpoint
         from ...pipeline.memory_estimate import estimate
-        from ...pipeline.model.sources import open_weights
         from ...pipeline.model.meta_model import build_meta_model
         from ...pipeline.model.metadata import load_metadata
+        from ...pipeline.model.sources import open_weights
         from ...worker.model_manager import stage_options
 
         checkpoint = Checkpoint(model, revision, options.trust_remote_code)

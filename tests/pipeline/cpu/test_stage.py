@@ -147,6 +147,29 @@ def test_int8_stays_close_to_the_unsplit_model(tmp_path, architecture):
     assert not slow_paths(stages)
 
 
+def test_rounded_inputs_stay_close_to_the_exact_result_in_a_cache_of_half_the_size(host, llama):
+    if host.vectors == "portable":
+        pytest.skip("only x86 has these kernels")
+    exact, rounded = (load_pipeline(llama, (0, 4), quantize="int4", dtype=dtype) for dtype in ("auto", "int8"))
+    expected, actual = (torch.cat(run_sequences(stages, random_sequences())) for stages in (exact, rounded))
+    assert 1e-6 < (expected.exp() * (expected - actual)).sum(dim=1).mean() < 5e-3
+    assert (2 * rounded[0].cache_bytes, slow_paths(rounded)) == (exact[0].cache_bytes, [])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "int8"}, "has none. Add --quantize int4"),
+        ({"dtype": "int8", "quantize": "int8"}, "rounds its inputs already"),
+        ({"dtype": "int8", "quantize": "int4", "backend": "reference"}, "only the cpu backend"),
+        ({"dtype": "bfloat16", "quantize": "int4"}, "needs the native kernels"),
+    ],
+)
+def test_a_dtype_that_does_not_suit_the_weights_is_refused(host, llama, options, message):
+    with pytest.raises(ModelError, match=f"{message}|only on x86" if host.vectors == "portable" else message):
+        load(llama, (0, 1), **options)
+
+
 def test_dropping_a_stage_frees_its_packed_weights_and_cache_at_once(llama, monkeypatch):
     load(llama, (0, 4))  # lazy imports leave cycles of their own
     held, pack = [], PackedLinearMethod.create

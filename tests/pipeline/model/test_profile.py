@@ -34,7 +34,9 @@ def held_bytes(loaded):
                 tensors += [module.weights.data, module.weights.permutation]
             elif isinstance(weight := vars(module).get("weight"), QuantizedTensor):
                 tensors += [*weight.parts.values(), weight.permutation]
-    real = [each for each in tensors if each is not None and not isinstance(each, MatrixAsTensor) and any(each.stride())]
+    real = [
+        each for each in tensors if each is not None and not isinstance(each, MatrixAsTensor) and any(each.stride())
+    ]
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in real}.values())
 
 

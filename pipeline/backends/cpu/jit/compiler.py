@@ -4,6 +4,7 @@ A program is one native call, without the GIL, on PyTorch's own threads.
 """
 
 import ctypes
+import itertools
 import struct
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -17,9 +18,8 @@ from llvmlite import ir
 from .language import Pointer, Value, Variable, as_long_as, builder, call, constant, when
 from .target import Target
 
-_NAME = "kernel"
-_lock = threading.Lock()  # LLVM's global context is not thread-safe
-_engines: list[llvm.ExecutionEngine] = []  # each owns its code, which has to outlive every caller
+_lock = threading.Lock()  # the machines and the linker are not thread-safe
+_numbers = itertools.count()
 
 ARITY = 4  # a compiled kernel takes the address of its arguments, then a `Partition`'s rows, part and parts
 _CALL_WORDS = 24  # room for one call in a program's table
@@ -35,29 +35,37 @@ _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _compile(body: Callable[..., None], arity: int, target: Target) -> int:
     """The address of a native function of `arity` 64-bit integers, which does what `body` describes."""
     with _lock:
-        machine = _machine(target)
-        engine = llvm.create_mcjit_compiler(_optimised(_trace(body, arity), machine), machine)
-        engine.finalize_object()
-        _engines.append(engine)
-        return int(engine.get_function_address(_NAME))
+        name = f"kernel{next(_numbers)}"
+        with _optimised(_trace(body, arity, name), _machine(target)) as module:
+            code = _machine(target).emit_object(module)
+        _linker().add_object_file(llvm.ObjectFileRef.from_data(code))
+        _linker().finalize_object()
+        return int(_linker().get_function_address(name))
 
 
 def assembly(body: Callable[..., None], arity: int, target: Target) -> str:
     """The same function as text, for any processor: to tune a kernel, or to check that it builds there."""
-    with _lock:
-        machine = _machine(target)
-        return str(machine.emit_assembly(_optimised(_trace(body, arity), machine)))
+    with _lock, _optimised(_trace(body, arity, "kernel"), _machine(target)) as module:
+        return str(_machine(target).emit_assembly(module))
 
 
+@cache
+def _linker() -> llvm.ExecutionEngine:
+    """It owns all the code. It is given no modules, because it would keep them, at megabytes each."""
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+@cache
 def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, opt=3, jit=True)
 
 
-def _trace(body: Callable[..., None], arity: int) -> ir.Module:
+def _trace(body: Callable[..., None], arity: int, name: str) -> ir.Module:
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * arity), _NAME)
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * arity), name)
     code = ir.IRBuilder(function.append_basic_block())
     token = builder.set(code)
     try:
@@ -70,7 +78,7 @@ def _trace(body: Callable[..., None], arity: int) -> ir.Module:
 
 def _optimised(source: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     source.triple, source.data_layout = machine.triple, str(machine.target_data)
-    module = llvm.parse_assembly(str(source))
+    module = llvm.parse_assembly(str(source), llvm.create_context())
     module.verify()
     # Kernels come vectorised and unrolled, so LLVM need only move variables into registers and tidy up.
     passes = llvm.create_new_module_pass_manager()
