@@ -65,7 +65,7 @@ class CpuBackend(Backend):
             "given native attention",
             lambda index: index in graphs or self._try_eager(model, index, specs[index]),
         )
-        chain, needed = Chain(), []
+        chain, needed = Chain(), list[CacheSpec]()
         for (is_compiled, is_native), group in groupby(specs, key=lambda index: (index in graphs, index in eager)):
             indices = list(group)
             own = [spec for index in indices for spec in specs[index]]

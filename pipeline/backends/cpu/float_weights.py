@@ -71,7 +71,7 @@ class FloatFormat(WeightFormat):
     def sum_tile(self, tile: Tile, height: Index, panels: list[Value], sums: Pointer) -> None:
         """All the sums are in registers."""
         assert isinstance(height, int)
-        target, panel, rows = tile.target, Panel(tile, *panels, self.dtype), tile.rows.view(self.rows.dtype)
+        target, panel, rows = tile.target, Panel(tile, panels[0], self.dtype), tile.rows.view(self.rows.dtype)
         cells = [Variable(zeros(target.lanes, self.sum_dtype)) for _ in range(2 * height)]
         for strip in loop(0, panel.num_strips):
             inputs, running = rows + strip * (height * STRIP), [cell.value for cell in cells]

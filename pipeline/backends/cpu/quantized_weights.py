@@ -179,8 +179,8 @@ class QuantizedFormat(WeightFormat):
         for number, run, records in self.runs(tile, panels):
             if not self.is_direct:
                 for vector, record in enumerate(records):
-                    for index, quad in enumerate(record.quads(run)):
-                        quads[(index * count + vector) * lanes] = quad
+                    for place, quad in enumerate(record.quads(run)):
+                        quads[(place * count + vector) * lanes] = quad
             for start in loop(0, RUN, self.chunk):
                 inputs, input_sums = self._rows.locate(tile.rows, height, (number * RUN + start) // self.chunk)
                 at = run * RUN + start

@@ -87,7 +87,7 @@ def constant_symbols(values: object) -> Symbols:
 
 def buffer_symbols(buffer: int, offsets: np.ndarray) -> Symbols:
     """With the rows first."""
-    return np.add.outer(np.arange(NUM_ROWS) << _ROW_SHIFT, (buffer << BUFFER_SHIFT) + offsets)
+    return np.asarray(np.add.outer(np.arange(NUM_ROWS) << _ROW_SHIFT, (buffer << BUFFER_SHIFT) + offsets))
 
 
 class RowGraphBuilder:
@@ -197,7 +197,7 @@ class RowGraphBuilder:
         addresses = self._placed(lines.flatten()).reshape(lines.shape)
         if (np.diff(addresses) == 1).all():
             return addresses[:, 0]
-        return self._copy(addresses.flatten()) + np.arange(len(lines)) * lines.shape[1]
+        return np.arange(0, lines.size, lines.shape[1]) + self._copy(addresses.flatten())
 
     def _copy(self, addresses: np.ndarray, out: int | None = None) -> int:
         out = out or self._row_buffer(len(addresses))
@@ -247,7 +247,8 @@ def _same_in_each_row(symbols: Symbols) -> Symbols:
 def _runs(addresses: np.ndarray, any_step: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Cuts [operands, elements] into runs in which each operand has one step: their starts, lengths and steps."""
     count, steps = addresses.shape[1], np.diff(addresses, append=addresses[:, -1:] - (1 << _ROW_SHIFT))
-    is_allowed = (np.abs(steps) < 1 << BUFFER_SHIFT - 1 if any_step else (steps == 0) | (steps == 1)).all(axis=0)
+    suits = np.abs(steps) < 1 << BUFFER_SHIFT - 1 if any_step else (steps == 0) | (steps == 1)
+    is_allowed = np.asarray(suits.all(axis=0))
     changes = np.flatnonzero(np.diff(steps).any(axis=0)) + 1
 
     def find() -> Iterator[int]:

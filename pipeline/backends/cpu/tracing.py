@@ -58,7 +58,7 @@ class _Tracer(TorchDispatchMode):
     """Operators also run, on numbers that mean nothing, which gives their results' shapes and strides."""
 
     def __init__(self, method: PackedLinearMethod) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = RowGraphBuilder()
         self._method = method
         self._num_copied = 0

@@ -28,6 +28,7 @@ _SPINS = 20_000  # checks, some microseconds' worth, before a waiting thread off
 # The words that the threads of one run share. The two counters have a cache line to themselves.
 _TABLE, _CALLS, _ROWS, _PARTS, _YIELD = range(5)
 _CLAIMED, _FINISHED = 16, 17
+_Entry = ctypes.c_int64 * _CALL_WORDS
 _State = ctypes.c_int64 * 32
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -178,7 +179,7 @@ class Program:
         self._calls = list(calls)
         self._work = _compiled_work(target)
         encoded = [each.encode(target) for each in calls]
-        self._table = (ctypes.c_int64 * _CALL_WORDS * len(calls))(*map(tuple, encoded))
+        self._table = (_Entry * len(calls))(*(_Entry(*words) for words in encoded))
         self._slots = [
             (self._table[number], word, argument)
             for number, each in enumerate(calls)
