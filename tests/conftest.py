@@ -18,6 +18,8 @@ LONG = [
     "end_to_end/",
     "coordinator/test_batches",
     "pipeline/cuda/",
+    "pipeline/cpu/",
+    "pipeline/gguf/",
     "access/test_keys",
     "comm/test_reachability",
     "scripts/test_doctor",

@@ -77,8 +77,8 @@ def test_a_kernel_runs_and_nccl_starts_on_a_gpu(doctor):
 
 
 def test_a_cpu_kernel_that_computes_wrongly_fails(doctor, monkeypatch):
-    arrange = linear._arrange
-    monkeypatch.setattr(linear, "_arrange", lambda rows, *rest: arrange(rows.flip(1), *rest))
+    cut = linear._whole_panels
+    monkeypatch.setattr(linear, "_whole_panels", lambda rows, *rest: cut(rows.flip(1), *rest))
     found = doctor()
     assert found.trouble == {"kernel": "FAIL", "model": "skip"}
     assert "is off by" in found.kernel

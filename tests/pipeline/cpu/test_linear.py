@@ -120,8 +120,8 @@ def test_int8_loses_little_beyond_the_rounding_of_its_weights_even_with_outliers
 
 def test_int8_sums_cannot_overflow_and_a_zero_row_stays_zero(target):
     x = torch.stack([torch.ones(32768), torch.zeros(32768)])
-    result = packed(torch.ones(3, 32768), target, quantize="int8").multiply(x, None)
-    torch.testing.assert_close(result, x @ torch.ones(32768, 3), rtol=2e-3, atol=0)
+    result = packed(torch.ones(16, 32768), target, quantize="int8").multiply(x, None)
+    torch.testing.assert_close(result, x @ torch.ones(32768, 16), rtol=2e-3, atol=0)
 
 
 def matrix_of(kind, shape, target):

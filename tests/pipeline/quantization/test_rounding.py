@@ -1,6 +1,5 @@
 """`--quantize`: the rounding itself, the choice of schemes, and stages that load with it."""
 
-import hashlib
 from typing import get_args
 
 import pytest
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from tests.pipeline.model.driver import CPU, load_pipeline, random_sequences, worst_error
+from tests.pipeline.quantization.rounded import BITS, bell_curve, digest, rounded
 from tests.support.models import Oracle, save_tiny_model, tiny_config
 from towline.pipeline.backends.cpu.jit.target import host_target
 from towline.pipeline.backends.registry import create_platform
@@ -25,31 +25,7 @@ from towline.pipeline.tensor_parallel.group import ShardGroup
 from towline.pipeline.tensor_parallel.sharding import shard_model
 from towline.worker.options import Quantization
 
-BITS = 4, 5, 6, 8
 needs_kernels = pytest.mark.skipif(host_target() is None, reason="the CPU kernels do not run on this processor")
-
-
-def scheme_of(bits, inputs):
-    name = {5: "model.layers.0.self_attn.v_proj.weight"}.get(bits, "weight")
-    shape = torch.Size((1 << 21, inputs))
-    scheme = choose_scheme("int8" if bits == 8 else "int4", name, "head" if bits == 6 else "linear", shape, 9)
-    assert scheme.bits == bits
-    return scheme
-
-
-def rounded(weight, bits, device=CPU):
-    return round_weight(weight, scheme_of(bits, weight.shape[-1]), device)
-
-
-def digest(tensor):
-    parts = (part.cpu().contiguous().view(torch.uint8).numpy().tobytes() for _, part in sorted(tensor.parts.items()))
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
-
-
-def bell_curve(*shape):
-    """From integers, because `randn` differs between processors."""
-    draws = torch.randint(-500, 501, (6, *shape), generator=torch.Generator().manual_seed(0))
-    return (draws.sum(dim=0) * 2.0**-15).bfloat16()
 
 
 @st.composite
@@ -106,22 +82,6 @@ def test_pieces_stacks_and_strides_change_no_code(bits, monkeypatch):
     whole = rounded(stack.flatten(0, 1), bits)
     monkeypatch.setattr(rounding, "_PIECE_PER_THREAD", 700)
     assert digest(rounded(stack.mT.contiguous().mT, bits)) == digest(whole)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("threads", [1, 3])
-def test_every_machine_gets_the_same_codes(device, threads):
-    """If these change on purpose, workers of two versions hold different weights under one identity."""
-    weights, before = [bell_curve(300, inputs) for inputs in (512, 160)], torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        found = [[digest(rounded(weight, bits, torch.device(device))) for bits in BITS] for weight in weights]
-    finally:
-        torch.set_num_threads(before)
-    assert found == [
-        ["07f899289d63", "e70e6770de7f", "141453ea814c", "1e582f1a373b"],
-        ["04d641105409", "86a4417cea41", "6da98a00fe37", "da57e9bd6b46"],
-    ]
 
 
 def test_the_flag_offers_every_quantization():

@@ -14,7 +14,6 @@ from tests.pipeline.model.driver import CPU, load, random_sequences, run_sequenc
 from tests.support.cluster import running, wait_for
 from tests.support.forking import CONTEXT
 from tests.support.models import Oracle, save_tiny_model
-from tests.support.quantized import Awq, write_quantized
 from towline.comm.frames import Span
 from towline.pipeline.backends.cpu.jit.target import host_target
 from towline.pipeline.backends.cuda.platform import CudaPlatform
@@ -57,6 +56,8 @@ def test_reference_shards_match_the_unsplit_model(tmp_path, architecture, count,
 
 
 def test_shards_of_a_quantised_mixture_match_the_decoded_model(tmp_path):
+    from tests.support.quantized import Awq, write_quantized  # it needs packages that the GPU check does without
+
     plain = save_tiny_model(tmp_path / "plain", "qwen3_moe", num_hidden_layers=2, moe_intermediate_size=64)
     packed, decoded = write_quantized(plain, tmp_path, Awq())
     with sharded(packed, (0, 2)) as stage:
@@ -64,7 +65,7 @@ def test_shards_of_a_quantised_mixture_match_the_decoded_model(tmp_path):
 
 
 @needs_kernels
-def test_fused_shards_match_the_unsplit_model_in_a_pipeline_and_in_a_long_step(tmp_path):
+def test_compiled_shards_match_the_unsplit_model_in_a_pipeline_and_in_a_long_step(tmp_path):
     save_tiny_model(tmp_path, "qwen3", attention_bias=True, tie_word_embeddings=True, dtype=torch.bfloat16)
     with sharded(tmp_path, (1, 4), backend="cpu") as last:
         stages, oracle = [load(tmp_path, (0, 1), backend="reference"), last], Oracle(tmp_path)
