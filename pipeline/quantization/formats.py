@@ -3,6 +3,7 @@
 Settings for activations and the KV cache are ignored: we compute with the file's weights, widened exactly.
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +19,7 @@ Settings = Mapping[str, Any]
 _MXFP4 = Encoding(name="MXFP4", bits=4, is_float=True, tile=(1, 32))
 _NVFP4 = Encoding(name="NVFP4", bits=4, is_float=True, tile=(1, 16), global_scale="weight_scale_2")
 _GPTQ_BITS = (2, 3, 4, 8)
+_LAST_GPTQMODEL_THAT_BORROWS = (7, 7)
 _AUTO_ROUND_PACKINGS: dict[str, gptq.Packing] = {
     "auto_round": "gptq_v2",
     "auto_round:gptqmodel": "gptq_v2",
@@ -68,7 +70,19 @@ def _gptq(settings: Settings) -> Format:
     )
     packing = _one_of("GPTQ format", str(stated or "gptq").lower(), ("gptq", "gptq_v2"))
     _one_of("GPTQ pack_dtype", settings.get("pack_dtype") or "int32", ("int32", "torch.int32"))
+    version = _gptqmodel_version(settings)
+    if packing == "gptq" and version and version <= _LAST_GPTQMODEL_THAT_BORROWS:
+        packing = "gptqmodel"
+        overrides = (settings.get("dynamic") or {}).values()
+        if version < (7, 0) and any(own.get("bits") == 3 for own in (settings, *overrides) if own):
+            raise FormatError("it has 3-bit zeros from a GPTQModel before 7.0, whose own offsets are not supported")
     return _word_format("GPTQ", settings, packing)
+
+
+def _gptqmodel_version(settings: Settings) -> tuple[int, int] | None:
+    """Of the GPTQModel that wrote the checkpoint, if one did."""
+    found = re.search(r"gptqmodel:(\d+)\.(\d+)", str((settings.get("meta") or {}).get("quantizer")))
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def _awq(settings: Settings) -> Format:

@@ -13,7 +13,8 @@ from torch import Tensor
 from .stored import FLOATS, Encoding, LazyWeight, StoredWeight, repack, unpack_bits
 from .tensor import QuantizedTensor, Scheme
 
-Packing = Literal["gptq", "gptq_v2", "awq"]  # the first stores each zero less one
+# The first two store each zero less one. GPTQModel subtracts from whole words, so a zero of 0 borrows from the next.
+Packing = Literal["gptq", "gptqmodel", "gptq_v2", "awq"]
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where a word holds each of its eight outputs
 
@@ -46,8 +47,11 @@ def open_weight(stored: StoredWeight, encodings: Sequence[Encoding], packing: Pa
 
 def _read(stored: StoredWeight, scheme: Scheme, outputs: int, packing: Packing) -> QuantizedTensor:
     words, zero_words, inputs = stored.read("qweight"), stored.read("qzeros"), stored.in_features
+    if packing == "gptqmodel" and scheme.bits != 3:
+        zero_words = zero_words + sum(1 << shift for shift in range(0, 32, scheme.bits))
+        packing = "gptq_v2"
     zeros = _unpack_awq(zero_words)[:outputs] if packing == "awq" else unpack_bits(zero_words, scheme.bits, outputs).T
-    if packing == "gptq":  # a zero of 0 has wrapped round
+    if packing in ("gptq", "gptqmodel"):  # a zero of 0 has wrapped round
         zeros = (zeros + 1) & ((1 << scheme.bits) - 1)
 
     def codes_of(rows: slice) -> Tensor:

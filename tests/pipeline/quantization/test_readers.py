@@ -112,6 +112,24 @@ def test_gptq_zeros_of_version_1_wrap_round():
     assert not less_one.parts["zeros"].any()
 
 
+@pytest.mark.parametrize(("bits", "ones"), [(2, 0x55555555), (4, 0x11111111), (8, 0x01010101)])
+def test_a_zero_that_gptqmodel_let_borrow_from_its_neighbour_is_given_back(bits, ones):
+    writer = Gptq(bits, version=2)
+    parts, _ = writer(noise(96, 160))
+    parts["qzeros"] &= -1 << bits  # the first zero of each word is 0
+    expected = open_weight(writer.settings, parts).read().dequantize()
+    settings = Gptq(bits).settings | {"meta": {"quantizer": ["gptqmodel:2.2.0"]}}
+    assert_same(open_weight(settings, parts | {"qzeros": parts["qzeros"] - ones}).read(), expected)
+
+
+def test_three_bit_zeros_from_gptqmodel_are_read_only_since_it_stores_them_as_others_do():
+    parts, expected = Gptq(3)(noise(96, 160))
+    old, new = (Gptq(3).settings | {"meta": {"quantizer": [f"gptqmodel:{each}"]}} for each in ("5.8.0", "7.0.0"))
+    assert_same(open_weight(new, parts).read(), expected)
+    with pytest.raises(FormatError, match=r"3-bit zeros from a GPTQModel before 7\.0"):
+        parse_format(old)
+
+
 @pytest.mark.parametrize(
     ("packing", "writer"),
     [("auto_round", Gptq(version=2)), ("auto_round:auto_gptq", Gptq()), ("auto_round:auto_awq", Awq())],
