@@ -61,9 +61,7 @@ class Checkpoint:
         self.gguf = self._read_gguf() if self._gguf_files else None
         self.file_type = self.gguf.file_type if self.gguf else None  # such as "Q4_K_M"
         self.config = self.gguf.config if self.gguf else self._read_config()
-        self._entry = (
-            self._gguf_files[0] if self.gguf else weights_entry(model, self.read_json("config.json"), self._has)
-        )
+        self._entry = self._gguf_files[0] if self.gguf else weights_entry(model, self.folder, self._has)
         self.index = self.gguf.tensor_files if self.gguf else self._read_index()
         self.tokenizer = self.gguf.read_tokenizer() if self.gguf else self._read_tokenizer()
         self.identity: Identity | None = None  # set by `identify`, since it may take hashing

@@ -82,8 +82,9 @@ def small_files(folder: Path, with_code: bool, has: HasFile | None = None) -> li
     return sorted(file for file, there in found.items() if there)
 
 
-def weights_entry(model: str, config: dict[str, Any], has: HasFile) -> str:
-    """The safetensors file, or the index of shards, that `from_pretrained` would start from."""
+def weights_entry(model: str, folder: Path, has: HasFile) -> str:
+    """The safetensors file, or the index of shards, that `from_pretrained` or else AutoGPTQ would start from."""
+    config = read_settings(folder / CONFIG_FILE)
     named = config.get("transformers_weights")
     if named is not None and not (
         isinstance(named, str) and is_safe_path(named) and named.endswith((".safetensors", INDEX_SUFFIX))
@@ -93,15 +94,25 @@ def weights_entry(model: str, config: dict[str, Any], has: HasFile) -> str:
             "inside the model's folder are read. Mend the config, or choose another model."
         )
     # A single file wins over an index that an earlier save left behind.
-    for file in (named,) if named else (SINGLE_FILE, INDEX_FILE):
+    for file in (named,) if named else (SINGLE_FILE, INDEX_FILE, *_auto_gptq_files(folder, config)):
         if has(file):
             return file
     if named:
         raise ModelError(f"{model} lacks {named}, which its config.json names. Use a complete checkpoint.")
     raise ModelError(
         f"{model} has no safetensors weights ({SINGLE_FILE} or {INDEX_FILE}). "
-        "Load it in transformers and call save_pretrained to convert it, or name a GGUF file."
+        "Rename its safetensors file if it has one, convert it with transformers' save_pretrained, or name a GGUF file."
     )
+
+
+def _auto_gptq_files(folder: Path, config: dict[str, Any]) -> list[str]:
+    """AutoGPTQ names the weights as its settings say, or else after their bits and group size."""
+    settings = config.get("quantization_config") or read_settings(folder / QUANTIZATION_FILES[0])
+    if not isinstance(settings, dict) or settings.get("quant_method", "gptq") != "gptq" or "bits" not in settings:
+        return []
+    stems = settings.get("model_file_base_name"), f"gptq_model-{settings['bits']}bit-{settings.get('group_size', -1)}g"
+    files = (f"{stem}{suffix}" for stem in stems if stem for suffix in (".safetensors", INDEX_SUFFIX))
+    return list(filter(is_safe_path, files))
 
 
 def is_safe_path(file: str) -> bool:

@@ -245,7 +245,7 @@ class _CommitCache:
         def has(file: str) -> bool:
             return has_small(file) if file.endswith(file_names.INDEX_SUFFIX) else has_weights(file)
 
-        file_names.weights_entry(self.hub.name, read_settings(self.folder / CONFIG_FILE), has)
+        file_names.weights_entry(self.hub.name, self.folder, has)
 
     def _fetch_small(self, file: str) -> bool:
         if self._is_intact(file):

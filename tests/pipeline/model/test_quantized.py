@@ -201,6 +201,17 @@ def test_settings_may_be_in_a_file_of_their_own(write, writer, file, settings, n
     assert all(torch.equal(dequantize(each), expected[key]) for key, each in read_all(weights_of(packed)).items())
 
 
+@pytest.mark.parametrize(("base_name", "stem"), [(None, "gptq_model-4bit-32g"), ("llama-4bit", "llama-4bit")])
+def test_weights_are_found_under_the_name_that_auto_gptq_gave_them(write, base_name, stem):
+    packed, decoded = write("llama", Gptq())
+    with edit_json(packed / "config.json") as config:
+        settings = config.pop("quantization_config") | {"model_file_base_name": base_name}
+    (packed / "quantize_config.json").write_text(json.dumps(settings))
+    (packed / "model.safetensors").rename(packed / f"{stem}.safetensors")
+    expected = load_file(decoded / "model.safetensors")
+    assert all(torch.equal(dequantize(each), expected[key]) for key, each in read_all(weights_of(packed)).items())
+
+
 @pytest.mark.parametrize("linears", [(["gate_proj", "up_proj"], ["down_proj"]), (["input_linear"], ["output_linear"])])
 def test_experts_that_a_quantiser_unstacked_are_stacked_again(plain, tmp_path, linears):
     source, _ = write_quantized(plain("granitemoe"), tmp_path / "unstacked", {}, W4.settings)
