@@ -192,6 +192,8 @@ def _rope_by_layer_type(file: _File, settings: _Settings, theta: float) -> _Sett
 
 
 def _experts(file: _File, count: str = "num_local_experts", width: str = "intermediate_size") -> _Settings:
+    if file.has("ffn_down.0.weight"):
+        raise UnsupportedError("it is an old conversion that stores its experts one by one")
     num_experts, num_used = file.size("expert_count"), file.size("expert_used_count")
     if file.shape("ffn_gate_inp.weight")[0] != num_experts or num_used > num_experts:
         raise ValueError(f"its router cannot choose {num_used} of {num_experts} experts")
@@ -200,13 +202,16 @@ def _experts(file: _File, count: str = "num_local_experts", width: str = "interm
 
 def _grouped_experts(file: _File) -> _Settings:
     """DeepSeek's mixture, which GLM shares."""
+    num_groups, num_used = (file.count(key, 0) or 1 for key in ("expert_group_count", "expert_group_used_count"))
+    if (num_experts := file.size("expert_count")) % num_groups or num_used > num_groups:
+        raise ValueError(f"its router cannot choose {num_used:,} of {num_groups:,} groups of its {num_experts} experts")
     return _experts(file, "n_routed_experts", "moe_intermediate_size") | {
         "n_shared_experts": file.count("expert_shared_count"),
         "first_k_dense_replace": file.count("leading_dense_block_count", 0),
         "routed_scaling_factor": file.number("expert_weights_scale", 0) or 1.0,
         "norm_topk_prob": file.flag("expert_weights_norm", False),
-        "n_group": file.count("expert_group_count", 0) or 1,
-        "topk_group": file.count("expert_group_used_count", 0) or 1,
+        "n_group": num_groups,
+        "topk_group": num_used,
     }
 
 

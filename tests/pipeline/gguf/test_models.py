@@ -180,3 +180,20 @@ def test_a_missing_tensor_and_one_that_would_be_ignored_are_refused(tiny, tmp_pa
     del tiny.tensors["output.bias"], tiny.tensors["blk.1.ffn_up.weight"]
     with pytest.raises(ModelError, match=r"lacks the tensor blk\.1\.ffn_up\.weight"):
         load(tiny.write(tmp_path / "m.gguf"), (0, 1))
+
+
+def test_an_old_mixtral_is_refused_as_old_and_not_as_damaged(tmp_path):
+    old = tiny_gguf("mixtral")
+    for name in [name for name in old.tensors if "_exps" in name]:
+        stack, kind = old.tensors.pop(name)
+        old.tensors |= {name.replace("_exps", f".{index}"): (each, kind) for index, each in enumerate(stack)}
+    with pytest.raises(ModelError, match="an old conversion that stores its experts one by one"):
+        Checkpoint(str(old.write(tmp_path / "m.gguf")))
+
+
+@pytest.mark.parametrize("key", ["expert_group_count", "expert_group_used_count"])
+def test_groups_that_the_experts_cannot_form_are_refused(tmp_path, key):
+    odd = tiny_gguf("glm4_moe")
+    odd.keys[f"glm4moe.{key}"] = 1 << 30
+    with pytest.raises(ModelError, match=r"its router cannot choose .* groups"):
+        Checkpoint(str(odd.write(tmp_path / "m.gguf")))
