@@ -11,6 +11,8 @@ from .hf_quantization import find_format
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
 _UNSTATED_CONTEXT = 2048
+# Far above any model's. Building one costs memory in proportion to both, before any tensor is looked at.
+_MAX_CONTEXT, _MAX_LAYERS = 1 << 24, 1024
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}
 # Such as LlamaForSequenceClassification or Qwen2ForRewardModel.
 _OTHER_TASK = re.compile(r"For(?!\w*(?:CausalLM|Generation|MultimodalLM|ToText))[A-Z]")
@@ -29,6 +31,10 @@ def check_config(checkpoint: Checkpoint) -> None:
     # With tied embeddings no weight would be missing, and the model would write text that it was trained away from.
     if config.architectures and all(map(_OTHER_TASK.search, config.architectures)):
         raise UnsupportedError(f"the checkpoint is a {config.architectures[0]}, which does not generate text")
+    if (context := stated_context(config)) > _MAX_CONTEXT:
+        raise UnsupportedError(f"its config claims a context of {context:,} tokens, and the most is {_MAX_CONTEXT:,}")
+    if isinstance(num_layers := getattr(text, "num_hidden_layers", 0), int) and num_layers > _MAX_LAYERS:
+        raise UnsupportedError(f"its config claims {num_layers:,} layers, and the most is {_MAX_LAYERS:,}")
     if getattr(text, "num_kv_shared_layers", 0):
         raise UnsupportedError("its layers share keys and values")
     if others := set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS:

@@ -212,6 +212,15 @@ def test_weights_are_found_under_the_name_that_auto_gptq_gave_them(write, base_n
     assert all(torch.equal(dequantize(each), expected[key]) for key, each in read_all(weights_of(packed)).items())
 
 
+@pytest.mark.parametrize("field", ["max_position_embeddings", "num_hidden_layers"])
+def test_a_huge_claim_in_a_config_is_refused_before_the_model_is_built(write, field):
+    packed, _ = write("llama", Gptq())
+    with edit_json(packed / "config.json") as config:
+        config[field] = 10**10
+    with pytest.raises(ModelError, match=r"its config claims .*10,000,000,000"):
+        weights_of(packed)
+
+
 @pytest.mark.parametrize("linears", [(["gate_proj", "up_proj"], ["down_proj"]), (["input_linear"], ["output_linear"])])
 def test_experts_that_a_quantiser_unstacked_are_stacked_again(plain, tmp_path, linears):
     source, _ = write_quantized(plain("granitemoe"), tmp_path / "unstacked", {}, W4.settings)
