@@ -99,6 +99,8 @@ def test_a_folder_of_gguf_files_needs_a_tag(tiny, tmp_path):
         Checkpoint(f"{tmp_path}:Q8_0")
     with pytest.raises(ModelError, match=r"There is no file .*typo\.gguf"):
         Checkpoint(str(tmp_path / "typo.gguf"))
+    with pytest.raises(ModelError, match=r"There is no file .*a:b/typo\.gguf"):
+        Checkpoint(str(tmp_path / "a:b/typo.gguf"))
     with pytest.raises(ModelError, match="is a file, which has no revisions"):
         Checkpoint(str(tmp_path / "m-Q8_0.gguf"), "main")
 
