@@ -36,9 +36,9 @@ def checking(model: MetaModel, part: str) -> Iterator[None]:
         try:
             yield
         except FloatingPointError as error:
+            cause = "The" if model.dtype == torch.float32 else "Try --dtype float32; if that fails too, the"
             raise ModelError(
-                f"Cannot serve {model.name}: {part} gives numbers that are not finite. "
-                "Try --dtype float32; if that fails too, the weights are damaged."
+                f"Cannot serve {model.name}: {part} gives numbers that are not finite. {cause} weights are damaged."
             ) from error
 
 

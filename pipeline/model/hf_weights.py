@@ -151,6 +151,8 @@ class HfWeights(WeightSource):
         first_expert = f"{name.rpartition('.')[0]}.0."
         if example := next((key for key in self._checkpoint.tensor_files if key.startswith(first_expert)), None):
             raise self._refusal(f"{name} cannot be made of experts that are stored one by one, as in {example}")
+        if (packed := name.removesuffix("weight") + "qweight") in self._checkpoint.tensor_files:
+            raise self._refusal(f"it has {packed}, but neither a quantization_config nor a quantize_config.json")
         raise self._refusal(f"it lacks the tensor {name}")
 
     def _conversion(self, name: str) -> _Conversion:

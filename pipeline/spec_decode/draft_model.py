@@ -14,6 +14,7 @@ from ..backends.registry import create_platform
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import ModelError
 from ..model.metadata import load_metadata
+from ..model.sources import stored_quantization
 from ..sampling.sampler import SampleRequest, sample
 from ..scheduler.block_pool import BlockPool, num_blocks_for
 from ..scheduler.microbatch import LatencyModel
@@ -120,6 +121,13 @@ class DraftModelFactory:
         return DraftModel(self.stage, self.metadata, self.own, self.trials)
 
 
+def draft_options(checkpoint: Checkpoint, options: StageOptions) -> StageOptions:
+    """The served model's, less those that this checkpoint would refuse."""
+    if stored_quantization(checkpoint):
+        return replace(options, quantize=None)
+    return replace(options, dtype="auto") if options.dtype == "int8" and not options.quantize else options
+
+
 def load_draft_model(
     checkpoint: Checkpoint, metadata: ModelMetadata, options: StageOptions, progress: Progress
 ) -> DraftModelFactory:
@@ -133,6 +141,7 @@ def load_draft_model(
                 "or leave --draft-model out."
             )
     chunk_size = create_platform(options.device).draft_chunk_size
+    options = draft_options(checkpoint, options)
     sized = replace(options, cache_tokens=_CACHE_TOKENS, batch_size=_BATCH_SIZE, chunk_size=chunk_size)
     stage = load_stage(checkpoint, (0, own.num_layers), sized, progress)
     sizes = 1, min(chunk_size, own.context_limit)

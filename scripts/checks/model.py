@@ -21,7 +21,7 @@ class ModelChecks:
     def model(self) -> Finding:
         whole = replace(self._options, stages=1, layers=None, tensor_parallel=1)
         found = [self._open(each.model, each.revision, self._options) for each in self._models]
-        found += [self._open(each.draft_model, None, whole) for each in self._models if each.draft_model]
+        found += [self._open(each.draft_model, None, whole, is_draft=True) for each in self._models if each.draft_model]
         return Finding("ok", " ".join(found)) if found else Finding("skip", "Not checked, because there is no --model.")
 
     def disk(self) -> Finding:
@@ -42,7 +42,7 @@ class ModelChecks:
             )
         return Finding("ok", f"{found}, for at most {decimal(self._most)} of weights." if self._most else f"{found}.")
 
-    def _open(self, model: str, revision: str | None, options: WorkerOptions) -> str:
+    def _open(self, model: str, revision: str | None, options: WorkerOptions, is_draft: bool = False) -> str:
         import torch
 
         from ...pipeline.backends.registry import create_platform
@@ -51,6 +51,7 @@ class ModelChecks:
         from ...pipeline.model.meta_model import build_meta_model
         from ...pipeline.model.metadata import load_metadata
         from ...pipeline.model.sources import open_weights
+        from ...pipeline.spec_decode.draft_model import draft_options
         from ...worker.model_manager import stage_options
 
         checkpoint = Checkpoint(model, revision, options.trust_remote_code)
@@ -58,7 +59,9 @@ class ModelChecks:
         check_layer_count(options, model, count)
         on_gpu = options.device != "cpu" and torch.cuda.is_available()  # the device has a check of its own
         platform = create_platform(torch.device("cuda" if on_gpu else "cpu"))
-        estimate(checkpoint, stage_options(options, platform), [], options.tensor_parallel)  # refuses unusable options
+        wanted = stage_options(options, platform)
+        wanted = draft_options(checkpoint, wanted) if is_draft else wanted
+        estimate(checkpoint, wanted, [], options.tensor_parallel)  # refuses unusable options
         meta, layers = build_meta_model(checkpoint), options.layers or (0, count)
         keys = open_weights(checkpoint, meta).tensor_names(meta.stage_weights(layers))
         checkpoint.check_access(keys)

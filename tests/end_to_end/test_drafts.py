@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.cluster import Cluster, free_port, wait_for
+from tests.support.gguf import tiny_gguf
 from tests.support.models import Oracle, save_tiny_model
 from tests.support.relay import Link, Relay
 from tests.support.scores import worst_error
@@ -60,6 +61,13 @@ def test_drafts_are_accepted_and_every_token_is_the_unsplit_models(drafting, tin
     assert reply["usage"]["completion_tokens"] == NEW_TOKENS
     assert worst_error(reply["choices"], oracle, [ids]) < 1e-4
     wait_for(lambda: num_accepted(first) - before > NEW_TOKENS // 3, "rank 0 to count its drafts")
+
+
+@pytest.mark.parametrize(("kind", "asked"), [("Q8_0", {"quantize": "int4"}), ("F16", {"dtype": "int8"})])
+def test_a_draft_model_does_without_an_option_that_suits_only_the_served_model(tmp_path, kind, asked):
+    draft = Checkpoint(str(tiny_gguf("llama", kind, num_hidden_layers=1).write(tmp_path / "draft.gguf")))
+    options = StageOptions(torch.device("cpu"), **asked)
+    assert load_draft_model(draft, read_metadata(draft), options, lambda *_: None).stage.layers == (0, 1)
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(tiny_model, tmp_path):
