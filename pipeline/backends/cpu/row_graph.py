@@ -100,7 +100,10 @@ class RowGraphBuilder:
         self._unwritten: set[int] = set()
 
     def finish(self, output: Symbols) -> RowGraph:
-        self._copy(self._own(output), HIDDEN << BUFFER_SHIFT)
+        addresses = self._own(output)
+        if (addresses >> BUFFER_SHIFT == HIDDEN).any():  # they would be overwritten before they are read
+            addresses = self._copy(addresses) + np.arange(len(addresses))
+        self._copy(addresses, HIDDEN << BUFFER_SHIFT)
         return RowGraph([*self._steps, self._waiting], self._sizes, np.concatenate(self._constants))
 
     def pointwise(self, name: str, *operands: Symbols | float) -> Symbols:
