@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -37,10 +38,21 @@ def verify(error: Tensor, limit: float) -> None:
         raise MismatchError(f"a probe's result is off by {float(error):.2%}, where {limit:.2%} is allowed")
 
 
-def verify_layer(fused: Runner, model: MetaModel, index: int, specs: Sequence[CacheSpec], platform: Platform) -> None:
-    """On a prompt and a decode. `specs` are the fast form's, and may be narrower than the reference's."""
+def verify_layer(
+    fused: Runner,
+    model: MetaModel,
+    index: int,
+    specs: Sequence[CacheSpec],
+    platform: Platform,
+    rounds_inputs: bool = False,
+) -> None:
+    """On a prompt and decodes. `specs` are the fast form's, and may be narrower than the reference's."""
     end, exact = min(_LAYER_ROWS, model.context_limit), model.dtype == torch.float32
-    batch = Batch([Span(0, 0, end - 1, [0]), Span(0, end - 1, end, [0])], model.device)
+    precision = torch.float16 if rounds_inputs else specs[0].dtype
+    is_mixture = any(map(uses_interface, model.layers[index].modules()))
+    prompt_end = end - (max(end // 3, 1) if is_mixture else 1)
+    spans = [Span(0, start, stop, [0]) for start, stop in pairwise([0, *range(prompt_end, end + 1)])]
+    batch = Batch(spans, model.device)
     # In 16 bits only small inputs will do, or the rounding of the residual would hide what the layer adds to it.
     scales = torch.logspace(-3, 1, end)[:, None] if exact else 0.02
     inputs = (noise((end, model.trace.hidden_size)) * scales).to(model.device, model.dtype)
@@ -52,9 +64,11 @@ def verify_layer(fused: Runner, model: MetaModel, index: int, specs: Sequence[Ca
     added = (expected - inputs).norm(dim=1) + (1e-3 if exact else 0.1) * inputs.float().norm(dim=1)
     errors = row_errors(actual, expected, added)
     # Rounding can send a row to another expert, and in 16 bits can tip its attention from one key to another.
-    if any(map(uses_interface, model.layers[index].modules())):
-        errors = errors.nan_to_num(torch.inf).sort().values[: -1 if specs[0].dtype == torch.float32 else end // 2]
-    verify(errors.max() if exact else errors.mean(), LAYER_LIMITS[specs[0].dtype])
+    # That excuses no NaN, and not all of the decodes, which have code of their own.
+    if is_mixture and errors.isfinite().all():
+        best = errors.sort().values[: -1 if precision == torch.float32 else end // 2]
+        errors = torch.cat([best, errors[prompt_end:].min()[None]])
+    verify(errors.max() if exact else errors.mean(), LAYER_LIMITS[precision])
 
 
 def noise(shape: Sequence[int], seed: int = 0) -> Tensor:

@@ -14,7 +14,7 @@ from ...model.meta_model import MetaModel
 from ...slow_paths import SlowPaths
 from ..base import Backend, BuiltRunner, LayerSpecs, Platform, Runner
 from ..reference.backend import ReferenceRunner
-from ..verify import verify_layer
+from ..verify import MismatchError, verify_layer
 from .jit.compiler import openmp_parallel
 from .jit.target import Target, host_target
 from .linear import PackedLinearMethod
@@ -57,43 +57,53 @@ class CpuBackend(Backend):
         if openmp_parallel() is None:
             self.slow_paths.add("The kernels use one thread, because this PyTorch has no OpenMP pool.")
         positions = cache(lambda: PositionTable(model, list(specs)))
-        graphs = self.slow_paths.attempt_layers(
+        compiled = self.slow_paths.attempt_layers(
             specs, "compiled", lambda index: self._compile(model, index, specs[index], positions())
         )
-        eager = self.slow_paths.attempt_layers(
+        native = self.slow_paths.attempt_layers(
             specs,
             "given native attention",
-            lambda index: index in graphs or self._try_eager(model, index, specs[index]),
+            lambda index: compiled[index][1] if index in compiled else self._try_eager(model, index, specs[index]),
         )
-        chain, needed = Chain(), list[CacheSpec]()
-        for (is_compiled, is_native), group in groupby(specs, key=lambda index: (index in graphs, index in eager)):
+        if wide := [index for index, each in native.items() if each != list(map(self._native_spec, each))]:
+            self.slow_paths.add(
+                f"{len(wide)} of this stage's {len(specs)} layers keep their KV cache in float32, "
+                f"such as layer {wide[0]}, because float16 changes their output too much."
+            )
+        graphs, chain, needed = {index: graph for index, (graph, _) in compiled.items()}, Chain(), list[CacheSpec]()
+        for (is_compiled, is_native), group in groupby(specs, key=lambda index: (index in graphs, index in native)):
             indices = list(group)
-            own = [spec for index in indices for spec in specs[index]]
+            own = [spec for index in indices for spec in native.get(index, specs[index])]
             plain = ReferenceRunner(model, indices[0], [model.layers[index] for index in indices])
             runner: Runner = EagerRunner(plain, method.target) if is_native else plain
             if is_compiled:
                 runner = CompiledRunner(model, [graphs[index] for index in indices], positions(), method.target)
             chain.append(runner, len(own))
-            needed += map(self._native_spec, own) if is_native else own
+            needed += own
         return BuiltRunner(chain, needed, graphs)
 
     def build_head(self, model: MetaModel) -> Callable[[Tensor], Tensor]:
         return model.fast_logits
 
-    def _compile(self, model: MetaModel, index: int, specs: list[CacheSpec], positions: PositionTable) -> RowGraph:
+    def _compile(
+        self, model: MetaModel, index: int, specs: list[CacheSpec], positions: PositionTable
+    ) -> tuple[RowGraph, list[CacheSpec]]:
         graph = trace_layer(model.layers[index], positions.calls[index], positions.arguments, self.linear_method)
-        self._verify(CompiledRunner(model, [graph], positions, self.linear_method.target), model, index, specs)
-        return graph
+        runner = CompiledRunner(model, [graph], positions, self.linear_method.target)
+        return graph, self._verify(runner, model, index, specs)
 
-    def _try_eager(self, model: MetaModel, index: int, specs: list[CacheSpec]) -> bool:
-        self._verify(EagerRunner(ReferenceRunner(model, index), self.linear_method.target), model, index, specs)
-        return True
+    def _try_eager(self, model: MetaModel, index: int, specs: list[CacheSpec]) -> list[CacheSpec]:
+        return self._verify(EagerRunner(ReferenceRunner(model, index), self.linear_method.target), model, index, specs)
 
-    def _verify(self, runner: Runner, model: MetaModel, index: int, specs: list[CacheSpec]) -> None:
-        """First with an exact cache, which lets the limit be tight, and then with the one that will serve."""
-        served = list(map(self._native_spec, specs))
-        for each in [served] if served == specs or self.linear_method.rounds_inputs else [specs, served]:
-            verify_layer(runner, model, index, each, self.platform)
+    def _verify(self, runner: Runner, model: MetaModel, index: int, specs: list[CacheSpec]) -> list[CacheSpec]:
+        """Returns the cache that will serve. Some layers are right, but have keys too large for float16's digits."""
+        verify_layer(runner, model, index, specs, self.platform, self.linear_method.rounds_inputs)
+        if (narrow := list(map(self._native_spec, specs))) != specs:
+            try:
+                verify_layer(runner, model, index, narrow, self.platform)
+            except MismatchError:
+                return specs
+        return narrow
 
     def _native_spec(self, spec: CacheSpec) -> CacheSpec:
         """Where activations are rounded anyway, a float32 cache would only be more for a step to read."""

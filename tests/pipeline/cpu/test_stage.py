@@ -5,12 +5,14 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.pipeline.model.architectures import ARCHITECTURES
 from tests.pipeline.model.driver import load, load_pipeline, random_sequences, run_sequences, run_step, worst_error
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
 from towline.pipeline.backends.cpu import lowering
+from towline.pipeline.backends.cpu.compiled_layer import CompiledLayers
 from towline.pipeline.backends.cpu.linear import PackedLinearMethod, PackedMatrix
 from towline.pipeline.errors import ModelError
 
@@ -198,3 +200,37 @@ def test_an_offloaded_stage_frees_its_cache_and_gives_the_same_when_restored(lla
     assert keys() is None
     stage.restore()
     assert torch.equal(run_step([stage], *step), before)
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"quantize": "int4", "dtype": "int8"}])
+def test_a_layer_whose_keys_float16_cannot_hold_is_still_compiled_and_keeps_them_in_float32(host, tmp_path, options):
+    if "dtype" in options and host.vectors == "portable":
+        pytest.skip("only x86 has these kernels")
+    path = save_tiny_model(tmp_path, "gpt2", num_hidden_layers=2) / "model.safetensors"
+    tensors = load_file(path)
+    tensors["transformer.h.1.attn.c_attn.bias"][64:128] = 1500  # as in Pythia's later layers
+    save_file(tensors, path)
+    stage = load(tmp_path, (0, 2), backend="cpu", **options)
+    assert [cache.keys.dtype for cache in stage.cache] == [torch.float16, torch.float32]
+    (note,) = stage.slow_paths
+    assert note.startswith("1 of this stage's 2 layers keep their KV cache in float32")
+    assert run_step([stage], [Span(0, 0, 3, [0])], [[1, 2, 3]]).isfinite().all()
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "int4", "dtype": "int8"}])
+@pytest.mark.parametrize("spoil", [torch.neg, lambda rows: rows * torch.nan])
+def test_a_mixture_that_is_wrong_only_for_decodes_is_not_excused_as_rerouted(
+    host, tmp_path, monkeypatch, spoil, options
+):
+    if options and host.vectors == "portable":
+        pytest.skip("only x86 has these kernels")
+    forward = CompiledLayers.forward
+
+    def wrong_for_decodes(self, spans, *tensors):
+        lengths = [span.end - span.start for span in spans]
+        parts = forward(self, spans, *tensors).split(lengths)
+        return torch.cat([spoil(rows) if len(rows) == 1 else rows for rows in parts])
+
+    monkeypatch.setattr(CompiledLayers, "forward", wrong_for_decodes)
+    with pytest.raises(ModelError, match="off by"):
+        load(save_tiny_model(tmp_path, "qwen3_moe", num_hidden_layers=1), (0, 1), backend="cpu", **options)
