@@ -70,12 +70,7 @@ class PackedLinearMethod(LinearMethod):
         if (format := self._format(weight)) is None:
             return ReferenceMatrix(weight.float() if isinstance(weight, Tensor) else weight, self.dtype)
         if format not in self._probes:
-            shape = _PROBE_OUTPUTS, weight.shape[-1]
-            self._probes[format] = (
-                torch.empty(shape, dtype=weight.dtype, device="meta")
-                if isinstance(weight, Tensor)
-                else QuantizedTensor.empty(weight.scheme, shape, "meta")
-            )
+            self._probes[format] = _on_meta(weight, (_PROBE_OUTPUTS, weight.shape[-1]))
         *stack, outputs, inputs = weight.shape
         panel = self.target.panel
         data = self._allocate(stack[0] if stack else 1, self._expert_bytes(weight, format))
@@ -95,30 +90,49 @@ class PackedLinearMethod(LinearMethod):
         return weight.shape[:-2].numel() * self._expert_bytes(weight, format) + order
 
     def enable_kernels(self, modules: Iterable[nn.Module], slow_paths: SlowPaths) -> None:
+        modules = list(modules)
         if slow := [module.shape for module in modules if isinstance(module, ReferenceMatrix)]:
             slow_paths.add(
                 f"{len(slow)} of this stage's matrices, such as one of shape {list(slow[0])}, run in plain PyTorch. "
                 "The kernels need a width that is a multiple of 8, or if quantised of 32, in groups of 16 or more."
             )
+        # A layer's reference calls these same kernels, so only here can a fault in them show.
+        tables = [getattr(module, "matrix", None) for module in modules if isinstance(module, nn.Embedding)]
+        looked_up = {each.weights.format for each in tables if isinstance(each, PackedMatrix)}
+        stacked = {each.weights.format for each in modules if isinstance(each, PackedMatrix) and len(each.shape) == 3}
         try:
-            for like in self._probes.values():
-                self.verify(like)
+            for format, like in self._probes.items():
+                self.verify(like, looks_up=format in looked_up)
+                if format in stacked:
+                    self._verify_experts(like)
         except MismatchError as error:  # the weights are packed already, so there is nothing to fall back to
             raise ModelError(f"The CPU's matmul kernel is wrong here: {error}. Use --backend reference.") from error
 
-    def verify(self, like: Tensor | QuantizedTensor) -> None:
+    def verify(self, like: Tensor | QuantizedTensor, looks_up: bool = False) -> None:
         """Builds the kernel for a matrix like this one, and raises unless its result is right for each tile."""
-        weight = random_like(like)
-        matrix = PackedLinearMethod(self.device, self._input_dtype, self.quantization, self.target).create(weight)
+        matrix, weight = self._random_matrix(like)
         rows = noise((self.target.tile, like.shape[1]))
-        expected, exact = rows @ dequantize(weight).T, KERNEL_LIMITS[torch.float32]
+        expected = rows @ weight.T
         for count in range(1, len(rows) + 1):
-            errors = row_errors(matrix.multiply(rows[:count], None), expected[:count])
-            verify(errors.max(), _ROUNDED_LIMIT if self.rounds_inputs else 10 * exact if self._is_int8 else exact)
+            verify(row_errors(matrix.multiply(rows[:count], None), expected[:count]).max(), self._limit)
+        if looks_up:
+            verify(row_errors(matrix.dense, weight).max(), KERNEL_LIMITS[torch.float32])
+
+    def _verify_experts(self, like: Tensor | QuantizedTensor) -> None:
+        experts = torch.tensor([[2, 0], [1, 2], [0, 2]])
+        matrix, weight = self._random_matrix(_on_meta(like, (3, *like.shape)))
+        rows = noise((*experts.shape, like.shape[1]))
+        expected = (rows[:, :, None] * weight[experts]).sum(dim=-1)
+        verify(row_errors(matrix.multiply_by_expert(rows, experts), expected).max(), self._limit)
+
+    def _random_matrix(self, like: Tensor | QuantizedTensor) -> tuple[Matrix, Tensor]:
+        """With its weights in float32. Another method makes it, so that it takes no room in this one's slab."""
+        weight, dtype = random_like(like), torch.int8 if self.rounds_inputs else torch.float32
+        return PackedLinearMethod(self.device, dtype, self.quantization, self.target).create(weight), dequantize(weight)
 
     @property
-    def _input_dtype(self) -> torch.dtype:
-        return torch.int8 if self.rounds_inputs else torch.float32
+    def _limit(self) -> float:
+        return _ROUNDED_LIMIT if self.rounds_inputs else KERNEL_LIMITS[torch.float32] * (10 if self._is_int8 else 1)
 
     @property
     def _is_int8(self) -> bool:
@@ -203,6 +217,12 @@ class PackedMatrix(Matrix):
             ]
             self._programs[num_sources, top_k] = Program(calls, self._target)
         return self._programs[num_sources, top_k]
+
+
+def _on_meta(like: Tensor | QuantizedTensor, shape: tuple[int, ...]) -> Tensor | QuantizedTensor:
+    if isinstance(like, Tensor):
+        return torch.empty(shape, dtype=like.dtype, device="meta")
+    return QuantizedTensor.empty(like.scheme, shape, "meta")
 
 
 def _whole_panels(weight: Tensor | QuantizedTensor, rows: slice, panel: int) -> Tensor | QuantizedTensor:

@@ -234,3 +234,11 @@ def test_a_mixture_that_is_wrong_only_for_decodes_is_not_excused_as_rerouted(
     monkeypatch.setattr(CompiledLayers, "forward", wrong_for_decodes)
     with pytest.raises(ModelError, match="off by"):
         load(save_tiny_model(tmp_path, "qwen3_moe", num_hidden_layers=1), (0, 1), backend="cpu", **options)
+
+
+@pytest.mark.parametrize("name", ["lookup", "multiply_by_expert"])
+def test_a_wrong_lookup_or_a_wrong_choice_of_expert_is_refused(tmp_path, monkeypatch, name):
+    right = getattr(PackedMatrix, name)
+    monkeypatch.setattr(PackedMatrix, name, lambda *arguments: right(*arguments[:-1], arguments[-1] // 2))
+    with pytest.raises(ModelError, match="matmul kernel is wrong here"):
+        load(save_tiny_model(tmp_path, "qwen3_moe", num_hidden_layers=1), (0, 1))
