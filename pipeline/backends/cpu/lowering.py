@@ -127,6 +127,12 @@ def _max(graph: RowGraphBuilder, x: Symbols, dim: int | None = None, keepdim: bo
     return _top_k(graph, x, 1, dim or 0)
 
 
+def _pad(graph: RowGraphBuilder, x: Symbols, pad: Sequence[int], value: float = 0) -> Symbols:
+    _expect(min(pad, default=0) >= 0)
+    from_last = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * (x.ndim - len(pad) // 2)]
+    return np.pad(x, from_last[::-1], constant_values=constant_symbols(value))
+
+
 def _expect(condition: bool) -> None:
     if not condition:
         raise NoFastPath("it gives an operator arguments that the row kernel does not take")
@@ -169,5 +175,6 @@ LOWERINGS: dict[str, Callable[..., Symbols | tuple[Symbols, ...]]] = {
     "clone": lambda graph, x, **_: x,
     "cat": lambda graph, tensors, dim=0: np.concatenate([each for each in tensors if each.size], dim),
     "stack": lambda graph, tensors, dim=0: np.stack(tensors, dim),
+    "constant_pad_nd": _pad,
     "repeat": lambda graph, x, repeats: np.tile(x, repeats),
 }

@@ -67,6 +67,7 @@ FUNCTIONS = {
     "heads first": lambda x: (heads(x).transpose(1, 2) * GAIN[:12]).transpose(1, 2).reshape(x.shape),
     "interleaved": lambda x: torch.stack((-x[..., 1::2], x[..., ::2]), dim=-1).flatten(-2) * GAIN,
     "padded": lambda x: torch.cat([x[..., 40:].repeat(1, 1, 5), x.new_ones(1, x.shape[1], 8)], dim=-1),
+    "padded by head": lambda x: functional.pad(heads(x)[..., 1:, 3:] * 2, (1, 2, 0, 1), value=0.5).flatten(-2),
     "parts of its input": lambda x: torch.cat([x[..., :3] * 2, x[..., 24:], x[..., 3:24]], dim=-1),
     "in place": in_place_through_views,
     "top k": lambda x: torch.cat([*x.topk(20), x.gather(-1, (-x).topk(7)[1]), x.max(dim=-1, keepdim=True)[0]], dim=-1),
