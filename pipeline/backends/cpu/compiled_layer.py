@@ -1,8 +1,9 @@
 """Traced layers as programs: a stack of them is one native call, or one between each two all-reduces."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from .jit.target import Target
 from .matmul import Routing, Rows, dense_table, multiply_call, pack_call, sort_call
 from .platform import empty_in_pages
 from .row_graph import ARGUMENTS, BUFFER_SHIFT, CONSTANTS, HIDDEN, Attend, HostCall, Product, RowGraph, buffers_of
-from .row_ops import ADDRESSES, CONSTANT, LANES, RowOp, row_ops_call
+from .row_ops import ADDRESSES, CONSTANT, LANES, TEMPORARY, RowOp, row_ops_call
 
 _PASS_ROWS = 544  # the frames that there are; a larger step goes through the layers in several passes
 _LINE = 16  # floats
@@ -123,21 +124,38 @@ def _call_host(function: Callable[[Tensor], Tensor], source: Tensor, out: Tensor
 
 
 def _lay_out(graph: RowGraph, widths: tuple[int, int]) -> tuple[np.ndarray, int]:
-    """Each buffer's start in a frame, and the frame's size. A buffer's room is reused after its last reader."""
-    uses = [buffers_of(each) for step in graph.steps for each in (step if isinstance(step, list) else [step])]
-    last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
+    """Each buffer's address, and the size of a frame."""
     sizes = [-(-(size + LANES) // _LINE) * _LINE for size in (0, *widths, *graph.sizes[ARGUMENTS + 1 :])]
-    starts = {CONSTANTS: CONSTANT, HIDDEN: 0, ARGUMENTS: sizes[HIDDEN]}
+    starts = np.zeros(len(sizes), np.int64)
+    starts[[CONSTANTS, ARGUMENTS]] = CONSTANT, sizes[HIDDEN]
+    fixed = {CONSTANTS, HIDDEN, ARGUMENTS}
+    steps = [
+        [buffers_of(each) - fixed for each in (step if isinstance(step, list) else [step])] for step in graph.steps
+    ]
+    num_steps = Counter(buffer for step in steps for buffer in set().union(*step))
+    temporary = {
+        buffer for step in steps if len(step) > 1 for each in step for buffer in each if num_steps[buffer] == 1
+    }
+    uses, end = list(chain.from_iterable(steps)), sizes[HIDDEN] + sizes[ARGUMENTS]
+    end = _allocate([each - temporary for each in uses], sizes, end, starts)
+    end = _allocate([each & temporary for each in uses], sizes, end, starts)
+    starts[list(temporary)] += TEMPORARY
+    return starts, end
+
+
+def _allocate(uses: list[set[int]], sizes: list[int], first: int, starts: np.ndarray) -> int:
+    """Places buffers from `first` on, and returns their end. A buffer's room is reused after its last use."""
+    last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
     live: set[int] = set()
-    end = first = sizes[HIDDEN] + sizes[ARGUMENTS]
+    end = first
     for index, buffers in enumerate(uses):
-        for buffer in sorted(buffers - starts.keys()):
+        for buffer in sorted(buffers - live):
             start = first
             for other in sorted(live, key=starts.__getitem__):
                 if start + sizes[buffer] <= starts[other]:
                     break
-                start = starts[other] + sizes[other]
+                start = int(starts[other]) + sizes[other]
             starts[buffer], end = start, max(end, start + sizes[buffer])
             live.add(buffer)
         live = {buffer for buffer in live if last_use[buffer] > index}
-    return np.array([starts.get(buffer, 0) for buffer in range(len(sizes))]), end
+    return end

@@ -4,7 +4,7 @@ A row's numbers are floats in a *frame* of its own, indices and truth values too
 and it takes a row through the whole table while that row is in the cache.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,8 +16,10 @@ from .jit.compiler import Call, Partition
 from .jit.functions import as_index, fold, maximum, minimum
 from .jit.language import Pointer, Value, Variable, as_long_as, constant, intrinsic, local_array, loop, select, when
 
-LANES = 8  # an operation may read and write up to this many floats past the end of a run
-CONSTANT = 1 << 30  # added to an address that is among the constants, and not in the frame
+LANES = 32  # an operation may read and write up to this many floats past the end of a run
+# Added to an address that is not in the row's own frame. All of a thread's rows keep their temporaries in the frame of
+# its first, where they stay in the cache.
+TEMPORARY, CONSTANT = 1 << 29, 2 << 29
 MAX_OPERANDS = 3
 
 # The columns of a run: its length, where its results go, each operand's address, and each operand's step.
@@ -48,16 +50,20 @@ def row_ops_call(ops: Sequence[RowOp], frames: torch.Tensor, constants: torch.Te
 class _Run:
     """In a kernel: one run of an operation, for one row."""
 
-    def __init__(self, words: Pointer, frame: Pointer, constants: Pointer) -> None:
-        self._words, self._frame, self._constants = words, frame, constants
-        self.length, self.out = self._word(_LENGTH), frame + self._word(_OUT)
+    def __init__(self, words: Pointer, frame: Pointer, temporaries: Pointer, constants: Pointer) -> None:
+        self._words, self._frame, self._temporaries, self._constants = words, frame, temporaries, constants
+        self.length, self.out = self._word(_LENGTH), self._pointer(_OUT)
 
     def operand(self, index: int) -> Pointer:
-        address = self._word(_OPERANDS + index)
-        return (self._constants + (address - CONSTANT)).where(address >= CONSTANT, self._frame + address)
+        return self._pointer(_OPERANDS + index)
 
     def step(self, index: int) -> Value:
         return self._word(_STEPS + index)
+
+    def _pointer(self, index: int) -> Pointer:
+        address = self._word(index)
+        base = self._constants.where(address >= CONSTANT, self._temporaries.where(address >= TEMPORARY, self._frame))
+        return base + address % TEMPORARY
 
     def _word(self, index: int) -> Value:
         return self._words[index].to(torch.int64)
@@ -181,13 +187,24 @@ _NAMES = list(_OPS)
 def _run_ops(
     partition: Partition, table: Pointer, num_ops: Value, frames: Pointer, stride: Value, constants: Pointer
 ) -> None:
-    for row in loop(*partition.bounds(partition.rows)):
+    first, end = partition.bounds(partition.rows)
+    for row in loop(first, end):
         start = Variable(constant(0))
         for _ in loop(0, num_ops):
             words = table + start.value
             code, size = words[0], words[1].to(torch.int64) * RUN_WORDS
-            for number, apply in enumerate(_OPS.values()):
-                with when(code.equals(number)):
-                    for at in loop(0, size, RUN_WORDS):
-                        apply(_Run(words + 2 + at, frames + row * stride, constants))
+            for apply in _choose(code, list(enumerate(_OPS.values()))):
+                for at in loop(0, size, RUN_WORDS):
+                    apply(_Run(words + 2 + at, frames + row * stride, frames + first * stride, constants))
             start.value += 2 + size
+
+
+def _choose(code: Value, ops: list[tuple[int, Callable[[_Run], None]]]) -> Iterator[Callable[[_Run], None]]:
+    """Branches to the operation with that code, by bisection."""
+    if len(ops) == 1:
+        yield ops[0][1]
+        return
+    lower, upper = ops[: len(ops) // 2], ops[len(ops) // 2 :]
+    for half, is_in in (lower, code < upper[0][0]), (upper, code >= upper[0][0]):
+        with when(is_in):
+            yield from _choose(code, half)
