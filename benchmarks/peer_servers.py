@@ -26,8 +26,10 @@ LLAMA_CPP_TRIALS = {
     "single": [f"-np 1 -c 512 -fa {attention}" for attention in ("on", "off")],
     "short": [f"-np 8 -c 4096 {cache} -fa {attention}" for cache in ("-kvu", "-no-kvu") for attention in ("on", "off")],
 }
-# RPC servers may also split each matrix, and so work at the same time, or leave a tied head to the front end.
-LLAMA_CPP_RPC_TRIALS = [*LLAMA_CPP_TRIALS["single"], "-np 1 -c 512 -sm tensor", "-np 1 -c 512 -ot token_embd=CPU"]
+# RPC servers may also leave a tied head to the front end.
+LLAMA_CPP_RPC_TRIALS = [*LLAMA_CPP_TRIALS["single"], "-np 1 -c 512 -ot token_embd=CPU"]
+# Or they may split each matrix, and so work at the same time. That rate varies too widely for a trial to judge it.
+LLAMA_CPP_BY_TENSOR = "-np 1 -c 512 -sm tensor"
 
 
 @dataclass(frozen=True)

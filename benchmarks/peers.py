@@ -19,6 +19,7 @@ from pathlib import Path
 from .ceilings import ceilings
 from .harness import print_machine, print_runs, proportional_bytes, towline, use_two_cores, wait_until_idle
 from .peer_servers import (
+    LLAMA_CPP_BY_TENSOR,
     LLAMA_CPP_RPC_TRIALS,
     LLAMA_CPP_SETTINGS,
     LLAMA_CPP_TRIALS,
@@ -46,7 +47,7 @@ class Effort:
 
 
 THOROUGH = Effort(kept_share=0.5, max_settings=None, short_run=10, long_run=75)
-BRIEF = Effort(kept_share=0.9, max_settings=2, short_run=0, long_run=30)
+BRIEF = Effort(kept_share=0.9, max_settings=2, short_run=20, long_run=30)
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,10 @@ class Lineup:
             ]
 
         peers = llama("Q4_K_M", "short") if "batch" in rows else []
-        peers += llama("Q4_K_M", "single", split=True) if "split" in rows else []
+        if "split" in rows:
+            by_tensor = self._llama("Q4_K_M", ["single"], [LLAMA_CPP_BY_TENSOR], split=True)
+            peers += llama("Q4_K_M", "single", split=True)
+            peers += [replace(each, name=f"{each.name}, by tensor") for each in by_tensor]
         if workloads := [workload for row, workload in (("split", "single"), ("batch", "short")) if row in rows]:
             yield peers + ours(workloads, 2)
         if "unsplit" in rows:
