@@ -28,7 +28,7 @@ LLAMA_CPP_TRIALS = {
 }
 # RPC servers may also leave a tied head to the front end.
 LLAMA_CPP_RPC_TRIALS = [*LLAMA_CPP_TRIALS["single"], "-np 1 -c 512 -ot token_embd=CPU"]
-# Or they may split each matrix, and so work at the same time. That rate varies too widely for a trial to judge it.
+# Or they may split each matrix, and so work at the same time.
 LLAMA_CPP_BY_TENSOR = "-np 1 -c 512 -sm tensor"
 
 
@@ -50,8 +50,10 @@ def llama_cpp(folder: Path, weights: Path, flags: str, *, split: bool = False) -
         pids = []
         if split:
             stages = [free_port(), free_port()]
-            for stage in stages:
+            for stage, core in zip(stages, sorted(os.sched_getaffinity(0)), strict=False):
                 rpc_server = [folder / "ggml-rpc-server", "-H", "127.0.0.1", "-p", stage, "-t", 1]
+                if flags == LLAMA_CPP_BY_TENSOR:  # or the kernel often wakes both on one core
+                    rpc_server = ["taskset", "--cpu-list", core, *rpc_server]
                 pids.append(running.enter_context(_server(rpc_server, stage)))
             command += ["--rpc", ",".join(f"127.0.0.1:{stage}" for stage in stages), "-ngl", 99]
         pids.append(running.enter_context(_server(command, port)))
