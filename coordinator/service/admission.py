@@ -34,7 +34,9 @@ class Admission:
         if not (job.ended and job.checked) or (size := _bytes_of(job, job.spec)) <= _LIGHT_BYTES:
             return False
         self._held[job] = size
-        return self._total() > MAX_HELD_BYTES
+        if is_over := self._total() > MAX_HELD_BYTES:
+            del self._held[job]  # at once, or another reader would be cut for it before this one has gone
+        return is_over
 
     @contextmanager
     def reading(self, job: Job) -> Iterator[None]:

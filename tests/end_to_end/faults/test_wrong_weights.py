@@ -62,5 +62,6 @@ def test_a_spare_does_not_load_from_a_folder_that_was_overwritten(cluster, tiny_
     assert not is_accepted(cluster, spare)
     spare.says("has changed since this worker started")
     head.kill()
+    wait_for(lambda: not cluster.view()["workers"], "the coordinator to forget the old workers")
     cluster.start_pipeline(folder, 1, *NAME)
     assert_answers_as(cluster, fine_tune)
