@@ -16,8 +16,7 @@ from msgspec.structs import replace
 
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import Layers, Profile
-from .backends.base import Backend
-from .backends.registry import dtype_name
+from .backends.base import Backend, dtype_name
 from .backends.verify import row_errors
 from .cgroups import throttled_periods
 from .checkpoint.checkpoint import Checkpoint

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import Layers
-from .backends.base import Backend, LayerSpecs, Offloader, Platform, Runner
+from .backends.base import Backend, LayerSpecs, Offloader, Platform, Runner, dtype_name
 from .backends.ops import to_device
-from .backends.registry import create_backend, create_platform, dtype_name
+from .backends.registry import create_backend, create_platform
 from .cache_sizing import CacheSizer
 from .checkpoint.checkpoint import Checkpoint
 from .errors import ModelError, as_too_large

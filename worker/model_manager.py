@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from ..comm.frames import RingLimits
 from ..comm.messages import Identity, Layers, ModelMetadata, ModelStatus
-from ..pipeline.backends.base import Platform
+from ..pipeline.backends.base import Platform, dtype_name
 from ..pipeline.backends.cpu.platform import free_host_memory
-from ..pipeline.backends.registry import dtype_name
 from ..pipeline.checkpoint.checkpoint import Checkpoint
 from ..pipeline.checkpoint.fingerprint import fingerprint, identify
 from ..pipeline.errors import ModelError, ModelTooLarge, ShardLost

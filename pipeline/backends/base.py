@@ -22,6 +22,11 @@ from ..slow_paths import SlowPaths
 LayerSpecs = dict[int, list[CacheSpec]]  # by layer index, with one for each call of attention
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """As `--dtype` spells it."""
+    return str(dtype).removeprefix("torch.")
+
+
 class StepTimer:
     """Times work without waiting for the device. `record` is given its rows and seconds once they are known."""
 

@@ -53,11 +53,6 @@ def create_backend(
     return ReferenceBackend(platform, chosen, quantize, slow_paths)
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    """As `--dtype` spells it."""
-    return str(dtype).removeprefix("torch.")
-
-
 def _native_backend(platform: Platform, dtype: torch.dtype) -> type[Backend] | str:
     """The platform's own backend, or why it cannot be used."""
     if not isinstance(platform, CudaPlatform):

@@ -13,8 +13,9 @@ from ..checkpoint.gguf import ROPE_TENSORS, type_name, weight_shape
 from ..checkpoint.gguf_model import GgufModel, refusal
 from ..errors import ModelError
 from ..quantization import ggml
+from ..quantization.stored import allocate
 from ..quantization.tensor import Concatenated, QuantizedTensor, Weight, dequantize
-from .loader import WeightSource, is_transposed
+from .loader import WeightSource, is_transposed, shape_with_inputs_last
 from .meta_model import MetaModel
 
 _GATE_UP, _GATE_UP_BIAS, _LATENT_UP = "experts.gate_up_proj", "experts.gate_up_proj_bias", "self_attn.kv_b_proj.weight"
@@ -101,10 +102,7 @@ class GgufWeights(WeightSource):
 
     def _shapes(self, name: str) -> list[tuple[int, ...]]:
         """Those that a weight's tensors must have, with inputs last."""
-        spec = self.model.weights[name]
-        shape = tuple(spec.stored_shape)
-        if is_transposed(spec):
-            shape = *shape[:-2], shape[-1], shape[-2]
+        shape = tuple(shape_with_inputs_last(self.model.weights[name]))
         if len(self._stored[name]) == 1:
             return [shape]
         if name.endswith(_LATENT_UP):
@@ -162,9 +160,8 @@ class GgufWeights(WeightSource):
 
     def _empty(self, tensor: str, shape: tuple[int, ...], device: torch.device) -> _Matrix:
         stored = self._file.tensors[tensor]
-        if stored.block_type is None:
-            return torch.empty(shape, dtype=stored.dtype, device=device)
-        return QuantizedTensor.empty(ggml.BLOCK_TYPES[stored.block_type].scheme, shape, device)
+        form = stored.dtype if stored.block_type is None else ggml.BLOCK_TYPES[stored.block_type].scheme
+        return allocate(form, shape, device)
 
     def _refusal(self, reason: str) -> ModelError:
         return refusal(self._checkpoint.name, reason)

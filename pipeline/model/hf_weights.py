@@ -21,7 +21,7 @@ from ..errors import ModelError, is_out_of_memory, summary
 from ..quantization.stored import FLOATS, FormatError, LazyWeight, StoredWeight, allocate
 from ..quantization.tensor import Concatenated, QuantizedTensor, Scheme, Weight, concatenate
 from .hf_quantization import find_format, group_parts, is_unused
-from .loader import WeightSource, is_transposed
+from .loader import WeightSource, is_transposed, shape_with_inputs_last
 from .meta_model import MetaModel, WeightSpec
 
 # The converters' operations that only move values, and so can be applied to the outputs of a packed weight.
@@ -185,7 +185,7 @@ class HfWeights(WeightSource):
                 name=key.removesuffix(".weight"),
                 headers={part: checkpoint.stored(name) for part, name in parts.items() if not is_unused(part)},
                 read=lambda part: checkpoint.read_tensor(parts[part]),
-                in_features=_inputs_last(spec)[-1],
+                in_features=shape_with_inputs_last(spec)[-1],
                 is_transposed=is_transposed(spec),
             )
             return self._format.open_weight(stored)
@@ -227,7 +227,7 @@ class HfWeights(WeightSource):
         spec = self.model.weights[name]
         if weight is None:
             raise self._refusal(f"it lacks the tensor {name}")
-        expected = spec.stored_shape if isinstance(weight, Tensor) else _inputs_last(spec)
+        expected = spec.stored_shape if isinstance(weight, Tensor) else shape_with_inputs_last(spec)
         if weight.shape != expected:
             raise self._refusal(f"{name} has the shape {list(weight.shape)} where its config implies {list(expected)}")
         return weight
@@ -316,8 +316,3 @@ def _take_rows(part: Tensor, rows: Tensor) -> Tensor:
 
 def _load(weight: LazyWeight, device: str) -> Tensor | QuantizedTensor:
     return allocate(weight.form, weight.shape, device) if device == "meta" else weight.read()
-
-
-def _inputs_last(spec: WeightSpec) -> torch.Size:
-    shape = spec.stored_shape
-    return torch.Size((*shape[:-2], shape[-1], shape[-2])) if is_transposed(spec) else shape

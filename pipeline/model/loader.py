@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -44,6 +45,11 @@ def is_transposed(spec: WeightSpec) -> bool:
     if _is_stack(spec):
         return bool(spec.module.is_transposed)
     return spec.attribute == "weight" and isinstance(spec.module, Conv1D)
+
+
+def shape_with_inputs_last(spec: WeightSpec) -> torch.Size:
+    shape = spec.stored_shape
+    return torch.Size((*shape[:-2], shape[-1], shape[-2])) if is_transposed(spec) else shape
 
 
 class WeightLoader:

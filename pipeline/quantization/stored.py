@@ -132,7 +132,7 @@ class LazyWeight:
     read: Callable[[], Tensor | QuantizedTensor]
 
 
-def allocate(form: Scheme | torch.dtype, shape: Sequence[int], device: str) -> Tensor | QuantizedTensor:
+def allocate(form: Scheme | torch.dtype, shape: Sequence[int], device: torch.device | str) -> Tensor | QuantizedTensor:
     if isinstance(form, Scheme):
         return QuantizedTensor.empty(form, shape, device)
     return torch.empty(shape, dtype=form, device=device)

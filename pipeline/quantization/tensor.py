@@ -114,8 +114,12 @@ class QuantizedTensor:
         return self.parts["codes"].device
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (*self.parts.values(), self.permutation) if each is not None]
+
+    @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (*self.parts.values(), self.permutation) if part is not None)
+        return sum(each.nbytes for each in self.tensors)
 
     def to(self, device: torch.device | str) -> "QuantizedTensor":
         parts = {name: part.to(device) for name, part in self.parts.items()}

@@ -9,11 +9,12 @@ from torch.nn.functional import pad
 
 from ...errors import ModelError
 from ...model.dummy_weights import random_like
-from ...model.linear import LinearMethod, Matrix
+from ...model.linear import Matrix
+from ...quantization.stored import FLOATS, allocate
 from ...quantization.tensor import QuantizedTensor, dequantize, row_slices
 from ...slow_paths import SlowPaths
 from ..ops import traceable
-from ..reference.linear import ReferenceMatrix
+from ..reference.linear import ReferenceLinearMethod, ReferenceMatrix
 from ..verify import KERNEL_LIMITS, MismatchError, noise, row_errors, verify
 from .float_weights import FloatFormat
 from .int8_weights import Int8Format
@@ -36,7 +37,6 @@ from .platform import empty_in_pages
 from .quantized_weights import QuantizedFormat
 from .rounded_inputs import RoundedInputsFormat
 
-_STORED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SLAB = 64 << 20
 _PROBE_OUTPUTS = 80
 _ROUNDED_LIMIT = 0.03  # of a row's relative error, where its inputs are rounded
@@ -46,7 +46,7 @@ _SOURCE, _TILES, _OUT, _TABLE, _EXPERTS = (
 )
 
 
-class PackedLinearMethod(LinearMethod):
+class PackedLinearMethod(ReferenceLinearMethod):
     """Weights keep their stored bits, so nothing is rounded or widened in memory."""
 
     takes_floats = True
@@ -68,7 +68,7 @@ class PackedLinearMethod(LinearMethod):
 
     def create(self, weight: Tensor | QuantizedTensor) -> Matrix:
         if (format := self._format(weight)) is None:
-            return ReferenceMatrix(weight.float() if isinstance(weight, Tensor) else weight, self.dtype)
+            return super().create(weight)
         if format not in self._probes:
             self._probes[format] = _on_meta(weight, (_PROBE_OUTPUTS, weight.shape[-1]))
         *stack, outputs, inputs = weight.shape
@@ -78,14 +78,14 @@ class PackedLinearMethod(LinearMethod):
             own = weight if not stack else weight[index] if isinstance(weight, Tensor) else weight.expert(index)
             for rows in row_slices(own.shape, panel):
                 format.store(self.target, _whole_panels(own, rows, panel), room, rows.start // panel)
-        order = None if isinstance(weight, Tensor) or weight.permutation is None else weight.permutation
+        order = None if isinstance(weight, Tensor) else weight.permutation
         permutation = None if order is None else order.reshape(-1, inputs).contiguous()
         weights = PackedWeights(data, permutation, inputs, outputs + -outputs % panel, format)
         return PackedMatrix(weight.shape, weights, self.target)
 
     def num_bytes(self, weight: Tensor | QuantizedTensor) -> int:
         if (format := self._format(weight)) is None:
-            return weight.numel() * self.dtype.itemsize if isinstance(weight, Tensor) else weight.nbytes
+            return super().num_bytes(weight)
         order = 0 if isinstance(weight, Tensor) or weight.permutation is None else weight.permutation.nbytes
         return weight.shape[:-2].numel() * self._expert_bytes(weight, format) + order
 
@@ -143,7 +143,7 @@ class PackedLinearMethod(LinearMethod):
         if width % STRIP or not weight.shape.numel():
             return None
         if isinstance(weight, Tensor):
-            return FloatFormat(weight.dtype) if weight.dtype in _STORED_DTYPES else None
+            return FloatFormat(weight.dtype) if weight.dtype in FLOATS else None
         if self._is_int8:
             return Int8Format()
         is_rounded = self.rounds_inputs and weight.scheme.values != "e4m3"
@@ -220,9 +220,7 @@ class PackedMatrix(Matrix):
 
 
 def _on_meta(like: Tensor | QuantizedTensor, shape: tuple[int, ...]) -> Tensor | QuantizedTensor:
-    if isinstance(like, Tensor):
-        return torch.empty(shape, dtype=like.dtype, device="meta")
-    return QuantizedTensor.empty(like.scheme, shape, "meta")
+    return allocate(like.dtype if isinstance(like, Tensor) else like.scheme, shape, "meta")
 
 
 def _whole_panels(weight: Tensor | QuantizedTensor, rows: slice, panel: int) -> Tensor | QuantizedTensor:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ...model.linear import Linear
 from ...quantization.tensor import QuantizedTensor, are_alike, concatenate
 from ...slow_paths import NoFastPath, SlowPaths
+from ..base import dtype_name
 from ..reference.linear import ReferenceLinearMethod, ReferenceMatrix
 from ..verify import KERNEL_LIMITS, noise, row_errors, verify
 from .matmul import grouped_matmul, lookup, matmul, tilings
@@ -40,7 +41,7 @@ class CudaMatrix(ReferenceMatrix):
 
 class CudaLinearMethod(ReferenceLinearMethod):
     def create(self, weight: Tensor | QuantizedTensor) -> CudaMatrix:
-        held = super().create(weight).weight
+        held = self.on_device(weight)
         if isinstance(held, QuantizedTensor):  # the kernels take no strides
             parts = {name: part.contiguous() for name, part in held.parts.items()}
             held = replace(
@@ -73,7 +74,7 @@ class CudaLinearMethod(ReferenceLinearMethod):
 
 def _format_name(matrix: CudaMatrix) -> str:
     weight = matrix.weight
-    return weight.scheme.name if isinstance(weight, QuantizedTensor) else str(matrix.dtype).removeprefix("torch.")
+    return weight.scheme.name if isinstance(weight, QuantizedTensor) else dtype_name(matrix.dtype)
 
 
 def _probe_matmul(matrix: CudaMatrix, bias: Tensor | None) -> None:

@@ -240,7 +240,7 @@ def _tensors(roots: Iterable[nn.Module]) -> Iterator[Tensor]:
         for module in root.modules():  # a `Matrix`'s weights are neither
             for value in vars(module).values():
                 if isinstance(value, QuantizedTensor):
-                    yield from (part for part in (*value.parts.values(), value.permutation) if part is not None)
+                    yield from value.tensors
                 elif isinstance(value, Tensor) and not isinstance(value, MatrixAsTensor):  # that has no storage
                     yield value
 

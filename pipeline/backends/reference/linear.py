@@ -8,10 +8,11 @@ from ...quantization.tensor import QuantizedTensor, row_slices
 
 
 class ReferenceLinearMethod(LinearMethod):
-    def create(self, weight: Tensor | QuantizedTensor) -> "ReferenceMatrix":
-        if isinstance(weight, Tensor):
-            return ReferenceMatrix(weight.to(self.device, self.dtype).contiguous(), self.dtype)
-        return ReferenceMatrix(weight.to(self.device), self.dtype)
+    def create(self, weight: Tensor | QuantizedTensor) -> Matrix:
+        return ReferenceMatrix(self.on_device(weight), self.dtype)
+
+    def on_device(self, weight: Tensor | QuantizedTensor) -> Tensor | QuantizedTensor:
+        return weight.to(self.device, self.dtype).contiguous() if isinstance(weight, Tensor) else weight.to(self.device)
 
     def num_bytes(self, weight: Tensor | QuantizedTensor) -> int:
         return weight.numel() * self.dtype.itemsize if isinstance(weight, Tensor) else weight.nbytes

@@ -33,7 +33,7 @@ def held_bytes(loaded):
             if isinstance(module, PackedMatrix):
                 tensors += [module.weights.data, module.weights.permutation]
             elif isinstance(weight := vars(module).get("weight"), QuantizedTensor):
-                tensors += [*weight.parts.values(), weight.permutation]
+                tensors += weight.tensors
     real = [
         each for each in tensors if each is not None and not isinstance(each, MatrixAsTensor) and any(each.stride())
     ]

@@ -15,6 +15,7 @@ from transformers.core_model_loading import Chunk, Interleave, Transpose, Weight
 
 from tests.pipeline.model.driver import CPU, load, load_pipeline, random_sequences, worst_error
 from tests.pipeline.model.editing import edit_json, edit_tensors, shard
+from tests.pipeline.model.test_profile import held_bytes
 from tests.support.hub import REPOSITORY
 from tests.support.models import Oracle, save_tiny_model
 from tests.support.quantized import (
@@ -33,7 +34,6 @@ from towline.pipeline.errors import ModelError
 from towline.pipeline.memory_estimate import estimate
 from towline.pipeline.model import hf_weights
 from towline.pipeline.model.hf_quantization import quantization_name
-from towline.pipeline.model.linear import Matrix
 from towline.pipeline.model.meta_model import build_meta_model
 from towline.pipeline.model.metadata import load_metadata
 from towline.pipeline.model.sources import open_weights
@@ -107,17 +107,6 @@ def form(weight):
     if isinstance(weight, Concatenated):
         return [form(part) for part in weight.parts]
     return weight.shape, weight.nbytes, weight.scheme if isinstance(weight, QuantizedTensor) else weight.dtype
-
-
-def held_bytes(stage):
-    """Placeholders have no strides."""
-    roots, held = (stage.model.module, *stage.model.layers[slice(*stage.layers)]), {}
-    for module in (module for root in roots for module in root.modules()):
-        for value in *vars(module).values(), *module.parameters(recurse=False):
-            is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and any(value.stride())
-            if is_plain or (isinstance(value, QuantizedTensor) and isinstance(module, Matrix)):
-                held[value.data_ptr() if is_plain else id(value)] = value.nbytes
-    return sum(held.values())
 
 
 @pytest.mark.parametrize("case", MODELS.values(), ids=MODELS)
