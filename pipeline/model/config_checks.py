@@ -1,4 +1,4 @@
-"""What a config alone rules out: formats of weights, kinds of layer, and positions."""
+"""What a config alone rules out: formats of weights, tasks, sizes and positions."""
 
 import re
 from typing import Any
@@ -13,7 +13,6 @@ _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_position
 _UNSTATED_CONTEXT = 2048
 # Far above any model's. Building one costs memory in proportion to both, before any tensor is looked at.
 _MAX_CONTEXT, _MAX_LAYERS = 1 << 24, 1024
-_PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}
 # Such as LlamaForSequenceClassification or Qwen2ForRewardModel.
 _OTHER_TASK = re.compile(r"For(?!\w*(?:CausalLM|Generation|MultimodalLM|ToText))[A-Z]")
 
@@ -35,10 +34,6 @@ def check_config(checkpoint: Checkpoint) -> None:
         raise UnsupportedError(f"its config claims a context of {context:,} tokens, and the most is {_MAX_CONTEXT:,}")
     if isinstance(num_layers := getattr(text, "num_hidden_layers", 0), int) and num_layers > _MAX_LAYERS:
         raise UnsupportedError(f"its config claims {num_layers:,} layers, and the most is {_MAX_LAYERS:,}")
-    if getattr(text, "num_kv_shared_layers", 0):
-        raise UnsupportedError("its layers share keys and values")
-    if others := set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS:
-        raise UnsupportedError(f"it has {' and '.join(sorted(others))} layers, not only full and sliding attention")
 
 
 def stated_context(config: PreTrainedConfig) -> int:

@@ -1,6 +1,5 @@
 """The meta model: a `transformers` model with no weights in it, cut into an outer model and its layers."""
 
-import copy
 import inspect
 import re
 from collections import defaultdict
@@ -11,15 +10,16 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ...comm.messages import Layers
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import UnsupportedError, as_unsupported
 from ..quantization.tensor import Weight
-from . import hf_attention, hf_experts
+from . import hf_attention
 from .config_checks import check_config, context_limit
 from .outer_model import OuterModel, with_scaling
+from .text_model import build_text_model
 from .trace import Trace, trace_model
 
 _PROBE_ROWS = 4
@@ -133,7 +133,7 @@ def build_meta_model(
     name, architecture, device = checkpoint.name, checkpoint.config.model_type, torch.device(device)
     with as_unsupported(name, architecture), hf_attention.explaining_misuse(), torch.no_grad():
         check_config(checkpoint)
-        model = _build_on_meta(checkpoint, dtype)
+        model = build_text_model(checkpoint, dtype)
         layers_name, layer_list = _find_layers(model)
         _check_modules(model, layer_list)
         weights = _find_weights(model, dtype)
@@ -165,27 +165,6 @@ def build_meta_model(
         dtype=dtype,
         device=device,
     )
-
-
-def _build_on_meta(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
-    hf_attention.register()
-    hf_experts.register()
-    config = copy.deepcopy(checkpoint.config)
-    for part in (config, config.get_text_config()):
-        for output in ("output_attentions", "output_hidden_states", "output_router_logits"):
-            if getattr(part, output, False):
-                setattr(part, output, False)
-        part.return_dict = True
-    with torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
-            config,
-            dtype=dtype,
-            attn_implementation=hf_attention.IMPLEMENTATION,
-            experts_implementation=hf_experts.IMPLEMENTATION,  # so a config cannot ask for a kernel to be downloaded
-            trust_remote_code=checkpoint.trust_code,
-        )
-    model.eval()
-    return model
 
 
 def _find_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
