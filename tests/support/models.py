@@ -5,10 +5,19 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 from transformers.pytorch_utils import Conv1D
 
-VOCAB_SIZE = 512  # a few more than either tokenizer has, as in many real models
+from tests.support.configs import VOCAB_SIZE as VOCAB_SIZE
+from tests.support.configs import tiny_config
+
 _TOKENS = 500
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 TEXT = """The capital of France is Paris, and the capital of England is London. Hello, world! How are you today?
@@ -28,39 +37,6 @@ _WITH_BOS = (
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 
-# Each is applied to the architectures whose config has such a field.
-_TINY = {
-    "vocab_size": VOCAB_SIZE,
-    "num_hidden_layers": 4,
-    "max_position_embeddings": 512,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "ffn_dim": 96,
-    "word_embed_proj_dim": 64,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "rotary_dim": 8,
-    "num_local_experts": 4,
-    "num_experts": 4,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 32,
-    "shared_expert_intermediate_size": 32,
-    "n_group": 2,
-    "topk_group": 1,
-    "first_k_dense_replace": 1,
-}
-_LATENT_ATTENTION = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 16,
-    "q_lora_rank": 24,
-    "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 12,
-    "head_dim": 8,
-}
-
 
 def save_tiny_model(folder, architecture="llama", *, dtype=torch.float32, tokenizer="byte_level", seed=0, **config):
     """Writes a checkpoint of 4 layers and a context of 512, and returns its folder. `config` overrides any field."""
@@ -68,20 +44,17 @@ def save_tiny_model(folder, architecture="llama", *, dtype=torch.float32, tokeni
     ids = {"bos_token_id": text_tokenizer.bos_token_id, "eos_token_id": text_tokenizer.eos_token_id}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(tiny_config(architecture, **(ids | config)))
+        settings = tiny_config(architecture, **(ids | config))
+        model = auto_class(settings).from_config(settings)
         _randomize(model)
     model.to(dtype).save_pretrained(folder)
     text_tokenizer.save_pretrained(folder)
     return Path(folder)
 
 
-def tiny_config(architecture, **overrides):
-    kind = CONFIG_MAPPING[architecture]
-    default = kind().to_dict()
-    sizes = _TINY | _LATENT_ATTENTION if "kv_lora_rank" in default else _TINY
-    fields = {kind.attribute_map.get(name, name): value for name, value in sizes.items()}
-    fields = {name: value for name, value in fields.items() if name in default} | {"pad_token_id": None}
-    return kind(**(fields | {kind.attribute_map.get(name, name): value for name, value in overrides.items()}))
+def auto_class(config):
+    """The class that loads the whole of a checkpoint with this config, any towers included."""
+    return AutoModelForMultimodalLM if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING else AutoModelForCausalLM
 
 
 @torch.no_grad()
@@ -95,7 +68,7 @@ def _randomize(model):
                 inputs = weight.shape[0 if isinstance(module, Conv1D) else -1]
                 weight.normal_(std=1.2 * inputs**-0.5)
     head = model.get_output_embeddings()
-    if head is not None and head.weight is not model.get_input_embeddings().weight:
+    if isinstance(head, torch.nn.Linear) and head.weight is not model.get_input_embeddings().weight:
         head.weight.mul_(2)
 
 
@@ -140,7 +113,9 @@ class Oracle:
 
     def __init__(self, model, attention="eager"):
         self.tokenizer = AutoTokenizer.from_pretrained(model)
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation=attention)
+        kind = auto_class(AutoConfig.from_pretrained(model))
+        whole = kind.from_pretrained(model, dtype=torch.float32, attn_implementation=attention)
+        self.model = getattr(whole, "thinker", whole)  # the part that writes text, in a model that also speaks
 
     @torch.no_grad()
     def logprobs(self, ids):
