@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import UnsupportedError
@@ -22,11 +22,6 @@ def check_config(checkpoint: Checkpoint) -> None:
     config, text = checkpoint.config, checkpoint.config.get_text_config()
     if config.is_encoder_decoder or getattr(text, "add_cross_attention", False):
         raise UnsupportedError("it is an encoder-decoder")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        if "AutoModelForCausalLM" not in (getattr(config, "auto_map", None) or ()):
-            raise UnsupportedError("it is not a causal language model")
-        if not checkpoint.trust_code:
-            raise UnsupportedError("it needs its own code, which runs only with --trust-remote-code")
     # With tied embeddings no weight would be missing, and the model would write text that it was trained away from.
     if config.architectures and all(map(_OTHER_TASK.search, config.architectures)):
         raise UnsupportedError(f"the checkpoint is a {config.architectures[0]}, which does not generate text")

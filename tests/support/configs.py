@@ -1,11 +1,13 @@
 """Shrinks the config of any architecture in transformers, with those of its towers, to a tiny one."""
 
-import importlib
+import copy
+import importlib.util
 import inspect
 import re
 from dataclasses import fields
 from itertools import cycle, islice
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 VOCAB_SIZE = 512  # a few more than either tokenizer has, as in many real models
@@ -90,6 +92,37 @@ _OWN = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "cosmos3_edge_text": {"head_dim": 128},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "glm5_next_text": {"qk_rope_head_dim": 0, "head_dim": 0},
+    "hy_v4_vl_text": {"qk_rope_head_dim": 64, "head_dim": 64},
+    "kolibri1_1": {"index_num_heads": 2, "index_layers": [1, 3], "kv_source_layers": [0, 1, 2, 3]},
+    "kyutai_speech_to_text": {"audio_pad_token_id": 0},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8, "indexer_compress_ratio": 2
+    },
+    "dots1": {"n_shared_experts": 1},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "ernie4_5_vl_moe_text": {"moe_intermediate_size": [32, 16]},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gemma4_unified_text": {"pad_token_id": 0},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "reformer": {"is_decoder": True},
+    "zaya": {"num_experts_per_tok": 1},
+    # Wrappers and their towers.
+    "apertus1p5": {"image_token_offset": 0, "audio_token_offset": VOCAB_SIZE},
+    "chameleon": {"vocabulary_map": {"<image>": VOCAB_SIZE - 1}},
+    "emu3": {"vocabulary_map": {"<image>": VOCAB_SIZE - 1}},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2", "spatial_target_layers": [1]},
+    "inkling_vision": {"patch_size": 4, "num_hidden_layers": 2},
+    "molmo2_adapter": {"vision_feature_layer": [0]},
+    "molmo3_adapter": {"vision_feature_layer": [0]},
+    "qwen2_5_omni": {"enable_audio_output": False},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": VOCAB_SIZE - 9},
+    "qwen3_omni_moe": {"enable_audio_output": False},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": VOCAB_SIZE - 9},
+    "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
 }
 # A tower is never run, so its sizes need only let it be built. The first pattern that fits a field is taken.
 _TOWER = {
@@ -133,7 +166,7 @@ def _shrink(default, overrides):
         else:
             settings[name] = _tower_config(part)
     # Placeholders for images and sounds become the last ids, which the tokenizers do not use.
-    stated = {name: getattr(default, name) for name in sorted(own) if re.search(r"_token_(id|index)$", name)}
+    stated = {name: vars(default).get(name) for name in sorted(own) if re.search(r"_token_(id|index)$", name)}
     outside = [name for name, id_ in stated.items() if isinstance(id_, int) and id_ >= VOCAB_SIZE]
     return kind(**{name: VOCAB_SIZE - 1 - index for index, name in enumerate(outside)} | settings)
 
@@ -142,11 +175,13 @@ def _text_config(default, overrides):
     kind, stated = type(default), default.to_dict()
     sizes = _TINY | _RECURRENT | _RARE | (_LATENT_ATTENTION if "kv_lora_rank" in stated else {})
     settings = {kind.attribute_map.get(name, name): value for name, value in sizes.items()}
-    settings = {name: value for name, value in settings.items() if name in stated} | {"pad_token_id": None}
+    settings = {name: value for name, value in settings.items() if name in stated}
+    takes_none = "None" in str({field.name: field.type for field in fields(default)}.get("pad_token_id"))
+    settings["pad_token_id"] = None if takes_none and not getattr(default, "vocab_size_per_layer_input", 0) else 0
     settings |= {name: _tower_config(part) for name, part in _parts(default).items()}
     if set(getattr(default, "layer_types", None) or ()) - _PLAIN_ATTENTION:
         settings |= _every_kind(default, overrides.get("num_hidden_layers", _TINY["num_hidden_layers"]))
-    settings |= _OWN.get(default.model_type, {})
+    settings |= copy.deepcopy(_OWN.get(default.model_type, {}))
     config = kind(**(settings | {kind.attribute_map.get(name, name): value for name, value in overrides.items()}))
     _fit_rope_sections(config)
     return config
@@ -176,7 +211,11 @@ def _fit_rope_sections(config):
 
 def _tower_config(default):
     parts = {name: _tower_config(part) for name, part in _parts(default).items()}
-    return type(default)(**_tower_sizes(default) | parts)
+    settings = _tower_sizes(default) | parts
+    try:
+        return type(default)(**settings)
+    except (StrictDataclassError, ValueError):  # it describes each layer in a list
+        return type(default)(**{name: value for name, value in settings.items() if name != "num_hidden_layers"})
 
 
 def _tower_sizes(default):
@@ -185,7 +224,7 @@ def _tower_sizes(default):
         size = next((size for pattern, size in _TOWER.items() if re.fullmatch(pattern, name)), None)
         if size and type(value := vars(default).get(name)) is int and value > size:
             sizes[name] = size
-    return sizes
+    return sizes | copy.deepcopy(_OWN.get(default.model_type, {}))
 
 
 def _parts(config):

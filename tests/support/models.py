@@ -46,7 +46,7 @@ def save_tiny_model(folder, architecture="llama", *, dtype=torch.float32, tokeni
         torch.manual_seed(seed)
         settings = tiny_config(architecture, **(ids | config))
         model = auto_class(settings).from_config(settings)
-        _randomize(model)
+        _randomize(getattr(model, "thinker", model))
     model.to(dtype).save_pretrained(folder)
     text_tokenizer.save_pretrained(folder)
     return Path(folder)
@@ -54,7 +54,8 @@ def save_tiny_model(folder, architecture="llama", *, dtype=torch.float32, tokeni
 
 def auto_class(config):
     """The class that loads the whole of a checkpoint with this config, any towers included."""
-    return AutoModelForMultimodalLM if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING else AutoModelForCausalLM
+    is_wrapper = type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
+    return AutoModelForMultimodalLM if is_wrapper else AutoModelForCausalLM
 
 
 @torch.no_grad()
