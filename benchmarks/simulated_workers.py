@@ -10,6 +10,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tests.support.messages import make_worker
+from towline.comm.cache_size import CacheCost
 from towline.comm.messages import (
     MEDIA_TYPE,
     PROTOCOL,
@@ -74,7 +75,7 @@ class Fleet:
             embedding_bytes=2**28,
             head_bytes=2**28,
             tied_bytes=0,
-            kv_bytes_per_token=1024,
+            layer_caches=[CacheCost(1024)] * metadata.num_layers,
             score_bytes=1024,
             min_cache_tokens=1024,
             layer_seconds=0.01,

@@ -1,5 +1,7 @@
 """What stages say to each other round the ring."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from .messages import SamplingParams, SequenceState
@@ -7,14 +9,25 @@ from .messages import SamplingParams, SequenceState
 BLOCK_SIZE = 16  # tokens in one block of the KV cache
 
 
+class StateSlot(NamedTuple):
+    position: int  # it holds the recurrent state of all the tokens before this
+    slot: int
+
+
 class Span(Struct, frozen=True, array_like=True, gc=False):
-    """One sequence's share of a step: the positions from `start` up to `end`, as consecutive rows."""
+    """One sequence's share of a step: the positions from `start` up to `end`, as consecutive rows.
+
+    A probe may leave out the last three. Windows then use `block_table`, and its state is in the slot `sequence`.
+    """
 
     sequence: int
     start: int
     end: int
     block_table: list[int]  # position p lives in `block_table[p // BLOCK_SIZE]`; covers every position below `end`
     drafts: list[int] = []  # the ids of its last rows, if those are draft tokens
+    window_table: list[int] = []  # for layers with a window: their blocks for the end of `block_table`
+    state: int | None = None  # the slot with its recurrent state at `start`, unless that is 0
+    checkpoints: list[StateSlot] = []  # where to write its state, in order. The last is at `end`
 
 
 class NewSequence(Struct, frozen=True):

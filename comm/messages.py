@@ -6,8 +6,10 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from .cache_size import CacheCost, CacheShape
+
 # Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
-PROTOCOL = 6
+PROTOCOL = 7
 MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large cluster
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
@@ -113,7 +115,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     embedding_bytes: int  # on the first stage
     head_bytes: int  # on the last stage
     tied_bytes: int  # counted in both, but held once by a stage that is first and last
-    kv_bytes_per_token: int = field(name="token_bytes")  # in one layer
+    layer_caches: list[CacheCost]
+    cache_shape: CacheShape = CacheShape()
     score_bytes: int  # that the last stage keeps for prompt logprobs, for each token of its cache
     min_cache_tokens: int = field(name="least_tokens")  # the smallest KV cache worth having
     layer_seconds: float  # of the mean layer
@@ -127,13 +130,20 @@ class Profile(Struct, frozen=True, kw_only=True):
         ends = first * self.embedding_bytes + last * self.head_bytes - (first and last) * self.tied_bytes
         return sum(self.layer_bytes[slice(*layers)]) + ends
 
-    def cache_bytes(self, layers: Layers) -> int:
-        """For each token."""
+    def cache_cost(self, layers: Layers) -> CacheCost:
         last = layers[1] == len(self.layer_bytes)
-        return (layers[1] - layers[0]) * self.kv_bytes_per_token + last * self.score_bytes
+        return CacheCost.sum([*self.layer_caches[slice(*layers)], CacheCost(last * self.score_bytes)])
+
+    def max_cache_tokens(self, layers: Layers) -> int:
+        return self.cache_shape.tokens_within(self.memory - self.weight_bytes(layers), self.cache_cost(layers))
+
+    def layer_needs(self) -> list[int]:
+        """Each layer's weights, with the smallest cache."""
+        size = self.cache_shape.size(self.min_cache_tokens)
+        return [weights + cache.total(size) for weights, cache in zip(self.layer_bytes, self.layer_caches, strict=True)]
 
     def needs(self, layers: Layers) -> int:
-        return self.weight_bytes(layers) + self.min_cache_tokens * self.cache_bytes(layers)
+        return self.weight_bytes(layers) + self.cache_cost(layers).total(self.cache_shape.size(self.min_cache_tokens))
 
 
 class ModelStatus(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""KV cache sizing: the `num_blocks` that a loaded stage gets, and what the user is told when they do not fit.
+"""Cache sizing: the `num_blocks` that a loaded stage gets, and what the user is told when they do not fit.
 
 The platform says how much memory there is: a CPU takes a share of the host's, and a GPU what the largest step leaves.
 """
@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..comm.cache_size import CacheCost, CacheShape, CacheSize
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import MAX_ALTERNATIVES, Layers, SamplingParams
 from .backends.base import Backend, Runner
 from .errors import ModelError, ModelTooLarge, summary
-from .model.kv_cache import Batch, CacheSpec, LayerCache
+from .model.kv_cache import Batch, CacheSpec, LayerCache, cost_of, uniform_size
 from .model.meta_model import MetaModel
 from .sampling.prompt_logprobs import MAX_LOGIT_ROWS
 from .sampling.sampler import SampleRequest, pack_logprobs, sample
@@ -21,6 +22,7 @@ from .scheduler.block_pool import num_blocks_for
 _DEFAULT_MAX_TOKENS = 1 << 18  # or one whole context, if that is more
 # A kernel's memory does not depend on the context. The reference attention's does, and is tried only this far.
 _TRIAL_CONTEXT = 8192
+_STATE_COPIES = 4  # of one layer's state, that a mixer's own code makes for each sequence in a step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,7 @@ class CacheSizer:
     backend: Backend
     runner: Runner
     specs: list[CacheSpec]
+    shape: CacheShape
     max_step_rows: int
     asked_tokens: int | None  # by the user. None takes what fits.
     max_tokens: int | None  # a bound on what fits
@@ -46,9 +49,10 @@ class CacheSizer:
 
     def allocate(self, num_blocks: int) -> list[LayerCache]:
         problem = f"A KV cache of {num_blocks * BLOCK_SIZE} tokens does not fit on {self.model.device}"
-        num_blocks += self.backend.num_scratch_blocks
+        size, scratch = self.shape.size(num_blocks * BLOCK_SIZE), self.backend.num_scratch_blocks * BLOCK_SIZE
+        size = CacheSize(size.num_tokens + scratch, size.num_window_tokens + scratch, size.num_states)
         try:
-            cache = [spec.allocate(num_blocks, self.backend.platform.empty) for spec in self.specs]
+            cache = [spec.allocate(size, self.backend.platform.empty) for spec in self.specs]
         except (MemoryError, RuntimeError) as error:  # an absurd size overflows before it is refused
             raise ModelTooLarge(f"{problem} ({summary(error)}). Ask for a smaller one.") from error
         if self.asked_tokens is not None:  # the default has been sized around the largest step
@@ -66,10 +70,15 @@ class CacheSizer:
         return torch.zeros(num_rows, self.model.trace.hidden_size, dtype=torch.float32, device=self.model.device)
 
     def _tokens_that_fit(self) -> int:
-        bytes_per_token = sum(spec.bytes_per_token for spec in self.specs)
+        # The last stage keeps each token's output, for prompt logprobs.
+        output = self.model.has_head(self.layers) * self.model.trace.hidden_size * self.model.dtype.itemsize
+        copies = _STATE_COPIES * max((spec.cost.per_state for spec in self.specs), default=0)
+        cost = CacheCost.sum([cost_of(self.specs), CacheCost(per_token=output, per_state=copies)])
         layer_share = (self.layers[1] - self.layers[0]) / len(self.model.layers)
         try:
-            return self.backend.platform.max_cache_tokens(bytes_per_token, layer_share, self._run_largest_step)
+            return self.shape.tokens_within(
+                self.backend.platform.cache_budget(layer_share, self._run_largest_step), cost
+            )
         except torch.OutOfMemoryError as error:
             raise ModelTooLarge(
                 f"A step of {self.max_step_rows} rows does not fit on {self.model.device} beside the weights "
@@ -77,17 +86,15 @@ class CacheSizer:
             ) from error
 
     @torch.inference_mode()
-    def _run_largest_step(self) -> int:
-        """Returns the bytes that the stage keeps for each token, besides keys and values."""
+    def _run_largest_step(self) -> None:
         rows, end = self.max_step_rows, min(self.model.context_limit, _TRIAL_CONTEXT)
         # Only memory matters, so one block stands for all.
         spans = [Span(0, end - min(end, rows - done), end, [0] * num_blocks_for(end)) for done in range(0, rows, end)]
-        cache = [spec.allocate(1, self.backend.platform.empty).fill(0) for spec in self.specs]
+        cache = [spec.allocate(uniform_size(1), self.backend.platform.empty).fill(0) for spec in self.specs]
         hidden = self.runner.forward(self.dummy_inputs(rows), Batch(spans, self.model.device), cache)
         if not self.model.has_head(self.layers):
-            return 0
+            return
         logits = self.model.outer.logits(hidden[:1].repeat(MAX_LOGIT_ROWS, 1)).float()
         logprobs = logits.log_softmax(dim=-1)
         costliest = SampleRequest(SamplingParams(seed=0, top_p=0.5), 0, [0], 1)
         pack_logprobs(logprobs, sample(logits, [costliest] * MAX_LOGIT_ROWS), min(MAX_ALTERNATIVES, logits.shape[1]))
-        return hidden[0].nbytes  # each slot's output is kept for prompt logprobs

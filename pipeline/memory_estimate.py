@@ -1,8 +1,6 @@
 """What each part of a model will take in memory once loaded, from its shapes and its backend, with no weights."""
 
 import math
-from collections.abc import Hashable
-from contextlib import suppress
 
 import torch
 from msgspec.structs import replace
@@ -11,11 +9,11 @@ from ..comm.frames import BLOCK_SIZE
 from ..comm.messages import MAX_ALTERNATIVES, Profile
 from .backends.base import Backend, LayerSpecs
 from .checkpoint.checkpoint import Checkpoint
-from .model.kv_cache import CacheSpec
+from .model.kv_cache import cost_of
 from .model.loader import WeightLoader
 from .model.meta_model import MetaModel, build_meta_model
 from .model.sources import open_weights
-from .model.trace import run_to_attention
+from .model.trace import trace_caches
 from .sampling.prompt_logprobs import MAX_LOGIT_ROWS
 from .scheduler.block_pool import num_blocks_for
 from .stage import StageOptions
@@ -63,7 +61,8 @@ class MemoryEstimator:
             embedding_bytes=devices * size(embedding),
             head_bytes=devices * size(head),
             tied_bytes=devices * (size(embedding) + size(head) - size(embedding | head)),
-            kv_bytes_per_token=shards * max(spec.bytes_per_token for (spec,) in self.cache_specs.values()),
+            layer_caches=[cost_of(specs).scaled(shards) for specs in self.cache_specs.values()],
+            cache_shape=trace.cache_shape,
             score_bytes=devices * (self._activations(1) + (2 + 2 * MAX_ALTERNATIVES) * _FLOAT + 1),
             min_cache_tokens=num_blocks_for(min_tokens) * BLOCK_SIZE,
             layer_seconds=1.0,
@@ -77,20 +76,8 @@ class MemoryEstimator:
 
     @torch.no_grad()
     def _cache_specs(self) -> LayerSpecs:
-        """Of each layer's first call of attention."""
-        model, kinds = self._model, dict[Hashable, CacheSpec]()
-        zero = torch.zeros(1, dtype=torch.int64, device=model.device)
-        specs = {}
-        for layer, call in zip(model.layers, model.outer.layer_calls(zero, zero, len(model.layers)), strict=True):
-            kind = tuple(weight.shape for weight in layer.parameters())
-            if kind not in kinds:
-                # Full keys and values, for a layer that needs real numbers to get as far as its attention.
-                kinds[kind] = CacheSpec(1, model.trace.hidden_size, model.trace.hidden_size, model.dtype)
-                with suppress(RuntimeError):
-                    if inputs := run_to_attention(layer, call):
-                        kinds[kind] = inputs.cache_spec
-            specs[call.index] = [kinds[kind]]
-        return specs
+        model, zeros = self._model, torch.zeros(2, dtype=torch.int64, device=self._model.device)
+        return dict(enumerate(trace_caches(model.layers, model.outer.layer_calls(zeros, zeros, len(model.layers)))))
 
     def _activations(self, num_rows: int) -> int:
         return num_rows * self._model.trace.hidden_size * self._model.dtype.itemsize

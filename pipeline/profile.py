@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
+from ..comm.cache_size import CacheShape
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import Layers, Profile
 from .backends.base import Backend, dtype_name
@@ -23,6 +24,7 @@ from .checkpoint.checkpoint import Checkpoint
 from .errors import ModelTooLarge, UnsupportedError, as_too_large, as_unsupported
 from .memory_estimate import PROFILE_ROWS, MemoryEstimator
 from .model.dummy_weights import quick_noise
+from .model.kv_cache import cost_of, kv_caches
 from .scheduler.block_pool import num_blocks_for
 from .stage import Stage, StageOptions, load_dummy_stage
 from .tensor_parallel.executor import ShardedStage, ShardExecutor
@@ -64,6 +66,7 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
     spans = _typical_step(model.context_limit, platform.num_profile_decodes)
     num_tokens = (spans[-1].block_table[-1] + 1) * BLOCK_SIZE
     options = dataclasses.replace(options, cache_tokens=num_tokens, batch_size=PROFILE_ROWS, chunk_size=0)
+    options = dataclasses.replace(options, cache_shape=CacheShape(tokens_per_state=num_tokens // len(spans)))
     with (
         as_too_large(f"One layer of {model.name} does not fit on {platform.device}", remedy, reword=True),
         as_unsupported(model.name, model.architecture + f", with --tensor-parallel {shards}" * (shards > 1)),
@@ -81,12 +84,15 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
             memory = memory if platform.uses_host_memory else min(memory, stage.min_free_memory)
     profile, seconds = estimator.profile(memory), speed.seconds / (layers[1] - layers[0])
     # A few models attend twice in a layer, which only a run shows.
-    estimated = sum(estimator.cache_specs[index][0].bytes_per_token for index in range(*layers))
-    actual = sum(cache.nbytes // len(cache.keys) for cache in local.cache)
+    cost = cost_of(spec for index in range(*layers) for spec in estimator.cache_specs[index])
+    actual = sum(cache.nbytes // len(cache.keys) for cache in kv_caches(local.cache))
+    factor = (
+        actual / (cost.per_token + cost.per_window_token) if actual and cost.per_token + cost.per_window_token else 1
+    )
     kernels = f"{backend.name}, {dtype_name(backend.precision)}, {backend.quantization or 'unquantised'}"
     return replace(
         profile,
-        kv_bytes_per_token=profile.kv_bytes_per_token * actual // estimated,
+        layer_caches=[each.scaled(factor) for each in profile.layer_caches],
         layer_seconds=seconds,
         head_seconds=seconds * profile.head_seconds,
         hardware=f"{platform.hardware}, {kernels}" + f", {shards} shards" * (shards > 1),

@@ -4,7 +4,7 @@ Each layer is checked by itself, on the same inputs both ways. Over a whole stag
 could tell a noisy model from a broken one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 
@@ -13,17 +13,18 @@ import torch
 from ..comm.frames import Span
 from ..comm.messages import Layers
 from .backends.base import Platform
-from .backends.reference.backend import ReferenceRunner
-from .backends.verify import noise, row_errors, trial_cache
+from .backends.reference.backend import ReferenceRunner, paged_attend
+from .backends.verify import noise, precision_of, row_errors, trial_cache
 from .errors import ModelError, UnsupportedError, as_unsupported
-from .model.kv_cache import Batch, CacheSpec
+from .model.hf_mixers import MixerCall
+from .model.kv_cache import Batch, CacheSpec, LayerCache, state_caches
 from .model.meta_model import MetaModel
 
 _LENGTH = 12
 # Two sequences take turns in very short spans, so that most rows follow a row of the other sequence.
 _STEPS = [
     [Span(sequence, start, end, [sequence]) for start, end in pairwise(cuts) for sequence in (0, 1)]
-    for cuts in ((0, 2, 3, 4, 5), (5, 6, 7, 10, 11, _LENGTH))
+    for cuts in ((0, 2, 3, 4, 5), (5, 6, 7, 8, 10, _LENGTH))
 ]
 # Of the median row's error, as a share of what the layer added to that row.
 _LIMITS = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
@@ -45,9 +46,10 @@ def checking(model: MetaModel, part: str) -> Iterator[None]:
 def find_cache_specs(model: MetaModel, index: int) -> list[CacheSpec]:
     """What a loaded layer needs cached."""
     with checking(model, f"layer {index}"):
-        if not (calls := ReferenceRunner(model, index).attention_calls()):
+        _, specs = ReferenceRunner(model, index).probe()
+        if not specs and not model.trace.cache_shape.tokens_per_state:  # a hybrid's layer may be a bare MLP
             raise UnsupportedError("one of its layers does not use the attention interface of transformers")
-        return [call.cache_spec for call in calls]
+        return specs
 
 
 def check_layer(model: MetaModel, index: int, specs: list[CacheSpec], platform: Platform) -> None:
@@ -62,15 +64,29 @@ def check_layer(model: MetaModel, index: int, specs: list[CacheSpec], platform: 
             for span, output in zip(spans, outputs, strict=True):
                 packed[span.sequence, span.start : span.end] = output
         whole = Batch([Span(0, 0, _LENGTH, [0])], device)
-        alone = torch.cat([runner.forward(sequence, whole, trial_cache(specs, 2, platform)) for sequence in inputs])
+        attends = (paged_attend(whole, trial_cache(specs, 1, platform)) for _ in inputs)
+        alone = torch.cat(
+            [runner.forward_with(each, whole.positions, next(attends), MixerCall.run_as_called) for each in inputs]
+        )
         if not alone.isfinite().all():
             raise FloatingPointError
-        inputs = inputs.flatten(0, 1)
-        added = (alone - inputs).norm(dim=1) + 0.1 * inputs.norm(dim=1)
+        rows, limit = inputs.flatten(0, 1), _LIMITS[precision_of(specs, model)]
+        added = (alone - rows).norm(dim=1) + 0.1 * rows.norm(dim=1)
         # The median, because rounding can send an odd row to another expert.
         error = float(row_errors(packed.flatten(0, 1), alone, added).median())
-        if not error <= max(_LIMITS[spec.dtype] for spec in specs):
+        if not error <= limit:
             raise UnsupportedError(f"a layer's output changes by {error:.1%} when sequences are packed and chunked")
+        if any(state_caches(cache)):
+            runner.forward(inputs[0], whole, unchunked := trial_cache(specs, 1, platform))
+            _check_states(cache, unchunked, limit)
+
+
+def _check_states(chunked: Sequence[LayerCache], whole: Sequence[LayerCache], limit: float) -> None:
+    """Over so few rows, a lost state can be a small part of the output."""
+    for ours, theirs in zip(state_caches(chunked), state_caches(whole), strict=True):
+        for name, expected in theirs.tensors.items():
+            if not (error := float(row_errors(ours.tensors[name][:1], expected))) <= limit:
+                raise UnsupportedError(f"a layer's state changes by {error:.1%} when sequences are packed and chunked")
 
 
 def check_embedding_and_head(model: MetaModel, layers: Layers) -> None:

@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from ..comm.cache_size import CacheShape
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import Layers
 from .backends.base import Backend, LayerSpecs, Offloader, Platform, Runner, dtype_name
@@ -38,6 +39,7 @@ class StageOptions:
     chunk_size: int = 2048
     num_stages_on_device: int = 1  # this one included
     max_cache_tokens: int | None = None  # an upper bound on the default cache
+    cache_shape: CacheShape | None = None  # in place of the model's own
 
     def create_backend(self, checkpoint: Checkpoint, num_shards: int = 1) -> Backend:
         platform = create_platform(self.device, self.num_stages_on_device, num_shards)
@@ -51,6 +53,7 @@ class Stage(Protocol):
     platform: Platform
     hidden_size: int
     num_blocks: int
+    cache_shape: CacheShape
 
     @property
     def slow_paths(self) -> list[str]: ...
@@ -60,7 +63,7 @@ class Stage(Protocol):
         """Whether it has to be loaded anew."""
 
     def forward(self, spans: Sequence[Span], inputs: Tensor) -> Tensor:
-        """Writes the spans' keys and values, and returns the last local layer's output, [rows, hidden].
+        """Writes the spans' keys, values and states, and returns the last local layer's output, [rows, hidden].
 
         The rows are the spans' positions, in order: ids on the first stage, and activations on the others.
         """
@@ -93,6 +96,7 @@ class LocalStage:
         self.layers = layers
         self.platform = backend.platform
         self.hidden_size = model.trace.hidden_size
+        self.cache_shape = options.cache_shape or model.trace.cache_shape
         self._backend = backend
         self._batch_size = options.batch_size
         self._offloader: Offloader | None = None
@@ -112,6 +116,7 @@ class LocalStage:
             backend=backend,
             runner=runner,
             specs=cache_specs,
+            shape=self.cache_shape,
             max_step_rows=options.chunk_size + options.batch_size,
             asked_tokens=options.cache_tokens,
             max_tokens=options.max_cache_tokens,
@@ -161,6 +166,7 @@ class LocalStage:
 
     def offload(self) -> None:
         self.cache, self.runner = [], self._sizer.runner  # first, because graphs hold the weights' addresses
+        self._is_offloaded = True
         with as_too_large(f"The weights on {self.model.device} do not fit in host memory", "Serve fewer models here."):
             modules = [self.model.module, *self.model.layers[slice(*self.layers)]]
             self._offloader = self._offloader or self.platform.offloader(modules)
@@ -168,7 +174,7 @@ class LocalStage:
             self.platform.release_memory()
 
     def restore(self) -> None:
-        if self._offloader and not self.cache:
+        if self._offloader and self._is_offloaded:
             with as_too_large(f"The stage no longer fits on {self.model.device}", "Stop what else uses its memory."):
                 self._offloader.restore()
                 self._allocate_cache()
@@ -177,13 +183,13 @@ class LocalStage:
         pass
 
     def _allocate_cache(self) -> None:
-        self.cache = self._sizer.allocate(self.num_blocks)
+        self.cache, self._is_offloaded = self._sizer.allocate(self.num_blocks), False
         with torch.inference_mode():
             inputs = self._sizer.dummy_inputs(self._batch_size)
             self.runner = self._backend.bind_cache(self._sizer.runner, self.model, self.cache, inputs)
 
     def _check_restored(self) -> None:
-        if not self.cache:
+        if self._is_offloaded:
             raise RuntimeError("The stage is offloaded")
 
 

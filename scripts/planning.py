@@ -134,8 +134,7 @@ class PlanReport:
 
 def _stage(node: Node, layers: Layers, seconds: float | None) -> _Stage:
     profile = node.profile
-    weights = profile.weight_bytes(layers)
-    tokens = (profile.memory - weights) // profile.cache_bytes(layers)
+    weights, tokens = profile.weight_bytes(layers), profile.max_cache_tokens(layers)
     return _Stage(node.id, layers, weights, profile.memory, tokens, seconds)
 
 

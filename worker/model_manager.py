@@ -189,7 +189,7 @@ class ManagedModel:
             return self._stage
         self.drop()  # the old weights must be gone before the new ones come
         profile, num_shards = self._profile, self._platform.num_shards
-        room = (profile.memory - profile.weight_bytes(layers)) // profile.cache_bytes(layers)
+        room = profile.max_cache_tokens(layers)
         options = dataclasses.replace(
             self._options, num_stages_on_device=num_stages_on_device, max_cache_tokens=room if self._capped else None
         )

@@ -50,8 +50,7 @@ class _Serving(NamedTuple):
     clock: BusyClock
 
     def load(self, now: float) -> StageLoad:
-        pool = self.scheduler.pool if self.scheduler else None
-        kv_use = max(0.0, 1 - pool.num_free / pool.num_blocks) if pool else None
+        kv_use = self.scheduler.cache.usage if self.scheduler else None
         return StageLoad(self.epoch, *self.clock.sample(now), kv_use)
 
 

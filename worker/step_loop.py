@@ -15,8 +15,9 @@ from ..comm.messages import Capacity, ModelMetadata
 from ..comm.ring import Arrival, RingError
 from ..pipeline.backends.base import Platform
 from ..pipeline.sampling.output_processor import OutputProcessor
+from ..pipeline.scheduler.cache_manager import Limits
 from ..pipeline.scheduler.microbatch import LatencyModel
-from ..pipeline.scheduler.scheduler import Limits, Scheduler
+from ..pipeline.scheduler.scheduler import Scheduler
 from ..pipeline.spec_decode.draft_model import DraftModelFactory
 from ..pipeline.spec_decode.speculator import Speculator
 from ..pipeline.stage import Stage
@@ -45,7 +46,8 @@ class StepLoop:
         self, epoch: Epoch, stage: Stage, metadata: ModelMetadata, own: RingLimits, draft: DraftModelFactory | None
     ) -> NoReturn:
         """Serves an epoch whose ring is connected. `own` holds this worker's limits."""
-        assignment, limits, last = epoch.assignment, _exchange_limits(epoch, own), None
+        assignment, last = epoch.assignment, None
+        limits = Limits.of(_exchange_limits(epoch, own), stage.cache_shape, assignment.world_size)
         if assignment.rank == assignment.world_size - 1:
             outbox = Outbox(assignment.epoch, self._coordinator.deliver, epoch.ended)
             start_thread("outbox", outbox.run, self._tell)
@@ -57,9 +59,7 @@ class StepLoop:
         capacity = Capacity(limits.max_num_sequences, limits.num_blocks * BLOCK_SIZE)
         self._tell(Progress(assignment.epoch, "ready", capacity=capacity))
         speculator = Speculator(draft() if draft else None) if self._options.speculation else None
-        scheduler = Scheduler(
-            Limits(limits.num_blocks, limits.max_num_sequences, limits.chunk_size, assignment.world_size), speculator
-        )
+        scheduler = Scheduler(limits, speculator)
         with self._stats.serving(assignment.epoch, epoch.model, scheduler) as busy:
             _Rank(epoch, stage, last, busy).schedule_steps(scheduler, speculator)
 

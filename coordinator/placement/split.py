@@ -23,8 +23,8 @@ class Candidate:
         profile = node.profile
         self.node, self.index, self.speed, self.fixed = node, index, speed, fixed
         self.num_layers = count = len(profile.layer_bytes)
-        cache = profile.min_cache_tokens * profile.kv_bytes_per_token
-        self._sums = sums = [0, *accumulate(size + cache for size in profile.layer_bytes)]
+        needs = profile.layer_needs()
+        self._sums = sums = [0, *accumulate(needs)]
         self._alone = profile.needs((0, count)) <= profile.memory
         lm_head = profile.head_bytes + profile.min_cache_tokens * profile.score_bytes
         self._tail = min(count, max(1, bisect_left(sums, sums[-1] + lm_head - profile.memory)))
@@ -36,7 +36,7 @@ class Candidate:
             self.most_between = self.least * (not first and not last)
             self.most_last = self.least * (last and not first)
         else:
-            smallest_first = accumulate(size + cache for size in sorted(profile.layer_bytes[1:-1]))
+            smallest_first = accumulate(sorted(needs[1:-1]))
             self.most_first = len(self.ends(0))
             self.most_between = bisect_right(list(smallest_first), profile.memory)
             self.most_last = count - self._tail

@@ -19,7 +19,7 @@ from ..model.meta_model import MetaModel, build_meta_model
 from ..quantization.rounding import QUANTIZATIONS
 from ..slow_paths import SlowPaths
 
-LayerSpecs = dict[int, list[CacheSpec]]  # by layer index, with one for each call of attention
+LayerSpecs = dict[int, list[CacheSpec]]  # by layer index, with one for each call of attention or of a mixer
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -128,11 +128,8 @@ class Platform(ABC):
         return estimate
 
     @abstractmethod
-    def max_cache_tokens(self, bytes_per_token: int, layer_share: float, run_largest_step: Callable[[], int]) -> int:
-        """How large a KV cache fits beside a loaded stage that holds `layer_share` of a model's layers.
-
-        `run_largest_step` returns any further bytes that the stage keeps for each cached token.
-        """
+    def cache_budget(self, layer_share: float, run_largest_step: Callable[[], None]) -> int:
+        """The bytes for the cache of a loaded stage that holds `layer_share` of a model's layers."""
 
     def offloader(self, modules: Iterable[nn.Module]) -> Offloader:
         return Offloader()
@@ -145,7 +142,7 @@ class Runner(Protocol):
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
         """From ids [rows] or activations [rows, hidden], on the batch's device, to the last layer's output.
 
-        `cache` has one entry for each call of attention, in order.
+        `cache` has one entry for each call of attention or of a mixer, in order.
         """
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...comm.frames import Span
 from ..model.hf_experts import uses_interface
-from ..model.kv_cache import Batch, CacheSpec, LayerCache
+from ..model.kv_cache import Batch, CacheSpec, KVSpec, LayerCache, uniform_size
 from ..model.meta_model import MetaModel
 from ..slow_paths import NoFastPath
 from .base import Platform, Runner
@@ -48,7 +48,7 @@ def verify_layer(
 ) -> None:
     """On a prompt and decodes. `specs` are the fast form's, and may be narrower than the reference's."""
     end, exact = min(_LAYER_ROWS, model.context_limit), model.dtype == torch.float32
-    precision = torch.float16 if rounds_inputs else specs[0].dtype
+    precision = torch.float16 if rounds_inputs else precision_of(specs, model)
     is_mixture = any(map(uses_interface, model.layers[index].modules()))
     prompt_end = end - (max(end // 3, 1) if is_mixture else 1)
     spans = [Span(0, start, stop, [0]) for start, stop in pairwise([0, *range(prompt_end, end + 1)])]
@@ -56,7 +56,7 @@ def verify_layer(
     # In 16 bits only small inputs will do, or the rounding of the residual would hide what the layer adds to it.
     scales = torch.logspace(-3, 1, end)[:, None] if exact else 0.02
     inputs = (noise((end, model.trace.hidden_size)) * scales).to(model.device, model.dtype)
-    full = [replace(spec, dtype=model.dtype) for spec in specs]
+    full = [replace(spec, dtype=model.dtype) if isinstance(spec, KVSpec) else spec for spec in specs]
     expected = ReferenceRunner(model, index).forward(inputs, batch, trial_cache(full, 1, platform)).float()
     if not expected.isfinite().all():
         raise NoFastPath("its output is not finite")
@@ -71,10 +71,15 @@ def verify_layer(
     verify(errors.max() if exact else errors.mean(), LAYER_LIMITS[precision])
 
 
+def precision_of(specs: Sequence[CacheSpec], model: MetaModel) -> torch.dtype:
+    """Of a layer that caches these."""
+    return next((spec.dtype for spec in specs if isinstance(spec, KVSpec)), model.dtype)
+
+
 def noise(shape: Sequence[int], seed: int = 0) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def trial_cache(specs: Sequence[CacheSpec], num_blocks: int, platform: Platform) -> list[LayerCache]:
     """Full of NaN, which shows any read of a slot that was not written."""
-    return [spec.allocate(num_blocks, platform.empty).fill(torch.nan) for spec in specs]
+    return [spec.allocate(uniform_size(num_blocks), platform.empty).fill(torch.nan) for spec in specs]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..errors import UnsupportedError
-from .kv_cache import CacheSpec
+from .kv_cache import KVSpec
 
 IMPLEMENTATION = "towline"
 
@@ -35,8 +35,8 @@ class AttentionInputs:
     sinks: Tensor | None = None  # [heads]: a score that joins the softmax and has no value
 
     @property
-    def cache_spec(self) -> CacheSpec:
-        return CacheSpec(self.key.shape[1], self.key.shape[2], self.value.shape[2], self.value.dtype)
+    def cache_spec(self) -> KVSpec:
+        return KVSpec(self.key.shape[1], self.key.shape[2], self.value.shape[2], self.value.dtype, self.window)
 
     def new_output(self) -> Tensor:
         return self.value.new_empty(*self.query.shape[:2], self.value.shape[2])

@@ -44,6 +44,8 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
             outputs += nn.functional.embedding(top_k_index, getattr(module, f"{name}_bias"))
         return outputs.flatten(0, 1)
 
+    if hidden_states.is_meta:  # in a trace, which needs only the shape
+        return hidden_states
     if module.has_gate:
         inner = module._apply_gate(project("gate_up_proj", hidden_states[:, None]))
     else:

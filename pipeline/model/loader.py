@@ -165,6 +165,6 @@ def _is_stack(spec: WeightSpec) -> bool:
 
 
 def _stays_plain(name: str, spec: WeightSpec) -> bool:
-    """Biases and routers are small, and are never rounded."""
+    """Biases, convolutions and routers are small, and are never rounded."""
     is_router = "router" in type(spec.module).__name__.lower() or name.endswith((".gate.weight", ".router.weight"))
-    return is_router or name.endswith("bias") or isinstance(spec.module, nn.Embedding)
+    return is_router or name.endswith("bias") or isinstance(spec.module, nn.Embedding | nn.Conv1d)

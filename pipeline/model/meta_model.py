@@ -18,6 +18,7 @@ from ..errors import UnsupportedError, as_unsupported
 from ..quantization.tensor import Weight
 from . import hf_attention
 from .config_checks import check_config, context_limit
+from .hf_mixers import mixers_of
 from .outer_model import OuterModel, with_scaling
 from .text_model import build_text_model
 from .trace import Trace, trace_model
@@ -180,9 +181,13 @@ def _find_layers(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
 
 
 def _check_modules(model: PreTrainedModel, layers: nn.ModuleList) -> None:
-    if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in layers.modules()):
-        raise UnsupportedError("it carries recurrent or convolutional state from token to token")
-    if "position_ids" not in inspect.signature(model.forward).parameters:
+    mixers = [mixer for layer in layers for mixer in mixers_of(layer)]
+    mixed = {module for mixer in mixers for module in mixer.modules()}
+    if (getattr(model, "_is_stateful", False) and not mixers) or any(
+        isinstance(module, nn.Conv1d) and module not in mixed for module in layers.modules()
+    ):
+        raise UnsupportedError("it keeps recurrent state outside the cache interface of transformers")
+    if "position_ids" not in inspect.signature(model.forward).parameters and not all(map(mixers_of, layers)):
         raise UnsupportedError("it takes no position ids, which packed sequences need")
 
 

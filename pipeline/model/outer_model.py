@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from .hf_attention import Attend, BoundMask, Mask
+from .hf_mixers import Mix, MixerCall, mixing_with
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,13 +26,14 @@ class LayerCall:
     args: tuple[object, ...]
     kwargs: dict[str, object]
 
-    def apply(self, layer: nn.Module, hidden: Tensor, attend: Attend) -> Tensor:
-        """Makes this call on the real layer, with other hidden states, and with `attend` as its attention."""
+    def apply(self, layer: nn.Module, hidden: Tensor, attend: Attend, mix: Mix = MixerCall.run_as_called) -> Tensor:
+        """Makes this call on the real layer, with other hidden states, and with these as its attention and mixers."""
 
         def bind(argument: object) -> object:
             return BoundMask(argument.window, attend) if isinstance(argument, Mask) else argument
 
-        output = layer(hidden, *map(bind, self.args), **{name: bind(value) for name, value in self.kwargs.items()})
+        with mixing_with(layer, mix):
+            output = layer(hidden, *map(bind, self.args), **{name: bind(value) for name, value in self.kwargs.items()})
         result: Tensor = output if isinstance(output, Tensor) else output[0]
         return result
 

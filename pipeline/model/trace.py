@@ -1,6 +1,6 @@
 """Runs a model's forward without its weights, to prove that it can be cut between layers and to see what goes where."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ...comm.cache_size import CacheShape
 from ..errors import UnsupportedError
 from .hf_attention import AttentionInputs, Mask
+from .hf_mixers import MixerCall, MixerState, mixers_of
+from .kv_cache import CacheSpec, KVSpec, shape_of
 from .outer_model import LayerCall, OuterModel
 
 # These take only a type, device or shape from any further tensor.
@@ -26,6 +29,7 @@ _NOT_A_CHAIN = "more than one tensor of hidden states passes between its layers,
 class Trace:
     hidden_size: int
     vocab_size: int
+    cache_shape: CacheShape
     # The weights outside the layers, by what they are needed for.
     embedding_weights: frozenset[str]
     argument_weights: frozenset[str]  # for the layers' other arguments, and so on every stage
@@ -65,29 +69,70 @@ def trace_model(
         raise UnsupportedError(_NOT_A_CHAIN)
     if logits.shape[:-1] != (_ROWS,):
         raise UnsupportedError("it does not give one row of logits for each token")
-    _check_layers(layers, calls)
+    specs = trace_caches(layers, calls)
     _check_arguments(calls, context_limit)
     _check_positions(outer, len(layers), context_limit)
     return Trace(
         hidden_size=calls[0].hidden.shape[-1],
         vocab_size=logits.shape[-1],
+        cache_shape=shape_of([spec for each in specs for spec in each]),
         embedding_weights=flow.sources(calls[0].hidden) - {_IDS},
         argument_weights=flow.sources(arguments),
         head_weights=flow.sources(logits) - {_LAST_OUTPUT},
     )
 
 
-def run_to_attention(layer: nn.Module, call: LayerCall) -> AttentionInputs | None:
-    """What a weightless layer gives its attention, if it calls it. Past that, experts would need real numbers."""
-    seen: list[AttentionInputs] = []
+def trace_caches(layers: Sequence[nn.Module], calls: Sequence[LayerCall]) -> list[list[CacheSpec]]:
+    """What each weightless layer will cache, up to its first call of attention. One layer of each kind is run."""
+    kinds: dict[Hashable, list[CacheSpec]] = {}
+    specs, is_hybrid = [], any(map(mixers_of, layers))
+    for layer, call in zip(layers, calls, strict=True):
+        windows = tuple(leaf.window for leaf in _leaves((call.args, call.kwargs)) if isinstance(leaf, Mask))
+        kind = windows, tuple(map(type, layer.modules())), tuple(weight.shape for weight in layer.parameters())
+        if kind not in kinds:
+            kinds[kind] = _trace_cache(layer, call, windows)
+        if not kinds[kind] and not is_hybrid:  # whose layers may be a bare MLP
+            raise UnsupportedError(f"layer {call.index} does not use the attention interface of transformers")
+        specs.append(kinds[kind])
+    return specs
 
-    def stop(inputs: AttentionInputs) -> Tensor:
-        seen.append(inputs)
-        raise _AttendedError
 
-    with suppress(_AttendedError), _Dataflow():
-        call.apply(layer, call.hidden.to("meta"), stop)
-    return seen[0] if seen else None
+def _trace_cache(layer: nn.Module, call: LayerCall, windows: Sequence[int | None]) -> list[CacheSpec]:
+    specs: list[CacheSpec] = []
+
+    def attend(inputs: AttentionInputs) -> Tensor:
+        specs.append(inputs.cache_spec)
+        if len(specs) > len(mixers_of(layer)):
+            raise _AttendedError
+        return inputs.new_output()
+
+    def mix(mixer: MixerCall) -> Tensor:
+        output = mixer.run(mixer.hidden[None], state := MixerState({}))
+        specs.append(state.spec)
+        _check_mixer(mixer, state)
+        return output[0]
+
+    try:
+        with suppress(_AttendedError), _Dataflow():
+            call.apply(layer, call.hidden.to("meta"), attend, mix)
+    except RuntimeError as error:
+        if "meta tensor" not in str(error).lower():
+            raise
+        # It needs real numbers, so only the self-check can tell. Until then, allow for full keys and values.
+        width = call.hidden.shape[-1]
+        return specs or [KVSpec(1, width, width, call.hidden.dtype, window) for window in windows[:1]]
+    return specs
+
+
+def _check_mixer(mixer: MixerCall, state: MixerState) -> None:
+    """Some start from nothing whenever they are given several rows, which would spoil every chunk but the first."""
+    flow = _Dataflow()
+    labels = {str(name) for name in state.tensors}
+    earlier = MixerState({name: flow.label(tensor.clone(), str(name)) for name, tensor in state.tensors.items()})
+    with flow:
+        output = mixer.run(mixer.hidden[None], earlier)
+    if not labels or labels - flow.sources(output):
+        raise UnsupportedError("its recurrent layers forget their state when a prompt is read in chunks")
 
 
 def _ids() -> Tensor:
@@ -109,21 +154,6 @@ def _find_output_form(outer: OuterModel) -> None:
             if outer.run(_ids(), torch.arange(_ROWS), respond).ndim == 2:
                 return
     raise UnsupportedError(_NOT_A_CHAIN)
-
-
-def _check_layers(layers: Sequence[nn.Module], calls: Sequence[LayerCall]) -> None:
-    """Runs one layer of each kind as far as its attention."""
-    kinds = {tuple(map(type, layer.modules())): (layer, call) for layer, call in zip(layers, calls, strict=True)}
-
-    for layer, call in kinds.values():
-        try:
-            if run_to_attention(layer, call):
-                continue
-        except RuntimeError as error:
-            if "meta tensor" in str(error):  # it needs real numbers sooner, so only the self-check can tell
-                continue
-            raise
-        raise UnsupportedError(f"layer {call.index} does not use the attention interface of transformers")
 
 
 def _check_arguments(calls: Sequence[LayerCall], context_limit: int) -> None:

@@ -49,13 +49,17 @@ class BlockPool:
         """Adds a full block to the prefix cache. It replaces a copy that has fewer prompt logprobs."""
         if self.is_cached(block_hash, num_alternatives):
             return
-        if (replaced := self._block_of.get(block_hash)) is not None:
-            del self._hash_of[replaced]
-            if replaced in self._evictable:
-                del self._evictable[replaced]
-                self._empty.append(replaced)
+        self.evict(block_hash)
         self._block_of[block_hash], self._hash_of[block] = block, block_hash
         self._num_alternatives[block] = num_alternatives
+
+    def evict(self, block_hash: bytes) -> None:
+        """Takes a block out of the prefix cache, if it is there. Its references stay good."""
+        if (block := self._block_of.pop(block_hash, None)) is not None:
+            del self._hash_of[block]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._empty.append(block)
 
     def is_cached(self, block_hash: bytes, num_alternatives: int = UNSCORED) -> bool:
         return block_hash in self._block_of and self._num_alternatives[self._block_of[block_hash]] >= num_alternatives
@@ -71,11 +75,12 @@ class BlockPool:
         """How many blocks would become free if these references were released."""
         return sum(self._ref_counts[block] == count for block, count in Counter(blocks).items())
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], evict_first: bool = False) -> None:
         # Last block first: the end of a prefix is useless without its start, so it should be evicted sooner.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
             if self._ref_counts[block] == 0 and block in self._hash_of:
                 self._evictable[block] = None
+                self._evictable.move_to_end(block, last=not evict_first)
             elif self._ref_counts[block] == 0:
                 self._empty.append(block)

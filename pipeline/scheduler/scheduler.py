@@ -1,8 +1,8 @@
 """Continuous batching with chunked prefill and preemption. It runs on rank 0, with no torch, sockets or clock."""
 
 import itertools
-from dataclasses import dataclass
-from math import ceil
+from collections.abc import Callable
+from math import ceil, inf
 from typing import Protocol
 
 from msgspec import msgpack
@@ -10,20 +10,13 @@ from msgspec import msgpack
 from ...comm.frames import BLOCK_SIZE, NewSequence, Span, Step, StepOutput
 from ...comm.messages import Lease
 from .block_pool import BlockPool
+from .cache_manager import CacheManager, Limits
 from .fair_share import FairShare, Priority
 from .microbatch import MicrobatchPlanner
 from .sequence import Sequence
 
 _PREFILL_ROUND_TRIPS = 8
 _MAX_NEW_SEQUENCE_BYTES = 1 << 20  # in one step, since every stage must decode them before it goes on
-
-
-@dataclass(frozen=True)
-class Limits:
-    num_blocks: int  # in the smallest KV cache of the pipeline
-    max_num_sequences: int  # the batch size: how many decode in one round trip, over all micro-batches
-    chunk_size: int  # prefill tokens in one step
-    num_stages: int
 
 
 class SpeculationHooks(Protocol):
@@ -37,7 +30,7 @@ class SpeculationHooks(Protocol):
 class Scheduler:
     def __init__(self, limits: Limits, speculator: SpeculationHooks | None = None) -> None:
         self.limits = limits
-        self.pool = BlockPool(limits.num_blocks)
+        self.cache = CacheManager(limits)
         self.planner = MicrobatchPlanner(limits.num_stages)
         self.running: list[Sequence] = []  # oldest first
         self.num_prompt_tokens = self.num_cached_tokens = 0  # of the sequences that have started
@@ -55,10 +48,12 @@ class Scheduler:
             if len(state.prompt) + state.max_tokens > self.limits.num_blocks * BLOCK_SIZE:
                 raise ValueError(f"job {lease.job} was leased although it can never fit the KV cache")
             new_sequence = NewSequence(next(self._sequence_ids), lease.job, lease.sampling, state)
-            sequences.append(Sequence(new_sequence, [*state.prompt, *state.generated]))
+            sequences.append(Sequence(new_sequence, [*state.prompt, *state.generated], self.cache))
         if sequences:
+            for before, sequence in zip([None, *sequences], sequences, strict=False):
+                sequence.announce(before)
             self._sequences |= {sequence.id: sequence for sequence in sequences}
-            self._policy.add(lease.job, sequences, lease.interactive, lease.bulk, sequences[0].num_uncached(self.pool))
+            self._policy.add(lease.job, sequences, lease.interactive, lease.bulk, sequences[0].num_uncached())
 
     def drop(self, job: str) -> None:
         """Cancels what is left of a job. Its blocks are free at once, since later steps cannot overtake its own."""
@@ -79,8 +74,8 @@ class Scheduler:
         new_sequences: list[NewSequence] = []
         self._admit(preempt=True)
         budget = self._prefill_budget() if self._policy.next_to_prefill() else 0
-        spans = [sequence.advance(1, self.pool) for sequence in self._allocate_step(budget)]
-        if budget:
+        spans = [sequence.advance(1) for sequence in self._allocate_step(budget)]
+        if (budget := budget - sum(span.end - span.start - 1 for span in spans)) > 0:
             spans += self._schedule_prefill(budget, new_sequences)
         if self._speculator:
             spans = self._speculator.add_drafts(spans, self)
@@ -92,7 +87,10 @@ class Scheduler:
             sequence = self._sequences[span.sequence]
             tokens += sequence.tokens[span.start : span.end - len(span.drafts)] + span.drafts
             sequence.last_step = number
+            sequence.end_step()
             self.num_drafts += len(span.drafts)
+        if self.cache.states:
+            self.cache.states.end_step()
         cancelled_jobs, self._cancelled_jobs = self._cancelled_jobs, []
         self.planner.in_flight.append((len(tokens), sum(1 + len(span.drafts) for span in spans)))
         return Step(number, spans, new_sequences, cancelled_jobs), tokens
@@ -106,7 +104,7 @@ class Scheduler:
             if sample.token is None:
                 self._remove(sequence)
                 continue
-            self.num_accepted_drafts += sequence.add_sample(sample.token, self.pool)
+            self.num_accepted_drafts += sequence.add_sample(sample.token)
             if self._speculator:
                 self._speculator.record_sample(sequence)
 
@@ -129,13 +127,14 @@ class Scheduler:
             victim = None
             if len(self.running) >= self.limits.max_num_sequences:
                 lowest, least_urgent = self._least_urgent()
-                victim = least_urgent if lowest > priority and not lowest.guaranteed else None
-                may_start = preempt if victim else priority.guaranteed
+                has_state = len(self.running) < (self.limits.max_running or inf)
+                victim = least_urgent if lowest > priority and not (lowest.guaranteed and has_state) else None
+                may_start = preempt if victim else priority.guaranteed and has_state
                 if not may_start:
                     return
-            sequence.reuse_cached_prefix(self.pool)
-            if not self._fits(sequence, priority):
-                sequence.release_blocks(self.pool)
+            sequence.acquire()
+            if not self._fits(sequence, priority, victim):
+                sequence.release()
                 if not priority.long:
                     return
                 blocked = True
@@ -145,19 +144,33 @@ class Scheduler:
             if victim:
                 self._preempt(victim)
 
-    def _fits(self, sequence: Sequence, priority: Priority) -> bool:
-        """Whether there will be blocks for all its known tokens, if need be by preempting less urgent sequences."""
+    def _fits(self, sequence: Sequence, priority: Priority, victim: Sequence | None) -> bool:
+        """Whether it has a slot for its state, and there will be blocks for all its known tokens."""
+        cache = self.cache
+        if cache.states and cache.states.num_spare + (victim is not None) < 0:
+            return False
+        if cache.windows and not self._has_blocks(sequence, priority, cache.windows, _window_blocks):
+            return False
+        return self._has_blocks(sequence, priority, cache.blocks, lambda each: each.block_table)
+
+    def _has_blocks(
+        self, sequence: Sequence, priority: Priority, pool: BlockPool, held: Callable[[Sequence], list[int]]
+    ) -> bool:
+        """If need be, by preempting less urgent sequences."""
+        most = self.limits.max_window_blocks if pool is self.cache.windows else pool.num_blocks
+
+        def num_missing(each: Sequence) -> int:
+            return min(each.num_missing_blocks(len(each.tokens) + len(each.drafts)), most - len(held(each)))
 
         def num_needed(others: list[Sequence]) -> int:
-            own, *theirs = (s.num_missing_blocks(len(s.tokens) + len(s.drafts)) for s in (sequence, *others))
             # A spare block for each of the others, or the newcomer would be preempted at once.
-            return own + sum(max(0, num_missing) + 1 for num_missing in theirs)
+            return num_missing(sequence) + sum(max(0, num_missing(other)) + 1 for other in others)
 
-        if num_needed(self.running) <= self.pool.num_free:
+        if num_needed(self.running) <= pool.num_free:
             return True
         running = list(self._policy.running())
-        num_freed = self.pool.num_freed_by(block for p, other in running if p > priority for block in other.block_table)
-        return num_needed([other for p, other in running if p <= priority]) <= self.pool.num_free + num_freed
+        num_freed = pool.num_freed_by(block for p, other in running if p > priority for block in held(other))
+        return num_needed([other for p, other in running if p <= priority]) <= pool.num_free + num_freed
 
     def _prefill_budget(self) -> int:
         """A large step among small ones leaves stages idle, so the backlog is spread over several round trips."""
@@ -170,7 +183,7 @@ class Scheduler:
         for sequence in itertools.islice(waiting, max(0, limits.max_num_sequences - len(self.running))):
             if backlog >= num_steps * limits.chunk_size:
                 break
-            backlog += sequence.num_uncached(self.pool)
+            backlog += sequence.num_uncached()
         # A still smaller chunk would spend more on reading the weights than on its tokens.
         return min(limits.chunk_size, max(limits.chunk_size // 4, ceil(backlog / num_steps)))
 
@@ -181,7 +194,7 @@ class Scheduler:
         """
         while True:
             while sequence := self._policy.next_to_prefill():
-                sequence.reuse_cached_prefix(self.pool)
+                sequence.reuse_cached_prefix()
                 if self._allocate(sequence, min(sequence.num_uncomputed, prefill_budget)):
                     break
             chosen = self._choose_decodes()
@@ -202,7 +215,11 @@ class Scheduler:
         # Beside prefill chunks fewer steps fit the ring, so each must carry more.
         size = ceil(num_decodes / min(self.planner.num_microbatches(num_decodes), self.planner.max_in_flight))
         ready = [sequence for sequence in self.running if sequence.num_uncomputed == 1 and sequence.started]
-        chosen = set(sorted(ready, key=lambda sequence: sequence.last_step)[:size])
+        longest_waiting = sorted(ready, key=lambda sequence: sequence.last_step)[:size]
+        # Replayed rows come out of the prefill budget.
+        replayed = itertools.accumulate(sequence.num_replayed for sequence in longest_waiting)
+        within = (each for each, rows in zip(longest_waiting, replayed, strict=True) if rows <= self.limits.chunk_size)
+        chosen = {*longest_waiting[:1], *within}
         return [sequence for sequence in ready if sequence in chosen]
 
     def _schedule_prefill(self, budget: int, new_sequences: list[NewSequence]) -> list[Span]:
@@ -210,11 +227,11 @@ class Scheduler:
         spans: list[Span] = []
         num_bytes = 0
         while budget > 0 and num_bytes < _MAX_NEW_SEQUENCE_BYTES and (sequence := self._policy.next_to_prefill()):
-            sequence.reuse_cached_prefix(self.pool)
+            sequence.reuse_cached_prefix()
             num_tokens = min(sequence.num_uncomputed, budget)
-            if sequence.num_missing_blocks(end := sequence.num_computed + num_tokens) > self.pool.num_free:
+            if sequence.num_missing_blocks(end := sequence.num_computed + num_tokens) > self.cache.num_free:
                 break
-            sequence.allocate_blocks(end, self.pool)
+            sequence.allocate_blocks(end)
             if not sequence.started:
                 prompt_length = len(sequence.new_sequence.state.prompt)
                 self.num_prompt_tokens += prompt_length
@@ -222,7 +239,7 @@ class Scheduler:
                 new_sequences.append(sequence.new_sequence)
                 num_bytes += len(msgpack.encode(sequence.new_sequence))
                 sequence.started = True
-            spans.append(sequence.advance(num_tokens, self.pool))
+            spans.append(sequence.advance(num_tokens))
             self._policy.jobs[sequence.job].num_prefilled += num_tokens
             if budget := budget - num_tokens:
                 self._admit(preempt=False)
@@ -235,12 +252,12 @@ class Scheduler:
         A long prompt takes blocks only chunk by chunk, so until its end it leaves room for short ones.
         """
         end = sequence.num_computed + num_tokens
-        while sequence.num_missing_blocks(end) > self.pool.num_free:
+        while sequence.num_missing_blocks(end) > self.cache.num_free:
             _, victim = self._least_urgent()
             self._preempt(victim)
             if victim is sequence:
                 return False
-        sequence.allocate_blocks(end, self.pool)
+        sequence.allocate_blocks(end)
         return True
 
     def _least_urgent(self) -> tuple[Priority, Sequence]:
@@ -252,15 +269,20 @@ class Scheduler:
         job.running.remove(sequence)
         job.waiting.appendleft(sequence)
         self.running.remove(sequence)
-        sequence.release_blocks(self.pool)
+        sequence.release()
 
     def _remove(self, sequence: Sequence) -> None:
         job = self._policy.jobs[sequence.job]
         if sequence in job.running:
             self._preempt(sequence)
         job.waiting.remove(sequence)
+        sequence.withdraw()
         if not job.running and not job.waiting:
             del self._policy.jobs[job.id]
         del self._sequences[sequence.id]
         if self._speculator:
             self._speculator.forget(sequence)
+
+
+def _window_blocks(sequence: Sequence) -> list[int]:
+    return sequence.window.blocks if sequence.window else []

@@ -5,14 +5,16 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
-from ...comm.frames import BLOCK_SIZE, NewSequence, Span, StepLatency
+from ...comm.frames import BLOCK_SIZE, NewSequence, Span, StateSlot, StepLatency
 from ...comm.messages import ModelMetadata
 from ..backends.ops import indices
 from ..backends.registry import create_platform
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import ModelError
+from ..model.meta_model import build_meta_model
 from ..model.metadata import load_metadata
 from ..model.sources import stored_quantization
 from ..sampling.sampler import SampleRequest, sample
@@ -23,12 +25,14 @@ from ..stage import Progress, Stage, StageOptions, load_stage
 _CACHE_TOKENS = 16384  # drafts pay only for a few sequences at once; any that do not fit go without
 _BATCH_SIZE = 32
 _NUM_TRIALS = 3
+_MAX_CHECKPOINTS = 4  # of one sequence's recurrent state
 
 
 @dataclass
 class _Context:
     num_computed: int = 0
     block_table: list[int] = field(default_factory=list)
+    checkpoints: list[StateSlot] = field(default_factory=list)  # to go back to, if it has recurrent layers
 
 
 class DraftModel:
@@ -40,6 +44,8 @@ class DraftModel:
         self._chunk = stage.platform.draft_chunk_size
         self._served, self._own = served, own
         self._pool = BlockPool(stage.num_blocks)
+        num_states = stage.cache_shape.size(stage.num_blocks * BLOCK_SIZE).num_states
+        self._states = BlockPool(num_states) if num_states else None
         self._contexts: dict[int, _Context] = {}
         self._trials = trials
         self._reset_latency()
@@ -51,18 +57,21 @@ class DraftModel:
     def num_uncomputed(self, sequence: int, length: int) -> int | None:
         """How many of a sequence's first `length` tokens are not in its KV cache. None if they cannot fit."""
         context = self._contexts.get(sequence, _Context())
+        if self._states and not (context.checkpoints or self._states.num_free):
+            return None
         capacity = min(self._own.context_limit, (len(context.block_table) + self._pool.num_free) * BLOCK_SIZE)
         return length - context.num_computed if length <= capacity else None
 
-    def propose(self, contexts: list[tuple[NewSequence, list[int]]]) -> dict[int, tuple[int, float]]:
-        """One forward pass. Gives the next token and a confidence, for each sequence that it computed to the end."""
+    def propose(self, contexts: list[tuple[NewSequence, list[int], list[int]]]) -> dict[int, tuple[int, float]]:
+        """One pass over known and proposed tokens. Gives the next and a confidence, where it reached the end."""
         started = time.perf_counter()
         spans: list[Span] = []
         ids: list[int] = []
         requests: dict[int, tuple[int, SampleRequest]] = {}  # by sequence, with the row
-        for new, tokens in contexts:
+        for new, known, proposed in contexts:
+            tokens = known + proposed
             if num_tokens := min(self.num_uncomputed(new.sequence, len(tokens)) or 0, self._chunk - len(ids)):
-                spans.append(span := self._advance(new.sequence, num_tokens, len(tokens)))
+                spans.append(span := self._advance(new.sequence, num_tokens, len(tokens), len(known)))
                 # Vocabularies may be padded differently. No text has the padding's ids, but a sample can.
                 ids += [min(token, self._own.vocab_size - 1) for token in tokens[span.start : span.end]]
                 if span.end == len(tokens):
@@ -79,6 +88,9 @@ class DraftModel:
         """Forgets all but a sequence's first `length` tokens."""
         if context := self._contexts.get(sequence):
             context.num_computed = min(context.num_computed, length)
+            if self._states:
+                self._keep(context, [each for each in context.checkpoints if each.position <= length])
+                context.num_computed = context.checkpoints[-1].position if context.checkpoints else 0
             if length == 0:
                 self._pool.release(self._contexts.pop(sequence).block_table)
             if not self._contexts:
@@ -90,12 +102,28 @@ class DraftModel:
         for num_rows, seconds in [*self._trials.items()] * _NUM_TRIALS:
             self._latency.add(num_rows, seconds)
 
-    def _advance(self, sequence: int, num_tokens: int, length: int) -> Span:
+    def _advance(self, sequence: int, num_tokens: int, length: int, num_known: int) -> Span:
         """Allocates blocks for all `length` tokens, so that a prefill that has begun can always be finished."""
         context = self._contexts.setdefault(sequence, _Context())
         context.block_table += [self._pool.allocate() for _ in range(num_blocks_for(length) - len(context.block_table))]
         end = context.num_computed = context.num_computed + num_tokens
-        return Span(sequence, end - num_tokens, end, context.block_table[: num_blocks_for(end)])
+        span = Span(sequence, end - num_tokens, end, context.block_table[: num_blocks_for(end)])
+        if not self._states:
+            return span
+        # No truncation goes back past the known tokens, so among them only the latest checkpoint is of use.
+        num_settled = sum(each.position <= num_known for each in context.checkpoints)
+        self._keep(context, held := context.checkpoints[max(0, num_settled - 1) :])
+        state = held[-1].slot if held else None
+        if held and (end <= num_known or len(held) == _MAX_CHECKPOINTS or not self._states.num_free):
+            held[-1] = StateSlot(end, held[-1].slot)
+        else:
+            held.append(StateSlot(end, self._states.allocate()))
+        return structs.replace(span, state=state, checkpoints=held[-1:])
+
+    def _keep(self, context: _Context, checkpoints: list[StateSlot]) -> None:
+        assert self._states is not None
+        self._states.release([each.slot for each in context.checkpoints if each not in checkpoints])
+        context.checkpoints = checkpoints
 
     @torch.inference_mode()
     def _sample(self, hidden: Tensor, rows: list[tuple[int, SampleRequest]]) -> list[tuple[int, float]]:
@@ -143,6 +171,8 @@ def load_draft_model(
     chunk_size = create_platform(options.device).draft_chunk_size
     options = draft_options(checkpoint, options)
     sized = replace(options, cache_tokens=_CACHE_TOKENS, batch_size=_BATCH_SIZE, chunk_size=chunk_size)
+    # Its windows keep every token, since it has no scheduler to slide them.
+    sized = replace(sized, cache_shape=structs.replace(build_meta_model(checkpoint).trace.cache_shape, window=0))
     stage = load_stage(checkpoint, (0, own.num_layers), sized, progress)
     sizes = 1, min(chunk_size, own.context_limit)
     trials = {size: min(_time_pass(stage, size) for _ in range(_NUM_TRIALS)) for size in sizes}

@@ -28,7 +28,7 @@ class Drafter(Protocol):
     @property
     def latency(self) -> StepLatency: ...
     def num_uncomputed(self, sequence: int, length: int) -> int | None: ...
-    def propose(self, contexts: list[tuple[NewSequence, list[int]]]) -> dict[int, tuple[int, float]]: ...
+    def propose(self, contexts: list[tuple[NewSequence, list[int], list[int]]]) -> dict[int, tuple[int, float]]: ...
     def truncate(self, sequence: int, length: int) -> None: ...
 
 
@@ -128,7 +128,7 @@ class Speculator:
         batch = [chain for chain in delayed or chains if _needs_model(chain, drafter)]
         if not batch or not _pass_pays(batch, len(delayed), costs, drafter):
             return False
-        found = drafter.propose([(c.sequence.new_sequence, c.sequence.tokens + c.proposed()) for c in batch])
+        found = drafter.propose([(c.sequence.new_sequence, c.sequence.tokens, c.proposed()) for c in batch])
         for sequence, (token, confidence) in found.items():
             self._chains[sequence].add_model_proposal(token, confidence)
         self._may_delay_step = bool(found) or not delayed  # a long context is prefilled between steps, not before one
@@ -146,7 +146,7 @@ class Speculator:
             return spans
         span_of = {span.sequence: span for span in spans}
         budget = scheduler.limits.chunk_size + scheduler.limits.max_num_sequences - sum(s.end - s.start for s in spans)
-        spare_blocks = scheduler.pool.num_free - len(scheduler.running)  # drafts never take a sequence's next block
+        spare_blocks = scheduler.cache.num_free - len(scheduler.running)  # drafts never take a sequence's next block
         chosen: dict[Sequence, list[int]] = {}
         total_gain = 0.0
         for sequence in decodes:
@@ -164,7 +164,8 @@ class Speculator:
         if not spans and total_gain < costs.extra_work_cost(costs.bottleneck.seconds(num_drafts, num_drafts)):
             return spans
         for sequence, drafts in chosen.items():
-            span_of[sequence.id] = sequence.add_drafts(drafts, span_of.get(sequence.id), scheduler.pool)
+            if scheduler.cache.can_draft:
+                span_of[sequence.id] = sequence.add_drafts(drafts, span_of.get(sequence.id))
         return list(span_of.values())
 
     def record_sample(self, sequence: Sequence) -> None:

@@ -55,7 +55,7 @@ class ShardedStage:
         others = executor.connect(tick)
         self.local, self.executor = local, executor
         self.layers, self.platform, self.hidden_size = local.layers, local.platform, local.hidden_size
-        self.logits = local.logits
+        self.logits, self.cache_shape = local.logits, local.cache_shape
         self.num_blocks = min(local.num_blocks, *(other.num_blocks for other in others))
         self.min_free_memory = min(other.free_memory for other in others)
         notes = [*local.slow_paths, *(note for other in others for note in other.slow_paths)]

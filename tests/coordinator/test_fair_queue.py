@@ -19,7 +19,7 @@ from towline.coordinator.protocol.job_spec import make_spec
 from towline.coordinator.protocol.model import RegisteredModel
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
-from towline.pipeline.scheduler.scheduler import Limits
+from towline.pipeline.scheduler.cache_manager import Limits
 
 FEW_LAPS = 6
 CACHE_TOKENS = 32_768

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.nodes import GB, make_links, make_node, scattered_cluster
+from towline.comm.cache_size import CacheCost
 from towline.comm.messages import Link
 from towline.coordinator.placement import Infeasible, Layout, cost_of, find_layout, search
 
@@ -59,7 +60,7 @@ def small_cluster(seed, even, pins):
         "embedding_bytes": 12,
         "head_bytes": 12,
         "tied_bytes": generator.choice([0, 12]),
-        "kv_bytes_per_token": 1,
+        "layer_caches": [CacheCost(1)] * count,
         "score_bytes": 1,
         "min_cache_tokens": 2,
         "head": generator.choice([0, 0.5, 3]),

@@ -16,7 +16,7 @@ from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.model.metadata import read_metadata
 from towline.pipeline.sampling.grammar import Grammar, GrammarCompiler
 from towline.pipeline.sampling.output_processor import BUDGET_SECONDS, OutputProcessor
-from towline.pipeline.scheduler.scheduler import Limits
+from towline.pipeline.scheduler.cache_manager import Limits
 from towline.pipeline.spec_decode.speculator import Speculator
 
 ENUM = json.dumps({"enum": [f"v{number}" for number in range(14_000)]})

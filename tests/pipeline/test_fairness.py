@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.counting_ring import CountingRing
 from towline.comm.frames import BLOCK_SIZE
 from towline.comm.messages import Lease, SamplingParams, SequenceState
-from towline.pipeline.scheduler.scheduler import Limits
+from towline.pipeline.scheduler.cache_manager import Limits
 
 FEW_ROUND_TRIPS = 5
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from towline.comm.frames import BLOCK_SIZE, Sample, StepOutput
 from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.pipeline.scheduler.block_pool import num_blocks_for
-from towline.pipeline.scheduler.scheduler import Limits, Scheduler
+from towline.pipeline.scheduler.cache_manager import Limits
+from towline.pipeline.scheduler.scheduler import Scheduler
 
 
 def lease(job, *prompts, max_tokens=4, bulk=False, interactive=False, **settings):
@@ -134,7 +135,7 @@ def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
     ring.drain(late)
     expected = [(each.job, state.index) for each in leases if each.job not in dropped for state in each.sequences]
     assert sorted(end for end in ring.ended if end[0] not in dropped) == expected
-    assert ring.scheduler.pool.num_free == blocks
+    assert ring.scheduler.cache.blocks.num_free == blocks
 
 
 def computed(ring):
@@ -174,7 +175,7 @@ def test_a_prefix_is_shared_for_scoring_only_once_it_has_been_scored():
         ring.drain()
         work.append(computed(ring))
     assert work == [163, 163, 3, 163, 3, 3]
-    assert ring.scheduler.pool.num_free == 100
+    assert ring.scheduler.cache.blocks.num_free == 100
 
 
 def test_decodes_are_spread_evenly_over_the_steps_in_flight():

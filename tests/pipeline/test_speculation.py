@@ -18,7 +18,8 @@ from towline.pipeline.sampling.grammar import Grammar
 from towline.pipeline.sampling.output_processor import OutputProcessor
 from towline.pipeline.sampling.sampler import SampleRequest, sample
 from towline.pipeline.scheduler.block_pool import num_blocks_for
-from towline.pipeline.scheduler.scheduler import Limits, Scheduler
+from towline.pipeline.scheduler.cache_manager import Limits
+from towline.pipeline.scheduler.scheduler import Scheduler
 from towline.pipeline.spec_decode.ngram import NgramProposer
 from towline.pipeline.spec_decode.speculator import MAX_SPAN_ROWS, Speculator
 
@@ -56,7 +57,8 @@ class Drafter:
 
     def propose(self, contexts):
         found = {}
-        for new, tokens in contexts:
+        for new, known, proposed in contexts:
+            tokens = known + proposed
             computed = self.computed.get(new.sequence, [])
             assert len(computed) < len(tokens) and tokens[: len(computed)] == computed, (
                 "it was not told of a rejected proposal"
@@ -116,7 +118,7 @@ class Ring:
     def drain(self):
         for _ in range(50_000):
             if not (self.start() or any(map(self.move, range(self._limits.num_stages)))):
-                assert self.scheduler.pool.num_free == self._limits.num_blocks
+                assert self.scheduler.cache.blocks.num_free == self._limits.num_blocks
                 return
         pytest.fail("the scheduler makes no headway")
 

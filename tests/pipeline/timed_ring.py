@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from towline.comm.frames import Sample, StepLatency, StepOutput, Timing
 from towline.comm.messages import Lease, SamplingParams, SequenceState
-from towline.pipeline.scheduler.scheduler import Limits, Scheduler
+from towline.pipeline.scheduler.cache_manager import Limits
+from towline.pipeline.scheduler.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,8 @@ class TimedDrafter:
 
     def propose(self, contexts):
         found, rows = {}, 0
-        for new, tokens in contexts:
+        for new, known, proposed in contexts:
+            tokens = known + proposed
             count = min(self.num_uncomputed(new.sequence, len(tokens)), 32 - rows)
             self._num_computed[new.sequence] = self._num_computed.get(new.sequence, 0) + count
             rows += count

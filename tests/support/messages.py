@@ -1,5 +1,6 @@
 """Invented models and workers, for tests that need no weights."""
 
+from towline.comm.cache_size import CacheCost
 from towline.comm.messages import ModelMetadata, Profile, WorkerInfo
 
 
@@ -28,14 +29,14 @@ def make_profile(**changes):
         "embedding_bytes": 0,
         "head_bytes": 0,
         "tied_bytes": 0,
-        "kv_bytes_per_token": 1000,
         "score_bytes": 0,
         "min_cache_tokens": 128,
         "layer_seconds": 0.01,
         "head_seconds": 0.0,
         "step_bytes": 1000,
     }
-    return Profile(**(fields | changes))
+    fields |= changes
+    return Profile(**{"layer_caches": [CacheCost(1000)] * len(fields["layer_bytes"])} | fields)
 
 
 def make_worker(id, **changes):

@@ -3,6 +3,7 @@
 import math
 import random
 
+from towline.comm.cache_size import CacheCost
 from towline.comm.messages import Link, Profile
 from towline.coordinator.placement import Node
 
@@ -15,7 +16,6 @@ _LLAMA = {
     "embedding_bytes": 1_050_673_152,
     "head_bytes": 1_050_681_344,
     "tied_bytes": 0,
-    "kv_bytes_per_token": 4096,
     "score_bytes": 8361,
     "min_cache_tokens": 4096,
     "step_bytes": 262_144,
@@ -24,7 +24,9 @@ _LLAMA = {
 
 def make_node(id, seconds=0.01, *, head=0.0, held=None, pinned=None, **changes):
     """`seconds` are a layer's, and `head` is in layers."""
-    profile = Profile(**_LLAMA | changes, layer_seconds=seconds, head_seconds=head * seconds)
+    fields = _LLAMA | changes
+    caches = {"layer_caches": [CacheCost(4096)] * len(fields["layer_bytes"])}
+    profile = Profile(**caches | fields, layer_seconds=seconds, head_seconds=head * seconds)
     return Node(id, profile, held, pinned)
 
 

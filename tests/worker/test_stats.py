@@ -5,7 +5,8 @@ import torch
 
 from towline.comm.messages import Counters, Lease, SamplingParams, SequenceState
 from towline.pipeline.backends.registry import create_platform
-from towline.pipeline.scheduler.scheduler import Limits, Scheduler
+from towline.pipeline.scheduler.cache_manager import Limits
+from towline.pipeline.scheduler.scheduler import Scheduler
 from towline.worker.stats import StatsMonitor
 
 

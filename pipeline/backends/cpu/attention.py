@@ -11,15 +11,16 @@ result does not depend on how its prompt was chunked.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ....comm.frames import BLOCK_SIZE, Span
+from ....comm.frames import BLOCK_SIZE
 from ...model.hf_attention import AttentionInputs
+from ...model.kv_cache import Batch
 from ...slow_paths import NoFastPath
 from .jit.compiler import Call, Partition, Slot
 from .jit.functions import divide_up, exp, fma, fold, maximum, minimum, tanh, total, zeros
@@ -74,7 +75,8 @@ class Attention:
 class AttentionMetadata:
     """A step's spans as one record for each row. Kernels trust it, so it checks every block number."""
 
-    def __init__(self, spans: Sequence[Span], num_blocks: int) -> None:
+    def __init__(self, batch: Batch, num_blocks: int) -> None:
+        spans = batch.spans
         self._block_tables = np.fromiter(chain.from_iterable(span.block_table for span in spans), np.int64)
         if self._block_tables.view(np.uint64).max(initial=0) >= num_blocks:
             raise ValueError(f"a step names a block outside the cache, which has {num_blocks}")
@@ -89,15 +91,15 @@ class AttentionMetadata:
             address += len(span.block_table) * self._block_tables.itemsize
         self.records = torch.from_numpy(np.array(records, np.int64).reshape(-1, ROW_WORDS))
 
-    def passes(self, max_rows: int) -> list[slice]:
-        """Cut the rows into even pieces of at most `max_rows`, never inside a run."""
-        rows = len(self.records)
-        if rows <= max_rows:
-            return [slice(0, rows)]
-        count = -(-rows // (max_rows - RUN))
-        starts = self.records[:, _RUN].nonzero().flatten().numpy()
-        cuts = starts[np.searchsorted(starts, np.arange(count) * rows // count, side="right") - 1].tolist()
-        return [slice(start, stop) for start, stop in zip(cuts, [*cuts[1:], rows], strict=True)]
+
+def passes(batch: Batch, max_rows: int) -> list[slice]:
+    """Cuts the rows into even pieces of at most `max_rows`, never inside a run."""
+    if (rows := batch.num_rows) <= max_rows:
+        return [slice(0, rows)]
+    count, ends = -(-rows // (max_rows - RUN)), accumulate((span.end - span.start for span in batch.spans), initial=0)
+    starts = np.array([start for first, end in pairwise(ends) for start in range(first, end, RUN)])
+    cuts = starts[np.searchsorted(starts, np.arange(count) * rows // count, side="right") - 1].tolist()
+    return [slice(start, stop) for start, stop in zip(cuts, [*cuts[1:], rows], strict=True)]
 
 
 class _RowMetadata:

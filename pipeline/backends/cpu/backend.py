@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import ModelError
-from ...model.kv_cache import CacheSpec
+from ...model.kv_cache import CacheSpec, KVSpec
 from ...model.meta_model import MetaModel
 from ...slow_paths import SlowPaths
 from ..base import Backend, BuiltRunner, LayerSpecs, Platform, Runner
@@ -108,4 +108,4 @@ class CpuBackend(Backend):
     def _native_spec(self, spec: CacheSpec) -> CacheSpec:
         """Where activations are rounded anyway, a float32 cache would only be more for a step to read."""
         is_rounded = self.linear_method.rounds_inputs or self.quantization == "int8"
-        return replace(spec, dtype=torch.float16) if is_rounded else spec
+        return replace(spec, dtype=torch.float16) if is_rounded and isinstance(spec, KVSpec) else spec

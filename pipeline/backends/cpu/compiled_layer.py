@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
 from typing import Any
@@ -10,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....comm.frames import BLOCK_SIZE, Span
-from ...model.kv_cache import LayerCache
-from .attention import ROW_WORDS, AttentionMetadata, Heads, attention_calls
+from ...model.kv_cache import Batch, KVCache, LayerCache, kv_caches
+from .attention import ROW_WORDS, AttentionMetadata, Heads, attention_calls, passes
 from .jit.compiler import Call, Program
 from .jit.target import Target
 from .matmul import Routing, Rows, dense_table, multiply_call, pack_call, sort_call
@@ -32,27 +32,29 @@ class CompiledLayers:
     ) -> None:
         """`widths` are those of a row's hidden states and of its arguments."""
         self._graphs, self._target = graphs, target
-        self._cache = [(each.keys, each.values) for each in cache]
-        self._num_blocks = min(len(each.keys) for each in cache) // BLOCK_SIZE
+        # Copies, because the runner frees this object once nothing else refers to the first cache.
+        self._cache = [replace(each) for each in kv_caches(cache)]
+        self._kinds = {each.is_windowed: each for each in self._cache}
         self._calls_host = any(isinstance(step, HostCall) for graph in graphs for step in graph.steps)
         self._widths = widths
         self._bind(_PASS_ROWS)
 
-    def forward(self, spans: Sequence[Span], hidden: Tensor, arguments: Tensor) -> Tensor:
+    def forward(self, batch: Batch, hidden: Tensor, arguments: Tensor) -> Tensor:
         """Each tensor has a row for every position of the spans."""
-        metadata = AttentionMetadata(spans, self._num_blocks)
-        if len(metadata.records) != len(hidden):
-            raise ValueError(
-                f"the spans cover {len(metadata.records)} rows, but there are {len(hidden)} of activations"
-            )
+        metadata = {
+            key: AttentionMetadata(batch.as_seen_by(each), each.num_blocks) for key, each in self._kinds.items()
+        }
+        if batch.num_rows != len(hidden):
+            raise ValueError(f"the spans cover {batch.num_rows} rows, but there are {len(hidden)} of activations")
         # An all-reduce gets all of a step's rows at once, because another shard's layer may not be compiled.
         if self._calls_host and len(hidden) > len(self._frames):
             self._bind(len(hidden))
         out = torch.empty_like(hidden)
-        for piece in metadata.passes(len(self._frames)):
+        for piece in passes(batch, len(self._frames)):
             rows = piece.stop - piece.start
             self._hidden[:rows], self._arguments[:rows] = hidden[piece], arguments[piece]
-            self._records[:rows] = metadata.records[piece]
+            for kind, records in self._records.items():
+                records[:rows] = metadata[kind].records[piece]
             for work in self._work:
                 work(rows)
             out[piece] = self._hidden[:rows]
@@ -65,7 +67,7 @@ class CompiledLayers:
         self._frames = empty_in_pages((rows, (max(size for _, size in layouts) // _LINE | 1) * _LINE), torch.float32)
         self._hidden = self._frames[:, : self._widths[0]]
         self._arguments = self._frames[:, layouts[0][0][ARGUMENTS] :][:, : self._widths[1]]
-        self._records = torch.empty(rows, ROW_WORDS, dtype=torch.int64)
+        self._records = {kind: torch.empty(rows, ROW_WORDS, dtype=torch.int64) for kind in self._kinds}
         most_pairs = rows * max((step.top_k for step in products), default=0)
         self._dense = dense_table(most_pairs)
         most_experts = max((len(step.matrix.weights.data) for step in products), default=0)
@@ -84,7 +86,7 @@ class CompiledLayers:
             self._work += [Program(run, self._target).run] if is_native else run
 
     def _calls(
-        self, graph: RowGraph, starts: np.ndarray, caches: Iterator[tuple[Tensor, Tensor]]
+        self, graph: RowGraph, starts: np.ndarray, caches: Iterator[KVCache]
     ) -> Iterator[Call | Callable[[int], None]]:
         def relocated(addresses: Any) -> Any:
             return starts[addresses >> BUFFER_SHIFT] + (addresses & (1 << BUFFER_SHIFT) - 1)
@@ -114,7 +116,9 @@ class CompiledLayers:
                     yield multiply_call(weights, routing, self._tiles, results)
                 case Attend(attention, heads, out):
                     places = [Heads(columns(each), stride) for each in (*heads, out)]
-                    yield from attention_calls(attention, self._records, next(caches), places)
+                    own = next(caches)
+                    records = self._records[own.is_windowed]
+                    yield from attention_calls(attention, records, (own.keys, own.values), places)
                 case HostCall(function, source, width, out):
                     yield partial(_call_host, function, columns(source)[:, :width], columns(out)[:, :width])
 

@@ -70,9 +70,9 @@ class CpuPlatform(Platform):
         with contextlib.suppress(AttributeError):  # only glibc has it, and keeps what loading freed until it is called
             ctypes.CDLL(None).malloc_trim(0)
 
-    def max_cache_tokens(self, bytes_per_token: int, layer_share: float, run_largest_step: Callable[[], int]) -> int:
+    def cache_budget(self, layer_share: float, run_largest_step: Callable[[], None]) -> int:
         budget = int(self.free_memory() * max(_CACHE_SHARE * layer_share, _MIN_CACHE_SHARE))
-        return budget // (self.num_shards * bytes_per_token)  # all the shards draw on this host's memory
+        return budget // self.num_shards  # all the shards draw on this host's memory
 
 
 def free_host_memory() -> int:

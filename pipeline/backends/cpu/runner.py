@@ -1,20 +1,21 @@
 """The CPU backend's runners: one for compiled layers, and one for layers that run their own Python."""
 
 from collections.abc import Sequence
+from functools import cache as memoize
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ....comm.frames import BLOCK_SIZE
 from ...model.hf_attention import AttentionInputs
-from ...model.kv_cache import Batch, LayerCache
+from ...model.kv_cache import Batch, KVCache, LayerCache, kv_caches
 from ...model.meta_model import MetaModel
 from ...model.outer_model import LayerCall
 from ...slow_paths import NoFastPath
 from ..base import Runner
 from ..reference.backend import ReferenceRunner
+from ..reference.recurrent import Mixing
 from .attention import Attention, AttentionMetadata, Heads, attention_calls
 from .compiled_layer import CompiledLayers
 from .jit.compiler import Program, Slot
@@ -77,14 +78,14 @@ class CompiledRunner:
 
     def __init__(self, model: MetaModel, graphs: Sequence[RowGraph], positions: PositionTable, target: Target) -> None:
         self._model, self._graphs, self._positions, self._target = model, graphs, positions, target
-        self._bound: WeakKeyDictionary[LayerCache, CompiledLayers] = WeakKeyDictionary()  # each is freed with its cache
+        self._bound: WeakKeyDictionary[object, CompiledLayers] = WeakKeyDictionary()  # each is freed with its cache
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
-        if cache[0] not in self._bound:
+        if (key := cache[0] if cache else self) not in self._bound:
             widths = self._model.trace.hidden_size, self._positions.width
-            self._bound[cache[0]] = CompiledLayers(self._graphs, widths, cache, self._target)
+            self._bound[key] = CompiledLayers(self._graphs, widths, cache, self._target)
         hidden = inputs if inputs.is_floating_point() else self._model.fast_embed(inputs, batch.positions)
-        return self._bound[cache[0]].forward(batch.spans, hidden.float(), self._positions.rows(batch))
+        return self._bound[key].forward(batch, hidden.float(), self._positions.rows(batch))
 
 
 class EagerRunner:
@@ -92,15 +93,17 @@ class EagerRunner:
 
     def __init__(self, layers: ReferenceRunner, target: Target) -> None:
         self._layers, self._target = layers, target
-        self._programs: WeakKeyDictionary[LayerCache, Program] = WeakKeyDictionary()
+        self._programs: WeakKeyDictionary[KVCache, Program] = WeakKeyDictionary()
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
-        caches, metadata = iter(cache), AttentionMetadata(batch.spans, len(cache[0].keys) // BLOCK_SIZE)
-        return self._layers.forward_with(
-            inputs, batch.positions, lambda call: self._attend(call, next(caches), metadata)
-        )
+        caches, metadata = kv_caches(cache), memoize(AttentionMetadata)
 
-    def _attend(self, inputs: AttentionInputs, cache: LayerCache, metadata: AttentionMetadata) -> Tensor:
+        def attend(inputs: AttentionInputs) -> Tensor:
+            return self._attend(inputs, own := next(caches), metadata(batch.as_seen_by(own), own.num_blocks))
+
+        return self._layers.forward_with(inputs, batch.positions, attend, Mixing(batch, cache))
+
+    def _attend(self, inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
         if len(inputs.query) != len(metadata.records):
             raise ValueError(f"the spans cover {len(metadata.records)} rows, but {len(inputs.query)} attend")
         heads = [each.float().contiguous() for each in (inputs.query, inputs.key, inputs.value, inputs.new_output())]

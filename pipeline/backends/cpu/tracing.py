@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...model.hf_attention import AttentionInputs
+from ...model.hf_mixers import mixers_of
 from ...model.linear import MatrixAsTensor
 from ...model.outer_model import LayerCall
 from ...slow_paths import NoFastPath
@@ -39,6 +40,8 @@ def trace_layer(
     """`call` is for `NUM_ROWS` rows. Any tensor of it that is not among the `arguments` is taken to be constant."""
     if any(isinstance(module, ReferenceMatrix) for module in layer.modules()):
         raise NoFastPath("not all its matrices can be packed")
+    if mixers_of(layer):
+        raise NoFastPath("it is recurrent")
     tracer, copies = _Tracer(method), {}
     for tensor, axis, offset in arguments:
         rows = tensor.movedim(axis, 0)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ....comm.frames import BLOCK_SIZE, Span
 from ...model.hf_attention import AttentionInputs
-from ...model.kv_cache import LayerCache, slots_of
+from ...model.kv_cache import KVCache, slots_of
 from ...scheduler.block_pool import num_blocks_for
 
 _TILE_WORDS = 4  # its first row, that row's position, its number of rows, and where its blocks start in `block_tables`
@@ -90,7 +90,7 @@ def max_metadata_words(num_rows: int, blocks_each: int) -> int:
     return num_rows * (2 + _TILE_WORDS + blocks_each)
 
 
-def paged_attention(inputs: AttentionInputs, cache: LayerCache, metadata: AttentionMetadata) -> Tensor:
+def paged_attention(inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
     """Stores the rows' keys and values, and returns [rows, heads, value dim]."""
     output = inputs.new_output()
     with torch.cuda.device_of(output):
@@ -103,7 +103,7 @@ def paged_attention(inputs: AttentionInputs, cache: LayerCache, metadata: Attent
     return output
 
 
-def _store(inputs: AttentionInputs, cache: LayerCache, slot_mapping: Tensor) -> None:
+def _store(inputs: AttentionInputs, cache: KVCache, slot_mapping: Tensor) -> None:
     key, value, spec = _dense_heads(inputs.key), _dense_heads(inputs.value), inputs.cache_spec
     _store_kernel[len(slot_mapping), spec.num_kv_heads](
         *(key, key.stride(0), key.stride(1)),
@@ -117,7 +117,7 @@ def _store(inputs: AttentionInputs, cache: LayerCache, slot_mapping: Tensor) -> 
     )
 
 
-def _attend_decodes(inputs: AttentionInputs, cache: LayerCache, metadata: AttentionMetadata, output: Tensor) -> None:
+def _attend_decodes(inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata, output: Tensor) -> None:
     tiles, (_, heads, width) = len(metadata.decodes), output.shape
     # From the step's shape alone, never from its lengths, so that a graph can replay the launch.
     num_splits = max(1, min(_MAX_SPLITS, programs_to_fill(output.device) // (tiles * inputs.key.shape[1])))
@@ -130,7 +130,7 @@ def _attend_decodes(inputs: AttentionInputs, cache: LayerCache, metadata: Attent
 
 def _attend(
     inputs: AttentionInputs,
-    cache: LayerCache,
+    cache: KVCache,
     tiles: Tensor,
     block_tables: Tensor,
     height: int,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ....comm.frames import Span
 from ...model.hf_attention import AttentionInputs
-from ...model.kv_cache import Batch, LayerCache
+from ...model.kv_cache import Batch, LayerCache, kv_caches, state_caches
 from ...model.meta_model import MetaModel
 from ...slow_paths import NoFastPath
 from ..base import Backend, BuiltRunner, LayerSpecs, Runner
@@ -42,7 +42,7 @@ class CudaBackend(Backend):
         fused: dict[int, nn.Module] = {}
         otherwise = "Attention is plain PyTorch, with no fused layers or CUDA graphs."
         with self.slow_paths.attempt("the Triton attention kernel", otherwise):
-            self._verify_attention(plain.attention_calls())
+            self._verify_attention(plain.probe()[0])
             runner = TritonRunner(plain)
         if isinstance(runner, TritonRunner):
             fused = fuse_layers(model, specs, self.slow_paths, lambda parts: self._fuse(model, parts, specs))
@@ -55,6 +55,8 @@ class CudaBackend(Backend):
             with self.slow_paths.attempt("CUDA graphs", "Decode steps run eagerly."):
                 if self.platform.num_shards > 1:
                     raise NoFastPath("a stage's shards would have to record them together")
+                if any(state_caches(cache)) or not cache:
+                    raise NoFastPath("this stage has recurrent layers, or no attention")
                 graphs = GraphRunner(runner, cache, inputs, model.context_limit, self.platform.graph_recorder())
                 graphs.verify()
                 return graphs
@@ -79,7 +81,7 @@ class CudaBackend(Backend):
                 for seed, like in enumerate((call.query, call.key, call.value))
             )
             call = replace(call, query=query * 3, key=key, value=value, window=call.window and _PROBE_WINDOW)
-            ours, theirs = trial_cache([call.cache_spec] * 2, _PROBE_BLOCKS, self.platform)
+            ours, theirs = kv_caches(trial_cache([call.cache_spec] * 2, _PROBE_BLOCKS, self.platform))
             actual = paged_attention(call, ours, metadata.on_device(metadata.words.to(batch.device)))
             expected = reference.paged_attention(call, theirs, reference.AttentionMetadata(batch))
             verify(row_errors(actual, expected).max(), KERNEL_LIMITS[value.dtype])

@@ -99,11 +99,9 @@ class CudaPlatform(Platform):
     def step_memory(self, estimate: int) -> int:
         return _ESTIMATED_STEP_FACTOR * estimate + self._reserve
 
-    def max_cache_tokens(self, bytes_per_token: int, layer_share: float, run_largest_step: Callable[[], int]) -> int:
-        kept: list[int] = []
-        peak, free = self.measure_memory(lambda: kept.append(run_largest_step()))
-        budget = int((free - _MEASURED_STEP_FACTOR * peak - self._reserve) * _CACHE_SHARE)
-        return max(0, budget) // (bytes_per_token + kept[0])
+    def cache_budget(self, layer_share: float, run_largest_step: Callable[[], None]) -> int:
+        peak, free = self.measure_memory(run_largest_step)
+        return max(0, int((free - _MEASURED_STEP_FACTOR * peak - self._reserve) * _CACHE_SHARE))
 
     def measure_memory(self, work: Callable[[], object]) -> tuple[int, int]:
         """The bytes that the work took at its peak, and those that are free for this stage after it."""

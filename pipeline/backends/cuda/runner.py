@@ -3,17 +3,20 @@
 A replay is one launch in place of hundreds, with no Python between the layers.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ....comm.frames import BLOCK_SIZE, Span
-from ...model.kv_cache import Batch, LayerCache
+from ...model.hf_attention import AttentionInputs
+from ...model.hf_mixers import Mix, MixerCall
+from ...model.kv_cache import Batch, KVCache, LayerCache, kv_caches
 from ...scheduler.block_pool import num_blocks_for
 from ..ops import to_device
 from ..reference.backend import ReferenceRunner
+from ..reference.recurrent import Mixing
 from ..verify import LAYER_LIMITS, noise, row_errors, verify
 from .attention import AttentionMetadata, HostMetadata, build_metadata, is_short, max_metadata_words, paged_attention
 from .platform import Work
@@ -27,15 +30,29 @@ class TritonRunner:
         self._layers = layers
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
-        host = build_metadata(batch.spans)
-        return self.forward_on_device(inputs, host.on_device(to_device(host.words, batch.device)), cache)
+        metadata = {}
+        for kind, own in _kinds(cache).items():
+            host = build_metadata(batch.as_seen_by(own).spans)
+            metadata[kind] = host.on_device(to_device(host.words, batch.device))
+        if not metadata:
+            return self._layers.forward(inputs, batch, cache)
+        return self.forward_on_device(inputs, metadata, cache, Mixing(batch, cache))
 
-    def forward_on_device(self, inputs: Tensor, metadata: AttentionMetadata, cache: Sequence[LayerCache]) -> Tensor:
-        """Takes nothing from the host but shapes, so a graph can replay it."""
-        caches = iter(cache)
-        return self._layers.forward_with(
-            inputs, metadata.positions, lambda call: paged_attention(call, next(caches), metadata)
-        )
+    def forward_on_device(
+        self, inputs: Tensor, metadata: Mapping[bool, AttentionMetadata], cache: Sequence[LayerCache], mix: Mix
+    ) -> Tensor:
+        """Takes nothing from the host but shapes, so a graph can replay it. `metadata` is by `is_windowed`."""
+        caches = kv_caches(cache)
+
+        def attend(call: AttentionInputs) -> Tensor:
+            return paged_attention(call, own := next(caches), metadata[own.is_windowed])
+
+        return self._layers.forward_with(inputs, next(iter(metadata.values())).positions, attend, mix)
+
+
+def _kinds(cache: Sequence[LayerCache]) -> dict[bool, KVCache]:
+    """One cache for each kind of block table that the layers need."""
+    return {each.is_windowed: each for each in kv_caches(cache)}
 
 
 def graph_sizes(batch_size: int) -> list[int]:
@@ -46,7 +63,7 @@ def graph_sizes(batch_size: int) -> list[int]:
 class GraphRunner:
     """A step of short spans is padded to the next size of graph. Any other step runs eagerly.
 
-    Padding rows write to the cache's last block, which no span may name.
+    Padding rows write to each cache's last block, which no span may name.
     """
 
     def __init__(
@@ -63,14 +80,18 @@ class GraphRunner:
         self._eager = eager
         self._cache = cache
         self._context_limit = context_limit
-        self._padding = Span(-1, 0, 1, [len(cache[0].keys) // BLOCK_SIZE - 1])
+        self._kinds = _kinds(cache)
         self._inputs = inputs.new_zeros(self._sizes[-1], *inputs.shape[1:])
-        blocks_each = num_blocks_for(min(context_limit, len(cache[0].keys)))
-        self._words = inputs.new_zeros(max_metadata_words(self._sizes[-1], blocks_each), dtype=torch.int64)
+        # A table has an entry for every position, even one that has left the window.
+        longest = min(context_limit, len(self._kinds[False].keys)) if False in self._kinds else context_limit
+        num_words = max_metadata_words(self._sizes[-1], num_blocks_for(longest))
+        self._words = {kind: inputs.new_zeros(num_words, dtype=torch.int64) for kind in self._kinds}
         self._graphs: dict[int, Work] = {}
         for size in reversed(self._sizes):  # the smaller ones then fit in the memory of the first
-            metadata = self._write([], size).on_device(self._words)
-            self._graphs[size] = capture(partial(eager.forward_on_device, self._inputs[:size], metadata, cache))
+            written = self._write(Batch([], inputs.device), size)
+            metadata = {kind: host.on_device(self._words[kind]) for kind, host in written.items()}
+            work = partial(eager.forward_on_device, self._inputs[:size], metadata, cache, MixerCall.run_as_called)
+            self._graphs[size] = capture(work)
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
         """The result of a replay is good only until the next step."""
@@ -78,7 +99,7 @@ class GraphRunner:
         if rows > self._sizes[-1] or cache is not self._cache or not all(map(is_short, batch.spans)):
             return self._eager.forward(inputs, batch, cache)
         size = next(size for size in self._sizes if size >= rows)
-        self._write(batch.spans, size - rows)
+        self._write(batch, size - rows)
         self._inputs[:rows].copy_(inputs)
         if rows < size:  # what an earlier step left there may be NaN, or send work to further experts
             self._inputs[rows:size].zero_()
@@ -88,7 +109,7 @@ class GraphRunner:
     def verify(self) -> None:
         """Replays each graph on inputs and positions that it was not recorded with. Overwrites the first few blocks."""
         cache, device = self._cache, self._inputs.device
-        length = min(_PROBE_POSITIONS, self._context_limit, len(cache[0].keys) - BLOCK_SIZE)
+        length = min(_PROBE_POSITIONS, self._context_limit, *(len(each.keys) - BLOCK_SIZE for each in kv_caches(cache)))
         blocks = list(reversed(range(num_blocks_for(length))))
         self._eager.forward(self._probe_inputs(length, 0), Batch([Span(0, 0, length, blocks)], device), cache)
         for size in self._sizes:
@@ -100,10 +121,13 @@ class GraphRunner:
             # These are the same kernels on the same shapes, so even a deep stage should agree.
             verify(row_errors(actual, self._eager.forward(inputs, batch, cache)).max(), LAYER_LIMITS[actual.dtype])
 
-    def _write(self, spans: Sequence[Span], num_padding: int) -> HostMetadata:
-        host = build_metadata([*spans, *[self._padding] * num_padding])
-        self._words[: len(host.words)].copy_(to_device(host.words, self._words.device))
-        return host
+    def _write(self, batch: Batch, num_padding: int) -> dict[bool, HostMetadata]:
+        written = {}
+        for kind, own in self._kinds.items():
+            padding = [Span(-1, 0, 1, [own.num_blocks - 1])] * num_padding
+            host = written[kind] = build_metadata([*batch.as_seen_by(own).spans, *padding])
+            self._words[kind][: len(host.words)].copy_(to_device(host.words, batch.device))
+        return written
 
     def _probe_inputs(self, num_rows: int, seed: int) -> Tensor:
         """Small activations, or ids that any vocabulary has."""

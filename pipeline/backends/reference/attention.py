@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ....comm.frames import BLOCK_SIZE
 from ...model.hf_attention import AttentionInputs
-from ...model.kv_cache import Batch, LayerCache
+from ...model.kv_cache import Batch, KVCache
 
 # These two bound the memory that one attention call takes.
 _TILE_QUERIES = 256
@@ -94,7 +94,7 @@ def _by_length(runs: list[_Run]) -> list[list[_Run]]:
     return groups
 
 
-def paged_attention(inputs: AttentionInputs, cache: LayerCache, metadata: AttentionMetadata) -> Tensor:
+def paged_attention(inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
     """Stores the rows' keys and values, and returns [rows, heads, value dim]."""
     # All are written before any is read, because a span may share blocks with an earlier span of its step.
     cache.keys.index_copy_(0, metadata.batch.slot_mapping, inputs.key.to(cache.keys.dtype))

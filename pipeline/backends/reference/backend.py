@@ -1,16 +1,19 @@
 """The reference backend: the model's own `transformers` layers, with paged attention in plain PyTorch."""
 
 from collections.abc import Sequence
+from functools import cache as memoize
 
 import torch
 from torch import Tensor, nn
 
 from ...model.hf_attention import Attend, AttentionInputs
-from ...model.kv_cache import Batch, LayerCache
+from ...model.hf_mixers import Mix, MixerCall, MixerState
+from ...model.kv_cache import Batch, CacheSpec, LayerCache, kv_caches
 from ...model.meta_model import MetaModel
 from ..base import Backend, BuiltRunner, LayerSpecs
 from .attention import AttentionMetadata, paged_attention
 from .linear import ReferenceLinearMethod
+from .recurrent import Mixing
 
 
 class ReferenceBackend(Backend):
@@ -32,27 +35,38 @@ class ReferenceRunner:
         self._layers = layers or [model.layers[first]]
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
-        caches, metadata = iter(cache), AttentionMetadata(batch)
-        return self.forward_with(inputs, batch.positions, lambda call: paged_attention(call, next(caches), metadata))
+        return self.forward_with(inputs, batch.positions, paged_attend(batch, cache), Mixing(batch, cache))
 
-    def forward_with(self, inputs: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def forward_with(self, inputs: Tensor, positions: Tensor, attend: Attend, mix: Mix) -> Tensor:
         embedded = inputs.is_floating_point()
         ids = torch.zeros_like(positions) if embedded else inputs
         calls = self._model.outer.layer_calls(ids, positions, self._first + len(self._layers))[self._first :]
         # A copy, because a layer may work in place.
         hidden = inputs[None].to(calls[0].hidden.dtype, copy=True) if embedded else calls[0].hidden
         for layer, call in zip(self._layers, calls, strict=True):
-            hidden = call.apply(layer, hidden, attend)
+            hidden = call.apply(layer, hidden, attend, mix)
         return hidden[0]
 
-    def attention_calls(self) -> list[AttentionInputs]:
-        """What the layers give to attention, in order, on one token's way through them."""
-        calls = []
+    def probe(self) -> tuple[list[AttentionInputs], list[CacheSpec]]:
+        """What the layers give to attention, and all that they cache, in order, on one token's way through them."""
+        calls, specs = [], list[CacheSpec]()
 
-        def record(inputs: AttentionInputs) -> Tensor:
+        def attend(inputs: AttentionInputs) -> Tensor:
             calls.append(inputs)
+            specs.append(inputs.cache_spec)
             return inputs.new_output().zero_()
 
+        def mix(call: MixerCall) -> Tensor:
+            output = call.run(call.hidden[None], state := MixerState({}))
+            specs.append(state.spec)
+            return output[0]
+
         hidden = torch.ones(1, self._model.trace.hidden_size, device=self._model.device)
-        self.forward_with(hidden, hidden.new_zeros(1, dtype=torch.int64), record)
-        return calls
+        self.forward_with(hidden, hidden.new_zeros(1, dtype=torch.int64), attend, mix)
+        return calls, specs
+
+
+def paged_attend(batch: Batch, cache: Sequence[LayerCache]) -> Attend:
+    """For one step of some layers, whose calls take the keys and values among `cache` in order."""
+    caches, metadata = kv_caches(cache), memoize(AttentionMetadata)
+    return lambda inputs: paged_attention(inputs, own := next(caches), metadata(batch.as_seen_by(own)))

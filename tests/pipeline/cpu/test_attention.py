@@ -6,6 +6,7 @@ import torch
 from towline.comm.frames import BLOCK_SIZE, Span
 from towline.pipeline.backends.cpu.attention import Attention, AttentionMetadata, AttentionShape, Heads, attention_calls
 from towline.pipeline.backends.cpu.jit.compiler import Program
+from towline.pipeline.model.kv_cache import Batch
 
 BLOCKS = 64
 LENGTH = 300
@@ -32,7 +33,7 @@ class Sequence:
 
     def _step(self, cache, cuts):
         spans = [Span(0, start, end, self.blocks[: -(-end // BLOCK_SIZE)]) for start, end in pairwise(cuts)]
-        table, rows = AttentionMetadata(spans, BLOCKS), slice(cuts[0], cuts[-1])
+        table, rows = AttentionMetadata(Batch(spans, torch.device("cpu")), BLOCKS), slice(cuts[0], cuts[-1])
         out = torch.empty(*self.query[rows].shape[:2], self.value.shape[2])
         heads = [Heads(each, each.stride(0)) for each in (self.query[rows], self.key[rows], self.value[rows], out)]
         Program(attention_calls(self.attention, table.records, cache, heads), self.target).run(len(out))
@@ -99,4 +100,4 @@ def test_threads_change_no_bit(host, threads):
 @pytest.mark.parametrize("span", [Span(0, 0, 1, [4]), Span(0, 0, 1, [-1]), Span(0, 0, 17, [0]), Span(0, -1, 1, [0])])
 def test_a_span_that_would_reach_outside_the_cache_is_refused(span):
     with pytest.raises(ValueError, match="block"):
-        AttentionMetadata([span], num_blocks=4)
+        AttentionMetadata(Batch([span], torch.device("cpu")), num_blocks=4)

@@ -10,7 +10,7 @@ from towline.pipeline.backends.cpu.compiled_layer import CompiledLayers
 from towline.pipeline.backends.cpu.linear import PackedLinearMethod
 from towline.pipeline.backends.cpu.row_graph import NUM_ROWS
 from towline.pipeline.backends.cpu.tracing import trace_layer
-from towline.pipeline.model.kv_cache import CacheSpec
+from towline.pipeline.model.kv_cache import Batch, KVSpec, uniform_size
 from towline.pipeline.model.outer_model import LayerCall
 from towline.pipeline.slow_paths import NoFastPath
 
@@ -30,9 +30,11 @@ class Layer(nn.Module):
 def compiled(function):
     method = PackedLinearMethod(torch.device("cpu"), torch.float32)
     graph = trace_layer(Layer(function), LayerCall(0, torch.zeros(1, NUM_ROWS, WIDTH), (), {}), [], method)
-    cache = CacheSpec(1, 1, 1, torch.float32).allocate(4, lambda shape, dtype: torch.empty(shape, dtype=dtype))
+    cache = KVSpec(1, 1, 1, torch.float32).allocate(
+        uniform_size(4), lambda shape, dtype: torch.empty(shape, dtype=dtype)
+    )
     layers = CompiledLayers([graph], (WIDTH, 0), [cache], method.target)
-    return lambda x: layers.forward([Span(0, 0, len(x), [0, 1, 2, 3])], x, x[:, :0])
+    return lambda x: layers.forward(Batch([Span(0, 0, len(x), [0, 1, 2, 3])], x.device), x, x[:, :0])
 
 
 def heads(x):

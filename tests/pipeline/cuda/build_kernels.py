@@ -22,6 +22,7 @@ from towline.pipeline.backends.cuda.attention import build_metadata, paged_atten
 from towline.pipeline.backends.cuda.fused_layer import rms_norm, rotate, silu_and_mul
 from towline.pipeline.backends.cuda.matmul import grouped_matmul, lookup, matmul
 from towline.pipeline.model.hf_attention import AttentionInputs
+from towline.pipeline.model.kv_cache import uniform_size
 from towline.pipeline.quantization.tensor import QuantizedTensor
 
 # Between them: each card's smallest and largest tiles, with the schemes that need most registers and shared memory.
@@ -73,7 +74,7 @@ def attend(spans, dtype, heads, key_heads, key_width, value_width, **settings):
     )
     paged_attention(
         inputs,
-        inputs.cache_spec.allocate(1, lambda shape, dtype: torch.empty(shape, dtype=dtype)),
+        inputs.cache_spec.allocate(uniform_size(1), lambda shape, dtype: torch.empty(shape, dtype=dtype)),
         metadata.on_device(metadata.words),
     )
 

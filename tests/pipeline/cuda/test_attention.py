@@ -10,7 +10,7 @@ from towline.pipeline.backends.cuda.attention import build_metadata, paged_atten
 from towline.pipeline.backends.reference import attention as reference
 from towline.pipeline.backends.registry import create_platform
 from towline.pipeline.model.hf_attention import AttentionInputs
-from towline.pipeline.model.kv_cache import Batch, CacheSpec
+from towline.pipeline.model.kv_cache import Batch, KVSpec, uniform_size
 
 BLOCKS = 64
 # The interpreter cannot multiply in bfloat16.
@@ -29,7 +29,9 @@ def worst_error(device, ranges, *, heads=(4, 2), widths=(16, 16), dtype=torch.fl
     earlier = Batch(
         [Span(span.sequence, 0, span.start, span.block_table) for span in spans], device
     ).slot_mapping.long()
-    ours, theirs = (CacheSpec(heads[1], *widths, dtype).allocate(BLOCKS, create_platform(device).empty) for _ in "ab")
+    ours, theirs = (
+        KVSpec(heads[1], *widths, dtype).allocate(uniform_size(BLOCKS), create_platform(device).empty) for _ in "ab"
+    )
     for mine, other in ((ours.keys, theirs.keys), (ours.values, theirs.values)):
         mine.fill_(torch.nan)[earlier] = noise(len(earlier), *mine.shape[1:])
         other.copy_(mine)

@@ -45,9 +45,11 @@ def check_sizes(checkpoint, **settings):
     for layers in [(1, 3), (0, 3)]:
         loaded = load(checkpoint, layers, cache_tokens=64, **settings)
         assert profile.weight_bytes(layers) == held_bytes(loaded)
-        assert profile.min_cache_tokens * profile.kv_bytes_per_token * (layers[1] - layers[0]) == loaded.cache_bytes
+        assert (
+            sum(profile.layer_needs()[slice(*layers)]) - sum(profile.layer_bytes[slice(*layers)]) == loaded.cache_bytes
+        )
     (estimated,) = estimate(checkpoint, StageOptions(CPU, cache_tokens=64, **settings), [MEMORY])
-    assert (estimated.layer_bytes, estimated.kv_bytes_per_token) == (profile.layer_bytes, profile.kv_bytes_per_token)
+    assert (estimated.layer_bytes, estimated.layer_caches) == (profile.layer_bytes, profile.layer_caches)
     assert 0 < profile.memory < MEMORY
     assert 0 < profile.head_seconds < 4 * profile.layer_seconds
 

@@ -49,7 +49,7 @@ def test_the_profile_on_a_cpu_is_the_sum_of_the_shards(tiny_model):
     (profile,) = estimate(checkpoint, OPTIONS, [MEMORY], 2)
     second = held_bytes(load_shard(checkpoint, 1))
     assert profile.weight_bytes((0, 4)) == 2 * second + whole.embedding_bytes + whole.head_bytes
-    assert profile.kv_bytes_per_token == whole.kv_bytes_per_token
+    assert profile.layer_caches == whole.layer_caches
     assert profile.head_seconds == pytest.approx(whole.head_seconds, rel=0.01)
     assert profile.memory < MEMORY
 

@@ -1,0 +1,118 @@
+"""The mixer hook: how a layer's recurrent part is found, and called with one sequence's state at a time.
+
+A *mixer* is a module with a convolution whose `forward` takes `cache`: a gated delta net, Mamba 2 or a short
+convolution. It is the only part of such a layer that carries anything from one token to the next.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UnsupportedError
+from .kv_cache import StateName, StateSpec
+
+_MIXERS = "_towline_mixers"
+
+
+class MixerState:
+    """Stands for a `transformers` cache in one call of a mixer. Its tensors have a sequence in each row."""
+
+    def __init__(self, tensors: dict[StateName, Tensor]) -> None:
+        """They are empty for sequences that are just starting. The mixer may change them in place."""
+        self.tensors = tensors
+
+    @property
+    def spec(self) -> StateSpec:
+        return StateSpec(tuple((name, tuple(each.shape[1:]), each.dtype) for name, each in self.tensors.items()))
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self.tensors.get(("conv", state_idx))
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self.tensors.get(("recurrent", state_idx))
+
+    def update_conv_state(self, inputs: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
+        """Returns the inputs [sequences, channels, rows], after those that came before them."""
+        if (earlier := self.get_conv_state(layer_idx, state_idx)) is not None:
+            inputs = torch.cat([earlier, inputs], dim=-1)
+        self.tensors["conv", state_idx] = nn.functional.pad(inputs, (conv_kernel_size - inputs.shape[-1], 0))
+        return inputs
+
+    def update_recurrent_state(self, state: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
+        self.tensors["recurrent", state_idx] = state
+        return state
+
+    # The scheduler undoes rejected drafts, so the mixer need keep no history.
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return False
+
+    def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
+        return 0
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        pass
+
+
+@dataclass(frozen=True, slots=True)
+class MixerCall:
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def hidden(self) -> Tensor:
+        """[rows, width]"""
+        packed: Tensor = self.args[0] if self.args else self.kwargs["hidden_states"]
+        return packed[0]
+
+    def run(self, hidden: Tensor, state: MixerState) -> Tensor:
+        """The mixer's own code, on [sequences, rows, width]. No row is padding, so it needs no mask."""
+        output = type(self.module).forward(self.module, hidden, cache=state)
+        if not isinstance(output, Tensor) or output.shape[:2] != hidden.shape[:2]:
+            raise UnsupportedError("its recurrent layers give more than one tensor of hidden states")
+        return output
+
+    def run_as_called(self) -> Tensor:
+        """As the unsplit model would, taking all the rows for one whole sequence."""
+        output: Tensor = type(self.module).forward(self.module, *self.args, **self.kwargs)
+        return output[0]
+
+
+Mix = Callable[[MixerCall], Tensor]  # reads and writes the rows' states, and returns [rows, width]
+
+
+def mixers_of(layer: nn.Module) -> tuple[nn.Module, ...]:
+    if _MIXERS not in vars(layer):
+        inner = (module for module in layer.modules() if module is not layer and _takes_cache(type(module)))
+        found = (module for module in inner if any(isinstance(child, nn.Conv1d) for child in module.children()))
+        vars(layer)[_MIXERS] = tuple(found)
+    mixers: tuple[nn.Module, ...] = vars(layer)[_MIXERS]
+    return mixers
+
+
+@contextmanager
+def mixing_with(layer: nn.Module, mix: Mix) -> Iterator[None]:
+    """Only for one call, because a lasting hook would be a reference cycle, and would delay freeing the weights."""
+    for mixer in (mixers := mixers_of(layer)):
+        vars(mixer)["forward"] = partial(_forward, mixer, mix)
+    try:
+        yield
+    finally:
+        for mixer in mixers:
+            del vars(mixer)["forward"]
+
+
+def _forward(mixer: nn.Module, mix: Mix, *args: Any, **kwargs: Any) -> Tensor:
+    return mix(MixerCall(mixer, args, kwargs))[None]
+
+
+@cache
+def _takes_cache(kind: type[nn.Module]) -> bool:
+    return "cache" in inspect.signature(kind.forward).parameters
