@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,8 +90,7 @@ Mix = Callable[[MixerCall], Tensor]  # reads and writes the rows' states, and re
 
 def mixers_of(layer: nn.Module) -> tuple[nn.Module, ...]:
     if _MIXERS not in vars(layer):
-        inner = (module for module in layer.modules() if module is not layer and _takes_cache(type(module)))
-        found = (module for module in inner if any(isinstance(child, nn.Conv1d) for child in module.children()))
+        found = (module for module in layer.modules() if module is not layer and _is_mixer(module))
         vars(layer)[_MIXERS] = tuple(found)
     mixers: tuple[nn.Module, ...] = vars(layer)[_MIXERS]
     return mixers
@@ -113,6 +112,6 @@ def _forward(mixer: nn.Module, mix: Mix, *args: Any, **kwargs: Any) -> Tensor:
     return mix(MixerCall(mixer, args, kwargs))[None]
 
 
-@cache
-def _takes_cache(kind: type[nn.Module]) -> bool:
-    return "cache" in inspect.signature(kind.forward).parameters
+def _is_mixer(module: nn.Module) -> bool:
+    convolves = any(isinstance(child, nn.Conv1d) for child in module.children())
+    return convolves and "cache" in inspect.signature(module.forward).parameters

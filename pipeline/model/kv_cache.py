@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ...comm.cache_size import CacheCost, CacheShape, CacheSize
-from ...comm.frames import BLOCK_SIZE, Span
+from ...comm.frames import BLOCK_SIZE, Span, StateSlot
 
 Allocator = Callable[[tuple[int, ...], torch.dtype], Tensor]
 StateName = tuple[Literal["conv", "recurrent"], int]  # with its `state_idx`
@@ -157,7 +157,7 @@ class Batch:
         segments, row = [], 0
         for span in self.spans:
             start, source = span.start, span.state if span.checkpoints else span.sequence
-            for end, target in span.checkpoints or [(span.end, span.sequence)]:
+            for end, target in span.checkpoints or [StateSlot(span.end, span.sequence)]:
                 segments.append(Segment(row, end - start, source if start else None, target))
                 row, start, source = row + end - start, end, target
         return segments

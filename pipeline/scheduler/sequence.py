@@ -81,8 +81,8 @@ class Sequence:
 
     def acquire(self) -> None:
         """Takes what it needs to run, and its cached prefix. If there proves to be no room for it, call `release`."""
-        self.window = self.cache.windows and WindowTable(self.cache.windows)
-        self._checkpoints = self.cache.states and Checkpoints(self.cache.states)
+        self.window = WindowTable(self.cache.windows) if self.cache.windows else None
+        self._checkpoints = Checkpoints(self.cache.states) if self.cache.states else None
         self._resume()
 
     def reuse_cached_prefix(self) -> None:
@@ -144,8 +144,10 @@ class Sequence:
 
     def release(self) -> None:
         self.cache.blocks.release(self.block_table)
-        for held in filter(None, (self.window, self._checkpoints)):
-            held.release()
+        if self.window:
+            self.window.release()
+        if self._checkpoints:
+            self._checkpoints.release()
         self.block_table, self.num_computed, self.window, self._checkpoints = [], 0, None, None
 
     def _span(

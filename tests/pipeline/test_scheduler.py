@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from towline.comm.frames import BLOCK_SIZE, Sample, StepOutput
+from tests.support.symbolic_cache import SymbolicCache, assert_nothing_is_held, with_caches
+from towline.comm.frames import Sample, StepOutput
 from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.pipeline.scheduler.block_pool import num_blocks_for
 from towline.pipeline.scheduler.cache_manager import Limits
@@ -18,7 +19,7 @@ def lease(job, *prompts, max_tokens=4, bulk=False, interactive=False, **settings
 
 
 class Ring:
-    """Stands in for the stages. Each slot of its cache holds the whole prefix that was computed into it."""
+    """Stands in for the stages, and checks that each row finds its own prefix in the caches."""
 
     def __init__(self, limits):
         self.limits = limits
@@ -26,7 +27,7 @@ class Ring:
         self.outputs = deque()
         self.steps = []
         self.ended = []
-        self._cache = {}
+        self._cache = SymbolicCache(limits)
         self._open = {}
 
     def start_step(self):
@@ -42,10 +43,9 @@ class Ring:
         }
         assert tokens == [token for span in step.spans for token in self._open[span.sequence][1][span.start : span.end]]
         assert len({span.sequence for span in step.spans}) == len(step.spans)
-        for span in step.spans:
-            for position in range(span.start, span.end):
-                self._cache[self._slot(span, position)] = self._open[span.sequence][1][: position + 1]
-        self.outputs.append(StepOutput(step.number, [sample for span in step.spans for sample in self._attend(span)]))
+        rows = [(span.sequence, position + 1) for span in step.spans for position in range(span.start, span.end)]
+        assert self._cache.run(step.spans, tokens) == [tuple(self._open[id][1][:end]) for id, end in rows]
+        self.outputs.append(StepOutput(step.number, [sample for span in step.spans for sample in self._sample(span)]))
         assert len(self.outputs) <= self.limits.num_stages
         assert len(tokens) <= self.limits.max_num_sequences + self.limits.chunk_size
         return True
@@ -66,10 +66,8 @@ class Ring:
                 self.finish_step()
         pytest.fail("the scheduler makes no headway")
 
-    def _attend(self, span):
+    def _sample(self, span):
         new_sequence, known = self._open[span.sequence]
-        for position in range(span.end):
-            assert self._cache[self._slot(span, position)] == known[: position + 1]
         if span.end < len(known):
             return []
         known.append((sum(known) + new_sequence.state.choice) % 3)
@@ -78,10 +76,6 @@ class Ring:
         del self._open[span.sequence]
         self.ended.append((new_sequence.job, new_sequence.state.index))
         return [Sample(span.sequence, None)]
-
-    def _slot(self, span, position):
-        assert max(span.block_table) < self.limits.num_blocks
-        return span.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE
 
 
 # Runs of one token, so that prompts often share whole blocks.
@@ -99,15 +93,16 @@ jobs = st.lists(st.tuples(st.lists(prompts, min_size=1, max_size=3), st.integers
     chunk=st.sampled_from([1, 7, 16, 64]),
     stages=st.integers(1, 4),
     late=st.booleans(),
+    caches=st.tuples(st.sampled_from([0, 0, 1, 9, 17, 33]), st.integers(0, 4), st.sampled_from([0, 0, 4, 5, 12])),
     script=st.lists(
         st.sampled_from(["add", "add", "start", "start", "start", "finish", "finish", "drop"]), max_size=80
     ),
 )
-def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
-    jobs, spare_blocks, sequences, chunk, stages, late, script
+def test_every_sequence_ends_once_and_no_block_or_state_leaks_or_is_wrongly_shared(
+    jobs, spare_blocks, sequences, chunk, stages, late, caches, script
 ):
     blocks = max(num_blocks_for(len(prompt) + count) for job, count in jobs for prompt in job) + spare_blocks
-    ring = Ring(Limits(blocks, sequences, chunk, stages))
+    ring = Ring(with_caches(Limits(blocks, sequences, chunk, stages), *caches))
     leases = [
         lease(
             str(number),
@@ -135,7 +130,7 @@ def test_every_sequence_ends_once_and_no_block_leaks_or_is_wrongly_shared(
     ring.drain(late)
     expected = [(each.job, state.index) for each in leases if each.job not in dropped for state in each.sequences]
     assert sorted(end for end in ring.ended if end[0] not in dropped) == expected
-    assert ring.scheduler.cache.blocks.num_free == blocks
+    assert_nothing_is_held(ring.scheduler.cache)
 
 
 def computed(ring):

@@ -10,7 +10,8 @@ import torch
 from msgspec.structs import replace
 
 from tests.support.messages import make_metadata
-from towline.comm.frames import BLOCK_SIZE, NewSequence, Sample, Span, Step, StepLatency, Timing
+from tests.support.symbolic_cache import SymbolicCache, assert_nothing_is_held, with_caches
+from towline.comm.frames import NewSequence, Sample, Span, Step, StepLatency, Timing
 from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.model.metadata import read_metadata
@@ -83,7 +84,7 @@ class Ring:
         self._limits, self._metadata, self._speculator = limits, metadata, speculator
         self.processor = OutputProcessor(torch.clone, metadata, limits.num_blocks)
         self._queues = [deque() for _ in range(limits.num_stages)]  # the first holds outputs
-        self._caches = [{} for _ in range(limits.num_stages)]
+        self._caches = [SymbolicCache(limits) for _ in range(limits.num_stages)]
         self._new_sequences = {}
 
     def move(self, rank):
@@ -118,7 +119,7 @@ class Ring:
     def drain(self):
         for _ in range(50_000):
             if not (self.start() or any(map(self.move, range(self._limits.num_stages)))):
-                assert self.scheduler.cache.blocks.num_free == self._limits.num_blocks
+                assert_nothing_is_held(self.scheduler.cache)
                 return
         pytest.fail("the scheduler makes no headway")
 
@@ -128,7 +129,7 @@ class Ring:
             step, kept = self.processor.skip_rejected_drafts(step, torch.tensor(rows))
             rows = [] if kept is None else kept.tolist()
             self.seen["skipped"] += len(rows) < len(tokens)
-        prefixes = self._attend(self._caches[rank], step, [tokens[row] for row in rows])
+        prefixes = self._caches[rank].run(step.spans, [tokens[row] for row in rows])
         assert earlier is None or prefixes == [earlier[row] for row in rows], "the stages have diverged"
         if not last:
             self._queues[rank + 1].append((step, tokens, prefixes))
@@ -140,16 +141,6 @@ class Ring:
         self._queues[0].append(
             replace(result.output, timing=Timing([StepLatency(0.01, 0.0001)] * self._limits.num_stages))
         )
-
-    def _attend(self, cache, step, tokens):
-        rows = [(span, position) for span in step.spans for position in range(span.start, span.end)]
-        for (span, position), token in zip(rows, tokens, strict=True):
-            cache[span.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
-        prefixes = []
-        for span in step.spans:
-            found = tuple(cache[span.block_table[at // BLOCK_SIZE], at % BLOCK_SIZE] for at in range(span.end))
-            prefixes += [found[: position + 1] for position in range(span.start, span.end)]
-        return prefixes
 
 
 def alone(lease, metadata=METADATA):
@@ -177,7 +168,7 @@ def random_lease(job, rng, earlier):
     return Lease(job, SamplingParams(seed=rng.randrange(9), **({"temperature": 0.0} | settings)), states)
 
 
-def simulate(seed):
+def simulate(seed, **caches):
     rng, texts, leases, expected = random.Random(seed), [[]], [], {}
     crowded = seed % 3 == 0  # many short prompts start together, and outgrow the cache
     for job in "abcd":
@@ -190,7 +181,7 @@ def simulate(seed):
     if crowded:
         limits = Limits(num_blocks=7, max_num_sequences=6, chunk_size=16, num_stages=3)
     drafter = Drafter(METADATA.vocab_size) if seed % 2 else None
-    ring, pending, added, cancelled = Ring(limits, Speculator(drafter)), deque(leases), [], set()
+    ring, pending, added, cancelled = Ring(with_caches(limits, **caches), Speculator(drafter)), deque(leases), [], set()
     for _ in range(500):
         roll = rng.random()
         if pending and (roll < 0.02 or not added or crowded):
@@ -226,6 +217,13 @@ def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
         "cancelled in a prefill",
     ]
     assert all(seen[event] >= 10 for event in events), seen
+
+
+def test_drafts_change_nothing_with_windows_and_recurrent_state():
+    seen = Counter()
+    for seed in range(24):
+        seen += simulate(seed, window=[0, 5, 17, 40][seed % 4], num_states=[5, 8, 30, 0, 12][seed % 5])
+    assert min(seen[event] for event in ("accepted", "wasted", "drafts behind drafts", "skipped")) >= 10, seen
 
 
 @pytest.mark.parametrize("blind", [False, True], ids=["", "when the grammar cannot look ahead"])

@@ -100,7 +100,11 @@ _OWN = {
     "kolibri1_1": {"index_num_heads": 2, "index_layers": [1, 3], "kv_source_layers": [0, 1, 2, 3]},
     "kyutai_speech_to_text": {"audio_pad_token_id": 0},
     "qwen4_exp_text": {
-        "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8, "indexer_compress_ratio": 2
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
     },
     "dots1": {"n_shared_experts": 1},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},

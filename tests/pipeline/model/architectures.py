@@ -29,3 +29,13 @@ ARCHITECTURES = {
     "qwen3_moe": WINDOW | {"use_sliding_window": True},
     "starcoder2": WINDOW,
 }
+# Those with recurrent layers, windows or other caches of their own, which are also run under the scheduler.
+SPECIAL_CACHES = {
+    "gemma3_text": ARCHITECTURES["gemma3_text"],
+    "granitemoehybrid": {},
+    "lfm2": {},
+    "nemotron_h": {},
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
+    "qwen3_next": {},
+}
