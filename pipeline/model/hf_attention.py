@@ -4,14 +4,18 @@ A model passes its mask from its own forward, through a layer, to the attention 
 the mask carries a backend's paged attention there, and a model that does look inside is refused at start-up.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..errors import UnsupportedError
+from . import hf_latent
 from .kv_cache import KVSpec
 
 IMPLEMENTATION = "towline"
@@ -31,6 +35,8 @@ class AttentionInputs:
     value: Tensor  # [rows, KV heads, value dim]
     scale: float
     window: int | None = None  # positions that a query sees, its own included
+    is_chunked: bool = False  # it sees only back to the last multiple of `window`
+    is_latent: bool = False  # a key is the value followed by `key`, and the queries are that wide
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]: a score that joins the softmax and has no value
 
@@ -51,6 +57,10 @@ class Mask:
 
     window: int | None  # positions that a query sees, its own included
     allows: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # by batch, head, query and key index
+    is_chunked: bool = False
+
+    def bind(self, attend: Attend) -> "BoundMask":
+        return BoundMask(self.window, attend, self.is_chunked)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,11 +69,40 @@ class BoundMask:
 
     window: int | None
     attend: Attend
+    is_chunked: bool = False
 
 
 def register() -> None:
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+
+
+def adapt_layers(layers: nn.ModuleList) -> None:
+    """For the kinds of attention that need more than the two registered functions."""
+    hf_latent.keep_latents(layers)
+    for layer in layers:
+        forwards = (inspect.unwrap(kind.forward) for kind in set(map(type, layer.modules())))
+        if any("get_seq_length" in forward.__code__.co_names for forward in forwards):
+            layer.register_forward_pre_hook(_pass_positions, with_kwargs=True)
+
+
+class _Positions:
+    """Stands for the cache of a layer that counts positions itself, as a row's index plus the cache's length."""
+
+    def __init__(self, positions: Tensor) -> None:
+        self._positions = positions
+
+    def get_seq_length(self, layer_idx: int = 0) -> Tensor:
+        return self._positions - torch.arange(len(self._positions), device=self._positions.device)
+
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+
+def _pass_positions(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if kwargs.get("position_ids") is None:
+        raise UnsupportedError("its layers count positions from the length of their cache")
+    return args, kwargs | {"cache": _Positions(kwargs["position_ids"][0])}
 
 
 @contextmanager
@@ -82,9 +121,15 @@ def explaining_misuse() -> Iterator[None]:
 
 
 def _mask(
-    *, mask_function: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor], local_size: int | None = None, **_: object
+    *,
+    mask_function: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+    local_size: int | None = None,
+    config: object = None,
+    **_: object,
 ) -> Mask:
-    return Mask(local_size, mask_function)
+    """The trace checks that `mask_function` means what this takes it to."""
+    is_chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
+    return Mask(local_size, mask_function, is_chunked)
 
 
 def _attention(
@@ -118,7 +163,11 @@ def _attention(
         value=value[0].transpose(0, 1),
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
         window=attention_mask.window,
+        is_chunked=attention_mask.is_chunked,
         softcap=softcap,
         sinks=s_aux,
     )
-    return attention_mask.attend(inputs)[None], None
+    if not hf_latent.keeps_latent(module):
+        return attention_mask.attend(inputs)[None], None
+    inputs = replace(inputs, query=hf_latent.to_latent(module, inputs.query, key, value), is_latent=True)
+    return hf_latent.from_latent(module, attention_mask.attend(inputs))[None], None

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from ..errors import ModelError
 from ..quantization.rounding import Role, choose_scheme, round_weight
 from ..quantization.tensor import Concatenated, QuantizedTensor, Scheme, Weight, dequantize
-from . import hf_experts
+from . import hf_experts, hf_latent
 from .linear import Linear, LinearMethod, Matrix, MatrixAsTensor
 from .meta_model import MetaModel, WeightSpec
 
@@ -83,6 +83,10 @@ class WeightLoader:
 
     def _load(self, aliases: list[str], stored: Weight) -> None:
         """Tied weights stay one tensor, or one matrix."""
+        if hf_latent.is_expansion(self._model.weights[aliases[0]].module):
+            absorbed = map(self._method.create, self._matrix_parts(aliases[0], stored, None))
+            self._model.module.set_submodule(aliases[0].removesuffix(".weight"), hf_latent.AbsorbedExpansion(*absorbed))
+            return
         matrices: dict[Scheme | None, Matrix] = {}
         plain = None
         for name in aliases:
@@ -132,6 +136,10 @@ class WeightLoader:
 
     def _matrix_parts(self, name: str, stored: Weight, scheme: Scheme | None) -> list[Tensor | QuantizedTensor]:
         """What the method is to be given, or nothing if the weight stays a plain tensor."""
+        if hf_latent.is_expansion((spec := self._model.weights[name]).module):
+            # Half of it is transposed, which a quantised matrix cannot be. It is a small part of a layer.
+            weight = stored if isinstance(stored, Tensor) else dequantize(stored, spec.dtype)
+            return [*hf_latent.split_expansion(spec.module, weight)]
         if not self._role(name):
             return []
         parts = self._inputs_last(name, stored)

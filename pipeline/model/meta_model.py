@@ -137,6 +137,7 @@ def build_meta_model(
         model = build_text_model(checkpoint, dtype)
         layers_name, layer_list = _find_layers(model)
         _check_modules(model, layer_list)
+        hf_attention.adapt_layers(layer_list)
         weights = _find_weights(model, dtype)
         _compute_buffers(model, weights)
         layers = list(layer_list)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from .hf_attention import Attend, BoundMask, Mask
+from .hf_attention import Attend, Mask
 from .hf_mixers import Mix, MixerCall, mixing_with
 
 
@@ -30,7 +30,7 @@ class LayerCall:
         """Makes this call on the real layer, with other hidden states, and with these as its attention and mixers."""
 
         def bind(argument: object) -> object:
-            return BoundMask(argument.window, attend) if isinstance(argument, Mask) else argument
+            return argument.bind(attend) if isinstance(argument, Mask) else argument
 
         with mixing_with(layer, mix):
             output = layer(hidden, *map(bind, self.args), **{name: bind(value) for name, value in self.kwargs.items()})

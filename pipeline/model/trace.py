@@ -175,8 +175,9 @@ def _check_mask(mask: Mask, context_limit: int) -> None:
     allowed = mask.allows(zero, zero, queries, keys)
     if (allowed & (keys > queries)).any():
         raise UnsupportedError("its attention is not causal")
-    if (allowed != ((keys <= queries) & (keys > queries - window))).any():
-        raise UnsupportedError("its attention mask is neither full nor a sliding window")
+    oldest = queries // window * window if mask.is_chunked else queries - window + 1
+    if (allowed != ((keys <= queries) & (keys >= oldest))).any():
+        raise UnsupportedError("its attention mask is neither full nor a sliding window nor chunked")
 
 
 def _check_positions(outer: OuterModel, num_layers: int, context_limit: int) -> None:

@@ -1,7 +1,5 @@
 """A stage's caches with token ids in place of numbers, so that a wrong block or slot shows at once."""
 
-
-
 from towline.comm.frames import BLOCK_SIZE
 from towline.pipeline.model.kv_cache import Batch, in_window
 from towline.pipeline.scheduler.cache_manager import Limits

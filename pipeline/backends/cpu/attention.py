@@ -3,7 +3,7 @@
 A layer's values are laid out as (block, head, slot, element) and its keys as (block, head, element, slot), so that one
 vector holds the same element of all a block's keys.
 
-The unit of work is a run of rows and one KV head. Its queries meet the keys a chunk at a time, with an online softmax,
+The unit of work is a run of rows and a group of heads that share a KV head. Its queries meet the keys a chunk at a time, with an online softmax,
 so memory does not grow with the context. Chunks start at fixed positions and masked keys add exactly zero, so a row's
 result does not depend on how its prompt was chunked.
 """
@@ -27,7 +27,7 @@ from .jit.functions import divide_up, exp, fma, fold, maximum, minimum, tanh, to
 from .jit.language import Pointer, Value, Variable, constant, local_array, loop, select, when
 from .jit.target import Target
 
-_MAX_GROUP_FLOATS = 4096  # in the queries that share a KV head, which are kept on the stack
+_MAX_GROUP_FLOATS = 4096  # in the queries of a group of heads, which are kept on the stack
 RUN = 32  # most rows of one span that attend together, and so read the cache once between them
 
 ROW_WORDS = 3
@@ -45,10 +45,18 @@ class AttentionShape:
     num_kv_heads: int
     key_dim: int
     value_dim: int
+    is_chunked: bool = False
+    is_latent: bool = False
+
+    @property
+    def query_dim(self) -> int:
+        return self.key_dim + self.is_latent * self.value_dim
 
     @property
     def group_size(self) -> int:
-        return self.num_heads // self.num_kv_heads
+        """The heads that attend together: those that share a KV head, or as many of them as the stack has room for."""
+        sharing, most = self.num_heads // self.num_kv_heads, _MAX_GROUP_FLOATS // max(self.query_dim, self.value_dim)
+        return max(size for size in range(1, max(most, 1) + 1) if sharing % size == 0)
 
 
 @dataclass(frozen=True)
@@ -63,10 +71,11 @@ class Attention:
 
     @classmethod
     def of(cls, inputs: AttentionInputs) -> "Attention":
-        shape = AttentionShape(inputs.query.shape[1], inputs.key.shape[1], inputs.key.shape[2], inputs.value.shape[2])
-        if shape.group_size * max(shape.key_dim, shape.value_dim) > _MAX_GROUP_FLOATS:
-            raise NoFastPath("too many of its heads share one KV head")
-        if inputs.query.shape[2] != shape.key_dim or shape.num_heads % shape.num_kv_heads:
+        widths = inputs.query.shape[1], inputs.key.shape[1], inputs.key.shape[2], inputs.value.shape[2]
+        shape = AttentionShape(*widths, inputs.is_chunked, inputs.is_latent)
+        if max(shape.query_dim, shape.value_dim) > _MAX_GROUP_FLOATS or (shape.is_latent and inputs.softcap):
+            raise NoFastPath("its heads are too wide, or are both latent and capped")
+        if inputs.query.shape[2] != shape.query_dim or shape.num_heads % shape.num_kv_heads:
             raise NoFastPath("its queries do not fit its keys")
         sinks = None if inputs.sinks is None else inputs.sinks.detach().float().reshape(shape.num_heads).contiguous()
         return cls(shape, float(inputs.scale), inputs.window, inputs.softcap and float(inputs.softcap), sinks)
@@ -185,36 +194,36 @@ def _attend(
     turn = Variable(constant(0))
     for index in loop(0, partition.rows):
         row = _RowMetadata(table, index, shape)
-        for head in loop(0, select(row.run > 0, constant(shape.num_kv_heads), 0)):
-            first = head * shape.group_size
+        for first in loop(0, select(row.run > 0, constant(shape.num_heads), 0), shape.group_size):
             with when((turn.value % partition.parts).equals(partition.part)):
                 for applies, height in ((row.run.equals(1), decode_tile), (row.run > 1, tile)):
                     with when(applies):
-                        run = _Run(partition.target, shape, row, head, window, softcap, height)
-                        run.gather(queries + index * stride + first * shape.key_dim, stride, scale, sinks)
+                        run = _Run(partition.target, shape, row, first, window, softcap, height)
+                        run.gather(queries + index * stride + first * shape.query_dim, stride, scale, sinks)
                         run.attend(keys, values)
                         run.scatter(out + index * out_stride + first * shape.value_dim, out_stride)
             turn.value += 1
 
 
 class _Run:
-    """The queries of one run that share a KV head, numbered row by row, and worked on `height` at a time."""
+    """The queries of one run and one group of heads, numbered row by row, and worked on `height` at a time."""
 
     def __init__(
         self,
         target: Target,
         shape: AttentionShape,
         row: _RowMetadata,
-        head: Value,
+        first_head: Value,
         window: Value,
         softcap: Value | None,
         height: int,
     ) -> None:
-        self._target, self._shape, self._row, self._head = target, shape, row, head
+        self._target, self._shape, self._row, self._first_head = target, shape, row, first_head
+        self._head = first_head // (shape.num_heads // shape.num_kv_heads)  # of the cache
         self._window, self._softcap, self._height = window, softcap, height
         self._count = row.run * shape.group_size
         room = RUN * shape.group_size + height
-        self._queries = local_array(torch.float32, room * shape.key_dim)
+        self._queries = local_array(torch.float32, room * shape.query_dim)
         self._sums = local_array(torch.float32, room * shape.value_dim)  # of values, weighted
         self._totals = local_array(torch.float32, room * target.lanes)  # of weights
         self._maxima = local_array(torch.float32, room)  # the highest score so far, which weights are relative to
@@ -222,14 +231,14 @@ class _Run:
 
     def gather(self, source: Pointer, stride: Value, scale: Value, sinks: Pointer | None) -> None:
         """A sink is a first score, with a weight of 1 and no value."""
-        group, width, lanes = self._shape.group_size, self._shape.key_dim, self._target.lanes
+        group, width, lanes = self._shape.group_size, self._shape.query_dim, self._target.lanes
         for query in loop(0, divide_up(self._count, self._height) * self._height):
             real = minimum(query, self._count - 1)  # copies of the last query fill the last tile
             values = (source + real // group * stride + real % group * width).load(width)
             (self._queries + query * width).store(values * scale)
             self._sums[query * self._shape.value_dim] = zeros(self._shape.value_dim)
             self._totals[query * lanes] = constant([float(sinks is not None)] + [0.0] * (lanes - 1), torch.float32)
-            sink = constant(_MASKED, torch.float32) if sinks is None else sinks[self._head * group + real % group]
+            sink = constant(_MASKED, torch.float32) if sinks is None else sinks[self._first_head + real % group]
             self._maxima[query] = sink
 
     def attend(self, keys: Pointer, values: Pointer) -> None:
@@ -239,6 +248,8 @@ class _Run:
                 stop = minimum(chunk + _CHUNK, self._position(first + self._height - 1) + 1)
                 with when(start < stop):
                     self._score(keys, values, first, start, stop)
+                    if self._shape.is_latent:
+                        self._score_latents(values, first, start, stop)
                     for offset in loop(0, self._height):
                         self._softmax(first + offset, self._scores + offset * _CHUNK, start, stop)
                     self._add_values(values, first, start, stop)
@@ -254,12 +265,13 @@ class _Run:
         return self._row.position + minimum(query, self._count - 1) // self._shape.group_size
 
     def _oldest(self, query: Value) -> Value:
-        return maximum(self._position(query) - self._window + 1, 0)
+        position = self._position(query)
+        return position - position % self._window if self._shape.is_chunked else maximum(position - self._window + 1, 0)
 
     def _score(self, keys: Pointer, values: Pointer, first: Value, start: Value, stop: Value) -> None:
         """Dot products with whole blocks of keys. Unwritten slots give garbage, which `_softmax` masks."""
-        width, panel = self._shape.key_dim, self._target.panel
-        queries, unroll = self._queries + first * width, math.gcd(width, 4)
+        width, stride, panel = self._shape.key_dim, self._shape.query_dim, self._target.panel
+        queries, unroll = self._queries + first * stride + (stride - width), math.gcd(width, 4)
         for key in loop(start // panel * panel, stop, panel):
             positions = [minimum(key + offset, stop - 1) for offset in range(0, panel, BLOCK_SIZE)]
             pages = [self._row.page(self._head, position) for position in positions]
@@ -275,13 +287,30 @@ class _Run:
                         (block + element * BLOCK_SIZE).prefetch()
                     vectors = [(block + element * BLOCK_SIZE).load(BLOCK_SIZE).to(torch.float32) for block in blocks]
                     for query, cells in enumerate(sums):
-                        factor = (queries + element)[query * width].broadcast(BLOCK_SIZE)
+                        factor = (queries + element)[query * stride].broadcast(BLOCK_SIZE)
                         for cell, vector in zip(cells, vectors, strict=True):
                             cell.value = fma(factor, vector, cell.value)
             for query, cells in enumerate(sums):
                 for offset, cell in enumerate(cells):
                     score = cell.value if self._softcap is None else tanh(cell.value / self._softcap) * self._softcap
                     self._scores[key % _CHUNK + (query * _CHUNK + offset * BLOCK_SIZE)] = score
+
+    def _score_latents(self, values: Pointer, first: Value, start: Value, stop: Value) -> None:
+        """Adds the dot products with the values, two at a time."""
+        width, stride = self._shape.value_dim, self._shape.query_dim
+        lanes = math.gcd(width, self._target.lanes)
+        for key in loop(start // 2 * 2, stop, 2):
+            page = values + (self._row.page(self._head, key) + key % BLOCK_SIZE) * width
+            sums = [[Variable(zeros(lanes)) for _ in range(2)] for _ in range(self._height)]
+            for element in loop(0, width, lanes):
+                latents = [(page + element + offset * width).load(lanes).to(torch.float32) for offset in range(2)]
+                for query, cells in enumerate(sums):
+                    factors = (self._queries + first * stride + element + query * stride).load(lanes)
+                    for cell, latent in zip(cells, latents, strict=True):
+                        cell.value = fma(factors, latent, cell.value)
+            for query, cells in enumerate(sums):
+                for offset, cell in enumerate(cells):
+                    self._scores[key % _CHUNK + (query * _CHUNK + offset)] += total(cell.value)
 
     def _softmax(self, query: Value, scores: Pointer, start: Value, stop: Value) -> None:
         """Turn a query's scores into weights, and shrink what it has summed so far if its maximum has risen."""

@@ -162,6 +162,8 @@ def _attend(
         LANES=lanes,
         KEYS=keys,
         SPLIT_KV=height == 1,
+        CHUNKED=inputs.is_chunked,
+        LATENT=inputs.is_latent,
         num_stages=2,
     )
 
@@ -231,6 +233,8 @@ def _attend_kernel(
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT_KV: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    LATENT: tl.constexpr,
 ) -> None:
     """A *lane* is one head of one row. A tile's lanes are cut into `PARTS` programs."""
     tile, first_lane = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * LANES
@@ -247,10 +251,15 @@ def _attend_kernel(
     lane = tl.minimum(first_lane + tl.arange(0, LANES), num_lanes - 1)
     row, position, head = first_row + lane // GROUP, first_position + lane // GROUP, key_head * GROUP + lane % GROUP
     key_column, value_column = tl.arange(0, KEY_PADDED)[None, :], tl.arange(0, VALUE_PADDED)[None, :]
-    query_offset = (row * row_stride + head * head_stride)[:, None] + key_column
-    queries = tl.load(query + query_offset, key_column < KEY_DIM, 0.0).to(keys.dtype.element_ty)
+    own_query = query + (row * row_stride + head * head_stride)[:, None]
+    if LATENT:
+        latent_queries = tl.load(own_query + value_column, value_column < VALUE_DIM, 0.0).to(values.dtype.element_ty)
+        own_query += VALUE_DIM
+    queries = tl.load(own_query + key_column, key_column < KEY_DIM, 0.0).to(keys.dtype.element_ty)
 
-    low = tl.maximum(first_position + first_lane // GROUP - window + 1, 0)
+    first = first_position + first_lane // GROUP
+    low = first - first % window if CHUNKED else tl.maximum(first - window + 1, 0)
+    oldest = position - position % window if CHUNKED else position - window + 1
     high = first_position + (tl.minimum(first_lane + LANES, num_lanes) - 1) // GROUP + 1
     if SPLIT_KV:
         length = (high - low + num_splits * KEYS - 1) // (num_splits * KEYS) * KEYS
@@ -274,11 +283,14 @@ def _attend_kernel(
         key = tl.load(keys + offset * KEY_DIM + key_column, written[:, None] & (key_column < KEY_DIM), 0.0)
         value = tl.load(values + offset * VALUE_DIM + value_column, written[:, None] & (value_column < VALUE_DIM), 0.0)
         # "ieee" keeps float32 from being rounded to 10 bits. It has no bearing on 16-bit types.
-        scores = tl.dot(queries, tl.trans(key), input_precision="ieee") * scale
+        scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+        if LATENT:
+            scores = tl.dot(latent_queries, tl.trans(value), scores, input_precision="ieee")
+        scores *= scale
         if softcap is not None:
             scores = softcap * (2 * tl.sigmoid(scores * (2 / softcap)) - 1)  # tanh
-        distance = position[:, None] - at[None, :]
-        scores = tl.where(written[None, :] & (distance >= 0) & (distance < window), scores, float("-inf"))
+        visible = written[None, :] & (at[None, :] <= position[:, None]) & (at[None, :] >= oldest[:, None])
+        scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(running_max, tl.max(scores, 1))
         weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(running_max - new_max)
         weight_sum = weight_sum * rescale + tl.sum(weights, 1)

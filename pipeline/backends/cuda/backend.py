@@ -71,7 +71,14 @@ class CudaBackend(Backend):
     def _verify_attention(self, calls: list[AttentionInputs]) -> None:
         """Once for each kind of call that the layers make."""
         kinds = {
-            (call.cache_spec, call.query.shape, call.query.dtype, call.window, call.softcap, call.sinks is None): call
+            (
+                call.cache_spec,
+                call.query.shape,
+                call.query.dtype,
+                call.is_chunked,
+                call.softcap,
+                call.sinks is None,
+            ): call
             for call in calls
         }
         batch, metadata = Batch(_PROBE_SPANS, self.platform.device), build_metadata(_PROBE_SPANS)

@@ -46,6 +46,7 @@ class FusedLayer(nn.Module):
             value=heads[:, num_rotated:],
             scale=parts.scale,
             window=parts.window,
+            is_chunked=mask.is_chunked,
         )
         return mask.attend(inputs).flatten(1)
 

@@ -47,15 +47,15 @@ class AttentionMetadata:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self._tiles: dict[int | None, list[_Tile]] = {}
+        self._tiles: dict[tuple[int | None, bool], list[_Tile]] = {}
 
-    def tiles(self, window: int | None) -> list[_Tile]:
-        if window not in self._tiles:
+    def tiles(self, window: int | None, is_chunked: bool) -> list[_Tile]:
+        if (window, is_chunked) not in self._tiles:
             runs = list(self._runs(window))
             groups = [[run] for run in runs if run.end - run.start > 1]
             groups += _by_length([run for run in runs if run.end - run.start == 1])
-            self._tiles[window] = [self._tile(group, window) for group in groups]
-        return self._tiles[window]
+            self._tiles[window, is_chunked] = [self._tile(group, window, is_chunked) for group in groups]
+        return self._tiles[window, is_chunked]
 
     def _runs(self, window: int | None) -> Iterator[_Run]:
         first_row = 0
@@ -65,13 +65,15 @@ class AttentionMetadata:
                 yield _Run(first_row + start - span.start, start, end, first_key, span.block_table)
             first_row += span.end - span.start
 
-    def _tile(self, runs: list[_Run], window: int | None) -> _Tile:
+    def _tile(self, runs: list[_Run], window: int | None, is_chunked: bool) -> _Tile:
         columns = torch.tensor([[run.row, run.start, run.end, run.first_key] for run in runs])
         row, start, end, first_key = columns.split(1, dim=1)
         offsets = torch.arange(runs[0].end - runs[0].start)
         keys = first_key + torch.arange(max(run.num_keys for run in runs))
-        distance = (start + offsets)[:, None, :, None] - keys[:, None, None, :]
-        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        positions = (start + offsets)[:, None, :, None]
+        visible = (distance := positions - keys[:, None, None, :]) >= 0
+        if window:
+            visible &= distance <= (positions % window if is_chunked else window - 1)
         width = max(len(run.block_table) for run in runs)
         table = torch.tensor([run.block_table + [0] * (width - len(run.block_table)) for run in runs])
         written = torch.minimum(keys, end - 1)
@@ -102,10 +104,11 @@ def paged_attention(inputs: AttentionInputs, cache: KVCache, metadata: Attention
     queries = inputs.query.to(cache.keys.dtype)
     output = inputs.new_output()
     attend = _sdpa if inputs.softcap is None and inputs.sinks is None else _eager
-    for tile in metadata.tiles(inputs.window):
+    for tile in metadata.tiles(inputs.window, inputs.is_chunked):
         sequences, slots = len(tile.slots), tile.slots.flatten()
         query = _gather(queries, tile.rows, sequences)
         key, value = _gather(cache.keys, slots, sequences), _gather(cache.values, slots, sequences)
+        key = torch.cat([value, key], dim=-1) if inputs.is_latent else key
         output.index_copy_(0, tile.rows, attend(query, key, value, tile.visible, inputs).transpose(1, 2).flatten(0, 1))
     return output
 

@@ -19,7 +19,7 @@ class Sequence:
 
     def __init__(self, shape, target, **settings):
         self.attention, self.target = Attention(shape, SCALE, **settings), target
-        self.query = torch.randn(LENGTH, shape.num_heads, shape.key_dim)
+        self.query = torch.randn(LENGTH, shape.num_heads, shape.query_dim)
         self.key, self.value = (
             torch.randn(LENGTH, shape.num_kv_heads, dim) for dim in (shape.key_dim, shape.value_dim)
         )
@@ -41,14 +41,19 @@ class Sequence:
 
     def expected(self):
         attention = self.attention
+        shape = attention.shape
+        keys = torch.cat([self.value, self.key], dim=-1) if shape.is_latent else self.key
         keys, values = (
-            each.double().repeat_interleave(attention.shape.group_size, 1) for each in (self.key, self.value)
+            each.double().repeat_interleave(shape.num_heads // shape.num_kv_heads, 1) for each in (keys, self.value)
         )
         scores = torch.einsum("qhd,khd->hqk", self.query.double(), keys) * SCALE
         if attention.softcap:
             scores = (scores / attention.softcap).tanh() * attention.softcap
         age = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
         scores = scores.masked_fill((age < 0) | (age >= (attention.window or LENGTH)), -torch.inf)
+        if shape.is_chunked:
+            chunks = torch.arange(LENGTH) // attention.window
+            scores = scores.masked_fill(chunks[:, None] != chunks, -torch.inf)
         if attention.sinks is not None:
             scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, LENGTH, 1)], dim=-1)
         return torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1)[..., :LENGTH], values).float()
@@ -64,6 +69,16 @@ def test_matches_torch_however_a_prompt_is_cut_and_whatever_the_window(target, h
         whole = sequence.computed([0, LENGTH])
         torch.testing.assert_close(whole, sequence.expected(), atol=2e-5, rtol=0)
         assert torch.equal(sequence.computed(*IN_PIECES), whole)
+
+
+def test_a_latent_that_more_heads_share_than_attend_together_matches_in_chunks(host):
+    shape = AttentionShape(10, 1, 64, 512, is_chunked=True, is_latent=True)
+    sequence = Sequence(shape, host, window=141)
+    sequence.query /= 3
+    whole = sequence.computed([0, LENGTH])
+    assert shape.group_size == 5
+    torch.testing.assert_close(whole, sequence.expected(), atol=2e-5, rtol=0)
+    assert torch.equal(sequence.computed(*IN_PIECES), whole)
 
 
 def test_caps_scores_and_gives_sinks_their_share(host):

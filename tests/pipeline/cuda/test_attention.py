@@ -37,7 +37,7 @@ def worst_error(device, ranges, *, heads=(4, 2), widths=(16, 16), dtype=torch.fl
         other.copy_(mine)
     batch, metadata = Batch(spans, device), build_metadata(spans)
     inputs = AttentionInputs(
-        query=noise(heads[0], batch.num_rows, widths[0]).transpose(0, 1) * 2,
+        query=noise(heads[0], batch.num_rows, widths[0] + widths[1] * settings.get("is_latent", 0)).transpose(0, 1) * 2,
         key=noise(batch.num_rows, widths[0], heads[1]).mT,
         value=noise(batch.num_rows, heads[1], widths[1] + 3)[..., 3:],
         scale=widths[0] ** -0.5,
@@ -57,6 +57,9 @@ def worst_error(device, ranges, *, heads=(4, 2), widths=(16, 16), dtype=torch.fl
         pytest.param({"heads": (2, 2)}, id="no groups"),
         pytest.param({"heads": (3, 1), "widths": (24, 12)}, id="odd groups and widths"),
         pytest.param({"heads": (2, 1), "widths": (8, 40)}, id="wider values"),
+        pytest.param(
+            {"heads": (3, 1), "widths": (8, 24), "is_latent": True, "window": 20, "is_chunked": True}, id="latent"
+        ),
         pytest.param({"heads": (2, 1), "window": 1}, id="window of one"),
         pytest.param({"heads": (2, 1), "window": 37, "softcap": 1.5, "sinks": True}, id="window, softcap and sinks"),
     ],

@@ -31,9 +31,12 @@ ARCHITECTURES = {
 }
 # Those with recurrent layers, windows or other caches of their own, which are also run under the scheduler.
 SPECIAL_CACHES = {
+    "deepseek_v3": {},
     "gemma3_text": ARCHITECTURES["gemma3_text"],
     "granitemoehybrid": {},
     "lfm2": {},
+    # Its layers without rotary positions scale their queries by position, from `floor_scale` on.
+    "llama4_text": {"attention_chunk_size": 20, "floor_scale": 8, "attn_scale": 1.0, "no_rope_layer_interval": 2},
     "nemotron_h": {},
     "qwen3_5": {},
     "qwen3_5_moe": {},

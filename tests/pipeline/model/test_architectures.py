@@ -20,6 +20,13 @@ def test_stages_match_the_unsplit_model(tmp_path, architecture):
     assert not any(stage.slow_paths for stage in stages) or host_target() is None
 
 
+def test_latent_attention_caches_its_latent_and_one_rotary_key(tmp_path):
+    save_tiny_model(tmp_path, "deepseek_v3", kv_lora_rank=32, qk_rope_head_dim=8)
+    stages = load_pipeline(tmp_path, backend="reference")
+    assert sum(stage.cache_bytes for stage in stages) == 4 * 1024 * (32 + 8) * torch.float32.itemsize
+    assert worst_error(stages, Oracle(tmp_path)) < 3e-4
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "opt", "deepseek_v3", "gpt_oss"])
 def test_a_bfloat16_checkpoint_matches_on_the_default_path(tmp_path, architecture):
     save_tiny_model(tmp_path, architecture, dtype=torch.bfloat16, **ARCHITECTURES[architecture])
