@@ -1,5 +1,5 @@
 from collections import Counter, deque
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -43,8 +43,9 @@ class Ring:
         }
         assert tokens == [token for span in step.spans for token in self._open[span.sequence][1][span.start : span.end]]
         assert len({span.sequence for span in step.spans}) == len(step.spans)
-        rows = [(span.sequence, position + 1) for span in step.spans for position in range(span.start, span.end)]
-        assert self._cache.run(step.spans, tokens) == [tuple(self._open[id][1][:end]) for id, end in rows]
+        prefixes, ends = self._cache.run(step.spans, tokens), accumulate(span.end - span.start for span in step.spans)
+        for span, end in zip(step.spans, ends, strict=True):
+            assert prefixes[end - 1] == tuple(self._open[span.sequence][1][: span.end])
         self.outputs.append(StepOutput(step.number, [sample for span in step.spans for sample in self._sample(span)]))
         assert len(self.outputs) <= self.limits.num_stages
         assert len(tokens) <= self.limits.max_num_sequences + self.limits.chunk_size

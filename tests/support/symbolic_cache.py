@@ -1,5 +1,7 @@
 """A stage's caches with token ids in place of numbers, so that a wrong block or slot shows at once."""
 
+from itertools import chain
+
 from towline.comm.frames import BLOCK_SIZE
 from towline.pipeline.model.kv_cache import Batch, in_window
 from towline.pipeline.scheduler.cache_manager import Limits
@@ -23,33 +25,33 @@ def assert_nothing_is_held(cache):
 class SymbolicCache:
     def __init__(self, limits):
         self._limits = limits
-        self._full, self._windows, self._states = {}, {}, {}
+        self._full = [[None] * BLOCK_SIZE for _ in range(limits.num_blocks)]
+        self._windows = [[None] * BLOCK_SIZE for _ in range(limits.num_window_blocks)]
+        self._states = {}
 
     def run(self, spans, tokens):
         """Each row's prefix as full attention finds it, after checking that windows and states agree with that."""
-        rows = [(span, position) for span in spans for position in range(span.start, span.end)]
-        for (span, position), token in zip(rows, tokens, strict=True):
-            self._full[_slot(span, position, self._limits.num_blocks)] = token
-        prefixes = []
+        tokens = iter(tokens)
         for span in spans:
-            found = tuple(self._full[_slot(span, at, self._limits.num_blocks)] for at in range(span.end))
-            prefixes += [found[: position + 1] for position in range(span.start, span.end)]
+            for position in range(span.start, span.end):
+                self._full[span.block_table[position // BLOCK_SIZE]][position % BLOCK_SIZE] = next(tokens)
+        texts = [tuple(chain.from_iterable(self._full[block] for block in span.block_table)) for span in spans]
+        prefixes = [
+            text[: at + 1] for span, text in zip(spans, texts, strict=True) for at in range(span.start, span.end)
+        ]
         if self._limits.window:
-            self._check_windows(spans, prefixes)
+            self._check_windows([in_window(span) for span in spans if span.window_table], texts)
         if self._limits.num_states:
             self._check_states(spans, prefixes)
         return prefixes
 
-    def _check_windows(self, spans, prefixes):
-        assert all(span.window_table for span in spans)
-        num_blocks, windowed = self._limits.num_window_blocks, list(map(in_window, spans))
-        rows = [(span, position) for span in windowed for position in range(span.start, span.end)]
-        for (span, position), prefix in zip(rows, prefixes, strict=True):
-            self._windows[_slot(span, position, num_blocks)] = prefix
-        for (span, position), prefix in zip(rows, prefixes, strict=True):
-            if position in (span.start, span.end - 1):
-                for at in range(max(0, position - self._limits.window + 1), position + 1):
-                    assert self._windows[_slot(span, at, num_blocks)] == prefix[: at + 1]
+    def _check_windows(self, spans, texts):
+        for span, text in zip(spans, texts, strict=True):
+            for at in range(span.start, span.end):
+                self._windows[span.block_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] = text[: at + 1]
+        for span, text in zip(spans, texts, strict=True):
+            for at in range(max(0, span.start - self._limits.window + 1), span.end):
+                assert self._windows[span.block_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] == text[: at + 1]
 
     def _check_states(self, spans, prefixes):
         """A stage may reorder segments, so a slot is written once in a step, and never after another has read it."""
@@ -60,9 +62,3 @@ class SymbolicCache:
             assert (() if source is None else self._states[source]) == prefixes[row][:-1]
             self._states[target] = prefixes[row + length - 1]
             touched |= {source, target}
-
-
-def _slot(span, position, num_blocks):
-    block = span.block_table[position // BLOCK_SIZE]
-    assert block < num_blocks
-    return block, position % BLOCK_SIZE

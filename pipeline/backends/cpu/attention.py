@@ -3,9 +3,9 @@
 A layer's values are laid out as (block, head, slot, element) and its keys as (block, head, element, slot), so that one
 vector holds the same element of all a block's keys.
 
-The unit of work is a run of rows and a group of heads that share a KV head. Its queries meet the keys a chunk at a time, with an online softmax,
-so memory does not grow with the context. Chunks start at fixed positions and masked keys add exactly zero, so a row's
-result does not depend on how its prompt was chunked.
+The unit of work is a run of rows and a group of heads that share a KV head. Its queries meet the keys a chunk at a
+time, with an online softmax, so memory does not grow with the context. Chunks start at fixed positions and masked keys
+add exactly zero, so a row's result does not depend on how its prompt was chunked.
 """
 
 import math

@@ -66,7 +66,9 @@ def compile_instead_of_launching():
 def attend(spans, dtype, heads, key_heads, key_width, value_width, **settings):
     metadata = build_metadata(spans)
     inputs = AttentionInputs(
-        query=torch.empty(metadata.num_rows, heads, key_width, dtype=dtype),
+        query=torch.empty(
+            metadata.num_rows, heads, key_width + value_width * settings.get("is_latent", 0), dtype=dtype
+        ),
         key=torch.empty(metadata.num_rows, key_heads, key_width, dtype=dtype),
         value=torch.empty(metadata.num_rows, key_heads, value_width, dtype=dtype),
         scale=0.1,
