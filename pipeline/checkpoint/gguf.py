@@ -72,6 +72,9 @@ class Metadata:
     def unread(self) -> dict[str, Value]:
         return {key: self._values[key] for key in sorted(self._unread)}
 
+    def ignore(self, *keys: str) -> None:
+        self._unread.difference_update(keys)
+
     def text(self, key: str, default: str | None = None) -> str:
         return str(self._scalar(key, default, (str,), "a text"))
 

@@ -11,7 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ..errors import ModelError, UnsupportedError
 from .gguf import Metadata, Value, type_name
-from .gguf_config import ARCHITECTURES, read_architecture, read_config
+from .gguf_architectures import ARCHITECTURES, read_architecture
+from .gguf_config import ModelKeys, build_config
 from .gguf_tokenizer import Vocabulary
 from .source import Header
 
@@ -37,8 +38,9 @@ class GgufModel:
             self._check_parts(name)
             self.architecture_name = read_architecture(self._values)
             self.architecture = ARCHITECTURES[self.architecture_name]
-            self.config = read_config(self.architecture_name, self._values, self.tensors)
-            self.num_blocks = Metadata(self._values).count(f"{self.architecture_name}.block_count")  # run or not
+            keys = ModelKeys(self._values, self.tensors, self.architecture_name)
+            self.config = build_config(keys, self.architecture.settings)
+            self.num_blocks = keys.count("block_count")  # run or not
             vocabulary = Vocabulary(self._values)
             if len(vocabulary) > self.config.vocab_size:
                 raise ValueError(f"it has {len(vocabulary):,} tokens, and embeds only {self.config.vocab_size:,}")

@@ -50,7 +50,7 @@ _PRE_TOKENIZERS = {
     for names, rules in {
         "gpt-2 phi-2 mpt olmo": _PreTokenizer((_GPT2,)),
         "starcoder refact command-r smollm": _PreTokenizer((r"\p{N}", _GPT2)),
-        "llama3 llama-v3 llama-bpe falcon3": _PreTokenizer((_LLAMA3,), ignores_merges=True, adds_bos=True),
+        "llama3 llama-v3 llama-bpe falcon3 lfm2": _PreTokenizer((_LLAMA3,), ignores_merges=True, adds_bos=True),
         "dbrx smaug-bpe chatglm-bpe": _PreTokenizer((_LLAMA3,)),
         "glm4": _PreTokenizer((_LLAMA3,), ignores_merges=True),
         "qwen2 deepseek-r1-qwen stablelm2": _PreTokenizer((_QWEN2,)),
@@ -87,10 +87,13 @@ class Vocabulary:
     def __init__(self, values: dict[str, Value]) -> None:
         self._file, self._keys = Metadata(values), Metadata(values, "tokenizer.ggml.")
         kind = self._keys.text("model", "none")
-        if kind not in ("gpt2", "llama"):
-            raise UnsupportedError(f"its tokenizer is of the kind {kind[:50]!r}, and only gpt2 and llama are read")
+        if kind not in ("gpt2", "llama", "gemma4"):
+            raise UnsupportedError(
+                f"its tokenizer is of the kind {kind[:50]!r}, and only gpt2, llama and gemma4 are read"
+            )
         if setting := next((key for key in _CHANGE_THE_TEXT if self._keys.flag(key, False)), None):
             raise UnsupportedError(f"it sets tokenizer.ggml.{setting}, which is not supported")
+        self._lists_merges = kind != "llama"
         self._rules = self._pre_tokenizer() if kind == "gpt2" else None
         tokens: list[str] = self._keys.items("tokens", str)
         self._types = self._for_each_token("token_type", len(tokens), TokenType.NORMAL)
@@ -146,7 +149,7 @@ class Vocabulary:
 
     def _id(self, name: str) -> int | None:
         """Converters have written ids outside the vocabulary, such as -1, for a token that a model lacks."""
-        default = len(self) if self._rules else _SENTENCEPIECE_IDS.get(name, len(self))
+        default = len(self) if self._lists_merges else _SENTENCEPIECE_IDS.get(name, len(self))
         try:
             id_ = self._keys.count(f"{name}_token_id", default)
         except ValueError:
@@ -186,13 +189,16 @@ class Vocabulary:
                 added[id_] = AddedToken(token, special=is_special, normalized=False, rstrip=rstrip)
         return added
 
-    def _byte_level(self, rules: _PreTokenizer) -> Tokenizer:
+    def _listed_merges(self) -> list[tuple[str, str]]:
         ids, merges = self._ids, []
         for merge in dict.fromkeys(self._keys.items("merges", str)):
             left, _, right = merge.partition(" ")
             if left in ids and right in ids and left + right in ids:
                 merges.append((left, right))
-        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rules.ignores_merges))
+        return merges
+
+    def _byte_level(self, rules: _PreTokenizer) -> Tokenizer:
+        tokenizer = Tokenizer(models.BPE(self._ids, self._listed_merges(), ignore_merges=rules.ignores_merges))
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.splits]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
@@ -201,10 +207,11 @@ class Vocabulary:
 
     def _sentencepiece(self) -> Tokenizer:
         unknown = None if (id_ := self._id("unknown")) is None else self._tokens[id_]
-        tokenizer = Tokenizer(models.BPE(self._ids, self._merges_by_score(), unk_token=unknown, byte_fallback=True))
+        merges = self._listed_merges() if self._lists_merges else self._merges_by_score()
+        tokenizer = Tokenizer(models.BPE(self._ids, merges, unk_token=unknown, byte_fallback=True))
         encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
         decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._keys.flag("add_space_prefix", True):  # at the start, and after each added token
+        if self._keys.flag("add_space_prefix", not self._lists_merges):  # at the start, and after each added token
             encoding.insert(0, normalizers.Prepend(_SPACE))
             decoding.append(decoders.Strip(" ", left=1))
         tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)

@@ -1,10 +1,10 @@
 """A GGUF file's tensors as the model's weights: it undoes what llama.cpp's converter did, and decodes no blocks."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache
+from dataclasses import replace
 
-import gguf
 import torch
 from torch import Tensor
 
@@ -15,22 +15,10 @@ from ..errors import ModelError
 from ..quantization import ggml
 from ..quantization.stored import allocate
 from ..quantization.tensor import Concatenated, QuantizedTensor, Weight, dequantize
-from .loader import WeightSource, is_transposed, shape_with_inputs_last
+from .gguf_layouts import GATE_UP, LATENT_UP, Layouts, Place
+from .loader import WeightSource, is_transposed
 from .meta_model import MetaModel
 
-_GATE_UP, _GATE_UP_BIAS, _LATENT_UP = "experts.gate_up_proj", "experts.gate_up_proj_bias", "self_attn.kv_b_proj.weight"
-# By the end of a weight's name, the ways in which it may be stored. `gguf`'s own map has all the other weights.
-_STORED_AS = {
-    _GATE_UP: (("ffn_gate_exps.weight", "ffn_up_exps.weight"), ("ffn_gate_up_exps.weight",)),
-    _GATE_UP_BIAS: (("ffn_gate_exps.bias", "ffn_up_exps.bias"),),
-    _LATENT_UP: (("attn_k_b.weight", "attn_v_b.weight"), ("attn_kv_b.weight",)),
-    "experts.down_proj": (("ffn_down_exps.weight",),),
-    "experts.down_proj_bias": (("ffn_down_exps.bias",),),
-    "block_sparse_moe.router.weight": (("ffn_gate_inp.weight",),),
-    "mlp.gate.e_score_correction_bias": (("exp_probs_b.bias",),),
-    "self_attn.sinks": (("attn_sinks.weight",),),
-}
-_ROTATED = re.compile(r"\.self_attn\.[qk]_proj\.")
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 
 _Matrix = Tensor | QuantizedTensor
@@ -43,42 +31,31 @@ class GgufWeights(WeightSource):
         self.model = model
         self._checkpoint = checkpoint
         self._file = file
-        self._config = file.config
-        self._stored = {name: self._find(name) for name in model.weights}
+        self._layouts = Layouts(file, model)
+        self._places = {name: self._find(name) for name in model.weights}
         self._check_all_used()
         for name in model.weights:
             self._check(name)
 
     def tensor_names(self, names: Iterable[str]) -> list[str]:
-        return sorted({tensor for name in names for tensor in self._stored[name]})
+        return sorted({tensor for name in names for tensor in self._places[name].tensors})
 
     def describe(self, name: str) -> Weight:
         return self._assemble(name, torch.device("meta"))
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[list[str], Weight]]:
-        aliases: dict[tuple[str, ...], list[str]] = {}
+        aliases: dict[Place, list[str]] = {}
         for name in names:
-            aliases.setdefault(self._stored[name], []).append(name)
+            aliases.setdefault(self._places[name], []).append(name)
         for each in aliases.values():
             yield each, self._assemble(each[0], torch.device("cpu"))
 
-    def _find(self, name: str) -> tuple[str, ...]:
-        ways = [way for alias in (name, *self.model.weights[name].tied) for way in self._ways(alias)]
-        for way in ways:
-            if all(tensor in self._file.tensors for tensor in way):
-                return way
-        raise self._refusal(f"it lacks the tensor {' or '.join(ways[0]) if ways else f'for {name}'}")
-
-    def _ways(self, name: str) -> list[tuple[str, ...]]:
-        layers, block = f"{self.model.layers_name}.", ""
-        if name.startswith(layers):
-            index, _, rest = name.removeprefix(layers).partition(".")
-            name, block = f"{layers}0.{rest}", f"blk.{index}."
-        for end, ways in _STORED_AS.items():
-            if name.endswith(end):
-                return [tuple(block + tensor for tensor in way) for way in ways]
-        mapped = _name_map(self._file.architecture_name).get_name(name, try_suffixes=(".weight", ".bias"))
-        return [(block + mapped.removeprefix("blk.0."),)] if mapped else []
+    def _find(self, name: str) -> Place:
+        places = [place for alias in (name, *self.model.weights[name].tied) for place in self._layouts.places(alias)]
+        for place in places:
+            if all(tensor in self._file.tensors for tensor in place.tensors):
+                return place
+        raise self._refusal(f"it lacks the tensor {' or '.join(places[0].tensors) if places else f'for {name}'}")
 
     def _check_all_used(self) -> None:
         used = {*ROPE_TENSORS, *self.tensor_names(self.model.weights)}
@@ -88,72 +65,79 @@ class GgufWeights(WeightSource):
                 raise self._refusal(f"it has the tensor {tensor}, for which {self.model.architecture} has no place")
 
     def _check(self, name: str) -> None:
-        tensors, stored = self._stored[name], self._file.tensors
-        for tensor, expected in zip(tensors, self._shapes(name), strict=True):
-            found = weight_shape(stored[tensor])
-            if _without_leading_ones(found) != _without_leading_ones(expected):
+        place, stored = self._places[name], self._file.tensors
+        for tensor, expected in zip(place.tensors, place.shapes, strict=True):
+            if not _fits(found := weight_shape(stored[tensor]), expected):
                 raise self._refusal(f"{tensor} has the shape {list(found)} where its settings imply {list(expected)}")
             if stored[tensor].block_type and (len(expected) < 2 or tensor.endswith(".bias")):
                 raise self._refusal(f"{tensor} is stored as {type_name(stored[tensor])}, which only a matrix can be")
-        if name.endswith(_GATE_UP) and self._file.architecture.interleaves_experts:
-            types = {type_name(stored[tensor]) for tensor in tensors}
-            if len(tensors) != 2 or len(types) != 1:
-                raise self._refusal(f"the gate and up rows in {' and '.join(tensors)} cannot be interleaved")
-
-    def _shapes(self, name: str) -> list[tuple[int, ...]]:
-        """Those that a weight's tensors must have, with inputs last."""
-        shape = tuple(shape_with_inputs_last(self.model.weights[name]))
-        if len(self._stored[name]) == 1:
-            return [shape]
-        if name.endswith(_LATENT_UP):
-            heads, rank = self._config.num_attention_heads, self._config.kv_lora_rank
-            return [(heads, rank, self._config.qk_nope_head_dim), (heads, self._config.v_head_dim, rank)]
-        return [(shape[0], shape[1] // 2, *shape[2:])] * 2
+        is_interleaved = name.endswith(GATE_UP) and self._file.architecture.interleaves_experts
+        if is_interleaved and (len(place.tensors) != 2 or not self._has_one_type(place)):
+            raise self._refusal(f"the gate and up rows in {' and '.join(place.tensors)} cannot be interleaved")
 
     def _assemble(self, name: str, device: torch.device) -> Weight:
-        parts = list(zip(self._stored[name], self._shapes(name), strict=True))
+        place = self._places[name]
+        order = self._layouts.output_order(name, place)
         weight: Weight
-        if len(parts) == 1:
-            weight = self._single(name, *parts[0], device)
-        elif name.endswith(_LATENT_UP):
+        if len(place.tensors) > 1 and name.endswith(LATENT_UP):
             # The keys' half is stored transposed, so its blocks run along the outputs, and cannot stay packed.
-            keys, values = (self._single(name, *part, device) for part in parts)
-            dtype = keys.dtype if isinstance(keys, Tensor) and self._have_one_type(name) else torch.float32
+            keys, values = self._each_tensor(name, place, device)
+            dtype = keys.dtype if isinstance(keys, Tensor) and self._has_one_type(place) else torch.float32
             weight = torch.cat([dequantize(keys, dtype).mT, dequantize(values, dtype)], dim=1).flatten(0, 1)
-        elif self._have_one_type(name):
-            weight = self._joined(self._stored[name], parts[0][1], device)
-        elif name.endswith(_GATE_UP):
-            weight = Concatenated(tuple(self._single(name, *part, device) for part in parts))
+        elif not self._has_one_type(place):
+            if name.endswith("bias"):
+                raise self._refusal(f"{' and '.join(place.tensors)} have different types")
+            weight = Concatenated(self._each_tensor(name, place, device), order)
+        elif len(place.tensors) > 1 and GATE_UP in name:
+            weight = self._joined_experts(place, device)
         else:
-            raise self._refusal(f"{' and '.join(self._stored[name])} have different types")
+            weight = self._gathered(name, place, order, device)
         return weight.mT if isinstance(weight, Tensor) and is_transposed(self.model.weights[name]) else weight
 
-    def _have_one_type(self, name: str) -> bool:
-        return len({type_name(self._file.tensors[tensor]) for tensor in self._stored[name]}) == 1
+    def _has_one_type(self, place: Place) -> bool:
+        return len({type_name(self._file.tensors[tensor]) for tensor in place.tensors}) == 1
 
-    def _single(self, name: str, tensor: str, shape: tuple[int, ...], device: torch.device) -> _Matrix:
-        architecture = self._file.architecture
-        shifted = architecture.norms_plus_one and name.endswith("norm.weight")
+    def _each_tensor(self, name: str, place: Place, device: torch.device) -> tuple[_Matrix, ...]:
+        parts = zip(place.tensors, place.shapes, strict=True)
+        return tuple(self._gathered(name, Place((tensor,), (shape,)), None, device) for tensor, shape in parts)
+
+    def _gathered(self, name: str, place: Place, order: Tensor | None, device: torch.device) -> _Matrix:
+        """From tensors of one type. A row of blocks is one output, so rows move without being decoded."""
+        first, decode, columns = place.tensors[0], self._layouts.decoder(name), self._layouts.input_order(name)
+        shape = (sum(each[0] for each in place.shapes) if order is None else len(order), *place.shapes[0][1:])
+        if self._file.tensors[first].block_type:
+            weight = self._empty(first, shape, device)
+            assert isinstance(weight, QuantizedTensor)
+            if device.type != "meta":
+                ggml.repack(self._ordered_rows(place, order), weight)
+            if columns is None:
+                return weight
+            # Columns share scales in blocks, so they stay as they are, and the inputs are reordered instead.
+            scheme = replace(weight.scheme, is_permuted=True)
+            return replace(weight, scheme=scheme, permutation=columns.argsort().to(device, torch.int32))
         if device.type == "meta":
-            return torch.empty(shape, device=device) if shifted else self._empty(tensor, shape, device)
-        rows = self._read_rows(tensor, shape)
-        if architecture.pairs_rotary_rows and _ROTATED.search(name):
-            rows = rows.unflatten(0, (-1, self._config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-        if self._file.tensors[tensor].block_type is None:
-            return rows.float() - 1 if shifted else rows
-        return _fill(self._empty(tensor, shape, device), rows)
+            return torch.empty(shape, device=device) if decode else self._empty(first, shape, device)
+        rows = self._ordered_rows(place, order)
+        if decode and not (rows := decode(rows.float())).lt(math.inf).all():
+            raise self._refusal(f"{first} has values that {name} cannot have")
+        return rows if columns is None else rows[:, columns]
 
-    def _joined(self, tensors: tuple[str, ...], shape: tuple[int, ...], device: torch.device) -> _Matrix:
-        """The experts' gates and ups. Each is read into its place, so that only one is ever held twice."""
-        experts, width, *inputs = shape
-        whole = self._empty(tensors[0], (experts, 2 * width, *inputs), device)
+    def _joined_experts(self, place: Place, device: torch.device) -> _Matrix:
+        """Their gates and ups. Each is read into its place, so that only one is ever held twice."""
+        experts, width, *inputs = shape = place.shapes[0]
+        whole = self._empty(place.tensors[0], (experts, 2 * width, *inputs), device)
         if device.type == "meta":
             return whole
         interleaves = self._file.architecture.interleaves_experts
-        for index, tensor in enumerate(tensors):
+        for index, tensor in enumerate(place.tensors):
             rows = slice(index, None, 2) if interleaves else slice(index * width, (index + 1) * width)
             _fill(_outputs(whole, rows), self._read_rows(tensor, shape))
         return whole
+
+    def _ordered_rows(self, place: Place, order: Tensor | None) -> Tensor:
+        parts = list(map(self._read_rows, place.tensors, place.shapes))
+        rows = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return rows if order is None else rows[order]
 
     def _read_rows(self, tensor: str, shape: tuple[int, ...]) -> Tensor:
         return self._checkpoint.read_tensor(tensor).view(*shape[:-1], -1)
@@ -167,11 +151,11 @@ class GgufWeights(WeightSource):
         return refusal(self._checkpoint.name, reason)
 
 
-def _fill(weight: _Matrix, rows: Tensor) -> _Matrix:
+def _fill(weight: _Matrix, rows: Tensor) -> None:
     if isinstance(weight, Tensor):
-        return weight.copy_(rows)
-    ggml.repack(rows, weight)
-    return weight
+        weight.copy_(rows)
+    else:
+        ggml.repack(rows, weight)
 
 
 def _outputs(stack: _Matrix, rows: slice) -> _Matrix:
@@ -179,12 +163,8 @@ def _outputs(stack: _Matrix, rows: slice) -> _Matrix:
     return stack[:, rows] if isinstance(stack, Tensor) else stack.map_rows(lambda part: part[:, rows])
 
 
-def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """ggml does not tell a matrix of one row from a vector."""
-    return _without_leading_ones(shape[1:]) if len(shape) > 1 and shape[0] == 1 else shape
-
-
-@cache
-def _name_map(architecture: str) -> gguf.TensorNameMap:
-    """The converter's own, for layer 0."""
-    return gguf.get_tensor_name_map(next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture), 1)
+def _fits(found: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    """The converter adds and drops dimensions of one, and folds a norm into its groups."""
+    if len(expected) == 1:
+        return math.prod(found) == expected[0]
+    return [size for size in found if size != 1] == [size for size in expected if size != 1]

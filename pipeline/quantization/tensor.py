@@ -191,14 +191,15 @@ class QuantizedTensor:
 
 @dataclass(frozen=True, eq=False)
 class Concatenated:
-    """Stacks of experts whose outputs follow each other, but which are stored in different ways."""
+    """Matrices or stacks of experts whose outputs follow each other, but which are stored in different ways."""
 
-    parts: tuple[Tensor | QuantizedTensor, ...]  # each [experts, outputs, inputs]
+    parts: tuple[Tensor | QuantizedTensor, ...]  # each [outputs, inputs] or [experts, outputs, inputs]
+    order: Tensor | None = None  # if the outputs are then reordered: output i is the parts' output order[i]
 
     @property
     def shape(self) -> torch.Size:
-        experts, _, inputs = self.parts[0].shape
-        return torch.Size((experts, sum(part.shape[1] for part in self.parts), inputs))
+        *experts, _, inputs = self.parts[0].shape
+        return torch.Size((*experts, sum(part.shape[-2] for part in self.parts), inputs))
 
 
 Weight: TypeAlias = Tensor | QuantizedTensor | Concatenated
@@ -206,7 +207,8 @@ Weight: TypeAlias = Tensor | QuantizedTensor | Concatenated
 
 def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
     if isinstance(weight, Concatenated):
-        return torch.cat([dequantize(part, dtype) for part in weight.parts], dim=1)
+        joined = torch.cat([dequantize(part, dtype) for part in weight.parts], dim=-2)
+        return joined if weight.order is None else joined[..., weight.order, :]
     return weight.to(dtype) if isinstance(weight, Tensor) else weight.dequantize(dtype)
 
 
