@@ -78,7 +78,7 @@ def _qwen2(file: ModelKeys) -> Settings:
 
 
 def _qwen3(file: ModelKeys) -> Settings:
-    return {"model_type": "qwen3", "attention_bias": file.has("attn_q.bias")} | read_attention(file)
+    return {"model_type": "qwen3", "attention_bias": file.has_attention_bias} | read_attention(file)
 
 
 def _qwen2_moe(file: ModelKeys) -> Settings:
@@ -194,7 +194,7 @@ def _glm4_moe(file: ModelKeys) -> Settings:
     file.expect("expert_gating_func", _SIGMOID)
     own = {
         "model_type": "glm4_moe",
-        "attention_bias": file.has("attn_q.bias"),
+        "attention_bias": file.has_attention_bias,
         "use_qk_norm": file.has("attn_q_norm.weight"),
     }
     return own | read_attention(file, partial_rope=True) | read_grouped_experts(file)
@@ -245,7 +245,7 @@ def _qwen3_5(file: ModelKeys) -> Settings:
     num_groups, num_heads, head_dim = _state_heads(file)
     own = {
         "model_type": "qwen3_5_text",
-        "attention_bias": file.has("attn_q.bias"),
+        "attention_bias": file.has_attention_bias,
         "linear_conv_kernel_dim": file.size("ssm.conv_kernel"),
         "linear_num_key_heads": num_groups,
         "linear_key_head_dim": file.size("ssm.state_size"),
@@ -294,7 +294,7 @@ def _granite_hybrid(file: ModelKeys) -> Settings:
     own = {
         "model_type": "granitemoehybrid",
         "position_embedding_type": "rope" if file.flag("rope.scaling.finetuned", True) else "nope",
-        "attention_bias": file.has("attn_q.bias"),
+        "attention_bias": file.has_attention_bias,
         "mamba_n_groups": num_groups,
         "mamba_n_heads": num_heads,
         "mamba_d_head": head_dim,

@@ -49,6 +49,7 @@ class ModelKeys(Metadata):
         self.hidden_size = self.size("embedding_length")
         self.head_dim = self.size("attention.key_length", self.hidden_size // self.num_heads)
         self.context = self.size("context_length")
+        self.has_attention_bias = self.has("attn_q.bias") or self.has("attn_qkv.bias")
 
     def size(self, key: str, default: int | None = None) -> int:
         return self._checked(key, self.count(key, default))
@@ -259,4 +260,4 @@ def read_grouped_experts(file: ModelKeys) -> Settings:
 
 
 def read_biases(file: ModelKeys) -> Settings:
-    return {"attention_bias": file.has("attn_q.bias"), "mlp_bias": file.has("ffn_down.bias")}
+    return {"attention_bias": file.has_attention_bias, "mlp_bias": file.has("ffn_down.bias")}

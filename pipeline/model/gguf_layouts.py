@@ -45,6 +45,7 @@ _MERGED = {
     "attn_qkv.weight": ("q_proj.weight", "k_proj.weight", "v_proj.weight"),
     "attn_qkv.bias": ("q_proj.bias", "k_proj.bias", "v_proj.bias"),
 }
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.(?P<keys_or_values>attn_(k|v|k_norm)\.)?")
 _ROTATED = re.compile(r"\.[qk]_proj\.")
 # Their last outputs belong to the value heads: one to each, or a head's width of them.
 _ONE_BY_VALUE_HEAD = re.compile(r"\.linear_attn\.(in_proj_[ab]\.weight|A_log|dt_bias)$")
@@ -79,6 +80,13 @@ class Layouts:
                 if name.endswith(f".{end}") and all(each in self._model.weights for each in names):
                     sizes = [self._shape(each)[0] for each in names]
                     yield Place((block + tensor,), ((sum(sizes), *self._shape(name)[1:]),), sum(sizes[:position]))
+
+    def is_spare(self, tensor: str) -> bool:
+        """Whether its layer predicts further tokens, or it makes keys or values that its layer takes from another."""
+        if not (block := _BLOCK.match(tensor)):
+            return False
+        num_shared = getattr(self._config, "num_kv_shared_layers", 0) if block["keys_or_values"] else 0
+        return len(self._model.layers) - num_shared <= int(block[1]) < self._file.num_blocks
 
     def output_order(self, name: str, place: Place) -> Tensor | None:
         """For each of a weight's outputs, its stored row. None if the rows are all its own, and in order."""

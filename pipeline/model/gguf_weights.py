@@ -1,7 +1,6 @@
 """A GGUF file's tensors as the model's weights: it undoes what llama.cpp's converter did, and decodes no blocks."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -18,8 +17,6 @@ from ..quantization.tensor import Concatenated, QuantizedTensor, Weight, dequant
 from .gguf_layouts import GATE_UP, LATENT_UP, Layouts, Place
 from .loader import WeightSource, is_transposed
 from .meta_model import MetaModel
-
-_BLOCK = re.compile(r"blk\.(\d+)\.")
 
 _Matrix = Tensor | QuantizedTensor
 
@@ -60,8 +57,7 @@ class GgufWeights(WeightSource):
     def _check_all_used(self) -> None:
         used = {*ROPE_TENSORS, *self.tensor_names(self.model.weights)}
         for tensor in sorted(self._file.tensors.keys() - used):
-            block = _BLOCK.match(tensor)
-            if not block or not len(self.model.layers) <= int(block[1]) < self._file.num_blocks:
+            if not self._layouts.is_spare(tensor):
                 raise self._refusal(f"it has the tensor {tensor}, for which {self.model.architecture} has no place")
 
     def _check(self, name: str) -> None:
