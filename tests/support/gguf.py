@@ -1,6 +1,7 @@
 """Tiny GGUF files, written by `gguf` as llama.cpp's converter lays them out, and the model that each one holds."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,8 +34,28 @@ _ARCHITECTURES = {
     "glm4_moe": "glm4moe",
     "deepseek_v2": "deepseek2",
     "deepseek_v3": "deepseek2",
+    "gemma4_text": "gemma4",
+    "qwen3_next": "qwen3next",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "lfm2_moe": "lfm2moe",
+    "granitemoehybrid": "granitehybrid",
+    "nemotron_h": "nemotron_h_moe",
 }
-_PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
+_PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid", "nemotron_h_moe")
+_NORMS_PLUS_ONE = ("gemma2", "gemma3", "qwen3next", "qwen35", "qwen35moe")
+# By the end of a weight's name, where the converter does not use `gguf`'s map.
+_NAMES = {
+    "sinks": "attn_sinks.weight",
+    "e_score_correction_bias": "exp_probs_b.bias",
+    "expert_bias": "exp_probs_b.bias",
+    "moe.router.weight": "ffn_gate_inp.weight",
+    "dt_bias": "ssm_dt.bias",
+    "layer_scalar": "layer_output_scale.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "per_expert_scale": "ffn_down_exps.scale",
+}
+_NEVER_QUANTIZED = re.compile(r"gate_inp|conv1d|conv\.conv|ssm_norm")
 _KEYS = {
     "num_hidden_layers": "block_count",
     "max_position_embeddings": "context_length",
@@ -65,6 +86,18 @@ _KEYS = {
     "v_head_dim": "attention.value_length_mla",
     "qk_rope_head_dim": "rope.dimension_count",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "norm_eps": "attention.layer_norm_rms_epsilon",
+    "layer_norm_epsilon": "attention.layer_norm_epsilon",
+    "num_dense_layers": "leading_dense_block_count",
+    "moe_latent_size": "moe_latent_size",
+    "top_k_experts": "expert_used_count",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "conv_L_cache": "shortconv.l_cache",
+    **dict.fromkeys(("linear_conv_kernel_dim", "mamba_d_conv", "conv_kernel"), "ssm.conv_kernel"),
+    **dict.fromkeys(("linear_key_head_dim", "mamba_d_state", "ssm_state_size"), "ssm.state_size"),
+    **dict.fromkeys(("linear_num_key_heads", "mamba_n_groups", "n_groups"), "ssm.group_count"),
+    **dict.fromkeys(("linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"), "ssm.time_step_rank"),
 }
 _ROPE_KEYS = {
     "rope_theta": "rope.freq_base",
@@ -133,14 +166,21 @@ def tiny_gguf(model_type="llama", types="F32", *, tokenizer="byte_level", seed=0
         model = AutoModelForCausalLM.from_config(settings, attn_implementation="eager").eval().requires_grad_(False)
         _randomize(model)
     architecture, tensors = _ARCHITECTURES.get(model_type, model_type), {}
-    for name, view, shape in _views(model, architecture):
-        is_matrix = len(shape) > 1 and name.endswith(".weight") and "gate_inp" not in name
+    for name, views, shape in _views(model, architecture):
+        is_matrix = len(shape) > 1 and name.endswith(".weight") and not _NEVER_QUANTIZED.search(name)
         kind = (types(name) if callable(types) else types) if is_matrix else "F32"
         if shape[-1] % gguf.GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]:
             kind = "F16" if shape[-1] % 32 else "Q8_0"  # llama-quantize falls back too
-        shift = float(architecture.startswith("gemma") and name.endswith("norm.weight"))
-        data = encode((view + shift).reshape(shape).contiguous().numpy(), kind, seed=len(tensors))
-        view.copy_(torch.tensor(gguf.dequantize(data, GGMLQuantizationType[kind])).view(view.shape) - shift)
+        numbers = torch.cat([view.flatten() for view in views]).view(shape)
+        if name.endswith("ssm_a"):
+            numbers = -numbers.exp()
+        elif architecture in _NORMS_PLUS_ONE and name.endswith("norm.weight") and "ssm_norm" not in name:
+            numbers = numbers + 1
+        data = encode(numbers.numpy(), kind, seed=len(tensors))
+        if is_matrix:
+            decoded = torch.tensor(gguf.dequantize(data, GGMLQuantizationType[kind])).flatten()
+            for view, part in zip(views, decoded.split([view.numel() for view in views]), strict=True):
+                view.copy_(part.view(view.shape))
         tensors[name] = data, kind
     tensors |= {name: (np.array(factors, np.float32), "F32") for name, factors in _rope_tensors(model).items()}
     keys = {f"{architecture}.{key}": value for key, value in _model_keys(model.config, architecture).items()}
@@ -172,41 +212,85 @@ def tokenizer_keys(kind, vocab_size=512):
 
 
 def _views(model, architecture):
-    """Each stored tensor's name, the view of a weight that has its numbers in their stored order, and its shape."""
+    """Each stored tensor's name, the views of a weight that have its numbers in their stored order, and its shape."""
     config = model.config
     key = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(key, config.num_hidden_layers)
-    others = {"sinks": "attn_sinks.weight", "e_score_correction_bias": "exp_probs_b.bias"}
     for name, weight in model.state_dict().items():
         if name == "lm_head.weight" and config.tie_word_embeddings:
             continue
-        block, last = f"blk.{name.split('.')[2]}." if ".layers." in name else "", name.rpartition(".")[2]
-        if ".experts." in name:
-            suffix = "bias" if last.endswith("bias") else "weight"
-            stack = weight.mT if architecture == "gpt-oss" and suffix == "weight" else weight
-            halves = (stack[:, ::2], stack[:, 1::2]) if architecture == "gpt-oss" else stack.chunk(2, dim=1)
-            parts = {"down": stack} if last.startswith("down") else dict(zip(("gate", "up"), halves, strict=True))
-            views = {f"{block}ffn_{part}_exps.{suffix}": view for part, view in parts.items()}
-        elif "kv_b_proj" in name:
-            by_head = weight.unflatten(0, (config.num_attention_heads, -1))
-            keys, values = by_head.split([config.qk_nope_head_dim, config.v_head_dim], dim=1)
-            views = {f"{block}attn_k_b.weight": keys.mT, f"{block}attn_v_b.weight": values}
-        elif name.endswith("moe.router.weight"):
-            views = {f"{block}ffn_gate_inp.weight": weight}
-        elif last in others:
-            views = {block + others[last]: weight}
-        elif architecture in _PERMUTED and (".q_proj." in name or ".k_proj." in name):
-            heads = config.num_attention_heads if ".q_proj." in name else config.num_key_value_heads
-            paired = weight.unflatten(0, (heads, 2, -1)).transpose(1, 2)
-            yield names.get_name(name, (".weight", ".bias")), paired, weight.shape
-            continue
+        block = f"blk.{name.split('.')[2]}." if ".layers." in name else ""
+        if "in_proj_qkvz" in name:
+            sizes = [config.linear_key_head_dim] * 2
+            by_head = weight.unflatten(0, (config.linear_num_key_heads, -1))
+            *qkv, gates = by_head.split(sizes + [(by_head.shape[1] - sum(sizes)) // 2] * 2, dim=1)
+            yield f"{block}attn_qkv.weight", qkv, (-1, config.hidden_size)
+            yield f"{block}attn_gate.weight", [gates], (-1, config.hidden_size)
+        elif parts := _parts(name, weight, config, architecture):
+            yield from ((block + stored, [view], view.shape) for stored, view in parts.items())
         else:
-            views = {names.get_name(name, (".weight", ".bias")): weight.squeeze(0)}
-        yield from ((stored, view, view.shape) for stored, view in views.items())
+            published = name.replace("model.", "backbone.", 1) if architecture == "nemotron_h_moe" else name
+            own = next((block + stored for end, stored in _NAMES.items() if name.endswith(end)), None)
+            stored = own or names.get_name(published, (".weight", ".bias"))
+            yield stored, _in_stored_order(name, weight, config, architecture), _shape(stored, weight, config)
+
+
+def _parts(name, weight, config, architecture):
+    """Of a weight that is stored under names of its own, perhaps as several tensors."""
+    last = name.rpartition(".")[2]
+    if ".experts." in name:
+        suffix = "bias" if last.endswith("bias") else "weight"
+        stack = weight.mT if architecture == "gpt-oss" and suffix == "weight" else weight
+        halves = (stack[:, ::2], stack[:, 1::2]) if architecture == "gpt-oss" else stack.chunk(2, dim=1)
+        parts = dict(zip(("gate", "up"), halves, strict=True)) if "gate" in last else {last.partition("_")[0]: stack}
+        return {f"ffn_{part}_exps.{suffix}": view for part, view in parts.items()}
+    if ".shared_mlp." in name:
+        parts = dict(zip(("gate", "up"), weight.chunk(2), strict=True)) if "input" in name else {"down": weight}
+        return {f"ffn_{part}{'_shexp' * bool(config.num_local_experts)}.weight": view for part, view in parts.items()}
+    if "kv_b_proj" in name:
+        by_head = weight.unflatten(0, (config.num_attention_heads, -1))
+        keys, values = by_head.split([config.qk_nope_head_dim, config.v_head_dim], dim=1)
+        return {"attn_k_b.weight": keys.mT, "attn_v_b.weight": values}
+    return {}
+
+
+def _in_stored_order(name, weight, config, architecture):
+    if architecture in _PERMUTED and (".q_proj." in name or ".k_proj." in name):
+        heads = config.num_attention_heads if ".q_proj." in name else config.num_key_value_heads
+        return [weight.unflatten(0, (heads, 2, -1)).transpose(1, 2)]
+    if not architecture.startswith("qwen35") or ".linear_attn." not in name or ".norm." in name:
+        return [weight]
+    heads = config.linear_num_key_heads, config.linear_num_value_heads // config.linear_num_key_heads, -1
+    if "out_proj" in name:
+        return [weight.unflatten(1, heads).transpose(1, 2)]
+    start = 2 * config.linear_num_key_heads * config.linear_key_head_dim if "qkv" in name or "conv1d" in name else 0
+    return [weight[:start], weight[start:].unflatten(0, heads).transpose(0, 1)]
+
+
+def _shape(stored, weight, config):
+    num_groups = getattr(config, "mamba_n_groups", getattr(config, "n_groups", None))  # only Mamba has them
+    if num_groups and stored.endswith(("ssm_a", "ssm_d")):
+        return len(weight), 1
+    if num_groups and stored.endswith("ssm_norm.weight"):
+        return num_groups, len(weight) // num_groups
+    return weight.squeeze().shape or (1,)
 
 
 def _model_keys(config, architecture):
+    if architecture == "gemma4":
+        return _gemma4_keys(config)
     keys = {key: value for field, key in _KEYS.items() if (value := getattr(config, field, None))}
+    for field in ("linear_value_head_dim", "mamba_d_head", "mamba_head_dim"):
+        if hasattr(config, field):
+            keys["ssm.inner_size"] = keys["ssm.time_step_rank"] * getattr(config, field)
+    if architecture.startswith(("lfm2", "granitehybrid", "nemotron_h")):
+        num_heads = config.num_key_value_heads
+        keys["attention.head_count_kv"] = [num_heads * (kind == "full_attention") for kind in config.layer_types]
+    if architecture == "granitehybrid":
+        keys["rope.scaling.finetuned"] = False
+    if architecture == "nemotron_h_moe":
+        widths = [config.intermediate_size * (kind == "mlp") for kind in config.layer_types]
+        return keys | {"feed_forward_length": widths, "expert_weights_norm": config.norm_topk_prob}
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     keys |= {key: rope[field] for field, key in _ROPE_KEYS.items() if field in rope}
     if rope["rope_type"] in ("linear", "yarn"):
@@ -222,8 +306,26 @@ def _model_keys(config, architecture):
     return keys
 
 
+def _gemma4_keys(config):
+    """Its layers differ, so its config is asked for each."""
+    layers = list(config.per_layer_config)
+    sliding, full, num_shared = layers[0], layers[-1], config.num_kv_shared_layers
+    keys = {key: value for field, key in _KEYS.items() if (value := getattr(full, field, None))}
+    doubled = [config.use_double_wide_mlp and index >= len(layers) - num_shared for index in range(len(layers))]
+    return keys | {
+        "attention.key_length_swa": sliding.head_dim,
+        "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+        "feed_forward_length": [config.intermediate_size * (1 + each) for each in doubled],
+        "rope.freq_base": config.rope_parameters["full_attention"]["rope_theta"],
+    }
+
+
 def _rope_tensors(model):
-    rope = model.config.rope_parameters
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    if rope.get("full_attention", {}).get("rope_type") == "proportional":
+        frequencies = model.model.rotary_emb.full_attention_inv_freq
+        return {"rope_freqs.weight": [1.0 if each else 1e30 for each in frequencies]}
     if rope.get("rope_type") == "llama3":
         scaled = model.model.rotary_emb.inv_freq
         return {
