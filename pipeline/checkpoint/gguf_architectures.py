@@ -146,7 +146,7 @@ def _gemma4(file: ModelKeys) -> Settings:
     }
     if settings["hidden_size_per_layer_input"]:
         settings["vocab_size_per_layer_input"] = file.shape("per_layer_token_embd.weight")[0]
-    if file.count("expert_count", 0):
+    if file.count("expert_count", 0) and file.has("ffn_gate_inp.weight"):
         settings |= read_experts(file, "num_experts", "moe_intermediate_size") | {"enable_moe_block": True}
         settings["top_k_experts"] = settings.pop("num_experts_per_tok")
     return with_sliding_rope(file, settings, 10000.0) | windows

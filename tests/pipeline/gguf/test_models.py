@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.pipeline.model.driver import load, load_pipeline, random_sequences, worst_error
 from tests.support.gguf import tiny_gguf
@@ -70,6 +71,15 @@ MODELS = {
 }
 
 
+_GEMMA4 = WINDOW | {"layer_types": ["sliding_attention", "full_attention"] * 2, "final_logit_softcapping": 3.0}
+GEMMA4 = {
+    "shared keys and per-layer inputs": _GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "experts, and keys as values": _GEMMA4
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "hidden_size_per_layer_input": 0}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+}
+
+
 def error_of(tiny, path, **options):
     cuts = 0, 1, tiny.oracle.model.config.num_hidden_layers
     stages = load_pipeline(tiny.write(path), cuts, **options)
@@ -117,6 +127,23 @@ def test_llama_3s_factors_become_its_own_kind_of_scaling(tmp_path):
     config = MODELS["llama 3"][1]
     found = Checkpoint(str(tiny_gguf(num_hidden_layers=1, **config).write(tmp_path / "m.gguf"))).config
     assert found.rope_parameters == pytest.approx(config["rope_parameters"])
+
+
+def test_the_text_of_qwen3_vl_is_read_as_qwen3(tmp_path):
+    tiny = tiny_gguf("qwen3", num_hidden_layers=2)
+    tiny.architecture, tiny.keys = "qwen3vl", {key.replace("qwen3", "qwen3vl"): each for key, each in tiny.keys.items()}
+    tiny.keys |= {"qwen3vl.rope.dimension_sections": [4, 2, 2, 0], "qwen3vl.n_deepstack_layers": 3}
+    assert error_of(tiny, tmp_path / "m.gguf", backend="reference") < 2e-3
+
+
+@pytest.mark.parametrize("name", GEMMA4)
+def test_the_config_of_gemma_4_gives_the_same_model(tmp_path, name):
+    tiny, (ids,) = tiny_gguf("gemma4_text", global_head_dim=32, **GEMMA4[name]), random_sequences((30,))
+    original, expected = tiny.oracle.model, tiny.oracle.logprobs(ids)
+    config = Checkpoint(str(tiny.write(tmp_path / "m.gguf"))).config
+    tiny.oracle.model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    tiny.oracle.model.load_state_dict(original.state_dict())
+    torch.testing.assert_close(tiny.oracle.logprobs(ids), expected)
 
 
 def test_a_tied_head_is_read_once_and_stays_packed(tmp_path):

@@ -75,6 +75,17 @@ def test_sentencepiece_puts_a_space_before_each_run_of_text(tiny, tmp_path, keys
     assert load_metadata(checkpoint).eos_ids == [2, 500]
 
 
+def test_gemma_4_merges_in_the_listed_order_and_puts_no_space_first(tiny, tmp_path):
+    tiny.keys |= tokenizer_keys("sentencepiece")
+    added = [(token, TokenType.NORMAL) for token in ("qz", "zx", f"{SPACE}q")]
+    tokenizer = opened(
+        tiny, tmp_path, added, model="gemma4", merges=["z x", f"{SPACE} q", "q z"], bos_token_id=1
+    ).tokenizer
+    ids = tokenizer("qzx qz\0").input_ids
+    assert tokenizer.convert_ids_to_tokens(ids) == ["<s>", "q", "zx", f"{SPACE}q", "z", "<0x00>"]
+    assert tokenizer.decode(ids[1:]) == "qzx qz\0"
+
+
 def test_the_special_tokens_of_phi_3_swallow_the_whitespace_after_them(tiny, tmp_path):
     tiny.keys |= tokenizer_keys("sentencepiece") | {"general.name": "Phi-3-mini"}
     tokenizer = opened(tiny, tmp_path).tokenizer
@@ -87,6 +98,8 @@ def test_the_special_tokens_of_phi_3_swallow_the_whitespace_after_them(tiny, tmp
         ("gpt-2", "I|'|M| camelCase| 1234|.|\n"),
         ("smollm", "I|'|M| camelCase| |1|2|3|4|.|\n"),
         ("llama-bpe", "I|'M| camelCase| |123|4|.\n"),
+        ("lfm2", "I|'M| camelCase| |123|4|.\n"),
+        ("qwen35", "I|'M| cafe\u0301| |1|2|.\n"),
         ("qwen2", "I|'M| camelCase| |1|2|3|4|.\n"),
         ("tekken", "I|'M| camel|Case| |1|2|3|4|.\n"),
         ("gpt-4o", "I'M| camel|Case| |123|4|.\n"),

@@ -1,6 +1,7 @@
 """Quantised safetensors checkpoints as whole models: through stages, in estimates, in shards, and from a Hub."""
 
 import json
+import re
 import threading
 import weakref
 from functools import cache
@@ -62,6 +63,7 @@ MODELS = {
     "gptq for Conv1D": ("gpt2", {r".*\.c_\w+\.weight": Transposed(Gptq())}, None),
     "fp8 for Conv1D": ("gpt2", {r".*\.c_\w+\.weight": BlockFp8((64, 32))}, None),
     "a tied and scaled embedding": ("gemma3_text", {f"{LINEARS}|.*embed_tokens.weight": W4}, None),
+    "a hybrid in a wrapper": ("qwen3_5", {r".*language_model\.layers.*_proj(_qkv|_z)?\.weight": W4}, None),
     "awq experts": ("mixtral", Awq(), None),
     "gptq experts with act-order": ("qwen3_moe", Gptq(act_order=True), None),
     "fp8 experts": ("qwen3_moe", BlockFp8(), None),
@@ -81,6 +83,8 @@ def plain(tmp_path_factory):
     @cache
     def save(architecture):
         extra = {"mixtral": {"num_local_experts": 12}, "qwen3_moe": {"moe_intermediate_size": 64}}.get(architecture, {})
+        if architecture == "qwen3_5":
+            extra = {"layer_types": ["linear_attention", "full_attention"]}
         return save_tiny_model(tmp_path_factory.mktemp(architecture), architecture, **SIZES, **extra)
 
     return save
@@ -120,7 +124,8 @@ def test_two_stages_match_the_decoded_model_and_hold_what_was_estimated(write, c
     stored = {key: checkpoint.stored(key).nbytes for key in checkpoint.tensor_files}
     for index, stage in enumerate(stages):
         assert profile.weight_bytes(stage.layers) == held_bytes(stage)
-        assert profile.layer_bytes[index] < 1.15 * sum(size for key, size in stored.items() if f".{index}." in key[:20])
+        own = re.compile(rf"(model\.(language_model\.)?layers|transformer\.h)\.{index}\.")
+        assert profile.layer_bytes[index] < 1.15 * sum(size for key, size in stored.items() if own.match(key))
     source = open_weights(checkpoint, build_meta_model(checkpoint))
     assert all(form(source.describe(name)) == form(weight) for name, weight in read_all(source).items())
 
