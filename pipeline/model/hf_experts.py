@@ -25,12 +25,19 @@ def uses_interface(module: nn.Module) -> bool:
 
 
 class ConcatenatedMatrix(Matrix):
-    """Stacks whose outputs follow each other."""
+    """Matrices or stacks whose outputs follow each other. A matrix's may then be put in an `order`."""
 
-    def __init__(self, parts: Sequence[Matrix]) -> None:
-        experts, _, inputs = parts[0].shape
-        super().__init__((experts, sum(part.shape[1] for part in parts), inputs), parts[0].dtype, parts[0].device)
+    def __init__(self, parts: Sequence[Matrix], order: Tensor | None = None) -> None:
+        *experts, _, inputs = parts[0].shape
+        super().__init__((*experts, sum(part.shape[-2] for part in parts), inputs), parts[0].dtype, parts[0].device)
         self.parts: Any = nn.ModuleList(parts)
+        self.order = None if order is None else order.to(self.device)
+
+    def multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        outputs = torch.cat([part.multiply(rows, None) for part in self.parts], dim=-1)
+        if self.order is not None:
+            outputs = outputs.index_select(-1, self.order)
+        return outputs if bias is None else outputs + bias
 
     def multiply_by_expert(self, rows: Tensor, experts: Tensor) -> Tensor:
         return torch.cat([part.multiply_by_expert(rows, experts) for part in self.parts], dim=-1)

@@ -93,7 +93,8 @@ class WeightLoader:
             spec, scheme = self._model.weights[name], self._rounding(name, stored)
             if scheme not in matrices and (parts := self._matrix_parts(name, stored, scheme)):
                 made = [self._method.create(part) for part in parts]
-                matrices[scheme] = made[0] if len(made) == 1 else hf_experts.ConcatenatedMatrix(made)
+                order = stored.order if isinstance(stored, Concatenated) else None
+                matrices[scheme] = made[0] if len(made) == 1 else hf_experts.ConcatenatedMatrix(made, order)
             if scheme in matrices and self._role(name):
                 self._install(name, matrices[scheme])
                 continue

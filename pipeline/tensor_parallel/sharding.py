@@ -40,6 +40,8 @@ class _Cut:
         """A copy, so that the whole can be freed. On the meta device it refuses what it would refuse on any other."""
         if not isinstance(stored, Concatenated):
             return self._take(stored, self.matrices)
+        if len(stored.shape) == 2:
+            raise ModelError(f"Cannot shard {self.label}, whose rows are stored in different types. {_REMEDY}")
         # Its parts are the matrices that would lie end to end.
         return Concatenated(tuple(self._take(part, 1) for part in stored.parts))
 
