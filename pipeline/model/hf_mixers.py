@@ -5,10 +5,12 @@ convolution. It is the only part of such a layer that carries anything from one 
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from ..errors import UnsupportedError
 from .kv_cache import StateName, StateSpec
 
 _MIXERS = "_towline_mixers"
+_SCAN = "mamba2_scan_forward"
+_NO_LIMIT = (0.0, math.inf)  # on a time step
 
 
 class MixerState:
@@ -74,10 +78,18 @@ class MixerCall:
 
     def run(self, hidden: Tensor, state: MixerState) -> Tensor:
         """The mixer's own code, on [sequences, rows, width]. No row is padding, so it needs no mask."""
-        output = type(self.module).forward(self.module, hidden, cache=state)
-        if not isinstance(output, Tensor) or output.shape[:2] != hidden.shape[:2]:
-            raise UnsupportedError("its recurrent layers give more than one tensor of hidden states")
-        return output
+        forward = type(self.module).forward
+        if hidden.shape[1] == 1 and tuple(getattr(self.module, "time_step_limit", _NO_LIMIT)) != _NO_LIMIT:
+            scan = inspect.unwrap(forward).__globals__.get(_SCAN)
+            forward = _with_functions(forward, {_SCAN: partial(_scan_within_limits, scan)})
+        return _checked(forward(self.module, hidden, cache=state), hidden)
+
+    def run_with(self, functions: Mapping[str, Callable[..., Any]], state: MixerState) -> Tensor:
+        """As it was called, but with a state, and with these for the functions that its modeling file so names."""
+        forward = _with_functions(type(self.module).forward, functions)
+        bound = inspect.signature(forward).bind(self.module, *self.args, **self.kwargs)
+        bound.arguments["cache"] = state
+        return _checked(forward(*bound.args, **bound.kwargs), self.hidden[None])[0]
 
     def run_as_called(self) -> Tensor:
         """As the unsplit model would, taking all the rows for one whole sequence."""
@@ -110,6 +122,39 @@ def mixing_with(layer: nn.Module, mix: Mix) -> Iterator[None]:
 
 def _forward(mixer: nn.Module, mix: Mix, *args: Any, **kwargs: Any) -> Tensor:
     return mix(MixerCall(mixer, args, kwargs))[None]
+
+
+def _checked(output: object, hidden: Tensor) -> Tensor:
+    if not isinstance(output, Tensor) or output.shape[:2] != hidden.shape[:2]:
+        raise UnsupportedError("its recurrent layers give more than one tensor of hidden states")
+    return output
+
+
+def _with_functions(forward: Callable[..., Any], functions: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+    """A copy without decorators that has globals of its own, so that no other thread or model sees the change."""
+    own = inspect.unwrap(forward)
+    copy = FunctionType(own.__code__, {**own.__globals__, **functions}, own.__name__, own.__defaults__, own.__closure__)
+    copy.__kwdefaults__ = own.__kwdefaults__
+    return copy
+
+
+def _scan_within_limits(
+    scan: Callable[..., Tensor],
+    module: Any,
+    inputs: Tensor,
+    b: Tensor,
+    c: Tensor,
+    dt: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """`transformers` limits a prompt's time steps but not a decode's, so a row's result would depend on chunking."""
+    low, high = (_inverse_softplus(limit) - module.dt_bias for limit in module.time_step_limit)
+    return scan(module, inputs, b, c, dt.clamp(low.to(dt.dtype), high.to(dt.dtype)), *args, **kwargs)
+
+
+def _inverse_softplus(y: float) -> float:
+    return y + math.log(-math.expm1(-y)) if y > 0 else -math.inf
 
 
 def _is_mixer(module: nn.Module) -> bool:

@@ -11,13 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...model.kv_cache import Batch, KVCache, LayerCache, kv_caches
+from ...model.kv_cache import Batch, KVCache, LayerCache, StateCache, kv_caches, state_caches
 from .attention import ROW_WORDS, AttentionMetadata, Heads, attention_calls, passes
 from .jit.compiler import Call, Program
 from .jit.target import Target
 from .matmul import Routing, Rows, dense_table, multiply_call, pack_call, sort_call
 from .platform import empty_in_pages
-from .row_graph import ARGUMENTS, BUFFER_SHIFT, CONSTANTS, HIDDEN, Attend, HostCall, Product, RowGraph, buffers_of
+from .recurrent import SegmentMetadata, recurrence_call, segment_table
+from .row_graph import (
+    ARGUMENTS,
+    BUFFER_SHIFT,
+    CONSTANTS,
+    HIDDEN,
+    Attend,
+    HostCall,
+    Product,
+    Recur,
+    RowGraph,
+    buffers_of,
+)
 from .row_ops import ADDRESSES, CONSTANT, LANES, TEMPORARY, RowOp, row_ops_call
 
 _PASS_ROWS = 544  # the frames that there are; a larger step goes through the layers in several passes
@@ -34,6 +46,8 @@ class CompiledLayers:
         self._graphs, self._target = graphs, target
         # Copies, because the runner frees this object once nothing else refers to the first cache.
         self._cache = [replace(each) for each in kv_caches(cache)]
+        self._states = [replace(each) for each in state_caches(cache)]
+        self._num_slots = min((len(slots) for each in self._states for slots in each.tensors.values()), default=0)
         self._kinds = {each.is_windowed: each for each in self._cache}
         self._calls_host = any(isinstance(step, HostCall) for graph in graphs for step in graph.steps)
         self._widths = widths
@@ -44,6 +58,7 @@ class CompiledLayers:
         metadata = {
             key: AttentionMetadata(batch.as_seen_by(each), each.num_blocks) for key, each in self._kinds.items()
         }
+        segments = SegmentMetadata(batch, self._num_slots) if self._states else None
         if batch.num_rows != len(hidden):
             raise ValueError(f"the spans cover {batch.num_rows} rows, but there are {len(hidden)} of activations")
         # An all-reduce gets all of a step's rows at once, because another shard's layer may not be compiled.
@@ -55,6 +70,8 @@ class CompiledLayers:
             self._hidden[:rows], self._arguments[:rows] = hidden[piece], arguments[piece]
             for kind, records in self._records.items():
                 records[:rows] = metadata[kind].records[piece]
+            if segments:
+                segments.write(self._segments, piece)
             for work in self._work:
                 work(rows)
             out[piece] = self._hidden[:rows]
@@ -68,17 +85,18 @@ class CompiledLayers:
         self._hidden = self._frames[:, : self._widths[0]]
         self._arguments = self._frames[:, layouts[0][0][ARGUMENTS] :][:, : self._widths[1]]
         self._records = {kind: torch.empty(rows, ROW_WORDS, dtype=torch.int64) for kind in self._kinds}
+        self._segments = segment_table(rows)
         most_pairs = rows * max((step.top_k for step in products), default=0)
         self._dense = dense_table(most_pairs)
         most_experts = max((len(step.matrix.weights.data) for step in products), default=0)
         self._sorted = torch.empty(most_experts + 1 + most_pairs, dtype=torch.int64)
         row_bytes = (step.top_k * step.matrix.weights.format.rows.row_bytes(step.matrix.shape[-1]) for step in products)
         self._tiles = empty_in_pages((rows * max(row_bytes, default=0),), torch.uint8)
-        caches = iter(self._cache)
+        caches, states = iter(self._cache), iter(self._states)
         calls = [
             each
             for graph, (at, _) in zip(self._graphs, layouts, strict=True)
-            for each in self._calls(graph, at, caches)
+            for each in self._calls(graph, at, caches, states)
         ]
         self._work: list[Callable[[int], None]] = []
         for is_native, group in groupby(calls, key=lambda call: isinstance(call, Call)):
@@ -86,7 +104,7 @@ class CompiledLayers:
             self._work += [Program(run, self._target).run] if is_native else run
 
     def _calls(
-        self, graph: RowGraph, starts: np.ndarray, caches: Iterator[KVCache]
+        self, graph: RowGraph, starts: np.ndarray, caches: Iterator[KVCache], states: Iterator[StateCache]
     ) -> Iterator[Call | Callable[[int], None]]:
         def relocated(addresses: Any) -> Any:
             return starts[addresses >> BUFFER_SHIFT] + (addresses & (1 << BUFFER_SHIFT) - 1)
@@ -96,6 +114,9 @@ class CompiledLayers:
 
         stride, constants = self._frames.stride(0), torch.from_numpy(np.pad(graph.constants, (0, LANES)))
         last_sorted = last_packed = None
+        mixers = {
+            each: next(states) for each in sorted({step.mixer for step in graph.steps if isinstance(step, Recur)})
+        }
         for step in graph.steps:
             match step:
                 case list():
@@ -119,6 +140,9 @@ class CompiledLayers:
                     own = next(caches)
                     records = self._records[own.is_windowed]
                     yield from attention_calls(attention, records, (own.keys, own.values), places)
+                case Recur(recurrence, mixer, inputs, out):
+                    operands = list(map(columns, inputs))
+                    yield recurrence_call(recurrence, self._segments, mixers[mixer].tensors, columns(out), operands)
                 case HostCall(function, source, width, out):
                     yield partial(_call_host, function, columns(source)[:, :width], columns(out)[:, :width])
 

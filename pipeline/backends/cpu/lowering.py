@@ -60,7 +60,9 @@ def _gelu(graph: RowGraphBuilder, x: Symbols, approximate: str = "none") -> Symb
 def _softplus(graph: RowGraphBuilder, x: Symbols, beta: float = 1, threshold: float = 20) -> Symbols:
     _expect(beta == 1)
     op = graph.pointwise
-    return op("where", op("lt", threshold, x), x, op("log", op("add", op("exp", x), 1.0)))
+    total = op("add", power := op("exp", x), 1.0)
+    lost = op("div", op("sub", power, op("sub", total, 1.0)), total)  # to rounding, which matters for small results
+    return op("where", op("lt", threshold, x), x, op("add", op("log", total), lost))
 
 
 def _reduction(name: str, averages: bool = False) -> Callable[..., Symbols]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from ...slow_paths import NoFastPath
 from .attention import Attention
 from .linear import PackedMatrix
+from .recurrent import Recurrence
 from .row_ops import ADDRESSES, RowOp, row_op
 
 NUM_ROWS = 2  # that are traced
@@ -46,6 +47,14 @@ class Attend:
 
 
 @dataclass(frozen=True)
+class Recur:
+    recurrence: Recurrence
+    mixer: int  # among the layer's calls of mixers
+    inputs: tuple[int, ...]
+    out: int
+
+
+@dataclass(frozen=True)
 class HostCall:
     """Python that takes and gives [rows, width], such as an all-reduce."""
 
@@ -55,7 +64,7 @@ class HostCall:
     out: int
 
 
-Step: TypeAlias = list[RowOp] | Product | Attend | HostCall
+Step: TypeAlias = list[RowOp] | Product | Attend | Recur | HostCall
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ class RowGraph:
     constants: np.ndarray
 
 
-def buffers_of(step: RowOp | Product | Attend | HostCall) -> set[int]:
+def buffers_of(step: RowOp | Product | Attend | Recur | HostCall) -> set[int]:
     """Those that it reads or writes."""
     match step:
         case RowOp():
@@ -76,6 +85,8 @@ def buffers_of(step: RowOp | Product | Attend | HostCall) -> set[int]:
             addresses = np.array([step.source, step.experts or 0, step.out])
         case Attend():
             addresses = np.array([*step.heads, step.out])
+        case Recur():
+            addresses = np.array([*step.inputs, step.out])
         case HostCall():
             addresses = np.array([step.source, step.out])
     return set((addresses >> BUFFER_SHIFT).tolist())
@@ -164,13 +175,18 @@ class RowGraphBuilder:
         self._add(Attend(attention, starts, out))
         return buffer_symbols(out >> BUFFER_SHIFT, offsets.reshape(attention.shape.num_heads, -1))
 
+    def recur(self, recurrence: Recurrence, mixer: int, inputs: Sequence[Symbols], width: int) -> Symbols:
+        starts, out = tuple(map(self._contiguous, inputs)), self._buffer(width)
+        self._add(Recur(recurrence, mixer, starts, out))
+        return buffer_symbols(out >> BUFFER_SHIFT, np.arange(width))
+
     def host_call(self, function: Callable[[Tensor], Tensor], rows: Symbols) -> Symbols:
         width = rows.size // NUM_ROWS
         source, out = self._contiguous(rows), self._buffer(width)
         self._add(HostCall(function, source, width, out))
         return buffer_symbols(out >> BUFFER_SHIFT, np.arange(width)).reshape(rows.shape)
 
-    def _add(self, step: Product | Attend | HostCall) -> None:
+    def _add(self, step: Product | Attend | Recur | HostCall) -> None:
         if buffers_of(step) & self._unwritten:
             self._steps.append(self._waiting)
             self._waiting, self._unwritten = [], set()

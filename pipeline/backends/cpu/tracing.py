@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...model.hf_attention import AttentionInputs
-from ...model.hf_mixers import mixers_of
+from ...model.hf_mixers import MixerCall
 from ...model.linear import MatrixAsTensor
 from ...model.outer_model import LayerCall
 from ...slow_paths import NoFastPath
@@ -25,6 +25,8 @@ from ..reference.linear import ReferenceMatrix
 from .attention import Attention
 from .linear import PackedLinearMethod, PackedMatrix
 from .lowering import LOWERINGS
+from .mixer_tracing import trace_mixer
+from .recurrent import Recurrence
 from .row_graph import ARGUMENTS, HIDDEN, NUM_ROWS, RowGraph, RowGraphBuilder, Symbols, buffer_symbols, constant_symbols
 
 _DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool)  # that a float32 can stand for
@@ -40,8 +42,6 @@ def trace_layer(
     """`call` is for `NUM_ROWS` rows. Any tensor of it that is not among the `arguments` is taken to be constant."""
     if any(isinstance(module, ReferenceMatrix) for module in layer.modules()):
         raise NoFastPath("not all its matrices can be packed")
-    if mixers_of(layer):
-        raise NoFastPath("it is recurrent")
     tracer, copies = _Tracer(method), {}
     for tensor, axis, offset in arguments:
         rows = tensor.movedim(axis, 0)
@@ -51,7 +51,7 @@ def trace_layer(
     hidden = torch.zeros(call.hidden.shape, dtype=torch.float32)
     tracer.bind(hidden, buffer_symbols(HIDDEN, np.arange(hidden.shape[-1])))
     with _WholeCalls(tracer), tracer:
-        output = replace(call, args=args, kwargs=kwargs).apply(layer, hidden, tracer.attend)
+        output = replace(call, args=args, kwargs=kwargs).apply(layer, hidden, tracer.attend, tracer.mix)
     if output.shape != hidden.shape:
         raise NoFastPath("its output does not have the shape of its input")
     return tracer.graph.finish(tracer.symbols(output))
@@ -65,6 +65,7 @@ class _Tracer(TorchDispatchMode):
         self.graph = RowGraphBuilder()
         self._method = method
         self._num_copied = 0
+        self._num_mixers = 0
         self._symbols: dict[int, Symbols] = {}  # by the address of a storage that holds more than constants
         self._made: dict[int, Tensor] = {}  # in this run. They are kept, so that no address is used twice
 
@@ -93,6 +94,17 @@ class _Tracer(TorchDispatchMode):
             raise NoFastPath("its attention is not of one query for each row, with fixed sinks")
         heads = (self.symbols(each) for each in (inputs.query, inputs.key, inputs.value))
         return self.bind(inputs.new_output().zero_(), self.graph.attend(Attention.of(inputs), *heads))
+
+    def mix(self, call: MixerCall) -> Tensor:
+        output = trace_mixer(call, self._recur)
+        self._num_mixers += 1
+        return output
+
+    def _recur(self, recurrence: Recurrence, inputs: Sequence[Tensor], width: int) -> Tensor:
+        if any(map(self.is_traced, recurrence.weights)) or any(each.shape[:2] != (1, NUM_ROWS) for each in inputs):
+            raise NoFastPath("its mixer is not of one input for each row, with fixed weights")
+        symbols = self.graph.recur(recurrence, self._num_mixers, list(map(self.symbols, inputs)), width)
+        return self.bind(torch.zeros(1, NUM_ROWS, width, dtype=torch.float32), symbols)
 
     def whole_call(self, method: Callable[..., Tensor], owner: object, rows: Tensor, *others: Any) -> Tensor:
         if isinstance(owner, PackedMatrix):

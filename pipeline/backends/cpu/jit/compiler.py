@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 import torch
 from llvmlite import ir
 
-from .language import Pointer, Value, Variable, as_long_as, builder, call, constant, when
+from .language import Index, Pointer, Value, Variable, as_long_as, builder, call, constant, when
 from .target import Target
 
 _lock = threading.Lock()  # the machines and the linker are not thread-safe
@@ -100,7 +100,7 @@ class Partition:
     part: Value
     parts: Value
 
-    def bounds(self, count: Value) -> tuple[Value, Value]:
+    def bounds(self, count: Index) -> tuple[Value, Value]:
         """This part's share of `range(count)`."""
         return count * self.part // self.parts, count * (self.part + 1) // self.parts
 

@@ -28,6 +28,7 @@ _TYPES = {
     torch.int32: ir.IntType(32),
     torch.int64: ir.IntType(64),
 }
+_FLUSH_DENORMALS = 0x8040  # the bits of MXCSR for results and for operands
 
 builder: ContextVar[ir.IRBuilder] = ContextVar("builder")  # where instructions go; the compiler sets it
 
@@ -260,6 +261,24 @@ def in_register(vector: Value, target: Target) -> Value:
     constraint = "=v,0" if target.triple.startswith("x86_64") else "=w,0"
     signature = ir.FunctionType(vector.llvm.type, [vector.llvm.type])
     return Value(code.asm(signature, "", constraint, [vector.llvm], side_effect=True), vector.dtype, vector.width)
+
+
+@contextmanager
+def without_denormals(target: Target) -> Iterator[None]:
+    """Inside, they count as zero on x86, where many cores take a hundred cycles over each. ARM's do not."""
+    if target.vectors == "portable":
+        yield
+        return
+
+    def control(name: str, word: Pointer) -> None:
+        builder.get().call(_declare(f"llvm.x86.sse.{name}", ir.VoidType(), [word.llvm]), [word.llvm])
+
+    saved, changed = local_array(torch.int32, 1), local_array(torch.int32, 1)
+    control("stmxcsr", saved)
+    changed.store(saved.load() | _FLUSH_DENORMALS)
+    control("ldmxcsr", changed)
+    yield
+    control("ldmxcsr", saved)
 
 
 @contextmanager
