@@ -25,7 +25,7 @@ _NORM_EPSILON = 1e-6
 def trace_mixer(call: MixerCall, recur: Recur) -> Tensor:
     state = _TracedState(recur)
     delta_rule = partial(_delta_rule, state)
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         "causal_conv1d_forward": partial(_convolve, state),
         "mamba2_scan_forward": partial(_scan, state),
         # A trace has more than one row, so it never reaches the forms of these that are for a decode.
@@ -134,7 +134,8 @@ def _scan(
     steps = nn.functional.softplus(dt + module.dt_bias).clamp(*module.time_step_limit)
     inputs = [heads * steps[..., None], B, C, (steps * -module.A_log.float().exp()).exp()]
     output = state.advance(Recurrence(kernel, ("recurrent", 0)), inputs, hidden_states.shape[2])
-    return output + (heads * module.D[:, None]).flatten(2)
+    skipped: Tensor = heads * module.D[:, None]
+    return output + skipped.flatten(2)
 
 
 def _inverse_norm(heads: Tensor) -> Tensor:

@@ -184,8 +184,7 @@ class DeltaRule(Kernel):
 
 
 class _DeltaStrip:
-    """Some columns of one head's state. Between rows they are on the stack, because in place they would share few of
-    the cache's sets."""
+    """Some columns of one head's state. Between rows they are on the stack: in place they would use few sets of L1."""
 
     def __init__(
         self, shape: DeltaRule, segment: _Segment, index: Value, width: int, out: Pointer, operands: Sequence[Pointer]
