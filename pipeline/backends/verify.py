@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...comm.frames import Span
 from ..model.hf_experts import uses_interface
-from ..model.kv_cache import Batch, CacheSpec, KVSpec, LayerCache, uniform_size
+from ..model.kv_cache import Batch, CacheSpec, KVSpec, LayerCache, StateSpec, state_caches, uniform_size
 from ..model.meta_model import MetaModel
 from ..slow_paths import NoFastPath
 from .base import Platform, Runner
@@ -51,16 +51,17 @@ def verify_layer(
     precision = torch.float16 if rounds_inputs else precision_of(specs, model)
     is_mixture = any(map(uses_interface, model.layers[index].modules()))
     prompt_end = end - (max(end // 3, 1) if is_mixture else 1)
-    spans = [Span(0, start, stop, [0]) for start, stop in pairwise([0, *range(prompt_end, end + 1)])]
+    chunks = {0, prompt_end // 2 if any(isinstance(spec, StateSpec) for spec in specs) else 0}
+    spans = [Span(0, start, stop, [0]) for start, stop in pairwise([*sorted(chunks), *range(prompt_end, end + 1)])]
     batch = Batch(spans, model.device)
     # In 16 bits only small inputs will do, or the rounding of the residual would hide what the layer adds to it.
     scales = torch.logspace(-3, 1, end)[:, None] if exact else 0.02
     inputs = (noise((end, model.trace.hidden_size)) * scales).to(model.device, model.dtype)
     full = [replace(spec, dtype=model.dtype) if isinstance(spec, KVSpec) else spec for spec in specs]
-    expected = ReferenceRunner(model, index).forward(inputs, batch, trial_cache(full, 1, platform)).float()
+    expected = ReferenceRunner(model, index).forward(inputs, batch, theirs := trial_cache(full, 1, platform)).float()
     if not expected.isfinite().all():
         raise NoFastPath("its output is not finite")
-    actual = fused.forward(inputs, batch, trial_cache(specs, 1, platform))
+    actual = fused.forward(inputs, batch, ours := trial_cache(specs, 1, platform))
     added = (expected - inputs).norm(dim=1) + (1e-3 if exact else 0.1) * inputs.float().norm(dim=1)
     errors = row_errors(actual, expected, added)
     # Rounding can send a row to another expert, and in 16 bits can tip its attention from one key to another.
@@ -69,6 +70,10 @@ def verify_layer(
         best = errors.sort().values[: -1 if precision == torch.float32 else end // 2]
         errors = torch.cat([best, errors[prompt_end:].min()[None]])
     verify(errors.max() if exact else errors.mean(), LAYER_LIMITS[precision])
+    # Over so few rows, a wrong state can be a small part of the output.
+    for own, other in zip(state_caches(ours), state_caches(theirs), strict=True):
+        for name, state in other.tensors.items():
+            verify(row_errors(own.tensors[name], state).max(), LAYER_LIMITS[precision])
 
 
 def precision_of(specs: Sequence[CacheSpec], model: MetaModel) -> torch.dtype:
