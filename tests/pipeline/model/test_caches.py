@@ -7,7 +7,9 @@ from tests.pipeline.model.architectures import SPECIAL_CACHES
 from tests.pipeline.model.driver import load_pipeline, random_sequences
 from tests.pipeline.model.local_pipeline import LocalPipeline, ScriptedDrafts
 from tests.support.models import Oracle, save_tiny_model
+from towline.pipeline.backends.cpu.jit.target import host_target
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.model.kv_cache import state_caches
 from towline.pipeline.model.metadata import load_metadata
 
 LONG, OTHER, THIRD = random_sequences([90, 30, 30])
@@ -42,6 +44,12 @@ class Model:
 @pytest.fixture(scope="module", params=SPECIAL_CACHES)
 def model(request, tmp_path_factory):
     return Model(save_tiny_model(tmp_path_factory.mktemp("model"), request.param, **SPECIAL_CACHES[request.param]))
+
+
+def test_a_hybrid_has_no_slow_path(model):
+    if host_target() is None or not any(state_caches(each for stage in model.stages for each in stage.cache)):
+        pytest.skip("it is no hybrid, or the CPU kernels do not run on this processor")
+    assert not [note for stage in model.stages for note in stage.slow_paths]
 
 
 def test_a_chats_next_turn_starts_from_the_end_of_the_reply_or_of_the_prompt(model):
