@@ -226,9 +226,9 @@ def test_a_mixture_that_is_wrong_only_for_decodes_is_not_excused_as_rerouted(
         pytest.skip("only x86 has these kernels")
     forward = CompiledLayers.forward
 
-    def wrong_for_decodes(self, spans, *tensors):
-        lengths = [span.end - span.start for span in spans]
-        parts = forward(self, spans, *tensors).split(lengths)
+    def wrong_for_decodes(self, batch, *tensors):
+        lengths = [span.end - span.start for span in batch.spans]
+        parts = forward(self, batch, *tensors).split(lengths)
         return torch.cat([spoil(rows) if len(rows) == 1 else rows for rows in parts])
 
     monkeypatch.setattr(CompiledLayers, "forward", wrong_for_decodes)
