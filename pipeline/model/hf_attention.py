@@ -81,7 +81,7 @@ def adapt_layers(layers: nn.ModuleList) -> None:
     """For the kinds of attention that need more than the two registered functions."""
     hf_latent.keep_latents(layers)
     for layer in layers:
-        forwards = (inspect.unwrap(kind.forward) for kind in set(map(type, layer.modules())))
+        forwards = (inspect.unwrap(each) for each in {type(module).forward for module in layer.modules()})
         if any("get_seq_length" in forward.__code__.co_names for forward in forwards):
             layer.register_forward_pre_hook(_pass_positions, with_kwargs=True)
 

@@ -71,11 +71,11 @@ def test_a_layer_that_is_not_compiled_still_attends_in_place(tmp_path, monkeypat
     assert worst_error(stages, oracle) < 3e-4
 
 
-def test_more_heads_than_the_kernel_has_room_for_attend_in_plain_pytorch(tmp_path):
+def test_more_heads_than_the_kernel_has_room_for_attend_in_groups(tmp_path):
     save_tiny_model(tmp_path, num_hidden_layers=1, num_attention_heads=32, num_key_value_heads=1, head_dim=160)
     stages = load_pipeline(tmp_path, (0, 1))
     assert worst_error(stages, Oracle(tmp_path)) < 1e-4
-    assert "not given native attention" in slow_paths(stages)[-1]
+    assert not slow_paths(stages)
 
 
 def test_a_layer_that_treats_only_far_positions_differently_still_does(tmp_path):
