@@ -86,7 +86,7 @@ def run_steps(stage: LocalStage, chunk_size: int) -> None:
         if stage.model.has_embedding(stage.layers):
             hidden = stage.forward(spans, torch.randint(stage.model.trace.vocab_size, (num_rows,)))
         else:
-            hidden = stage.forward(spans, torch.randn(num_rows, stage.hidden_size))
+            hidden = stage.forward(spans, torch.randn(num_rows, stage.input_width))
         if stage.model.has_head(stage.layers):
             stage.logits(hidden[length - 1 :: length])
         start = end

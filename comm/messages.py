@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from .cache_size import CacheCost, CacheShape
 
 # Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
-PROTOCOL = 7
+PROTOCOL = 8
 MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large cluster
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
@@ -117,13 +117,19 @@ class Profile(Struct, frozen=True, kw_only=True):
     tied_bytes: int  # counted in both, but held once by a stage that is first and last
     layer_caches: list[CacheCost]
     cache_shape: CacheShape = CacheShape()
+    inseparable: list[Layers] = []  # ranges whose layers share keys and values, and so must be on one stage
     score_bytes: int  # that the last stage keeps for prompt logprobs, for each token of its cache
     min_cache_tokens: int = field(name="least_tokens")  # the smallest KV cache worth having
     layer_seconds: float  # of the mean layer
     head_seconds: float
-    step_bytes: int  # of activations, to the next stage
+    step_bytes: int  # of activations, to the next stage, at most
     hardware: str = ""  # equal for workers that are equally fast unless one is throttled
     share: float = 1.0  # of the wall clock for which it gets a core. The times include the rest.
+
+    def cuts(self) -> list[int]:
+        """The layers at which a stage other than the first may start."""
+        inside = {layer for first, end in self.inseparable for layer in range(first + 1, end)}
+        return [layer for layer in range(1, len(self.layer_bytes)) if layer not in inside]
 
     def weight_bytes(self, layers: Layers) -> int:
         first, last = layers[0] == 0, layers[1] == len(self.layer_bytes)
@@ -144,6 +150,16 @@ class Profile(Struct, frozen=True, kw_only=True):
 
     def needs(self, layers: Layers) -> int:
         return self.weight_bytes(layers) + self.cache_cost(layers).total(self.cache_shape.size(self.min_cache_tokens))
+
+
+def parted(inseparable: Sequence[Layers], layers: Layers) -> Layers | None:
+    """A range that a stage of these layers would cut through."""
+    return next(((first, end) for first, end in inseparable if any(first < cut < end for cut in layers)), None)
+
+
+def why_inseparable(ranges: Sequence[Layers]) -> str:
+    named = " and ".join(f"{first} to {end - 1}" for first, end in ranges)
+    return f"layers {named} share keys and values, and must be on one stage"
 
 
 class ModelStatus(Struct, frozen=True):

@@ -13,7 +13,7 @@ from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import MAX_ALTERNATIVES, Layers, SamplingParams
 from .backends.base import Backend, Runner
 from .errors import ModelError, ModelTooLarge, summary
-from .model.kv_cache import Batch, CacheSpec, LayerCache, cost_of, uniform_size
+from .model.kv_cache import Batch, CacheSpec, LayerCache, allocate_caches, cost_of, uniform_size
 from .model.meta_model import MetaModel
 from .sampling.prompt_logprobs import MAX_LOGIT_ROWS
 from .sampling.sampler import SampleRequest, pack_logprobs, sample
@@ -52,7 +52,7 @@ class CacheSizer:
         size, scratch = self.shape.size(num_blocks * BLOCK_SIZE), self.backend.num_scratch_blocks * BLOCK_SIZE
         size = CacheSize(size.num_tokens + scratch, size.num_window_tokens + scratch, size.num_states)
         try:
-            cache = [spec.allocate(size, self.backend.platform.empty) for spec in self.specs]
+            cache = allocate_caches(self.specs, size, self.backend.platform.empty)
         except (MemoryError, RuntimeError) as error:  # an absurd size overflows before it is refused
             raise ModelTooLarge(f"{problem} ({summary(error)}). Ask for a smaller one.") from error
         if self.asked_tokens is not None:  # the default has been sized around the largest step
@@ -67,7 +67,7 @@ class CacheSizer:
         """Activations are float32, which holds whatever dtype the stage before sends."""
         if self.model.has_embedding(self.layers):
             return torch.zeros(num_rows, dtype=torch.int64, device=self.model.device)
-        return torch.zeros(num_rows, self.model.trace.hidden_size, dtype=torch.float32, device=self.model.device)
+        return torch.zeros(num_rows, self.model.layout.width, dtype=torch.float32, device=self.model.device)
 
     def _tokens_that_fit(self) -> int:
         # The last stage keeps each token's output, for prompt logprobs.
@@ -94,7 +94,7 @@ class CacheSizer:
         hidden = self.runner.forward(self.dummy_inputs(rows), Batch(spans, self.model.device), cache)
         if not self.model.has_head(self.layers):
             return
-        logits = self.model.outer.logits(hidden[:1].repeat(MAX_LOGIT_ROWS, 1)).float()
+        logits = self.model.outer.logits(hidden[:1, : self.model.trace.hidden_size].repeat(MAX_LOGIT_ROWS, 1)).float()
         logprobs = logits.log_softmax(dim=-1)
         costliest = SampleRequest(SamplingParams(seed=0, top_p=0.5), 0, [0], 1)
         pack_logprobs(logprobs, sample(logits, [costliest] * MAX_LOGIT_ROWS), min(MAX_ALTERNATIVES, logits.shape[1]))

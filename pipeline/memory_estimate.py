@@ -61,13 +61,17 @@ class MemoryEstimator:
             embedding_bytes=devices * size(embedding),
             head_bytes=devices * size(head),
             tied_bytes=devices * (size(embedding) + size(head) - size(embedding | head)),
-            layer_caches=[cost_of(specs).scaled(shards) for specs in self.cache_specs.values()],
+            layer_caches=[
+                cost_of([] if index in trace.kv_owners else specs).scaled(shards)
+                for index, specs in self.cache_specs.items()
+            ],
+            inseparable=trace.inseparable,
             cache_shape=trace.cache_shape,
-            score_bytes=devices * (self._activations(1) + (2 + 2 * MAX_ALTERNATIVES) * _FLOAT + 1),
+            score_bytes=devices * (trace.hidden_size * model.dtype.itemsize + (2 + 2 * MAX_ALTERNATIVES) * _FLOAT + 1),
             min_cache_tokens=num_blocks_for(min_tokens) * BLOCK_SIZE,
             layer_seconds=1.0,
             head_seconds=_HEAD_SHARE * self._head_work() * devices / shards,  # on a CPU it has all the shards' threads
-            step_bytes=self._activations(PROFILE_ROWS),
+            step_bytes=PROFILE_ROWS * model.layout.input_width(1) * model.dtype.itemsize,
         )
 
     def profile(self, memory: int) -> Profile:
@@ -79,9 +83,6 @@ class MemoryEstimator:
         model, zeros = self._model, torch.zeros(2, dtype=torch.int64, device=self._model.device)
         return dict(enumerate(trace_caches(model.layers, model.outer.layer_calls(zeros, zeros, len(model.layers)))))
 
-    def _activations(self, num_rows: int) -> int:
-        return num_rows * self._model.trace.hidden_size * self._model.dtype.itemsize
-
     def _step(self, num_rows: int) -> int:
         """An allowance for what a step takes while it runs."""
         model = self._model
@@ -89,7 +90,7 @@ class MemoryEstimator:
             max(shape[1:]) * visited if (visited := self._experts_visited(name, shape)) else max(shape, default=1)
             for name, shape in self._layer_shapes().items()
         )
-        layers = _ACTIVATION_COPIES * num_rows * (widest + model.trace.hidden_size) * model.dtype.itemsize
+        layers = _ACTIVATION_COPIES * num_rows * (widest + model.layout.width) * model.dtype.itemsize
         return layers + _LOGIT_COPIES * MAX_LOGIT_ROWS * model.trace.vocab_size * _FLOAT
 
     def _head_work(self) -> float:

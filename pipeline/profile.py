@@ -57,9 +57,10 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
     group = ShardGroup(0, platform)
     model = shard_model(backend.build_model(checkpoint), group)
     estimator = MemoryEstimator(checkpoint, model, backend, options)
-    sizes = estimator.profile(memory).layer_bytes
+    estimated = estimator.profile(memory)
+    sizes = estimated.layer_bytes
     remedy = "Give it more memory, or try smaller weights with --quantize."
-    if (layers := _layers_to_time(sizes, memory)) is None:
+    if (layers := _layers_to_time(sizes, memory, [0, *estimated.cuts()])) is None:
         raise ModelTooLarge(
             f"One layer of {model.name} takes {min(sizes):,} bytes, and this worker may use only {memory:,}. {remedy}"
         )
@@ -100,10 +101,13 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
     )
 
 
-def _layers_to_time(sizes: list[int], memory: int) -> Layers | None:
-    """From the middle, where the typical ones are. Just one, unless they are small."""
+def _layers_to_time(sizes: list[int], memory: int, starts: list[int]) -> Layers | None:
+    """From the middle, where the typical ones are. Just one, unless they are small.
+
+    They start where a stage may, so any that uses another's keys and values has that layer before it.
+    """
     count = len(sizes)
-    nearest = sorted(range(count), key=lambda index: abs(index - count // 2))
+    nearest = sorted(starts, key=lambda index: abs(index - count // 2))
     first = next((index for index in nearest if sizes[index] <= memory), None)
     if first is None:
         return None
@@ -129,7 +133,7 @@ def _sharding_check(checkpoint: Checkpoint, layers: Layers, options: StageOption
     whole = load_dummy_stage(checkpoint, backend.build_model(checkpoint), backend, layers, options)
     spans = [Span(0, 0, min(_SHARDING_ROWS, whole.model.context_limit), [0])]
     # Small inputs, or they would hide what the layers add to them.
-    inputs = quick_noise((spans[0].end, whole.hidden_size), 0.02, torch.float32)
+    inputs = quick_noise((spans[0].end, whole.input_width), 0.02, torch.float32)
     expected = whole.forward(spans, inputs)
 
     def check(sharded: Stage) -> None:
@@ -144,7 +148,7 @@ def _sharding_check(checkpoint: Checkpoint, layers: Layers, options: StageOption
 def _time_step(stage: Stage, spans: list[Span], sleeps: bool) -> "Speed":
     """If the thread `sleeps` while it waits for a GPU or for shards, that must not be taken for throttling."""
     num_rows = sum(span.end - span.start for span in spans)
-    inputs = quick_noise((num_rows, stage.hidden_size), 1.0, torch.float32).to(stage.platform.device)
+    inputs = quick_noise((num_rows, stage.input_width), 1.0, torch.float32).to(stage.platform.device)
 
     def step() -> None:
         stage.forward(spans, inputs)[-1, 0].item()  # which waits for a GPU

@@ -6,6 +6,7 @@ could tell a noisy model from a broken one.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -17,7 +18,7 @@ from .backends.reference.backend import ReferenceRunner, paged_attend
 from .backends.verify import noise, precision_of, row_errors, trial_cache
 from .errors import ModelError, UnsupportedError, as_unsupported
 from .model.hf_mixers import MixerCall
-from .model.kv_cache import Batch, CacheSpec, LayerCache, state_caches
+from .model.kv_cache import Batch, CacheSpec, KVSpec, LayerCache, state_caches
 from .model.meta_model import MetaModel
 
 _LENGTH = 12
@@ -49,6 +50,10 @@ def find_cache_specs(model: MetaModel, index: int) -> list[CacheSpec]:
         _, specs = ReferenceRunner(model, index).probe()
         if not specs and not model.trace.cache_shape.tokens_per_state:  # a hybrid's layer may be a bare MLP
             raise UnsupportedError("one of its layers does not use the attention interface of transformers")
+        owners = model.trace.kv_owners
+        if index in owners or index in owners.values():
+            first = next(place for place, spec in enumerate(specs) if isinstance(spec, KVSpec))
+            specs[first] = replace(specs[first], owner=owners.get(index, index))  # type: ignore[call-arg]
         return specs
 
 
@@ -56,7 +61,7 @@ def check_layer(model: MetaModel, index: int, specs: list[CacheSpec], platform: 
     with checking(model, f"layer {index}"):
         runner, device = ReferenceRunner(model, index), model.device
         # Small inputs, or in 16 bits the rounding of the residual would hide what the layer adds to it.
-        inputs = noise((2, _LENGTH, model.trace.hidden_size)).mul(0.02).to(device)
+        inputs = noise((2, _LENGTH, model.layout.width)).mul(0.02).to(device)
         cache, packed = trial_cache(specs, 2, platform), torch.empty_like(inputs)
         for spans in _STEPS:
             rows = torch.cat([inputs[span.sequence, span.start : span.end] for span in spans])
@@ -71,7 +76,7 @@ def check_layer(model: MetaModel, index: int, specs: list[CacheSpec], platform: 
         if not alone.isfinite().all():
             raise FloatingPointError
         rows, limit = inputs.flatten(0, 1), _LIMITS[precision_of(specs, model)]
-        added = (alone - rows).norm(dim=1) + 0.1 * rows.norm(dim=1)
+        added = (alone - rows).norm(dim=1) + 0.1 * rows[:, : model.trace.hidden_size].norm(dim=1)
         # The median, because rounding can send an odd row to another expert.
         error = float(row_errors(packed.flatten(0, 1), alone, added).median())
         if not error <= limit:

@@ -7,10 +7,11 @@ from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..comm.cache_size import CacheShape
 from ..comm.frames import BLOCK_SIZE, Span
-from ..comm.messages import Layers
+from ..comm.messages import Layers, parted, why_inseparable
 from .backends.base import Backend, LayerSpecs, Offloader, Platform, Runner, dtype_name
 from .backends.ops import to_device
 from .backends.registry import create_backend, create_platform
@@ -51,7 +52,7 @@ class Stage(Protocol):
 
     layers: Layers
     platform: Platform
-    hidden_size: int
+    input_width: int  # of a row of the activations that it is given
     num_blocks: int
     cache_shape: CacheShape
 
@@ -63,9 +64,10 @@ class Stage(Protocol):
         """Whether it has to be loaded anew."""
 
     def forward(self, spans: Sequence[Span], inputs: Tensor) -> Tensor:
-        """Writes the spans' keys, values and states, and returns the last local layer's output, [rows, hidden].
+        """Writes the spans' keys, values and states, and returns the last local layer's output, [rows, width].
 
         The rows are the spans' positions, in order: ids on the first stage, and activations on the others.
+        Activations hold the hidden states, and then any per-layer inputs of the layers still to come.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -95,7 +97,7 @@ class LocalStage:
         self.model = model = weights.model
         self.layers = layers
         self.platform = backend.platform
-        self.hidden_size = model.trace.hidden_size
+        self.input_width, self._output_width = map(model.layout.input_width, layers)
         self.cache_shape = options.cache_shape or model.trace.cache_shape
         self._backend = backend
         self._batch_size = options.batch_size
@@ -130,7 +132,7 @@ class LocalStage:
 
     @property
     def cache_bytes(self) -> int:
-        return sum(each.nbytes for each in self.cache)
+        return sum(each.nbytes for each in set(self.cache))
 
     def forward(self, spans: Sequence[Span], inputs: Tensor) -> Tensor:
         return self.run_layers(self.prepare(spans, inputs), inputs)
@@ -139,7 +141,7 @@ class LocalStage:
         """Checks a step before any of it runs."""
         self._check_restored()
         batch, first = Batch(spans, self.model.device), self.model.has_embedding(self.layers)
-        expected = (batch.num_rows,) if first else (batch.num_rows, self.hidden_size)
+        expected = (batch.num_rows,) if first else (batch.num_rows, self.input_width)
         if not batch.num_rows or inputs.shape != expected or inputs.is_floating_point() == first:
             wanted = "ids" if first else "activations"
             raise ValueError(f"These spans need {wanted} of shape {expected}, not {inputs.dtype} {tuple(inputs.shape)}")
@@ -150,7 +152,10 @@ class LocalStage:
 
     def run_layers(self, batch: Batch, inputs: Tensor) -> Tensor:
         with torch.inference_mode():
-            output = self.runner.forward(to_device(inputs, batch.device), batch, self.cache)
+            inputs = to_device(inputs, batch.device)
+            if inputs.is_floating_point() and (missing := self.model.layout.width - inputs.shape[1]):
+                inputs = pad(inputs, (0, missing))
+            output = self.runner.forward(inputs, batch, self.cache)[:, : self._output_width]
         # Outside inference mode, so that the caller may change it in place.
         return output.clone(memory_format=torch.contiguous_format)
 
@@ -229,6 +234,8 @@ def downloaded(
                 f"{model.name} has {len(model.layers)} layers, so no stage can hold [{first}, {end}). "
                 "Use no more stages than layers."
             )
+        if shared := parted(model.trace.inseparable, layers):
+            raise ModelError(f"No stage of {model.name} can hold [{first}, {end}), because {why_inseparable([shared])}.")
         weights = open_weights(checkpoint, model)
         names = weights.tensor_names(model.stage_weights(layers))
         checkpoint.download(names, lambda detail: progress("downloading", detail))

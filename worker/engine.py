@@ -148,7 +148,7 @@ class Engine:
 
 def _still_computes(stage: Stage, last: bool) -> bool:
     """Tells a bad job from a bad worker. After some errors CUDA refuses all further work in the process."""
-    inputs = torch.zeros(1, dtype=torch.long) if stage.layers[0] == 0 else torch.ones(1, stage.hidden_size)
+    inputs = torch.zeros(1, dtype=torch.long) if stage.layers[0] == 0 else torch.ones(1, stage.input_width)
     try:
         if stage.broken:  # it will be loaded anew, so only the device is in question
             return bool(torch.ones(1, device=stage.platform.device))

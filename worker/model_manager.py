@@ -23,7 +23,7 @@ from ..pipeline.stage import Progress, Stage, StageOptions, load_stage
 from ..pipeline.tensor_parallel.executor import load_sharded_stage
 from . import events
 from .events import Event, Profiled, StageChanged, StepSizeReset
-from .options import WorkerOptions, check_layer_count
+from .options import WorkerOptions, check_cuts, check_layer_count
 
 _HEADROOM = 1.25  # host memory that must be free, for each byte about to be taken
 _BACKOFF_SECONDS = 600  # after running out of memory, for which it keeps to smaller steps or stages
@@ -146,6 +146,7 @@ class ManagedModel:
 
         backend, free = self._options.create_backend(checkpoint), platform.free_memory()
         self._profile = measure(checkpoint, self._options, min(free, options.max_memory or free), platform.num_shards)
+        check_cuts(options, options.model, self._profile)
         dtype, bits = dtype_name(backend.precision), options.activation_bits
         exact = replace(identity, dtype=dtype, quantize=options.quantize, activation_bits=bits)
         # A dtype that the device would take anyway is the default, whether or not it was asked for. Through its alias,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..comm.messages import ChannelWish, Layers
+from ..comm.messages import ChannelWish, Layers, Profile, parted, why_inseparable
 
 BackendName = Literal["auto", "reference", "cpu", "cuda"]
 Quantization = Literal["int8", "int4"]  # as `QUANTIZATIONS` in rounding.py, for flags that load no torch
@@ -57,3 +57,10 @@ def check_layer_count(options: WorkerOptions, model: str, count: int) -> None:
         raise WorkerError(f"{model} has {count} layers, too few for --stages {options.stages}.")
     if options.layers and options.layers[1] > count:
         raise WorkerError(f"{model} has {count} layers, so --layers can end there at most.")
+
+
+def check_cuts(options: WorkerOptions, model: str, profile: Profile) -> None:
+    if (options.stages or 1) > (most := len(profile.cuts()) + 1):
+        raise WorkerError(f"{model} allows --stages {most} at most, because {why_inseparable(profile.inseparable)}.")
+    if options.layers and (shared := parted(profile.inseparable, options.layers)):
+        raise WorkerError(f"--layers cannot cut {model} there, because {why_inseparable([shared])}.")

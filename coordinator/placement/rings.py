@@ -1,6 +1,7 @@
 """Generates candidate rings: all that fit in memory, greedy ones, and the neighbours of a good one."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain, combinations, islice
 
@@ -144,6 +145,7 @@ def _grow(last: Candidate, pool: list[Candidate], network: Network, limit: float
     """Builds one ring greedily. `pool` has the fixed candidates first, and then the cheapest."""
     fixed = [each.fixed for each in pool if each.fixed]
     goal = last.num_layers - _share(last, last.most_last, limit - last.speed.lm_head)
+    goal = min((cut for cut in last.cuts if cut >= goal), default=max(last.cuts, default=0)) if goal else 0
     ring: list[Candidate] = []
     position = 0
     while len(ring) + 1 < stages if stages else position < goal:
@@ -156,6 +158,7 @@ def _grow(last: Candidate, pool: list[Candidate], network: Network, limit: float
             ends = each.ends(position)
             if ends and not (each.fixed and ends[0] > goal):
                 share = each.least if each.fixed else max(1, _share(each, min(ends[-1], wall) - position, limit))
+                share = ends[max(0, bisect_right(ends, position + share) - 1)] - position  # some layers are inseparable
                 price = _price(each, share, network.edge((ring[-1] if ring else last).node, each.node), limit)
                 if price < math.inf:
                     offers.append((-each.claim, price, each.index, share, each))

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from ...comm.messages import Layers
+from ...comm.messages import Layers, parted, why_inseparable
 from .costs import Infeasible, Layout, Links, Network, Node, cost_of, lm_head_penalty, speeds, stage_seconds
 from .rings import FeasibleRings, greedy_series, neighbours
 from .split import Candidate, Ring, Split, can_hold, fixed_in_order, least_cost, split_by_count, split_by_range
@@ -203,6 +203,9 @@ def _what_is_missing(
     count = len(nodes[0].profile.layer_bytes)
     if stages and stages > count:
         return f"workers with --stages {count} or fewer, since the model has no more layers"
+    cuts, inseparable = nodes[0].profile.cuts(), nodes[0].profile.inseparable
+    if stages and stages > len(cuts) + 1:
+        return f"workers with --stages {len(cuts) + 1} or fewer ({why_inseparable(inseparable)})"
     if candidates and (ring := next(FeasibleRings(candidates, Network({}), stages).rings(), None)):
         ids = [member.node.id for member in ring]
         for one, other in zip(ids, [*ids[1:], ids[0]], strict=True):
@@ -212,6 +215,8 @@ def _what_is_missing(
         if node.pinned and not can_hold(node, node.pinned):
             if not 0 <= node.pinned[0] < node.pinned[1] <= count:
                 return f"{node.id} to be given --layers within the model's 0:{count}"
+            if shared := parted(inseparable, node.pinned):
+                return f"{node.id} to be given other --layers ({why_inseparable([shared])})"
             missing = node.profile.needs(node.pinned) - node.profile.memory
             return f"{_size(missing)} more memory on {node.id}, for {_layers(node.pinned)}"
     pins = sorted(node.pinned for node in nodes if node.pinned)
@@ -221,7 +226,8 @@ def _what_is_missing(
         return _workers(stages - len(nodes))
     if pins:
         return f"workers whose --layers make {stages} stage{'s' * (stages != 1)}"
-    return f"{_size(_missing_memory(candidates, stages))} more memory"
+    reason = f" ({why_inseparable(inseparable)})" if inseparable else ""
+    return f"{_size(_missing_memory(candidates, stages))} more memory{reason}"
 
 
 def _first_gap(pins: list[Layers], count: int) -> Layers | None:
@@ -235,13 +241,14 @@ def _first_gap(pins: list[Layers], count: int) -> Layers | None:
 
 
 def _missing_memory(candidates: Sequence[Candidate], stages: int | None) -> int:
-    """What the largest node lacks once the others are full, and what any that must take part lacks for one layer."""
+    """What the largest node lacks once the others are full, and what any that must take part lacks for a stage."""
     largest, *others = sorted(candidates, key=lambda each: -each.node.profile.memory)[:stages]
     count, first, missing = largest.num_layers, 0, 0
     for rank, member in enumerate(others):
-        end = min(max(member.ends(first), default=first), count - (len(others) - rank if stages else 1))
+        latest = largest.cuts[rank - len(others)] if stages else count  # which leaves a stage for each of the rest
+        end = min(max(member.ends(first), default=first), latest)
         if stages and end == first:
-            end += 1
+            end = next(cut for cut in largest.cuts if cut > first)
             missing += member.node.profile.needs((first, end)) - member.node.profile.memory
         first = end
     return missing + max(0, largest.node.profile.needs((first, count)) - largest.node.profile.memory)

@@ -2,12 +2,12 @@
 
 import heapq
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from ...comm.messages import Layers
+from ...comm.messages import Layers, parted
 from .costs import NUM_QUEUED_STEPS, Node, Speed
 
 _TIE_BREAK = 1e-6  # enough to settle a tie, and no more
@@ -27,7 +27,9 @@ class Candidate:
         self._sums = sums = [0, *accumulate(needs)]
         self._alone = profile.needs((0, count)) <= profile.memory
         lm_head = profile.head_bytes + profile.min_cache_tokens * profile.score_bytes
-        self._tail = min(count, max(1, bisect_left(sums, sums[-1] + lm_head - profile.memory)))
+        self.cuts = cuts = profile.cuts()
+        tail = bisect_left(sums, sums[-1] + lm_head - profile.memory)
+        self._tail = next((cut for cut in cuts if cut >= tail), count)
         # Layers that it takes at least, and at most: as the first stage, as a middle one, and as the last.
         self.least = fixed[1] - fixed[0] if fixed else 1
         if fixed:
@@ -37,21 +39,21 @@ class Candidate:
             self.most_last = self.least * (last and not first)
         else:
             smallest_first = accumulate(sorted(needs[1:-1]))
-            self.most_first = len(self.ends(0))
+            self.most_first = max(self.ends(0), default=0)
             self.most_between = bisect_right(list(smallest_first), profile.memory)
             self.most_last = count - self._tail
         self.split_key = (*speed, self.least, self.most_first, self.most_between, self.most_last, self.finishes(0))
         # A user's pin outweighs any number of layers that merely need no loading.
         self.claim = (self.least * (count + 1) if node.pinned else self.least) if fixed else 0
 
-    def ends(self, first: int) -> range:
+    def ends(self, first: int) -> Sequence[int]:
         """Where a stage that starts at `first` can end, short of the model's end."""
         if self.fixed:
             start, end = self.fixed
             return range(end, end + (start == first and end < self.num_layers))
         profile = self.node.profile
         room = profile.memory - (first == 0) * profile.embedding_bytes
-        return range(first + 1, min(self.num_layers, bisect_right(self._sums, self._sums[first] + room)))
+        return _between(self.cuts, first + 1, bisect_right(self._sums, self._sums[first] + room))
 
     def onward(self, firsts: int) -> int:
         """`ends` for many starts at once. Both are bit sets of layers."""
@@ -63,7 +65,8 @@ class Candidate:
 
     @cached_property
     def _end_bits(self) -> list[int]:
-        return [((1 << len(ends)) - 1) << ends.start for ends in map(self.ends, range(self.num_layers))]
+        cuts = sum(1 << cut for cut in self.cuts)
+        return [cuts & (2 << ends[-1]) - (1 << ends[0]) if ends else 0 for ends in map(self.ends, range(self.num_layers))]
 
     @cached_property
     def finishing_bits(self) -> int:
@@ -79,12 +82,17 @@ class Candidate:
         return self.finishes(layers[0]) if layers[1] == self.num_layers else layers[1] in self.ends(layers[0])
 
 
+def _between(cuts: Sequence[int], start: int, stop: int) -> Sequence[int]:
+    return cuts[bisect_left(cuts, start) : bisect_left(cuts, stop)]
+
+
 Ring = tuple[Candidate, ...]  # in rank order
 
 
 def can_hold(node: Node, layers: Layers) -> bool:
     profile = node.profile
-    return 0 <= layers[0] < layers[1] <= len(profile.layer_bytes) and profile.needs(layers) <= profile.memory
+    is_stage = 0 <= layers[0] < layers[1] <= len(profile.layer_bytes) and not parted(profile.inseparable, layers)
+    return is_stage and profile.needs(layers) <= profile.memory
 
 
 class Split(NamedTuple):
@@ -117,7 +125,7 @@ def least_cost(ring: Ring, transfer: float) -> float:
 def split_by_count(ring: Ring, transfer: float) -> Split | None:
     """The cheapest split if only the number of each member's layers mattered, so none that fits is cheaper.
 
-    It fits unless layers differ in size or some are pinned. `transfer` is the ring's slowest.
+    It fits unless layers differ in size, or some are pinned or inseparable. `transfer` is the ring's slowest.
     """
     count = ring[0].num_layers
     least = [member.least for member in ring]
@@ -200,10 +208,9 @@ def _walk(ring: Ring, floor: float, round_trip_weight: float, spend: Callable[[i
         longer: dict[int, _Path] = {}
         for first, path in paths.items():
             if last:
-                ends = range(count, count + member.finishes(first))
+                ends: Sequence[int] = range(count, count + member.finishes(first))
             else:
-                ends = member.ends(first)
-                ends = range(max(ends.start, count - rest), min(ends.stop, count - len(ring) + rank + 2))
+                ends = _between(member.ends(first), count - rest, count - len(ring) + rank + 2)
             spend(1 + len(ends))
             for end in ends:
                 seconds = member.speed.seconds((first, end), count)

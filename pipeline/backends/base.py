@@ -140,9 +140,9 @@ class Platform(ABC):
 
 class Runner(Protocol):
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
-        """From ids [rows] or activations [rows, hidden], on the batch's device, to the last layer's output.
+        """From ids [rows] or activations [rows, width], on the batch's device, to the last layer's output.
 
-        `cache` has one entry for each call of attention or of a mixer, in order.
+        `cache` has one entry for each call of attention or of a mixer, in order. The width is the `RowLayout`'s.
         """
 
 

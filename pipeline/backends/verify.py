@@ -56,13 +56,15 @@ def verify_layer(
     batch = Batch(spans, model.device)
     # In 16 bits only small inputs will do, or the rounding of the residual would hide what the layer adds to it.
     scales = torch.logspace(-3, 1, end)[:, None] if exact else 0.02
-    inputs = (noise((end, model.trace.hidden_size)) * scales).to(model.device, model.dtype)
+    inputs = (noise((end, model.layout.width)) * scales).to(model.device, model.dtype)
+    hidden = inputs[:, : model.trace.hidden_size]
+    inputs[:, model.trace.hidden_size :].clamp_(-1, 1)  # no norm follows for shared keys
     full = [replace(spec, dtype=model.dtype) if isinstance(spec, KVSpec) else spec for spec in specs]
     expected = ReferenceRunner(model, index).forward(inputs, batch, theirs := trial_cache(full, 1, platform)).float()
     if not expected.isfinite().all():
         raise NoFastPath("its output is not finite")
     actual = fused.forward(inputs, batch, ours := trial_cache(specs, 1, platform))
-    added = (expected - inputs).norm(dim=1) + (1e-3 if exact else 0.1) * inputs.float().norm(dim=1)
+    added = (expected - inputs).norm(dim=1) + (1e-3 if exact else 0.1) * hidden.float().norm(dim=1)
     errors = row_errors(actual, expected, added)
     # Rounding can send a row to another expert, and in 16 bits can tip its attention from one key to another.
     # That excuses no NaN, and not all of the decodes, which have code of their own.

@@ -4,7 +4,7 @@ Keys and values are paged. A token's *slot* is the number of its block times `BL
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -67,6 +67,7 @@ class KVSpec:
     value_dim: int
     dtype: torch.dtype
     window: int | None = None
+    owner: int | None = None  # a layer whose keys and values others use. Equal specs that name one have one cache
 
     @property
     def cost(self) -> CacheCost:
@@ -98,7 +99,18 @@ LayerCache = KVCache | StateCache
 
 
 def cost_of(specs: Iterable[CacheSpec]) -> CacheCost:
-    return CacheCost.sum(spec.cost for spec in specs)
+    return CacheCost.sum(spec.cost for spec in dict(_by_cache(specs)).values())
+
+
+def allocate_caches(specs: Sequence[CacheSpec], size: CacheSize, empty: Allocator) -> list[LayerCache]:
+    """One for each spec. A layer that uses its owner's cache stores the same keys and values there again."""
+    caches = {key: spec.allocate(size, empty) for key, spec in dict(_by_cache(specs)).items()}
+    return [caches[key] for key, _ in _by_cache(specs)]
+
+
+def _by_cache(specs: Iterable[CacheSpec]) -> Iterator[tuple[Hashable, CacheSpec]]:
+    for index, spec in enumerate(specs):
+        yield spec if isinstance(spec, KVSpec) and spec.owner is not None else index, spec
 
 
 def shape_of(specs: Sequence[CacheSpec]) -> CacheShape:

@@ -20,6 +20,7 @@ from . import hf_attention
 from .config_checks import check_config, context_limit
 from .hf_mixers import mixers_of
 from .outer_model import OuterModel, with_scaling
+from .row_layout import RowLayout
 from .text_model import build_text_model
 from .trace import Trace, trace_model
 
@@ -75,6 +76,11 @@ class MetaModel:
     dtype: torch.dtype
     device: torch.device
     layers_only: bool = False  # a stage holds neither the embedding nor the head, whatever its layers
+
+    @property
+    def layout(self) -> RowLayout:
+        assert self.outer.layout
+        return self.outer.layout
 
     def layer_weights(self, index: int) -> list[str]:
         return [name for name in self.weights if name.startswith(f"{self.layers_name}.{index}.")]

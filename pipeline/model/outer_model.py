@@ -3,18 +3,21 @@
 Running its own forward yields the embedding, each layer's arguments and the LM head, with no per-model code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
+from transformers.cache_utils import KVSharingDict
 
 from .hf_attention import Attend, Mask
 from .hf_mixers import Mix, MixerCall, mixing_with
+from .row_layout import Place, RowLayout
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,14 +25,36 @@ class LayerCall:
     """The arguments that the model gives to one layer."""
 
     index: int
-    hidden: Tensor  # [1, rows, hidden]
+    hidden: Tensor  # [1, rows, width]
     args: tuple[object, ...]
     kwargs: dict[str, object]
+    layout: RowLayout | None = None  # if a row holds more than hidden states
+
+    @property
+    def arguments(self) -> dict[Place, object]:
+        return dict([*enumerate(self.args), *self.kwargs.items()])
+
+    def with_arguments(self, changes: Mapping[Place, object]) -> "LayerCall":
+        args = tuple(changes.get(place, value) for place, value in enumerate(self.args))
+        return replace(self, args=args, kwargs={name: changes.get(name, value) for name, value in self.kwargs.items()})
 
     def apply(self, layer: nn.Module, hidden: Tensor, attend: Attend, mix: Mix = MixerCall.run_as_called) -> Tensor:
-        """Makes this call on the real layer, with other hidden states, and with these as its attention and mixers."""
+        """Makes this call on the real layer, with these as its attention and mixers, on other rows that it may change."""
+        if not (layout := self.layout):
+            return self._run(layer, hidden, attend, mix, KVSharingDict())
+        reads, own = layout.reads.get(self.index, {}), hidden[..., : layout.hidden_size]
+        shared = KVSharingDict({key: tuple(each.of(hidden) for each in entry) for key, entry in reads.items()})
+        call = self.with_arguments({place: each.of(hidden) for place, each in layout.inputs[self.index].items()})
+        own.copy_(call._run(layer, own.clone(memory_format=torch.contiguous_format), attend, mix, shared))
+        for key, entry in layout.writes.get(self.index, {}).items():
+            for columns, tensor in zip(entry, shared[key], strict=True):
+                columns.of(hidden).copy_(tensor)
+        return hidden
 
+    def _run(self, layer: nn.Module, hidden: Tensor, attend: Attend, mix: Mix, shared: KVSharingDict) -> Tensor:
         def bind(argument: object) -> object:
+            if isinstance(argument, KVSharingDict):
+                return shared
             return argument.bind(attend) if isinstance(argument, Mask) else argument
 
         with mixing_with(layer, mix):
@@ -45,11 +70,27 @@ class OuterModel:
         self._model = model
         self._callback = _Callback()
         self.extra_outputs: int | None = None  # for models that expect a tuple from a layer: its other members
+        self.options: dict[str, object] = {}  # for the model's forward
+        self.layout: RowLayout | None = None  # once it has been traced
         for index, layer in enumerate(layers):
             layers[index] = _LayerStub(index, layer, self._callback)
 
     def layer_calls(self, ids: Tensor, positions: Tensor | None, end: int) -> list[LayerCall]:
         """What the layers below `end` would be given. The first call's hidden states are the embedded ids."""
+        layout = self.layout
+        if not layout or layout.width == layout.hidden_size:
+            return self._record(ids, positions, end)
+        calls = self._record(ids, positions, len(layout.inputs))
+        rows = pad(calls[0].hidden, (0, layout.width - layout.hidden_size))
+        for call, inputs in zip(calls, layout.inputs, strict=True):
+            for place, columns in inputs.items():
+                columns.of(rows).copy_(cast(Tensor, call.arguments[place]))
+        return [
+            replace(call.with_arguments(inputs), hidden=rows, layout=layout)
+            for call, inputs in zip(calls[:end], layout.inputs, strict=False)
+        ]
+
+    def _record(self, ids: Tensor, positions: Tensor | None, end: int) -> list[LayerCall]:
         layer_calls = []
 
         def record(call: LayerCall) -> object:
@@ -63,7 +104,7 @@ class OuterModel:
         return layer_calls
 
     def embed(self, ids: Tensor, positions: Tensor | None) -> Tensor:
-        """The first layer's input, [rows, hidden]."""
+        """The first layer's input, [rows, width]."""
         return self.layer_calls(ids, positions, 1)[0].hidden[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -81,6 +122,7 @@ class OuterModel:
                 # Given no mask, transformers searches the positions for the bounds of sequences.
                 attention_mask=torch.ones(1, len(ids), dtype=torch.int64, device=ids.device),
                 use_cache=False,
+                **self.options,
             )
         finally:
             self._callback.respond = None

@@ -1,20 +1,24 @@
 """Runs a model's forward without its weights, to prove that it can be cut between layers and to see what goes where."""
 
+from collections import UserDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers.cache_utils import KVSharingDict
 
 from ...comm.cache_size import CacheShape
+from ...comm.messages import Layers
 from ..errors import UnsupportedError
 from .hf_attention import AttentionInputs, Mask
 from .hf_mixers import MixerCall, MixerState, mixers_of
 from .kv_cache import CacheSpec, KVSpec, shape_of
 from .outer_model import LayerCall, OuterModel
+from .row_layout import Columns, Place, RowLayout, SharedStates
 
 # These take only a type, device or shape from any further tensor.
 _FIRST_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
@@ -28,6 +32,8 @@ _NOT_A_CHAIN = "more than one tensor of hidden states passes between its layers,
 @dataclass(frozen=True, kw_only=True)
 class Trace:
     hidden_size: int
+    kv_owners: Mapping[int, int]  # for each layer that needs no cache of its own: the layer whose cache it uses
+    inseparable: list[Layers]  # the ranges within which layers share keys and values
     vocab_size: int
     cache_shape: CacheShape
     # The weights outside the layers, by what they are needed for.
@@ -59,7 +65,8 @@ def trace_model(
         logits = outer.run(flow.label(_ids(), _IDS), torch.arange(_ROWS), respond)
     if [call.index for call in calls] != list(range(len(layers))):
         raise UnsupportedError("it does not run its layers once each, in order")
-    arguments = [(call.args, call.kwargs) for call in calls]
+    inputs = [_per_layer_inputs(call, flow, weights.keys() | {_IDS}) for call in calls]
+    arguments = [call.with_arguments(dict.fromkeys(own)).arguments for call, own in zip(calls, inputs, strict=True)]
     if (
         calls[0].hidden.shape[:-1] != (1, _ROWS)
         or any(call.hidden is not output for call, output in zip(calls[1:], outputs, strict=False))
@@ -69,17 +76,100 @@ def trace_model(
         raise UnsupportedError(_NOT_A_CHAIN)
     if logits.shape[:-1] != (_ROWS,):
         raise UnsupportedError("it does not give one row of logits for each token")
+    hidden = calls[0].hidden
+    outer.layout = _lay_out_inputs(hidden.shape[-1], inputs)
+    kv_owners, inseparable = trace_sharing(outer, layers, hidden.device)
+    calls = outer.layer_calls(_ids(), torch.arange(_ROWS), len(layers))
     specs = trace_caches(layers, calls)
     _check_arguments(calls, context_limit)
     _check_positions(outer, len(layers), context_limit)
     return Trace(
-        hidden_size=calls[0].hidden.shape[-1],
+        hidden_size=hidden.shape[-1],
+        kv_owners=kv_owners,
+        inseparable=inseparable,
         vocab_size=logits.shape[-1],
-        cache_shape=shape_of([spec for each in specs for spec in each]),
-        embedding_weights=flow.sources(calls[0].hidden) - {_IDS},
+        cache_shape=shape_of([spec for index, each in enumerate(specs) if index not in kv_owners for spec in each]),
+        embedding_weights=flow.sources((hidden, inputs)) - {_IDS},
         argument_weights=flow.sources(arguments),
         head_weights=flow.sources(logits) - {_LAST_OUTPUT},
     )
+
+
+def _per_layer_inputs(call: LayerCall, flow: "_Dataflow", allowed: set[str]) -> dict[Place, Tensor]:
+    """The arguments that are computed from the ids, and can travel beside the hidden states."""
+    return {
+        place: value
+        for place, value in call.arguments.items()
+        if isinstance(value, Tensor) and value.shape[:2] == (1, _ROWS) and value.dtype == call.hidden.dtype
+        if {_IDS} <= flow.sources(value) <= allowed
+    }
+
+
+def _lay_out_inputs(hidden_size: int, inputs: Sequence[Mapping[Place, Tensor]]) -> RowLayout:
+    columns, end = dict[int, Columns](), hidden_size  # by tensor, since several layers may be given the same
+    for tensor in (tensor for own in reversed(inputs) for tensor in own.values()):
+        end = max(end, columns.setdefault(id(tensor), Columns.like(tensor, 1, end)).end)
+    return RowLayout(hidden_size, [{place: columns[id(each)] for place, each in own.items()} for own in inputs], {}, {})
+
+
+def trace_sharing(
+    outer: OuterModel, layers: Sequence[nn.Module], device: torch.device
+) -> tuple[dict[int, int], list[Layers]]:
+    """Gives what the weightless layers share its columns in `outer.layout`. Returns `kv_owners` and `inseparable`."""
+    assert outer.layout
+    outer.layout = layout = replace(outer.layout, reads={}, writes={})
+    shared, attended, owners = _WatchedStates(), dict[Hashable, int](), {}
+
+    def attend(inputs: AttentionInputs) -> Tensor:
+        views = [(each.untyped_storage(), each.storage_offset(), each.stride()) for each in (inputs.key, inputs.value)]
+        # A layer that computes its keys from what is shared, or has another window, needs a cache of its own.
+        if (owner := attended.setdefault((inputs.cache_spec, *views), shared.layer)) != shared.layer:
+            owners[shared.layer] = owner
+        raise _AttendedError
+
+    for call in outer.layer_calls(_ids().to(device), torch.arange(_ROWS, device=device), len(layers)):
+        if places := [place for place, value in call.arguments.items() if isinstance(value, KVSharingDict)]:
+            shared.layer = call.index
+            with suppress(_AttendedError), _Dataflow():
+                call.with_arguments(dict.fromkeys(places, shared)).apply(layers[call.index], call.hidden.to("meta"), attend)
+    reads, writes = (defaultdict[int, SharedStates](dict) for _ in range(2))
+    end = layout.width
+    for reader, writer, key, tensors in shared.reads:
+        if key not in writes[writer]:
+            writes[writer][key] = ()
+            for tensor in tensors:
+                if tensor.ndim != 4 or tensor.shape[2] != _ROWS:
+                    raise UnsupportedError("its layers share something other than each token's keys and values")
+                writes[writer][key] += (columns := Columns.like(tensor, 2, end),)
+                end = columns.end
+        reads[reader][key] = writes[writer][key]
+    outer.layout = replace(layout, reads=dict(reads), writes=dict(writes))
+    inseparable: list[Layers] = []
+    for first, end in sorted((writer, reader + 1) for reader, writer, _, _ in shared.reads):
+        if inseparable and first < inseparable[-1][1]:
+            first, end = inseparable[-1][0], max(end, inseparable.pop()[1])
+        inseparable.append((first, end))
+    return owners, inseparable
+
+
+class _WatchedStates(UserDict[Hashable, tuple[Tensor, ...]]):
+    """Stands for a `KVSharingDict`, and notes which layer reads what another has left there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = 0  # that is running
+        self.reads: list[tuple[int, int, Hashable, tuple[Tensor, ...]]] = []  # reader, writer, key and entry
+        self._writers: dict[Hashable, int] = {}
+
+    def __setitem__(self, key: Hashable, entry: tuple[Tensor, ...]) -> None:
+        self.data[key], self._writers[key] = entry, self.layer
+
+    def __getitem__(self, key: Hashable) -> tuple[Tensor, ...]:
+        if key not in self.data:
+            raise UnsupportedError(f"layer {self.layer} uses keys and values that no earlier layer of it makes")
+        if self._writers[key] != self.layer:
+            self.reads.append((self.layer, self._writers[key], key, self.data[key]))
+        return self.data[key]
 
 
 def trace_caches(layers: Sequence[nn.Module], calls: Sequence[LayerCall]) -> list[list[CacheSpec]]:
@@ -141,7 +231,9 @@ def _ids() -> Tensor:
 
 def _find_output_form(outer: OuterModel) -> None:
     """Some models expect a tensor from a layer, and some a tuple. The right form gets through to the logits."""
-    outer.embed(_ids(), torch.arange(_ROWS))  # a failure before the layers is not a matter of form
+    (first,) = outer.layer_calls(_ids(), torch.arange(_ROWS), 1)  # a failure before the layers is not a matter of form
+    if any(isinstance(value, KVSharingDict) for value in first.arguments.values()):
+        outer.options["logits_to_keep"] = slice(None)  # given a count, it would slice the rows and masks of sharers
 
     def respond(call: LayerCall) -> object:
         if call.hidden.ndim < 3:  # the model took the first member of what was not a tuple
@@ -162,7 +254,7 @@ def _check_arguments(calls: Sequence[LayerCall], context_limit: int) -> None:
         for leaf in _leaves([*call.args, *call.kwargs.values(), None]):
             if isinstance(leaf, Mask):
                 masks[id(leaf)] = leaf
-            elif not isinstance(leaf, Tensor | int | float | str | None):
+            elif not isinstance(leaf, Tensor | Columns | KVSharingDict | int | float | str | None):
                 raise UnsupportedError(f"its layers share state, in a {type(leaf).__name__}")
     for mask in masks.values():
         _check_mask(mask, context_limit)

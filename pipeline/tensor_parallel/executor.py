@@ -54,7 +54,7 @@ class ShardedStage:
         """Waits for the other shards to load. `tick` may raise to give up."""
         others = executor.connect(tick)
         self.local, self.executor = local, executor
-        self.layers, self.platform, self.hidden_size = local.layers, local.platform, local.hidden_size
+        self.layers, self.platform, self.input_width = local.layers, local.platform, local.input_width
         self.logits, self.cache_shape = local.logits, local.cache_shape
         self.num_blocks = min(local.num_blocks, *(other.num_blocks for other in others))
         self.min_free_memory = min(other.free_memory for other in others)
@@ -71,7 +71,7 @@ class ShardedStage:
         with torch.inference_mode():
             hidden = to_device(inputs, batch.device)
             if not hidden.is_floating_point():  # only shard 0 has the embedding
-                hidden = self.local.model.fast_embed(hidden, batch.positions)
+                hidden = self.local.model.fast_embed(hidden, batch.positions)[:, : self.input_width]
             hidden = hidden.float().contiguous()
         with self.executor.forward(spans, hidden):
             return self.local.run_layers(batch, hidden)

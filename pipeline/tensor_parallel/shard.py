@@ -126,7 +126,7 @@ def _serve(connection: Connection, stage: LocalStage, group: ShardGroup, ready: 
                 if num_threads != torch.get_num_threads():
                     torch.set_num_threads(num_threads)
                 num_rows = sum(span.end - span.start for span in spans)
-                hidden = torch.empty(num_rows, stage.hidden_size, dtype=torch.float32, device=stage.platform.device)
+                hidden = torch.empty(num_rows, stage.input_width, dtype=torch.float32, device=stage.platform.device)
                 with group.stepping():
                     group.broadcast(hidden)
                     stage.forward(spans, hidden)

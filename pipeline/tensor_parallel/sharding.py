@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from ..errors import ModelError
 from ..model.meta_model import MetaModel
+from ..model.trace import trace_sharing
 from ..quantization.tensor import Concatenated, QuantizedTensor, Weight
 from .group import ShardGroup
 
@@ -86,6 +87,7 @@ def shard_model(model: MetaModel, group: ShardGroup) -> MetaModel:
     if not cuts:
         raise _refusal(model, "transformers has no plan for cutting its layers")
     _check_sizes(model, config, cuts, group.size)
+    trace_sharing(model.outer, model.layers, model.device)  # the keys that layers share now have fewer heads
     weights = dict(model.weights)
     for name, cut in cuts.items():
         spec, labelled = weights[name], replace(cut, label=f"{name} of {model.name}")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rich.filesize import decimal
 
-from ...worker.options import WorkerOptions, check_layer_count
+from ...worker.options import WorkerOptions, check_cuts, check_layer_count
 from ..flags.worker import ModelFlags
 from .report import Finding
 
@@ -61,7 +61,9 @@ class ModelChecks:
         platform = create_platform(torch.device("cuda" if on_gpu else "cpu"))
         wanted = stage_options(options, platform)
         wanted = draft_options(checkpoint, wanted) if is_draft else wanted
-        estimate(checkpoint, wanted, [], options.tensor_parallel)  # refuses unusable options
+        (profile,) = estimate(checkpoint, wanted, [0], options.tensor_parallel)  # refuses unusable options
+        if not is_draft:
+            check_cuts(options, model, profile)
         meta, layers = build_meta_model(checkpoint), options.layers or (0, count)
         keys = open_weights(checkpoint, meta).tensor_names(meta.stage_weights(layers))
         checkpoint.check_access(keys)

@@ -38,6 +38,12 @@ def verify_matmul() -> Target:
     return method.target
 
 
+def _apart_from(native: LayerSpecs, specs: list[CacheSpec]) -> list[CacheSpec]:
+    """For a layer with the reference's attention, which cannot share a cache that the kernels lay out."""
+    taken = {spec.owner for each in native.values() for spec in each if isinstance(spec, KVSpec)}
+    return [replace(spec, owner=None) if isinstance(spec, KVSpec) and spec.owner in taken else spec for spec in specs]
+
+
 class CpuBackend(Backend):
     name = "cpu"
     linear_method_type = PackedLinearMethod
@@ -70,6 +76,7 @@ class CpuBackend(Backend):
                 f"{len(wide)} of this stage's {len(specs)} layers keep their KV cache in float32, "
                 f"such as layer {wide[0]}, because float16 changes their output too much."
             )
+        specs = {index: _apart_from(native, each) for index, each in specs.items()}
         graphs, chain, needed = {index: graph for index, (graph, _) in compiled.items()}, Chain(), list[CacheSpec]()
         for (is_compiled, is_native), group in groupby(specs, key=lambda index: (index in graphs, index in native)):
             indices = list(group)

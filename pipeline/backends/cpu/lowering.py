@@ -109,6 +109,12 @@ def _gather(graph: RowGraphBuilder, x: Symbols, dim: int, index: Symbols, sparse
     return graph.along_lines("gather", [lines, indices], count, count, lines.shape[-1]).swapaxes(dim, -1)
 
 
+def _index(graph: RowGraphBuilder, table: Symbols, indices: list[Symbols | None]) -> Symbols:
+    if table.ndim != 1 or indices[0] is None:
+        raise NoFastPath("it indexes something other than a list of constants")
+    return graph.lookup(table[:, None], indices[0])[..., 0]
+
+
 def _scatter(graph: RowGraphBuilder, x: Symbols, dim: int, index: Symbols, src: Operand) -> Symbols:
     values = src if isinstance(src, np.ndarray) else np.full(index.shape, constant_symbols(src))
     operands = [each.swapaxes(dim, -1) for each in (x, index, values)]
@@ -173,6 +179,7 @@ LOWERINGS: dict[str, Callable[..., Symbols | tuple[Symbols, ...]]] = {
     "scatter": _scatter,
     "topk": _top_k,
     "max": _max,
+    "index": _index,
     "embedding": lambda graph, table, indices, *_: graph.lookup(table, indices),
     "clone": lambda graph, x, **_: x,
     "cat": lambda graph, tensors, dim=0: np.concatenate([each for each in tensors if each.size], dim),

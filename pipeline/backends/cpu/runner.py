@@ -82,7 +82,7 @@ class CompiledRunner:
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
         if (key := cache[0] if cache else self) not in self._bound:
-            widths = self._model.trace.hidden_size, self._positions.width
+            widths = self._model.layout.width, self._positions.width
             self._bound[key] = CompiledLayers(self._graphs, widths, cache, self._target)
         hidden = inputs if inputs.is_floating_point() else self._model.fast_embed(inputs, batch.positions)
         return self._bound[key].forward(batch, hidden.float(), self._positions.rows(batch))
@@ -93,25 +93,26 @@ class EagerRunner:
 
     def __init__(self, layers: ReferenceRunner, target: Target) -> None:
         self._layers, self._target = layers, target
-        self._programs: WeakKeyDictionary[KVCache, Program] = WeakKeyDictionary()
+        self._programs: WeakKeyDictionary[KVCache, dict[int, Program]] = WeakKeyDictionary()  # by call
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
-        caches, metadata = kv_caches(cache), memoize(AttentionMetadata)
+        caches, metadata = enumerate(kv_caches(cache)), memoize(AttentionMetadata)
 
         def attend(inputs: AttentionInputs) -> Tensor:
-            return self._attend(inputs, own := next(caches), metadata(batch.as_seen_by(own), own.num_blocks))
+            number, own = next(caches)
+            return self._attend(inputs, number, own, metadata(batch.as_seen_by(own), own.num_blocks))
 
         return self._layers.forward_with(inputs, batch.positions, attend, Mixing(batch, cache))
 
-    def _attend(self, inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
+    def _attend(self, inputs: AttentionInputs, number: int, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
         if len(inputs.query) != len(metadata.records):
             raise ValueError(f"the spans cover {len(metadata.records)} rows, but {len(inputs.query)} attend")
         heads = [each.float().contiguous() for each in (inputs.query, inputs.key, inputs.value, inputs.new_output())]
-        if cache not in self._programs:
+        if number not in (programs := self._programs.setdefault(cache, {})):
             places = [Heads(Slot(index, torch.float32), each[0].numel()) for index, each in enumerate(heads, 1)]
             calls = attention_calls(Attention.of(inputs), Slot(0, torch.int64), (cache.keys, cache.values), places)
-            self._programs[cache] = Program(calls, self._target)
-        self._programs[cache].run(len(inputs.query), metadata.records, *heads)
+            programs[number] = Program(calls, self._target)
+        programs[number].run(len(inputs.query), metadata.records, *heads)
         return heads[-1]
 
 

@@ -61,7 +61,7 @@ class ReferenceRunner:
             specs.append(state.spec)
             return output[0]
 
-        hidden = torch.ones(1, self._model.trace.hidden_size, device=self._model.device)
+        hidden = torch.ones(1, self._model.layout.width, device=self._model.device)
         self.forward_with(hidden, hidden.new_zeros(1, dtype=torch.int64), attend, mix)
         return calls, specs
 
