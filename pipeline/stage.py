@@ -235,7 +235,9 @@ def downloaded(
                 "Use no more stages than layers."
             )
         if shared := parted(model.trace.inseparable, layers):
-            raise ModelError(f"No stage of {model.name} can hold [{first}, {end}), because {why_inseparable([shared])}.")
+            raise ModelError(
+                f"No stage of {model.name} can hold [{first}, {end}), because {why_inseparable([shared])}."
+            )
         weights = open_weights(checkpoint, model)
         names = weights.tensor_names(model.stage_weights(layers))
         checkpoint.download(names, lambda detail: progress("downloading", detail))
@@ -250,6 +252,7 @@ def _load_weights(weights: WeightSource, backend: Backend, layers: Layers, progr
     if outer := model.outer_weights(layers):
         progress("loading", "the weights outside the layers")
         loader.load(outer)
+    model.skip_absent_linears(layers)
     check_embedding_and_head(model, layers)
     for index in range(first, end):
         progress("loading", f"layer {index - first + 1} of {end - first}")

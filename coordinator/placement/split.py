@@ -66,7 +66,9 @@ class Candidate:
     @cached_property
     def _end_bits(self) -> list[int]:
         cuts = sum(1 << cut for cut in self.cuts)
-        return [cuts & (2 << ends[-1]) - (1 << ends[0]) if ends else 0 for ends in map(self.ends, range(self.num_layers))]
+        return [
+            cuts & (2 << ends[-1]) - (1 << ends[0]) if ends else 0 for ends in map(self.ends, range(self.num_layers))
+        ]
 
     @cached_property
     def finishing_bits(self) -> int:

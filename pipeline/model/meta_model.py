@@ -103,6 +103,12 @@ class MetaModel:
         inside = (name for index in range(*layers) for name in self.layer_weights(index))
         return [*self.outer_weights(layers), *inside]
 
+    def skip_absent_linears(self, layers: Layers) -> None:
+        """Every stage runs the code before the layers, where a product with a placeholder would take a real one's time."""
+        for name in self.trace.embedding_weights - self.outer_weights(layers):
+            if type(linear := self.weights[name].module) is nn.Linear:
+                vars(linear)["forward"] = lambda rows, size=linear.out_features: rows.new_zeros(*rows.shape[:-1], size)
+
     def spread_positions(self, num_rows: int) -> Tensor:
         """For a probe. They cover the whole context, since some models treat far positions differently."""
         return torch.linspace(0, self.context_limit - 1, num_rows, dtype=torch.float64).long().to(self.device)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import KVSharingDict
 
 from ...comm.cache_size import CacheShape
@@ -131,7 +132,9 @@ def trace_sharing(
         if places := [place for place, value in call.arguments.items() if isinstance(value, KVSharingDict)]:
             shared.layer = call.index
             with suppress(_AttendedError), _Dataflow():
-                call.with_arguments(dict.fromkeys(places, shared)).apply(layers[call.index], call.hidden.to("meta"), attend)
+                call.with_arguments(dict.fromkeys(places, shared)).apply(
+                    layers[call.index], call.hidden.to("meta"), attend
+                )
     reads, writes = (defaultdict[int, SharedStates](dict) for _ in range(2))
     end = layout.width
     for reader, writer, key, tensors in shared.reads:
@@ -264,12 +267,22 @@ def _check_mask(mask: Mask, context_limit: int) -> None:
     window = mask.window or context_limit
     queries = torch.tensor([0, 1, window, window + 1, context_limit - 1]).clamp(max=context_limit - 1)[:, None]
     keys, zero = torch.arange(context_limit), torch.tensor(0)
-    allowed = mask.allows(zero, zero, queries, keys)
+    with _EndlessText():
+        allowed = mask.allows(zero, zero, queries, keys)
     if (allowed & (keys > queries)).any():
         raise UnsupportedError("its attention is not causal")
     oldest = queries // window * window if mask.is_chunked else queries - window + 1
     if (allowed != ((keys <= queries) & (keys >= oldest))).any():
         raise UnsupportedError("its attention mask is neither full nor a sliding window nor chunked")
+
+
+class _EndlessText(TorchFunctionMode):
+    """A mask may look up what kind each token is. If all the traced ones are of one kind, so are any further on."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and args[0].shape == (1, _ROWS) and len(args[0].unique()) == 1:
+            args = args[0], tree_map_only(Tensor, torch.zeros_like, args[1])
+        return func(*args, **kwargs or {})
 
 
 def _check_positions(outer: OuterModel, num_layers: int, context_limit: int) -> None:

@@ -31,6 +31,8 @@ def check(layout, nodes, links, stages):
 
 
 def fits(node, layers):
+    if any(first < cut < end for first, end in node.profile.inseparable for cut in layers):
+        return False
     return node.pinned in (None, layers) and node.profile.needs(layers) <= node.profile.memory
 
 
@@ -51,7 +53,7 @@ def brute_force(nodes, links, stages, frugal):
     return min(found, default=None)
 
 
-def small_cluster(seed, even, pins):
+def small_cluster(seed, even, pins, sharing):
     """Speeds are equal or far apart, so that what counts as noise does not depend on who is a member."""
     generator = random.Random(seed)
     count = generator.randint(1, 7)
@@ -65,6 +67,9 @@ def small_cluster(seed, even, pins):
         "min_cache_tokens": 2,
         "head": generator.choice([0, 0.5, 3]),
     }
+    if sharing:
+        bounds = sorted({0, count, *generator.choices(range(count), k=3)})
+        model["inseparable"] = [(a, b) for a, b in pairwise(bounds) if b - a > 1 and generator.random() < 0.7]
     nodes = [
         make_node(
             f"n{number}",
@@ -85,9 +90,9 @@ def small_cluster(seed, even, pins):
     return nodes, links, generator.choice([None, generator.randint(1, len(nodes))]), generator.random() < 0.5
 
 
-def compare(seed, even, pins):
+def compare(seed, even, pins, sharing=False):
     """The price of what `find_layout` finds, over the lowest. It must find something whenever brute force does."""
-    nodes, links, stages, frugal = small_cluster(seed, even, pins)
+    nodes, links, stages, frugal = small_cluster(seed, even, pins, sharing)
     layout, best = find_layout(nodes, links, stages, frugal), brute_force(nodes, links, stages, frugal)
     if best is None:
         assert isinstance(layout, Infeasible)
@@ -109,12 +114,18 @@ def test_with_unequal_layers_and_pins_it_comes_close_to_brute_force(seed, pins):
     assert compare(seed, even=False, pins=pins) == pytest.approx(1, abs=0.02)
 
 
+@settings(max_examples=100)
+@given(st.integers(0, 10**6), st.booleans(), st.booleans())
+def test_it_never_parts_layers_that_share_keys_and_values_and_comes_close_to_brute_force(seed, even, pins):
+    assert compare(seed, even, pins, sharing=True) == pytest.approx(1, abs=0.02)
+
+
 @settings(max_examples=60)
-@given(st.integers(0, 10**6), st.booleans())
-def test_the_search_for_large_clusters_comes_close_to_brute_force_on_small_ones(seed, even):
+@given(st.integers(0, 10**6), st.booleans(), st.booleans())
+def test_the_search_for_large_clusters_comes_close_to_brute_force_on_small_ones(seed, even, sharing):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "_FEW_RINGS", 0)
-        assert compare(seed, even, pins=False) == pytest.approx(1, abs=0.1)
+        assert compare(seed, even, pins=False, sharing=sharing) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("stages", [None, 5])
@@ -251,10 +262,25 @@ def test_a_shortfall_says_what_is_missing(nodes, stages, reason):
     )
 
 
+@pytest.mark.parametrize(
+    ("nodes", "stages", "reason"),
+    [
+        ([{}] * 4, 4, "workers with --stages 3 or fewer"),
+        ([{"pinned": (0, 16)}, {"pinned": (16, 32)}], None, "n0 to be given other --layers"),
+        ([{"memory": 10 * GB}] * 2, 2, "4.7 GB more memory"),
+    ],
+)
+def test_a_shortfall_names_the_layers_that_cannot_be_parted(nodes, stages, reason):
+    nodes = [make_node(f"n{n}", inseparable=[(2, 32)], **changes) for n, changes in enumerate(nodes)]
+    why = "layers 2 to 31 share keys and values, and must be on one stage"
+    assert find_layout(nodes, {}, stages) == Infeasible(f"{reason} ({why})")
+
+
+@pytest.mark.parametrize("inseparable", [[], [(3, 9), (12, 32)]])
 @pytest.mark.parametrize("sizes", [(4, 4), (2, 5, 3), (0.1, 6, 6), (2,) * 7, (1,) * 9])
-def test_the_memory_that_is_said_to_be_missing_would_be_enough(sizes):
-    nodes = [make_node(f"n{number}", memory=int(size * GB)) for number, size in enumerate(sizes)]
-    missing = float(re.fullmatch(r"([\d.]+) GB more memory", find_layout(nodes, {}, None).reason)[1]) * GB
+def test_the_memory_that_is_said_to_be_missing_would_be_enough(sizes, inseparable):
+    nodes = [make_node(f"n{n}", memory=int(size * GB), inseparable=inseparable) for n, size in enumerate(sizes)]
+    missing = float(re.match(r"([\d.]+) GB more memory", find_layout(nodes, {}, None).reason)[1]) * GB
     assert missing >= nodes[0].profile.needs((0, 32)) - sum(sizes) * GB
     largest = max(nodes, key=lambda node: node.profile.memory)
     roomier = msgspec.structs.replace(largest.profile, memory=int(largest.profile.memory + missing))

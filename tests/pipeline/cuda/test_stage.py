@@ -74,6 +74,15 @@ def test_other_architectures_keep_their_layers_and_match(tmp_path, interpreted, 
     assert "layers are not fused" in note and num_replays([stage])
 
 
+def test_replays_carry_per_layer_inputs_and_share_keys_and_values(tmp_path, interpreted):
+    config = {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 3}
+    save_tiny_model(tmp_path, "gemma4_text", **SMALL | config, global_head_dim=16)
+    loaded = load(tmp_path, (0, 1, 3), backend="cuda")
+    before = [stage.runner.num_replays for stage in loaded]
+    assert worst_error(loaded, Oracle(tmp_path), SEQUENCES[:1], chunk=30, decodes=2) < 3e-4
+    assert [stage.runner.num_replays for stage in loaded] == [count + 2 for count in before]
+
+
 def test_padding_writes_to_the_scratch_block_alone(llama, interpreted):
     (stage,) = load(llama, batch_size=4)
     logprobs = run_step([stage], [Span(0, 0, 2, [3]), Span(1, 0, 1, [0])], SEQUENCES)

@@ -29,10 +29,21 @@ ARCHITECTURES = {
     "qwen3_moe": WINDOW | {"use_sliding_window": True},
     "starcoder2": WINDOW,
 }
+# Layers 4 and 5 use the keys and values of layers 2 and 3, and heads with full attention are wider.
+SHARED_KV = WINDOW | {
+    "num_hidden_layers": 6,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "global_head_dim": 32,
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 # Those with recurrent layers, windows or other caches of their own, which are also run under the scheduler.
 SPECIAL_CACHES = {
     "deepseek_v3": {},
     "gemma3_text": ARCHITECTURES["gemma3_text"],
+    "gemma4": SHARED_KV | {"use_double_wide_mlp": True, "final_logit_softcapping": 3.0},  # with per-layer inputs
+    "gemma4_text": WINDOW | KEYS_AS_VALUES | {"global_head_dim": 32, "enable_moe_block": True, "top_k_experts": 2},
+    "gemma4_unified": SHARED_KV | KEYS_AS_VALUES,
     "granitemoehybrid": {},
     "lfm2": {},
     # Its layers without rotary positions scale their queries by position, from `floor_scale` on.

@@ -17,8 +17,8 @@ LONG, OTHER, THIRD = random_sequences([90, 30, 30])
 
 class Model:
     def __init__(self, folder):
-        self.stages = load_pipeline(folder, (0, 2, 4), cache_tokens=4096)
         self.metadata = load_metadata(Checkpoint(str(folder)))
+        self.stages = load_pipeline(folder, (0, 2, self.metadata.num_layers), cache_tokens=4096)
         self.oracle = Oracle(folder)
 
     def pipeline(self, **options):

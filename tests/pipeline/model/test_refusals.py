@@ -72,13 +72,28 @@ def test_a_mask_that_is_neither_full_nor_a_window_is_refused(llama, monkeypatch)
         read_metadata(Checkpoint(str(llama)))
 
 
-def test_a_second_tensor_that_reaches_the_layers_from_the_ids_is_refused(llama, monkeypatch):
-    def with_embeddings(run, model, input_ids, **arguments):
-        return run(model, input_ids=input_ids, **arguments, per_layer_input=2 * model.embed_tokens(input_ids))
+def test_layers_that_are_given_the_ids_themselves_are_refused(llama, monkeypatch):
+    def with_ids(run, model, input_ids, **arguments):
+        return run(model, input_ids=input_ids, **arguments, routes=input_ids % 4)
 
-    wrap(monkeypatch, modeling_llama.LlamaModel, "forward", with_embeddings)
+    wrap(monkeypatch, modeling_llama.LlamaModel, "forward", with_ids)
     with pytest.raises(ModelError, match="between its layers"):
         read_metadata(Checkpoint(str(llama)))
+
+
+def test_the_self_check_finds_per_layer_inputs_that_depend_on_the_token_before(llama, monkeypatch):
+    def with_bigrams(run, model, input_ids, **arguments):
+        return run(model, input_ids=input_ids, **arguments, extra=model.embed_tokens(input_ids.roll(1)))
+
+    wrap(monkeypatch, modeling_llama.LlamaModel, "forward", with_bigrams)
+    wrap(
+        monkeypatch,
+        modeling_llama.LlamaDecoderLayer,
+        "forward",
+        lambda run, *args, extra, **rest: run(*args, **rest) + extra,
+    )
+    with pytest.raises(ModelError, match="its embedding does not follow"):
+        load(llama, (0, 1))
 
 
 def test_positions_that_depend_on_the_longest_sequence_are_refused(llama, monkeypatch):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from tests.pipeline.model.architectures import SHARED_KV
 from tests.pipeline.model.driver import CPU, load, random_sequences, run_sequences, run_step, worst_error
 from tests.support.cluster import running, wait_for
 from tests.support.forking import CONTEXT
@@ -52,6 +53,14 @@ def processes_of(stage):
 def test_reference_shards_match_the_unsplit_model(tmp_path, architecture, count, config):
     save_tiny_model(tmp_path, architecture, num_hidden_layers=2, **config)
     with sharded(tmp_path, (0, 2), count) as stage:
+        assert worst_error([stage], Oracle(tmp_path), SEQUENCES) < 3e-4
+
+
+@needs_kernels
+def test_shards_are_sent_per_layer_inputs_and_share_their_own_heads_of_keys_and_values(tmp_path):
+    save_tiny_model(tmp_path, "gemma4_text", **SHARED_KV)
+    with sharded(tmp_path, (0, 6), backend="cpu") as stage:
+        assert not stage.slow_paths
         assert worst_error([stage], Oracle(tmp_path), SEQUENCES) < 3e-4
 
 
