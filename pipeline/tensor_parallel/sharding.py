@@ -154,18 +154,19 @@ def _shrink(module: nn.Module, name: str, group: ShardGroup, dimension: int | No
 
 
 def _check_sizes(model: MetaModel, config: Any, cuts: dict[str, _Cut], num_shards: int) -> None:
-    sizes = {
-        words: size for name, words in _HEAD_COUNTS.items() if isinstance(size := getattr(config, name, None), int)
-    }
+    sizes, parts = {}, list(config.per_layer_config) if config.is_heterogeneous else [config]
+    for name, words in _HEAD_COUNTS.items():
+        if counts := [count for part in parts if isinstance(count := getattr(part, name, None), int)]:
+            sizes[words] = math.gcd(*counts)
     for name, cut in cuts.items():
         if cut.dimension is not None:
             sizes[f"channels in {name}"] = cut.stored_shape[cut.dimension] // cut.matrices
     if uneven := next((words for words, size in sizes.items() if size % num_shards), None):
         common = math.gcd(*sizes.values())
-        counts = ", ".join(str(each) for each in range(1, common + 1) if common % each == 0)
+        allowed = ", ".join(str(each) for each in range(1, common + 1) if common % each == 0)
         raise ModelError(
             f"Cannot shard {model.name}: {num_shards} does not divide its {sizes[uneven]} {uneven}. "
-            f"--tensor-parallel can be: {counts}."
+            f"--tensor-parallel can be: {allowed}."
         )
 
 
