@@ -51,9 +51,9 @@ def find_cache_specs(model: MetaModel, index: int) -> list[CacheSpec]:
         if not specs and not model.trace.cache_shape.tokens_per_state:  # a hybrid's layer may be a bare MLP
             raise UnsupportedError("one of its layers does not use the attention interface of transformers")
         owners = model.trace.kv_owners
-        if index in owners or index in owners.values():
-            first = next(place for place, spec in enumerate(specs) if isinstance(spec, KVSpec))
-            specs[first] = replace(specs[first], owner=owners.get(index, index))  # type: ignore[call-arg]
+        if index in owners or index in owners.values():  # the trace follows only a layer's first call of attention
+            place, spec = next((place, spec) for place, spec in enumerate(specs) if isinstance(spec, KVSpec))
+            specs[place] = replace(spec, owner=owners.get(index, index))
         return specs
 
 

@@ -104,7 +104,7 @@ class MetaModel:
         return [*self.outer_weights(layers), *inside]
 
     def skip_absent_linears(self, layers: Layers) -> None:
-        """Every stage runs the code before the layers, where a product with a placeholder would take a real one's time."""
+        """Every stage runs the code before the layers, where a product with a placeholder is as slow as a real one."""
         for name in self.trace.embedding_weights - self.outer_weights(layers):
             if type(linear := self.weights[name].module) is nn.Linear:
                 vars(linear)["forward"] = lambda rows, size=linear.out_features: rows.new_zeros(*rows.shape[:-1], size)

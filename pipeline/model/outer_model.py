@@ -39,7 +39,7 @@ class LayerCall:
         return replace(self, args=args, kwargs={name: changes.get(name, value) for name, value in self.kwargs.items()})
 
     def apply(self, layer: nn.Module, hidden: Tensor, attend: Attend, mix: Mix = MixerCall.run_as_called) -> Tensor:
-        """Makes this call on the real layer, with these as its attention and mixers, on other rows that it may change."""
+        """Makes this call on the real layer, with this attention and these mixers, on rows that it may change."""
         if not (layout := self.layout):
             return self._run(layer, hidden, attend, mix, KVSharingDict())
         reads, own = layout.reads.get(self.index, {}), hidden[..., : layout.hidden_size]

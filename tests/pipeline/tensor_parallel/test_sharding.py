@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
+from tests.pipeline.model.architectures import KEYS_AS_VALUES
 from tests.pipeline.model.driver import CPU
 from tests.pipeline.model.test_profile import MEMORY, held_bytes
 from tests.support.models import save_tiny_model
@@ -68,6 +69,7 @@ def test_the_profile_on_gpus_is_bounded_by_the_first_which_holds_the_ends(tiny_m
     [
         ("llama", {}, 3, r"3 does not divide its 4 attention heads\. --tensor-parallel can be: 1, 2\."),
         ("llama", {}, 4, "4 does not divide its 2 key-value heads"),
+        ("gemma4_text", KEYS_AS_VALUES, 2, "2 does not divide its 1 key-value heads"),  # a count for each layer
         ("llama", {"intermediate_size": 97}, 2, r"its 97 channels in .*mlp.* can be: 1\."),
         ("gpt2", {}, 2, r"\(gpt2\): transformers has no plan .* Leave out --tensor-parallel"),
     ],
