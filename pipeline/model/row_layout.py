@@ -7,7 +7,7 @@ per-layer inputs, and a stage sends on only the columns that later layers need.
 """
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -37,7 +37,7 @@ class Columns:
         return rows[0, :, self.start : self.end].view(-1, *self.shape).movedim(0, self.axis)
 
 
-SharedStates = dict[Hashable, tuple[Columns, ...]]  # entries of the model's `KVSharingDict`
+SharedStates = dict[str, tuple[Columns, ...]]  # entries of the model's `KVSharingDict`
 
 
 @dataclass(frozen=True)

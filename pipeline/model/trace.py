@@ -155,19 +155,19 @@ def trace_sharing(
     return owners, inseparable
 
 
-class _WatchedStates(UserDict[Hashable, tuple[Tensor, ...]]):
+class _WatchedStates(UserDict[str, tuple[Tensor, ...]]):
     """Stands for a `KVSharingDict`, and notes which layer reads what another has left there."""
 
     def __init__(self) -> None:
         super().__init__()
         self.layer = 0  # that is running
-        self.reads: list[tuple[int, int, Hashable, tuple[Tensor, ...]]] = []  # reader, writer, key and entry
-        self._writers: dict[Hashable, int] = {}
+        self.reads: list[tuple[int, int, str, tuple[Tensor, ...]]] = []  # reader, writer, key and entry
+        self._writers: dict[str, int] = {}
 
-    def __setitem__(self, key: Hashable, entry: tuple[Tensor, ...]) -> None:
+    def __setitem__(self, key: str, entry: tuple[Tensor, ...]) -> None:
         self.data[key], self._writers[key] = entry, self.layer
 
-    def __getitem__(self, key: Hashable) -> tuple[Tensor, ...]:
+    def __getitem__(self, key: str) -> tuple[Tensor, ...]:
         if key not in self.data:
             raise UnsupportedError(f"layer {self.layer} uses keys and values that no earlier layer of it makes")
         if self._writers[key] != self.layer:
