@@ -104,7 +104,7 @@ class WeightLoader:
                 plain = (widened.mT if flip else widened).to(self._model.device).contiguous()
                 cannot_round = self._method.quantization and not self._role(name)  # others were left on purpose
                 is_missed = self._method.takes_floats or cannot_round or not isinstance(stored, Tensor)
-                if is_missed and plain.ndim > 1 and not _stays_plain(name, spec):
+                if is_missed and plain.squeeze().ndim > 1 and not _stays_plain(name, spec):
                     self.plain[name] = plain.nbytes
             spec.assign(plain)
 
