@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from tests.pipeline.model.driver import load, load_pipeline, random_sequences, worst_error
 from tests.support.gguf import tiny_gguf
@@ -71,7 +70,7 @@ MODELS = {
 }
 
 
-_GEMMA4 = WINDOW | {"layer_types": ["sliding_attention", "full_attention"] * 2, "final_logit_softcapping": 3.0}
+_GEMMA4 = WINDOW | {"layer_types": ["sliding_attention", "full_attention"] * 3, "final_logit_softcapping": 3.0}
 GEMMA4 = {
     "shared keys and per-layer inputs": _GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "experts, and keys as values": _GEMMA4
@@ -137,13 +136,11 @@ def test_the_text_of_qwen3_vl_is_read_as_qwen3(tmp_path):
 
 
 @pytest.mark.parametrize("name", GEMMA4)
-def test_the_config_of_gemma_4_gives_the_same_model(tmp_path, name):
-    tiny, (ids,) = tiny_gguf("gemma4_text", global_head_dim=32, **GEMMA4[name]), random_sequences((30,))
-    original, expected = tiny.oracle.model, tiny.oracle.logprobs(ids)
-    config = Checkpoint(str(tiny.write(tmp_path / "m.gguf"))).config
-    tiny.oracle.model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    tiny.oracle.model.load_state_dict(original.state_dict())
-    torch.testing.assert_close(tiny.oracle.logprobs(ids), expected)
+def test_gemma_4_matches(tmp_path, name):
+    assert (
+        error_of(tiny_gguf("gemma4_text", global_head_dim=32, num_hidden_layers=6, **GEMMA4[name]), tmp_path / "m.gguf")
+        < 3e-4
+    )
 
 
 def test_a_tied_head_is_read_once_and_stays_packed(tmp_path):

@@ -58,11 +58,11 @@ def test_a_sequence_rolls_back_by_starting_earlier(llama, oracle, backend):
 
 def test_decodes_of_like_length_attend_in_one_call_and_are_not_padded_to_a_long_one():
     spans = [Span(index, end - 1, end, list(range(256))) for index, end in enumerate([40, 4000, 50, 45, 60])]
-    assert [tuple(tile.slots.shape) for tile in AttentionMetadata(Batch(spans, CPU)).tiles(None, is_chunked=False)] == [
+    assert [tuple(tile.slots.shape) for tile in AttentionMetadata(Batch(spans, CPU)).tiles(None, False)] == [
         (1, 4000),
         (4, 60),
     ]
-    assert [tuple(tile.slots.shape) for tile in AttentionMetadata(Batch(spans, CPU)).tiles(8)] == [(5, 8)]
+    assert [tuple(tile.slots.shape) for tile in AttentionMetadata(Batch(spans, CPU)).tiles(8, False)] == [(5, 8)]
 
 
 def test_a_stage_runs_on_another_thread_than_the_one_that_loaded_it(llama, oracle, backend):
