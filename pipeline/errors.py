@@ -46,7 +46,7 @@ def as_unsupported(model: str, architecture: str) -> Iterator[None]:
         reason = str(error) if isinstance(error, UnsupportedError) else f"a trial run failed with {summary(error)}"
         raise ModelError(
             f"Cannot serve {model}: its architecture, {architecture}, is not supported, because {reason}. "
-            "Choose a decoder with plain causal attention, such as Llama, Qwen3, Gemma 3 or Mixtral."
+            "Choose another, such as a Llama, Qwen, Gemma or Mistral. `towline plan MODEL` checks one in seconds."
         ) from error
 
 

@@ -65,7 +65,7 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
             devices = [choose_device(options.device, rank, options.tensor_parallel) for rank in local_ranks]
             device = devices[0]
             memories = [create_platform(each).free_memory() // devices.count(each) for each in devices]
-        checkpoint = Checkpoint(options.model, options.revision, options.trust_remote_code)
+        checkpoint = Checkpoint(options.model, options.revision, options.trust_remote_code, options.max_model_len)
         wanted = stage_options(options, create_platform(device))
         profiles = estimate(checkpoint, wanted, memories, options.tensor_parallel)
     except (ModelError, WorkerError) as error:

@@ -12,13 +12,14 @@ DRAIN_SECONDS = 20.0  # under the 30 s after which Kubernetes and Slurm send SIG
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
-    """For one model. Those of a worker's other models differ only in the model, its name, revision and draft model."""
+    """For one model. A worker's others differ only in the model, its name, revision, context and draft model."""
 
     model: str
     served_name: str | None = None
     id: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    max_model_len: int | None = None
     stages: int | None = None
     layers: Layers | None = None
     max_memory: int | None = None

@@ -92,6 +92,9 @@ def _refusal(holder: Worker, served: RegisteredModel, offered: RegisteredModel) 
         remedy = "Give both the same --model"
     elif parts := _differing_files(theirs, ours):
         difference = f"with {' and '.join(parts)}"
+    elif (context := served.metadata.context_limit) != offered.metadata.context_limit:
+        difference = f"with a context of {context:,} tokens, and this one has {offered.metadata.context_limit:,}"
+        remedy = "Give both the same --max-model-len"
     else:
         difference = f"with {_precision(theirs)}, and this one has {_precision(ours)}"
         remedy = "Give both the same precision"

@@ -44,6 +44,10 @@ class RegisteredModel:
         self._reader = WindowedTokenizer(tokenizer, max(map(len, metadata.token_bytes)))
         self.decoding = Decoding(metadata, tokenizer)
 
+    def serves_as(self, other: "RegisteredModel") -> bool:
+        ours, theirs = self.metadata, other.metadata
+        return (ours.fingerprint, ours.context_limit) == (theirs.fingerprint, theirs.context_limit)
+
     def encode(self, text: str, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
         """A long text is refused as soon as it has passed `limit` tokens, which by default is the context."""
         ids: list[int] = []

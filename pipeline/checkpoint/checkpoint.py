@@ -20,6 +20,7 @@ from ...comm.messages import Identity
 from ..errors import ModelError, summary
 from . import file_names, gguf_names
 from .bucket import BucketSnapshot
+from .context import check_max_model_len, default_context
 from .file_names import INDEX_SUFFIX, VOCABULARY_FILES, is_safe_path, read_settings, small_files, weights_entry
 from .gguf import MAGIC
 from .gguf_model import GgufModel
@@ -40,8 +41,11 @@ class _ProcessorTemplate(msgspec.Struct):
 class Checkpoint:
     """A Hugging Face id, an fsspec URL, a folder or a GGUF file. Weights are fetched only when they are asked for."""
 
-    def __init__(self, model: str, revision: str | None = None, trust_code: bool = False) -> None:
+    def __init__(
+        self, model: str, revision: str | None = None, trust_code: bool = False, max_model_len: int | None = None
+    ) -> None:
         self.name = model
+        self.max_model_len = max_model_len
         self.trust_code = trust_code  # without it, none of the model's own code runs or is downloaded
         self._snapshot: BucketSnapshot | HubSnapshot | None = None
         if local := _find_on_disk(model):
@@ -65,6 +69,14 @@ class Checkpoint:
         self.index = self.gguf.tensor_files if self.gguf else self._read_index()
         self.tokenizer = self.gguf.read_tokenizer() if self.gguf else self._read_tokenizer()
         self.identity: Identity | None = None  # set by `identify`, since it may take hashing
+
+    @property
+    def context_limit(self) -> int:
+        """The most tokens in a sequence. It refuses a `max_model_len` that the model cannot reach."""
+        if self.max_model_len is None:
+            return default_context(self.config)
+        check_max_model_len(self.name, self.config, self.max_model_len)
+        return self.max_model_len
 
     @property
     def files(self) -> list[str]:
@@ -272,7 +284,9 @@ class Checkpoint:
             )
         except Exception as error:
             raise self._load_error("the tokenizer", "tokenizer_config.json", error) from error
-        if not tokenizer.chat_template and (path := self.folder / file_names.PROCESSOR_TEMPLATE_FILE).is_file():
+        templates = [file for file in file_names.PROCESSOR_TEMPLATE_FILES if file in self.small_files]
+        if not tokenizer.chat_template and templates:
+            path = self.folder / templates[0]
             try:
                 tokenizer.chat_template = msgspec.json.decode(path.read_bytes(), type=_ProcessorTemplate).chat_template
             except (OSError, msgspec.DecodeError) as error:

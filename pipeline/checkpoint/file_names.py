@@ -15,7 +15,8 @@ INDEX_FILE = "model.safetensors.index.json"
 INDEX_SUFFIX = ".safetensors.index.json"
 TEMPLATE_FILE = "chat_template.jinja"
 NAMED_TEMPLATE_FILE = "additional_chat_templates/default.jinja"
-PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+# Where the processor of a multimodal model may keep the template that its tokenizer lacks.
+PROCESSOR_TEMPLATE_FILES = ("chat_template.json", "processor_config.json")
 # Where GPTQ, AWQ and ModelOpt describe their weights, if config.json does not.
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 # A tokenizer is converted from these if there is no tokenizer.json.
@@ -38,7 +39,7 @@ MODEL_FILES = (
     *(CONFIG_FILE, "config.*.json", "generation_config.json", *QUANTIZATION_FILES),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
     *("tekken.json", "vocab.json", "vocab.txt", "merges.txt", "*.model"),
-    *(TEMPLATE_FILE, NAMED_TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE),
+    *(TEMPLATE_FILE, NAMED_TEMPLATE_FILE, *PROCESSOR_TEMPLATE_FILES),
     *("*.py", "*.tiktoken"),  # the model's own code, and its data
 )
 
@@ -67,7 +68,10 @@ def small_files(folder: Path, with_code: bool, has: HasFile | None = None) -> li
     if not config.get("quantization_config"):
         find(*QUANTIZATION_FILES)
     if not (find(TEMPLATE_FILE, NAMED_TEMPLATE_FILE) or tokenizer.get("chat_template")):
-        find(PROCESSOR_TEMPLATE_FILE)
+        own_file, processor_config = PROCESSOR_TEMPLATE_FILES
+        if not find(own_file) and any(key.endswith("_config") and key != "quantization_config" for key in config):
+            # Its other settings are for images, and are no part of what is served.
+            found[processor_config] = bool(read(processor_config).get("chat_template"))
     if not find("tokenizer.json") or (with_code and tokenizer.get("auto_map")):
         find(*VOCABULARY_FILES)
     if with_code:

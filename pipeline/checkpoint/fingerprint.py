@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from ...comm.messages import Identity
 from .checkpoint import Checkpoint
+from .context import default_context
 from .file_names import QUANTIZATION_FILES, read_settings
 from .range_cache import json_digest
 
@@ -24,6 +25,8 @@ def identify(checkpoint: Checkpoint, report: Callable[[str], None] = lambda deta
     if checkpoint.identity is not None:
         return checkpoint.identity
     checkpoint.hash(checkpoint.files, report)
+    # Asking for the context that the model has anyway changes nothing.
+    max_model_len = None if checkpoint.context_limit == default_context(checkpoint.config) else checkpoint.max_model_len
     contents = {file: checkpoint.weight_file(file).content for file in checkpoint.files}
     if gguf := checkpoint.gguf:
         checkpoint.check_small_files()
@@ -31,7 +34,12 @@ def identify(checkpoint: Checkpoint, report: Callable[[str], None] = lambda deta
         config_digest, tokenizer = gguf.digest(f"{gguf.architecture_name}."), gguf.digest("tokenizer.")
         weights = json_digest(list(contents.values()))
         checkpoint.identity = Identity(
-            config=config_digest, tokenizer=tokenizer, code=None, weights=weights, source=checkpoint.source
+            config=config_digest,
+            tokenizer=tokenizer,
+            code=None,
+            weights=weights,
+            source=checkpoint.source,
+            max_model_len=max_model_len,
         )
         return checkpoint.identity
     # Two shards may hold a tensor of one name, and then the index chooses.
@@ -48,6 +56,7 @@ def identify(checkpoint: Checkpoint, report: Callable[[str], None] = lambda deta
         code=_digest_files(checkpoint, code) if checkpoint.runs_own_code else None,
         weights=json_digest(tensors or list(contents.values())),
         source=checkpoint.source,
+        max_model_len=max_model_len,
     )
     return checkpoint.identity
 

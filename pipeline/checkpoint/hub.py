@@ -197,7 +197,7 @@ class _CommitCache:
         self._from_cache = True
         names = file_names.small_files(self.folder, with_code, has)
         needed = {CONFIG_FILE, "generation_config.json", "tokenizer_config.json", "tokenizer.json"}
-        templates = {file_names.NAMED_TEMPLATE_FILE, file_names.PROCESSOR_TEMPLATE_FILE}
+        templates = {file_names.NAMED_TEMPLATE_FILE, *file_names.PROCESSOR_TEMPLATE_FILES}
         inline_template = read_settings(self.folder / "tokenizer_config.json").get("chat_template")
         if templates.isdisjoint(names) and not inline_template:
             needed.add(file_names.TEMPLATE_FILE)

@@ -1,14 +1,19 @@
 """What the coordinator needs to know of a model."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from loguru import logger
 from msgspec.structs import replace
+from transformers import PreTrainedConfig
 
 from ...comm.messages import Identity, ModelMetadata
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.context import trained_context
 from ..checkpoint.fingerprint import fingerprint, identify
 from ..checkpoint.tokenizer import cleans_up_spaces, plain_tokenizer, token_bytes
-from .config_checks import stated_context
 from .meta_model import build_meta_model
+from .text_model import text_parts
 
 
 def read_metadata(checkpoint: Checkpoint) -> ModelMetadata:
@@ -23,7 +28,7 @@ def with_identity(metadata: ModelMetadata, identity: Identity) -> ModelMetadata:
 def load_metadata(checkpoint: Checkpoint) -> ModelMetadata:
     """With no fingerprint yet, which would take hashing. It refuses a model before any weights are read."""
     model = build_meta_model(checkpoint)
-    if model.context_limit < stated_context(checkpoint.config):
+    if checkpoint.max_model_len is None and model.context_limit < trained_context(checkpoint.config):
         logger.warning(
             "{} is limited to {} tokens: past that, its rotary scaling changes with the longest sequence in a batch",
             checkpoint.name,
@@ -57,9 +62,17 @@ def _eos_ids(checkpoint: Checkpoint) -> set[int]:
         return set(checkpoint.gguf.end_ids)
     # The files, not the config object, whose class fills in ids from some other model's vocabulary.
     config = checkpoint.read_json("config.json")
-    sources = (checkpoint.read_json("generation_config.json"), config, config.get("text_config") or {})
+    sources = (checkpoint.read_json("generation_config.json"), *_down_to_text(config, checkpoint.config))
     stated = [checkpoint.tokenizer.eos_token_id, *(source.get("eos_token_id") for source in sources)]
     return {id_ for entry in stated for id_ in (entry if isinstance(entry, list) else [entry]) if isinstance(id_, int)}
+
+
+def _down_to_text(stored: dict[str, Any], config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
+    """A wrapper's settings, and those of each config inside it as far as the text model's."""
+    yield stored
+    for name, part in text_parts(config).items():
+        if isinstance(inner := stored.get(name), dict):
+            yield from _down_to_text(inner, part)
 
 
 def _among(ids: set[int], vocab_size: int) -> list[int]:

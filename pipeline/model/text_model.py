@@ -35,6 +35,9 @@ def build_text_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedMo
             if getattr(part, output, False):
                 setattr(part, output, False)
         part.return_dict = True
+    # Among the tokens of an image only. Its mask would need to be told, for each step, that there is none.
+    if getattr(text, "use_bidirectional_attention", None) == "vision":
+        text.use_bidirectional_attention = None
     # Wrappers differ in which of the two settings they follow, and checkpoints in which they state.
     if getattr(config, "tie_word_embeddings", False) != getattr(text, "tie_word_embeddings", False):
         has_head = any(map(_HEAD_TENSOR.search, checkpoint.tensor_files))
@@ -43,9 +46,9 @@ def build_text_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedMo
         model: PreTrainedModel = auto_class.from_config(
             config,
             dtype=dtype,
-            attn_implementation=_for_text(config, text, hf_attention.IMPLEMENTATION),
+            attn_implementation=_for_text(config, hf_attention.IMPLEMENTATION),
             # Also so that a config cannot ask for a kernel to be downloaded.
-            experts_implementation=_for_text(config, text, hf_experts.IMPLEMENTATION),
+            experts_implementation=_for_text(config, hf_experts.IMPLEMENTATION),
             trust_remote_code=checkpoint.trust_code,
         )
     _remove_towers(model)
@@ -59,13 +62,16 @@ def placeholder_ids(config: PreTrainedConfig) -> list[int]:
     return [id_ for id_ in named if isinstance(id_, int)]
 
 
+def text_parts(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
+    """Those of a wrapper's inner configs that are the text model's, or hold it. The others are its towers'."""
+    text = config.get_text_config()
+    return {name: part for name, part in _parts(config).items() if part.get_text_config() is text}
+
+
 def _text_writer(config: PreTrainedConfig) -> PreTrainedConfig:
     """A model that also speaks has no forward of its own, and holds a whole wrapper that writes its text."""
-    if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING:
-        for part in _parts(config).values():
-            if _parts(part) and type(part) in MODEL_FOR_MULTIMODAL_LM_MAPPING:
-                return part if part.get_text_config() is config.get_text_config() else config
-    return config
+    wrappers = (part for part in text_parts(config).values() if text_parts(part))
+    return next((part for part in wrappers if type(part) in MODEL_FOR_MULTIMODAL_LM_MAPPING), config)
 
 
 def _auto_class(config: PreTrainedConfig, trust_code: bool) -> Any:
@@ -79,13 +85,11 @@ def _auto_class(config: PreTrainedConfig, trust_code: bool) -> Any:
     raise UnsupportedError("it is not a causal language model")
 
 
-def _for_text(config: PreTrainedConfig, text: PreTrainedConfig, implementation: str) -> str | dict[str, str]:
+def _for_text(config: PreTrainedConfig, implementation: str) -> str | dict[str, str]:
     """A tower that knows only the stock implementations could not be built with ours."""
-    if text is config:
+    if not (inner := text_parts(config)):
         return implementation
-    return {"": implementation} | {
-        name: implementation if part.get_text_config() is text else "eager" for name, part in _parts(config).items()
-    }
+    return dict.fromkeys(_parts(config), "eager") | dict.fromkeys(["", *inner], implementation)
 
 
 def _parts(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
@@ -95,10 +99,8 @@ def _parts(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
 
 def _remove_towers(model: PreTrainedModel) -> None:
     """So that their layers are not taken for the text model's, and their buffers are not computed."""
-    text = model.config.get_text_config()
-    towers = tuple(type(part) for part in _parts(model.config).values() if part.get_text_config() is not text)
-    if type(text) in towers:
-        return
+    config = model.config
+    towers = {type(part) for part in _parts(config).values()} - {type(part) for part in text_parts(config).values()}
     removed: list[str] = []
     for name, module in list(model.named_modules()):
         is_tower = isinstance(module, PreTrainedModel) and type(module.config) in towers
@@ -108,6 +110,8 @@ def _remove_towers(model: PreTrainedModel) -> None:
 
 
 class _RemovedTower(nn.Module):
+    device = torch.device("meta")  # where a wrapper would send images or sounds, if it were given any
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name = name

@@ -108,6 +108,7 @@ class ShardExecutor:
                     model=checkpoint.name,
                     commit=checkpoint.commit,
                     trust_code=checkpoint.trust_code,
+                    max_model_len=checkpoint.max_model_len,
                     identity=identity,
                     layers=layers,
                     options=replace(options, device=group.platform.shard_device(rank)),

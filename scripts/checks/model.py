@@ -20,7 +20,10 @@ class ModelChecks:
 
     def model(self) -> Finding:
         whole = replace(self._options, stages=1, layers=None, tensor_parallel=1)
-        found = [self._open(each.model, each.revision, self._options) for each in self._models]
+        found = [
+            self._open(each.model, each.revision, replace(self._options, max_model_len=each.max_model_len))
+            for each in self._models
+        ]
         found += [self._open(each.draft_model, None, whole, is_draft=True) for each in self._models if each.draft_model]
         return Finding("ok", " ".join(found)) if found else Finding("skip", "Not checked, because there is no --model.")
 
@@ -54,7 +57,7 @@ class ModelChecks:
         from ...pipeline.spec_decode.draft_model import draft_options
         from ...worker.model_manager import stage_options
 
-        checkpoint = Checkpoint(model, revision, options.trust_remote_code)
+        checkpoint = Checkpoint(model, revision, options.trust_remote_code, options.max_model_len)
         count = load_metadata(checkpoint).num_layers
         check_layer_count(options, model, count)
         on_gpu = options.device != "cpu" and torch.cuda.is_available()  # the device has a check of its own

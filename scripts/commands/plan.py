@@ -24,6 +24,7 @@ def plan(
     dtype: worker.Dtype = "auto",
     quantize: worker.Quantize = None,
     cache_tokens: worker.CacheTokens = None,
+    max_model_len: worker.MaxModelLen = None,
     revision: worker.Revision = None,
     trust_remote_code: worker.TrustRemoteCode = False,
     as_json: AsJson = False,
@@ -49,7 +50,7 @@ def plan(
             reason = f"No coordinator answers at {routes.connection.url}"
         if machines is None:
             note(f"{reason}, so this plan is for this machine. Use --memory for others.")
-        elif {device, backend, dtype} != {"auto"} or tensor_parallel > 1 or quantize or cache_tokens:
+        elif {device, backend, dtype} != {"auto"} or tensor_parallel > 1 or quantize or cache_tokens or max_model_len:
             note("The workers have measured the model with their own options. Use --memory to try others.")
     if machines is None:
         options = WorkerOptions(
@@ -62,6 +63,7 @@ def plan(
             dtype=dtype,
             quantize=quantize,
             cache_tokens=cache_tokens,
+            max_model_len=max_model_len,
         )
         machines = invented_machines(options, sizes, stages)
     report = PlanReport.of(model, machines, stages)

@@ -20,6 +20,8 @@ MODEL_HELP = (
     "Several take turns on the device."
 )
 _REVISION_HELP = "The Hub's branch, tag or commit; by default the other workers'."
+_CONTEXT_HELP = "The most tokens in a prompt and its reply; by default the model's own context."
+_MIN_CONTEXT = 16
 # A password, which may hold slashes; a query, as a signed URL has; or a token as the user name.
 _SECRET = re.compile(r"://([^/]*:.*@|.*\?)|\b(https?|s3a?|gc?s)://[^/]*@", re.IGNORECASE | re.DOTALL)
 _BITS: dict[str | None, Literal[8, 16]] = {"8": 8, "16": 16}
@@ -43,6 +45,7 @@ Revisions = Annotated[list[str] | None, _per_model_option("revision", _REVISION_
 DraftModels = Annotated[
     list[str] | None, _per_model_option("draft-model", "A small model with the same tokenizer, to draft with.", "MODEL")
 ]
+MaxModelLens = Annotated[list[str] | None, _per_model_option("max-model-len", _CONTEXT_HELP, "N")]
 Stages = Annotated[int, option("stages", "How many workers share the model's layers.", min=1)]
 Device = Annotated[str, option("device", "cpu, cuda or cuda:N. With auto, CUDA if the machine has a GPU.")]
 Backend = Annotated[
@@ -71,6 +74,7 @@ ChunkSize = Annotated[
 ]
 CacheTokens = Annotated[int | None, option("cache-tokens", "The KV cache's size; by default from free memory.", min=16)]
 Revision = Annotated[str | None, option("revision", _REVISION_HELP)]
+MaxModelLen = Annotated[int | None, option("max-model-len", _CONTEXT_HELP, min=_MIN_CONTEXT, metavar="N")]
 TrustRemoteCode = Annotated[bool, option("trust-remote-code", "Run the model's own Python code on this machine.")]
 MaxMemory = Annotated[
     str | None, option("max-memory", "The most that a stage may take, like 12GB; by default all free.", metavar="SIZE")
@@ -106,6 +110,7 @@ class ModelFlags:
     served_name: str | None
     revision: str | None
     draft_model: str | None
+    max_model_len: int | None
 
     @property
     def name(self) -> str:
@@ -113,14 +118,21 @@ class ModelFlags:
 
 
 def _pair_model_flags(
-    models: Sequence[str], names: Sequence[str] | None, revisions: Sequence[str] | None, drafts: Sequence[str] | None
+    models: Sequence[str],
+    names: Sequence[str] | None,
+    revisions: Sequence[str] | None,
+    drafts: Sequence[str] | None,
+    contexts: Sequence[str] | None,
 ) -> list[ModelFlags]:
     refuse_secrets(*models, *drafts or ())
     if not all(models):
         raise CommandError("A model's name is empty. Give a Hugging Face id, a folder, a GGUF file or a URL.")
-    flags = {"served-name": names, "revision": revisions, "draft-model": drafts}
+    flags = {"served-name": names, "revision": revisions, "draft-model": drafts, "max-model-len": contexts}
     columns = [_one_per_model(flag, values, len(models)) for flag, values in flags.items()]
-    paired = [ModelFlags(model, *row) for model, row in zip(models, zip(*columns, strict=True), strict=True)]
+    paired = [
+        ModelFlags(model, name, revision, draft, None if context is None else _parse_context(context))
+        for model, name, revision, draft, context in zip(models, *columns, strict=True)
+    ]
     served = [each.name for each in paired]
     if twice := next((name for name in served if served.count(name) > 1), None):
         raise CommandError(f"Two models would be served as {twice}. List it once, or give each its own --served-name.")
@@ -169,6 +181,7 @@ def read_flags(
     max_memory: MaxMemory = None,
     served_name: ServedNames = None,
     revision: Revisions = None,
+    max_model_len: MaxModelLens = None,
     trust_remote_code: TrustRemoteCode = False,
     device: Device = "auto",
     backend: Backend = "auto",
@@ -197,7 +210,7 @@ def read_flags(
     ] = DRAIN_SECONDS,
     verbose: Annotated[bool, option("verbose", "Log each sequence that starts.")] = False,
 ) -> WorkerFlags:
-    models = _pair_model_flags(model or [], served_name, revision, draft_model)
+    models = _pair_model_flags(model or [], served_name, revision, draft_model, max_model_len)
     if layers is not None and len(models) > 1:
         raise CommandError("--layers fits only one model. With several, limit this worker's share with --max-memory.")
     if channel == "distributed" and (encrypt or activation_bits):
@@ -260,6 +273,13 @@ def _parser() -> Any:
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.command()(read_flags)
     return typer.main.get_command(app)
+
+
+def _parse_context(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,12}", text.strip()) or int(text) < _MIN_CONTEXT:
+        problem = f"{text!r} is no context. Give a number of tokens, {_MIN_CONTEXT} or more, like 32768."
+        raise typer.BadParameter(problem, param_hint="--max-model-len")
+    return int(text)
 
 
 def _parse_layers(text: str) -> tuple[int, int]:

@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import inspect
 import re
+from contextlib import suppress
 from dataclasses import fields
 from itertools import cycle, islice
 
@@ -106,16 +107,22 @@ _OWN = {
         "indexer_budget": 8,
         "indexer_compress_ratio": 2,
     },
+    "dots3_note_text": {"per_layer_config": {}},
     "dots1": {"n_shared_experts": 1},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [32, 16]},
     "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "gemma4_unified_text": {"pad_token_id": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "reformer": {"is_decoder": True},
+    "reformer": {"is_decoder": True, "axial_pos_embds_dim": (32, 32)},
     "zaya": {"num_experts_per_tok": 1},
     # Wrappers and their towers.
-    "apertus1p5": {"image_token_offset": 0, "audio_token_offset": VOCAB_SIZE},
+    "apertus1p5": {"image_token_offset": 496, "audio_token_offset": 504},
+    "apertus1p5_vision_tokenizer": {"codebook_size": 8},
+    "wavtokenizer_encoder": {"codebook_size": 8},
+    "dots3_note_vision_encoder": {"adapter_input_size": 64},
+    "muse_spark_audio": {"hidden_sizes": (8, 8, 8, 8)},
+    "radio": {"video_temporal_patch_size": 2},
     "chameleon": {"vocabulary_map": {"<image>": VOCAB_SIZE - 1}},
     "emu3": {"vocabulary_map": {"<image>": VOCAB_SIZE - 1}},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2", "spatial_target_layers": [1]},
@@ -123,6 +130,8 @@ _OWN = {
     "molmo2_adapter": {"vision_feature_layer": [0]},
     "molmo3_adapter": {"vision_feature_layer": [0]},
     "qwen2_5_omni": {"enable_audio_output": False},
+    "fun_asr_nano_adaptor": {"intermediate_size": 16},
+    "florence_vision": {"embed_dim": (32, 32, 32, 32), "num_heads": (2, 2, 2, 2), "num_groups": (2, 2, 2, 2)},
     "qwen2_5_omni_thinker": {"vision_start_token_id": VOCAB_SIZE - 9},
     "qwen3_omni_moe": {"enable_audio_output": False},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": VOCAB_SIZE - 9},
@@ -180,13 +189,14 @@ def _text_config(default, overrides):
     sizes = _TINY | _RECURRENT | _RARE | (_LATENT_ATTENTION if "kv_lora_rank" in stated else {})
     settings = {kind.attribute_map.get(name, name): value for name, value in sizes.items()}
     settings = {name: value for name, value in settings.items() if name in stated}
-    takes_none = "None" in str({field.name: field.type for field in fields(default)}.get("pad_token_id"))
-    settings["pad_token_id"] = None if takes_none and not getattr(default, "vocab_size_per_layer_input", 0) else 0
+    settings["pad_token_id"] = 0 if "vocab_size_per_layer_input" in stated else None
     settings |= {name: _tower_config(part) for name, part in _parts(default).items()}
     if set(getattr(default, "layer_types", None) or ()) - _PLAIN_ATTENTION:
         settings |= _every_kind(default, overrides.get("num_hidden_layers", _TINY["num_hidden_layers"]))
     settings |= copy.deepcopy(_OWN.get(default.model_type, {}))
-    config = kind(**(settings | {kind.attribute_map.get(name, name): value for name, value in overrides.items()}))
+    settings |= {kind.attribute_map.get(name, name): value for name, value in overrides.items()}
+    required = [field.name for field in fields(default) if field.name.endswith("_token_id") and field.type is int]
+    config = kind(**settings | {name: 0 for name in required if settings.get(name, 0) is None})
     _fit_rope_sections(config)
     return config
 
@@ -216,10 +226,11 @@ def _fit_rope_sections(config):
 def _tower_config(default):
     parts = {name: _tower_config(part) for name, part in _parts(default).items()}
     settings = _tower_sizes(default) | parts
-    try:
-        return type(default)(**settings)
-    except (StrictDataclassError, ValueError):  # it describes each layer in a list
-        return type(default)(**{name: value for name, value in settings.items() if name != "num_hidden_layers"})
+    # Some describe each layer in a list, or tie their sizes together.
+    for attempt in settings, {name: value for name, value in settings.items() if name != "num_hidden_layers"}:
+        with suppress(StrictDataclassError, ValueError):
+            return type(default)(**attempt)
+    return default
 
 
 def _tower_sizes(default):
@@ -228,6 +239,8 @@ def _tower_sizes(default):
         size = next((size for pattern, size in _TOWER.items() if re.fullmatch(pattern, name)), None)
         if size and type(value := vars(default).get(name)) is int and value > size:
             sizes[name] = size
+        elif name.endswith("_token_id") and "vocab_size" in vars(default) and vars(default).get(name):
+            sizes[name] = 0
     return sizes | copy.deepcopy(_OWN.get(default.model_type, {}))
 
 

@@ -114,9 +114,11 @@ class Oracle:
 
     def __init__(self, model, attention="eager"):
         self.tokenizer = AutoTokenizer.from_pretrained(model)
-        kind = auto_class(AutoConfig.from_pretrained(model))
-        whole = kind.from_pretrained(model, dtype=torch.float32, attn_implementation=attention)
-        self.model = getattr(whole, "thinker", whole)  # the part that writes text, in a model that also speaks
+        config = AutoConfig.from_pretrained(model)
+        config = getattr(config, "thinker_config", config)  # the part that writes text, in a model that also speaks
+        self.model = auto_class(config).from_pretrained(
+            model, config=config, dtype=torch.float32, attn_implementation=attention
+        )
 
     @torch.no_grad()
     def logprobs(self, ids):
