@@ -34,6 +34,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     dtype: str | None = None  # None for each device's default
     quantize: str | None = None
     activation_bits: int | None = None
+    max_model_len: int | None = None  # None for the model's own context
 
 
 class ModelMetadata(Struct, frozen=True, kw_only=True, dict=True):
@@ -175,9 +176,11 @@ class ModelStatus(Struct, frozen=True):
     slow_paths: list[str] = []  # each fast piece that its stage had to do without, and why
     activation_bits: int | None = None
     alias: str | None = None  # its fingerprint with `dtype` spelled out, where that is its device's default
+    context_limit: int | None = None  # an earlier release may have stored another under the same fingerprint
 
     def serves(self, metadata: ModelMetadata) -> bool:
-        return metadata.fingerprint in (self.fingerprint, self.alias)
+        has_context = self.context_limit in (None, metadata.context_limit)
+        return has_context and metadata.fingerprint in (self.fingerprint, self.alias)
 
 
 class Link(Struct, frozen=True):

@@ -77,7 +77,7 @@ class Core:
         """Registers a model's metadata. A name moves to another model only while no worker serves the old one."""
         self.handle_report(report)
         old = self.catalog.models.get(model.name)
-        if old is not None and old.metadata.fingerprint == model.metadata.fingerprint:
+        if old is not None and old.serves_as(model):
             return
         self.catalog.check_replacement(model)
         self._store.put_model(model)

@@ -48,7 +48,7 @@ class ModelManager:
         self._platform = platform
         self._tell = tell
         self._models: dict[str, ManagedModel] = {}  # least recently used first
-        self._open({each.name: Checkpoint(each.model, each.revision, each.trust_remote_code) for each in options})
+        self._open({each.name: _checkpoint(each, each.revision) for each in options})
 
     def __getitem__(self, name: str) -> "ManagedModel":
         return self._models[name]
@@ -62,7 +62,7 @@ class ModelManager:
                 continue
             logger.info("Taking revision {} of {}, which the other workers serve", revision, name)
             try:
-                moved[name] = Checkpoint(options.model, revision, options.trust_remote_code)
+                moved[name] = _checkpoint(options, revision)
             except ModelError as error:
                 # Its own may have the same files, as a fork's does. If not, the coordinator refuses it.
                 logger.warning("Keeping revision {} of {}: {}", self[name].metadata.revision, name, error)
@@ -162,6 +162,7 @@ class ManagedModel:
             slow_paths=list(backend.slow_paths),
             activation_bits=bits,
             alias=fingerprint(exact) if is_default else None,
+            context_limit=metadata.context_limit,
         )
 
     @property
@@ -271,6 +272,10 @@ class ManagedModel:
         if self._num_halvings:
             self._num_halvings = 0
             self._tell(StepSizeReset(self.name))
+
+
+def _checkpoint(options: WorkerOptions, revision: str | None) -> Checkpoint:
+    return Checkpoint(options.model, revision, options.trust_remote_code, options.max_model_len)
 
 
 def _free_host_memory(needed: int, models: Sequence[ManagedModel]) -> None:

@@ -17,7 +17,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..errors import UnsupportedError, as_unsupported
 from ..quantization.tensor import Weight
 from . import hf_attention
-from .config_checks import check_config, context_limit
+from .config_checks import check_config
 from .hf_mixers import mixers_of
 from .outer_model import OuterModel, with_scaling
 from .row_layout import RowLayout
@@ -157,7 +157,7 @@ def build_meta_model(
         outside = {path: spec for path, spec in weights.items() if not path.startswith(f"{layers_name}.")}
         for spec in outside.values():
             spec.assign_placeholder(torch.device("cpu"))
-        limit = context_limit(checkpoint.config)
+        limit = checkpoint.context_limit
         placeholders = {path: getattr(spec.module, spec.attribute) for path, spec in outside.items()}
         trace = trace_model(outer, layers, placeholders, limit)
         # A head may be padded with ids that could not be fed back in.
