@@ -6,6 +6,7 @@ It exits with 1 if any gives wrong results, or crashes where it should have been
 """
 
 import argparse
+import io
 import multiprocessing
 import re
 import resource
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Literal, get_args
@@ -26,9 +28,10 @@ from tests.pipeline.model.architectures import ARCHITECTURES
 from tests.pipeline.model.driver import load_pipeline, random_sequences, worst_error
 from tests.support.configs import short_attention, tiny_config
 from tests.support.models import VOCAB_SIZE, Oracle, auto_class, save_tiny_model
-from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError, summary
-from towline.pipeline.model.metadata import load_metadata
+from towline.scripts.console import CommandError
+from towline.scripts.planning import PlanReport, invented_machines
+from towline.worker.options import WorkerOptions
 
 TOLERANCE = 2e-3  # in logprobs
 MAX_PARAMETERS = 60_000_000
@@ -75,10 +78,9 @@ def judge(name: str, backend: str) -> Result:
         except Exception as error:
             return Result("not built", summary(error))
         try:
-            num_layers = load_metadata(Checkpoint(folder)).num_layers
-            cuts = sorted({0, num_layers // 2, num_layers})
-            stages = load_pipeline(folder, cuts, backend=backend)
-        except ModelError as error:
+            num_layers = plan(folder)
+            stages = load_pipeline(folder, sorted({0, num_layers // 2, num_layers}), backend=backend)
+        except (CommandError, ModelError) as error:
             return Result("refused", reason(str(error).replace(folder, "it")))
         # The last ids stand for images and sounds, which some wrappers treat apart even in plain text.
         sequences = [*random_sequences(), list(range(VOCAB_SIZE - 12, VOCAB_SIZE))]
@@ -101,6 +103,14 @@ def save(folder: str, name: str) -> None:
     if size > MAX_PARAMETERS:
         raise ValueError(f"it still has {size:,} parameters")
     save_tiny_model(folder, name, **settings)
+
+
+def plan(folder: str) -> int:
+    """Does what `towline plan` does, and returns the number of layers."""
+    with redirect_stderr(io.StringIO()):
+        machines = invented_machines(WorkerOptions(model=folder, device="cpu"), [MAX_BYTES], 1)
+    ((stage,),) = PlanReport.of(folder, machines, 1).pipelines
+    return stage.layers[1]
 
 
 def reason(message: str) -> str:

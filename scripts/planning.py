@@ -11,7 +11,7 @@ from ..client.routes import Routes
 from ..comm.messages import Layers, Link, ModelStatus
 from ..coordinator.placement import Layout, Links, Node, find_layout
 from ..worker.options import WorkerError, WorkerOptions
-from .console import CommandError, escape_line, require_engine
+from .console import CommandError, escape_line, note, require_engine
 from .display.tables import table
 
 
@@ -49,8 +49,9 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
 
     from ..pipeline.backends.registry import create_platform
     from ..pipeline.checkpoint.checkpoint import Checkpoint
-    from ..pipeline.errors import ModelError
+    from ..pipeline.errors import ModelError, as_unsupported
     from ..pipeline.memory_estimate import estimate
+    from ..pipeline.model.metadata import load_metadata
     from ..worker.devices import choose_device
     from ..worker.model_manager import stage_options
 
@@ -66,10 +67,14 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
             device = devices[0]
             memories = [create_platform(each).free_memory() // devices.count(each) for each in devices]
         checkpoint = Checkpoint(options.model, options.revision, options.trust_remote_code, options.max_model_len)
+        metadata, architecture = load_metadata(checkpoint), checkpoint.config.model_type
         wanted = stage_options(options, create_platform(device))
-        profiles = estimate(checkpoint, wanted, memories, options.tensor_parallel)
+        with as_unsupported(checkpoint.name, architecture):
+            profiles = estimate(checkpoint, wanted, memories, options.tensor_parallel)
     except (ModelError, WorkerError) as error:
         raise CommandError(str(error)) from error
+    facts = f"{architecture}, {metadata.num_layers} layers, a context of {metadata.context_limit:,} tokens"
+    note(f"{options.model} ({facts}) is supported.")
     nodes = [Node(f"{device.type}-{number}", profile) for number, profile in enumerate(profiles, 1)]
     return Machines("invented" if sizes else "this machine", {None: nodes}, {})
 

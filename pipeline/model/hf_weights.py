@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.headers import prefetch_headers
@@ -97,6 +97,7 @@ class HfWeights(WeightSource):
                 self._has_headers = True
             return self._describe_quantized(name)
         spec = self.model.weights[name]
+        self._stored_as(name)  # fails if the checkpoint lacks it
         dtype = self._stored_dtype if len(spec.shape) > 1 and spec.dtype.is_floating_point else spec.dtype
         return torch.empty(spec.stored_shape, dtype=dtype, device="meta")
 
@@ -107,9 +108,10 @@ class HfWeights(WeightSource):
 
     @cached_property
     def _stored_dtype(self) -> torch.dtype:
-        """Of the matrices in the files, which a config may misstate. One file's header stands for all."""
-        header = self._checkpoint.header(self._checkpoint.files[len(self._checkpoint.files) // 2])
-        found = [each.dtype for each in header.values() if len(each.shape) > 1 and each.dtype in FLOATS]
+        """Of the matrices in the files, which a config may misstate. One layer's stand for all, but a tower's do not."""
+        conversions = map(self._conversion, self.model.layer_weights(len(self.model.layers) // 2))
+        stored = (self._checkpoint.stored(source.key) for each in conversions for source in each.sources)
+        found = [each.dtype for each in stored if len(each.shape) > 1 and each.dtype in FLOATS]
         return mode(found or [torch.float32])
 
     def _map_key(self, key: str, transforms: list[Any]) -> bool:
@@ -166,6 +168,11 @@ class HfWeights(WeightSource):
         with self._explaining(target):
             if converter is None:
                 return {target: _load(self._open(sources[0].key, spec), device)}
+            if sources[0].key in self._parts and _transposes_stack(converter):
+                # Packed weights have their inputs last anyway, so the stack is read as it lies.
+                codes = self._parts[sources[0].key].get("weight")
+                is_flipped = codes is not None and _is_flipped(self._checkpoint.stored(codes).shape, spec)
+                return {target: _load(self._open(sources[0].key, spec, is_flipped), device)}
             opened = {source: self._open(source.key, spec) for source in sources}
             if _stacks_experts(converter) and not is_transposed(spec):
                 patterns = converter.source_patterns
@@ -176,7 +183,7 @@ class HfWeights(WeightSource):
             inputs = {source: partial(_load, each, device) for source, each in opened.items()}
             return {**self._run_converter(conversion, inputs)}
 
-    def _open(self, key: str, spec: WeightSpec) -> LazyWeight:
+    def _open(self, key: str, spec: WeightSpec, is_flipped: bool = False) -> LazyWeight:
         checkpoint = self._checkpoint
         if self._format and (parts := self._parts.get(key)):
             if len(spec.shape) < 2:
@@ -186,7 +193,7 @@ class HfWeights(WeightSource):
                 headers={part: checkpoint.stored(name) for part, name in parts.items() if not is_unused(part)},
                 read=lambda part: checkpoint.read_tensor(parts[part]),
                 in_features=shape_with_inputs_last(spec)[-1],
-                is_transposed=is_transposed(spec),
+                is_transposed=is_transposed(spec) != is_flipped,
             )
             return self._format.open_weight(stored)
         header = checkpoint.stored(key)
@@ -267,6 +274,17 @@ def _unstacked_experts(model: MetaModel) -> list[Any]:
 def _stacks_experts(converter: Any) -> bool:
     steps = [(type(operation), getattr(operation, "dim", None)) for operation in converter.operations]
     return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+
+
+def _transposes_stack(converter: Any) -> bool:
+    """Whether all that it does is to transpose each expert, where the stored shape is not the model's."""
+    step, *others = converter.operations
+    return not others and isinstance(step, Transpose) and step.check_dims and {step.dim0, step.dim1} == {1, 2}
+
+
+def _is_flipped(stored: tuple[int, ...], spec: WeightSpec) -> bool:
+    num_experts, height, width = spec.stored_shape
+    return height != width and stored == (num_experts, width, height)
 
 
 def _stack(name: str, columns: Sequence[Sequence[LazyWeight]], num_experts: int, device: str) -> Weight:

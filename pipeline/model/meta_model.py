@@ -21,7 +21,7 @@ from .config_checks import check_config
 from .hf_mixers import mixers_of
 from .outer_model import OuterModel, with_scaling
 from .row_layout import RowLayout
-from .text_model import build_text_model
+from .text_model import build_text_model, placeholder_ids
 from .trace import Trace, trace_model
 
 _PROBE_ROWS = 4
@@ -119,8 +119,10 @@ class MetaModel:
     @cached_property
     def fast_embed(self) -> Callable[[Tensor, Tensor], Tensor]:
         """As `outer.embed`."""
-        table, positions = self.module.get_input_embeddings(), self.spread_positions(_PROBE_ROWS)
-        ids = torch.linspace(0, self.trace.vocab_size - 1, _PROBE_ROWS).long().to(self.device)
+        special = [id_ for id_ in placeholder_ids(self.module.config) if 0 <= id_ < self.trace.vocab_size]
+        spread = torch.linspace(0, self.trace.vocab_size - 1, _PROBE_ROWS).long().tolist()
+        ids = torch.tensor([*spread, *special], device=self.device)
+        table, positions = self.module.get_input_embeddings(), self.spread_positions(len(ids))
         direct = with_scaling(table, table, lambda: self.outer.embed(ids, positions))
         if torch.equal(direct(ids), self.outer.embed(ids, positions)):
             return lambda ids, positions: direct(ids)
@@ -129,7 +131,8 @@ class MetaModel:
     @cached_property
     def fast_logits(self) -> Callable[[Tensor], Tensor]:
         """As `outer.logits`."""
-        norm, linear = getattr(self.module.base_model, "norm", None), self.module.get_output_embeddings()
+        body = self.module.get_submodule(self.layers_name.rpartition(".")[0])
+        norm, linear = getattr(body, "norm", None), self.module.get_output_embeddings()
         size, dtype = self.trace.hidden_size, self.dtype
         if isinstance(norm, nn.Module) and getattr(linear, "in_features", None) == size:
             hidden = torch.randn(_PROBE_ROWS, size, generator=torch.Generator().manual_seed(0)).to(self.device, dtype)

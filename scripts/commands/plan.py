@@ -32,7 +32,10 @@ def plan(
     api_key_file: ApiKeyFile = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Show how a model would be split. It plans for the workers that have joined, or for --memory."""
+    """Say whether a model can be served, and how it would be split. It downloads no weights.
+
+    It plans for the workers that have joined, or else for this machine, or for --memory.
+    """
     from ...client.routes import Routes
     from ..display.tables import show
     from ..planning import PlanReport, invented_machines, joined_workers

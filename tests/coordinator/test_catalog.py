@@ -20,15 +20,17 @@ def world(tmp_path):
         yield World(engine)
 
 
-def join(world, id, alias=None, **changes):
+def join(world, id, alias=None, context=512, **changes):
     """A worker whose identity differs so from `SERVED`. As a real one does, it sends its metadata only if asked."""
     identity, info = replace(SERVED, **changes), make_worker(id)
     world.core.join(info)
     world.reports[id] = Report(worker=id, incarnation=info.incarnation, serial=0, state="starting")
     alias = alias and f"fp_{replace(identity, **alias)}"
-    world.say(id, state="spare", model_statuses={"m": ModelStatus(f"fp_{identity}", make_profile(), alias=alias)})
+    context = identity.max_model_len or context
+    status = ModelStatus(f"fp_{identity}", make_profile(), alias=alias, context_limit=context)
+    world.say(id, state="spare", model_statuses={"m": status})
     if world.core.catalog.missing_metadata(world.core.members.workers[id]):
-        metadata = make_metadata(fingerprint=f"fp_{identity}", identity=identity)
+        metadata = make_metadata(fingerprint=f"fp_{identity}", identity=identity, context_limit=context)
         world.core.add_model(world.reports[id], RegisteredModel("m", metadata, world.now))
     for each in [id, *world.core.members.workers[id].peers]:
         world.probe(each)
@@ -101,3 +103,20 @@ def test_new_weights_wait_for_a_killed_worker_to_be_lost_and_are_not_refused(wor
     world.wait(4, alive="b")
     join(world, "b", weights="x")
     assert world.core.catalog.models["m"].metadata.identity.weights == "x"
+
+
+def test_workers_with_different_contexts_are_told_to_agree(world):
+    join(world, "a", max_model_len=100)
+    words = "with a context of 100 tokens, and this one has 200. Give both the same --max-model-len"
+    with pytest.raises(ApiError, match=words):
+        join(world, "b", max_model_len=200)
+
+
+@pytest.mark.parametrize("earlier", [{"max_model_len": 100}, {"context": 100}], ids=["by the flag", "by a release"])
+def test_a_stored_context_gives_way_to_that_of_the_next_workers(world, earlier):
+    join(world, "a", **earlier)
+    world.restart()
+    world.wait(20, alive="")
+    join(world, "b")
+    world.restart()
+    assert world.core.catalog.models["m"].metadata.context_limit == 512

@@ -2,7 +2,9 @@ import json
 
 import pytest
 
+from tests.pipeline.model.editing import edit_tensors
 from tests.support.command import towline
+from tests.support.models import save_tiny_model
 
 
 @pytest.fixture
@@ -67,3 +69,20 @@ def test_bad_input_is_named(plan, arguments, code, words):
     outcome = plan(*arguments)
     assert outcome.code == code
     assert words in outcome.err
+
+
+def test_it_says_that_a_model_is_supported_and_with_what_context(plan, tiny_model):
+    outcome = plan(tiny_model, "--device", "cpu", "--memory", "1GB", "--max-model-len", 100)
+    assert (outcome.code, outcome.err) == (0, f"{tiny_model} (llama, 4 layers, a context of 100 tokens) is supported.\n")
+    outcome = plan(tiny_model, "--device", "cpu", "--memory", "1GB", "--max-model-len", 513)
+    assert outcome.code == 1
+    assert "it was trained for 512 tokens" in outcome.err
+
+
+def test_it_says_why_a_model_cannot_be_served(plan, tmp_path):
+    outcome = plan(save_tiny_model(tmp_path / "bloom", "bloom"))
+    assert outcome.code == 1
+    assert "bloom, is not supported, because it takes no position ids" in outcome.err
+    with edit_tensors(save_tiny_model(tmp_path / "cut")) as tensors:
+        del tensors["model.layers.3.mlp.up_proj.weight"]
+    assert "it lacks the tensor model.layers.3.mlp.up_proj.weight" in plan(tmp_path / "cut").err

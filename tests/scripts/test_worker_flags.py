@@ -90,3 +90,15 @@ def test_a_launch_starts_a_worker_for_each_gpu_unless_the_backend_is_cpu(monkeyp
     spec = startup.read_worker_spec(["--model", "m", "--backend", backend, "--device", "auto"], [])
     with ExitStack() as stack:
         assert [node.num_workers for node in startup.open_local(spec, None, 1, stack)] == [num_workers]
+
+
+def test_each_model_has_its_own_context():
+    assert serve("a", "--max-model-len", "100")["max_model_len"] == ["100"]
+    flags = parse_flags("worker", ["--model", "a", "--model", "b", "--max-model-len", "", "--max-model-len", "100"])
+    assert [each.max_model_len for each in flags.for_each_model()] == [None, 100]
+
+
+@pytest.mark.parametrize("text", ["32k", "15", "-1", "1e4"])
+def test_a_context_that_is_no_count_of_tokens_is_refused(text):
+    result = CliRunner().invoke(app, ["worker", "--model", "a", "--max-model-len", text])
+    assert (result.exit_code, "is no context" in result.output) == (2, True)
