@@ -168,11 +168,8 @@ class HfWeights(WeightSource):
         with self._explaining(target):
             if converter is None:
                 return {target: _load(self._open(sources[0].key, spec), device)}
-            if sources[0].key in self._parts and _transposes_stack(converter):
-                # Packed weights have their inputs last anyway, so the stack is read as it lies.
-                codes = self._parts[sources[0].key].get("weight")
-                is_flipped = codes is not None and _is_flipped(self._checkpoint.stored(codes).shape, spec)
-                return {target: _load(self._open(sources[0].key, spec, is_flipped), device)}
+            if _transposes_stack(converter):
+                return {target: self._load_either_way(sources[0].key, spec, device)}
             opened = {source: self._open(source.key, spec) for source in sources}
             if _stacks_experts(converter) and not is_transposed(spec):
                 patterns = converter.source_patterns
@@ -182,6 +179,14 @@ class HfWeights(WeightSource):
                 return self._rearrange(conversion, opened, device)
             inputs = {source: partial(_load, each, device) for source, each in opened.items()}
             return {**self._run_converter(conversion, inputs)}
+
+    def _load_either_way(self, key: str, spec: WeightSpec, device: str) -> Weight:
+        """A stack that may be stored transposed. The converter would compare its shape with a shard's."""
+        num_experts, height, width = spec.stored_shape
+        has_shape = key in self._checkpoint.tensor_files and height != width
+        is_flipped = has_shape and self._checkpoint.stored(key).shape == (num_experts, width, height)
+        weight = _load(self._open(key, spec, is_flipped), device)
+        return weight.mT.contiguous() if is_flipped and isinstance(weight, Tensor) else weight
 
     def _open(self, key: str, spec: WeightSpec, is_flipped: bool = False) -> LazyWeight:
         checkpoint = self._checkpoint
@@ -280,11 +285,6 @@ def _transposes_stack(converter: Any) -> bool:
     """Whether all that it does is to transpose each expert, where the stored shape is not the model's."""
     step, *others = converter.operations
     return not others and isinstance(step, Transpose) and step.check_dims and {step.dim0, step.dim1} == {1, 2}
-
-
-def _is_flipped(stored: tuple[int, ...], spec: WeightSpec) -> bool:
-    num_experts, height, width = spec.stored_shape
-    return height != width and stored == (num_experts, width, height)
 
 
 def _stack(name: str, columns: Sequence[Sequence[LazyWeight]], num_experts: int, device: str) -> Weight:
