@@ -1,4 +1,4 @@
-"""Every causal-LM and multimodal architecture in transformers, tiny and random, on two stages against the unsplit model.
+"""Every causal-LM and multimodal architecture in transformers, tiny and random, on two stages against the oracle.
 
     python -m benchmarks.architectures [NAME ...] [--backend reference]
 
@@ -83,7 +83,7 @@ def judge(name: str, backend: str) -> Result:
         except (CommandError, ModelError) as error:
             return Result("refused", reason(str(error).replace(folder, "it")))
         # The last ids stand for images and sounds, which some wrappers treat apart even in plain text.
-        sequences = [*random_sequences(), list(range(VOCAB_SIZE - 12, VOCAB_SIZE))]
+        sequences = [*random_sequences((45, 23, 3)), list(range(VOCAB_SIZE - 12, VOCAB_SIZE))]
         try:
             oracle = Oracle(folder)
             is_finite = all(oracle.logprobs(ids).isfinite().all() for ids in sequences)

@@ -108,7 +108,7 @@ class HfWeights(WeightSource):
 
     @cached_property
     def _stored_dtype(self) -> torch.dtype:
-        """Of the matrices in the files, which a config may misstate. One layer's stand for all, but a tower's do not."""
+        """Of the matrices in the files, which a config may misstate. One text layer's stand for all."""
         conversions = map(self._conversion, self.model.layer_weights(len(self.model.layers) // 2))
         stored = (self._checkpoint.stored(source.key) for each in conversions for source in each.sources)
         found = [each.dtype for each in stored if len(each.shape) > 1 and each.dtype in FLOATS]

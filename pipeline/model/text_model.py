@@ -93,8 +93,7 @@ def _for_text(config: PreTrainedConfig, implementation: str) -> str | dict[str, 
 
 
 def _parts(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
-    found = {name: getattr(config, name, None) for name in config.sub_configs}
-    return {name: part for name, part in found.items() if isinstance(part, PreTrainedConfig)}
+    return {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
 
 
 def _remove_towers(model: PreTrainedModel) -> None:

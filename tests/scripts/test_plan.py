@@ -73,7 +73,10 @@ def test_bad_input_is_named(plan, arguments, code, words):
 
 def test_it_says_that_a_model_is_supported_and_with_what_context(plan, tiny_model):
     outcome = plan(tiny_model, "--device", "cpu", "--memory", "1GB", "--max-model-len", 100)
-    assert (outcome.code, outcome.err) == (0, f"{tiny_model} (llama, 4 layers, a context of 100 tokens) is supported.\n")
+    assert (outcome.code, outcome.err) == (
+        0,
+        f"{tiny_model} (llama, 4 layers, a context of 100 tokens) is supported.\n",
+    )
     outcome = plan(tiny_model, "--device", "cpu", "--memory", "1GB", "--max-model-len", 513)
     assert outcome.code == 1
     assert "it was trained for 512 tokens" in outcome.err

@@ -36,7 +36,7 @@ def config_of(architecture, **settings):
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}, 40),
         ("olmo3", {"rope_parameters": {"full_attention": YARN, "sliding_attention": PLAIN}}, 128),
         ("olmo3", {"rope_parameters": {"full_attention": PLAIN, "sliding_attention": YARN}}, 40),
-        ("gpt2", {"rope_scaling": YARN}, 40),
+        ("gpt2", {"rope_parameters": YARN}, 40),
     ],
 )
 def test_yarn_lengthens_a_context_once_and_only_where_it_applies(architecture, settings, context):
@@ -89,6 +89,6 @@ def test_a_context_that_the_model_cannot_reach_is_refused(architecture, settings
 
 
 def test_a_config_that_states_no_context_takes_any(tmp_path):
-    save_tiny_model(tmp_path, "recurrent_gemma")
-    assert Checkpoint(str(tmp_path)).context_limit == 2048
-    assert Checkpoint(str(tmp_path), max_model_len=100_000).context_limit == 100_000
+    save_tiny_model(tmp_path, "mamba2")
+    assert read_metadata(Checkpoint(str(tmp_path))).context_limit == 2048
+    assert read_metadata(Checkpoint(str(tmp_path), max_model_len=100_000)).context_limit == 100_000

@@ -12,6 +12,9 @@ from towline.pipeline.tensor_parallel.executor import load_sharded_stage
 
 def test_a_sharded_wrapper_with_a_shorter_context_matches_the_unsplit_model(tmp_path, warm_fork_server):
     save_tiny_model(tmp_path, "qwen3_vl_moe", num_hidden_layers=2)
-    checkpoint, options = Checkpoint(str(tmp_path), max_model_len=32), StageOptions(CPU, "float32", 1024, backend="reference")
+    checkpoint, options = (
+        Checkpoint(str(tmp_path), max_model_len=32),
+        StageOptions(CPU, "float32", 1024, backend="reference"),
+    )
     with closing(load_sharded_stage(checkpoint, (0, 2), options, lambda *_: None, 2)) as stage:
         assert worst_error([stage], Oracle(tmp_path), SEQUENCES) < 2e-3
