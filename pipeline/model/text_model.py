@@ -35,9 +35,6 @@ def build_text_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedMo
             if getattr(part, output, False):
                 setattr(part, output, False)
         part.return_dict = True
-    # Among the tokens of an image only. Its mask would need to be told, for each step, that there is none.
-    if getattr(text, "use_bidirectional_attention", None) == "vision":
-        text.use_bidirectional_attention = None
     # Wrappers differ in which of the two settings they follow, and checkpoints in which they state.
     if getattr(config, "tie_word_embeddings", False) != getattr(text, "tie_word_embeddings", False):
         has_head = any(map(_HEAD_TENSOR.search, checkpoint.tensor_files))
