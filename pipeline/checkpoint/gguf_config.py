@@ -36,7 +36,7 @@ class ModelKeys(Metadata):
     def __init__(self, values: dict[str, Value], tensors: Mapping[str, StoredTensor], architecture: str) -> None:
         super().__init__(values, f"{architecture}.")
         self.whole = Metadata(values)
-        # Layers that predict further tokens follow the model's own, and are not run.
+        # Layers that predict further tokens follow the model's own.
         self.num_layers = self.size("block_count") - self.count("nextn_predict_layers", 0)
         if not 0 < self.num_layers <= len(tensors):
             raise ValueError(f"it has {len(tensors)} tensors for {self.num_layers:,} layers")

@@ -45,6 +45,9 @@ _MERGED = {
     "attn_qkv.weight": ("q_proj.weight", "k_proj.weight", "v_proj.weight"),
     "attn_qkv.bias": ("q_proj.bias", "k_proj.bias", "v_proj.bias"),
 }
+# An MTP head is stored as one more block, with these besides.
+_OF_HEAD = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "post_norm": "shared_head_norm"}
+_IN_HEAD = re.compile(r"layers\.0\.(?:mtp_block\.(?P<in_block>.+)|(?P<own>\w+)\.weight)")
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.(?P<keys_or_values>attn_(k|v|k_norm)\.)?")
 _ROTATED = re.compile(r"\.[qk]_proj\.")
 # Their last outputs belong to the value heads: one to each, or a head's width of them.
@@ -72,6 +75,10 @@ class Layouts:
         if name.startswith(layers):
             index, _, rest = name.removeprefix(layers).partition(".")
             in_layer_0, block = f"{layers}0.{rest}", f"blk.{index}."
+        elif head := _IN_HEAD.fullmatch(name):
+            in_layer_0, block = f"{layers}0.{head['in_block']}", f"blk.{len(self._model.layers)}."
+            if head["own"]:
+                yield Place((f"{block}nextn.{_OF_HEAD[head['own']]}.weight",), self._shapes(name, 1))
         for way in self._ways(in_layer_0):
             yield Place(tuple(block + tensor for tensor in way), self._shapes(name, len(way)))
         for tensor, ends in _MERGED.items():

@@ -24,13 +24,15 @@ _Matrix = Tensor | QuantizedTensor
 class GgufWeights(WeightSource):
     """Refuses a file that lacks a weight of the model, has one in another shape, or has one that the model lacks."""
 
-    def __init__(self, checkpoint: Checkpoint, file: GgufModel, model: MetaModel) -> None:
+    def __init__(self, checkpoint: Checkpoint, file: GgufModel, model: MetaModel, is_whole: bool = True) -> None:
+        """`is_whole` is false for a part of the model, such as its MTP head."""
         self.model = model
         self._checkpoint = checkpoint
         self._file = file
         self._layouts = Layouts(file, model)
         self._places = {name: self._find(name) for name in model.weights}
-        self._check_all_used()
+        if is_whole:
+            self._check_all_used()
         for name in model.weights:
             self._check(name)
 

@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
@@ -54,14 +54,17 @@ class _Conversion:
 class HfWeights(WeightSource):
     """Finds weights by their names in the model, through transformers' table of renamed, fused and split tensors."""
 
-    def __init__(self, checkpoint: Checkpoint, model: MetaModel) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, model: MetaModel, only: Collection[str] = (), table: Sequence[Any] = ()
+    ) -> None:
+        """A part with names of its own, such as an MTP head, reads `only` its tensors, through its own `table`."""
         self.model = model
         self._checkpoint = checkpoint
         self._format = find_format(checkpoint)
         self._conversions: dict[str, _Conversion] = {}
         self._has_headers = False
-        transforms = [*get_model_conversion_mapping(model.module), *_unstacked_experts(model)]
-        keys = checkpoint.tensor_files
+        transforms = [*(table or get_model_conversion_mapping(model.module)), *_unstacked_experts(model)]
+        keys = dict.fromkeys(only) or checkpoint.tensor_files
         others = [key for key in keys if not self._map_key(key, transforms)]
         self._parts = group_parts(checkpoint, others) if self._format else {}  # of each quantised source
         for key, parts in self._parts.items():

@@ -153,8 +153,8 @@ def build_meta_model(
         layers_name, layer_list = _find_layers(model)
         _check_modules(model, layer_list)
         hf_attention.adapt_layers(layer_list)
-        weights = _find_weights(model, dtype)
-        _compute_buffers(model, weights)
+        weights = find_weights(model, dtype)
+        compute_buffers(model, weights)
         layers = list(layer_list)
         outer = OuterModel(model, layer_list)
         outside = {path: spec for path, spec in weights.items() if not path.startswith(f"{layers_name}.")}
@@ -207,7 +207,7 @@ def _check_modules(model: PreTrainedModel, layers: nn.ModuleList) -> None:
         raise UnsupportedError("it takes no position ids, which packed sequences need")
 
 
-def _find_weights(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, WeightSpec]:
+def find_weights(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, WeightSpec]:
     weights = model.state_dict(keep_vars=True)
     names: dict[int, list[str]] = defaultdict(list)
     for name, weight in weights.items():
@@ -227,7 +227,7 @@ def _find_weights(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, Weigh
     return specs
 
 
-def _compute_buffers(model: PreTrainedModel, specs: dict[str, WeightSpec]) -> None:
+def compute_buffers(model: PreTrainedModel, specs: dict[str, WeightSpec]) -> None:
     """Rotary frequencies and their kin are in no checkpoint: the model's own initializer works them out."""
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if name not in specs:
