@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from .cache_size import CacheCost, CacheShape
 
@@ -105,6 +106,14 @@ class JoinResponse(Struct, frozen=True):
     revisions: dict[str, str]  # that each model's other workers serve
 
 
+class MtpCost(Struct, frozen=True):
+    """The bytes that a checkpoint's MTP head adds to the last stage."""
+
+    own_bytes: int
+    embedding_bytes: int  # unless the stage is also the first
+    per_token: int  # of the cache
+
+
 class Profile(Struct, frozen=True, kw_only=True):
     """What the model costs on one worker, in that worker's precision. Times are for one typical step.
 
@@ -126,6 +135,27 @@ class Profile(Struct, frozen=True, kw_only=True):
     step_bytes: int  # of activations, to the next stage, at most
     hardware: str = ""  # equal for workers that are equally fast unless one is throttled
     share: float = 1.0  # of the wall clock for which it gets a core. The times include the rest.
+    mtp: MtpCost | None = None  # the figures above leave it out, since a stage can do without
+
+    def with_mtp(self) -> "Profile":
+        """With the MTP head counted as a part of the LM head."""
+        if (mtp := self.mtp) is None:
+            return self
+        return replace(
+            self,
+            head_bytes=self.head_bytes + mtp.own_bytes + mtp.embedding_bytes,
+            tied_bytes=self.tied_bytes + mtp.embedding_bytes,
+            score_bytes=self.score_bytes + mtp.per_token,
+            mtp=None,
+        )
+
+    def lacks_room_for_mtp(self, layers: Layers) -> bool:
+        is_last = layers[1] == len(self.layer_bytes)
+        return self.mtp is not None and is_last and self.with_mtp().needs(layers) > self.memory
+
+    def as_loaded(self, layers: Layers) -> "Profile":
+        """For a stage of these layers, which takes the MTP head if it has room."""
+        return self if self.lacks_room_for_mtp(layers) else self.with_mtp()
 
     def cuts(self) -> list[int]:
         """The layers at which a stage other than the first may start."""

@@ -138,7 +138,7 @@ class PlanReport:
 
 
 def _stage(node: Node, layers: Layers, seconds: float | None) -> _Stage:
-    profile = node.profile
+    profile = node.profile.as_loaded(layers)
     weights, tokens = profile.weight_bytes(layers), profile.max_cache_tokens(layers)
     return _Stage(node.id, layers, weights, profile.memory, tokens, seconds)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -25,7 +26,23 @@ def find_layout(nodes: Sequence[Node], links: Links, stages: int | None, frugal:
 
     Without `stages` it picks their number too: for the lowest cost or, if `frugal`, for the lowest cost times members,
     since those that are left out can form further pipelines. Pinned nodes are used wherever they can be.
+
+    Layers move among the members to make room for an MTP head, but the head never costs a member or a pipeline.
     """
+    layout = _find_layout(nodes, links, stages, frugal)
+    if isinstance(layout, Infeasible):
+        return layout
+    members = [node for node in nodes if node.id in layout.members]
+    last = next(node for node in members if node.id == layout.members[-1])
+    if last.held == layout.layers[-1] or not last.profile.lacks_room_for_mtp(layout.layers[-1]):
+        return layout
+    roomy = _find_layout(
+        [replace(node, profile=node.profile.with_mtp()) for node in members], links, len(members), frugal
+    )
+    return roomy if isinstance(roomy, Layout) else layout
+
+
+def _find_layout(nodes: Sequence[Node], links: Links, stages: int | None, frugal: bool) -> Layout | Infeasible:
     network = Network(links)
     candidates = [
         Candidate(node, index, speed, node.pinned)

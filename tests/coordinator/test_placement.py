@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.nodes import GB, make_links, make_node, scattered_cluster
 from towline.comm.cache_size import CacheCost
-from towline.comm.messages import Link
+from towline.comm.messages import Link, MtpCost
 from towline.coordinator.placement import Infeasible, Layout, cost_of, find_layout, search
 
 
@@ -286,3 +286,13 @@ def test_the_memory_that_is_said_to_be_missing_would_be_enough(sizes, inseparabl
     roomier = msgspec.structs.replace(largest.profile, memory=int(largest.profile.memory + missing))
     nodes[nodes.index(largest)] = replace(largest, profile=roomier)
     assert isinstance(find_layout(nodes, {}, None), Layout)
+
+
+@pytest.mark.parametrize(
+    ("memory", "layers"), [(100, [(0, 4), (4, 8)]), (50, [(0, 5), (5, 8)]), (40, [(0, 4), (4, 8)])]
+)
+def test_layers_move_to_make_room_for_an_mtp_head_but_a_model_fits_without_it(memory, layers):
+    model = {"layer_bytes": [10] * 8, "embedding_bytes": 0, "head_bytes": 0, "min_cache_tokens": 0}
+    nodes = [make_node(id, memory=memory, mtp=MtpCost(10, 5, 0), **model) for id in "ab"]
+    assert find_layout(nodes, {}, 2).layers == layers
+    assert nodes[1].profile.lacks_room_for_mtp(layers[1]) == (memory == 40)
