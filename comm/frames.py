@@ -57,6 +57,14 @@ class Timing(Struct, frozen=True, array_like=True):
     stage_seconds: float = 0.0  # spent at the stages after rank 0. The rest of its round trip was network time.
 
 
+class MtpRequest(Struct, frozen=True, array_like=True, gc=False):
+    """Asks the last stage's MTP head for the tokens that follow those which this step samples for a sequence."""
+
+    sequence: int
+    length: int  # at most
+    next_draft: int | None = None  # that follows the span in a later step. If it is accepted too, none are wanted
+
+
 class Step(Struct, frozen=True, tag=True):
     """One micro-batch on its way from rank 0 to the last stage. Activations go with it unless it has no spans."""
 
@@ -65,11 +73,20 @@ class Step(Struct, frozen=True, tag=True):
     new_sequences: list[NewSequence] = []
     cancelled_jobs: list[str] = []
     timing: Timing = Timing()
+    mtp_requests: list[MtpRequest] = []
 
 
 class Sample(Struct, frozen=True, array_like=True, gc=False):
     sequence: int
     token: int | None  # None once the sequence has ended
+
+
+class MtpChain(Struct, frozen=True, array_like=True):
+    """What the MTP head proposes after a sequence's last sample in this step."""
+
+    sequence: int
+    tokens: list[int]
+    confidences: list[float]
 
 
 class StepOutput(Struct, frozen=True, tag=True):
@@ -78,6 +95,8 @@ class StepOutput(Struct, frozen=True, tag=True):
     number: int
     samples: list[Sample]  # in order; a sequence whose drafts were accepted has several
     timing: Timing = Timing()
+    mtp_chains: list[MtpChain] = []
+    mtp_latency: StepLatency | None = None  # of one pass, with a row for each sequence. None if there is no head
 
 
 class RingLimits(Struct, frozen=True, tag=True):

@@ -193,6 +193,10 @@ class SequenceOutput:
             for count, mask in enumerate(masks)
         ]
 
+    def unmasked_request(self) -> SampleRequest:
+        """For a proposer, which goes without the grammar."""
+        return SampleRequest(self.sampling, self._choice, self.tokens, self._prompt_length)
+
     def add_sample(self, token: Token) -> None:
         self.tokens.append(token.id)
         text = self._metadata.generated_bytes(token.id)

@@ -133,6 +133,15 @@ class OutputProcessor:
             self._collect_delta(sequence, result)
         return result
 
+    def next_request(self, sequence: int) -> SampleRequest | None:
+        """To propose a sequence's next token. None if it has ended, or still has rows to be sampled from."""
+        found = self._sequences.get(sequence)
+        return found.output.unmasked_request() if found and found.hidden is None else None
+
+    def hidden_states(self, slots: list[int]) -> Tensor:
+        """The last layer's output for the tokens in these slots of the KV cache."""
+        return self._prompt_logprobs.hidden_states(slots)
+
     def _add(self, new: NewSequence) -> None:
         sampling = new.sampling
         if (job := self._jobs.get(new.job)) is None:

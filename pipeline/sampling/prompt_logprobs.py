@@ -35,6 +35,10 @@ class PromptLogprobs:
         self._num_alternatives[slots] = -1
         self._last_logits = {}
 
+    def hidden_states(self, slots: list[int]) -> Tensor:
+        assert self._hidden is not None
+        return self._hidden.index_select(0, indices(slots, self._hidden.device))
+
     def score(
         self, block_table: list[int], tokens: Sequence[int], positions: range, num_alternatives: int, will_sample: bool
     ) -> NDArray[np.float32]:

@@ -54,6 +54,14 @@ def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
     return ops.argmax(logits)
 
 
+def sample_with_confidence(logits: Tensor, requests: Sequence[SampleRequest]) -> list[tuple[int, float]]:
+    """For a proposer. It has the noise that the real sample will, so two models that nearly agree pick one token."""
+    ids = sample(logits, requests)
+    # `sample` leaves the noisy logits in place. The winner's softmax over them says how clearly it won.
+    confidence = logits.softmax(dim=-1).gather(1, ids[:, None])[:, 0].nan_to_num()
+    return [(int(token), share) for token, share in torch.stack([ids.float(), confidence], dim=1).tolist()]
+
+
 def pack_logprobs(logprobs: Tensor, ids: Tensor, num_alternatives: int) -> Tensor:
     """Packs a row for each id: itself, its logprob, the top ids, their logprobs. One tensor, for one device sync."""
     top_values, top_ids = ops.top_k(logprobs, num_alternatives)

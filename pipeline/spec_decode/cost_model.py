@@ -10,7 +10,7 @@ _MARGIN = 1.2  # a draft must promise this much more than it costs, since both f
 
 
 class ProposalKind(NamedTuple):
-    proposer: Literal["ngram", "model"]
+    proposer: Literal["ngram", "model", "mtp"]
     prior: float  # the acceptance rate before any is measured. It also tells a proposer's kinds apart.
 
 
@@ -54,6 +54,10 @@ class CostModel:
         """A step of drafts alone, or a pass of the draft model, costs only as often as it blocks an ordinary step."""
         blocking = min(1.0, self._num_decodes * max(seconds, self.bottleneck.seconds(1, 1)) / self._token_latency)
         return _MARGIN * blocking * self._num_decodes * seconds / self._token_latency
+
+    def delay_cost(self, batch_size: int, seconds: float) -> float:
+        """A pass of the MTP head holds up its own step's sequences, and any step that waits behind it."""
+        return max(_MARGIN * batch_size * seconds / self._token_latency, self.extra_work_cost(seconds))
 
     def min_acceptance_to_wait(self, seconds: float) -> float:
         """Minimum acceptance probability at which delaying a step by `seconds` for a draft beats sending it now."""

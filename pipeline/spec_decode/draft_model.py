@@ -17,7 +17,7 @@ from ..errors import ModelError
 from ..model.meta_model import build_meta_model
 from ..model.metadata import load_metadata
 from ..model.sources import stored_quantization
-from ..sampling.sampler import SampleRequest, sample
+from ..sampling.sampler import SampleRequest, sample_with_confidence
 from ..scheduler.block_pool import BlockPool, num_blocks_for
 from ..scheduler.microbatch import LatencyModel
 from ..stage import Progress, Stage, StageOptions, load_stage
@@ -127,13 +127,9 @@ class DraftModel:
 
     @torch.inference_mode()
     def _sample(self, hidden: Tensor, rows: list[tuple[int, SampleRequest]]) -> list[tuple[int, float]]:
-        """With the same noise that the last stage will use, so two models that nearly agree sample the same token."""
         logits = self._stage.logits(hidden.index_select(0, indices([row for row, _ in rows], hidden.device)))
         logits = torch.nn.functional.pad(logits, (0, self._served.vocab_size - logits.shape[1]), value=-torch.inf)
-        ids = sample(logits, [request for _, request in rows])
-        # `sample` leaves the noisy logits in place. The winner's softmax over them says how clearly it won.
-        confidence = logits.softmax(dim=-1).gather(1, ids[:, None])[:, 0].nan_to_num()
-        return [(int(token), share) for token, share in torch.stack([ids.float(), confidence], dim=1).tolist()]
+        return sample_with_confidence(logits, [request for _, request in rows])
 
 
 @dataclass(frozen=True)
@@ -170,7 +166,7 @@ def load_draft_model(
             )
     chunk_size = create_platform(options.device).draft_chunk_size
     options = draft_options(checkpoint, options)
-    sized = replace(options, cache_tokens=_CACHE_TOKENS, batch_size=_BATCH_SIZE, chunk_size=chunk_size)
+    sized = replace(options, cache_tokens=_CACHE_TOKENS, batch_size=_BATCH_SIZE, chunk_size=chunk_size, mtp=False)
     # Its windows keep every token, since it has no scheduler to slide them.
     sized = replace(sized, cache_shape=structs.replace(build_meta_model(checkpoint).trace.cache_shape, window=0))
     stage = load_stage(checkpoint, (0, own.num_layers), sized, progress)

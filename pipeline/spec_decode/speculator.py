@@ -4,10 +4,13 @@ A draft is sent only if its acceptance probability exceeds its cost. Under load 
 speculation turns itself off. The last stage verifies drafts, in `sampling/output_processor.py`.
 """
 
+from itertools import accumulate
 from math import prod
+from operator import mul
+from statistics import fmean
 from typing import NamedTuple, Protocol
 
-from ...comm.frames import BLOCK_SIZE, NewSequence, Span, StepLatency
+from ...comm.frames import BLOCK_SIZE, MtpChain, MtpRequest, NewSequence, Span, StepLatency, StepOutput
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.sequence import Sequence
 from .cost_model import AcceptanceStats, CostModel, ProposalKind
@@ -18,8 +21,10 @@ _MAX_BATCH_SIZE = 32  # in a larger step, just looking for drafts would show in 
 _MIN_ACCEPTANCE = 0.04  # even in an idle pipeline
 _PAYBACK_TOKENS = 128  # over which the draft model's prefill must pay for itself
 _DRAFT_MODEL = ProposalKind("model", 0.7)  # all of its proposals together
-_CONFIDENCE_LEVELS = (0.3, 0.45, 0.6, 0.75, 0.9, 0.97)  # the draft model's own, each with an acceptance rate
-_UNUSED_DECAY = 0.995  # of its counts, for each token that it did not propose, so that it is tried again some time
+_MTP_FIRST, _MTP_LATER = ProposalKind("mtp", 0.8), ProposalKind("mtp", 0.7)  # the same, by their place in its chain
+_MTP_LATER_SHARE = 0.9  # of its confidence: a head is less often right once it reads its own output
+_CONFIDENCE_LEVELS = (0.3, 0.45, 0.6, 0.75, 0.9, 0.97)  # a proposer's own, each with an acceptance rate
+_UNUSED_DECAY = 0.995  # of a proposer's counts, for each token that it did not propose, so that it is tried again
 
 
 class Drafter(Protocol):
@@ -36,6 +41,13 @@ class _Proposal(NamedTuple):
     token: int
     kind: ProposalKind
     acceptance: float  # its probability, given that the proposals before it are accepted
+    runner_up: "_Proposal | None" = None  # another proposer's, which is verified too
+
+
+class _MtpToken(NamedTuple):
+    token: int
+    kind: ProposalKind
+    place: ProposalKind  # `_MTP_FIRST` or `_MTP_LATER`
 
 
 class _DraftChain:
@@ -50,6 +62,7 @@ class _DraftChain:
         self.stats = AcceptanceStats(pipeline_stats)
         self.stop_ids = sequence.new_sequence.sampling.stop_ids
         self._ngram = NgramProposer()
+        self._mtp: list[_MtpToken] = []  # the MTP head's latest chain, from the first unknown token on
 
     @property
     def length(self) -> int:
@@ -65,6 +78,12 @@ class _DraftChain:
         stops = self.proposals and self.proposals[-1].token in self.stop_ids
         return self.length < self.sequence.max_num_computed and not stops
 
+    @property
+    def num_expected_drafts(self) -> float:
+        """How many of those in flight will be accepted, up to the first that is the MTP head's."""
+        sent = self.proposals[: len(self.sequence.drafts)]
+        return sum(accumulate((each.acceptance * (each.kind.proposer != "mtp") for each in sent), mul))
+
     def proposed(self) -> list[int]:
         return [proposal.token for proposal in self.proposals]
 
@@ -72,20 +91,56 @@ class _DraftChain:
         """The probability that the chain from `start` on is accepted, and then one more token from the draft model."""
         return prod(proposal.acceptance for proposal in self.proposals[start:]) * self.stats.rate(_DRAFT_MODEL)
 
-    def propose_ngram(self, min_acceptance: float) -> bool:
-        """Adds the n-gram proposer's token, if it has one that is likely enough."""
-        if (match := self._ngram.propose(self.sequence.tokens, self.proposed())) is None:
+    def propose(self, min_acceptance: float) -> bool:
+        """Adds the likelier of the MTP head's next token and the n-gram's, if that is likely enough. Both are free."""
+        found = sorted(filter(None, (self._next_mtp(), self.next_ngram())), key=lambda each: -each.acceptance)
+        if not found or found[0].acceptance < min_acceptance:
             return False
-        token, length = match
-        kind = ProposalKind("ngram", length / (length + 2.5))
-        if (acceptance := self.stats.rate(kind)) < min_acceptance:
-            return False
-        self.proposals.append(_Proposal(token, kind, acceptance))
+        self.proposals.append(found[0]._replace(runner_up=found[1]) if found[1:] else found[0])
         return True
 
+    def next_ngram(self) -> _Proposal | None:
+        if (match := self._ngram.propose(self.sequence.tokens, self.proposed())) is None:
+            return None
+        token, length = match
+        kind = ProposalKind("ngram", length / (length + 2.5))
+        return _Proposal(token, kind, self.stats.rate(kind))
+
+    def _next_mtp(self) -> _Proposal | None:
+        ahead = self._mtp[: len(self.proposals) + 1]
+        if not ahead or [each.token for each in ahead[:-1]] != self.proposed():
+            return None
+        return _Proposal(ahead[-1].token, ahead[-1].kind, self.stats.rate(ahead[-1].kind))
+
     def add_model_proposal(self, token: int, confidence: float) -> None:
-        kind = ProposalKind("model", min(_CONFIDENCE_LEVELS, key=lambda level: abs(level - confidence)))
+        kind = ProposalKind("model", _level(confidence))
         self.proposals.append(_Proposal(token, kind, self.stats.rate(kind)))
+
+    def set_mtp_chain(self, chain: MtpChain) -> None:
+        self._mtp = []
+        for token, confidence in zip(chain.tokens, chain.confidences, strict=True):
+            place, share = (_MTP_LATER, _MTP_LATER_SHARE) if self._mtp else (_MTP_FIRST, 1.0)
+            self._mtp.append(_MtpToken(token, ProposalKind("mtp", share * _level(confidence)), place))
+
+    def mtp_gains(self) -> list[float]:
+        """For each token of the MTP head's next chain: the probability that it is accepted where no n-gram would be."""
+        copying = ngram.acceptance if (ngram := self.next_ngram()) else 0.0
+        first, later = self.stats.rate(_MTP_FIRST), self.stats.rate(_MTP_LATER)
+        num_drafts = min(MAX_SPAN_ROWS, self.sequence.max_num_computed - len(self.sequence.tokens)) - 1
+        ahead = min(len(self.sequence.drafts), MAX_SPAN_ROWS) + 1
+        return [first * later**index * (1 - copying ** (ahead + index)) for index in range(num_drafts)]
+
+    def verify_mtp(self) -> None:
+        """Compares the head's chain with the sequence's newest token, whether or not it was proposed."""
+        first = self._mtp.pop(0) if self._mtp else None
+        accepted = first is not None and first.token == self.sequence.tokens[-1]
+        for place in (_MTP_FIRST, _MTP_LATER):
+            if first and first.place == place:
+                self.stats.record(place, accepted)
+            else:
+                self.stats.record(place, 0, num_verified=0, decay=_UNUSED_DECAY)
+        if not accepted:
+            self._mtp.clear()
 
     def accept_newest(self) -> bool:
         """Whether the sequence's newest token was the first proposal. If not, the whole chain is rejected."""
@@ -93,6 +148,8 @@ class _DraftChain:
         accepted = first is not None and first.token == self.sequence.tokens[-1]
         if first:
             self.stats.record(first.kind, accepted)
+        if first and (other := first.runner_up):
+            self.stats.record(other.kind, other.token == self.sequence.tokens[-1])
         if first and first.kind.proposer == "model":
             self.stats.record(_DRAFT_MODEL, accepted)
         else:
@@ -108,6 +165,7 @@ class Speculator:
         self._stats = AcceptanceStats()
         self._chains: dict[int, _DraftChain] = {}
         self._may_delay_step = True
+        self._mtp_latency: StepLatency | None = None  # once the last stage has said that it has a head
 
     def run_draft_model(self, scheduler: Scheduler) -> bool:
         """Runs one pass if that is worth more than starting a step now, and says whether it did.
@@ -168,9 +226,39 @@ class Speculator:
                 span_of[sequence.id] = sequence.add_drafts(drafts, span_of.get(sequence.id))
         return list(span_of.values())
 
+    def request_mtp(self, spans: list[Span], scheduler: Scheduler) -> list[MtpRequest]:
+        """The chains that the MTP head is to send back with this step's samples. Under load there are none."""
+        if self._mtp_latency is None or len(spans) > _MAX_BATCH_SIZE or not scheduler.planner.measured:
+            return []
+        decodes = {sequence.id: sequence for sequence in scheduler.running if sequence.num_uncomputed <= 1}
+        sampled = [span for span in spans if span.sequence in decodes and decodes[span.sequence].awaits_sample]
+        if not sampled or not scheduler.cache.can_draft:
+            return []
+        costs = CostModel(scheduler.planner, len(decodes))
+        if (row_cost := costs.row_cost(len(sampled))) >= 1:
+            return []
+        chains = [self._chain(decodes[span.sequence]) for span in sampled]
+        lengths = _mtp_lengths(chains, row_cost, costs, self._mtp_latency)
+        return [
+            MtpRequest(span.sequence, lengths[chain], self._next_draft(chain, span, costs))
+            for span, chain in zip(sampled, chains, strict=True)
+            if chain in lengths
+        ]
+
     def record_sample(self, sequence: Sequence) -> None:
-        if (chain := self._chains.get(sequence.id)) and not chain.accept_newest() and self._drafter:
+        if (chain := self._chains.get(sequence.id)) is None:
+            return
+        if self._mtp_latency:
+            chain.verify_mtp()
+        if not chain.accept_newest() and self._drafter:
             self._drafter.truncate(sequence.id, len(sequence.tokens) - 1)
+
+    def record_mtp(self, output: StepOutput) -> None:
+        """After the output's samples."""
+        self._mtp_latency = output.mtp_latency
+        for found in output.mtp_chains:
+            if chain := self._chains.get(found.sequence):
+                chain.set_mtp_chain(found)
 
     def forget(self, sequence: Sequence) -> None:
         self._chains.pop(sequence.id, None)
@@ -191,7 +279,7 @@ class Speculator:
         drafts: list[int] = []
         while len(drafts) < max_drafts and acceptance >= min_acceptance:
             exhausted = num_sent + len(drafts) == len(chain.proposals)
-            if exhausted and not (chain.can_grow and chain.propose_ngram(self._ngram_threshold(chain, costs))):
+            if exhausted and not (chain.can_grow and chain.propose(self._free_threshold(chain, costs))):
                 break
             proposal = chain.proposals[num_sent + len(drafts)]
             acceptance *= proposal.acceptance
@@ -201,8 +289,14 @@ class Speculator:
             gain += acceptance
         return drafts, gain
 
-    def _ngram_threshold(self, chain: _DraftChain, costs: CostModel) -> float:
-        """The acceptance rate that an n-gram must beat: the draft model's, if that would run once the step has left."""
+    def _next_draft(self, chain: _DraftChain, span: Span, costs: CostModel) -> int | None:
+        """The one that a step of drafts alone is likely to bring after this span, because the span is full."""
+        if costs.saturated or span.end - span.start < MAX_SPAN_ROWS:
+            return None
+        return next(iter(self._choose_drafts(chain, 1, _MIN_ACCEPTANCE, costs)[0]), None)
+
+    def _free_threshold(self, chain: _DraftChain, costs: CostModel) -> float:
+        """The rate that a free proposal must beat: the draft model's, if that would run once the step has left."""
         drafter = self._drafter
         if drafter is None or costs.saturated or drafter.num_uncomputed(chain.sequence.id, chain.length) is None:
             return 0.0
@@ -211,10 +305,34 @@ class Speculator:
         return rate if rate >= costs.extra_work_cost(seconds) else 0.0
 
 
+def _level(confidence: float) -> float:
+    return min(_CONFIDENCE_LEVELS, key=lambda level: abs(level - confidence))
+
+
+def _mtp_lengths(
+    chains: list[_DraftChain], row_cost: float, costs: CostModel, latency: StepLatency
+) -> dict[_DraftChain, int]:
+    """Adds passes of the head while the drafts that each gives are worth more than their rows and the delay."""
+    gains = {chain: chain.mtp_gains() for chain in chains}
+    least = max(row_cost, _MIN_ACCEPTANCE)
+    lengths: dict[_DraftChain, int] = {}
+    # A delay holds up all the tokens that a sequence gains in a round trip.
+    from_drafts = fmean(chain.num_expected_drafts for chain in chains)
+    from_head = 0.0
+    for index in range(MAX_SPAN_ROWS - 1):
+        paying = {chain: own[index] for chain, own in gains.items() if index < len(own) and own[index] >= least}
+        cost = len(paying) * row_cost + costs.delay_cost(len(chains), latency.seconds(len(paying), 0))
+        if not paying or sum(paying.values()) < (1 + max(from_drafts, from_head)) * cost:
+            break
+        lengths |= dict.fromkeys(paying, index + 1)
+        from_head += sum(paying.values()) / len(chains)
+    return lengths
+
+
 def _needs_model(chain: _DraftChain, drafter: Drafter) -> bool:
-    """An n-gram proposal is free, so the chain first takes those that are as likely as the draft model's."""
+    """The chain first takes the free proposals that are as likely as the draft model's."""
     while chain.can_grow and len(chain.unsent) + chain.sequence.num_uncomputed < MAX_SPAN_ROWS:
-        if not chain.propose_ngram(chain.stats.rate(_DRAFT_MODEL)):
+        if not chain.propose(chain.stats.rate(_DRAFT_MODEL)):
             fits = drafter.num_uncomputed(chain.sequence.id, chain.length) is not None
             return fits and chain.model_acceptance() >= _MIN_ACCEPTANCE
     return False
