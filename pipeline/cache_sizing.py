@@ -36,6 +36,7 @@ class CacheSizer:
     max_step_rows: int
     asked_tokens: int | None  # by the user. None takes what fits.
     max_tokens: int | None  # a bound on what fits
+    mtp_cost: CacheCost
 
     def count_blocks(self) -> int:
         if self.asked_tokens is not None:
@@ -73,7 +74,7 @@ class CacheSizer:
         # The last stage keeps each token's output, for prompt logprobs.
         output = self.model.has_head(self.layers) * self.model.trace.hidden_size * self.model.dtype.itemsize
         copies = _STATE_COPIES * max((spec.cost.per_state for spec in self.specs), default=0)
-        cost = CacheCost.sum([cost_of(self.specs), CacheCost(per_token=output, per_state=copies)])
+        cost = CacheCost.sum([cost_of(self.specs), self.mtp_cost, CacheCost(per_token=output, per_state=copies)])
         layer_share = (self.layers[1] - self.layers[0]) / len(self.model.layers)
         try:
             return self.shape.tokens_within(

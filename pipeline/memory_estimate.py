@@ -14,6 +14,7 @@ from .model.loader import WeightLoader
 from .model.meta_model import MetaModel, build_meta_model
 from .model.sources import open_weights
 from .model.trace import trace_caches
+from .mtp_head import estimate_head
 from .sampling.prompt_logprobs import MAX_LOGIT_ROWS
 from .scheduler.block_pool import num_blocks_for
 from .stage import StageOptions
@@ -72,6 +73,7 @@ class MemoryEstimator:
             layer_seconds=1.0,
             head_seconds=_HEAD_SHARE * self._head_work() * devices / shards,  # on a CPU it has all the shards' threads
             step_bytes=PROFILE_ROWS * model.layout.input_width(1) * model.dtype.itemsize,
+            mtp=estimate_head(checkpoint, model, backend, size(embedding | head) - size(head)) if options.mtp else None,
         )
 
     def profile(self, memory: int) -> Profile:

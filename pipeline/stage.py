@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..comm.cache_size import CacheShape
+from ..comm.cache_size import CacheCost, CacheShape
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import Layers, parted, why_inseparable
 from .backends.base import Backend, LayerSpecs, Offloader, Platform, Runner, dtype_name
@@ -22,7 +22,9 @@ from .model.dummy_weights import DummyWeights
 from .model.kv_cache import Batch, LayerCache
 from .model.loader import WeightLoader, WeightSource
 from .model.meta_model import MetaModel
+from .model.mtp import MetaHead
 from .model.sources import open_weights
+from .mtp_head import MtpHead, find_head, or_left_out
 from .self_check import check_embedding_and_head, check_layer, checking, find_cache_specs
 
 Progress = Callable[[Literal["downloading", "loading"], str], None]
@@ -41,6 +43,7 @@ class StageOptions:
     num_stages_on_device: int = 1  # this one included
     max_cache_tokens: int | None = None  # an upper bound on the default cache
     cache_shape: CacheShape | None = None  # in place of the model's own
+    mtp: bool = False  # whether the last stage takes the checkpoint's MTP head
 
     def create_backend(self, checkpoint: Checkpoint, num_shards: int = 1) -> Backend:
         platform = create_platform(self.device, self.num_stages_on_device, num_shards)
@@ -55,6 +58,7 @@ class Stage(Protocol):
     input_width: int  # of a row of the activations that it is given
     num_blocks: int
     cache_shape: CacheShape
+    mtp_head: MtpHead | None
 
     @property
     def slow_paths(self) -> list[str]: ...
@@ -89,9 +93,16 @@ class LocalStage:
     broken = False
     cache: Sequence[LayerCache]  # empty while it is offloaded
     runner: Runner
+    mtp_head: MtpHead | None = None
 
     def __init__(
-        self, weights: WeightSource, backend: Backend, layers: Layers, options: StageOptions, progress: Progress
+        self,
+        weights: WeightSource,
+        backend: Backend,
+        layers: Layers,
+        options: StageOptions,
+        progress: Progress,
+        mtp: tuple[MetaHead, Backend] | None = None,
     ) -> None:
         """Loads the weights, checks them, builds the runner, and sizes the KV cache to the memory that is left."""
         self.model = model = weights.model
@@ -102,7 +113,7 @@ class LocalStage:
         self._backend = backend
         self._batch_size = options.batch_size
         self._offloader: Offloader | None = None
-        specs = _load_weights(weights, backend, layers, progress)
+        specs = _load_weights(weights, backend, layers, progress, with_embedding=mtp is not None)
         progress("loading", "the kernels")
         with checking(model, "a kernel"):
             runner, cache_specs, fused = backend.build_runner(model, specs)
@@ -111,6 +122,10 @@ class LocalStage:
         for index in () if isinstance(weights, DummyWeights) else sorted(specs.keys() - fused):
             progress("loading", f"checking layer {index}")
             check_layer(model, index, specs[index], backend.platform)
+        if mtp:
+            progress("loading", "the MTP head")
+            with or_left_out(backend):
+                self.mtp_head = MtpHead(*mtp, served=model)
         backend.platform.release_memory()
         self._sizer = CacheSizer(
             model=model,
@@ -122,13 +137,16 @@ class LocalStage:
             max_step_rows=options.chunk_size + options.batch_size,
             asked_tokens=options.cache_tokens,
             max_tokens=options.max_cache_tokens,
+            mtp_cost=self.mtp_head.cache_cost if self.mtp_head else CacheCost(),
         )
         self.num_blocks = self._sizer.count_blocks()
         self._allocate_cache()
 
     @property
     def slow_paths(self) -> list[str]:
-        return list(self._backend.slow_paths)
+        own = list(self._backend.slow_paths)
+        others = self.mtp_head.backend.slow_paths if self.mtp_head else ()
+        return own + [f"MTP head: {note}" for note in others if note not in own]
 
     @property
     def cache_bytes(self) -> int:
@@ -172,8 +190,11 @@ class LocalStage:
     def offload(self) -> None:
         self.cache, self.runner = [], self._sizer.runner  # first, because graphs hold the weights' addresses
         self._is_offloaded = True
+        if self.mtp_head:
+            self.mtp_head.free_cache()
         with as_too_large(f"The weights on {self.model.device} do not fit in host memory", "Serve fewer models here."):
             modules = [self.model.module, *self.model.layers[slice(*self.layers)]]
+            modules += self.mtp_head.modules if self.mtp_head else []
             self._offloader = self._offloader or self.platform.offloader(modules)
             self._offloader.offload()
             self.platform.release_memory()
@@ -192,6 +213,8 @@ class LocalStage:
         with torch.inference_mode():
             inputs = self._sizer.dummy_inputs(self._batch_size)
             self.runner = self._backend.bind_cache(self._sizer.runner, self.model, self.cache, inputs)
+        if self.mtp_head:
+            self.mtp_head.allocate_cache(self.num_blocks)
 
     def _check_restored(self) -> None:
         if self._is_offloaded:
@@ -202,7 +225,25 @@ def load_stage(checkpoint: Checkpoint, layers: Layers, options: StageOptions, pr
     """Downloads, loads and checks the layers from `layers[0]` up to `layers[1]`. `progress` may raise to give up."""
     backend = options.create_backend(checkpoint)
     with downloaded(checkpoint, backend.build_model, layers, options, progress) as weights:
-        return LocalStage(weights, backend, layers, options, progress)
+        mtp = download_mtp_head(checkpoint, weights, backend, layers, options, progress)
+        return LocalStage(weights, backend, layers, options, progress, mtp)
+
+
+def download_mtp_head(
+    checkpoint: Checkpoint,
+    weights: WeightSource,
+    backend: Backend,
+    layers: Layers,
+    options: StageOptions,
+    progress: Progress,
+) -> tuple[MetaHead, Backend] | None:
+    """If this stage is to have one: with the embedding that it reads, and with a backend of its own."""
+    model = weights.model
+    if not options.mtp or not model.has_head(layers) or not (head := find_head(checkpoint, model, backend)):
+        return None
+    names = head.weights.tensor_names(head.model.weights) + weights.tensor_names(model.trace.embedding_weights)
+    checkpoint.download(names, lambda detail: progress("downloading", detail))
+    return head, options.create_backend(checkpoint)
 
 
 def load_dummy_stage(
@@ -245,11 +286,13 @@ def downloaded(
             yield weights
 
 
-def _load_weights(weights: WeightSource, backend: Backend, layers: Layers, progress: Progress) -> LayerSpecs:
+def _load_weights(
+    weights: WeightSource, backend: Backend, layers: Layers, progress: Progress, with_embedding: bool
+) -> LayerSpecs:
     model, (first, end) = weights.model, layers
     loader, specs = WeightLoader(weights, backend.linear_method), {}
     # The largest tensors come first, while there is most room for their temporary copies.
-    if outer := model.outer_weights(layers):
+    if outer := model.outer_weights(layers) | (model.trace.embedding_weights if with_embedding else frozenset()):
         progress("loading", "the weights outside the layers")
         loader.load(outer)
     model.skip_absent_linears(layers)

@@ -17,6 +17,7 @@ from ..pipeline.checkpoint.fingerprint import fingerprint, identify
 from ..pipeline.errors import ModelError, ModelTooLarge, ShardLost
 from ..pipeline.model.metadata import load_metadata, with_identity
 from ..pipeline.model.sources import stored_quantization
+from ..pipeline.mtp_head import left_out
 from ..pipeline.profile import measure
 from ..pipeline.spec_decode.draft_model import DraftModelFactory, load_draft_model
 from ..pipeline.stage import Progress, Stage, StageOptions, load_stage
@@ -39,6 +40,7 @@ def stage_options(options: WorkerOptions, platform: Platform) -> StageOptions:
         backend=options.backend,
         batch_size=options.batch_size or platform.batch_size,
         chunk_size=options.chunk_size or platform.chunk_size,
+        mtp=options.speculation,
     )
 
 
@@ -83,7 +85,7 @@ class ModelManager:
         for other in others:
             other.offload(progress)
         if self._platform.uses_host_memory and model.status.held != layers:
-            _free_host_memory(model.status.profile.needs(layers), others)
+            _free_host_memory(model.status.profile.as_loaded(layers).needs(layers), others)
         return model.load(layers, num_stages_on_device, progress)
 
     def _open(self, checkpoints: Mapping[str, Checkpoint]) -> None:
@@ -169,6 +171,8 @@ class ManagedModel:
     def status(self) -> ModelStatus:
         stage, draft = self._stage, self.draft  # read once, because the back-off timer's thread asks too
         notes = [f"Draft model: {note}" for note in draft.stage.slow_paths] if draft else []
+        if stage and not stage.mtp_head and self._profile.lacks_room_for_mtp(stage.layers):
+            notes.append(left_out("this stage has no memory to spare for it"))
         return replace(
             self._measured,
             profile=self._profile,
@@ -180,7 +184,9 @@ class ManagedModel:
     @property
     def bytes_to_offload(self) -> int:
         """The host memory that an offload from a GPU would take. The copy is kept, so only the first takes any."""
-        return 0 if self._stage is None or self._copied_to_host else self._profile.weight_bytes(self._stage.layers)
+        if self._stage is None or self._copied_to_host:
+            return 0
+        return self._profile.as_loaded(self._stage.layers).weight_bytes(self._stage.layers)
 
     def load(self, layers: Layers, num_stages_on_device: int, progress: Progress) -> Stage:
         self._drop_if_broken()
@@ -191,17 +197,20 @@ class ManagedModel:
             return self._stage
         self.drop()  # the old weights must be gone before the new ones come
         profile, num_shards = self._profile, self._platform.num_shards
-        room = profile.max_cache_tokens(layers)
+        room = profile.as_loaded(layers).max_cache_tokens(layers)
         options = dataclasses.replace(
             self._options, num_stages_on_device=num_stages_on_device, max_cache_tokens=room if self._capped else None
         )
+        if profile.lacks_room_for_mtp(layers):
+            options = dataclasses.replace(options, mtp=False)
         try:
             if num_shards > 1:
                 self._stage = load_sharded_stage(self._checkpoint, layers, options, progress, num_shards)
             else:
                 self._stage = load_stage(self._checkpoint, layers, options, progress)
         except ModelTooLarge:
-            self._profile = replace(profile, memory=int(_BACKOFF_SHARE * profile.needs(layers)))
+            had_mtp = profile.as_loaded(layers).needs(layers) > profile.needs(layers)  # the layers alone may yet fit
+            self._profile = replace(profile, memory=int((1 if had_mtp else _BACKOFF_SHARE) * profile.needs(layers)))
             self._start_backoff()
             raise
         finally:

@@ -19,6 +19,7 @@ from ..pipeline.scheduler.cache_manager import Limits
 from ..pipeline.scheduler.microbatch import LatencyModel
 from ..pipeline.scheduler.scheduler import Scheduler
 from ..pipeline.spec_decode.draft_model import DraftModelFactory
+from ..pipeline.spec_decode.mtp import MtpProposer
 from ..pipeline.spec_decode.speculator import Speculator
 from ..pipeline.stage import Stage
 from .coordinator_client import CoordinatorClient
@@ -32,6 +33,7 @@ from .stats import BusyClock, StatsMonitor
 class _LastStage(NamedTuple):
     processor: OutputProcessor
     outbox: Outbox
+    mtp: MtpProposer | None
 
 
 class StepLoop:
@@ -51,7 +53,10 @@ class StepLoop:
         if assignment.rank == assignment.world_size - 1:
             outbox = Outbox(assignment.epoch, self._coordinator.deliver, epoch.ended)
             start_thread("outbox", outbox.run, self._tell)
-            last = _LastStage(OutputProcessor(stage.logits, metadata, limits.num_blocks), outbox)
+            processor = OutputProcessor(stage.logits, metadata, limits.num_blocks)
+            head = stage.mtp_head
+            mtp = MtpProposer(head, processor, limits, metadata.context_limit) if head else None
+            last = _LastStage(processor, outbox, mtp)
         if assignment.rank > 0:
             self._tell(Progress(assignment.epoch, "ready"))
             with self._stats.serving(assignment.epoch, epoch.model, None) as busy:
@@ -124,7 +129,8 @@ class _Rank:
         result = self._last.processor.process(step, hidden)
         self._head_timer.stop(result.num_samples)
         self._last.outbox.put(result.deltas, result.failures, step.cancelled_jobs)
-        return replace(result.output, timing=self._timing(step, arrived)), None
+        output = self._last.mtp.add_chains(step, result.output) if self._last.mtp else result.output
+        return replace(output, timing=self._timing(step, arrived)), None
 
     def _timing(self, step: Step, arrived: float | None) -> Timing:
         self._layers_timer.poll()

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec import msgpack
 
-from ...comm.frames import BLOCK_SIZE, NewSequence, Span, Step, StepOutput
+from ...comm.frames import BLOCK_SIZE, MtpRequest, NewSequence, Span, Step, StepOutput
 from ...comm.messages import Lease
 from .block_pool import BlockPool
 from .cache_manager import CacheManager, Limits
@@ -23,7 +23,9 @@ class SpeculationHooks(Protocol):
     """Where speculative decoding enters the scheduler. `spec_decode/speculator.py` implements it."""
 
     def add_drafts(self, spans: list[Span], scheduler: "Scheduler") -> list[Span]: ...
+    def request_mtp(self, spans: list[Span], scheduler: "Scheduler") -> list[MtpRequest]: ...
     def record_sample(self, sequence: Sequence) -> None: ...
+    def record_mtp(self, output: StepOutput) -> None: ...
     def forget(self, sequence: Sequence) -> None: ...
 
 
@@ -93,7 +95,8 @@ class Scheduler:
             self.cache.states.end_step()
         cancelled_jobs, self._cancelled_jobs = self._cancelled_jobs, []
         self.planner.in_flight.append((len(tokens), sum(1 + len(span.drafts) for span in spans)))
-        return Step(number, spans, new_sequences, cancelled_jobs), tokens
+        mtp_requests = self._speculator.request_mtp(spans, self) if self._speculator else []
+        return Step(number, spans, new_sequences, cancelled_jobs, mtp_requests=mtp_requests), tokens
 
     def complete(self, output: StepOutput, round_trip_seconds: float = 0.0) -> None:
         """Takes the sampled tokens of the oldest step in flight."""
@@ -107,6 +110,8 @@ class Scheduler:
             self.num_accepted_drafts += sequence.add_sample(sample.token)
             if self._speculator:
                 self._speculator.record_sample(sequence)
+        if self._speculator:
+            self._speculator.record_mtp(output)
 
     def _needs_empty_step(self) -> bool:
         """The last stage may defer a costly sample to a later step, so one must come."""

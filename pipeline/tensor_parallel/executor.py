@@ -22,7 +22,7 @@ from ..backends.ops import to_device
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import identify
 from ..errors import ShardLost, summary
-from ..stage import LocalStage, Progress, StageOptions, downloaded
+from ..stage import LocalStage, Progress, StageOptions, download_mtp_head, downloaded
 from .fork_server import ShardProcess, start_shard_process
 from .group import ShardGroup
 from .shard import Busy, Connect, Forward, Load, Message, Offload, Ready
@@ -41,9 +41,10 @@ def load_sharded_stage(
     with downloaded(
         checkpoint, lambda each: shard_model(backend.build_model(each), group), layers, options, progress
     ) as weights:
+        mtp = download_mtp_head(checkpoint, weights, backend, layers, options, progress)
         executor = ShardExecutor(checkpoint, group, layers, options)
         with executor.guard():
-            local = LocalStage(weights, backend, layers, options, progress)
+            local = LocalStage(weights, backend, layers, options, progress, mtp)
             return ShardedStage(local, executor, lambda: progress("loading", "the other shards"))
 
 
@@ -55,7 +56,7 @@ class ShardedStage:
         others = executor.connect(tick)
         self.local, self.executor = local, executor
         self.layers, self.platform, self.input_width = local.layers, local.platform, local.input_width
-        self.logits, self.cache_shape = local.logits, local.cache_shape
+        self.logits, self.cache_shape, self.mtp_head = local.logits, local.cache_shape, local.mtp_head
         self.num_blocks = min(local.num_blocks, *(other.num_blocks for other in others))
         self.min_free_memory = min(other.free_memory for other in others)
         notes = [*local.slow_paths, *(note for other in others for note in other.slow_paths)]

@@ -3,22 +3,29 @@
 from collections import defaultdict, deque
 
 import torch
+from msgspec.structs import replace
 
 from tests.support.symbolic_cache import assert_nothing_is_held
-from towline.comm.frames import RingLimits
+from towline.comm.frames import RingLimits, Timing
 from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.pipeline.sampling.output_processor import OutputProcessor
 from towline.pipeline.scheduler.cache_manager import Limits
 from towline.pipeline.scheduler.scheduler import Scheduler
+from towline.pipeline.spec_decode.mtp import MtpProposer
 
 
 class LocalPipeline:
-    def __init__(self, stages, metadata, speculator=None, num_blocks=None, chunk_size=24):
+    def __init__(self, stages, metadata, speculator=None, num_blocks=None, chunk_size=24, latency=None, lap=0.0):
+        """Rank 0 is told that each stage has that `latency`, as a pass of an MTP head has, and a step takes a `lap`."""
         ring = RingLimits(num_blocks or min(stage.num_blocks for stage in stages), 8, chunk_size)
         self.scheduler = Scheduler(Limits.of(ring, stages[0].cache_shape, len(stages)), speculator)
         self.num_rows = 0
         self._stages = stages
         self._processor = OutputProcessor(stages[-1].logits, metadata, ring.num_blocks)
+        head = stages[-1].mtp_head
+        self._mtp = head and MtpProposer(head, self._processor, self.scheduler.limits, metadata.context_limit)
+        self.latency, self.lap = latency, lap
+        self.chains = []  # from the MTP head, each with the tokens that it follows
         self._num_jobs = 0
 
     def run(self, prompts, max_tokens, generated=None, **sampling):
@@ -38,7 +45,7 @@ class LocalPipeline:
                 for delta in result.deltas:
                     tokens[delta.index] += delta.tokens
             else:
-                self.scheduler.complete(outputs.popleft())
+                self.scheduler.complete(outputs.popleft(), self.lap)
         assert_nothing_is_held(self.scheduler.cache)
         return [tokens[index] for index in range(len(prompts))]
 
@@ -49,7 +56,14 @@ class LocalPipeline:
             if stage is self._stages[-1]:
                 step, tensor = self._processor.skip_rejected_drafts(step, tensor)
             tensor = None if tensor is None else stage.forward(step.spans, tensor)
-        return self._processor.process(step, tensor)
+        result = self._processor.process(step, tensor)
+        if self._mtp:
+            result.output = replace(self._mtp.add_chains(step, result.output), mtp_latency=self.latency)
+            for chain in result.output.mtp_chains:
+                self.chains.append((self._processor.next_request(chain.sequence).tokens.tolist(), chain))
+        if self.latency:
+            result.output = replace(result.output, timing=Timing([self.latency] * len(self._stages)))
+        return result
 
 
 class ScriptedDrafts:
@@ -68,7 +82,13 @@ class ScriptedDrafts:
                 span_of[sequence.id] = sequence.add_drafts(drafts, span_of.get(sequence.id))
         return list(span_of.values())
 
+    def request_mtp(self, spans, scheduler):
+        return []
+
     def record_sample(self, sequence):
+        pass
+
+    def record_mtp(self, output):
         pass
 
     def forget(self, sequence):
