@@ -2,7 +2,8 @@
 
 import re
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.cluster import Cluster, free_port, wait_for
 from tests.support.gguf import tiny_gguf
 from tests.support.models import Oracle, save_tiny_model
+from tests.support.mtp import HeadOracle
 from tests.support.relay import Link, Relay
 from tests.support.scores import worst_error
 from towline.comm.messages import SamplingParams
@@ -33,13 +35,19 @@ def drafting(tmp_path_factory, tiny_model):
     weights = load_file(tiny_model / "model.safetensors")
     weights = {name: w * (1 + 0.02 * torch.randn(w.shape, generator=noise)) for name, w in weights.items()}
     save_file(weights, blurred / "model.safetensors")
-    with Cluster(tmp_path_factory.mktemp("state")) as cluster, ExitStack() as stack:
+    with slow_ring(tmp_path_factory.mktemp("state"), tiny_model, "--draft-model", blurred) as started:
+        yield started
+
+
+@contextmanager
+def slow_ring(state, model, *flags):
+    with Cluster(state) as cluster, ExitStack() as stack:
         cluster.start_coordinator()
         for _ in range(2):
             relay = stack.enter_context(Relay(port := free_port()))
             relay.link = Link(delay=0.1)
             reach = ("--port", port, "--advertise", f"127.0.0.1:{relay.port}", "--channel", "inline")
-            cluster.start_worker(tiny_model, 2, *reach, "--served-name", "tiny", "--draft-model", blurred, "--verbose")
+            cluster.start_worker(model, 2, *reach, "--served-name", "tiny", *flags, "--verbose")
         yield cluster, cluster.ready(cluster.workers)[0]
 
 
@@ -61,6 +69,16 @@ def test_drafts_are_accepted_and_every_token_is_the_unsplit_models(drafting, tin
     assert reply["usage"]["completion_tokens"] == NEW_TOKENS
     assert worst_error(reply["choices"], oracle, [ids]) < 1e-4
     wait_for(lambda: num_accepted(first) - before > NEW_TOKENS // 3, "rank 0 to count its drafts")
+
+
+def test_a_checkpoints_mtp_head_drafts_by_default(tmp_path):
+    oracle = HeadOracle(tmp_path / "model", "glm4_moe", is_good=True, num_hidden_layers=2)
+    expected = oracle.greedy(PROMPT, 12)
+    assert len(set(pairs := list(pairwise(PROMPT + expected)))) == len(pairs), "no n-gram can be right"
+    with slow_ring(tmp_path, oracle.folder, "--backend", "reference") as (cluster, first):
+        reply = cluster.complete(model="tiny", prompt=PROMPT, max_tokens=12, ignore_eos=True, temperature=0)
+        assert reply["choices"][0]["text"] == oracle.tokenizer.decode(expected)
+        wait_for(lambda: num_accepted(first) > 0, "rank 0 to count its drafts")
 
 
 @pytest.mark.parametrize(("kind", "asked"), [("Q8_0", {"quantize": "int4"}), ("F16", {"dtype": "int8"})])

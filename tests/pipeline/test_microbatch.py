@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.pipeline.timed_ring import Request, TimedDrafter, TimedRing
+from tests.pipeline.timed_ring import Request, TimedDrafter, TimedHead, TimedRing
 from towline.comm.frames import StepLatency
 from towline.pipeline.scheduler.microbatch import LatencyModel
 from towline.pipeline.spec_decode.speculator import Speculator
@@ -77,3 +77,27 @@ def test_a_draft_model_that_is_mostly_right_beats_the_round_trip():
 def test_drafts_that_cannot_help_cost_under_a_twentieth(costs, delay, at_once, accuracy):
     load = requests(max(8, at_once), words=12)  # the n-gram proposer always finds a match, and it means nothing
     assert speedup(costs, delay, load, at_once, accuracy) > 0.95
+
+
+def mtp_speedup(costs, delay, load, at_once, accuracy):
+    """Over n-grams alone, and the head's share of the time."""
+    ring = TimedRing(costs, delay, Speculator(), head=(head := TimedHead(StepLatency(0.01, 0.002), accuracy)))
+    ratio = ring.rate(load, at_once) / TimedRing(costs, delay, Speculator()).rate(load, at_once)
+    return ratio, head.seconds / ring.now
+
+
+def test_an_mtp_head_that_is_mostly_right_beats_the_round_trip():
+    assert mtp_speedup(CPUS, 0.1, requests(4, answer=128), 1, 0.8)[0] > 2
+
+
+@pytest.mark.parametrize(
+    ("costs", "delay", "at_once", "accuracy"), [(CPUS, 0.1, 1, 0.0), (CPUS, 0.0, 64, 0.8), (CPUS[1:], 0.0, 16, 0.8)]
+)
+def test_an_mtp_head_rests_when_it_is_wrong_or_the_pipeline_is_busy(costs, delay, at_once, accuracy):
+    ratio, share = mtp_speedup(costs, delay, requests(max(8, at_once), answer=128), at_once, accuracy)
+    assert ratio > 0.97 and share < 0.02
+
+
+def test_an_mtp_head_does_not_hold_up_a_quotation():
+    passage = list(range(1000))
+    assert mtp_speedup(CPUS, 0.1, [Request(passage, passage)], 1, 0.95)[0] > 0.95

@@ -6,7 +6,7 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 
-from towline.comm.frames import Sample, StepLatency, StepOutput, Timing
+from towline.comm.frames import MtpChain, Sample, StepLatency, StepOutput, Timing
 from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.pipeline.scheduler.cache_manager import Limits
 from towline.pipeline.scheduler.scheduler import Scheduler
@@ -21,9 +21,9 @@ class Request:
 class TimedRing:
     """`costs` are by rank, and `delay` is each link's. A stage's times vary by up to `jitter` of themselves."""
 
-    def __init__(self, costs, delay=0.0, speculator=None, sequences=64, jitter=0.0):
+    def __init__(self, costs, delay=0.0, speculator=None, sequences=64, jitter=0.0, head=None):
         self.scheduler = Scheduler(Limits(100_000, sequences, 64, len(costs)), speculator)
-        self._speculator = speculator
+        self._speculator, self._head = speculator, head
         self.now = 0.0
         self.steps = 0
         self.arrivals = defaultdict(list)  # by sequence, when each token came
@@ -67,14 +67,17 @@ class TimedRing:
         self.steps += 1
         self._known |= {each.sequence: (self.texts[each.job], len(each.state.prompt)) for each in step.new_sequences}
         samples, num_samples = self._answer(step, tokens)
+        head = self._head
+        chains, head_seconds = head.propose(step, samples, self._known) if head else ([], 0.0)
         time, held = self.now, 0.0
         for rank, cost in enumerate(self._costs):
             seconds = cost.seconds(len(tokens), num_samples) * (1 + self._jitter * self._random.uniform(-1, 1))
+            seconds += head_seconds * (rank == len(self._costs) - 1)
             self._free[rank] = max(time, self._free[rank]) + seconds
             held += self._free[rank] - time if rank else 0
             time = self._free[rank] + (self.delay if len(self._costs) > 1 else 0)
         self.now = self._free[0]
-        output = StepOutput(step.number, samples, Timing(self._costs, held))
+        output = StepOutput(step.number, samples, Timing(self._costs, held), chains, head and head.latency)
         heapq.heappush(self._in_flight, (time, next(self._order), output, time - self.now))
 
     def _answer(self, step, tokens):
@@ -88,6 +91,28 @@ class TimedRing:
                     samples.append(Sample(span.sequence, text[position + 1] if known < len(text) else None))
             self._known[span.sequence] = text, known
         return samples, num_samples
+
+
+class TimedHead:
+    """An MTP head that takes invented time, and is right for a share of the tokens."""
+
+    def __init__(self, latency: StepLatency, accuracy: float):
+        self.latency = latency
+        self.seconds = 0.0
+        self._accuracy = accuracy
+        self._random = random.Random(0)
+
+    def propose(self, step, samples, known):
+        chains, ends = [], {span.sequence: span.end for span in step.spans}
+        for asked in step.mtp_requests:
+            text, length = known[asked.sequence]
+            is_covered = length - 1 == ends[asked.sequence] and text[length - 1] == asked.next_draft
+            if not is_covered and any(sample.sequence == asked.sequence for sample in samples):
+                tokens = [token + (self._random.random() > self._accuracy) for token in text[length:][: asked.length]]
+                chains.append(MtpChain(asked.sequence, tokens, [0.75] * len(tokens)))
+        seconds = self.latency.seconds(len(chains), 0) * max((len(chain.tokens) for chain in chains), default=0)
+        self.seconds += seconds
+        return chains, seconds
 
 
 class TimedDrafter:
