@@ -4,8 +4,8 @@ A draft is sent only if its acceptance probability exceeds its cost. Under load 
 speculation turns itself off. The last stage verifies drafts, in `sampling/output_processor.py`.
 """
 
-from itertools import accumulate
-from math import prod
+from itertools import accumulate, takewhile
+from math import fsum, prod
 from operator import mul
 from statistics import fmean
 from typing import NamedTuple, Protocol
@@ -81,8 +81,8 @@ class _DraftChain:
     @property
     def num_expected_drafts(self) -> float:
         """How many of those in flight will be accepted, up to the first that is the MTP head's."""
-        sent = self.proposals[: len(self.sequence.drafts)]
-        return sum(accumulate((each.acceptance * (each.kind.proposer != "mtp") for each in sent), mul))
+        sent = takewhile(lambda each: each.kind.proposer != "mtp", self.proposals[: len(self.sequence.drafts)])
+        return fsum(accumulate((each.acceptance for each in sent), mul))
 
     def proposed(self) -> list[int]:
         return [proposal.token for proposal in self.proposals]
