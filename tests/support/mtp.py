@@ -25,6 +25,8 @@ def new_head(model):
     text.num_mtp_layers = 1
     if getattr(text, "layer_types", None):
         text.mtp_layer_types = ["full_attention"]
+    if getattr(text, "mlp_layer_types", None):
+        text.mtp_mlp_layer_types = text.mlp_layer_types[-1:]
     return MtpModel(model, 1)
 
 

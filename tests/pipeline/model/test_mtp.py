@@ -45,7 +45,7 @@ def mixture(tmp_path_factory):
     return HeadOracle(tmp_path_factory.mktemp("mixture"), "glm4_moe", tie_word_embeddings=True)
 
 
-@pytest.mark.parametrize("architecture", ["deepseek_v3", "glm4v_moe", "qwen3_5_moe", "qwen3_next"])
+@pytest.mark.parametrize("architecture", ["deepseek_v3", "glm4_moe_lite", "glm4v_moe", "qwen3_5_moe", "qwen3_next"])
 def test_the_heads_logits_are_those_of_transformers(tmp_path, architecture):
     oracle = HeadOracle(tmp_path, architecture, num_hidden_layers=2)
     stages = [load(tmp_path, (0, 2), mtp=True, backend="reference")]
