@@ -5,6 +5,7 @@ convolution. It is the only part of such a layer that carries anything from one 
 """
 
 import inspect
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,11 @@ from ..errors import UnsupportedError
 from .kv_cache import StateName, StateSpec
 
 _MIXERS = "_towline_mixers"
+
+# A mixer's code says that it is slow whenever it is traced, even if it never serves. Slow paths have their own report.
+logging.getLogger("transformers.integrations.hub_kernels").addFilter(
+    lambda record: "falling back" not in record.getMessage()
+)
 _SCAN = "mamba2_scan_forward"
 _NO_LIMIT = (0.0, math.inf)  # on a time step
 
