@@ -46,8 +46,12 @@ class BlockPool:
         return block
 
     def cache(self, block: int, block_hash: bytes, num_alternatives: int = UNSCORED) -> None:
-        """Adds a full block to the prefix cache. It replaces a copy that has fewer prompt logprobs."""
-        if self.is_cached(block_hash, num_alternatives):
+        """Adds a full block to the prefix cache. It replaces a copy that has fewer prompt logprobs.
+
+        It also replaces an equal one that is unreferenced, or a prefix that is computed again would evict itself.
+        """
+        is_idle = self._block_of.get(block_hash) in self._evictable
+        if self.is_cached(block_hash, num_alternatives + is_idle):
             return
         self.evict(block_hash)
         self._block_of[block_hash], self._hash_of[block] = block, block_hash

@@ -41,6 +41,12 @@ def test_a_prefix_that_comes_again_later_gets_a_snapshot_where_the_prompts_fork(
     assert rows == [230, 230, 70, 70]
 
 
+def test_a_prefix_that_is_read_again_stays_cached_though_two_copies_would_not_fit():
+    ring = Ring(Limits.of(RingLimits(18, 8, 64), HYBRID, num_stages=2))
+    rows = [rows_for(ring, lease("a", PREFIX + [1000 + number] * 60, max_tokens=1)) for number in range(4)]
+    assert rows == [230, 230, 70, 70]
+
+
 def test_a_short_job_gets_a_slot_at_once_when_long_ones_hold_them_all():
     ring = ring_of(HYBRID)
     for number in range(8):
