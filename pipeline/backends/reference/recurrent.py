@@ -14,6 +14,10 @@ from ...model.hf_mixers import MixerCall, MixerState
 from ...model.kv_cache import Batch, LayerCache, Segment, state_caches
 from ..ops import indices
 
+# A mixer pads each segment of several rows to a chunk of its own, of up to 256 rows, and takes memory by the chunk.
+# With more in one call, a step of short segments would take more than the large step that the cache was sized around.
+_MAX_PADDED_SEGMENTS = 8
+
 
 class _Group(NamedTuple):
     rows: Tensor  # [sequences * length]
@@ -49,7 +53,7 @@ class Mixing:
             turn = max(written.get(segment.source, 0), written.get(segment.target, 0))
             groups[turn, segment.length, segment.source is None].append(segment)
             written[segment.target] = turn + 1
-        return [self._group(groups[key]) for key in sorted(groups)]
+        return [self._group(part) for key in sorted(groups) for part in _calls(groups[key])]
 
     def _group(self, segments: list[Segment]) -> _Group:
         device = self._batch.device
@@ -57,3 +61,9 @@ class Mixing:
         sources = [segment.source for segment in segments if segment.source is not None]
         targets = indices([segment.target for segment in segments], device)
         return _Group(indices(rows, device), indices(sources, device) if sources else None, targets)
+
+
+def _calls(segments: list[Segment]) -> list[list[Segment]]:
+    """Of segments of one length."""
+    size = _MAX_PADDED_SEGMENTS if segments[0].length > 1 else len(segments)
+    return [segments[start : start + size] for start in range(0, len(segments), size)]

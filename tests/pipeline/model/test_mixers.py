@@ -23,3 +23,7 @@ def test_mixers_match_the_unsplit_model_and_a_steps_decodes_are_one_call(tmp_pat
     spans = [Span(0, 3, 4, [0]), Span(1, 0, 5, [1]), Span(2, 7, 8, [2]), Span(3, 1, 2, [3])]
     stages[0].forward(spans, torch.arange(8))
     assert shapes == [(3, 1), (1, 5)]
+    shapes.clear()
+    spans = [Span(number, 0, 1 + number % 2, [number]) for number in range(20)]
+    stages[0].forward(spans, torch.arange(30))
+    assert shapes == [(10, 1), (8, 2), (2, 2)], "each of these is padded to a chunk, so a call takes only a few"
