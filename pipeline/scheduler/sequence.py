@@ -220,10 +220,13 @@ class Sequence:
 
     def _find_resumable(self, first: int, last: int) -> int:
         """The latest block at whose start its windows and its state are cached too, or else `first`."""
-        windows, states = self.cache.windows, self.cache.states
-        for index in range(last, first, -1):
-            has_state = states is None or states.is_cached(self._hash(index - 1))
-            if has_state and (windows is None or windows.can_resume(index, self._hash)):
+        windows, states, index = self.cache.windows, self.cache.states, last
+        while index > first:
+            if states and not states.is_cached(self._hash(index - 1)):
+                index -= 1
+            elif windows and (missing := windows.last_missing(index, self._hash)) is not None:
+                index = missing  # all the blocks in between need it too
+            else:
                 return index
         return first
 

@@ -4,7 +4,8 @@ A state cannot be cut short, so a sequence can resume only where one was saved. 
 sequence reads it once more and writes to another slot, so taking one copies nothing.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from ...comm.frames import BLOCK_SIZE, StateSlot
@@ -36,17 +37,15 @@ class StatePool(BlockPool):
 
     @property
     def can_snapshot(self) -> bool:
-        return self.num_spare > self._num_wanted()
+        return self._can_spare(1)
 
     @property
     def can_draft(self) -> bool:
-        return self.num_spare > self._num_wanted() + _ADMISSION_SLOTS
+        return self._can_spare(1 + _ADMISSION_SLOTS)
 
     def allocate(self) -> int:
-        if not self._empty:
-            unwanted = (slot for slot in self._evictable if self._hash_of[slot] not in self._wanted)
-            if (slot := next(unwanted, None)) is not None:
-                self._evictable.move_to_end(slot, last=False)
+        if not self._empty and (slot := next(self._unwanted(), None)) is not None:
+            self._evictable.move_to_end(slot, last=False)
         return super().allocate()
 
     def release_after_step(self, slot: int) -> None:
@@ -57,8 +56,13 @@ class StatePool(BlockPool):
         self.release(self._read_in_step[::-1])
         self._read_in_step.clear()
 
-    def _num_wanted(self) -> int:
-        return sum(self._hash_of[slot] in self._wanted for slot in self._evictable) if self._wanted else 0
+    def _can_spare(self, count: int) -> bool:
+        """Beyond those that are owed, and without evicting a snapshot that is wanted."""
+        num_evicted = max(0, count + self.num_owed - len(self._empty))
+        return len(list(islice(self._unwanted(), num_evicted))) == num_evicted
+
+    def _unwanted(self) -> Iterator[int]:
+        return (slot for slot in self._evictable if self._hash_of[slot] not in self._wanted)
 
 
 class Checkpoints:

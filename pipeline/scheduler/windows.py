@@ -14,9 +14,9 @@ class WindowPool(BlockPool):
     def visible_from(self, index: int) -> range:
         return range(max(0, index - self.window_blocks), index)
 
-    def can_resume(self, index: int, hash_of: Callable[[int], bytes]) -> bool:
-        """Whether a sequence could go on from the start of this block."""
-        return all(self.is_cached(hash_of(each)) for each in reversed(self.visible_from(index)))
+    def last_missing(self, index: int, hash_of: Callable[[int], bytes]) -> int | None:
+        """Of the blocks that a sequence needs to go on from the start of this one."""
+        return next((each for each in reversed(self.visible_from(index)) if not self.is_cached(hash_of(each))), None)
 
 
 class WindowTable:

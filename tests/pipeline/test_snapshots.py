@@ -5,6 +5,7 @@ import pytest
 from tests.pipeline.test_scheduler import Ring, computed, lease
 from towline.comm.cache_size import CacheCost, CacheShape
 from towline.comm.frames import RingLimits
+from towline.pipeline.scheduler.block_pool import hash_block
 from towline.pipeline.scheduler.cache_manager import Limits
 
 HYBRID, WINDOWED = CacheShape(tokens_per_state=2048), CacheShape(window=40)
@@ -66,6 +67,17 @@ def test_a_long_prompt_holds_only_its_window_and_leaves_an_idle_chats_in_the_cac
     assert rows_for(ring, lease("long", range(1000, 1600), max_tokens=1)) == 600
     assert max(len(span.window_table) for step in ring.steps for span in step.spans) <= limits.max_window_blocks
     assert rows_for(ring, lease("chat", PREFIX + [7] * 30, max_tokens=1)) == 40
+
+
+def test_a_prompt_whose_window_was_evicted_looks_up_each_block_once(monkeypatch):
+    ring = ring_of(CacheShape(window=160))
+    rows_for(ring, lease("a", PREFIX, max_tokens=1))
+    windows, lookups = ring.scheduler.cache.windows, []
+    windows.evict(hash_block(b"", PREFIX[:16]))
+    is_cached = windows.is_cached
+    monkeypatch.setattr(windows, "is_cached", lambda *args: lookups.append(args) or is_cached(*args))
+    ring.scheduler.add(lease("b", PREFIX, max_tokens=1))
+    assert len(lookups) == len(PREFIX) // 16
 
 
 @pytest.mark.parametrize("shape", [CacheShape(), HYBRID, WINDOWED, CacheShape(5000, 100)], ids=str)
