@@ -44,5 +44,5 @@ def interpreted(gpu, monkeypatch):
     monkeypatch.setattr(matmul, "programs_to_fill", lambda device: 1)
     monkeypatch.setattr(matmul, "_FLOAT32_TILINGS", (matmul.Tiling(16, 512, 128, 4, 2),))
     monkeypatch.setattr(runner, "_PROBE_POSITIONS", 4)
-    gpu.max_cache_tokens = lambda *_: 1 << 20
+    gpu.cache_budget = lambda *_: 1 << 30
     return gpu
