@@ -30,9 +30,15 @@ class CacheShape(Struct, frozen=True):
     window: int = 0  # its widest
     tokens_per_state: int = 0  # of capacity, for each slot of recurrent state. 0 if it has no recurrent layer
 
+    @property
+    def window_share(self) -> float:
+        """Of a large cache's tokens."""
+        return min(1, max(self.window / _MEAN_LENGTH, 1 / _MEAN_WINDOWS)) if self.window else 1
+
     def size(self, num_tokens: int) -> CacheSize:
-        share = max(self.window / _MEAN_LENGTH, 1 / _MEAN_WINDOWS) if self.window else 1
-        in_windows = -(-max(int(num_tokens * share), self.window + _WINDOW_SLACK) // _WINDOW_UNIT) * _WINDOW_UNIT
+        in_windows = (
+            -(-max(int(num_tokens * self.window_share), self.window + _WINDOW_SLACK) // _WINDOW_UNIT) * _WINDOW_UNIT
+        )
         num_states = min(_MIN_STATES + num_tokens // self.tokens_per_state, _MAX_STATES) if self.tokens_per_state else 0
         return CacheSize(num_tokens, min(num_tokens, in_windows), num_states)
 

@@ -19,7 +19,7 @@ from .sampling.prompt_logprobs import MAX_LOGIT_ROWS
 from .sampling.sampler import SampleRequest, pack_logprobs, sample
 from .scheduler.block_pool import num_blocks_for
 
-_DEFAULT_MAX_TOKENS = 1 << 18  # or one whole context, if that is more
+_DEFAULT_MAX_TOKENS = 1 << 18  # in each kind of blocks, or one whole context if that is more
 # A kernel's memory does not depend on the context. The reference attention's does, and is tried only this far.
 _TRIAL_CONTEXT = 8192
 _STATE_COPIES = 4  # of one layer's state, that a mixer's own code makes for each sequence in a step
@@ -33,15 +33,25 @@ class CacheSizer:
     runner: Runner
     specs: list[CacheSpec]
     shape: CacheShape
-    max_step_rows: int
+    batch_size: int
+    chunk_size: int
     asked_tokens: int | None  # by the user. None takes what fits.
     max_tokens: int | None  # a bound on what fits
     mtp_cost: CacheCost
 
+    @property
+    def max_step_rows(self) -> int:
+        return self.chunk_size + self.batch_size
+
     def count_blocks(self) -> int:
         if self.asked_tokens is not None:
             return num_blocks_for(self.asked_tokens)
-        tokens = min(self._tokens_that_fit(), max(_DEFAULT_MAX_TOKENS, self.model.context_limit))
+        # Where memory is plentiful, neither windows nor states should be what limits the batch.
+        for_windows, for_states = (
+            _DEFAULT_MAX_TOKENS / self.shape.window_share,
+            2 * self.batch_size * self.shape.tokens_per_state,
+        )
+        tokens = min(self._tokens_that_fit(), max(int(for_windows), for_states, self.model.context_limit))
         if self.max_tokens is not None:
             tokens = min(tokens, self.max_tokens // BLOCK_SIZE * BLOCK_SIZE)
         if tokens < BLOCK_SIZE:

@@ -4,11 +4,13 @@ from safetensors.torch import load_file, save_file
 
 from tests.pipeline.model.driver import load
 from tests.pipeline.model.editing import edit_json, shard
-from towline.comm.frames import BLOCK_SIZE
+from tests.support.models import save_tiny_model
+from towline.comm.frames import BLOCK_SIZE, RingLimits
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError, ModelTooLarge
 from towline.pipeline.model import loader
 from towline.pipeline.model.metadata import read_metadata
+from towline.pipeline.scheduler.cache_manager import Limits
 from towline.pipeline.stage import StageOptions, load_stage
 
 
@@ -88,6 +90,14 @@ def test_the_default_cache_stays_within_its_bound(llama):
     assert blocks(3 * BLOCK_SIZE - 1) == 2
     with pytest.raises(ModelTooLarge):
         blocks(BLOCK_SIZE - 1)
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "mamba2"])
+def test_with_memory_to_spare_neither_windows_nor_states_limit_the_batch(tmp_path, architecture):
+    save_tiny_model(tmp_path, architecture, sliding_window=9)
+    stage = load(tmp_path, (1, 2), cache_tokens=None, backend="reference", batch_size=256)
+    limits = Limits.of(RingLimits(stage.num_blocks, 256, 64), stage.cache_shape, num_stages=1)
+    assert limits.max_num_sequences == 256 and limits.num_window_blocks * BLOCK_SIZE >= 1 << 18
 
 
 def test_weights_that_the_cpu_allocator_refuses_do_not_fit(llama, monkeypatch):
