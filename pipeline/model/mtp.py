@@ -28,6 +28,8 @@ from .meta_model import MetaModel, compute_buffers, find_weights
 from .trace import trace_caches
 
 _NAMED = r"(^|\.)(mtp|nextn)[._]"
+# Checkpoints state the second, and only some classes of config know it as the first.
+_LAYER_COUNTS = ("num_mtp_layers", "num_nextn_predict_layers")
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,8 @@ class MetaHead:
 
 def head_tensors(checkpoint: Checkpoint, model: MetaModel) -> list[str]:
     """The stored tensors of a head: those that are named so, or those of one layer more than the model has."""
-    pattern = _NAMED
-    if getattr(model.module.config.get_text_config(), "num_mtp_layers", None):
+    pattern, text = _NAMED, model.module.config.get_text_config()
+    if any(getattr(text, name, None) for name in _LAYER_COUNTS):
         pattern += rf"|^(model\.|language_model\.)*layers\.{len(model.layers)}\."
     return list(filter(re.compile(pattern).search, checkpoint.tensor_files))
 

@@ -47,7 +47,8 @@ def mixture(tmp_path_factory):
 
 @pytest.mark.parametrize("architecture", ["deepseek_v3", "glm4_moe_lite", "glm4v_moe", "qwen3_5_moe", "qwen3_next"])
 def test_the_heads_logits_are_those_of_transformers(tmp_path, architecture):
-    oracle = HeadOracle(tmp_path, architecture, num_hidden_layers=2)
+    stated = {} if architecture.startswith("qwen") else {"num_nextn_predict_layers": 1}  # as published configs have it
+    oracle = HeadOracle(tmp_path, architecture, num_hidden_layers=2, **stated)
     stages = [load(tmp_path, (0, 2), mtp=True, backend="reference")]
     torch.testing.assert_close(head_logits(stages, SHORT), oracle.chain_logits(SHORT)[0], atol=2e-3, rtol=0)
 
