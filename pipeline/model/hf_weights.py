@@ -112,7 +112,8 @@ class HfWeights(WeightSource):
     @cached_property
     def _stored_dtype(self) -> torch.dtype:
         """Of the matrices in the files, which a config may misstate. One text layer's stand for all."""
-        conversions = map(self._conversion, self.model.layer_weights(len(self.model.layers) // 2))
+        in_layer = self.model.layer_weights(len(self.model.layers) // 2)  # none, in a part with names of its own
+        conversions = map(self._conversion, in_layer or self.model.weights)
         stored = (self._checkpoint.stored(source.key) for each in conversions for source in each.sources)
         found = [each.dtype for each in stored if len(each.shape) > 1 and each.dtype in FLOATS]
         return mode(found or [torch.float32])

@@ -175,9 +175,11 @@ def test_only_a_last_stage_that_speculates_downloads_the_head(mixture, hub):
 
 
 @pytest.mark.parametrize("settings", [{}, {"quantize": "int4", "backend": "reference"}])
-def test_the_estimate_counts_the_head_and_the_embedding_that_it_reads(mixture, settings):
-    (profile,) = estimate(Checkpoint(str(mixture.folder)), StageOptions(CPU, mtp=True, **settings), [1 << 30])
-    stage = load(mixture.folder, (3, 4), mtp=True, **settings)
+def test_the_estimate_counts_the_head_and_the_embedding_that_it_reads(mixture, tmp_path, settings):
+    with edit_tensors(folder := shutil.copytree(mixture.folder, tmp_path / "model")) as tensors:
+        tensors |= {name: tensor.bfloat16() for name, tensor in tensors.items()}  # which a CPU keeps as they are
+    (profile,) = estimate(Checkpoint(str(folder)), StageOptions(CPU, mtp=True, **settings), [1 << 30])
+    stage = load(folder, (3, 4), mtp=True, **settings)
     head = stage.mtp_head
     own = mock.Mock(model=mock.Mock(module=head.modules[0], layers=head.modules[1:]), layers=(0, 1))
     cache = sum(each.nbytes for each in head.cache) - 1024 * profile.mtp.per_token
