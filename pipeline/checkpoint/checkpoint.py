@@ -20,7 +20,7 @@ from ...comm.messages import Identity
 from ..errors import ModelError, summary
 from . import file_names, gguf_names
 from .bucket import BucketSnapshot
-from .context import check_max_model_len, default_context
+from .context import check_max_model_len, check_yarn_place, default_context
 from .file_names import INDEX_SUFFIX, VOCABULARY_FILES, is_safe_path, read_settings, small_files, weights_entry
 from .gguf import MAGIC
 from .gguf_model import GgufModel
@@ -243,6 +243,7 @@ class Checkpoint:
                 f"Cannot serve {self.name}: transformers {transformers.__version__} does not know its architecture, "
                 f"{architecture}. {remedy}"
             )
+        check_yarn_place(self.name, stored)
         try:
             config: PreTrainedConfig = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_code)
         except Exception as error:

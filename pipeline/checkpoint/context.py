@@ -59,6 +59,22 @@ def check_max_model_len(model: str, config: PreTrainedConfig, asked: int) -> Non
     raise ModelError(f"Cannot serve {model} with --max-model-len {asked}: {problem}. {remedy}")
 
 
+def check_yarn_place(model: str, stored: dict[str, Any]) -> None:
+    """Model cards say to add YaRN to config.json. At the top of a wrapper's, transformers fails and names no cause."""
+    text = stored.get("text_config")
+    if isinstance(text, dict) and _states_yarn(stored) and not _states_yarn(text):
+        raise ModelError(
+            f"Cannot serve {model}: the YaRN settings at the top of its config.json do not reach its text model. "
+            "Move them into text_config, and into the rope_parameters there if it has them."
+        )
+
+
+def _states_yarn(stored: dict[str, Any]) -> bool:
+    ropes = [rope for name in ("rope_scaling", "rope_parameters") if isinstance(rope := stored.get(name), dict)]
+    ropes += [inner for rope in ropes for inner in rope.values() if isinstance(inner, dict)]
+    return any("yarn" in (rope.get("rope_type"), rope.get("type")) for rope in ropes)
+
+
 def check_rope_base(model: str, config: PreTrainedConfig, stored: dict[str, Any]) -> None:
     """Model cards tell users to add `rope_scaling`. transformers then drops `rope_parameters`, and the base in it."""
     text = stored.get("text_config") or stored

@@ -92,3 +92,14 @@ def test_a_config_that_states_no_context_takes_any(tmp_path):
     save_tiny_model(tmp_path, "mamba2")
     assert read_metadata(Checkpoint(str(tmp_path))).context_limit == 2048
     assert read_metadata(Checkpoint(str(tmp_path), max_model_len=100_000)).context_limit == 100_000
+
+
+@pytest.mark.parametrize("architecture", ["mistral3", "qwen3_5"])
+def test_yarn_at_the_top_of_a_wrappers_config_is_refused_with_its_right_place(tmp_path, architecture):
+    with edit_json(save_tiny_model(tmp_path, architecture) / "config.json") as config:
+        config["rope_scaling"] = YARN
+    with pytest.raises(ModelError, match="Move them into text_config"):
+        Checkpoint(str(tmp_path))
+    with edit_json(tmp_path / "config.json") as config:
+        config["text_config"]["rope_parameters"] |= config.pop("rope_scaling") | {"factor": 32.0}
+    assert Checkpoint(str(tmp_path)).context_limit == 1024
