@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -245,7 +246,8 @@ class Checkpoint:
             )
         check_yarn_place(self.name, stored)
         try:
-            config: PreTrainedConfig = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_code)
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of a published config's old names
+                config: PreTrainedConfig = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_code)
         except Exception as error:
             raise self._load_error("config.json", "config.json", error) from error
         return config

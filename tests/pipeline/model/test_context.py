@@ -103,3 +103,11 @@ def test_yarn_at_the_top_of_a_wrappers_config_is_refused_with_its_right_place(tm
     with edit_json(tmp_path / "config.json") as config:
         config["text_config"]["rope_parameters"] |= config.pop("rope_scaling") | {"factor": 32.0}
     assert Checkpoint(str(tmp_path)).context_limit == 1024
+
+
+def test_a_config_with_an_old_name_for_its_rotary_settings_opens_quietly(tmp_path, recwarn):
+    with edit_json(save_tiny_model(tmp_path, "kimi_linear") / "config.json") as config:
+        config["rope_scaling"] = None
+    recwarn.clear()
+    Checkpoint(str(tmp_path))
+    assert not recwarn.list
