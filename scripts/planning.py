@@ -74,6 +74,7 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
     except (ModelError, WorkerError) as error:
         raise CommandError(str(error)) from error
     facts = f"{architecture}, {metadata.num_layers} layers, a context of {metadata.context_limit:,} tokens"
+    facts += ", an MTP head" * (profiles[0].mtp is not None)
     note(f"{options.model} ({facts}) is supported.")
     nodes = [Node(f"{device.type}-{number}", profile) for number, profile in enumerate(profiles, 1)]
     return Machines("invented" if sizes else "this machine", {None: nodes}, {})

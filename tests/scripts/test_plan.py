@@ -5,6 +5,7 @@ import pytest
 from tests.pipeline.model.editing import edit_tensors
 from tests.support.command import towline
 from tests.support.models import save_tiny_model
+from tests.support.mtp import HeadOracle
 
 
 @pytest.fixture
@@ -80,6 +81,11 @@ def test_it_says_that_a_model_is_supported_and_with_what_context(plan, tiny_mode
     outcome = plan(tiny_model, "--device", "cpu", "--memory", "1GB", "--max-model-len", 513)
     assert outcome.code == 1
     assert "it was trained for 512 tokens" in outcome.err
+
+
+def test_it_says_that_a_checkpoints_mtp_head_can_be_used(plan, tmp_path):
+    folder = HeadOracle(tmp_path / "model", "glm4_moe", num_hidden_layers=2).folder
+    assert "512 tokens, an MTP head) is supported" in plan(folder, "--device", "cpu", "--memory", "1GB").err
 
 
 def test_it_says_why_a_model_cannot_be_served(plan, tmp_path):
