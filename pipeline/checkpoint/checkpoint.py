@@ -29,6 +29,7 @@ from .hub import HubSnapshot
 from .progress import show_progress
 from .range_cache import RangeCache, check_disk_space
 from .source import ByteRange, StoredTensor
+from .tiktoken_rules import apply_own_rules
 from .weight_file import WeightFile, changed_error
 
 _AUTO_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoTokenizer")
@@ -287,6 +288,8 @@ class Checkpoint:
             )
         except Exception as error:
             raise self._load_error("the tokenizer", "tokenizer_config.json", error) from error
+        if not (self.folder / "tokenizer.json").is_file():
+            apply_own_rules(tokenizer, settings)
         templates = [file for file in file_names.PROCESSOR_TEMPLATE_FILES if file in self.small_files]
         if not tokenizer.chat_template and templates:
             path = self.folder / templates[0]

@@ -156,6 +156,20 @@ def test_a_tokenizer_loads_from_any_file_that_transformers_reads(publish, folder
     assert b"".join(metadata.token_bytes[id_] for id_ in ids).decode().endswith("Tea 🍵")
 
 
+def test_kimis_tiktoken_file_splits_words_by_case_and_around_han(tmp_path):
+    save_tiny_model(tmp_path, "kimi_linear")
+    own_class = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+    replace_tokenizer(tmp_path, tokenizer_class="TikTokenTokenizer", auto_map=own_class)
+    lines = (f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256))
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    text, tokenizer = (
+        "camelCase 中文word it's 1234",
+        Tokenizer.from_str(read_metadata(Checkpoint(str(tmp_path))).tokenizer_json),
+    )
+    words = [text[slice(*offsets)] for _, offsets in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+    assert words == ["camel", "Case", " ", "中文", "word", " it's", " ", "123", "4"]
+
+
 @pytest.mark.parametrize(
     ("file", "content"),
     [
