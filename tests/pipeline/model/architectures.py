@@ -37,7 +37,7 @@ SHARED_KV = WINDOW | {
     "global_head_dim": 32,
 }
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
-# Those with recurrent layers, windows or other caches of their own, which are also run under the scheduler.
+# Wrappers, and those with recurrent layers, windows or other caches, which are also run under the scheduler.
 SPECIAL_CACHES = {
     "deepseek_v3": {},
     "gemma3_text": ARCHITECTURES["gemma3_text"],
@@ -48,8 +48,10 @@ SPECIAL_CACHES = {
     "lfm2": {},
     # Its layers without rotary positions scale their queries by position, from `floor_scale` on.
     "llama4_text": {"attention_chunk_size": 20, "floor_scale": 8, "attn_scale": 1.0, "no_rope_layer_interval": 2},
+    "mistral3": {},
     "nemotron_h": {},
     "qwen3_5": {},
     "qwen3_5_moe": {},
     "qwen3_next": {},
+    "qwen3_vl": {},
 }
