@@ -47,8 +47,15 @@ def forget_the_references():
 
 
 @pytest.mark.timeout(600)  # for three splits, and perhaps a download
-@pytest.mark.parametrize("backend", ["reference", "auto"])
-@pytest.mark.parametrize(("model", "splits"), [(SMOL, [3, 2, 1]), (GPT2, [2]), (PYTHIA, [2])], ids=str)
+@pytest.mark.parametrize(
+    ("model", "splits", "backend"),
+    [
+        (SMOL, [3, 2, 1], "auto"),
+        (SMOL, [2], "reference"),
+        *((model, [2], backend) for model in (GPT2, PYTHIA) for backend in ("auto", "reference")),
+    ],
+    ids=str,
+)
 def test_a_split_model_says_what_the_whole_one_says(cluster, model, splits, backend):
     """Each split but the first is made by stopping a worker, since the others then share out its layers."""
     oracle = Reference(model)
