@@ -111,15 +111,8 @@ def measure(folder: Path, flags: tuple[str, ...], prompts: list[list[int]], opti
 def _stream(rig: Rig, prompt: list[int], most: int, temperature: float) -> tuple[str, int, float]:
     """An answer, the number of its tokens that came after the first chunk, and the seconds that those took."""
     body = {"model": "trained", "prompt": prompt, "max_tokens": most, "temperature": temperature, "seed": sum(prompt)}
-    body |= {"ignore_eos": True, "stream": True}
-    body |= {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
-    with rig.cluster.post("/v1/completions", body, stream=True) as response:
-        assert response.ok, response.text
-        lines = (line[6:] for line in response.iter_lines(chunk_size=None) if line.startswith(b"data: {"))
-        chunks = [(time.perf_counter(), json.loads(line)) for line in lines]
-    text = "".join(choice["text"] for _, chunk in chunks for choice in chunk["choices"])
-    (start, first), (end, last) = chunks[0], chunks[-1]
-    return text, last["usage"]["completion_tokens"] - first["usage"]["completion_tokens"], end - start
+    choices, num_tokens, seconds = rig.stream("/v1/completions", body | {"ignore_eos": True})
+    return "".join(choice["text"] for choice in choices), num_tokens, seconds
 
 
 def _count_drafts(rig: Rig) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Pipelines on this machine that stand for worse ones: with slow links, or with a slow worker."""
 
+import json
 import os
 import signal
 import tempfile
@@ -8,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from tests.support.cluster import Cluster, free_port
 from tests.support.relay import Link, Relay
@@ -24,6 +26,17 @@ class Rig:
     def use(self, link: Link) -> None:
         for relay in self.relays:
             relay.link = link
+
+    def stream(self, path: str, body: dict[str, Any]) -> tuple[list[dict[str, Any]], int, float]:
+        """The chunks' choices, the number of tokens that came after the first chunk, and the seconds those took."""
+        body = body | {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+        with self.cluster.post(path, body, stream=True) as response:
+            assert response.ok, response.text
+            lines = (line[6:] for line in response.iter_lines(chunk_size=None) if line.startswith(b"data: {"))
+            chunks = [(time.perf_counter(), json.loads(line)) for line in lines]
+        (start, first), (end, last) = chunks[0], chunks[-1]
+        num_tokens = last["usage"]["completion_tokens"] - first["usage"]["completion_tokens"]
+        return [choice for _, chunk in chunks for choice in chunk["choices"]], num_tokens, end - start
 
 
 @contextmanager

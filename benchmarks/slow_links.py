@@ -130,15 +130,8 @@ def _batch_rate(rig: Rig, requests: list[Request], **settings: object) -> float:
 def _stream(rig: Rig, prompt: str, most: int) -> tuple[str, int, float]:
     """A greedy answer, the number of its tokens that came after the first chunk, and the seconds that those took."""
     body = {"model": rig.model, "messages": [{"role": "user", "content": prompt}], "max_tokens": most}
-    body |= {"temperature": 0, "stream": True}
-    body |= {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
-    with rig.cluster.post("/v1/chat/completions", body, stream=True) as response:
-        assert response.ok, response.text
-        lines = (line[6:] for line in response.iter_lines(chunk_size=None) if line.startswith(b"data: {"))
-        chunks = [(time.perf_counter(), json.loads(line)) for line in lines]
-    text = "".join(choice["delta"].get("content") or "" for _, chunk in chunks for choice in chunk["choices"])
-    (start, first), (end, last) = chunks[0], chunks[-1]
-    return text, last["usage"]["completion_tokens"] - first["usage"]["completion_tokens"], end - start
+    choices, num_tokens, seconds = rig.stream("/v1/chat/completions", body | {"temperature": 0})
+    return "".join(choice["delta"].get("content") or "" for choice in choices), num_tokens, seconds
 
 
 def _mixed_rate(rig: Unequal, seed: int) -> float:

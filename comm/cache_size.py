@@ -59,6 +59,11 @@ class CacheCost(Struct, frozen=True):
         columns = zip(*((cost.per_token, cost.per_window_token, cost.per_state) for cost in costs), strict=True)
         return cls(*map(sum, columns))
 
+    @property
+    def per_kept_token(self) -> int:
+        """Where windows keep every token, as full attention does."""
+        return self.per_token + self.per_window_token
+
     def scaled(self, factor: float) -> "CacheCost":
         return CacheCost(
             int(self.per_token * factor), int(self.per_window_token * factor), int(self.per_state * factor)

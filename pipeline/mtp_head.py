@@ -151,5 +151,4 @@ class _BlockStub(nn.Module):
 
 def _bytes_per_token(specs: Sequence[CacheSpec]) -> int:
     """A head with a window keeps every token too, since it uses the blocks of full attention."""
-    cost = cost_of(specs)
-    return cost.per_token + cost.per_window_token
+    return cost_of(specs).per_kept_token

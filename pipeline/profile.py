@@ -14,7 +14,6 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
-from ..comm.cache_size import CacheShape
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import Layers, Profile
 from .backends.base import Backend, dtype_name
@@ -66,8 +65,14 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
         )
     spans = _typical_step(model.context_limit, platform.num_profile_decodes)
     num_tokens = (spans[-1].block_table[-1] + 1) * BLOCK_SIZE
-    options = dataclasses.replace(options, cache_tokens=num_tokens, batch_size=PROFILE_ROWS, chunk_size=0)
-    options = dataclasses.replace(options, cache_shape=CacheShape(tokens_per_state=num_tokens // len(spans)))
+    options = dataclasses.replace(
+        options,
+        cache_tokens=num_tokens,
+        batch_size=PROFILE_ROWS,
+        chunk_size=0,
+        slides_windows=False,
+        tokens_per_state=num_tokens // len(spans),
+    )
     with (
         as_too_large(f"One layer of {model.name} does not fit on {platform.device}", remedy, reword=True),
         as_unsupported(model.name, model.architecture + f", with --tensor-parallel {shards}" * (shards > 1)),
@@ -85,11 +90,9 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
             memory = memory if platform.uses_host_memory else min(memory, stage.min_free_memory)
     profile, seconds = estimator.profile(memory), speed.seconds / (layers[1] - layers[0])
     # A few models attend twice in a layer, which only a run shows.
-    cost = cost_of(spec for index in range(*layers) for spec in estimator.cache_specs[index])
+    expected = cost_of(spec for index in range(*layers) for spec in estimator.cache_specs[index]).per_kept_token
     actual = sum(cache.nbytes // len(cache.keys) for cache in kv_caches(local.cache))
-    factor = (
-        actual / (cost.per_token + cost.per_window_token) if actual and cost.per_token + cost.per_window_token else 1
-    )
+    factor = actual / expected if actual and expected else 1
     kernels = f"{backend.name}, {dtype_name(backend.precision)}, {backend.quantization or 'unquantised'}"
     return replace(
         profile,

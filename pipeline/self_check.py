@@ -4,7 +4,7 @@ Each layer is checked by itself, on the same inputs both ways. Over a whole stag
 could tell a noisy model from a broken one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -15,10 +15,10 @@ from ..comm.frames import Span
 from ..comm.messages import Layers
 from .backends.base import Platform
 from .backends.reference.backend import ReferenceRunner, paged_attend
-from .backends.verify import noise, precision_of, row_errors, trial_cache
+from .backends.verify import noise, precision_of, row_errors, state_errors, trial_cache
 from .errors import ModelError, UnsupportedError, as_unsupported
 from .model.hf_mixers import MixerCall
-from .model.kv_cache import Batch, CacheSpec, KVSpec, LayerCache, state_caches
+from .model.kv_cache import Batch, CacheSpec, KVSpec, state_caches
 from .model.meta_model import MetaModel
 
 _LENGTH = 12
@@ -83,15 +83,11 @@ def check_layer(model: MetaModel, index: int, specs: list[CacheSpec], platform: 
             raise UnsupportedError(f"a layer's output changes by {error:.1%} when sequences are packed and chunked")
         if any(state_caches(cache)):
             runner.forward(inputs[0], whole, unchunked := trial_cache(specs, 1, platform))
-            _check_states(cache, unchunked, limit)
-
-
-def _check_states(chunked: Sequence[LayerCache], whole: Sequence[LayerCache], limit: float) -> None:
-    """Over so few rows, a lost state can be a small part of the output."""
-    for ours, theirs in zip(state_caches(chunked), state_caches(whole), strict=True):
-        for name, expected in theirs.tensors.items():
-            if not (error := float(row_errors(ours.tensors[name][:1], expected))) <= limit:
-                raise UnsupportedError(f"a layer's state changes by {error:.1%} when sequences are packed and chunked")
+            for error in map(float, state_errors(cache, unchunked)):
+                if not error <= limit:
+                    raise UnsupportedError(
+                        f"a layer's state changes by {error:.1%} when sequences are packed and chunked"
+                    )
 
 
 def check_embedding_and_head(model: MetaModel, layers: Layers) -> None:

@@ -42,7 +42,8 @@ class StageOptions:
     chunk_size: int = 2048
     num_stages_on_device: int = 1  # this one included
     max_cache_tokens: int | None = None  # an upper bound on the default cache
-    cache_shape: CacheShape | None = None  # in place of the model's own
+    slides_windows: bool = True  # if not, layers with a window keep every token
+    tokens_per_state: int | None = None  # in place of the model's own
     mtp: bool = False  # whether the last stage takes the checkpoint's MTP head
 
     def create_backend(self, checkpoint: Checkpoint, num_shards: int = 1) -> Backend:
@@ -109,7 +110,10 @@ class LocalStage:
         self.layers = layers
         self.platform = backend.platform
         self.input_width, self._output_width = map(model.layout.input_width, layers)
-        self.cache_shape = options.cache_shape or model.trace.cache_shape
+        self.cache_shape = CacheShape(
+            window=model.trace.cache_shape.window if options.slides_windows else 0,
+            tokens_per_state=options.tokens_per_state or model.trace.cache_shape.tokens_per_state,
+        )
         self._backend = backend
         self._batch_size = options.batch_size
         self._offloader: Offloader | None = None

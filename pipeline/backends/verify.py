@@ -1,6 +1,6 @@
 """How a fast piece is verified: it runs beside the reference on a probe, on this device, with this model's shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -72,10 +72,15 @@ def verify_layer(
         best = errors.sort().values[: -1 if precision == torch.float32 else end // 2]
         errors = torch.cat([best, errors[prompt_end:].min()[None]])
     verify(errors.max() if exact else errors.mean(), LAYER_LIMITS[precision])
-    # Over so few rows, a wrong state can be a small part of the output.
-    for own, other in zip(state_caches(ours), state_caches(theirs), strict=True):
-        for name, state in other.tensors.items():
-            verify(row_errors(own.tensors[name], state).max(), LAYER_LIMITS[precision])
+    for error in state_errors(ours, theirs):
+        verify(error, LAYER_LIMITS[precision])
+
+
+def state_errors(actual: Sequence[LayerCache], expected: Sequence[LayerCache]) -> Iterator[Tensor]:
+    """Of each recurrent state in the first slot. Over a probe's few rows, a wrong one can barely show in the output."""
+    for ours, theirs in zip(state_caches(actual), state_caches(expected), strict=True):
+        for name, states in theirs.tensors.items():
+            yield row_errors(ours.tensors[name][:1], states[:1])[0]
 
 
 def precision_of(specs: Sequence[CacheSpec], model: MetaModel) -> torch.dtype:

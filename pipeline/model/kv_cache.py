@@ -132,6 +132,11 @@ def kv_caches(cache: Iterable[LayerCache]) -> Iterator[KVCache]:
     return (each for each in cache if isinstance(each, KVCache))
 
 
+def kv_kinds(cache: Iterable[LayerCache]) -> dict[bool, KVCache]:
+    """One cache for each kind of block table that the layers need, by `is_windowed`."""
+    return {each.is_windowed: each for each in kv_caches(cache)}
+
+
 def state_caches(cache: Iterable[LayerCache]) -> Iterator[StateCache]:
     return (each for each in cache if isinstance(each, StateCache))
 

@@ -132,8 +132,8 @@ class Sequence:
                 if self._checkpoints:
                     self._checkpoints.accept(end, self._snapshots(end - 1, end))
             return True
-        had_drafts, self.drafts, self.awaits_sample = bool(self.drafts), [], False
-        if had_drafts and self._checkpoints:
+        self.drafts, self.awaits_sample = [], False
+        if self._checkpoints:
             self._checkpoints.reject_drafts()
         if (num_needed := num_blocks_for(len(self.tokens))) < len(self.block_table):
             self.cache.blocks.release(self.block_table[num_needed:])

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import zip_longest
 
 import torch
@@ -14,17 +15,15 @@ from ..backends.ops import indices
 from ..backends.registry import create_platform
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import ModelError
-from ..model.meta_model import build_meta_model
 from ..model.metadata import load_metadata
 from ..model.sources import stored_quantization
 from ..sampling.sampler import SampleRequest, sample_with_confidence
 from ..scheduler.block_pool import BlockPool, num_blocks_for
-from ..scheduler.microbatch import LatencyModel
 from ..stage import Progress, Stage, StageOptions, load_stage
+from .trials import Trials, initial_latency, time_trials
 
 _CACHE_TOKENS = 16384  # drafts pay only for a few sequences at once; any that do not fit go without
 _BATCH_SIZE = 32
-_NUM_TRIALS = 3
 _MAX_CHECKPOINTS = 4  # of one sequence's recurrent state
 
 
@@ -38,8 +37,7 @@ class _Context:
 class DraftModel:
     """Its KV cache serves one epoch, so make a new one for each."""
 
-    def __init__(self, stage: Stage, served: ModelMetadata, own: ModelMetadata, trials: dict[int, float]) -> None:
-        """`trials` are the seconds of a pass on an idle machine, by its number of rows."""
+    def __init__(self, stage: Stage, served: ModelMetadata, own: ModelMetadata, trials: Trials) -> None:
         self._stage = stage
         self._chunk = stage.platform.draft_chunk_size
         self._served, self._own = served, own
@@ -48,7 +46,7 @@ class DraftModel:
         self._states = BlockPool(num_states) if num_states else None
         self._contexts: dict[int, _Context] = {}
         self._trials = trials
-        self._reset_latency()
+        self._latency = initial_latency(trials)
 
     @property
     def latency(self) -> StepLatency:
@@ -93,14 +91,8 @@ class DraftModel:
                 context.num_computed = context.checkpoints[-1].position if context.checkpoints else 0
             if length == 0:
                 self._pool.release(self._contexts.pop(sequence).block_table)
-            if not self._contexts:
-                self._reset_latency()
-
-    def _reset_latency(self) -> None:
-        """Whenever it is idle. Otherwise a model that once seemed too slow to use would never be timed again."""
-        self._latency = LatencyModel()
-        for num_rows, seconds in [*self._trials.items()] * _NUM_TRIALS:
-            self._latency.add(num_rows, seconds)
+            if not self._contexts:  # or a model that once seemed too slow to use would never be timed again
+                self._latency = initial_latency(self._trials)
 
     def _advance(self, sequence: int, num_tokens: int, length: int, num_known: int) -> Span:
         """Allocates blocks for all `length` tokens, so that a prefill that has begun can always be finished."""
@@ -139,7 +131,7 @@ class DraftModelFactory:
     stage: Stage
     metadata: ModelMetadata
     own: ModelMetadata
-    trials: dict[int, float]
+    trials: Trials
 
     def __call__(self) -> DraftModel:
         return DraftModel(self.stage, self.metadata, self.own, self.trials)
@@ -167,16 +159,12 @@ def load_draft_model(
     chunk_size = create_platform(options.device).draft_chunk_size
     options = draft_options(checkpoint, options)
     sized = replace(options, cache_tokens=_CACHE_TOKENS, batch_size=_BATCH_SIZE, chunk_size=chunk_size, mtp=False)
-    # Its windows keep every token, since it has no scheduler to slide them.
-    sized = replace(sized, cache_shape=structs.replace(build_meta_model(checkpoint).trace.cache_shape, window=0))
+    sized = replace(sized, slides_windows=False)  # it has no scheduler to slide them
     stage = load_stage(checkpoint, (0, own.num_layers), sized, progress)
-    sizes = 1, min(chunk_size, own.context_limit)
-    trials = {size: min(_time_pass(stage, size) for _ in range(_NUM_TRIALS)) for size in sizes}
+    trials = time_trials(partial(_trial_pass, stage), (1, min(chunk_size, own.context_limit)))
     return DraftModelFactory(stage, metadata, own, trials)
 
 
-def _time_pass(stage: Stage, size: int) -> float:
-    started = time.perf_counter()
+def _trial_pass(stage: Stage, size: int) -> None:
     hidden = stage.forward([Span(0, 0, size, list(range(num_blocks_for(size))))], torch.zeros(size, dtype=torch.long))
     stage.logits(hidden[-1:]).cpu()
-    return time.perf_counter() - started

@@ -22,12 +22,11 @@ from ..sampling.output_processor import OutputProcessor
 from ..sampling.sampler import SampleRequest, sample_with_confidence
 from ..scheduler.block_pool import num_blocks_for
 from ..scheduler.cache_manager import Limits
-from ..scheduler.microbatch import LatencyModel
+from .trials import initial_latency, time_trials
 
 _UNFILLED = -1
 _MIN_CONFIDENCE = 0.05  # in a whole chain, below which another pass would be wasted
 _TRIAL_ROWS = (1, 4)
-_NUM_TRIALS = 3
 _STALE_STEPS = 256  # without a pass. A head that once seemed too slow to use would otherwise never be timed again
 
 
@@ -56,7 +55,7 @@ class MtpProposer:
         self._head, self._processor, self._limits, self._context_limit = head, processor, limits, context_limit
         # For each slot, the next token with which its row was computed. Sequences that share a block may differ in it.
         self._next_ids = np.full((limits.num_blocks + NUM_SPARE_BLOCKS) * BLOCK_SIZE, _UNFILLED, dtype=np.int32)
-        self._trials = {size: min(self._time_trial(size) for _ in range(_NUM_TRIALS)) for size in _TRIAL_ROWS}
+        self._trials = time_trials(head.trial, _TRIAL_ROWS)
         self._reset_latency()
 
     def add_chains(self, step: Step, output: StepOutput) -> StepOutput:
@@ -143,15 +142,8 @@ class MtpProposer:
         self._next_ids[[slot for span in spans for slot in slots_of(span)]] = _UNFILLED
         return self._head.forward(spans, torch.tensor([chain.tokens[-1] for chain in chains]), hidden)
 
-    def _time_trial(self, num_rows: int) -> float:
-        started = time.perf_counter()
-        self._head.trial(num_rows)
-        return time.perf_counter() - started
-
     def _reset_latency(self) -> None:
-        self._latency, self._num_idle_steps = LatencyModel(), 0
-        for num_rows, seconds in [*self._trials.items()] * _NUM_TRIALS:
-            self._latency.add(num_rows, seconds)
+        self._latency, self._num_idle_steps = initial_latency(self._trials), 0
 
 
 def _runs(positions: NDArray[np.intp]) -> list[tuple[int, int]]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...model.kv_cache import Batch, KVCache, LayerCache, StateCache, kv_caches, state_caches
+from ...model.kv_cache import Batch, KVCache, LayerCache, StateCache, kv_caches, kv_kinds, state_caches
 from .attention import ROW_WORDS, AttentionMetadata, Heads, attention_calls, passes
 from .jit.compiler import Call, Program
 from .jit.target import Target
@@ -48,7 +48,7 @@ class CompiledLayers:
         self._cache = [replace(each) for each in kv_caches(cache)]
         self._states = [replace(each) for each in state_caches(cache)]
         self._num_slots = min((len(slots) for each in self._states for slots in each.tensors.values()), default=0)
-        self._kinds = {each.is_windowed: each for each in self._cache}
+        self._kinds = kv_kinds(self._cache)
         self._calls_host = any(isinstance(step, HostCall) for graph in graphs for step in graph.steps)
         self._widths = widths
         self._bind(_PASS_ROWS)

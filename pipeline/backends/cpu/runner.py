@@ -1,7 +1,6 @@
 """The CPU backend's runners: one for compiled layers, and one for layers that run their own Python."""
 
 from collections.abc import Sequence
-from functools import cache as memoize
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ...model.hf_attention import AttentionInputs
-from ...model.kv_cache import Batch, KVCache, LayerCache, kv_caches
+from ...model.kv_cache import Batch, KVCache, LayerCache, kv_caches, kv_kinds
 from ...model.meta_model import MetaModel
 from ...model.outer_model import LayerCall
 from ...slow_paths import NoFastPath
@@ -96,11 +95,12 @@ class EagerRunner:
         self._programs: WeakKeyDictionary[KVCache, dict[int, Program]] = WeakKeyDictionary()  # by call
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
-        caches, metadata = enumerate(kv_caches(cache)), memoize(AttentionMetadata)
+        caches, kinds = enumerate(kv_caches(cache)), kv_kinds(cache)
+        metadata = {kind: AttentionMetadata(batch.as_seen_by(own), own.num_blocks) for kind, own in kinds.items()}
 
         def attend(inputs: AttentionInputs) -> Tensor:
             number, own = next(caches)
-            return self._attend(inputs, number, own, metadata(batch.as_seen_by(own), own.num_blocks))
+            return self._attend(inputs, number, own, metadata[own.is_windowed])
 
         return self._layers.forward_with(inputs, batch.positions, attend, Mixing(batch, cache))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ....comm.frames import BLOCK_SIZE, Span
 from ...model.hf_attention import AttentionInputs
 from ...model.hf_mixers import Mix, MixerCall
-from ...model.kv_cache import Batch, KVCache, LayerCache, kv_caches
+from ...model.kv_cache import Batch, LayerCache, kv_caches, kv_kinds
 from ...scheduler.block_pool import num_blocks_for
 from ..ops import to_device
 from ..reference.backend import ReferenceRunner
@@ -31,7 +31,7 @@ class TritonRunner:
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
         metadata = {}
-        for kind, own in _kinds(cache).items():
+        for kind, own in kv_kinds(cache).items():
             host = build_metadata(batch.as_seen_by(own).spans)
             metadata[kind] = host.on_device(to_device(host.words, batch.device))
         if not metadata:
@@ -48,11 +48,6 @@ class TritonRunner:
             return paged_attention(call, own := next(caches), metadata[own.is_windowed])
 
         return self._layers.forward_with(inputs, next(iter(metadata.values())).positions, attend, mix)
-
-
-def _kinds(cache: Sequence[LayerCache]) -> dict[bool, KVCache]:
-    """One cache for each kind of block table that the layers need."""
-    return {each.is_windowed: each for each in kv_caches(cache)}
 
 
 def graph_sizes(batch_size: int) -> list[int]:
@@ -80,7 +75,7 @@ class GraphRunner:
         self._eager = eager
         self._cache = cache
         self._context_limit = context_limit
-        self._kinds = _kinds(cache)
+        self._kinds = kv_kinds(cache)
         self._inputs = inputs.new_zeros(self._sizes[-1], *inputs.shape[1:])
         # A table has an entry for every position, even one that has left the window.
         longest = min(context_limit, len(self._kinds[False].keys)) if False in self._kinds else context_limit

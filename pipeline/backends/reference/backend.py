@@ -1,14 +1,13 @@
 """The reference backend: the model's own `transformers` layers, with paged attention in plain PyTorch."""
 
 from collections.abc import Sequence
-from functools import cache as memoize
 
 import torch
 from torch import Tensor, nn
 
 from ...model.hf_attention import Attend, AttentionInputs
 from ...model.hf_mixers import Mix, MixerCall, MixerState
-from ...model.kv_cache import Batch, CacheSpec, LayerCache, kv_caches
+from ...model.kv_cache import Batch, CacheSpec, LayerCache, kv_caches, kv_kinds
 from ...model.meta_model import MetaModel
 from ..base import Backend, BuiltRunner, LayerSpecs
 from .attention import AttentionMetadata, paged_attention
@@ -68,5 +67,6 @@ class ReferenceRunner:
 
 def paged_attend(batch: Batch, cache: Sequence[LayerCache]) -> Attend:
     """For one step of some layers, whose calls take the keys and values among `cache` in order."""
-    caches, metadata = kv_caches(cache), memoize(AttentionMetadata)
-    return lambda inputs: paged_attention(inputs, own := next(caches), metadata(batch.as_seen_by(own)))
+    caches = kv_caches(cache)
+    metadata = {kind: AttentionMetadata(batch.as_seen_by(own)) for kind, own in kv_kinds(cache).items()}
+    return lambda inputs: paged_attention(inputs, own := next(caches), metadata[own.is_windowed])
