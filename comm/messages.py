@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from .cache_size import CacheCost, CacheShape
 
 # Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
-PROTOCOL = 8
+PROTOCOL = 9
 MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large cluster
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
@@ -38,6 +38,16 @@ class Identity(Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None  # None for the model's own context
 
 
+class SamplingDefaults(Struct, frozen=True, omit_defaults=True):
+    """What a model's `generation_config.json` recommends. It is stored."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
 class ModelMetadata(Struct, frozen=True, kw_only=True, dict=True):
     """All that the coordinator knows of a model. It is stored, so a new field needs a default."""
 
@@ -54,6 +64,10 @@ class ModelMetadata(Struct, frozen=True, kw_only=True, dict=True):
     revision: str | None = None  # the Hub's commit, to which later workers are held
     identity: Identity | None = None
     clean_up_spaces: bool = False  # transformers' `decode` removes spaces before punctuation
+    tool_template: str | None = None  # the template named "tool_use", which takes the other's place if there are tools
+    tool_parser: str | None = None  # a dialect that the operator named
+    recommended: SamplingDefaults = SamplingDefaults()
+    uses_recommended: bool = False  # where a request leaves a setting out
 
     def generated_bytes(self, token: int) -> bytes:
         return b"" if token in self._special else self.token_bytes[token]
@@ -302,6 +316,8 @@ class Ending(Struct, frozen=True):
     reason: FinishReason
     generated: int  # tokens sampled, for `usage`
     trim: int = 0  # bytes at the end of the last token that belong to a stop
+    cached: int = 0  # of its prompt's tokens, those that the prefix cache had
+    stop: str | int | None = None  # the `stop` string, or the id other than an EOS, that ended it
 
 
 class Delta(Struct, frozen=True, array_like=True):

@@ -42,6 +42,9 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     chat: bool
     echo: bool
     logprobs: bool
+    prompt_logprobs: int | None = None  # alternatives beside each prompt token, in vLLM's form
+    return_token_ids: bool = False
+    skip_special_tokens: bool = True
 
     @property
     def num_sequences(self) -> int:
