@@ -2,15 +2,24 @@
 
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from itertools import accumulate
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from ...comm.messages import MAX_ALTERNATIVES
@@ -19,6 +28,7 @@ from ..errors import ApiError, bad_request
 T = TypeVar("T")
 
 MAX_CHOICES = 128
+MAX_TOOLS = 1024
 MAX_LISTED_IDS = 4096  # in `logit_bias` or `stop_token_ids`, which travel with every sequence
 _QUOTED_CHARACTERS = 100  # of a key, in an error
 Items = Annotated[list[T], Field(fail_fast=True)]  # a plain list would build an error for each wrong item
@@ -43,8 +53,9 @@ _DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 _NOT_CHARACTERS = bytes([*range(0x80, 0xC0), *b"\\"])  # UTF-8's continuation bytes, and the start of an escape
 
 _LONG = ("prompt", "messages", "tokens", "stop", "stop_token_ids", "logit_bias", "response_format", "metadata", "body")
+_LONG_IN_CHAT = ("tools", "chat_template_kwargs")
 # Decoding as this skips every value and every other key, so it builds nothing.
-_LongFields = msgspec.defstruct("_LongFields", [(name, msgspec.Raw, msgspec.Raw()) for name in _LONG])
+_LongFields = msgspec.defstruct("_LongFields", [(name, msgspec.Raw, msgspec.Raw()) for name in _LONG + _LONG_IN_CHAT])
 
 
 def _one_of(forms: str) -> WrapValidator:
@@ -121,14 +132,13 @@ class ResponseFormat(Body):
 
 class JobBody(Body):
     harmless = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"}
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
     neutral: ClassVar = {
         "suffix": [""],
         "tools": [[]],
         "functions": [[]],
-        "tool_choice": ["none", "auto"],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],
         "num_beams": [1],
@@ -156,6 +166,9 @@ class JobBody(Body):
     stop_token_ids: Annotated[Items[int], at_most(MAX_LISTED_IDS, "tokens")] = []
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
+    prompt_logprobs: Alternatives | None = None
+    return_token_ids: bool = False
+    skip_special_tokens: bool = True
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -167,6 +180,9 @@ class JobBody(Body):
 
 
 class CompletionBody(JobBody):
+    harmless = JobBody.harmless | {"parallel_tool_calls"}
+    neutral: ClassVar = JobBody.neutral | {"tool_choice": ["none", "auto"]}
+
     prompt: Annotated[
         str | Items[str] | Items[int] | Items[Items[int]],
         _one_of("a string, a list of strings, a list of token ids, or a list of such lists"),
@@ -191,24 +207,111 @@ class TextPart(Body):
     text: str
 
 
+class CalledFunction(Body):
+    harmless = frozenset({"parsed_arguments"})
+    name: str
+    arguments: Annotated[str | dict[str, Any], _one_of("a JSON object, or a string that holds one")] = ""
+
+
+class ToolCall(Body):
+    harmless = frozenset({"index", "extra_content", "provider_specific_fields", "cache_control"})
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(Body):
-    harmless = frozenset({"annotations", "parsed"})  # clients send our replies back as they hold them
-    neutral: ClassVar = {"tool_calls": [[]]}
-    role: Literal["system", "developer", "user", "assistant"]
+    # Clients send our replies back as they hold them.
+    harmless = frozenset({"annotations", "parsed", "provider_specific_fields", "cache_control"})
+    neutral: ClassVar = {key: [[]] for key in ("tool_calls", "images", "thinking_blocks", "reasoning_details")}
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         str | Items[TextPart], _one_of("a string or a list of text parts; images, audio and files are not supported")
     ] = ""
     name: str | None = None
+    reasoning_content: str = ""
+    reasoning: str = ""  # other servers' names for it
+    thinking: str = ""
+    tool_calls: Items[ToolCall] = []
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.role != "assistant" and (self.tool_calls or self.thought):
+            raise ValueError(f"has {'`tool_calls`' if self.tool_calls else 'reasoning'}, so its role must be assistant")
+        return self
 
     @property
     def text(self) -> str:
         return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+
+    @property
+    def thought(self) -> str:
+        return self.reasoning_content or self.reasoning or self.thinking
+
+
+class Function(Body):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Body):
+    harmless = frozenset({"cache_control"})
+    type: Literal["function"]
+    function: Function
+    _definition: dict[str, Any] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_order(cls, data: Any, handler: Callable[[Any], Self]) -> Self:
+        tool = handler(data)
+        if isinstance(data, dict):
+            given = data["function"] if isinstance(data["function"], dict) else dict(tool.function)
+            parts = {"type": tool.type, "function": {key: value for key, value in given.items() if value is not None}}
+            tool._definition = {key: parts[key] for key in data if key in parts}
+        return tool
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """With its keys in the user's order, which a template shows."""
+        return self._definition
+
+
+class FunctionName(Body):
+    name: Name
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedTool]
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class ChatBody(JobBody):
     messages: Annotated[Items[Message], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
+    tools: Annotated[Items[Tool], at_most(MAX_TOOLS, "tools")] = []
+    tool_choice: Annotated[
+        Literal["auto", "none", "required"] | NamedTool | AllowedToolsChoice,
+        _one_of('"auto", "none", "required", {"type": "function", "function": {"name": ...}}, or `allowed_tools`'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # unless the final message is continued
 
     def preview(self) -> str:
         return self.messages[-1].text

@@ -111,6 +111,9 @@ def make_spec(body: CompletionBody | ChatBody, model: RegisteredModel) -> JobSpe
         chat=isinstance(body, ChatBody),
         echo=echo,
         logprobs=logprobs,
+        prompt_logprobs=body.prompt_logprobs,
+        return_token_ids=body.return_token_ids,
+        skip_special_tokens=body.skip_special_tokens,
     )
     _check_context(spec, model)
     return _sized(spec)
@@ -204,7 +207,7 @@ def _sampling(body: JobBody, model: RegisteredModel, alternatives: int, score_pr
         stop=stops,
         stop_ids=sorted({*body.stop_token_ids, *([] if body.ignore_eos else model.metadata.eos_ids)}),
         json_schema=checked_schema(body.response_format),
-        logprobs=min(alternatives, model.metadata.vocab_size),
-        score_prompt=score_prompt,
+        logprobs=min(max(alternatives, body.prompt_logprobs or 0), model.metadata.vocab_size),
+        score_prompt=score_prompt or body.prompt_logprobs is not None,
         stream=body.stream,
     )
