@@ -37,6 +37,7 @@ class NewSequence(Struct, frozen=True):
     job: str
     sampling: SamplingParams
     state: SequenceState
+    num_cached: int = 0  # of its prompt's tokens, those that the prefix cache had
 
 
 class StepLatency(Struct, frozen=True, array_like=True, gc=False):

@@ -21,7 +21,7 @@ class _State(NamedTuple):
     """A prefix of some stop string. A text is in the state of the longest one that it ends with."""
 
     length: int
-    matched: int  # the length of the longest whole stop that it ends with, or 0
+    matched: bytes  # the longest whole stop that it ends with, if any
     suffix: int  # the state of its longest proper suffix
     fallback: int  # the first state along `suffix` that has a transition which this one lacks
     transitions: dict[int, int | list[bytes]]  # by next byte: its state, or the stops to build that from
@@ -34,7 +34,7 @@ class StopAutomaton:
     """
 
     def __init__(self, stops: list[str]) -> None:
-        self.states = [_State(0, 0, _START, _START, _by_byte([stop.encode() for stop in stops], 0))]
+        self.states = [_State(0, b"", _START, _START, _by_byte([stop.encode() for stop in stops], 0))]
 
     def next_state(self, state: int, byte: int) -> int:
         while byte not in (current := self.states[state]).transitions:
@@ -48,7 +48,7 @@ class StopAutomaton:
 
     def _add_state(self, stops: list[bytes], length: int, suffix: int) -> int:
         shorter, transitions = self.states[suffix], _by_byte(stops, length)
-        matched = length if length in map(len, stops) else shorter.matched
+        matched = next((stop for stop in stops if len(stop) == length), shorter.matched)
         fallback = shorter.fallback if shorter.transitions.keys() <= transitions.keys() else suffix
         self.states.append(_State(length, matched, suffix, fallback, transitions))
         return len(self.states) - 1
@@ -69,6 +69,7 @@ class _Search:
         self._automaton, self._state = automaton, _START
         self.end = 0
         self.found: int | None = None  # the start of the earliest stop that ends in the newest token
+        self.stop = b""  # that stop
         self.settled = 0  # no stop can start before this any more
 
     def read(self, text: bytes) -> None:
@@ -76,8 +77,8 @@ class _Search:
         if states[_START].transitions:
             for end, byte in enumerate(text, self.end + 1):
                 self._state = self._automaton.next_state(self._state, byte)
-                if (matched := states[self._state].matched) and (self.found is None or end - matched < self.found):
-                    self.found = end - matched
+                if (stop := states[self._state].matched) and (self.found is None or end - len(stop) < self.found):
+                    self.found, self.stop = end - len(stop), stop
         self.end += len(text)
         self.settled = self.end - states[self._state].length
 
@@ -86,6 +87,12 @@ class _Held(NamedTuple):
     token: Token
     shown: range  # its bytes in each of the two texts
     spelled: range
+
+
+class _Cut(NamedTuple):
+    tokens: list[Token]  # that start before the stop
+    trim: int  # bytes to take off the last
+    stop: str
 
 
 class _StopChecker:
@@ -110,19 +117,21 @@ class _StopChecker:
         self._spelled.read(spelled)
         self._held.append(_Held(token, range(shown_at, self._shown.end), range(spelled_at, self._spelled.end)))
 
-    def cut(self) -> tuple[list[Token], int] | None:
-        """If the newest token completes a stop: the tokens that start before it, and the bytes to trim off the last."""
+    def cut(self) -> _Cut | None:
+        """None unless the newest token completes a stop."""
         shown, spelled = self._shown.found, self._spelled.found
         if spelled is not None and spelled > self._last_special:
             spelled = None
         if shown is None and spelled is None:
             return None
         for count, held in enumerate(self._held):
-            texts = ((held.shown, shown), (held.spelled, spelled))
-            if before := [found - extent.start for extent, found in texts if found is not None and found in extent]:
+            texts = ((held.shown, shown, self._shown.stop), (held.spelled, spelled, self._spelled.stop))
+            if starts := [(at - extent.start, stop) for extent, at, stop in texts if at is not None and at in extent]:
                 tokens = [earlier.token for earlier in islice(self._held, count)]
-                kept = min(before)
-                return ([*tokens, held.token], max(0, len(held.shown) - kept)) if kept else (tokens, 0)
+                kept, stop = min(starts)
+                if not kept:
+                    return _Cut(tokens, 0, stop.decode())
+                return _Cut([*tokens, held.token], max(0, len(held.shown) - kept), stop.decode())
         raise AssertionError("a stop starts in a token that was released")
 
     def release(self) -> list[Token]:
@@ -147,6 +156,7 @@ class SequenceOutput:
         self.ending: Ending | None = None
         self._index, self._choice = new.state.index, new.state.choice
         self._prompt_length, self._max_tokens = len(new.state.prompt), new.state.max_tokens
+        self._num_cached = new.num_cached
         self._metadata = metadata
         self._stops = _StopChecker(stops or StopAutomaton(self.sampling.stop))
         self._num_delivered = new.state.delivered
@@ -205,8 +215,10 @@ class SequenceOutput:
         if token.id in self.sampling.stop_ids:
             held = self._stops.flush()
             # A stop string that ends in this token may also take text from those before it.
-            starts_earlier = cut is not None and len(cut[0]) - (cut[1] > 0) < len(held) - 1
-            self._end("stop", *(cut if cut and starts_earlier else (held, len(text))))
+            if cut and len(cut.tokens) - (cut.trim > 0) < len(held) - 1:
+                self._end("stop", *cut)
+            else:
+                self._end("stop", held, len(text), None if token.id in self._metadata.eos_ids else token.id)
         elif cut:
             self._end("stop", *cut)
         elif self.grammar and self.grammar.advance(token.id):
@@ -228,6 +240,6 @@ class SequenceOutput:
     def _num_generated(self) -> int:
         return len(self.tokens) - self._prompt_length
 
-    def _end(self, reason: FinishReason, tokens: list[Token], trim: int = 0) -> None:
+    def _end(self, reason: FinishReason, tokens: list[Token], trim: int = 0, stop: str | int | None = None) -> None:
         self._ready += tokens
-        self.ending = Ending(reason, self._num_generated, trim)
+        self.ending = Ending(reason, self._num_generated, trim, self._num_cached, stop)

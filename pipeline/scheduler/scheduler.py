@@ -241,9 +241,8 @@ class Scheduler:
                 prompt_length = len(sequence.new_sequence.state.prompt)
                 self.num_prompt_tokens += prompt_length
                 self.num_cached_tokens += min(prompt_length, sequence.num_computed)
-                new_sequences.append(sequence.new_sequence)
-                num_bytes += len(msgpack.encode(sequence.new_sequence))
-                sequence.started = True
+                new_sequences.append(sequence.start())
+                num_bytes += len(msgpack.encode(new_sequences[-1]))
             spans.append(sequence.advance(num_tokens))
             self._policy.jobs[sequence.job].num_prefilled += num_tokens
             if budget := budget - num_tokens:

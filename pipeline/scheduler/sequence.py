@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from msgspec.structs import replace
+
 from ...comm.frames import BLOCK_SIZE, NewSequence, Span, StateSlot
 from .block_pool import UNSCORED, hash_block, num_blocks_for
 from .cache_manager import CacheManager
@@ -12,6 +14,13 @@ from .windows import WindowTable
 
 # The end of a chat's prompt, such as an opening `<think>`, is often not in the next turn's.
 _TEMPLATE_TOKENS = 8
+
+
+@dataclass
+class _CacheHit:
+    """Shared by a prompt's choices, since what one computes for the others was not in the cache."""
+
+    num_tokens: int | None = None  # until the first of them starts
 
 
 @dataclass(eq=False)
@@ -28,6 +37,7 @@ class Sequence:
     window: WindowTable | None = None  # these two while it runs, if the model has such layers
     _checkpoints: Checkpoints | None = None
     _block_hashes: list[bytes] = field(default_factory=list)
+    _hit: _CacheHit = field(default_factory=_CacheHit)
     _num_wanted: int = 0  # of its blocks that are in `cache.wanted`
     _kept: set[int] = field(default_factory=set)  # the blocks from whose start another sequence may want to resume
 
@@ -66,6 +76,8 @@ class Sequence:
 
     def announce(self, before: "Sequence | None") -> None:
         """Tells the sequences that run first where its prompt leaves theirs. `before` may have hashed the same one."""
+        if before and before.new_sequence.state.prompt == self.new_sequence.state.prompt:
+            self._hit = before._hit
         if self.cache.resumes_anywhere:
             return
         if before and before.tokens == self.tokens:
@@ -89,6 +101,13 @@ class Sequence:
         """Skips the blocks that have entered the prefix cache since its last chunk."""
         if self.cache.states is None or self.cache.states.num_spare > 0:
             self._resume()
+
+    def start(self) -> NewSequence:
+        """What travels with its first span. What it finds in the cache after a preemption is its own work."""
+        if self._hit.num_tokens is None:
+            self._hit.num_tokens = min(self.num_computed, len(self.new_sequence.state.prompt))
+        self.started = True
+        return replace(self.new_sequence, num_cached=self._hit.num_tokens)
 
     def allocate_blocks(self, num_tokens: int) -> None:
         """Builds the block table, as far as it must hold the first `num_tokens` positions."""

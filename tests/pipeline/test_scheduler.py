@@ -237,3 +237,32 @@ def test_a_sequence_that_can_never_fit_is_not_queued():
         Scheduler(Limits(num_blocks=1, max_num_sequences=1, chunk_size=64, num_stages=1)).add(
             lease("a", range(16), max_tokens=1)
         )
+
+
+def cached_by_job(ring):
+    found = {}
+    for new in (new for step in ring.steps for new in step.new_sequences):
+        found.setdefault(new.job, []).append(new.num_cached)
+    return found
+
+
+def test_cached_tokens_are_those_that_earlier_work_left_and_not_those_of_a_prompts_other_choices():
+    ring = Ring(Limits(num_blocks=64, max_num_sequences=8, chunk_size=32, num_stages=2))
+    for job, prompts in {"first": [range(70)] * 3, "again": [range(70)] * 2, "both": [range(40), range(1, 41)]}.items():
+        ring.scheduler.add(lease(job, *prompts))
+        ring.drain()
+    assert {job: sorted(each) for job, each in cached_by_job(ring).items()} == {
+        "first": [0, 0, 0],
+        "again": [64, 64],
+        "both": [0, 32],
+    }
+
+
+def test_a_resumed_sequence_counts_no_more_than_its_prompt_as_cached():
+    scheduler = (ring := Ring(Limits(num_blocks=64, max_num_sequences=8, chunk_size=32, num_stages=1))).scheduler
+    scheduler.add(lease("first", range(70)))
+    ring.drain()
+    state = SequenceState(index=0, choice=0, prompt=list(range(20)), generated=list(range(20, 60)), max_tokens=50)
+    scheduler.add(Lease("resumed", SamplingParams(seed=0), [state]))
+    step, _ = scheduler.schedule()
+    assert (step.spans[0].start, step.new_sequences[0].num_cached) == (48, 20)

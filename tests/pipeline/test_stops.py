@@ -15,7 +15,7 @@ SPECIAL = "<|end|>"
 
 
 def say(pieces, stops, **settings):
-    """The text delivered after each token, and the finish reason."""
+    """The text delivered after each token, and the ending."""
     table = list(dict.fromkeys([SPECIAL, *pieces]))
     metadata = make_metadata(token_bytes=[piece.encode() for piece in table], special_ids=[0])
     state = SequenceState(index=0, choice=0, prompt=[0], max_tokens=len(pieces))
@@ -30,7 +30,7 @@ def say(pieces, stops, **settings):
         if output.ending:
             break
         texts.append(text.decode())
-    return [*texts, text[: len(text) - output.ending.trim].decode()], output.ending.reason
+    return [*texts, text[: len(text) - output.ending.trim].decode()], output.ending
 
 
 @settings(max_examples=400)
@@ -39,18 +39,19 @@ def say(pieces, stops, **settings):
     st.lists(st.text("abé", min_size=1, max_size=6), max_size=5),
 )
 def test_a_reply_ends_before_the_first_stop_and_only_a_possible_start_is_held_back(pieces, stops):
-    texts, reason = say(pieces, stops)
+    texts, ending = say(pieces, stops)
     said, ends = "", [0]
     for piece, delivered in zip(pieces, texts, strict=False):
         said += piece.replace(SPECIAL, "")
         ends.append(len(said))
         if found := [said.index(stop) for stop in stops if stop in said]:
-            assert (texts[len(ends) - 2 :], reason) == ([said[: min(found)]], "stop")
+            assert (texts[len(ends) - 2 :], ending.reason) == ([said[: min(found)]], "stop")
+            assert ending.stop == min((stop for stop in stops if said.startswith(stop, min(found))), key=len)
             return
         start = min(at for at in range(len(said) + 1) if at == len(said) or any(s.startswith(said[at:]) for s in stops))
         if len(ends) <= len(pieces) and SPECIAL not in pieces:
             assert delivered == said[: max(end for end in ends if end <= start)]
-    assert (texts[-1], reason) == (said, "length")
+    assert (texts[-1], ending.reason, ending.stop) == (said, "length", None)
 
 
 @pytest.mark.parametrize(
@@ -68,12 +69,19 @@ def test_a_reply_ends_before_the_first_stop_and_only_a_possible_start_is_held_ba
     ],
 )
 def test_a_stop_that_spells_a_whole_special_token_stops(stop, text, reason):
-    texts, found = say(["one ", SPECIAL, "two"], [stop])
-    assert (texts[-1], found) == (text, reason)
+    texts, ending = say(["one ", SPECIAL, "two"], [stop])
+    assert (texts[-1], ending.reason, ending.stop) == (text, reason, stop if reason == "stop" else None)
 
 
 def test_a_stop_that_ends_in_a_stop_id_is_not_sent_either():
-    assert say(["one", "\n", SPECIAL], [f"\n{SPECIAL}"], stop_ids=[0]) == (["one"] * 3, "stop")
+    texts, ending = say(["one", "\n", SPECIAL], [f"\n{SPECIAL}"], stop_ids=[0])
+    assert (texts, ending.reason, ending.stop) == (["one"] * 3, "stop", f"\n{SPECIAL}")
+
+
+@pytest.mark.parametrize(("last", "stop"), [(SPECIAL, None), ("two", 2)])
+def test_a_stop_id_is_named_unless_it_is_an_eos(last, stop):
+    texts, ending = say(["one", last], [], stop_ids=[0, 2])
+    assert (texts[-1], ending.reason, ending.stop) == ("one", "stop", stop)
 
 
 def most_calls_for_a_token(pieces, stops):
@@ -87,10 +95,10 @@ def most_calls_for_a_token(pieces, stops):
 
     sys.setprofile(count)
     try:
-        texts, reason = say(pieces, stops)
+        texts, ending = say(pieces, stops)
     finally:
         sys.setprofile(None)
-    assert (texts[-1], reason) == ("".join(pieces), "length")
+    assert (texts[-1], ending.reason) == ("".join(pieces), "length")
     return max(counts[1:])
 
 
