@@ -1,7 +1,16 @@
-"""Errors in OpenAI's format, for replies and for failed jobs."""
+"""Errors, for replies and for failed jobs, in OpenAI's format and in Anthropic's."""
 
 from loguru import logger
 from msgspec import Struct
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class Problem(Struct, frozen=True):
@@ -15,6 +24,12 @@ class Problem(Struct, frozen=True):
     def body(self) -> dict[str, str | None]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+
+    def anthropic_body(self) -> dict[str, object]:
+        """It has no code, so Claude Code knows by these very words that it must compact a conversation."""
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        return {"type": "error", "error": {"type": kind, "message": opening + self.message}}
 
 
 OWN_ERROR = Problem(500, "The coordinator met an error of its own. Its log has the details.")

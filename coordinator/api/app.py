@@ -1,4 +1,4 @@
-"""The FastAPI application: its routes, the files of the page at `/`, and one format for every error."""
+"""The FastAPI application: its routes, the files of the page at `/`, and an answer for every error."""
 
 import hashlib
 import traceback
@@ -100,6 +100,6 @@ async def _handle(request: Request, error: Exception) -> Response:
             problem = OWN_ERROR
     if problem is not OWN_ERROR:
         traceback.clear_frames(error.__traceback__)  # or a refused body would stay until a full garbage collection
-    response = problem_response(problem)
+    response = problem_response(problem, request.scope["path"])
     response.headers.update(getattr(error, "headers", None) or {})
     return response

@@ -49,8 +49,13 @@ class Json(Response):
         return msgspec.json.encode(content)
 
 
-def problem_response(problem: Problem) -> Response:
-    return Json({"error": problem.body()}, problem.status, _HEADERS.get(problem.status))
+def problem_response(problem: Problem, path: str) -> Response:
+    return Json(_error_body(problem, path), problem.status, _HEADERS.get(problem.status))
+
+
+def _error_body(problem: Problem, path: str) -> dict[str, Any]:
+    """In the format of the API that the path belongs to."""
+    return problem.anthropic_body() if f"{path}/".startswith("/v1/messages/") else {"error": problem.body()}
 
 
 def page(found: Sequence[T], limit: int, view: Callable[[T], dict[str, Any]]) -> Response:
@@ -125,11 +130,11 @@ class _KeptAlive(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with suppress(ClientDisconnect):
-                await while_connected(receive, self._send_all(send))
+                await while_connected(receive, self._send_all(send, scope["path"]))
         finally:
             self._closed()
 
-    async def _send_all(self, send: Send) -> None:
+    async def _send_all(self, send: Send, path: str) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         cut = asyncio.timeout(None)
         filling, watching = asyncio.create_task(self._fill(send)), asyncio.create_task(self._watch_reader(cut))
@@ -146,7 +151,7 @@ class _KeptAlive(Response):
             return
         except ApiError as error:
             # The status is already sent. An unterminated body makes a client raise, not take the error for a reply.
-            await self._send(send, msgspec.json.encode({"error": error.problem.body()}))
+            await self._send(send, msgspec.json.encode(_error_body(error.problem, path)))
             return
         finally:
             filling.cancel()

@@ -50,13 +50,15 @@ class AccessMiddleware:
         if problem is None:
             await self._app(scope, _counted(receive, limit, if_over), send)
         else:
-            await problem_response(problem)(scope, receive, send)
+            await problem_response(problem, path)(scope, receive, send)
 
 
 def _check_secret(headers: Headers, secrets: Secrets) -> Problem | None:
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    given = given.strip() if scheme.lower() == "bearer" else ""
-    if given in secrets:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    # Anthropic's clients use the second header, and may fill both.
+    candidates = token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "").strip()
+    given = [secret for secret in candidates if secret]
+    if any(secret in secrets for secret in given):
         return None
     complaint = f"The {secrets.name} is wrong" if given else f"This coordinator needs its {secrets.name}"
     remedy = f"Towline's commands take it from {secrets.source}, and HTTP clients send it as a bearer token"

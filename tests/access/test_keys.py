@@ -35,9 +35,10 @@ def test_every_route_but_health_needs_an_api_key(locked):
     routes = [(method, path) for path in paths for method in paths[path] if path != "/health"]
     assert len(routes) > 20
     for method, path in [*routes, ("get", "/openapi.json"), ("get", "/absent"), ("get", "/health/")]:
-        for headers in ({}, bearer(WRONG), bearer(TOKEN)):
+        for headers in ({}, bearer(WRONG), bearer(TOKEN), {"x-api-key": WRONG}):
             response = requests.request(method, locked.url + path, headers=headers, timeout=60)
-            assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key"), path
+            key, cause = ("type", "authentication_error") if "/v1/messages" in path else ("code", "invalid_api_key")
+            assert (response.status_code, response.json()["error"][key]) == (401, cause), path
             assert response.headers["WWW-Authenticate"] == "Bearer"
             assert WRONG not in response.text and TOKEN not in response.text
     assert requests.get(f"{locked.url}/health", timeout=60).ok
@@ -46,6 +47,12 @@ def test_every_route_but_health_needs_an_api_key(locked):
 @pytest.mark.parametrize("header", ["Bearer", f"Bearer {ALICE[:-1]}", f"Bearer {ALICE},{BOB}", ALICE, "Bearer \xe9"])
 def test_nothing_but_a_whole_key_will_do(locked, header):
     assert locked.get("/jobs", headers={"Authorization": header}).status_code == 401
+
+
+@pytest.mark.parametrize("token", ["", WRONG])
+def test_a_key_may_come_as_x_api_key(locked, token):
+    assert locked.get("/v1/models", headers=bearer(token) | {"x-api-key": BOB}).ok
+    assert locked.get("/v1/models", headers=bearer(token) | {"x-api-key": TOKEN}).status_code == 401
 
 
 @pytest.mark.parametrize("route", ["join", "metadata", "poll", "report", "results", "leave"])
