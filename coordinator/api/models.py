@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 
 from ..cluster.catalog import Catalog
@@ -91,5 +92,6 @@ def _view(model: RegisteredModel, catalog: Catalog) -> dict[str, Any]:
         "system_fingerprint": model.metadata.fingerprint,
         "served": catalog.is_served(model),
         "max_model_len": model.metadata.context_limit,
+        "recommended_sampling": msgspec.to_builtins(model.metadata.recommended),
         "shares_nodes_with": catalog.sharing_nodes_with(model.name),
     }

@@ -4,7 +4,7 @@ import re
 import secrets
 from array import array
 
-from msgspec import Struct, field, msgpack
+from msgspec import Struct, field, msgpack, to_builtins
 from msgspec.structs import replace
 
 from ...comm.messages import SamplingParams
@@ -43,6 +43,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     echo: bool
     logprobs: bool
     prompt_logprobs: int | None = None  # alternatives beside each prompt token, in vLLM's form
+    top_logprobs: int | None = None  # alternatives to show in `logprobs`. With `prompt_logprobs`, tokens may have more
     return_token_ids: bool = False
     skip_special_tokens: bool = True
 
@@ -84,6 +85,9 @@ def is_legacy_fingerprint(fingerprint: str) -> bool:
 
 def make_spec(body: CompletionBody | ChatBody, model: RegisteredModel) -> JobSpec:
     """The options are checked before the prompt, so that a client can try them with an empty one."""
+    if model.metadata.uses_recommended:
+        recommended: dict[str, float] = to_builtins(model.metadata.recommended)
+        body = body.model_copy(update={key: recommended[key] for key in recommended.keys() - body.model_fields_set})
     choices, max_tokens = _choices(body), body.token_limit
     if max_tokens is not None and body.min_tokens > max_tokens:
         raise bad_request("`min_tokens` is above `max_tokens`.", "min_tokens")
@@ -91,13 +95,15 @@ def make_spec(body: CompletionBody | ChatBody, model: RegisteredModel) -> JobSpe
         if body.top_logprobs and not body.logprobs:
             raise bad_request("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
         echo, logprobs, default = False, body.logprobs, model.metadata.context_limit
-        sampling = _sampling(body, model, body.top_logprobs or 0, score_prompt=False)
+        alternatives = body.top_logprobs or 0
+        sampling = _sampling(body, model, alternatives, score_prompt=False)
         prompts = [_checked(model.encode_chat(body.messages), None, model, "messages")]
     else:
         if len(body.prompts) * choices > MAX_SEQUENCES:
             raise bad_request(f"Prompts times choices can be {MAX_SEQUENCES} at most. Send several requests.", "prompt")
         echo, logprobs, default = body.echo, body.logprobs is not None, _COMPLETION_TOKENS
-        sampling = _sampling(body, model, body.logprobs or 0, score_prompt=echo and logprobs)
+        alternatives = body.logprobs or 0
+        sampling = _sampling(body, model, alternatives, score_prompt=echo and logprobs)
         prompts = _prompts(body, model, keep_text=echo or logprobs)
     spec = JobSpec(
         fingerprint=model.metadata.fingerprint,
@@ -112,6 +118,7 @@ def make_spec(body: CompletionBody | ChatBody, model: RegisteredModel) -> JobSpe
         echo=echo,
         logprobs=logprobs,
         prompt_logprobs=body.prompt_logprobs,
+        top_logprobs=alternatives,
         return_token_ids=body.return_token_ids,
         skip_special_tokens=body.skip_special_tokens,
     )
@@ -168,10 +175,13 @@ def _sized(spec: JobSpec) -> JobSpec:
     if wanted > longest:
         message = f"`max_tokens` times prompts times choices can be {MAX_NEW_TOKENS:,} at most. Send several requests."
         raise bad_request(message, "max_tokens")
-    if spec.logprobs:
-        longest = min(longest, (MAX_LOGPROBS // (spec.sampling.logprobs + 1) - read * spec.echo) // spec.num_sequences)
+    if spec.logprobs or spec.prompt_logprobs is not None:
+        # A job keeps as many alternatives for each token, whichever field asked for them.
+        scored = read * ((spec.echo and spec.logprobs) + (spec.prompt_logprobs is not None))
+        longest = min(longest, (MAX_LOGPROBS // (spec.sampling.logprobs + 1) - scored) // spec.num_sequences)
         if wanted > longest:
-            raise bad_request(f"A reply can hold {MAX_LOGPROBS:,} logprobs at most. Send several requests.", "logprobs")
+            param = "logprobs" if spec.prompt_logprobs is None else "prompt_logprobs"
+            raise bad_request(f"A reply can hold {MAX_LOGPROBS:,} logprobs at most. Send several requests.", param)
     return replace(spec, max_tokens=min(spec.max_tokens, longest))
 
 

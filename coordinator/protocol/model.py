@@ -10,7 +10,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from ...comm.messages import ModelMetadata
 from ..errors import bad_request
-from .bodies import Message
+from .bodies import ChatBody, Message
 from .chat_template import MAX_OPERATIONS, ChatTemplate, TooManyOperationsError
 from .control_tokens import ChatEncoder, strings_in
 from .tokenizer import TooManyTokensError, UnbrokenTextError, WindowedTokenizer
@@ -67,6 +67,10 @@ class RegisteredModel:
             raise bad_request(message, "messages", "context_length_exceeded")
         with self._refusing("messages"):
             return self._chat_encoder.encode(self._template.deliverable(turns), self.metadata.context_limit)
+
+    def count_chat(self, body: ChatBody) -> int:
+        """The tokens of a chat's prompt, even if they do not fit the context."""
+        return len(self.encode_chat(body.messages))
 
     def decode(self, ids: list[int]) -> str:
         # Unlike `decode`, the batch call releases the GIL.
