@@ -93,12 +93,38 @@ def served(shared_cluster):
     Each file finds it idle, whichever ran before.
     """
     yield shared_cluster
+    _cancel_leftovers(shared_cluster)
 
-    def cancel_leftovers():
-        pages = [shared_cluster.get(f"/jobs?status={status}").json() for status in ("submitted", "running")]
-        return [shared_cluster.post(f"/jobs/{job['id']}/cancel") for page in pages for job in page["data"]]
 
-    wait_for(lambda: not cancel_leftovers(), "the shared cluster to be idle")
+@pytest.fixture(scope="session")
+def wired_model(tmp_path_factory):
+    """The folder of a tiny llama that thinks and calls tools, as the scripts in `tests.support.wired` say."""
+    from tests.support.wired import save_wired_model
+
+    return save_wired_model(tmp_path_factory.mktemp("wired"))
+
+
+@pytest.fixture(scope="session")
+def shared_wired_cluster(tmp_path_factory, wired_model):
+    with Cluster(tmp_path_factory.mktemp("state")) as cluster:
+        cluster.start_coordinator("--silence-timeout", 120)
+        cluster.start_pipeline(wired_model, 2, "--served-name", "wired", "--auto-batch-size", 16)
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def wired(shared_wired_cluster):
+    """The wired model on two stages, as "wired". Shared, as `served` is."""
+    yield shared_wired_cluster
+    _cancel_leftovers(shared_wired_cluster)
+
+
+def _cancel_leftovers(cluster):
+    def cancel():
+        pages = [cluster.get(f"/jobs?status={status}").json() for status in ("submitted", "running")]
+        return [cluster.post(f"/jobs/{job['id']}/cancel") for page in pages for job in page["data"]]
+
+    wait_for(lambda: not cancel(), "the shared cluster to be idle")
 
 
 @pytest.fixture
