@@ -302,6 +302,7 @@ class ChatBody(JobBody):
     messages: Annotated[Items[Message], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
+    clamp_max_tokens: bool = False  # a length that does not fit after the prompt is lowered, not refused
     tools: Annotated[Items[Tool], at_most(MAX_TOOLS, "tools")] = []
     tool_choice: Annotated[
         Literal["auto", "none", "required"] | NamedTool | AllowedToolsChoice,

@@ -36,7 +36,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     sampling: SamplingParams
     seeded: bool  # by the user, so a prompt gets the same text wherever it stands in a list
     max_tokens: int
-    open_ended: bool = field(name="up_to")  # the user set no `max_tokens`, so a sequence may fill the context
+    open_ended: bool = field(name="up_to")  # `max_tokens` need not fit: a sequence may end at the context's end
     num_choices: int = field(name="choices")  # sampled for each prompt
     num_kept: int = field(name="kept")  # the best so many of them are returned
     chat: bool
@@ -111,7 +111,7 @@ def make_spec(body: CompletionBody | ChatBody, model: RegisteredModel) -> JobSpe
         sampling=sampling,
         seeded=body.seed is not None,
         max_tokens=max(default, body.min_tokens) if max_tokens is None else max_tokens,
-        open_ended=max_tokens is None,
+        open_ended=max_tokens is None or (isinstance(body, ChatBody) and body.clamp_max_tokens),
         num_choices=choices,
         num_kept=body.n,
         chat=isinstance(body, ChatBody),
