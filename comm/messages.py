@@ -1,10 +1,11 @@
 """What workers and the coordinator say to each other, as MessagePack over HTTP."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from .cache_size import CacheCost, CacheShape
@@ -71,6 +72,12 @@ class ModelMetadata(Struct, frozen=True, kw_only=True, dict=True):
 
     def generated_bytes(self, token: int) -> bytes:
         return b"" if token in self._special else self.token_bytes[token]
+
+    @cached_property
+    def settings(self) -> str:
+        """A digest of what only the coordinator acts on. Workers that differ in it can still share a pipeline."""
+        values = self.tool_template, self.tool_parser, self.recommended, self.uses_recommended
+        return hashlib.sha256(msgpack.encode(values)).hexdigest()[:16]
 
     @cached_property
     def _special(self) -> frozenset[int]:
@@ -221,10 +228,14 @@ class ModelStatus(Struct, frozen=True):
     activation_bits: int | None = None
     alias: str | None = None  # its fingerprint with `dtype` spelled out, where that is its device's default
     context_limit: int | None = None  # an earlier release may have stored another under the same fingerprint
+    settings: str | None = None  # of its metadata
 
     def serves(self, metadata: ModelMetadata) -> bool:
         has_context = self.context_limit in (None, metadata.context_limit)
         return has_context and metadata.fingerprint in (self.fingerprint, self.alias)
+
+    def agrees_with(self, metadata: ModelMetadata) -> bool:
+        return self.settings in (None, metadata.settings)
 
 
 class Link(Struct, frozen=True):

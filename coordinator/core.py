@@ -75,13 +75,10 @@ class Core:
 
     def add_model(self, report: Report, model: RegisteredModel) -> None:
         """Registers a model's metadata. A name moves to another model only while no worker serves the old one."""
-        self.handle_report(report)
-        old = self.catalog.models.get(model.name)
-        if old is not None and old.serves_as(model):
+        if (entry := self.catalog.entry_for(self.handle_report(report), model)) is None:
             return
-        self.catalog.check_replacement(model)
-        self._store.put_model(model)
-        self.catalog.models[model.name] = model
+        self._store.put_model(entry)
+        self.catalog.models[entry.name] = entry
         self._form()
         self._notify(UNCHECKED)
 
@@ -92,6 +89,8 @@ class Core:
         if now.group_failure and now.group_failure != before.group_failure:
             self._channels.note_failure(now.group_failure)
         if now.model_statuses and worker.measured_by is None:
+            for warning in self.catalog.overruled(worker):
+                logger.warning("{}", warning)
             self.members.choose_peers(worker, self._clock())
             self._wake(worker, *worker.peers.values())
         if worker.assignment is not None and now.epoch == worker.assignment.epoch and now.state == "failed":

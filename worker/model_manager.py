@@ -93,7 +93,9 @@ class ModelManager:
         opened = []
         for name, checkpoint in checkpoints.items():
             options = self._options[name]
-            metadata = load_metadata(checkpoint)
+            metadata = replace(
+                load_metadata(checkpoint), tool_parser=options.tool_parser, uses_recommended=options.uses_recommended
+            )
             check_layer_count(options, options.model, metadata.num_layers)
             stage_options(options, self._platform).create_backend(checkpoint)  # refuses options before any hashing
             identity = identify(checkpoint, self._say)
@@ -165,6 +167,7 @@ class ManagedModel:
             activation_bits=bits,
             alias=fingerprint(exact) if is_default else None,
             context_limit=metadata.context_limit,
+            settings=metadata.settings,
         )
 
     @property

@@ -12,7 +12,7 @@ DRAIN_SECONDS = 20.0  # under the 30 s after which Kubernetes and Slurm send SIG
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
-    """For one model. A worker's others differ only in the model, its name, revision, context and draft model."""
+    """For one model. A worker's others differ only in the flags that are given once for each."""
 
     model: str
     served_name: str | None = None
@@ -20,6 +20,8 @@ class WorkerOptions:
     revision: str | None = None
     trust_remote_code: bool = False
     max_model_len: int | None = None
+    tool_parser: str | None = None
+    uses_recommended: bool = False
     stages: int | None = None
     layers: Layers | None = None
     max_memory: int | None = None

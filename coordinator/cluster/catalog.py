@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from ...comm.messages import Identity
 from ..errors import ApiError, Problem, bad_request, conflict, not_found
 from ..protocol.job_spec import is_legacy_fingerprint
@@ -44,20 +46,47 @@ class Catalog:
         return sorted({other for w in workers if name in w.info.models for other in w.info.models} - {name})
 
     def missing_metadata(self, worker: Worker) -> str | None:
-        """One of the worker's models whose registered metadata is missing, or has another fingerprint."""
+        """One of the worker's models whose registered metadata is missing, has another fingerprint, or is outdated."""
         for name, model_status in worker.report.model_statuses.items():
             if name not in self.models or not model_status.serves(self.models[name].metadata):
                 return name
+            if not model_status.agrees_with(self.models[name].metadata) and not self._keeper(self.models[name]):
+                return name
         return None
+
+    def entry_for(self, worker: Worker, offered: RegisteredModel) -> RegisteredModel | None:
+        """What to register when a worker uploads its metadata. None if the name keeps what it has."""
+        old, status = self.models.get(offered.name), worker.report.model_statuses.get(offered.name)
+        if old is None:
+            return offered
+        if not old.serves_as(offered) and not (status and status.serves(old.metadata)):
+            self._check_replacement(old, offered)
+            return offered
+        if offered.metadata.settings == old.metadata.settings or self._keeper(old):
+            return None
+        if old.serves_as(offered):
+            return offered
+        # It serves under its alias, and the fingerprint of a running pipeline never changes.
+        metadata = replace(offered.metadata, fingerprint=old.metadata.fingerprint, identity=old.metadata.identity)
+        return RegisteredModel(old.name, metadata, old.created)
+
+    def overruled(self, worker: Worker) -> Iterator[str]:
+        """A warning for each of its models whose settings are not those in force."""
+        for name, status in worker.report.model_statuses.items():
+            if (model := self.models.get(name)) is None or not status.serves(model.metadata):
+                continue
+            if not status.agrees_with(model.metadata) and (keeper := self._keeper(model)):
+                yield (
+                    f"Workers {worker.info.id} and {keeper.info.id} differ in --tool-parser, --generation-config or "
+                    f"the tool template of {name}. Those of {keeper.info.id} hold for as long as a worker has them."
+                )
 
     def is_served(self, model: RegisteredModel) -> bool:
         """If not, its next workers may have other weights."""
         return any(not worker.disconnected for worker in self.holders(model))
 
-    def check_replacement(self, model: RegisteredModel) -> None:
+    def _check_replacement(self, old: RegisteredModel, model: RegisteredModel) -> None:
         """A name moves to other metadata only while no worker serves the old, except spares that can serve both."""
-        if (old := self.models.get(model.name)) is None:
-            return
         for other in sorted(self.holders(old), key=lambda worker: worker.disconnected):
             model_status = other.report.model_statuses.get(model.name)
             if other.assignment is None and model_status is not None and model_status.serves(model.metadata):
@@ -75,6 +104,13 @@ class Catalog:
             status = worker.report.model_statuses.get(model.name)
             if (status and status.serves(model.metadata)) or (worker.assignment and model.name in worker.info.models):
                 yield worker
+
+    def _keeper(self, model: RegisteredModel) -> Worker | None:
+        """A worker that has the model's settings, or may. While one does, workers that disagree cannot change them."""
+        for worker in self.holders(model):
+            if (status := worker.report.model_statuses.get(model.name)) is None or status.agrees_with(model.metadata):
+                return worker
+        return None
 
     def _unknown(self, name: str | None) -> ApiError:
         subject = "No worker has announced a model" + (f" called {name!r}" if name else "")

@@ -15,6 +15,7 @@ INDEX_FILE = "model.safetensors.index.json"
 INDEX_SUFFIX = ".safetensors.index.json"
 TEMPLATE_FILE = "chat_template.jinja"
 NAMED_TEMPLATE_FILE = "additional_chat_templates/default.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 # Where the processor of a multimodal model may keep the template that its tokenizer lacks.
 PROCESSOR_TEMPLATE_FILES = ("chat_template.json", "processor_config.json")
 # Where GPTQ, AWQ and ModelOpt describe their weights, if config.json does not.
@@ -39,7 +40,7 @@ MODEL_FILES = (
     *(CONFIG_FILE, "config.*.json", "generation_config.json", *QUANTIZATION_FILES),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
     *("tekken.json", "vocab.json", "vocab.txt", "merges.txt", "*.model"),
-    *(TEMPLATE_FILE, NAMED_TEMPLATE_FILE, *PROCESSOR_TEMPLATE_FILES),
+    *(TEMPLATE_FILE, NAMED_TEMPLATE_FILE, TOOL_TEMPLATE_FILE, *PROCESSOR_TEMPLATE_FILES),
     *("*.py", "*.tiktoken"),  # the model's own code, and its data
 )
 
@@ -67,7 +68,9 @@ def small_files(folder: Path, with_code: bool, has: HasFile | None = None) -> li
     find(*_strings(config.get("configuration_files")), *_strings(tokenizer.get("fast_tokenizer_files")))
     if not config.get("quantization_config"):
         find(*QUANTIZATION_FILES)
-    if not (find(TEMPLATE_FILE, NAMED_TEMPLATE_FILE) or tokenizer.get("chat_template")):
+    if find(TEMPLATE_FILE, NAMED_TEMPLATE_FILE):
+        find(TOOL_TEMPLATE_FILE)
+    elif not tokenizer.get("chat_template"):
         own_file, processor_config = PROCESSOR_TEMPLATE_FILES
         if not find(own_file) and any(key.endswith("_config") and key != "quantization_config" for key in config):
             # Its other settings are for images, and are no part of what is served.

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from ...comm.messages import Identity
 from .checkpoint import Checkpoint
 from .context import default_context
-from .file_names import QUANTIZATION_FILES, read_settings
+from .file_names import QUANTIZATION_FILES, TOOL_TEMPLATE_FILE, read_settings
 from .range_cache import json_digest
 
 _CONFIG_FILES = ("config.json", "config.*.json", "generation_config.json", *QUANTIZATION_FILES)
@@ -44,7 +44,7 @@ def identify(checkpoint: Checkpoint, report: Callable[[str], None] = lambda deta
         return checkpoint.identity
     # Two shards may hold a tensor of one name, and then the index chooses.
     tensors = sorted((name, contents[file]) for name, file in (checkpoint.index or {}).items())
-    files = set(checkpoint.small_files)
+    files = set(checkpoint.small_files) - {TOOL_TEMPLATE_FILE}  # it is among the metadata's `settings`
     config = {file for file in files if any(fnmatchcase(file, pattern) for pattern in _CONFIG_FILES)}
     code = {file for file in files if file.endswith(".py")}
     checkpoint.check_small_files()  # they were parsed before the hashing, which may have taken minutes

@@ -52,6 +52,9 @@ class GgufModel:
         with self._explaining():
             return Vocabulary(self._values).tokenizer()
 
+    def value(self, key: str) -> Value | None:
+        return self._values.get(key)
+
     def digest(self, prefix: str) -> str:
         """Of the keys that start so."""
         digest = hashlib.sha256()

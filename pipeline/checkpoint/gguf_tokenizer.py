@@ -123,12 +123,16 @@ class Vocabulary:
         )
         named = {name: added[id_] for name, key in _NAMED.items() if (id_ := self._id(key)) in added}
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=False, **named)
-        template = self._file.text("tokenizer.chat_template", "")
-        # llama.cpp starts a chat with BOS if it starts a text so, and some publishers strip it from the template.
-        if template and bos and "bos_token" not in template and self._tokens[bos["bos"]] not in template:
-            template = "{{ bos_token }}" + template
-        tokenizer.chat_template = template or None
+        default, for_tools = (self._template(key, bos.get("bos")) for key in ("", ".tool_use"))
+        tokenizer.chat_template = {"default": default, "tool_use": for_tools} if for_tools else default
         return tokenizer
+
+    def _template(self, suffix: str, bos: int | None) -> str | None:
+        template = self._file.text(f"tokenizer.chat_template{suffix}", "")
+        # llama.cpp starts a chat with BOS if it starts a text so, and some publishers strip it from the template.
+        if template and bos is not None and "bos_token" not in template and self._tokens[bos] not in template:
+            return "{{ bos_token }}" + template
+        return template or None
 
     def _pre_tokenizer(self) -> _PreTokenizer:
         if (name := self._keys.text("pre", "default")) == "default":

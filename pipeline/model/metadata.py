@@ -11,6 +11,7 @@ from ...comm.messages import Identity, ModelMetadata
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.context import trained_context
 from ..checkpoint.fingerprint import fingerprint, identify
+from ..checkpoint.recommended import read_recommended
 from ..checkpoint.tokenizer import cleans_up_spaces, plain_tokenizer, token_bytes
 from .meta_model import build_meta_model
 from .text_model import text_parts
@@ -39,6 +40,7 @@ def load_metadata(checkpoint: Checkpoint) -> ModelMetadata:
     added = tokenizer.get_added_tokens_decoder()
     special = {*checkpoint.tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)}
     template = checkpoint.tokenizer.chat_template
+    templates = template if isinstance(template, dict) else {"default": template}
     return ModelMetadata(
         fingerprint="",
         num_layers=len(model.layers),
@@ -51,9 +53,11 @@ def load_metadata(checkpoint: Checkpoint) -> ModelMetadata:
         special_tokens={
             name: token for name, token in checkpoint.tokenizer.special_tokens_map.items() if isinstance(token, str)
         },
-        chat_template=template.get("default") if isinstance(template, dict) else template,
+        chat_template=templates.get("default"),
         revision=checkpoint.commit,
         clean_up_spaces=cleans_up_spaces(checkpoint, tokenizer),
+        tool_template=templates.get("tool_use"),
+        recommended=read_recommended(checkpoint),
     )
 
 

@@ -20,20 +20,31 @@ def world(tmp_path):
         yield World(engine)
 
 
-def join(world, id, alias=None, context=512, **changes):
+def join(world, id, alias=None, context=512, parser=None, **changes):
     """A worker whose identity differs so from `SERVED`. As a real one does, it sends its metadata only if asked."""
     identity, info = replace(SERVED, **changes), make_worker(id)
     world.core.join(info)
     world.reports[id] = Report(worker=id, incarnation=info.incarnation, serial=0, state="starting")
     alias = alias and f"fp_{replace(identity, **alias)}"
     context = identity.max_model_len or context
-    status = ModelStatus(f"fp_{identity}", make_profile(), alias=alias, context_limit=context)
+    metadata = make_metadata(fingerprint=f"fp_{identity}", identity=identity, context_limit=context, tool_parser=parser)
+    status = ModelStatus(
+        f"fp_{identity}", make_profile(), alias=alias, context_limit=context, settings=metadata.settings
+    )
     world.say(id, state="spare", model_statuses={"m": status})
-    if world.core.catalog.missing_metadata(world.core.members.workers[id]):
-        metadata = make_metadata(fingerprint=f"fp_{identity}", identity=identity, context_limit=context)
-        world.core.add_model(world.reports[id], RegisteredModel("m", metadata, world.now))
+    upload_if_asked(world, id, metadata)
     for each in [id, *world.core.members.workers[id].peers]:
         world.probe(each)
+    return metadata
+
+
+def upload_if_asked(world, id, metadata):
+    if world.core.catalog.missing_metadata(world.core.members.workers[id]):
+        world.core.add_model(world.reports[id], RegisteredModel("m", metadata, world.now))
+
+
+def parser_of(world):
+    return world.core.catalog.models["m"].metadata.tool_parser
 
 
 @pytest.mark.parametrize(
@@ -120,3 +131,36 @@ def test_a_stored_context_gives_way_to_that_of_the_next_workers(world, earlier):
     join(world, "b")
     world.restart()
     assert world.core.catalog.models["m"].metadata.context_limit == 512
+
+
+@pytest.mark.parametrize(("earlier", "later"), [(None, "hermes"), ("hermes", None)])
+def test_stored_settings_give_way_to_those_of_the_next_workers(world, earlier, later):
+    join(world, "a", parser=earlier)
+    world.restart()
+    join(world, "a", parser=later)
+    world.restart()
+    assert parser_of(world) == later
+
+
+def test_workers_with_other_settings_share_a_pipeline_and_the_first_hold_until_no_worker_has_them(world):
+    join(world, "a", parser="hermes")
+    other = join(world, "b", parser="mistral")
+    assert [len(layout) for layout in world.layouts()] == [2]
+    (warning,) = world.core.catalog.overruled(world.core.members.workers["b"])
+    assert "Workers b and a differ in --tool-parser" in warning
+    world.restart()
+    world.say("b")  # it is heard from first
+    world.core.add_model(world.reports["b"], RegisteredModel("m", other, world.now))
+    assert (parser_of(world), world.core.catalog.missing_metadata(world.core.members.workers["b"])) == ("hermes", None)
+    world.core.leave(world.reports["a"])
+    upload_if_asked(world, "b", other)
+    join(world, "a", parser="hermes")
+    assert parser_of(world) == "mistral"
+
+
+def test_settings_from_a_worker_that_serves_under_its_alias_leave_the_fingerprint(world):
+    served = join(world, "gpu", **FLOAT32)
+    other = join(world, "cpu", alias=FLOAT32, parser="hermes")
+    world.core.leave(world.reports["gpu"])
+    upload_if_asked(world, "cpu", other)
+    assert world.core.catalog.models["m"].metadata == replace(served, tool_parser="hermes")

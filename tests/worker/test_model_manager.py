@@ -73,7 +73,7 @@ def test_precision_that_was_asked_for_is_in_the_fingerprint_unless_it_is_the_def
     monkeypatch.setattr("towline.worker.model_manager.measure", lambda *_: make_profile())
     asked = {
         "default": {},
-        "float32": {"dtype": "float32", "threads": 1, "speculation": False, "batch_size": 3},
+        "float32": {"dtype": "float32", "threads": 1, "batch_size": 3, "tool_parser": "hermes", "speculation": False},
         "bfloat16": {"dtype": "bfloat16"},
         "float16": {"dtype": "float16"},
         "int8": {"quantize": "int8"},
@@ -83,6 +83,7 @@ def test_precision_that_was_asked_for_is_in_the_fingerprint_unless_it_is_the_def
     options = [WorkerOptions(model=str(tiny_model), served_name=name, **each) for name, each in asked.items()]
     statuses = ModelManager(options, CPU, lambda event: None).measured().model_statuses
     assert statuses["default"].fingerprint == statuses["float32"].fingerprint
+    assert statuses["default"].settings == statuses["int8"].settings != statuses["float32"].settings
     assert len({status.fingerprint for status in statuses.values()}) == len(asked) - 1
     assert [(statuses[name].dtype, statuses[name].quantization) for name in ("bfloat16", "int8")] == [
         ("bfloat16", None),

@@ -9,6 +9,7 @@ from gguf import TokenType
 
 from tests.support.gguf import tokenizer_keys
 from tests.support.models import TEXT, tiny_tokenizer
+from towline.comm.messages import SamplingDefaults
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.model.metadata import load_metadata
 
@@ -138,3 +139,12 @@ def test_a_chat_starts_with_one_bos_if_a_text_does(tiny, tmp_path, template):
     tokenizer = opened(tiny, tmp_path, pre="llama-bpe", bos_token_id=1).tokenizer
     assert tokenizer("a").input_ids[0] == 1
     assert tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "<|im_start|>a"
+
+
+def test_a_file_gives_its_tool_template_and_its_recommended_settings(tiny, tmp_path):
+    sampling = {"temp": 0.7, "top_k": 20, "penalty_repeat": 1.05, "top_p": "high"}
+    tiny.keys |= {f"general.sampling.{key}": value for key, value in sampling.items()}
+    tiny.keys["tokenizer.chat_template.tool_use"] = "{{ tools }}"
+    metadata = load_metadata(opened(tiny, tmp_path))
+    assert (metadata.chat_template, metadata.tool_template) == (tiny.keys["tokenizer.chat_template"], "{{ tools }}")
+    assert metadata.recommended == SamplingDefaults(temperature=0.7, top_k=20, repetition_penalty=1.05)

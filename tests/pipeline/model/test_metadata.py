@@ -1,10 +1,15 @@
+from unittest import mock
+
 import pytest
+from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.pipeline.model.editing import edit_json, edit_tensors
 from tests.support.models import save_tiny_model
+from towline.comm.messages import SamplingDefaults
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.checkpoint.recommended import read_recommended
 from towline.pipeline.errors import ModelError
 from towline.pipeline.model.metadata import read_metadata
 
@@ -90,3 +95,33 @@ def test_the_fingerprint_covers_config_tokenizer_and_weights(folder):
         tensors["model.layers.2.self_attn.v_proj.weight"] *= 1.01
     seen.add(metadata_of(folder).fingerprint)
     assert len(seen) == 5
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({}, {}),
+        ({"do_sample": True, "temperature": 1, "top_k": 20.0, "min_p": None}, {"temperature": 1.0, "top_k": 20}),
+        ({"top_p": 0.9, "top_k": -1}, {"top_p": 0.9, "top_k": 0}),
+        ({"do_sample": False, "top_p": 0.9, "repetition_penalty": 1.1}, {"temperature": 0, "repetition_penalty": 1.1}),
+        ({"temperature": "0.7", "top_k": 2.5, "top_p": 95, "min_p": 0.1, "repetition_penalty": 0}, {"min_p": 0.1}),
+        ({"temperature": float("nan"), "top_k": True, "top_p": [0.9], "min_p": -1}, {}),
+    ],
+)
+def test_the_recommended_settings_are_the_usable_ones_that_the_model_states(stated, expected):
+    checkpoint = mock.Mock(gguf=None, read_json={"generation_config.json": stated}.get)
+    assert read_recommended(checkpoint) == SamplingDefaults(**expected)
+
+
+def test_a_tool_template_in_a_file_of_its_own_is_read_even_from_a_bucket_and_keeps_the_fingerprint(
+    folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    with edit_json(folder / "generation_config.json") as generation:
+        generation["top_k"] = 7
+    before = metadata_of(folder)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
+    assert before.recommended == SamplingDefaults(top_k=7)
+    assert metadata_of(folder) == replace(before, tool_template="{{ tools }}")
+    assert metadata_of(folder.as_uri()).tool_template == "{{ tools }}"
