@@ -1,0 +1,133 @@
+"""Reads calls, as a dialect's record describes them."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from msgspec import DecodeError, Raw, json
+
+from .cursor import Cursor, MalformedError, Reading, first_part
+from .events import Call
+from .literals import load, read_arguments
+from .records import Dialect, Syntax, Tags
+from .reply_format import Parameter
+from .tagged import TagReader
+
+_NAME = re.compile(r"[\w.\-]*")
+_ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
+_members = json.Decoder(dict[str, Raw])
+
+
+class CallReader:
+    def __init__(self, cursor: Cursor, dialect: Dialect, tools: Mapping[str, Mapping[str, Parameter]]) -> None:
+        self._cursor = cursor
+        self._dialect = dialect
+        self._tools = tools
+        self._odd_names = sorted((name for name in tools if not _NAME.fullmatch(name)), key=len, reverse=True)
+        self.in_arguments = False
+        # In a section, each call's own mark starts one too, so that a malformed call does not take the next with it.
+        self._inner = first_part(dialect.open) if dialect.section_open else ""
+        self.openings = tuple(filter(None, (*dialect.openings, self._inner)))
+        self.bare_opening = (first_part(dialect.section_open) or "{") if dialect.bare else ""
+
+    def read(self, found: Callable[[Call], object], release: bool) -> Reading[None]:
+        """Reads from an opening to the end of its calls. With `release`, the cursor keeps only what is not a call."""
+        cursor, dialect = self._cursor, self._dialect
+        held: list[Call] = []
+
+        def give() -> None:
+            for call in held:
+                found(call)
+            held.clear()
+            if release:
+                cursor.release()
+
+        wrapped = yield from cursor.take(dialect.wrapper[0])
+        opening = yield from self._open()
+        while True:
+            yield from cursor.expect(opening)
+            held.append((yield from self._call(known_only=dialect.bare and not wrapped)))
+            if not (dialect.bare and dialect.section_close):  # else nothing but its end tells it from text
+                give()
+            if not dialect.section_open and not dialect.bare:
+                return
+            yield from cursor.space()
+            if (yield from cursor.take(first_part(dialect.section_close))):
+                break
+            if not held and (yield from cursor.at_end()):
+                break
+            separated = yield from cursor.take(dialect.separator.strip())
+            if not separated and not dialect.section_open and not (yield from cursor.peek(self.bare_opening)):
+                return
+            opening = dialect.open
+        give()
+        if wrapped and dialect.wrapper[1] and (yield from cursor.accept(dialect.wrapper[1])):
+            give()
+
+    def _open(self) -> Reading[str]:
+        """Reads the start of the section, if there is one. Returns the form with which the first call starts."""
+        cursor, dialect = self._cursor, self._dialect
+        form = dialect.section_open or dialect.open
+        for other in dialect.other_openings:
+            if (yield from cursor.peek(first_part(other))):
+                form = other
+        if not dialect.section_open:
+            return form
+        if not (yield from cursor.peek(self._inner)):
+            yield from cursor.expect(form)
+        return dialect.open
+
+    def _call(self, known_only: bool) -> Reading[Call]:
+        cursor, dialect = self._cursor, self._dialect
+        if dialect.keys:
+            call = self._from_object((yield from self.arguments(Syntax.JSON)), dialect.keys, known_only)
+        else:
+            yield from cursor.space()
+            yield from cursor.take(dialect.name_prefix)
+            name = yield from cursor.take(*self._odd_names)
+            name = self.checked(name + (yield from cursor.span(_NAME)), known_only)
+            if (yield from cursor.take(dialect.id_mark)):
+                yield from cursor.span(_NAME)
+            if (yield from cursor.take(dialect.empty_close)):
+                return Call(name, "{}")
+            yield from cursor.expect(dialect.middle)
+            if isinstance(dialect.arguments, Tags):
+                reader = TagReader(cursor, dialect, dialect.arguments, self._tools.get(name, {}))
+                return Call(name, (yield from self._within(reader.read())))
+            call = Call(name, (yield from self.arguments(dialect.arguments)))
+        # A literal shows by itself that it is whole, so a model that stops short of the closing mark has made its call.
+        if not (yield from cursor.accept(dialect.close)) and not (yield from cursor.at_stop()):
+            raise MalformedError
+        return call
+
+    def arguments(self, syntax: Syntax) -> Reading[str]:
+        return self._within(read_arguments(self._cursor, syntax))
+
+    def _within(self, reading: Reading[str]) -> Reading[str]:
+        self.in_arguments = True
+        try:
+            return (yield from reading)
+        finally:
+            self.in_arguments = False
+
+    def checked(self, name: object, known_only: bool = False) -> str:
+        """A marked call to a tool that was not offered is still a call, so that the client can tell the model so."""
+        if type(name) is str and (name in self._tools or (name and not known_only and _NAME.fullmatch(name))):
+            return name
+        raise MalformedError
+
+    def _from_object(self, text: str, keys: tuple[str, str], known_only: bool) -> Call:
+        try:
+            members = {key: bytes(value).decode() for key, value in _members.decode(text).items()}
+        except (DecodeError, UnicodeError):
+            raise MalformedError from None
+        name = self.checked(load(members.pop(keys[0], "null")), known_only)
+        arguments = next((members[key] for key in (keys[1], *_ARGUMENT_KEYS) if key in members), None)
+        if arguments is None:
+            if known_only or members.keys() - {"id", "type"}:  # which may be its arguments, under another key
+                raise MalformedError
+            return Call(name, "{}")
+        if arguments.startswith('"'):  # JSON in a string, as OpenAI's API has it
+            arguments = load(arguments).encode(errors="backslashreplace").decode()
+        if not isinstance(load(arguments), dict):
+            raise MalformedError
+        return Call(name, arguments)

@@ -1,0 +1,236 @@
+"""Splits a reply into reasoning, content and calls as it arrives. Any pieces give the same events, once joined."""
+
+import re
+from contextlib import suppress
+from itertools import groupby
+
+from .calls import CallReader
+from .cursor import Cursor, MalformedError, Reading
+from .events import Call, Content, Event, Reasoning
+from .records import ReasoningMarks, Syntax
+from .registry import DIALECTS, REASONING
+from .reply_format import ReplyFormat
+
+_START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+_STOPS = ("<|call|>", "<|return|>")
+_HARMONY = (_START, _CHANNEL, _MESSAGE, _END, "<|constrain|>", *_STOPS)
+_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+_PLAIN_HEADER = re.compile(r"\s*(<\|start\|>\w*)?(<\|channel\|>\w*)?\s*")
+
+
+class ReplyParser:
+    def __init__(self, format: ReplyFormat) -> None:
+        self.in_reasoning = format.start == "reasoning"
+        self._format = format
+        self._cursor = Cursor()
+        self._events: list[Event] = []
+        self._reasoning = _Writer(Reasoning, self._events)
+        self._content = _Writer(Content, self._events)
+        self._specials: list[str] = []
+        dialect = DIALECTS[format.dialect] if format.dialect else None
+        name = (dialect and dialect.reasoning) or format.reasoning
+        marks = REASONING[name] if name else ReasoningMarks("", "", "")
+        self._calls = CallReader(self._cursor, dialect, format.tools) if dialect else None
+        # Whitespace before a call is the dialect's, unless its templates add none.
+        self._content.holds_space = dialect is not None and not marks.channels
+        self._keeps_lead = dialect is not None and not dialect.lead
+        self._reasoning.holds_space = not marks.channels
+        own = (marks.open, marks.close, marks.answer_open, marks.answer_close, marks.reply_close)
+        self._marks = "\0".join((*(_HARMONY if marks.channels else own), *(dialect.marks if dialect else ())))
+        self._reading = self._messages() if marks.channels else self._reply(marks)
+
+    def is_mark(self, special_token: str) -> bool:
+        return special_token in self._marks
+
+    def feed(self, text: str, special: bool = False) -> list[Event]:
+        """`special` says that `text` is one special token. Unless it is a mark or in an argument, it adds nothing."""
+        if special and not self.is_mark(text):
+            if self._calls is not None and self._calls.in_arguments:
+                self._specials.append(text)  # held, since it may be the token that ends the reply
+            return []
+        if not text:
+            return []
+        self._cursor.add("".join(self._specials) + text)
+        self._specials.clear()
+        return self._run()
+
+    def finish(self, cut_off: bool = False) -> list[Event]:
+        """`cut_off` says that the model did not choose to stop, so a call that lacks only its last mark is text."""
+        self._cursor.ended, self._cursor.cut_off = True, cut_off
+        return self._run()
+
+    def _run(self) -> list[Event]:
+        next(self._reading, None)
+        events = join(self._events)
+        self._events.clear()
+        return events
+
+    def _reply(self, marks: ReasoningMarks) -> Reading[None]:
+        cursor, continues = self._cursor, self._format.continues
+        if marks.open and not continues:
+            yield from cursor.space()
+            if (yield from cursor.take(marks.open)):
+                self.in_reasoning = True
+            elif (yield from cursor.peek(marks.answer_open)):
+                self.in_reasoning = False
+            if self.in_reasoning:
+                yield from cursor.space()
+                cursor.release()
+        if self.in_reasoning:
+            yield from self._think(marks.close)
+            self.in_reasoning = continues = False
+            yield from cursor.space()
+            cursor.release()
+        if (yield from cursor.take(marks.answer_open)):
+            cursor.release()
+        # Marks in plain words close only an answer that they opened.
+        elif not marks.reply_close and self._format.start != "content":
+            marks = ReasoningMarks("", "", "")
+        yield from self._answer((marks.answer_close, marks.reply_close), at_start=not continues)
+
+    def _think(self, close: str) -> Reading[None]:
+        """A call in the reasoning is only a thought, unless the model stops after it without closing the reasoning."""
+        cursor, reader = self._cursor, self._calls
+        openings = reader.openings if reader else ()
+        while (mark := (yield from cursor.until((close, *openings), self._reasoning.write))) in openings:
+            assert reader is not None
+            calls: list[Call] = []
+            with suppress(MalformedError):
+                while (yield from cursor.peek(*openings)):
+                    yield from reader.read(calls.append, release=False)
+                    yield from cursor.space()
+                if (yield from cursor.at_stop()):
+                    self._events += calls
+                    return
+            thought, closed, rest = cursor.release().partition(close)
+            self._reasoning.write(thought)
+            if closed:
+                cursor.put_back(closed + rest)
+        if not mark:
+            self._reasoning.flush()
+        yield from cursor.take(close)
+
+    def _answer(self, closings: tuple[str, ...], at_start: bool) -> Reading[None]:
+        cursor, reader, content = self._cursor, self._calls, self._content
+        if reader is not None and reader.bare_opening and at_start:
+            yield from cursor.space()
+            content.write(cursor.release())
+            if (yield from cursor.peek(reader.bare_opening)):
+                yield from self._read_calls(reader)
+        while mark := (yield from cursor.until((*closings, *(reader.openings if reader else ())), content.write)):
+            if reader is None or mark in closings:
+                yield from cursor.take(mark)
+                cursor.release()
+            else:
+                yield from self._read_calls(reader)
+        if not content.after_call:
+            content.flush()
+
+    def _read_calls(self, reader: CallReader) -> Reading[None]:
+        """What turns out to be no call stays unreleased in the cursor, and so becomes content."""
+
+        def found(call: Call) -> None:
+            if self._keeps_lead and self._content.begun and not self._content.after_call:
+                self._content.flush()
+            self._content.after_call = True
+            self._events.append(call)
+
+        with suppress(MalformedError):
+            yield from reader.read(found, release=True)
+
+    def _messages(self) -> Reading[None]:
+        """Harmony's reply: messages, each with a header that names its channel and any recipient."""
+        cursor = self._cursor
+        if self._format.start != "start":
+            yield from self._body(self._reasoning if self.in_reasoning else self._content)
+        while not (yield from cursor.at_end()):
+            yield from cursor.space()
+            if not (yield from cursor.peek(_START, _CHANNEL, "to=")):
+                yield from self._body(self._content)
+                continue
+            mark = yield from cursor.until((_MESSAGE, _END, *_STOPS))
+            header = cursor.since(0)
+            recipients = [name for name in _RECIPIENT.findall(header) if name != "assistant"]
+            if mark != _MESSAGE:
+                if _PLAIN_HEADER.fullmatch(header):
+                    cursor.release()
+                yield from self._body(self._content)
+                continue
+            yield from cursor.take(mark)
+            if not recipients:
+                cursor.release()
+                thinks = header.rpartition(_CHANNEL)[2].startswith("analysis")
+                yield from self._body(self._reasoning if thinks else self._content)
+                continue
+            with suppress(MalformedError):
+                self._events.append((yield from self._addressed(recipients[0])))
+                cursor.release()
+                yield from cursor.space()
+                cursor.release()
+            yield from self._body(self._content)
+
+    def _addressed(self, recipient: str) -> Reading[Call]:
+        name = recipient.removeprefix("functions.")
+        if self._calls is None:
+            raise MalformedError
+        name = self._calls.checked(name, known_only=name == recipient)
+        return Call(name, (yield from self._calls.arguments(Syntax.JSON)))
+
+    def _body(self, writer: "_Writer") -> Reading[None]:
+        cursor = self._cursor
+        self.in_reasoning = writer is self._reasoning
+        writer.new_paragraph()
+        while mark := (yield from cursor.until((_END, *_STOPS), writer.write)):
+            yield from cursor.take(mark)
+            if mark == _END or (yield from cursor.at_end()) or (yield from cursor.peek(_START)):
+                cursor.release()
+                break
+        self.in_reasoning = False
+
+
+class _Writer:
+    """Makes events of text. It can hold back trailing whitespace until it is known not to belong to a mark."""
+
+    def __init__(self, kind: type[Reasoning] | type[Content], events: list[Event]) -> None:
+        self.holds_space = False
+        self.begun = False
+        self.after_call = False  # with nothing but whitespace since
+        self._kind = kind
+        self._events = events
+        self._held: list[str] = []
+
+    def write(self, text: str) -> None:
+        words = text.rstrip() if self.holds_space else text
+        if words:
+            if self.after_call and not self.begun:
+                self._held, words, text = [], words.lstrip(), text.lstrip()
+            self._held.append(words)
+            self.begun, self.after_call = True, False
+            self.flush()
+        if space := text[len(words) :]:
+            self._held.append(space)
+
+    def new_paragraph(self) -> None:
+        """Keeps the next text, if any comes, apart from what has been written."""
+        self._held = ["\n"] * self.begun
+
+    def flush(self) -> None:
+        if self._held:
+            self._events.append(self._kind("".join(self._held)))
+            self._held = []
+
+
+def join(events: list[Event]) -> list[Event]:
+    """The events, with each run of reasoning or of content as one."""
+    joined: list[Event] = []
+    for kind, run in groupby(events, type):
+        if kind is Reasoning or kind is Content:
+            joined.append(kind("".join(event.text for event in run if not isinstance(event, Call))))
+        else:
+            joined += run
+    return joined
+
+
+def parse(format: ReplyFormat, text: str, cut_off: bool = False) -> list[Event]:
+    parser = ReplyParser(format)
+    return join(parser.feed(text) + parser.finish(cut_off))
