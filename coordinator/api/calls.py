@@ -37,11 +37,13 @@ class Call:
         self._stream_due = after(http.KEEP_ALIVE_SECONDS)
         self._reply_due = after(3 * http.KEEP_ALIVE_SECONDS) if is_proxied(request) else None
 
-    async def stream(self, job: Job, events: AsyncGenerator[bytes]) -> Response:
-        """`events` makes server-sent events of `chunks`, and of any `ApiError` that those raise."""
+    async def stream(self, job: Job, events: AsyncGenerator[bytes], filler: bytes = EventStream.filler) -> Response:
+        """`events` makes server-sent events of `chunks` and of their `ApiError`. `filler` fills pauses."""
         service = self._service
         await self._wait(job, service.begun(job, self._stream_due))
-        return EventStream(events, partial(service.abandon, job), partial(service.admission.must_disconnect, job))
+        stream = EventStream(events, partial(service.abandon, job), partial(service.admission.must_disconnect, job))
+        stream.filler = filler
+        return stream
 
     async def reply(self, job: Job, translate: Translate | None = None) -> Response:
         service = self._service

@@ -89,3 +89,15 @@ def test_with_no_proxy_a_late_failure_keeps_its_status(proxied):
         requests.post(f"{url}/v1/completions", json={"prompt": "Hello"}, stream=True, timeout=60).close()
         cluster.post(f"/jobs/{job['id']}/cancel")
         assert direct.result().status_code == 400
+
+
+def test_a_waiting_stream_of_the_messages_api_has_pings_and_its_own_error_event(proxied):
+    cluster, url = proxied
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 5, "stream": True}
+    with cluster.workers[0].frozen():
+        response = requests.post(f"{url}/v1/messages", json=body, stream=True, timeout=60)
+        lines = (line.removeprefix(b"data: ") for line in response.iter_lines(None) if line.startswith(b"data: "))
+        assert [json.loads(next(lines))["type"] for _ in range(2)] == ["message_start", "ping"]
+        cancel_the_waiting_job(cluster)
+        last = json.loads(list(lines)[-1])
+    assert (last["type"], last["error"]["type"]) == ("error", "invalid_request_error")

@@ -1,0 +1,156 @@
+"""The request bodies of Anthropic's Messages API."""
+
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+from pydantic import BeforeValidator, Field, WrapValidator
+
+from .bodies import MAX_TOOLS, Body, Count, Items, Name, at_most
+
+Json = dict[str, Any]
+
+SIGNATURE = "towline:"  # of a thinking block. If the thinking is omitted, it follows in base64
+
+
+def _by_type(*shapes: type[Body]) -> WrapValidator:
+    """Unlike pydantic's tagged union, this keeps the tag out of the name of a wrong field."""
+    known = {kind: shape for shape in shapes for kind in get_args(shape.model_fields["type"].annotation)}
+
+    def validate(value: Any, _: Any) -> Body:
+        kind = value.get("type") if isinstance(value, dict) else None
+        if not isinstance(kind, str):
+            raise ValueError("must be an object with a `type`")
+        if kind not in known:
+            raise ValueError(f"has the type {kind[:60]!r}, which is not supported here. It can be {', '.join(known)}")
+        return known[kind].model_validate(value)
+
+    return WrapValidator(validate)
+
+
+def _as_blocks(value: Any) -> Any:
+    if not isinstance(value, str | list):
+        raise ValueError("must be a string or a list of blocks")
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+class TextBlock(Body):
+    harmless = frozenset({"cache_control", "citations", "parsed_output"})
+    type: Literal["text"]
+    text: str
+
+
+Texts = Annotated[Items[Annotated[TextBlock, _by_type(TextBlock)]], BeforeValidator(_as_blocks)]
+
+
+class ThinkingBlock(Body):
+    harmless = frozenset({"cache_control", "data"})  # only Anthropic can read the data of a redacted one
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+    signature: str = ""
+
+
+class ToolUseBlock(Body):
+    harmless = frozenset({"cache_control"})
+    neutral: ClassVar = {"caller": [{"type": "direct"}]}
+    type: Literal["tool_use"]
+    id: Name
+    name: Name
+    input: Json
+
+
+class ToolResultBlock(Body):
+    harmless = frozenset({"cache_control"})
+    type: Literal["tool_result"]
+    tool_use_id: Name
+    content: Texts = Field([])
+    is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
+
+
+Block = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+
+
+class EffortConfig(Body):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class OutputFormat(Body):
+    type: Literal["json_schema"]
+    definition: Json = Field(alias="schema")
+
+
+class OutputConfig(EffortConfig):
+    format: OutputFormat | None = None
+
+
+class InputMessage(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Items[Annotated[Block, _by_type(*get_args(Block))]], BeforeValidator(_as_blocks)] = Field([])
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: EffortConfig = EffortConfig()
+
+
+class CustomTool(Body):
+    harmless = frozenset({"cache_control", "eager_input_streaming"})
+    neutral: ClassVar = {"defer_loading": [False], "allowed_callers": [["direct"]]}
+    type: Literal["custom"] = "custom"  # first, so that a server tool is refused by its type
+    name: Name
+    description: str = ""
+    input_schema: Json
+    input_examples: Items[Json] = Field([])
+    strict: bool = False
+
+
+class ToolChoiceConfig(Body):
+    type: Literal["auto", "any", "tool", "none"]
+    name: Name | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingConfig(Body):
+    harmless = frozenset({"block_binding"})
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = None  # a target, for which open models have no input
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+
+
+class ThinkingTurns(Body):
+    type: Literal["thinking_turns"]
+    value: Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class ClearThinking(Body):
+    neutral: ClassVar = {"keep": ["all", {"type": "all"}]}
+    type: Literal["clear_thinking_20251015"]
+    keep: ThinkingTurns | None = None
+
+
+class ContextManagement(Body):
+    edits: Items[ClearThinking] = Field([])
+
+
+class CountTokensBody(Body):
+    harmless = frozenset(
+        {"metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "billing_policy"}
+        | {"fallbacks", "fallback_credit_token"}  # for a refusal, which is never a stop reason here
+        | {"safeguards"}  # without verdicts in the reply, Claude Code makes its own checks
+    )
+    neutral: ClassVar = {"mcp_servers": [[]]}
+
+    model: Name | None = None
+    system: Texts = Field([])
+    messages: Annotated[Items[InputMessage], Field(min_length=1)]
+    tools: Annotated[Items[CustomTool], at_most(MAX_TOOLS, "tools")] = Field([])
+    tool_choice: ToolChoiceConfig | None = None
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the beta's name for `output_config.format`
+    context_management: ContextManagement = ContextManagement()
+
+
+class MessagesBody(CountTokensBody):
+    max_tokens: Count
+    stop_sequences: Items[str] = Field([])
+    stream: bool = False
+    temperature: float | None = None  # chat checks their ranges
+    top_p: float | None = None
+    top_k: int | None = None
