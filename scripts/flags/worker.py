@@ -46,6 +46,13 @@ DraftModels = Annotated[
     list[str] | None, _per_model_option("draft-model", "A small model with the same tokenizer, to draft with.", "MODEL")
 ]
 MaxModelLens = Annotated[list[str] | None, _per_model_option("max-model-len", _CONTEXT_HELP, "N")]
+ToolParsers = Annotated[
+    list[str] | None, _per_model_option("tool-parser", "The dialect of tool calls; by default the template's.", "NAME")
+]
+GenerationConfig = Annotated[
+    Literal["api", "model"],
+    option("generation-config", "Whose sampling settings fill in a request: the API's, or the model's recommended."),
+]
 Stages = Annotated[int, option("stages", "How many workers share the model's layers.", min=1)]
 Device = Annotated[str, option("device", "cpu, cuda or cuda:N. With auto, CUDA if the machine has a GPU.")]
 Backend = Annotated[
@@ -111,6 +118,7 @@ class ModelFlags:
     revision: str | None
     draft_model: str | None
     max_model_len: int | None
+    tool_parser: str | None
 
     @property
     def name(self) -> str:
@@ -123,15 +131,22 @@ def _pair_model_flags(
     revisions: Sequence[str] | None,
     drafts: Sequence[str] | None,
     contexts: Sequence[str] | None,
+    parsers: Sequence[str] | None,
 ) -> list[ModelFlags]:
     refuse_secrets(*models, *drafts or ())
     if not all(models):
         raise CommandError("A model's name is empty. Give a Hugging Face id, a folder, a GGUF file or a URL.")
-    flags = {"served-name": names, "revision": revisions, "draft-model": drafts, "max-model-len": contexts}
+    flags = {
+        "served-name": names,
+        "revision": revisions,
+        "draft-model": drafts,
+        "max-model-len": contexts,
+        "tool-parser": parsers,
+    }
     columns = [_one_per_model(flag, values, len(models)) for flag, values in flags.items()]
     paired = [
-        ModelFlags(model, name, revision, draft, None if context is None else _parse_context(context))
-        for model, name, revision, draft, context in zip(models, *columns, strict=True)
+        ModelFlags(model, name, revision, draft, _parse_context(context), _parse_dialect(parser))
+        for model, name, revision, draft, context, parser in zip(models, *columns, strict=True)
     ]
     served = [each.name for each in paired]
     if twice := next((name for name in served if served.count(name) > 1), None):
@@ -182,6 +197,8 @@ def read_flags(
     served_name: ServedNames = None,
     revision: Revisions = None,
     max_model_len: MaxModelLens = None,
+    tool_parser: ToolParsers = None,
+    generation_config: GenerationConfig = "api",
     trust_remote_code: TrustRemoteCode = False,
     device: Device = "auto",
     backend: Backend = "auto",
@@ -210,7 +227,7 @@ def read_flags(
     ] = DRAIN_SECONDS,
     verbose: Annotated[bool, option("verbose", "Log each sequence that starts.")] = False,
 ) -> WorkerFlags:
-    models = _pair_model_flags(model or [], served_name, revision, draft_model, max_model_len)
+    models = _pair_model_flags(model or [], served_name, revision, draft_model, max_model_len, tool_parser)
     if layers is not None and len(models) > 1:
         raise CommandError("--layers fits only one model. With several, limit this worker's share with --max-memory.")
     if channel == "distributed" and (encrypt or activation_bits):
@@ -219,6 +236,7 @@ def read_flags(
         model="",
         id=id,
         trust_remote_code=trust_remote_code,
+        uses_recommended=generation_config == "model",
         stages=stages,
         layers=None if layers is None else _parse_layers(layers),
         max_memory=None if max_memory is None else parse_size(max_memory),
@@ -275,7 +293,20 @@ def _parser() -> Any:
     return typer.main.get_command(app)
 
 
-def _parse_context(text: str) -> int:
+def _parse_dialect(name: str | None) -> str | None:
+    if name is None:
+        return None
+    from ...coordinator.dialects.registry import DIALECTS
+
+    if name not in DIALECTS:
+        problem = f"{name!r} is no dialect. Leave it out, or choose from {', '.join(sorted(DIALECTS))}."
+        raise typer.BadParameter(problem, param_hint="--tool-parser")
+    return name
+
+
+def _parse_context(text: str | None) -> int | None:
+    if text is None:
+        return None
     if not re.fullmatch(r"[0-9]{1,12}", text.strip()) or int(text) < _MIN_CONTEXT:
         problem = f"{text!r} is no context. Give a number of tokens, {_MIN_CONTEXT} or more, like 32768."
         raise typer.BadParameter(problem, param_hint="--max-model-len")

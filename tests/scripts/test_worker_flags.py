@@ -10,6 +10,7 @@ from towline.scripts.app import app
 from towline.scripts.console import CommandError
 from towline.scripts.flags.worker import parse_flags
 from towline.scripts.launchers import startup
+from towline.scripts.processes.children import Command
 
 
 def serve(*arguments, **env):
@@ -102,3 +103,15 @@ def test_each_model_has_its_own_context():
 def test_a_context_that_is_no_count_of_tokens_is_refused(text):
     result = CliRunner().invoke(app, ["worker", "--model", "a", "--max-model-len", text])
     assert (result.exit_code, "is no context" in result.output) == (2, True)
+
+
+def test_serve_passes_on_each_models_dialect_and_whose_sampling_settings_to_use():
+    flags = serve("a", "b", "--tool-parser", "", "--tool-parser", "hermes", "--generation-config", "model")
+    options = parse_flags("worker", Command("worker", flags).options).for_each_model()
+    assert [(each.tool_parser, each.uses_recommended) for each in options] == [(None, True), ("hermes", True)]
+
+
+@pytest.mark.parametrize("command", ["serve", "worker --model", "launch --model"])
+def test_an_unknown_dialect_is_refused_with_the_list(command):
+    result = CliRunner().invoke(app, [*command.split(), "a", "--tool-parser", "klingon"])
+    assert (result.exit_code, "is no dialect" in result.output, "hermes" in result.output) == (2, True, True)
