@@ -294,6 +294,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprobs: int = 0  # alternatives to report beside each token
     score_prompt: bool = False  # report the prompt's tokens too
     stream: bool = False  # someone may be reading along, so deliver each token as it comes
+    skip_special_tokens: bool = True  # they add nothing to the text in which stops are looked for
 
 
 class SequenceState(Struct, frozen=True, kw_only=True):
@@ -321,6 +322,7 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
     id: int
     logprob: float | None  # None for a prompt's first token, which nothing predicts
     top: list[tuple[int, float]]  # the likeliest ids with their logprobs, best first
+    rank: int = 0  # of a prompt's token in the whole vocabulary, from 1
 
 
 class Ending(Struct, frozen=True):
@@ -329,6 +331,7 @@ class Ending(Struct, frozen=True):
     trim: int = 0  # bytes at the end of the last token that belong to a stop
     cached: int = 0  # of its prompt's tokens, those that the prefix cache had
     stop: str | int | None = None  # the `stop` string, or the id other than an EOS, that ended it
+    withheld: bytes = b""  # the tokens wholly inside a stop string, as msgpack: as objects they take 15 times as much
 
 
 class Delta(Struct, frozen=True, array_like=True):

@@ -68,7 +68,7 @@ class MemoryEstimator:
             ],
             inseparable=trace.inseparable,
             cache_shape=trace.cache_shape,
-            score_bytes=devices * (trace.hidden_size * model.dtype.itemsize + (2 + 2 * MAX_ALTERNATIVES) * _FLOAT + 1),
+            score_bytes=devices * (trace.hidden_size * model.dtype.itemsize + (3 + 2 * MAX_ALTERNATIVES) * _FLOAT + 1),
             min_cache_tokens=num_blocks_for(min_tokens) * BLOCK_SIZE,
             layer_seconds=1.0,
             head_seconds=_HEAD_SHARE * self._head_work() * devices / shards,  # on a CPU it has all the shards' threads

@@ -220,4 +220,5 @@ def _sampling(body: JobBody, model: RegisteredModel, alternatives: int, score_pr
         logprobs=min(max(alternatives, body.prompt_logprobs or 0), model.metadata.vocab_size),
         score_prompt=score_prompt or body.prompt_logprobs is not None,
         stream=body.stream,
+        skip_special_tokens=body.skip_special_tokens,
     )

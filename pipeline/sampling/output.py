@@ -2,10 +2,10 @@
 
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from msgspec import msgpack
 from torch import Tensor
 
 from ...comm.frames import NewSequence, Span
@@ -93,6 +93,7 @@ class _Cut(NamedTuple):
     tokens: list[Token]  # that start before the stop
     trim: int  # bytes to take off the last
     stop: str
+    withheld: list[Token]  # the rest
 
 
 class _StopChecker:
@@ -127,11 +128,11 @@ class _StopChecker:
         for count, held in enumerate(self._held):
             texts = ((held.shown, shown, self._shown.stop), (held.spelled, spelled, self._spelled.stop))
             if starts := [(at - extent.start, stop) for extent, at, stop in texts if at is not None and at in extent]:
-                tokens = [earlier.token for earlier in islice(self._held, count)]
+                tokens = [each.token for each in self._held]
                 kept, stop = min(starts)
                 if not kept:
-                    return _Cut(tokens, 0, stop.decode())
-                return _Cut([*tokens, held.token], max(0, len(held.shown) - kept), stop.decode())
+                    return _Cut(tokens[:count], 0, stop.decode(), tokens[count:])
+                return _Cut(tokens[: count + 1], max(0, len(held.shown) - kept), stop.decode(), tokens[count + 1 :])
         raise AssertionError("a stop starts in a token that was released")
 
     def release(self) -> list[Token]:
@@ -209,8 +210,9 @@ class SequenceOutput:
 
     def add_sample(self, token: Token) -> None:
         self.tokens.append(token.id)
-        text = self._metadata.generated_bytes(token.id)
-        self._stops.push(token, text, self._metadata.token_bytes[token.id])
+        spelled = self._metadata.token_bytes[token.id]
+        text = self._metadata.generated_bytes(token.id) if self.sampling.skip_special_tokens else spelled
+        self._stops.push(token, text, spelled)
         cut = self._stops.cut() if self._num_generated > self.sampling.min_tokens else None
         if token.id in self.sampling.stop_ids:
             held = self._stops.flush()
@@ -240,6 +242,14 @@ class SequenceOutput:
     def _num_generated(self) -> int:
         return len(self.tokens) - self._prompt_length
 
-    def _end(self, reason: FinishReason, tokens: list[Token], trim: int = 0, stop: str | int | None = None) -> None:
+    def _end(
+        self,
+        reason: FinishReason,
+        tokens: list[Token],
+        trim: int = 0,
+        stop: str | int | None = None,
+        withheld: Sequence[Token] = (),
+    ) -> None:
         self._ready += tokens
-        self.ending = Ending(reason, self._num_generated, trim, self._num_cached, stop)
+        packed = msgpack.encode(withheld) if withheld else b""
+        self.ending = Ending(reason, self._num_generated, trim, self._num_cached, stop, packed)

@@ -68,7 +68,8 @@ class _Sequence:
 
     def emit_prompt_logprobs(self, num_tokens: int) -> None:
         rows, self.prompt_logprobs = self.prompt_logprobs[:num_tokens], self.prompt_logprobs[num_tokens:]
-        self.output.add_prompt_logprobs([_unpack(row, self.job.sampling.logprobs) for row in rows.tolist()])
+        tokens = [replace(_unpack(row, self.job.sampling.logprobs), rank=int(rank)) for *row, rank in rows.tolist()]
+        self.output.add_prompt_logprobs(tokens)
 
 
 _Batch = list[tuple[_Sequence, list[SampleRequest]]]  # with a request for each of a sequence's first rows
@@ -151,7 +152,7 @@ class OutputProcessor:
         # Each sequence brings a copy of the sampling parameters, and one is enough to keep. Only `stream` can differ.
         new = replace(new, sampling=replace(job.sampling, stream=sampling.stream))
         grammar = Grammar(job.grammar, new.state.generated, self._metadata.vocab_size) if job.grammar else None
-        empty = np.empty((0, 2 + 2 * sampling.logprobs), dtype=np.float32)
+        empty = np.empty((0, 3 + 2 * sampling.logprobs), dtype=np.float32)
         output = SequenceOutput(new, self._metadata, grammar, job.stops)
         self._sequences[new.sequence] = _Sequence(new.sequence, job, output, empty)
 

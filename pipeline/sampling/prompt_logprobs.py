@@ -22,9 +22,7 @@ class PromptLogprobs:
         self._lm_head = lm_head
         self._hidden: Tensor | None = None
         self._last_logits: dict[int, Tensor] = {}  # by slot, of the prompts that this step has finished scoring
-        self._packed = np.zeros(
-            (num_blocks * BLOCK_SIZE, 2 + 2 * MAX_ALTERNATIVES), dtype=np.float32
-        )  # by `pack_logprobs`
+        self._packed = np.zeros((num_blocks * BLOCK_SIZE, 3 + 2 * MAX_ALTERNATIVES), dtype=np.float32)
         self._num_alternatives = np.full(len(self._packed), -1, dtype=np.int8)  # -1 while a slot is unscored
 
     def store_hidden(self, spans: Sequence[Span], hidden: Tensor) -> None:
@@ -42,7 +40,7 @@ class PromptLogprobs:
     def score(
         self, block_table: list[int], tokens: Sequence[int], positions: range, num_alternatives: int, will_sample: bool
     ) -> NDArray[np.float32]:
-        """The packed logprobs of `tokens` at `positions`, each from the slot before it."""
+        """For each of `tokens` at `positions`, from the slot before it: a row of `pack_logprobs`, then its rank."""
         before = np.arange(positions.start - 1, positions.stop - 1)  # with a cached prefix, far more than a step's rows
         slots = np.array(block_table)[before // BLOCK_SIZE] * BLOCK_SIZE + before % BLOCK_SIZE
         ids = np.array(tokens[positions.start : positions.stop])
@@ -63,7 +61,8 @@ class PromptLogprobs:
         packed = []
         for rows, next_ids in to_device(pairs, self._hidden.device).split(MAX_LOGIT_ROWS, dim=1):
             logits = self._lm_head(self._hidden[rows])
-            packed.append(pack_logprobs(logits.log_softmax(dim=-1), next_ids, num_alternatives))
+            ranks = (logits > logits.gather(1, next_ids[:, None])).sum(dim=1, keepdim=True, dtype=torch.float32) + 1
+            packed.append(torch.cat([pack_logprobs(logits.log_softmax(dim=-1), next_ids, num_alternatives), ranks], 1))
         if last and len(self._last_logits) < MAX_LOGIT_ROWS:
             self._last_logits[last[0]] = logits[-1].clone()
         on_host = torch.cat(packed)[: len(slots)].cpu()  # one device sync
@@ -77,4 +76,4 @@ def _slot_mapping(block_table: list[int], positions: Sequence[int]) -> list[int]
 
 def _columns(num_alternatives: int) -> NDArray[np.int64]:
     values = 2 + MAX_ALTERNATIVES
-    return np.array([*range(2 + num_alternatives), *range(values, values + num_alternatives)])
+    return np.array([*range(2 + num_alternatives), *range(values, values + num_alternatives), -1])
