@@ -16,7 +16,7 @@ from ...comm.messages import Delta
 from ..errors import ApiError, cancelled
 from ..protocol.bodies import StreamOptions
 from ..protocol.job import Job
-from ..protocol.replies import ChatOpener, ChunkWriter, Json, chunk, usage
+from ..protocol.replies import ChatOpener, ChunkWriter, Json, chunk, token_counts, usage
 from ..service.bridge import after
 from ..service.pools import MEDIUM_BYTES
 from ..service.service import Service
@@ -88,7 +88,6 @@ async def chunks(
 
     With `include_usage`, the last chunk has the usage and no choices. Raises `ApiError` if the job does not finish.
     """
-    opener = ChatOpener()
 
     def write(deltas: list[Delta]) -> bytes:
         choices: Iterable[Json] = filter(None, map(writer.write, deltas))  # lazily, so that usage is current
@@ -98,18 +97,19 @@ async def chunks(
 
     def running_usage() -> Json:
         if options.include_usage and options.continuous_usage_stats:
-            return {"usage": usage(job, writer.num_generated)}
+            return {"usage": token_counts(job, writer.num_generated)}
         return {"usage": None} if options.include_usage and job.spec.chat else {}
 
     await service.begun(job)  # until then its model may be replaced, and its spec with it
     raise_if_unsuccessful(job)
+    opener = ChatOpener(job.spec.may_call)
     writer = ChunkWriter(job, await service.call(service.core.catalog.require, job.model))
     with service.admission.reading(job):
         async for deltas in service.follow(job):
             if deltas and (part := await service.written(job, write, deltas)):
                 yield part
     raise_if_unsuccessful(job)
-    if options.include_usage and (part := encode(chunk(job, []) | {"usage": usage(job)})):
+    if options.include_usage and (part := encode(chunk(job, []) | {"usage": usage(job, writer.num_reasoning_tokens)})):
         yield part
 
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from ...comm.messages import Ending, Token
 from .job_spec import JobSpec
-from .model import Decoding, RegisteredModel, clean_up_spaces
+from .model import RegisteredModel, clean_up_spaces
 
 Spelled = tuple[Token, bytes]
 
@@ -29,6 +29,7 @@ class Written(Struct, frozen=True, gc=False):
     token: Token
     data: bytes  # less any part of a stop
     offset: int  # in characters, from the start of the prompt
+    text: str  # the characters that it completes
 
 
 @dataclass(frozen=True)
@@ -55,24 +56,24 @@ class Detokenizer:
         self._metadata = model.metadata
         self._decoder = IncrementalDecoder("replace")
         self._count = 0  # of tokens read
-        self._offset = 0
+        self.offset = 0
         self._echo = b""  # a prompt that is shown but not scored
         self._scored: list[bytes] = []
-        # Taking spaces out of a JSON string could break its schema.
-        clean_up = self._metadata.clean_up_spaces and spec.sampling.json_schema is None
-        self._reply = ReplyDecoder(model.decoding, clean_up) if spec.chat else None
+        self._reply = ReplyDecoder(spec, model) if spec.chat else None
+        metadata = self._metadata
+        self._bytes_of = metadata.generated_bytes if spec.skip_special_tokens else metadata.token_bytes.__getitem__
         prompt = spec.prompt_of(sequence)
         if not spec.echo and (spec.chat or not spec.logprobs):
             return
         pieces = map(self._metadata.token_bytes.__getitem__, prompt.ids)
-        if spec.sampling.score_prompt:
+        if spec.echo and spec.logprobs:
             self._scored = list(pieces) if prompt.text is None else model.split(prompt.text)
         elif spec.echo:
             self._echo = b"".join(pieces) if prompt.text is None else prompt.text.encode()
         elif prompt.text is None:
-            self._offset = sum(map(len, iterdecode(pieces, "utf-8", "replace")))
+            self.offset = sum(map(len, iterdecode(pieces, "utf-8", "replace")))
         else:
-            self._offset = len(prompt.text)
+            self.offset = len(prompt.text)
 
     def write(self, tokens: list[Token], ending: Ending | None) -> Piece:
         """A chat's last few tokens may be held back for a later piece."""
@@ -81,10 +82,11 @@ class Detokenizer:
         written: list[Written] = []
         for token, data in self._spell(tokens, ending):
             # A token that starts a character breaks an unfinished one before it.
-            if self._decoder.buffer and data and data[0] & 0xC0 != 0x80:
-                text.append(self._decode(b"", final=True))
-            written.append(Written(token, data, self._offset))
-            text.append(self._decode(data))
+            breaks = self._decoder.buffer and data and data[0] & 0xC0 != 0x80
+            broken = self._decode(b"", final=True) if breaks else ""
+            offset = self.offset
+            text.append(broken + self._decode(data))
+            written.append(Written(token, data, offset, text[-1]))
         text.append(self._decode(b"", final=ending is not None))
         return Piece("".join(text), written, ending)
 
@@ -95,7 +97,7 @@ class Detokenizer:
                 yield from self._reply.push(token, trim)
                 continue
             in_prompt = self._count < len(self._scored)
-            data = self._scored[self._count] if in_prompt else self._metadata.generated_bytes(token.id)
+            data = self._scored[self._count] if in_prompt else self._bytes_of(token.id)
             self._count += 1
             yield token, data[: max(0, len(data) - trim)]
         if self._reply is not None and ending is not None:
@@ -103,24 +105,26 @@ class Detokenizer:
 
     def _decode(self, data: bytes, final: bool = False) -> str:
         text = self._decoder.decode(data, final)
-        self._offset += len(text)
+        self.offset += len(text)
         return text
 
 
 class ReplyDecoder:
     """Holds a token back for as long as later ones can change its bytes."""
 
-    def __init__(self, decoding: Decoding, clean_up: bool) -> None:
-        self._decoding = decoding
-        self._clean_up = clean_up
-        self._begun = False
+    def __init__(self, spec: JobSpec, model: RegisteredModel) -> None:
+        self._decoding = model.decoding
+        self._skips_special = spec.skip_special_tokens
+        # Taking spaces out of a JSON string could break its schema, and would change a call's arguments.
+        self._clean_up = model.metadata.clean_up_spaces and spec.sampling.json_schema is None and not spec.may_call
+        self._begun = spec.reply_format is not None and spec.reply_format.continues  # a prefill's next word has a space
         self._run: list[Spelled] = []  # byte tokens, which are valid UTF-8 together or not at all
         self._spaced: list[Spelled] = []  # tokens that may yet lose a space
 
     def push(self, token: Token, trim: int) -> list[Spelled]:
         """`trim` is the number of bytes that a stop takes off the token."""
         decoding = self._decoding
-        if decoding.adds_nothing(token.id, trim):
+        if decoding.adds_nothing(token.id, trim) if self._skips_special else len(decoding.later(token.id)) <= trim:
             if self._run:
                 self._run.append((token, b""))
                 return []

@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
 from typing import Literal
 
 from msgspec import Struct, msgpack
@@ -32,10 +32,12 @@ class Tokens:
     It is packed in arrays: as objects, a token would take 190 bytes and each alternative 130 more.
     """
 
-    __slots__ = ("ends", "ids", "scores", "with_logprobs")
+    __slots__ = ("ends", "ids", "ranks", "scores", "with_logprobs", "with_ranks")
 
-    def __init__(self, with_logprobs: bool) -> None:
-        self.with_logprobs = with_logprobs
+    def __init__(self, with_logprobs: bool, with_ranks: bool = False) -> None:
+        self.with_logprobs = with_logprobs or with_ranks
+        self.with_ranks = with_ranks
+        self.ranks = array("I")
         self.ids = array("I")
         # For each token: its logprob, then each alternative's id and logprob. Workers compute these in float32 too.
         self.scores = array("f")
@@ -49,18 +51,21 @@ class Tokens:
         if not self.with_logprobs:
             return [Token(id, None, []) for id in self.ids[start:end]]
         rows = (self.scores[first:last].tolist() for first, last in pairwise(self.ends[start : end + 1]))
-        return [_token(id, row) for id, row in zip(self.ids[start:end], rows, strict=True)]
+        return list(map(_token, self.ids[start:end], rows, self.ranks[start:end] if self.with_ranks else repeat(0)))
 
     def extend(self, tokens: list[Token]) -> None:
         for token in tokens if self.with_logprobs else ():
             self.scores.append(math.nan if token.logprob is None else token.logprob)
             self.scores.extend(chain.from_iterable(token.top))
             self.ends.append(len(self.scores))
+        if self.with_ranks:
+            self.ranks.extend([token.rank for token in tokens])
         self.ids.extend([token.id for token in tokens])
 
 
-def _token(id: int, row: list[float]) -> Token:
-    return Token(id, None if math.isnan(row[0]) else row[0], list(zip(map(int, row[1::2]), row[2::2], strict=True)))
+def _token(id: int, row: list[float], rank: int) -> Token:
+    top = list(zip(map(int, row[1::2]), row[2::2], strict=True))
+    return Token(id, None if math.isnan(row[0]) else row[0], top, rank)
 
 
 class _Packed(Struct, array_like=True):
@@ -71,6 +76,7 @@ class _Packed(Struct, array_like=True):
     ends: bytes
     ending: Ending | None
     logprob: float
+    ranks: bytes = b""
 
 
 class _Transcript(Struct):
@@ -85,7 +91,12 @@ class SequenceOutput:
 
     def packed(self) -> _Packed:
         tokens = self.tokens
-        return _Packed(bytes(tokens.ids), bytes(tokens.scores), bytes(tokens.ends[1:]), self.ending, self.logprob)
+        ids, scores, ends, ranks = map(bytes, (tokens.ids, tokens.scores, tokens.ends[1:], tokens.ranks))
+        return _Packed(ids, scores, ends, self.ending, self.logprob, ranks)
+
+
+def _new_output(spec: JobSpec) -> SequenceOutput:
+    return SequenceOutput(Tokens(spec.logprobs, with_ranks=spec.prompt_logprobs is not None))
 
 
 class Log:
@@ -181,7 +192,7 @@ class Job:
 
     def set_spec(self, spec: JobSpec | None) -> None:
         self._spec = spec
-        self.outputs = [SequenceOutput(Tokens(spec.logprobs)) for _ in range(spec.num_sequences)] if spec else []
+        self.outputs = [_new_output(spec) for _ in range(spec.num_sequences)] if spec else []
         self.log = Log(self.id, self.outputs)
         self.open = set(range(len(self.outputs)))
 
@@ -220,6 +231,7 @@ class Job:
             output.tokens.ids.frombytes(stored.ids)
             output.tokens.scores.frombytes(stored.scores)
             output.tokens.ends.frombytes(stored.ends)
+            output.tokens.ranks.frombytes(stored.ranks)
             output.ending, output.logprob = stored.ending, stored.logprob
             self.log.note(index, 0)
         self.open = {index for index in self.open if self.outputs[index].ending is None}

@@ -8,6 +8,7 @@ from msgspec import Struct, field, msgpack, to_builtins
 from msgspec.structs import replace
 
 from ...comm.messages import SamplingParams
+from ..dialects.reply_format import ReplyFormat
 from ..errors import bad_request
 from .bodies import ChatBody, CompletionBody, JobBody
 from .json_schema import checked_schema
@@ -46,6 +47,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     top_logprobs: int | None = None  # alternatives to show in `logprobs`. With `prompt_logprobs`, tokens may have more
     return_token_ids: bool = False
     skip_special_tokens: bool = True
+    reply_format: ReplyFormat | None = None
 
     @property
     def num_sequences(self) -> int:
@@ -54,6 +56,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     @property
     def num_prompt_tokens(self) -> int:
         return sum(len(prompt.ids) for prompt in self.prompts)
+
+    @property
+    def may_call(self) -> bool:
+        return self.reply_format is not None and self.reply_format.dialect is not None
 
     @property
     def min_cache_tokens(self) -> int:

@@ -1,17 +1,18 @@
-"""Renders a job's output in OpenAI's formats: whole replies, stream chunks, logprobs and usage."""
+"""Renders a job's output in OpenAI's formats, with vLLM's additions: whole replies, stream chunks and usage."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import Raw
 from msgspec.json import encode
 
-from ...comm.messages import Delta, ModelMetadata
-from .detokenizer import Detokenizer, Piece, Written, spell, spell_bytes
+from ...comm.messages import Delta, Ending, Token
+from .choice import ChoiceWriter, joined_message
 from .job import Job
 from .job_spec import JobSpec
+from .logprobs import choice_logprobs, prompt_logprobs
 from .model import RegisteredModel
 
 Json = dict[str, Any]
@@ -19,6 +20,8 @@ Json = dict[str, Any]
 SLICE_COST = 4096  # a few milliseconds of writing, and a few hundred KB of JSON
 _STREAMED_SHARE = 6  # a stream's slices are smaller, since each reader who stops reading keeps one as objects
 _CHOICE_COST = 4
+_PARSING_COST = 3  # of a token
+_PACKED_LOGPROB_BYTES = 12
 
 
 def write_replies(finished: list[tuple[Job, RegisteredModel]]) -> dict[str, bytes]:
@@ -26,12 +29,20 @@ def write_replies(finished: list[tuple[Job, RegisteredModel]]) -> dict[str, byte
 
 
 def whole_reply(job: Job, model: RegisteredModel) -> Json:
+    spec, kept = job.spec, _kept(job)
+    writers = {sequence: ChoiceWriter(job, sequence, model) for sequence in [*kept, *_dropped(job, kept)]}
     choices = []
-    for index, sequence in enumerate(_kept(job)):
+    for index, sequence in enumerate(kept):
         output = job.outputs[sequence]
-        piece = Detokenizer(job.spec, sequence, model).write(output.tokens[:], output.ending)
-        choices.append(_choice(job, model.metadata, index, piece, streamed=False))
-    return _envelope(job, "chat.completion", choices) | {"usage": usage(job)}
+        choice = {"index": index} | writers[sequence].write(output.tokens[:], output.ending)
+        if spec.chat:
+            choice["message"] = joined_message([choice.pop("delta")])
+        scored = output.tokens[: spec.num_scored(sequence)] if spec.prompt_logprobs is not None else []
+        choices.append(choice | _prompt_fields(spec, model, sequence, index, scored, is_first=True))
+    for sequence in _dropped(job, kept):
+        writers[sequence].write(job.outputs[sequence].tokens[:], job.outputs[sequence].ending)
+    num_reasoning_tokens = sum(writer.num_reasoning_tokens for writer in writers.values())
+    return _envelope(job, "chat.completion", choices) | {"usage": usage(job, num_reasoning_tokens)}
 
 
 def reply_pieces(job: Job, model: RegisteredModel) -> Iterator[bytes]:
@@ -39,19 +50,31 @@ def reply_pieces(job: Job, model: RegisteredModel) -> Iterator[bytes]:
     if reply_cost(job) <= SLICE_COST:
         yield encode(whole_reply(job, model))
         return
+    spec, kept, num_reasoning_tokens = job.spec, _kept(job), 0
     yield encode(_envelope(job, "chat.completion", [])).removesuffix(b"]}")
-    for index, sequence in enumerate(_kept(job)):
-        yield b"," if index else b""
-        yield from _choice_pieces(job, model, index, sequence)
-    yield b'],"usage":%b}' % encode(usage(job))
+    for index, sequence in enumerate(kept):
+        writer = ChoiceWriter(job, sequence, model)
+        yield b'%b{"index":%d' % (b"," * bool(index), index)
+        yield from _choice_pieces(job, model, sequence, writer)
+        yield from _prompt_pieces(job, model, sequence, with_logprobs=not spec.chat)
+        yield b"}"
+        num_reasoning_tokens += writer.num_reasoning_tokens
+    yield b"]"
+    if spec.chat:
+        yield from _prompt_pieces(job, model, kept[0], with_logprobs=True)
+    for sequence in _dropped(job, kept):
+        writer = ChoiceWriter(job, sequence, model)
+        yield from (b"" for _ in _written_slices(job, sequence, writer))
+        num_reasoning_tokens += writer.num_reasoning_tokens
+    yield b',"usage":%b}' % encode(usage(job, num_reasoning_tokens))
 
 
 def reply_cost(job: Job) -> int:
-    return sum(_cost(job.spec, index, len(output.tokens), True) for index, output in enumerate(job.outputs))
+    return sum(_cost(job.spec, index, len(it.tokens), True, it.ending) for index, it in enumerate(job.outputs))
 
 
 def delta_cost(spec: JobSpec, delta: Delta) -> int:
-    return _cost(spec, delta.index, len(delta.tokens), delta.number == 0)
+    return _cost(spec, delta.index, len(delta.tokens), delta.number == 0, delta.ending)
 
 
 def log_slices(job: Job, first: int, end: int) -> Iterator[list[Delta]]:
@@ -71,9 +94,19 @@ def chunk(job: Job, choices: list[Json]) -> Json:
     return _envelope(job, "chat.completion.chunk", choices)
 
 
-def usage(job: Job, generated: int | None = None) -> Json:
-    prompt, generated = job.spec.num_prompt_tokens, job.num_generated if generated is None else generated
-    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+def usage(job: Job, num_reasoning_tokens: int) -> Json:
+    """Of a finished job. A prompt counts once, however many choices it has, and so does its part in the cache."""
+    firsts = job.outputs[:: job.spec.num_choices]
+    cached = sum(output.ending.cached for output in firsts if output.ending)
+    details: Json = {"prompt_tokens_details": {"cached_tokens": cached}}
+    if job.spec.chat:
+        details["completion_tokens_details"] = {"reasoning_tokens": num_reasoning_tokens}
+    return token_counts(job, job.num_generated) | details
+
+
+def token_counts(job: Job, num_generated: int) -> Json:
+    prompt = job.spec.num_prompt_tokens
+    return {"prompt_tokens": prompt, "completion_tokens": num_generated, "total_tokens": prompt + num_generated}
 
 
 class ChunkWriter:
@@ -83,10 +116,11 @@ class ChunkWriter:
         # For each sequence: its tokens so far, and one more once it has ended.
         self._cursor = [0] * job.spec.num_sequences
         self.num_generated = 0
+        self.num_reasoning_tokens = 0  # of the sequences that have ended
         self._seen = seen or [0] * job.spec.num_sequences
         self._job = job
         self._model = model
-        self._writers: dict[int, Detokenizer] = {}
+        self._writers: dict[int, ChoiceWriter] = {}
 
     @property
     def position(self) -> list[int]:
@@ -99,7 +133,7 @@ class ChunkWriter:
     def write(self, delta: Delta) -> Json | None:
         spec, index = self._job.spec, delta.index
         if index not in self._writers:
-            self._writers[index] = Detokenizer(spec, index, self._model)
+            self._writers[index] = ChoiceWriter(self._job, index, self._model)
         writer, before = self._writers[index], self._cursor[index]
         end = before + len(delta.tokens)
         self._cursor[index] = end + (delta.ending is not None)
@@ -112,84 +146,53 @@ class ChunkWriter:
             writer.write(delta.tokens[:skipped], None)
         if self._cursor[index] <= self._seen[index]:
             return None
-        piece = writer.write(delta.tokens[skipped:], delta.ending)
-        return _choice(self._job, self._model.metadata, index, piece, streamed=True)
+        tokens, start = delta.tokens[skipped:], before + skipped
+        choice = {"index": index} | writer.write(tokens, delta.ending)
+        if delta.ending is not None:
+            self.num_reasoning_tokens += writer.num_reasoning_tokens
+        scored = tokens[: max(0, spec.num_scored(index) - start)]
+        return choice | _prompt_fields(spec, self._model, index, index, scored, is_first=start == 0)
 
 
 def _envelope(job: Job, chat_object: str, choices: list[Json]) -> Json:
-    kind = chat_object if job.spec.chat else "text_completion"
-    return {
+    envelope: Json = {
         "id": job.id,
-        "object": kind,
+        "object": chat_object if job.spec.chat else "text_completion",
         "created": int(job.created),
         "model": job.model,
         "system_fingerprint": job.spec.fingerprint,
         "choices": choices,
     }
+    for choice in choices if job.spec.chat else ():  # a chat has one prompt, so vLLM has its fields up here
+        if "prompt_token_ids" in choice:
+            envelope["prompt_token_ids"] = choice["prompt_token_ids"]
+        if "prompt_logprobs" in choice:
+            envelope["prompt_logprobs"] = envelope.get("prompt_logprobs", []) + choice.pop("prompt_logprobs")
+    return envelope
 
 
-def _choice(job: Job, metadata: ModelMetadata, index: int, piece: Piece, streamed: bool) -> Json:
-    choice: Json = {"index": index}
-    if not job.spec.chat:
-        choice["text"] = piece.text
-    elif streamed:
-        choice["delta"] = {"content": piece.text}
-    else:
-        choice["message"] = {"role": "assistant", "content": piece.text, "refusal": None}
-    choice["logprobs"] = _logprobs(job.spec, piece.tokens, metadata)
-    choice["finish_reason"] = piece.ending.reason if piece.ending else None
-    return choice
+def _prompt_fields(
+    spec: JobSpec, model: RegisteredModel, sequence: int, index: int, scored: list[Token], is_first: bool
+) -> Json:
+    """For the choice at `index`. Of a chat's choices, only the first brings the prompt's logprobs."""
+    fields: Json = {}
+    if spec.return_token_ids and is_first:
+        fields["prompt_token_ids"] = spec.prompt_of(sequence).ids.tolist()
+    if spec.prompt_logprobs is not None and scored and not (spec.chat and index):
+        fields["prompt_logprobs"] = prompt_logprobs(spec, scored, model.metadata)
+    return fields
 
 
-def _logprobs(spec: JobSpec, tokens: list[Written], metadata: ModelMetadata) -> Json | None:
-    return (_chat_logprobs if spec.chat else _completion_logprobs)(tokens, metadata) if spec.logprobs else None
-
-
-def _completion_logprobs(tokens: list[Written], metadata: ModelMetadata) -> Json:
-    return {
-        "tokens": [spell(written.data) for written in tokens],
-        "token_logprobs": [written.token.logprob for written in tokens],
-        "top_logprobs": [_alternatives(written, metadata) for written in tokens],
-        "text_offset": [written.offset for written in tokens],
-    }
-
-
-def _alternatives(written: Written, metadata: ModelMetadata) -> dict[str, float] | None:
-    """The likeliest tokens and, as at OpenAI, the chosen one. Two that read alike still get different keys."""
-    token = written.token
-    if token.logprob is None:
-        return None
-    own = spell(written.data)
-    keyed: dict[str, float] = {}
-    for id, logprob in (dict(token.top) | {token.id: token.logprob}).items():
-        key = own if id == token.id else spell(metadata.token_bytes[id])
-        if id != token.id and (key == own or key in keyed):
-            others = spell_bytes(metadata.token_bytes[id]), f"token_id:{id}"
-            key = next(key for key in others if key not in {own, *keyed})
-        keyed[key] = logprob
-    return keyed
-
-
-def _chat_logprobs(tokens: list[Written], metadata: ModelMetadata) -> Json:
-    def entry(data: bytes, logprob: float | None) -> Json:
-        return {"token": spell(data), "logprob": logprob, "bytes": list(data)}
-
-    content = [
-        entry(written.data, written.token.logprob)
-        | {"top_logprobs": [entry(metadata.token_bytes[id], logprob) for id, logprob in written.token.top]}
-        for written in tokens
-    ]
-    return {"content": content, "refusal": None}
-
-
-def _cost(spec: JobSpec, sequence: int, tokens: int, with_prompt: bool) -> int:
+def _cost(spec: JobSpec, sequence: int, tokens: int, with_prompt: bool, ending: Ending | None) -> int:
     """The work of rendering a choice's tokens. One unit is a token without logprobs."""
-    reads_prompt = with_prompt and (spec.echo or (spec.logprobs and not spec.chat))
-    return _CHOICE_COST + tokens * _token_cost(spec) + reads_prompt * len(spec.prompt_of(sequence).ids)
+    reads_prompt = with_prompt and (spec.echo or spec.return_token_ids or (spec.logprobs and not spec.chat))
+    withheld = len(ending.withheld) // _PACKED_LOGPROB_BYTES if ending else 0
+    return _CHOICE_COST + tokens * _token_cost(spec) + reads_prompt * len(spec.prompt_of(sequence).ids) + withheld
 
 
 def _token_cost(spec: JobSpec) -> int:
-    return 1 + spec.logprobs + spec.sampling.logprobs
+    num_formats = spec.logprobs + (spec.prompt_logprobs is not None)
+    return 1 + num_formats * (1 + spec.sampling.logprobs) + _PARSING_COST * (spec.reply_format is not None)
 
 
 def _slice_tokens(spec: JobSpec, cost: int) -> int:
@@ -212,50 +215,98 @@ def _kept(job: Job) -> list[int]:
     return kept
 
 
-def _choice_pieces(job: Job, model: RegisteredModel, index: int, sequence: int) -> Iterator[bytes]:
-    """Streams the list of alternatives as it is rendered. The text and the other lists are far shorter."""
-    spec, output, stride = job.spec, job.outputs[sequence], _slice_tokens(job.spec, SLICE_COST)
-    writer = Detokenizer(spec, sequence, model)
-    longest = "content" if spec.chat else "top_logprobs"
-    text, others, comma = [], defaultdict[str, bytearray](bytearray), b""
-    yield b'{"logprobs":{"%b":[' % longest.encode() if spec.logprobs else b'{"logprobs":null'
+def _dropped(job: Job, kept: list[int]) -> set[int]:
+    """The sequences that `best_of` leaves out, if they must still be read for `usage` to count their reasoning."""
+    return set(range(job.spec.num_sequences)).difference(kept) if job.spec.reply_format else set()
+
+
+def _written_slices(job: Job, sequence: int, writer: ChoiceWriter) -> Iterator[Json]:
+    output, stride = job.outputs[sequence], _slice_tokens(job.spec, SLICE_COST)
     for start in range(0, len(output.tokens) or 1, stride):
         ending = output.ending if start + stride >= len(output.tokens) else None
-        piece = writer.write(output.tokens[start : start + stride], ending)
-        text.append(piece.text)
-        lists = _logprobs(spec, piece.tokens, model.metadata) or {}
-        if lists.get(longest):
-            yield comma + encode(lists.pop(longest))[1:-1]
+        yield writer.write(output.tokens[start : start + stride], ending)
+
+
+def _choice_pieces(job: Job, model: RegisteredModel, sequence: int, writer: ChoiceWriter) -> Iterator[bytes]:
+    """Streams the list of alternatives as it is rendered. The text and the other lists are far shorter."""
+    spec, longest = job.spec, "content" if job.spec.chat else "top_logprobs"
+    said: list[Any] = []
+    last: Json = {}
+    others = defaultdict[str, list[bytes]](list)
+
+    def alternatives() -> Iterator[list[Any]]:
+        nonlocal last
+        for last in _written_slices(job, sequence, writer):
+            said.append(last.pop("delta" if spec.chat else "text"))
+            lists = (last.pop("logprobs") or {}) | {"token_ids": last.pop("token_ids", None)}
+            yield lists.pop(longest, [])
             for name, items in lists.items():
-                others[name] += comma + encode(items)[1:-1] if items else b""
-            comma = b","
-    if spec.logprobs:
-        empty = _logprobs(spec, [], model.metadata) or {}
-        rest = {key: Raw(b"[" + others[key] + b"]") if it == [] else it for key, it in empty.items() if key != longest}
-        yield b"]," + encode(rest)[1:]
-    choice = _choice(job, model.metadata, index, Piece("".join(text), [], output.ending), streamed=False)
-    del choice["logprobs"]
-    yield b"," + encode(choice)[1:]
+                others[name] += [encode(items)[1:-1]] if items else []
+
+    def joined(name: str) -> Raw:
+        return Raw(b"[%b]" % b",".join(others[name]))
+
+    if empty := choice_logprobs(spec, [], model.metadata):
+        yield b',"logprobs":{"%b":' % longest.encode()
+        yield from _list_pieces(alternatives())
+        yield b"," + encode({key: it if it is None else joined(key) for key, it in empty.items() if key != longest})[1:]
+    else:
+        yield b',"logprobs":null'
+        yield from (b"" for _ in alternatives())
+    fields = {"message": joined_message(said)} if spec.chat else {"text": "".join(said)}
+    yield b"," + encode(fields | last | ({"token_ids": joined("token_ids")} if spec.return_token_ids else {}))[1:-1]
+
+
+def _prompt_pieces(job: Job, model: RegisteredModel, sequence: int, with_logprobs: bool) -> Iterator[bytes]:
+    spec, ids, tokens = job.spec, job.spec.prompt_of(sequence).ids, job.outputs[sequence].tokens
+    if spec.return_token_ids:
+        yield b',"prompt_token_ids":'
+        yield from _list_pieces(ids[start : start + SLICE_COST].tolist() for start in range(0, len(ids), SLICE_COST))
+    if with_logprobs and spec.prompt_logprobs is not None:
+        stride = _slice_tokens(spec, SLICE_COST)
+        slices = (tokens[start : min(start + stride, len(ids))] for start in range(0, len(ids), stride))
+        yield b',"prompt_logprobs":'
+        yield from _list_pieces(prompt_logprobs(spec, each, model.metadata) for each in slices)
+
+
+def _list_pieces(lists: Iterable[list[Any]]) -> Iterator[bytes]:
+    """One JSON array of all their items."""
+    yield b"["
+    for number, items in enumerate(filter(None, lists)):
+        yield b"," * bool(number) + encode(items)[1:-1]
+    yield b"]"
 
 
 class ChatOpener:
-    """Opens a chat stream's choices as the `openai` package's stream helper needs.
+    """Opens a chat stream's choices, and divides their deltas, as the `openai` package's stream helper needs.
 
-    The helper needs choices to first appear in order, and counts the logprobs of a choice's first chunk twice.
+    The helper needs choices to first appear in order. It counts the logprobs of a choice's first chunk twice, keeps
+    that chunk's `token_ids` as the whole choice's, and misses the end of a call that comes with the finish reason.
+    Other clients read only one field of a delta.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, may_call: bool = False) -> None:
         self._opened = 0
+        self._blank = {} if may_call else {"content": ""}
 
     def parts(self, choice: Json) -> list[Json]:
         """What to send for a chunk's choice."""
         index, delta = choice["index"], choice["delta"]
-        if index < self._opened:
-            return [choice]
-        bare = {"logprobs": None, "finish_reason": None}
-        parts = [{"index": n, "delta": {"role": "assistant", "content": ""}} | bare for n in range(self._opened, index)]
-        self._opened = index + 1
-        opening = choice | {"delta": {"role": "assistant"} | delta}
-        if choice["logprobs"] is None:
-            return [*parts, opening]
-        return [*parts, opening | bare, choice | {"delta": {"content": ""}}]
+        prompt = {key: choice.pop(key) for key in choice.keys() & {"prompt_token_ids"}}
+        is_first = index >= self._opened
+        deltas = [{key: delta[key]} for key in ("reasoning_content", "content") if delta.get(key)]
+        deltas += [{"tool_calls": [call]} for call in delta.get("tool_calls", ())]
+        if not deltas or (choice["finish_reason"] and "tool_calls" in delta):
+            deltas.append({})
+        if is_first and len(deltas) == 1 and (choice["logprobs"] or choice.keys() & {"token_ids", "prompt_logprobs"}):
+            deltas.append({})
+        last = {"content": ""} | deltas.pop() if "content" in delta else deltas.pop()
+        parts = [*(self._bare(index, each) for each in deltas), choice | {"delta": last}]
+        if not is_first:
+            return parts
+        parts[0] |= {"delta": {"role": "assistant"} | parts[0]["delta"]} | prompt
+        skipped, self._opened = range(self._opened, index), index + 1
+        return [*(self._bare(each, {"role": "assistant"}) | prompt for each in skipped), *parts]
+
+    def _bare(self, index: int, delta: Json) -> Json:
+        return {"index": index, "delta": self._blank | delta, "logprobs": None, "finish_reason": None}
