@@ -9,6 +9,7 @@ from .cursor import Cursor, MalformedError, Reading, first_part
 from .events import Call
 from .literals import load, read_arguments
 from .records import Dialect, Syntax, Tags
+from .registry import DIALECTS
 from .reply_format import Parameter
 from .tagged import TagReader
 
@@ -19,19 +20,22 @@ _members = json.Decoder(dict[str, Raw])
 
 class CallReader:
     def __init__(self, cursor: Cursor, dialect: Dialect, tools: Mapping[str, Mapping[str, Parameter]]) -> None:
+        self.in_arguments = False
         self._cursor = cursor
         self._dialect = dialect
         self._tools = tools
         self._odd_names = sorted((name for name in tools if not _NAME.fullmatch(name)), key=len, reverse=True)
-        self.in_arguments = False
+        self._tags = TagReader(cursor, dialect, dialect.arguments) if isinstance(dialect.arguments, Tags) else None
         # In a section, each call's own mark starts one too, so that a malformed call does not take the next with it.
         self._inner = first_part(dialect.open) if dialect.section_open else ""
         self.openings = tuple(filter(None, (*dialect.openings, self._inner)))
-        self.bare_opening = (first_part(dialect.section_open) or "{") if dialect.bare else ""
+        bare = (dialect, DIALECTS.get(dialect.other_bare, dialect)) if dialect.bare else ()
+        self._bare = {_bare_opening(each): each for each in bare}
+        self.bare_openings = tuple(self._bare)
 
     def read(self, found: Callable[[Call], object], release: bool) -> Reading[None]:
         """Reads from an opening to the end of its calls. With `release`, the cursor keeps only what is not a call."""
-        cursor, dialect = self._cursor, self._dialect
+        cursor = self._cursor
         held: list[Call] = []
 
         def give() -> None:
@@ -41,27 +45,32 @@ class CallReader:
             if release:
                 cursor.release()
 
-        wrapped = yield from cursor.take(dialect.wrapper[0])
+        if wrapped := (yield from cursor.take(*self._dialect.wrapper)):
+            give()
+            yield from cursor.space()
+        if self._bare:
+            if not (mark := (yield from cursor.peek(*self._bare))):
+                return
+            self._dialect = self._bare[mark]
+        dialect = self._dialect
         opening = yield from self._open()
         while True:
             yield from cursor.expect(opening)
             held.append((yield from self._call(known_only=dialect.bare and not wrapped)))
-            if not (dialect.bare and dialect.section_close):  # else nothing but its end tells it from text
+            if not (dialect.bare and dialect.section_close):  # a bare list is told from text only by its end
                 give()
             if not dialect.section_open and not dialect.bare:
                 return
+            yield from cursor.accept(dialect.separator.strip())
             yield from cursor.space()
-            if (yield from cursor.take(first_part(dialect.section_close))):
-                break
+            if (yield from cursor.peek(first_part(dialect.section_close))):
+                yield from cursor.accept(dialect.section_close)
+                return give()
             if not held and (yield from cursor.at_end()):
-                break
-            separated = yield from cursor.take(dialect.separator.strip())
-            if not separated and not dialect.section_open and not (yield from cursor.peek(self.bare_opening)):
+                return give()
+            if not dialect.section_open and not (yield from cursor.peek(_bare_opening(dialect))):
                 return
             opening = dialect.open
-        give()
-        if wrapped and dialect.wrapper[1] and (yield from cursor.accept(dialect.wrapper[1])):
-            give()
 
     def _open(self) -> Reading[str]:
         """Reads the start of the section, if there is one. Returns the form with which the first call starts."""
@@ -91,11 +100,12 @@ class CallReader:
                 return Call(name, "{}")
             yield from cursor.expect(dialect.middle)
             if isinstance(dialect.arguments, Tags):
-                reader = TagReader(cursor, dialect, dialect.arguments, self._tools.get(name, {}))
-                return Call(name, (yield from self._within(reader.read())))
+                assert self._tags is not None
+                return Call(name, (yield from self._within(self._tags.read(self._tools.get(name, {})))))
             call = Call(name, (yield from self.arguments(dialect.arguments)))
-        # A literal shows by itself that it is whole, so a model that stops short of the closing mark has made its call.
-        if not (yield from cursor.accept(dialect.close)) and not (yield from cursor.at_stop()):
+        # A literal shows by itself that it is whole, so a model that leaves out the closing mark has made its call.
+        closed = (yield from cursor.accept(dialect.close)) or (yield from cursor.peek(*self.openings))
+        if not closed and not (yield from cursor.at_stop()):
             raise MalformedError
         return call
 
@@ -126,8 +136,14 @@ class CallReader:
             if known_only or members.keys() - {"id", "type"}:  # which may be its arguments, under another key
                 raise MalformedError
             return Call(name, "{}")
+        if arguments == "null":
+            return Call(name, "{}")
         if arguments.startswith('"'):  # JSON in a string, as OpenAI's API has it
             arguments = load(arguments).encode(errors="backslashreplace").decode()
         if not isinstance(load(arguments), dict):
             raise MalformedError
         return Call(name, arguments)
+
+
+def _bare_opening(dialect: Dialect) -> str:
+    return first_part(dialect.section_open) or "{"

@@ -1,7 +1,7 @@
 """Reads a text that arrives in pieces as if it were whole.
 
 Each reading method is a generator that yields when it cannot answer without more text. Code built on them with
-`yield from` therefore never sees where the pieces were cut, and never reads a character twice.
+`yield from` therefore never sees where the pieces were cut, and never starts again when more arrives.
 """
 
 import re
@@ -14,7 +14,7 @@ Reading = Generator[None, None, T]
 
 _SPACE = re.compile(r"\s*")
 _FIELD = re.compile(r"\w*")
-# Where whitespace may stand in a record's string: at a line break, around a mark in brackets, and around a field.
+# Where whitespace may stand in a record's string: at a line break, between two marks in brackets, and around a field.
 _JOINTS = re.compile(r"\s*\n\s*|(\{\w+\})|(?<=[>\]])(?=[\[<])")
 
 
@@ -36,8 +36,13 @@ class Cursor:
     def put_back(self, text: str) -> None:
         self._text, self._at = text + self._text[self._at :], 0
 
+    def rewind(self, place: int) -> None:
+        self.put_back(self.since(place))
+        del self._read[place:]
+
     @property
     def place(self) -> int:
+        """For `since` and `rewind`, until the next release."""
         return len(self._read)
 
     def since(self, place: int, end: int | None = None) -> str:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from ..errors import ApiError
@@ -18,7 +19,7 @@ from .reply_format import make_format
 Render = Callable[[list[dict[str, Any]], Mapping[str, Any]], str]
 
 _NAME = "probe_tool"
-_ARGUMENTS = {"count": 7, "text": "probe words"}
+_ARGUMENTS: dict[str, Any] = {"count": 7, "text": "probe words"}
 _SCHEMA = {
     "type": "object",
     "properties": {
@@ -49,7 +50,7 @@ def detect(render: Render, added_tokens: Collection[str], source: str, named: st
     """`source` is the template's text, and `named` a dialect that the operator chose."""
     prompt = _try(render, [_QUESTION], add_generation_prompt=True)
     answered = _try(render, [_QUESTION, {"role": "assistant", "content": _ANSWER}])
-    reasoning = _reasoning(f"{source}\0{prompt}\0{answered}", added_tokens)
+    reasoning = _reasoning(f"{source}\0{prompt}\0{answered.replace(_ANSWER, '')}", added_tokens)
     lists_tools = _NAME in prompt
 
     def found(dialect: Dialect, renders_calls: bool, as_text: bool = False) -> Detection:
@@ -66,21 +67,20 @@ def detect(render: Render, added_tokens: Collection[str], source: str, named: st
 
     if named is not None and named not in DIALECTS:
         return refused(f"The worker's `--tool-parser` is {named!r}, which is none of {', '.join(DIALECTS)}.")
-    candidates = [DIALECTS[named]] if named else list(DIALECTS.values())
-    called = {
-        (form, as_text): _with_call(render, form, as_text)
-        for form in {dialect.history_id for dialect in candidates}
-        for as_text in (False, True)
-    }
-    for as_text in (False, True):
-        texts = {dialect: called[dialect.history_id, as_text] for dialect in candidates}
-        fits = [each for each, text in texts.items() if _reads_back(each, reasoning, text, prompt, answered)]
-        if fits:  # some differ only in whitespace
-            return found(max(fits, key=lambda each: render_calls(each, [_CALL]) in texts[each]), True, as_text)
-    forms = [as_text for (_, as_text), text in called.items() if _ARGUMENTS["text"] in text]
+    candidates = [DIALECTS[named]] if named else [each for each in DIALECTS.values() if _goes_with(each, reasoning)]
+    shown: list[bool] = []  # for each rendering with the call in it, whether it had the arguments as text
+    # Some templates show a call only if there is no content, so a turn with both would lose its call.
+    for content, as_text in product(("", None), (False, True)):
+        texts = {form: _with_call(render, content, form, as_text) for form in {each.history_id for each in candidates}}
+        fits = [each for each in candidates if _reads_back(each, reasoning, texts[each.history_id], prompt, answered)]
+        if fits:  # some differ only in whitespace, or read each other's calls
+            best = max(fits, key=lambda each: _likeness(each, texts[each.history_id]))
+            return found(best, content is not None, as_text)
+        if content is not None and any(_ARGUMENTS["text"] in text for text in texts.values()):
+            shown.append(as_text)
     if named:
-        return found(candidates[0], bool(forms), bool(forms) and all(forms))
-    if forms:
+        return found(candidates[0], bool(shown), shown == [True])
+    if shown:
         return refused(f"The model's chat template writes tool calls in a form that Towline cannot read. {_REMEDY}")
     if not lists_tools:
         return refused("The model's chat template has no place for tools, so the model would never see them.")
@@ -97,11 +97,20 @@ def _try(render: Render, messages: list[dict[str, Any]], add_generation_prompt: 
         return ""
 
 
-def _with_call(render: Render, id_form: str | None, as_text: bool) -> str:
+def _with_call(render: Render, content: str | None, id_form: str | None, as_text: bool) -> str:
     id = (id_form or "call00000").format(name=_NAME, index=0)
     function = {"name": _NAME, "arguments": _CALL.arguments if as_text else _ARGUMENTS}
-    call = {"role": "assistant", "content": "", "tool_calls": [{"id": id, "type": "function", "function": function}]}
-    return _try(render, [_QUESTION, call])
+    calls = [{"id": id, "type": "function", "function": function}]
+    return _try(render, [_QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}])
+
+
+def _goes_with(dialect: Dialect, reasoning: ReasoningMarks | None) -> bool:
+    """Where a reply is made of messages, they hold the calls, whatever the dialect."""
+    return reasoning is None or not reasoning.channels or dialect.reasoning == reasoning.name
+
+
+def _likeness(dialect: Dialect, text: str) -> tuple[bool, bool]:
+    return render_calls(dialect, [_CALL]) in text, dialect.around(_NAME)[0] in text
 
 
 def _reads_back(dialect: Dialect, reasoning: ReasoningMarks | None, text: str, *others: str) -> bool:
@@ -109,9 +118,14 @@ def _reads_back(dialect: Dialect, reasoning: ReasoningMarks | None, text: str, *
     for start in _turn_starts(text, others):
         events = parse(make_format(dialect, reasoning, {_NAME: _SCHEMA}, text[:start]), text[start:])
         first = next((event for event in events if isinstance(event, Call | Content)), None)
-        if isinstance(first, Call) and (first.name, json.loads(first.arguments)) == (_NAME, _ARGUMENTS):
+        # Some templates write every value as a string.
+        if isinstance(first, Call) and first.name == _NAME and _values(first) == _values(_CALL):
             return True
     return False
+
+
+def _values(call: Call) -> dict[str, str]:
+    return {key: str(value) for key, value in json.loads(call.arguments).items()}
 
 
 def _turn_starts(text: str, others: tuple[str, ...]) -> Iterator[int]:
@@ -125,12 +139,13 @@ def _turn_starts(text: str, others: tuple[str, ...]) -> Iterator[int]:
 
 def _by_marks(prompt: str, added_tokens: Collection[str]) -> Dialect | None:
     """The dialect whose marks are all in the prompt, or else in the vocabulary; of several, the one with the most."""
+    marks = {
+        dialect: _bracketed(*dialect.marks) - _bracketed(*dialect.other_openings, dialect.id_mark)
+        for dialect in DIALECTS.values()
+        if not dialect.bare
+    }
     for text in (prompt, "\0".join(added_tokens)):
-        marks = {dialect: _bracketed(*dialect.marks) for dialect in DIALECTS.values() if not dialect.bare}
-        for dialect in marks:
-            marks[dialect] -= _bracketed(*dialect.other_openings, dialect.id_mark)
-        fits = [dialect for dialect, own in marks.items() if own and all(mark in text for mark in own)]
-        if fits:
+        if fits := [dialect for dialect, own in marks.items() if own and all(mark in text for mark in own)]:
             return max(fits, key=lambda dialect: len(marks[dialect]))
     return None
 
@@ -138,7 +153,9 @@ def _by_marks(prompt: str, added_tokens: Collection[str]) -> Dialect | None:
 def _reasoning(template: str, added_tokens: Collection[str]) -> ReasoningMarks | None:
     for text in (template, "\0".join(added_tokens)):
         for marks in REASONING.values():
-            if all(mark in text for mark in _bracketed(marks.close, marks.answer_open)):
+            # Only an empty answer shows that its marks are not those of something else, such as a tool's result.
+            signs = {marks.close, marks.answer_open + marks.answer_close}
+            if all(sign in text for sign in (_bracketed(*signs) if marks.channels else signs)):
                 return marks
     return None
 

@@ -66,7 +66,7 @@ class ReplyParser:
         return events
 
     def _reply(self, marks: ReasoningMarks) -> Reading[None]:
-        cursor, continues = self._cursor, self._format.continues
+        cursor, start, continues = self._cursor, self._format.start, self._format.continues
         if marks.open and not continues:
             yield from cursor.space()
             if (yield from cursor.take(marks.open)):
@@ -76,17 +76,20 @@ class ReplyParser:
             if self.in_reasoning:
                 yield from cursor.space()
                 cursor.release()
+        follows_mark = self.in_reasoning or (start == "content" and not continues)
         if self.in_reasoning:
             yield from self._think(marks.close)
             self.in_reasoning = continues = False
             yield from cursor.space()
+        opened = yield from cursor.take(marks.answer_open)
+        if opened:
             cursor.release()
-        if (yield from cursor.take(marks.answer_open)):
-            cursor.release()
-        # Marks in plain words close only an answer that they opened.
-        elif not marks.reply_close and self._format.start != "content":
-            marks = ReasoningMarks("", "", "")
-        yield from self._answer((marks.answer_close, marks.reply_close), at_start=not continues)
+        elif follows_mark:  # the gap after the mark goes, and the indentation of the answer's first line stays
+            _, line_break, indentation = cursor.release().rpartition("\n")
+            cursor.put_back(indentation if line_break else "")
+        # A closing mark is text in an answer that nothing opened.
+        closings = (marks.answer_close if opened or start == "content" else "", marks.reply_close)
+        yield from self._answer(closings, at_start=not continues)
 
     def _think(self, close: str) -> Reading[None]:
         """A call in the reasoning is only a thought, unless the model stops after it without closing the reasoning."""
@@ -99,8 +102,9 @@ class ReplyParser:
                 while (yield from cursor.peek(*openings)):
                     yield from reader.read(calls.append, release=False)
                     yield from cursor.space()
-                if (yield from cursor.at_stop()):
+                if calls and (yield from cursor.at_stop()):
                     self._events += calls
+                    cursor.release()
                     return
             thought, closed, rest = cursor.release().partition(close)
             self._reasoning.write(thought)
@@ -109,13 +113,14 @@ class ReplyParser:
         if not mark:
             self._reasoning.flush()
         yield from cursor.take(close)
+        cursor.release()
 
     def _answer(self, closings: tuple[str, ...], at_start: bool) -> Reading[None]:
         cursor, reader, content = self._cursor, self._calls, self._content
-        if reader is not None and reader.bare_opening and at_start:
+        if reader is not None and reader.bare_openings and at_start:
             yield from cursor.space()
             content.write(cursor.release())
-            if (yield from cursor.peek(reader.bare_opening)):
+            if (yield from cursor.peek(*reader.bare_openings)):
                 yield from self._read_calls(reader)
         while mark := (yield from cursor.until((*closings, *(reader.openings if reader else ())), content.write)):
             if reader is None or mark in closings:
@@ -143,8 +148,10 @@ class ReplyParser:
         cursor = self._cursor
         if self._format.start != "start":
             yield from self._body(self._reasoning if self.in_reasoning else self._content)
-        while not (yield from cursor.at_end()):
+        while True:
             yield from cursor.space()
+            if (yield from cursor.at_end()):
+                return
             if not (yield from cursor.peek(_START, _CHANNEL, "to=")):
                 yield from self._body(self._content)
                 continue
@@ -162,12 +169,14 @@ class ReplyParser:
                 thinks = header.rpartition(_CHANNEL)[2].startswith("analysis")
                 yield from self._body(self._reasoning if thinks else self._content)
                 continue
-            with suppress(MalformedError):
+            try:
                 self._events.append((yield from self._addressed(recipients[0])))
-                cursor.release()
+            except MalformedError:
+                yield from self._body(self._content)
+            else:
                 yield from cursor.space()
+                yield from cursor.take(_END, *_STOPS)
                 cursor.release()
-            yield from self._body(self._content)
 
     def _addressed(self, recipient: str) -> Reading[Call]:
         name = recipient.removeprefix("functions.")

@@ -81,7 +81,8 @@ class Dialect:
 
     # What models write besides.
     other_openings: tuple[str, ...] = ()  # each in place of `section_open`, or of `open` if there is no section
-    wrapper: tuple[str, str] = ("", "")  # around bare calls
+    wrapper: tuple[str, ...] = ()  # marks that stand around bare calls, and mean nothing else
+    other_bare: str = ""  # the name of a second bare dialect
     id_mark: str = ""  # before an id that follows the name
     empty_close: str = ""  # in place of `middle` and `close`, when there are no arguments
 
@@ -96,7 +97,7 @@ class Dialect:
     def openings(self) -> tuple[str, ...]:
         """The marks that start calls anywhere in an answer."""
         if self.bare:
-            return (self.wrapper[0],)
+            return self.wrapper
         forms = (self.section_open or self.open, *self.other_openings)
         return tuple(dict.fromkeys(map(first_part, forms)))
 

@@ -1,9 +1,12 @@
 """The dialects and the reasoning marks, by name. Stored jobs hold these names, so none may be changed or removed."""
 
+from dataclasses import replace
+
 from .records import Dialect, ReasoningMarks, Syntax, Tags
 
 _NAME_AND_ARGUMENTS = ("name", "arguments")
 _NINE_CHARACTERS = "{index:09}"
+_PYTHON_MARKS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")
 
 
 def _dsml(name: str, section: str, space: str = "") -> Dialect:
@@ -22,7 +25,6 @@ def _dsml(name: str, section: str, space: str = "") -> Dialect:
 
 
 def _glm(name: str, gap: str) -> Dialect:
-    # Each version also writes the other's line breaks.
     return Dialect(
         name=name,
         lead=gap,
@@ -34,16 +36,9 @@ def _glm(name: str, gap: str) -> Dialect:
     )
 
 
-def _function_tags(name: str, tag: str) -> Dialect:
+def _json_list(name: str, open: str, close: str = "") -> Dialect:
     return Dialect(
-        name=name,
-        lead="\n\n",
-        open=f"<{tag}>\n<function=",
-        middle=">\n",
-        arguments=Tags("<parameter=", ">\n", "\n</parameter>\n"),
-        close=f"</function>\n</{tag}>",
-        separator="\n",
-        other_openings=("<function=",),
+        name=name, section_open=f"{open}[", keys=_NAME_AND_ARGUMENTS, separator=", ", section_close=f"]{close}"
     )
 
 
@@ -56,14 +51,24 @@ _DIALECTS = (
         close="\n</tool_call>",
         separator="\n",
     ),
-    _function_tags("qwen3_xml", "tool_call"),
+    Dialect(
+        name="qwen3_xml",
+        lead="\n\n",
+        open="<tool_call>\n<function=",
+        middle=">\n",
+        arguments=Tags("<parameter=", ">\n", "\n</parameter>\n"),
+        close="</function>\n</tool_call>",
+        separator="\n",
+        other_openings=("<function=",),
+    ),
     Dialect(
         name="llama3_json",
         keys=("name", "parameters"),
         separator="; ",
         bare=True,
         parallel=False,
-        wrapper=("<|python_tag|>", ""),
+        wrapper=_PYTHON_MARKS,
+        other_bare="pythonic",
     ),
     Dialect(
         name="pythonic",
@@ -72,25 +77,12 @@ _DIALECTS = (
         separator=", ",
         section_close="]",
         bare=True,
-        wrapper=("<|python_start|>", "<|python_end|>"),
+        wrapper=_PYTHON_MARKS,
+        other_bare="llama3_json",
     ),
-    Dialect(
-        name="mistral_v3",
-        section_open="[TOOL_CALLS][",
-        keys=_NAME_AND_ARGUMENTS,
-        separator=", ",
-        section_close="]",
-        history_id=_NINE_CHARACTERS,
-    ),
+    replace(_json_list("mistral_v3", "[TOOL_CALLS]"), history_id=_NINE_CHARACTERS),
     Dialect(name="mistral", open="[TOOL_CALLS]", middle="[ARGS]", id_mark="[CALL_ID]", history_id=_NINE_CHARACTERS),
-    Dialect(
-        name="granite",
-        section_open="<|tool_call|>[",
-        keys=_NAME_AND_ARGUMENTS,
-        separator=", ",
-        section_close="]",
-        other_openings=("<tool_call>[",),
-    ),
+    replace(_json_list("granite", "<|tool_call|>"), other_openings=("<tool_call>[",)),
     Dialect(name="gemma4", open="<|tool_call>call:", arguments=Syntax.GEMMA, close="<tool_call|>"),
     _glm("glm45", "\n"),
     _glm("glm47", ""),
@@ -134,7 +126,34 @@ _DIALECTS = (
         section_close="<|close|>tools<|sep|>",
         reasoning="kimi_k3",
     ),
-    # After a message, `<|start|>assistant` comes first. The prompt ends with that, and `<|call|>` ends the reply.
+    _json_list("nemotron", "<TOOLCALL>", "</TOOLCALL>"),
+    Dialect(
+        name="lfm2",
+        section_open="<|tool_call_start|>[",
+        arguments=Syntax.PYTHON,
+        separator=", ",
+        section_close="]<|tool_call_end|>",
+    ),
+    Dialect(
+        name="minimax_m2",
+        lead="\n",
+        section_open="<minimax:tool_call>\n",
+        open='<invoke name="',
+        middle='">\n',
+        arguments=Tags('<parameter name="', '">', "</parameter>\n"),
+        close="</invoke>\n",
+        section_close="</minimax:tool_call>",
+    ),
+    Dialect(
+        name="seed_oss",
+        lead="\n",
+        open="<seed:tool_call>\n<function=",
+        middle=">\n",
+        arguments=Tags("<parameter=", ">", "</parameter>\n"),
+        close="</function>\n</seed:tool_call>",
+        separator="\n",
+    ),
+    # `open` follows `<|start|>assistant`, with which the prompt ends. `<|call|>` ends the reply.
     Dialect(
         name="harmony",
         open="<|channel|>commentary to=functions.",
@@ -164,6 +183,8 @@ _REASONING = (
     ),
     ReasoningMarks("gemma4", "<|channel>thought", "<channel|>"),
     ReasoningMarks("mistral", "[THINK]", "[/THINK]"),
+    ReasoningMarks("seed_oss", "<seed:think>", "</seed:think>"),
+    ReasoningMarks("granite32", "Here is my thought process:", "Here is my response:"),
     ReasoningMarks("granite", "<think>", "</think>", "<response>", "</response>"),
     ReasoningMarks("think", "<think>", "</think>"),
 )

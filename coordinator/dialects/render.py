@@ -1,6 +1,7 @@
-"""Writes calls as a model would, for templates that cannot."""
+"""Writes calls, and a list of tools, for templates that cannot."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from json import dumps
 from typing import Any
 
 from .cursor import MalformedError
@@ -23,6 +24,13 @@ def render_calls(dialect: Dialect, calls: Sequence[Call]) -> str:
             arguments = call.arguments
         written.append(before + arguments + after)
     return dialect.section_open + dialect.separator.join(written) + dialect.section_close if calls else ""
+
+
+def describe_tools(dialect: Dialect, tools: Sequence[Mapping[str, Any]]) -> str:
+    """Text for the system message. `tools` are as OpenAI's API has them."""
+    listed = "\n".join(dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+    example = render_calls(dialect, [Call("tool_name", '{"parameter_name": "value"}')])
+    return f"## Tools\n\nYou can call these tools:\n\n{listed}\n\nTo call one, write exactly this form:\n\n{example}"
 
 
 def _arguments(syntax: Syntax | Tags, text: str) -> str:

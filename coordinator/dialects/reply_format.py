@@ -10,7 +10,7 @@ from .records import Dialect, ReasoningMarks, Tags
 
 Start = Literal["start", "reasoning", "content"]
 
-_MAX_SCHEMAS = 64  # that are looked at for one parameter, through references and unions
+_MAX_DEPTH = 32  # of references and unions
 
 
 class Parameter(Struct, frozen=True):
@@ -67,45 +67,46 @@ def _start(marks: ReasoningMarks | None, prompt: str, prefill: str) -> Start:
     return "content" if before.endswith((marks.close, marks.answer_open or marks.close)) else "start"
 
 
-def _parameters(schema: Any) -> dict[str, Parameter]:
-    parts = _alternatives(schema, schema)
-    required = {key for key in _field(parts[0], "required", list) if isinstance(key, str)} if parts else set()
+def _parameters(root: Any) -> dict[str, Parameter]:
+    known: dict[int, frozenset[str]] = {}  # by identity, so that a schema which many refer to is read once
+
+    def types_of(schema: Any, depth: int) -> frozenset[str]:
+        if id(schema) not in known and depth < _MAX_DEPTH:
+            known[id(schema)] = frozenset()  # it may refer to itself
+            inner = (types_of(part, depth + 1) for part in _parts(schema, root))
+            known[id(schema)] = frozenset(_own_types(schema)).union(*inner)
+        return known.get(id(schema), frozenset())
+
     types: dict[str, set[str]] = {}
-    for part in parts:
-        for key, value in _field(part, "properties", dict).items():
-            types.setdefault(key, set()).update(*map(_own_types, _alternatives(value, schema)))
+    objects, seen = [root], {id(root)}
+    for schema in objects:
+        for key, value in _field(schema, "properties", dict).items():
+            types.setdefault(key, set()).update(types_of(value, 0))
+        parts = {id(part): part for part in _parts(schema, root) if id(part) not in seen}
+        objects += parts.values()
+        seen.update(parts)
+    required = {key for key in _field(root, "required", list) if isinstance(key, str)}
     return {key: Parameter(sorted(each), key in required) for key, each in types.items()}
 
 
-def _alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
-    """A schema, and those that it refers to or is a union of."""
-    found = [schema]
-    for part in found:
-        if not isinstance(part, dict):
-            continue
-        if reference := _field(part, "$ref", str):
-            found.append(_resolve(reference, root))
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            found += _field(part, keyword, list)[:_MAX_SCHEMAS]
-        del found[_MAX_SCHEMAS:]
-    return [part for part in found if isinstance(part, dict)]
+def _parts(schema: Any, root: Any) -> list[Any]:
+    """The schemas that it refers to or combines."""
+    parts = [part for keyword in ("anyOf", "oneOf", "allOf") for part in _field(schema, keyword, list)]
+    if reference := _field(schema, "$ref", str):
+        for step in reference.split("/")[1:]:
+            root = _field(root, step.replace("~1", "/").replace("~0", "~"), dict)
+        parts.append(root)
+    return parts
 
 
-def _resolve(reference: str, root: Any) -> Any:
-    for step in reference.split("/", _MAX_SCHEMAS)[1:]:
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root
-
-
-def _own_types(schema: dict[str, Any]) -> set[str]:
-    named = schema.get("type")
-    values = [schema["const"]] if "const" in schema else _field(schema, "enum", list)[:_MAX_SCHEMAS]
-    names = named[:_MAX_SCHEMAS] if isinstance(named, list) else [named]
+def _own_types(schema: Any) -> set[str]:
+    names = [_field(schema, "type", str), *_field(schema, "type", list)]
+    values = [schema["const"]] if isinstance(schema, dict) and "const" in schema else _field(schema, "enum", list)
     types = {name for name in names if name in (*TYPES.values(), "null")} or set(map(type_of, values))
-    return types | {"null"} if schema.get("nullable") is True else types
+    return types | {"null"} if types and _field(schema, "nullable", bool) else types
 
 
-def _field(schema: dict[str, Any], keyword: str, kind: type) -> Any:
+def _field(schema: Any, keyword: str, kind: type) -> Any:
     """A user's schema may hold anything."""
-    value = schema.get(keyword)
+    value = schema.get(keyword) if isinstance(schema, dict) else None
     return value if isinstance(value, kind) else kind()

@@ -1,7 +1,7 @@
 """Reads arguments that each stand between tags.
 
-A value is not escaped, so it may hold any mark. It ends only at a closing tag that another argument or the end of the
-call follows.
+A value is not escaped, so it may hold any mark. It ends at a closing tag that another argument or the end of the call
+follows, and that does not match an opening tag inside the value.
 """
 
 import re
@@ -10,13 +10,13 @@ from contextlib import suppress
 from html import unescape
 from typing import NamedTuple
 
-from .cursor import Cursor, MalformedError, Reading, first_part, parts
+from .cursor import Cursor, MalformedError, Reading, parts
 from .literals import json_object, load, quote, read_value, type_of
 from .records import Dialect, Syntax, Tags
 from .reply_format import Parameter
 
-_KEY = re.compile(r'[^<>"\n]*')
-_STATED = {"true": ["string"], "string": ["string"]}
+_STRING = ["string"]
+_PYTHON_CONSTANTS = ("True", "False", "None")
 
 
 class _Head(NamedTuple):
@@ -25,15 +25,21 @@ class _Head(NamedTuple):
 
 
 class TagReader:
-    def __init__(self, cursor: Cursor, dialect: Dialect, tags: Tags, parameters: Mapping[str, Parameter]) -> None:
+    def __init__(self, cursor: Cursor, dialect: Dialect, tags: Tags) -> None:
         self._cursor = cursor
         self._dialect = dialect
         self._tags = tags
-        self._parameters = parameters
+        self._parameters: Mapping[str, Parameter] = {}
+        self._odd_keys: list[str] = []
+        self._key = re.compile(f"[^<\\n{re.escape(tags.middle[0])}]*")
         self._padded = tags.close.startswith("\n")  # a line break at each end of a value is the dialect's
+        self._matches_tags = True  # until they prove not to match
 
-    def read(self) -> Reading[str]:
+    def read(self, parameters: Mapping[str, Parameter]) -> Reading[str]:
         """The arguments and the end of the call."""
+        self._parameters = parameters
+        odd = [] if self._tags.escapes_keys else [key for key in parameters if not self._key.fullmatch(key)]
+        self._odd_keys = sorted(odd, key=len, reverse=True)
         values: list[tuple[_Head, str]] = []
         head = yield from self._next()
         while head is not None:
@@ -43,49 +49,78 @@ class TagReader:
         given = {head.key for head, _ in values}
         if len(given) < len(values):
             raise MalformedError
-        missing = {key for key, parameter in self._parameters.items() if parameter.required} - given
+        missing = {key for key, parameter in parameters.items() if parameter.required} - given
         split = [each for head, text in values for each in self._split(head, text, missing)]
         return json_object((head.key, self._typed(head, text)) for head, text in split)
 
     def _next(self) -> Reading[_Head | None]:
         """The start of the next argument, or None after the end of the call."""
-        cursor, tags = self._cursor, self._tags
+        cursor = self._cursor
         yield from cursor.space()
-        if not (yield from cursor.take(tags.open)):
-            first, *rest = parts(self._dialect.close)
-            yield from cursor.expect(first)
-            for part in rest:
-                if not (yield from cursor.accept(part)) and not (yield from cursor.at_stop()):
-                    raise MalformedError
-            return None
-        key = yield from cursor.span(_KEY)
+        if (yield from cursor.peek(self._tags.open)):
+            return (yield from self._head())
+        first, *rest = parts(self._dialect.close)
+        yield from cursor.expect(first)
+        for part in rest:
+            if not (yield from cursor.accept(part)) and not (yield from cursor.at_stop()):
+                raise MalformedError
+        return None
+
+    def _head(self) -> Reading[_Head]:
+        cursor, tags = self._cursor, self._tags
+        yield from cursor.take(tags.open)
+        key = (yield from cursor.take(*self._odd_keys)) + (yield from cursor.span(self._key))
         stated_type = yield from cursor.expect(tags.middle)
         return _Head(unescape(key) if tags.escapes_keys else key, stated_type)
 
     def _value(self) -> Reading[tuple[str, _Head | None]]:
-        cursor = self._cursor
-        start, close = cursor.place, self._tags.close.strip()
-        while (yield from cursor.until((close,))):
+        cursor, open, close = self._cursor, self._tags.open, self._tags.close.strip()
+        start, depth, nested = cursor.place, 0, False
+        while mark := (yield from cursor.until((close, open) if self._matches_tags else (close,))):
             end = cursor.place
-            yield from cursor.take(close)
-            with suppress(MalformedError):
+            try:
+                if mark == open:
+                    yield from self._head()
+                    depth, nested = depth + 1, True
+                    continue
+                yield from cursor.take(close)
+                if depth:
+                    depth -= 1
+                    continue
                 following = yield from self._next()
-                return cursor.since(start, end), following
-        # Models forget the last closing tag. That is plain only once the reply has ended with the end of the call.
-        text = cursor.since(start)
-        for part in reversed(parts(self._dialect.close + self._dialect.section_close)):
+            except MalformedError:
+                continue
+            return self._own(cursor.since(start, end)), following
+        if cursor.cut_off:
+            raise MalformedError
+        if nested:  # this happens once in a reply, so the time stays linear
+            self._matches_tags = False
+            cursor.rewind(start)
+            return (yield from self._value())
+        return self._own(self._unclosed(cursor.since(start))), None
+
+    def _unclosed(self, text: str) -> str:
+        """Models forget the last closing tag. That is plain once the reply has ended with the end of the call."""
+        for part in reversed(parts(self._dialect.close) + parts(self._dialect.section_close)):
             text = text.rstrip()
-            if cursor.cut_off or not text.endswith(part):
+            if not text.endswith(part):
                 raise MalformedError
             text = text.removesuffix(part)
-        return text, None
+        if self._tags.close.strip() in text:
+            raise MalformedError
+        return text
+
+    def _own(self, text: str) -> str:
+        """Refuses a value that lacks its closing tag and has run on into the next call."""
+        if not self._matches_tags and re.search(_pattern(self._dialect.close, self._dialect.open), text):
+            raise MalformedError
+        return text
 
     def _split(self, head: _Head, text: str, missing: set[str]) -> Iterator[tuple[_Head, str]]:
-        """A value that lacks its closing tag has swallowed the next argument, if the call needs that and has it not."""
-        start = 0
+        """A value that lacks its closing tag has run on into the next argument, if the call is short of that one."""
+        start, tags = 0, self._tags
         if missing and not head.stated_type:
-            middle = r"\s*".join(map(re.escape, parts(self._tags.middle)))
-            for match in re.finditer(f"{re.escape(first_part(self._tags.open))}({_KEY.pattern}){middle}", text):
+            for match in re.finditer(f"{_pattern(tags.open)}({self._key.pattern}){_pattern(tags.middle)}", text):
                 if match[1] in missing:
                     missing.remove(match[1])
                     yield head, text[start : match.start()]
@@ -95,20 +130,23 @@ class TagReader:
     def _typed(self, head: _Head, text: str) -> str:
         if self._padded:
             text = text.removeprefix("\n").removesuffix("\n")
+        types = self._parameters.get(head.key, Parameter()).types
         if head.stated_type:
-            types = _STATED.get(head.stated_type, [])
-        else:
-            types = self._parameters.get(head.key, Parameter()).types
-        if types == ["string"]:
+            types = _STRING if head.stated_type in ("true", "string") else []
+        may_be_string = "string" in types
+        if types == _STRING or (may_be_string and text != text.strip()):
             return quote(text)
         with suppress(MalformedError):
-            value = _as_json(text.strip(), python=bool(types))
+            value = _as_json(text.strip(), python=text in _PYTHON_CONSTANTS if may_be_string else bool(types))
             kind = type_of(load(value))
-            if kind != "string" and (
-                "string" not in types or kind in types or (kind == "integer" and "number" in types)
-            ):
+            allowed = kind in types or (kind == "integer" and "number" in types)
+            if kind != "string" and (allowed or not may_be_string):
                 return value
         return quote(text)
+
+
+def _pattern(*forms: str) -> str:
+    return r"\s*".join(re.escape(part) for form in forms for part in parts(form))
 
 
 def _as_json(text: str, python: bool) -> str:
