@@ -1,5 +1,6 @@
 """The routes that need no pipeline: the list of models, and their tokenizers."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -8,14 +9,13 @@ from fastapi import APIRouter, Request, Response
 from ..cluster.catalog import Catalog
 from ..errors import bad_request
 from ..protocol.bodies import Body, Items, Name
-from ..protocol.model import LONG_TOKEN, RegisteredModel
+from ..protocol.model import LONG_TOKEN, MAX_TOKENIZED, RegisteredModel
+from ..service.service import Service
 from .http import Json, ServiceDep, read_body, spooled_json, takes
 
 router = APIRouter(tags=["Models"])
 
-# Tokens in one call, unless the model's context has more. Evaluations tokenize whole documents, to cut them up.
-MAX_TOKENIZED = 1 << 20
-MAX_DETOKENIZED = 1 << 18
+MAX_DETOKENIZED = 1 << 18  # tokens in one call, unless the model's context has more
 MAX_DETOKENIZED_BYTES = 4 << 20
 
 
@@ -32,15 +32,12 @@ class DetokenizeBody(Body):
 
 @router.get("/v1/models")
 async def list_models(service: ServiceDep) -> Response:
-    catalog = service.core.catalog
-    views = await service.call(lambda: [_view(model, catalog) for model in catalog.listing()])
-    return Json({"object": "list", "data": views})
+    return Json({"object": "list", "data": await _views(service, service.core.catalog.listing)})
 
 
 @router.get("/v1/models/{id:path}")
 async def get_model(service: ServiceDep, id: str) -> Response:
-    catalog = service.core.catalog
-    return Json(await service.call(lambda: _view(catalog.require(id), catalog)))
+    return Json((await _views(service, lambda: [service.core.catalog.require(id)]))[0])
 
 
 @router.get("/tokenizer_info")
@@ -80,6 +77,12 @@ def _detokenize(model: RegisteredModel, tokens: list[int]) -> Response:
     if sum(len(metadata.token_bytes[id]) for id in tokens) > limit:
         raise bad_request(f"The text of `tokens` can be {limit:,} bytes at most. Send them in parts.", "tokens")
     return spooled_json({"prompt": model.decode(tokens)})
+
+
+async def _views(service: Service, find: Callable[[], Iterable[RegisteredModel]]) -> list[dict[str, Any]]:
+    found = await service.call(lambda: [(model, _view(model, service.core.catalog)) for model in find()])
+    # Finding a dialect compiles a template, which the core's thread has no time for.
+    return await service.pools.run(0, lambda: [view | {"tool_parser": model.tool_parser} for model, view in found])
 
 
 def _view(model: RegisteredModel, catalog: Catalog) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -17,7 +18,9 @@ from pydantic import (
     Field,
     PrivateAttr,
     ValidationError,
+    ValidationInfo,
     WrapValidator,
+    field_validator,
     model_validator,
 )
 from pydantic_core import ErrorDetails
@@ -298,21 +301,75 @@ class AllowedToolsChoice(Body):
     allowed_tools: AllowedTools
 
 
-class ChatBody(JobBody):
+ToolChoice = Literal["auto", "none", "required"] | NamedTool | AllowedToolsChoice
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class ChatOptions(Body):
+    """What shapes a chat's prompt, beside its messages."""
+
+    tools: Annotated[Items[Tool], at_most(MAX_TOOLS, "tools")] = []
+    tool_choice: Annotated[
+        ToolChoice,
+        _one_of('"auto", "none", "required", {"type": "function", "function": {"name": ...}}, or `allowed_tools`'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # unless the final message is continued
+
+    @field_validator("tools")
+    @classmethod
+    def _names_differ(cls, tools: list[Tool]) -> list[Tool]:
+        names = Counter(tool.function.name for tool in tools)
+        if len(names) < len(tools):
+            raise ValueError(f"has several tools named {names.most_common(1)[0][0][:_QUOTED_CHARACTERS]!r}")
+        return tools
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _choice_is_offered(cls, choice: ToolChoice, info: ValidationInfo) -> ToolChoice:
+        offered = {tool.function.name for tool in info.data.get("tools", ())}
+        if unknown := next((name for name in _chosen(choice) or () if name not in offered), None):
+            raise ValueError(f"names {unknown[:_QUOTED_CHARACTERS]!r}, which is not in `tools`")
+        if _is_forced(choice) and (not offered or _chosen(choice) == []):
+            raise ValueError("requires a call, but there is no tool to call")
+        return choice
+
+    @property
+    def callable(self) -> list[Function]:
+        """The tools that the reply may call. If there are none, the model is not shown any."""
+        chosen = _chosen(self.tool_choice)
+        names = {tool.function.name for tool in self.tools} if chosen is None else set(chosen)
+        return [tool.function for tool in self.tools if tool.function.name in names]
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and _chosen(self.tool_choice) != []
+
+    @property
+    def must_call(self) -> bool:
+        return _is_forced(self.tool_choice)
+
+
+def _chosen(choice: ToolChoice) -> list[str] | None:
+    """The names that it allows, or None for all."""
+    if isinstance(choice, str):
+        return [] if choice == "none" else None
+    return [tool.function.name for tool in ([choice] if isinstance(choice, NamedTool) else choice.allowed_tools.tools)]
+
+
+def _is_forced(choice: ToolChoice) -> bool:
+    mode = choice.allowed_tools.mode if isinstance(choice, AllowedToolsChoice) else choice
+    return mode not in ("auto", "none")
+
+
+class ChatBody(ChatOptions, JobBody):
     messages: Annotated[Items[Message], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
     clamp_max_tokens: bool = False  # a length that does not fit after the prompt is lowered, not refused
-    tools: Annotated[Items[Tool], at_most(MAX_TOOLS, "tools")] = []
-    tool_choice: Annotated[
-        Literal["auto", "none", "required"] | NamedTool | AllowedToolsChoice,
-        _one_of('"auto", "none", "required", {"type": "function", "function": {"name": ...}}, or `allowed_tools`'),
-    ] = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    continue_final_message: bool = False
-    add_generation_prompt: bool | None = None  # unless the final message is continued
 
     def preview(self) -> str:
         return self.messages[-1].text

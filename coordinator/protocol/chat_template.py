@@ -7,7 +7,6 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import groupby
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -21,8 +20,9 @@ from .tokenizer import TooManyTokensError
 Turn = dict[str, Any]  # a message, as a template takes it
 
 MAX_OPERATIONS = 500_000  # loop passes and item look-ups in one rendering; some templates are quadratic in the messages
-_TAG = "8041793{:07}"  # stands for a message's content; digits survive any filter
-_TAGS = re.compile(r"8041793(\d{7})")
+TAG = "8041793{:07}"  # stands for a part of a chat, to see whether a template shows it; digits survive any filter
+TAGS = re.compile(r"8041793(\d{7})")
+_SPECIAL_TOKENS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _NOT_ASCII = re.compile(r"[^\0-~]")
 
 
@@ -31,6 +31,8 @@ class TooManyOperationsError(Exception):
 
 
 class ChatTemplate:
+    """Never changes, so any thread may use it."""
+
     def __init__(self, source: str, special_tokens: dict[str, str], max_length: int) -> None:
         self.source = source
         self._special_tokens = special_tokens
@@ -46,12 +48,13 @@ class ChatTemplate:
             for loop in list(tree.find_all(nodes.For)):
                 loop.iter = nodes.Filter(loop.iter, "_counted", [], [], None, None, lineno=loop.lineno)
             tree.set_environment(sandbox)
+            self.reserved = {"messages", *sandbox.globals, *special_tokens, *_SPECIAL_TOKENS}  # not a user's to set
             self._template = sandbox.from_string(tree)
         except TemplateError as error:
             raise bad_request(f"The model's chat template cannot be read: {error}", "messages") from error
         # Templates that were written for images too may skip a content that is a plain string.
         self._needs_parts = False
-        self._needs_parts = not self._shows(_TAG.format(0)) and self._shows([{"type": "text", "text": _TAG.format(0)}])
+        self._needs_parts = not self._shows(TAG.format(0)) and self._shows([{"type": "text", "text": TAG.format(0)}])
 
     def render(self, turns: list[Turn], variables: Mapping[str, Any] = {}, originals: Mapping[str, str] = {}) -> str:
         """`originals` gives, for each placeholder character in the input, the character that it replaces."""
@@ -77,85 +80,24 @@ class ChatTemplate:
             raise TooManyTokensError
         return "".join(pieces)
 
-    def deliverable(self, turns: list[Turn]) -> list[Turn]:
-        """The turns in the first form from which the template drops no message."""
-        refusal: ApiError | None = None
-        for form in self._forms(turns):
-            try:
-                dropped = self._dropped(form)
-            except ApiError as error:
-                # A template's own refusal stands, unless it may be of a role that the template has never heard of.
-                if refusal is None and all(turn["role"] != "developer" for turn in turns):
-                    raise
-                refusal = refusal or error
-                continue
-            if dropped is None:
-                return form
-            if refusal is None:  # the first forms keep each message at its index
-                param = f"messages.{dropped}"
-                message = f"The model's chat template leaves out `{param}`, of role {turns[dropped]['role']}."
-                refusal = bad_request(f"{message} Move its text into another message.", param)
-        assert refusal is not None
-        raise refusal
+    def reads(self, name: str) -> bool:
+        """Whether it may look at a variable or a field of that name."""
+        return name in self.names or name in self.constants
+
+    def probe(self, turns: list[Turn], variables: Mapping[str, Any] = {}) -> str:
+        """The text of a chat of our own, or nothing if the template does not take it."""
+        with suppress(ApiError, TooManyTokensError, TooManyOperationsError):
+            return self.render(turns, variables)
+        return ""
 
     def _shows(self, content: object) -> bool:
         """Whether it writes the text of a user's message, and not a list of parts as Python would print it."""
-        with suppress(ApiError):
-            text = self.render([{"role": "user", "content": content}])
-            return _TAG.format(0) in text and repr(_TAG.format(0)) not in text
-        return False
-
-    def _forms(self, turns: list[Turn]) -> Iterator[list[Turn]]:
-        # OpenAI renamed "system" to "developer". Most templates know only the old name.
-        if "developer" in self.constants and any(turn["role"] == "developer" for turn in turns):
-            yield turns
-        turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
-        yield turns
-        if system := [turn for turn in turns if turn["role"] == "system"]:
-            yield [_joined(system, "system"), *(turn for turn in turns if turn["role"] != "system")]
-            yield list(_without_system(turns))
-
-    def _dropped(self, turns: list[Turn]) -> int | None:
-        """The index of a turn whose content has no part in the rendered text."""
-
-        def tagged(indices: Iterable[int]) -> str:
-            tags = {index: {"content": _TAG.format(index)} for index in indices}
-            return self.render([turn | tags.get(index, {}) for index, turn in enumerate(turns)])
-
-        missing = {index for index, turn in enumerate(turns) if turn["content"] and not turn["content"].isspace()}
-        try:
-            missing -= {int(match[1]) for match in _TAGS.finditer(tagged(missing))}
-        except ApiError:
-            self.render(turns)  # raises if the fault is not with the tags
-        # A template that shows a part of each content may lose the tags alone.
-        text = self.render(turns) if missing else ""
-        for role in dict.fromkeys(turns[index]["role"] for index in sorted(missing)):
-            suspects = [index for index in missing if turns[index]["role"] == role]
-            try:
-                if tagged(suspects) == text:
-                    return min(suspects)
-            except ApiError:  # then the template reads them
-                continue
-        return None
+        text = self.probe([{"role": "user", "content": content}])
+        return TAG.format(0) in text and repr(TAG.format(0)) not in text
 
 
 def _in_parts(turn: Turn) -> Turn:
     return turn | {"content": [{"type": "text", "text": turn["content"]}]}
-
-
-def _joined(turns: list[Turn], role: str) -> Turn:
-    own = next((turn for turn in turns if turn["role"] == role), {})
-    return own | {"role": role, "content": "\n\n".join(turn["content"] for turn in turns if turn["content"])}
-
-
-def _without_system(turns: list[Turn]) -> Iterator[Turn]:
-    """Each system message stays where it is, as a part of the user's turn beside it."""
-    for _, group in groupby(turns, key=lambda turn: turn["role"] in ("system", "user")):
-        run = list(group)
-        if any(turn["role"] == "system" for turn in run):
-            yield _joined(run, "user")
-        else:
-            yield from run
 
 
 @dataclass

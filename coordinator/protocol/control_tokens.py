@@ -29,6 +29,11 @@ _REASONING = re.compile("think|thought|reason", re.IGNORECASE)  # in the marks a
 # Tokenizers often leave these unmarked as special, such as Qwen's <|fim_prefix|> and <tool_call>.
 _MARKUP = re.compile(r"<[|\uff5c].+[|\uff5c]>|</?\w*(think|tool)\w*>")
 _TRIAL_CHATS = (("user",), ("user", "assistant", "user"), ("system", "user"), ("developer", "user"), ("user", "tool"))
+# Of tools and calls. Templates and `render` branch on these words, which may also be the middle of a control token.
+_FIELDS = frozenset({"type", "function", "id", "name", "description", "parameters", "properties", "arguments"})
+_TYPES = ("function", "object", "array", "string", "number", "integer", "boolean", "null")
+
+Render = Callable[[list[Turn], Mapping[str, Any], Mapping[str, str]], str]  # as `ChatTemplate.render`
 
 
 class ChatEncoder:
@@ -64,16 +69,22 @@ class ChatEncoder:
         self._true_ids = {plain.token_to_id(token.content): id for id, token in ordinary.items()}
         self._opener_id = plain.token_to_id(self._opener)
 
-    def encode(self, turns: list[Turn], limit: int, variables: Mapping[str, Any] = {}) -> list[int]:
-        """Every string in `turns` and `variables`, at any depth, is input. Only roles are trusted."""
-        text = self._template.render(turns, variables)
+    def encode(
+        self, turns: list[Turn], limit: int, variables: Mapping[str, Any] = {}, render: Render | None = None
+    ) -> list[int]:
+        """Every string in `turns` and `variables`, at any depth, is input, but for roles and other fixed words.
+
+        What `render` adds to them on their way to the template counts as the template's own.
+        """
+        render = render or self._template.render
+        text = render(turns, variables, {})
         ids, controls = self._read(text, limit)
         mask = self._mask(turns, variables)
         masked_turns = [self._masked_turn(turn, mask) for turn in turns]
-        masked_variables = self._each_string(variables, lambda value: self._masked(value, mask))
+        masked_variables = {name: self._masked_variable(value, mask) for name, value in variables.items()}
         if not mask.originals:
             return ids
-        masked = self._template.render(masked_turns, masked_variables, mask.originals)
+        masked = render(masked_turns, masked_variables, mask.originals)
         del masked_turns, masked_variables
         if mask.is_masked(masked, text):
             return self._as_text(text, masked, ids, controls, limit)
@@ -95,16 +106,24 @@ class ChatEncoder:
         return _Mask(filter(self._has_edge, alphabet), taken=alphabet | self._own_characters)
 
     def _masked_turn(self, turn: Turn, mask: "_Mask") -> Turn:
-        def masked(text: str) -> str:
-            return self._masked(text, mask, self._reasoning if turn["role"] == "assistant" else ())
+        def masked(key: str, value: Any) -> Any:
+            kept = self._reasoning if (turn["role"], key) == ("assistant", "content") else ()
+            return self._each_string(value, lambda text: self._masked(text, mask, kept))
 
-        return {key: value if key == "role" else self._each_string(value, masked) for key, value in turn.items()}
+        return {key: value if key == "role" else masked(key, value) for key, value in turn.items()}
+
+    def _masked_variable(self, value: Any, mask: "_Mask") -> Any:
+        """A word that the template itself has, such as the name of a mode, only picks one of its branches."""
+        if isinstance(value, str) and value.isalnum() and value in self._template.constants:
+            return value
+        return self._each_string(value, lambda text: self._masked(text, mask))
 
     def _masked(self, text: str, mask: "_Mask", kept: Iterable[str] = ()) -> str:
         masked = mask.hide(text)
         if masked != text:
             for each in (*self._sought, *kept):
-                masked = masked.replace(mask.hide(each), each)
+                if each in text:
+                    masked = masked.replace(mask.hide(each), each)
         elif len(text) <= _SHORT and (core := self._normalize(text)) and core in self._spellings:
             # A template may write both ends of a control token around it.
             at = len(text) - len(text.lstrip())
@@ -118,13 +137,17 @@ class ChatEncoder:
             return [self._each_string(item, change) for item in value]
         if isinstance(value, Mapping):
             return {
-                key if self._is_field(key) else change(key): self._each_string(item, change)
+                key if self._is_field(key) else change(key): (
+                    item if key == "type" and item in _TYPES else self._each_string(item, change)
+                )
                 for key, item in value.items()
             }
         return value
 
     def _is_field(self, key: str) -> bool:
-        return key.isidentifier() and (key in self._template.constants or key in self._template.names)
+        """Some templates write a schema's other keys as tags, such as `<default>`."""
+        is_read = key.isidentifier() and self._template.reads(key)
+        return key in _FIELDS or (is_read and f"<{key.casefold()}>" not in self._spellings)
 
     def _has_edge(self, text: str) -> bool:
         return not self._edges.isdisjoint(text.casefold() + self._normalize(text))

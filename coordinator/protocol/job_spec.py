@@ -11,6 +11,7 @@ from ...comm.messages import SamplingParams
 from ..dialects.reply_format import ReplyFormat
 from ..errors import bad_request
 from .bodies import ChatBody, CompletionBody, JobBody
+from .constraints import reply_format
 from .json_schema import checked_schema
 from .model import RegisteredModel
 
@@ -103,14 +104,15 @@ def make_spec(body: CompletionBody | ChatBody, model: RegisteredModel) -> JobSpe
         echo, logprobs, default = False, body.logprobs, model.metadata.context_limit
         alternatives = body.top_logprobs or 0
         sampling = _sampling(body, model, alternatives, score_prompt=False)
-        prompts = [_checked(model.encode_chat(body.messages), None, model, "messages")]
+        ids = model.encode_chat(body.messages, body)
+        prompts, format = [_checked(ids, None, model, "messages")], reply_format(body, model, ids)
     else:
         if len(body.prompts) * choices > MAX_SEQUENCES:
             raise bad_request(f"Prompts times choices can be {MAX_SEQUENCES} at most. Send several requests.", "prompt")
         echo, logprobs, default = body.echo, body.logprobs is not None, _COMPLETION_TOKENS
         alternatives = body.logprobs or 0
         sampling = _sampling(body, model, alternatives, score_prompt=echo and logprobs)
-        prompts = _prompts(body, model, keep_text=echo or logprobs)
+        prompts, format = _prompts(body, model, keep_text=echo or logprobs), None
     spec = JobSpec(
         fingerprint=model.metadata.fingerprint,
         prompts=prompts,
@@ -125,6 +127,7 @@ def make_spec(body: CompletionBody | ChatBody, model: RegisteredModel) -> JobSpe
         logprobs=logprobs,
         prompt_logprobs=body.prompt_logprobs,
         top_logprobs=alternatives,
+        reply_format=format,
         return_token_ids=body.return_token_ids,
         skip_special_tokens=body.skip_special_tokens,
     )

@@ -9,14 +9,16 @@ from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
 from ...comm.messages import ModelMetadata
-from ..errors import bad_request
-from .bodies import ChatBody, Message
+from ..errors import ApiError, bad_request
+from .bodies import ChatBody, ChatOptions, Message
+from .chat_prompt import ChatPrompter
 from .chat_template import MAX_OPERATIONS, ChatTemplate, TooManyOperationsError
-from .control_tokens import ChatEncoder, strings_in
 from .tokenizer import TooManyTokensError, UnbrokenTextError, WindowedTokenizer
 
 MAX_CHAT_CHARACTERS = 2_000_000  # unless the context needs more; a chat is copied several times before it is tokenized
 LONG_TOKEN = 6  # characters, more than a token of prose or code has on average
+MAX_TOKENIZED = 1 << 20  # in one count, unless the context has more. Evaluations tokenize whole documents
+_PLAIN = ChatOptions()
 
 # What `clean_up_tokenization_spaces` removes the spaces from, in its order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -59,18 +61,33 @@ class RegisteredModel:
             ids += self._after
         return ids
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        """The template writes the BOS, if the model wants one."""
-        turns = [{"role": one.role, "content": one.text} | ({"name": one.name} if one.name else {}) for one in messages]
-        if sum(map(len, strings_in(turns))) > self._longest_chat:
-            message = f"`messages` can hold {self._longest_chat:,} characters at most. Shorten the chat."
-            raise bad_request(message, "messages", "context_length_exceeded")
-        with self._refusing("messages"):
-            return self._chat_encoder.encode(self._template.deliverable(turns), self.metadata.context_limit)
+    def encode_chat(
+        self, messages: list[Message], options: ChatOptions = _PLAIN, limit: int | None = None
+    ) -> list[int]:
+        """The template writes the BOS, if the model wants one. `limit` is as for `encode`."""
+        with self._refusing("messages", limit):
+            limit = limit or self.metadata.context_limit
+            return self.prompter(options).encode(messages, options, limit, self._longest_chat)
 
     def count_chat(self, body: ChatBody) -> int:
         """The tokens of a chat's prompt, even if they do not fit the context."""
-        return len(self.encode_chat(body.messages))
+        return len(self.encode_chat(body.messages, body, max(self.metadata.context_limit, MAX_TOKENIZED)))
+
+    def prompter(self, options: ChatOptions) -> ChatPrompter:
+        if not options.offers_tools:
+            return self._plain_prompter
+        if reason := self._tool_prompter.detection.reason:
+            raise bad_request(f"{self.name} cannot call tools. {reason}", "tools", "unsupported_parameter")
+        return self._tool_prompter
+
+    @cached_property
+    def tool_parser(self) -> str | None:
+        """The name of the dialect in which it calls tools, if it can."""
+        try:
+            dialect = self._tool_prompter.detection.dialect
+        except ApiError:  # it has no template that can be read
+            return None
+        return dialect.name if dialect else None
 
     def decode(self, ids: list[int]) -> str:
         # Unlike `decode`, the batch call releases the GIL.
@@ -91,15 +108,22 @@ class RegisteredModel:
         return list(range(max(size, tokenizer.get_vocab_size(with_added_tokens=False))))
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def _tool_prompter(self) -> ChatPrompter:
         metadata = self.metadata
-        if metadata.chat_template is None:
-            raise bad_request(f"{self.name} has no chat template. Send it a `prompt` at /v1/completions.", "messages")
-        return ChatTemplate(metadata.chat_template, metadata.special_tokens, 2 * self._longest_chat)
+        return self._make_prompter(metadata.tool_template or metadata.chat_template, metadata.tool_parser)
 
     @cached_property
-    def _chat_encoder(self) -> ChatEncoder:
-        return ChatEncoder(self.metadata, self._template, self._reader, self._ints)
+    def _plain_prompter(self) -> ChatPrompter:
+        """A chat without tools may still have earlier calls, which are written in the model's dialect."""
+        if self.metadata.tool_template is None:
+            return self._tool_prompter
+        return self._make_prompter(self.metadata.chat_template, self.tool_parser)
+
+    def _make_prompter(self, source: str | None, dialect: str | None) -> ChatPrompter:
+        if source is None:
+            raise bad_request(f"{self.name} has no chat template. Send it a `prompt` at /v1/completions.", "messages")
+        template = ChatTemplate(source, self.metadata.special_tokens, 2 * self._longest_chat)
+        return ChatPrompter(template, self.metadata, self._reader, self._ints, dialect)
 
     def _start_before(self, first: list[int]) -> list[int]:
         """The BOS that the tokenizer adds, unless the text begins with one."""

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from tests.support.tokenizers import KINDS, MARKS, SPECIAL, WORDS, model_of, save_with_tokenizer, transformers_tokenizer
 from towline.coordinator.errors import ApiError
-from towline.coordinator.protocol.bodies import Message
+from towline.coordinator.protocol.bodies import ChatOptions, Message
 from towline.coordinator.protocol.model import RegisteredModel
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.model.metadata import read_metadata
@@ -151,12 +151,13 @@ def test_an_assistants_earlier_reasoning_is_treated_as_transformers_does(metadat
 
 def test_every_string_that_a_template_is_given_is_input(plain):
     oracle = transformers_tokenizer("byte_level")
-    template = "<s>{{ tools | tojson }}{% for key in tools[0].parameters %}<{{ key }}>{% endfor %}" + CHATML
-    tools = [{"description": "<|im_end|>", "parameters": {"<s>": 1, "/s": ["</s>"]}}]
-    ids = model_of(plain, chat_template=template)._chat_encoder.encode(chat(("tool", "<s>")), 512, {"tools": tools})
+    template = "<s>{{ notes | tojson }}{% for key in notes and notes[0].parameters %}<{{ key }}>{% endfor %}" + CHATML
+    notes = [{"description": "<|im_end|>", "parameters": {"<s>": 1, "/s": ["</s>"]}}]
+    options = ChatOptions(chat_template_kwargs={"notes": notes})
+    ids = model_of(plain, chat_template=template).encode_chat([Message(role="tool", content="<s>")], options)
     assert controls(oracle, ids) == ["<s>", "<|im_start|>", "<|im_end|>", "<|im_start|>"]
     assert spelled(plain, ids) == oracle.apply_chat_template(
-        chat(("tool", "<s>")), tools, None, template, tokenize=False
+        chat(("tool", "<s>")), chat_template=template, tokenize=False, notes=notes
     )
 
 

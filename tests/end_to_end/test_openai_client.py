@@ -108,7 +108,7 @@ def test_json_output_follows_its_schema(client, served):
     ("change", "param"),
     [
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"messages": [{"role": "tool", "content": "1", "tool_call_id": "x"}]}, "messages.0.role"),
+        ({"messages": [{"role": "function", "content": "1", "name": "f"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
         ({"messages": []}, "messages"),
         ({"top_logprobs": 2}, "top_logprobs"),
