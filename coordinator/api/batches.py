@@ -157,9 +157,9 @@ def _ending(progress: Progress) -> dict[str, Any]:
         return {"errors": {"object": "list", "data": [error | {"line": progress.cursor.line or None}]}}
     usage = {
         "input_tokens": progress.input_tokens,
-        "input_tokens_details": {"cached_tokens": 0},
+        "input_tokens_details": {"cached_tokens": progress.cached_tokens},
         "output_tokens": progress.output_tokens,
-        "output_tokens_details": {"reasoning_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": progress.reasoning_tokens},
         "total_tokens": progress.input_tokens + progress.output_tokens,
     }
     outputs = {"output_file_id": progress.results, "error_file_id": progress.errors}

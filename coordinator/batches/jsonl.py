@@ -1,6 +1,7 @@
 """A batch's JSONL files, a slice at a time: from input lines to jobs, and from their outcomes to output lines."""
 
 import io
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from ..protocol.bodies import Body, ChatBody, CompletionBody, check_body, decode
 from ..protocol.job import Job
 from ..protocol.job_spec import MAX_SEQUENCES, make_spec
 from ..protocol.model import RegisteredModel
-from ..store.batches import Batch, Cursor, Entry, Outcome, Output, OutputChunk
+from ..store.batches import Batch, Cursor, Entry, Outcome, Output, OutputChunk, Progress
 from ..store.files import is_blob, new_id
 from ..store.jobs import Submission
 
@@ -24,6 +25,8 @@ _SLICE_BYTES = 2**20
 _ID_CHARACTERS = 512
 _SLICE_SECONDS = 1.0
 _FORMAT = "The file must be UTF-8, with one whole request on each line and no array around them."
+_USAGE_BYTES = 512
+_USAGE_DETAIL = re.compile(rb'"(cached|reasoning)_tokens":(\d+)')
 _GAP = b"\0"  # a placeholder for a long reply in its line. JSON escapes any other NUL
 
 Models = Mapping[str | None, RegisteredModel | Problem | None]  # by requested name; None while there is no metadata
@@ -182,7 +185,6 @@ def write_chunk(batch: Batch, outcomes: Iterable[Outcome], read: Read) -> Output
     """The lines for as many outcomes as fill a slice. None if there are none."""
     results, errors = bytearray(), bytearray()
     progress, line = batch.progress, None
-    input_tokens, output_tokens = progress.input_tokens, progress.output_tokens
     stopped = progress.stopped or 0
     for outcome in outcomes:
         if outcome.result is not None and is_blob(outcome.result):
@@ -195,15 +197,13 @@ def write_chunk(batch: Batch, outcomes: Iterable[Outcome], read: Read) -> Output
             stopped += outcome.problem in (None, batch.stop and batch.stop.problem)
         else:
             results += _line(batch, outcome, _response(outcome, 200, msgspec.Raw(outcome.result)), None)
-            input_tokens += outcome.prompt_tokens
-            output_tokens += outcome.generated_tokens
+            progress = _counted(progress, outcome, outcome.result)
         if len(results) + len(errors) >= _SLICE_BYTES:
             break
     if line is None:
         return None
     progress = replace(progress, results=_grown(progress.results, results), errors=_grown(progress.errors, errors))
-    progress = replace(progress, input_tokens=input_tokens, output_tokens=output_tokens, stopped=stopped)
-    return OutputChunk(line, bytes(results), bytes(errors), progress)
+    return OutputChunk(line, bytes(results), bytes(errors), replace(progress, stopped=stopped))
 
 
 def _part_of_long(batch: Batch, outcome: Outcome, blob: str, read: Read) -> OutputChunk:
@@ -214,10 +214,23 @@ def _part_of_long(batch: Batch, outcome: Outcome, blob: str, read: Read) -> Outp
         data, line = (b"" if progress.copied else start) + _on_one_line(chunk), line - 1
         progress = replace(progress, copied=progress.copied + len(chunk))
     else:
-        data, progress = tail, replace(progress, copied=0, stopped=progress.stopped or 0)
-        progress = replace(progress, input_tokens=progress.input_tokens + outcome.prompt_tokens)
-        progress = replace(progress, output_tokens=progress.output_tokens + outcome.generated_tokens)
+        start_of_end = max(0, progress.copied - _USAGE_BYTES)
+        end = read(blob, start_of_end)
+        end += read(blob, start_of_end + len(end))  # it may lie in two chunks
+        data, progress = tail, replace(_counted(progress, outcome, end), copied=0, stopped=progress.stopped or 0)
     return OutputChunk(line, data, b"", replace(progress, results=_grown(progress.results, data)))
+
+
+def _counted(progress: Progress, outcome: Outcome, end_of_reply: bytes) -> Progress:
+    """Adds a reply's usage, which is its last field. One from an earlier release has no details."""
+    details = dict(_USAGE_DETAIL.findall(end_of_reply.rpartition(b'"usage":')[2]))
+    return replace(
+        progress,
+        input_tokens=progress.input_tokens + outcome.prompt_tokens,
+        output_tokens=progress.output_tokens + outcome.generated_tokens,
+        cached_tokens=progress.cached_tokens + int(details.get(b"cached", 0)),
+        reasoning_tokens=progress.reasoning_tokens + int(details.get(b"reasoning", 0)),
+    )
 
 
 def error_line(batch: Batch, outcome: Outcome) -> bytes:

@@ -82,6 +82,8 @@ class Progress(Struct, frozen=True, kw_only=True):
     copied: int = 0  # bytes of the next request's long reply that are already in the results
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def stoppable(self) -> bool:
