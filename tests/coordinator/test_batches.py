@@ -16,6 +16,7 @@ from tests.support.batches import (
     start_batch,
 )
 from tests.support.cluster import Cluster, wait_for
+from tests.support.replies import counts as usage_counts
 from towline.coordinator.batches.jsonl import MAX_LINE_BYTES, Cursor, read_slice
 
 CHAT = "/v1/chat/completions"
@@ -51,7 +52,7 @@ def ids(lines):
 def answer(reply):
     """A reply without what differs between any two, and the rounding that batch mates cause."""
     choices = [{key: value for key, value in choice.items() if key != "logprobs"} for choice in reply["choices"]]
-    return reply["object"], reply["model"], reply["usage"], choices
+    return reply["object"], reply["model"], usage_counts(reply["usage"]), choices
 
 
 def crash(cluster):

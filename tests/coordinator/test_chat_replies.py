@@ -4,10 +4,12 @@ import random
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.tokenizers import KINDS, MARKS, SPECIAL, WORDS, model_of, save_with_tokenizer, transformers_tokenizer
 from tests.support.world import deltas_of
 from towline.comm.messages import Delta, Ending, Token
+from towline.coordinator.dialects.reply_format import ReplyFormat
 from towline.coordinator.protocol.bodies import parse_body
 from towline.coordinator.protocol.job import Job
 from towline.coordinator.protocol.job_spec import make_spec
@@ -27,9 +29,9 @@ def pair(request, tmp_path_factory):
     return model_of(metadata, chat_template="{{ messages[0].content }}"), transformers_tokenizer(kind, **options)
 
 
-def said(model, ids, body, ending=None):
+def said(model, ids, body, ending=None, format=None):
     job = Job(id="job", model=model.name, created=0)
-    job.set_spec(make_spec(parse_body(body), model))
+    job.set_spec(replace(make_spec(parse_body(body), model), reply_format=format))
     for number, id in enumerate(ids):
         last = (ending or Ending("length", len(ids))) if number == len(ids) - 1 else None
         job.record(Delta(job.id, 0, number, [Token(id, -1.0, [])], last))
@@ -61,6 +63,27 @@ def test_a_reply_equals_transformers_decode_whole_streamed_and_resumed(pair):
         assert "".join(chunk["delta"]["content"] for chunk in chunks) == text
         assert [entry for chunk in chunks for entry in chunk["logprobs"]["content"]] == entries
         assert model.decode(ids) == oracle.decode(ids)
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_a_reply_without_marks_reads_the_same_through_the_parser(pair, skip):
+    model, oracle = pair
+    draw, thinks = random.Random(1), ReplyFormat(reasoning="think")
+    calls = replace(thinks, dialect="hermes", tools={"f": {}})
+    for _ in range(60):
+        ids, body = random_ids(draw, model, oracle), CHAT | {"skip_special_tokens": skip}
+        # Where calls may come, no space is cleaned up.
+        for format, options in ((thinks, {}), (calls, {"clean_up_tokenization_spaces": False})):
+            if "think>" not in (text := oracle.decode(ids, skip_special_tokens=skip, **options)):
+                (whole,) = whole_reply(said(model, ids, body, format=format), model)["choices"]
+                assert whole["message"] == {"role": "assistant", "content": text, "refusal": None}, ids
+
+
+def test_a_reply_that_continues_a_prefill_keeps_its_first_space(pair):
+    model, _ = pair
+    ids = [model.metadata.token_bytes.index(character.encode()) for character in " is"]
+    job = said(model, ids, CHAT, format=ReplyFormat(start="content", continues=True))
+    assert whole_reply(job, model)["choices"][0]["message"]["content"] == " is"
 
 
 def test_words_are_streamed_as_they_come(pair):

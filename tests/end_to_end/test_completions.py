@@ -33,7 +33,8 @@ def test_every_form_of_prompt_gives_the_same_choices_in_order(served, oracle):
             (index, "length", None) for index in range(4)
         ]
         length = sum(map(len, ids))
-        assert reply["usage"] == {"prompt_tokens": length, "completion_tokens": 20, "total_tokens": length + 20}
+        usage = {"prompt_tokens": length, "completion_tokens": 20, "total_tokens": length + 20}
+        assert reply["usage"] == usage | {"prompt_tokens_details": {"cached_tokens": 0}}  # no prompt fills a block
 
 
 @pytest.mark.parametrize("length", [2, 16, 17, 300, 512])

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from tests.support.batches import openai_client
 from tests.support.models import Oracle
+from tests.support.replies import counts
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Tea 🍵?"}]
 SAMPLED = {"model": "tiny", "max_tokens": 24, "seed": 5, "n": 2, "extra_body": {"ignore_eos": True, "top_k": 50}}
@@ -30,7 +31,7 @@ def test_a_streamed_completion_joins_to_the_whole_one(client):
     request = SAMPLED | {"prompt": "Tea 🍵 costs ¥300 — “cheap”", "echo": True, "logprobs": 5}
     whole = client.completions.create(**request)
     *chunks, last = client.completions.create(**request, stream=True, stream_options={"include_usage": True})
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, counts(last.usage)) == ([], counts(whole.usage))
     assert not any(chunk.usage for chunk in chunks)
     for choice in whole.choices:
         pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
@@ -74,9 +75,9 @@ def test_a_streamed_chat_joins_to_the_whole_one(client):
 def test_usage_can_come_with_every_chunk(client):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = client.chat.completions.create(**SAMPLED, messages=MESSAGES, stream=True, stream_options=options)
-    counts = [chunk.usage.completion_tokens for chunk in chunks]
-    assert counts == sorted(counts)
-    assert (counts[0] > 0, counts[-2:]) == (True, [48, 48])
+    so_far = [chunk.usage.completion_tokens for chunk in chunks]
+    assert so_far == sorted(so_far)
+    assert (so_far[0] > 0, so_far[-2:]) == (True, [48, 48])
 
 
 def test_a_stop_string_ends_a_stream_and_is_not_sent(client, served):

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 
@@ -16,6 +17,11 @@ class Said:
 
 def texts(reply):
     return [choice["text"] for choice in reply["choices"]]
+
+
+def counts(usage):
+    """Without its details, since what the prefix cache has depends on earlier requests."""
+    return {name: dict(usage)[name] for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
 
 
 def said(*chunks):
@@ -41,3 +47,33 @@ def stream(cluster, **body):
             if line.startswith(b"data: "):
                 yield json.loads(line[6:])
     raise AssertionError("the stream ended without [DONE]")
+
+
+def joined_chat(chunks):
+    """The reply that a chat's chunks join to, without its usage."""
+    reply, choices = {}, defaultdict(lambda: {"message": {"role": "assistant", "content": None, "refusal": None}})
+    for chunk in chunks:
+        assert "error" not in chunk, chunk
+        reply |= {key: value for key, value in chunk.items() if key not in ("usage", "prompt_logprobs")}
+        if "prompt_logprobs" in chunk:
+            reply.setdefault("prompt_logprobs", []).extend(chunk["prompt_logprobs"])
+        for piece in chunk["choices"]:
+            choice = choices[piece["index"]]
+            assert not choice.get("finish_reason"), "a chunk came after its choice's last"
+            _add_delta(choice["message"], piece["delta"])
+            choice |= {key: value for key, value in piece.items() if key not in ("delta", "logprobs", "token_ids")}
+            if "token_ids" in piece:
+                choice.setdefault("token_ids", []).extend(piece["token_ids"])
+            if choice.setdefault("logprobs", None) and piece["logprobs"]:
+                choice["logprobs"]["content"] += piece["logprobs"]["content"]
+            elif piece["logprobs"]:
+                choice["logprobs"] = deepcopy(piece["logprobs"])
+    return reply | {"object": "chat.completion", "choices": [choices[index] for index in range(len(choices))]}
+
+
+def _add_delta(message, delta):
+    for key in delta.keys() & {"content", "reasoning_content"}:
+        message[key] = (message.get(key) or "") + delta[key]
+    for call in delta.get("tool_calls", ()):
+        assert call["index"] == len(message.setdefault("tool_calls", []))
+        message["tool_calls"].append({key: value for key, value in call.items() if key != "index"})

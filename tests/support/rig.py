@@ -8,7 +8,7 @@ from collections import Counter
 from concurrent.futures import Future
 
 from tests.support.cluster import Cluster, wait_for
-from tests.support.replies import said, stream
+from tests.support.replies import counts, said, stream
 from tests.support.traps import Trap
 from towline.client.routes import Routes, follow
 
@@ -120,7 +120,7 @@ class Work:
         (end,) = [event.data for event in self.events.to_the_end() if event.name == "end"]
         assert end["status"] == "finished", end["error"]
         assert self._said() == said(end["result"]) == said(calm)
-        assert end["result"]["usage"] == calm["usage"]
+        assert counts(end["result"]["usage"]) == counts(calm["usage"])
 
     def check(self, **others):
         """Both jobs end once, and their readers get just what they would have got in a calm run."""
