@@ -61,7 +61,7 @@ class ToolResultBlock(Body):
     harmless = frozenset({"cache_control"})
     type: Literal["tool_result"]
     tool_use_id: Name
-    content: Texts = Field([])
+    content: Texts = Field(default=[])
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -84,7 +84,9 @@ class OutputConfig(EffortConfig):
 
 class InputMessage(Body):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[Annotated[Block, _by_type(*get_args(Block))]], BeforeValidator(_as_blocks)] = Field([])
+    content: Annotated[Items[Annotated[Block, _by_type(*get_args(Block))]], BeforeValidator(_as_blocks)] = Field(
+        default=[]
+    )
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: EffortConfig = EffortConfig()
 
@@ -96,7 +98,7 @@ class CustomTool(Body):
     name: Name
     description: str = ""
     input_schema: Json
-    input_examples: Items[Json] = Field([])
+    input_examples: Items[Json] = Field(default=[])
     strict: bool = False
 
 
@@ -109,7 +111,7 @@ class ToolChoiceConfig(Body):
 class ThinkingConfig(Body):
     harmless = frozenset({"block_binding"})
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Count | None = None  # a target, for which open models have no input
+    budget_tokens: Count | None = None
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
@@ -125,7 +127,7 @@ class ClearThinking(Body):
 
 
 class ContextManagement(Body):
-    edits: Items[ClearThinking] = Field([])
+    edits: Items[ClearThinking] = Field(default=[])
 
 
 class CountTokensBody(Body):
@@ -137,9 +139,9 @@ class CountTokensBody(Body):
     neutral: ClassVar = {"mcp_servers": [[]]}
 
     model: Name | None = None
-    system: Texts = Field([])
+    system: Texts = Field(default=[])
     messages: Annotated[Items[InputMessage], Field(min_length=1)]
-    tools: Annotated[Items[CustomTool], at_most(MAX_TOOLS, "tools")] = Field([])
+    tools: Annotated[Items[CustomTool], at_most(MAX_TOOLS, "tools")] = Field(default=[])
     tool_choice: ToolChoiceConfig | None = None
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
@@ -149,7 +151,7 @@ class CountTokensBody(Body):
 
 class MessagesBody(CountTokensBody):
     max_tokens: Count
-    stop_sequences: Items[str] = Field([])
+    stop_sequences: Items[str] = Field(default=[])
     stream: bool = False
     temperature: float | None = None  # chat checks their ranges
     top_p: float | None = None

@@ -24,12 +24,12 @@ from .anthropic_bodies import (
 
 # Claude Code's first system block. It differs between requests, so in a prompt it would defeat the prefix cache.
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_MEDIUM_BUDGET, _HIGH_BUDGET = 4096, 16384
 _FIELDS = {  # of chat, and what they are called here
     "stop": "stop_sequences",
     "response_format.json_schema.schema": "output_config.format.schema",
     "response_format": "output_config.format",
     "reasoning_effort": "output_config.effort",
-    "chat_template_kwargs": "thinking",
     "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
     "tool_choice.function.name": "tool_choice.name",
     "continue_final_message": "messages",
@@ -96,8 +96,11 @@ def _reasoning(body: CountTokensBody) -> Json:
         return {"reasoning_effort": "none"}
     configs = [body.output_config, *(message.output_config for message in body.messages)]
     effort = next((config.effort for config in reversed(configs) if config.effort), None)
-    fields: Json = {"reasoning_effort": effort} if effort else {}
-    return fields | {"chat_template_kwargs": {"enable_thinking": True}} if body.thinking else fields
+    if effort or not body.thinking:
+        return {"reasoning_effort": effort}
+    # Any effort switches thinking on, and is the nearest thing to a budget that templates take.
+    budget = body.thinking.budget_tokens or _MEDIUM_BUDGET
+    return {"reasoning_effort": "low" if budget < _MEDIUM_BUDGET else "medium" if budget < _HIGH_BUDGET else "high"}
 
 
 def _turns(body: CountTokensBody) -> list[tuple[str, Json]]:

@@ -84,6 +84,20 @@ def test_claude_codes_attribution_line_is_no_part_of_the_prompt(join):
     assert turns(say("user", line), system=join([text(line), text("A")])) == [("system", "A"), ("user", line)]
 
 
+def test_thinking_and_its_budget_become_an_effort():
+    budgets = [{"type": "enabled", "budget_tokens": budget} for budget in (1024, 4096, 16384)]
+    configs = [None, {"type": "disabled"}, {"type": "adaptive"}, *budgets]
+    assert [chat(thinking=each).reasoning_effort for each in configs] == [
+        None,
+        "none",
+        "medium",
+        "low",
+        "medium",
+        "high",
+    ]
+    assert chat(thinking=budgets[0], output_config={"effort": "max"}).reasoning_effort == "max"
+
+
 def test_old_thinking_is_cleared_by_whole_turns():
     history = [HI, say("assistant", thinking("1"), "Yes?"), HI, say("assistant", thinking("2"), use("a"))]
     history += [say("user", result("a")), say("assistant", thinking("3"), "Done."), HI]
