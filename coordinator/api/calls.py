@@ -51,7 +51,10 @@ class Call:
             return SlowJson(self._late_reply(job, translate), closed=partial(service.abandon, job))
         if translate is None:
             return service.blobs.response(job.result or b"")
-        return await translated(service, job.result or b"", lambda reply: spooled_json(translate(reply)))
+        try:
+            return await translated(service, job.result or b"", lambda reply: spooled_json(translate(reply)))
+        finally:
+            service.abandon(job)
 
     async def _wait(self, job: Job, until: Awaitable[None]) -> bool:
         """Returns whether the job has finished."""

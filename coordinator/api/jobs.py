@@ -95,7 +95,7 @@ async def events(service: ServiceDep, id: str, last_event_id: Annotated[str, Hea
 
     After a `reset` event the tokens so far do not count, and come again from the start.
     """
-    job = await _watch(service, id)
+    job = await watch(service, id)
     if job.checked:
         service.admission.admit(job, job.spec)
     parts = _events(service, job, _JobEvents(service, job, last_event_id))
@@ -205,7 +205,7 @@ class _JobEvents:
             self._checksums[index], self._checksum = new, (self._checksum + new - old) % 2**32
 
 
-async def _watch(service: Service, id: str) -> Job:
+async def watch(service: Service, id: str) -> Job:
     def make_interactive() -> Job:
         job = service.core.jobs.find(id)
         with suppress(OperationalError):  # a store that cannot be written must not stop reading
@@ -217,7 +217,7 @@ async def _watch(service: Service, id: str) -> Job:
 
 async def _wait(service: Service, id: str, deadline: float) -> None:
     with service.signals.listen(id) as listener:
-        while (job := await _watch(service, id)).status == "submitted":
+        while (job := await watch(service, id)).status == "submitted":
             del job  # a queued job stays on disk, however many are waited for
             if not await listener.wait(deadline):
                 return

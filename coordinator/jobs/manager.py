@@ -83,6 +83,8 @@ class JobManager:
         self._leased: dict[int, dict[str, Job]] = {}  # by epoch
         self._promoted: dict[int, list[str]] = {}  # by epoch: jobs that were not interactive when they were leased
         self.end([End(job, "cancelled") for job in store.attached()])  # their callers were disconnected
+        for id in store.transient():
+            store.delete(id)
         for job in store.running():
             assert job.epoch is not None
             self._leased.setdefault(job.epoch, {})[job.id] = self._intern(job)
@@ -121,6 +123,11 @@ class JobManager:
 
     def cancel(self, ids: Sequence[str]) -> None:
         self.end([End(job, "cancelled") for job in map(self.find, ids) if not job.ended])
+
+    def delete(self, id: str) -> None:
+        """Cancels it first, if it has not ended."""
+        self.cancel([id])
+        self.store.delete(id)
 
     def cancel_batch(self, batch: str, limit: int) -> None:
         """Cancels up to `limit` of a batch's jobs. Queued ones go first, or they would replace the running ones."""

@@ -25,7 +25,7 @@ from ..protocol.replies import SLICE_COST, delta_cost, log_slices, reply_cost, r
 from ..store.batches import BatchStore
 from ..store.errors import cause_of
 from ..store.files import FileStore, is_blob
-from ..store.jobs import End, Submission
+from ..store.jobs import TRANSIENT, End, Submission
 from .admission import Admission
 from .blobs import Blobs
 from .bridge import Signals, ThreadBridge
@@ -76,7 +76,13 @@ class Service:
         return function() if self._to_core.idle and is_light() else await self.call(function)
 
     async def submit(
-        self, raw: bytes, body: CompletionBody | ChatBody, *, attached: bool, idempotency_key: str | None = None
+        self,
+        raw: bytes,
+        body: CompletionBody | ChatBody,
+        *,
+        attached: bool,
+        idempotency_key: str | None = None,
+        id: str | None = None,
     ) -> Job:
         jobs = self.core.jobs
 
@@ -91,7 +97,7 @@ class Service:
 
         if isinstance(found := await self.call(look_up), Job):
             return await self._repeated(found, raw)
-        job = Job(id=f"job-{uuid.uuid4().hex[:20]}", model=body.model, created=time.time(), attached=attached)
+        job = Job(id=id or f"job-{uuid.uuid4().hex[:20]}", model=body.model, created=time.time(), attached=attached)
         if found is not None:
             job.model = found.name
             if len(raw) <= MEDIUM_BYTES and needs_compiling(body.response_format):
@@ -159,9 +165,17 @@ class Service:
         await self.call_on_job(id, lambda: self.core.jobs.cancel([id]))
 
     def abandon(self, job: Job) -> None:
-        """Cancels a job whose caller has disconnected, retrying until the store can be written."""
-        if not job.ended:
-            task = asyncio.create_task(self.retry_forever(partial(self.cancel, job.id)))
+        """Cancels a job whose caller has gone, or deletes a transient one, retrying until the store can be written."""
+        jobs, is_transient = self.core.jobs, job.id.startswith(TRANSIENT)
+
+        def let_go() -> None:  # it holds the job, which is thus found even if it has been deleted meanwhile
+            if is_transient:
+                jobs.delete(job.id)
+            else:
+                jobs.cancel([job.id])
+
+        if is_transient or not job.ended:
+            task = asyncio.create_task(self.retry_forever(partial(self.call_on_job, job.id, let_go)))
             self._abandoning.add(task)
             task.add_done_callback(self._abandoning.discard)
 

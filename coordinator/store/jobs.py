@@ -26,8 +26,10 @@ from ..errors import Problem
 from ..protocol.job import BATCH_LANE, WATCHED_LANES, Job, Lane, Status, lane_of
 from ..protocol.job_spec import JobSpec, read_spec, write_spec
 from .database import unsynced
-from .files import INLINE_BYTES
-from .schema import job_counts, jobs, long_plans
+from .files import INLINE_BYTES, is_blob
+from .schema import files, job_counts, jobs, long_plans
+
+TRANSIENT = "resp_tmp"  # starts the id of a job that is deleted once its caller has gone
 
 _PREVIEW_CHARACTERS = 100
 _LOADED_BYTES = 4 << 20  # of requests or specs, in one read of the store
@@ -132,6 +134,23 @@ class JobStore:
 
     def end(self, ends: Sequence[End], now: float) -> None:
         self._update([_end_row(end, now) for end in ends])
+
+    def delete(self, id: str) -> None:
+        """The job must have ended. Its blobs expire, and `FileStore.sweep` deletes them."""
+        with self._engine.begin() as db:
+            held = db.execute(select(jobs.c.request, jobs.c.result).filter_by(id=id)).first() or ()
+            if blobs := [each.decode() for each in held if each and is_blob(each)]:
+                db.execute(files.update().where(files.c.id.in_(blobs)).values(expires=0))
+            db.execute(long_plans.delete().filter_by(job=id))
+            db.execute(jobs.delete().filter_by(id=id))
+
+    def transient(self) -> Sequence[str]:
+        with self._engine.connect() as db:
+            return db.scalars(select(jobs.c.id).where(jobs.c.id.between(TRANSIENT, f"{TRANSIENT}~"))).all()
+
+    def result(self, id: str) -> bytes | None:
+        with self._engine.connect() as db:
+            return db.scalar(select(jobs.c.result).filter_by(id=id))
 
     def load(self, id: str) -> Job | None:
         return next(iter(self._load(jobs.c.id == id)), None)
