@@ -20,9 +20,10 @@ from ..errors import OWN_ERROR, ApiError, Problem
 from ..listener import Access
 from ..protocol.anthropic_bodies import CountTokensBody, MessagesBody
 from ..protocol.bodies import Body, ChatBody, CompletionBody, invalid
+from ..protocol.response_bodies import ResponseBody
 from ..service.service import Service
 from ..store.errors import store_problem
-from . import batches, cluster, completions, files, jobs, messages, models, workers
+from . import batches, cluster, completions, files, jobs, messages, models, responses, workers
 from .batches import BatchBody
 from .cluster import DrainBody
 from .http import problem_response
@@ -30,7 +31,7 @@ from .middleware import AccessMiddleware
 from .models import DetokenizeBody, TokenizeBody
 
 _BODIES: list[type[Body]] = [CompletionBody, ChatBody, TokenizeBody, DetokenizeBody, BatchBody, DrainBody]
-_BODIES += [MessagesBody, CountTokensBody]
+_BODIES += [ResponseBody, MessagesBody, CountTokensBody]
 
 # Not `mimetypes`, whose answers depend on the machine: a browser runs no module of the wrong type.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -69,7 +70,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
     app.state.service = service
     app.add_middleware(AccessMiddleware, access, {"/health", *_PAGE_FILES})
     app.router.routes[:0] = workers.busy_routes
-    for module in (workers, completions, messages, files, batches, jobs, models, cluster):
+    for module in (workers, completions, responses, messages, files, batches, jobs, models, cluster):
         app.include_router(module.router)
     app.router.routes += [Route(path, partial(_serve_page_file, file)) for path, file in _PAGE_FILES.items()]
     for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect, OperationalError, Exception):

@@ -1,0 +1,169 @@
+"""Responses in the store. Each is a chat job with the response's id, whose request also holds its items."""
+
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
+
+import msgspec
+
+from ..errors import ApiError, bad_request, not_found
+from ..protocol.bodies import ChatBody, check_body
+from ..protocol.job import Job
+from ..protocol.response_bodies import Item, ItemReference, Json, ResponseBody, read_item
+from ..protocol.response_output import LATE, output_items, response_id_of
+from ..protocol.response_request import (
+    Saved,
+    Settings,
+    chat_request,
+    in_own_words,
+    make_settings,
+    read_saved,
+    saved_with,
+)
+from ..store.files import is_blob
+from ..store.jobs import TRANSIENT, Record
+from .pools import MEDIUM_BYTES, SMALL_BYTES
+from .service import Service
+
+T = TypeVar("T")
+
+MAX_REFERENCED_BYTES = 32 << 20  # of the replies that one request's item references name
+_GONE = "It has been deleted, has expired, or was made with `store: false`."
+
+
+@dataclass(frozen=True)
+class Stored:
+    record: Record
+    saved: Saved
+    reply: Json | None  # the chat's, once it has finished
+
+
+async def find(service: Service, id: str) -> Record:
+    if (record := await _record(service, id)) is None:
+        raise not_found(f"There is no response {id!r}. {_GONE}", "response_not_found")
+    return record
+
+
+async def read(service: Service, id: str, use: Callable[[Stored], T]) -> T:
+    """`use` runs on a thread, since a conversation may be long."""
+    record = await find(service, id)
+    with _holding(service, record):
+        return await service.pools.run(_size(record), lambda: use(_stored(service, record)))
+
+
+class NewResponse:
+    """A request on its way to being a job."""
+
+    def __init__(self, service: Service, body: ResponseBody, previous: Record | None, sent_bytes: int) -> None:
+        self.size = sent_bytes + (_size(previous) if previous else 0)  # as `Pools` counts it
+        if any(isinstance(item, ItemReference) for item in body.input):
+            self.size += SMALL_BYTES
+        self._service = service
+        self._body = body
+        self._previous = previous
+        self._id = ("resp_" if body.store else TRANSIENT) + uuid.uuid4().hex[:24]
+
+    @classmethod
+    async def of(cls, service: Service, body: ResponseBody, sent_bytes: int) -> "NewResponse":
+        if body.background and not body.store:
+            raise bad_request("`background` needs `store`, or its response could not be retrieved.", "store")
+        if (id := body.previous_response_id) is None:
+            return cls(service, body, None, sent_bytes)
+        if (previous := await _record(service, id)) is None:
+            message = f"There is no previous response {id!r}. {_GONE} Send the whole conversation as `input`."
+            raise bad_request(message, "previous_response_id", "previous_response_not_found")
+        if previous.status != "finished":
+            state = {"failed": "has failed", "cancelled": "was cancelled"}.get(previous.status, "has not ended yet")
+            raise bad_request(f"Response {id} {state}, so it cannot be continued.", "previous_response_id")
+        return cls(service, body, previous, sent_bytes)
+
+    async def submit(self) -> tuple[Job, Settings]:
+        service = self._service
+        with _holding(service, self._previous):
+            settings = await service.pools.run(self.size, make_settings, self._body)
+            try:
+                raw, chat = await service.pools.run(self.size, self._translate, settings)
+                return await service.submit(raw, chat, attached=not settings.background, id=self._id), settings
+            except ApiError as error:
+                raise ApiError(in_own_words(error.problem, settings)) from None
+
+    def _translate(self, settings: Settings) -> tuple[bytes, ChatBody]:
+        items = self._history() + self._input(settings)
+        request = chat_request(self._body, items)
+        chat = check_body(request, ChatBody)
+        if self._body.store:
+            request["metadata"] = saved_with(settings, self._id, items)
+        return msgspec.json.encode(request), chat
+
+    def _history(self) -> list[Item]:
+        if self._previous is None:
+            return []
+        stored = _stored(self._service, self._previous)
+        assert stored.reply is not None
+        output = output_items(stored.record.id, stored.saved.settings.tools, stored.reply)
+        return list(map(read_item, msgspec.json.decode(stored.saved.items) + output))
+
+    def _input(self, settings: Settings) -> list[Item]:
+        """A reference reads only its response's reply. The request too would be quadratic in a conversation."""
+        room, named = MAX_REFERENCED_BYTES, set()
+
+        @cache
+        def output_of(id: str) -> dict[str, Json]:
+            nonlocal room
+            if not _is_kept(id) or (result := self._service.core.jobs.store.result(id)) is None:
+                return {}
+            reply = self._service.files.whole(result)
+            if (room := room - len(reply)) < 0:
+                limit = f"{MAX_REFERENCED_BYTES >> 20} MB"
+                raise bad_request(f"Item references can name responses of {limit} in all, at most.", "input")
+            return {_place(item["id"]): item for item in output_items(id, settings.tools, msgspec.json.decode(reply))}
+
+        items: list[Item] = []
+        for number, item in enumerate(self._body.input):
+            if not isinstance(item, ItemReference):
+                items.append(item)
+                continue
+            param = f"input.{number}.id"
+            if _place(item.id) in named:
+                raise bad_request(f"`input` refers to the item {item.id!r} twice.", param)
+            named.add(_place(item.id))
+            # A stored reply has all its reasoning in one item.
+            if (found := output_of(response_id_of(item.id)).get(_place(item.id).removesuffix(f"_{LATE}"))) is None:
+                raise not_found(f"No response has the output item {item.id!r}. {_GONE}", "item_not_found", param)
+            if not item.id.endswith(LATE):
+                items.append(read_item(found))
+        return items
+
+
+def _place(item: str) -> str:
+    """A call's kind depends on the tools, which may have changed since."""
+    return item.replace("ctc_", "fc_", 1)
+
+
+def _is_kept(id: str) -> bool:
+    return id.startswith("resp_") and not id.startswith(TRANSIENT)
+
+
+async def _record(service: Service, id: str) -> Record | None:
+    return await service.call(service.core.jobs.store.record, id) if _is_kept(id) else None
+
+
+def _stored(service: Service, record: Record) -> Stored:
+    reply = record.result and msgspec.json.decode(service.files.whole(record.result))
+    return Stored(record, read_saved(service.files.whole(record.request or b"")), reply or None)
+
+
+def _size(record: Record) -> int:
+    return sum(MEDIUM_BYTES + 1 if is_blob(part) else len(part) for part in (record.request, record.result) if part)
+
+
+def _holding(service: Service, record: Record | None) -> ExitStack:
+    """Keeps its blobs readable, even if the response is deleted meanwhile."""
+    stack = ExitStack()
+    for part in (record.request, record.result) if record else ():
+        if part and is_blob(part):
+            stack.enter_context(service.files.hold(part.decode()))
+    return stack

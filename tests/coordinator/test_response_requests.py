@@ -1,0 +1,207 @@
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.responses import gist
+from tests.support.world import World
+from towline.coordinator.errors import ApiError, Problem
+from towline.coordinator.protocol.bodies import MAX_TOOLS, ChatBody, check_body
+from towline.coordinator.protocol.job import Job
+from towline.coordinator.protocol.response_bodies import ResponseBody, encode_reasoning
+from towline.coordinator.protocol.response_output import OutputWriter, output_items
+from towline.coordinator.protocol.response_request import chat_request, in_own_words, make_settings
+from towline.coordinator.service import responses
+from towline.coordinator.service.bridge import Signals
+from towline.coordinator.service.responses import NewResponse
+from towline.coordinator.service.service import Service
+from towline.coordinator.store.database import open_database
+from towline.coordinator.store.files import INLINE_BYTES, FileStore
+from towline.coordinator.store.jobs import TRANSIENT, End, Submission
+
+FUNCTION = {"type": "function", "name": "f"}
+NAMESPACE = {"type": "namespace", "name": "n", "description": "Of n.", "tools": [FUNCTION, FUNCTION | {"name": "g"}]}
+IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,"}
+CALL = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+RESULT = {"type": "function_call_output", "call_id": "c", "output": "done"}
+USER = {"role": "user", "content": "Hi"}
+
+
+def chat_of(**request):
+    body = check_body(request, ResponseBody)
+    chat = chat_request(body, body.input)
+    check_body(chat, ChatBody)
+    return chat
+
+
+def reply_of(**message):
+    return {"choices": [{"message": message, "logprobs": None, "finish_reason": "stop"}]}
+
+
+@pytest.fixture(scope="module")
+def own_engine(tmp_path_factory):
+    with open_database(tmp_path_factory.mktemp("state"), None) as engine:
+        yield engine
+
+
+def submit(engine, request):
+    """As a background response, which needs no model."""
+
+    async def run():
+        with ThreadPoolExecutor(1) as thread:
+            service = Service(World(engine).core, engine, Signals(), thread, 100)
+            body = check_body({"background": True} | request, ResponseBody)
+            job, _ = await (await NewResponse.of(service, body, 0)).submit()
+            return job
+
+    return asyncio.run(run())
+
+
+def finished(engine, request, **message):
+    job = submit(engine, request)
+    World(engine).core.jobs.end([End(job, "finished", result=json.dumps(reply_of(**message)).encode())])
+    return job.id
+
+
+def stored_messages(engine, id):
+    return json.loads(FileStore(engine).whole(World(engine).core.jobs.record(id).request))["messages"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "named"),
+    [
+        ({"input": []}, "input", "required"),
+        ({"input": 3}, "input", "list"),
+        ({"input": ["Hi"]}, "input.0", "object"),
+        ({"input": [{"role": "tool", "content": ""}]}, "input.0.role", "'tool'"),
+        ({"input": [{"type": ["message"]}]}, "input.0", "`type`"),
+        ({"input": [{"type": "web_search_call", "id": "ws"}]}, "input.0", "'web_search_call'"),
+        ({"input": [{"role": "user", "content": [IMAGE]}]}, "input.0.content.0", "'input_image'"),
+        ({"input": [CALL, RESULT | {"output": [IMAGE]}]}, "input.1.output.0", "'input_image'"),
+        ({"input": [RESULT]}, "input", "'c'"),
+        ({"input": [{"type": "reasoning", "encrypted_content": "towline:é"}]}, "input.0.encrypted_content", "damaged"),
+        ({"input": [{"id": "msg_0"}]}, "input.0.id", "'msg_0'"),
+        ({"tools": [{"type": "web_search"}]}, "tools.0", "'web_search'"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools.0.name", "required"),
+        ({"tools": [NAMESPACE | {"tools": [{"type": "mcp"}]}]}, "tools.0.tools.0", "'mcp'"),
+        ({"tools": [NAMESPACE, FUNCTION | {"name": "n__g"}]}, "tools.1.name", "`tools.0.tools.1`"),
+        ({"tools": [NAMESPACE | {"name": f"n{n}"} for n in range(MAX_TOOLS)]}, "tools", str(MAX_TOOLS)),
+        ({"tool_choice": {"type": "file_search"}}, "tool_choice", "'file_search'"),
+        ({"tool_choice": "any"}, "tool_choice", "required"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
+        ({"temperature": 3}, "temperature", "2"),
+        ({"metadata": {"key": 1}}, "metadata.key", "string"),
+        ({"conversation": "conv_1"}, "conversation", "not supported"),
+        ({"prompt": {"id": "pmpt_1"}}, "prompt", "not supported"),
+        ({"context_management": [{"type": "compaction"}]}, "context_management", "not supported"),
+        ({"store": False}, "store", "`background`"),
+        ({"previous_response_id": "job-1"}, "previous_response_id", "'job-1'"),
+    ],
+)
+def test_bad_input_is_refused_by_name(own_engine, fields, param, named):
+    with pytest.raises(ApiError) as refused:
+        submit(own_engine, {"input": "Hi"} | fields)
+    problem = refused.value.problem
+    assert (problem.status < 500, problem.param) == (True, param)
+    assert named in problem.message
+
+
+def test_a_request_in_the_shape_of_a_coding_agents_is_taken():
+    patch = {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"},
+    }
+    chat = chat_of(
+        input=[
+            {
+                "type": "message",
+                "id": "msg_1",
+                "role": "developer",
+                "content": [{"type": "input_text", "text": "Code."}],
+            },
+            USER,
+            {"type": "reasoning", "summary": [], "content": None, "encrypted_content": encode_reasoning("Hmm é")},
+            {"type": "reasoning", "summary": [], "encrypted_content": "another server's"},
+            CALL | {"namespace": "n"},
+            {"type": "custom_tool_call", "status": "completed", "call_id": "d", "name": "patch", "input": " x\n"},
+            RESULT,
+            {"type": "custom_tool_call_output", "call_id": "d", "output": [{"type": "input_text", "text": "ok"}]},
+        ],
+        tools=[NAMESPACE, patch],
+        reasoning={"effort": "low", "summary": "auto"},
+        text={"verbosity": "low"},
+        include=["reasoning.encrypted_content"],
+        prompt_cache_key="key",
+        client_metadata={"turn_id": "1"},
+    )
+    functions = [tool["function"] for tool in chat["tools"]]
+    assert [(each["name"], each["description"]) for each in functions] == [
+        ("n__f", "Of n."),
+        ("n__g", ""),
+        ("patch", ""),
+    ]
+    assert "start: X" in functions[2]["parameters"]["properties"]["input"]["description"]
+    assert [message["role"] for message in chat["messages"]] == ["developer", "user", "assistant", "tool", "tool"]
+    turn = chat["messages"][2]
+    assert (turn["reasoning_content"], chat["reasoning_effort"]) == ("Hmm é", "low")
+    assert [call["function"] for call in turn["tool_calls"]] == [
+        {"name": "n__f", "arguments": "{}"},
+        {"name": "patch", "arguments": {"input": " x\n"}},
+    ]
+
+
+def test_only_the_current_turn_keeps_its_reasoning_if_asked():
+    thought = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hmm"}]}
+    items = [USER, thought, {"role": "assistant", "content": "Yes?"}, USER, thought, CALL, RESULT]
+    messages = chat_of(input=items, reasoning={"context": "current_turn"})["messages"]
+    assert [messages[at].get("reasoning_content") for at in (1, 3)] == [None, "Hmm"]
+
+
+def test_a_call_and_an_error_get_back_the_names_that_the_caller_gave():
+    settings = make_settings(check_body({"tools": [NAMESPACE]}, ResponseBody))
+    reply = reply_of(tool_calls=[{"id": "c", "function": {"name": "n__g", "arguments": "{}"}}])
+    [call] = output_items("resp_1", settings.tools, reply)
+    assert (call["namespace"], call["name"]) == ("n", "g")
+    problem = in_own_words(Problem(400, "`messages.3.content` is bad.", param="tools.1.function.parameters"), settings)
+    assert (problem.message, problem.param) == ("`input` is bad.", "tools.0.tools.1.parameters")
+
+
+def test_reasoning_after_the_text_began_is_streamed_last_and_referred_to_once(own_engine):
+    id = finished(own_engine, {"input": "Hi"}, reasoning_content="ac", content="bd")
+    writer = OutputWriter(id, {})
+    for key, text in zip(["reasoning_content", "content"] * 2, "abcd", strict=True):
+        writer.write({"delta": {key: text}, "logprobs": None, "finish_reason": "stop" if text == "d" else None})
+    assert gist(writer.items) == [("reasoning", "a"), ("message", "bd"), ("reasoning", "c")]
+    job = submit(own_engine, {"input": [{"id": item["id"]} for item in writer.items]})
+    assert stored_messages(own_engine, job.id) == [{"role": "assistant", "content": "bd", "reasoning_content": "ac"}]
+
+
+def test_references_cannot_multiply_a_request(own_engine, monkeypatch):
+    ids = [finished(own_engine, {"input": "Hi"}, content="x" * 600).replace("resp_", "msg_") for _ in range(2)]
+    monkeypatch.setattr(responses, "MAX_REFERENCED_BYTES", 1000)
+    for named, complaint in ((ids[:1] * 2, "twice"), (ids, "at most")):
+        with pytest.raises(ApiError, match=complaint):
+            submit(own_engine, {"input": [{"id": id} for id in named]})
+
+
+def test_a_long_conversation_is_continued_and_then_deleted_with_its_blob(engine):
+    long = "x" * INLINE_BYTES
+    first = finished(engine, {"input": long, "instructions": "Be brief."}, content="Yes.")
+    second = submit(engine, {"input": "And?", "previous_response_id": first})
+    jobs, files = World(engine).core.jobs, FileStore(engine)
+    blob = jobs.record(first).request
+    jobs.delete(first)
+    while files.sweep(1):
+        pass
+    assert (jobs.store.record(first), files.whole(blob), jobs.store.counts()) == (None, b"", {"submitted": 1})
+    assert [message["content"] for message in stored_messages(engine, second.id)] == [long, "Yes.", "And?"]
+
+
+def test_a_restart_deletes_what_was_not_to_be_stored(engine):
+    world = World(engine)
+    for id in (f"{TRANSIENT}1", "resp_1"):
+        world.core.jobs.submit(Submission(Job(id=id, model="m", created=0, attached=True), b"{}", ""))
+    world.restart()
+    assert [record.id for record in world.core.jobs.store.page(None, None, None, 10)] == ["resp_1"]
