@@ -82,7 +82,11 @@ def _detokenize(model: RegisteredModel, tokens: list[int]) -> Response:
 async def _views(service: Service, find: Callable[[], Iterable[RegisteredModel]]) -> list[dict[str, Any]]:
     found = await service.call(lambda: [(model, _view(model, service.core.catalog)) for model in find()])
     # Finding a dialect compiles a template, which the core's thread has no time for.
-    return await service.pools.run(0, lambda: [view | {"tool_parser": model.tool_parser} for model, view in found])
+    return await service.pools.run(0, lambda: [view | _parsers(model) for model, view in found])
+
+
+def _parsers(model: RegisteredModel) -> dict[str, str | None]:
+    return {"tool_parser": model.tool_parser, "reasoning_parser": model.reasoning_parser}
 
 
 def _view(model: RegisteredModel, catalog: Catalog) -> dict[str, Any]:

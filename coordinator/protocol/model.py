@@ -89,6 +89,15 @@ class RegisteredModel:
             return None
         return dialect.name if dialect else None
 
+    @cached_property
+    def reasoning_parser(self) -> str | None:
+        """The name of the marks that set its reasoning apart, if it has any."""
+        try:
+            marks = self._plain_prompter.detection.reasoning
+        except ApiError:
+            return None
+        return marks.name if marks else None
+
     def decode(self, ids: list[int]) -> str:
         # Unlike `decode`, the batch call releases the GIL.
         text: str = self._reader.tokenizer.decode_batch([ids], skip_special_tokens=False)[0]
