@@ -372,7 +372,12 @@ class ChatBody(ChatOptions, JobBody):
     clamp_max_tokens: bool = False  # a length that does not fit after the prompt is lowered, not refused
 
     def preview(self) -> str:
-        return self.messages[-1].text
+        last = self.messages[-1]
+        if last.role != "tool":
+            return last.text or ", ".join(f"Call of {call.function.name}" for call in last.tool_calls) or last.thought
+        calls = (call for message in reversed(self.messages) for call in message.tool_calls)
+        name = next((call.function.name for call in calls if call.id == last.tool_call_id), last.name or "a tool")
+        return f"Result of {name}: {last.text}"
 
 
 def parse_body(data: Any) -> CompletionBody | ChatBody:
