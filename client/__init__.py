@@ -4,7 +4,7 @@ from ..comm.http import Refused, TowlineError, Unavailable
 from .client import Client
 from .flows.graph import Flow, Step
 from .flows.schedule import Row
-from .records import Choice, Failure, Job, JobFailed, Result, StreamReset, Token
+from .records import Choice, Failure, Job, JobFailed, Result, StreamReset, Token, ToolCall, Usage
 from .request import Options, Prompt
 
 __all__ = [
@@ -22,6 +22,8 @@ __all__ = [
     "Step",
     "StreamReset",
     "Token",
+    "ToolCall",
     "TowlineError",
     "Unavailable",
+    "Usage",
 ]

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -62,16 +63,21 @@ class Client:
         Raises `JobFailed` if it fails or is cancelled, and `StreamReset` if the pieces so far no longer count.
         """
         streamed = False
+        held: Choice | None = None  # a choice's last piece, until it is known whether it is the stream's last too
         with closing(follow(self._routes, job_id)) as events:
             for event in events:
+                result = read_job(event.data).result if event.name == "end" else None
+                if held is not None:
+                    yield replace(held, usage=result.usage if result else None)
+                    held = None
                 if event.name == "tokens":
                     streamed = True
-                    yield from read_choices(event.data)
+                    pieces = list(read_choices(event.data))
+                    held = pieces.pop() if pieces[-1].finish_reason else None
+                    yield from pieces
                 elif event.name == "reset":
                     raise StreamReset(job_id)
-                elif event.name == "end":
-                    result = read_job(event.data).result
-                    assert result is not None
+                elif result is not None:
                     if result.error is not None:
                         raise JobFailed(result.error, job_id)
                     if not streamed:  # as under `best_of`, whose choices are known only at the end
@@ -120,8 +126,9 @@ class Client:
     ) -> Frame:
         """A copy of a pandas frame, or of a dict of columns, with each row's answer in `output_column`.
 
-        A row that is empty or fails has none, and the reason in `{output_column}_error`. The progress bar shows on a
-        terminal or in a notebook, unless `progress` says otherwise. Ctrl-C cancels the jobs that are left.
+        A row that is empty or fails has none, and the reason in `{output_column}_error`. Reasoning and tool calls
+        get columns of their own. The progress bar shows on a terminal or in a notebook, unless `progress` says
+        otherwise. Ctrl-C cancels the jobs that are left.
         """
         return Predictor(self._routes, input_column, output_column, chat, window, options).predict(frame, progress)
 

@@ -1,17 +1,21 @@
 """Answers a data frame's column of prompts. pandas and pyarrow are imported only for frames that need them."""
 
 import copy
+import json
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar, cast
 
-from .records import Failure, Result
-from .request import Options, Submission, make_submission
+from .records import ONLY_REASONING, Failure, Result
+from .request import Options, Submission, asks_for_token_data, make_submission
 from .routes import Routes
 from .validation import check_option_names, check_window, check_with_coordinator, read_prompt, suggest
 from .window import Window
 
 Frame = TypeVar("Frame")
 Texts = list[str | None]
+
+# What follows the output column's name in the others' names.
+_ANSWER, _ERROR, _REASONING, _CALLS = "", "_error", "_reasoning", "_tool_calls"
 
 
 class Predictor:
@@ -22,9 +26,13 @@ class Predictor:
     ) -> None:
         check_option_names(options)
         check_window(window)
-        if options.get("n") not in (None, 1) or options.get("logprobs") is not None:
-            raise ValueError("A column holds one text for each row. For `n` or `logprobs`, use `map` or a flow.")
-        check_with_coordinator(routes, options, chat)
+        if options.get("n") not in (None, 1) or asks_for_token_data(options):
+            raise ValueError("A column holds one text for each row. For `n`, `logprobs` or ids, use `map` or a flow.")
+        model = check_with_coordinator(routes, options, chat)
+        # Fixed before any answer, so that every batch of Ray's gets the same columns.
+        self._suffixes = [_ANSWER, _ERROR]
+        self._suffixes += [_REASONING] if chat and model["reasoning_parser"] else []
+        self._suffixes += [_CALLS] if options.get("tools") else []
         self._routes = routes
         self._input = input_column
         self._output = output_column
@@ -39,37 +47,50 @@ class Predictor:
         return self._extend(batch, False, _arrow_column)
 
     def _extend(self, frame: Frame, progress: bool | None, make_column: Callable[[Texts, bool], Any]) -> Frame:
-        cells, names = _cells(frame, self._input), (self._output, f"{self._output}_error")
-        for name in names:
-            _check_single(frame, name)
+        cells = _cells(frame, self._input)
+        for suffix in self._suffixes:
+            _check_single(frame, self._output + suffix)
         is_pandas = not isinstance(frame, Mapping)
         extended: Any = dict(frame) if isinstance(frame, Mapping) else copy.deepcopy(frame)
         lower_levels = [""] * (extended.columns.nlevels - 1) if is_pandas else []
-        for name, texts in zip(names, self._answer(cells, progress), strict=True):
+        rows = self._answer(cells, progress)
+        for suffix in dict.fromkeys([*self._suffixes, *(suffix for row in rows for suffix in row)]):
+            name, texts = self._output + suffix, [row.get(suffix) for row in rows]
             # An array is assigned by position. A series would be aligned with the index.
             extended[(name, *lower_levels) if lower_levels else name] = make_column(texts, is_pandas)
         return cast(Frame, extended)
 
-    def _answer(self, cells: list[Any], progress: bool | None) -> tuple[Texts, Texts]:
+    def _answer(self, cells: list[Any], progress: bool | None) -> list[dict[str, str]]:
         from .progress import ProgressBar  # rich is slow to import
 
-        texts: Texts = []
-        errors: Texts = []
+        rows = []
         with ProgressBar(len(cells), progress) as bar:
             jobs = Window(self._routes, self._window, bar.wait, bar.queue_full)
             try:
                 for result in jobs.run(map(self._task, cells)):
-                    texts.append(None if result.error else result.text)
-                    errors.append(result.error.message if result.error else None)
+                    rows.append(_row(result))
                     bar.count(result)
             finally:
                 jobs.abandon()
-        return texts, errors
+        return rows
 
     def _task(self, cell: Any) -> Submission | Result:
         looks_empty = isinstance(cell, str) and cell.isspace()
         prompt = read_prompt(None if looks_empty else cell, self._chat)
         return Result(error=prompt) if isinstance(prompt, Failure) else make_submission(prompt, self._options)
+
+
+def _row(result: Result) -> dict[str, str]:
+    """The cells that are not missing, by their column's suffix."""
+    if result.error is not None:
+        return {_ERROR: result.error.message}
+    choice = result.choices[0]
+    row = {_ERROR: ONLY_REASONING} if choice.only_reasoning else {_ANSWER: choice.text}
+    if choice.reasoning:
+        row[_REASONING] = choice.reasoning
+    if choice.tool_calls:
+        row[_CALLS] = json.dumps(choice.message["tool_calls"], ensure_ascii=False)
+    return row
 
 
 def _cells(frame: Any, column: Hashable) -> list[Any]:

@@ -1,6 +1,7 @@
 """The records that the client returns, and their parsing from the coordinator's JSON."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +9,8 @@ from ..comm.http import TowlineError
 
 Json = dict[str, Any]
 Status = Literal["submitted", "running", "finished", "failed", "cancelled"]
+
+ONLY_REASONING = "The reply ended before the model had gone from its reasoning to an answer."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +22,36 @@ class Token:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments_json: str
+
+    def __str__(self) -> str:
+        return f"{self.name}({self.arguments_json})"
+
+    @property
+    def arguments(self) -> Json:
+        arguments: Json = json.loads(self.arguments_json)
+        return arguments
+
+    def result(self, value: object) -> Json:
+        """The message that answers this call. A value that is not text is sent as JSON."""
+        content = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=to_builtin)
+        return {"role": "tool", "tool_call_id": self.id, "content": content}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """A job's tokens, over all of its choices."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # of `prompt_tokens`, those that the prefix cache had
+    reasoning_tokens: int  # of `completion_tokens`
+
+
+@dataclass(frozen=True, kw_only=True)
 class Choice:
     """One answer or, in a stream, the next piece of one."""
 
@@ -26,6 +59,21 @@ class Choice:
     text: str
     finish_reason: str | None
     tokens: tuple[Token, ...]  # empty unless logprobs were asked for
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # each is whole, in a stream too
+    token_ids: tuple[int, ...] = ()  # with `return_token_ids`, as is the next
+    prompt_token_ids: tuple[int, ...] = ()
+    prompt_logprobs: tuple[Mapping[int, float], ...] = ()  # by token id, at each position. The first is empty
+    usage: Usage | None = None  # the whole job's. In a stream, only the last piece has it
+
+    @property
+    def message(self) -> Json:
+        """The assistant's message, for the next turn of the chat."""
+        return assistant_message([self])
+
+    @property
+    def only_reasoning(self) -> bool:
+        return bool(self.reasoning) and not self.text and not self.tool_calls
 
 
 @dataclass(frozen=True)
@@ -78,6 +126,22 @@ class Result:
         return self.choices[0].text
 
     @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.choices[0].tool_calls
+
+    @property
+    def message(self) -> Json:
+        return self.choices[0].message
+
+    @property
+    def usage(self) -> Usage | None:
+        return _read_usage(self.reply) if self.reply else None
+
+    @property
     def system_fingerprint(self) -> str | None:
         """Identifies the weights and the precision that made the answer."""
         return self.reply.get("system_fingerprint") if self.reply else None
@@ -112,6 +176,30 @@ def identifies_weights(fingerprint: str | None) -> bool:
     return fingerprint is not None and fingerprint.startswith("fp_")
 
 
+def assistant_message(pieces: Sequence[Choice]) -> Json:
+    """Joins the pieces of one choice."""
+    message: Json = {"role": "assistant", "content": "".join(piece.text for piece in pieces)}
+    if reasoning := "".join(piece.reasoning for piece in pieces):
+        message["reasoning_content"] = reasoning
+    if calls := [call for piece in pieces for call in piece.tool_calls]:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments_json}}
+            for call in calls
+        ]
+    return message
+
+
+def to_builtin(value: object) -> object:
+    """A request may hold any mapping or sequence, but `json` encodes only the built-in ones."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
+        return list(value)
+    if hasattr(value, "tolist"):  # numpy's arrays and numbers, as data frames hold
+        return value.tolist()
+    raise TypeError(f"A request cannot hold a value of type {type(value).__name__}.")
+
+
 def read_job(view: Json) -> Job:
     error = Failure(view["error"]["message"], view["error"]["code"]) if view["error"] else None
     if view["status"] == "cancelled":
@@ -137,14 +225,55 @@ def read_job(view: Json) -> Job:
 
 def read_choices(reply: Json) -> tuple[Choice, ...]:
     """Parses a completion or a chat completion, either whole or one streamed chunk."""
-    return tuple(
-        Choice(
-            index=choice["index"],
-            text=choice["text"] if "text" in choice else (choice.get("message") or choice["delta"])["content"],
-            finish_reason=choice["finish_reason"],
-            tokens=_read_tokens(choice["logprobs"]) if choice["logprobs"] else (),
+    # A chat has one prompt, so its ids and logprobs stand beside the choices.
+    ids, logprobs, usage = *_read_prompt(reply), _read_usage(reply)
+    choices = []
+    for choice in reply["choices"]:
+        message = choice.get("message") or choice.get("delta") or {}
+        own_ids, own_logprobs = _read_prompt(choice)
+        if "message" in choice:
+            own_ids, own_logprobs = ids, logprobs
+        elif "delta" in choice and choice["index"] == 0:  # a chunk may hold several of its pieces
+            own_logprobs, logprobs = logprobs, ()
+        choices.append(
+            Choice(
+                index=choice["index"],
+                text=choice.get("text") or message.get("content") or "",
+                finish_reason=choice["finish_reason"],
+                tokens=_read_tokens(choice["logprobs"]) if choice["logprobs"] else (),
+                reasoning=message.get("reasoning_content") or "",
+                tool_calls=_read_calls(message.get("tool_calls") or []),
+                token_ids=tuple(choice.get("token_ids") or ()),
+                prompt_token_ids=own_ids,
+                prompt_logprobs=own_logprobs,
+                usage=usage,
+            )
         )
-        for choice in reply["choices"]
+    return tuple(choices)
+
+
+def _read_prompt(holder: Json) -> tuple[tuple[int, ...], tuple[Mapping[int, float], ...]]:
+    positions = holder.get("prompt_logprobs") or ()
+    logprobs = tuple({int(id): entry["logprob"] for id, entry in (entries or {}).items()} for entries in positions)
+    return tuple(holder.get("prompt_token_ids") or ()), logprobs
+
+
+def _read_usage(reply: Json) -> Usage | None:
+    """Replies that an earlier release stored have no details."""
+    if not (usage := reply.get("usage")):
+        return None
+    return Usage(
+        prompt_tokens=usage["prompt_tokens"],
+        completion_tokens=usage["completion_tokens"],
+        cached_tokens=usage.get("prompt_tokens_details", {}).get("cached_tokens", 0),
+        reasoning_tokens=usage.get("completion_tokens_details", {}).get("reasoning_tokens", 0),
+    )
+
+
+def _read_calls(calls: list[Json]) -> tuple[ToolCall, ...]:
+    return tuple(
+        ToolCall(id=call["id"], name=call["function"]["name"], arguments_json=call["function"]["arguments"])
+        for call in calls
     )
 
 

@@ -6,13 +6,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict
 
-from .records import Failure, Json, Result
+from .records import Failure, Json, Result, to_builtin
 
 # Text, token ids, or chat messages.
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
-class Options(TypedDict, total=False):
+class ChatOptions(TypedDict, total=False):
+    """The options that only a chat takes."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
+
+
+class Options(ChatOptions, total=False):
     """The fields of OpenAI's requests, and a few more. None is the same as leaving one out."""
 
     model: str | None
@@ -35,6 +47,9 @@ class Options(TypedDict, total=False):
     response_format: Mapping[str, Any] | None
     echo: bool | None
     logprobs: int | None  # how many alternatives to give for each token, for chat too
+    prompt_logprobs: int | None
+    return_token_ids: bool | None
+    skip_special_tokens: bool | None
 
 
 @dataclass(frozen=True)
@@ -46,7 +61,7 @@ class Submission:
 
     @classmethod
     def of(cls, request: Json, key: str | None = None) -> "Submission":
-        return cls(json.dumps(request, default=_to_builtin).encode(), key or uuid.uuid4().hex)
+        return cls(json.dumps(request, default=to_builtin).encode(), key or uuid.uuid4().hex)
 
 
 def make_request(prompt: Prompt, options: Mapping[str, Any]) -> Json:
@@ -64,20 +79,15 @@ def make_submission(prompt: Prompt, options: Mapping[str, Any]) -> Submission | 
         return Result(error=Failure(str(error)))
 
 
+def asks_for_token_data(options: Mapping[str, Any]) -> bool:
+    """Whether the reply will hold logprobs or token ids. A count of 0 asks for logprobs without alternatives."""
+    values = (options.get(name) for name in ("logprobs", "prompt_logprobs", "return_token_ids"))
+    return any(value is not None and value is not False for value in values)
+
+
 def for_chat(options: Json) -> Json:
     """The chat API splits `logprobs` into two fields, and refuses `echo` even when it is false."""
     options = {name: value for name, value in options.items() if name != "echo" or value}
     if type(count := options.get("logprobs")) is int:
         options |= {"logprobs": True, "top_logprobs": count}
     return options
-
-
-def _to_builtin(value: object) -> object:
-    """`Prompt` and `Options` allow any mapping or sequence, but `json` encodes only the built-in ones."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
-        return list(value)
-    if hasattr(value, "tolist"):  # numpy's arrays and numbers, as data frames hold
-        return value.tolist()
-    raise TypeError(f"A request cannot hold a value of type {type(value).__name__}.")

@@ -99,8 +99,9 @@ class Routes:
         with suppress(Busy, Refused):  # then there is no such job
             self.cancel(job if isinstance(job, str) else self.submit(job, False, Backoff(0)), Backoff(0))
 
-    def complete(self, submission: Submission) -> Json:
-        return self._call("POST", "/v1/completions", wait_for_room=False, data=submission.body)
+    def complete(self, request: Json) -> Json:
+        path = "/v1/chat/completions" if "messages" in request else "/v1/completions"
+        return self._call("POST", path, wait_for_room=False, data=Submission.of(request).body)
 
     def models(self) -> list[Json]:
         return list(self._call("GET", "/v1/models")["data"])

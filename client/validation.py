@@ -7,8 +7,8 @@ from numbers import Number
 from typing import Any
 
 from ..comm.http import Busy, Refused
-from .records import Failure
-from .request import Options, Prompt, Submission, make_request
+from .records import Failure, Json
+from .request import ChatOptions, Options, Prompt, make_request
 from .routes import Routes
 
 
@@ -18,8 +18,8 @@ def check_option_names(options: Mapping[str, Any]) -> None:
             raise TypeError(f"There is no option {name!r}. {suggest(name, Options.__annotations__)}")
 
 
-def check_with_coordinator(routes: Routes, options: Mapping[str, Any], chat: bool) -> None:
-    """Raises `Refused` if the model is unknown, or if these options would fail with any prompt."""
+def check_with_coordinator(routes: Routes, options: Mapping[str, Any], chat: bool) -> Json:
+    """Returns the model's entry. Raises `Refused` if it is unknown, or if these options would fail with any prompt."""
     name = options.get("model")
     template = routes.tokenizer_info(name)["chat_template"]
     model = next(model for model in routes.models() if name in (None, model["id"]))
@@ -27,11 +27,12 @@ def check_with_coordinator(routes: Routes, options: Mapping[str, Any], chat: boo
         raise Refused(f"{model['id']} has no chat template. Leave out `chat=True`.", 400)
     if chat and options.get("echo"):
         raise Refused("A chat has no `echo`. Leave out one of the two.", 400)
-    _probe_options(routes, options)
+    _probe_options(routes, options, model["max_model_len"])
     for option in ("max_tokens", "min_tokens"):
         if (options.get(option) or 0) >= model["max_model_len"]:
             limit = f"the maximum context length of {model['id']} is {model['max_model_len']} tokens"
             raise Refused(f"`{option}` leaves no room for a prompt: {limit}.", 400, "context_length_exceeded")
+    return model
 
 
 def check_window(window: int) -> None:
@@ -46,16 +47,25 @@ def suggest(name: object, known: Collection[object]) -> str:
     return f"Choose from {', '.join(map(repr, known))}." if names else "There are none."
 
 
-def _probe_options(routes: Routes, options: Mapping[str, Any]) -> None:
-    """Sends them with an empty prompt, which never becomes a job. The coordinator checks the options first."""
+def _probe_options(routes: Routes, options: Mapping[str, Any], context: int) -> None:
+    """Sends them with a prompt that is empty or has no room, so no job is made. The coordinator checks them first."""
+    common = {name: value for name, value in options.items() if name not in ChatOptions.__annotations__}
+    _probe(routes, make_request([], common), "prompt")
+    if len(common) < len(options):
+        # Whether the last message can be continued depends on each row.
+        unfit = {"max_tokens": context, "min_tokens": None, "continue_final_message": None}
+        _probe(routes, make_request([{"role": "user", "content": "?"}], {**options, **unfit}), "messages")
+
+
+def _probe(routes: Routes, request: Json, prompt_field: str) -> None:
     while True:
         try:
-            routes.complete(Submission.of(make_request([], options)))
+            routes.complete(request)
         except Busy as error:
             time.sleep(error.retry_after)
             continue
         except Refused as error:
-            if error.param != "prompt":
+            if error.param != prompt_field:
                 raise
         return
 

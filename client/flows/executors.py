@@ -8,7 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from ...comm.http import Busy
-from ..records import Failure, Job, Result
+from ..records import ONLY_REASONING, Failure, Job, Result
 from ..request import Submission, make_submission
 from ..routes import LONG_POLL_SECONDS, Routes
 from ..validation import read_prompt
@@ -208,6 +208,9 @@ class ModelExecutor:
         span = (job.started_at, job.ended_at) if job.started_at and job.ended_at else None
         if job.error or job.result is None:
             return Outcome(error=job.error, span=span)
-        options = self._step.options
-        answers = [choice.text if options.get("logprobs") is None else choice for choice in job.result.choices]
-        return Outcome(answers[0] if options.get("n") is None else answers, span=span)
+        step, choices = self._step, job.result.choices
+        if not step.whole and all(choice.only_reasoning for choice in choices):  # or "" would pass for an answer
+            remedy = f"{job.id} holds the reasoning, and a step with `whole=True` keeps it."
+            return Outcome(error=Failure(f"{ONLY_REASONING} {remedy}", "only_reasoning"), span=span)
+        answers = [choice if step.whole else choice.text for choice in choices]
+        return Outcome(answers[0] if step.options.get("n") is None else answers, span=span)

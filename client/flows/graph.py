@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from string import Formatter
 from typing import Any, Unpack
 
-from ..request import Options
+from ..request import Options, asks_for_token_data
 from ..validation import check_option_names, is_missing, suggest
 from ..window import WINDOW
 
@@ -17,7 +17,8 @@ class Step:
     """Computes one value for each row from the inputs and steps that `make` names.
 
     `make` is a function, which names them as its parameters, or a template such as "Q: {question}". With a `model`,
-    it makes the prompt, and the value is the answer: text, or a `Choice` with `logprobs`, and a list of them with `n`.
+    it makes the prompt, and the value is the answer's text. It is the whole `Choice` with `whole=True`, tools,
+    logprobs or token ids, and a list of them with `n`.
 
     `each={"answer": "answers"}` calls the step for each `answer` in the list `answers`, and gives a list.
     `width` is the most calls under way at once. With `batch`, a function takes and returns lists of up to so many.
@@ -31,12 +32,14 @@ class Step:
         width: int | None = None,
         batch: int | None = None,
         chat: bool = False,
+        whole: bool = False,
         **options: Unpack[Options],
     ) -> None:
         check_option_names(options)
         self.model = options.get("model") or None
-        if self.model is None and (options or chat):
-            raise ValueError(f"`{next(iter(options), 'chat')}` is for a step that asks a model. Name it with `model=`.")
+        if self.model is None and (options or chat or whole):
+            given = next(iter(options), "chat" if chat else "whole")
+            raise ValueError(f"`{given}` is for a step that asks a model. Name it with `model=`.")
         if self.model is not None and batch is not None:
             raise ValueError("`batch` is for functions. A model batches its jobs itself, and `width` limits them.")
         if isinstance(make, str) and batch is not None:
@@ -50,6 +53,7 @@ class Step:
         self.width = width or (WINDOW if self.model else 1)
         self.batch = batch
         self.chat = chat
+        self.whole = whole or bool(options.get("tools")) or asks_for_token_data(options)
         self.options = options
         self.make = _template_function(make) if isinstance(make, str) else make
         # Each parameter's name, and whether it is required.
