@@ -5,16 +5,19 @@ import sys
 from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import typer
 
-from ..client import Failure, JobFailed, Refused, TowlineError
-from ..client.records import read_choices, read_job
+from ..client import Choice, Failure, JobFailed, Refused, ToolCall, TowlineError
+from ..client.records import Json, assistant_message, read_choices, read_job
 from ..client.request import Submission, make_request
 from ..client.routes import Routes, follow
-from .console import INTERRUPTED, CommandError, escape_text, note, unwind_on_signals
+from .console import INTERRUPTED, CommandError, escape_line, escape_text, note, unwind_on_signals
+from .flags.chat import switched_effort
 
 _NEW = "/new"
+_THINK = "/think"
 _PROMPT = ">>> "
 
 
@@ -32,37 +35,57 @@ class _Notice:
 _RESET = _Notice("That reply was lost with a worker. It starts again:")
 
 
-def choose_model(routes: Routes, name: str | None) -> str:
-    """Fails before the first message if there is no model with a chat template."""
+def choose_model(routes: Routes, name: str | None) -> Json:
+    """Its entry in the list of models. Fails before the first message if there is none with a chat template."""
     try:
         tokenizer = routes.tokenizer_info(name)
     except Refused as error:
         raise CommandError(f"{error} Choose one with --model." if error.status == 400 else str(error)) from error
     # Fix the name now, so that a model which joins later does not make requests ambiguous.
-    name = name or str(routes.models()[0]["id"])
+    model = next(model for model in routes.models() if name in (None, model["id"]))
     if tokenizer["chat_template"] is None:
-        raise CommandError(f"{name} has no chat template. Give it a text to go on from, with `towline submit`.")
-    return name
+        raise CommandError(f"{model['id']} has no chat template. Give it a text to go on from, with `towline submit`.")
+    return model
 
 
 class Conversation:
-    def __init__(self, routes: Routes, model: str, system: str | None, options: Mapping[str, object]) -> None:
+    def __init__(
+        self, routes: Routes, model: str, system: str | None, options: Mapping[str, Any], thinking: bool | None = None
+    ) -> None:
         self.model = model
+        self.thinking = thinking  # None leaves it to the template
         self._routes = routes
         self._options = {**options, "model": model}
         self._system = [{"role": "system", "content": system}] if system else []
-        self._turns: list[dict[str, str]] = []
+        self.forget()
 
     def forget(self) -> None:
-        self._turns = []
+        self._turns: list[Json] = []
+        self._calls: list[ToolCall] = []  # of the last reply
+        self._results: list[Json] = []  # for the first so many of them
 
-    def answer(self, message: str) -> Generator[str | _Notice, None, None]:
-        """Streams the reply. Closing the generator cancels the job. An unanswered message is left out of history."""
-        asked, pieces = {"role": "user", "content": message}, []
+    @property
+    def open_call(self) -> ToolCall | None:
+        """The call whose result is to come next."""
+        return self._calls[len(self._results)] if self._calls else None
+
+    def answer(self, line: str) -> Generator[Choice | _Notice, None, None]:
+        """Takes a message or the open call's result, and streams the reply once no call is open.
+
+        Closing the generator cancels the job. What gets no reply is left out of history.
+        """
+        if (call := self.open_call) is None:
+            asked = [{"role": "user", "content": line}]
+        else:
+            self._results.append(call.result(line))
+            if len(self._results) < len(self._calls):
+                return
+            asked, self._results = self._results, []
+        pieces: list[Choice] = []
         try:
-            with closing(self._run([*self._system, *self._turns, asked])) as reply:
+            with closing(self._run([*self._system, *self._turns, *asked])) as reply:
                 for piece in reply:
-                    if isinstance(piece, str):
+                    if isinstance(piece, Choice):
                         pieces.append(piece)
                     elif piece is _RESET:
                         pieces.clear()
@@ -74,17 +97,20 @@ class Conversation:
             raise _ContextFull(f"The context is full. {failure.message.partition(' Shorten')[0]}") from error
         finally:
             if pieces:
-                self._turns += [asked, {"role": "assistant", "content": "".join(pieces)}]
+                self._turns += [*asked, assistant_message(pieces)]
+                self._calls = [call for piece in pieces for call in piece.tool_calls]
 
-    def _run(self, messages: list[dict[str, str]]) -> Generator[str | _Notice, None, None]:
-        routes, submission = self._routes, Submission.of(make_request(messages, self._options))
+    def _run(self, messages: list[Json]) -> Generator[Choice | _Notice, None, None]:
+        effort = switched_effort(self.thinking, self._options.get("reasoning_effort"))
+        request = make_request(messages, self._options | {"reasoning_effort": effort})
+        routes, submission = self._routes, Submission.of(request)
         id, ended = None, False
         try:
             id = routes.submit(submission)
             with closing(follow(routes, id)) as events:
                 for event in events:
                     if event.name == "tokens":
-                        yield from (choice.text for choice in read_choices(event.data))
+                        yield from read_choices(event.data)
                     elif event.name == "reset":
                         yield _RESET
                     elif event.name == "end":
@@ -123,8 +149,8 @@ def _run_interactive(conversation: Conversation) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  # gives `input` editing and history
     note(f"Talking to {conversation.model}.")
-    note(f"Ctrl-C stops a reply, {_NEW} starts afresh, and Ctrl-D leaves.")
-    while (line := _read_line()) is not None:
+    note(f"Ctrl-C stops a reply, {_NEW} starts afresh, {_THINK} on|off switches reasoning, and Ctrl-D leaves.")
+    while (line := _read_line(conversation.open_call)) is not None:
         try:
             _handle_line(conversation, line)
         except KeyboardInterrupt:
@@ -135,9 +161,11 @@ def _run_interactive(conversation: Conversation) -> None:
             note(f"Error: {error}")
 
 
-def _read_line() -> str | None:
+def _read_line(call: ToolCall | None) -> str | None:
     """None at the end of input."""
     print(file=sys.stderr)
+    if call is not None:
+        note(f"Type the result of {call}")
     try:
         if sys.stdout.isatty():
             return input(_PROMPT)
@@ -169,24 +197,73 @@ def _run_piped(conversation: Conversation) -> None:
 def _handle_line(conversation: Conversation, line: str) -> None:
     if line.strip() == _NEW:
         conversation.forget()
+    elif line.split() in ([_THINK, "on"], [_THINK, "off"]):
+        conversation.thinking = line.split()[1] == "on"
+        note(f"Thinking is {line.split()[1]}, if the model's template has that switch.")
     elif line.strip():
         _print_reply(conversation, line)
 
 
-def _print_reply(conversation: Conversation, message: str) -> None:
-    """Control characters are escaped even in a pipe, which may well end at a terminal."""
-    begun = False  # whether a newline is still owed
-    try:
-        with closing(conversation.answer(message)) as reply:
-            for piece in reply:
-                if not isinstance(piece, _Notice):
-                    begun = True
-                    print(escape_text(piece), end="", flush=True)
-                    continue
-                if begun and sys.stdout.isatty():
-                    begun = False
-                    print(flush=True)
-                note(piece.text)
-    finally:
-        if begun:
+def _print_reply(conversation: Conversation, line: str) -> None:
+    with closing(_ReplyPrinter()) as printer, closing(conversation.answer(line)) as reply:
+        for piece in reply:
+            if isinstance(piece, _Notice):
+                printer.notice(piece.text)
+            else:
+                printer.write(piece)
+
+
+class _ReplyPrinter:
+    """Answers and calls go to stdout, and reasoning to stderr.
+
+    Control characters are escaped even in a pipe, which may well end at a terminal.
+    """
+
+    def __init__(self) -> None:
+        self._thinking = False
+        self._answering = False  # whether stdout is owed a newline
+        self._printed = False
+
+    def write(self, piece: Choice) -> None:
+        if piece.reasoning:
+            self._think(piece.reasoning)
+        if piece.text or piece.tool_calls:
+            self._end_thinking()
+            self._printed = True
+        if piece.text:
+            self._answering = True
+            print(escape_text(piece.text), end="", flush=True)
+        for call in piece.tool_calls:
+            self._end_answer()
+            print(escape_line(f"Call: {call}"), flush=True)
+        if piece.finish_reason and not self._printed and not sys.stdout.isatty():
+            self._answering = True  # a pipe gets a line even for an empty answer
+
+    def notice(self, text: str) -> None:
+        self._end_thinking()
+        if sys.stdout.isatty():
+            self._end_answer()
+        note(text)
+
+    def close(self) -> None:
+        self._end_thinking()
+        self._end_answer()
+
+    def _think(self, reasoning: str) -> None:
+        if not self._thinking:
+            if sys.stdout.isatty():
+                self._end_answer()
+            self._thinking, reasoning = True, f"Thinking: {reasoning}"
+        # Without colour, only the margin tells reasoning from the answer.
+        shown = escape_text(reasoning).replace("\n", "\n  ")
+        typer.secho(shown, dim=True, nl=False, err=True)
+
+    def _end_thinking(self) -> None:
+        if self._thinking:
+            self._thinking = False
+            print("\n", file=sys.stderr, flush=True)
+
+    def _end_answer(self) -> None:
+        if self._answering:
+            self._answering = False
             print(flush=True)

@@ -10,12 +10,13 @@ import typer
 
 from ...comm.http import DEFAULT_URL, Refused
 from ..console import CommandError, escape_line, note
+from ..flags.chat import ReasoningEffort, Thinking, ToolsFile, read_tools, switched_effort
 from ..flags.options import ApiKeyFile, AsJson, CaFile, Coordinator, option, read_api_key
 
 _DRAIN_POLL_SECONDS = 0.25
 
 ModelName = Annotated[str | None, option("model", "The model's name, if there are several.", metavar="NAME")]
-Temperature = Annotated[float | None, option("temperature", "0 takes the likeliest token; 1 by default.", min=0, max=2)]
+Temperature = Annotated[float | None, option("temperature", "0 takes the likeliest token.", min=0, max=2)]
 Seed = Annotated[int | None, option("seed", "Makes sampling repeatable.")]
 
 
@@ -40,6 +41,9 @@ def submit(
         int | None, option("logprobs", "Give each token's logprob, and so many alternatives.", min=0, max=20)
     ] = None,
     echo: Annotated[bool, option("echo", "Put the prompt ahead of the answer.")] = False,
+    tools: ToolsFile = None,
+    thinking: Thinking = None,
+    reasoning_effort: ReasoningEffort = None,
     no_wait: Annotated[bool, option("no-wait", "Print the job's id and leave it to run.")] = False,
     output: Annotated[Path | None, option("output", "Write to this .jsonl, .csv or .txt file.", metavar="FILE")] = None,
     overwrite: Annotated[bool, option("overwrite", "Let --output replace a file that holds something else.")] = False,
@@ -60,11 +64,14 @@ def submit(
         raise CommandError("Give either a PROMPT or --file.")
     if echo and chat:
         raise CommandError("--echo is for plain prompts, and does not go with --chat.")
+    for_chats = {"tools": tools and read_tools(tools), "reasoning_effort": switched_effort(thinking, reasoning_effort)}
+    if prompt is not None and not chat and any(for_chats.values()):
+        raise CommandError("--tools, --thinking and --reasoning-effort are for a chat. Add --chat.")
     if no_wait and (file or output):
         raise CommandError("--no-wait is for one PROMPT, and does not go with --file or --output.")
     output = None if output is None or output == Path("-") else _checked(output, file)
     given = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "seed": seed, "logprobs": logprobs}
-    flags = {**given, "stop": stop or None, "echo": echo or None}
+    flags = {**given, "stop": stop or None, "echo": echo or None, **for_chats}
     options = {name: value for name, value in flags.items() if value is not None}
     api_key = read_api_key(api_key_file)
     routes = Routes(
@@ -104,20 +111,36 @@ def chat(
         int | None, option("max-tokens", "The most tokens in a reply; by default as many as fit.", min=1)
     ] = None,
     temperature: Temperature = None,
+    top_p: Annotated[float | None, option("top-p", "Sample from this much probability.", min=0, max=1)] = None,
+    top_k: Annotated[int | None, option("top-k", "Sample from so many tokens; 0 for all.", min=0)] = None,
+    min_p: Annotated[
+        float | None, option("min-p", "Skip tokens below this share of the likeliest's probability.", min=0, max=1)
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, option("repetition-penalty", "Above 1, discourages repeats.", min=0.01, max=100)
+    ] = None,
     seed: Seed = None,
+    tools: ToolsFile = None,
+    thinking: Thinking = None,
+    reasoning_effort: ReasoningEffort = None,
     api_key_file: ApiKeyFile = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Talk to a model.
+    """Talk to a model, with the sampling settings that it recommends unless you set others.
 
-    Ctrl-C stops a reply, /new starts afresh, and Ctrl-D leaves. From a pipe, each line is one message.
+    Ctrl-C stops a reply, /new starts afresh, /think on and /think off switch reasoning, and Ctrl-D leaves. From a
+    pipe, each line is one message. After a reply with tool calls, the next lines are their results.
     """
     from ...client.routes import Routes
     from ..chat import Conversation, choose_model, report_outage, run_chat
 
     routes = Routes(coordinator, on_outage=report_outage, api_key=read_api_key(api_key_file), ca_file=ca_file)
-    options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    run_chat(Conversation(routes, choose_model(routes, model), system, options))
+    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p, "seed": seed}
+    flags = sampling | {"repetition_penalty": repetition_penalty, "max_tokens": max_tokens}
+    flags |= {"tools": tools and read_tools(tools), "reasoning_effort": reasoning_effort}
+    chosen = choose_model(routes, model)
+    options = chosen["recommended_sampling"] | {name: value for name, value in flags.items() if value is not None}
+    run_chat(Conversation(routes, chosen["id"], system, options, thinking))
 
 
 def status(

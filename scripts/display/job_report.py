@@ -28,6 +28,7 @@ class JobReport:
         options = dict(job.request or {})
         prompt = options.pop("messages", None) or options.pop("prompt", "")
         options.pop("model", None)
+        tools = options.pop("tools", None) or []
         facts = {
             "Job": job.id,
             "Status": state(job.status),
@@ -35,15 +36,21 @@ class JobReport:
             "Error": job.error.message if job.status == "failed" and job.error else None,
             "Model": job.model,
             "Times": _times(job),
-            "Tokens": job.prompt_tokens and f"{job.prompt_tokens} in the prompt, {job.completion_tokens} generated",
+            "Tokens": job.prompt_tokens and _tokens(job),
             "Options": options and json.dumps(options, ensure_ascii=False),
         }
         parts: list[RenderableType] = [_fact(label, value) for label, value in facts.items() if value]
+        if tools:
+            parts += _section("Tools", "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
         parts += _section("Prompt", prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False))
         choices = job.result.choices if job.result and not job.error else ()
         for choice in choices:
-            title = "Answer" if len(choices) == 1 else f"Answer {choice.index}"
-            parts += _section(f"{title} (finish reason: {choice.finish_reason})", choice.text)
+            number = "" if len(choices) == 1 else f" {choice.index}"
+            if choice.reasoning:
+                parts += _section(f"Reasoning{number}", choice.reasoning)
+            parts += _section(f"Answer{number} (finish reason: {choice.finish_reason})", choice.text)
+            if choice.tool_calls:
+                parts += _section(f"Calls{number}", "\n".join(map(str, choice.tool_calls)))
             if choice.tokens:
                 parts += [Text(), token_table(choice)]
         return Group(*parts)
@@ -75,6 +82,13 @@ def job_line(job: Job) -> str:
     return f"{job.id} {job.status}, {delay_or_error(job) or f'{job.completion_tokens} tokens'}"
 
 
+def _tokens(job: Job) -> str:
+    usage = job.result.usage if job.result else None
+    cached = f" ({usage.cached_tokens} cached)" if usage and usage.cached_tokens else ""
+    reasoning = f" ({usage.reasoning_tokens} of reasoning)" if usage and usage.reasoning_tokens else ""
+    return f"{job.prompt_tokens} in the prompt{cached}, {job.completion_tokens} generated{reasoning}"
+
+
 def _times(job: Job) -> str:
     times = f"submitted at {clock(job.created_at)}"
     if job.started_at is not None:
@@ -90,4 +104,4 @@ def _fact(label: str, value: object) -> Text:
 
 
 def _section(title: str, text: str) -> list[RenderableType]:
-    return [Text(), Text(title, "bold"), Text(escape_text(text))]
+    return [Text(), Text(title, "bold"), *([Text(escape_text(text))] if text else [])]

@@ -91,10 +91,18 @@ class Journal:
 
     def start_output(self) -> BinaryIO:
         file = self._output.open("wb")
+        self._forget_output()
+        return file
+
+    def rewind_output(self, file: BinaryIO) -> None:
+        file.seek(0)
+        file.truncate()
+        self._forget_output()
+
+    def _forget_output(self) -> None:
         self._size = self._checksum = 0
         with self._database as db:
             db.execute("DELETE FROM written")
-        return file
 
     def will_write(self, data: bytes) -> None:
         """Records the checksum before the write, so that `wrote_output` holds even after a kill at any moment."""

@@ -15,7 +15,7 @@ import typer
 from ...client import Failure, Job, Result, Unavailable
 from ...client.progress import ProgressBar
 from ...client.records import Json, identifies_weights
-from ...client.request import Submission, for_chat
+from ...client.request import Submission, asks_for_token_data, for_chat
 from ...client.routes import Routes
 from ...client.window import Window
 from ..console import INTERRUPTED, CommandError, note
@@ -43,7 +43,8 @@ class ManyJobs:
         self._output = output
         self._tasks = list(_tasks(prompts, options, chat))
         whole_replies = as_json or any(_asks_for_more_than_text(task.request) for task in self._tasks)
-        self._format = choose_format(output, prompts, whole_replies)
+        with_tools = any(task.request.get("tools") for task in self._tasks)
+        self._format = choose_format(output, prompts, whole_replies, with_tools)
         # A bar would garble answers that go to the same screen.
         self._with_bar = sys.stderr.isatty() and not (output is None and sys.stdout.isatty())
         self._start_pass()
@@ -150,10 +151,11 @@ class ManyJobs:
             file.flush()
 
         fingerprints: dict[str, str | None] = {}  # of the last answer, by model
-        write(self._format.heading())
+        failures: dict[str, Result] = {}  # which the journal does not keep
+        write(heading := self._format.heading())
         with self._progress:
             results = self._window.run(_start(task, journal) for task in self._tasks)
-            for task, result in zip(self._tasks, results, strict=True):
+            for number, (task, result) in enumerate(zip(self._tasks, results, strict=True)):
                 if journal is not None:
                     if result.reply and "model" not in task.request and journal.default_model is None:
                         journal.set_default_model(result.reply["model"])  # no worker had joined at the start
@@ -164,7 +166,15 @@ class ManyJobs:
                         note(f"Line {task.row.line} was answered by other weights of {model} than the row before.")
                         fingerprints[model] = fingerprint
                 named = _with_line_number(task.row, result)
-                write(self._format.entry(task.row, named))
+                if named.error is not None:
+                    failures[task.key] = named
+                entry = self._format.entry(task.row, named)
+                if journal is not None and self._format.heading() != heading:  # the first reasoning, or the first call
+                    journal.rewind_output(file)
+                    write(heading := self._format.heading())
+                    for earlier in self._tasks[:number]:
+                        write(self._format.entry(earlier.row, journal.answer(earlier.key) or failures[earlier.key]))
+                write(entry)
                 self._progress.count(named)
 
 
@@ -197,9 +207,9 @@ def _with_line_number(row: Row, result: Result) -> Result:
 
 
 def _asks_for_more_than_text(request: Json) -> bool:
-    prompt, logprobs = request.get("prompt"), request.get("logprobs", False)
+    prompt = request.get("prompt")
     several_prompts = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
-    return several_prompts or request.get("n", 1) != 1 or logprobs is not False
+    return several_prompts or request.get("n", 1) != 1 or asks_for_token_data(request)
 
 
 class _Progress(ProgressBar):

@@ -8,7 +8,7 @@ from typing import IO
 import typer
 
 from ...client import Result, TowlineError
-from ...client.records import Json, read_job
+from ...client.records import ONLY_REASONING, Json, read_job
 from ...client.request import Submission
 from ...client.routes import Backoff, Routes
 from ..console import INTERRUPTED, CommandError, escape_line, escape_text, note
@@ -27,6 +27,8 @@ def answer_one(routes: Routes, request: Json, as_json: bool, output: Path | None
     result = _wait(routes, routes.submit(Submission.of(request)))
     if result.error is not None:
         raise CommandError(escape_line(f"{result.job_id} has no answer: {result.error.message}"))
+    if result.reasoning and not as_json:
+        typer.secho(f"Thinking: {escape_text(result.reasoning)}\n", dim=True, err=True)
     if output is None:
         _print(result, as_json, sys.stdout)
     else:
@@ -36,7 +38,9 @@ def answer_one(routes: Routes, request: Json, as_json: bool, output: Path | None
         except OSError as error:
             remedy = f"`towline status {result.job_id}` shows the answer"
             raise CommandError(f"Cannot write {output}: {error.strerror}. {remedy}.") from error
-    if result.choices[0].finish_reason == "length" and "max_tokens" not in request and sys.stderr.isatty():
+    if result.choices[0].only_reasoning:
+        note(ONLY_REASONING)
+    elif result.choices[0].finish_reason == "length" and "max_tokens" not in request and sys.stderr.isatty():
         note("The answer was cut short. --max-tokens sets its length.")
 
 
@@ -62,8 +66,10 @@ def _print(result: Result, as_json: bool, file: IO[str]) -> None:
     if as_json:
         print(json.dumps(result.reply, indent=2), file=file)
         return
+    lines = [result.text] if result.text or not result.tool_calls else []
+    text = "\n".join([*lines, *(f"Call: {call}" for call in result.tool_calls)])
     # A pipe or a file gets exactly what the model wrote.
-    print(escape_text(result.text) if file.isatty() else result.text, file=file)
+    print(escape_text(text) if file.isatty() else text, file=file)
     if result.choices[0].tokens:
         from ..display.tables import show, token_table
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ...client import Result
-from ...client.records import Json
-from ..console import CommandError
+from ...client.records import ONLY_REASONING, Json
+from ..console import CommandError, note
 from .read_prompts import CsvStyle, PromptFile, Row
 
 _ADDED = ("text", "finish_reason", "error", "reply")
+_MESSAGE_FIELDS = ("reasoning_content", "tool_calls")  # added once an answer has them
 _CLASH_PREFIX = "towline_"
 # Legal in JSON, but some readers end a line at them, a terminal obeys them, or UTF-8 cannot hold them.
 _ESCAPED_IN_JSON = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -21,22 +22,24 @@ _FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20]")
 
 
 class Format(Protocol):
-    def heading(self) -> bytes: ...
+    def heading(self) -> bytes:
+        """Changes if an `entry` needed a new column. All that was written must then be written again."""
 
     def entry(self, row: Row, result: Result) -> bytes:
         """Ends with a newline."""
 
 
-def choose_format(path: Path | None, prompts: PromptFile, whole_replies: bool) -> Format:
+def choose_format(path: Path | None, prompts: PromptFile, whole_replies: bool, with_tools: bool) -> Format:
     match ".jsonl" if path is None else path.suffix.lower():
         case ".jsonl":
             return _JsonLines(_Columns(prompts, whole_replies))
         case ".csv":
             return _Csv(_Columns(prompts, whole_replies), prompts.style)
-        case ".txt" if not whole_replies:
+        case ".txt" if not (whole_replies or with_tools):
             return _Lines()
         case ".txt":
-            raise CommandError(f"{path} has no room for logprobs, several choices or --json. Use .jsonl or .csv.")
+            unfit = "tool calls" if with_tools else "logprobs, token ids, several choices or --json"
+            raise CommandError(f"{path} has no room for {unfit}. Use .jsonl or .csv.")
     raise CommandError(f"Cannot tell what format to give {path}. Its name must end in .jsonl, .csv or .txt.")
 
 
@@ -46,17 +49,24 @@ class _Columns:
     def __init__(self, prompts: PromptFile, whole_replies: bool) -> None:
         self.kept = list(dict.fromkeys(name for row in prompts.rows for name in row.fields))
         self.added = list(_ADDED if whole_replies else _ADDED[:-1])
-        while {name.casefold() for name in self.kept} & {*self.added}:
+        self._taken = {name.casefold() for name in self.kept}
+        while self._taken & {*self.added}:
             self.added = [_CLASH_PREFIX + name for name in self.added]
+        self._prefix = self.added[0].removesuffix(_ADDED[0])
 
     def answer(self, result: Result) -> Json:
-        values: tuple[Any, ...]
         if result.error is not None:
-            values = (None, None, result.error.message, None)
-        else:
-            first = result.choices[0]
-            values = (first.text, first.finish_reason, None, result.reply)
-        return dict(zip(self.added, values, strict=False))
+            return dict(zip(self.added, (None, None, result.error.message, None), strict=False))
+        first = result.choices[0]
+        answer = dict(zip(self.added, (first.text, first.finish_reason, None, result.reply), strict=False))
+        return answer | {self._name(field): value for field, value in first.message.items() if field in _MESSAGE_FIELDS}
+
+    def _name(self, field: str) -> str:
+        """A clash renames only this column, so that the others' names do not depend on the answers."""
+        name = self._prefix + field
+        while name in self._taken:
+            name = _CLASH_PREFIX + name
+        return name
 
 
 class _JsonLines:
@@ -76,14 +86,17 @@ class _Csv:
         self._columns = columns
         self._from_csv = style is not None
         self._style = style or CsvStyle(",", bom=False)
+        self._added = dict.fromkeys(columns.added)
 
     def heading(self) -> bytes:
         bom = "\ufeff".encode() if self._style.bom else b""
-        return bom + self._record([*map(self._kept, self._columns.kept), *self._columns.added])
+        return bom + self._record([*map(self._kept, self._columns.kept), *self._added])
 
     def entry(self, row: Row, result: Result) -> bytes:
         kept = [self._kept(row.fields.get(name)) for name in self._columns.kept]
-        return self._record([*kept, *map(_cell, self._columns.answer(result).values())])
+        answer = self._columns.answer(result)
+        self._added |= dict.fromkeys(answer)
+        return self._record([*kept, *(_cell(answer.get(name)) for name in self._added)])
 
     def _kept(self, value: Any) -> str:
         """Cells of a CSV input are copied without escaping."""
@@ -102,6 +115,8 @@ class _Lines:
 
     def entry(self, row: Row, result: Result) -> bytes:
         text = "" if result.error else result.text
+        if not result.error and result.choices[0].only_reasoning:
+            note(f"Line {row.line}: {ONLY_REASONING} `towline status {result.job_id}` shows the reasoning.")
         return _ESCAPED_IN_TEXT.sub(lambda match: match[0].encode("unicode_escape").decode(), text).encode() + b"\n"
 
 

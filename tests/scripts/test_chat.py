@@ -2,6 +2,7 @@ import io
 import shutil
 import signal
 from contextlib import closing
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from tests.scripts.terminal import Terminal
 from tests.support.cluster import wait_for
 from tests.support.command import towline
 from tests.support.rig import Rig
+from towline.client import Choice, ToolCall
 from towline.client.routes import Routes
 from towline.scripts.chat import Conversation
 from towline.scripts.console import escape_text
@@ -46,14 +48,19 @@ def test_each_piped_line_is_a_turn_of_one_conversation(served):
 def test_a_stopped_reply_stays_in_the_conversation_as_far_as_it_came(served):
     conversation = Conversation(Routes(served.url), "tiny", None, {"max_tokens": 8, "temperature": 0})
     with closing(conversation.answer("Hello")) as pieces:
-        begun = next(piece for piece in pieces if isinstance(piece, str))
+        begun = next(piece for piece in pieces if isinstance(piece, Choice)).text
     list(conversation.answer("Go on"))
     assert turns(last_jobs(served, 1)[0]) == [("user", "Hello"), ("assistant", begun), ("user", "Go on")]
 
 
 def test_a_reply_cannot_drive_the_terminal(served):
-    with mock.patch.object(Conversation, "answer", lambda *_: (piece for piece in ["a\x1b", "[2J\x9b\rb\n", "c"])):
-        assert chat(served, b"Hello").out == "a\\x1b[2J\\x9b\\rb\nc\n"
+    blank = Choice(index=0, text="", finish_reason=None, tokens=())
+    pieces = [replace(blank, reasoning="\x1b[1m")] + [replace(blank, text=it) for it in ["a\x1b", "[2J\x9b\rb\n", "c"]]
+    pieces.append(replace(blank, tool_calls=(ToolCall(id="1", name="f\x1b", arguments_json='{\n"a": "\x9b"}'),)))
+    with mock.patch.object(Conversation, "answer", lambda *_: (piece for piece in pieces)):
+        outcome = chat(served, b"Hello")
+    assert outcome.out == 'a\\x1b[2J\\x9b\\rb\nc\nCall: f\\x1b({\\n"a": "\\x9b"})\n'
+    assert outcome.err == "Thinking: \\x1b[1m\n\n"
 
 
 @pytest.mark.parametrize(
