@@ -1,5 +1,7 @@
 // Numbers and times as text. Each gives a dash for a value that is not known.
 
+const LONGEST_TEXT = 20_000; // characters
+
 const known = (write) => (value) => (value == null ? "–" : write(value));
 const whole = new Intl.NumberFormat(undefined, { maximumFractionDigits: 0 });
 const threeDigits = new Intl.NumberFormat(undefined, { maximumSignificantDigits: 3 });
@@ -32,6 +34,12 @@ export const clock = known((time) => {
 });
 
 export const layers = known(([first, end]) => (end - first === 1 ? `${first}` : `${first}–${end - 1}`));
+
+export function clipped(text) {
+  return text.length > LONGEST_TEXT
+    ? `${text.slice(0, LONGEST_TEXT)}… (${count(text.length - LONGEST_TEXT)} more characters)`
+    : text;
+}
 
 export function plural(number, noun) {
   return `${count(number)} ${noun}${number === 1 ? "" : "s"}`;

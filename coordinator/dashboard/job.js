@@ -4,14 +4,14 @@ import { parseExactly } from "./api.js";
 import { attempt } from "./connection.js";
 import { h, render } from "./dom.js";
 import { focusDrawer } from "./drawer.js";
-import { clock, count, duration } from "./format.js";
+import { clipped, clock, count, duration } from "./format.js";
 import { guardedButton } from "./guard.js";
+import { messageList, quote, toolList } from "./messages.js";
 import { Output } from "./output.js";
 import { link } from "./route.js";
 import { cancelJob, isOpen, watchJob } from "./watch.js";
 import { badge, fact, meter, name } from "./widgets.js";
 
-const LONGEST_TEXT = 20_000; // characters
 const MOST_PROMPTS = 16;
 
 export function showJob(id, element, signal) {
@@ -45,16 +45,19 @@ function facts({ request, progress, ...job }) {
   const most =
     (request.max_completion_tokens ?? request.max_tokens) * (request.best_of ?? request.n ?? 1) * texts(request).length;
   const bounded = isOpen(job) && most > 0;
+  const usage = job.result?.usage;
+  const share = (tokens, kind) => tokens > 0 && h("span.muted", {}, ` (${count(tokens)} ${kind})`);
   return h(
     "dl.facts",
     {},
     fact("Model", job.model ? name(job.model) : "–"),
     job.system_fingerprint && fact("Fingerprint", h("code", {}, name(job.system_fingerprint))),
     job.batch && fact("Batch", h("a", { href: link("batches", { open: job.batch }) }, name(job.batch))),
-    fact("Prompt tokens", count(progress.prompt_tokens)),
+    fact("Prompt tokens", count(progress.prompt_tokens), share(usage?.prompt_tokens_details?.cached_tokens, "cached")),
     fact(
       "Generated tokens",
       count(written),
+      share(usage?.completion_tokens_details?.reasoning_tokens, "reasoning"),
       bounded && [h("span.muted", {}, ` of up to ${count(most)}`), meter(written / most)],
     ),
     fact("Submitted", clock(job.created_at)),
@@ -69,24 +72,14 @@ function texts({ prompt, messages }) {
 }
 
 function prompts(request) {
-  const parts = request.messages
-    ? request.messages.map(({ role, content }) => [
-        role,
-        Array.isArray(content) ? content.map((part) => part.text).join("\n") : content,
-      ])
-    : texts(request).map((text) => (typeof text === "string" ? [null, text] : ["token ids", text.join(" ")]));
-  const block = ([label, text]) =>
-    h("div.quote", {}, label && h("span.label", {}, label), h("div.text", { dir: "auto" }, clipped(text ?? "")));
+  if (request.messages)
+    return h("div.prompts", {}, request.tools?.length > 0 && toolList(request.tools), messageList(request.messages));
+  const all = texts(request);
+  const block = (text) => (typeof text === "string" ? quote(null, text) : quote("token ids", text.join(" ")));
   return h(
     "div.prompts",
     {},
-    parts.slice(0, MOST_PROMPTS).map(block),
-    parts.length > MOST_PROMPTS && h("p.muted", {}, `And ${count(parts.length - MOST_PROMPTS)} more.`),
+    all.slice(0, MOST_PROMPTS).map(block),
+    all.length > MOST_PROMPTS && h("p.muted", {}, `And ${count(all.length - MOST_PROMPTS)} more.`),
   );
-}
-
-function clipped(text) {
-  return text.length > LONGEST_TEXT
-    ? `${text.slice(0, LONGEST_TEXT)}… (${count(text.length - LONGEST_TEXT)} more characters)`
-    : text;
 }

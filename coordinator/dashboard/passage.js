@@ -1,13 +1,11 @@
-// The text of one choice. It only grows, so a selection in it stays. With logprobs, each token can be picked.
+// The tokens of one choice, each of which can be picked. It only grows, so a selection in it stays.
 
 import { build, h } from "./dom.js";
 import { bandOf } from "./inspector.js";
-import { textOf, tokensOf } from "./logprobs.js";
+import { tokensOf } from "./logprobs.js";
 
 export class Passage {
   element = build(h("div.passage", { dir: "auto" }));
-  text = "";
-  reason = null;
   #decoder = new TextDecoder("utf-8", { ignoreBOM: true }); // a character may span several tokens
   #tokens = new Map(); // by element
   #picked = null;
@@ -28,9 +26,6 @@ export class Passage {
   }
 
   add(choice) {
-    this.text += textOf(choice);
-    this.reason = choice.finish_reason;
-    if (!choice.logprobs) return this.element.append(textOf(choice));
     for (const token of tokensOf(choice)) {
       const text = this.#decoder.decode(token.bytes, { stream: true });
       const span = build(
@@ -39,7 +34,7 @@ export class Passage {
       this.#tokens.set(span, token);
       this.element.append(span);
     }
-    if (this.reason) this.element.append(this.#decoder.decode());
+    if (choice.finish_reason) this.element.append(this.#decoder.decode());
     Object.assign(this.element, {
       tabIndex: 0,
       role: "group",

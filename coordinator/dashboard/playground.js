@@ -1,57 +1,43 @@
-// Trying a prompt. Each run is an ordinary job, which goes on while another view is shown and through a reload.
+// Trying a prompt, or holding a chat. Each run is an ordinary job, which goes on while another view is shown and
+// through a reload. The last job's request and reply are the whole conversation.
 
-import { exactNumber, get, parseExactly, post, query, Unreachable } from "./api.js";
+import { get, parseExactly, post, Unreachable } from "./api.js";
+import { clearPrompt, fields, form, isChat, makeRequest, offerModels } from "./composer.js";
 import { attempt, connection, dropAge, report } from "./connection.js";
 import { h, render } from "./dom.js";
 import { duration, plural, rate } from "./format.js";
 import { joinHelp } from "./join.js";
+import { messageList } from "./messages.js";
 import { Output } from "./output.js";
 import { persist, poll } from "./poll.js";
 import { link } from "./route.js";
 import { cancelJob, isOpen, watchJob } from "./watch.js";
-import { badge, options } from "./widgets.js";
+import { badge } from "./widgets.js";
 
 const RUN = "towline-run"; // in the tab's storage, the job of the last run
 const UNANSWERED = "towline-unanswered"; // likewise, the text and key of a request that may have become a job
+const NEAR_END = 48; // pixels
 
-const form = document.querySelector("#playground-view form");
-const fields = form.elements;
-const [refusal, answer] = document.getElementById("answer").children;
-let examined = ""; // the model whose chat template has been looked for
-let run = null; // the one that is shown: its job's `id`, its `watching` controller, and whether it has `ended`
+const [refusal, thread, answer] = document.getElementById("answer").children;
+// The one that is shown: its job's `id` and `request`, its `output`, its `watching` controller, and if it has `ended`.
+let run = null;
 let sending = null; // a promise of the job that the coordinator has yet to accept
 let reloaded = true;
 
 export function showPlayground(_, signal) {
   if (reloaded) abandonUnanswered();
   reloaded = false;
-  if (!run && sessionStorage.getItem(RUN)) watch(sessionStorage.getItem(RUN), refill);
+  if (!run && sessionStorage.getItem(RUN)) watch(sessionStorage.getItem(RUN), null);
   fields.model.onchange = poll(
     async () => {
       const [cluster, { data: models }] = await Promise.all([get("cluster", signal), get("v1/models", signal)]);
       render(document.getElementById("playground-join"), !cluster.workers.length && joinHelp(models.at(-1)?.id));
-      const served = new Set(cluster.workers.map((worker) => worker.model));
-      const names = models.map((model) => model.id).sort((a, b) => served.has(b) - served.has(a));
-      const known = [...fields.model.options].map((option) => option.value).filter((name) => names.includes(name));
-      // Reordering them would move the user's choice.
-      render(
-        fields.model,
-        names.length ? options([...new Set([...known, ...names])]) : h("option", { value: "" }, "The first to join"),
-      );
-      await offerChat(fields.model.value, signal);
+      await offerModels(models, new Set(cluster.workers.map((worker) => worker.model)), signal);
     },
     2,
     signal,
     form,
   );
-}
-
-async function offerChat(model, signal) {
-  if (model === examined || !model) return;
-  const { chat_template: template } = await get(`tokenizer_info?${query({ model })}`, signal);
-  examined = model;
-  fields.kind.options[0].disabled = !template;
-  if (!template) fields.kind.value = "completion";
 }
 
 form.onkeydown = (event) => {
@@ -61,34 +47,73 @@ form.onkeydown = (event) => {
   }
 };
 fields.stop.onclick = stop;
+fields.clear.onclick = startAfresh;
+fields.retry.onclick = () => run?.request?.messages && start(turns);
+fields.kind.onchange = drawButtons;
 form.onsubmit = async (event) => {
   event.preventDefault();
-  if (sending) return;
-  render(refusal);
-  sending = send();
-  drawButtons();
-  try {
-    const { id } = await sending;
-    // Only now, so that a run that is refused costs the one before it nothing.
-    if (run && !run.ended) abandon(run.id);
-    watch(id);
-  } catch (error) {
-    refuse(error);
-  }
-  sending = null;
-  drawButtons();
+  const [chat, text] = [isChat(), fields.prompt.value];
+  const accepted = await start(() => chat && nextTurns(text));
+  if (accepted && chat && fields.prompt.value === text) clearPrompt();
 };
 
+// A chat that was scrolled to its end stays there as it grows.
+let height = 0;
+new ResizeObserver(() => {
+  const wasAtEnd = scrollY + innerHeight >= height - NEAR_END;
+  height = document.documentElement.scrollHeight;
+  if (wasAtEnd && run?.request?.messages && isChat() && form.checkVisibility()) scrollTo(0, height);
+}).observe(answer);
+
+/** The messages that the run was given, less the system prompt, which the form holds. */
+function turns() {
+  return (run?.request?.messages ?? []).filter((message) => message.role !== "system");
+}
+
+/** The conversation so far, the results of its last calls, and `text`. A message that got no reply is left out. */
+function nextTurns(text) {
+  if (run && !run.request && !run.ended) throw new Error("The conversation has not loaded yet.");
+  const [before, reply] = [turns(), run?.request?.messages && run.output.reply];
+  const asked = text ? [{ role: "user", content: text }] : [];
+  if (!reply) return [...(before.at(-1)?.role === "user" ? before.slice(0, -1) : before), ...asked];
+  const typed = answer.querySelectorAll(".result textarea");
+  const results = reply.calls.map(({ id }, n) => ({ role: "tool", tool_call_id: id, content: typed[n]?.value ?? "" }));
+  return [...before, reply.message, ...results, ...asked];
+}
+
+/** `messages` gives those of a chat, or nothing for a completion. Returns whether the coordinator took the job. */
+async function start(messages) {
+  if (sending) return false;
+  render(refusal);
+  sending = send(messages);
+  drawButtons();
+  try {
+    const { id, request } = await sending;
+    // Only now, so that a run that is refused costs the one before it nothing.
+    if (run && !run.ended) abandon(run.id);
+    watch(id, request);
+    if (request.messages) scrollTo(0, document.documentElement.scrollHeight);
+    return true;
+  } catch (error) {
+    refuse(error);
+    return false;
+  } finally {
+    sending = null;
+    drawButtons();
+  }
+}
+
 /** Sending a request again after a lost answer gives the job that it made, and leaves none running unseen. */
-async function send() {
-  const text = JSON.stringify(body());
+async function send(messages) {
+  const body = await makeRequest(messages());
+  const text = JSON.stringify(body);
   if (unanswered()?.text !== text) abandonUnanswered();
   const request = unanswered() ?? { text, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
   sessionStorage.setItem(UNANSWERED, JSON.stringify(request));
   try {
     const job = await submit(request);
     sessionStorage.removeItem(UNANSWERED);
-    return job;
+    return { id: job.id, request: body };
   } catch (error) {
     if (!(error instanceof Unreachable)) sessionStorage.removeItem(UNANSWERED);
     throw error;
@@ -117,6 +142,7 @@ function abandonUnanswered() {
 function refuse(error) {
   const outcome = error instanceof Unreachable ? "may not have started" : "did not start";
   render(refusal, h("p.notice.error", { role: "alert" }, `The new run ${outcome}. ${error.message}`));
+  refusal.scrollIntoView({ block: "nearest" });
   connection.removeEventListener("restored", clearRefusal);
   if (!(error instanceof Unreachable)) return;
   report(send, error); // the polls may miss a short outage, and then its end too
@@ -127,15 +153,19 @@ function clearRefusal() {
   render(refusal);
 }
 
-async function watch(id, loaded) {
+/** After a reload, `request` is null until the job has loaded. */
+async function watch(id, request) {
   run?.watching.abort();
-  const own = (run = { id, watching: new AbortController(), ended: false });
+  const own = (run = { id, request, output: new Output(), watching: new AbortController(), ended: false });
   sessionStorage.setItem(RUN, id);
   const { signal } = own.watching;
-  const output = new Output();
+  const loaded = (text) => {
+    own.request = parseExactly(text).request;
+    render(thread, messageList(turns()));
+  };
   drawButtons();
   try {
-    await watchJob(id, { output, draw: (job) => draw(job, output), element: answer, loaded }, signal);
+    await watchJob(id, { output: own.output, draw, element: answer, loaded }, signal);
   } catch (error) {
     if (signal.aborted) return;
     sessionStorage.removeItem(RUN);
@@ -158,41 +188,29 @@ function stop() {
   drawButtons();
 }
 
+function startAfresh() {
+  if (sending) return;
+  abandonUnanswered();
+  if (run && !run.ended) abandon(run.id);
+  run?.watching.abort();
+  run = null;
+  sessionStorage.removeItem(RUN);
+  for (const element of [refusal, thread, answer]) render(element);
+  dropAge(answer);
+  drawButtons();
+  fields.prompt.focus();
+}
+
 function drawButtons() {
   fields.run.ariaDisabled = String(!!sending);
   fields.stop.ariaDisabled = String(!sending && !unanswered() && (!run || run.ended));
+  fields.retry.ariaDisabled = String(!!sending || !run?.request?.messages);
+  fields.clear.ariaDisabled = String(!!sending || !run);
+  fields.prompt.required = !(isChat() && answer.querySelector(".result")); // results alone make a turn
 }
 
-/** Puts the request of a job, given as JSON, back in a form that a reload has emptied. */
-function refill(text) {
-  if (fields.prompt.value) return;
-  const { model, messages, prompt, logprobs, top_logprobs: top, ...settings } = parseExactly(text).request;
-  fields.prompt.value = prompt ?? messages[0].content;
-  fields.kind.value = messages ? "chat" : "completion";
-  for (const [name, value] of Object.entries({ ...settings, alternatives: top ?? logprobs }))
-    fields[name].value = value === null ? "" : JSON.stringify(value);
-  if (!model) return;
-  const listed = [...fields.model.options].map((option) => option.value).filter(Boolean);
-  render(fields.model, options([...new Set([...listed, model])]));
-  fields.model.value = model;
-}
-
-function body() {
-  const [text, alternatives] = [fields.prompt.value, number("alternatives")];
-  const ofKind =
-    fields.kind.value === "chat"
-      ? { messages: [{ role: "user", content: text }], logprobs: true, top_logprobs: alternatives }
-      : { prompt: text, logprobs: alternatives };
-  const settings = { max_tokens: number("max_tokens"), temperature: number("temperature"), seed: number("seed") };
-  return { model: fields.model.value || null, ...ofKind, ...settings };
-}
-
-function number(name) {
-  const text = fields[name].value.trim();
-  return text === "" ? null : /^-?\d+$/.test(text) ? exactNumber(String(BigInt(text))) : Number(text);
-}
-
-function draw(job, output) {
+function draw(job) {
+  const { output } = run;
   const written = job.progress.completion_tokens;
   const seconds = !isOpen(job) && job.started_at && job.ended_at - job.started_at;
   render(
@@ -215,6 +233,14 @@ function draw(job, output) {
       job.waiting_for && job.waiting_for !== "its turn" && h("p.notice", {}, `Waiting for ${job.waiting_for}.`),
       job.error && h("p.notice.error", {}, job.error.message),
       output.element,
+      !isOpen(job) && output.reply?.calls.map(resultField),
     ),
   );
+  drawButtons();
+}
+
+function resultField({ id, function: { name } }, index, calls) {
+  const label = ["Result of ", h("bdi.tool", {}, name), calls.length > 1 && `, call ${index + 1}`];
+  const hint = "Type what the tool gives, then press Run.";
+  return h("label.result", { key: id }, h("span", {}, label), h("textarea", { rows: 2, placeholder: hint }));
 }
