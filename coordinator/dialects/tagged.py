@@ -1,7 +1,7 @@
 """Reads arguments that each stand between tags.
 
 A value is not escaped, so it may hold any mark. It ends at a closing tag that another argument or the end of the call
-follows, and that does not match an opening tag inside the value.
+follows, unless that belongs to a call which the value quotes.
 """
 
 import re
@@ -84,13 +84,12 @@ class TagReader:
                     depth, nested = depth + 1, True
                     continue
                 yield from cursor.take(close)
-                if depth:
-                    depth -= 1
-                    continue
                 following = yield from self._next()
             except MalformedError:
                 continue
-            return self._own(cursor.since(start, end)), following
+            if not depth:
+                return self._own(cursor.since(start, end)), following
+            depth -= following is None
         if cursor.cut_off:
             raise MalformedError
         if nested:  # this happens once in a reply, so the time stays linear
