@@ -55,10 +55,12 @@ class TagReader:
 
     def _next(self) -> Reading[_Head | None]:
         """The start of the next argument, or None after the end of the call."""
-        cursor = self._cursor
+        cursor, tags = self._cursor, self._tags
         yield from cursor.space()
-        if (yield from cursor.peek(self._tags.open)):
-            return (yield from self._head())
+        if (yield from cursor.take(tags.open)):
+            key = (yield from cursor.take(*self._odd_keys)) + (yield from cursor.span(self._key))
+            stated_type = yield from cursor.expect(tags.middle)
+            return _Head(unescape(key) if tags.escapes_keys else key, stated_type)
         first, *rest = parts(self._dialect.close)
         yield from cursor.expect(first)
         for part in rest:
@@ -66,24 +68,15 @@ class TagReader:
                 raise MalformedError
         return None
 
-    def _head(self) -> Reading[_Head]:
-        cursor, tags = self._cursor, self._tags
-        yield from cursor.take(tags.open)
-        key = (yield from cursor.take(*self._odd_keys)) + (yield from cursor.span(self._key))
-        stated_type = yield from cursor.expect(tags.middle)
-        return _Head(unescape(key) if tags.escapes_keys else key, stated_type)
-
     def _value(self) -> Reading[tuple[str, _Head | None]]:
         cursor, open, close = self._cursor, self._tags.open, self._tags.close.strip()
         start, depth, nested = cursor.place, 0, False
         while mark := (yield from cursor.until((close, open) if self._matches_tags else (close,))):
             end = cursor.place
+            if (yield from cursor.take(mark)) == open:
+                depth, nested = depth + 1, True
+                continue
             try:
-                if mark == open:
-                    yield from self._head()
-                    depth, nested = depth + 1, True
-                    continue
-                yield from cursor.take(close)
                 following = yield from self._next()
             except MalformedError:
                 continue
