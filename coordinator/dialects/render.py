@@ -37,17 +37,21 @@ def _arguments(syntax: Syntax | Tags, text: str) -> str:
     if syntax is Syntax.JSON or not isinstance(arguments := load(text), dict):
         return text
     if syntax is Syntax.GEMMA:
-        return _literal(arguments, syntax)
+        return write_literal(arguments, syntax)
     if syntax is Syntax.PYTHON:
-        return "(" + ", ".join(f"{_key(key)}={_literal(value, syntax)}" for key, value in arguments.items()) + ")"
+        return (
+            "("
+            + ", ".join(f"{write_key(key)}={write_literal(value, syntax)}" for key, value in arguments.items())
+            + ")"
+        )
     written = []
     for key, value in arguments.items():
         before, after = syntax.around(key, kind := type_of(value))
-        written += before, value if kind == "string" else _literal(value, Syntax.JSON), after
+        written += before, value if kind == "string" else write_literal(value, Syntax.JSON), after
     return "".join(written)
 
 
-def _literal(value: Any, syntax: Syntax, depth: int = 0) -> str:
+def write_literal(value: Any, syntax: Syntax, depth: int = 0) -> str:
     gemma = syntax is Syntax.GEMMA
     if depth > MAX_DEPTH:
         raise MalformedError
@@ -58,12 +62,14 @@ def _literal(value: Any, syntax: Syntax, depth: int = 0) -> str:
             GEMMA_QUOTE + value + GEMMA_QUOTE if gemma and GEMMA_QUOTE not in value + GEMMA_QUOTE[:-1] else quote(value)
         )
     if isinstance(value, list):
-        return "[" + ("," if gemma else ", ").join(_literal(item, syntax, depth + 1) for item in value) + "]"
+        return "[" + ("," if gemma else ", ").join(write_literal(item, syntax, depth + 1) for item in value) + "]"
     if isinstance(value, dict):
-        members = [(key, _literal(item, syntax, depth + 1)) for key, item in value.items()]
-        return "{" + ",".join(f"{_key(key)}:{item}" for key, item in members) + "}" if gemma else json_object(members)
+        members = [(key, write_literal(item, syntax, depth + 1)) for key, item in value.items()]
+        return (
+            "{" + ",".join(f"{write_key(key)}:{item}" for key, item in members) + "}" if gemma else json_object(members)
+        )
     return (_PYTHON if syntax is Syntax.PYTHON else _JSON)[value]
 
 
-def _key(key: str) -> str:
+def write_key(key: str) -> str:
     return key if key.replace("-", "_").isidentifier() else quote(key)

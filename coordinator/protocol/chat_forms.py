@@ -7,13 +7,13 @@ rendering: to the real chat, to the masked one of `control_tokens`, and to one w
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, groupby
 from typing import Any
 
 from ..dialects.detect import Detection
 from ..dialects.events import Call
-from ..dialects.render import render_calls
+from ..dialects.render import describe_tools, render_calls
 from ..errors import ApiError, bad_request
 from .chat_template import TAG, TAGS, ChatTemplate, Turn
 
@@ -76,8 +76,9 @@ class FormFinder:
             yield from (Form(self._template, steps) for steps in systems)
             if has_tools or calls:
                 yield from (Form(self._template, steps + calls, fills_tools=True) for steps in systems)
-        if has_tools:
-            yield from (Form(self._template, steps + calls, self._list_tools) for steps in systems)
+        if has_tools and self._detection.dialect is not None:
+            describe = partial(describe_tools, self._detection.dialect)
+            yield from (Form(self._template, steps + calls, describe) for steps in systems)
 
     def _system_steps(self, turns: list[Turn], has_tools: bool) -> Iterator[tuple[Step, ...]]:
         # OpenAI renamed "system" to "developer". Most templates know only the old name.
@@ -136,12 +137,6 @@ class FormFinder:
             return _without(turn, "tool_calls") | {"content": text + render_calls(self._detection.dialect, calls)}
 
         return [written(turn) if "tool_calls" in turn else turn for turn in turns]
-
-    def _list_tools(self, tools: list[Any]) -> str:
-        assert self._detection.dialect is not None
-        example = render_calls(self._detection.dialect, [Call("tool_name", '{"parameter": "value"}')])
-        listed = "\n".join(_as_text(tool["function"]) for tool in tools)
-        return f"You have these tools:\n{listed}\n\nTo call one, write exactly this form:\n{example}"
 
     def _dropped(self, form: Form, turns: list[Turn], variables: Mapping[str, Any]) -> ApiError | None:
         """The error for the first thing that has no part in the rendered text."""

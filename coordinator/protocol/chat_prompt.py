@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from ...comm.messages import ModelMetadata
 from ..dialects.detect import detect
+from ..dialects.grammar import vocabulary_of
 from ..errors import ApiError, bad_request
 from .bodies import MAX_OBJECTS, ChatOptions, Effort, Message, ToolCall, decode_json
 from .chat_forms import Form, FormFinder
@@ -38,8 +39,11 @@ class ChatPrompter:
         """`dialect` is None if it is to be found from the template."""
         self._template = template
         self._make_encoder = partial(ChatEncoder, metadata, template, reader, ints)
-        added = [token.content for token in reader.tokenizer.get_added_tokens_decoder().values()]
-        self.detection = detect(template.render, added, template.source, dialect)
+        tokens = reader.tokenizer.get_added_tokens_decoder()
+        added = {id: token.content for id, token in tokens.items()}
+        self.detection = found = detect(template.render, added.values(), template.source, dialect)
+        special = {id for id, token in tokens.items() if token.special}
+        self.vocabulary = vocabulary_of(added, special, found.dialect, found.reasoning)
         self._forms = FormFinder(template, self.detection)
 
     def encode(self, messages: list[Message], options: ChatOptions, limit: int, max_characters: int) -> list[int]:

@@ -8,11 +8,11 @@ from msgspec import Struct, field, msgpack, to_builtins
 from msgspec.structs import replace
 
 from ...comm.messages import SamplingParams
+from ..dialects.grammar import with_start
 from ..dialects.reply_format import ReplyFormat
 from ..errors import bad_request
 from .bodies import ChatBody, CompletionBody, JobBody
-from .constraints import reply_format
-from .json_schema import checked_schema
+from .constraints import grammar, reply_format
 from .model import RegisteredModel
 
 MAX_SEQUENCES = 4096  # prompts times choices, in one job
@@ -98,6 +98,7 @@ def make_spec(body: CompletionBody | ChatBody, model: RegisteredModel) -> JobSpe
     choices, max_tokens = _choices(body), body.token_limit
     if max_tokens is not None and body.min_tokens > max_tokens:
         raise bad_request("`min_tokens` is above `max_tokens`.", "min_tokens")
+    rules = grammar(body, model)
     if isinstance(body, ChatBody):
         if body.top_logprobs and not body.logprobs:
             raise bad_request("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
@@ -116,7 +117,7 @@ def make_spec(body: CompletionBody | ChatBody, model: RegisteredModel) -> JobSpe
     spec = JobSpec(
         fingerprint=model.metadata.fingerprint,
         prompts=prompts,
-        sampling=sampling,
+        sampling=replace(sampling, json_schema=rules and with_start(rules, format)),
         seeded=body.seed is not None,
         max_tokens=max(default, body.min_tokens) if max_tokens is None else max_tokens,
         open_ended=max_tokens is None or (isinstance(body, ChatBody) and body.clamp_max_tokens),
@@ -225,7 +226,6 @@ def _sampling(body: JobBody, model: RegisteredModel, alternatives: int, score_pr
         min_tokens=body.min_tokens,
         stop=stops,
         stop_ids=sorted({*body.stop_token_ids, *([] if body.ignore_eos else model.metadata.eos_ids)}),
-        json_schema=checked_schema(body.response_format),
         logprobs=min(max(alternatives, body.prompt_logprobs or 0), model.metadata.vocab_size),
         score_prompt=score_prompt or body.prompt_logprobs is not None,
         stream=body.stream,

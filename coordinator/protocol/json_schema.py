@@ -1,4 +1,4 @@
-"""The JSON schema that a request's `response_format` asks for, checked before a worker sees it."""
+"""Has the grammars that requests ask for compiled and checked, before a worker sees them."""
 
 import atexit
 import json
@@ -14,49 +14,54 @@ import msgspec
 from ..errors import bad_request
 from . import schema_compiler
 from .bodies import ResponseFormat
+from .schema_compiler import Compiled, Wanted
 
 MAX_SCHEMA_BYTES = 128 << 10
 MAX_SCHEMA_PARTS = 1000  # llguidance follows a schema by recursion, and a stack overflow would end the process
 _REMEMBERED = 32
-_PARAM = "response_format.json_schema"
+ANSWER_PARAM = "response_format.json_schema"
+PAST_LIMITS = f"A JSON schema can have {MAX_SCHEMA_BYTES >> 10} KB and {MAX_SCHEMA_PARTS} subschemas at most."
+_ANY_OBJECT = Wanted(answer={"type": "object"})
 _PAST_A_LIMIT = (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV)  # of CPU time, memory and stack
 
 
-def needs_compiling(wanted: ResponseFormat | None) -> bool:
-    """If so, `checked_schema` may take a second."""
-    if wanted is None or wanted.type != "json_schema" or wanted.json_schema is None:
-        return False
-    return msgspec.json.encode(wanted.json_schema.definition) not in _compiler.answers
-
-
-def checked_schema(wanted: ResponseFormat | None) -> str | None:
-    """The grammar that the last stage enforces, or None."""
+def answer_schema(wanted: ResponseFormat | None) -> dict[str, Any] | None:
     if wanted is None or wanted.type == "text":
         return None
     if wanted.type == "json_object":
-        return json.dumps({"type": "object"})
+        return _ANY_OBJECT.answer
     if wanted.json_schema is None:
-        raise bad_request(f"`{_PARAM}` is required.", _PARAM)
-    schema = msgspec.json.encode(wanted.json_schema.definition)
-    if len(schema) > MAX_SCHEMA_BYTES or _parts(wanted.json_schema.definition) > MAX_SCHEMA_PARTS:
-        message = f"A JSON schema can have {MAX_SCHEMA_BYTES >> 10} KB and {MAX_SCHEMA_PARTS} subschemas at most."
-        raise bad_request(message, _PARAM)
-    answer = _compiler.compile(schema)
-    if "refusal" in answer:
-        raise bad_request(f"The JSON schema cannot be used: {answer['refusal']}", _PARAM)
-    return answer["grammar"]
+        raise bad_request(f"`{ANSWER_PARAM}` is required.", ANSWER_PARAM)
+    if not is_within_limits(wanted.json_schema.definition):
+        raise bad_request(PAST_LIMITS, ANSWER_PARAM)
+    return wanted.json_schema.definition
+
+
+def is_within_limits(schema: dict[str, Any]) -> bool:
+    return len(msgspec.json.encode(schema)) <= MAX_SCHEMA_BYTES and _parts(schema) <= MAX_SCHEMA_PARTS
+
+
+def needs_compiling(wanted: Wanted) -> bool:
+    """If so, `compiled` may take a second."""
+    return wanted != _ANY_OBJECT and msgspec.json.encode(wanted) not in _compiler.answers
+
+
+def compiled(wanted: Wanted) -> Compiled:
+    if wanted == _ANY_OBJECT:
+        return Compiled(json.dumps(wanted.answer))
+    return _compiler.compile(msgspec.json.encode(wanted))
 
 
 class _Compiler:
     """The `schema_compiler` process. It starts with the first schema, and again after one that has ended it."""
 
     def __init__(self) -> None:
-        self.answers: dict[bytes, dict[str, str]] = {}  # oldest first. Requests mostly share a few schemas
+        self.answers: dict[bytes, Compiled] = {}  # oldest first. Requests mostly share a few schemas
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         atexit.register(self._stop)  # if this process is killed, that one reads the end of its input
 
-    def compile(self, schema: bytes) -> dict[str, str]:
+    def compile(self, schema: bytes) -> Compiled:
         if answer := self.answers.get(schema):  # without waiting for another's schema
             return answer
         with self._lock:
@@ -65,7 +70,7 @@ class _Compiler:
                 del self.answers[next(iter(self.answers))]
             return answer
 
-    def _ask(self, schema: bytes) -> dict[str, str]:
+    def _ask(self, schema: bytes) -> Compiled:
         if self._process is None or self._process.poll() is not None:
             self._stop()
             self._process = subprocess.Popen(
@@ -80,9 +85,9 @@ class _Compiler:
         process.stdin.write(schema + b"\n")
         process.stdin.flush()
         if line := process.stdout.readline():
-            return dict(json.loads(line))
+            return msgspec.convert(json.loads(line), Compiled)
         if process.wait() in _PAST_A_LIMIT:
-            return {"refusal": schema_compiler.TOO_COMPLEX}
+            return Compiled(refusal=schema_compiler.TOO_COMPLEX)
         raise RuntimeError(f"The process that compiles JSON schemas ended with status {process.returncode}.")
 
     def _stop(self) -> None:

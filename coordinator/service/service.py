@@ -17,9 +17,9 @@ from ..cluster.stats import StatsTracker
 from ..core import Core
 from ..errors import ApiError, Problem, conflict
 from ..protocol.bodies import ChatBody, CompletionBody, same_json
+from ..protocol.constraints import grammar, grammar_is_new, may_need_grammar
 from ..protocol.job import Job
 from ..protocol.job_spec import make_spec
-from ..protocol.json_schema import checked_schema, needs_compiling
 from ..protocol.model import RegisteredModel
 from ..protocol.replies import SLICE_COST, delta_cost, log_slices, reply_cost, reply_pieces, write_replies
 from ..store.batches import BatchStore
@@ -100,8 +100,12 @@ class Service:
         job = Job(id=id or f"job-{uuid.uuid4().hex[:20]}", model=body.model, created=time.time(), attached=attached)
         if found is not None:
             job.model = found.name
-            if len(raw) <= MEDIUM_BYTES and needs_compiling(body.response_format):
-                await self.pools.schemas.run(checked_schema, body.response_format)
+            if (
+                len(raw) <= MEDIUM_BYTES
+                and may_need_grammar(body)
+                and await self.pools.run(len(raw), grammar_is_new, body, found)
+            ):
+                await self.pools.schemas.run(grammar, body, found)
             spec = await self.pools.run(len(raw), make_spec, body, found)
             if attached:
                 self.admission.admit(job, spec)

@@ -1,4 +1,4 @@
-"""Structured output: constrained decoding to a JSON schema, with llguidance's token masks."""
+"""Constrained decoding to a JSON schema or to a grammar of tool calls, with llguidance's token masks."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +15,7 @@ from ..errors import SequenceError
 
 _NUM_COMPILE_THREADS = 2  # llguidance compiles without the GIL.
 _REPLAY_TOKENS = 16
+_SPECIAL_PREFIX = b"\xff"  # with which llguidance tells a special token from its text
 # The default fuel bounds the work of one mask. A job's sequences share one lexer, whose states take about 1 KB each.
 # An optional property takes four items in a row, and a schema may have a thousand.
 _LIMITS = LLParserLimits(max_lexer_states=250_000, max_items_in_row=5000, verbose_errors=False)
@@ -48,15 +49,15 @@ class Grammar:
         # Where a schema leaves no choice of text, and that spells a control token, llguidance allows only that token.
         first = len(bias) - len(bias.lstrip(b"\0"))
         if first < len(bias) and tokenizer.is_special_token(first) and not self._matcher.is_accepting():
-            text = self._matcher.compute_ff_bytes().decode(errors="ignore")
-            for plain in tokenizer.greedy_tokenize(text)[:1]:
+            forced = self._matcher.compute_ff_bytes().partition(_SPECIAL_PREFIX)[0]  # none if a mark is due
+            for plain in tokenizer.greedy_tokenize(forced.decode(errors="ignore"))[:1]:
                 bias[plain], bias[first] = bias[first], 0
         mask = torch.frombuffer(bias, dtype=torch.uint8)
         # A model's vocabulary is often padded beyond its tokenizer's. A negative amount cuts.
         return torch.nn.functional.pad(mask, (0, self._vocab_size - len(mask))) > 0
 
     def advance(self, token: int) -> bool:
-        """Whether the JSON value is now complete."""
+        """Whether the reply is now complete."""
         self._matcher.consume_token(token)
         self._check()
         return self._matcher.is_stopped()
@@ -89,7 +90,7 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(_NUM_COMPILE_THREADS, "grammar")
 
     def compile(self, schema: str) -> Future[CompiledGrammar]:
-        """`schema` is JSON or, where the coordinator had to write exact numbers, a Lark grammar."""
+        """`schema` is JSON or a Lark grammar, which the coordinator writes for calls, reasoning and exact numbers."""
         return self._threads.submit(self._compile, schema)
 
     def _compile(self, schema: str) -> CompiledGrammar:

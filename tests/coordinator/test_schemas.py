@@ -21,8 +21,8 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field, TypeAdapter
 
 from towline.coordinator.errors import ApiError
-from towline.coordinator.protocol.bodies import ResponseFormat
-from towline.coordinator.protocol.json_schema import checked_schema
+from towline.coordinator.protocol import constraints
+from towline.coordinator.protocol.bodies import CompletionBody
 
 BYTES = LLTokenizer("byte")
 BIG = 2**53 + 1
@@ -33,7 +33,8 @@ WEIGHTS[BYTES.eos_token] = 10
 
 
 def matcher_of(schema):
-    grammar = checked_schema(ResponseFormat.model_validate({"type": "json_schema", "json_schema": {"schema": schema}}))
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    grammar = constraints.grammar(CompletionBody(prompt="a", response_format=wanted), None)
     if grammar.startswith("{"):
         grammar = LLMatcher.grammar_from_json_schema(grammar, overrides=LAYOUT)
     return LLMatcher(BYTES, grammar, log_level=0)
