@@ -26,10 +26,11 @@ class Problem(Struct, frozen=True):
         return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
 
     def anthropic_body(self) -> dict[str, object]:
-        """It has no code, so Claude Code knows by these very words that it must compact a conversation."""
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        # Claude Code knows by these very words that it must compact a conversation.
         opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
-        return {"type": "error", "error": {"type": kind, "message": opening + self.message}}
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": kind, "message": opening + self.message, **details}}
 
 
 OWN_ERROR = Problem(500, "The coordinator met an error of its own. Its log has the details.")

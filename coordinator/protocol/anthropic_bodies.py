@@ -153,6 +153,7 @@ class MessagesBody(CountTokensBody):
     max_tokens: Count
     stop_sequences: Items[str] = Field(default=[])
     stream: bool = False
+    thread: Json | None = None  # refused, with a code of its own
     temperature: float | None = None  # chat checks their ranges
     top_p: float | None = None
     top_k: int | None = None

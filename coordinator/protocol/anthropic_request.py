@@ -45,6 +45,10 @@ class Translation:
     """`chat` is the chat request, as JSON."""
 
     def __init__(self, body: CountTokensBody) -> None:
+        if isinstance(body, MessagesBody) and body.thread is not None:
+            # On this code, the `anthropic` package's tool runner does without one.
+            message = "`thread` is not supported. Send the whole conversation each time."
+            raise bad_request(message, "thread", "thread_unsupported_request")
         turns = _turns(body)
         self._sources = [source for source, _ in turns]
         self.chat: Json = {"model": body.model, "messages": [turn for _, turn in turns]}

@@ -100,4 +100,4 @@ def test_a_waiting_stream_of_the_messages_api_has_pings_and_its_own_error_event(
         assert [json.loads(next(lines))["type"] for _ in range(2)] == ["message_start", "ping"]
         cancel_the_waiting_job(cluster)
         last = json.loads(list(lines)[-1])
-    assert (last["type"], last["error"]["type"]) == ("error", "invalid_request_error")
+    assert (last["type"], last["error"]["details"]["error_code"]) == ("error", "cancelled")
