@@ -12,7 +12,6 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from sqlalchemy.exc import OperationalError
 
-from ...comm.messages import Delta
 from ..core import Core
 from ..errors import ApiError, bad_request
 from ..protocol.bodies import ChatBody, CompletionBody, parse_body
@@ -147,6 +146,7 @@ class _JobEvents:
     async def _follow(self) -> AsyncGenerator[bytes]:
         job, service = self._job, self._service
         writer: ChunkWriter | None = None
+        log = job.log
         async for deltas in service.follow(job):
             if status := self._status_event():
                 yield status
@@ -161,8 +161,14 @@ class _JobEvents:
                     continue
                 writer = ChunkWriter(job, model, self._seen)
             if choices := await service.written(job, writer.write_all, deltas):
-                self._advance(writer.position, deltas)
-                yield event(chunk(job, choices), "tokens", f"{'.'.join(map(str, self._seen))}-{self._checksum:08x}")
+                yield self._tokens_event(choices, writer.position)
+        is_cut_short = job.log is log and job.status != "finished"
+        if writer is not None and is_cut_short and (choices := await service.pools.streams.run(writer.write_held)):
+            yield self._tokens_event(choices, writer.position)
+
+    def _tokens_event(self, choices: list[dict[str, Any]], position: list[int]) -> bytes:
+        self._advance(position, {choice["index"] for choice in choices})
+        return event(chunk(self._job, choices), "tokens", f"{'.'.join(map(str, self._seen))}-{self._checksum:08x}")
 
     def _status_event(self) -> bytes | None:
         if self._job.ended or self._status == (status := self._job.status):
@@ -194,12 +200,12 @@ class _JobEvents:
         self._checksums = [zlib.crc32(job.outputs[n].tokens.ids[:seen], n) for n, seen in enumerate(self._seen)]
         self._checksum = sum(self._checksums, zlib.crc32(job.spec.fingerprint.encode())) % 2**32
 
-    def _advance(self, position: list[int], deltas: list[Delta]) -> None:
+    def _advance(self, position: list[int], advanced: set[int]) -> None:
         before, self._seen = self._seen, position
         if not self._checksums:
             self._start_checksum()
             return
-        for index in {delta.index for delta in deltas}:
+        for index in advanced:
             old = self._checksums[index]
             new = zlib.crc32(self._job.outputs[index].tokens.ids[before[index] : position[index]], old)
             self._checksums[index], self._checksum = new, (self._checksum + new - old) % 2**32

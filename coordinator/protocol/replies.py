@@ -153,6 +153,16 @@ class ChunkWriter:
         scored = tokens[: max(0, spec.num_scored(index) - start)]
         return choice | _prompt_fields(spec, self._model, index, index, scored, is_first=start == 0)
 
+    def write_held(self) -> list[Json]:
+        """For a job that has failed or been cancelled: text that its choices still hold, such as half a call."""
+        choices = []
+        for index, writer in self._writers.items() if self._job.spec.reply_format else ():
+            choice = writer.write([], Ending("length", 0))
+            if self._cursor[index] >= self._seen[index] and any(choice["delta"].values()):
+                self._cursor[index] += 1
+                choices.append({"index": index} | choice | {"finish_reason": None})
+        return choices
+
 
 def _envelope(job: Job, chat_object: str, choices: list[Json]) -> Json:
     envelope: Json = {

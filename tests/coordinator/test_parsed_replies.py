@@ -10,7 +10,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from tests.support import wired
-from tests.support.replies import joined_chat
+from tests.support.replies import calls_of, joined_chat
 from tests.support.tokenizers import model_of
 from tests.support.world import deltas_of
 from towline.comm.frames import NewSequence
@@ -75,11 +75,6 @@ def plain(value):
 def only_choice(model, text, **body):
     (choice,) = whole_reply(job_that_says(model, [text], **body), model)["choices"]
     return choice
-
-
-def calls_of(message):
-    functions = [call["function"] for call in message.get("tool_calls") or ()]
-    return tuple((function["name"], json.loads(function["arguments"])) for function in functions)
 
 
 def random_job(model, draw):
@@ -154,6 +149,19 @@ def test_a_second_call_that_is_cut_off_is_text_and_the_first_is_kept(model):
     choice = only_choice(model, ids, max_tokens=len(ids) - 4)
     assert (calls_of(choice["message"]), choice["finish_reason"]) == (wired.CALL.calls, "length")
     assert choice["message"]["content"] == model.decode(ids[len(model.encode(wired.CALL.text + "\n")) : -4])
+
+
+def test_half_a_call_of_a_cancelled_job_is_given_once_as_text(model):
+    job = job_that_says(model, [wired.CUT_OFF_CALL.text, "Hi"])
+    deltas = [replace(delta, ending=None) for delta in deltas_of(job)]
+    writer = ChunkWriter(job, model)
+    assert "".join(choice["delta"].get("content", "") for choice in writer.write_all(deltas)) == "Hi"
+    before = writer.position
+    (held,) = writer.write_held()
+    assert (held["delta"], held["finish_reason"]) == ({"content": wired.CUT_OFF_CALL.text}, None)
+    for seen, rest in ((before, [held]), (writer.position, [])):
+        resumed = ChunkWriter(job, model, seen)
+        assert resumed.write_all(deltas) + resumed.write_held() == rest
 
 
 def test_a_stop_at_a_mark_keeps_what_came_before_and_is_not_sent(model):

@@ -37,9 +37,9 @@ def said(*chunks):
     return dict(choices)
 
 
-def stream(cluster, **body):
-    """The chunks of a streamed completion, as they come."""
-    with cluster.post("/v1/completions", body | {"stream": True}, stream=True) as response:
+def stream(cluster, route="/v1/completions", **body):
+    """The chunks of a streamed reply, as they come."""
+    with cluster.post(route, body | {"stream": True}, stream=True) as response:
         assert response.ok, response.text
         for line in response.iter_lines(chunk_size=None):
             if line == b"data: [DONE]":
@@ -47,6 +47,11 @@ def stream(cluster, **body):
             if line.startswith(b"data: "):
                 yield json.loads(line[6:])
     raise AssertionError("the stream ended without [DONE]")
+
+
+def calls_of(message):
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    return tuple((function["name"], json.loads(function["arguments"])) for function in functions)
 
 
 def joined_chat(chunks):
