@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import count, groupby
+from itertools import count, groupby, product
 from typing import Any
 
 from ..dialects.detect import Detection
@@ -54,7 +54,7 @@ class FormFinder:
         has_calls = any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
         is_plain = not (has_calls or variables.get("tools") or any(turn["role"] == "developer" for turn in turns))
         refusal: ApiError | None = None
-        for form in self._forms(turns, has_calls, bool(variables.get("tools"))):
+        for form in self._forms(turns, has_calls, variables.get("tools", [])):
             try:
                 dropped = self._dropped(form, turns, variables)
             except ApiError as error:
@@ -69,14 +69,15 @@ class FormFinder:
         assert refusal is not None
         raise refusal
 
-    def _forms(self, turns: list[Turn], has_calls: bool, has_tools: bool) -> Iterator[Form]:
-        systems = list(self._system_steps(turns, has_tools))
+    def _forms(self, turns: list[Turn], has_calls: bool, tools: list[Any]) -> Iterator[Form]:
+        """Each changes no more than it must, so that a chat's earlier turns look as they did before."""
+        systems = list(self._system_steps(turns, bool(tools)))
         calls = self._call_steps if has_calls else ()
-        if self._detection.lists_tools or not has_tools:
-            yield from (Form(self._template, steps) for steps in systems)
-            if has_tools or calls:
-                yield from (Form(self._template, steps + calls, fills_tools=True) for steps in systems)
-        if has_tools and self._detection.dialect is not None:
+        if self._detection.lists_tools or not tools:
+            fillings = {False, any(_filled(tool["function"]) != tool["function"] for tool in tools)}
+            for fills, own, steps in product(sorted(fillings), dict.fromkeys([(), calls]), systems):
+                yield Form(self._template, steps + own, fills_tools=fills)
+        if tools and self._detection.dialect is not None:
             describe = partial(describe_tools, self._detection.dialect)
             yield from (Form(self._template, steps + calls, describe) for steps in systems)
 

@@ -11,12 +11,13 @@ from ...comm.messages import ModelMetadata
 from ..dialects.detect import detect
 from ..dialects.grammar import vocabulary_of
 from ..errors import ApiError, bad_request
-from .bodies import MAX_OBJECTS, ChatOptions, Effort, Message, ToolCall, decode_json
+from .bodies import ChatOptions, Effort, Message, ToolCall, decode_json
 from .chat_forms import Form, FormFinder
 from .chat_template import TAG, ChatTemplate, Turn
 from .control_tokens import ChatEncoder, strings_in
 from .tokenizer import WindowedTokenizer
 
+MAX_VALUES = 100_000  # that reach a template, which goes through them several times
 _EFFORTS: tuple[str, ...] = get_args(Effort)
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -48,7 +49,7 @@ class ChatPrompter:
 
     def encode(self, messages: list[Message], options: ChatOptions, limit: int, max_characters: int) -> list[int]:
         variables = self._variables(options)
-        turns = self._turns(messages)
+        turns = self._turns(messages, _num_values(variables))
         if sum(map(len, strings_in([turns, variables]))) > max_characters:
             message = f"`messages` and `tools` can hold {max_characters:,} characters at most. Shorten the chat."
             raise bad_request(message, "messages", "context_length_exceeded")
@@ -101,10 +102,12 @@ class ChatPrompter:
         probe = partial(self._template.probe, _QUESTION)
         return [name for name in _THINKING_SWITCHES if probe({name: True}) != probe({name: False})]
 
-    def _turns(self, messages: list[Message]) -> list[Turn]:
+    def _turns(self, messages: list[Message], num_values: int) -> list[Turn]:
+        """`num_values` counts those of the tools and variables, which share a limit with the arguments."""
+        _check_values(num_values)
         turns: list[Turn] = []
         calls: dict[str, Turn] = {}  # by the client's id. Some clients use the same ids in every turn
-        num_calls = num_objects = 0
+        num_calls = 0
         for message in messages:
             turn: Turn = {"role": message.role, "content": message.text}
             if message.name:
@@ -115,9 +118,7 @@ class ChatPrompter:
                 calls[given.id] = call = self._call(given, num_calls)
                 turn.setdefault("tool_calls", []).append(call)
                 num_calls += 1
-                if (num_objects := num_objects + _num_objects(call["function"]["arguments"])) > MAX_OBJECTS:
-                    limit = f"{MAX_OBJECTS:,} strings, keys, arrays and objects"
-                    raise bad_request(f"The arguments of a chat's calls can hold {limit} at most.", "messages")
+                _check_values(num_values := num_values + _num_values(call["function"]["arguments"]))
             if message.role == "tool":
                 id = message.tool_call_id or ""
                 if answered := calls.get(id):
@@ -184,7 +185,18 @@ def _in_order(turns: list[Turn]) -> list[Turn]:
     return [turns[index] for index in sorted(range(len(turns)), key=keys.__getitem__)]
 
 
-def _num_objects(value: object) -> int:
-    if isinstance(value, dict):
-        return 1 + len(value) + sum(map(_num_objects, value.values()))
-    return 1 + sum(map(_num_objects, value)) if isinstance(value, list) else isinstance(value, str)
+def _num_values(value: object) -> int:
+    """It stops soon after the limit."""
+    found = [value]
+    for each in found:
+        if len(found) > MAX_VALUES:
+            break
+        if isinstance(each, dict | list):
+            found += each.values() if isinstance(each, dict) else each
+    return len(found)
+
+
+def _check_values(count: int) -> None:
+    if count > MAX_VALUES:
+        what = "`tools`, `chat_template_kwargs` and the arguments of calls"
+        raise bad_request(f"{what} can hold {MAX_VALUES:,} JSON values in all, at most.", code="json_too_large")

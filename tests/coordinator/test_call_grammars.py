@@ -4,7 +4,7 @@ import json
 import random
 import re
 from concurrent.futures import Future
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import pytest
@@ -96,23 +96,20 @@ class Constrained:
         own = make_format(dialect, marks, self.tools)
         self.format = ReplyFormat(dialect=own.dialect, reasoning=own.reasoning, tools=own.tools, start=start)
 
+    @cached_property
+    def matcher(self):
+        assert not self.answer.refusal
+        return LLMatcher(self.lexer, with_start(self.answer.grammar, self.format), log_level=0)
+
     def grammar(self):
-        if not hasattr(self, "_compiled"):
-            assert not self.answer.refusal
-            matcher = LLMatcher(self.lexer, with_start(self.answer.grammar, self.format), log_level=0)
-            self._compiled = Future()
-            self._compiled.set_result(CompiledGrammar(matcher, self.lexer))
-        return Grammar(self._compiled, [], self.lexer.vocab_size)
+        """As the last stage has it."""
+        future = Future()
+        future.set_result(CompiledGrammar(self.matcher, self.lexer))
+        return Grammar(future, [], self.lexer.vocab_size)
 
     def allows(self, text):
-        grammar = self.grammar()
-        ids = self.tokenizer.encode(text + EOS).ids
-        for count, id in enumerate(ids, 1):
-            if not grammar.token_mask()[id]:
-                return False
-            if count < len(ids) and grammar.advance(id):
-                return count == len(ids) - 1
-        return True
+        matcher = self.matcher.deep_copy()
+        return matcher.consume_tokens(self.tokenizer.encode(text).ids) and matcher.is_accepting()
 
     def replies(self, count):
         """Random walks, in which what ends something is likelier."""
