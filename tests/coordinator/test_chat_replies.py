@@ -31,7 +31,8 @@ def pair(request, tmp_path_factory):
 
 def said(model, ids, body, ending=None, format=None):
     job = Job(id="job", model=model.name, created=0)
-    job.set_spec(replace(make_spec(parse_body(body), model), reply_format=format))
+    spec = make_spec(parse_body(body), model)
+    job.set_spec(replace(spec, reply_format=format) if format else spec)
     for number, id in enumerate(ids):
         last = (ending or Ending("length", len(ids))) if number == len(ids) - 1 else None
         job.record(Delta(job.id, 0, number, [Token(id, -1.0, [])], last))
@@ -82,7 +83,9 @@ def test_a_reply_without_marks_reads_the_same_through_the_parser(pair, skip):
 def test_a_reply_that_continues_a_prefill_keeps_its_first_space(pair):
     model, _ = pair
     ids = [model.metadata.token_bytes.index(character.encode()) for character in " is"]
-    job = said(model, ids, CHAT, format=ReplyFormat(start="content", continues=True))
+    model = model_of(model.metadata, chat_template="{% for each in messages %}{{ each.content }}{% endfor %}")
+    messages = [*CHAT["messages"], {"role": "assistant", "content": "Paris"}]
+    job = said(model, ids, {"messages": messages, "continue_final_message": True})
     assert whole_reply(job, model)["choices"][0]["message"]["content"] == " is"
 
 
