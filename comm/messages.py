@@ -37,6 +37,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     quantize: str | None = None
     activation_bits: int | None = None
     max_model_len: int | None = None  # None for the model's own context
+    adapter: str | None = None  # a digest of the LoRA that is merged in
 
 
 class SamplingDefaults(Struct, frozen=True, omit_defaults=True):

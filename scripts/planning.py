@@ -48,12 +48,11 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
     import torch
 
     from ..pipeline.backends.registry import create_platform
-    from ..pipeline.checkpoint.checkpoint import Checkpoint
     from ..pipeline.errors import ModelError, as_unsupported
     from ..pipeline.memory_estimate import estimate
     from ..pipeline.model.metadata import load_metadata
     from ..worker.devices import choose_device
-    from ..worker.model_manager import stage_options
+    from ..worker.model_manager import open_checkpoint, stage_options
 
     try:
         if sizes:
@@ -66,7 +65,7 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
             devices = [choose_device(options.device, rank, options.tensor_parallel) for rank in local_ranks]
             device = devices[0]
             memories = [create_platform(each).free_memory() // devices.count(each) for each in devices]
-        checkpoint = Checkpoint(options.model, options.revision, options.trust_remote_code, options.max_model_len)
+        checkpoint = open_checkpoint(options, options.revision)
         metadata, architecture = load_metadata(checkpoint), checkpoint.config.model_type
         wanted = stage_options(options, create_platform(device))
         with as_unsupported(checkpoint.name, architecture):
@@ -75,6 +74,7 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
         raise CommandError(str(error)) from error
     facts = f"{architecture}, {metadata.num_layers} layers, a context of {metadata.context_limit:,} tokens"
     facts += ", an MTP head" * (profiles[0].mtp is not None)
+    facts += f", with the adapter {options.adapter}" if options.adapter else ""
     note(f"{options.model} ({facts}) is supported.")
     nodes = [Node(f"{device.type}-{number}", profile) for number, profile in enumerate(profiles, 1)]
     return Machines("invented" if sizes else "this machine", {None: nodes}, {})

@@ -50,7 +50,7 @@ class ModelManager:
         self._platform = platform
         self._tell = tell
         self._models: dict[str, ManagedModel] = {}  # least recently used first
-        self._open({each.name: _checkpoint(each, each.revision) for each in options})
+        self._open({each.name: open_checkpoint(each, each.revision) for each in options})
 
     def __getitem__(self, name: str) -> "ManagedModel":
         return self._models[name]
@@ -64,7 +64,7 @@ class ModelManager:
                 continue
             logger.info("Taking revision {} of {}, which the other workers serve", revision, name)
             try:
-                moved[name] = _checkpoint(options, revision)
+                moved[name] = open_checkpoint(options, revision)
             except ModelError as error:
                 # Its own may have the same files, as a fork's does. If not, the coordinator refuses it.
                 logger.warning("Keeping revision {} of {}: {}", self[name].metadata.revision, name, error)
@@ -286,8 +286,8 @@ class ManagedModel:
             self._tell(StepSizeReset(self.name))
 
 
-def _checkpoint(options: WorkerOptions, revision: str | None) -> Checkpoint:
-    return Checkpoint(options.model, revision, options.trust_remote_code, options.max_model_len)
+def open_checkpoint(options: WorkerOptions, revision: str | None) -> Checkpoint:
+    return Checkpoint(options.model, revision, options.trust_remote_code, options.max_model_len, options.adapter)
 
 
 def _free_host_memory(needed: int, models: Sequence[ManagedModel]) -> None:

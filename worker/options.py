@@ -20,6 +20,7 @@ class WorkerOptions:
     revision: str | None = None
     trust_remote_code: bool = False
     max_model_len: int | None = None
+    adapter: str | None = None
     tool_parser: str | None = None
     uses_recommended: bool = False
     stages: int | None = None

@@ -128,6 +128,9 @@ def _refusal(holder: Worker, served: RegisteredModel, offered: RegisteredModel) 
         remedy = "Give both the same --model"
     elif parts := _differing_files(theirs, ours):
         difference = f"with {' and '.join(parts)}"
+    elif theirs.adapter != ours.adapter:
+        held = "no adapter" if theirs.adapter is None else "another adapter" if ours.adapter else "an adapter"
+        difference, remedy = f"with {held}", "Give both the same --adapter"
     elif (context := served.metadata.context_limit) != offered.metadata.context_limit:
         difference = f"with a context of {context:,} tokens, and this one has {offered.metadata.context_limit:,}"
         remedy = "Give both the same --max-model-len"

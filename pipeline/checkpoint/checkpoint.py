@@ -20,6 +20,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from ...comm.messages import Identity
 from ..errors import ModelError, summary
 from . import file_names, gguf_names
+from .adapter import Adapter
 from .bucket import BucketSnapshot
 from .context import check_max_model_len, check_yarn_place, default_context
 from .file_names import INDEX_SUFFIX, VOCABULARY_FILES, is_safe_path, read_settings, small_files, weights_entry
@@ -33,6 +34,7 @@ from .tiktoken_rules import apply_own_rules
 from .weight_file import WeightFile, changed_error
 
 _AUTO_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoTokenizer")
+_ADAPTER = "the adapter"  # stands for its weight file, among the names of the model's own
 _TRUST_HINT = "If you have read that code and trust it, start each worker with --trust-remote-code."
 
 
@@ -44,7 +46,12 @@ class Checkpoint:
     """A Hugging Face id, an fsspec URL, a folder or a GGUF file. Weights are fetched only when they are asked for."""
 
     def __init__(
-        self, model: str, revision: str | None = None, trust_code: bool = False, max_model_len: int | None = None
+        self,
+        model: str,
+        revision: str | None = None,
+        trust_code: bool = False,
+        max_model_len: int | None = None,
+        adapter: str | None = None,
     ) -> None:
         self.name = model
         self.max_model_len = max_model_len
@@ -60,7 +67,8 @@ class Checkpoint:
             self.folder, self._gguf_files = self._snapshot.folder, self._snapshot.gguf_files
         self.commit = self._snapshot.commit if self._snapshot else None  # the pinned revision
         self.source: Literal["folder", "Hub", "bucket"] = self._snapshot.source if self._snapshot else "folder"
-        self._opened: dict[str, WeightFile] = {}
+        self.adapter = Adapter(adapter) if adapter else None  # its tensors are read by name, as the model's are
+        self._opened: dict[str, WeightFile] = {_ADAPTER: self.adapter.file} if self.adapter else {}
         self._report: Callable[[str], None] = lambda detail: None  # of the load that is under way
         self.small_files = self._hash_small_files(fetch=True)  # before any is parsed, so that no change goes unseen
         self.runs_own_code = trust_code and any(map(self._has_auto_map, ("config.json", "tokenizer_config.json")))
@@ -192,6 +200,8 @@ class Checkpoint:
         return content
 
     def _file_of(self, name: str) -> str:
+        if self.adapter and name in self.adapter.tensors:
+            return _ADAPTER
         return self.index[name] if self.index else self._entry
 
     def _has(self, file: str) -> bool:
@@ -234,6 +244,8 @@ class Checkpoint:
 
     def _read_config(self) -> PreTrainedConfig:
         stored = self.read_json("config.json")
+        if not stored and (self.folder / file_names.ADAPTER_CONFIG_FILE).is_file():
+            raise ModelError(f"{self.name} is an adapter. Name its base model, and add --adapter {self.name}.")
         if not stored:
             raise ModelError(f"{self.name} has no config.json. Name a model in the transformers format.")
         architecture, has_code = str(stored.get("model_type")), self._has_auto_map("config.json")

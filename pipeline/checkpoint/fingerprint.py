@@ -55,6 +55,7 @@ def identify(checkpoint: Checkpoint, report: Callable[[str], None] = lambda deta
         # A model's own code may give other results than transformers' code does with the same weights.
         code=_digest_files(checkpoint, code) if checkpoint.runs_own_code else None,
         weights=json_digest(tensors or list(contents.values())),
+        adapter=checkpoint.adapter.digest if checkpoint.adapter else None,
         source=checkpoint.source,
         max_model_len=max_model_len,
     )

@@ -18,7 +18,7 @@ from loguru import logger
 
 from ..errors import ModelError
 from . import file_names, gguf_names
-from .file_names import CONFIG_FILE, HasFile, read_settings
+from .file_names import ADAPTER_CONFIG_FILE, ADAPTER_FILE, CONFIG_FILE, HasFile, read_settings
 from .hub_client import COMMIT, FileInfo, HubClient, HubFile, NoRevision
 from .range_cache import RangeCache, RemoteFile, cache_root, json_digest, read_record, write_atomically
 from .source import Backoff, TransientError
@@ -38,15 +38,16 @@ class HubSnapshot:
 
     source: Final = "Hub"
 
-    def __init__(self, model: str, revision: str | None, with_code: bool) -> None:
-        repository, tag = gguf_names.split_tag(model)
+    def __init__(self, model: str, revision: str | None, with_code: bool, is_adapter: bool = False) -> None:
+        repository, tag = (model, None) if is_adapter else gguf_names.split_tag(model)
         try:
             validate_repo_id(repository)
         except errors.HFValidationError as error:
             raise ModelError(f"{repository!r} is neither a folder nor a Hugging Face id. Check the path.") from error
         if revision and not file_names.is_safe_path(revision):
             raise ModelError(f"{revision!r} is not a revision. Give --revision a branch, a tag or a commit.")
-        self._files, names = _open(repository, revision or constants.DEFAULT_REVISION, with_code, tag)
+        anchor = ADAPTER_CONFIG_FILE if is_adapter else CONFIG_FILE
+        self._files, names = _open(repository, revision or constants.DEFAULT_REVISION, anchor, with_code, tag)
         self.small_files, self.gguf_files = ([], names) if tag else (names, [])
         self.commit = self._files.hub.commit
         self.folder = self._files.folder
@@ -72,7 +73,9 @@ class HubSnapshot:
         return RemoteFile(version, RangeCache(files.assets / "ranges" / key, HubFile(files.hub, file, info)), whole)
 
 
-def _open(repository: str, revision: str, with_code: bool, tag: str | None) -> tuple["_CommitCache", list[str]]:
+def _open(
+    repository: str, revision: str, anchor: str, with_code: bool, tag: str | None
+) -> tuple["_CommitCache", list[str]]:
     """The Hub's commit if the Hub answers, and otherwise the last one, if the cache has all of its small files.
 
     With it come the names of those, or of the GGUF files that `tag` picks.
@@ -82,7 +85,7 @@ def _open(repository: str, revision: str, with_code: bool, tag: str | None) -> t
     cached, lacking = None, ""
     if last:
         try:
-            files = _CommitCache(HubClient(repository, revision, last))
+            files = _CommitCache(HubClient(repository, revision, last, anchor))
             cached = files, files.gguf_from_cache(tag) if tag else files.from_cache(with_code)
         except _Incomplete as error:
             lacking = str(error)
@@ -95,7 +98,7 @@ def _open(repository: str, revision: str, with_code: bool, tag: str | None) -> t
     backoff = Backoff(what if revision == constants.DEFAULT_REVISION else f"{what} at {revision}")
     while not constants.is_offline_mode():
         try:
-            hub = HubClient(repository, revision)
+            hub = HubClient(repository, revision, anchor=anchor)
             hub.max_timeout = _CACHED_TIMEOUT if cached else None
             files, names = _fetch_gguf(hub, tag) if tag else _fetch(hub, with_code)
             hub.max_timeout = None  # the weights may not be cached
@@ -109,7 +112,8 @@ def _open(repository: str, revision: str, with_code: bool, tag: str | None) -> t
             continue
         if hub.commit != last:
             if cached:
-                logger.warning("{} has a new commit. To keep the one in the cache, pass --revision {}", what, last)
+                flag = f"--adapter {repository}@" if anchor == ADAPTER_CONFIG_FILE else "--revision "
+                logger.warning("{} has a new commit. To keep the one in the cache, pass {}{}", what, flag, last)
             _write_if_possible(ref, hub.commit.encode())
         return files, names
     if cached:
@@ -168,6 +172,9 @@ class _CommitCache:
 
     def fetch(self, with_code: bool) -> list[str]:
         """Downloads the small files and the shard index that the cache lacks, and returns the names of the former."""
+        if self.hub.anchor == ADAPTER_CONFIG_FILE:
+            self.info(ADAPTER_FILE)
+            return list(filter(self._fetch_small, (ADAPTER_CONFIG_FILE, file_names.TEMPLATE_FILE)))
         names = file_names.small_files(self.folder, with_code, self._fetch_small)
         self._find_weights(self._fetch_small, lambda file: self.info(file) is not None)
         return names
@@ -195,6 +202,11 @@ class _CommitCache:
             return bool(exists)
 
         self._from_cache = True
+        if self.hub.anchor == ADAPTER_CONFIG_FILE:
+            if not has(ADAPTER_CONFIG_FILE):
+                raise _Incomplete(ADAPTER_CONFIG_FILE)
+            has_weights(ADAPTER_FILE)
+            return [ADAPTER_CONFIG_FILE]
         names = file_names.small_files(self.folder, with_code, has)
         needed = {CONFIG_FILE, "generation_config.json", "tokenizer_config.json", "tokenizer.json"}
         templates = {file_names.NAMED_TEMPLATE_FILE, *file_names.PROCESSOR_TEMPLATE_FILES}

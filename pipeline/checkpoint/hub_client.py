@@ -22,7 +22,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, 
 from loguru import logger
 
 from ..errors import ModelError, summary
-from .file_names import CONFIG_FILE
+from .file_names import ADAPTER_CONFIG_FILE, CONFIG_FILE
 from .source import ByteRange, RateLimited, TransientError, heartbeat
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -63,9 +63,9 @@ class NoRevision(ModelError):
 class HubClient:
     """One commit of a model. Its methods raise `TransientError` if a later attempt may work, or else `ModelError`."""
 
-    def __init__(self, name: str, revision: str, commit: str | None = None) -> None:
+    def __init__(self, name: str, revision: str, commit: str | None = None, anchor: str = CONFIG_FILE) -> None:
         self.name = name
-        self.anchor = CONFIG_FILE  # a file that the model has, whose answers tell the commit
+        self.anchor = anchor  # a file that the model has, whose answers tell the commit
         self.confirmed_missing: set[str] = set()  # by X-Error-Code. A bare 404 may be a mirror that is catching up
         self.max_timeout: float | None = None  # seconds of silence, to fail sooner than usual
         self._revision = revision
@@ -252,9 +252,11 @@ class HubClient:
         from_cdn = any(_COMMIT_HEADER in hop.headers for hop in response.history)
         if from_cdn or response.is_server_error or status == HTTPStatus.REQUEST_TIMEOUT:
             return TransientError(answer)
+        is_adapter = self.anchor == ADAPTER_CONFIG_FILE
         if isinstance(error, errors.RevisionNotFoundError):
+            how = "Put after the @" if is_adapter else "Give --revision"
             return NoRevision(
-                f"{self.name} has no revision {self._revision!r}. Give --revision a branch, a tag or a commit of it."
+                f"{self.name} has no revision {self._revision!r}. {how} a branch, a tag or a commit of it."
             )
         if isinstance(error, errors.GatedRepoError):
             message = f"{self.name} is gated. Accept its terms on the Hugging Face Hub, then set HF_TOKEN."
@@ -264,7 +266,8 @@ class HubClient:
                 "Check the name, or set HF_TOKEN if the model is private."
             )
         elif isinstance(error, errors.RemoteEntryNotFoundError):
-            message = f"{self.name} has no {file}. Name a model in the transformers format."
+            wanted = "an adapter in PEFT's" if is_adapter else "a model in the transformers"
+            message = f"{self.name} has no {file}. Name {wanted} format."
         else:
             reason = response.headers.get("X-Error-Message")
             remedy = "the model's name, --revision" if status == HTTPStatus.NOT_FOUND else "HF_TOKEN"

@@ -23,6 +23,7 @@ from ..quantization.tensor import Concatenated, QuantizedTensor, Scheme, Weight,
 from .hf_quantization import find_format, group_parts, is_unused
 from .loader import WeightSource, is_transposed, shape_with_inputs_last
 from .meta_model import MetaModel, WeightSpec
+from .text_model import removed_towers
 
 # The converters' operations that only move values, and so can be applied to the outputs of a packed weight.
 _REARRANGEMENTS = ("Chunk", "Split", "Concatenate", "Interleave", "PermuteForRope")
@@ -63,15 +64,31 @@ class HfWeights(WeightSource):
         self._format = find_format(checkpoint)
         self._conversions: dict[str, _Conversion] = {}
         self._has_headers = False
-        transforms = [*(table or get_model_conversion_mapping(model.module)), *_unstacked_experts(model)]
+        self._transforms = [*(table or get_model_conversion_mapping(model.module)), *_unstacked_experts(model)]
         keys = dict.fromkeys(only) or checkpoint.tensor_files
-        others = [key for key in keys if not self._map_key(key, transforms)]
+        others = [key for key in keys if not self._map_key(key)]
+        self._unmapped = others
         self._parts = group_parts(checkpoint, others) if self._format else {}  # of each quantised source
         for key, parts in self._parts.items():
             if key in keys:
                 parts["weight"] = key
             else:
-                self._map_key(key, transforms)
+                self._map_key(key)
+
+    def find(self, key: str) -> str | None:
+        """The weight that a tensor of this name would be, with no more than renaming."""
+        name, converter, _ = self._rename(key)
+        return self._in_model(key) if converter else self._in_model(name) or self._in_model(key)
+
+    def converts(self, key: str) -> bool:
+        """Whether a tensor of this name would be stacked, joined or split on its way to a weight."""
+        name, converter, _ = self._rename(key)
+        return converter is not None and self._in_model(name) is not None
+
+    def leaves_out(self, key: str) -> bool:
+        """Whether a tensor of this name belongs to a part of the checkpoint that text does not need."""
+        name = self._rename(key)[0]
+        return name in self._unused or name.startswith(removed_towers(self.model.module))
 
     def tensor_names(self, names: Iterable[str]) -> list[str]:
         """With the unused scales of activations, which would otherwise cut a download into a request for each scale."""
@@ -118,18 +135,26 @@ class HfWeights(WeightSource):
         found = [each.dtype for each in stored if len(each.shape) > 1 and each.dtype in FLOATS]
         return mode(found or [torch.float32])
 
-    def _map_key(self, key: str, transforms: list[Any]) -> bool:
-        """False if the model has no weight for it."""
-        name, converter, pattern = key, None, key
-        for transform in transforms:
+    @cached_property
+    def _unused(self) -> set[str]:
+        return {self._rename(key)[0] for key in self._unmapped}
+
+    def _rename(self, key: str) -> tuple[str, Any, str]:
+        """Its name in the model, the converter that it goes through, if any, and which input of that it is."""
+        name = key
+        for transform in self._transforms:
             if not isinstance(transform, WeightConverter):
                 name, _ = transform.rename_source_key(name)
-        for transform in transforms:
+        for transform in self._transforms:
             if isinstance(transform, WeightConverter):
                 renamed, matched = transform.rename_source_key(name)
                 if matched is not None:
-                    name, converter, pattern = renamed, transform, matched
-                    break
+                    return renamed, transform, matched
+        return name, None, key
+
+    def _map_key(self, key: str) -> bool:
+        """False if the model has no weight for it."""
+        name, converter, pattern = self._rename(key)
         target = self._in_model(name)
         if target is None:
             # Already in the model's form, or of no use, as the masks in old checkpoints are.

@@ -1,6 +1,7 @@
 """Chooses the reader of a checkpoint's weights."""
 
 from ..checkpoint.checkpoint import Checkpoint
+from .adapted_weights import AdaptedWeights
 from .gguf_weights import GgufWeights
 from .hf_quantization import quantization_name
 from .hf_weights import HfWeights
@@ -9,6 +10,13 @@ from .meta_model import MetaModel
 
 
 def open_weights(checkpoint: Checkpoint, model: MetaModel) -> WeightSource:
+    if adapter := checkpoint.adapter:
+        if kind := "GGUF" if checkpoint.gguf else quantization_name(checkpoint):
+            raise adapter.refusal(
+                f"{checkpoint.name} is stored as {kind}, and a merge needs plain safetensors weights",
+                "Serve the 16-bit model with this adapter, and add --quantize to round the merged weights.",
+            )
+        return AdaptedWeights(checkpoint, adapter, HfWeights(checkpoint, model))
     if checkpoint.gguf:
         return GgufWeights(checkpoint, checkpoint.gguf, model)
     return HfWeights(checkpoint, model)

@@ -59,6 +59,11 @@ def placeholder_ids(config: PreTrainedConfig) -> list[int]:
     return [id_ for id_ in named if isinstance(id_, int)]
 
 
+def removed_towers(model: nn.Module) -> tuple[str, ...]:
+    """The starts of the names of the weights that they had."""
+    return tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, _RemovedTower))
+
+
 def text_parts(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
     """Those of a wrapper's inner configs that are the text model's, or hold it. The others are its towers'."""
     text = config.get_text_config()

@@ -110,6 +110,7 @@ class ShardExecutor:
                     commit=checkpoint.commit,
                     trust_code=checkpoint.trust_code,
                     max_model_len=checkpoint.max_model_len,
+                    adapter=checkpoint.adapter.pinned if checkpoint.adapter else None,
                     identity=identity,
                     layers=layers,
                     options=replace(options, device=group.platform.shard_device(rank)),

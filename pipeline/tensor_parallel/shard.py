@@ -32,6 +32,7 @@ class Load:
     commit: str | None
     trust_code: bool
     max_model_len: int | None
+    adapter: str | None
     identity: Identity | None  # of the worker's checkpoint, which the shard's must have. None for random weights
     layers: Layers
     options: StageOptions  # with the shard's own device
@@ -105,7 +106,7 @@ def _load(connection: Connection, load: Load) -> tuple[LocalStage, ShardGroup, R
 
     torch.set_num_threads(load.num_threads)
     heartbeat.set(busy)
-    checkpoint = Checkpoint(load.model, load.commit, load.trust_code, load.max_model_len)
+    checkpoint = Checkpoint(load.model, load.commit, load.trust_code, load.max_model_len, load.adapter)
     backend = load.options.create_backend(checkpoint, load.num_shards)
     backend.platform.activate()
     group, free_memory = ShardGroup(load.rank, backend.platform), backend.platform.free_memory()

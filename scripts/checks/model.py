@@ -21,7 +21,11 @@ class ModelChecks:
     def model(self) -> Finding:
         whole = replace(self._options, stages=1, layers=None, tensor_parallel=1)
         found = [
-            self._open(each.model, each.revision, replace(self._options, max_model_len=each.max_model_len))
+            self._open(
+                each.model,
+                each.revision,
+                replace(self._options, max_model_len=each.max_model_len, adapter=each.adapter),
+            )
             for each in self._models
         ]
         found += [self._open(each.draft_model, None, whole, is_draft=True) for each in self._models if each.draft_model]
@@ -57,7 +61,7 @@ class ModelChecks:
         from ...pipeline.spec_decode.draft_model import draft_options
         from ...worker.model_manager import stage_options
 
-        checkpoint = Checkpoint(model, revision, options.trust_remote_code, options.max_model_len)
+        checkpoint = Checkpoint(model, revision, options.trust_remote_code, options.max_model_len, options.adapter)
         count = load_metadata(checkpoint).num_layers
         check_layer_count(options, model, count)
         on_gpu = options.device != "cpu" and torch.cuda.is_available()  # the device has a check of its own
@@ -75,4 +79,6 @@ class ModelChecks:
         if options.layers or options.stages == 1:
             self._least += missing_bytes
         weights = "can be downloaded" if missing_bytes else "are on this disk"
-        return f"{model} ({checkpoint.config.model_type}, {count} layers) can be served, and its weights {weights}."
+        facts = f"{checkpoint.config.model_type}, {count} layers"
+        facts += f", with the adapter {options.adapter}" if options.adapter else ""
+        return f"{model} ({facts}) can be served, and its weights {weights}."

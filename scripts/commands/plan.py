@@ -25,6 +25,7 @@ def plan(
     quantize: worker.Quantize = None,
     cache_tokens: worker.CacheTokens = None,
     max_model_len: worker.MaxModelLen = None,
+    adapter: worker.Adapter = None,
     revision: worker.Revision = None,
     trust_remote_code: worker.TrustRemoteCode = False,
     as_json: AsJson = False,
@@ -40,7 +41,7 @@ def plan(
     from ..display.tables import show
     from ..planning import PlanReport, invented_machines, joined_workers
 
-    worker.refuse_secrets(model)
+    worker.refuse_secrets(model, adapter)
     device = worker.resolve_device(device, backend)
     sizes = None if memory is None else [parse_size(size) for size in memory.split(",")]
     machines = None
@@ -53,7 +54,11 @@ def plan(
             reason = f"No coordinator answers at {routes.connection.url}"
         if machines is None:
             note(f"{reason}, so this plan is for this machine. Use --memory for others.")
-        elif {device, backend, dtype} != {"auto"} or tensor_parallel > 1 or quantize or cache_tokens or max_model_len:
+        elif (
+            {device, backend, dtype} != {"auto"}
+            or tensor_parallel > 1
+            or any((quantize, cache_tokens, max_model_len, adapter))
+        ):
             note("The workers have measured the model with their own options. Use --memory to try others.")
     if machines is None:
         options = WorkerOptions(
@@ -67,6 +72,7 @@ def plan(
             quantize=quantize,
             cache_tokens=cache_tokens,
             max_model_len=max_model_len,
+            adapter=adapter,
         )
         machines = invented_machines(options, sizes, stages)
     report = PlanReport.of(model, machines, stages)

@@ -20,6 +20,7 @@ MODEL_HELP = (
     "Several take turns on the device."
 )
 _REVISION_HELP = "The Hub's branch, tag or commit; by default the other workers'."
+_ADAPTER_HELP = "A PEFT LoRA to merge in: a folder, or a Hugging Face id that may end in @REVISION."
 _CONTEXT_HELP = "The most tokens in a prompt and its reply; by default the model's own context."
 _MIN_CONTEXT = 16
 # A password, which may hold slashes; a query, as a signed URL has; or a token as the user name.
@@ -46,6 +47,7 @@ DraftModels = Annotated[
     list[str] | None, _per_model_option("draft-model", "A small model with the same tokenizer, to draft with.", "MODEL")
 ]
 MaxModelLens = Annotated[list[str] | None, _per_model_option("max-model-len", _CONTEXT_HELP, "N")]
+Adapters = Annotated[list[str] | None, _per_model_option("adapter", _ADAPTER_HELP, "PATH")]
 ToolParsers = Annotated[
     list[str] | None, _per_model_option("tool-parser", "The dialect of tool calls; by default the template's.", "NAME")
 ]
@@ -81,6 +83,7 @@ ChunkSize = Annotated[
 ]
 CacheTokens = Annotated[int | None, option("cache-tokens", "The KV cache's size; by default from free memory.", min=16)]
 Revision = Annotated[str | None, option("revision", _REVISION_HELP)]
+Adapter = Annotated[str | None, option("adapter", _ADAPTER_HELP, metavar="PATH")]
 MaxModelLen = Annotated[int | None, option("max-model-len", _CONTEXT_HELP, min=_MIN_CONTEXT, metavar="N")]
 TrustRemoteCode = Annotated[bool, option("trust-remote-code", "Run the model's own Python code on this machine.")]
 MaxMemory = Annotated[
@@ -118,6 +121,7 @@ class ModelFlags:
     revision: str | None
     draft_model: str | None
     max_model_len: int | None
+    adapter: str | None
     tool_parser: str | None
 
     @property
@@ -131,9 +135,10 @@ def _pair_model_flags(
     revisions: Sequence[str] | None,
     drafts: Sequence[str] | None,
     contexts: Sequence[str] | None,
+    adapters: Sequence[str] | None,
     parsers: Sequence[str] | None,
 ) -> list[ModelFlags]:
-    refuse_secrets(*models, *drafts or ())
+    refuse_secrets(*models, *drafts or (), *adapters or ())
     if not all(models):
         raise CommandError("A model's name is empty. Give a Hugging Face id, a folder, a GGUF file or a URL.")
     flags = {
@@ -141,12 +146,13 @@ def _pair_model_flags(
         "revision": revisions,
         "draft-model": drafts,
         "max-model-len": contexts,
+        "adapter": adapters,
         "tool-parser": parsers,
     }
     columns = [_one_per_model(flag, values, len(models)) for flag, values in flags.items()]
     paired = [
-        ModelFlags(model, name, revision, draft, _parse_context(context), _parse_dialect(parser))
-        for model, name, revision, draft, context, parser in zip(models, *columns, strict=True)
+        ModelFlags(model, name, revision, draft, _parse_context(context), adapter, _parse_dialect(parser))
+        for model, name, revision, draft, context, adapter, parser in zip(models, *columns, strict=True)
     ]
     served = [each.name for each in paired]
     if twice := next((name for name in served if served.count(name) > 1), None):
@@ -197,6 +203,7 @@ def read_flags(
     served_name: ServedNames = None,
     revision: Revisions = None,
     max_model_len: MaxModelLens = None,
+    adapter: Adapters = None,
     tool_parser: ToolParsers = None,
     generation_config: GenerationConfig = "api",
     trust_remote_code: TrustRemoteCode = False,
@@ -227,7 +234,7 @@ def read_flags(
     ] = DRAIN_SECONDS,
     verbose: Annotated[bool, option("verbose", "Log each sequence that starts.")] = False,
 ) -> WorkerFlags:
-    models = _pair_model_flags(model or [], served_name, revision, draft_model, max_model_len, tool_parser)
+    models = _pair_model_flags(model or [], served_name, revision, draft_model, max_model_len, adapter, tool_parser)
     if layers is not None and len(models) > 1:
         raise CommandError("--layers fits only one model. With several, limit this worker's share with --max-memory.")
     if channel == "distributed" and (encrypt or activation_bits):

@@ -56,6 +56,7 @@ def parser_of(world):
         ({"code": "x"}, "with other code (--trust-remote-code)."),
         ({"source": "Hub", "weights": "x"}, "with other weights."),
         ({"source": "bucket", "weights": "x"}, "weights in a bucket cannot be compared with a folder's"),
+        ({"adapter": "x"}, "with no adapter. Give both the same --adapter"),
         ({"dtype": "bfloat16"}, "with the default precision, and this one has --dtype bfloat16."),
         ({"quantize": "int8", "activation_bits": 8}, "this one has --quantize int8 --activation-bits 8."),
     ],

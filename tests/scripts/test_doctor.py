@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.pipeline.model.editing import edit_tensors
 from tests.support.cgroups import invent_cgroups
@@ -204,3 +205,14 @@ def test_a_stuck_check_fails_and_does_not_hold_the_command(guarded):
         process = guarded.start_command("doctor", *flags, before=hide_the_engine)
         process.says("This node is not ready. Failed: versions, coordinator.")
         assert "did not finish in 1 s" in read(process.lines, process.exit_code()).coordinator
+
+
+def test_it_checks_that_an_adapter_fits_as_plan_does(doctor, guarded, tiny_model, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2}')
+    lora = "base_model.model.model.layers.3.self_attn.q_proj.lora_{}.weight".format
+    save_file({lora("A"): torch.ones(2, 64), lora("B"): torch.ones(64, 2)}, tmp_path / "adapter_model.safetensors")
+    plan = ["plan", tiny_model, "--adapter", tmp_path, "--memory", "1GB"]
+    assert f"with the adapter {tmp_path}) is supported" in towline(guarded, *plan).err
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 3}')
+    assert "would fit" in towline(guarded, *plan).err
+    assert "would fit" in doctor("--model", tiny_model, "--adapter", tmp_path).model

@@ -93,6 +93,11 @@ def test_a_launch_starts_a_worker_for_each_gpu_unless_the_backend_is_cpu(monkeyp
         assert [node.num_workers for node in startup.open_local(spec, None, 1, stack)] == [num_workers]
 
 
+def test_each_model_has_its_own_adapter():
+    options = parse_flags("worker", Command("worker", serve("a", "b", "--adapter", "", "--adapter", "x")).options)
+    assert [each.adapter for each in options.for_each_model()] == [None, "x"]
+
+
 def test_each_model_has_its_own_context():
     assert serve("a", "--max-model-len", "100")["max_model_len"] == ["100"]
     flags = parse_flags("worker", ["--model", "a", "--model", "b", "--max-model-len", "", "--max-model-len", "100"])

@@ -32,8 +32,9 @@ STEP = [Span(0, 0, 3, [0])], SEQUENCES
 
 
 def sharded(model, layers=(0, 4), count=2, backend="reference", device=CPU, progress=lambda *_: None, **options):
+    checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(str(model))
     options = StageOptions(device, "float32", 1024, backend=backend, **options)
-    return closing(executor.load_sharded_stage(Checkpoint(str(model)), layers, options, progress, count))
+    return closing(executor.load_sharded_stage(checkpoint, layers, options, progress, count))
 
 
 def processes_of(stage):
@@ -69,6 +70,15 @@ def test_shards_of_a_quantised_mixture_match_the_decoded_model(tmp_path):
     packed, decoded = write_quantized(plain, tmp_path, Awq())
     with sharded(packed, (0, 2)) as stage:
         assert worst_error([stage], Oracle(decoded), SEQUENCES) < 3e-4
+
+
+def test_shards_with_a_dora_whose_norms_are_of_whole_rows_match_pefts_merge(tmp_path):
+    from tests.support.adapters import merged_oracle, save_adapter  # the GPU check does without PEFT
+
+    model = save_tiny_model(tmp_path / "model", num_hidden_layers=1)
+    adapter = save_adapter(model, tmp_path / "adapter", target_modules="all-linear", use_dora=True)
+    with sharded(Checkpoint(str(model), adapter=str(adapter)), (0, 1)) as stage:
+        assert worst_error([stage], merged_oracle(model, adapter), SEQUENCES) < 3e-4
 
 
 @needs_kernels
