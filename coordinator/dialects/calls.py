@@ -10,7 +10,7 @@ from .events import Call
 from .literals import load, read_arguments
 from .records import Dialect, Syntax, Tags
 from .registry import DIALECTS
-from .reply_format import Parameter
+from .reply_format import Parameters
 from .tagged import TagReader
 
 _NAME = re.compile(r"[\w.\-]*")
@@ -19,7 +19,7 @@ _members = json.Decoder(dict[str, Raw])
 
 
 class CallReader:
-    def __init__(self, cursor: Cursor, dialect: Dialect, tools: Mapping[str, Mapping[str, Parameter]]) -> None:
+    def __init__(self, cursor: Cursor, dialect: Dialect, tools: Mapping[str, Parameters]) -> None:
         self.in_arguments = False
         self._cursor = cursor
         self._dialect = dialect

@@ -121,7 +121,7 @@ class Cursor:
         value = ""
         for part in parts(form):
             yield from self.space()
-            if part[0] == "{" and part[-1] == "}":
+            if is_field(part):
                 value = yield from self.span(_FIELD)
             elif not (yield from self.take(part)):
                 raise MalformedError
@@ -145,6 +145,10 @@ class Cursor:
 @cache
 def parts(form: str) -> tuple[str, ...]:
     return tuple(part.strip() for part in _JOINTS.split(form) if part and not part.isspace())
+
+
+def is_field(part: str) -> bool:
+    return part[0] + part[-1] == "{}"
 
 
 def first_part(form: str) -> str:

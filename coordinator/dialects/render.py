@@ -44,7 +44,7 @@ def _arguments(syntax: Syntax | Tags, text: str) -> str:
             + ", ".join(f"{write_key(key)}={write_literal(value, syntax)}" for key, value in arguments.items())
             + ")"
         )
-    written = []
+    written: list[str] = []
     for key, value in arguments.items():
         before, after = syntax.around(key, kind := type_of(value))
         written += before, value if kind == "string" else write_literal(value, Syntax.JSON), after

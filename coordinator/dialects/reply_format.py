@@ -9,13 +9,10 @@ from .literals import TYPES, type_of
 from .records import Dialect, ReasoningMarks, Tags
 
 Start = Literal["start", "reasoning", "content"]
+# For each of a tool's parameters, the JSON types that it may have; none if its schema does not say.
+Parameters = dict[str, list[str]]
 
 _MAX_DEPTH = 32  # of references and unions
-
-
-class Parameter(Struct, frozen=True):
-    types: list[str] = []  # JSON's names for them; empty if the schema does not say
-    required: bool = False
 
 
 class ReplyFormat(Struct, frozen=True, kw_only=True):
@@ -23,7 +20,7 @@ class ReplyFormat(Struct, frozen=True, kw_only=True):
 
     dialect: str | None = None  # None if the reply may not call, so that the marks of calls are text
     reasoning: str | None = None
-    tools: dict[str, dict[str, Parameter]] = {}  # only tagged arguments need the parameters
+    tools: dict[str, Parameters] = {}  # only tagged arguments need the parameters
     # Where the prompt leaves off: before the model's choice to think, inside its reasoning, or past it.
     start: Start = "start"
     continues: bool = False  # the prompt ends in a prefill, so the reply's first spaces count
@@ -67,7 +64,7 @@ def _start(marks: ReasoningMarks | None, prompt: str, prefill: str) -> Start:
     return "content" if before.endswith((marks.close, marks.answer_open or marks.close)) else "start"
 
 
-def _parameters(root: Any) -> dict[str, Parameter]:
+def _parameters(root: Any) -> Parameters:
     known: dict[int, frozenset[str]] = {}  # by identity, so that a schema which many refer to is read once
 
     def types_of(schema: Any, depth: int) -> frozenset[str]:
@@ -85,8 +82,7 @@ def _parameters(root: Any) -> dict[str, Parameter]:
         parts = {id(part): part for part in _parts(schema, root) if id(part) not in seen}
         objects += parts.values()
         seen.update(parts)
-    required = {key for key in _field(root, "required", list) if isinstance(key, str)}
-    return {key: Parameter(sorted(each), key in required) for key, each in types.items()}
+    return {key: sorted(each) for key, each in types.items()}
 
 
 def _parts(schema: Any, root: Any) -> list[Any]:

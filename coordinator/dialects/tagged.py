@@ -5,15 +5,15 @@ follows, unless that belongs to a call which the value quotes.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from html import unescape
 from typing import NamedTuple
 
-from .cursor import Cursor, MalformedError, Reading, parts
+from .cursor import Cursor, MalformedError, Reading, is_field, parts
 from .literals import json_object, load, quote, read_value, type_of
 from .records import Dialect, Syntax, Tags
-from .reply_format import Parameter
+from .reply_format import Parameters
 
 _STRING = ["string"]
 _PYTHON_CONSTANTS = ("True", "False", "None")
@@ -29,13 +29,13 @@ class TagReader:
         self._cursor = cursor
         self._dialect = dialect
         self._tags = tags
-        self._parameters: Mapping[str, Parameter] = {}
+        self._parameters: Parameters = {}
         self._odd_keys: list[str] = []
         self._key = re.compile(f"[^<\\n{re.escape(tags.middle[0])}]*")
         self._padded = tags.close.startswith("\n")  # a line break at each end of a value is the dialect's
         self._matches_tags = True  # until they prove not to match
 
-    def read(self, parameters: Mapping[str, Parameter]) -> Reading[str]:
+    def read(self, parameters: Parameters) -> Reading[str]:
         """The arguments and the end of the call."""
         self._parameters = parameters
         odd = [] if self._tags.escapes_keys else [key for key in parameters if not self._key.fullmatch(key)]
@@ -49,7 +49,7 @@ class TagReader:
         given = {head.key for head, _ in values}
         if len(given) < len(values):
             raise MalformedError
-        missing = {key for key, parameter in parameters.items() if parameter.required} - given
+        missing = set() if self._matches_tags else parameters.keys() - given
         split = [each for head, text in values for each in self._split(head, text, missing)]
         return json_object((head.key, self._typed(head, text)) for head, text in split)
 
@@ -89,7 +89,7 @@ class TagReader:
             self._matches_tags = False
             cursor.rewind(start)
             return (yield from self._value())
-        return self._own(self._unclosed(cursor.since(start))), None
+        return self._unclosed(cursor.since(start)), None
 
     def _unclosed(self, text: str) -> str:
         """Models forget the last closing tag. That is plain once the reply has ended with the end of the call."""
@@ -98,20 +98,22 @@ class TagReader:
             if not text.endswith(part):
                 raise MalformedError
             text = text.removesuffix(part)
-        if self._tags.close.strip() in text:
+        if self._tags.close.strip() in text or parts(self._dialect.close)[-1] in text:
             raise MalformedError
         return text
 
     def _own(self, text: str) -> str:
         """Refuses a value that lacks its closing tag and has run on into the next call."""
-        if not self._matches_tags and re.search(_pattern(self._dialect.close, self._dialect.open), text):
+        dialect = self._dialect
+        next_call = _pattern(dialect.close, dialect.open, "{name}", dialect.middle, self._tags.open)
+        if not self._matches_tags and re.search(next_call, text):
             raise MalformedError
         return text
 
     def _split(self, head: _Head, text: str, missing: set[str]) -> Iterator[tuple[_Head, str]]:
-        """A value that lacks its closing tag has run on into the next argument, if the call is short of that one."""
+        """A value that lacks its closing tag has run on into the next argument, if that names a parameter not given."""
         start, tags = 0, self._tags
-        if missing and not head.stated_type:
+        if missing and not head.stated_type and tags.close.strip() not in text:
             for match in re.finditer(f"{_pattern(tags.open)}({self._key.pattern}){_pattern(tags.middle)}", text):
                 if match[1] in missing:
                     missing.remove(match[1])
@@ -122,7 +124,7 @@ class TagReader:
     def _typed(self, head: _Head, text: str) -> str:
         if self._padded:
             text = text.removeprefix("\n").removesuffix("\n")
-        types = self._parameters.get(head.key, Parameter()).types
+        types = self._parameters.get(head.key, [])
         if head.stated_type:
             types = _STRING if head.stated_type in ("true", "string") else []
         may_be_string = "string" in types
@@ -138,7 +140,7 @@ class TagReader:
 
 
 def _pattern(*forms: str) -> str:
-    return r"\s*".join(re.escape(part) for form in forms for part in parts(form))
+    return r"\s*".join(r"[\w.\-]+" if is_field(part) else re.escape(part) for form in forms for part in parts(form))
 
 
 def _as_json(text: str, python: bool) -> str:

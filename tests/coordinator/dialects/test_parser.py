@@ -74,6 +74,7 @@ def test_what_models_write_besides_their_templates_form(dialect, text, events):
         ("qwen3_xml", tagged(a=1, b=2).replace("=b", "=a")),
         ("qwen3_xml", tagged(a=1).replace("</function>", "junk</function>")),
         ("qwen3_xml", tagged(a=1).replace("</parameter>\n", "") + tagged("g", b=2)),
+        ("glm47", "<tool_call>f<arg_key>a</arg_key><arg_value>1</tool_call><tool_call>g</tool_call>"),
     ],
     ids=lambda value: value[:40],
 )
