@@ -254,6 +254,7 @@ class Message(Body):
 
 
 class Function(Body):
+    neutral: ClassVar = {"type": ["function"]}  # some releases of Open WebUI repeat it here
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
