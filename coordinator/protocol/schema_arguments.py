@@ -174,14 +174,15 @@ class _TagWriter:
                 head = lark.fixed(tags.open, key, middle)
             if case["type"] != "string":
                 return f"{head} {self._json.write(case)} {lark.fixed(close)}"
-            return f"{head} {_raw(lark, _patterns(case) + ([] if 'enum' in case else unlike), close)}"
+            return f"{head} {_raw(lark, _patterns(case) + ([] if 'enum' in case else unlike), close, tags.open)}"
 
         return lark.either(map(option, cases))
 
 
-def _raw(lark: Lark, patterns: list[str], close: str) -> str:
-    """A string that is not escaped, and the mark that ends it."""
-    return lark.text([close.strip()], close, patterns) if patterns else lark.free_text([close.strip()], close)
+def _raw(lark: Lark, patterns: list[str], close: str, open: str = "") -> str:
+    """A string that is not escaped, and the mark that ends it. The parser would take `open` for a quoted call's."""
+    avoid = [close.strip(), open]
+    return lark.text(avoid, close, patterns) if patterns else lark.free_text(avoid, close)
 
 
 def _patterns(node: Node) -> list[str]:

@@ -83,7 +83,7 @@ class Constrained:
     def __init__(self, name, tools=TOOLS, special=True, reasoning="think", start="start", strict=True, **wanted):
         self.dialect = dialect = DIALECTS.get(name)
         self.marks = marks = REASONING[(dialect and dialect.reasoning) or reasoning]
-        fixed = [*(dialect.marks if dialect else ()), *(mark for mark in vars(marks).values() if type(mark) is str)]
+        self.fixed = fixed = [*(dialect.marks if dialect else ()), *(mark for mark in vars(marks).values() if type(mark) is str)]
         self.tokenizer, self.lexer = tokenizers(tuple(sorted({*MARK.findall("\0".join(fixed))})) if special else ())
         added = self.tokenizer.get_added_tokens_decoder()
         special_ids = [id for id, token in added.items() if token.special]
@@ -112,18 +112,24 @@ class Constrained:
         return matcher.consume_tokens(self.tokenizer.encode(text).ids) and matcher.is_accepting()
 
     def replies(self, count):
-        """Random walks, in which what ends something is likelier."""
+        """Random walks, in which what ends something is likelier, and a whole mark is written where one fits."""
         pieces = [self.tokenizer.decode([id], skip_special_tokens=False) for id in range(self.lexer.vocab_size)]
         weights = np.array([40.0 if len(p) > 1 or p in '"]})' else 1.0 if p.isascii() else 0.01 for p in pieces])
+        marks = [self.tokenizer.encode(mark).ids for mark in self.fixed]
         eos, chance = pieces.index(EOS), random.Random(0)
+
+        def next_ids(grammar):
+            mark = chance.choice(marks)
+            if grammar._matcher.validate_tokens(mark) == len(mark) > 0:
+                return mark
+            allowed = (weights * grammar.token_mask().numpy()).cumsum()
+            return [int(np.searchsorted(allowed, chance.random() * allowed[-1], "right"))]
+
         for _ in range(count):
-            grammar, ids = self.grammar(), []
-            while True:
-                allowed = weights * grammar.token_mask().numpy()
-                id = int(np.searchsorted(allowed.cumsum(), chance.random() * allowed.sum(), "right"))
-                ids += [id] * (id != eos)
-                if id == eos or grammar.advance(id):
-                    break
+            grammar, ids, ended = self.grammar(), [], False
+            while not ended and (more := next_ids(grammar)) != [eos]:
+                ids += more
+                ended = [grammar.advance(id) for id in more][-1]
             yield parse(self.format, self.tokenizer.decode(ids, skip_special_tokens=False))
 
     def calls(self, *calls):
