@@ -13,7 +13,7 @@ from fastapi import APIRouter, Query, Request, Response
 from ...comm.messages import Delta
 from ..errors import ApiError, Problem, bad_request, cancelled, conflict, not_found
 from ..protocol.job import Job
-from ..protocol.replies import ChunkWriter, reply_cost
+from ..protocol.replies import ChunkWriter, reply_cost, usage
 from ..protocol.response_bodies import Json, ResponseBody
 from ..protocol.response_output import OutputWriter, State, output_items, response, status_of
 from ..protocol.response_request import Settings, in_own_words
@@ -160,11 +160,12 @@ class _Events:
         self._ended = ended
         self._number = -1  # of the last event
         self._output = OutputWriter(job.id, settings.tools)
+        self._usage: Json | None = None
 
     async def all(self) -> AsyncGenerator[bytes]:
         job, service = self._job, self._service
         try:
-            with service.admission.reading(job):
+            with service.admission.reading(job), responses.holding(service, job.result):
                 if self._settings.background:
                     yield await self._announce(_state(job, "queued"), "created", "queued")
                 else:
@@ -196,13 +197,18 @@ class _Events:
                     yield await service.written(job, write, deltas)
             if job.log is not log:
                 raise conflict("The model was replaced, so the response starts again. Retrieve it anew.", "restarted")
+            self._usage = usage(job, writer.num_reasoning_tokens)
             return
         # Its tokens were not kept, or another tokenizer would read them.
         await service.ended(job)
         if job.result is not None and self._seen >= 0:
             raise conflict("Its model has been replaced, so this response can only be read from its start.", "replaced")
         if job.result is not None:
-            yield await translated(service, job.result, lambda it: self._numbered(self._output.write(it["choices"][0])))
+            yield await translated(service, job.result, self._replay)
+
+    def _replay(self, reply: Json) -> bytes:
+        self._usage = reply["usage"]
+        return self._numbered(self._output.write(reply["choices"][0]))
 
     async def _end(self) -> bytes:
         job = self._job
@@ -213,8 +219,7 @@ class _Events:
             if self._number + 1 < self._seen:  # its tokens are lost, but the reader must learn of the end
                 self._number = self._seen
             return closing + await self._announce(replace(_state(job, "failed"), problem=job.problem), "failed")
-        usage = await translated(self._service, job.result, lambda reply: reply["usage"])
-        state = replace(_state(job, self._output.status, self._ended or time.time()), usage=usage)
+        state = replace(_state(job, self._output.status, self._ended or time.time()), usage=self._usage)
         return await self._announce(state, state.status)
 
     async def _announce(self, state: State, *names: str) -> bytes:

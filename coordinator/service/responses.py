@@ -50,7 +50,7 @@ async def find(service: Service, id: str) -> Record:
 async def read(service: Service, id: str, use: Callable[[Stored], T]) -> T:
     """`use` runs on a thread, since a conversation may be long."""
     record = await find(service, id)
-    with _holding(service, record):
+    with holding(service, record.request, record.result):
         return await service.pools.run(_size(record), lambda: use(_stored(service, record)))
 
 
@@ -81,8 +81,8 @@ class NewResponse:
         return cls(service, body, previous, sent_bytes)
 
     async def submit(self) -> tuple[Job, Settings]:
-        service = self._service
-        with _holding(service, self._previous):
+        service, previous = self._service, self._previous
+        with holding(service, *([previous.request, previous.result] if previous else [])):
             settings = await service.pools.run(self.size, make_settings, self._body)
             try:
                 raw, chat = await service.pools.run(self.size, self._translate, settings)
@@ -115,7 +115,8 @@ class NewResponse:
             nonlocal room
             if not _is_kept(id) or (result := self._service.core.jobs.store.result(id)) is None:
                 return {}
-            reply = self._service.files.whole(result)
+            with holding(self._service, result):
+                reply = self._service.files.whole(result)
             if (room := room - len(reply)) < 0:
                 limit = f"{MAX_REFERENCED_BYTES >> 20} MB"
                 raise bad_request(f"Item references can name responses of {limit} in all, at most.", "input")
@@ -160,10 +161,10 @@ def _size(record: Record) -> int:
     return sum(MEDIUM_BYTES + 1 if is_blob(part) else len(part) for part in (record.request, record.result) if part)
 
 
-def _holding(service: Service, record: Record | None) -> ExitStack:
-    """Keeps its blobs readable, even if the response is deleted meanwhile."""
+def holding(service: Service, *stored: bytes | None) -> ExitStack:
+    """Keeps a job's request or result readable, even if its response is deleted meanwhile."""
     stack = ExitStack()
-    for part in (record.request, record.result) if record else ():
+    for part in stored:
         if part and is_blob(part):
             stack.enter_context(service.files.hold(part.decode()))
     return stack

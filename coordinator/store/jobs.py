@@ -150,7 +150,8 @@ class JobStore:
 
     def result(self, id: str) -> bytes | None:
         with self._engine.connect() as db:
-            return db.scalar(select(jobs.c.result).filter_by(id=id))
+            result: bytes | None = db.scalar(select(jobs.c.result).filter_by(id=id))
+        return result
 
     def load(self, id: str) -> Job | None:
         return next(iter(self._load(jobs.c.id == id)), None)
