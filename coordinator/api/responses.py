@@ -187,8 +187,7 @@ class _Events:
             writer = ChunkWriter(job, model)
 
             def write(deltas: list[Delta]) -> bytes:
-                choices = filter(None, map(writer.write, _token_by_token(deltas)))
-                return self._numbered(each for choice in choices for each in self._output.write(choice))
+                return self._written(filter(None, map(writer.write, _token_by_token(deltas))))
 
             async for deltas in service.follow(job):
                 if deltas and deltas[-1].ending:  # the last events repeat all the text
@@ -197,6 +196,8 @@ class _Events:
                     yield await service.written(job, write, deltas)
             if job.log is not log:
                 raise conflict("The model was replaced, so the response starts again. Retrieve it anew.", "restarted")
+            if job.result is None:  # half a call comes back as text
+                yield await service.pools.streams.run(lambda: self._written(writer.write_held()))
             self._usage = usage(job, writer.num_reasoning_tokens)
             return
         # Its tokens were not kept, or another tokenizer would read them.
@@ -208,7 +209,10 @@ class _Events:
 
     def _replay(self, reply: Json) -> bytes:
         self._usage = reply["usage"]
-        return self._numbered(self._output.write(reply["choices"][0]))
+        return self._written(reply["choices"])
+
+    def _written(self, choices: Iterable[Json]) -> bytes:
+        return self._numbered(each for choice in choices for each in self._output.write(choice))
 
     async def _end(self) -> bytes:
         job = self._job

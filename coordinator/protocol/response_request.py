@@ -126,12 +126,18 @@ def saved_with(settings: Settings, id: str, items: Sequence[Item]) -> Saved:
 
 def in_own_words(problem: Problem, settings: Settings) -> Problem:
     """An error about the chat request, with the fields that the caller sent."""
-    paths = {f"tools.{number}": tool.path for number, tool in enumerate(settings.tools.values())}
+    if (problem.param or "").startswith("chat_template_kwargs"):  # its names are the template's
+        return problem
+    tools = {f"tools.{number}": tool for number, tool in enumerate(settings.tools.values())}
 
     def renamed(path: str) -> str:
         if (found := _CHAT_PATH.match(path)) is None:
             return path
-        return (_FIELDS.get(found["field"]) or paths.get(found["tool"], "tools")) + path[found.end() :]
+        if found["field"]:
+            return _FIELDS[found["field"]] + path[found.end() :]
+        if (tool := tools.get(found["tool"])) is None:
+            return "tools"
+        return tool.path + (".format" if tool.custom else path[found.end() :])
 
     message = re.sub(r"`([\w.]+)`", lambda quoted: f"`{renamed(quoted[1])}`", problem.message)
     return replace(problem, message=message, param=problem.param and renamed(problem.param))

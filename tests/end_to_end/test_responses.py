@@ -103,6 +103,14 @@ def test_a_custom_tool_gets_plain_text(wired):
     assert len(checked(wired.get(f"{URL}/{answer['id']}/input_items"))["data"]) == 3
 
 
+def test_a_custom_tools_regex_is_enforced(wired):
+    tools = [
+        {"type": "custom", "name": "get_weather", "format": {"type": "grammar", "syntax": "regex", "definition": "a|b"}}
+    ]
+    response = checked(wired.post(URL, {"input": CALL.prompt, "tools": tools, "max_output_tokens": 200}))
+    assert response["output"][0]["input"] in ("a", "b")
+
+
 def test_logprobs_are_those_of_the_text_alone_whole_or_streamed(wired):
     body = {
         "input": THINKING_CALL.prompt,
