@@ -16,8 +16,9 @@ from towline.coordinator.api.files import MAX_FILE_BYTES
 from towline.coordinator.api.middleware import MAX_BODY_BYTES
 from towline.coordinator.api.models import MAX_DETOKENIZED
 from towline.coordinator.batches.jsonl import MAX_LINE_BYTES
-from towline.coordinator.protocol.bodies import MAX_CHARACTERS, MAX_CHOICES, MAX_LISTED_IDS, MAX_OBJECTS, MAX_VALUES
+from towline.coordinator.protocol.bodies import MAX_CHOICES, MAX_LISTED_IDS
 from towline.coordinator.protocol.job_spec import MAX_LOGPROBS, MAX_SENT_TOKENS, MAX_SEQUENCES, MAX_STOP_BYTES
+from towline.coordinator.protocol.json_limits import MAX_CHARACTERS, MAX_OBJECTS, MAX_VALUES
 from towline.coordinator.protocol.model import MAX_CHAT_CHARACTERS
 from towline.coordinator.service.pools import MEDIUM_BYTES
 from towline.coordinator.store.batches import MAX_REQUESTS

@@ -13,9 +13,10 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 
 from .errors import ApiError, refusal
 from .metrics import INTERVAL_SECONDS
-from .protocol.bodies import decode_measured, parse_body
+from .protocol.bodies import parse_body
 from .protocol.job import Job
 from .protocol.job_spec import JobSpec, make_spec
+from .protocol.json_limits import decode_measured
 from .protocol.model import RegisteredModel
 from .service.pools import MEDIUM_BYTES, SMALL_BYTES
 from .service.service import Service

@@ -18,7 +18,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ..errors import ApiError, Problem, bad_request
-from ..protocol.bodies import Shape, check_body, decode_json
+from ..protocol.bodies import Shape, check_body
+from ..protocol.json_limits import decode_json
 from ..service.pools import Pools
 from ..service.service import Service
 

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from ..errors import Problem, bad_request, cancelled, refusal
-from ..protocol.bodies import Body, ChatBody, CompletionBody, check_body, decode_json
+from ..protocol.bodies import Body, ChatBody, CompletionBody, check_body
 from ..protocol.job import Job
 from ..protocol.job_spec import MAX_SEQUENCES, make_spec
+from ..protocol.json_limits import decode_json
 from ..protocol.model import RegisteredModel
 from ..store.batches import Batch, Cursor, Entry, Outcome, Output, OutputChunk, Progress
 from ..store.files import is_blob, new_id

@@ -11,13 +11,14 @@ from ...comm.messages import ModelMetadata
 from ..dialects.detect import detect
 from ..dialects.grammar import vocabulary_of
 from ..errors import ApiError, bad_request
-from .bodies import ChatOptions, Effort, Message, ToolCall, decode_json
+from .bodies import ChatOptions, Effort, Message, ToolCall
 from .chat_forms import Form, FormFinder
 from .chat_template import TAG, ChatTemplate, Turn
 from .control_tokens import ChatEncoder, strings_in
+from .json_limits import decode_json
 from .tokenizer import WindowedTokenizer
 
-MAX_VALUES = 100_000  # that reach a template, which goes through them several times
+MAX_TEMPLATE_VALUES = 100_000  # that reach a template, which goes through them several times
 _EFFORTS: tuple[str, ...] = get_args(Effort)
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -189,7 +190,7 @@ def _num_values(value: object) -> int:
     """It stops soon after the limit."""
     found = [value]
     for each in found:
-        if len(found) > MAX_VALUES:
+        if len(found) > MAX_TEMPLATE_VALUES:
             break
         if isinstance(each, dict | list):
             found += each.values() if isinstance(each, dict) else each
@@ -197,6 +198,8 @@ def _num_values(value: object) -> int:
 
 
 def _check_values(count: int) -> None:
-    if count > MAX_VALUES:
+    if count > MAX_TEMPLATE_VALUES:
         what = "`tools`, `chat_template_kwargs` and the arguments of calls"
-        raise bad_request(f"{what} can hold {MAX_VALUES:,} JSON values in all, at most.", code="json_too_large")
+        raise bad_request(
+            f"{what} can hold {MAX_TEMPLATE_VALUES:,} JSON values in all, at most.", code="json_too_large"
+        )

@@ -16,10 +16,11 @@ from ...comm.messages import Delta
 from ..cluster.stats import StatsTracker
 from ..core import Core
 from ..errors import ApiError, Problem, conflict
-from ..protocol.bodies import ChatBody, CompletionBody, same_json
+from ..protocol.bodies import ChatBody, CompletionBody
 from ..protocol.constraints import grammar, grammar_is_new, may_need_grammar
 from ..protocol.job import Job
 from ..protocol.job_spec import make_spec
+from ..protocol.json_limits import same_json
 from ..protocol.model import RegisteredModel
 from ..protocol.replies import SLICE_COST, delta_cost, log_slices, reply_cost, reply_pieces, write_replies
 from ..store.batches import BatchStore

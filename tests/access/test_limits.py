@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from tests.support.cluster import wait_for
 from towline.coordinator.errors import ApiError
-from towline.coordinator.protocol import bodies
-from towline.coordinator.protocol.bodies import MAX_DEPTH, decode_json
+from towline.coordinator.protocol import json_limits
+from towline.coordinator.protocol.json_limits import MAX_DEPTH, decode_json
 
 MB = 2**20
 
@@ -56,7 +56,7 @@ def test_json_may_nest_to_the_limit_and_no_deeper(keyless):
 
 @given(st.lists(st.text('[]{}"\\é\n', max_size=6), max_size=4), st.booleans(), st.sampled_from([1, 2, 7, 9999]))
 def test_brackets_quotes_and_backslashes_in_strings_do_not_count_as_depth(strings, escaped, slice_bytes):
-    with mock.patch.object(bodies, "_SLICE_BYTES", slice_bytes):
+    with mock.patch.object(json_limits, "_SLICE_BYTES", slice_bytes):
         decode_json(json.dumps([*strings, nested(strings, MAX_DEPTH - 2), []], ensure_ascii=escaped).encode())
         with pytest.raises(ApiError, match="nest"):
             decode_json(json.dumps([*strings, nested(strings, MAX_DEPTH - 1)], ensure_ascii=escaped).encode())

@@ -177,3 +177,8 @@ def test_a_batch_has_calls_and_sums_its_replies_usage_even_of_a_long_one(client)
     reasoning = sum(reply["usage"]["completion_tokens_details"]["reasoning_tokens"] for reply in replies)
     assert batch.usage.input_tokens_details.cached_tokens == cached > 0
     assert batch.usage.output_tokens_details.reasoning_tokens == reasoning > 0
+
+
+def test_a_model_is_listed_with_its_dialect(wired):
+    (model,) = wired.get("/v1/models").json()["data"]
+    assert (model["tool_parser"], model["recommended_sampling"]) == ("hermes", {})
