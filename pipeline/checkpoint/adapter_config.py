@@ -110,6 +110,8 @@ def parse_adapter_config(content: bytes) -> AdapterConfig:
         config = msgspec.convert(stated, AdapterConfig)
         config.scale("")  # these compile the patterns
         _matches(config.target_modules, ""), _matches(config.exclude_modules, "")
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON: {error}") from error
     except re.error as error:
         raise ValueError(f"it has the pattern {error.pattern!r}, with {error.msg}") from error
     except (msgspec.ValidationError, RecursionError) as error:
@@ -130,7 +132,7 @@ def _check_kind(stated: dict[str, Any]) -> None:
         if stated[key] and key in _NO_MERGED_FORM:
             raise NotMergeableError(_NO_MERGED_FORM[key])
         if stated[key]:
-            raise UnsupportedError(f"it sets {key!r:.40}, which is not supported")
+            raise UnsupportedError(f"it sets {key!r:.40}, which is not supported and may change how it applies")
 
 
 def _look_up(patterns: list[tuple[re.Pattern[str], float]], name: str, default: float) -> float:
