@@ -23,9 +23,7 @@ _RANGES = {
 def read_recommended(checkpoint: Checkpoint) -> SamplingDefaults:
     """Only what the model states. An unusable value is left out, since the model serves well without it."""
     stated = _stated(checkpoint)
-    if (
-        samples := stated.get("do_sample")
-    ) is not None and not samples:  # transformers then heeds only the penalty
+    if (samples := stated.get("do_sample")) is not None and not samples:  # transformers then heeds only the penalty
         stated = {"temperature": 0, "repetition_penalty": stated.get("repetition_penalty")}
     if stated.get("top_k") == -1:  # vLLM's way to keep all
         stated["top_k"] = 0
