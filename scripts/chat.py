@@ -96,7 +96,7 @@ class Conversation:
                 raise
             raise _ContextFull(f"The context is full. {failure.message.partition(' Shorten')[0]}") from error
         finally:
-            if pieces:
+            if any(piece.text or piece.reasoning or piece.tool_calls or piece.finish_reason for piece in pieces):
                 self._turns += [*asked, assistant_message(pieces)]
                 self._calls = [call for piece in pieces for call in piece.tool_calls]
 

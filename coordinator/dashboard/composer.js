@@ -24,11 +24,12 @@ let examined = ""; // the model whose chat template has been looked for
 
 restore();
 form.addEventListener("input", save);
-form.addEventListener("change", adapt);
+form.addEventListener("input", adapt);
 // The browser cannot point at a field that is folded away.
 form.addEventListener("invalid", (event) => event.target.closest("details")?.setAttribute("open", ""), true);
 fields.example.onclick = () => {
   fields.tools.value = JSON.stringify([EXAMPLE_TOOL], null, 2);
+  fields.tools.focus();
   save();
   adapt();
 };
@@ -109,6 +110,7 @@ function adapt() {
   fields.max_tokens.placeholder = isChat() ? "no limit" : COMPLETION_TOKENS;
   const inUse = [fields.system.value.trim() && "system prompt", fields.tools.value.trim() && "tools"].filter(Boolean);
   render(form.querySelector(".in-use"), inUse.length > 0 && `in use: ${inUse.join(", ")}`);
+  fields.example.hidden = inUse.includes("tools"); // it would replace them
   if (form.dataset.kind === fields.kind.value) return;
   form.dataset.kind = fields.kind.value;
   form.querySelector(".prompt-bar")[isChat() ? "before" : "after"](document.getElementById("answer"));

@@ -57,13 +57,14 @@ form.onsubmit = async (event) => {
   if (accepted && chat && fields.prompt.value === text) clearPrompt();
 };
 
-// A chat that was scrolled to its end stays there as it grows.
+// A chat that was scrolled to its end stays there as it grows, unless a click has unfolded something in it.
 let height = 0;
+form.addEventListener("click", (event) => event.target.closest("summary, .output") && (height = Infinity));
 new ResizeObserver(() => {
   const wasAtEnd = scrollY + innerHeight >= height - NEAR_END;
   height = document.documentElement.scrollHeight;
   if (wasAtEnd && run?.request?.messages && isChat() && form.checkVisibility()) scrollTo(0, height);
-}).observe(answer);
+}).observe(form);
 
 /** The messages that the run was given, less the system prompt, which the form holds. */
 function turns() {
@@ -75,7 +76,8 @@ function nextTurns(text) {
   if (run && !run.request && !run.ended) throw new Error("The conversation has not loaded yet.");
   const [before, reply] = [turns(), run?.request?.messages && run.output.reply];
   const asked = text ? [{ role: "user", content: text }] : [];
-  if (!reply) return [...(before.at(-1)?.role === "user" ? before.slice(0, -1) : before), ...asked];
+  if (!reply?.hasBegun)
+    return [...(before.at(-1)?.role === "user" ? before.slice(0, -1) : before), ...asked];
   const typed = answer.querySelectorAll(".result textarea");
   const results = reply.calls.map(({ id }, n) => ({ role: "tool", tool_call_id: id, content: typed[n]?.value ?? "" }));
   return [...before, reply.message, ...results, ...asked];
@@ -92,6 +94,7 @@ async function start(messages) {
     // Only now, so that a run that is refused costs the one before it nothing.
     if (run && !run.ended) abandon(run.id);
     watch(id, request);
+    height = 0; // which counts as being at the end
     if (request.messages) scrollTo(0, document.documentElement.scrollHeight);
     return true;
   } catch (error) {

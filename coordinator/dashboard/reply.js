@@ -24,6 +24,11 @@ export class Reply {
     return this.#passage.hasTokens;
   }
 
+  /** Tokens alone do not count: those of a call that was stopped midway add nothing to a message. */
+  get hasBegun() {
+    return Boolean(this.text || this.reasoning || this.calls.length || this.reason);
+  }
+
   /** Whether its tokens can stand in for it. They cannot if they hold the marks of reasoning or of calls. */
   get isPlain() {
     return !this.reasoning && !this.calls.length && !this.#marked;

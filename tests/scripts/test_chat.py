@@ -48,7 +48,7 @@ def test_each_piped_line_is_a_turn_of_one_conversation(served):
 def test_a_stopped_reply_stays_in_the_conversation_as_far_as_it_came(served):
     conversation = Conversation(Routes(served.url), "tiny", None, {"max_tokens": 8, "temperature": 0})
     with closing(conversation.answer("Hello")) as pieces:
-        begun = next(piece for piece in pieces if isinstance(piece, Choice)).text
+        begun = next(piece for piece in pieces if isinstance(piece, Choice) and piece.text).text
     list(conversation.answer("Go on"))
     assert turns(last_jobs(served, 1)[0]) == [("user", "Hello"), ("assistant", begun), ("user", "Go on")]
 
