@@ -136,8 +136,8 @@ def chat(
 
     routes = Routes(coordinator, on_outage=report_outage, api_key=read_api_key(api_key_file), ca_file=ca_file)
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p, "seed": seed}
-    flags = sampling | {"repetition_penalty": repetition_penalty, "max_tokens": max_tokens}
-    flags |= {"tools": tools and read_tools(tools), "reasoning_effort": reasoning_effort}
+    for_chats = {"tools": tools and read_tools(tools), "reasoning_effort": reasoning_effort}
+    flags = {**sampling, **for_chats, "repetition_penalty": repetition_penalty, "max_tokens": max_tokens}
     chosen = choose_model(routes, model)
     options = chosen["recommended_sampling"] | {name: value for name, value in flags.items() if value is not None}
     run_chat(Conversation(routes, chosen["id"], system, options, thinking))
