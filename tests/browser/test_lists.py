@@ -180,8 +180,8 @@ def test_a_search_finds_text_as_the_list_shows_it_and_part_of_an_id(cluster, vis
 
 def test_numbers_are_sent_and_shown_without_rounding(cluster, visit):
     page = visit(cluster, "#playground")
-    page.get_by_role("textbox", name="Prompt").fill("Hi")
     for seed in [2**53 + 1, 2**64 - 1, -(2**63), 0]:
+        page.get_by_role("textbox", name="Prompt").fill("Hi")
         page.get_by_label("Seed").fill(str(seed))
         with page.expect_response(f"{cluster.url}/jobs") as accepted:
             page.get_by_role("button", name="Run").click()
