@@ -102,7 +102,12 @@ class FormFinder:
                 {"role": "tool", "content": TAG.format(2), "name": "probe", "tool_call_id": call["id"]}
                 for call in calls
             ]
-            turns = [_QUESTION, {"role": "assistant", "content": text, "tool_calls": calls}, *results, _ANSWER]
+            turns: list[Turn] = [
+                _QUESTION,
+                {"role": "assistant", "content": text, "tool_calls": calls},
+                *results,
+                _ANSWER,
+            ]
             for step in steps:
                 turns = step(turns)
             return TAG.format(tag) in self._template.probe([*turns, _QUESTION])

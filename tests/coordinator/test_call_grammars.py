@@ -83,7 +83,10 @@ class Constrained:
     def __init__(self, name, tools=TOOLS, special=True, reasoning="think", start="start", strict=True, **wanted):
         self.dialect = dialect = DIALECTS.get(name)
         self.marks = marks = REASONING[(dialect and dialect.reasoning) or reasoning]
-        self.fixed = fixed = [*(dialect.marks if dialect else ()), *(mark for mark in vars(marks).values() if type(mark) is str)]
+        self.fixed = fixed = [
+            *(dialect.marks if dialect else ()),
+            *(mark for mark in vars(marks).values() if type(mark) is str),
+        ]
         self.tokenizer, self.lexer = tokenizers(tuple(sorted({*MARK.findall("\0".join(fixed))})) if special else ())
         added = self.tokenizer.get_added_tokens_decoder()
         special_ids = [id for id, token in added.items() if token.special]
