@@ -91,8 +91,8 @@ class SequenceOutput:
 
     def packed(self) -> _Packed:
         tokens = self.tokens
-        ids, scores, ends, ranks = map(bytes, (tokens.ids, tokens.scores, tokens.ends[1:], tokens.ranks))
-        return _Packed(ids, scores, ends, self.ending, self.logprob, ranks)
+        ids, scores, ends = bytes(tokens.ids), bytes(tokens.scores), bytes(tokens.ends[1:])
+        return _Packed(ids, scores, ends, self.ending, self.logprob, bytes(tokens.ranks))
 
 
 def _new_output(spec: JobSpec) -> SequenceOutput:

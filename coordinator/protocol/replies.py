@@ -34,7 +34,7 @@ def whole_reply(job: Job, model: RegisteredModel) -> Json:
     choices = []
     for index, sequence in enumerate(kept):
         output = job.outputs[sequence]
-        choice = {"index": index} | writers[sequence].write(output.tokens[:], output.ending)
+        choice: Json = {"index": index} | writers[sequence].write(output.tokens[:], output.ending)
         if spec.chat:
             choice["message"] = joined_message([choice.pop("delta")])
         scored = output.tokens[: spec.num_scored(sequence)] if spec.prompt_logprobs is not None else []

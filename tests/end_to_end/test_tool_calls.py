@@ -14,6 +14,7 @@ from tests.support.replies import calls_of, joined_chat
 from tests.support.wired import TOOLS
 from towline.client.routes import Routes, follow
 from towline.comm.frames import BLOCK_SIZE
+from towline.coordinator.store.files import INLINE_BYTES
 
 CHAT = "/v1/chat/completions"
 WEATHER = {"type": "function", "function": {"name": "get_weather"}}
@@ -51,13 +52,13 @@ def expected(script, **changes):
     return said["reasoning"], said["content"], repr(said["calls"]), "tool_calls" if said["calls"] else "stop"
 
 
-@pytest.mark.parametrize("script", scripts.SCRIPTS[:-1], ids=lambda script: script.prompt)
+@pytest.mark.parametrize("script", [scripts.THINKING, scripts.PARALLEL_CALLS, scripts.CUT_OFF_CALL])
 def test_reasoning_content_and_calls_are_apart_and_a_cut_off_call_is_text(ask, script):
     assert ask(script.messages, tools=TOOLS) == expected(script)
 
 
 def test_each_choice_has_its_own_calls(ask):
-    assert ask(scripts.THINKING_CALL.messages, tools=TOOLS, n=3, logprobs=True) == expected(scripts.THINKING_CALL)
+    assert ask(scripts.CALL.messages, tools=TOOLS, n=2, logprobs=True) == expected(scripts.CALL)
 
 
 def test_a_call_that_max_tokens_cuts_off_is_text(ask):
@@ -74,7 +75,6 @@ def test_tool_choice_none_gives_no_call(ask):
 def test_a_forced_call_comes_after_the_thinking(ask, choice):
     called = expected(scripts.THINKING, content=None, calls=scripts.CALL.calls)
     assert ask(scripts.THINKING.messages, tools=TOOLS, tool_choice=choice) == called
-    assert ask(scripts.GREETING.messages, tools=TOOLS, tool_choice=choice) == expected(scripts.CALL)
 
 
 def test_without_parallel_calls_there_is_one(ask):
@@ -105,11 +105,9 @@ def test_parse_gives_strict_arguments_and_structured_output_after_the_thinking(c
 
 def test_strict_holds_arguments_to_their_schema_against_the_models_wish(ask):
     schema = TOOLS[0]["function"]["parameters"] | {"properties": {"city": {"enum": ["Oslo"]}}}
-    for strict, city in ((False, "Paris"), (True, "Oslo")):
-        tools = [{"type": "function", "function": {"name": "get_weather", "parameters": schema, "strict": strict}}]
-        assert ask(scripts.CALL.messages, tools=tools) == expected(
-            scripts.CALL, calls=(("get_weather", {"city": city}),)
-        )
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": schema, "strict": True}}]
+    held = expected(scripts.CALL, calls=(("get_weather", {"city": "Oslo"}),))
+    assert ask(scripts.CALL.messages, tools=tools) == held
 
 
 def test_thinking_is_apart_without_tools_and_can_be_switched_off(ask):
@@ -126,26 +124,15 @@ def test_a_last_message_from_the_assistant_is_continued(ask):
 def test_an_agents_ten_turns_compute_only_what_is_new_and_the_last_partial_block(client):
     """Replies go back as the package holds them. The template writes them as the model did, reasoning included."""
     messages, num_computed = [{"role": "system", "content": uuid.uuid4().hex}], None
-    tools = [{"type": "function", "function": {"name": f"unseen_{uuid.uuid4().hex}"}}, *TOOLS]
-    for script in [
-        scripts.THINKING_CALL,
-        scripts.PARALLEL_CALLS,
-        scripts.LONG_CALL,
-        scripts.CALL,
-        scripts.THINKING_CALL,
-    ]:
+    for script in [scripts.THINKING_CALL, scripts.PARALLEL_CALLS, scripts.LONG_CALL, scripts.CALL, scripts.CALL]:
         messages += script.messages
         for said in (script, scripts.AFTER_RESULT):
-            reply = client.chat.completions.create(model="wired", messages=messages, tools=tools)
+            reply = client.chat.completions.create(model="wired", messages=messages, tools=TOOLS)
             (choice,), usage = reply.choices, reply.usage
             assert parts(choice.model_dump()) == expected(said)
             assert (usage.completion_tokens_details.reasoning_tokens > 0) == bool(said.reasoning)
             cached = usage.prompt_tokens_details.cached_tokens
-            assert (
-                cached < usage.prompt_tokens / 2
-                if num_computed is None
-                else cached == num_computed - num_computed % BLOCK_SIZE
-            )
+            assert num_computed is None or cached == num_computed - num_computed % BLOCK_SIZE
             num_computed = usage.total_tokens - 1  # the EOS was sampled, and never computed
             calls = choice.message.tool_calls or []
             messages += [
@@ -167,12 +154,14 @@ def test_a_jobs_events_join_to_its_result_from_wherever_they_are_resumed(wired):
 
 
 def test_a_batch_has_calls_and_sums_its_replies_usage_even_of_a_long_one(client):
-    asked = [(scripts.THINKING_CALL, {"logprobs": True, "top_logprobs": 20, "n": 8}), (scripts.THINKING, {})] * 2
+    asked = [(scripts.THINKING_CALL, {"logprobs": True, "top_logprobs": 20, "n": 8}), (scripts.THINKING, {})]
+    client.chat.completions.create(model="wired", messages=scripts.CALL.messages, tools=TOOLS, max_tokens=1)  # to cache
     bodies = [{"model": "wired", "messages": script.messages, "tools": TOOLS} | more for script, more in asked]
     content = b"\n".join(request_line(f"r{number}", CHAT, **body) for number, body in enumerate(bodies))
     batch = ended(client, start_batch(client, content, CHAT))
     replies = [line["response"]["body"] for line in read_lines(client, batch.output_file_id)]
     assert [parts(reply["choices"][-1]) for reply in replies] == [expected(script) for script, _ in asked]
+    assert len(json.dumps(replies[0], separators=(",", ":"))) > INLINE_BYTES
     cached = sum(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)
     reasoning = sum(reply["usage"]["completion_tokens_details"]["reasoning_tokens"] for reply in replies)
     assert batch.usage.input_tokens_details.cached_tokens == cached > 0

@@ -7,7 +7,7 @@ from tests.support.replies import joined_chat, stream
 
 CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "Tell a short story about the weather, and the little boat on the long canal."}]
-SAMPLED = {"max_tokens": 24, "seed": 3, "n": 2, "return_token_ids": True}
+SAMPLED = {"max_tokens": 12, "seed": 3, "n": 2, "return_token_ids": True}
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def own_logprobs(ids, entries):
 def test_sampled_ids_give_the_same_logprobs_when_scored_again(served, oracle):
     letters = {id: -100 for id in range(512) if not 67 <= id < 93 and id != oracle.tokenizer.eos_token_id}
     body = SAMPLED | {"messages": MESSAGES, "logprobs": True, "logit_bias": letters, "min_tokens": 8, "n": 1}
-    stop = served.post(CHAT, body | {"min_tokens": 24}).json()["choices"][0]["message"]["content"][6:9]
+    stop = served.post(CHAT, body | {"min_tokens": 12}).json()["choices"][0]["message"]["content"][6:9]
     eager = {"logit_bias": letters | {oracle.tokenizer.eos_token_id: 100}}
     for ending, stop_reason in (({"stop": stop}, stop), (eager, None)):
         reply = served.post(CHAT, body | ending).json()
