@@ -49,7 +49,7 @@ def test_every_client_sees_one_whole_call_and_a_cancelled_job_has_its_half_as_te
     before_arguments = len(tokenizer.encode(LONG_CALL.text.partition('"path"')[0]))
     length = len(tokenizer.encode(LONG_CALL.text))
     with ThreadPoolExecutor(len(clients)) as pool, Rig(tmp_path, wired_model, None, stages=2) as rig:
-        first, last, spare = rig.start_coordinator("--silence-timeout", 120).muster(spares=1)
+        first, last = rig.start_coordinator("--silence-timeout", 120).muster()
 
         def running():
             jobs = rig.get("/jobs?status=running").json()["data"]
@@ -67,6 +67,6 @@ def test_every_client_sees_one_whole_call_and_a_cancelled_job_has_its_half_as_te
         assert rig.post(f"/jobs/{doomed}/cancel").json()["status"] == "cancelled"
         last.kill()
         assert [outcome.result(120) for outcome in outcomes] == [(LONG_CALL.content, LONG_CALL.calls)] * len(clients)
-        assert set(rig.pipeline(2)["workers"]) == {first.id, spare.id}
+        assert rig.pipeline(1)["workers"] == [first.id]
         text, calls = by_job(rig, doomed)
         assert LONG_CALL.text.startswith(text) and '"path"' in text and not calls
