@@ -29,10 +29,9 @@ def pair(request, tmp_path_factory):
     return model_of(metadata, chat_template="{{ messages[0].content }}"), transformers_tokenizer(kind, **options)
 
 
-def said(model, ids, body, ending=None, format=None):
+def said(model, ids, body, ending=None, **changes):
     job = Job(id="job", model=model.name, created=0)
-    spec = make_spec(parse_body(body), model)
-    job.set_spec(replace(spec, reply_format=format) if format else spec)
+    job.set_spec(replace(make_spec(parse_body(body), model), **changes))
     for number, id in enumerate(ids):
         last = (ending or Ending("length", len(ids))) if number == len(ids) - 1 else None
         job.record(Delta(job.id, 0, number, [Token(id, -1.0, [])], last))
@@ -52,7 +51,8 @@ def test_a_reply_equals_transformers_decode_whole_streamed_and_resumed(pair):
     draw = random.Random(0)
     for _ in range(300):
         ids = random_ids(draw, model, oracle)
-        job, text = said(model, ids, CHAT), oracle.decode(ids, skip_special_tokens=True)
+        # With no parser, or the vocabulary's `<think>` would open reasoning.
+        job, text = said(model, ids, CHAT, reply_format=None), oracle.decode(ids, skip_special_tokens=True)
         (whole,) = whole_reply(job, model)["choices"]
         assert whole["message"]["content"] == text, ids
         entries = whole["logprobs"]["content"]
@@ -76,7 +76,7 @@ def test_a_reply_without_marks_reads_the_same_through_the_parser(pair, skip):
         # Where calls may come, no space is cleaned up.
         for format, options in ((thinks, {}), (calls, {"clean_up_tokenization_spaces": False})):
             if "think>" not in (text := oracle.decode(ids, skip_special_tokens=skip, **options)):
-                (whole,) = whole_reply(said(model, ids, body, format=format), model)["choices"]
+                (whole,) = whole_reply(said(model, ids, body, reply_format=format), model)["choices"]
                 assert whole["message"] == {"role": "assistant", "content": text, "refusal": None}, ids
 
 
