@@ -17,6 +17,7 @@ POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large clust
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
 PART_BYTES = 512 << 10  # a longer message goes in parts, since nginx by default refuses a request of over 1 MB
 MAX_ALTERNATIVES = 20  # beside each token
+RANKED = MAX_ALTERNATIVES + 1  # the `score_depth` that has every alternative, and ranks
 
 Layers = tuple[int, int]  # first, end
 Channel = Literal["nccl", "gloo", "inline"]
@@ -296,6 +297,12 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     score_prompt: bool = False  # report the prompt's tokens too
     stream: bool = False  # someone may be reading along, so deliver each token as it comes
     skip_special_tokens: bool = True  # they add nothing to the text in which stops are looked for
+    rank_prompt: bool = False  # with `score_prompt`, report each one's rank, which takes another pass over the logits
+
+    @property
+    def score_depth(self) -> int:
+        """How much is computed for each prompt token. What is cached at one depth serves any lesser one."""
+        return RANKED if self.rank_prompt else self.logprobs
 
 
 class SequenceState(Struct, frozen=True, kw_only=True):
@@ -323,7 +330,7 @@ class Token(Struct, frozen=True, array_like=True, gc=False):
     id: int
     logprob: float | None  # None for a prompt's first token, which nothing predicts
     top: list[tuple[int, float]]  # the likeliest ids with their logprobs, best first
-    rank: int = 0  # of a prompt's token in the whole vocabulary, from 1
+    rank: int = 0  # of a prompt's token in the whole vocabulary, from 1. Only with `rank_prompt`
 
 
 class Ending(Struct, frozen=True):

@@ -228,6 +228,7 @@ def _sampling(body: JobBody, model: RegisteredModel, alternatives: int, score_pr
         stop_ids=sorted({*body.stop_token_ids, *([] if body.ignore_eos else model.metadata.eos_ids)}),
         logprobs=min(max(alternatives, body.prompt_logprobs or 0), model.metadata.vocab_size),
         score_prompt=score_prompt or body.prompt_logprobs is not None,
+        rank_prompt=body.prompt_logprobs is not None,
         stream=body.stream,
         skip_special_tokens=body.skip_special_tokens,
     )

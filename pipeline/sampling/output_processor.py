@@ -182,8 +182,8 @@ class OutputProcessor:
             sequence.drafts += span.drafts
             return
         if positions := output.unscored(span.end)[len(sequence.prompt_logprobs) :]:
-            num_alternatives, samples = output.sampling.logprobs, output.will_sample(span.end)
-            packed = self._prompt_logprobs.score(span.block_table, output.tokens, positions, num_alternatives, samples)
+            samples = output.will_sample(span.end)
+            packed = self._prompt_logprobs.score(span.block_table, output.tokens, positions, output.sampling, samples)
             sequence.prompt_logprobs = np.concatenate([sequence.prompt_logprobs, packed])
             sequence.emit_prompt_logprobs(len(hidden))  # any more came from the prefix cache
         if (num_unverified := span.end - len(output.tokens)) >= 0:

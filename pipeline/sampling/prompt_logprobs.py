@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, Span
-from ...comm.messages import MAX_ALTERNATIVES
+from ...comm.messages import MAX_ALTERNATIVES, RANKED, SamplingParams
 from ..backends.ops import indices, to_device
 from .sampler import pack_logprobs
 
@@ -23,14 +23,14 @@ class PromptLogprobs:
         self._hidden: Tensor | None = None
         self._last_logits: dict[int, Tensor] = {}  # by slot, of the prompts that this step has finished scoring
         self._packed = np.zeros((num_blocks * BLOCK_SIZE, 3 + 2 * MAX_ALTERNATIVES), dtype=np.float32)
-        self._num_alternatives = np.full(len(self._packed), -1, dtype=np.int8)  # -1 while a slot is unscored
+        self._score_depths = np.full(len(self._packed), -1, dtype=np.int8)  # -1 while a slot is unscored
 
     def store_hidden(self, spans: Sequence[Span], hidden: Tensor) -> None:
         if self._hidden is None:
             self._hidden = hidden.new_empty(len(self._packed), hidden.shape[1])
         slots = [slot for span in spans for slot in _slot_mapping(span.block_table, range(span.start, span.end))]
         self._hidden.index_copy_(0, indices(slots, hidden.device), hidden)
-        self._num_alternatives[slots] = -1
+        self._score_depths[slots] = -1
         self._last_logits = {}
 
     def hidden_states(self, slots: list[int]) -> Tensor:
@@ -38,36 +38,46 @@ class PromptLogprobs:
         return self._hidden.index_select(0, indices(slots, self._hidden.device))
 
     def score(
-        self, block_table: list[int], tokens: Sequence[int], positions: range, num_alternatives: int, will_sample: bool
+        self,
+        block_table: list[int],
+        tokens: Sequence[int],
+        positions: range,
+        sampling: SamplingParams,
+        will_sample: bool,
     ) -> NDArray[np.float32]:
-        """For each of `tokens` at `positions`, from the slot before it: a row of `pack_logprobs`, then its rank."""
+        """For each of `tokens` at `positions`, from the slot before it: a row of `pack_logprobs`, then any rank."""
         before = np.arange(positions.start - 1, positions.stop - 1)  # with a cached prefix, far more than a step's rows
         slots = np.array(block_table)[before // BLOCK_SIZE] * BLOCK_SIZE + before % BLOCK_SIZE
         ids = np.array(tokens[positions.start : positions.stop])
         # A shared block's last slot can be followed by a different token in each sequence.
-        missing = np.flatnonzero((self._num_alternatives[slots] < num_alternatives) | (self._packed[slots, 0] != ids))
+        missing = np.flatnonzero((self._score_depths[slots] < sampling.score_depth) | (self._packed[slots, 0] != ids))
         if len(missing):
             # The prompt's last slot is about to be sampled from, and alone it would cost another pass of the LM head.
             last = _slot_mapping(block_table, [len(tokens) - 1]) if will_sample else []
-            self._compute(slots[missing], ids[missing], num_alternatives, last)
-        return np.asarray(self._packed[np.ix_(slots, _columns(num_alternatives))])
+            self._compute(slots[missing], ids[missing], sampling.score_depth, last)
+        return np.asarray(self._packed[np.ix_(slots, _columns(sampling.logprobs))])
 
     def take_logits(self, block_table: list[int], position: int) -> Tensor | None:
         return self._last_logits.pop(_slot_mapping(block_table, [position])[0], None) if self._last_logits else None
 
-    def _compute(self, slots: NDArray[np.intp], ids: NDArray[np.intp], num_alternatives: int, last: list[int]) -> None:
+    def _compute(self, slots: NDArray[np.intp], ids: NDArray[np.intp], depth: int, last: list[int]) -> None:
         assert self._hidden is not None
         pairs = torch.from_numpy(np.array([[*slots, *last], [*ids, *(0 for _ in last)]]))
         packed = []
         for rows, next_ids in to_device(pairs, self._hidden.device).split(MAX_LOGIT_ROWS, dim=1):
             logits = self._lm_head(self._hidden[rows])
-            ranks = (logits > logits.gather(1, next_ids[:, None])).sum(dim=1, keepdim=True, dtype=torch.float32) + 1
+            num_alternatives = min(depth, MAX_ALTERNATIVES, logits.shape[1])
+            ranks = _ranks(logits, next_ids) if depth == RANKED else logits.new_zeros(len(rows), 1)
             packed.append(torch.cat([pack_logprobs(logits.log_softmax(dim=-1), next_ids, num_alternatives), ranks], 1))
         if last and len(self._last_logits) < MAX_LOGIT_ROWS:
             self._last_logits[last[0]] = logits[-1].clone()
         on_host = torch.cat(packed)[: len(slots)].cpu()  # one device sync
         self._packed[np.ix_(slots, _columns(num_alternatives))] = on_host.numpy()
-        self._num_alternatives[slots] = num_alternatives
+        self._score_depths[slots] = depth
+
+
+def _ranks(logits: Tensor, ids: Tensor) -> Tensor:
+    return (logits > logits.gather(1, ids[:, None])).sum(dim=1, keepdim=True, dtype=torch.float32) + 1
 
 
 def _slot_mapping(block_table: list[int], positions: Sequence[int]) -> list[int]:

@@ -7,7 +7,7 @@ from hashlib import blake2b
 
 from ...comm.frames import BLOCK_SIZE
 
-UNSCORED = -1  # in place of `num_alternatives`, for a block with no prompt logprobs
+UNSCORED = -1  # the `score_depth` of a block with no prompt logprobs
 
 
 def num_blocks_for(num_tokens: int) -> int:
@@ -29,7 +29,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but unreferenced, least recently used first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._num_alternatives = [UNSCORED] * num_blocks  # in the prompt logprobs that the last stage keeps for each
+        self._score_depths = [UNSCORED] * num_blocks  # of the prompt logprobs that the last stage keeps for each
 
     @property
     def num_free(self) -> int:
@@ -45,17 +45,17 @@ class BlockPool:
         self._ref_counts[block] = 1
         return block
 
-    def cache(self, block: int, block_hash: bytes, num_alternatives: int = UNSCORED) -> None:
+    def cache(self, block: int, block_hash: bytes, score_depth: int = UNSCORED) -> None:
         """Adds a full block to the prefix cache. It replaces a copy that has fewer prompt logprobs.
 
         It also replaces an equal one that is unreferenced, or a prefix that is computed again would evict itself.
         """
         is_idle = self._block_of.get(block_hash) in self._evictable
-        if self.is_cached(block_hash, num_alternatives + is_idle):
+        if self.is_cached(block_hash, score_depth + is_idle):
             return
         self.evict(block_hash)
         self._block_of[block_hash], self._hash_of[block] = block, block_hash
-        self._num_alternatives[block] = num_alternatives
+        self._score_depths[block] = score_depth
 
     def evict(self, block_hash: bytes) -> None:
         """Takes a block out of the prefix cache, if it is there. Its references stay good."""
@@ -65,8 +65,8 @@ class BlockPool:
                 del self._evictable[block]
                 self._empty.append(block)
 
-    def is_cached(self, block_hash: bytes, num_alternatives: int = UNSCORED) -> bool:
-        return block_hash in self._block_of and self._num_alternatives[self._block_of[block_hash]] >= num_alternatives
+    def is_cached(self, block_hash: bytes, score_depth: int = UNSCORED) -> bool:
+        return block_hash in self._block_of and self._score_depths[self._block_of[block_hash]] >= score_depth
 
     def reuse(self, block_hash: bytes) -> int:
         """A prefix cache hit: the block, with one more reference."""

@@ -184,7 +184,7 @@ class Sequence:
 
     def _mark_computed(self, end: int) -> None:
         for index in range(self.num_computed // BLOCK_SIZE, end // BLOCK_SIZE):
-            self.cache.blocks.cache(self.block_table[index], self._hash(index), self._num_alternatives(index))
+            self.cache.blocks.cache(self.block_table[index], self._hash(index), self._score_depth(index))
             if self.window:
                 self.window.cache(index, self._hash(index))
             if self._forks_after(index):
@@ -234,7 +234,7 @@ class Sequence:
         a whole long prefix in one step, while every stream waited.
         """
         full, pool = range(first, (len(self.tokens) - 1) // BLOCK_SIZE), self.cache.blocks
-        hits = takewhile(lambda index: pool.is_cached(self._hash(index), self._num_alternatives(index)), full)
+        hits = takewhile(lambda index: pool.is_cached(self._hash(index), self._score_depth(index)), full)
         return first + sum(1 for _ in hits)
 
     def _find_resumable(self, first: int, last: int) -> int:
@@ -249,9 +249,9 @@ class Sequence:
                 return index
         return first
 
-    def _num_alternatives(self, index: int) -> int:
+    def _score_depth(self, index: int) -> int:
         sampling, prompt = self.new_sequence.sampling, self.new_sequence.state.prompt
-        return sampling.logprobs if sampling.score_prompt and (index + 1) * BLOCK_SIZE <= len(prompt) else UNSCORED
+        return sampling.score_depth if sampling.score_prompt and (index + 1) * BLOCK_SIZE <= len(prompt) else UNSCORED
 
     def _hash(self, index: int) -> bytes:
         hashes = self._block_hashes

@@ -24,7 +24,7 @@ def test_a_block_is_never_handed_out_while_in_use_and_never_lost(num_blocks, ope
             held.append(block)
         elif operation == "cache" and held and held[-1] not in contents:
             contents[held[-1]] = block_hash
-            pool.cache(held[-1], block_hash, num_alternatives=len(held) % 3)
+            pool.cache(held[-1], block_hash, score_depth=len(held) % 3)
         elif operation == "reuse" and pool.is_cached(block_hash):
             block = pool.reuse(block_hash)
             assert contents[block] == block_hash

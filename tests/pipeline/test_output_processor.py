@@ -53,6 +53,25 @@ def test_a_shared_prefix_is_scored_without_running_the_lm_head_again():
     assert rows == [19, 4]
 
 
+def test_ranks_are_computed_only_on_request_and_are_then_cached_with_every_alternative():
+    rows, hidden, prompt = [], noise(20), list(range(20))
+    processor = OutputProcessor(
+        lambda hidden: rows.append(len(hidden)) or hidden.clone(), make_metadata(), num_blocks=2
+    )
+
+    def score(start, **settings):
+        new = new_sequence(0, prompt, 0, score_prompt=True, **settings)
+        return processor.process(Step(0, [Span(0, start, 20, [0, 1])], [new]), hidden[start:]).deltas[0].tokens[1:]
+
+    order = hidden.argsort(descending=True).tolist()[:-1]
+    assert {token.rank for token in score(0, logprobs=2)} == {0}
+    assert [token.rank for token in score(16, rank_prompt=True)] == [
+        row.index(at) + 1 for at, row in enumerate(order, 1)
+    ]
+    assert [[id for id, _ in token.top] for token in score(16, logprobs=20)] == [row[:20] for row in order]
+    assert rows == [19, 19, 3]
+
+
 def test_a_scored_prompt_is_sampled_from_in_the_same_pass_of_the_lm_head():
     rows, hidden = [], noise(5)
     processor = OutputProcessor(

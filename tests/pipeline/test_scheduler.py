@@ -165,12 +165,13 @@ def test_choices_share_their_prompts_prefill():
 def test_a_prefix_is_shared_for_scoring_only_once_it_has_been_scored():
     ring = Ring(Limits(num_blocks=100, max_num_sequences=8, chunk_size=64, num_stages=2))
     work = []
-    for wanted in [{}, *({"score_prompt": True, "logprobs": count} for count in (1, 1, 5, 1)), {}]:
+    depths = [*({"logprobs": count} for count in (1, 1, 5, 1)), {"rank_prompt": True}, {"logprobs": 20}]
+    for wanted in [{}, *({"score_prompt": True} | depth for depth in depths), {}]:
         ring.steps.clear()
         ring.scheduler.add(lease("a", range(163), max_tokens=1, **wanted))
         ring.drain()
         work.append(computed(ring))
-    assert work == [163, 163, 3, 163, 3, 3]
+    assert work == [163, 163, 3, 163, 3, 163, 3, 3]
     assert ring.scheduler.cache.blocks.num_free == 100
 
 
