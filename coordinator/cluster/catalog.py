@@ -126,11 +126,13 @@ def _refusal(holder: Worker, served: RegisteredModel, offered: RegisteredModel) 
     elif (theirs.source == "bucket") != (ours.source == "bucket"):
         difference = "from another source, and weights in a bucket cannot be compared with a folder's or the Hub's"
         remedy = "Give both the same --model"
+    elif theirs.adapter and ours.adapter and theirs.adapter != ours.adapter:
+        difference = "with another adapter, or with an earlier save of this one"
+        remedy = "Stop all of its workers first, or give both the same --adapter"
+    elif theirs.adapter != ours.adapter:
+        difference, remedy = f"with {'an' if theirs.adapter else 'no'} adapter", "Give both the same --adapter"
     elif parts := _differing_files(theirs, ours):
         difference = f"with {' and '.join(parts)}"
-    elif theirs.adapter != ours.adapter:
-        held = "no adapter" if theirs.adapter is None else "another adapter" if ours.adapter else "an adapter"
-        difference, remedy = f"with {held}", "Give both the same --adapter"
     elif (context := served.metadata.context_limit) != offered.metadata.context_limit:
         difference = f"with a context of {context:,} tokens, and this one has {offered.metadata.context_limit:,}"
         remedy = "Give both the same --max-model-len"

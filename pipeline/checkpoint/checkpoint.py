@@ -1,7 +1,6 @@
 """Opens a model from a disk, the Hub or a bucket: its config and tokenizer at once, and its tensors on demand."""
 
 import copy
-import hashlib
 import json
 import os
 import warnings
@@ -31,7 +30,7 @@ from .progress import show_progress
 from .range_cache import RangeCache, check_disk_space
 from .source import ByteRange, StoredTensor
 from .tiktoken_rules import apply_own_rules
-from .weight_file import WeightFile, changed_error
+from .weight_file import WeightFile, changed_error, hash_small_file
 
 _AUTO_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoTokenizer")
 _ADAPTER = "the adapter"  # stands for its weight file, among the names of the model's own
@@ -215,7 +214,7 @@ class Checkpoint:
         paths = {name: self.folder / name for name in names}
         if self.trust_code:
             paths |= _external_code(self.folder, fetch)
-        return {name: _sha256(path) for name, path in paths.items()}
+        return {name: hash_small_file(path) for name, path in paths.items()}
 
     def _find(self, file: str) -> WeightFile | None:
         if file not in self._opened:
@@ -309,7 +308,7 @@ class Checkpoint:
                 tokenizer.chat_template = msgspec.json.decode(path.read_bytes(), type=_ProcessorTemplate).chat_template
             except (OSError, msgspec.DecodeError) as error:
                 raise ModelError(f"Cannot read {path.name} of {self.name} ({summary(error)}). Replace it.") from error
-        return tokenizer
+        return self.adapter.read_tokenizer(tokenizer, config) if self.adapter else tokenizer
 
     def _load_error(self, what: str, settings: str, error: Exception) -> ModelError:
         if not self._has_auto_map(settings):
@@ -373,10 +372,3 @@ def _external_code(folder: Path, fetch: bool) -> dict[str, Path]:
                 for each in path, *map(Path, dynamic_module_utils.get_relative_import_files(path)):
                     paths[f"{repository}--{each.name}"] = each
     return paths
-
-
-def _sha256(path: Path) -> str | None:
-    try:
-        return hashlib.sha256(path.read_bytes()).hexdigest()
-    except OSError:
-        return None

@@ -36,6 +36,12 @@ VOCABULARY_FILES = (
     "sentencepiece.bpe.model",
 )
 
+# What a trainer may save of its tokenizer beside an adapter.
+ADAPTER_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *(TEMPLATE_FILE, NAMED_TEMPLATE_FILE, TOOL_TEMPLATE_FILE),
+)
+
 # Glob patterns that cover the weights and `small_files`, for storage that can be listed.
 MODEL_FILES = (
     *("*.safetensors", f"*{INDEX_SUFFIX}"),

@@ -174,7 +174,7 @@ class _CommitCache:
         """Downloads the small files and the shard index that the cache lacks, and returns the names of the former."""
         if self.hub.anchor == ADAPTER_CONFIG_FILE:
             self.info(ADAPTER_FILE)
-            return list(filter(self._fetch_small, (ADAPTER_CONFIG_FILE, file_names.TEMPLATE_FILE)))
+            return list(filter(self._fetch_small, (ADAPTER_CONFIG_FILE, *file_names.ADAPTER_TOKENIZER_FILES)))
         names = file_names.small_files(self.folder, with_code, self._fetch_small)
         self._find_weights(self._fetch_small, lambda file: self.info(file) is not None)
         return names
@@ -203,10 +203,11 @@ class _CommitCache:
 
         self._from_cache = True
         if self.hub.anchor == ADAPTER_CONFIG_FILE:
-            if not has(ADAPTER_CONFIG_FILE):
-                raise _Incomplete(ADAPTER_CONFIG_FILE)
+            names = list(filter(has, (ADAPTER_CONFIG_FILE, *file_names.ADAPTER_TOKENIZER_FILES)))
+            if unknown:  # PEFT downloads no tokenizer
+                raise _Incomplete(unknown[0])
             has_weights(ADAPTER_FILE)
-            return [ADAPTER_CONFIG_FILE]
+            return names
         names = file_names.small_files(self.folder, with_code, has)
         needed = {CONFIG_FILE, "generation_config.json", "tokenizer_config.json", "tokenizer.json"}
         templates = {file_names.NAMED_TEMPLATE_FILE, *file_names.PROCESSOR_TEMPLATE_FILES}

@@ -300,6 +300,14 @@ def _expected_hash(remote: RemoteFile, found: str) -> str:
     return found
 
 
+def hash_small_file(path: Path) -> str | None:
+    """None if it cannot be read."""
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError:
+        return None
+
+
 def changed_error(what: str) -> ModelError:
     return ModelError(
         f"{what} has changed since this worker started, so it is no longer that of the model being served. "

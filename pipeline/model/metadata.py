@@ -42,15 +42,8 @@ def load_metadata(checkpoint: Checkpoint) -> ModelMetadata:
     special = {*checkpoint.tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)}
     template = checkpoint.tokenizer.chat_template
     templates = template if isinstance(template, dict) else {"default": template}
-    if adapter := checkpoint.adapter:
+    if checkpoint.adapter:
         open_weights(checkpoint, model)  # refuses one that does not fit
-        if (own := adapter.chat_template) and own.strip() != (templates.get("default") or "").strip():
-            logger.warning(
-                "The adapter {} was saved with another chat template, and that of {} is used. To use the adapter's, "
-                "put its chat_template.jinja in a copy of the model's folder",
-                adapter.name,
-                checkpoint.name,
-            )
     return ModelMetadata(
         fingerprint="",
         num_layers=len(model.layers),

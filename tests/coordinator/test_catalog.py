@@ -69,6 +69,12 @@ def test_a_refusal_says_what_differs(world, changes, message):
     assert world.layouts() == []
 
 
+def test_a_worker_that_finds_an_adapters_folder_overwritten_is_told_so(world):
+    join(world, "a", adapter="step 1")
+    with pytest.raises(ApiError, match=r"with an earlier save of this one. Stop all of its workers first"):
+        join(world, "b", adapter="step 2", tokenizer="the trainer's")
+
+
 @pytest.mark.parametrize("order", [("cpu", "gpu"), ("gpu", "cpu")])
 def test_a_cpu_shares_a_pipeline_with_a_gpu_that_asked_for_float32_and_a_default_gpu_then_cannot(world, order):
     for id in order:

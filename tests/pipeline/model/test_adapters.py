@@ -1,5 +1,6 @@
 """Adapters that PEFT wrote, merged into split stages, against PEFT's own merge."""
 
+import copy
 import json
 import shutil
 from contextlib import contextmanager
@@ -9,13 +10,14 @@ import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
+from tokenizers import normalizers
 
 from tests.pipeline.model.driver import CPU, load, random_sequences, run_sequences, worst_error
 from tests.pipeline.model.editing import edit_json, flip_byte
 from tests.support.adapters import merged_oracle, save_adapter
 from tests.support.gguf import tiny_gguf
 from tests.support.hub import REPOSITORY
-from tests.support.models import Oracle, save_tiny_model
+from tests.support.models import Oracle, save_tiny_model, tiny_tokenizer
 from towline.comm.messages import Identity
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.checkpoint.fingerprint import fingerprint, identify
@@ -172,6 +174,31 @@ def test_the_fingerprint_covers_what_decides_the_merge_and_nothing_else(base, ad
     with pytest.raises(ModelError, match="has changed since this worker started"):
         weights_of(started)
     assert len(seen | {current()}) == 4
+
+
+@pytest.mark.parametrize("form", ["whole", "template inline", "no vocabulary"])
+def test_the_tokenizer_that_a_trainer_saved_beside_an_adapter_is_served(base, adapter, hub, monkeypatch, form):
+    plain, before = load_metadata(Checkpoint(str(base))), adapted(base, adapter).adapter.digest
+    trained = copy.deepcopy(tiny_tokenizer())
+    trained.eos_token, trained.chat_template = "<|im_start|>", "Q: {{ messages[0].content }}{{ eos_token }}"
+    trained.backend_tokenizer.normalizer = normalizers.Lowercase()
+    trained.save_pretrained(adapter, save_jinja_files=form != "template inline")
+    if form != "whole":
+        (adapter / "tokenizer.json").unlink()
+    hub.publish(adapter)
+    online = adapted(base, REPOSITORY)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    checkpoint = adapted(base, adapter)
+    metadata = load_metadata(checkpoint)
+    assert (metadata.chat_template, metadata.special_tokens["eos_token"]) == (trained.chat_template, "<|im_start|>")
+    assert metadata.eos_ids == sorted([*plain.eos_ids, trained.eos_token_id])
+    assert ("Lowercase" in metadata.tokenizer_json) == (form == "whole")
+    assert before != checkpoint.adapter.digest == online.adapter.digest == adapted(base, REPOSITORY).adapter.digest
+    (adapter / "tokenizer_config.json").write_text('{"eos_token": "<new>"}' if form != "whole" else "{")
+    with pytest.raises(ModelError, match=r"The tokenizer of .* has changed since this worker started"):
+        identify(checkpoint)
+    with pytest.raises(ModelError, match=r"Cannot read the tokenizer of .* delete its files"):
+        adapted(base, adapter)
 
 
 def test_a_model_with_no_adapter_has_the_fingerprint_that_stored_jobs_know_it_by():
