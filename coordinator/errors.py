@@ -1,5 +1,8 @@
 """Errors, for replies and for failed jobs, in OpenAI's format and in Anthropic's."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 from loguru import logger
 from msgspec import Struct
 
@@ -40,6 +43,14 @@ class ApiError(Exception):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.message)
         self.problem = problem
+
+
+@contextmanager
+def reworded(in_own_words: Callable[[Problem], Problem]) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        raise ApiError(in_own_words(error.problem)) from None
 
 
 def bad_request(message: str, param: str | None = None, code: str | None = None) -> ApiError:

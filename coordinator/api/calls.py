@@ -13,7 +13,7 @@ import msgspec
 from fastapi import Request, Response
 
 from ...comm.messages import Delta
-from ..errors import ApiError, cancelled
+from ..errors import ApiError, Problem, cancelled, reworded
 from ..protocol.bodies import StreamOptions
 from ..protocol.job import Job
 from ..protocol.replies import ChatOpener, ChunkWriter, Json, chunk, token_counts, usage
@@ -25,13 +25,14 @@ from . import http
 from .http import EventStream, SlowJson, is_proxied, spooled_json, while_connected
 
 T = TypeVar("T")
-Translate = Callable[[Json], object]  # from OpenAI's reply to another API's. It runs on a thread
+Translate = Callable[[bytes], object]  # from the JSON of OpenAI's reply to another API's. It runs on a thread
 
 
 class Call:
     """Make it when the request arrives, since a proxy counts the silence from then."""
 
     def __init__(self, request: Request, service: Service) -> None:
+        self.in_own_words: Callable[[Problem], Problem] = lambda problem: problem  # for the job's error
         self._request = request
         self._service = service
         self._stream_due = after(http.KEEP_ALIVE_SECONDS)
@@ -61,7 +62,7 @@ class Call:
         try:
             await while_connected(self._request.receive, until)
             ended = job.ended
-            raise_if_unsuccessful(job)
+            self._raise_if_unsuccessful(job)
         except BaseException:
             self._service.abandon(job)
             raise
@@ -70,18 +71,22 @@ class Call:
     async def _late_reply(self, job: Job, translate: Translate | None) -> AsyncGenerator[bytes]:
         service = self._service
         await service.ended(job)
-        raise_if_unsuccessful(job)
+        self._raise_if_unsuccessful(job)
         if translate is not None:
             yield await translated(service, job.result or b"", lambda reply: msgspec.json.encode(translate(reply)))
             return
         async for part in service.blobs.read(job.result or b""):
             yield part
 
+    def _raise_if_unsuccessful(self, job: Job) -> None:
+        with reworded(self.in_own_words):
+            raise_if_unsuccessful(job)
 
-async def translated(service: Service, result: bytes, translate: Callable[[Json], T]) -> T:
+
+async def translated(service: Service, result: bytes, translate: Callable[[bytes], T]) -> T:
     """Reads a finished job's `result` and translates it, on a thread, since it may be long."""
     size = MEDIUM_BYTES + 1 if is_blob(result) else len(result)
-    return await service.pools.run(size, lambda: translate(msgspec.json.decode(service.files.whole(result))))
+    return await service.pools.run(size, lambda: translate(service.files.whole(result)))
 
 
 async def chunks(

@@ -1,12 +1,12 @@
 """Anthropic's Messages API. A request is translated to a chat, which is the job, and its reply is translated back."""
 
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from ..errors import ApiError
+from ..errors import ApiError, reworded
 from ..protocol.anthropic_bodies import CountTokensBody, MessagesBody
 from ..protocol.anthropic_reply import MessageWriter
 from ..protocol.anthropic_request import Translation
@@ -24,8 +24,10 @@ _PING = event({"type": "ping"}, "ping")
 @router.post("", openapi_extra=takes(MessagesBody))
 async def create_message(request: Request, service: ServiceDep) -> Response:
     call = Call(request, service)
-    job, writer, stream = await _submit(request, service)
-    return await (call.stream(job, _events(service, job, writer), _PING) if stream else call.reply(job, writer.message))
+    job, writer, stream = await _submit(request, service, call)
+    if stream:
+        return await call.stream(job, _events(service, call, job, writer), _PING)
+    return await call.reply(job, writer.message)
 
 
 @router.post("/count_tokens", openapi_extra=takes(CountTokensBody))
@@ -33,16 +35,17 @@ async def count_tokens(request: Request, service: ServiceDep) -> Response:
     async with read_body(request, service.pools, CountTokensBody) as (raw, body):
         model = await service.call(service.core.catalog.require, body.model)
         translation = await service.pools.run(len(raw), Translation, body)
-        with _own_names(translation):
+        with reworded(translation.in_own_words):
             count = await service.pools.run(len(raw), lambda: model.count_chat(check_body(translation.chat, ChatBody)))
     return Json({"input_tokens": count})
 
 
-async def _submit(request: Request, service: Service) -> tuple[Job, MessageWriter, bool]:
+async def _submit(request: Request, service: Service, call: Call) -> tuple[Job, MessageWriter, bool]:
     """The body, which may be large, is not kept while the job runs."""
     async with read_body(request, service.pools, MessagesBody) as (raw, body):
         translation = await service.pools.run(len(raw), Translation, body)
-        with _own_names(translation):
+        call.in_own_words = translation.in_own_words
+        with reworded(translation.in_own_words):
             stored, chat = await service.pools.run(len(raw), _as_chat, translation)
             job = await service.submit(stored, chat, attached=True)
     omit_thinking = body.thinking is not None and body.thinking.display == "omitted"
@@ -53,15 +56,7 @@ def _as_chat(translation: Translation) -> tuple[bytes, ChatBody]:
     return msgspec.json.encode(translation.chat), check_body(translation.chat, ChatBody)
 
 
-@contextmanager
-def _own_names(translation: Translation) -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        raise ApiError(translation.renamed(error.problem)) from None
-
-
-async def _events(service: Service, job: Job, writer: MessageWriter) -> AsyncGenerator[bytes]:
+async def _events(service: Service, call: Call, job: Job, writer: MessageWriter) -> AsyncGenerator[bytes]:
     def encode(chunk: dict[str, object]) -> bytes:
         return b"".join(event(each, each["type"]) for each in writer.events(chunk))
 
@@ -71,4 +66,4 @@ async def _events(service: Service, job: Job, writer: MessageWriter) -> AsyncGen
             async for part in parts:
                 yield part
     except ApiError as error:
-        yield event(error.problem.anthropic_body(), "error")
+        yield event(call.in_own_words(error.problem).anthropic_body(), "error")

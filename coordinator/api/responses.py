@@ -14,9 +14,10 @@ from ...comm.messages import Delta
 from ..errors import ApiError, Problem, bad_request, cancelled, conflict, not_found
 from ..protocol.job import Job
 from ..protocol.replies import ChunkWriter, reply_cost, usage
-from ..protocol.response_bodies import Json, ResponseBody
-from ..protocol.response_output import OutputWriter, State, output_items, response, status_of
+from ..protocol.response_bodies import ResponseBody
+from ..protocol.response_output import OutputWriter, State, output_items, read_reply, response, status_of
 from ..protocol.response_request import Settings, in_own_words
+from ..protocol.translation import Json
 from ..service import responses
 from ..service.pools import MEDIUM_BYTES
 from ..service.responses import NewResponse, Stored
@@ -39,12 +40,10 @@ async def create_response(request: Request, service: ServiceDep) -> Response:
     if settings.background:
         queued = response(job.id, settings, _state(job, "queued"), [])
         return await service.pools.run(len(settings.echoed), spooled_json, queued)
-    try:
-        if stream:
-            return await call.stream(job, _Events(service, job, settings).all())
-        return await call.reply(job, lambda reply: _finished(job.id, settings, _state(job, "", time.time()), reply))
-    except ApiError as error:
-        raise ApiError(in_own_words(error.problem, settings)) from None
+    call.in_own_words = partial(in_own_words, settings)
+    if stream:
+        return await call.stream(job, _Events(service, job, settings).all())
+    return await call.reply(job, lambda result: _finished(job.id, settings, _state(job, "", time.time()), result))
 
 
 @router.get("/{id}")
@@ -122,7 +121,8 @@ def _state(job: Job, status: str, ended: float | None = None) -> State:
     return State(status=status, model=job.model, created=job.created, ended=ended, fingerprint=fingerprint)
 
 
-def _finished(id: str, settings: Settings, state: State, reply: Json) -> Json:
+def _finished(id: str, settings: Settings, state: State, result: bytes) -> Json:
+    reply = read_reply(result)
     state = replace(state, status=status_of(reply["choices"][0]["finish_reason"]), usage=reply["usage"])
     return response(id, settings, state, output_items(id, settings.tools, reply))
 
@@ -137,9 +137,9 @@ def _whole(stored: Stored) -> Response:
         fingerprint=record.fingerprint,
         problem=record.problem,
     )
-    if stored.reply is None:
+    if record.result is None:
         return spooled_json(response(record.id, settings, state, []))
-    return spooled_json(_finished(record.id, settings, state, stored.reply))
+    return spooled_json(_finished(record.id, settings, state, stored.result()))
 
 
 class _Events:
@@ -207,7 +207,8 @@ class _Events:
         if job.result is not None:
             yield await translated(service, job.result, self._replay)
 
-    def _replay(self, reply: Json) -> bytes:
+    def _replay(self, result: bytes) -> bytes:
+        reply = read_reply(result)
         self._usage = reply["usage"]
         return self._written(reply["choices"])
 

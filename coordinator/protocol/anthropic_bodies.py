@@ -1,35 +1,17 @@
 """The request bodies of Anthropic's Messages API."""
 
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator, Field, WrapValidator
+from pydantic import AfterValidator, Field
 
 from .bodies import MAX_TOOLS, Body, Count, Items, Name, at_most
+from .translation import Json, by_type, decode_reasoning, or_string
 
-Json = dict[str, Any]
-
-SIGNATURE = "towline:"  # of a thinking block. If the thinking is omitted, it follows in base64
-
-
-def _by_type(*shapes: type[Body]) -> WrapValidator:
-    """Unlike pydantic's tagged union, this keeps the tag out of the name of a wrong field."""
-    known = {kind: shape for shape in shapes for kind in get_args(shape.model_fields["type"].annotation)}
-
-    def validate(value: Any, _: Any) -> Body:
-        kind = value.get("type") if isinstance(value, dict) else None
-        if not isinstance(kind, str):
-            raise ValueError("must be an object with a `type`")
-        if kind not in known:
-            raise ValueError(f"has the type {kind[:60]!r}, which is not supported here. It can be {', '.join(known)}")
-        return known[kind].model_validate(value)
-
-    return WrapValidator(validate)
-
-
-def _as_blocks(value: Any) -> Any:
-    if not isinstance(value, str | list):
-        raise ValueError("must be a string or a list of blocks")
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+# On these very words, Claude Code takes the block out of its conversation. Otherwise every later request would fail.
+_MEDIA = {
+    "image": "Could not process image: the model reads only text",
+    "document": "Could not process PDF or other document: send its text in a text block",
+}
 
 
 class TextBlock(Body):
@@ -38,14 +20,15 @@ class TextBlock(Body):
     text: str
 
 
-Texts = Annotated[Items[Annotated[TextBlock, _by_type(TextBlock)]], BeforeValidator(_as_blocks)]
+_Text = Annotated[TextBlock, by_type(TextBlock, reasons=_MEDIA)]
+Texts = Annotated[Items[_Text], or_string(_Text, "text", type="text")]
 
 
 class ThinkingBlock(Body):
     harmless = frozenset({"cache_control", "data"})  # only Anthropic can read the data of a redacted one
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
-    signature: str = ""
+    decoded: Annotated[str, AfterValidator(decode_reasoning)] = Field("", alias="signature")  # if it was omitted
 
 
 class ToolUseBlock(Body):
@@ -67,6 +50,7 @@ class ToolResultBlock(Body):
 
 
 Block = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+_Block = Annotated[Block, by_type(*get_args(Block), reasons=_MEDIA)]
 
 
 class EffortConfig(Body):
@@ -84,9 +68,7 @@ class OutputConfig(EffortConfig):
 
 class InputMessage(Body):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[Annotated[Block, _by_type(*get_args(Block))]], BeforeValidator(_as_blocks)] = Field(
-        default=[]
-    )
+    content: Annotated[Items[_Block], or_string(_Block, "text", type="text")] = Field(default=[])
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: EffortConfig = EffortConfig()
 

@@ -1,11 +1,11 @@
 """A chat reply as a message of Anthropic's Messages API, and chat chunks as its stream's events."""
 
-from base64 import b64encode
 from collections.abc import Iterator
 
 from msgspec import Raw
+from msgspec.json import decode
 
-from .anthropic_bodies import SIGNATURE, Json
+from .translation import Json, encode_reasoning
 
 
 class MessageWriter:
@@ -19,19 +19,19 @@ class MessageWriter:
         self._omitted: list[str] = []
         self._ending: Json = {}  # the choice that had the finish reason
 
-    def message(self, reply: Json) -> Json:
+    def message(self, result: bytes) -> Json:
+        reply = decode(result)
         (choice,) = reply["choices"]
         said, blocks = choice["message"], list[Json]()
         if thinking := said.get("reasoning_content"):
             shown, omitted = ("", thinking) if self._omit_thinking else (thinking, "")
-            blocks.append({"type": "thinking", "thinking": shown, "signature": _signature(omitted)})
+            blocks.append({"type": "thinking", "thinking": shown, "signature": encode_reasoning(omitted)})
         if said["content"]:
             blocks.append({"type": "text", "text": said["content"]})
         # As the model wrote them, so that a stream has the same, to the last digit.
         blocks += [_tool_use(call, Raw(call["function"]["arguments"])) for call in said.get("tool_calls") or ()]
-        return _message(reply["id"], reply["model"], blocks, _usage(reply["usage"])) | self._stop(
-            choice, reply["usage"]
-        )
+        message = _message(reply["id"], reply["model"], blocks, _usage(reply["usage"]))
+        return message | self._stop(choice, reply["usage"])
 
     def start(self, id: str, model: str | None, num_prompt_tokens: int) -> Json:
         """What the prefix cache had is known only at the end, so `message_delta` corrects this usage."""
@@ -78,7 +78,7 @@ class MessageWriter:
 
     def _close(self) -> Iterator[Json]:
         if self._open == "thinking":
-            yield self._delta(type="signature_delta", signature=_signature("".join(self._omitted)))
+            yield self._delta(type="signature_delta", signature=encode_reasoning("".join(self._omitted)))
             self._omitted.clear()
         if self._open is not None:
             yield {"type": "content_block_stop", "index": self._index}
@@ -104,11 +104,6 @@ def _message(id: str, model: str, blocks: list[Json], usage: Json) -> Json:
 
 def _tool_use(call: Json, input: object) -> Json:
     return {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": input}
-
-
-def _signature(omitted: str) -> str:
-    """Never empty, since clients do not send back a block without one."""
-    return SIGNATURE + b64encode(omitted.encode()).decode()
 
 
 def _usage(usage: Json) -> Json:

@@ -1,26 +1,25 @@
 """Translates a request of Anthropic's Messages API to a chat request."""
 
 import re
-from base64 import b64decode
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 import msgspec
 
-from ..errors import Problem, bad_request
+from ..errors import bad_request
 from .anthropic_bodies import (
-    SIGNATURE,
     Block,
     CountTokensBody,
     CustomTool,
     InputMessage,
-    Json,
     MessagesBody,
     TextBlock,
     ThinkingBlock,
     ToolResultBlock,
     ToolUseBlock,
 )
+from .translation import Json, tool_call, with_own_names
 
 # Claude Code's first system block. It differs between requests, so in a prompt it would defeat the prefix cache.
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -28,6 +27,7 @@ _MEDIUM_BUDGET, _HIGH_BUDGET = 4096, 16384
 _FIELDS = {  # of chat, and what they are called here
     "stop": "stop_sequences",
     "response_format.json_schema.schema": "output_config.format.schema",
+    "response_format.json_schema": "output_config.format",
     "response_format": "output_config.format",
     "reasoning_effort": "output_config.effort",
     "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
@@ -42,7 +42,7 @@ _BLOCKS_OF = {
 
 
 class Translation:
-    """`chat` is the chat request, as JSON."""
+    """`chat` is the chat request, as JSON. `in_own_words` renames the fields in its errors, and may outlive it."""
 
     def __init__(self, body: CountTokensBody) -> None:
         if isinstance(body, MessagesBody) and body.thread is not None:
@@ -50,7 +50,7 @@ class Translation:
             message = "`thread` is not supported. Send the whole conversation each time."
             raise bad_request(message, "thread", "thread_unsupported_request")
         turns = _turns(body)
-        self._sources = [source for source, _ in turns]
+        self.in_own_words = partial(with_own_names, partial(_own_name, [source for source, _ in turns]))
         self.chat: Json = {"model": body.model, "messages": [turn for _, turn in turns]}
         self.chat |= _tools(body) | _reasoning(body)
         if turns[-1][1]["role"] == "assistant":
@@ -62,18 +62,14 @@ class Translation:
             self.chat |= body.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}, exclude_none=True)
             self.chat |= {"stop": body.stop_sequences, "stream": body.stream, "clamp_max_tokens": True}
 
-    def renamed(self, problem: Problem) -> Problem:
-        """An error of the chat request, with the fields as its caller knows them."""
-        message = re.sub(r"`([a-z_]+(?:\.[^`]*)?)`", lambda match: f"`{self._own_name(match[1])}`", problem.message)
-        return msgspec.structs.replace(problem, message=message)
 
-    def _own_name(self, field: str) -> str:
-        if (turn := re.match(r"messages\.(\d{1,9})\b", field)) and int(turn[1]) < len(self._sources):
-            return self._sources[int(turn[1])]
-        if tool := re.match(r"(tools\.\d+)\.function(\.parameters)?", field):
-            return tool[1] + (".input_schema" if tool[2] else "") + field[tool.end() :]
-        theirs = next((name for name in _FIELDS if f"{field}.".startswith(f"{name}.")), None)
-        return field if theirs is None else _FIELDS[theirs] + field.removeprefix(theirs)
+def _own_name(sources: list[str], field: str) -> str:
+    if (turn := re.match(r"messages\.(\d{1,9})\b", field)) and int(turn[1]) < len(sources):
+        return sources[int(turn[1])]
+    if tool := re.match(r"(tools\.\d+)\.function(\.parameters)?", field):
+        return tool[1] + (".input_schema" if tool[2] else "") + field[tool.end() :]
+    theirs = next((name for name in _FIELDS if f"{field}.".startswith(f"{name}.")), None)
+    return field if theirs is None else _FIELDS[theirs] + field.removeprefix(theirs)
 
 
 def _tools(body: CountTokensBody) -> Json:
@@ -172,22 +168,14 @@ def _blocks(messages: Sequence[InputMessage]) -> Iterator[tuple[str, str, Block]
 
 def _assistant(blocks: list[tuple[str, Block]]) -> _Draft:
     draft = _Draft(_message_of(blocks[0][0]), "assistant")
-    for place, block in blocks:
+    for _, block in blocks:
         if isinstance(block, TextBlock):
             draft.texts.append(block.text)
         elif isinstance(block, ThinkingBlock):
-            draft.thoughts.append(block.thinking or _omitted_thinking(place, block.signature))
+            draft.thoughts.append(block.thinking or block.decoded)
         elif isinstance(block, ToolUseBlock):
-            function = {"name": block.name, "arguments": block.input}
-            draft.calls.append({"id": block.id, "type": "function", "function": function})
+            draft.calls.append(tool_call(block.id, block.name, block.input))
     return draft
-
-
-def _omitted_thinking(place: str, signature: str) -> str:
-    try:
-        return b64decode(signature[len(SIGNATURE) :], validate=True).decode() if signature.startswith(SIGNATURE) else ""
-    except ValueError:
-        raise bad_request(f"`{place}.signature` is invalid. Send a thinking block back as it came.") from None
 
 
 def _result(place: str, block: ToolResultBlock, called: set[str]) -> _Draft:

@@ -1,49 +1,15 @@
 """The body of a request to OpenAI's Responses API: its items, its tools and its settings."""
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
-from base64 import b64decode, b64encode
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, WrapValidator
 
 from .bodies import MAX_TOOLS, Alternatives, Body, Count, Items, Name, at_most
+from .translation import Json, by_type, check_by_type, decode_reasoning, or_string
 
-Json = dict[str, Any]
 ToolName = Annotated[str, Field(min_length=1, max_length=250)]  # a namespace and a name together must fit a `Name`
 Id = Annotated[str, Field(max_length=512)]
-
-_ENCODED = "towline:"
-
-
-def encode_reasoning(text: str) -> str:
-    """For `encrypted_content`, the only reasoning that some clients send back. It hides nothing: they have the text."""
-    return _ENCODED + b64encode(text.encode()).decode()
-
-
-def _decode_reasoning(encoded: str) -> str:
-    """Empty if another server wrote it."""
-    try:
-        return b64decode(encoded.removeprefix(_ENCODED), validate=True).decode() if encoded.startswith(_ENCODED) else ""
-    except ValueError:
-        raise ValueError("is damaged. Send it back as it came, or leave it out") from None
-
-
-def _check_as_its_type(shapes: Mapping[str, type[Body]], value: Any) -> Body:
-    if not isinstance(value, dict):
-        raise ValueError("must be an object")
-    if (kind := value.get("type")) is None and "message" in shapes:
-        kind = "item_reference" if value.keys() <= {"id", "type"} else "message"
-    if not isinstance(kind, str):
-        raise ValueError("needs a `type`")
-    if kind not in shapes:
-        raise ValueError(f"has the type {kind[:40]!r}, which is not supported. Supported here: {', '.join(shapes)}")
-    return shapes[kind].model_validate(value)
-
-
-def _by_type(shapes: Mapping[str, type[Body]]) -> WrapValidator:
-    """A tagged union whose errors have plain paths, and name a type that we lack."""
-    return WrapValidator(lambda value, _: _check_as_its_type(shapes, value))
 
 
 class ItemText(Body):
@@ -57,17 +23,8 @@ class ItemRefusal(Body):
     text: str = Field(alias="refusal")
 
 
-_Part = Annotated[
-    ItemText | ItemRefusal,
-    _by_type({"input_text": ItemText, "output_text": ItemText, "text": ItemText, "refusal": ItemRefusal}),
-]
-Parts = Annotated[
-    Items[_Part],
-    BeforeValidator(
-        lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value,
-        json_schema_input_type=str | list[_Part],
-    ),
-]
+_Part = Annotated[ItemText | ItemRefusal, by_type(ItemText, ItemRefusal)]
+Parts = Annotated[Items[_Part], or_string(_Part, "text", type="text")]
 
 
 class _Item(Body):
@@ -91,7 +48,7 @@ class ReasoningItem(_Item):
     type: Literal["reasoning"]
     summary: Items[ItemText] = []
     content: Items[ItemText] = []
-    decoded: Annotated[str, AfterValidator(_decode_reasoning)] = Field("", alias="encrypted_content")
+    decoded: Annotated[str, AfterValidator(decode_reasoning)] = Field("", alias="encrypted_content")
 
     @property
     def text(self) -> str:
@@ -136,24 +93,16 @@ class ItemReference(Body):
     id: Id
 
 
+def _with_type(item: Any) -> Any:
+    """A message and a reference may leave it out."""
+    if not isinstance(item, dict) or item.get("type") is not None:
+        return item
+    return item | {"type": "item_reference" if item.keys() <= {"id", "type"} else "message"}
+
+
 Item = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem
-_ITEMS: dict[str, type[Body]] = {
-    "message": MessageItem,
-    "reasoning": ReasoningItem,
-    "function_call": FunctionCallItem,
-    "function_call_output": CallOutputItem,
-    "custom_tool_call": CustomCallItem,
-    "custom_tool_call_output": CallOutputItem,
-    "item_reference": ItemReference,
-}
-_InputItem = Annotated[Item | ItemReference, _by_type(_ITEMS)]
-
-
-def read_item(view: Json) -> Item:
-    """An item that we wrote."""
-    item = _ITEMS[view["type"]].model_validate(view)
-    assert isinstance(item, Item)
-    return item
+_InputItem = Annotated[Item | ItemReference, by_type(*get_args(Item), ItemReference), BeforeValidator(_with_type)]
+read_item = TypeAdapter[Item](Annotated[Item, by_type(*get_args(Item))]).validate_python  # one that we wrote
 
 
 class _Tool(Body):
@@ -181,20 +130,19 @@ class InputGrammar(Body):
 
 class CustomTool(_Tool):
     type: Literal["custom"]
-    format: Annotated[AnyText | InputGrammar, _by_type({"text": AnyText, "grammar": InputGrammar})] | None = None
-
-
-_TOOLS: dict[str, type[Body]] = {"function": FunctionTool, "custom": CustomTool}
+    format: Annotated[AnyText | InputGrammar, by_type(AnyText, InputGrammar)] | None = None
 
 
 class NamespaceTool(Body):
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
-    tools: Annotated[Items[Annotated[FunctionTool | CustomTool, _by_type(_TOOLS)]], at_most(MAX_TOOLS, "tools")]
+    tools: Annotated[
+        Items[Annotated[FunctionTool | CustomTool, by_type(FunctionTool, CustomTool)]], at_most(MAX_TOOLS, "tools")
+    ]
 
 
-_AnyTool = Annotated[FunctionTool | CustomTool | NamespaceTool, _by_type(_TOOLS | {"namespace": NamespaceTool})]
+_AnyTool = Annotated[FunctionTool | CustomTool | NamespaceTool, by_type(FunctionTool, CustomTool, NamespaceTool)]
 
 
 class ChosenTool(Body):
@@ -203,18 +151,15 @@ class ChosenTool(Body):
     namespace: ToolName | None = None
 
 
-_CHOSEN: dict[str, type[Body]] = {"function": ChosenTool, "custom": ChosenTool}
-
-
 class ChosenTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[Items[Annotated[ChosenTool, _by_type(_CHOSEN)]], at_most(MAX_TOOLS, "tools")]
+    tools: Annotated[Items[Annotated[ChosenTool, by_type(ChosenTool)]], at_most(MAX_TOOLS, "tools")]
 
 
 def _tool_choice(value: Any, _: Any) -> Any:
     if isinstance(value, dict):
-        return _check_as_its_type(_CHOSEN | {"allowed_tools": ChosenTools}, value)
+        return check_by_type(value, (ChosenTool, ChosenTools))
     if value not in ("auto", "none", "required"):
         raise ValueError('must be "auto", "none", "required" or an object')
     return value
@@ -233,11 +178,8 @@ class SchemaFormat(Body):
 
 
 class TextSettings(Body):
-    format: Annotated[
-        PlainFormat | SchemaFormat,
-        _by_type({"text": PlainFormat, "json_object": PlainFormat, "json_schema": SchemaFormat}),
-    ] = PlainFormat(type="text")
-    verbosity: Literal["low", "medium", "high"] | None = None  # a hint, which no chat template takes
+    neutral: ClassVar = {"verbosity": ["medium"]}
+    format: Annotated[PlainFormat | SchemaFormat, by_type(PlainFormat, SchemaFormat)] = PlainFormat(type="text")
 
 
 class ReasoningSettings(Body):
@@ -275,13 +217,7 @@ class ResponseBody(ChatFields):
     )
     neutral: ClassVar = {"context_management": [[]]}
 
-    input: Annotated[
-        Items[_InputItem],
-        BeforeValidator(
-            lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value,
-            json_schema_input_type=str | list[_InputItem],
-        ),
-    ] = []
+    input: Annotated[Items[_InputItem], or_string(_InputItem, "content", role="user")] = []
     instructions: str | None = None
     previous_response_id: Id | None = None
     max_output_tokens: Count | None = None
@@ -292,7 +228,7 @@ class ResponseBody(ChatFields):
     text: TextSettings = TextSettings()
     reasoning: ReasoningSettings = ReasoningSettings()
     include: Items[str] = []
-    truncation: Literal["auto", "disabled"] = "disabled"  # either way, too long an input is refused
+    truncation: Literal["auto", "disabled"] = "disabled"  # "auto" is refused once it would matter
     metadata: Annotated[
         dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], at_most(16, "keys")
     ] = {}

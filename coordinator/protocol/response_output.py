@@ -1,20 +1,22 @@
 """From a chat's reply to a response of OpenAI's Responses API, whole or as events. One writer makes both.
 
-A chat reply has its reasoning, its text and its calls, but not their order. So a stream holds the calls until the
-end, and has the same items as a later retrieval.
+A chat reply has its reasoning, its text and its calls, but not their order. So items come in that order, and what a
+model writes out of it is late: a stream holds it until the end, and a whole reply has it in the first item of its kind.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import accumulate
+from typing import Any, TypedDict, cast
 
 import msgspec
 
 from ..errors import Problem
-from .response_bodies import Json, encode_reasoning
 from .response_request import DeclaredTool, Settings, in_own_words
+from .translation import Json, encode_reasoning
 
-LATE = "late"  # ends the id of a stream's item for reasoning that came after the text began
+LATE = "late"  # ends the id of a stream's item that is the second of its kind
+_REASONING, _MESSAGE = "rs", "msg"  # start an item's id
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,33 @@ class State:
     usage: Json | None = None  # a chat's
 
 
+class _Logprob(msgspec.Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: msgspec.Raw  # as objects, a reply's alternatives could take a gigabyte
+
+
+class _Logprobs(msgspec.Struct):
+    content: list[_Logprob]
+
+
+class _Choice(TypedDict):
+    message: Json
+    logprobs: _Logprobs | None
+    finish_reason: str
+
+
+class _Reply(TypedDict):
+    choices: list[_Choice]
+    usage: Json
+
+
+def read_reply(result: bytes) -> Json:
+    """What a response needs of a chat's reply."""
+    return cast("Json", msgspec.json.decode(result, type=_Reply))
+
+
 def response_id_of(item: str) -> str:
     """An output item's id is its kind, the digits of its response's id and, for a call, a number."""
     return "resp_" + item.partition("_")[2].partition("_")[0]
@@ -42,7 +71,7 @@ def status_of(finish_reason: str | None) -> str:
 def response(id: str, settings: Settings, state: State, output: list[Json]) -> Json:
     error = None
     if state.problem is not None:
-        problem = in_own_words(state.problem, settings)
+        problem = in_own_words(settings, state.problem)
         # The API's codes are few, and clients retry on `server_error`.
         error = problem.body() | {"code": "invalid_prompt" if problem.status < 500 else "server_error"}
     return {
@@ -70,9 +99,12 @@ def output_items(id: str, tools: Mapping[str, DeclaredTool], reply: Json) -> lis
 @dataclass
 class _OpenItem:
     id: str
-    is_reasoning: bool
     texts: list[str] = field(default_factory=list)
-    logprobs: list[Json] = field(default_factory=list)
+    logprobs: list[_Logprob] = field(default_factory=list)
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self.id.startswith(_REASONING)
 
     def part(self) -> Json:
         text = "".join(self.texts)
@@ -88,13 +120,6 @@ class _OpenItem:
         return item | {"content": content, "encrypted_content": encoded}
 
 
-@dataclass
-class _Call:
-    id: str
-    name: str
-    arguments: list[str] = field(default_factory=list)
-
-
 class OutputWriter:
     """Turns the choices of a chat's chunks, or the one of its reply, into output items and their events."""
 
@@ -104,61 +129,64 @@ class OutputWriter:
         self._digits = id.removeprefix("resp_")
         self._tools = tools
         self._open: _OpenItem | None = None
-        self._late: list[str] = []
-        self._calls: list[_Call] = []
-        self._logprobs: list[Json] = []  # of tokens whose text may be yet to come
+        self._late: dict[str, _OpenItem] = {}  # by kind
+        self._num_calls = 0
+        self._logprobs: list[_Logprob] = []  # of tokens whose text may be yet to come
         self._events: list[Json] = []
 
     def write(self, choice: Json) -> list[Json]:
         """Returns the events, without sequence numbers."""
         said = choice.get("delta") or choice.get("message") or {}
-        self._logprobs += (choice["logprobs"] or {}).get("content", ())
+        if choice["logprobs"]:
+            self._logprobs += msgspec.json.decode(msgspec.json.encode(choice["logprobs"]), type=_Logprobs).content
         if reasoning := said.get("reasoning_content"):
             self._take_logprobs(reasoning)
-            if self._open is not None and not self._open.is_reasoning:
-                self._late.append(reasoning)
-            else:
-                self._add(f"rs_{self._digits}", reasoning, is_reasoning=True)
+            self._write_text(_REASONING, reasoning, [])
         if content := said.get("content"):
-            self._add(f"msg_{self._digits}", content, is_reasoning=False)
-        for call in said.get("tool_calls") or ():
-            if call.get("id"):
-                self._calls.append(_Call(call["id"], call["function"]["name"]))
-            self._calls[-1].arguments.append(call["function"].get("arguments", ""))
+            self._write_text(_MESSAGE, content, self._take_logprobs(content))
+        for call in said.get("tool_calls") or ():  # each comes whole
+            self._write_call(call)
         if choice["finish_reason"] is not None:
-            self._finish(status_of(choice["finish_reason"]))
+            self.status = status_of(choice["finish_reason"])
+            if self.status == "completed" and not self._num_calls:
+                self._write_text(_MESSAGE, "", [])  # clients look for a message, even an empty one
+            self._finish(self.status)
         return self._take_events()
 
     def break_off(self) -> list[Json]:
         """The events that end the output of a job that has failed."""
-        self._close("incomplete")
+        self._finish("incomplete")
         return self._take_events()
 
     def _finish(self, status: str) -> None:
-        if status == "completed" and not self._calls:
-            self._add(f"msg_{self._digits}", "", is_reasoning=False)  # clients look for a message, even an empty one
-        self._close("completed" if self._calls else status)
-        if self._late:
-            is_second = self.items[0]["type"] == "reasoning"
-            self._add(f"rs_{self._digits}" + f"_{LATE}" * is_second, "".join(self._late), is_reasoning=True)
+        self._close(status)
+        for item in self._late.values():
+            self._add(item.id, "".join(item.texts), item.logprobs)
             self._close(status)
-        for number, call in enumerate(self._calls):
-            self._write_call(number, call)
-        self.status = status
 
-    def _add(self, id: str, text: str, is_reasoning: bool) -> None:
+    def _write_text(self, kind: str, text: str, logprobs: list[_Logprob]) -> None:
+        id = f"{kind}_{self._digits}"
+        if not (self._num_calls or (kind == _REASONING and self._open and not self._open.is_reasoning)):
+            self._add(id, text, logprobs)
+            return
+        if kind not in self._late:
+            self._late[kind] = _OpenItem(f"{id}_{LATE}" if any(item["id"] == id for item in self.items) else id)
+        self._late[kind].texts.append(text)
+        self._late[kind].logprobs += logprobs
+
+    def _add(self, id: str, text: str, logprobs: list[_Logprob]) -> None:
         if self._open is None or self._open.id != id:
             self._close("completed")
-            self._open = _OpenItem(id, is_reasoning)
+            self._open = _OpenItem(id)
             self._emit("output_item.added", item=self._open.view("in_progress", []))
             self._emit("content_part.added", item_id=id, content_index=0, part=self._open.part())
         if not text:
             return
         self._open.texts.append(text)
-        if is_reasoning:
+        self._open.logprobs += logprobs
+        if self._open.is_reasoning:
             self._emit("reasoning_text.delta", item_id=id, content_index=0, delta=text)
         else:
-            self._open.logprobs += (logprobs := self._take_logprobs(text))
             self._emit("output_text.delta", item_id=id, content_index=0, delta=text, logprobs=logprobs)
 
     def _close(self, status: str) -> None:
@@ -172,12 +200,16 @@ class OutputWriter:
         self._emit("content_part.done", item_id=item.id, content_index=0, part=part)
         self._done(item.view(status, [part]))
 
-    def _write_call(self, number: int, call: _Call) -> None:
-        tool, text = self._tools.get(call.name) or DeclaredTool(call.name), "".join(call.arguments)
+    def _write_call(self, call: Json) -> None:
+        self._close("completed")
+        self._logprobs.clear()  # they are the call's
+        number, self._num_calls = self._num_calls, self._num_calls + 1
+        name, text = call["function"]["name"], call["function"]["arguments"]
+        tool = self._tools.get(name) or DeclaredTool(name)
         id, kind, key = f"fc_{self._digits}_{number}", "function_call", "arguments"
         if tool.custom:
             id, kind, key, text = f"ctc_{self._digits}_{number}", "custom_tool_call", "input", _custom_input(text)
-        item = {"id": id, "type": kind, "call_id": call.id, "name": tool.name}
+        item = {"id": id, "type": kind, "call_id": call["id"], "name": tool.name}
         item |= {"namespace": tool.namespace} if tool.namespace else {}
         self._emit("output_item.added", item=item | {key: "", "status": "in_progress"})
         self._emit(f"{kind}_{key}.delta", item_id=id, delta=text)
@@ -195,21 +227,30 @@ class OutputWriter:
         events, self._events = self._events, []
         return events
 
-    def _take_logprobs(self, text: str) -> list[Json]:
+    def _take_logprobs(self, text: str) -> list[_Logprob]:
         """Those of the tokens that spell the text. A chat has every token's, those of marks and calls too."""
         tokens, wanted = self._logprobs, text.encode()
-        spelled = b"".join(bytes(token["bytes"]) for token in tokens)
-        start = spelled.find(wanted)
+        start = _find(wanted, [bytes(token.bytes) for token in tokens])
         # If it is not there, it began in a token that was already taken, or a call lies inside it.
-        start, end = (0, len(spelled)) if start < 0 else (start, start + len(wanted))
+        start, end = (0, sum(len(token.bytes) for token in tokens)) if start < 0 else (start, start + len(wanted))
         taken, at, count = [], 0, 0
         while at < end:
             token, count = tokens[count], count + 1
-            at += len(token["bytes"])
-            if token["bytes"] and at > start:
+            at += len(token.bytes)
+            if token.bytes and at > start:
                 taken.append(token)
         self._logprobs = tokens[count:]
         return taken
+
+
+def _find(wanted: bytes, tokens: list[bytes]) -> int:
+    """Where the tokens spell it, or -1. The start of a token comes first, since a short answer may lie in a mark."""
+    spelled = b"".join(tokens)
+    for token, end in zip(tokens, accumulate(map(len, tokens)), strict=True):
+        for start in (end - len(token), end - len(token.lstrip())):
+            if spelled.startswith(wanted, start):
+                return start
+    return spelled.find(wanted)
 
 
 def _custom_input(arguments: str) -> str:

@@ -24,13 +24,13 @@ from .response_bodies import (
     FunctionTool,
     InputGrammar,
     Item,
-    Json,
     MessageItem,
     NamespaceTool,
     ReasoningItem,
     ResponseBody,
     SchemaFormat,
 )
+from .translation import Json, tool_call, with_own_names
 
 _CUSTOM_INPUT = "input"  # the one argument of a custom tool's function
 
@@ -61,6 +61,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     echoed: Raw  # the fields that a response repeats, as a JSON object
     tools: dict[str, DeclaredTool]  # by the function's name, in the chat's order
     background: bool
+    wants_truncation: bool = False
 
 
 class Saved(Struct, frozen=True):
@@ -93,8 +94,8 @@ def make_settings(body: ResponseBody) -> Settings:
     plain |= {"parallel_tool_calls", "metadata", "store", "background", "reasoning"}
     echoed = body.model_dump(include=plain) | {"truncation": "disabled"}
     echoed |= body.model_dump(include={"tools", "tool_choice", "text"}, by_alias=True, exclude_none=True)
-    raw = Raw(msgspec.json.encode(echoed))
-    return Settings(echoed=raw, tools=tools, background=body.background)
+    raw, wants_truncation = Raw(msgspec.json.encode(echoed)), body.truncation == "auto"
+    return Settings(echoed=raw, tools=tools, background=body.background, wants_truncation=wants_truncation)
 
 
 def chat_request(body: ResponseBody, items: Sequence[Item]) -> Json:
@@ -124,13 +125,13 @@ def saved_with(settings: Settings, id: str, items: Sequence[Item]) -> Saved:
     return Saved(settings, Raw(msgspec.json.encode(list(views.values()))))
 
 
-def in_own_words(problem: Problem, settings: Settings) -> Problem:
+def in_own_words(settings: Settings, problem: Problem) -> Problem:
     """An error about the chat request, with the fields that the caller sent."""
-    if (problem.param or "").startswith("chat_template_kwargs"):  # its names are the template's
-        return problem
+    if problem.code == "context_length_exceeded" and settings.wants_truncation:
+        problem = replace(problem, message=f'{problem.message} `truncation: "auto"` is not supported.')
     tools = {f"tools.{number}": tool for number, tool in enumerate(settings.tools.values())}
 
-    def renamed(path: str) -> str:
+    def own_name(path: str) -> str:
         if (found := _CHAT_PATH.match(path)) is None:
             return path
         if found["field"]:
@@ -139,8 +140,7 @@ def in_own_words(problem: Problem, settings: Settings) -> Problem:
             return "tools"
         return tool.path + (".format" if tool.custom else path[found.end() :])
 
-    message = re.sub(r"`([\w.]+)`", lambda quoted: f"`{renamed(quoted[1])}`", problem.message)
-    return replace(problem, message=message, param=problem.param and renamed(problem.param))
+    return with_own_names(own_name, problem)
 
 
 def _flattened(body: ResponseBody) -> Iterator[tuple[str, NamespaceTool | None, FunctionTool | CustomTool]]:
@@ -241,5 +241,4 @@ def _messages(items: Sequence[Item]) -> Iterator[Json]:
 
 def _call(item: FunctionCallItem | CustomCallItem) -> Json:
     arguments = item.arguments if isinstance(item, FunctionCallItem) else {_CUSTOM_INPUT: item.input}
-    function = {"name": _function_name(item.namespace, item.name), "arguments": arguments}
-    return {"id": item.call_id, "type": "function", "function": function}
+    return tool_call(item.call_id, _function_name(item.namespace, item.name), arguments)

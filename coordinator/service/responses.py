@@ -4,16 +4,16 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import msgspec
 
-from ..errors import ApiError, bad_request, not_found
+from ..errors import bad_request, not_found, reworded
 from ..protocol.bodies import ChatBody, check_body
 from ..protocol.job import Job
-from ..protocol.response_bodies import Item, ItemReference, Json, ResponseBody, read_item
-from ..protocol.response_output import LATE, output_items, response_id_of
+from ..protocol.response_bodies import Item, ItemReference, ResponseBody, read_item
+from ..protocol.response_output import LATE, output_items, read_reply, response_id_of
 from ..protocol.response_request import (
     Saved,
     Settings,
@@ -23,6 +23,7 @@ from ..protocol.response_request import (
     read_saved,
     saved_with,
 )
+from ..protocol.translation import Json
 from ..store.files import is_blob
 from ..store.jobs import TRANSIENT, Record
 from .pools import MEDIUM_BYTES, SMALL_BYTES
@@ -38,7 +39,7 @@ _GONE = "It has been deleted, has expired, or was made with `store: false`."
 class Stored:
     record: Record
     saved: Saved
-    reply: Json | None  # the chat's, once it has finished
+    result: Callable[[], bytes]  # reads the chat's reply, once it has finished
 
 
 async def find(service: Service, id: str) -> Record:
@@ -84,11 +85,9 @@ class NewResponse:
         service, previous = self._service, self._previous
         with holding(service, *([previous.request, previous.result] if previous else [])):
             settings = await service.pools.run(self.size, make_settings, self._body)
-            try:
+            with reworded(partial(in_own_words, settings)):
                 raw, chat = await service.pools.run(self.size, self._translate, settings)
                 return await service.submit(raw, chat, attached=not settings.background, id=self._id), settings
-            except ApiError as error:
-                raise ApiError(in_own_words(error.problem, settings)) from None
 
     def _translate(self, settings: Settings) -> tuple[bytes, ChatBody]:
         items = self._history() + self._input(settings)
@@ -102,8 +101,7 @@ class NewResponse:
         if self._previous is None:
             return []
         stored = _stored(self._service, self._previous)
-        assert stored.reply is not None
-        output = output_items(stored.record.id, stored.saved.settings.tools, stored.reply)
+        output = output_items(stored.record.id, stored.saved.settings.tools, read_reply(stored.result()))
         return list(map(read_item, msgspec.json.decode(stored.saved.items) + output))
 
     def _input(self, settings: Settings) -> list[Item]:
@@ -120,7 +118,7 @@ class NewResponse:
             if (room := room - len(reply)) < 0:
                 limit = f"{MAX_REFERENCED_BYTES >> 20} MB"
                 raise bad_request(f"Item references can name responses of {limit} in all, at most.", "input")
-            return {_place(item["id"]): item for item in output_items(id, settings.tools, msgspec.json.decode(reply))}
+            return {_place(item["id"]): item for item in output_items(id, settings.tools, read_reply(reply))}
 
         items: list[Item] = []
         for number, item in enumerate(self._body.input):
@@ -131,7 +129,7 @@ class NewResponse:
             if _place(item.id) in named:
                 raise bad_request(f"`input` refers to the item {item.id!r} twice.", param)
             named.add(_place(item.id))
-            # A stored reply has all its reasoning in one item.
+            # A stored reply has one item of each kind.
             if (found := output_of(response_id_of(item.id)).get(_place(item.id).removesuffix(f"_{LATE}"))) is None:
                 raise not_found(f"No response has the output item {item.id!r}. {_GONE}", "item_not_found", param)
             if not item.id.endswith(LATE):
@@ -153,8 +151,8 @@ async def _record(service: Service, id: str) -> Record | None:
 
 
 def _stored(service: Service, record: Record) -> Stored:
-    reply = record.result and msgspec.json.decode(service.files.whole(record.result))
-    return Stored(record, read_saved(service.files.whole(record.request or b"")), reply or None)
+    whole = service.files.whole
+    return Stored(record, read_saved(whole(record.request or b"")), partial(whole, record.result or b""))
 
 
 def _size(record: Record) -> int:

@@ -151,16 +151,16 @@ def content(*messages):
         (content(say("tool", "A")), "`messages.0.role`.*'tool'"),
         (content(say("user")), "`messages.0.content` is required"),
         (content(say("user", "A", clear_at="next_user_message")), "`messages.0.clear_at` is only for"),
-        (content(say("user", "A", IMAGE)), "`messages.0.content.1` has the type 'image'"),
-        (content(say("user", {"type": "document"})), "`messages.0.content.0` has the type 'document'"),
+        (content(say("user", "A", IMAGE)), "`messages.0.content.1` has the type 'image'.*not process image"),
+        (content(say("user", {"type": "document"})), "0` has the type 'document'.*Could not process PDF"),
         (content(say("user", {"type": ["text"]})), "`messages.0.content.0` must be an object with a `type`"),
         (content(say("user", {"type": "text"})), "`messages.0.content.0.text` is required"),
         (content(say("user", use("a"))), "`messages.0.content.0` is a tool_use block, which the role user"),
-        (content(say("user", result("a", [IMAGE]))), "`messages.0.content.0.content.0` has the type 'image'"),
+        (content(say("user", result("a", [IMAGE]))), "`messages.0.content.0.content.0`.*Could not process image"),
         (content(say("user", result("a", status="running"))), "`messages.0.content.0.status`.*'running'"),
         (content(HI, say("assistant", use("a")), say("user", result("b"))), "`messages.2.content.0.tool_use_id`"),
         (content(HI, say("assistant", use("a"))), "`messages.1` calls a tool"),
-        (content(HI, say("assistant", thinking("") | {"signature": "towline:é"}), HI), "0.signature` is invalid"),
+        (content(HI, say("assistant", thinking("") | {"signature": "towline:é"}), HI), "0.signature` is damaged"),
     ],
 )
 def test_a_bad_request_is_refused_by_the_name_of_its_field(fields, complaint):
@@ -179,9 +179,10 @@ def test_a_bad_request_is_refused_by_the_name_of_its_field(fields, complaint):
         ("tools.2.function.parameters.properties.a", "tools.2.input_schema.properties.a"),
         ("tools.2.function.name", "tools.2.name"),
         ("response_format", "output_config.format"),
+        ("response_format.json_schema", "output_config.format"),
         ("stopper", "stopper"),
     ],
 )
 def test_an_error_of_the_chat_names_the_callers_field(in_chat, here):
     translation = translate(HI, say("assistant", use("a")), say("user", result("a")), system="A")
-    assert translation.renamed(Problem(400, f"`{in_chat}` is wrong.")).message == f"`{here}` is wrong."
+    assert translation.in_own_words(Problem(400, f"`{in_chat}` is wrong.")).message == f"`{here}` is wrong."

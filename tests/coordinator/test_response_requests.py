@@ -9,9 +9,10 @@ from tests.support.world import World
 from towline.coordinator.errors import ApiError, Problem
 from towline.coordinator.protocol.bodies import MAX_TOOLS, ChatBody, check_body
 from towline.coordinator.protocol.job import Job
-from towline.coordinator.protocol.response_bodies import ResponseBody, encode_reasoning
+from towline.coordinator.protocol.response_bodies import ResponseBody
 from towline.coordinator.protocol.response_output import OutputWriter, output_items
 from towline.coordinator.protocol.response_request import chat_request, in_own_words, make_settings
+from towline.coordinator.protocol.translation import encode_reasoning
 from towline.coordinator.service import responses
 from towline.coordinator.service.bridge import Signals
 from towline.coordinator.service.responses import NewResponse
@@ -36,7 +37,7 @@ def chat_of(**request):
 
 
 def reply_of(**message):
-    return {"choices": [{"message": message, "logprobs": None, "finish_reason": "stop"}]}
+    return {"choices": [{"message": message, "logprobs": None, "finish_reason": "stop"}], "usage": {}}
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +91,7 @@ def stored_messages(engine, id):
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "'file_search'"),
         ({"tool_choice": "any"}, "tool_choice", "required"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
+        ({"text": {"verbosity": "low"}}, "text.verbosity", "not supported"),
         ({"temperature": 3}, "temperature", "2"),
         ({"metadata": {"key": 1}}, "metadata.key", "string"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
@@ -131,7 +133,7 @@ def test_a_request_in_the_shape_of_a_coding_agents_is_taken():
         ],
         tools=[NAMESPACE, patch],
         reasoning={"effort": "low", "summary": "auto"},
-        text={"verbosity": "low"},
+        text={"verbosity": "medium"},
         include=["reasoning.encrypted_content"],
         prompt_cache_key="key",
         client_metadata={"turn_id": "1"},
@@ -164,7 +166,7 @@ def test_a_call_and_an_error_get_back_the_names_that_the_caller_gave():
     reply = reply_of(tool_calls=[{"id": "c", "function": {"name": "n__g", "arguments": "{}"}}])
     [call] = output_items("resp_1", settings.tools, reply)
     assert (call["namespace"], call["name"]) == ("n", "g")
-    problem = in_own_words(Problem(400, "`messages.3.content` is bad.", param="tools.1.function.parameters"), settings)
+    problem = in_own_words(settings, Problem(400, "`messages.3.content` is bad.", param="tools.1.function.parameters"))
     assert (problem.message, problem.param) == ("`input` is bad.", "tools.0.tools.1.parameters")
 
 
@@ -176,6 +178,29 @@ def test_reasoning_after_the_text_began_is_streamed_last_and_referred_to_once(ow
     assert gist(writer.items) == [("reasoning", "a"), ("message", "bd"), ("reasoning", "c")]
     job = submit(own_engine, {"input": [{"id": item["id"]} for item in writer.items]})
     assert stored_messages(own_engine, job.id) == [{"role": "assistant", "content": "bd", "reasoning_content": "ac"}]
+
+
+def chunk_of(*tokens, finish_reason=None, **delta):
+    logprobs = [{"token": each, "logprob": 0, "bytes": list(each.encode()), "top_logprobs": []} for each in tokens]
+    return {"delta": delta, "logprobs": {"content": logprobs}, "finish_reason": finish_reason}
+
+
+def test_a_call_is_sent_when_it_closes_and_a_failure_loses_neither_it_nor_later_text():
+    writer = OutputWriter("resp_1", {})
+    writer.write(chunk_of(content="One."))
+    events = writer.write(chunk_of(tool_calls=[{"id": "c", "function": {"name": "f", "arguments": "{}"}}]))
+    assert (events[-1]["type"], events[-1]["item"]["call_id"]) == ("response.output_item.done", "c")
+    writer.write(chunk_of(content="Two."))
+    writer.break_off()
+    assert gist(writer.items) == [("message", "One."), ("function_call", "f"), ("message", "Two.")]
+    assert [item["id"] for item in writer.items] == ["msg_1", "fc_1_0", "msg_1_late"]
+
+
+@pytest.mark.parametrize("answer", ["n", " n"])
+def test_a_short_answer_does_not_get_the_logprob_of_a_mark_that_holds_its_text(answer):
+    writer = OutputWriter("resp_1", {})
+    writer.write(chunk_of("<think>", "i", "</think>", answer, reasoning_content="i", content="n", finish_reason="stop"))
+    assert [token.token for token in writer.items[1]["content"][0]["logprobs"]] == [answer]
 
 
 def test_references_cannot_multiply_a_request(own_engine, monkeypatch):
