@@ -83,8 +83,7 @@ class JobManager:
         self._leased: dict[int, dict[str, Job]] = {}  # by epoch
         self._promoted: dict[int, list[str]] = {}  # by epoch: jobs that were not interactive when they were leased
         self.end([End(job, "cancelled") for job in store.attached()])  # their callers were disconnected
-        for id in store.transient():
-            store.delete(id)
+        store.delete_transient()
         for job in store.running():
             assert job.epoch is not None
             self._leased.setdefault(job.epoch, {})[job.id] = self._intern(job)

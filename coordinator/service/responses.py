@@ -32,6 +32,9 @@ from .service import Service
 T = TypeVar("T")
 
 MAX_REFERENCED_BYTES = 32 << 20  # of the replies that one request's item references name
+# The context does not bound a stored conversation: a prompt leaves out empty items, and may leave out reasoning.
+MAX_ITEMS = 32768
+MAX_CONVERSATION_BYTES = 16 << 20
 _GONE = "It has been deleted, has expired, or was made with `store: false`."
 
 
@@ -94,7 +97,11 @@ class NewResponse:
         request = chat_request(self._body, items)
         chat = check_body(request, ChatBody)
         if self._body.store:
-            request["metadata"] = saved_with(settings, self._id, items)
+            request["metadata"] = saved = saved_with(settings, self._id, items)
+            if len(items) > MAX_ITEMS or len(saved.items) > MAX_CONVERSATION_BYTES:
+                limit = f"{MAX_ITEMS:,} items and {MAX_CONVERSATION_BYTES >> 20} MB"
+                message = f"A stored conversation can have {limit} at most. Send a shorter one as `input`."
+                raise bad_request(message, "input", "context_length_exceeded")
         return msgspec.json.encode(request), chat
 
     def _history(self) -> list[Item]:

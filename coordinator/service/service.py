@@ -115,6 +115,7 @@ class Service:
 
         def store() -> Job:
             if self._is_full():  # others came meanwhile
+                self.files.discard(submission.request)
                 look_up()
             return jobs.submit(submission)
 
@@ -153,7 +154,9 @@ class Service:
 
     async def _finish(self, job: Job, model: RegisteredModel) -> None:
         def end(result: bytes) -> None:
-            if not job.ended:
+            if job.ended:  # it was cancelled or deleted meanwhile
+                self.files.discard(result)
+            else:
                 self.core.jobs.end([End(job, "finished", result=result)])
 
         async def write() -> None:

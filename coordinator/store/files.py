@@ -3,7 +3,7 @@
 import io
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
@@ -80,6 +80,11 @@ class FileStore:
         """Makes it a blob, which stays for as long as the job that its `purpose` names."""
         with self._engine.begin() as db:
             db.execute(files.update().filter_by(id=id).values(purpose=job, created=now, expires=None))
+
+    def discard(self, stored: bytes) -> None:
+        """For a request or a reply that no job's row came to hold."""
+        with self._engine.begin() as db:
+            expire_blobs(db, [stored])
 
     def whole(self, stored: bytes) -> bytes:
         """The JSON that a job's row holds, or that it names."""
@@ -163,6 +168,11 @@ def add_chunk(db: Connection, id: str, start: int, data: bytes) -> None:
 def publish(db: Connection, file: File) -> None:
     described = files.update().filter_by(id=file.id).values(name=file.name.encode(), purpose=file.purpose)
     db.execute(described.values(listed=True, size=file.size, created=file.created, expires=file.expires))
+
+
+def expire_blobs(db: Connection, stored: Iterable[bytes | None]) -> None:
+    if ids := [each.decode() for each in stored if each and is_blob(each)]:
+        db.execute(files.update().where(files.c.id.in_(ids)).values(expires=0))
 
 
 def _visible(now: float) -> ColumnElement[bool]:

@@ -26,7 +26,7 @@ from ..errors import Problem
 from ..protocol.job import BATCH_LANE, WATCHED_LANES, Job, Lane, Status, lane_of
 from ..protocol.job_spec import JobSpec, read_spec, write_spec
 from .database import unsynced
-from .files import INLINE_BYTES, is_blob
+from .files import INLINE_BYTES, expire_blobs
 from .schema import files, job_counts, jobs, long_plans
 
 TRANSIENT = "resp_tmp"  # starts the id of a job that is deleted once its caller has gone
@@ -138,15 +138,17 @@ class JobStore:
     def delete(self, id: str) -> None:
         """The job must have ended. Its blobs expire, and `FileStore.sweep` deletes them."""
         with self._engine.begin() as db:
-            held = db.execute(select(jobs.c.request, jobs.c.result).filter_by(id=id)).first() or ()
-            if blobs := [each.decode() for each in held if each and is_blob(each)]:
-                db.execute(files.update().where(files.c.id.in_(blobs)).values(expires=0))
+            expire_blobs(db, db.execute(select(jobs.c.request, jobs.c.result).filter_by(id=id)).first() or ())
             db.execute(long_plans.delete().filter_by(job=id))
             db.execute(jobs.delete().filter_by(id=id))
 
-    def transient(self) -> Sequence[str]:
-        with self._engine.connect() as db:
-            return db.scalars(select(jobs.c.id).where(jobs.c.id.between(TRANSIENT, f"{TRANSIENT}~"))).all()
+    def delete_transient(self) -> None:
+        """At a start. It also finds a blob that a crash left without its job."""
+        bounds = TRANSIENT, f"{TRANSIENT}~"
+        with self._engine.begin() as db:
+            db.execute(files.update().where(~files.c.listed, files.c.purpose.between(*bounds)).values(expires=0))
+            db.execute(long_plans.delete().where(long_plans.c.job.between(*bounds)))
+            db.execute(jobs.delete().where(jobs.c.id.between(*bounds)))
 
     def result(self, id: str) -> bytes | None:
         with self._engine.connect() as db:

@@ -3,6 +3,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from sqlalchemy import select
 
 from tests.support.responses import gist
 from tests.support.world import World
@@ -20,6 +21,7 @@ from towline.coordinator.service.service import Service
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.files import INLINE_BYTES, FileStore
 from towline.coordinator.store.jobs import TRANSIENT, End, Submission
+from towline.coordinator.store.schema import file_chunks
 
 FUNCTION = {"type": "function", "name": "f"}
 NAMESPACE = {"type": "namespace", "name": "n", "description": "Of n.", "tools": [FUNCTION, FUNCTION | {"name": "g"}]}
@@ -46,17 +48,30 @@ def own_engine(tmp_path_factory):
         yield engine
 
 
+def in_service(engine, work):
+    async def run():
+        with ThreadPoolExecutor(1) as thread:
+            return await work(Service(World(engine).core, engine, Signals(), thread, 100))
+
+    return asyncio.run(run())
+
+
 def submit(engine, request):
     """As a background response, which needs no model."""
 
-    async def run():
-        with ThreadPoolExecutor(1) as thread:
-            service = Service(World(engine).core, engine, Signals(), thread, 100)
-            body = check_body({"background": True} | request, ResponseBody)
-            job, _ = await (await NewResponse.of(service, body, 0)).submit()
-            return job
+    async def work(service):
+        body = check_body({"background": True} | request, ResponseBody)
+        job, _ = await (await NewResponse.of(service, body, 0)).submit()
+        return job
 
-    return asyncio.run(run())
+    return in_service(engine, work)
+
+
+def blobs_left(engine):
+    while FileStore(engine).sweep(1):
+        pass
+    with engine.connect() as db:
+        return set(db.scalars(select(file_chunks.c.file)))
 
 
 def finished(engine, request, **message):
@@ -211,6 +226,15 @@ def test_references_cannot_multiply_a_request(own_engine, monkeypatch):
             submit(own_engine, {"input": [{"id": id} for id in named]})
 
 
+@pytest.mark.parametrize(("limit", "value"), [("MAX_ITEMS", 3), ("MAX_CONVERSATION_BYTES", 500)])
+def test_items_that_no_prompt_shows_cannot_pile_up_in_a_chain(own_engine, monkeypatch, limit, value):
+    monkeypatch.setattr(responses, limit, value)
+    request = {"input": [USER, {"type": "reasoning"}]}
+    first = finished(own_engine, request, content="Yes.")
+    with pytest.raises(ApiError, match="stored conversation"):
+        submit(own_engine, request | {"previous_response_id": first})
+
+
 def test_a_long_conversation_is_continued_and_then_deleted_with_its_blob(engine):
     long = "x" * INLINE_BYTES
     first = finished(engine, {"input": long, "instructions": "Be brief."}, content="Yes.")
@@ -225,8 +249,38 @@ def test_a_long_conversation_is_continued_and_then_deleted_with_its_blob(engine)
 
 
 def test_a_restart_deletes_what_was_not_to_be_stored(engine):
-    world = World(engine)
+    world, files = World(engine), FileStore(engine)
     for id in (f"{TRANSIENT}1", "resp_1"):
         world.core.jobs.submit(Submission(Job(id=id, model="m", created=0, attached=True), b"{}", ""))
+        files.begin(f"file-{id}")  # that its row does not name yet
+        files.write(f"file-{id}", 0, b"{}")
+        files.attach(f"file-{id}", id, 0)
     world.restart()
+    assert blobs_left(engine) == {"file-resp_1"}
     assert [record.id for record in world.core.jobs.store.page(None, None, None, 10)] == ["resp_1"]
+
+
+def test_no_blob_stays_of_a_request_that_the_queue_refuses_at_the_last_moment(tmp_path):
+    async def work(service):
+        service._is_full = iter([False, True, True]).__next__
+        await service.submit(b" " * (INLINE_BYTES + 1), ChatBody(messages=[USER]), attached=False)
+
+    with open_database(tmp_path, None) as engine:
+        with pytest.raises(ApiError, match="queue is full"):
+            in_service(engine, work)
+        assert blobs_left(engine) == set()
+
+
+def test_no_blob_stays_of_a_reply_whose_job_is_deleted_while_it_is_written(tmp_path, monkeypatch):
+    async def work(service):
+        def pieces(*_):
+            service.core.jobs.delete(job.id)
+            yield b" " * (INLINE_BYTES + 1)
+
+        monkeypatch.setattr("towline.coordinator.service.service.reply_pieces", pieces)
+        job = await service.submit(b"{}", ChatBody(messages=[USER]), attached=False)
+        await service._finish(service._writing.setdefault(job, job), None)
+        return job.status
+
+    with open_database(tmp_path, None) as engine:
+        assert (in_service(engine, work), blobs_left(engine)) == ("cancelled", set())
