@@ -13,6 +13,8 @@ from msgspec.structs import replace
 
 from ..errors import Problem, bad_request
 from .bodies import MAX_TOOLS
+from .constraints import MAX_HELD_BYTES
+from .lark_pattern import lark_pattern
 from .response_bodies import (
     CallOutputItem,
     ChatFields,
@@ -107,7 +109,7 @@ def chat_request(body: ResponseBody, items: Sequence[Item]) -> Json:
     request = {name: getattr(body, name) for name in ChatFields.model_fields if name in body.model_fields_set} | {
         "messages": messages,
         "max_tokens": body.max_output_tokens,
-        "tools": [_function(namespace, tool) for _, namespace, tool in _flattened(body)] or None,
+        "tools": _functions(body) or None,
         "tool_choice": _tool_choice(body.tool_choice),
         "response_format": _response_format(body),
         "reasoning_effort": body.reasoning.effort,
@@ -156,7 +158,17 @@ def _function_name(namespace: str | None, name: str) -> str:
     return name if namespace is None else f"{namespace.removesuffix('__')}__{name}"
 
 
-def _function(namespace: NamespaceTool | None, tool: FunctionTool | CustomTool) -> Json:
+def _functions(body: ResponseBody) -> list[Json]:
+    """A grammar is written out for each request, and its pattern can be far longer than it."""
+    functions, room = [], MAX_HELD_BYTES
+    for path, namespace, tool in _flattened(body):
+        functions.append(function := _function(path, namespace, tool))
+        if isinstance(tool, CustomTool) and (room := room - len(str(function["function"]["parameters"]))) < 0:
+            raise bad_request(f"The grammars of custom tools can have {MAX_HELD_BYTES >> 10} KB in all.", "tools")
+    return functions
+
+
+def _function(path: str, namespace: NamespaceTool | None, tool: FunctionTool | CustomTool) -> Json:
     texts = [namespace.description if namespace and tool is namespace.tools[0] else None, tool.description]
     function: Json = {"name": _function_name(namespace.name if namespace else None, tool.name)}
     # Some templates cannot render a function that lacks these two.
@@ -164,19 +176,24 @@ def _function(namespace: NamespaceTool | None, tool: FunctionTool | CustomTool) 
     if isinstance(tool, FunctionTool):
         function["parameters"], strict = tool.parameters or {"type": "object", "properties": {}}, tool.strict
     else:
-        text = _custom_input(tool)
+        text = _custom_input(path, tool)
         function["parameters"] = {"type": "object", "properties": {_CUSTOM_INPUT: text}, "required": [_CUSTOM_INPUT]}
         function["parameters"]["additionalProperties"], strict = False, "pattern" in text
     return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
-def _custom_input(tool: CustomTool) -> Json:
+def _custom_input(path: str, tool: CustomTool) -> Json:
     text = {"type": "string", "description": "The tool's whole input, as plain text."}
     if not isinstance(tool.format, InputGrammar):
         return text
-    if tool.format.syntax == "regex":
-        return text | {"pattern": f"^(?:{tool.format.definition})$"}
-    return text | {"description": f"{text['description']} It must follow this Lark grammar:\n{tool.format.definition}"}
+    pattern = tool.format.definition
+    if tool.format.syntax == "lark":
+        text["description"] += f" It must follow this Lark grammar:\n{pattern}"
+        try:
+            pattern = lark_pattern(pattern)
+        except ValueError as error:
+            raise bad_request(f"`{path}.format` cannot be enforced: {error}.", f"{path}.format") from None
+    return text | {"pattern": f"^(?:{pattern})$"}
 
 
 def _tool_choice(choice: str | ChosenTool | ChosenTools) -> Json | str | None:

@@ -31,6 +31,10 @@ RESULT = {"type": "function_call_output", "call_id": "c", "output": "done"}
 USER = {"role": "user", "content": "Hi"}
 
 
+def custom(grammar, name="patch"):
+    return {"type": "custom", "name": name, "format": {"type": "grammar", "syntax": "lark", "definition": grammar}}
+
+
 def chat_of(**request):
     body = check_body(request, ResponseBody)
     chat = chat_request(body, body.input)
@@ -103,6 +107,8 @@ def stored_messages(engine, id):
         ({"tools": [NAMESPACE | {"tools": [{"type": "mcp"}]}]}, "tools.0.tools.0", "'mcp'"),
         ({"tools": [NAMESPACE, FUNCTION | {"name": "n__g"}]}, "tools.1.name", "`tools.0.tools.1`"),
         ({"tools": [NAMESPACE | {"name": f"n{n}"} for n in range(MAX_TOOLS)]}, "tools", str(MAX_TOOLS)),
+        ({"tools": [NAMESPACE | {"tools": [custom("start: start")]}]}, "tools.0.tools.0.format", "contains itself"),
+        ({"tools": [custom(f"start: /{'a' * 60000}/", f"t{n}") for n in range(9)]}, "tools", "KB in all"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "'file_search'"),
         ({"tool_choice": "any"}, "tool_choice", "required"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
@@ -125,11 +131,6 @@ def test_bad_input_is_refused_by_name(own_engine, fields, param, named):
 
 
 def test_a_request_in_the_shape_of_a_coding_agents_is_taken():
-    patch = {
-        "type": "custom",
-        "name": "patch",
-        "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"},
-    }
     chat = chat_of(
         input=[
             {
@@ -146,7 +147,7 @@ def test_a_request_in_the_shape_of_a_coding_agents_is_taken():
             RESULT,
             {"type": "custom_tool_call_output", "call_id": "d", "output": [{"type": "input_text", "text": "ok"}]},
         ],
-        tools=[NAMESPACE, patch],
+        tools=[NAMESPACE, custom('start: "x"')],
         reasoning={"effort": "low", "summary": "auto"},
         text={"verbosity": "medium"},
         include=["reasoning.encrypted_content"],
@@ -159,7 +160,7 @@ def test_a_request_in_the_shape_of_a_coding_agents_is_taken():
         ("n__g", ""),
         ("patch", ""),
     ]
-    assert "start: X" in functions[2]["parameters"]["properties"]["input"]["description"]
+    assert 'start: "x"' in functions[2]["parameters"]["properties"]["input"]["description"]
     assert [message["role"] for message in chat["messages"]] == ["developer", "user", "assistant", "tool", "tool"]
     turn = chat["messages"][2]
     assert (turn["reasoning_content"], chat["reasoning_effort"]) == ("Hmm é", "low")

@@ -103,10 +103,10 @@ def test_a_custom_tool_gets_plain_text(wired):
     assert len(checked(wired.get(f"{URL}/{answer['id']}/input_items"))["data"]) == 3
 
 
-def test_a_custom_tools_regex_is_enforced(wired):
-    tools = [
-        {"type": "custom", "name": "get_weather", "format": {"type": "grammar", "syntax": "regex", "definition": "a|b"}}
-    ]
+@pytest.mark.parametrize(("syntax", "definition"), [("regex", "a|b"), ("lark", 'start: "a" | B\nB: /b/')])
+def test_a_custom_tools_grammar_is_enforced(wired, syntax, definition):
+    format = {"type": "grammar", "syntax": syntax, "definition": definition}
+    tools = [{"type": "custom", "name": "get_weather", "format": format}]
     response = checked(wired.post(URL, {"input": CALL.prompt, "tools": tools, "max_output_tokens": 200}))
     assert response["output"][0]["input"] in ("a", "b")
 
