@@ -99,6 +99,8 @@ class ModelManager:
             check_layer_count(options, options.model, metadata.num_layers)
             stage_options(options, self._platform).create_backend(checkpoint)  # refuses options before any hashing
             identity = identify(checkpoint, self._say)
+            if checkpoint.adapter:  # trainers overwrite and delete what they have saved, and a failover loads again
+                checkpoint.adapter.file.keep_copy()
             del checkpoint.tokenizer  # the metadata has all that is needed, and a large one takes 100 MB
             self._say("measuring the model")
             opened.append((options, checkpoint, metadata, identity, self._load_draft_model(options, metadata)))

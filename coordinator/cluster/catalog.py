@@ -128,7 +128,7 @@ def _refusal(holder: Worker, served: RegisteredModel, offered: RegisteredModel) 
         remedy = "Give both the same --model"
     elif theirs.adapter and ours.adapter and theirs.adapter != ours.adapter:
         difference = "with another adapter, or with an earlier save of this one"
-        remedy = "Stop all of its workers first, or give both the same --adapter"
+        remedy = "To serve the new one, stop all of its workers first. Otherwise give both the same --adapter"
     elif theirs.adapter != ours.adapter:
         difference, remedy = f"with {'an' if theirs.adapter else 'no'} adapter", "Give both the same --adapter"
     elif parts := _differing_files(theirs, ours):

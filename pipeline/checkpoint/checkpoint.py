@@ -243,9 +243,8 @@ class Checkpoint:
 
     def _read_config(self) -> PreTrainedConfig:
         stored = self.read_json("config.json")
-        if not stored and (self.folder / file_names.ADAPTER_CONFIG_FILE).is_file():
-            raise ModelError(f"{self.name} is an adapter. Name its base model, and add --adapter {self.name}.")
         if not stored:
+            file_names.check_not_adapter(self.name, self._has)
             raise ModelError(f"{self.name} has no config.json. Name a model in the transformers format.")
         architecture, has_code = str(stored.get("model_type")), self._has_auto_map("config.json")
         if architecture not in transformers.CONFIG_MAPPING and not (has_code and self.trust_code):

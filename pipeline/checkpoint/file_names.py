@@ -114,10 +114,16 @@ def weights_entry(model: str, folder: Path, has: HasFile) -> str:
             return file
     if named:
         raise ModelError(f"{model} lacks {named}, which its config.json names. Use a complete checkpoint.")
+    check_not_adapter(model, has)  # some trainers save the base's config.json beside one
     raise ModelError(
         f"{model} has no safetensors weights ({SINGLE_FILE} or {INDEX_FILE}). "
         "Rename its safetensors file if it has one, convert it with transformers' save_pretrained, or name a GGUF file."
     )
+
+
+def check_not_adapter(model: str, has: HasFile) -> None:
+    if has(ADAPTER_FILE):
+        raise ModelError(f"{model} is an adapter. Name its base model, and add --adapter {model}.")
 
 
 def _auto_gptq_files(folder: Path, config: dict[str, Any]) -> list[str]:

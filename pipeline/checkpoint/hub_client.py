@@ -266,8 +266,9 @@ class HubClient:
                 "Check the name, or set HF_TOKEN if the model is private."
             )
         elif isinstance(error, errors.RemoteEntryNotFoundError):
-            wanted = "an adapter in PEFT's" if is_adapter else "a model in the transformers"
-            message = f"{self.name} has no {file}. Name {wanted} format."
+            wanted = "a model in the transformers format, and give an adapter with --adapter"
+            wanted = "an adapter in PEFT's format" if is_adapter else wanted
+            message = f"{self.name} has no {file}. Name {wanted}."
         else:
             reason = response.headers.get("X-Error-Message")
             remedy = "the model's name, --revision" if status == HTTPStatus.NOT_FOUND else "HF_TOKEN"

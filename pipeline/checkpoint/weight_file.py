@@ -7,10 +7,14 @@ pass takes an XXH3 checksum of each tensor, so that a load verifies only what it
 
 import hashlib
 import re
+import shutil
+import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
+from io import BufferedRandom
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -160,6 +164,7 @@ class _LocalFile:
         self._scheme = scheme
         self._entry: _DigestCache | None = None
         self._digests: _Digests | None = None
+        self._copy: BufferedRandom | None = None
 
     @cached_property
     def header(self) -> Header:
@@ -186,9 +191,22 @@ class _LocalFile:
             self._digests = digests
         return self._digests
 
+    def keep_copy(self) -> None:
+        """Reads from a copy from now on. That has no name, so it is gone with the process, however that ends."""
+        try:
+            cache_root().mkdir(parents=True, exist_ok=True)
+            with ExitStack() as unless_whole, self._path.open("rb") as file:
+                copy = unless_whole.enter_context(tempfile.TemporaryFile(dir=cache_root()))
+                shutil.copyfileobj(file, copy)
+                copy.flush()
+                weakref.finalize(self, unless_whole.pop_all().close)
+                self._copy = copy
+        except OSError as error:
+            logger.warning("Cannot keep a copy of {} ({}), so leave it as it is", self._name, summary(error))
+
     def read_into(self, buffer: memoryview, tensor: str) -> None:
         expected = self.digests().checksums[tensor]
-        with self._reading(), self._path.open("rb") as file:
+        with self._reading(), nullcontext(self._copy) if self._copy else self._path.open("rb") as file:
             file.seek(self.header.tensors[tensor].byte_range.start)
             count = file.readinto(buffer)
         if count != buffer.nbytes or xxhash.xxh3_128_hexdigest(buffer) != expected:
@@ -243,6 +261,11 @@ class WeightFile:
                 whole = self._local.digests(on_progress).whole
                 if self._remote and whole != _expected_hash(self._remote, whole):
                     raise ModelError(f"{self._name} does not have the Hub's hash.")
+
+    def keep_copy(self) -> None:
+        """For a hashed file that may be overwritten or deleted. A remote one can be downloaded again."""
+        if self._local and not self._remote:
+            self._local.keep_copy()
 
     @property
     def content(self) -> str:

@@ -71,7 +71,7 @@ def test_a_refusal_says_what_differs(world, changes, message):
 
 def test_a_worker_that_finds_an_adapters_folder_overwritten_is_told_so(world):
     join(world, "a", adapter="step 1")
-    with pytest.raises(ApiError, match=r"with an earlier save of this one. Stop all of its workers first"):
+    with pytest.raises(ApiError, match=r"with an earlier save of this one. To serve the new one, stop all"):
         join(world, "b", adapter="step 2", tokenizer="the trainer's")
 
 

@@ -1,10 +1,12 @@
 """What a worker keeps of the models that are not on its device."""
 
+from shutil import rmtree
 from unittest import mock
 
 import pytest
 import torch
 
+from tests.support.adapters import merged_oracle, save_adapter
 from tests.support.messages import make_profile
 from towline.pipeline.backends.cpu.jit.target import host_target
 from towline.pipeline.backends.registry import create_platform
@@ -105,3 +107,15 @@ def test_a_worker_keeps_its_own_revision_if_it_cannot_take_that_of_the_others(ti
     before = manager.measured()
     manager.adopt_revisions({"m": "0" * 40})
     assert manager.measured() == before
+
+
+def test_an_adapter_still_loads_after_its_trainer_has_overwritten_or_deleted_it(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("towline.worker.model_manager.measure", lambda *_: make_profile())
+    adapter = save_adapter(tiny_model, tmp_path / "adapter")
+    expected = merged_oracle(tiny_model, adapter).model.model.layers
+    options = WorkerOptions(model=str(tiny_model), adapter=str(adapter), backend="reference", cache_tokens=16)
+    model = ModelManager([options], CPU, lambda event: None)[options.name]
+    for index, change in enumerate([(adapter / "adapter_model.safetensors").write_bytes, lambda _: rmtree(adapter)]):
+        change(b"")
+        stage = model.load((index, index + 1), 1, lambda *_: None)
+        torch.testing.assert_close(stage.model.layers[index].state_dict(), expected[index].state_dict())

@@ -271,9 +271,16 @@ def test_experts_that_were_adapted_one_by_one_are_refused(adapter, tmp_path):
         load_metadata(adapted(model, adapter))
 
 
+def test_an_adapter_that_is_named_as_the_model_is_pointed_to_its_flag(base, adapter, hub):
+    for _ in "without the base's config", "with it":
+        hub.publish(adapter)
+        for name in str(adapter), REPOSITORY:
+            with pytest.raises(ModelError, match=r"an adapter.* --adapter"):
+                Checkpoint(name)
+        shutil.copy(base / "config.json", adapter)
+
+
 def test_files_that_are_no_safetensors_lora_are_refused(base, adapter, tmp_path):
-    with pytest.raises(ModelError, match=r"is an adapter. Name its base model"):
-        Checkpoint(str(adapter))
     with pytest.raises(ModelError, match=r"it has no adapter_config.json"):
         adapted(base, base)
     (adapter / FILE).rename(adapter / "adapter_model.bin")
