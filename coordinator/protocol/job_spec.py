@@ -47,7 +47,6 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     prompt_logprobs: int | None = None  # alternatives beside each prompt token, in vLLM's form
     top_logprobs: int | None = None  # alternatives to show in `logprobs`. With `prompt_logprobs`, tokens may have more
     return_token_ids: bool = False
-    skip_special_tokens: bool = True
     reply_format: ReplyFormat | None = None
 
     @property
@@ -57,6 +56,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     @property
     def num_prompt_tokens(self) -> int:
         return sum(len(prompt.ids) for prompt in self.prompts)
+
+    @property
+    def skip_special_tokens(self) -> bool:
+        return self.sampling.skip_special_tokens
 
     @property
     def may_call(self) -> bool:
@@ -130,7 +133,6 @@ def make_spec(body: CompletionBody | ChatBody, model: RegisteredModel) -> JobSpe
         top_logprobs=alternatives,
         reply_format=format,
         return_token_ids=body.return_token_ids,
-        skip_special_tokens=body.skip_special_tokens,
     )
     _check_context(spec, model)
     return _sized(spec)
