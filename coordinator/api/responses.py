@@ -46,6 +46,13 @@ async def create_response(request: Request, service: ServiceDep) -> Response:
     return await call.reply(job, lambda result: _finished(job.id, settings, _state(job, "", time.time()), result))
 
 
+@router.post("/compact", include_in_schema=False)
+@router.post("/input_tokens", include_in_schema=False)
+async def refuse(request: Request) -> Response:
+    """Otherwise these would be taken for ids, with a wrong method."""
+    raise not_found(f"`{request.scope['path']}` is not supported.", "unsupported_route")
+
+
 @router.get("/{id}")
 async def get_response(
     service: ServiceDep, id: str, stream: bool = False, starting_after: Annotated[int | None, Query(ge=0)] = None

@@ -387,6 +387,8 @@ def invalid(errors: Sequence[ErrorDetails]) -> ApiError:
         return bad_request(f"`{param}` is not supported.", param, "unsupported_parameter")
     if error["type"] == "missing":
         return bad_request(f"`{param}` is required.", param)
+    if error["type"] == "model_type":  # pydantic would name our class
+        return bad_request(f"`{param}` must be an object.", param)
     complaint = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "literal_error" and isinstance(error["input"], str):
         complaint += f", not {error['input'][:40]!r}"

@@ -140,7 +140,7 @@ def content(*messages):
         ({"tools": [{"name": "look"}]}, "`tools.0.input_schema` is required"),
         ({"tools": [TOOL] * 1025}, "`tools` can hold 1024"),
         ({"tool_choice": {"type": "tool"}}, "`tool_choice.name` is needed"),
-        ({"tool_choice": "auto"}, "`tool_choice` should be"),
+        ({"tool_choice": "auto"}, "`tool_choice` must be an object"),
         ({"thinking": {"type": "between_tools"}}, "`thinking.type`.*'between_tools'"),
         ({"output_config": {"task_budget": {"total": 9}}}, "`output_config.task_budget` is not supported"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "edits.0.type`.*'compact_20260112'"),

@@ -1,12 +1,15 @@
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
+from fastapi import Request
 from sqlalchemy import select
 
 from tests.support.responses import gist
 from tests.support.world import World
+from towline.coordinator.api.calls import Call
 from towline.coordinator.errors import ApiError, Problem
 from towline.coordinator.protocol.bodies import MAX_TOOLS, ChatBody, check_body
 from towline.coordinator.protocol.job import Job
@@ -184,6 +187,18 @@ def test_a_call_and_an_error_get_back_the_names_that_the_caller_gave():
     assert (call["namespace"], call["name"]) == ("n", "g")
     problem = in_own_words(settings, Problem(400, "`messages.3.content` is bad.", param="tools.1.function.parameters"))
     assert (problem.message, problem.param) == ("`input` is bad.", "tools.0.tools.1.parameters")
+
+
+@pytest.mark.parametrize("answer", ["reply", "_late_reply"])
+def test_the_error_of_a_job_that_was_checked_late_names_the_callers_field(own_engine, answer):
+    async def work(service):
+        call = Call(Request({"type": "http", "http_version": "1.1", "headers": []}, asyncio.Event().wait), service)
+        call.in_own_words = partial(in_own_words, make_settings(ResponseBody()))
+        job = Job(id="resp_1", model="m", created=0, status="failed", problem=Problem(400, "Lower `max_tokens`."))
+        await (call.reply(job) if answer == "reply" else anext(call._late_reply(job, None)))
+
+    with pytest.raises(ApiError, match="`max_output_tokens`"):
+        in_service(own_engine, work)
 
 
 def test_reasoning_after_the_text_began_is_streamed_last_and_referred_to_once(own_engine):

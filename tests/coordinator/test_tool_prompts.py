@@ -148,6 +148,13 @@ def test_nothing_is_dropped_and_no_control_token_is_forged(name):
     assert model.decode(forged).replace(marks, "") == text
 
 
+def test_a_function_may_repeat_its_type_as_open_webui_does():
+    [tool] = parse_body(
+        {"messages": [user()], "tools": [{"type": "function", "function": {"type": "function", "name": "f"}}]}
+    ).tools
+    assert tool.function.name == "f"
+
+
 def test_a_template_that_cannot_write_a_call_gets_it_in_the_content_with_its_marks_as_tokens():
     model = model_of(TEMPLATES["no calls"])
     ids = ids_of([user(), calling(call("c", '{"a":1}'), content="So")], model)

@@ -139,6 +139,7 @@ def test_errors_about_the_model_name_the_fields_of_this_api(wired):
     error = wired.post(URL, {"input": "Hi", "max_output_tokens": scripts.CONTEXT, "truncation": "auto"}).json()["error"]
     assert (error["code"], error["param"]) == ("context_length_exceeded", "input")
     assert "`max_output_tokens`" in error["message"] and "`truncation" in error["message"]
+    assert "compact` is not supported" in wired.post(f"{URL}/compact", {}).json()["error"]["message"]
     format = {"type": "json_schema", "name": "set", "schema": {"type": "array", "uniqueItems": True}}
     assert (
         wired.post(URL, {"input": "Hi", "text": {"format": format}}).json()["error"]["param"].startswith("text.format")
