@@ -29,6 +29,7 @@ form.addEventListener("input", adapt);
 form.addEventListener("invalid", (event) => event.target.closest("details")?.setAttribute("open", ""), true);
 fields.example.onclick = () => {
   fields.tools.value = JSON.stringify([EXAMPLE_TOOL], null, 2);
+  fields.tools.setSelectionRange(0, 0); // or only its closing brackets would show
   fields.tools.focus();
   save();
   adapt();

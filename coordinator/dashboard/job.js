@@ -16,8 +16,11 @@ const MOST_PROMPTS = 16;
 
 export function showJob(id, element, signal) {
   const output = new Output();
-  let sent = "";
-  const loaded = (text) => (sent = clipped(JSON.stringify(parseExactly(text).request, null, 2)));
+  let prompt, sent; // drawn from the request with no number rounded
+  const loaded = (text) => {
+    const { request } = parseExactly(text);
+    [prompt, sent] = [prompts(request), clipped(JSON.stringify(request, null, 2))];
+  };
   const cancel = () => {
     focusDrawer();
     attempt(() => cancelJob(id));
@@ -30,7 +33,7 @@ export function showJob(id, element, signal) {
       job.error && h("p.notice.error", {}, job.error.message),
       facts(job),
       h("h3", { key: "prompt" }, "Prompt"),
-      prompts(job.request),
+      prompt,
       h("h3", { key: "output" }, "Output"),
       output.element,
       h("details", {}, h("summary", {}, "Request as sent"), h("pre", {}, sent)),

@@ -13,7 +13,7 @@ export function quote(label, text) {
 
 /** A request's messages. Of very many, those in the middle are left out. */
 export function messageList(messages) {
-  const names = new Map(messages.flatMap((it) => it.tool_calls ?? []).map((call) => [call.id, call.function.name]));
+  const names = new Map(messages.flatMap((it) => it.tool_calls || []).map((call) => [call.id, call.function.name]));
   const block = (message) => messageBlock(message, message.name ?? names.get(message.tool_call_id));
   const skipped = messages.length - FIRST_MESSAGES - LAST_MESSAGES;
   if (skipped <= 0) return messages.map(block);
@@ -59,7 +59,7 @@ function messageBlock(message, name) {
     h("span.label", {}, role !== "tool" ? role : name ? ["result of ", h("bdi.tool", {}, name)] : "result"),
     reasoning && reasoningBlock(textBlock(reasoning), false),
     text && textBlock(text),
-    callList(calls ?? []),
+    callList(calls || []),
   );
 }
 

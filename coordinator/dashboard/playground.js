@@ -1,5 +1,5 @@
 // Trying a prompt, or holding a chat. Each run is an ordinary job, which goes on while another view is shown and
-// through a reload. The last job's request and reply are the whole conversation.
+// through a reload. The last chat job's request and reply are the whole conversation.
 
 import { get, parseExactly, post, Unreachable } from "./api.js";
 import { clearPrompt, fields, form, isChat, makeRequest, offerModels } from "./composer.js";
@@ -14,25 +14,28 @@ import { link } from "./route.js";
 import { cancelJob, isOpen, watchJob } from "./watch.js";
 import { badge } from "./widgets.js";
 
-const RUN = "towline-run"; // in the tab's storage, the job of the last run
+const RUNS = { chat: "towline-chat", completion: "towline-completion" }; // in the tab's storage, each kind's last job
+const RESULTS = "towline-results"; // likewise, the typed result of each open call, by its id
 const UNANSWERED = "towline-unanswered"; // likewise, the text and key of a request that may have become a job
 const NEAR_END = 48; // pixels
 
 const [refusal, thread, answer] = document.getElementById("answer").children;
 // The one that is shown: its job's `id` and `request`, its `output`, its `watching` controller, and if it has `ended`.
 let run = null;
+let kind = null; // whose last run that is
 let sending = null; // a promise of the job that the coordinator has yet to accept
 let reloaded = true;
 
 export function showPlayground(_, signal) {
   if (reloaded) abandonUnanswered();
   reloaded = false;
-  if (!run && sessionStorage.getItem(RUN)) watch(sessionStorage.getItem(RUN), null);
+  showKind();
   fields.model.onchange = poll(
     async () => {
       const [cluster, { data: models }] = await Promise.all([get("cluster", signal), get("v1/models", signal)]);
       render(document.getElementById("playground-join"), !cluster.workers.length && joinHelp(models.at(-1)?.id));
       await offerModels(models, new Set(cluster.workers.map((worker) => worker.model)), signal);
+      showKind(); // a model without a chat template changes it
     },
     2,
     signal,
@@ -49,7 +52,8 @@ form.onkeydown = (event) => {
 fields.stop.onclick = stop;
 fields.clear.onclick = startAfresh;
 fields.retry.onclick = () => run?.request?.messages && start(turns);
-fields.kind.onchange = drawButtons;
+fields.kind.onchange = showKind;
+answer.oninput = () => sessionStorage.setItem(RESULTS, JSON.stringify(typedResults()));
 form.onsubmit = async (event) => {
   event.preventDefault();
   const [chat, text] = [isChat(), fields.prompt.value];
@@ -66,6 +70,26 @@ new ResizeObserver(() => {
   if (wasAtEnd && run?.request?.messages && isChat() && form.checkVisibility()) scrollTo(0, height);
 }).observe(form);
 
+/** Chats and completions each keep their last run, so that trying a completion does not cost the conversation. */
+function showKind() {
+  if (sending || kind === fields.kind.value) return;
+  kind = fields.kind.value;
+  hideRun();
+  if (sessionStorage.getItem(RUNS[kind])) watch(sessionStorage.getItem(RUNS[kind]), null);
+}
+
+function hideRun() {
+  run?.watching.abort();
+  run = null;
+  for (const element of [refusal, thread, answer]) render(element);
+  dropAge(answer);
+  drawButtons();
+}
+
+function typedResults() {
+  return Object.fromEntries([...answer.querySelectorAll(".result textarea")].map((it) => [it.dataset.call, it.value]));
+}
+
 /** The messages that the run was given, less the system prompt, which the form holds. */
 function turns() {
   return (run?.request?.messages ?? []).filter((message) => message.role !== "system");
@@ -78,8 +102,8 @@ function nextTurns(text) {
   const asked = text ? [{ role: "user", content: text }] : [];
   if (!reply?.hasBegun)
     return [...(before.at(-1)?.role === "user" ? before.slice(0, -1) : before), ...asked];
-  const typed = answer.querySelectorAll(".result textarea");
-  const results = reply.calls.map(({ id }, n) => ({ role: "tool", tool_call_id: id, content: typed[n]?.value ?? "" }));
+  const typed = typedResults();
+  const results = reply.calls.map(({ id }) => ({ role: "tool", tool_call_id: id, content: typed[id] ?? "" }));
   return [...before, reply.message, ...results, ...asked];
 }
 
@@ -102,6 +126,7 @@ async function start(messages) {
     return false;
   } finally {
     sending = null;
+    showKind();
     drawButtons();
   }
 }
@@ -160,7 +185,7 @@ function clearRefusal() {
 async function watch(id, request) {
   run?.watching.abort();
   const own = (run = { id, request, output: new Output(), watching: new AbortController(), ended: false });
-  sessionStorage.setItem(RUN, id);
+  sessionStorage.setItem(RUNS[kind], id);
   const { signal } = own.watching;
   const loaded = (text) => {
     own.request = parseExactly(text).request;
@@ -171,7 +196,7 @@ async function watch(id, request) {
     await watchJob(id, { output: own.output, draw, element: answer, loaded }, signal);
   } catch (error) {
     if (signal.aborted) return;
-    sessionStorage.removeItem(RUN);
+    sessionStorage.removeItem(RUNS[kind]);
     render(answer, h("p.notice.error", { role: "alert" }, error.message));
   }
   own.ended = true;
@@ -195,12 +220,8 @@ function startAfresh() {
   if (sending) return;
   abandonUnanswered();
   if (run && !run.ended) abandon(run.id);
-  run?.watching.abort();
-  run = null;
-  sessionStorage.removeItem(RUN);
-  for (const element of [refusal, thread, answer]) render(element);
-  dropAge(answer);
-  drawButtons();
+  sessionStorage.removeItem(RUNS[kind]);
+  hideRun();
   fields.prompt.focus();
 }
 
@@ -245,5 +266,7 @@ function draw(job) {
 function resultField({ id, function: { name } }, index, calls) {
   const label = ["Result of ", h("bdi.tool", {}, name), calls.length > 1 && `, call ${index + 1}`];
   const hint = "Type what the tool gives, then press Run.";
-  return h("label.result", { key: id }, h("span", {}, label), h("textarea", { rows: 2, placeholder: hint }));
+  const typed = JSON.parse(sessionStorage.getItem(RESULTS))?.[id];
+  const field = h("textarea", { rows: 2, dir: "auto", placeholder: hint, "data-call": id }, typed);
+  return h("label.result", { key: id }, h("span", {}, label), field);
 }

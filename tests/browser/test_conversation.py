@@ -50,6 +50,11 @@ def test_a_conversation_keeps_its_reasoning_and_its_settings_through_a_reload(wi
     assert (request["messages"], request["temperature"]) == ([system, question, reply, question], 0)
     expect(page.locator(".run .reasoning")).to_have_count(0)
     expect(page.locator(".thread .quote > .text")).to_have_text([THINKING.prompt, THINKING.content, THINKING.prompt])
+    page.get_by_label("Send as").select_option("Completion")
+    expect(page.locator(".thread .quote")).to_have_count(0)
+    say(wired, page, "Once upon")
+    page.get_by_label("Send as").select_option("Chat")
+    expect(page.locator(".passage")).to_have_text(THINKING.content)
     assert press(wired, page, "Retry")["request"] == request
 
     page.get_by_role("button", name="New chat").click()
@@ -70,6 +75,7 @@ def test_on_a_phone_calls_get_typed_results_and_the_drawer_shows_it_all_as_text(
     arguments = [json.dumps(given, ensure_ascii=False) for _, given in PARALLEL_CALLS.calls]
     expect(page.locator(".call pre")).to_have_text(arguments)
     page.get_by_label("Result of get_weather, call 1").fill("Sun")
+    page.reload()
     page.get_by_label("Result of get_weather, call 2").fill(MARKUP)
     second = press(wired, page, "Run")
     ids = [call["id"] for call in first["result"]["choices"][0]["message"]["tool_calls"]]
@@ -87,3 +93,9 @@ def test_on_a_phone_calls_get_typed_results_and_the_drawer_shows_it_all_as_text(
     expect(page.locator("main img, dialog img")).to_have_count(0)
     page.goto(f"{wired.url}/#jobs?open={first['id']}")
     expect(page.locator("dialog .output .call pre")).to_have_text(arguments)
+
+    call = {"function": {"name": "f", "arguments": {"n": 2**53 + 1}}}
+    history = [{"role": "assistant", "content": "Hm.", "tool_calls": calls} for calls in ("", [call])]
+    id = wired.post("/jobs", {"messages": [*history, *GREETING.messages]}).json()["id"]
+    page.goto(f"{wired.url}/#jobs?open={id}")
+    expect(page.locator("dialog .prompts .call pre")).to_have_text(f'{{"n":{2**53 + 1}}}')
