@@ -17,7 +17,7 @@ def answer(text):
 
 def written(name, fields, result, style=None):
     row = Row(1, fields)
-    format = choose_format(Path(name), PromptFile([row], style), whole_replies=False)
+    format = choose_format(Path(name), PromptFile([row], style), whole_replies=False, with_tools=False)
     return (format.heading() + format.entry(row, result)).decode()
 
 
