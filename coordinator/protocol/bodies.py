@@ -374,7 +374,11 @@ def check_body(data: Any, shape: type[Shape]) -> Shape:
     try:
         return shape.model_validate(data)
     except ValidationError as error:
-        raise invalid(error.errors(include_url=False)) from None
+        errors = error.errors(include_url=False)
+    if shape is CompletionBody and (param := str(next(iter(errors[0]["loc"]), ""))) in ChatOptions.model_fields:
+        message = f"`{param}` is only for a chat. Send `messages`, not a `prompt`."
+        raise bad_request(message, param, "unsupported_parameter")
+    raise invalid(errors)
 
 
 def invalid(errors: Sequence[ErrorDetails]) -> ApiError:
