@@ -27,7 +27,7 @@ def check_with_coordinator(routes: Routes, options: Mapping[str, Any], chat: boo
         raise Refused(f"{model['id']} has no chat template. Leave out `chat=True`.", 400)
     if chat and options.get("echo"):
         raise Refused("A chat has no `echo`. Leave out one of the two.", 400)
-    _probe_options(routes, options, model["max_model_len"])
+    probe_options(routes, options, model["max_model_len"])
     for option in ("max_tokens", "min_tokens"):
         if (options.get(option) or 0) >= model["max_model_len"]:
             limit = f"the maximum context length of {model['id']} is {model['max_model_len']} tokens"
@@ -47,7 +47,7 @@ def suggest(name: object, known: Collection[object]) -> str:
     return f"Choose from {', '.join(map(repr, known))}." if names else "There are none."
 
 
-def _probe_options(routes: Routes, options: Mapping[str, Any], context: int) -> None:
+def probe_options(routes: Routes, options: Mapping[str, Any], context: int) -> None:
     """Sends them with a prompt that is empty or has no room, so no job is made. The coordinator checks them first."""
     common = {name: value for name, value in options.items() if name not in ChatOptions.__annotations__}
     _probe(routes, make_request([], common), "prompt")

@@ -163,23 +163,22 @@ def _run_interactive(conversation: Conversation) -> None:
 
 def _read_line(call: ToolCall | None) -> str | None:
     """None at the end of input."""
-    print(file=sys.stderr)
-    if call is not None:
-        note(f"Type the result of {call}")
-    try:
-        if sys.stdout.isatty():
-            return input(_PROMPT)
-        print(_PROMPT, end="", file=sys.stderr, flush=True)  # `input` would put it among the replies
-        return input()
-    except KeyboardInterrupt:
-        note("  (Ctrl-D leaves)")
-        return ""
-    except UnicodeDecodeError as error:
-        note(f"That line is not {error.encoding}. Type it again.")
-        return ""
-    except EOFError:
+    while True:
         print(file=sys.stderr)
-        return None
+        if call is not None:
+            note(f"Type the result of {call}")
+        try:
+            if sys.stdout.isatty():
+                return input(_PROMPT)
+            print(_PROMPT, end="", file=sys.stderr, flush=True)  # `input` would put it among the replies
+            return input()
+        except KeyboardInterrupt:
+            note("  (Ctrl-D leaves)")
+        except UnicodeDecodeError as error:
+            note(f"That line is not {error.encoding}. Type it again.")
+        except EOFError:
+            print(file=sys.stderr)
+            return None
 
 
 def _run_piped(conversation: Conversation) -> None:
@@ -200,7 +199,7 @@ def _handle_line(conversation: Conversation, line: str) -> None:
     elif line.split() in ([_THINK, "on"], [_THINK, "off"]):
         conversation.thinking = line.split()[1] == "on"
         note(f"Thinking is {line.split()[1]}, if the model's template has that switch.")
-    elif line.strip():
+    elif line.strip() or conversation.open_call:  # a tool may give nothing
         _print_reply(conversation, line)
 
 

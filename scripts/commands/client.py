@@ -14,6 +14,7 @@ from ..flags.chat import ReasoningEffort, Thinking, ToolsFile, read_tools, switc
 from ..flags.options import ApiKeyFile, AsJson, CaFile, Coordinator, option, read_api_key
 
 _DRAIN_POLL_SECONDS = 0.25
+_NEEDS_CHAT = "--tools, --thinking and --reasoning-effort are for a chat. Add --chat."
 
 ModelName = Annotated[str | None, option("model", "The model's name, if there are several.", metavar="NAME")]
 Temperature = Annotated[float | None, option("temperature", "0 takes the likeliest token.", min=0, max=2)]
@@ -65,8 +66,9 @@ def submit(
     if echo and chat:
         raise CommandError("--echo is for plain prompts, and does not go with --chat.")
     for_chats = {"tools": tools and read_tools(tools), "reasoning_effort": switched_effort(thinking, reasoning_effort)}
-    if prompt is not None and not chat and any(for_chats.values()):
-        raise CommandError("--tools, --thinking and --reasoning-effort are for a chat. Add --chat.")
+    lacks_chat = not chat and any(for_chats.values())
+    if lacks_chat and prompt is not None:
+        raise CommandError(_NEEDS_CHAT)
     if no_wait and (file or output):
         raise CommandError("--no-wait is for one PROMPT, and does not go with --file or --output.")
     output = None if output is None or output == Path("-") else _checked(output, file)
@@ -90,6 +92,8 @@ def submit(
     from ..submitting.read_prompts import PromptFile, prompt_row, read_prompts
 
     prompts = read_prompts(file, column) if file else PromptFile([prompt_row(None, prompt or "")])
+    if lacks_chat and any("prompt" in row.request and not row.batch_line for row in prompts.rows):
+        raise CommandError(_NEEDS_CHAT)
     for notice in prompts.notices:
         note(notice)
     ManyJobs(routes, prompts, options, chat, output, as_json).run(overwrite)
@@ -132,6 +136,7 @@ def chat(
     pipe, each line is one message. After a reply with tool calls, the next lines are their results.
     """
     from ...client.routes import Routes
+    from ...client.validation import probe_options
     from ..chat import Conversation, choose_model, report_outage, run_chat
 
     routes = Routes(coordinator, on_outage=report_outage, api_key=read_api_key(api_key_file), ca_file=ca_file)
@@ -140,6 +145,8 @@ def chat(
     flags = {**sampling, **for_chats, "repetition_penalty": repetition_penalty, "max_tokens": max_tokens}
     chosen = choose_model(routes, model)
     options = chosen["recommended_sampling"] | {name: value for name, value in flags.items() if value is not None}
+    if any(for_chats.values()):  # or each message would be typed only to be refused
+        probe_options(routes, options | {"model": chosen["id"]}, chosen["max_model_len"])
     run_chat(Conversation(routes, chosen["id"], system, options, thinking))
 
 

@@ -25,10 +25,12 @@ class JobReport:
 
     def view(self) -> RenderableType:
         job = self._job
-        options = dict(job.request or {})
+        options = {name: value for name, value in (job.request or {}).items() if value is not None}
         prompt = options.pop("messages", None) or options.pop("prompt", "")
         options.pop("model", None)
-        tools = options.pop("tools", None) or []
+        if job.id.startswith("resp_"):  # a response keeps its tools and conversation there a second time
+            options.pop("metadata", None)
+        tools = options.pop("tools", [])
         facts = {
             "Job": job.id,
             "Status": state(job.status),

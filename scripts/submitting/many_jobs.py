@@ -14,7 +14,7 @@ import typer
 
 from ...client import Failure, Job, Result, Unavailable
 from ...client.progress import ProgressBar
-from ...client.records import Json, identifies_weights
+from ...client.records import ONLY_REASONING, Json, identifies_weights
 from ...client.request import Submission, asks_for_token_data, for_chat
 from ...client.routes import Routes
 from ...client.window import Window
@@ -155,7 +155,7 @@ class ManyJobs:
         write(heading := self._format.heading())
         with self._progress:
             results = self._window.run(_start(task, journal) for task in self._tasks)
-            for number, (task, result) in enumerate(zip(self._tasks, results, strict=True)):
+            for number, (task, result) in enumerate(zip(self._tasks, map(self._usable, results), strict=True)):
                 if journal is not None:
                     if result.reply and "model" not in task.request and journal.default_model is None:
                         journal.set_default_model(result.reply["model"])  # no worker had joined at the start
@@ -176,6 +176,13 @@ class ManyJobs:
                         write(self._format.entry(earlier.row, journal.answer(earlier.key) or failures[earlier.key]))
                 write(entry)
                 self._progress.count(named)
+
+    def _usable(self, result: Result) -> Result:
+        """Where reasoning is not written, a reply that has nothing else would pass for an empty answer."""
+        if self._format.holds_reasoning or result.error or not result.choices[0].only_reasoning:
+            return result
+        message = f"{ONLY_REASONING} `towline status {result.job_id}` shows the reasoning."
+        return Result(job_id=result.job_id, error=Failure(message, "only_reasoning"))
 
 
 def _tasks(prompts: PromptFile, options: Json, chat: bool) -> Iterator[_Task]:

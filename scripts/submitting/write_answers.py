@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ...client import Result
-from ...client.records import ONLY_REASONING, Json
-from ..console import CommandError, note
+from ...client.records import Json
+from ..console import CommandError
 from .read_prompts import CsvStyle, PromptFile, Row
 
 _ADDED = ("text", "finish_reason", "error", "reply")
@@ -22,6 +22,8 @@ _FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20]")
 
 
 class Format(Protocol):
+    holds_reasoning: bool = True
+
     def heading(self) -> bytes:
         """Changes if an `entry` needed a new column. All that was written must then be written again."""
 
@@ -69,7 +71,7 @@ class _Columns:
         return name
 
 
-class _JsonLines:
+class _JsonLines(Format):
     def __init__(self, columns: _Columns) -> None:
         self._columns = columns
 
@@ -81,7 +83,7 @@ class _JsonLines:
         return f"{_json(row.fields | answer)}\n".encode()
 
 
-class _Csv:
+class _Csv(Format):
     def __init__(self, columns: _Columns, style: CsvStyle | None) -> None:
         self._columns = columns
         self._from_csv = style is not None
@@ -109,14 +111,14 @@ class _Csv:
         return text.getvalue().encode(errors="backslashreplace")
 
 
-class _Lines:
+class _Lines(Format):
+    holds_reasoning = False
+
     def heading(self) -> bytes:
         return b""
 
     def entry(self, row: Row, result: Result) -> bytes:
         text = "" if result.error else result.text
-        if not result.error and result.choices[0].only_reasoning:
-            note(f"Line {row.line}: {ONLY_REASONING} `towline status {result.job_id}` shows the reasoning.")
         return _ESCAPED_IN_TEXT.sub(lambda match: match[0].encode("unicode_escape").decode(), text).encode() + b"\n"
 
 

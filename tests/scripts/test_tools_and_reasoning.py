@@ -31,12 +31,12 @@ def test_chat_keeps_reasoning_apart_and_in_history_and_can_switch_it_off(wired):
 
 
 def test_chat_shows_calls_and_takes_the_next_lines_for_their_results(wired, tools):
-    outcome = chat(wired, lines(PARALLEL_CALLS.prompt, "Sun", "Snow", GREETING.prompt).encode(), "--tools", tools)
+    outcome = chat(wired, lines(PARALLEL_CALLS.prompt, "", "Snow", GREETING.prompt).encode(), "--tools", tools)
     calls = [f"Call: {PARIS}", f"Call: {PARIS.replace('Paris', 'Zürich')}"]
     assert outcome.out == lines(*calls, AFTER_RESULT.content, GREETING.content)
     _, reply, *results, _, last = last_jobs(wired, 1)[0]["request"]["messages"]
     ids = [call["id"] for call in reply["tool_calls"]]
-    assert [(it["tool_call_id"], it["content"]) for it in results] == [(ids[0], "Sun"), (ids[1], "Snow")]
+    assert [(it["tool_call_id"], it["content"]) for it in results] == [(ids[0], ""), (ids[1], "Snow")]
     assert last == GREETING.messages[0]
 
 
@@ -58,6 +58,18 @@ def test_a_bad_file_of_tools_is_named(wired, tools, data, complaint):
     outcome = chat(wired, b"", "--tools", tools)
     assert outcome.code == 1
     assert complaint in outcome.err and tools.name in outcome.err
+
+
+def test_options_that_no_message_could_run_with_are_refused_at_the_start(wired, tools, tmp_path):
+    assert "`reasoning_effort` should be" in chat(wired, b"", "--reasoning-effort", "much").err
+    (tmp_path / "in.txt").write_text(CALL.prompt)
+    outcome = towline(wired, "submit", "--file", tmp_path / "in.txt", "--tools", tools)
+    assert outcome.out == "" and "Add --chat" in outcome.err
+
+
+def test_status_shows_a_responses_conversation_once(wired):
+    id = wired.post("/v1/responses", {"model": "wired", "input": GREETING.prompt}).json()["id"]
+    assert towline(wired, "status", id).out.count(GREETING.prompt) == 1
 
 
 def test_submit_and_status_show_reasoning_and_calls(wired, tools):
@@ -96,3 +108,4 @@ def test_a_reply_that_is_only_reasoning_is_not_lost(wired, tmp_path):
     assert f"Thinking: {row['reasoning_content']}" in towline(wired, *command, THINKING.prompt).err
     outcome = towline(wired, *command, "--file", tmp_path / "in.txt", "--output", tmp_path / "out.txt")
     assert f"`towline status {last_jobs(wired, 1)[0]['id']}` shows the reasoning" in outcome.err
+    assert outcome.code == 1 and "0 of 1 rows are answered" in outcome.err
