@@ -49,16 +49,22 @@ class Predictor:
     def _extend(self, frame: Frame, progress: bool | None, make_column: Callable[[Texts, bool], Any]) -> Frame:
         cells = _cells(frame, self._input)
         for suffix in self._suffixes:
-            _check_single(frame, self._output + suffix)
+            _check_single(frame, self._name(frame, suffix))
         is_pandas = not isinstance(frame, Mapping)
         extended: Any = dict(frame) if isinstance(frame, Mapping) else copy.deepcopy(frame)
         lower_levels = [""] * (extended.columns.nlevels - 1) if is_pandas else []
         rows = self._answer(cells, progress)
         for suffix in dict.fromkeys([*self._suffixes, *(suffix for row in rows for suffix in row)]):
-            name, texts = self._output + suffix, [row.get(suffix) for row in rows]
+            name, texts = self._name(frame, suffix), [row.get(suffix) for row in rows]
             # An array is assigned by position. A series would be aligned with the index.
             extended[(name, *lower_levels) if lower_levels else name] = make_column(texts, is_pandas)
         return cast(Frame, extended)
+
+    def _name(self, frame: Any, suffix: str) -> str:
+        """The caller did not name the columns of reasoning and calls, so they replace only those of an earlier run."""
+        name, prefixed = self._output + suffix, f"towline_{self._output}{suffix}"
+        is_callers = prefixed in frame or (name in frame and self._output + _ERROR not in frame)
+        return prefixed if is_callers and suffix in (_REASONING, _CALLS) else name
 
     def _answer(self, cells: list[Any], progress: bool | None) -> list[dict[str, str]]:
         from .progress import ProgressBar  # rich is slow to import

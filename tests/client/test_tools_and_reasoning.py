@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pandas
 import pytest
@@ -76,6 +77,14 @@ def test_a_frame_gets_columns_for_reasoning_and_calls(client):
     assert [each["function"]["name"] for each in json.loads(call["a_tool_calls"])] == ["get_weather"]
 
 
+def test_a_frames_own_column_of_reasoning_is_kept_and_an_earlier_runs_is_replaced(client):
+    predict = partial(client.predict, input_column="q", output_column="a", chat=True)
+    own = predict(predict({"q": [THINKING.prompt], "a_reasoning": ["mine"]}))
+    assert (own["a_reasoning"], own["towline_a_reasoning"]) == (["mine"], [THINKING.reasoning])
+    again = predict({"q": [GREETING.prompt], "a": ["old"], "a_error": [None], "a_reasoning": ["old"]})
+    assert again == {"q": [GREETING.prompt], "a": [GREETING.content], "a_error": [None], "a_reasoning": [None]}
+
+
 def test_every_batch_gets_the_same_columns_and_reasoning_alone_is_no_answer(client):
     predict = client.predictor(input_column="q", output_column="a", chat=True, max_tokens=MID_THOUGHT)
     plain, cut = predict({"q": [GREETING.prompt]}), predict({"q": [THINKING.prompt]})
@@ -83,6 +92,11 @@ def test_every_batch_gets_the_same_columns_and_reasoning_alone_is_no_answer(clie
     answer, error, reasoning = (cut[name][0].as_py() for name in list(cut)[1:])
     assert answer is None and "reasoning" in error
     assert reasoning and THINKING.reasoning.startswith(reasoning)
+
+
+def test_tools_beside_a_plain_prompt_are_refused_with_the_remedy(client):
+    with pytest.raises(Refused, match="`tools` is only for a chat"):
+        client.submit(CALL.prompt, tools=TOOLS)
 
 
 def test_a_wrong_tool_choice_is_refused_before_any_job_is_made(client):
