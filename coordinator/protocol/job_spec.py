@@ -97,6 +97,8 @@ def make_spec(body: CompletionBody | ChatBody, model: RegisteredModel) -> JobSpe
     """The options are checked before the prompt, so that a client can try them with an empty one."""
     if model.metadata.uses_recommended:
         recommended: dict[str, float] = to_builtins(model.metadata.recommended)
+        if "do_sample" in body.model_fields_set and recommended.get("temperature") == 0:  # the request decides that
+            del recommended["temperature"]
         body = body.model_copy(update={key: recommended[key] for key in recommended.keys() - body.model_fields_set})
     choices, max_tokens = _choices(body), body.token_limit
     if max_tokens is not None and body.min_tokens > max_tokens:

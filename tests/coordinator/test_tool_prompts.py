@@ -320,3 +320,9 @@ def test_recommended_sampling_fills_only_what_a_request_leaves_out(uses, wanted)
     model = model_of(recommended=SamplingDefaults(temperature=0.6, top_k=20, top_p=0.9), uses_recommended=uses)
     sampling = spec_of([user()], model, top_p=1.0, temperature=None).sampling
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == wanted
+
+
+@pytest.mark.parametrize(("do_sample", "temperature"), [(None, 0), (False, 0), (True, 1)])
+def test_a_request_can_ask_to_sample_from_a_model_that_recommends_greedy_decoding(do_sample, temperature):
+    model = model_of(recommended=SamplingDefaults(temperature=0), uses_recommended=True)
+    assert spec_of([user()], model, do_sample=do_sample).sampling.temperature == temperature
