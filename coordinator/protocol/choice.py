@@ -79,7 +79,9 @@ class ChoiceWriter:
             self.num_reasoning_tokens += was_reasoning or parser.in_reasoning
         if piece.ending is not None:
             events += parser.feed(piece.text[num_read:])  # an unfinished character
-            events += parser.finish(cut_off=piece.ending.reason == "length")
+            # A stop may stand for a call's closing mark, but does not turn a call that was only thought of into one.
+            interrupts = parser.in_reasoning and piece.ending.stop is not None
+            events += parser.finish(cut_off=piece.ending.reason == "length" or interrupts)
         return events
 
     def _is_skipped(self, id: int) -> bool:

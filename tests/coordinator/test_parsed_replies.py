@@ -203,3 +203,10 @@ def test_token_ids_hold_the_stop_or_the_eos_each_with_its_logprob(model, stop):
     assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == [-id / 4 for id in sampled]
     said = "".join(entry["token"] for entry in choice["logprobs"]["content"])
     assert said == choice["message"]["content"] == wired.GREETING.text.partition(stop)[0]
+
+
+@pytest.mark.parametrize(("opening", "num_calls"), [("", 1), ("<think>", 0)])
+def test_a_stop_ends_a_call_but_does_not_make_one_of_a_thought(model, opening, num_calls):
+    message = only_choice(model, f"{opening}{wired.CALL.text}\n\nOr not.", stop="\n\nOr")["message"]
+    assert calls_of(message) == wired.CALL.calls[:num_calls]
+    assert message.get("reasoning_content") == (None if num_calls else wired.CALL.text)
