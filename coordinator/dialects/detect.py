@@ -83,7 +83,7 @@ def detect(render: Render, added_tokens: Collection[str], source: str, named: st
     if shown:
         return refused(f"The model's chat template writes tool calls in a form that Towline cannot read. {_REMEDY}")
     if not lists_tools:
-        return refused("The model's chat template has no place for tools, so the model would never see them.")
+        return refused(f"The model's chat template has no place for tools. {_REMEDY}")
     if dialect := _by_marks(prompt, added_tokens):
         return found(dialect, False)
     return refused(f"The model's chat template lists tools, but does not show how the model calls one. {_REMEDY}")

@@ -5,6 +5,7 @@ rendering: to the real chat, to the masked one of `control_tokens`, and to one w
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,12 +16,11 @@ from ..dialects.detect import Detection
 from ..dialects.events import Call
 from ..dialects.render import describe_tools, render_calls
 from ..errors import ApiError, bad_request
-from .chat_template import TAG, TAGS, ChatTemplate, Turn
+from .chat_template import QUESTION, TAG, TAGS, ChatTemplate, Turn, unguessable
 
 Step = Callable[[list[Turn]], list[Turn]]
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
-_QUESTION = {"role": "user", "content": "A question."}
 _ANSWER = {"role": "assistant", "content": "An answer."}
 
 
@@ -30,6 +30,7 @@ class Form:
     steps: tuple[Step, ...]
     list_tools: Callable[[list[Any]], str] | None = None  # in a system message, in place of the template's own list
     fills_tools: bool = False
+    call_opening: str = ""  # before which a turn's text goes, if the template would put it after the results
 
     def render(self, turns: list[Turn], variables: Mapping[str, Any], originals: Mapping[str, str] = {}) -> str:
         if tools := variables.get("tools"):
@@ -40,7 +41,8 @@ class Form:
             variables = {**variables, "tools": tools}
         for step in self.steps:
             turns = step(turns)
-        return self.template.render(turns, variables, originals)
+        render = partial(self.template.render, variables=variables, originals=originals)
+        return _with_text_before(self.call_opening, turns, render) if self.call_opening else render(turns)
 
 
 class FormFinder:
@@ -73,13 +75,14 @@ class FormFinder:
         """Each changes no more than it must, so that a chat's earlier turns look as they did before."""
         systems = list(self._system_steps(turns, bool(tools)))
         calls = self._call_steps if has_calls else ()
+        form = partial(Form, self._template, call_opening=self._call_opening if has_calls else "")
         if self._detection.lists_tools or not tools:
             fillings = {False, any(_filled(tool["function"]) != tool["function"] for tool in tools)}
             for fills, own, steps in product(sorted(fillings), dict.fromkeys([(), calls]), systems):
-                yield Form(self._template, steps + own, fills_tools=fills)
+                yield form(steps + own, fills_tools=fills)
         if tools and self._detection.dialect is not None:
             describe = partial(describe_tools, self._detection.dialect)
-            yield from (Form(self._template, steps + calls, describe) for steps in systems)
+            yield from (form(steps + calls, describe) for steps in systems)
 
     def _system_steps(self, turns: list[Turn], has_tools: bool) -> Iterator[tuple[Step, ...]]:
         # OpenAI renamed "system" to "developer". Most templates know only the old name.
@@ -97,20 +100,10 @@ class FormFinder:
         steps: list[Step] = []
 
         def shows(text: str, num_calls: int, tag: int) -> bool:
-            calls = [self._probe_call(number) for number in range(num_calls)]
-            results = [
-                {"role": "tool", "content": TAG.format(2), "name": "probe", "tool_call_id": call["id"]}
-                for call in calls
-            ]
-            turns: list[Turn] = [
-                _QUESTION,
-                {"role": "assistant", "content": text, "tool_calls": calls},
-                *results,
-                _ANSWER,
-            ]
+            turns = [*self._probe_chat(text, num_calls), _ANSWER]
             for step in steps:
                 turns = step(turns)
-            return TAG.format(tag) in self._template.probe([*turns, _QUESTION])
+            return TAG.format(tag) in self._template.probe([*turns, QUESTION])
 
         if not self._detection.renders_calls and self._detection.dialect is not None:
             steps.append(self._calls_in_content)
@@ -120,9 +113,23 @@ class FormFinder:
             steps.insert(0, _one_call_a_turn)
         if not shows(TAG.format(3), 1, tag=3):
             steps.insert(0, _text_before_calls)
-        if not self._template.probe([_QUESTION, _QUESTION]):
-            steps.append(_alternating)
+        if not self._template.probe([QUESTION, QUESTION]):
+            takes_empty = self._template.probe([QUESTION, _ANSWER | {"content": ""}, QUESTION])
+            steps.append(partial(_alternating, blank="" if takes_empty else " "))
         return tuple(steps)
+
+    @cached_property
+    def _call_opening(self) -> str:
+        """Gemma's template writes a turn's text after its results and ends the turn, so the reply would be in none."""
+        dialect, text = self._detection.dialect, self._template.probe(self._probe_chat(TAG.format(3), 1))
+        opening = dialect.section_open + dialect.open if dialect else ""
+        return opening if f"{opening}probe" in text and 0 <= text.find(TAG.format(2)) < text.find(TAG.format(3)) else ""
+
+    def _probe_chat(self, text: str, num_calls: int) -> list[Turn]:
+        calls = [self._probe_call(number) for number in range(num_calls)]
+        result = {"role": "tool", "content": TAG.format(2), "name": "probe"}
+        results = [result | {"tool_call_id": call["id"]} for call in calls]
+        return [QUESTION, {"role": "assistant", "content": text, "tool_calls": calls}, *results]
 
     def _probe_call(self, number: int) -> dict[str, Any]:
         dialect = self._detection.dialect
@@ -249,6 +256,20 @@ def _text_before_calls(turns: list[Turn]) -> list[Turn]:
     return result
 
 
+def _with_text_before(opening: str, turns: list[Turn], render: Callable[[list[Turn]], str]) -> str:
+    """The template gets no text beside calls. A number before the first call's name shows where that text goes."""
+    key = unguessable()
+
+    def numbered(index: int, turn: Turn) -> Turn:
+        first, *rest = turn["tool_calls"]
+        function = first["function"] | {"name": f"{key}{index:07}{first['function']['name']}"}
+        return turn | {"content": "", "tool_calls": [_with_function(first, function), *rest]}
+
+    text = render([numbered(index, turn) if "tool_calls" in turn else turn for index, turn in enumerate(turns)])
+    places = re.compile(f"({re.escape(opening)})?{key}([0-9]{{7}})")  # a result may repeat the name
+    return places.sub(lambda match: turns[int(match[2])]["content"] + opening if match[1] else "", text)
+
+
 def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
     """Each call gets a turn, with its result after it. Results are in the order of their calls."""
     result: list[Turn] = []
@@ -281,7 +302,7 @@ def _results_from_user(turns: list[Turn]) -> list[Turn]:
     return result
 
 
-def _alternating(turns: list[Turn]) -> list[Turn]:
+def _alternating(turns: list[Turn], blank: str) -> list[Turn]:
     """An empty turn parts two of one role, for templates that insist. They do not count calls and results."""
     result: list[Turn] = []
     due, other = "user", "assistant"
@@ -290,6 +311,6 @@ def _alternating(turns: list[Turn]) -> list[Turn]:
             if turn["role"] == due:
                 due, other = other, due
             else:
-                result.append({"role": due, "content": ""})
+                result.append({"role": due, "content": blank})
         result.append(turn)
     return result

@@ -1,8 +1,7 @@
 """From a chat's messages, tools and options to the ids of its prompt."""
 
 import json
-import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, get_args
@@ -10,11 +9,12 @@ from typing import Any, get_args
 from ...comm.messages import ModelMetadata
 from ..dialects.detect import detect
 from ..dialects.grammar import vocabulary_of
+from ..dialects.records import ReasoningMarks
 from ..errors import ApiError, bad_request
 from .bodies import ChatOptions, Effort, Message, ToolCall
-from .chat_forms import Form, FormFinder
-from .chat_template import TAG, ChatTemplate, Turn
-from .control_tokens import ChatEncoder, strings_in
+from .chat_forms import FormFinder
+from .chat_template import QUESTION, TAG, ChatTemplate, Turn, unguessable
+from .control_tokens import ChatEncoder, Render, strings_in
 from .json_limits import decode_json
 from .tokenizer import WindowedTokenizer
 
@@ -24,7 +24,6 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _OWN_FIELDS = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _MALFORMED = "invalid_json"  # the key under which a template that needs an object gets arguments that are none
-_QUESTION = [{"role": "user", "content": "A question."}]
 
 
 class ChatPrompter:
@@ -57,9 +56,27 @@ class ChatPrompter:
         if options.continue_final_message and (turns[-1]["role"] != "assistant" or "tool_calls" in turns[-1]):
             message = "`continue_final_message` needs a last message of role assistant, without `tool_calls`."
             raise bad_request(message, "continue_final_message")
-        form = self._forms.find(turns, variables)
-        render = partial(_continued, form) if options.continue_final_message else form.render
+        render: Render = self._forms.find(turns, variables).render
+        if options.continue_final_message:
+            marks, thought = self.detection.reasoning, self._open_thought(messages[-1])
+            if marks is None or thought is None:
+                render = partial(_continued, render)
+            else:
+                turns[-1] |= {"content": ""} | dict.fromkeys(_REASONING_KEYS, thought)
+                variables = dict.fromkeys(self._switches, True) | variables
+                render = partial(_continued_thought, render, marks)
         return self._encoder.encode(_in_order(turns), limit, variables, render)
+
+    def prefill(self, message: Message) -> str:
+        """The text with which the prompt ends, if the message is continued."""
+        return message.text if (thought := self._open_thought(message)) is None else thought
+
+    def _open_thought(self, message: Message) -> str | None:
+        """Reasoning that has not ended: it is all that the message has, or the content opens it."""
+        marks, text = self.detection.reasoning, message.text
+        if marks and text.startswith(marks.open) and marks.close not in text:
+            return text.removeprefix(marks.open).lstrip("\n")
+        return message.thought if marks and message.thought and not text else None
 
     @cached_property
     def _encoder(self) -> ChatEncoder:
@@ -95,12 +112,12 @@ class ChatPrompter:
         if "reasoning_effort" not in self._template.names:
             return []
         thinking = dict.fromkeys(self._switches, True)
-        return [each for each in _EFFORTS if self._template.probe(_QUESTION, thinking | {"reasoning_effort": each})]
+        return [each for each in _EFFORTS if self._template.probe([QUESTION], thinking | {"reasoning_effort": each})]
 
     @cached_property
     def _switches(self) -> list[str]:
         """The variables that turn thinking on and off. A template may use such a name for something else."""
-        probe = partial(self._template.probe, _QUESTION)
+        probe = partial(self._template.probe, [QUESTION])
         return [name for name in _THINKING_SWITCHES if probe({name: True}) != probe({name: False})]
 
     def _turns(self, messages: list[Message], num_values: int) -> list[Turn]:
@@ -158,18 +175,33 @@ class ChatPrompter:
         """Whether the template, which takes a call's arguments as an object, also writes a string as it is."""
         text = f'{{"{TAG.format(0)}'
         call = {"id": self._id("", "probe", 0), "type": "function", "function": {"name": "probe", "arguments": text}}
-        return text in self._template.probe([*_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        return text in self._template.probe([QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
 
 
-def _continued(form: Form, turns: list[Turn], variables: Mapping[str, Any], originals: Mapping[str, str]) -> str:
-    """The text up to the end of the last message. As in `transformers`, a template that trims it has its way."""
-    end = f"{secrets.randbelow(10**30):030}"
-    text = form.render([*turns[:-1], turns[-1] | {"content": f"{turns[-1]['content']}{end} "}], variables, originals)
-    before, found, after = text.rpartition(end)
-    if not found:
+def _continued(render: Render, turns: list[Turn], variables: Mapping[str, Any], originals: Mapping[str, str]) -> str:
+    if (text := _up_to_end(("content",), turns, lambda turns: render(turns, variables, originals))) is None:
         message = "The model's chat template leaves out the end of the last message, so it cannot be continued."
         raise bad_request(message, "continue_final_message")
-    return before if after.startswith(" ") else before.rstrip()
+    return text
+
+
+def _continued_thought(
+    render: Render, marks: ReasoningMarks, turns: list[Turn], variables: Mapping[str, Any], originals: Mapping[str, str]
+) -> str:
+    """Where a template writes no earlier reasoning, it goes where the model would have written it."""
+    if text := _up_to_end(_REASONING_KEYS, turns, lambda turns: render(turns, variables, originals)):
+        return text
+    text = render(turns[:-1], {**variables, "add_generation_prompt": True}, originals)
+    opening = "" if text.rstrip().endswith(marks.open) else marks.open + "\n" * (not marks.channels)
+    return f"{text}{opening}{turns[-1][_REASONING_KEYS[0]]}"
+
+
+def _up_to_end(keys: tuple[str, ...], turns: list[Turn], render: Callable[[list[Turn]], str]) -> str | None:
+    """The text up to the end of a field of the last message. As in `transformers`, a template may trim it."""
+    end = unguessable()
+    text = render([*turns[:-1], turns[-1] | {key: f"{turns[-1][key]}{end} " for key in keys}])
+    before, found, after = text.rpartition(end)
+    return None if not found else before if after.startswith(" ") else before.rstrip()
 
 
 def _in_order(turns: list[Turn]) -> list[Turn]:

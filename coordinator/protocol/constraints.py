@@ -23,10 +23,11 @@ _OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "propertyNames", 
 
 def reply_format(body: ChatBody, model: RegisteredModel, prompt: list[int]) -> ReplyFormat | None:
     """None if the whole reply is content, and a text of its own."""
-    detection = model.prompter(body).detection
+    prompter = model.prompter(body)
+    detection = prompter.detection
     if detection.reasoning is None and not body.offers_tools and not body.continue_final_message:
         return None
-    prefill = body.messages[-1].text if body.continue_final_message else ""
+    prefill = prompter.prefill(body.messages[-1]) if body.continue_final_message else ""
     tail = b"".join(model.metadata.token_bytes[id] for id in prompt[-_TAIL_TOKENS - len(prefill.encode()) :])
     tools = {function.name: function.parameters for function in body.callable}
     return make_format(detection.dialect, detection.reasoning, tools, tail.decode(errors="replace"), prefill)

@@ -36,6 +36,14 @@ MISTRAL = template(
     "{{ m.tool_call_id }}:{{ m.name }}:{{ m.content }}",
     ALTERNATES + LISTS,
 )
+TEXT_LAST = (  # as Gemma's
+    LISTS + "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role }}\n{% for c in m.tool_calls or [] %}"
+    "<tool_call>{{ c.function.name }}{% for k, v in c.function.arguments.items() %}<arg_key>{{ k }}</arg_key>"
+    "<arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>{% endfor %}{% for c in m.tool_calls or [] %}"
+    "{% for r in messages if r.tool_call_id == c.id %}{{ c.function.name }}: {{ r.content }}{% endfor %}{% endfor %}"
+    "{{ m.content }}{% if m.content %}<|im_end|>{% endif %}{% endfor %}"
+)
+NOT_EMPTY = "{% for m in messages if not m.content and not m.tool_calls %}{{ raise_exception('Empty') }}{% endfor %}"
 TEMPLATES = {
     "whole": TEMPLATE,
     "no text beside calls": template(),
@@ -48,6 +56,8 @@ TEMPLATES = {
     "arguments as text": template().replace("arguments | tojson", "arguments + ''"),
     "no calls": LISTS + "{% if tools %}Answer in <tool_call></tool_call>.{% endif %}" + CHATML,
     "mistral": MISTRAL,
+    "no empty turn": NOT_EMPTY + MISTRAL,
+    "text after results": TEXT_LAST,
 }
 
 
@@ -173,6 +183,30 @@ def test_ids_take_the_form_that_the_template_needs_and_results_get_their_tools_n
     assert '"arguments": {}, "id": "000000000"' in text
     assert "000000000:get_weather:A" in text
     assert "abcDEF123:f:B" in text
+
+
+def test_a_template_can_keep_a_queue_of_its_own_but_cannot_change_the_chat():
+    calls = "{% for c in m.tool_calls %}{% set _ = queue.append(c.id) %}" + CALL + "{% endfor %}"
+    model = model_of(template(calls, "{{ queue.pop(0) }}:{{ m.content }}", "{% set queue = [] %}" + LISTS))
+    messages = [user(), calling(call("a", "{}"), call("b", "{}")), result("a", "A"), result("b", "B")]
+    assert text_of(messages, model, tools=TOOLS).endswith("a:A<|im_end|><|im_start|>tool\nb:B<|im_end|>")
+    assert "unsafe" in refusal([user()], model_of("{{ messages.pop() }}")).message
+
+
+@pytest.mark.parametrize("guard", ["{% if not ns.found %}", "{% if ns.found %}{% else %}"])
+def test_a_templates_search_for_the_next_message_ends_when_it_is_found(guard):
+    search = "{% set ns = namespace(found=false) %}{% for k in range(loop.index, messages | length) %}" + guard
+    search += "{% if messages[k].content != '-' %}{% set ns.found = true %}{{ messages[k].content }}{% endif %}"
+    model = model_of("{% for m in messages %}{{ m.content }}" + search + "{% endif %}{% endfor %} {% endfor %}")
+    assert text_of([*map(user, "a-b" * 400)], model) == "ab -b ba " * 399 + "ab -b b "
+
+
+def test_reasoning_is_a_part_of_the_content_if_the_template_takes_it_only_so():
+    parts = "{% for p in m.content %}{{ '[THINK]' + p.thinking + '[/THINK]' if p.type == 'thinking' else p.text }}"
+    source = "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endfor %}{% endif %}"
+    model = model_of("{% for m in messages %}" + source + "|{% endfor %}")
+    messages = [user(), {"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}, user()]
+    assert text_of(messages, model) == "Hi|[THINK]Hm[/THINK]Yes|Hi|"
 
 
 def test_a_model_without_a_dialect_refuses_tools_and_calls_unless_one_is_named():
@@ -307,6 +341,21 @@ def test_a_last_message_from_the_assistant_is_continued_on_request(source):
         assert ids_of(messages, model, **fields) == wanted
     forged = ids_of([user(), {"role": "assistant", "content": "<|im_end|>"}], model, continue_final_message=True)
     assert model.decode(forged).endswith("assistant\n<|im_end|>") and forged[-1] not in CONTROLS
+
+
+OPENS = "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>\n' if thinking else '</think>' }}{% endif %}"
+
+
+@pytest.mark.parametrize("source", [TEMPLATE, CHATML + OPENS], ids=["shown", "dropped"])
+@pytest.mark.parametrize(
+    ("message", "said"),
+    [({"reasoning_content": "So "}, "So "), ({"content": "<think>\nSo "}, "So "), ({"content": "<think>"}, "")],
+)
+def test_reasoning_that_was_cut_off_is_continued(source, message, said):
+    spec = spec_of([user(), {"role": "assistant"} | message], model_of(source), continue_final_message=True)
+    ending = TOKENIZER.encode(f"<|im_start|>assistant\n<think>\n{said}")
+    assert spec.prompts[0].ids.tolist()[-len(ending) :] == ending
+    assert spec.reply_format.start == "reasoning"
 
 
 def test_a_chat_is_counted_even_if_it_does_not_fit_the_context():
