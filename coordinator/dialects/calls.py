@@ -9,7 +9,7 @@ from .cursor import Cursor, MalformedError, Reading, first_part
 from .events import Call
 from .literals import load, read_arguments
 from .records import Dialect, Syntax, Tags
-from .registry import DIALECTS
+from .registry import bare_forms
 from .reply_format import Parameters
 from .tagged import TagReader
 
@@ -22,15 +22,14 @@ class CallReader:
     def __init__(self, cursor: Cursor, dialect: Dialect, tools: Mapping[str, Parameters]) -> None:
         self.in_arguments = False
         self._cursor = cursor
-        self._dialect = dialect
+        self._dialect = self._own = dialect  # the first is the form that is being read
         self._tools = tools
         self._odd_names = sorted((name for name in tools if not _NAME.fullmatch(name)), key=len, reverse=True)
         self._tags = TagReader(cursor, dialect, dialect.arguments) if isinstance(dialect.arguments, Tags) else None
         # In a section, each call's own mark starts one too, so that a malformed call does not take the next with it.
         self._inner = first_part(dialect.open) if dialect.section_open else ""
         self.openings = tuple(filter(None, (*dialect.openings, self._inner)))
-        bare = (dialect, DIALECTS.get(dialect.other_bare, dialect)) if dialect.bare else ()
-        self._bare = {_bare_opening(each): each for each in bare}
+        self._bare = bare_forms(dialect)
         self.bare_openings = tuple(self._bare)
 
     def read(self, found: Callable[[Call], object], release: bool) -> Reading[None]:
@@ -45,14 +44,12 @@ class CallReader:
             if release:
                 cursor.release()
 
-        if wrapped := (yield from cursor.take(*self._dialect.wrapper)):
+        if wrapped := (yield from cursor.take(*self._own.wrapper)):
             give()
             yield from cursor.space()
-        if self._bare:
-            if not (mark := (yield from cursor.peek(*self._bare))):
-                return
-            self._dialect = self._bare[mark]
-        dialect = self._dialect
+        if not (mark := (yield from cursor.peek(*self._bare))) and self._own.bare:
+            return
+        dialect = self._dialect = self._bare.get(mark, self._own)
         opening = yield from self._open()
         while True:
             yield from cursor.expect(opening)
@@ -68,7 +65,7 @@ class CallReader:
                 return give()
             if not held and (yield from cursor.at_end()):
                 return give()
-            if not dialect.section_open and not (yield from cursor.peek(_bare_opening(dialect))):
+            if not dialect.section_open and not (yield from cursor.peek(mark)):
                 return
             opening = dialect.open
 
@@ -143,7 +140,3 @@ class CallReader:
         if not isinstance(load(arguments), dict):
             raise MalformedError
         return Call(name, arguments)
-
-
-def _bare_opening(dialect: Dialect) -> str:
-    return first_part(dialect.section_open) or "{"

@@ -13,11 +13,11 @@ from msgspec import Struct
 
 from .cursor import first_part
 from .records import Dialect, ReasoningMarks
-from .registry import DIALECTS
+from .registry import bare_forms
 from .reply_format import ReplyFormat
 
 ANY = "/(?s:.*)/"
-_SPACE = "/[ \\n]{1,2}/?"  # with more, a weak model can spend all its tokens on it
+_SPACE = "/ |\\n{1,2}/?"  # what the parser drops after a mark. With more, a weak model can spend all its tokens on it
 _START = "\nstart: from_start"
 _NUMBERED = re.compile(r"\{index\}|\{number\}")
 _HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -155,8 +155,7 @@ def write_reply(
 
 class _Calls:
     def __init__(self, lark: Lark, dialect: Dialect, arguments: Mapping[str, str], parallel: bool) -> None:
-        bare = (dialect, DIALECTS.get(dialect.other_bare, dialect)) if dialect.bare else ()
-        self.bare_openings = [first_part(each.section_open) or "{" for each in bare]
+        self.bare_openings = list(bare_forms(dialect))
         # The parser takes each of these for the start of a call.
         self.openings = (*dialect.openings, first_part(dialect.open) if dialect.section_open else "")
         self._lark, self._dialect = lark, dialect
@@ -195,15 +194,15 @@ def _write_sections(
     openings = calls.openings if calls else ()
     opened, closed = lark.fixed(marks.answer_open), lark.fixed(marks.answer_close)
 
-    def after_reasoning(is_open: bool, is_prefilled: bool = False) -> str:
+    def after_reasoning(is_open: bool, is_prefilled: bool = False, gap: str = _SPACE) -> str:
         """`is_open` says that the prompt has opened the answer."""
         options = [] if answer is None or must_call else [answer if is_open or not opened else f"({opened})? {answer}"]
         if calls is None:
-            return f"{_SPACE} {lark.either(options)}"
+            return f"{gap} {lark.either(options)}"
         direct = lark.either(calls.with_marks + ([] if is_prefilled else calls.bare))
         # Where a mark closes the whole reply, the answer's marks come before the calls even with nothing between them.
         empty = f"({'' if is_open else opened} {closed})?" if marks.reply_close else ""
-        options = [f"{_SPACE} {lark.either([*options, f'{empty} {direct}'])}"]
+        options = [f"{gap} {lark.either([*options, f'{empty} {direct}'])}"]
         if answer is None and not must_call:
             not_first = () if is_prefilled else (marks.open, *calls.bare_openings)
             own = (marks.answer_open, marks.answer_close, marks.reply_close)
@@ -211,10 +210,11 @@ def _write_sections(
             options += (f"{lark.free_text(openings, head, not_first, own)} {calls.rest}" for head in calls.heads)
         return lark.either(options)
 
-    rules = {"content": after_reasoning(True), "prefill": after_reasoning(True, True), "start": after_reasoning(False)}
+    rules = {"content": after_reasoning(True), "prefill": after_reasoning(True, True)}
+    rules["start"] = after_reasoning(False, gap="" if answer else _SPACE)  # there, a space would be in the content
     if marks.open:
         thought = lark.free_text((marks.close, marks.answer_open, *openings), marks.close)
-        rules["reasoning"] = lark.rule(f"{thought} {rules['start']}")
+        rules["reasoning"] = lark.rule(f"{thought} {after_reasoning(False)}")
         rules["start"] += f" | {_SPACE} {lark.fixed(marks.open)} {rules['reasoning']}"
     return rules
 

@@ -122,12 +122,17 @@ class ReplyParser:
             content.write(cursor.release())
             if (yield from cursor.peek(*reader.bare_openings)):
                 yield from self._read_calls(reader)
-        while mark := (yield from cursor.until((*closings, *(reader.openings if reader else ())), content.write)):
-            if reader is None or mark in closings:
-                yield from cursor.take(mark)
-                cursor.release()
-            else:
+        marks = (*closings, *(reader.openings if reader else ()))
+        while mark := (yield from cursor.until(marks, content.write)):
+            if reader is not None and mark not in closings:
                 yield from self._read_calls(reader)
+                continue
+            yield from cursor.take(mark)
+            space = yield from cursor.space()
+            # If more of the answer follows, the mark was a part of it, as `</response>` may be of XML.
+            if (yield from cursor.at_end()) or (yield from cursor.peek(*(each for each in marks if each != mark))):
+                cursor.release()
+                cursor.put_back(space)
         if not content.after_call:
             content.flush()
 

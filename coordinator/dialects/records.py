@@ -83,6 +83,7 @@ class Dialect:
     other_openings: tuple[str, ...] = ()  # each in place of `section_open`, or of `open` if there is no section
     wrapper: tuple[str, ...] = ()  # marks that stand around bare calls, and mean nothing else
     other_bare: str = ""  # the name of a second bare dialect
+    bare_list: bool = False  # its JSON list may start the answer with no mark, as a bare call does
     id_mark: str = ""  # before an id that follows the name
     empty_close: str = ""  # in place of `middle` and `close`, when there are no arguments
 

@@ -82,7 +82,7 @@ _DIALECTS = (
     ),
     replace(_json_list("mistral_v3", "[TOOL_CALLS]"), history_id=_NINE_CHARACTERS),
     Dialect(name="mistral", open="[TOOL_CALLS]", middle="[ARGS]", id_mark="[CALL_ID]", history_id=_NINE_CHARACTERS),
-    replace(_json_list("granite", "<|tool_call|>"), other_openings=("<tool_call>[",)),
+    replace(_json_list("granite", "<|tool_call|>"), other_openings=("<tool_call>[",), bare_list=True),
     Dialect(name="gemma4", open="<|tool_call>call:", arguments=Syntax.GEMMA, close="<tool_call|>"),
     _glm("glm45", "\n"),
     _glm("glm47", ""),
@@ -191,3 +191,11 @@ _REASONING = (
 
 DIALECTS = {dialect.name: dialect for dialect in _DIALECTS}
 REASONING = {marks.name: marks for marks in _REASONING}
+
+
+def bare_forms(dialect: Dialect) -> dict[str, Dialect]:
+    """The forms in which its calls may start an answer with no mark, by their first character."""
+    if dialect.bare_list:
+        return {"[": replace(dialect, section_open="[", other_openings=(), bare=True)}
+    forms = (dialect, DIALECTS.get(dialect.other_bare, dialect)) if dialect.bare else ()
+    return {each.section_open or "{": each for each in forms}

@@ -225,6 +225,7 @@ def test_json_comes_after_the_thinking(reasoning, special):
         assert parse(held.format, text) == [Reasoning("Not {this}."), Content('{"n": true}')]
         assert not held.allows(f"{thought}{held.marks.answer_open}Yes")
         assert held.allows('{"n": true}') == (start == "start" and not held.marks.channels)
+        assert not held.allows(' {"n": true}') and not held.allows(f'{thought}\n {{"n": true}}')
 
 
 @pytest.mark.parametrize("name", ["hermes", "llama3_json", "pythonic", "harmony"])

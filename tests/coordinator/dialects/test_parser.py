@@ -38,6 +38,7 @@ def test_text_flows_at_once_and_each_call_comes_as_it_closes():
         ("granite", '<tool_call>[{"arguments": {"a": 1}, "name": "f"}]', [F]),
         ("granite", f"<|tool_call|> [{OBJECT}, {OBJECT},]", [F, F]),
         ("granite", f"<|tool_call|>[{OBJECT}", [F]),
+        ("granite", f"[{OBJECT}, {OBJECT}]<tool_call>[{OBJECT}]", [F, F, F]),
         ("granite", f'<|tool_call|>[{OBJECT}, {{"name": oops}}]', [F, Content(', {"name": oops}]')]),
         ("hermes", f"<tool_call>{OBJECT}\n<tool_call>{OBJECT}", [F, F]),
         ("hermes", f"<tool_call>{{oops}}</tool_call>{HERMES}", [Content("<tool_call>{oops}</tool_call>"), F]),
@@ -65,6 +66,8 @@ def test_what_models_write_besides_their_templates_form(dialect, text, events):
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>'),
         ("mistral", '[TOOL_CALLS]f[ARGS]{"a": ' + "[" * 200 + "]" * 200 + "}"),
         ("granite", "<|tool_call|>[]"),
+        ("granite", '[{"name": "Ada", "arguments": {}}]'),
+        ("granite", f"[{OBJECT}, 1] and [{OBJECT}]"),
         ("llama3_json", '{"name": "Ada", "parameters": {}}'),
         ("llama3_json", f"Write {OBJECT} to call it."),
         ("pythonic", "[print(a=1)]"),
@@ -80,6 +83,12 @@ def test_what_models_write_besides_their_templates_form(dialect, text, events):
 )
 def test_what_is_no_call_is_text(dialect, text):
     assert stream(format_of(dialect), text) == [Content(text)]
+
+
+@pytest.mark.parametrize("answer", ["<response>1</response> is XML.", "It is <response>1</response>"])
+def test_only_the_mark_that_ends_an_answer_is_dropped(answer):
+    events = stream(format_of(reasoning="granite"), f"<think>Hm</think><response>{answer}</response>")
+    assert events == [Reasoning("Hm"), Content(answer)]
 
 
 @pytest.mark.parametrize("value", [tagged("g", a=1, b=2) + " is a call", "<parameter=b>\nopens one", " \n\n x \n"])
