@@ -12,7 +12,7 @@ from itertools import count
 from msgspec import Struct
 
 from .cursor import first_part
-from .records import Dialect, ReasoningMarks
+from .records import HARMONY_PREAMBLE, Dialect, ReasoningMarks
 from .registry import bare_forms
 from .reply_format import ReplyFormat
 
@@ -21,7 +21,6 @@ _SPACE = "/ |\\n{1,2}/?"  # what the parser drops after a mark. With more, a wea
 _START = "\nstart: from_start"
 _NUMBERED = re.compile(r"\{index\}|\{number\}")
 _HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
-_HARMONY_PREAMBLE = "<|channel|>commentary<|message|>"
 
 
 class Vocabulary(Struct, frozen=True):
@@ -228,7 +227,7 @@ def _write_messages(
     options = [] if must_call else [f"{lark.fixed(marks.answer_open)} {final}"]
     if calls:
         call = lark.either(calls.with_marks)
-        options.append(call if must_call or answer else f"({lark.fixed(_HARMONY_PREAMBLE)} {message})? {call}")
+        options.append(call if must_call or answer else f"({lark.fixed(HARMONY_PREAMBLE)} {message})? {call}")
     last = lark.either(options)
     content = f"{lark.fixed(marks.close)} {last}" if must_call else final
     start = f"({lark.fixed(marks.open)} {message})? {last}"

@@ -34,6 +34,7 @@ class Syntax(Enum):
 
 
 GEMMA_QUOTE = '<|"|>'
+HARMONY_PREAMBLE = "<|channel|>commentary<|message|>"  # opens the text before a call
 
 
 @dataclass(frozen=True)

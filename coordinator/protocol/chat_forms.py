@@ -9,11 +9,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import count, groupby, product
+from itertools import count, groupby, product, starmap
 from typing import Any
 
 from ..dialects.detect import Detection
 from ..dialects.events import Call
+from ..dialects.records import HARMONY_PREAMBLE
 from ..dialects.render import describe_tools, render_calls
 from ..errors import ApiError, bad_request
 from .chat_template import QUESTION, TAG, TAGS, ChatTemplate, Turn, unguessable
@@ -25,12 +26,38 @@ _ANSWER = {"role": "assistant", "content": "An answer."}
 
 
 @dataclass(frozen=True)
+class TextPlace:
+    """Where a model writes the text beside its calls: between `before` and `after`, in front of `opening`."""
+
+    opening: str  # what a template writes up to the first call's name
+    before: str = ""
+    after: str = ""
+
+    def render(self, turns: list[Turn], render: Callable[[list[Turn]], str]) -> str:
+        """The template gets no such text. A number before the first call's name shows where it goes."""
+        key = unguessable()
+
+        def numbered(index: int, turn: Turn) -> Turn:
+            if "tool_calls" not in turn or not turn["content"]:
+                return turn
+            first, *rest = turn["tool_calls"]
+            function = first["function"] | {"name": f"{key}{index:07}{first['function']['name']}"}
+            return turn | {"content": "", "tool_calls": [_with_function(first, function), *rest]}
+
+        def with_text(match: re.Match[str]) -> str:  # a result may repeat the name
+            return f"{self.before}{turns[int(match[2])]['content']}{self.after}{self.opening}" if match[1] else ""
+
+        text = render(list(starmap(numbered, enumerate(turns))))
+        return re.sub(f"({re.escape(self.opening)})?{key}([0-9]{{7}})", with_text, text)
+
+
+@dataclass(frozen=True)
 class Form:
     template: ChatTemplate
     steps: tuple[Step, ...]
     list_tools: Callable[[list[Any]], str] | None = None  # in a system message, in place of the template's own list
     fills_tools: bool = False
-    call_opening: str = ""  # before which a turn's text goes, if the template would put it after the results
+    text_place: TextPlace | None = None
 
     def render(self, turns: list[Turn], variables: Mapping[str, Any], originals: Mapping[str, str] = {}) -> str:
         if tools := variables.get("tools"):
@@ -42,7 +69,7 @@ class Form:
         for step in self.steps:
             turns = step(turns)
         render = partial(self.template.render, variables=variables, originals=originals)
-        return _with_text_before(self.call_opening, turns, render) if self.call_opening else render(turns)
+        return self.text_place.render(turns, render) if self.text_place else render(turns)
 
 
 class FormFinder:
@@ -75,7 +102,7 @@ class FormFinder:
         """Each changes no more than it must, so that a chat's earlier turns look as they did before."""
         systems = list(self._system_steps(turns, bool(tools)))
         calls = self._call_steps if has_calls else ()
-        form = partial(Form, self._template, call_opening=self._call_opening if has_calls else "")
+        form = partial(Form, self._template, text_place=self._text_place if has_calls else None)
         if self._detection.lists_tools or not tools:
             fillings = {False, any(_filled(tool["function"]) != tool["function"] for tool in tools)}
             for fills, own, steps in product(sorted(fillings), dict.fromkeys([(), calls]), systems):
@@ -111,7 +138,7 @@ class FormFinder:
             steps.append(_results_from_user)
         if not shows("", 2, tag=1):
             steps.insert(0, _one_call_a_turn)
-        if not shows(TAG.format(3), 1, tag=3):
+        if self._text_place is None and not shows(TAG.format(3), 1, tag=3):
             steps.insert(0, _text_before_calls)
         if not self._template.probe([QUESTION, QUESTION]):
             takes_empty = self._template.probe([QUESTION, _ANSWER | {"content": ""}, QUESTION])
@@ -119,11 +146,21 @@ class FormFinder:
         return tuple(steps)
 
     @cached_property
-    def _call_opening(self) -> str:
-        """Gemma's template writes a turn's text after its results and ends the turn, so the reply would be in none."""
-        dialect, text = self._detection.dialect, self._template.probe(self._probe_chat(TAG.format(3), 1))
-        opening = dialect.section_open + dialect.open if dialect else ""
-        return opening if f"{opening}probe" in text and 0 <= text.find(TAG.format(2)) < text.find(TAG.format(3)) else ""
+    def _text_place(self) -> TextPlace | None:
+        """For templates that spoil a chat over the text beside calls.
+
+        Gemma's writes it after the results and ends the turn, so the reply would be in none. Harmony's has no place for
+        it, and would take a turn of its own for the final answer and drop all the reasoning before that.
+        """
+        dialect, marks = self._detection.dialect, self._detection.reasoning
+        text = self._template.probe(self._probe_chat(TAG.format(3), 1))
+        if marks and marks.channels:
+            place = TextPlace(" to=functions.", HARMONY_PREAMBLE, marks.close)
+        elif dialect and 0 <= text.find(TAG.format(2)) < text.find(TAG.format(3)):
+            place = TextPlace(dialect.section_open + dialect.open)
+        else:
+            return None
+        return place if f"{place.opening}probe" in text else None
 
     def _probe_chat(self, text: str, num_calls: int) -> list[Turn]:
         calls = [self._probe_call(number) for number in range(num_calls)]
@@ -254,20 +291,6 @@ def _text_before_calls(turns: list[Turn]) -> list[Turn]:
             result.append({"role": "assistant", "content": turn["content"]})
         result.append(turn | {"content": ""} if "tool_calls" in turn else turn)
     return result
-
-
-def _with_text_before(opening: str, turns: list[Turn], render: Callable[[list[Turn]], str]) -> str:
-    """The template gets no text beside calls. A number before the first call's name shows where that text goes."""
-    key = unguessable()
-
-    def numbered(index: int, turn: Turn) -> Turn:
-        first, *rest = turn["tool_calls"]
-        function = first["function"] | {"name": f"{key}{index:07}{first['function']['name']}"}
-        return turn | {"content": "", "tool_calls": [_with_function(first, function), *rest]}
-
-    text = render([numbered(index, turn) if "tool_calls" in turn else turn for index, turn in enumerate(turns)])
-    places = re.compile(f"({re.escape(opening)})?{key}([0-9]{{7}})")  # a result may repeat the name
-    return places.sub(lambda match: turns[int(match[2])]["content"] + opening if match[1] else "", text)
 
 
 def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:

@@ -185,6 +185,20 @@ def test_ids_take_the_form_that_the_template_needs_and_results_get_their_tools_n
     assert "abcDEF123:f:B" in text
 
 
+def test_text_beside_a_harmony_call_is_commentary_after_the_reasoning():
+    model = model_of(
+        LISTS + "{% for m in messages %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+        "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant to=functions."
+        "{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>{% else %}<|start|>"
+        "{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}"
+        "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+    )
+    text = text_of([user(), calling(call("c", "{}", "f"), content="So", reasoning="Hm"), result("c", "A")], model)
+    assert (
+        "Hm<|end|><|start|>assistant<|channel|>commentary<|message|>So<|end|><|start|>assistant to=functions.f<" in text
+    )
+
+
 def test_a_template_can_keep_a_queue_of_its_own_but_cannot_change_the_chat():
     calls = "{% for c in m.tool_calls %}{% set _ = queue.append(c.id) %}" + CALL + "{% endfor %}"
     model = model_of(template(calls, "{{ queue.pop(0) }}:{{ m.content }}", "{% set queue = [] %}" + LISTS))
