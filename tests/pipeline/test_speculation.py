@@ -137,7 +137,8 @@ class Ring:
         result = self.processor.process(step, logits_after(prefixes, self._metadata.vocab_size) if rows else None)
         assert not result.failures
         for delta in result.deltas:
-            self.said[delta.job, delta.index] += [*delta.tokens, *filter(None, [delta.ending])]
+            endings = [replace(delta.ending, cached=0)] if delta.ending else []  # that depends on the other jobs
+            self.said[delta.job, delta.index] += [*delta.tokens, *endings]
         self._queues[0].append(
             replace(result.output, timing=Timing([StepLatency(0.01, 0.0001)] * self._limits.num_stages))
         )
