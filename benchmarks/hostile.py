@@ -85,7 +85,8 @@ class Bench:
     def __init__(self, cluster: Cluster, model: Path) -> None:
         self._cluster = cluster
         self._bystanders = [Bystander(cluster.url, _stream, 0), Bystander(cluster.url, _call, 0.2)]
-        cluster.start(model, 2, "--served-name", "tiny", "--speculation", "off", "--cache-tokens", 4 * CONTEXT)
+        flags = ["--speculation", "off", "--cache-tokens", 4 * CONTEXT, "--tool-parser", "qwen3_xml"]
+        cluster.start(model, 2, "--served-name", "tiny", *flags)
         self._take_coordinator()
         end = time.monotonic() + 3
         usual = [statistics.median(each.waits(end)) for each in self._bystanders]

@@ -16,7 +16,7 @@ from towline.coordinator.api.files import MAX_FILE_BYTES
 from towline.coordinator.api.middleware import MAX_BODY_BYTES
 from towline.coordinator.api.models import MAX_DETOKENIZED
 from towline.coordinator.batches.jsonl import MAX_LINE_BYTES
-from towline.coordinator.protocol.bodies import MAX_CHOICES, MAX_LISTED_IDS
+from towline.coordinator.protocol.bodies import MAX_CHOICES, MAX_LISTED_IDS, MAX_TOOLS
 from towline.coordinator.protocol.job_spec import MAX_LOGPROBS, MAX_SENT_TOKENS, MAX_SEQUENCES, MAX_STOP_BYTES
 from towline.coordinator.protocol.json_limits import MAX_CHARACTERS, MAX_OBJECTS, MAX_VALUES
 from towline.coordinator.protocol.model import MAX_CHAT_CHARACTERS
@@ -154,6 +154,12 @@ def _schema(schema: dict[str, Any]) -> dict[str, Any]:
     return {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
+def _tools(count: int, num_arguments: int, strict: bool) -> list[dict[str, Any]]:
+    properties = {f"a{n}": {"type": "string"} for n in range(num_arguments)}
+    function = {"strict": strict, "parameters": {"type": "object", "properties": properties}}
+    return [{"type": "function", "function": function | {"name": f"f{n}"}} for n in range(count)]
+
+
 def _line(number: int, body: dict[str, Any]) -> bytes:
     return _json({"custom_id": str(number), "method": "POST", "url": "/v1/completions", "body": body})
 
@@ -226,6 +232,47 @@ def messages(user: Neighbour) -> None:
     user.post("/v1/chat/completions", _chat("🍵<" + " " * user.part(MAX_CHAT_CHARACTERS - 10)), _REFUSED)
     user.run(_chat(*["a"] * user.part(MAX_OBJECTS // 5 - 10)) | {"max_tokens": 1}, _EITHER, seconds=0.5)
     user.run(_chat("<|im_start|>" * user.part(160_000)) | {"max_tokens": 1}, _EITHER, seconds=0.5)
+
+
+@case
+def tools(user: Neighbour) -> None:
+    """the most tools, loose and strict, and a forced call with 128 choices"""
+    for strict in (False, True):
+        user.run(_chat("a") | {"tools": _tools(user.part(MAX_TOOLS), 5, strict)}, _EITHER, seconds=0.5)
+    user.run(_chat("a") | {"tools": _tools(user.part(20), 10, True), "tool_choice": "required", "n": MAX_CHOICES})
+
+
+@case
+def tool_rounds(user: Neighbour) -> None:
+    """a chat of as many calls and results as a body holds, and one whose arguments are 1.5 MB of small values"""
+
+    def send(arguments: list[str]) -> None:
+        body = _chat("a") | {"tools": _tools(1, 1, False), "max_tokens": 1}
+        for number, text in enumerate(arguments):
+            call = {"id": str(number), "type": "function", "function": {"name": "f0", "arguments": text}}
+            result = {"role": "tool", "tool_call_id": str(number), "content": "a"}
+            body["messages"] += [{"role": "assistant", "tool_calls": [call]}, result]
+        user.run(body, _EITHER, seconds=0.5)
+
+    send(["{}"] * user.part(MAX_OBJECTS // 25))
+    send([f'{{"a0":[{",".join(["[]"] * user.part(500_000))}]}}'])
+
+
+@case
+def other_apis(user: Neighbour) -> None:
+    """as many messages as a body holds to Responses and to Messages, and the longest chat to count_tokens"""
+    turns = [{"role": ("user", "assistant")[n % 2], "content": "a"} for n in range(user.part(MAX_OBJECTS // 5 - 10))]
+    user.post("/v1/responses", {"input": turns, "max_output_tokens": 16}, _EITHER)
+    user.post("/v1/messages", {"model": "tiny", "messages": turns, "max_tokens": 1}, _EITHER)
+    user.post("/v1/messages/count_tokens", _chat("a " * user.part(MAX_CHAT_CHARACTERS // 2 - 10)) | {"model": "tiny"})
+
+
+@case
+def prompt_logprobs(user: Neighbour) -> None:
+    """2 million prompt logprobs with their ranks, on completions; a chat's for a whole context"""
+    body = _scored(user.part(MAX_LOGPROBS)) | {"echo": None, "logprobs": None, "prompt_logprobs": 20}
+    user.post("/v1/completions", body | {"return_token_ids": True})
+    user.post("/v1/chat/completions", _chat("~" * user.part(30_000)) | {"prompt_logprobs": 20, "max_tokens": 1})
 
 
 @case
