@@ -291,7 +291,18 @@ def test_jobs_are_paged_filtered_opened_and_cancelled_and_their_text_stays_text(
     page.keyboard.press("Escape")
     expect(prompts).to_be_focused()
 
-    page.goto(f"{cluster.url}/#jobs?open={waiting[1]}")
+    # Escape's `close` event can come after the address has moved on to another job.
+    prompts.press("Enter")
+    expect(page.locator("dialog .quote")).to_have_text(MARKUP)
+    page.evaluate(
+        """id => {
+            const dialog = document.querySelector("dialog");
+            dialog.close();
+            location.hash = `#jobs?open=${id}`;
+            dialog.dispatchEvent(new Event("close"));
+        }""",
+        waiting[1],
+    )
     page.get_by_role("button", name="Cancel job", exact=True).click()
     expect(page.locator("dialog .badge")).to_have_text("cancelled")
 
