@@ -80,10 +80,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory, tiny_model):
-    with Cluster(tmp_path_factory.mktemp("state")) as cluster:
-        cluster.start_coordinator("--silence-timeout", 120)  # a busy machine must not cost it a worker
-        cluster.start_pipeline(tiny_model, 2, "--served-name", "tiny", "--auto-batch-size", 16)
-        yield cluster
+    yield from _two_stages(tmp_path_factory, tiny_model, "tiny")
 
 
 @pytest.fixture(scope="module")
@@ -106,10 +103,7 @@ def wired_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_wired_cluster(tmp_path_factory, wired_model):
-    with Cluster(tmp_path_factory.mktemp("state")) as cluster:
-        cluster.start_coordinator("--silence-timeout", 120)
-        cluster.start_pipeline(wired_model, 2, "--served-name", "wired", "--auto-batch-size", 16)
-        yield cluster
+    yield from _two_stages(tmp_path_factory, wired_model, "wired")
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +111,13 @@ def wired(shared_wired_cluster):
     """The wired model on two stages, as "wired". Shared, as `served` is."""
     yield shared_wired_cluster
     _cancel_leftovers(shared_wired_cluster)
+
+
+def _two_stages(tmp_path_factory, model, name):
+    with Cluster(tmp_path_factory.mktemp("state")) as cluster:
+        cluster.start_coordinator("--silence-timeout", 120)  # a busy machine must not cost it a worker
+        cluster.start_pipeline(model, 2, "--served-name", name, "--auto-batch-size", 16)
+        yield cluster
 
 
 def _cancel_leftovers(cluster):

@@ -26,9 +26,7 @@ class CallReader:
         self._tools = tools
         self._odd_names = sorted((name for name in tools if not _NAME.fullmatch(name)), key=len, reverse=True)
         self._tags = TagReader(cursor, dialect, dialect.arguments) if isinstance(dialect.arguments, Tags) else None
-        # In a section, each call's own mark starts one too, so that a malformed call does not take the next with it.
-        self._inner = first_part(dialect.open) if dialect.section_open else ""
-        self.openings = tuple(filter(None, (*dialect.openings, self._inner)))
+        self.openings = dialect.all_openings
         self._bare = bare_forms(dialect)
         self.bare_openings = tuple(self._bare)
 
@@ -78,7 +76,7 @@ class CallReader:
                 form = other
         if not dialect.section_open:
             return form
-        if not (yield from cursor.peek(self._inner)):
+        if not (yield from cursor.peek(self._own.inner_opening)):
             yield from cursor.expect(form)
         return dialect.open
 

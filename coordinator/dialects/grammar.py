@@ -11,8 +11,7 @@ from itertools import count
 
 from msgspec import Struct
 
-from .cursor import first_part
-from .records import HARMONY_PREAMBLE, Dialect, ReasoningMarks
+from .records import HARMONY_PREAMBLE, NO_REASONING, Dialect, ReasoningMarks
 from .registry import bare_forms
 from .reply_format import ReplyFormat
 
@@ -42,10 +41,7 @@ def vocabulary_of(
     added: Mapping[int, str], special: Collection[int], dialect: Dialect | None, reasoning: ReasoningMarks | None
 ) -> Vocabulary:
     """`added` has the tokenizer's added tokens. llguidance takes one in angle brackets for special, as well."""
-    marks = [*dialect.marks] if dialect else []
-    if reasoning:
-        marks += reasoning.open, reasoning.close, reasoning.answer_open, reasoning.answer_close, reasoning.reply_close
-    fixed = "\0".join(marks)
+    fixed = "\0".join((*(dialect.marks if dialect else ()), *(reasoning.marks if reasoning else ())))
     by_id = {id: text for id, text in sorted(added.items()) if id in special or text[:1] + text[-1:] == "<>"}
     return Vocabulary(
         marks={text: id for id, text in by_id.items() if text in fixed},
@@ -145,7 +141,7 @@ def write_reply(
 ) -> None:
     """`arguments` has the terms for each tool's, by its name. `answer` has those for the content, unless it is free."""
     calls = _Calls(lark, dialect, arguments, parallel) if dialect and arguments else None
-    marks = reasoning or ReasoningMarks("", "", "")
+    marks = reasoning or NO_REASONING
     write = _write_messages if marks.channels else _write_sections
     for start, terms in write(lark, marks, calls, answer, must_call).items():
         lark.define(f"from_{start}", terms)
@@ -155,8 +151,7 @@ def write_reply(
 class _Calls:
     def __init__(self, lark: Lark, dialect: Dialect, arguments: Mapping[str, str], parallel: bool) -> None:
         self.bare_openings = list(bare_forms(dialect))
-        # The parser takes each of these for the start of a call.
-        self.openings = (*dialect.openings, first_part(dialect.open) if dialect.section_open else "")
+        self.openings = dialect.all_openings
         self._lark, self._dialect = lark, dialect
         one = self._one(arguments)
         more = f"({lark.fixed(dialect.separator, dialect.open)} {one})*" if parallel and dialect.parallel else ""

@@ -7,7 +7,7 @@ from itertools import groupby
 from .calls import CallReader
 from .cursor import Cursor, MalformedError, Reading
 from .events import Call, Content, Event, Reasoning
-from .records import ReasoningMarks, Syntax
+from .records import NO_REASONING, ReasoningMarks, Syntax
 from .registry import DIALECTS, REASONING
 from .reply_format import ReplyFormat
 
@@ -29,14 +29,13 @@ class ReplyParser:
         self._specials: list[str] = []
         dialect = DIALECTS[format.dialect] if format.dialect else None
         name = (dialect and dialect.reasoning) or format.reasoning
-        marks = REASONING[name] if name else ReasoningMarks("", "", "")
+        marks = REASONING[name] if name else NO_REASONING
         self._calls = CallReader(self._cursor, dialect, format.tools) if dialect else None
         # Whitespace before a call is the dialect's, unless its templates add none.
         self._content.holds_space = dialect is not None and not marks.channels
         self._keeps_lead = dialect is not None and not dialect.lead
         self._reasoning.holds_space = not marks.channels
-        own = (marks.open, marks.close, marks.answer_open, marks.answer_close, marks.reply_close)
-        self._marks = "\0".join((*(_HARMONY if marks.channels else own), *(dialect.marks if dialect else ())))
+        self._marks = "\0".join((*(_HARMONY if marks.channels else marks.marks), *(dialect.marks if dialect else ())))
         self._reading = self._messages() if marks.channels else self._reply(marks)
 
     def is_mark(self, special_token: str) -> bool:

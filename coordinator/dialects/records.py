@@ -24,6 +24,13 @@ class ReasoningMarks:
     reply_close: str = ""  # after the answer and the calls
     channels: bool = False  # Harmony: a reply is any number of messages, and each one's header says what it is
 
+    @property
+    def marks(self) -> tuple[str, ...]:
+        return self.open, self.close, self.answer_open, self.answer_close, self.reply_close
+
+
+NO_REASONING = ReasoningMarks("", "", "")
+
 
 class Syntax(Enum):
     """Arguments that are one literal."""
@@ -102,6 +109,16 @@ class Dialect:
             return self.wrapper
         forms = (self.section_open or self.open, *self.other_openings)
         return tuple(dict.fromkeys(map(first_part, forms)))
+
+    @property
+    def inner_opening(self) -> str:
+        """In a section, each call's own mark starts one too, so that a malformed call does not take the next."""
+        return first_part(self.open) if self.section_open else ""
+
+    @property
+    def all_openings(self) -> tuple[str, ...]:
+        """What the parser takes for the start of a call, and so what a grammar keeps out of text."""
+        return tuple(filter(None, (*self.openings, self.inner_opening)))
 
     @property
     def marks(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Raw
 from msgspec.json import decode
 
-from .translation import Json, encode_reasoning
+from .translation import Json, cached_and_reasoning, encode_reasoning
 
 
 class MessageWriter:
@@ -108,8 +108,7 @@ def _tool_use(call: Json, input: object) -> Json:
 
 def _usage(usage: Json) -> Json:
     """Anthropic's `input_tokens` are only those that no cache had."""
-    cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
-    thinking = usage.get("completion_tokens_details", {}).get("reasoning_tokens", 0)
+    cached, thinking = cached_and_reasoning(usage)
     return {
         "input_tokens": usage["prompt_tokens"] - cached,
         "cache_creation_input_tokens": 0,

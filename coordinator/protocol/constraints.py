@@ -68,7 +68,7 @@ def _refusal(answer: Compiled, body: CompletionBody | ChatBody, wanted: Wanted) 
 
 def _holds_calls(body: ChatBody) -> bool:
     """Otherwise the parser alone finds the calls, and the model is left to write them as it likes."""
-    asks = body.must_call or body.tool_choice != "auto" or not body.parallel_tool_calls
+    asks = body.tool_choice != "auto" or not body.parallel_tool_calls
     return body.offers_tools and (asks or any(function.strict for function in body.callable))
 
 

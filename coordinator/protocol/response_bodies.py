@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, WrapValidator
 
-from .bodies import MAX_TOOLS, Alternatives, Body, Count, Items, Name, at_most
+from .bodies import MAX_TOOLS, Alternatives, Body, Count, Effort, Items, Name, at_most
 from .translation import Json, by_type, check_by_type, decode_reasoning, or_string
 
 ToolName = Annotated[str, Field(min_length=1, max_length=250)]  # a namespace and a name together must fit a `Name`
@@ -185,7 +185,7 @@ class TextSettings(Body):
 class ReasoningSettings(Body):
     harmless = frozenset({"summary", "generate_summary"})
     neutral: ClassVar = {"mode": ["standard"]}
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 

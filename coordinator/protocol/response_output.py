@@ -13,7 +13,7 @@ import msgspec
 
 from ..errors import Problem
 from .response_request import DeclaredTool, Settings, in_own_words
-from .translation import Json, encode_reasoning
+from .translation import Json, cached_and_reasoning, encode_reasoning
 
 LATE = "late"  # ends the id of a stream's item that is the second of its kind
 _REASONING, _MESSAGE = "rs", "msg"  # start an item's id
@@ -263,8 +263,7 @@ def _custom_input(arguments: str) -> str:
 
 
 def _usage(usage: Json) -> Json:
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-    reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens", 0)
+    cached, reasoning = cached_and_reasoning(usage)
     return {
         "input_tokens": usage["prompt_tokens"],
         "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},

@@ -11,7 +11,7 @@ from ..dialects.grammar import ANY, Lark, Verbatim, literal
 from ..dialects.literals import load
 from ..dialects.records import GEMMA_QUOTE, Syntax, Tags
 from ..dialects.render import write_key, write_literal
-from .schema_lark import REGEX_PART, LarkWriter, no_value
+from .schema_lark import REGEX_PART, LarkWriter, members_of, no_value
 from .schema_rewrite import KEYWORDS_OF, Node, Schema, nothing, type_of
 
 _ADVICE = "This model does not write its arguments in JSON. Simplify the schema, or leave out `strict`."
@@ -130,9 +130,7 @@ class _TagWriter:
     def arguments(self, node: Node) -> str:
         if keyword := next(iter(node.keys() - {"type", "properties", "additionalProperties", "required"}), ""):
             raise node.cannot_enforce(keyword, _ADVICE)
-        required, other = node.get("required", []), node.get("additionalProperties", Node(node.pointer, {}))
-        properties = node.get("properties", {})
-        properties = properties | {name: other for name in required if name not in properties}
+        properties, required, other = members_of(node)
         if not properties:
             return "" if other == nothing(node.pointer) else f"{self._argument(None, other)}*"
         optional = [name for name, value in properties.items() if name not in required and value != nothing("")]

@@ -130,9 +130,7 @@ class LarkWriter:
 
     def members(self, node: Node, key: Callable[[str], str], any_key: str, colon: str, end: str) -> str:
         """An object after its opening bracket. One that lists its properties gets no others."""
-        required, other = node.get("required", []), node.get("additionalProperties", Node(node.pointer, {}))
-        properties = node.get("properties", {})
-        properties = properties | {name: other for name in required if name not in properties}
+        properties, required, other = members_of(node)
         if not properties and other != nothing(node.pointer):
             pair = f"{any_key} {colon} {self.value(other)}"
             return f"({pair} ({self.comma} {pair})*)? {end}"
@@ -145,6 +143,13 @@ class LarkWriter:
                     f"{self.comma} {pair}" if name in required else f"{self.comma} {pair} | {later}"
                 )
         return first
+
+
+def members_of(node: Node) -> tuple[dict[str, Node], list[str], Node]:
+    """An object's properties, with any that is required but not listed; the required names; the schema of others."""
+    required, other = node.get("required", []), node.get("additionalProperties", Node(node.pointer, {}))
+    listed = node.get("properties", {})
+    return listed | {name: other for name in required if name not in listed}, required, other
 
 
 def no_value(node: Node) -> SchemaError:

@@ -67,6 +67,12 @@ def tool_call(id: str, name: str, arguments: str | Json) -> Json:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def cached_and_reasoning(usage: Json) -> tuple[int, int]:
+    """Those tokens of a chat's usage."""
+    prompt, completion = usage.get("prompt_tokens_details", {}), usage.get("completion_tokens_details", {})
+    return prompt.get("cached_tokens", 0), completion.get("reasoning_tokens", 0)
+
+
 def with_own_names(own_name: Callable[[str], str], problem: Problem) -> Problem:
     """An error about the chat request, with each field called as in the request that it was made from."""
     if (problem.param or "").startswith("chat_template_kwargs"):  # its names are the template's
