@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from .cache_size import CacheCost, CacheShape
 
 # Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
-PROTOCOL = 9
+PROTOCOL = 10
 MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large cluster
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
@@ -117,10 +117,25 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     id_lock: str | None = None  # names a lock on its id, which only one live process can hold
     nccl_version: str = ""  # on a GPU. NCCL refuses a peer of another version
     cpus: Cpus | None = None
+    invite: str | None = None  # the id of the one that it joined by. The coordinator fills it in
 
     @property
     def models(self) -> list[str]:
         return [self.model, *self.other_models]
+
+
+class RequestedModel(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A model that an operator named, for workers that have no `--model`. It is stored."""
+
+    key: str  # what instructions and reports call it. Never used twice, so a name's old and new weights differ in it
+    source: str  # as `--model` takes it
+    stages: int | None = None
+    revision: str | None = None
+    dtype: str = "auto"
+    quantize: Literal["int8", "int4"] | None = None
+    max_model_len: int | None = None
+    adapter: str | None = None
+    tool_parser: str | None = None
 
 
 class JoinResponse(Struct, frozen=True):
@@ -259,6 +274,18 @@ class Member(Struct, frozen=True):
     cpus: Cpus | None = None  # in an assignment
 
 
+class RelayAddress(Struct, frozen=True):
+    """How a worker reaches a relay."""
+
+    id: str
+    url: str | None = None  # None for the coordinator's own, which is at the worker's URL for the coordinator
+
+
+class RelayedEdge(Struct, frozen=True):
+    relay: RelayAddress
+    ticket: str = ""  # admits this worker's end of this edge, in this epoch. Empty for an edge between others
+
+
 class Assignment(Struct, frozen=True, kw_only=True):
     """One worker's rank and layers in one epoch."""
 
@@ -271,6 +298,7 @@ class Assignment(Struct, frozen=True, kw_only=True):
     members: list[Member]  # by rank
     channels: list[Channel]  # `channels[r]` carries tensors from rank r to rank r + 1
     silence: float = SILENCE_SECONDS  # after which a neighbour is lost
+    relayed: dict[int, RelayedEdge] = {}  # by the edge's source rank. The edge back to rank 0 may be among them
 
     @property
     def world_size(self) -> int:
@@ -324,6 +352,7 @@ class Lease(Struct, frozen=True):
     sequences: list[SequenceState]
     bulk: bool = False  # batch work, which others go ahead of
     interactive: bool = False  # someone is waiting for it, so it goes ahead of other jobs
+    owner: str = ""  # equal for the jobs of one user, who share a prefix cache and one share of the service
 
 
 class Token(Struct, frozen=True, array_like=True, gc=False):
@@ -400,6 +429,9 @@ class Report(Struct, frozen=True, kw_only=True):
     preparing: tuple[str, Layers] | None = None  # what it was last told to load ahead of an assignment, by model
     peers: list[str] = []  # the public keys of those that it was last told to measure
     links: list[Link] = []  # to those that it has dialled so far
+    relay_links: list[Link] = []  # to the relays that it was told of, by their ids
+    requested: list[str] = []  # the keys of the requested models that it was last told of
+    refusals: dict[str, str] = {}  # why it will not serve some of those
     served: bool = False  # it has been part of a whole ring
     faults: int = 0  # epochs that have lately failed through its own doing, one soon after another
     draining: bool = False  # it wants to hand its work over and stop
@@ -450,6 +482,8 @@ class Instruction(Struct, frozen=True, kw_only=True):
     note: str = ""  # what the worker is waiting for, or why it must stop
     metadata_wanted: bool = False
     peers: list[Member] | None = None  # to measure, and to be measured by
+    relays: list[RelayAddress] | None = None  # to measure
+    requested: list[RequestedModel] | None = None  # all that it should have open. It closes any others
     prepare: Layers | None = None  # to load now, for a handover that is coming
     leases: list[Lease] = []
     dropped: list[str] = []  # held jobs that have ended or were cancelled

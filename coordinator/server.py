@@ -15,12 +15,13 @@ import uvloop
 from loguru import logger
 from sqlalchemy import Engine
 
+from .access import Access
 from .api.app import create_app
 from .api.middleware import BoundedProtocol
 from .background import BackgroundTasks, collect_garbage, fix_mmap_threshold
 from .batches.runner import BatchRunner
 from .core import Core
-from .listener import Access, Tls, is_exposed, listen, url_of
+from .listener import Tls, is_exposed, listen, url_of
 from .service.bridge import Signals
 from .service.service import Service
 from .store.database import location_of, open_database

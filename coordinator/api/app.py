@@ -16,8 +16,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
+from ..access import Access
 from ..errors import OWN_ERROR, ApiError, Problem
-from ..listener import Access
 from ..protocol.anthropic_bodies import CountTokensBody, MessagesBody
 from ..protocol.bodies import Body, ChatBody, CompletionBody, invalid
 from ..protocol.response_bodies import ResponseBody

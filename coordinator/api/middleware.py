@@ -10,8 +10,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from ..access import Access, Secrets
 from ..errors import ApiError, Problem, too_large
-from ..listener import Access, Secrets
 from .files import MAX_FORM_BYTES, TOO_LARGE
 from .http import problem_response
 

@@ -11,6 +11,7 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from ...comm.messages import Delta, Ending, Lease, SequenceState, Token
+from ..access import OPERATORS
 from ..errors import Problem
 from .job_spec import JobSpec
 
@@ -142,6 +143,7 @@ class Job:
     id: str
     model: str | None  # None until there is a model to default to
     created: float
+    owner: str = OPERATORS
     status: Status = "submitted"
     epoch: int | None = None  # that holds its lease
     batch: str | None = None

@@ -62,6 +62,7 @@ jobs = Table(
     Column("result", LargeBinary),  # JSON
     Column("lane", Number, nullable=False, server_default="0"),  # see `lane_of`
     Column("fingerprint", String),  # of the model that it was checked against
+    Column("owner", String, nullable=False, server_default=""),  # a user's name, or `OPERATORS`
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_idempotency_key", "idempotency_key", unique=True),
     Index("jobs_queue", "status", "checked", "model", "bulk", "number"),
@@ -124,6 +125,7 @@ files = Table(
     Column("size", BigInteger, nullable=False),
     Column("created", Double, nullable=False),
     Column("expires", Double),
+    Column("owner", String, nullable=False, server_default=""),
     Index("files_by_expiry", "expires"),
 )
 
@@ -145,6 +147,7 @@ batches = Table(
     Column("progress", LargeBinary, nullable=False),
     Column("stop", LargeBinary),
     Column("ended", Double),
+    Column("owner", String, nullable=False, server_default=""),
     Index("batches_active", "active"),
 )
 
