@@ -12,18 +12,27 @@ import ctypes
 import fcntl
 import os
 import random
+import shutil
 import struct
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import combinations
 from pathlib import Path
 
 import pytest
 
+from tests.support.capture import Capture
+
 _RANGE = "198.18.0.0/15"  # set aside for tests of networks
 _CLONE_NEWNET = 0x40000000
 _TUNSETIFF, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x1, 0x1000
+_NAT_RULES = """
+table ip nat {
+    chain out { type nat hook postrouting priority srcnat; iifname "home" masquerade; }
+    chain in { type filter hook prerouting priority filter; iifname != "home" ct state != established drop; }
+}
+"""
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -103,6 +112,23 @@ class Host(_Namespace):
         self.run("tc", "filter delete dev eth0 ingress")
 
 
+class HostBehindNat(_Namespace):
+    """The one host of a home network. The switch knows only its `router`, which is what to `cut` or `slow`."""
+
+    def __init__(self, owned, router, address):
+        super().__init__(owned)
+        self.router, self.address = router, address
+        self.env = {"TEST_HOST": _EnteredOnArrival(self.path)}
+        gateway = address.rpartition(".")[0] + ".1"
+        router.run("ip", f"link add home up type veth peer name eth0 netns {self.path}")
+        router.run("ip", f"address add {gateway}/24 dev home")
+        self.run("ip", "link set lo up", f"address add {address}/24 dev eth0", "link set eth0 up")
+        self.run("ip", f"route add default via {gateway}")
+        with router.inside():
+            Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+            subprocess.run(["nft", "-f", "-"], input=_NAT_RULES, text=True, check=True)
+
+
 class Network:
     """Use as a context manager. It skips the test where namespaces cannot be made."""
 
@@ -142,6 +168,17 @@ class Network:
         self.hosts.append(host := Host(self._owned, len(self.hosts) + 2))
         self.add_interface(host)
         return host
+
+    def add_host_behind_nat(self, address="192.168.1.2"):
+        """It can dial out, and nothing can dial it. Several may have one address. Needs nftables."""
+        if not shutil.which("nft"):
+            pytest.skip("a NAT needs nftables")
+        return HostBehindNat(self._owned, self.add_host(), address)
+
+    def capture(self):
+        """A context manager that gives a `Capture` of all that crosses the switch. A `slow` line does not."""
+        with self._switch.inside():
+            return closing(Capture())
 
     def add_interface(self, host):
         """Returns its address. A host's second, eth1, is on a network that joins only hosts."""
