@@ -16,6 +16,7 @@ MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large cluster
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
 PART_BYTES = 512 << 10  # a longer message goes in parts, since nginx by default refuses a request of over 1 MB
+BUILT_IN_RELAY = "coordinator"  # the id of the relay on the coordinator's own port
 MAX_ALTERNATIVES = 20  # beside each token
 RANKED = MAX_ALTERNATIVES + 1  # the `score_depth` that has every alternative, and ranks
 
@@ -429,7 +430,8 @@ class Report(Struct, frozen=True, kw_only=True):
     preparing: tuple[str, Layers] | None = None  # what it was last told to load ahead of an assignment, by model
     peers: list[str] = []  # the public keys of those that it was last told to measure
     links: list[Link] = []  # to those that it has dialled so far
-    relay_links: list[Link] = []  # to the relays that it was told of, by their ids
+    relays: list[RelayAddress] = []  # that it was last told to measure
+    relay_links: list[Link] = []  # to those, by their ids
     requested: list[str] = []  # the keys of the requested models that it was last told of
     refusals: dict[str, str] = {}  # why it will not serve some of those
     served: bool = False  # it has been part of a whole ring

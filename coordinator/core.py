@@ -15,6 +15,7 @@ from .cluster.assignments import Channels, assign, member_for
 from .cluster.catalog import Catalog
 from .cluster.forming import Formation, Forming, links_among
 from .cluster.membership import ID_TAKEN, Membership, Worker
+from .cluster.relays import Relays
 from .cluster.sharing import Sharing, Turns
 from .defaults import SWAP_WAIT_SECONDS
 from .errors import ApiError, not_found
@@ -42,12 +43,14 @@ class Core:
         clock: Callable[[], float] = time.time,
         silence: float = SILENCE_SECONDS,
         swap_wait: float = SWAP_WAIT_SECONDS,
+        relay: bool = False,
     ) -> None:
         self._store = ClusterStore(engine)
         self._notify = notify
         self._clock = clock
         self._ticked, self._formed_at = clock(), -math.inf
         self.members = members = Membership(silence)
+        self.relays = Relays(built_in=relay)
         self.catalog = catalog = Catalog(self._store.models(), members)
         self.metrics = Metrics(catalog.models, clock)
         self.incidents = Incidents(engine, clock)
@@ -98,9 +101,12 @@ class Core:
             cause = f"worker {now.worker} reports: {now.detail}"
             self._dissolve(now.epoch, cause, fault=True, backoff=0 if formed else _BACKOFF_SECONDS)
         if changed:
-            self.members.note_links(worker, self._clock())
+            self.members.note_links(worker, self._clock(), self.relays.are_measured)
             self._wake(worker)
-            if worker.assignment is None or now.draining or now.links != before.links:
+            relinked = (now.links, now.relay_links) != (before.links, before.relay_links)
+            if relinked and worker.is_cut_off:
+                self._wake(*worker.peers.values())  # they may now have relays to measure
+            if worker.assignment is None or now.draining or relinked:
                 self._form_soon()
         return worker
 
@@ -130,6 +136,8 @@ class Core:
         if {peer.info.public_key for peer in worker.peers.values()} != set(poll.report.peers):
             peers = [member_for(peer.info, [worker.info]) for peer in worker.peers.values()]
             return Instruction(action="continue", note=note, peers=peers)
+        if (relays := self.relays.to_measure(worker)) != poll.report.relays:
+            return Instruction(action="continue", note=note, relays=relays)
         if worker.must_prepare(poll.report):
             return Instruction(action="continue", model=worker.model, note=note, prepare=worker.next_layers)
         if assignment is not None and assignment.rank == 0:

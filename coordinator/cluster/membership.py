@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...comm.messages import (
@@ -44,6 +45,7 @@ class Worker:
     peers: dict[str, "Worker"] = field(default_factory=dict, repr=False)  # whose links to it are measured
     delays: dict[str, float | None] = field(default_factory=dict)  # of its links, by peer
     measured_by: float | None = None  # when its link probes are due. None until it has been given peers
+    awaits_relays: bool = False  # `measured_by` has been put off for their probes, which happens once
     heard_at: float = float("-inf")
     disconnected: bool = False
     id_claims: dict[str, float] = field(default_factory=dict)  # when each other process first asked for its id
@@ -70,6 +72,12 @@ class Worker:
     @property
     def leaving(self) -> bool:
         return self.stopping or self.told_to_drain or self.report.draining
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it has a peer that it cannot dial, and that cannot dial it."""
+        blocked = (self.peers.get(id) for id, delay in self.delays.items() if delay is None)
+        return any(peer and peer.delays.get(self.info.id, 0) is None for peer in blocked)
 
     def is_change(self, report: Report) -> bool:
         return report.serial > self.report.serial and _decision_inputs(report) != _decision_inputs(self.report)
@@ -104,7 +112,7 @@ class Worker:
 
 def _decision_inputs(report: Report) -> object:
     """The parts of a report that decisions depend on, unlike the progress of a download."""
-    return report.state, report.epoch, report.model_statuses, report.links, report.draining
+    return report.state, report.epoch, report.model_statuses, report.links, report.relay_links, report.draining
 
 
 class Membership:
@@ -218,12 +226,15 @@ class Membership:
             worker.peers[peer.info.id], peer.peers[worker.info.id] = peer, worker
         worker.measured_by = now + (_MEASURING_SECONDS if worker.peers else 0)
 
-    def note_links(self, reporter: Worker, now: float) -> None:
-        """Ends the wait of each worker whose links have now all been probed both ways."""
+    def note_links(self, reporter: Worker, now: float, has_measured_relays: Callable[[Worker], bool]) -> None:
+        """Ends the wait of each worker whose links have now all been probed both ways, and any relays after them."""
         for worker in (reporter, *reporter.peers.values()):
-            waiting = worker.measured_by is not None and worker.measured_by > now
-            if waiting and all(worker.has_probed(peer) and peer.has_probed(worker) for peer in worker.peers.values()):
-                worker.measured_by = now
+            waiting, peers = worker.measured_by is not None and worker.measured_by > now, worker.peers.values()
+            if waiting and all(worker.has_probed(peer) and peer.has_probed(worker) for peer in peers):
+                if all(map(has_measured_relays, (worker, *peers))):
+                    worker.measured_by = now
+                elif not worker.awaits_relays:
+                    worker.measured_by, worker.awaits_relays = now + _MEASURING_SECONDS, True
 
     def form(self, pipeline: Pipeline, now: float) -> None:
         self.pipelines[pipeline.epoch] = pipeline

@@ -27,6 +27,7 @@ class World:
         self.now = 0.0
         self.reports = {}
         self.cut = set()  # who cannot dial whom
+        self.relay_delays = {}  # by (worker, relay): None if it is out of reach. Any other is 0.01
         self.woken = []  # the topics that the core has announced
         self._engine = engine
         self._serials = itertools.count()
@@ -51,6 +52,14 @@ class World:
             )
         for each in [id, *self.core.members.workers[id].peers]:
             self.probe(each)
+        for each in [id, *self.core.members.workers[id].peers]:
+            if self.core.relays.to_measure(self.core.members.workers[each]):
+                self.probe_relays(each)
+
+    def probe_relays(self, id):
+        relays = self.core.relays.to_measure(self.core.members.workers[id])
+        links = [Link(relay.id, self.relay_delays.get((id, relay.id), 0.01)) for relay in relays]
+        self.say(id, relays=relays, relay_links=links)
 
     def probe(self, id):
         peers = self.core.members.workers[id].peers
@@ -66,9 +75,14 @@ class World:
         return model_statuses | {model: replace(model_statuses[model], held=layers)}
 
     def poll(self, id, held=()):
-        """The first instruction that is not about its peers."""
-        while (instruction := self.core.poll(Poll(self.reports[id], list(held), ""))) and instruction.peers is not None:
-            self.probe(id)
+        """The first instruction that is not about its peers or relays."""
+        while instruction := self.core.poll(Poll(self.reports[id], list(held), "")):
+            if instruction.peers is not None:
+                self.probe(id)
+            elif instruction.relays is not None:
+                self.probe_relays(id)
+            else:
+                break
         return msgpack.decode(msgpack.encode(instruction, enc_hook=array.tolist), type=Instruction | None)
 
     def obey(self, *ids, sequences=4, cache_tokens=128):
