@@ -1,6 +1,8 @@
 """What workers and the coordinator say to each other, as MessagePack over HTTP."""
 
 import hashlib
+import re
+import uuid
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
@@ -137,6 +139,18 @@ class RequestedModel(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_model_len: int | None = None
     adapter: str | None = None
     tool_parser: str | None = None
+
+
+_KEY_ENDING = re.compile(r"#[0-9a-f]{12}\b")
+
+
+def new_key(name: str) -> str:
+    return f"{name}#{uuid.uuid4().hex[:12]}"
+
+
+def without_keys(text: str) -> str:
+    """Puts each requested model's name in place of its key, which users never see."""
+    return _KEY_ENDING.sub("", text)
 
 
 class JoinResponse(Struct, frozen=True):
@@ -428,6 +442,7 @@ class Report(Struct, frozen=True, kw_only=True):
     epoch: int | None = None
     capacity: Capacity | None = None
     preparing: tuple[str, Layers] | None = None  # what it was last told to load ahead of an assignment, by model
+    prepared: tuple[str, Layers] | None = None  # the last of those whose download is complete, even while it serves
     peers: list[str] = []  # the public keys of those that it was last told to measure
     links: list[Link] = []  # to those that it has dialled so far
     relays: list[RelayAddress] = []  # that it was last told to measure
