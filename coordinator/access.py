@@ -1,14 +1,16 @@
 """Who may call the coordinator: operators, users and workers, each known by a secret."""
 
 import hashlib
-import hmac
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 from ..comm.secrets import API_KEY, JOIN_TOKEN
 from .listener import ListenError
 
 OPERATORS = ""  # the owner of what any operator stores. No user has this name
+
+Role = Literal["operator", "user"]
 
 
 @dataclass(frozen=True)
@@ -18,22 +20,53 @@ class Caller:
     user: str = OPERATORS
     invite: str | None = None  # the id of the one that a worker joined by
 
+    @property
+    def is_operator(self) -> bool:
+        return self.user == OPERATORS
+
+    @property
+    def sees(self) -> str | None:
+        """The one owner whose jobs, files and batches it may see, or None for every owner."""
+        return None if self.is_operator else self.user
+
+
+@dataclass(eq=False)
+class Grant:
+    """What one secret admits. Only the event loop changes it."""
+
+    caller: Caller
+    revocable: bool = False
+    revoked: bool = False
+    on_revoke: set[Callable[[], None]] = field(default_factory=set)  # each ends a request that is open
+
 
 class Secrets:
-    """The secrets that admit one kind of caller. With none, anyone is admitted."""
+    """The secrets that admit one kind of caller, by their digests. Until there has been one, anyone is admitted."""
 
     def __init__(self, name: str, variable: str, values: Sequence[str]) -> None:
         self.name = name
         self.source = f"{variable} or --{variable.removeprefix('TOWLINE_').lower().replace('_', '-')}-file"
-        self._digests = [_digest(value) for value in values]
+        self._grants = {digest_of(value): Grant(Caller()) for value in values}
+        self._is_guarded = bool(values)
 
     def __bool__(self) -> bool:
-        return bool(self._digests)
+        return self._is_guarded
 
-    def __contains__(self, given: str) -> bool:
-        # Digests have one length and all are compared, so the timing reveals nothing about any secret.
-        digest = _digest(given)
-        return sum(hmac.compare_digest(digest, known) for known in self._digests) > 0
+    def find(self, given: str) -> Grant | None:
+        """The time of a look-up can reveal only something of a digest, which leads to no secret."""
+        return self._grants.get(digest_of(given))
+
+    def add(self, digest: bytes, caller: Caller) -> None:
+        """Admits a secret from the store."""
+        self._grants[digest] = Grant(caller, revocable=True)
+        self._is_guarded = True
+
+    def revoke(self, digest: bytes) -> None:
+        """Refuses the secret from now on, and ends the requests that are open with it."""
+        if grant := self._grants.pop(digest, None):
+            grant.revoked = True
+            for end in list(grant.on_revoke):
+                end()
 
 
 class Access:
@@ -65,5 +98,6 @@ class Access:
         return found
 
 
-def _digest(secret: str) -> bytes:
+def digest_of(secret: str) -> bytes:
+    """What is stored of a secret. Ours are long and random, so a slow hash would add nothing."""
     return hashlib.sha256(secret.encode()).digest()

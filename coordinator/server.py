@@ -98,6 +98,8 @@ async def _serve(listener: socket.socket, engine: Engine, settings: Settings) ->
     with ThreadPoolExecutor(1, "core") as thread:
         core = Core(engine, signals.notify, settings.replicas, silence=settings.silence, swap_wait=settings.swap_wait)
         service = Service(core, engine, signals, thread, settings.max_queue)
+        for key in service.keys.all():
+            settings.access.users.add(key.digest, key.caller)
         server = _Server(service, settings.access, settings.tls)
         background = BackgroundTasks(service, engine, settings.keep_days)
         batches = service.retry_forever(BatchRunner(service).run)

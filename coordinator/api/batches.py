@@ -17,7 +17,7 @@ from ..store.batches import Batch, BatchOptions, BatchStore, Endpoint, Progress,
 from ..store.files import new_id
 from ..topics import NEW_BATCH
 from .files import Lifetime
-from .http import Json, ServiceDep, page, read_body, takes
+from .http import CallerDep, Json, ListedOwnerDep, ServiceDep, page, read_body, takes, user_field
 
 router = APIRouter(prefix="/v1/batches", tags=["OpenAI"])
 
@@ -42,7 +42,7 @@ class BatchBody(Body):
 
 
 @router.post("", openapi_extra=takes(BatchBody))
-async def create_batch(request: Request, service: ServiceDep) -> Response:
+async def create_batch(request: Request, service: ServiceDep, caller: CallerDep) -> Response:
     async with read_body(request, service.pools, BatchBody) as (_, body):
         now = time.time()
     options = BatchOptions(
@@ -53,10 +53,10 @@ async def create_batch(request: Request, service: ServiceDep) -> Response:
         metadata=body.metadata,
         output_seconds=body.output_expires_after.seconds if body.output_expires_after else None,
     )
-    batch = Batch(new_id("batch_"), body.input_file_id, options, Progress())
+    batch = Batch(new_id("batch_"), body.input_file_id, options, Progress(), owner=caller.user)
 
     def add() -> None:  # as one call, so that the file cannot be deleted between the two
-        if service.files.find(batch.input_file, time.time(), "input_file_id").purpose != "batch":
+        if service.files.find(batch.input_file, time.time(), caller.sees, "input_file_id").purpose != "batch":
             raise bad_request(f"{batch.input_file} holds a batch's results, not requests.", "input_file_id")
         service.batches.add(batch)
         service.signals.notify(NEW_BATCH)
@@ -67,34 +67,38 @@ async def create_batch(request: Request, service: ServiceDep) -> Response:
 
 @router.get("")
 async def list_batches(
-    service: ServiceDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+    service: ServiceDep,
+    owner: ListedOwnerDep,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
 ) -> Response:
     store = service.batches
-    return await asyncio.to_thread(lambda: page(store.page(after or None, limit + 1), limit, partial(_view, store)))
+    found = await asyncio.to_thread(store.page, after or None, limit + 1, owner)
+    return await asyncio.to_thread(page, found, limit, partial(_view, store))
 
 
 @router.get("/{id}")
-async def get_batch(service: ServiceDep, id: str) -> Response:
-    return Json(await asyncio.to_thread(lambda: _view(service.batches, service.batches.find(id))))
+async def get_batch(service: ServiceDep, caller: CallerDep, id: str) -> Response:
+    return Json(await asyncio.to_thread(lambda: _view(service.batches, service.batches.find(id, caller.sees))))
 
 
 @router.get("/{id}/errors")
-async def errors_so_far(service: ServiceDep, id: str) -> Response:
+async def errors_so_far(service: ServiceDep, caller: CallerDep, id: str) -> Response:
     """Not OpenAI's. The first 100 errors that are yet to be written to the error file, as its lines."""
 
     def lines() -> bytes:
-        batch = service.batches.find(id)
+        batch = service.batches.find(id, caller.sees)
         return b"".join(error_line(batch, it) for it in service.batches.outcomes(id, _MOST_ERRORS, only_failed=True))
 
     return Response(await asyncio.to_thread(lines), media_type="application/jsonl")
 
 
 @router.post("/{id}/cancel")
-async def cancel_batch(service: ServiceDep, id: str) -> Response:
+async def cancel_batch(service: ServiceDep, caller: CallerDep, id: str) -> Response:
     """What has finished is kept. A batch whose requests have all ended stays as it is."""
 
     def stop() -> Batch:
-        batch = service.batches.stop(id, Stop("cancelled", time.time()))
+        batch = service.batches.stop(id, Stop("cancelled", time.time()), caller.sees)
         service.signals.notify(id)
         return batch
 
@@ -129,6 +133,7 @@ def _view(store: BatchStore, batch: Batch) -> dict[str, Any]:
         "status": batch.status,
         **_counts(store, batch),
         "metadata": options.metadata,
+        **user_field(batch.owner),
     }
     if progress.phase == "done":
         times[f"{batch.status}_at"] = progress.ended

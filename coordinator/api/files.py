@@ -20,7 +20,17 @@ from ..protocol.bodies import Body, check_body
 from ..service.pools import Pools
 from ..service.service import Service
 from ..store.files import File, new_id
-from .http import SPOOLED_BYTES, Json, ServiceDep, page, receive_into, temporary_file_error
+from .http import (
+    SPOOLED_BYTES,
+    CallerDep,
+    Json,
+    ListedOwnerDep,
+    ServiceDep,
+    page,
+    receive_into,
+    temporary_file_error,
+    user_field,
+)
 
 MAX_FILE_BYTES = 200 * 2**20
 MAX_FORM_BYTES = MAX_FILE_BYTES + 2**16  # with all that a form holds beside its file
@@ -114,14 +124,15 @@ def _form() -> dict[str, Any]:
 
 
 @router.post("", openapi_extra=_form())
-async def upload_file(request: Request, service: ServiceDep) -> Response:
+async def upload_file(request: Request, service: ServiceDep, caller: CallerDep) -> Response:
     async with _read_upload(request, service.pools) as (fields, name, upload):
         id, now = new_id("file-"), time.time()
         await asyncio.to_thread(service.files.require_room, upload.size or 0)
         with service.files.hold(id):
             await service.call(service.files.begin, id)
             size = await service.blobs.upload(id, upload)
-            file = File(id, name, fields.purpose, size, now, None if fields.seconds is None else now + fields.seconds)
+            expires = None if fields.seconds is None else now + fields.seconds
+            file = File(id, name, fields.purpose, size, now, expires, caller.user)
             await service.call(service.files.finish, file)
     return Json(_view(file))
 
@@ -129,46 +140,49 @@ async def upload_file(request: Request, service: ServiceDep) -> Response:
 @router.get("")
 async def list_files(
     service: ServiceDep,
+    owner: ListedOwnerDep,
     purpose: str | None = None,
     after: str | None = None,
     order: Literal["asc", "desc"] = "desc",
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
 ) -> Response:
     def listing() -> Response:
-        return page(service.files.page(purpose, after or None, order == "desc", limit + 1, time.time()), limit, _view)
+        found = service.files.page(purpose, after or None, order == "desc", limit + 1, time.time(), owner)
+        return page(found, limit, _view)
 
     return await asyncio.to_thread(listing)
 
 
 @router.get("/{id}")
-async def get_file(service: ServiceDep, id: str) -> Response:
-    return Json(_view(await asyncio.to_thread(service.files.find, id, time.time())))
+async def get_file(service: ServiceDep, caller: CallerDep, id: str) -> Response:
+    return Json(_view(await asyncio.to_thread(service.files.find, id, time.time(), caller.sees)))
 
 
 @router.get("/{id}/content")
-async def download_file(service: ServiceDep, id: str) -> Response:
-    return _Download(service, id)
+async def download_file(service: ServiceDep, caller: CallerDep, id: str) -> Response:
+    return _Download(service, id, caller.sees)
 
 
 @router.delete("/{id}")
-async def delete_file(service: ServiceDep, id: str) -> Response:
+async def delete_file(service: ServiceDep, caller: CallerDep, id: str) -> Response:
     """A batch that reads the file goes on unharmed."""
-    await service.call(service.files.delete, id, time.time())
+    await service.call(service.files.delete, id, time.time(), caller.sees)
     return Json({"id": id, "object": "file", "deleted": True})
 
 
 class _Download(Response):
     """Holds its file from before it is looked up until the last byte has gone, so that deleting cannot cut it short."""
 
-    def __init__(self, service: Service, id: str) -> None:
+    def __init__(self, service: Service, id: str, owner: str | None) -> None:
         super().__init__()
         self._store = service.files
         self._pieces = service.blobs.pieces(id)
         self._id = id
+        self._owner = owner
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._store.hold(self._id):
-            file = await asyncio.to_thread(self._store.find, self._id, time.time())
+            file = await asyncio.to_thread(self._store.find, self._id, time.time(), self._owner)
             headers = {
                 "Content-Length": str(file.size),
                 "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file.name, safe='')}",
@@ -186,4 +200,5 @@ def _view(file: File) -> dict[str, Any]:
         "filename": file.name,
         "purpose": file.purpose,
         "status": "processed",
+        **user_field(file.owner),
     } | ({} if file.expires is None else {"expires_at": int(file.expires)})

@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from ..access import OPERATORS, Caller
 from ..errors import ApiError, Problem, bad_request
 from ..protocol.bodies import Shape, check_body
 from ..protocol.json_limits import decode_json
@@ -40,7 +41,29 @@ async def _service(request: Request) -> Service:
     return service
 
 
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
 ServiceDep = Annotated[Service, Depends(_service)]
+CallerDep = Annotated[Caller, Depends(_caller)]
+
+
+async def _listed_owner(caller: CallerDep, user: str | None = None) -> str | None:
+    """Whose items a list holds, or None for everyone's. An empty `user` names the operators."""
+    if caller.is_operator:
+        return user
+    if user not in (None, caller.user):
+        raise ApiError(Problem(403, "Only an operator's key can name another `user`.", "operator_only", "user"))
+    return caller.user
+
+
+ListedOwnerDep = Annotated[str | None, Depends(_listed_owner)]
+
+
+def user_field(owner: str) -> dict[str, str | None]:
+    return {"user": None if owner == OPERATORS else owner}
 
 
 class Json(Response):

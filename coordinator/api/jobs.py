@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from sqlalchemy.exc import OperationalError
 
 from ..core import Core
@@ -20,25 +20,51 @@ from ..protocol.replies import ChunkWriter, chunk
 from ..service.bridge import after
 from ..service.service import Service
 from ..store.jobs import Record
-from .http import EventStream, Json, ServiceDep, event, read_body, takes, while_connected
+from .http import (
+    CallerDep,
+    EventStream,
+    Json,
+    ListedOwnerDep,
+    ServiceDep,
+    event,
+    read_body,
+    takes,
+    user_field,
+    while_connected,
+)
 
 router = APIRouter(prefix="/jobs", tags=["Jobs"])
 
 _EVENT_ID = re.compile(r"(?P<counts>\d{1,11}(?:\.\d{1,11})*)(?:-(?P<checksum>[0-9a-f]{8}))?", re.ASCII)
 
 
+async def _visible_id(service: ServiceDep, caller: CallerDep, id: str) -> str:
+    await service.require_visible(id, caller)
+    return id
+
+
+JobId = Annotated[str, Depends(_visible_id)]
+
+
 @router.post("", status_code=202, openapi_extra=takes(CompletionBody, ChatBody))
 async def submit(
-    request: Request, service: ServiceDep, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
+    request: Request,
+    service: ServiceDep,
+    caller: CallerDep,
+    idempotency_key: Annotated[str | None, Header(max_length=255)] = None,
 ) -> Response:
     async with read_body(request, service.pools, parse_body) as (raw, body):
-        job = await service.submit(raw, body, attached=False, idempotency_key=idempotency_key or None)
+        job = await service.submit(
+            raw, body, owner=caller.user, attached=False, idempotency_key=idempotency_key or None
+        )
     return Json({"id": job.id, "status": job.status}, 202)
 
 
 @router.get("")
 async def list_jobs(
     service: ServiceDep,
+    caller: CallerDep,
+    owner: ListedOwnerDep,
     status: Status | None = None,
     model: str | None = None,
     batch: str | None = None,
@@ -47,8 +73,11 @@ async def list_jobs(
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> Response:
     """Newest first. For the next page, pass the last job's id as `after`."""
+    if after is not None:
+        await service.require_visible(after, caller)
+    store = service.core.jobs.store
     # Not on the core's thread, which a search of every job would hold up.
-    records = await asyncio.to_thread(service.core.jobs.store.page, status, model, after, limit + 1, batch, search)
+    records = await asyncio.to_thread(store.page, status, model, after, limit + 1, batch, search, owner)
 
     def page(core: Core) -> list[dict[str, Any]]:
         if after is not None:
@@ -63,17 +92,18 @@ async def list_jobs(
 @router.get("/counts")
 async def count_jobs(
     service: ServiceDep,
+    owner: ListedOwnerDep,
     model: str | None = None,
     batch: str | None = None,
     search: Annotated[str | None, Query(max_length=100)] = None,
 ) -> Response:
     """How many jobs of each status the list has under these filters."""
-    return Json(await asyncio.to_thread(service.core.jobs.store.counts, search, model=model, batch=batch))
+    return Json(await asyncio.to_thread(service.core.jobs.store.counts, search, model, batch, owner))
 
 
 @router.get("/{id}")
 async def get_job(
-    request: Request, service: ServiceDep, id: str, wait: Annotated[float, Query(ge=0, le=86400)] = 0
+    request: Request, service: ServiceDep, id: JobId, wait: Annotated[float, Query(ge=0, le=86400)] = 0
 ) -> Response:
     """With `wait`, answers when the job has ended or so many seconds have passed."""
     if wait:
@@ -82,14 +112,14 @@ async def get_job(
 
 
 @router.post("/{id}/cancel")
-async def cancel(service: ServiceDep, id: str) -> Response:
+async def cancel(service: ServiceDep, id: JobId) -> Response:
     """A job that has already ended stays as it is."""
     await service.cancel(id)
     return service.blobs.response(*await _look_up(service, id))
 
 
 @router.get("/{id}/events")
-async def events(service: ServiceDep, id: str, last_event_id: Annotated[str, Header()] = "") -> Response:
+async def events(service: ServiceDep, id: JobId, last_event_id: Annotated[str, Header()] = "") -> Response:
     """`status` events, `tokens` events that hold OpenAI chunks, and last an `end` event with the whole job.
 
     After a `reset` event the tokens so far do not count, and come again from the start.
@@ -257,6 +287,7 @@ def waiting_reasons(core: Core) -> Callable[[Record], str]:
 def _view(record: Record, waits_for: Callable[[Record], str]) -> dict[str, Any]:
     return {
         "id": record.id,
+        **user_field(record.owner),
         "status": record.status,
         "model": record.model,
         "system_fingerprint": record.fingerprint,

@@ -6,6 +6,7 @@ from contextlib import aclosing
 import msgspec
 from fastapi import APIRouter, Request, Response
 
+from ..access import Caller
 from ..errors import ApiError, reworded
 from ..protocol.anthropic_bodies import CountTokensBody, MessagesBody
 from ..protocol.anthropic_reply import MessageWriter
@@ -14,7 +15,7 @@ from ..protocol.bodies import ChatBody, StreamOptions, check_body
 from ..protocol.job import Job
 from ..service.service import Service
 from .calls import Call, chunks
-from .http import Json, ServiceDep, event, read_body, takes
+from .http import CallerDep, Json, ServiceDep, event, read_body, takes
 
 router = APIRouter(prefix="/v1/messages", tags=["Anthropic"])
 
@@ -22,9 +23,9 @@ _PING = event({"type": "ping"}, "ping")
 
 
 @router.post("", openapi_extra=takes(MessagesBody))
-async def create_message(request: Request, service: ServiceDep) -> Response:
+async def create_message(request: Request, service: ServiceDep, caller: CallerDep) -> Response:
     call = Call(request, service)
-    job, writer, stream = await _submit(request, service, call)
+    job, writer, stream = await _submit(request, service, caller, call)
     if stream:
         return await call.stream(job, _events(service, call, job, writer), _PING)
     return await call.reply(job, writer.message)
@@ -40,14 +41,14 @@ async def count_tokens(request: Request, service: ServiceDep) -> Response:
     return Json({"input_tokens": count})
 
 
-async def _submit(request: Request, service: Service, call: Call) -> tuple[Job, MessageWriter, bool]:
+async def _submit(request: Request, service: Service, caller: Caller, call: Call) -> tuple[Job, MessageWriter, bool]:
     """The body, which may be large, is not kept while the job runs."""
     async with read_body(request, service.pools, MessagesBody) as (raw, body):
         translation = await service.pools.run(len(raw), Translation, body)
         call.in_own_words = translation.in_own_words
         with reworded(translation.in_own_words):
             stored, chat = await service.pools.run(len(raw), _as_chat, translation)
-            job = await service.submit(stored, chat, attached=True)
+            job = await service.submit(stored, chat, owner=caller.user, attached=True)
     omit_thinking = body.thinking is not None and body.thinking.display == "omitted"
     return job, MessageWriter(body.max_tokens, omit_thinking), body.stream
 

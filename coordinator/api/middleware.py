@@ -1,16 +1,20 @@
-"""The checks before any route: authentication, the origin of a browser's request, and limits on size.
+"""The checks before any route: who calls, whether they may, the origin of a browser's request, and limits on size.
 
 The middleware is plain ASGI, because Starlette's `BaseHTTPMiddleware` would hide client disconnects from the routes.
 """
 
+import asyncio
 import re
 from collections.abc import Container
+from contextlib import suppress
+from functools import partial
 
 from starlette.datastructures import Headers
+from starlette.routing import Match, compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from ..access import Access, Secrets
+from ..access import Access, Caller, Grant, Secrets
 from ..errors import ApiError, Problem, too_large
 from .files import MAX_FORM_BYTES, TOO_LARGE
 from .http import problem_response
@@ -27,6 +31,23 @@ _USERS = MAX_BODY_BYTES, too_large("A request's body", MAX_BODY_BYTES, " Send se
 _WORKERS = MAX_WORKER_BYTES, too_large("A worker's message", MAX_WORKER_BYTES)
 _UPLOADS = MAX_FORM_BYTES, TOO_LARGE
 
+# What a user's key opens. Each of these routes keeps its caller to their own data.
+_USERS_ROUTES = {
+    "GET": """
+        /me /openapi.json /tokenizer_info /v1/models /v1/models/{id:path}
+        /jobs /jobs/counts /jobs/{id} /jobs/{id}/events /v1/responses/{id} /v1/responses/{id}/input_items
+        /v1/files /v1/files/{id} /v1/files/{id}/content /v1/batches /v1/batches/{id} /v1/batches/{id}/errors
+    """,
+    "POST": """
+        /tokenize /detokenize /v1/completions /v1/chat/completions /v1/messages /v1/messages/count_tokens
+        /jobs /jobs/{id}/cancel /v1/files /v1/batches /v1/batches/{id}/cancel
+        /v1/responses /v1/responses/compact /v1/responses/input_tokens /v1/responses/{id}/cancel
+    """,
+    "DELETE": "/v1/files/{id} /v1/responses/{id}",
+}
+_USERS_PATHS = {method: [compile_path(path)[0] for path in paths.split()] for method, paths in _USERS_ROUTES.items()}
+_ANYONE = Grant(Caller())  # where no secret is asked for
+
 
 class AccessMiddleware:
     def __init__(self, app: ASGIApp, access: Access, public: Container[str]) -> None:
@@ -41,28 +62,96 @@ class AccessMiddleware:
             secrets, (limit, if_over) = self._access.workers, _WORKERS
         else:
             secrets, (limit, if_over) = self._access.users, _UPLOADS if path == "/v1/files" else _USERS
-        problem = None
-        if path not in self._public:
-            # A browser adds no bearer token by itself, so a secret keeps other sites' pages out too.
-            problem = _check_secret(headers, secrets) if secrets else _check_origin(headers, self._access.insecure)
-        if problem is None and int(headers.get("content-length", 0)) > limit:
-            problem = if_over
-        if problem is None:
-            await self._app(scope, _counted(receive, limit, if_over), send)
+        try:
+            grant = _ANYONE if path in self._public else self._admit(scope, headers, secrets)
+            if int(headers.get("content-length", 0)) > limit:
+                raise ApiError(if_over)
+        except ApiError as error:
+            await problem_response(error.problem, path)(scope, receive, send)
+            return
+        scope["caller"], receive = grant.caller, _counted(receive, limit, if_over)
+        if grant.revocable:
+            await _UntilRevoked(grant, secrets, scope, receive, send).run(self._app)
         else:
-            await problem_response(problem, path)(scope, receive, send)
+            await self._app(scope, receive, send)
+
+    def _admit(self, scope: Scope, headers: Headers, secrets: Secrets) -> Grant:
+        if not secrets:  # a browser adds no bearer token by itself, so a secret keeps other sites' pages out too
+            if problem := _check_origin(headers, self._access.insecure):
+                raise ApiError(problem)
+            return _ANYONE
+        grant = _grant_for(headers, secrets)
+        if not grant.caller.is_operator and _is_for_operators(scope):
+            message = f"{scope['method']} {scope['path']} needs an operator's key, and this is {grant.caller.user}'s."
+            raise ApiError(Problem(403, message, "operator_only"))
+        return grant
 
 
-def _check_secret(headers: Headers, secrets: Secrets) -> Problem | None:
+def _grant_for(headers: Headers, secrets: Secrets) -> Grant:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    # Anthropic's clients use the second header, and may fill both.
+    # Anthropic's clients use the second header, and may fill both, one of them with a key for another service.
     candidates = token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "").strip()
     given = [secret for secret in candidates if secret]
-    if any(secret in secrets for secret in given):
-        return None
+    grants = [grant for grant in map(secrets.find, given) if grant]
+    if len({grant.caller for grant in grants}) > 1:
+        message = f"`Authorization` and `x-api-key` each hold the {secrets.name} of a different caller. Send only one."
+        raise ApiError(_unauthorized(secrets, message))
+    if grants:
+        return grants[0]
     complaint = f"The {secrets.name} is wrong" if given else f"This coordinator needs its {secrets.name}"
     remedy = f"Towline's commands take it from {secrets.source}, and HTTP clients send it as a bearer token"
-    return Problem(401, f"{complaint}. {remedy}.", f"invalid_{secrets.name.lower().replace(' ', '_')}")
+    raise ApiError(_unauthorized(secrets, f"{complaint}. {remedy}."))
+
+
+def _unauthorized(secrets: Secrets, message: str) -> Problem:
+    return Problem(401, message, f"invalid_{secrets.name.lower().replace(' ', '_')}")
+
+
+def _is_for_operators(scope: Scope) -> bool:
+    """Every route that is not listed as a user's. A request that no route takes goes on to its 404 or 405."""
+    if any(pattern.fullmatch(scope["path"]) for pattern in _USERS_PATHS.get(scope["method"], ())):
+        return False
+    return any(route.matches(dict(scope))[0] is Match.FULL for route in scope["app"].routes)
+
+
+class _UntilRevoked:
+    """Ends a request if its secret is revoked while it waits or streams.
+
+    Its route sees a disconnect, and cleans up as after any. The caller gets a 401, or a body that breaks off.
+    """
+
+    def __init__(self, grant: Grant, secrets: Secrets, scope: Scope, receive: Receive, send: Send) -> None:
+        self._grant = grant
+        self._secrets = secrets
+        self._scope = scope
+        self._receive = receive
+        self._send = send
+        self._is_started = False
+        self._is_cut = False
+
+    async def run(self, app: ASGIApp) -> None:
+        await app(self._scope, self._receive_or_disconnect, self._send_unless_cut)
+        if self._is_cut and not self._is_started:
+            problem = _unauthorized(self._secrets, f"The {self._secrets.name} has been revoked.")
+            await problem_response(problem, self._scope["path"])(self._scope, self._receive, self._send)
+
+    async def _receive_or_disconnect(self) -> Message:
+        if not self._grant.revoked:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as timeout:
+                    self._grant.on_revoke.add(end := partial(timeout.reschedule, 0))
+                    try:
+                        return await self._receive()
+                    finally:
+                        self._grant.on_revoke.remove(end)
+        self._is_cut = True
+        return {"type": "http.disconnect"}
+
+    async def _send_unless_cut(self, message: Message) -> None:
+        self._is_cut |= self._grant.revoked and message.get("more_body", False)
+        if not self._is_cut:
+            self._is_started = True
+            await self._send(message)
 
 
 def _check_origin(headers: Headers, any_host: bool) -> Problem | None:

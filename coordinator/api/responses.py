@@ -11,6 +11,7 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
 from ...comm.messages import Delta
+from ..access import Caller
 from ..errors import ApiError, Problem, bad_request, cancelled, conflict, not_found
 from ..protocol.job import Job
 from ..protocol.replies import ChunkWriter, reply_cost, usage
@@ -23,7 +24,7 @@ from ..service.pools import MEDIUM_BYTES
 from ..service.responses import NewResponse, Stored
 from ..service.service import Service
 from .calls import Call, translated
-from .http import EventStream, ServiceDep, event, page, read_body, spooled_json, takes
+from .http import CallerDep, EventStream, ServiceDep, event, page, read_body, spooled_json, takes
 from .jobs import watch
 
 router = APIRouter(prefix="/v1/responses", tags=["OpenAI"])
@@ -32,9 +33,9 @@ _STATUSES = {"submitted": "queued", "running": "in_progress", "failed": "failed"
 
 
 @router.post("", openapi_extra=takes(ResponseBody))
-async def create_response(request: Request, service: ServiceDep) -> Response:
+async def create_response(request: Request, service: ServiceDep, caller: CallerDep) -> Response:
     call = Call(request, service)
-    job, settings, stream = await _submit(request, service)
+    job, settings, stream = await _submit(request, service, caller)
     if settings.background and stream:
         return await _watched(service, job.id, settings)
     if settings.background:
@@ -55,36 +56,43 @@ async def refuse(request: Request) -> Response:
 
 @router.get("/{id}")
 async def get_response(
-    service: ServiceDep, id: str, stream: bool = False, starting_after: Annotated[int | None, Query(ge=0)] = None
+    service: ServiceDep,
+    caller: CallerDep,
+    id: str,
+    stream: bool = False,
+    starting_after: Annotated[int | None, Query(ge=0)] = None,
 ) -> Response:
     """With `stream`, its events: from the start, or those after a sequence number."""
     if not stream:
-        return await responses.read(service, id, _whole)
-    settings, ended = await responses.read(service, id, lambda stored: (stored.saved.settings, stored.record.ended))
+        return await responses.read(service, caller, id, _whole)
+    settings, ended = await responses.read(
+        service, caller, id, lambda stored: (stored.saved.settings, stored.record.ended)
+    )
     if starting_after is not None and not settings.background:
         raise bad_request("Only a `background` response keeps the events to resume from.", "starting_after")
     return await _watched(service, id, settings, starting_after, ended)
 
 
 @router.delete("/{id}")
-async def delete_response(service: ServiceDep, id: str) -> Response:
+async def delete_response(service: ServiceDep, caller: CallerDep, id: str) -> Response:
     """Its job goes too, and is cancelled if it has not ended."""
-    await responses.find(service, id)
+    await responses.find(service, caller, id)
     await service.call_on_job(id, partial(service.core.jobs.delete, id))
     return spooled_json({"id": id, "object": "response.deleted", "deleted": True})
 
 
 @router.post("/{id}/cancel")
-async def cancel_response(service: ServiceDep, id: str) -> Response:
+async def cancel_response(service: ServiceDep, caller: CallerDep, id: str) -> Response:
     """A response that has already ended stays as it is."""
-    await responses.find(service, id)
+    await responses.find(service, caller, id)
     await service.cancel(id)
-    return await responses.read(service, id, _whole)
+    return await responses.read(service, caller, id, _whole)
 
 
 @router.get("/{id}/input_items")
 async def list_input_items(
     service: ServiceDep,
+    caller: CallerDep,
     id: str,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
@@ -99,13 +107,13 @@ async def list_input_items(
             raise not_found(f"Response {id} has no input item {after!r}.", "item_not_found", "after")
         return page(items[ids.index(after) :], limit, dict)
 
-    return await responses.read(service, id, listed)
+    return await responses.read(service, caller, id, listed)
 
 
-async def _submit(request: Request, service: Service) -> tuple[Job, Settings, bool]:
+async def _submit(request: Request, service: Service, caller: Caller) -> tuple[Job, Settings, bool]:
     async with AsyncExitStack() as held:
         raw, body = await held.enter_async_context(read_body(request, service.pools, ResponseBody))
-        new = await NewResponse.of(service, body, len(raw))
+        new = await NewResponse.of(service, caller, body, len(raw))
         if len(raw) < new.size and len(raw) <= MEDIUM_BYTES:  # it takes its turn by the size of its conversation
             await held.aclose()
             await held.enter_async_context(service.pools.acquire(new.size))

@@ -130,7 +130,7 @@ def refuse_repeats(requests: Sequence[Request], earlier: Mapping[str, int]) -> l
     return [checked(request) for request in requests]
 
 
-def make_jobs(batch: str, requests: Sequence[Request], models: Models, end: Cursor) -> ParsedSlice:
+def make_jobs(batch: Batch, requests: Sequence[Request], models: Models, end: Cursor) -> ParsedSlice:
     """Stops before `end` if the jobs are large or slow to make: all are in memory at once, and other batches wait."""
     parsed = ParsedSlice(end)
     num_sequences, deadline = 0, time.monotonic() + _SLICE_SECONDS
@@ -165,14 +165,14 @@ def _decode(line: Line) -> dict[str, Any]:
     return data
 
 
-def _submission(batch: str, request: Request, models: Models) -> Submission | Problem:
+def _submission(batch: Batch, request: Request, models: Models) -> Submission | Problem:
     body = request.body
     if isinstance(body, Problem):
         return body
     model = models[body.model]
     if isinstance(model, Problem):
         return model
-    job = Job(id=new_id("job-"), model=body.model, created=time.time(), batch=batch)
+    job = Job(id=new_id("job-"), model=body.model, created=time.time(), owner=batch.owner, batch=batch.id)
     try:
         if model is not None:
             job.model = model.name

@@ -110,7 +110,7 @@ class BatchRunner:
         requests = await run(self._requests, batch, read)
         names = {request.body.model for request in requests if not isinstance(request.body, Problem)}
         models = await self._service.call(self._resolve, names)
-        parsed = await run(make_jobs, batch.id, requests, models, read.end)
+        parsed = await run(make_jobs, batch, requests, models, read.end)
         skipped = [entry.problem for entry in parsed.entries].count(batch.stop.problem) if batch.stop else 0
         progress = replace(
             batch.progress,

@@ -91,14 +91,14 @@ class JobManager:
     def submit(self, submission: Submission) -> Job:
         """Stores a job, or returns the one that has its idempotency key."""
         key = submission.idempotency_key
-        if key is not None and (earlier := self.earlier(key)):
+        if key is not None and (earlier := self.earlier(key, submission.job.owner)):
             return earlier
         self.store.add([submission])
         self._wake_for(submission.job)
         return self._intern(submission.job)
 
-    def earlier(self, idempotency_key: str) -> Job | None:
-        record = self.store.record_by_key(idempotency_key)
+    def earlier(self, idempotency_key: str, owner: str) -> Job | None:
+        record = self.store.record_by_key(idempotency_key, owner)
         return None if record is None else self.find(record.id)
 
     def announce(self, jobs: Sequence[Job]) -> None:
@@ -110,6 +110,11 @@ class JobManager:
         if (job := self._live.get(id) or self.store.load(id)) is None:
             raise _no_such_job(id)
         return self._intern(job)
+
+    def require_owner(self, id: str, owner: str) -> None:
+        """Another's job is refused just as one that does not exist."""
+        if self.store.owner(id) != owner:
+            raise _no_such_job(id)
 
     def record(self, id: str) -> Record:
         if (record := self.store.record(id)) is None:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
+from ..access import Caller
 from ..errors import bad_request, not_found, reworded
 from ..protocol.bodies import ChatBody, check_body
 from ..protocol.job import Job
@@ -45,15 +46,15 @@ class Stored:
     result: Callable[[], bytes]  # reads the chat's reply, once it has finished
 
 
-async def find(service: Service, id: str) -> Record:
-    if (record := await _record(service, id)) is None:
+async def find(service: Service, caller: Caller, id: str) -> Record:
+    if (record := await _record(service, caller, id)) is None:
         raise not_found(f"There is no response {id!r}. {_GONE}", "response_not_found")
     return record
 
 
-async def read(service: Service, id: str, use: Callable[[Stored], T]) -> T:
+async def read(service: Service, caller: Caller, id: str, use: Callable[[Stored], T]) -> T:
     """`use` runs on a thread, since a conversation may be long."""
-    record = await find(service, id)
+    record = await find(service, caller, id)
     with holding(service, record.request, record.result):
         return await service.pools.run(_size(record), lambda: use(_stored(service, record)))
 
@@ -61,28 +62,31 @@ async def read(service: Service, id: str, use: Callable[[Stored], T]) -> T:
 class NewResponse:
     """A request on its way to being a job."""
 
-    def __init__(self, service: Service, body: ResponseBody, previous: Record | None, sent_bytes: int) -> None:
+    def __init__(
+        self, service: Service, caller: Caller, body: ResponseBody, previous: Record | None, sent_bytes: int
+    ) -> None:
         self.size = sent_bytes + (_size(previous) if previous else 0)  # as `Pools` counts it
         if any(isinstance(item, ItemReference) for item in body.input):
             self.size += SMALL_BYTES
         self._service = service
+        self._caller = caller
         self._body = body
         self._previous = previous
         self._id = ("resp_" if body.store else TRANSIENT) + uuid.uuid4().hex[:24]
 
     @classmethod
-    async def of(cls, service: Service, body: ResponseBody, sent_bytes: int) -> "NewResponse":
+    async def of(cls, service: Service, caller: Caller, body: ResponseBody, sent_bytes: int) -> "NewResponse":
         if body.background and not body.store:
             raise bad_request("`background` needs `store`, or its response could not be retrieved.", "store")
         if (id := body.previous_response_id) is None:
-            return cls(service, body, None, sent_bytes)
-        if (previous := await _record(service, id)) is None:
+            return cls(service, caller, body, None, sent_bytes)
+        if (previous := await _record(service, caller, id)) is None:
             message = f"There is no previous response {id!r}. {_GONE} Send the whole conversation as `input`."
             raise bad_request(message, "previous_response_id", "previous_response_not_found")
         if previous.status != "finished":
             state = {"failed": "has failed", "cancelled": "was cancelled"}.get(previous.status, "has not ended yet")
             raise bad_request(f"Response {id} {state}, so it cannot be continued.", "previous_response_id")
-        return cls(service, body, previous, sent_bytes)
+        return cls(service, caller, body, previous, sent_bytes)
 
     async def submit(self) -> tuple[Job, Settings]:
         service, previous = self._service, self._previous
@@ -90,7 +94,8 @@ class NewResponse:
             settings = await service.pools.run(self.size, make_settings, self._body)
             with reworded(partial(in_own_words, settings)):
                 raw, chat = await service.pools.run(self.size, self._translate, settings)
-                return await service.submit(raw, chat, attached=not settings.background, id=self._id), settings
+                owner, attached = self._caller.user, not settings.background
+                return await service.submit(raw, chat, owner=owner, attached=attached, id=self._id), settings
 
     def _translate(self, settings: Settings) -> tuple[bytes, ChatBody]:
         items = self._history() + self._input(settings)
@@ -118,7 +123,7 @@ class NewResponse:
         @cache
         def output_of(id: str) -> dict[str, Json]:
             nonlocal room
-            if not _is_kept(id) or (result := self._service.core.jobs.store.result(id)) is None:
+            if not _is_kept(id) or (result := self._service.core.jobs.store.result(id, self._caller.sees)) is None:
                 return {}
             with holding(self._service, result):
                 reply = self._service.files.whole(result)
@@ -153,8 +158,13 @@ def _is_kept(id: str) -> bool:
     return id.startswith("resp_") and not id.startswith(TRANSIENT)
 
 
-async def _record(service: Service, id: str) -> Record | None:
-    return await service.call(service.core.jobs.store.record, id) if _is_kept(id) else None
+async def _record(service: Service, caller: Caller, id: str) -> Record | None:
+    store = service.core.jobs.store
+
+    def visible() -> Record | None:
+        return store.record(id) if caller.is_operator or store.owner(id) == caller.user else None
+
+    return await service.call(visible) if _is_kept(id) else None
 
 
 def _stored(service: Service, record: Record) -> Stored:

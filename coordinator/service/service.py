@@ -13,6 +13,7 @@ from sqlalchemy import Engine
 from sqlalchemy.exc import OperationalError
 
 from ...comm.messages import Delta
+from ..access import Caller
 from ..cluster.stats import StatsTracker
 from ..core import Core
 from ..errors import ApiError, Problem, conflict
@@ -27,6 +28,7 @@ from ..store.batches import BatchStore
 from ..store.errors import cause_of
 from ..store.files import FileStore, is_blob
 from ..store.jobs import TRANSIENT, End, Submission
+from ..store.keys import KeyStore
 from .admission import Admission
 from .blobs import Blobs
 from .bridge import Signals, ThreadBridge
@@ -47,6 +49,7 @@ class Service:
         self.core = core
         self.files = FileStore(engine)
         self.batches = BatchStore(engine)
+        self.keys = KeyStore(engine)
         self.signals = signals
         self.pools = Pools()
         self.blobs = Blobs(self.files, self.pools, self.call)
@@ -81,6 +84,7 @@ class Service:
         raw: bytes,
         body: CompletionBody | ChatBody,
         *,
+        owner: str,
         attached: bool,
         idempotency_key: str | None = None,
         id: str | None = None,
@@ -89,7 +93,7 @@ class Service:
 
         def look_up() -> Job | RegisteredModel | None:
             """A retry must find its job even if the request would no longer be accepted."""
-            if idempotency_key and (earlier := jobs.earlier(idempotency_key)):
+            if idempotency_key and (earlier := jobs.earlier(idempotency_key, owner)):
                 return earlier
             if self._is_full():
                 message = f"The queue is full, at {self._max_queue:,} waiting jobs (--max-queue). Try again later."
@@ -98,7 +102,8 @@ class Service:
 
         if isinstance(found := await self.call(look_up), Job):
             return await self._repeated(found, raw)
-        job = Job(id=id or f"job-{uuid.uuid4().hex[:20]}", model=body.model, created=time.time(), attached=attached)
+        id = id or f"job-{uuid.uuid4().hex[:20]}"
+        job = Job(id=id, model=body.model, created=time.time(), owner=owner, attached=attached)
         if found is not None:
             job.model = found.name
             if (
@@ -121,6 +126,11 @@ class Service:
 
         stored = await self.call(store)
         return stored if stored.id == job.id else await self._repeated(stored, raw)
+
+    async def require_visible(self, id: str, caller: Caller) -> None:
+        """Call it before anything else with a job's id from a request. An owner never changes, so once is enough."""
+        if not caller.is_operator:
+            await self.call(self.core.jobs.require_owner, id, caller.user)
 
     async def call_on_job(self, id: str, function: Callable[[], T]) -> T:
         """For a call that loads or changes a job. A large job keeps the core busy, so those calls are throttled."""

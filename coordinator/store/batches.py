@@ -11,11 +11,12 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 from sqlalchemy import Connection, Engine, Row, func, select
 
+from ..access import OPERATORS
 from ..errors import Problem, not_found
 from ..protocol.job import Status
 from .files import File, add_chunk, new_id, publish, reserve
 from .jobs import Submission, insert_jobs, read_problem, write_problem
-from .schema import batch_entries, batches, jobs
+from .schema import batch_entries, batches, jobs, owned_by
 
 MAX_REQUESTS = 50_000
 
@@ -97,6 +98,7 @@ class Batch:
     options: BatchOptions
     progress: Progress
     stop: Stop | None = None
+    owner: str = OPERATORS  # of its jobs and its result files too
 
     @property
     def status(self) -> BatchStatus:
@@ -144,13 +146,13 @@ class BatchStore:
         self._engine = engine
 
     def add(self, batch: Batch) -> None:
-        row = batches.insert().values(id=batch.id, input_file=batch.input_file, active=True)
+        row = batches.insert().values(id=batch.id, input_file=batch.input_file, active=True, owner=batch.owner)
         with self._engine.begin() as db:
             db.execute(row.values(ordered=msgpack.encode(batch.options), progress=msgpack.encode(batch.progress)))
 
-    def stop(self, id: str, stop: Stop) -> Batch:
+    def stop(self, id: str, stop: Stop, owner: str | None = None) -> Batch:
         """A batch that was stopped before, or whose requests have all ended, stays as it is."""
-        batch = self.find(id)
+        batch = self.find(id, owner)
         if batch.stop is None and batch.progress.stoppable:
             with self._engine.begin() as db:
                 db.execute(batches.update().filter_by(id=id).values(stop=msgpack.encode(stop)))
@@ -191,19 +193,20 @@ class BatchStore:
             for output, kind in zip(_outputs(batch), ("output", "error"), strict=True):
                 expires = 0 if not output.lines else None if seconds is None else created + seconds
                 name = f"{batch.id}_{kind}.jsonl"
-                publish(db, File(output.file, name, "batch_output", output.size, created, expires))
+                publish(db, File(output.file, name, "batch_output", output.size, created, expires, batch.owner))
             _advance(db, batch.id, replace(batch.progress, phase="done", ended=now))
 
-    def find(self, id: str) -> Batch:
+    def find(self, id: str, owner: str | None = None) -> Batch:
+        """With an `owner`, the batch of any other is not found."""
         with self._engine.connect() as db:
-            row = db.execute(select(batches).filter_by(id=id)).first()
+            row = db.execute(select(batches).filter_by(id=id).where(owned_by(batches, owner))).first()
         if row is None:
             raise not_found(f"There is no batch {id!r}.", "batch_not_found")
         return _batch(row)
 
-    def page(self, after: str | None, limit: int) -> list[Batch]:
+    def page(self, after: str | None, limit: int, owner: str | None = None) -> list[Batch]:
         """Newest first."""
-        query = select(batches).order_by(batches.c.id.desc()).limit(limit)
+        query = select(batches).where(owned_by(batches, owner)).order_by(batches.c.id.desc()).limit(limit)
         if after is not None:
             query = query.where(batches.c.id < after)
         with self._engine.connect() as db:
@@ -263,4 +266,4 @@ def _entry_row(batch: str, entry: Entry) -> dict[str, Any]:
 def _batch(row: Row[*tuple[Any, ...]]) -> Batch:
     options, progress = msgpack.decode(row.ordered, type=BatchOptions), msgpack.decode(row.progress, type=Progress)
     stop = None if row.stop is None else msgpack.decode(row.stop, type=Stop)
-    return Batch(row.id, row.input_file, options, progress, stop)
+    return Batch(row.id, row.input_file, options, progress, stop, row.owner)

@@ -10,10 +10,11 @@ from typing import IO, Any
 
 from sqlalchemy import ColumnElement, Connection, Engine, Integer, LargeBinary, Row, and_, cast, func, or_, select
 
+from ..access import OPERATORS
 from ..errors import ApiError, not_found
 from .database import LOG_BYTES, free_bytes
 from .errors import no_room
-from .schema import batches, file_chunks, files
+from .schema import batches, file_chunks, files, owned_by
 
 CHUNK_BYTES = 2**20
 INLINE_BYTES = 2**18  # of JSON in a job's own row, all of which SQLite copies at each change
@@ -38,6 +39,7 @@ class File:
     size: int
     created: float
     expires: float | None
+    owner: str = OPERATORS
 
 
 class FileStore:
@@ -90,8 +92,8 @@ class FileStore:
         """The JSON that a job's row holds, or that it names."""
         return self.open(stored.decode(), 0).read() if is_blob(stored) else stored
 
-    def delete(self, id: str, now: float) -> None:
-        self.find(id, now)
+    def delete(self, id: str, now: float, owner: str | None = None) -> None:
+        self.find(id, now, owner)
         with self._engine.begin() as db:
             db.execute(files.update().filter_by(id=id).values(expires=0))
 
@@ -111,15 +113,25 @@ class FileStore:
                 db.execute(files.update().filter_by(id=id).values(listed=False))
             return True
 
-    def find(self, id: str, now: float, param: str | None = None) -> File:
+    def find(self, id: str, now: float, owner: str | None = None, param: str | None = None) -> File:
+        """With an `owner`, the file of any other is not found."""
         with self._engine.connect() as db:
-            row = db.execute(select(files).filter_by(id=id).where(_visible(now))).first()
+            row = db.execute(select(files).filter_by(id=id).where(_visible(now), owned_by(files, owner))).first()
         if row is None:
             raise not_found(f"There is no file {id!r}.", "file_not_found", param)
         return _file(row)
 
-    def page(self, purpose: str | None, after: str | None, newest_first: bool, limit: int, now: float) -> list[File]:
-        query = select(files).where(_visible(now)).order_by(files.c.id.desc() if newest_first else files.c.id)
+    def page(
+        self,
+        purpose: str | None,
+        after: str | None,
+        newest_first: bool,
+        limit: int,
+        now: float,
+        owner: str | None = None,
+    ) -> list[File]:
+        query = select(files).where(_visible(now), owned_by(files, owner))
+        query = query.order_by(files.c.id.desc() if newest_first else files.c.id)
         if purpose is not None:
             query = query.filter_by(purpose=purpose)
         if after is not None:
@@ -166,7 +178,9 @@ def add_chunk(db: Connection, id: str, start: int, data: bytes) -> None:
 
 
 def publish(db: Connection, file: File) -> None:
-    described = files.update().filter_by(id=file.id).values(name=file.name.encode(), purpose=file.purpose)
+    described = (
+        files.update().filter_by(id=file.id).values(name=file.name.encode(), purpose=file.purpose, owner=file.owner)
+    )
     db.execute(described.values(listed=True, size=file.size, created=file.created, expires=file.expires))
 
 
@@ -180,4 +194,4 @@ def _visible(now: float) -> ColumnElement[bool]:
 
 
 def _file(row: Row[*tuple[Any, ...]]) -> File:
-    return File(row.id, row.name.decode(), row.purpose, row.size, row.created, row.expires)
+    return File(row.id, row.name.decode(), row.purpose, row.size, row.created, row.expires, row.owner)

@@ -22,12 +22,13 @@ from sqlalchemy import (
     select,
 )
 
+from ..access import OPERATORS
 from ..errors import Problem
 from ..protocol.job import BATCH_LANE, WATCHED_LANES, Job, Lane, Status, lane_of
 from ..protocol.job_spec import JobSpec, read_spec, write_spec
 from .database import unsynced
 from .files import INLINE_BYTES, expire_blobs
-from .schema import files, job_counts, jobs, long_plans
+from .schema import batches, files, job_counts, jobs, long_plans, owned_by
 
 TRANSIENT = "resp_tmp"  # starts the id of a job that is deleted once its caller has gone
 
@@ -56,7 +57,8 @@ _QUEUED_BY_BULK = _QUEUED.filter_by(bulk=bindparam("bulk"))
 _QUEUED_BY_LANE = _QUEUED.filter_by(lane=bindparam("lane"))
 _RECORD = select(*_SMALL, jobs.c.request, jobs.c.result)
 _RECORD_BY_ID = _RECORD.filter_by(id=bindparam("key"))
-_RECORD_BY_KEY = _RECORD.filter_by(idempotency_key=bindparam("key"))
+_RECORD_BY_KEY = _RECORD.filter_by(idempotency_key=bindparam("key"), owner=bindparam("owner"))
+_OWNER_BY_ID = select(jobs.c.owner).filter_by(id=bindparam("job"))
 _COUNTS = select(job_counts.c.status, func.sum(job_counts.c.jobs)).group_by(job_counts.c.status)
 _QUEUE_LENGTH = select(job_counts.c.jobs).filter_by(status="submitted", bulk=False)
 
@@ -85,6 +87,7 @@ class Record:
     """A job as users see it. `request` and `result` are left out of lists."""
 
     id: str
+    owner: str
     status: Status
     model: str | None
     fingerprint: str | None
@@ -150,9 +153,14 @@ class JobStore:
             db.execute(long_plans.delete().where(long_plans.c.job.between(*bounds)))
             db.execute(jobs.delete().where(jobs.c.id.between(*bounds)))
 
-    def result(self, id: str) -> bytes | None:
+    def owner(self, id: str) -> str | None:
         with self._engine.connect() as db:
-            result: bytes | None = db.scalar(select(jobs.c.result).filter_by(id=id))
+            owner: str | None = db.scalar(_OWNER_BY_ID, {"job": id})
+        return owner
+
+    def result(self, id: str, owner: str | None) -> bytes | None:
+        with self._engine.connect() as db:
+            result: bytes | None = db.scalar(select(jobs.c.result).filter_by(id=id).where(owned_by(jobs, owner)))
         return result
 
     def load(self, id: str) -> Job | None:
@@ -204,10 +212,10 @@ class JobStore:
         return found
 
     def record(self, id: str) -> Record | None:
-        return self._record(_RECORD_BY_ID, id)
+        return self._record(_RECORD_BY_ID, key=id)
 
-    def record_by_key(self, idempotency_key: str) -> Record | None:
-        return self._record(_RECORD_BY_KEY, idempotency_key)
+    def record_by_key(self, idempotency_key: str, owner: str = OPERATORS) -> Record | None:
+        return self._record(_RECORD_BY_KEY, key=idempotency_key, owner=owner)
 
     def page(
         self,
@@ -217,19 +225,24 @@ class JobStore:
         limit: int,
         batch: str | None = None,
         search: str | None = None,
+        owner: str | None = None,
     ) -> list[Record]:
         """Newest first, after the job with that id. Any thread may call it."""
         # The numbers are chosen first, because an index can give them without a look at the rows.
-        numbers = select(jobs.c.number).where(*self._filters(search, status=status, model=model, batch=batch))
+        numbers = select(jobs.c.number).where(*self._filters(search, model, batch, owner))
+        if status is not None:
+            numbers = numbers.where(jobs.c.status == status)
         if after is not None:
             numbers = numbers.where(jobs.c.number < select(jobs.c.number).filter_by(id=after).scalar_subquery())
         query = select(*_SMALL).where(jobs.c.number.in_(numbers.order_by(jobs.c.number.desc()).limit(limit)))
         with self._engine.connect() as db:
             return [_record(row, None, None) for row in db.execute(query.order_by(jobs.c.number.desc()))]
 
-    def counts(self, search: str | None = None, **equal: str | None) -> dict[Status, int]:
+    def counts(
+        self, search: str | None = None, model: str | None = None, batch: str | None = None, owner: str | None = None
+    ) -> dict[Status, int]:
         """With a filter it reads every job that matches, so call it off the core's thread."""
-        filters = self._filters(search, **equal)
+        filters = self._filters(search, model, batch, owner)
         query = select(jobs.c.status, func.count()).where(*filters).group_by(jobs.c.status) if filters else _COUNTS
         with self._engine.connect() as db:
             return {status: int(count) for status, count in db.execute(query) if count}
@@ -239,8 +252,16 @@ class JobStore:
         with self._engine.connect() as db:
             return db.scalar(_QUEUE_LENGTH) or 0
 
-    def _filters(self, search: str | None, **equal: str | None) -> list[ColumnElement[bool]]:
-        filters = [jobs.c[name] == value for name, value in equal.items() if value is not None]
+    def _filters(
+        self, search: str | None, model: str | None, batch: str | None, owner: str | None
+    ) -> list[ColumnElement[bool]]:
+        """With an owner, they offer the database no index that leads through other owners' jobs."""
+        filters = [] if owner is None else [jobs.c.owner == owner]
+        if model is not None:
+            filters.append((jobs.c.model if owner is None else jobs.c.model + "") == model)
+        if batch is not None:
+            own = select(batches.c.id).filter_by(id=batch, owner=owner).scalar_subquery()
+            filters.append(jobs.c.batch == (batch if owner is None else own))
         return [*filters, _mentions(search, self._engine.name)] if search else filters
 
     def _update(self, rows: list[dict[str, Any]]) -> None:
@@ -252,9 +273,9 @@ class JobStore:
         with self._engine.connect() as db:
             return [_job(row) for row in db.execute(_JOBS.where(*conditions))]
 
-    def _record(self, query: Executable, key: str) -> Record | None:
+    def _record(self, query: Executable, **values: str) -> Record | None:
         with self._engine.connect() as db:
-            row = db.execute(query, {"key": key}).first()
+            row = db.execute(query, values).first()
         return None if row is None else _record(row, row.request, row.result)
 
 
@@ -274,6 +295,7 @@ def _new_row(submission: Submission) -> dict[str, Any]:
     job = submission.job
     return {
         "id": job.id,
+        "owner": job.owner,
         "status": job.status,
         "model": job.model,
         "bulk": job.batch is not None,
@@ -321,6 +343,7 @@ def _job(row: Row[*tuple[Any, ...]]) -> Job:
         id=row.id,
         model=row.model,
         created=row.created,
+        owner=row.owner,
         status=row.status,
         epoch=row.epoch,
         batch=row.batch,

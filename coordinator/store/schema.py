@@ -4,6 +4,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     Dialect,
     Double,
     Index,
@@ -13,6 +14,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    true,
 )
 
 
@@ -32,6 +34,11 @@ class _WithNul(TypeDecorator[str]):
 # Column types under which PostgreSQL behaves as SQLite does.
 String = Text().with_variant(_WithNul(collation="C"), "postgresql")  # any text, in the order of its bytes
 Number = Integer().with_variant(BigInteger(), "postgresql")  # 64 bits
+
+
+def owned_by(table: Table, owner: str | None) -> ColumnElement[bool]:
+    """None stands for every owner."""
+    return true() if owner is None else table.c.owner == owner
 
 
 metadata = MetaData()
@@ -64,7 +71,9 @@ jobs = Table(
     Column("fingerprint", String),  # of the model that it was checked against
     Column("owner", String, nullable=False, server_default=""),  # a user's name, or `OPERATORS`
     Index("jobs_by_id", "id", unique=True),
-    Index("jobs_by_idempotency_key", "idempotency_key", unique=True),
+    Index("jobs_by_idempotency_key", "idempotency_key", "owner", unique=True),
+    Index("jobs_by_owner", "owner", "number"),
+    Index("jobs_by_owner_and_status", "owner", "status", "number"),
     Index("jobs_queue", "status", "checked", "model", "bulk", "number"),
     Index("jobs_by_lane", "status", "checked", "model", "lane", "number"),
     Index("jobs_by_batch", "batch", "status"),
@@ -89,6 +98,15 @@ job_counts = Table(
     Column("status", String, primary_key=True),
     Column("bulk", Boolean, primary_key=True),
     Column("jobs", BigInteger, nullable=False),
+)
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("role", String, nullable=False),
+    Column("digest", LargeBinary, nullable=False),
+    Column("created", Double, nullable=False),
 )
 
 models = Table(
@@ -127,6 +145,7 @@ files = Table(
     Column("expires", Double),
     Column("owner", String, nullable=False, server_default=""),
     Index("files_by_expiry", "expires"),
+    Index("files_by_owner", "owner", "id"),
 )
 
 file_chunks = Table(
@@ -149,6 +168,7 @@ batches = Table(
     Column("ended", Double),
     Column("owner", String, nullable=False, server_default=""),
     Index("batches_active", "active"),
+    Index("batches_by_owner", "owner", "id"),
 )
 
 # The requests that have been read from a batch's input file, and are not yet in its output or error file.

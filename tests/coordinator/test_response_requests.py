@@ -9,6 +9,7 @@ from sqlalchemy import select
 
 from tests.support.responses import gist
 from tests.support.world import World
+from towline.coordinator.access import Caller
 from towline.coordinator.api.calls import Call
 from towline.coordinator.errors import ApiError, Problem
 from towline.coordinator.protocol.bodies import MAX_TOOLS, ChatBody, check_body
@@ -68,7 +69,7 @@ def submit(engine, request):
 
     async def work(service):
         body = check_body({"background": True} | request, ResponseBody)
-        job, _ = await (await NewResponse.of(service, body, 0)).submit()
+        job, _ = await (await NewResponse.of(service, Caller(), body, 0)).submit()
         return job
 
     return in_service(engine, work)
@@ -279,7 +280,7 @@ def test_a_restart_deletes_what_was_not_to_be_stored(engine):
 def test_no_blob_stays_of_a_request_that_the_queue_refuses_at_the_last_moment(tmp_path):
     async def work(service):
         service._is_full = iter([False, True, True]).__next__
-        await service.submit(b" " * (INLINE_BYTES + 1), ChatBody(messages=[USER]), attached=False)
+        await service.submit(b" " * (INLINE_BYTES + 1), ChatBody(messages=[USER]), owner="", attached=False)
 
     with open_database(tmp_path, None) as engine:
         with pytest.raises(ApiError, match="queue is full"):
@@ -294,7 +295,7 @@ def test_no_blob_stays_of_a_reply_whose_job_is_deleted_while_it_is_written(tmp_p
             yield b" " * (INLINE_BYTES + 1)
 
         monkeypatch.setattr("towline.coordinator.service.service.reply_pieces", pieces)
-        job = await service.submit(b"{}", ChatBody(messages=[USER]), attached=False)
+        job = await service.submit(b"{}", ChatBody(messages=[USER]), owner="", attached=False)
         await service._finish(service._writing.setdefault(job, job), None)
         return job.status
 
