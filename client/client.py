@@ -24,8 +24,9 @@ class Client:
     """A coordinator's jobs. Safe to share between threads.
 
     `url` defaults to TOWLINE_COORDINATOR, then to this machine. `api_key` defaults to TOWLINE_API_KEY, and
-    `ca_file` to TOWLINE_CA_FILE. Once the coordinator has answered, calls ride out an outage, and `submit` a full
-    queue, for up to `patience` seconds before they raise `Unavailable`.
+    `ca_file` to TOWLINE_CA_FILE. A coordinator on this machine is found with its certificate and the key that it made,
+    by its port or by its `state` folder. Once the coordinator has answered, calls ride out an outage, and `submit` a
+    full queue, for up to `patience` seconds before they raise `Unavailable`.
     """
 
     def __init__(
@@ -34,9 +35,10 @@ class Client:
         *,
         api_key: str | None = None,
         ca_file: str | Path | None = None,
+        state: str | Path | None = None,
         patience: float = PATIENCE_SECONDS,
     ) -> None:
-        self._routes = Routes(url, patience, api_key=api_key, ca_file=ca_file)
+        self._routes = Routes(url, patience, api_key=api_key, ca_file=ca_file, state=state)
 
     def submit(self, prompt: Prompt, *, idempotency_key: str | None = None, **options: Unpack[Options]) -> str:
         """Stores a job and returns its id. The same `idempotency_key` gives the same job, even in another process."""

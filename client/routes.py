@@ -13,7 +13,8 @@ from urllib.parse import quote
 
 import requests
 
-from ..comm.http import DEFAULT_URL, Busy, Connection, Refused, TowlineError, Unavailable
+from ..comm.http import Busy, Refused, TowlineError, Unavailable
+from ..comm.local import connect
 from ..comm.secrets import API_KEY, first_secret
 from .records import Json, Status, identifies_weights
 from .request import Submission
@@ -62,12 +63,14 @@ class Routes:
         *,
         api_key: str | None = None,
         ca_file: str | Path | None = None,
+        state: str | Path | None = None,
     ) -> None:
-        url = url or os.environ.get("TOWLINE_COORDINATOR") or DEFAULT_URL
+        url = url or os.environ.get("TOWLINE_COORDINATOR")
         ca_file = ca_file or os.environ.get("TOWLINE_CA_FILE")
         api_key = api_key or first_secret(API_KEY)
-        self.connection = Connection(url, api_key, Path(ca_file) if ca_file else None)
-        self._rebuild = partial(Routes, url, patience, on_outage, api_key=api_key, ca_file=ca_file)
+        self.connection = connect(url, api_key, Path(ca_file) if ca_file else None, Path(state) if state else None)
+        url = url or self.connection.url
+        self._rebuild = partial(Routes, url, patience, on_outage, api_key=api_key, ca_file=ca_file, state=state)
         self._patience = patience
         self._on_outage = on_outage
         self._reached = False

@@ -2,11 +2,13 @@
 
 import ipaddress
 import re
+import socket
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 from urllib.parse import urlsplit
 
 import msgspec
@@ -81,35 +83,104 @@ def check_secret(secret: str, source: str) -> str:
     return secret
 
 
-def pinned(url: str, fingerprint: str) -> str:
-    """A URL at which a `Connection` accepts just the certificate with this SHA-256, whatever names it holds."""
-    return url + _PIN + fingerprint
+def pinned(url: str, pin: str) -> str:
+    """A URL at which a `Connection` accepts just the public key with this SHA-256, whatever its certificate names."""
+    return url + _PIN + pin
+
+
+@dataclass(frozen=True)
+class Target:
+    """Whom a `Connection` calls, how it knows them, and what it tells them."""
+
+    url: str
+    secret: str | None = field(default=None, repr=False)
+    pin: str | None = None
+    ca_file: str | None = None
+    check: Callable[[], None] | None = field(default=None, compare=False)  # raises if a new socket must not be used
+
+    @classmethod
+    def parse(cls, url: str, secret: str | None = None, ca_file: Path | None = None) -> Self:
+        url, has_pin, pin = url.partition(_PIN)
+        # People paste `host:port`, or the base URL that they gave an OpenAI client.
+        scheme = "" if "://" in url else "https://" if ca_file or has_pin else "http://"
+        whole = (scheme + url).rstrip("/").removesuffix("/v1")
+        try:
+            parts = urlsplit(whole)
+            valid = parts.scheme in ("http", "https") and parts.port != 0 and "#" not in whole
+        except ValueError:
+            valid = False
+        if not valid or not parts.hostname:
+            raise TowlineError(f"{url!r} is not a coordinator's URL. Give one like {DEFAULT_URL}.")
+        if has_pin and not re.fullmatch("[0-9a-fA-F]{64}", pin):
+            raise TowlineError(f"The pin after {whole} is not whole: {_PIN} is followed by 64 hex digits.")
+        if has_pin and parts.scheme == "http":
+            raise TowlineError(f"{whole} has a pin, which only TLS can check. Start it with https://.")
+        secret = secret and check_secret(secret, "The API key or join token")
+        return cls(whole, secret, pin.lower() or None, _check_ca_file(ca_file) if ca_file and not pin else None)
+
+    @property
+    def plain(self) -> bool:
+        return urlsplit(self.url).scheme == "http"
+
+    @property
+    def hides_secret(self) -> bool:
+        parts = urlsplit(self.url)
+        return self.plain and not is_loopback(parts.hostname or "") and bool(self.secret or parts.password)
+
+    @property
+    def direct(self) -> bool:
+        """A proxy from the environment cannot reach our loopback, would go without the pin, or could read a secret."""
+        return is_loopback(urlsplit(self.url).hostname or "") or bool(self.pin) or self.hides_secret
+
+    def check_socket(self, opened: socket.socket) -> None:
+        """After the handshake, and before anything is sent."""
+        if self.pin and (shown := _pin_shown(opened)) != self.pin:
+            opened.close()
+            complaint = f"{self.url} has another key than the one pinned: its SHA-256 is {shown}, not {self.pin}."
+            remedy = "It is not that coordinator, or its key was replaced: then get a new invite or pinned URL."
+            raise Refused(f"{complaint} {remedy}", 0, "tls_failed")
+        if self.check:
+            self.check()
 
 
 class Connection:
     """Safe to share between threads: each gets its own socket. `secret` is an API key or a join token."""
 
     def __init__(self, url: str, secret: str | None = None, ca_file: Path | None = None) -> None:
-        url, _, self._fingerprint = url.partition(_PIN)
-        # People paste `host:port`, or the base URL that they gave an OpenAI client.
-        scheme = "" if "://" in url else "https://" if ca_file else "http://"
-        self.url = (scheme + url).rstrip("/").removesuffix("/v1")
-        try:
-            parts = urlsplit(self.url)
-            valid = parts.scheme in ("http", "https") and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid or not parts.hostname:
-            raise TowlineError(f"{url!r} is not a coordinator's URL. Give one like {DEFAULT_URL}.")
-        self._local = is_loopback(parts.hostname)
-        self._plain = parts.scheme == "http"
-        self._secret = secret and check_secret(secret, "The API key or join token")
-        # A proxy from the environment cannot reach our loopback, would go without the pin, and could read plain text.
-        self._hides_secret = self._plain and not self._local and bool(secret or parts.password)
-        self._direct = self._local or bool(self._fingerprint) or self._hides_secret
-        self._verify = False if self._fingerprint else True if ca_file is None else _check_ca_file(ca_file)
+        self.target = Target.parse(url, secret, ca_file)
         self._answered = False
         self._thread = threading.local()
+
+    @property
+    def url(self) -> str:
+        """Without its pin."""
+        return self.target.url
+
+    def open_socket(self, alpn: Sequence[str] = ()) -> socket.socket:
+        """A blocking socket to the URL's port, through no proxy. For https:// it is TLS, verified as calls are."""
+        import ssl
+
+        from requests.utils import DEFAULT_CA_BUNDLE_PATH
+
+        target = self.target
+        parts = urlsplit(target.url)
+        port = parts.port or (80 if target.plain else 443)
+        try:
+            opened = socket.create_connection((parts.hostname, port), _CONNECT_SECONDS)
+            opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if not target.plain:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                if target.pin and not target.ca_file:
+                    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+                else:
+                    context.load_verify_locations(target.ca_file or DEFAULT_CA_BUNDLE_PATH)
+                context.set_alpn_protocols(alpn)
+                opened = context.wrap_socket(opened, server_hostname=parts.hostname)
+        except OSError as error:
+            raise self._failure(error) from error
+        target.check_socket(opened)
+        opened.settimeout(None)
+        return opened
 
     def call(
         self,
@@ -124,9 +195,11 @@ class Connection:
         """An answer with a body must be of one of `media_types`, or it is taken for a proxy's."""
         import requests
 
-        options |= {"headers": headers, "timeout": (_CONNECT_SECONDS, timeout), "verify": self._verify}
+        target = self.target
+        verify = target.ca_file or not target.pin
+        options |= {"headers": headers, "timeout": (_CONNECT_SECONDS, timeout), "verify": verify}
         try:
-            response = self._session().request(method, self.url + path, allow_redirects=False, **options)
+            response = self._session(target).request(method, target.url + path, allow_redirects=False, **options)
         except requests.RequestException as error:
             raise self._failure(_root_cause(error)) from error
         self._answered = True
@@ -149,13 +222,13 @@ class Connection:
 
         if isinstance(cause, ssl.SSLCertVerificationError):
             complaint = f"The certificate of {self.url} is not trusted: {cause.verify_message.rstrip('.')}."
-            remedy = "Use a name that it holds, and give its authority with --ca-file or TOWLINE_CA_FILE."
+            remedy = "Use its pinned URL, or a name that it holds with the certificate or its authority in --ca-file."
             return Refused(f"{complaint} {remedy}{self._proxy_note()}", 0, "tls_failed")
         if isinstance(cause, ssl.SSLError) and cause.reason in _NOT_TLS and not self._answered:
             return Refused(f"{self.url} does not speak TLS. Use http://, or give it --tls-cert.", 0, "tls_failed")
         message = f"No answer from the coordinator at {self.url} ({getattr(cause, 'strerror', None) or cause})."
         # Only a hint, since a tunnel with nothing yet behind it hangs up in the same way.
-        if isinstance(cause, ConnectionResetError) and self._plain and not self._answered:
+        if isinstance(cause, ConnectionResetError) and self.target.plain and not self._answered:
             message += " If it uses TLS, its URL starts with https://."
         return Unavailable(message + self._proxy_note())
 
@@ -177,7 +250,7 @@ class Connection:
         """Says whether the call used the proxy that the environment sets for this URL, if it sets one."""
         from requests.utils import get_environ_proxies, select_proxy
 
-        if self._direct and not self._hides_secret:
+        if self.target.direct and not self.target.hides_secret:
             return ""
         proxies = get_environ_proxies(self.url)
         if not (proxy := select_proxy(self.url, proxies)):
@@ -185,28 +258,43 @@ class Connection:
         scheme = urlsplit(self.url).scheme
         # Without its user and password.
         named = f"the proxy {proxy.rpartition('@')[2]} ({scheme if scheme in proxies else 'all'}_proxy)"
-        if self._hides_secret:
+        if self.target.hides_secret:
             return f" The call did not go through {named}, which could read its key or token. An https:// URL would."
         return f" The call went through {named}. To call directly, add {urlsplit(self.url).hostname} to no_proxy."
 
-    def _session(self) -> "requests.Session":
+    def _session(self, target: Target) -> "requests.Session":
         import requests
 
-        if hasattr(self._thread, "session"):
+        from .checked_adapter import checked_adapter
+
+        if getattr(self._thread, "target", None) is target:
             return cast("requests.Session", self._thread.session)
-        session = self._thread.session = requests.Session()
-        session.trust_env = not self._direct
-        if self._secret:
-            session.auth = self._add_bearer  # ~/.netrc would override a plain header
-        if self._fingerprint:
-            adapter = requests.adapters.HTTPAdapter()
-            adapter.init_poolmanager(1, 1, assert_fingerprint=self._fingerprint)
-            session.mount("https://", adapter)
+
+        def add_bearer(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers["Authorization"] = f"Bearer {target.secret}"
+            return request
+
+        session = requests.Session()
+        session.trust_env = not target.direct
+        if target.secret:
+            session.auth = add_bearer  # ~/.netrc would override a plain header
+        if target.pin or target.check:
+            session.mount("http://" if target.plain else "https://", checked_adapter(target.check_socket))
+        self._thread.target, self._thread.session = target, session
         return session
 
-    def _add_bearer(self, request: "requests.PreparedRequest") -> "requests.PreparedRequest":
-        request.headers["Authorization"] = f"Bearer {self._secret}"
-        return request
+
+def _pin_shown(opened: socket.socket) -> str:
+    import ssl
+
+    from cryptography.exceptions import UnsupportedAlgorithm
+
+    from .tls import pin_of
+
+    try:
+        return pin_of(cast(ssl.SSLSocket, opened).getpeercert(binary_form=True) or b"")
+    except (ValueError, UnsupportedAlgorithm):
+        return "unreadable"
 
 
 def _media_type(response: "requests.Response") -> str:

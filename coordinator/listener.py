@@ -1,7 +1,6 @@
 """The coordinator's listening socket and its TLS certificate."""
 
 import errno
-import hashlib
 import ipaddress
 import re
 import socket
@@ -62,7 +61,9 @@ class Tls:
             raise ListenError(
                 f"Cannot use {certificate} with a key from {self.key}{cause}. Give --tls-key its private key, as PEM."
             ) from None
-        self.fingerprint = hashlib.sha256(ssl.PEM_cert_to_DER_cert(found[0])).hexdigest()
+        from ..comm.tls import pin_of
+
+        self.pin = pin_of(ssl.PEM_cert_to_DER_cert(found[0]))
 
     def _no_password(self) -> NoReturn:
         raise ListenError(f"{self.key} has a password. Write a copy without one: openssl pkey -in KEY -out COPY")

@@ -32,6 +32,7 @@ LONG = [
 ]
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["TOWLINE_STATE"] = os.devnull  # so that no command looks in the real home folder
 os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
 
 if find_spec("hypothesis"):  # scripts/gpu_check.sh does without it

@@ -1,13 +1,13 @@
 """`towline doctor`'s checks of the network and the coordinator. None of them joins the cluster."""
 
 from contextlib import closing
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from ...comm.http import Connection, Refused, TowlineError, Unavailable, is_loopback
+from ...comm.local import connect
 from ...comm.messages import PROTOCOL, WorkerInfo
-from ...worker.options import WorkerOptions
-from ..flags.options import read_join_token
+from ..flags.options import connect_worker
+from ..flags.worker import WorkerFlags
 from .report import Finding
 
 _REPLY_SECONDS = 10
@@ -16,12 +16,10 @@ _REPLY_SECONDS = 10
 class ClusterChecks:
     """Each check assumes that those in its `Check.needs` have passed."""
 
-    def __init__(self, options: WorkerOptions, url: str, token_file: Path | None, ca_file: Path | None) -> None:
-        self._options = options
-        self._url = url
-        self._token_file = token_file
-        self._ca_file = ca_file
-        self._anonymous = Connection(url, None, ca_file)
+    def __init__(self, flags: WorkerFlags) -> None:
+        self._flags = flags
+        self._options = flags.options
+        self._anonymous = connect(flags.coordinator, None, flags.ca_file, flags.state, needs=None)
         self._protocol: int | None = None
         self.info: WorkerInfo | None = None  # what a worker would send when it joins
 
@@ -44,11 +42,12 @@ class ClusterChecks:
         return Finding("FAIL", f"What answers at {url} is not a Towline coordinator. Check --coordinator's port.")
 
     def token(self) -> Finding:
+        flags = self._flags
         try:
-            token = read_join_token(self._token_file)
+            connection = connect_worker(flags.coordinator, flags.state, flags.join_token_file, flags.ca_file)
         except TowlineError as error:
             return Finding("FAIL", f"{error} Give --join-token-file a copy of the coordinator's token.")
-        self._protocol = _ask_protocol(Connection(self._url, token, self._ca_file))
+        self._protocol = _ask_protocol(connection)
         try:
             _ask_protocol(self._anonymous)
         except Refused:

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from ...comm.http import DEFAULT_URL, Refused
+from ...comm.http import Refused
 from ..console import CommandError, escape_line, note
 from ..flags.chat import ReasoningEffort, Thinking, ToolsFile, read_tools, switched_effort
-from ..flags.options import ApiKeyFile, AsJson, CaFile, Coordinator, option, read_api_key
+from ..flags.options import ApiKeyFile, AsJson, CaFile, Coordinator, LocalState, option, read_api_key
 
 _DRAIN_POLL_SECONDS = 0.25
 _NEEDS_CHAT = "--tools, --thinking and --reasoning-effort are for a chat. Add --chat."
@@ -27,7 +27,8 @@ def submit(
     column: Annotated[
         str | None, option("column", "The column or field of --file that holds the prompts.", metavar="NAME")
     ] = None,
-    coordinator: Coordinator = DEFAULT_URL,
+    coordinator: Coordinator = None,
+    state: LocalState = None,
     model: ModelName = None,
     chat: Annotated[bool, option("chat", "Send each prompt as a user's chat message.")] = False,
     max_tokens: Annotated[
@@ -77,7 +78,11 @@ def submit(
     options = {name: value for name, value in flags.items() if value is not None}
     api_key = read_api_key(api_key_file)
     routes = Routes(
-        coordinator, on_outage=lambda error: note(f"{error} Trying again."), api_key=api_key, ca_file=ca_file
+        coordinator,
+        on_outage=lambda error: note(f"{error} Trying again."),
+        api_key=api_key,
+        ca_file=ca_file,
+        state=state,
     )
 
     if prompt is not None and (output is None or output.suffix.lower() not in (".csv", ".jsonl")):
@@ -108,7 +113,8 @@ def _checked(output: Path, file: Path | None) -> Path:
 
 
 def chat(
-    coordinator: Coordinator = DEFAULT_URL,
+    coordinator: Coordinator = None,
+    state: LocalState = None,
     model: ModelName = None,
     system: Annotated[str | None, option("system", "A system prompt.", metavar="TEXT")] = None,
     max_tokens: Annotated[
@@ -139,7 +145,9 @@ def chat(
     from ...client.validation import probe_options
     from ..chat import Conversation, choose_model, report_outage, run_chat
 
-    routes = Routes(coordinator, on_outage=report_outage, api_key=read_api_key(api_key_file), ca_file=ca_file)
+    routes = Routes(
+        coordinator, on_outage=report_outage, api_key=read_api_key(api_key_file), ca_file=ca_file, state=state
+    )
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p, "seed": seed}
     for_chats = {"tools": tools and read_tools(tools), "reasoning_effort": reasoning_effort}
     flags = {**sampling, **for_chats, "repetition_penalty": repetition_penalty, "max_tokens": max_tokens}
@@ -152,7 +160,8 @@ def chat(
 
 def status(
     job: Annotated[str | None, typer.Argument(help="A job's id, to see it in full.", show_default=False)] = None,
-    coordinator: Coordinator = DEFAULT_URL,
+    coordinator: Coordinator = None,
+    state: LocalState = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C or JOB ends.")] = False,
     as_json: AsJson = False,
     api_key_file: ApiKeyFile = None,
@@ -167,7 +176,7 @@ def status(
     from ..display.watch import Report, watch_reports
 
     # No retries: --watch reports an outage instead of waiting silently.
-    routes = Routes(coordinator, patience=0, api_key=read_api_key(api_key_file), ca_file=ca_file)
+    routes = Routes(coordinator, patience=0, api_key=read_api_key(api_key_file), ca_file=ca_file, state=state)
 
     def fetch() -> Report:
         return ClusterReport.fetch(routes) if job is None else JobReport(routes.job(job))
@@ -182,27 +191,29 @@ def status(
 
 def cancel(
     job: Annotated[str, typer.Argument(help="A job's id, as `towline status` shows it.")],
-    coordinator: Coordinator = DEFAULT_URL,
+    coordinator: Coordinator = None,
+    state: LocalState = None,
     api_key_file: ApiKeyFile = None,
     ca_file: CaFile = None,
 ) -> None:
     """Cancel a job. One that has already ended stays as it is."""
     from ...client import Client
 
-    found = Client(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file).cancel(job)
+    found = Client(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file, state=state).cancel(job)
     print(f"{found.id} is cancelled." if found.status == "cancelled" else f"{found.id} had already {found.status}.")
 
 
 def drain(
     worker: Annotated[str, typer.Argument(help="A worker's name, as `towline status` shows it.")],
-    coordinator: Coordinator = DEFAULT_URL,
+    coordinator: Coordinator = None,
+    state: LocalState = None,
     api_key_file: ApiKeyFile = None,
     ca_file: CaFile = None,
 ) -> None:
     """Have a worker hand its work over and stop. This waits until it has."""
     from ...client.routes import Routes
 
-    routes = Routes(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file)
+    routes = Routes(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file, state=state)
     routes.drain(worker)
     print(f"Draining {escape_line(worker)}. It goes on if you stop waiting.", flush=True)
     try:
@@ -215,9 +226,11 @@ def drain(
     print(f"{escape_line(worker)} has left.")
 
 
-def stop(coordinator: Coordinator = DEFAULT_URL, api_key_file: ApiKeyFile = None, ca_file: CaFile = None) -> None:
+def stop(
+    coordinator: Coordinator = None, state: LocalState = None, api_key_file: ApiKeyFile = None, ca_file: CaFile = None
+) -> None:
     """Stop every worker. The coordinator keeps unfinished jobs for the next ones."""
     from ...client.routes import Routes
 
-    workers = Routes(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file).stop_workers()
+    workers = Routes(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file, state=state).stop_workers()
     print(f"Told to stop: {escape_line(', '.join(workers))}" if workers else "There are no workers to stop.")

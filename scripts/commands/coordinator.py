@@ -1,4 +1,5 @@
 from ...comm.http import DEFAULT_PORT
+from ...comm.local import DEFAULT_STATE
 from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ...coordinator.access import Access
@@ -6,7 +7,6 @@ from ...coordinator.defaults import KEEP_DAYS, MAX_QUEUE, SWAP_WAIT_SECONDS
 from ...coordinator.listener import ListenError
 from ..console import CommandError, start_log
 from ..flags.coordinator import (
-    DEFAULT_STATE,
     Database,
     Host,
     KeepDays,

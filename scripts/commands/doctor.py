@@ -26,7 +26,7 @@ def doctor(
     flags = parse_flags("towline doctor", worker_options or [], needs_model=False)
     options = flags.options
     start_log()
-    cluster = ClusterChecks(options, flags.coordinator, flags.join_token_file, flags.ca_file)
+    cluster = ClusterChecks(flags)
     weights = ModelChecks(flags.models, options)
     driver, resolver = "Check the driver with nvidia-smi.", "Check this machine's DNS, or give IP addresses."
     checks = [

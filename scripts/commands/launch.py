@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ...comm.http import DEFAULT_PORT
+from ...comm.local import DEFAULT_STATE
 from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ...coordinator.defaults import KEEP_DAYS, MAX_QUEUE, SWAP_WAIT_SECONDS
@@ -43,7 +44,7 @@ def launch(
         str | None, option("host", "The address to listen on; by default loopback, unless workers are elsewhere.")
     ] = None,
     port: server.Port = DEFAULT_PORT,
-    state: server.State = server.DEFAULT_STATE,
+    state: server.State = DEFAULT_STATE,
     database: server.Database = None,
     max_queue: server.MaxQueue = MAX_QUEUE,
     keep_days: server.KeepDays = KEEP_DAYS,

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from ...comm.http import DEFAULT_URL, Unavailable
+from ...comm.http import Unavailable
 from ...worker.options import WorkerOptions
 from ..console import note
 from ..flags import worker
-from ..flags.options import ApiKeyFile, AsJson, CaFile, Coordinator, option, parse_size, read_api_key
+from ..flags.options import ApiKeyFile, AsJson, CaFile, Coordinator, LocalState, option, parse_size, read_api_key
 
 
 def plan(
@@ -29,7 +29,8 @@ def plan(
     revision: worker.Revision = None,
     trust_remote_code: worker.TrustRemoteCode = False,
     as_json: AsJson = False,
-    coordinator: Coordinator = DEFAULT_URL,
+    coordinator: Coordinator = None,
+    state: LocalState = None,
     api_key_file: ApiKeyFile = None,
     ca_file: CaFile = None,
 ) -> None:
@@ -46,7 +47,7 @@ def plan(
     sizes = None if memory is None else [parse_size(size) for size in memory.split(",")]
     machines = None
     if sizes is None:
-        routes = Routes(coordinator, patience=0, api_key=read_api_key(api_key_file), ca_file=ca_file)
+        routes = Routes(coordinator, patience=0, api_key=read_api_key(api_key_file), ca_file=ca_file, state=state)
         try:
             machines = joined_workers(routes, model)
             reason = f"No worker of {model} is ready at {routes.connection.url}"

@@ -5,13 +5,14 @@ from typing import Annotated
 import typer
 
 from ...comm.http import DEFAULT_PORT
+from ...comm.local import DEFAULT_STATE
 from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ...coordinator.defaults import KEEP_DAYS, MAX_QUEUE, SWAP_WAIT_SECONDS
 from ...pipeline.cgroups import usable_cores
 from ..console import require_engine
 from ..flags import worker
-from ..flags.coordinator import DEFAULT_STATE, Database, Host, KeepDays, MaxQueue, Port, SilenceTimeout, State, SwapWait
+from ..flags.coordinator import Database, Host, KeepDays, MaxQueue, Port, SilenceTimeout, State, SwapWait
 from ..flags.options import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey, option
 from ..processes.children import Command
 

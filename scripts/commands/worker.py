@@ -6,10 +6,9 @@ import sys
 from functools import wraps
 from typing import Any
 
-from ...comm.http import Connection
 from ...worker.options import WorkerError
 from ..console import CommandError, require_engine, start_log
-from ..flags.options import read_join_token
+from ..flags.options import connect_worker
 from ..flags.worker import read_flags
 from ..processes.children import restart
 
@@ -19,7 +18,7 @@ def worker(**given: Any) -> None:
     """Run a worker, which holds one stage of a model. Start one on each node."""
     flags = read_flags(**given)
     require_engine()
-    connection = Connection(flags.coordinator, read_join_token(flags.join_token_file), flags.ca_file)
+    connection = connect_worker(flags.coordinator, flags.state, flags.join_token_file, flags.ca_file)
     # Importing the engine takes seconds, in which there is nothing to clean up.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))

@@ -5,8 +5,6 @@ from typing import Annotated
 
 from .options import option
 
-DEFAULT_STATE = Path("~/.local/state/towline")
-
 Host = Annotated[str, option("host", "The address to listen on. Other machines need 0.0.0.0.")]
 Port = Annotated[int, option("port", "The port to listen on; 0 picks a free one.", min=0, max=65535)]
 State = Annotated[Path, option("state", "The folder that keeps jobs across restarts.", metavar="DIR")]

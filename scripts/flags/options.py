@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ...comm.http import Connection
+from ...comm.local import STATE, connect
 from ...comm.secrets import API_KEY, JOIN_TOKEN, first_secret
 
 
@@ -34,7 +36,14 @@ def parse_size(text: str) -> int:
     return int(size)
 
 
-Coordinator = Annotated[str, option("coordinator", "The coordinator's URL.", metavar="URL")]
+Coordinator = Annotated[
+    str | None, option("coordinator", "The coordinator's URL; by default the one on this machine.", metavar="URL")
+]
+# `connect` reads the variable itself: it may be set for a coordinator that does not run.
+LocalState = Annotated[
+    Path | None,
+    option("state", f"The state folder of a coordinator on this machine. Or set {STATE}.", envvar=None, metavar="DIR"),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -45,7 +54,7 @@ JoinTokenFile = Annotated[
     Path | None, option("join-token-file", f"A file with the workers' token. Or set {JOIN_TOKEN}.", metavar="FILE")
 ]
 CaFile = Annotated[
-    Path | None, option("ca-file", "The authority that signed the coordinator's certificate, as PEM.", metavar="FILE")
+    Path | None, option("ca-file", "The coordinator's certificate, or its authority's, as PEM.", metavar="FILE")
 ]
 
 TlsCert = Annotated[Path | None, option("tls-cert", "Serve HTTPS with this PEM certificate chain.", metavar="FILE")]
@@ -59,3 +68,16 @@ def read_api_key(file: Path | None) -> str | None:
 
 def read_join_token(file: Path | None) -> str | None:
     return first_secret(JOIN_TOKEN, file)
+
+
+def connect_operator(
+    coordinator: str | None, state: Path | None, api_key_file: Path | None, ca_file: Path | None
+) -> Connection:
+    """For a command with the options `Coordinator`, `LocalState`, `ApiKeyFile` and `CaFile`, each None by default."""
+    return connect(coordinator, read_api_key(api_key_file), ca_file, state)
+
+
+def connect_worker(
+    coordinator: str | None, state: Path | None, join_token_file: Path | None, ca_file: Path | None
+) -> Connection:
+    return connect(coordinator, read_join_token(join_token_file), ca_file, state, JOIN_TOKEN)

@@ -10,10 +10,9 @@ from urllib.parse import urlsplit
 
 import typer
 
-from ...comm.http import DEFAULT_URL
 from ...worker.options import DRAIN_SECONDS, BackendName, Quantization, WorkerOptions
 from ..console import CommandError
-from .options import CaFile, Coordinator, JoinTokenFile, option, parse_size
+from .options import CaFile, Coordinator, JoinTokenFile, LocalState, option, parse_size
 
 MODEL_HELP = (
     "A Hugging Face id, a folder, a GGUF file, ORG/REPO:Q4_K_M, or a URL such as s3://bucket/model. "
@@ -183,7 +182,8 @@ def refuse_secrets(*models: str | None) -> None:
 class WorkerFlags:
     models: list[ModelFlags]
     options: WorkerOptions  # common to all of its models
-    coordinator: str
+    coordinator: str | None
+    state: Path | None
     join_token_file: Path | None
     ca_file: Path | None
     verbose: bool
@@ -194,7 +194,8 @@ class WorkerFlags:
 
 def read_flags(
     model: Models,
-    coordinator: Coordinator = DEFAULT_URL,
+    coordinator: Coordinator = None,
+    state: LocalState = None,
     join_token_file: JoinTokenFile = None,
     ca_file: CaFile = None,
     stages: WorkerStages = None,
@@ -267,7 +268,7 @@ def read_flags(
         step_timeout=step_timeout,
         drain_timeout=drain_timeout,
     )
-    return WorkerFlags(models, options, coordinator, join_token_file, ca_file, verbose)
+    return WorkerFlags(models, options, coordinator, state, join_token_file, ca_file, verbose)
 
 
 def resolve_device(device: str, backend: BackendName) -> str:
@@ -291,7 +292,7 @@ def parse_flags(program: str, arguments: Sequence[str], needs_model: bool = True
 
 def variables() -> dict[str, str]:
     """The environment variable of each worker option."""
-    return {parameter.opts[0]: str(parameter.envvar) for parameter in _parser().params}
+    return {parameter.opts[0]: str(parameter.envvar) for parameter in _parser().params if parameter.envvar}
 
 
 def _parser() -> Any:

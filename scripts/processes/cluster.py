@@ -86,7 +86,7 @@ class CoordinatorSpec:
                 "network that you trust."
             )
         if tls is not None:
-            url = pinned(url, tls.fingerprint)  # a certificate seldom names each address at which it is reached
+            url = pinned(url, tls.pin)  # a certificate seldom names each address at which it is reached
         flags = {"host": host, "port": port, "tls_cert": self.tls_cert, "tls_key": self.tls_key}
         env = {API_KEY: ",".join(keys), JOIN_TOKEN: ",".join(tokens), _DATABASE: self.database or ""}
         env |= {f"{API_KEY}_FILE": "", f"{JOIN_TOKEN}_FILE": ""}  # read once, since they may be pipes

@@ -42,9 +42,9 @@ def test_a_worker_joins_only_a_coordinator_that_it_trusts(secure, certificates, 
 
 def test_a_pin_admits_its_certificate_and_no_other(secure, certificates):
     url = f"https://127.0.0.1:{secure.port}"
-    assert Connection(pinned(url, load_tls(certificates.cert, certificates.key).fingerprint)).call("GET", "/health").ok
-    with pytest.raises(TowlineError, match="Fingerprints did not match"):
-        Connection(pinned(url, load_tls(certificates.ca, certificates.ca_key).fingerprint)).call("GET", "/health")
+    assert Connection(pinned(url, load_tls(certificates.cert, certificates.key).pin)).call("GET", "/health").ok
+    with pytest.raises(Refused, match="has another key than the one pinned"):
+        Connection(pinned(url, load_tls(certificates.ca, certificates.ca_key).pin)).call("GET", "/health")
 
 
 def test_the_wrong_scheme_is_named(secure, keyless):
@@ -76,4 +76,4 @@ def test_files_that_cannot_be_used_are_named(certificates, tmp_path):
 def test_one_file_as_windows_saves_it_can_hold_both_certificate_and_key(certificates, tmp_path):
     both = tmp_path / "both.pem"
     both.write_text(certificates.cert.read_text() + certificates.key.read_text(), "utf-8-sig", newline="\r\n")
-    assert load_tls(both, None).fingerprint == load_tls(certificates.cert, certificates.key).fingerprint
+    assert load_tls(both, None).pin == load_tls(certificates.cert, certificates.key).pin
