@@ -13,9 +13,10 @@ from sqlalchemy import Engine
 from ..comm.messages import SILENCE_SECONDS, Instruction, JoinResponse, Poll, Report, WorkerInfo
 from .cluster.assignments import Channels, assign, member_for
 from .cluster.catalog import Catalog
-from .cluster.forming import Formation, Forming, links_among
+from .cluster.forming import Formation, Forming
 from .cluster.membership import ID_TAKEN, Membership, Worker
 from .cluster.relays import Relays
+from .cluster.routing import links_among, relayed_edges, ring_edges
 from .cluster.sharing import Sharing, Turns
 from .defaults import SWAP_WAIT_SECONDS
 from .errors import ApiError, not_found
@@ -57,8 +58,8 @@ class Core:
         replica_set = ReplicaSet(notify)
         self.jobs = jobs = JobManager(JobStore(engine), catalog.models, self.metrics, notify, replica_set.offer, clock)
         self._dispatcher = Dispatcher(members, catalog, jobs, replica_set, notify, clock)
-        self._sharing = Sharing(members, catalog, jobs.has_queued, jobs.leased, replicas, Turns(swap_wait))
-        self._forming = Forming(members, catalog, replicas)
+        self._sharing = Sharing(members, catalog, self.relays, jobs.has_queued, jobs.leased, replicas, Turns(swap_wait))
+        self._forming = Forming(members, catalog, self.relays, replicas)
         self._channels = Channels()
         for pipeline in self._store.pipelines():  # it has kept computing while the coordinator was down
             members.form(pipeline, clock())
@@ -248,12 +249,15 @@ class Core:
         workers, model = [worker.info for worker in formation.workers], formation.model
         name = formation.replaces.name if formation.replaces else self.members.next_name()
         epoch = self._store.next_epoch()
-        channels, fallbacks = self._channels.choose(workers, links_among(formation.workers))
-        assignments = assign(name, epoch, workers, formation.layers, channels, self.members.silence)
+        relayed = relayed_edges(formation.workers, self.relays)
+        channels, fallbacks = self._channels.choose(workers, links_among(formation.workers), relayed)
+        assignments = assign(name, epoch, workers, formation.layers, channels, relayed, self.members.silence)
         pipeline = Pipeline(name, epoch, model, workers, assignments)
         self._store.begin_epoch(pipeline)
         self.members.form(pipeline, self._clock())
         self._forming.formed(formation)
+        for source, target in ring_edges(formation.workers):
+            self.members.introduce(source, target)
         logger.info("Pipeline {}, epoch {}: {} on {}", name, epoch, model, ", ".join(w.id for w in workers))
         for fallback in fallbacks:
             self.incidents.note_once(fallback)

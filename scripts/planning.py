@@ -10,6 +10,7 @@ from rich.text import Text
 from ..client.routes import Routes
 from ..comm.messages import Layers, Link, ModelStatus
 from ..coordinator.placement import Layout, Links, Node, find_layout
+from ..coordinator.placement.costs import Network
 from ..worker.options import WorkerError, WorkerOptions
 from .console import CommandError, escape_line, note, require_engine
 from .display.tables import table
@@ -29,6 +30,7 @@ class _Worker(msgspec.Struct):
     model_statuses: dict[str, ModelStatus]  # by model
     pinned: Layers | None
     links: list[Link]
+    relay_links: list[Link]
 
 
 def joined_workers(routes: Routes, model: str) -> Machines | None:
@@ -37,7 +39,8 @@ def joined_workers(routes: Routes, model: str) -> Machines | None:
     links = {}
     for worker in msgspec.convert(routes.cluster(detail=True)["workers"], list[_Worker]):
         if (status := worker.model_statuses.get(model)) and status.profile and not worker.draining:
-            groups.setdefault(worker.stages, []).append(Node(worker.id, status.profile, status.held, worker.pinned))
+            node = Node(worker.id, status.profile, status.held, worker.pinned, worker.relay_links)
+            groups.setdefault(worker.stages, []).append(node)
             links.update({(worker.id, link.peer): link for link in worker.links})
     return Machines("workers", groups, links) if groups else None
 
@@ -88,6 +91,7 @@ class _Stage:
     memory: int  # for its weights and its cache
     cache_tokens: int  # that fit in the memory left after the weights
     step_seconds: float | None  # if it was measured
+    relay: str | None  # that its edge to the next rank goes through
 
 
 @dataclass(frozen=True)
@@ -111,9 +115,7 @@ class PlanReport:
                 if not isinstance(layout, Layout):
                     missing = missing or layout.reason
                     break
-                assignments = zip(layout.members, layout.layers, layout.stage_seconds, strict=True)
-                timed = machines.source == "workers"
-                pipelines.append([_stage(free.pop(id), own, time if timed else None) for id, own, time in assignments])
+                pipelines.append(_stages([free.pop(id) for id in layout.members], layout, machines))
             spares += free
         return cls(model, machines.source, pipelines, spares, missing)
 
@@ -131,6 +133,12 @@ class PlanReport:
         ]
         end = len(headers) - (self.source != "workers")
         parts: list[RenderableType] = [table(headers[:end], [row[:end] for row in rows])]
+        parts += (
+            Text(escape_line(f"{stage.worker} sends to {onward.worker} through relay {stage.relay}."))
+            for pipeline in self.pipelines
+            for stage, onward in zip(pipeline, [*pipeline[1:], pipeline[0]], strict=True)
+            if stage.relay is not None
+        )
         if self.spares:
             parts.append(
                 Text(escape_line(f"Spare: {', '.join(self.spares)}. A further pipeline needs {self.missing}."))
@@ -138,10 +146,15 @@ class PlanReport:
         return Group(*parts)
 
 
-def _stage(node: Node, layers: Layers, seconds: float | None) -> _Stage:
-    profile = node.profile.as_loaded(layers)
-    weights, tokens = profile.weight_bytes(layers), profile.max_cache_tokens(layers)
-    return _Stage(node.id, layers, weights, profile.memory, tokens, seconds)
+def _stages(ring: list[Node], layout: Layout, machines: Machines) -> list[_Stage]:
+    network, stages = Network.of(ring, machines.links), []
+    for rank, (node, layers) in enumerate(zip(ring, layout.layers, strict=True)):
+        profile = node.profile.as_loaded(layers)
+        weights, tokens = profile.weight_bytes(layers), profile.max_cache_tokens(layers)
+        seconds = layout.stage_seconds[rank] if machines.source == "workers" else None
+        detour = network.detour(node.id, ring[(rank + 1) % len(ring)].id) if len(ring) > 1 else None
+        stages.append(_Stage(node.id, layers, weights, profile.memory, tokens, seconds, detour and detour.relay))
+    return stages
 
 
 def _cells(stage: _Stage) -> tuple[str, ...]:

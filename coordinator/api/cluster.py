@@ -1,6 +1,7 @@
 """The routes that show and control the cluster. The page, `towline status` and the gauges all read one view."""
 
 import asyncio
+from collections import Counter
 from dataclasses import asdict
 from typing import Annotated, Any, get_args
 
@@ -10,6 +11,7 @@ from prometheus_client import generate_latest
 from sqlalchemy.exc import OperationalError
 
 from ..cluster.membership import Worker
+from ..cluster.routing import relay_links
 from ..cluster.stats import StatsTracker, link_delay, progress
 from ..core import Core
 from ..metrics import INTERVAL_SECONDS, KEPT_SAMPLES, Gauges
@@ -68,9 +70,13 @@ async def stop(service: ServiceDep) -> Response:
 
 def read_cluster(core: Core, tracker: StatsTracker, detail: bool) -> dict[str, Any]:
     """Runs on the core's thread, like `_read_gauges`."""
+    workers = core.members.workers.values()
+    pipelines = [_pipeline(core, pipeline, tracker) for pipeline in core.members.pipelines.values()]
+    edges = Counter(relay for pipeline in pipelines for relay in pipeline["relays"])
     return {
-        "workers": [_worker(w, tracker) | (_measurements(w) if detail else {}) for w in core.members.workers.values()],
-        "pipelines": [_pipeline(core, pipeline, tracker) for pipeline in core.members.pipelines.values()],
+        "workers": [_worker(worker, tracker) | (_measurements(core, worker) if detail else {}) for worker in workers],
+        "pipelines": pipelines,
+        "relays": [{"id": id, "url": relay.url, "edges": edges[id]} for id, relay in core.relays.live.items()],
         "jobs": _jobs(core),
         "incidents": [asdict(incident) for incident in core.incidents],
     }
@@ -130,20 +136,22 @@ def _worker(worker: Worker, tracker: StatsTracker) -> dict[str, Any]:
     return view | {name: assignment and getattr(assignment, name) for name in assigned}
 
 
-def _measurements(worker: Worker) -> dict[str, Any]:
+def _measurements(core: Core, worker: Worker) -> dict[str, Any]:
     model_status, links = worker.model_status, worker.report.links
     return {
         "profile": model_status and model_status.profile,
         "held": model_status and model_status.held,
         "pinned": worker.info.layers,
         "links": links,
+        "relay_links": relay_links(worker, core.relays),
         "model_statuses": worker.report.model_statuses,
     }
 
 
 def _pipeline(core: Core, pipeline: Pipeline, tracker: StatsTracker) -> dict[str, Any]:
     capacity, ranks = core.members.capacity(pipeline), core.members.of(pipeline)
-    load = tracker.load(ranks[0])
+    load, assignment = tracker.load(ranks[0]), pipeline.assignments[0]
+    relays = {rank: edge.relay.id for rank, edge in assignment.relayed.items()}
     return {
         "id": pipeline.name,
         "epoch": pipeline.epoch,
@@ -151,7 +159,8 @@ def _pipeline(core: Core, pipeline: Pipeline, tracker: StatsTracker) -> dict[str
         "state": "ready" if capacity else "forming",
         "workers": [worker.id for worker in pipeline.workers],
         "shrunk": pipeline.shrunk,
-        "channels": pipeline.assignments[0].channels,
+        "channels": ["relay" if rank in relays else channel for rank, channel in enumerate(assignment.channels)],
+        "relays": [relays.get(rank) for rank in range(len(ranks) if len(ranks) > 1 else 0)],
         "batch_size": capacity and capacity.sequences,
         "cache_tokens": capacity and capacity.cache_tokens,
         "jobs": len(core.jobs.leased(pipeline.epoch)),

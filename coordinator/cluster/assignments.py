@@ -1,12 +1,12 @@
 """Turns a layout into each worker's assignment: its rank, its layers, and the addresses and channels of the ring."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import pairwise
 
 from msgspec.structs import replace
 
 from ...comm.http import is_loopback
-from ...comm.messages import Assignment, Channel, GroupFailure, Layers, Member, WorkerInfo
+from ...comm.messages import Assignment, Channel, GroupFailure, Layers, Member, RelayedEdge, WorkerInfo
 from ..placement import Links
 from ..placement.costs import NEAR_SECONDS
 
@@ -17,6 +17,7 @@ def assign(
     workers: Sequence[WorkerInfo],
     layers: Sequence[Layers],
     channels: list[Channel],
+    relayed: dict[int, RelayedEdge],
     silence: float,
 ) -> list[Assignment]:
     """An assignment for each of `workers`, which are in rank order."""
@@ -32,6 +33,7 @@ def assign(
             members=members,
             channels=channels,
             silence=silence,
+            relayed=relayed,
         )
         for rank, own in enumerate(layers)
     ]
@@ -58,12 +60,14 @@ class Channels:
     def forget(self, worker: str) -> None:
         self._failures = {ends: cause for ends, cause in self._failures.items() if worker not in ends}
 
-    def choose(self, workers: Sequence[WorkerInfo], links: Links) -> tuple[list[Channel], list[str]]:
+    def choose(
+        self, workers: Sequence[WorkerInfo], links: Links, relayed: Container[int]
+    ) -> tuple[list[Channel], list[str]]:
         """For `workers` in rank order: each edge's channel, and a message for each edge that falls back to inline."""
         channels: list[Channel] = []
         fallbacks = []
-        for sender, receiver in pairwise(workers):
-            channel = _preferred(sender, receiver, workers[0], links)
+        for rank, (sender, receiver) in enumerate(pairwise(workers)):
+            channel = "inline" if rank in relayed else _preferred(sender, receiver, workers[0], links)
             if channel != "inline" and (obstacle := self._obstacle(sender, receiver)):
                 fallbacks.append(
                     f"Activations from {sender.id} to {receiver.id} go inline, not by {channel}. {obstacle}"

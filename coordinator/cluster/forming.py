@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from ...comm.messages import Layers
-from ..placement import Infeasible, Layout, Links, Node, cost_of, find_layout
-from ..placement.costs import Network
+from ..placement import Infeasible, Layout, Node, cost_of, find_layout
 from ..store.cluster import Pipeline
 from .catalog import Catalog
 from .membership import Group, Membership, Worker
+from .relays import Relays
+from .routing import has_needless_relay, links_among, network_of, relay_links
 
 _MAX_COST_RATIO = 0.8  # of a new layout to the running one, for the handover's pause to be worth it
 _MAX_HANDOVER_SPARES = 32
@@ -28,7 +29,8 @@ class Formation:
 class LayoutCache:
     """Calls `find_layout` for workers and caches the results, since the same calls recur several times a second."""
 
-    def __init__(self) -> None:
+    def __init__(self, relays: Relays) -> None:
+        self._relays = relays
         self._results: dict[Hashable, Layout | Infeasible] = {}
         self._older: dict[Hashable, Layout | Infeasible] = {}
 
@@ -53,10 +55,11 @@ class LayoutCache:
         return next((found.reason for found in results if isinstance(found, Infeasible)), None)
 
     def _result(self, model: str, workers: list[Worker], count: int | None, frugal: bool) -> Layout | Infeasible:
-        key = model, count, frugal, tuple((worker, worker.num_changes) for worker in workers)
+        key = model, count, frugal, tuple((w, w.num_changes, relay_links(w, self._relays)) for w in workers)
         found = self._results.get(key) or self._older.get(key)
-        self._results[key] = found or find_layout(_nodes_for(model, workers), links_among(workers), count, frugal)
-        return self._results[key]
+        found = found or find_layout(_nodes_for(model, workers, self._relays), links_among(workers), count, frugal)
+        self._results[key] = found
+        return found
 
 
 def stage_counts(wanted: int | None, workers: int, fewest: int) -> list[int | None]:
@@ -66,22 +69,22 @@ def stage_counts(wanted: int | None, workers: int, fewest: int) -> list[int | No
     return [*range(min(wanted, workers), fewest - 1, -1)]
 
 
-def links_among(workers: Sequence[Worker]) -> Links:
-    return {(worker.info.id, link.peer): link for worker in workers for link in worker.report.links}
-
-
-def _nodes_for(model: str, workers: Sequence[Worker]) -> list[Node]:
-    statuses = ((worker.info, worker.report.model_statuses.get(model)) for worker in workers)
-    return [Node(info.id, status.profile, status.held, info.layers) for info, status in statuses if status]
+def _nodes_for(model: str, workers: Sequence[Worker], relays: Relays) -> list[Node]:
+    return [
+        Node(worker.info.id, status.profile, status.held, worker.info.layers, relay_links(worker, relays))
+        for worker in workers
+        if (status := worker.report.model_statuses.get(model))
+    ]
 
 
 class Forming:
-    def __init__(self, members: Membership, catalog: Catalog, replicas: int | None) -> None:
+    def __init__(self, members: Membership, catalog: Catalog, relays: Relays, replicas: int | None) -> None:
+        self._relays = relays
         self._members = members
         self._catalog = catalog
         self._replicas = replicas
         self._handovers: dict[int, Formation] = {}  # by the epoch to be replaced, while newcomers load
-        self._layouts = LayoutCache()
+        self._layouts = LayoutCache(relays)
 
     def is_handing_over(self, pipeline: Pipeline) -> bool:
         return pipeline.epoch in self._handovers
@@ -109,7 +112,7 @@ class Forming:
                 return found
             for worker in unassigned[group]:
                 worker.waits_for = reasons.setdefault(worker, found)
-        if self._begin_handover(self._faster, spares):
+        if self._begin_handover(self._faster, spares) or self._begin_handover(self._direct, spares):
             return self.next(now)
         self._layouts.evict_unused()
         return None
@@ -144,7 +147,7 @@ class Forming:
             if found := found or self._layouts.find_layout(model, pool, counts, frugal):
                 return found
             missing = self._layouts.missing(model, pool, counts, frugal)
-        reason = waiting_reason(group, unassigned, pool, missing, self._members)
+        reason = waiting_reason(group, unassigned, pool, missing, self._members, self._relays)
         return f"{reason}, or a turn of {model} on the nodes that it shares" if shared_out else reason
 
     def _is_shared_out(self, group: Group, pool: list[Worker]) -> bool:
@@ -171,8 +174,15 @@ class Forming:
         members, layers = self._members.of(pipeline), [assignment.layers for assignment in pipeline.assignments]
         if not _can_hand_over(members) or any(worker.leaving for worker in members):
             return None
-        max_cost = _MAX_COST_RATIO * cost_of(_nodes_for(model, members), layers, links_among(members))
+        max_cost = _MAX_COST_RATIO * cost_of(_nodes_for(model, members, self._relays), layers, links_among(members))
         return self._layouts.find_layout(model, members + spares, [None], frugal=False, max_cost=max_cost)
+
+    def _direct(self, pipeline: Pipeline, _: list[Worker]) -> Formation | None:
+        """The same layout again, once a relayed edge has found a direct route. Nobody has anything to load."""
+        members = self._members.of(pipeline)
+        if not has_needless_relay(pipeline, members) or not _can_hand_over(members) or any(w.leaving for w in members):
+            return None
+        return Formation(pipeline.model, members, [assignment.layers for assignment in pipeline.assignments])
 
     def _has_all_replicas(self, model: str) -> bool:
         return len(self._members.serving(model)) == self._replicas
@@ -223,7 +233,7 @@ def _cannot_load(worker: Worker) -> bool:
 
 
 def waiting_reason(
-    group: Group, unassigned: list[Worker], free: list[Worker], missing: str | None, members: Membership
+    group: Group, unassigned: list[Worker], free: list[Worker], missing: str | None, members: Membership, relays: Relays
 ) -> str:
     """Why a group's workers have no assignment, as a phrase that completes "waiting for"."""
     model, wanted = group
@@ -232,12 +242,12 @@ def waiting_reason(
         return note + (f", or {missing}" if missing else "") + _other_stage_counts(group, members)
     if missing is None or len(free) < len(unassigned):
         return f"the workers of {model} to get ready"
-    links, by_id = links_among(free), {worker.info.id: worker for worker in free}
-    network = Network(links)
-    for one, other in links:
+    network, by_id = network_of(free, relays), {worker.info.id: worker for worker in free}
+    for one, other in links_among(free):
         if not network.joins(one, other):
             ends = f"{_where(by_id[one])} and {_where(by_id[other])}"
-            return f"a link between {ends}: neither can dial the other. Open either port"
+            why = "neither can dial the other, and there is no relay that both reach"
+            return f"a link between {ends}: {why}. Open either port, or start `towline relay` where both can dial it"
     return f"{missing} for {model}" + _other_stage_counts(group, members)
 
 

@@ -226,6 +226,18 @@ class Membership:
             worker.peers[peer.info.id], peer.peers[worker.info.id] = peer, worker
         worker.measured_by = now + (_MEASURING_SECONDS if worker.peers else 0)
 
+    def introduce(self, one: Worker, other: Worker) -> None:
+        """Has two neighbours probe each other. So if their edge fails to form, the next epoch knows why."""
+        if other.info.id in one.peers:
+            return
+        for worker, peer in (one, other), (other, one):
+            if len(worker.peers) >= _MOST_PEERS:
+                # An unprobed link is taken to work, so forgetting one that does loses the least.
+                idle = (each for each in worker.peers.values() if not _are_neighbours(worker, each))
+                dropped = min(idle, key=lambda each: worker.delays.get(each.info.id, 0) is None)
+                del worker.peers[dropped.info.id], dropped.peers[worker.info.id]
+            worker.peers[peer.info.id] = peer
+
     def note_links(self, reporter: Worker, now: float, has_measured_relays: Callable[[Worker], bool]) -> None:
         """Ends the wait of each worker whose links have now all been probed both ways, and any relays after them."""
         for worker in (reporter, *reporter.peers.values()):
@@ -283,6 +295,12 @@ class Membership:
         if len(caches) < len(pipelines):
             return "the pipeline to load"
         return f"a KV cache of {needed} tokens: the largest now holds {max(caches)}. Add a worker with room for it"
+
+
+def _are_neighbours(worker: Worker, peer: Worker) -> bool:
+    if (own := worker.assignment) is None:
+        return False
+    return any(own.members[(own.rank + step) % own.world_size].id == peer.info.id for step in (1, -1))
 
 
 def _shared_by(info: WorkerInfo) -> Counter[str]:

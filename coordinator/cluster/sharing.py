@@ -10,6 +10,7 @@ from ..store.cluster import Pipeline
 from .catalog import Catalog
 from .forming import Formation, LayoutCache, stage_counts, waiting_reason
 from .membership import RETURN_SECONDS, Group, Membership, Worker
+from .relays import Relays
 
 MIN_WAIT_SECONDS = 1.0  # a client that sends one request at a time is back by then
 WORK_PER_SWAP = 4  # a busy turn lasts at least so many times as long as the swap that began it
@@ -125,12 +126,16 @@ class Sharing:
 
     _members: Membership
     _catalog: Catalog
+    _relays: Relays
     _has_queued: Callable[[str], bool]
     _leased: Callable[[int], Mapping[str, Job]]
     _replicas: int | None
     _turns: Turns
-    _layouts: LayoutCache = field(default_factory=LayoutCache)
+    _layouts: LayoutCache = field(init=False)
     _oldest: dict[int, tuple[Job, int]] = field(default_factory=dict)  # by epoch: its first job, and its log's length
+
+    def __post_init__(self) -> None:
+        self._layouts = LayoutCache(self._relays)
 
     def next(self, now: float) -> Formation | None:
         """A pipeline for a model whose jobs wait, from spares and from pipelines whose turn is over."""
@@ -194,7 +199,7 @@ class Sharing:
         best = self._layouts.find_layout(model, eligible, counts, frugal)
         if best is None:
             missing = self._layouts.missing(model, eligible, counts, frugal)
-            reason = waiting_reason(group, workers, eligible, missing, self._members)
+            reason = waiting_reason(group, workers, eligible, missing, self._members, self._relays)
             self._members.queues_wait_for.setdefault(model, reason)
             return None
         size = len(best.workers) if wanted else None

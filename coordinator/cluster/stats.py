@@ -51,13 +51,16 @@ class StatsTracker:
 
 
 def link_delay(worker: Worker) -> float | None:
-    """The one-way delay to the next rank, as either end probed it."""
+    """The one-way delay to the next rank, as either end probed it, or as both probed their relay."""
     assignment = worker.assignment
     if (
         assignment is None
         or (peer := worker.peers.get(assignment.members[(assignment.rank + 1) % assignment.world_size].id)) is None
     ):
         return None
+    if edge := assignment.relayed.get(assignment.rank):
+        legs = [link.delay for end in (worker, peer) for link in end.report.relay_links if link.peer == edge.relay.id]
+        return sum(filter(None, legs)) if len(legs) == 2 and None not in legs else None
     probes = worker.delays.get(peer.info.id), peer.delays.get(worker.info.id)
     return min((delay for delay in probes if delay is not None), default=None)
 

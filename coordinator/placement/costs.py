@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, pairwise
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ...comm.messages import Layers, Link, Profile
 
@@ -25,6 +25,8 @@ _SHARE_EXPONENT = 1.15  # an exponent, as each preemption also cools the caches:
 _NEGLIGIBLE_SECONDS = 0.01  # of work for all a model's layers, below which a step is mostly overhead
 _SAMPLE = 1000  # links that say what is typical
 _USUAL_BANDWIDTH = 125e6  # 1 Gbit/s, while nothing is measured
+_RELAY_BANDWIDTH = 12.5e6  # at most, since one core serves all of a relay's edges
+_RELAY_HANDICAP = 1.25  # on a detour's delay: a relay is one more thing that can fail
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Node:
     profile: Profile
     held: Layers | None = None  # in its memory already
     pinned: Layers | None = None  # the only ones that it will hold
+    relay_links: Sequence[Link] = ()  # to the live relays, if it is cut off from some other node
 
 
 @dataclass(frozen=True)
@@ -59,18 +62,49 @@ class Speed(NamedTuple):
         return self.step + (layers[1] - layers[0]) * self.layer + (layers[1] == num_layers) * self.lm_head
 
 
+class Detour(NamedTuple):
+    """A pair's route through a relay. Less is better."""
+
+    delay: float
+    relay: str
+    bandwidth: float
+
+
 class Network:
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: Links, relay_links: Mapping[str, Sequence[Link]]) -> None:
+        """`relay_links` are by node."""
         self._links = links
+        self._relay_links = relay_links
         self._edges: dict[tuple[str, str], tuple[float, float]] = {}
 
+    @classmethod
+    def of(cls, nodes: Sequence[Node], links: Links) -> Self:
+        return cls(links, {node.id: node.relay_links for node in nodes if node.relay_links})
+
     def joins(self, one: str, other: str) -> bool:
-        """An edge works if either end can dial the other."""
-        there = self._links.get((one, other))
-        if there is None or there.delay is not None:
-            return True
-        back = self._links.get((other, one))
-        return back is None or back.delay is not None
+        """An edge works if either end can dial the other, or both can dial one relay."""
+        return not self._is_blocked(one, other) or self.detour(one, other) is not None
+
+    def is_direct(self, one: str, other: str) -> bool:
+        """Whether either has been seen to dial the other."""
+        return any(link.delay is not None for link in self._probes(one, other))
+
+    def detour(self, one: str, other: str) -> Detour | None:
+        """The shortest, for a pair that needs one.
+
+        Two nodes that are each cut off from some other need one until a probe shows otherwise. Or else, with many
+        nodes behind NAT, each unprobed pair would look better than the known ones, and would have to fail in its turn.
+        """
+        if not (self._relay_links.get(one) and self._relay_links.get(other)) or self.is_direct(one, other):
+            return None
+        far = {link.peer: link for link in self._relay_links[other]}
+        legs = ((near, far[near.peer]) for near in self._relay_links[one] if near.peer in far)
+        detours = (
+            Detour(near.delay + on.delay, near.peer, min(self._relay_bandwidth(near), self._relay_bandwidth(on)))
+            for near, on in legs
+            if near.delay is not None and on.delay is not None
+        )
+        return min(detours, default=None)
 
     def edge(self, sender: Node, receiver: Node) -> tuple[float, float]:
         """The link's delay, infinite if there is no link, and the seconds that a step's activations take to send."""
@@ -94,13 +128,28 @@ class Network:
 
     def _measured(self, one: str, other: str) -> tuple[float, float]:
         """Noise only ever makes a link look worse, so the better of two measurements counts."""
+        if detour := self.detour(one, other):
+            return _RELAY_HANDICAP * max(detour.delay, 2 * NEAR_SECONDS), detour.bandwidth
         delay, bandwidth = math.inf, 0.0
-        for link in (self._links.get((one, other)), self._links.get((other, one))):
-            if link and link.delay is not None:
+        for link in self._probes(one, other):
+            if link.delay is not None:
                 delay, bandwidth = min(delay, link.delay), max(bandwidth, link.bandwidth or 0.0)
         if delay == math.inf and self.joins(one, other):
             delay = self._typical_delay
         return delay, bandwidth or self._typical_bandwidth
+
+    def _probes(self, one: str, other: str) -> Iterator[Link]:
+        return filter(None, (self._links.get((one, other)), self._links.get((other, one))))
+
+    def _is_blocked(self, one: str, other: str) -> bool:
+        there = self._links.get((one, other))
+        if there is None or there.delay is not None:
+            return False
+        back = self._links.get((other, one))
+        return back is not None and back.delay is None
+
+    def _relay_bandwidth(self, leg: Link) -> float:
+        return min(leg.bandwidth or self._typical_bandwidth, _RELAY_BANDWIDTH)
 
     @cached_property
     def _sample(self) -> list[Link]:
@@ -118,7 +167,7 @@ class Network:
 def cost_of(nodes: Sequence[Node], layers: Sequence[Layers], links: Links) -> float:
     """For `nodes` in rank order. Infinite if two neighbours cannot reach each other. Memory is not checked."""
     seconds = stage_seconds(nodes, layers)
-    travel, transfer = Network(links).travel(nodes)
+    travel, transfer = Network.of(nodes, links).travel(nodes)
     return sum(seconds) + travel + NUM_QUEUED_STEPS * max(transfer, *seconds) + lm_head_penalty(speeds(nodes))
 
 

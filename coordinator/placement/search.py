@@ -43,7 +43,7 @@ def find_layout(nodes: Sequence[Node], links: Links, stages: int | None, frugal:
 
 
 def _find_layout(nodes: Sequence[Node], links: Links, stages: int | None, frugal: bool) -> Layout | Infeasible:
-    network = Network(links)
+    network = Network.of(nodes, links)
     candidates = [
         Candidate(node, index, speed, node.pinned)
         for index, (node, speed) in enumerate(zip(nodes, speeds(nodes), strict=True))
@@ -223,7 +223,7 @@ def _what_is_missing(
     cuts, inseparable = nodes[0].profile.cuts(), nodes[0].profile.inseparable
     if stages and stages > len(cuts) + 1:
         return f"workers with --stages {len(cuts) + 1} or fewer ({why_inseparable(inseparable)})"
-    if candidates and (ring := next(FeasibleRings(candidates, Network({}), stages).rings(), None)):
+    if candidates and (ring := next(FeasibleRings(candidates, Network({}, {}), stages).rings(), None)):
         ids = [member.node.id for member in ring]
         for one, other in zip(ids, [*ids[1:], ids[0]], strict=True):
             if not network.joins(one, other):

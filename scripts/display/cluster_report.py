@@ -1,7 +1,7 @@
 """`towline status`: the load, pipelines, workers, incidents and recent jobs, as a screen or as lines."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 from statistics import fmean
 
@@ -88,6 +88,16 @@ class _Pipeline:
     jobs: int
     slowest: int | None
     kv_use: float | None
+    relays: list[str | None] = field(default_factory=list)  # by each edge's source rank
+
+    @property
+    def relayed_edges(self) -> list[str]:
+        """A phrase for each relay in use."""
+        edges: dict[str, list[str]] = {}
+        for rank, relay in enumerate(self.relays):
+            if relay is not None:
+                edges.setdefault(relay, []).append(f"{rank} to {(rank + 1) % len(self.relays)}")
+        return [f"relay {relay} carries rank {' and '.join(each)}" for relay, each in edges.items()]
 
 
 @dataclass(frozen=True)
@@ -149,7 +159,8 @@ class ClusterReport:
         lines |= {f"worker {w.id}": _worker_line(w) for w in self._workers} or {"no workers": self._no_workers()}
         lines |= {line: f"worker {line}" for w in self._workers for line in _slow_paths(w)}
         for p, _ in self._pipelines:
-            lines[f"pipeline {p.id}"] = f"pipeline {p.id} {p.state}, epoch {p.epoch}, serving {p.model}"
+            facts = [f"pipeline {p.id} {p.state}", f"epoch {p.epoch}", f"serving {p.model}", *p.relayed_edges]
+            lines[f"pipeline {p.id}"] = ", ".join(facts)
         for job in reversed(self._jobs):
             lines[job.id] = f"{job.id} running" if job.status == "running" else job_line(job)
         return lines | {"jobs": f"jobs: {self._counts()}"}
@@ -229,8 +240,8 @@ def _pipeline_view(pipeline: _Pipeline, stages: Sequence[_Worker]) -> Renderable
     # The table has no room for these.
     backends = _by_rank([(w.backend or "-", w) for w in stages])
     precisions = _by_rank([(w.precision, w) for w in stages])
-    lines = [Text(escape_line(line)) for line in (", ".join(facts), f"backend {backends}", f"precision {precisions}")]
-    return Group(title, *lines, table(headers, rows, wrapping="WORKER"), *_remarks(stages))
+    lines = [", ".join(facts), f"backend {backends}", f"precision {precisions}", *pipeline.relayed_edges]
+    return Group(title, *map(Text, map(escape_line, lines)), table(headers, rows, wrapping="WORKER"), *_remarks(stages))
 
 
 def _stage_row(w: _Worker, pipeline: _Pipeline) -> tuple[str | Text, ...]:

@@ -9,8 +9,8 @@ HOSTS = {"a": "198.51.100.1", "b": "198.51.100.2", "c": "198.51.100.3"}
 
 def assigned(workers, delays=()):
     links = {(one, other): Link(other, delay) for (one, other), delay in dict(delays).items()}
-    channels, _ = Channels().choose(workers, links)
-    return assign("p0", 1, workers, [(rank, rank + 1) for rank in range(len(workers))], channels, 4.0)
+    channels, _ = Channels().choose(workers, links, {})
+    return assign("p0", 1, workers, [(rank, rank + 1) for rank in range(len(workers))], channels, {}, 4.0)
 
 
 def test_each_worker_is_given_its_rank_its_layers_and_the_silence_limit():

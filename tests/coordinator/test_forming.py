@@ -197,6 +197,7 @@ def test_a_pair_that_cannot_dial_each_other_is_named_with_its_ports(world):
     world.join("a", port=7001)
     world.join("b", port=7002)
     assert "between a (127.0.0.1, port 7001) and b (127.0.0.1, port 7002)" in world.poll("a").note
+    assert "no relay that both reach" in world.poll("a").note
 
 
 def test_a_job_that_breaks_the_pipeline_even_alone_fails_and_its_mates_finish(world):
