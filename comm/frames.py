@@ -38,6 +38,7 @@ class NewSequence(Struct, frozen=True):
     sampling: SamplingParams
     state: SequenceState
     num_cached: int = 0  # of its prompt's tokens, those that the prefix cache had
+    owner: str = ""  # as in its `Lease`
 
 
 class StepLatency(Struct, frozen=True, array_like=True, gc=False):

@@ -357,6 +357,7 @@ class SequenceState(Struct, frozen=True, kw_only=True):
     max_tokens: int
     generated: list[int] = []
     delivered: int = 0  # tokens that the coordinator has, which is the next delta's number
+    prompt_index: int = 0  # among the job's prompts, of which several may be equal
 
 
 class Lease(Struct, frozen=True):

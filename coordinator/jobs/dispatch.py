@@ -1,6 +1,7 @@
 """Leases queued jobs to pipelines, in answer to the polls of their rank 0."""
 
 import math
+import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -31,6 +32,7 @@ class Dispatcher:
     _replica_set: ReplicaSet
     _notify: Notify
     _clock: Callable[[], float]
+    _owner_key: bytes = field(default_factory=secrets.token_bytes, repr=False)
     _lost: dict[str, tuple[int, float]] = field(default_factory=dict)  # by model: tokens of cache, and their expiry
 
     def leases_for(self, pipeline: Pipeline, held: list[str], closing: bool) -> Instruction | None:
@@ -45,7 +47,8 @@ class Dispatcher:
         leased = self._jobs.leased(pipeline.epoch)
         max_length = min(capacity.cache_tokens, model.metadata.context_limit)
         holding, has_strikes = set(held), self._jobs.poison.has_strikes
-        leases = [job.lease(max_length, has_strikes(job)) for job in leased.values() if job.id not in holding]
+        new = [job for job in leased.values() if job.id not in holding]
+        leases = [job.lease(max_length, has_strikes(job), self._owner_key) for job in new]
         dropped = list(holding - leased.keys())
         promoted = [id for id in self._jobs.take_promoted(pipeline.epoch) if id in holding]
         if not (leases or dropped or promoted):

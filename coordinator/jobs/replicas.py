@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from ...comm.messages import Capacity
+from ..access import OPERATORS
 from ..cluster.membership import Worker
 from ..protocol.job import BACKGROUND_LANES, BATCH_LANE, Job, Lane
 from ..protocol.job_spec import MAX_SENT_TOKENS
@@ -61,9 +62,9 @@ class LaneQuotas:
         return (1 if lane in BACKGROUND_LANES else quarter) - held[lane]
 
 
-def prefix_hashes(ids: Sequence[int]) -> list[int]:
-    """A hash of the prompt up to the end of each whole block. A collision costs only a cache miss."""
-    found = [0]
+def prefix_hashes(ids: Sequence[int], owner: str = OPERATORS) -> list[int]:
+    """A hash of the owner and the prompt up to the end of each whole block. A collision costs only a cache miss."""
+    found = [hash(owner)]
     for end in range(_PREFIX_BLOCK, len(ids) + 1, _PREFIX_BLOCK):
         found.append(hash((found[-1], *ids[end - _PREFIX_BLOCK : end])))
     return found[1:]
@@ -107,7 +108,7 @@ class Replica:
 
 def route(job: Job, lane: Lane, replicas: Sequence[Replica]) -> Replica | None:
     """Gives a job to the least loaded replica, unless another has enough of its prompt cached."""
-    prompt = prefix_hashes(job.spec.prompts[0].ids)
+    prompt = prefix_hashes(job.spec.prompts[0].ids, job.owner)
 
     def cost(replica: Replica) -> float:
         return _FULL_TOKENS * replica.lanes.load - replica.affinity.cached_tokens(prompt)

@@ -1,5 +1,6 @@
 """A job in memory: its state, its output tokens and its lane in the queue. No store, no sockets, no clock."""
 
+import hmac
 import math
 from array import array
 from collections.abc import Iterator
@@ -242,8 +243,11 @@ class Job:
         """Each sequence's next token number. A complete job names one, so the last stage asks until it ends."""
         return [(self.id, index, len(self.outputs[index].tokens)) for index in self.open or [self.log.last_index]]
 
-    def lease(self, max_length: int, stream: bool = False) -> Lease:
-        """Its unfinished sequences, for a pipeline in which a sequence can have `max_length` tokens."""
+    def lease(self, max_length: int, stream: bool = False, owner_key: bytes = b"") -> Lease:
+        """Its unfinished sequences, for a pipeline in which a sequence can have `max_length` tokens.
+
+        Workers see only a digest of its owner, from which they cannot guess the name without `owner_key`.
+        """
         spec = self.spec
         sequences = [
             SequenceState(
@@ -253,11 +257,13 @@ class Job:
                 max_tokens=min(spec.max_tokens, max_length - len(spec.prompt_of(index).ids)),
                 generated=self.outputs[index].tokens.ids[spec.num_scored(index) :].tolist(),
                 delivered=len(self.outputs[index].tokens),
+                prompt_index=index // spec.num_choices,
             )
             for index in sorted(self.open)
         ]
         sampling = replace(spec.sampling, stream=spec.sampling.stream or self.has_events or stream)
-        return Lease(self.id, sampling, sequences, bulk=self.batch is not None, interactive=self.interactive)
+        owner = "" if self.owner == OPERATORS else hmac.digest(owner_key, self.owner.encode(), "sha256")[:16].hex()
+        return Lease(self.id, sampling, sequences, self.batch is not None, self.interactive, owner)
 
     def min_cache_tokens(self) -> int:
         """The KV cache that its longest sequence needs, including what earlier epochs have generated."""

@@ -1,18 +1,18 @@
 """Continuous batching with chunked prefill and preemption. It runs on rank 0, with no torch, sockets or clock."""
 
 import itertools
-from collections.abc import Callable
 from math import ceil, inf
+from operator import itemgetter
 from typing import Protocol
 
 from msgspec import msgpack
 
 from ...comm.frames import BLOCK_SIZE, MtpRequest, NewSequence, Span, Step, StepOutput
 from ...comm.messages import Lease
-from .block_pool import BlockPool
 from .cache_manager import CacheManager, Limits
 from .fair_share import FairShare, Priority
 from .microbatch import MicrobatchPlanner
+from .owners import BlockClaims
 from .sequence import Sequence
 
 _PREFILL_ROUND_TRIPS = 8
@@ -38,7 +38,10 @@ class Scheduler:
         self.num_prompt_tokens = self.num_cached_tokens = 0  # of the sequences that have started
         self.num_drafts = self.num_accepted_drafts = 0
         self._speculator = speculator
-        self._policy = FairShare(limits.max_num_sequences)
+        self._policy = FairShare(limits)
+        self._claims = [BlockClaims(self.cache.blocks, lambda sequence: sequence.block_table, limits.num_blocks)]
+        if self.cache.windows:
+            self._claims.insert(0, BlockClaims(self.cache.windows, _window_blocks, limits.max_window_blocks))
         self._sequences: dict[int, Sequence] = {}
         self._cancelled_jobs: list[str] = []
         self._sequence_ids = itertools.count()
@@ -49,13 +52,13 @@ class Scheduler:
         for state in lease.sequences:
             if len(state.prompt) + state.max_tokens > self.limits.num_blocks * BLOCK_SIZE:
                 raise ValueError(f"job {lease.job} was leased although it can never fit the KV cache")
-            new_sequence = NewSequence(next(self._sequence_ids), lease.job, lease.sampling, state)
+            new_sequence = NewSequence(next(self._sequence_ids), lease.job, lease.sampling, state, owner=lease.owner)
             sequences.append(Sequence(new_sequence, [*state.prompt, *state.generated], self.cache))
         if sequences:
             for before, sequence in zip([None, *sequences], sequences, strict=False):
                 sequence.announce(before)
             self._sequences |= {sequence.id: sequence for sequence in sequences}
-            self._policy.add(lease.job, sequences, lease.interactive, lease.bulk, sequences[0].num_uncached())
+            self._policy.add(lease, sequences)
 
     def drop(self, job: str) -> None:
         """Cancels what is left of a job. Its blocks are free at once, since later steps cannot overtake its own."""
@@ -120,18 +123,21 @@ class Scheduler:
     def _admit(self, preempt: bool) -> None:
         """Moves sequences from waiting to running, by priority.
 
-        One that waits for blocks is overtaken only by short ones and by an interactive job's first. It can take theirs.
+        Of its owner's, only short ones and an interactive job's first overtake one that waits for blocks. It can take
+        theirs.
         """
-        blocked = False
+        blocked, stopped = set[str](), set[str]()  # the owners of which one waits for blocks, and a short one
         for priority, sequence in self._policy.next_waiting():
             job = self._policy.jobs[sequence.job]
             if sequence is not job.waiting[0]:  # another of its job's sequences has just been preempted
                 continue
-            if blocked and priority.long and (priority.background or priority.num_ahead):
+            may_overtake = not priority.long or not (priority.background or priority.num_ahead)
+            if job.owner in stopped or (job.owner in blocked and not may_overtake):
                 continue
             victim = None
             if len(self.running) >= self.limits.max_num_sequences:
-                lowest, least_urgent = self._least_urgent()
+                priority, running = self._policy.rank_for_batch((priority, sequence))
+                lowest, least_urgent = max(running, key=itemgetter(0))
                 has_state = len(self.running) < (self.limits.max_running or inf)
                 victim = least_urgent if lowest > priority and not (lowest.guaranteed and has_state) else None
                 may_start = preempt if victim else priority.guaranteed and has_state
@@ -140,9 +146,7 @@ class Scheduler:
             sequence.acquire()
             if not self._fits(sequence, priority, victim):
                 sequence.release()
-                if not priority.long:
-                    return
-                blocked = True
+                (blocked if priority.long else stopped).add(job.owner)
                 continue
             job.running.append(job.waiting.popleft())
             self.running.append(sequence)
@@ -154,18 +158,11 @@ class Scheduler:
         cache = self.cache
         if cache.states and cache.states.num_spare + (victim is not None) < 0:
             return False
-        if cache.windows and not self._has_blocks(sequence, priority, cache.windows, _window_blocks):
-            return False
-        return self._has_blocks(sequence, priority, cache.blocks, lambda each: each.block_table)
+        return all(self._has_blocks(sequence, priority, claims) for claims in self._claims)
 
-    def _has_blocks(
-        self, sequence: Sequence, priority: Priority, pool: BlockPool, held: Callable[[Sequence], list[int]]
-    ) -> bool:
+    def _has_blocks(self, sequence: Sequence, priority: Priority, claims: BlockClaims) -> bool:
         """If need be, by preempting less urgent sequences."""
-        most = self.limits.max_window_blocks if pool is self.cache.windows else pool.num_blocks
-
-        def num_missing(each: Sequence) -> int:
-            return min(each.num_missing_blocks(len(each.tokens) + len(each.drafts)), most - len(held(each)))
+        pool, held, num_missing = claims.pool, claims.held, claims.num_missing
 
         def num_needed(others: list[Sequence]) -> int:
             # A spare block for each of the others, or the newcomer would be preempted at once.
@@ -173,9 +170,14 @@ class Scheduler:
 
         if num_needed(self.running) <= pool.num_free:
             return True
-        running = list(self._policy.running())
+        if not self._policy.may_take_blocks(sequence):
+            return False
+        priority, running = self._policy.rank_for_blocks((priority, sequence), claims)
         num_freed = pool.num_freed_by(block for p, other in running if p > priority for block in held(other))
-        return num_needed([other for p, other in running if p <= priority]) <= pool.num_free + num_freed
+        if num_needed([other for p, other in running if p <= priority]) <= pool.num_free + num_freed:
+            return True
+        self._policy.note_no_blocks(sequence)
+        return False
 
     def _prefill_budget(self) -> int:
         """A large step among small ones leaves stages idle, so the backlog is spread over several round trips."""
@@ -200,7 +202,9 @@ class Scheduler:
         while True:
             while sequence := self._policy.next_to_prefill():
                 sequence.reuse_cached_prefix()
-                if self._allocate(sequence, min(sequence.num_uncomputed, prefill_budget)):
+                num_running = len(self.running)
+                self._allocate(sequence, min(sequence.num_uncomputed, prefill_budget))
+                if len(self.running) == num_running:  # a preemption can change whose turn it is
                     break
             chosen = self._choose_decodes()
             for sequence in chosen:
@@ -216,15 +220,16 @@ class Scheduler:
 
         If more are running than the batch size allows, they take turns, and keep their blocks meanwhile.
         """
-        num_decodes = min(self.limits.max_num_sequences, sum(not sequence.needs_prefill for sequence in self.running))
+        decoding = [sequence for sequence in self.running if not sequence.needs_prefill]
+        num_decodes = min(self.limits.max_num_sequences, len(decoding))
         # Beside prefill chunks fewer steps fit the ring, so each must carry more.
         size = ceil(num_decodes / min(self.planner.num_microbatches(num_decodes), self.planner.max_in_flight))
-        ready = [sequence for sequence in self.running if sequence.num_uncomputed == 1 and sequence.started]
-        longest_waiting = sorted(ready, key=lambda sequence: sequence.last_step)[:size]
+        ready = [sequence for sequence in decoding if sequence.num_uncomputed == 1]
+        due = self._policy.order_decodes(ready, decoding)[:size]
         # Replayed rows come out of the prefill budget.
-        replayed = itertools.accumulate(sequence.num_replayed for sequence in longest_waiting)
-        within = (each for each, rows in zip(longest_waiting, replayed, strict=True) if rows <= self.limits.chunk_size)
-        chosen = {*longest_waiting[:1], *within}
+        replayed = itertools.accumulate(sequence.num_replayed for sequence in due)
+        within = (each for each, rows in zip(due, replayed, strict=True) if rows <= self.limits.chunk_size)
+        chosen = {*due[:1], *within}
         return [sequence for sequence in ready if sequence in chosen]
 
     def _schedule_prefill(self, budget: int, new_sequences: list[NewSequence]) -> list[Span]:
@@ -243,29 +248,25 @@ class Scheduler:
                 self.num_cached_tokens += min(prompt_length, sequence.num_computed)
                 new_sequences.append(sequence.start())
                 num_bytes += len(msgpack.encode(new_sequences[-1]))
+            self._policy.note_prefill(sequence, num_tokens)
             spans.append(sequence.advance(num_tokens))
-            self._policy.jobs[sequence.job].num_prefilled += num_tokens
             if budget := budget - num_tokens:
                 self._admit(preempt=False)
         self._policy.prefill_turn += 1
         return spans
 
-    def _allocate(self, sequence: Sequence, num_tokens: int) -> bool:
-        """Allocates blocks for its next tokens, preempting the least urgent sequences. False if it was one of them.
+    def _allocate(self, sequence: Sequence, num_tokens: int) -> None:
+        """Allocates blocks for its next tokens, preempting the least urgent sequences. It may be one of them.
 
         A long prompt takes blocks only chunk by chunk, so until its end it leaves room for short ones.
         """
         end = sequence.num_computed + num_tokens
         while sequence.num_missing_blocks(end) > self.cache.num_free:
-            _, victim = self._least_urgent()
+            victim = self._policy.next_to_preempt(min(self._claims, key=lambda claims: claims.pool.num_free))
             self._preempt(victim)
             if victim is sequence:
-                return False
+                return
         sequence.allocate_blocks(end)
-        return True
-
-    def _least_urgent(self) -> tuple[Priority, Sequence]:
-        return max(self._policy.running(), key=lambda entry: entry[0])
 
     def _preempt(self, sequence: Sequence) -> None:
         """Preemption by recomputation. Its full blocks stay in the prefix cache, so it loses only the evicted ones."""
@@ -282,7 +283,7 @@ class Scheduler:
         job.waiting.remove(sequence)
         sequence.withdraw()
         if not job.running and not job.waiting:
-            del self._policy.jobs[job.id]
+            self._policy.remove(job)
         del self._sequences[sequence.id]
         if self._speculator:
             self._speculator.forget(sequence)

@@ -7,6 +7,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from ...comm.frames import BLOCK_SIZE, NewSequence, Span, StateSlot
+from ...comm.messages import SequenceState
 from .block_pool import UNSCORED, hash_block, num_blocks_for
 from .cache_manager import CacheManager
 from .states import Checkpoints, Snapshot
@@ -50,6 +51,10 @@ class Sequence:
         return self.new_sequence.job
 
     @property
+    def owner(self) -> str:
+        return self.new_sequence.owner
+
+    @property
     def num_uncomputed(self) -> int:
         return len(self.tokens) - self.num_computed
 
@@ -76,7 +81,7 @@ class Sequence:
 
     def announce(self, before: "Sequence | None") -> None:
         """Tells the sequences that run first where its prompt leaves theirs. `before` may have hashed the same one."""
-        if before and before.new_sequence.state.prompt == self.new_sequence.state.prompt:
+        if before and _are_choices_of_one_prompt(before.new_sequence.state, self.new_sequence.state):
             self._hit = before._hit
         if self.cache.resumes_anywhere:
             return
@@ -254,7 +259,13 @@ class Sequence:
         return sampling.score_depth if sampling.score_prompt and (index + 1) * BLOCK_SIZE <= len(prompt) else UNSCORED
 
     def _hash(self, index: int) -> bytes:
+        """Every cache is keyed by these hashes. Their chain starts from the owner, so no two owners share anything."""
         hashes = self._block_hashes
         for start in range(len(hashes) * BLOCK_SIZE, (index + 1) * BLOCK_SIZE, BLOCK_SIZE):
-            hashes.append(hash_block(hashes[-1] if hashes else b"", self.tokens[start : start + BLOCK_SIZE]))
+            parent = hashes[-1] if hashes else self.owner.encode()
+            hashes.append(hash_block(parent, self.tokens[start : start + BLOCK_SIZE]))
         return hashes[index]
+
+
+def _are_choices_of_one_prompt(one: SequenceState, other: SequenceState) -> bool:
+    return one.prompt_index == other.prompt_index and one.prompt == other.prompt
