@@ -77,15 +77,6 @@ class Access:
         self.workers = Secrets("join token", JOIN_TOKEN, join_tokens)
         self.insecure = insecure
 
-    def check_exposure(self, host: str) -> None:
-        """Refuses to listen without secrets on an address that other machines can reach."""
-        missing = [f"no {secrets.name} ({secrets.source})" for secrets in (self.users, self.workers) if not secrets]
-        if missing and not self.insecure:
-            raise ListenError(
-                f"Other machines can reach {host}, and there is {' and '.join(missing)}. "
-                "Make each with `openssl rand -hex 32`, or pass --insecure on a network that you trust."
-            )
-
     def warnings(self, exposed: bool, encrypted: bool) -> list[str]:
         found = []
         anyone = "anyone who can reach the port" if exposed else "any program on this machine"
@@ -94,7 +85,7 @@ class Access:
         if not self.workers and (exposed or self.users):
             found.append(f"There is no join token: {anyone} can join as a worker, and so read prompts.")
         if exposed and not encrypted and (self.users or self.workers):
-            found.append("Without --tls-cert, secrets and prompts cross the network in plain text.")
+            found.append("TLS is off: secrets and prompts cross the network in plain text, unless a proxy adds it.")
         return found
 
 

@@ -1,7 +1,9 @@
-"""Defaults of the coordinator's options. The command imports them at start-up, so this file imports nothing."""
+"""Defaults of the coordinator's options. The command imports them at start-up, so this file stays light."""
+
+from typing import Literal
+
+MadeSecret = Literal["operator-key", "join-token", "tls-key"]
 
 MAX_QUEUE = 1_000_000  # waiting jobs, those of batches aside
 KEEP_DAYS = 30.0
-
-
 SWAP_WAIT_SECONDS = 30.0

@@ -1,12 +1,18 @@
-"""The coordinator's listening socket and its TLS certificate."""
+"""The coordinator's listening socket, the names and URLs that lead to it, and its options for TLS."""
 
 import errno
 import ipaddress
 import re
 import socket
 import ssl
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
+from urllib.parse import urlsplit
+
+_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # and the loopback address of each
 
 
 class ListenError(Exception):
@@ -33,9 +39,68 @@ def is_exposed(listener: socket.socket) -> bool:
 def url_of(listener: socket.socket, encrypted: bool) -> str:
     """The URL at which this machine reaches the socket."""
     host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    scheme = "https" if encrypted else "http"
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    return as_url(_EVERYWHERE.get(host, host), port, encrypted)
+
+
+def as_url(text: str, port: int, encrypted: bool) -> str:
+    """A name or an address gets the coordinator's own scheme, and its port if it has none. A URL keeps its own."""
+    whole, is_url = text.strip().rstrip("/"), "://" in text
+    if not is_url:
+        is_bare_ipv6 = whole.count(":") > 1 and not whole.startswith("[")
+        whole = f"{'https' if encrypted else 'http'}://{f'[{whole}]' if is_bare_ipv6 else whole}"
+    with suppress(ValueError):
+        parts = urlsplit(whole)
+        host, port = _as_host(parts.hostname or ""), parts.port or (0 if is_url else port)
+        if host and host not in _EVERYWHERE and parts.scheme in ("http", "https") and not re.search(r"[@?#\s]", whole):
+            netloc = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
+            return parts._replace(netloc=netloc).geturl()
+    # It is not quoted, since it may hold a password.
+    raise ListenError("--public-url takes a name, an address or a URL, like example.org or https://example.org:8443.")
+
+
+def _as_host(text: str) -> str | None:
+    """As a certificate spells it, if it can."""
+    with suppress(ValueError):
+        return str(ipaddress.ip_address(text.partition("%")[0]))
+    with suppress(UnicodeError):
+        name = text.lower().removesuffix(".").encode("idna").decode()
+        if len(name) <= 253 and re.fullmatch(r"([a-z0-9_-]+\.)*(?![0-9]+$)[a-z0-9_-]+", name):
+            return name
+    return None
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """The names and addresses of this machine that lead to a socket."""
+
+    address: str  # the one that other machines are likeliest to reach
+    main: list[str]  # that, and the names
+    every: list[str]  # those, and the other addresses
+    local: list[str]  # those, and what leads there only from this machine
+
+
+def own_hosts(listener: socket.socket, asked: str) -> Hosts:
+    """`asked` is what it was told to listen on, which may be a name."""
+    bound = listener.getsockname()[0]
+    addresses = _addresses(listener.family) if bound in _EVERYWHERE else [bound]
+    address = addresses[0] if addresses else _EVERYWHERE[bound]
+    names = [_as_host(socket.gethostname()) if is_exposed(listener) else "localhost", _as_host(asked)]
+    main = list(dict.fromkeys([address, *(name for name in names if name and name not in _EVERYWHERE)]))
+    every = list(dict.fromkeys([*main, *addresses]))
+    return Hosts(address, main, every, every + (["localhost", bound, _EVERYWHERE[bound]] * (bound in _EVERYWHERE)))
+
+
+def _addresses(family: int) -> list[str]:
+    """Those of the default route's interface come first."""
+    import psutil
+
+    routed: set[str] = set()
+    with suppress(OSError):  # only Linux has it
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
+        routed = {route[0] for route in routes if route[1:2] == route[7:8] == ["00000000"]}
+    interfaces = sorted(psutil.net_if_addrs().items(), key=lambda item: item[0] not in routed)
+    found = [ipaddress.ip_address(each.address) for _, held in interfaces for each in held if each.family == family]
+    return [str(address) for address in found if not (address.is_loopback or address.is_link_local)]
 
 
 _FIRST_CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
@@ -45,6 +110,8 @@ class Tls:
     """A certificate and its key, validated at once so that a bad file stops start-up with its name."""
 
     def __init__(self, certificate: Path, key: Path | None) -> None:
+        from ..comm.tls import pin_of
+
         self.certificate = certificate.expanduser()
         self.key = (key or certificate).expanduser()
         try:
@@ -61,8 +128,6 @@ class Tls:
             raise ListenError(
                 f"Cannot use {certificate} with a key from {self.key}{cause}. Give --tls-key its private key, as PEM."
             ) from None
-        from ..comm.tls import pin_of
-
         self.pin = pin_of(ssl.PEM_cert_to_DER_cert(found[0]))
 
     def _no_password(self) -> NoReturn:
@@ -73,3 +138,29 @@ def load_tls(certificate: Path | None, key: Path | None) -> Tls | None:
     if key and not certificate:
         raise ListenError("--tls-key needs --tls-cert.")
     return Tls(certificate, key) if certificate else None
+
+
+@dataclass(frozen=True)
+class Security:
+    """The options that say what a coordinator makes for itself. Each field is named as its flag is."""
+
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    no_tls: bool = False
+    insecure: bool = False
+    public_url: Sequence[str] = ()
+
+    def load_tls(self) -> Tls | None:
+        """The certificate that was given. It checks the other options too."""
+        if self.no_tls and self.tls_cert:
+            raise ListenError("--no-tls turns TLS off, and --tls-cert (or TOWLINE_TLS_CERT) on. Leave one out.")
+        for each in self.public_url:
+            as_url(each, 1, True)
+        return load_tls(self.tls_cert, self.tls_key)
+
+    def makes_secrets(self, exposed: bool) -> bool:
+        """A public URL shows that a proxy or a tunnel exposes even loopback."""
+        return (exposed or bool(self.public_url)) and not self.insecure
+
+    def makes_certificate(self, exposed: bool) -> bool:
+        return exposed and not (self.tls_cert or self.no_tls or self.insecure)

@@ -4,8 +4,9 @@ import asyncio
 import resource
 import socket
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -15,13 +16,13 @@ import uvloop
 from loguru import logger
 from sqlalchemy import Engine
 
-from .access import Access
 from .api.app import create_app
 from .api.middleware import BoundedProtocol
 from .background import BackgroundTasks, collect_garbage, fix_mmap_threshold
 from .batches.runner import BatchRunner
 from .core import Core
-from .listener import Tls, is_exposed, listen, url_of
+from .identity import Given, Identity
+from .listener import listen
 from .service.bridge import Signals
 from .service.service import Service
 from .store.database import location_of, open_database
@@ -33,8 +34,7 @@ _DESCRIPTORS = 65536
 class Settings:
     host: str
     port: int
-    access: Access
-    tls: Tls | None
+    given: Given
     state: Path
     database: str | None = field(repr=False)  # it may hold a password
     max_queue: int
@@ -46,20 +46,19 @@ class Settings:
 
 def run_coordinator(settings: Settings) -> None:
     _allow_many_connections()
-    host, encrypted = settings.host, settings.tls is not None
-    with listen(host, settings.port) as listener:
-        if exposed := is_exposed(listener):
-            settings.access.check_exposure(host)
-        for warning in settings.access.warnings(exposed, encrypted):
-            logger.warning(warning)
-        with open_database(settings.state, settings.database) as engine:
-            url = url_of(listener, encrypted)
-            logger.info("Coordinator at {} (listening on {}), with its state in {}", url, host, location_of(engine))
-            uvloop.run(_serve(listener, engine, settings))
+    with listen(settings.host, settings.port) as listener, open_database(settings.state, settings.database) as engine:
+        identity = Identity(settings.given, settings.host, listener, settings.state, engine)
+        with ExitStack() as announcement:
+            announcement.enter_context(identity.announced())
+            where = location_of(engine)
+            logger.info("Coordinator at {} (listening on {}), with its state in {}", identity.url, settings.host, where)
+            identity.explain()
+            uvloop.run(_serve(listener, engine, settings, identity, announcement.close))
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, access: Access, tls: Tls | None) -> None:
+    def __init__(self, service: Service, identity: Identity, withdraw: Callable[[], None]) -> None:
+        access, tls = identity.access, identity.tls
         options = uvicorn.Config(
             create_app(service, access),
             http=BoundedProtocol,
@@ -75,8 +74,10 @@ class _Server(uvicorn.Server):
         )
         super().__init__(options)
         self._signals = service.signals
+        self._withdraw = withdraw
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._withdraw()  # before another process can take the port
         self._signals.close()  # or it would wait for every long poll
         await super().shutdown(sockets)
 
@@ -93,14 +94,16 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-async def _serve(listener: socket.socket, engine: Engine, settings: Settings) -> None:
+async def _serve(
+    listener: socket.socket, engine: Engine, settings: Settings, identity: Identity, withdraw: Callable[[], None]
+) -> None:
     signals = Signals()
     with ThreadPoolExecutor(1, "core") as thread:
         core = Core(engine, signals.notify, settings.replicas, silence=settings.silence, swap_wait=settings.swap_wait)
         service = Service(core, engine, signals, thread, settings.max_queue)
         for key in service.keys.all():
-            settings.access.users.add(key.digest, key.caller)
-        server = _Server(service, settings.access, settings.tls)
+            identity.access.users.add(key.digest, key.caller)
+        server = _Server(service, identity, withdraw)
         background = BackgroundTasks(service, engine, settings.keep_days)
         batches = service.retry_forever(BatchRunner(service).run)
         tasks = [asyncio.create_task(work) for work in (background.run(), batches, collect_garbage())]

@@ -109,6 +109,13 @@ api_keys = Table(
     Column("created", Double, nullable=False),
 )
 
+identity = Table(
+    "identity",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("value", LargeBinary, nullable=False),
+)
+
 models = Table(
     "models",
     metadata,

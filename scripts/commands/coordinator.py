@@ -1,10 +1,11 @@
+from typing import Annotated
+
 from ...comm.http import DEFAULT_PORT
 from ...comm.local import DEFAULT_STATE
 from ...comm.messages import SILENCE_SECONDS
 from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
-from ...coordinator.access import Access
-from ...coordinator.defaults import KEEP_DAYS, MAX_QUEUE, SWAP_WAIT_SECONDS
-from ...coordinator.listener import ListenError
+from ...coordinator.defaults import KEEP_DAYS, MAX_QUEUE, SWAP_WAIT_SECONDS, MadeSecret
+from ...coordinator.listener import ListenError, Security
 from ..console import CommandError, start_log
 from ..flags.coordinator import (
     Database,
@@ -13,11 +14,12 @@ from ..flags.coordinator import (
     MaxQueue,
     MostReplicas,
     Port,
+    PublicUrls,
     SilenceTimeout,
     State,
     SwapWait,
 )
-from ..flags.options import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey
+from ..flags.options import ApiKeyFile, Insecure, JoinTokenFile, NoTls, TlsCert, TlsKey, option
 
 
 def coordinator(
@@ -34,20 +36,36 @@ def coordinator(
     join_token_file: JoinTokenFile = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    no_tls: NoTls = False,
+    public_url: PublicUrls = None,
     insecure: Insecure = False,
+    forget: Annotated[
+        MadeSecret | None, option("forget", "Delete this and exit. The next start makes a new one.", envvar=None)
+    ] = None,
 ) -> None:
-    """Run the coordinator, which keeps jobs and forms pipelines."""
-    from ...coordinator.listener import load_tls
+    """Run the coordinator, which keeps jobs and forms pipelines.
+
+    With --host 0.0.0.0 it makes the operator key, join token and certificate that it was not given, and speaks TLS.
+    """
+    from ...coordinator import identity
     from ...coordinator.server import Settings, run_coordinator
+    from ...coordinator.store.database import open_database
     from ...coordinator.store.errors import StoreError
 
     start_log()
     try:
+        if forget:
+            with open_database(state.expanduser(), database) as engine:
+                identity.forget(forget, state.expanduser(), engine)
+            print(f"The {forget} is forgotten. The next start that needs one makes a new one.")
+            return
+        security = Security(tls_cert, tls_key, no_tls, insecure, public_url or [])
+        security.load_tls()  # fails before the store is touched
+        keys, tokens = read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file)
         settings = Settings(
             host=host,
             port=port,
-            access=Access(read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file), insecure),
-            tls=load_tls(tls_cert, tls_key),
+            given=identity.Given(keys, tokens, security),
             state=state.expanduser(),
             database=database,
             max_queue=max_queue,

@@ -1,6 +1,7 @@
 """`towline launch`: a coordinator, and workers on this machine, over SSH or on Ray."""
 
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from ...comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ...coordinator.defaults import KEEP_DAYS, MAX_QUEUE, SWAP_WAIT_SECONDS
 from ..console import CommandError, escape_line
 from ..flags import coordinator as server
-from ..flags.options import ApiKeyFile, CaFile, Insecure, JoinTokenFile, TlsCert, TlsKey, option
+from ..flags.options import ApiKeyFile, CaFile, Insecure, JoinTokenFile, NoTls, TlsCert, TlsKey, option
 
 
 def launch(
@@ -53,6 +54,8 @@ def launch(
     replicas: server.MostReplicas = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    no_tls: NoTls = False,
+    public_url: server.PublicUrls = None,
     insecure: Insecure = False,
 ) -> None:
     """Run a coordinator and workers here, over SSH, or on Ray.
@@ -60,6 +63,7 @@ def launch(
     Each GPU gets a worker. Any option of `towline worker` is passed on, such as --model, --stages and
     --tensor-parallel. Put the workers' --port after `--`. Everything stops when this command ends.
     """
+    from ...coordinator.listener import Security
     from ..launchers import startup
     from ..launchers.ray_cluster import open_actors
     from ..launchers.ssh import open_hosts, read_hostfile
@@ -69,7 +73,6 @@ def launch(
     if hostfile and (ray or workers):
         raise CommandError(f"A hostfile says where the workers run. Leave out {'--ray' if ray else '--workers'}.")
     flags = {
-        "state": state,
         "max_queue": max_queue,
         "keep_days": keep_days,
         "silence_timeout": silence_timeout,
@@ -78,7 +81,8 @@ def launch(
     }
     if not hostfile and (flag := _first_given(context, "ssh", "remote_command")):
         raise CommandError(f"{flag} is for the hosts of a hostfile. Give one with --hostfile.")
-    coordinator_only = ("host", "port", "database", "tls_cert", "tls_key", "insecure", *flags)
+    security = Security(tls_cert, tls_key, no_tls, insecure, public_url or [])
+    coordinator_only = ("host", "port", "state", "database", *asdict(security), *flags)
     if coordinator and (flag := _first_given(context, *coordinator_only)):
         raise CommandError(
             f"{flag} is for a coordinator that launch starts, and --coordinator or TOWLINE_COORDINATOR names one that "
@@ -98,7 +102,7 @@ def launch(
             startup.check_stages(spec, sum(node.num_workers for node in nodes))
         startup.check_nodes(nodes, supervisor)
         if handle is None:
-            child = CoordinatorSpec(host, port, tls_cert, tls_key, insecure, database, flags)
+            child = CoordinatorSpec(host, port, state, security, database, flags)
             handle = child.start(secrets, [node.launcher_address for node in nodes], supervisor)
         started = startup.start_workers(nodes, spec, handle, supervisor)
         models = startup.wait_for_answer(started, handle, supervisor)

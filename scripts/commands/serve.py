@@ -12,8 +12,8 @@ from ...coordinator.defaults import KEEP_DAYS, MAX_QUEUE, SWAP_WAIT_SECONDS
 from ...pipeline.cgroups import usable_cores
 from ..console import require_engine
 from ..flags import worker
-from ..flags.coordinator import Database, Host, KeepDays, MaxQueue, Port, SilenceTimeout, State, SwapWait
-from ..flags.options import ApiKeyFile, Insecure, JoinTokenFile, TlsCert, TlsKey, option
+from ..flags.coordinator import Database, Host, KeepDays, MaxQueue, Port, PublicUrls, SilenceTimeout, State, SwapWait
+from ..flags.options import ApiKeyFile, Insecure, JoinTokenFile, NoTls, TlsCert, TlsKey, option
 from ..processes.children import Command
 
 
@@ -59,15 +59,17 @@ def serve(
     join_token_file: JoinTokenFile = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    no_tls: NoTls = False,
+    public_url: PublicUrls = None,
     insecure: Insecure = False,
 ) -> None:
     """Run a coordinator and its workers on this machine."""
+    from ...coordinator.listener import Security
     from ..processes.cluster import CoordinatorSpec, Secrets, run_cluster
 
     if threads is None and replicas > 1:
         threads = max(1, usable_cores() // (stages * replicas))
     coordinator_flags = {
-        "state": state,
         "max_queue": max_queue,
         "keep_days": keep_days,
         "silence_timeout": silence_timeout,
@@ -104,5 +106,6 @@ def serve(
     models = worker.parse_flags("towline serve", command.options).models  # fails before anything starts
     require_engine()
     secrets = Secrets(read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file))
-    coordinator = CoordinatorSpec(host, port, tls_cert, tls_key, insecure, database, coordinator_flags)
+    security = Security(tls_cert, tls_key, no_tls, insecure, public_url or [])
+    coordinator = CoordinatorSpec(host, port, state, security, database, coordinator_flags)
     run_cluster(coordinator, secrets, command, stages * replicas, ", ".join(each.name for each in models))

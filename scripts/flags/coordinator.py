@@ -21,3 +21,7 @@ SwapWait = Annotated[
     float, option("swap-wait", "How long a model waits for nodes that another keeps busy.", min=1, metavar="SECONDS")
 ]
 MostReplicas = Annotated[int | None, option("replicas", "The most pipelines to form for each model.", min=1)]
+PublicUrls = Annotated[
+    list[str] | None,
+    option("public-url", "The name, address or URL by which other machines reach it. Can be repeated.", metavar="URL"),
+]

@@ -57,9 +57,10 @@ CaFile = Annotated[
     Path | None, option("ca-file", "The coordinator's certificate, or its authority's, as PEM.", metavar="FILE")
 ]
 
-TlsCert = Annotated[Path | None, option("tls-cert", "Serve HTTPS with this PEM certificate chain.", metavar="FILE")]
+TlsCert = Annotated[Path | None, option("tls-cert", "A PEM certificate chain, in place of its own.", metavar="FILE")]
 TlsKey = Annotated[Path | None, option("tls-key", "Its private key, unless --tls-cert holds it.", metavar="FILE")]
-Insecure = Annotated[bool, option("insecure", "Listen beyond loopback even without an API key and a join token.")]
+NoTls = Annotated[bool, option("no-tls", "Speak plain HTTP: behind a reverse proxy, or on a network that you trust.")]
+Insecure = Annotated[bool, option("insecure", "Listen beyond loopback, but make no key, token or certificate.")]
 
 
 def read_api_key(file: Path | None) -> str | None:

@@ -90,7 +90,8 @@ class NodeAgent:
     def _start(self, request: StartWorkers) -> None:
         with suppress(OSError):  # where the launcher's folder is shared, relative paths mean the same here
             os.chdir(request.folder)
-        shared, ca_file = [f"--coordinator={request.coordinator}"], None
+        shared, ca_file = [], None
+        env = request.env | {"TOWLINE_COORDINATOR": request.coordinator}  # the URL may hold a pin or a password
         if request.ca_pem is not None:
             ca_file = Path(self._files.enter_context(TemporaryDirectory(prefix="towline-")), "ca.pem")
             ca_file.write_bytes(request.ca_pem)
@@ -102,7 +103,7 @@ class NodeAgent:
             raise CommandError(f"{error} {remedy}") from None
         for name, options in request.workers.items():
             lines: SimpleQueue[str] = SimpleQueue()
-            self._workers[Child(name, ["worker", *shared, *options], lines.put, request.env)] = lines
+            self._workers[Child(name, ["worker", *shared, *options], lines.put, env)] = lines
 
 
 def _status(child: Child, lines: SimpleQueue[str]) -> WorkerStatus:

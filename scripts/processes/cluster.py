@@ -1,14 +1,15 @@
 """Starts or connects to the coordinator of `serve` and `launch`, and runs the local cluster of `serve`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from secrets import token_hex
 from urllib.parse import urlsplit
 
-from ...comm.http import Connection, is_loopback, pinned
+from ...comm.http import Connection, Target, is_loopback, pinned
+from ...comm.local import connect, read_record
 from ...comm.secrets import API_KEY, JOIN_TOKEN
-from ...coordinator.listener import ListenError, is_exposed, listen, load_tls, url_of
+from ...coordinator.listener import ListenError, Security, is_exposed, listen, url_of
 from ..console import CommandError
 from .children import Command, Supervisor
 
@@ -49,10 +50,13 @@ class Secrets:
 
 
 def connect_coordinator(url: str, secrets: Secrets, ca_file: Path | None) -> CoordinatorHandle:
-    connection = Connection(url, next(iter(secrets.keys), None), ca_file)
+    connection = connect(url, next(iter(secrets.keys), None), ca_file)
     connection.call("GET", "/cluster")  # fails early on a wrong URL or key
+    target = connect(url, next(iter(secrets.tokens), None), ca_file, needs=JOIN_TOKEN).target
+    # One that was found here is called over loopback, but the nodes need the name that was given.
+    named = urlsplit(target.url)._replace(netloc=urlsplit(Target.parse(url).url).netloc).geturl()
     ca_pem = ca_file.expanduser().read_bytes() if ca_file else None
-    return CoordinatorHandle(url, connection, next(iter(secrets.tokens), None), ca_pem)
+    return CoordinatorHandle(pinned(named, target.pin) if target.pin else named, connection, target.secret, ca_pem)
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,8 @@ class CoordinatorSpec:
 
     host: str | None
     port: int
-    tls_cert: Path | None
-    tls_key: Path | None
-    insecure: bool
+    state: Path
+    security: Security
     database: str | None = field(repr=False)
     other_flags: Mapping[str, object]
 
@@ -71,30 +74,34 @@ class CoordinatorSpec:
         """By default it listens beyond loopback only if a node needs that."""
         far = [address for address in launcher_addresses if not is_loopback(address)]
         host = self.host or ("127.0.0.1" if not far else "::" if all(":" in each for each in far) else "0.0.0.0")
-        keys, tokens = secrets.keys, secrets.tokens or ([token_hex(32)] if secrets.keys else [])
         try:
-            tls = load_tls(self.tls_cert, self.tls_key)
+            tls = self.security.load_tls()
             # Bind first as a test, or the workers could join whatever already holds the port.
             with listen(host, self.port) as listener:
-                url, port, exposed = url_of(listener, tls is not None), listener.getsockname()[1], is_exposed(listener)
+                port, exposed = listener.getsockname()[1], is_exposed(listener)
+                url = url_of(listener, tls is not None or self.security.makes_certificate(exposed))
         except ListenError as error:
             raise CommandError(str(error)) from error
-        if exposed and not keys and not self.insecure:
-            raise CommandError(
-                f"The coordinator would listen on {host} for other machines, so it needs an API key. Make one "
-                f"with `openssl rand -hex 32` and give it in {API_KEY} or --api-key-file, or pass --insecure on a "
-                "network that you trust."
-            )
-        if tls is not None:
-            url = pinned(url, tls.pin)  # a certificate seldom names each address at which it is reached
-        flags = {"host": host, "port": port, "tls_cert": self.tls_cert, "tls_key": self.tls_key}
+        keys, tokens = secrets.keys, secrets.tokens
+        if keys and not tokens and not self.security.makes_secrets(exposed):
+            tokens = [token_hex(32)]  # so that only its own workers can join
+        flags = {"host": host, "port": port, "state": self.state, **asdict(self.security), **self.other_flags}
         env = {API_KEY: ",".join(keys), JOIN_TOKEN: ",".join(tokens), _DATABASE: self.database or ""}
         env |= {f"{API_KEY}_FILE": "", f"{JOIN_TOKEN}_FILE": ""}  # read once, since they may be pipes
-        command = Command("coordinator", {**flags, "insecure": self.insecure, **self.other_flags})
-        supervisor.coordinator = command.start("coordinator", env)
-        connection = Connection(url, next(iter(keys), None))
-        supervisor.wait_until(lambda: connection.call("GET", "/health", timeout=5))
-        return CoordinatorHandle(url, connection, next(iter(tokens), None), everywhere=host in _EVERYWHERE)
+        supervisor.coordinator = Command("coordinator", flags).start("coordinator", env)
+        if self.security.makes_certificate(exposed):
+            url = supervisor.wait_until(lambda: self._announced_url(url))
+        elif tls is not None:
+            url = pinned(url, tls.pin)  # a certificate seldom names each address at which it is reached
+        supervisor.wait_until(lambda: Connection(url).call("GET", "/health", timeout=5))
+        connection = connect(url, next(iter(keys), None), state=self.state)
+        token = connect(url, next(iter(tokens), None), state=self.state, needs=JOIN_TOKEN).target.secret
+        return CoordinatorHandle(url, connection, token, everywhere=host in _EVERYWHERE)
+
+    def _announced_url(self, url: str) -> str | None:
+        """With the pin of the certificate that the coordinator has made."""
+        running = read_record(self.state)
+        return running.url if running and running.is_at(url) else None
 
 
 def run_cluster(coordinator: CoordinatorSpec, secrets: Secrets, worker: Command, num_workers: int, model: str) -> None:

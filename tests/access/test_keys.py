@@ -107,19 +107,11 @@ def test_hanging_up_cancels_with_keys_on(locked, stream):
     assert locked.complete(prompt="Next", max_tokens=1)["choices"]
 
 
-@pytest.mark.parametrize(
-    ("env", "flags", "complaint"),
-    [
-        ({API_KEY: f"{ALICE},{TOKEN}", JOIN_TOKEN: TOKEN}, [], "The join token is also an API key"),
-        ({API_KEY: ALICE}, ["--host", "0.0.0.0"], "there is no join token"),
-        ({JOIN_TOKEN: TOKEN}, ["--host", "0.0.0.0"], "there is no API key"),
-        ({}, ["--host", "0.0.0.0"], "--insecure"),
-    ],
-)
-def test_a_coordinator_that_would_let_strangers_in_does_not_start(cluster, env, flags, complaint):
-    coordinator = cluster.start_command("coordinator", "--port", 0, "--state", cluster.state, *flags, env=env)
+def test_a_coordinator_whose_join_token_is_also_an_api_key_does_not_start(cluster):
+    env = {API_KEY: f"{ALICE},{TOKEN}", JOIN_TOKEN: TOKEN}
+    coordinator = cluster.start_command("coordinator", "--port", 0, "--state", cluster.state, env=env)
     assert coordinator.exit_code() == 1
-    said = coordinator.says(complaint)
+    said = coordinator.says("The join token is also an API key")
     assert ALICE not in said and TOKEN not in said
 
 

@@ -25,3 +25,4 @@ def upgrade() -> None:
         Column("digest", LargeBinary, nullable=False),
         Column("created", Double, nullable=False),
     )
+    op.create_table("identity", Column("name", string, primary_key=True), Column("value", LargeBinary, nullable=False))
