@@ -87,7 +87,8 @@ def own_hosts(listener: socket.socket, asked: str) -> Hosts:
     names = [_as_host(socket.gethostname()) if is_exposed(listener) else "localhost", _as_host(asked)]
     main = list(dict.fromkeys([address, *(name for name in names if name and name not in _EVERYWHERE)]))
     every = list(dict.fromkeys([*main, *addresses]))
-    return Hosts(address, main, every, every + (["localhost", bound, _EVERYWHERE[bound]] * (bound in _EVERYWHERE)))
+    loopback = ["localhost", bound, _EVERYWHERE[bound]] if bound in _EVERYWHERE else []
+    return Hosts(address, main, every, every + loopback)
 
 
 def _addresses(family: int) -> list[str]:
