@@ -1,10 +1,12 @@
 """Leases queued jobs to pipelines, in answer to the polls of their rank 0."""
 
+import heapq
 import math
 import secrets
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 
 from ...comm.messages import Instruction
@@ -94,6 +96,7 @@ class _QueueScan:
         self._capacity = own.capacity
         self._largest_cache = cache(max_cache)
         self._routed: set[str] = set()
+        self._num_routed: Counter[str] = Counter()  # by owner
 
     def distribute(self, others: Callable[[], list[Replica]]) -> dict[int, list[Job]]:
         """Routes as many jobs as the polling replica has capacity for. Returns them by their new epoch."""
@@ -105,15 +108,14 @@ class _QueueScan:
             if self._jobs.leased(own.epoch) and poison.must_run_alone(untried[0]):
                 return {}
             return {own.epoch: untried[:1]}
-        replicas, routed = [own], dict[int, list[Job]]()
+        # The others may be emptying to run a suspect alone.
+        replicas, routed = cache(lambda: [own] if suspects else [own, *others()]), dict[int, list[Job]]()
         for lane in self._lanes():
-            jobs = self._oldest(lane, own.lanes.num_free(lane))
-            if jobs and len(replicas) == 1 and not suspects:  # the others may be emptying to run a suspect alone
-                replicas += others()
-            for job in jobs:
-                if replica := route(job, lane, replicas):
+            for job in self._in_turn(lane):
+                if replica := route(job, lane, replicas()):
                     routed.setdefault(replica.epoch, []).append(job)
                     self._routed.add(job.id)
+                    self._num_routed[job.owner] += 1
         return routed
 
     def _lanes(self) -> Iterator[Lane]:
@@ -122,14 +124,38 @@ class _QueueScan:
             yield from (*ATTACHED_LANES, *WATCHED_LANES, *BACKGROUND_LANES)
         yield BATCH_LANE
 
-    def _oldest(self, lane: Lane, count: int) -> list[Job]:
-        """Skips jobs that wait for a larger KV cache. It loads a bounded number of tokens; the next poll loads more."""
-        limit, found = count + len(self._routed), list[Job]()
+    def _in_turn(self, lane: Lane) -> Iterator[Job]:
+        """Each is the oldest job of the owner that holds the least. Among equals, the one served longest ago."""
+        lanes = self._own.lanes
+        owners = sorted(self._jobs.queue.owners(self._model.name, lane), key=partial(lanes.num_held, lane))
+        turns = [(lanes.num_held(lane, owner), place, owner) for place, owner in enumerate(owners)]  # a heap
+        loaded, exhausted = dict[str, deque[Job]](), set[str]()
+        num_left, num_tokens = lanes.num_free(lane, owners[0]) if owners else 0, 0
+        while turns and num_left > 0:
+            held, place, owner = heapq.heappop(turns)
+            if not loaded.get(owner):
+                count = min(num_left, lanes.num_free(lane, owner))
+                if count <= 0 or num_tokens >= MAX_SENT_TOKENS:  # the next poll loads more
+                    return
+                count = math.ceil(count / (len(turns) + 1))
+                loaded[owner] = deque(self._oldest(lane, owner, count, MAX_SENT_TOKENS - num_tokens))
+                num_tokens += sum(job.spec.num_prompt_tokens for job in loaded[owner])
+                if len(loaded[owner]) < count:
+                    exhausted.add(owner)
+            if loaded[owner]:
+                yield (job := loaded[owner].popleft())
+                num_left -= 1
+                if loaded[owner] or (job.id in self._routed and owner not in exhausted):
+                    heapq.heappush(turns, (held + lanes.weight(job), place, owner))
+
+    def _oldest(self, lane: Lane, owner: str, count: int, max_tokens: int) -> list[Job]:
+        """Skips jobs that wait for a larger KV cache, and loads none once it has loaded `max_tokens`."""
+        limit, found = count + self._num_routed[owner], list[Job]()
         while count > len(found):
-            queued = self._jobs.queued(self._model.name, lane, limit)
+            queued = self._jobs.queue.oldest(self._model.name, lane, owner, limit)
             wanted = [id for id in queued if id not in self._routed and not self._waits_for_cache(id)]
             before = accumulate((queued[id] for id in wanted), initial=0)
-            ids = [id for id, tokens in zip(wanted, before, strict=False) if tokens < MAX_SENT_TOKENS]
+            ids = [id for id, tokens in zip(wanted, before, strict=False) if tokens < max_tokens]
             found = self._runnable(self._jobs.find_all(ids))
             if len(queued) < limit or limit > _MAX_SCANNED_JOBS or len(ids) < len(wanted):
                 break

@@ -9,11 +9,12 @@ from loguru import logger
 from ...comm.messages import Results, ResultsAck
 from ..errors import ApiError, Problem, not_found
 from ..metrics import Metrics
-from ..protocol.job import BATCH_LANE, Job, Lane
+from ..protocol.job import Job
 from ..protocol.job_spec import JobSpec
 from ..protocol.model import RegisteredModel
 from ..store.jobs import End, JobStore, Record, Submission
 from ..topics import UNCHECKED, Notify, epoch_topic
+from .queue import JobQueue
 
 _SUSPECT_STRIKES, _ALONE_STRIKES, _POISON_STRIKES = 2, 3, 4
 _MAX_LOGGED_IDS = 20
@@ -70,12 +71,12 @@ class JobManager:
     ) -> None:
         """`offer` is called with a model's name when its queue gains a job."""
         self.store = store
+        self.queue = JobQueue(store)
         self.poison = PoisonDetector()
         self.too_long_for_cache: dict[str, int] = {}  # queued jobs that some KV cache cannot hold, and their needs
         self._metrics = metrics
         self._offer = offer
         self._models = models
-        self._empty: set[tuple[str | None, Lane]] = set()  # (model, lane) pairs known to have no queued job
         self._notify = notify
         self._clock = clock
         # One object per job for as long as anyone holds it, so that a stream follows it through every state.
@@ -103,7 +104,7 @@ class JobManager:
 
     def announce(self, jobs: Sequence[Job]) -> None:
         """Wakes whoever waits for these jobs, which the store has just queued."""
-        for job in {(job.model, job.lane if job.checked else None): job for job in jobs}.values():
+        for job in {(job.model, job.owner, job.lane if job.checked else None): job for job in jobs}.values():
             self._wake_for(job)
 
     def find(self, id: str) -> Job:
@@ -154,17 +155,8 @@ class JobManager:
     def leased(self, epoch: int) -> Mapping[str, Job]:
         return self._leased.get(epoch, {})
 
-    def queued(self, model: str, lane: Lane, limit: int) -> dict[str, int]:
-        """The ids of a lane's oldest jobs, each with its number of prompt tokens."""
-        if (model, lane) in self._empty:
-            return {}
-        found = self.store.queued(model, lane, limit)
-        if not found:
-            self._empty.add((model, lane))
-        return found
-
     def has_queued(self, model: str) -> bool:
-        return any(self.queued(model, lane, 1) for lane in (None, BATCH_LANE))
+        return self.queue.has_jobs(model)
 
     def find_all(self, ids: Sequence[str]) -> list[Job]:
         found = {id: job for id in ids if (job := self._live.get(id))}
@@ -193,6 +185,7 @@ class JobManager:
         for job in jobs:
             job.status, job.epoch = "running", epoch
             self._leased.setdefault(epoch, {})[job.id] = job
+            self.queue.note_leased(job)
             self.too_long_for_cache.pop(job.id, None)
             self._notify(job.id)
 
@@ -283,7 +276,7 @@ class JobManager:
 
     def _wake_for(self, job: Job) -> None:
         if job.checked:
-            self._empty -= {(job.model, None), (job.model, job.lane)}
+            self.queue.note_queued(job)
             self._offer(job.model)
         else:
             self._notify(UNCHECKED)

@@ -4,7 +4,7 @@ No store, no sockets, no clock.
 """
 
 import heapq
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -23,43 +23,61 @@ _FULL_TOKENS = 4096  # a cached prefix of this length outweighs the difference b
 
 _MAX_CANDIDATES = 16  # replicas between which one poll routes jobs
 
+_MAX_OVERBOOKING = 4  # times a pipeline's limit of prompt tokens, beyond which no owner gets leases for its share
+
 
 class LaneQuotas:
     """Shares a pipeline's batch size between the queue's lanes, so that no job waits behind a crowd or starves.
 
     Most of it goes to the oldest jobs and some to batch work, and each lane has a small quota of its own. It counts
     sequences. Rank 0 is leased a few more than it runs, so that it never waits for the next.
+
+    An owner counts each other's leases only up to the number that it would have itself. So it gets an equal share
+    without waiting for any job to end, and rank 0 preempts for it. A quota still bounds the number of owners.
     """
 
     def __init__(self, capacity: Capacity, held: Iterable[Job]) -> None:
         self._batch_size = capacity.sequences
         # Prompts that the cache cannot take soon would only fill memory, here and on rank 0.
         self._max_tokens = max(MAX_SENT_TOKENS, 2 * capacity.cache_tokens)
-        self._held = defaultdict[Lane, int](int)
+        self._num_tokens = 0
+        self._held = defaultdict[Lane, Counter[str]](Counter)  # by owner
         for job in held:
             self.add(job)
 
     def add(self, job: Job) -> None:
-        spec = job.spec
+        self._num_tokens += job.spec.num_prompt_tokens * job.spec.num_choices
+        self._held[job.lane][job.owner] += (weight := self.weight(job))
+        if job.batch is None:
+            self._held[None][job.owner] += weight
+
+    def weight(self, job: Job) -> int:
         # Jobs take turns on rank 0, so one with thousands of prompts must not keep the others out.
         weight = min(len(job.open), max(1, self._batch_size // 2))
-        weight = max(weight, self._batch_size * spec.num_prompt_tokens * spec.num_choices // self._max_tokens)
-        self._held[job.lane] += weight
-        if job.batch is None:
-            self._held[None] += weight
+        return max(weight, self._batch_size * job.spec.num_prompt_tokens * job.spec.num_choices // self._max_tokens)
 
     @property
     def load(self) -> float:
         """1.0 when it holds a full batch."""
-        return (self._held[None] + self._held[BATCH_LANE]) / self._batch_size
+        return (self._held[None].total() + self._held[BATCH_LANE].total()) / self._batch_size
 
-    def num_free(self, lane: Lane) -> int:
-        size, held, quarter = self._batch_size, self._held, max(1, self._batch_size // 4)
+    def num_held(self, lane: Lane, owner: str) -> int:
+        return self._held[lane].get(owner, 0)
+
+    def num_free(self, lane: Lane, owner: str | None = None) -> int:
+        """With no `owner`, every lease counts."""
+        size, quarter, held = self._batch_size, max(1, self._batch_size // 4), self._counted(lane, owner)
         if lane is None:
-            return size + quarter - held[None] - min(held[BATCH_LANE], size)
+            return size + quarter - held - min(self._held[BATCH_LANE].total(), size)
         if lane == BATCH_LANE:  # it leaves an eighth of the batch for new jobs, and always has a quarter
-            return max(quarter, size - size // 8 - held[None]) - held[lane]
-        return (1 if lane in BACKGROUND_LANES else quarter) - held[lane]
+            return max(quarter, size - size // 8 - self._held[None].total()) - held
+        return (1 if lane in BACKGROUND_LANES else quarter) - held
+
+    def _counted(self, lane: Lane, owner: str | None) -> int:
+        if owner is None or self._num_tokens > _MAX_OVERBOOKING * self._max_tokens:
+            return self._held[lane].total()
+        most = self.num_held(lane, owner) + 1
+        return sum(min(held, most) for held in self._held[lane].values())
 
 
 def prefix_hashes(ids: Sequence[int], owner: str = OPERATORS) -> list[int]:
@@ -103,7 +121,7 @@ class Replica:
         return not (self.closing or self.rank0.disconnected)
 
     def can_take(self, job: Job, lane: Lane) -> bool:
-        return self.lanes.num_free(lane) > 0 and job.min_cache_tokens() <= self.capacity.cache_tokens
+        return self.lanes.num_free(lane, job.owner) > 0 and job.min_cache_tokens() <= self.capacity.cache_tokens
 
 
 def route(job: Job, lane: Lane, replicas: Sequence[Replica]) -> Replica | None:

@@ -1,5 +1,6 @@
 """The jobs table: the queue, leases, results and search. Each method is one transaction."""
 
+import random
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import reduce
@@ -28,7 +29,7 @@ from ..protocol.job import BATCH_LANE, WATCHED_LANES, Job, Lane, Status, lane_of
 from ..protocol.job_spec import JobSpec, read_spec, write_spec
 from .database import unsynced
 from .files import INLINE_BYTES, expire_blobs
-from .schema import batches, files, job_counts, jobs, long_plans, owned_by
+from .schema import batches, files, job_counts, jobs, long_plans, owned_by, queue_lengths
 
 TRANSIENT = "resp_tmp"  # starts the id of a job that is deleted once its caller has gone
 
@@ -49,7 +50,7 @@ _SIZE = func.coalesce(func.length(jobs.c.plan), _LONG_SIZE, 0) + func.coalesce(f
 _SIZE_BY_ID = select(_SIZE).where(jobs.c.id == bindparam("job"))
 _QUEUED = (
     select(jobs.c.id, jobs.c.prompt_tokens)
-    .filter_by(status="submitted", checked=True, model=bindparam("model"))
+    .filter_by(status="submitted", checked=True, model=bindparam("model"), owner=bindparam("owner"))
     .order_by(jobs.c.number)
     .limit(bindparam("limit"))
 )
@@ -61,6 +62,7 @@ _RECORD_BY_KEY = _RECORD.filter_by(idempotency_key=bindparam("key"), owner=bindp
 _OWNER_BY_ID = select(jobs.c.owner).filter_by(id=bindparam("job"))
 _COUNTS = select(job_counts.c.status, func.sum(job_counts.c.jobs)).group_by(job_counts.c.status)
 _QUEUE_LENGTH = select(job_counts.c.jobs).filter_by(status="submitted", bulk=False)
+_QUEUE_LENGTH_BY_OWNER = select(queue_lengths.c.jobs).filter_by(owner=bindparam("owner"))
 
 _WHITE_SPACE = " \t\n\r\f\u00a0\u202f\u2028\u2029\u3000"
 _ID_CHARACTERS = 4  # a shorter part would be found in many ids by chance
@@ -190,25 +192,30 @@ class JobStore:
         with self._engine.connect() as db:
             return [_job(row) for row in db.execute(_JOBS_BY_ID, {"ids": ids})]
 
-    def queued(self, model: str, lane: Lane, limit: int) -> dict[str, int]:
-        """The ids of the oldest, each with its number of prompt tokens."""
+    def queued_owners(self, model: str, lane: Lane) -> list[str]:
+        key = {"lane": lane} if lane else {"bulk": lane == BATCH_LANE}
+        with self._engine.connect() as db:
+            return _owners(db, checked=True, model=model, **key)
+
+    def queued(self, model: str, lane: Lane, owner: str, limit: int) -> dict[str, int]:
+        """The ids of an owner's oldest, each with its number of prompt tokens."""
         query, key = (_QUEUED_BY_LANE, {"lane": lane}) if lane else (_QUEUED_BY_BULK, {"bulk": lane == BATCH_LANE})
         with self._engine.connect() as db:
-            return {row.id: row.prompt_tokens for row in db.execute(query, {"model": model, "limit": limit} | key)}
+            rows = db.execute(query, {"model": model, "owner": owner, "limit": limit} | key)
+            return {row.id: row.prompt_tokens for row in rows}
 
     def unchecked(self, models: Collection[str | None], limit: int) -> list[tuple[Job, bytes]]:
-        """These models' jobs that have no spec yet, each with its request. Batch work comes last."""
+        """These models' jobs that have no spec yet, each with its request. Owners get equal parts of `limit`."""
         found: list[tuple[Job, bytes]] = []
         size = 0
         with self._engine.connect() as db:
             for model in models:
-                waiting = select(jobs).filter_by(status="submitted", checked=False, model=model)
-                waiting = waiting.order_by(jobs.c.model, jobs.c.bulk, jobs.c.number).limit(limit)
-                with db.execute(waiting.execution_options(yield_per=4)) as rows:
-                    for row in rows:
-                        found.append((_job(row), row.request))
-                        if (size := size + len(row.request)) > _LOADED_BYTES:
-                            return found
+                for waiting in _unchecked_by_owner(db, model, limit):
+                    with db.execute(waiting.execution_options(yield_per=4)) as rows:
+                        for row in rows:
+                            found.append((_job(row), row.request))
+                            if (size := size + len(row.request)) > _LOADED_BYTES:
+                                return found
         return found
 
     def record(self, id: str) -> Record | None:
@@ -247,10 +254,10 @@ class JobStore:
         with self._engine.connect() as db:
             return {status: int(count) for status, count in db.execute(query) if count}
 
-    def queue_length(self) -> int:
+    def queue_length(self, owner: str | None = None) -> int:
         """Batches' jobs are left out: a batch limits its own, and must not crowd others out."""
         with self._engine.connect() as db:
-            return db.scalar(_QUEUE_LENGTH) or 0
+            return db.scalar(_QUEUE_LENGTH if owner is None else _QUEUE_LENGTH_BY_OWNER, {"owner": owner}) or 0
 
     def _filters(
         self, search: str | None, model: str | None, batch: str | None, owner: str | None
@@ -289,6 +296,25 @@ def write_problem(problem: Problem | None) -> bytes | None:
 
 def read_problem(stored: bytes | None) -> Problem | None:
     return None if stored is None else msgpack.decode(stored, type=Problem)
+
+
+def _owners(db: Connection, **key: object) -> list[str]:
+    """Of the waiting jobs in one part of a queue's index. A loose index scan: it seeks from each owner to the next."""
+    first = select(jobs.c.owner).filter_by(status="submitted", **key).order_by(jobs.c.model, jobs.c.owner).limit(1)
+    found = select(first.scalar_subquery().label("owner")).cte(recursive=True)
+    following = first.where(jobs.c.owner > found.c.owner).correlate(found).scalar_subquery()
+    found = found.union_all(select(following).select_from(found).where(found.c.owner.is_not(None)))
+    return list(db.scalars(select(found.c.owner).where(found.c.owner.is_not(None))))
+
+
+def _unchecked_by_owner(db: Connection, model: str | None, limit: int) -> list[Executable]:
+    """A query for each owner's oldest. Batch work comes last. Owners are drawn by lot, since a read may stop early."""
+    for bulk in (False, True):
+        if owners := _owners(db, checked=False, model=model, bulk=bulk):
+            waiting = select(jobs).filter_by(status="submitted", checked=False, model=model, bulk=bulk)
+            waiting = waiting.order_by(jobs.c.model, jobs.c.number).limit(max(1, limit // len(owners)))
+            return [waiting.filter_by(owner=owner) for owner in random.sample(owners, min(limit, len(owners)))]
+    return []
 
 
 def _new_row(submission: Submission) -> dict[str, Any]:

@@ -74,8 +74,8 @@ jobs = Table(
     Index("jobs_by_idempotency_key", "idempotency_key", "owner", unique=True),
     Index("jobs_by_owner", "owner", "number"),
     Index("jobs_by_owner_and_status", "owner", "status", "number"),
-    Index("jobs_queue", "status", "checked", "model", "bulk", "number"),
-    Index("jobs_by_lane", "status", "checked", "model", "lane", "number"),
+    Index("jobs_queue", "status", "checked", "model", "bulk", "owner", "number"),
+    Index("jobs_by_lane", "status", "checked", "model", "lane", "owner", "number"),
     Index("jobs_by_batch", "batch", "status"),
     Index("jobs_by_status", "status", "number"),
     Index("jobs_by_model", "model", "number"),
@@ -114,6 +114,14 @@ identity = Table(
     metadata,
     Column("name", String, primary_key=True),
     Column("value", LargeBinary, nullable=False),
+)
+
+# Each owner's waiting jobs, those of batches aside. Triggers keep this true too.
+queue_lengths = Table(
+    "queue_lengths",
+    metadata,
+    Column("owner", String, primary_key=True),
+    Column("jobs", BigInteger, nullable=False),
 )
 
 models = Table(

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from tests.coordinator.simulation import POISON, Daemon, next_token, post
 from tests.support.messages import make_metadata, make_profile, make_worker
 from towline.comm.messages import Failure, Results, Token
+from towline.coordinator.access import OPERATORS
 from towline.coordinator.core import Core
 from towline.coordinator.errors import ApiError
 from towline.coordinator.protocol.bodies import parse_body
@@ -290,7 +291,7 @@ class SharedCluster(Cluster):
         for _ in range(300):
             if others <= self.ends.keys():
                 return
-            if not self.core.jobs.queued("m", None, 1):
+            if not self.core.jobs.queue.oldest("m", None, OPERATORS, 1):
                 self.submit(2, 1, "job", 0, 0)
             self.live(1, seconds=1)
         raise AssertionError(f"{others - self.ends.keys()} starved")

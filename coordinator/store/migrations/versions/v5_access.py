@@ -1,7 +1,7 @@
 """Owners of jobs, files and batches; users' keys, invites, the coordinator's own secrets, and requested models."""
 
 from alembic import op
-from sqlalchemy import Column, Double, LargeBinary, Text
+from sqlalchemy import BigInteger, Column, Double, LargeBinary, Text
 
 revision = "5"
 down_revision = "4"
@@ -14,6 +14,7 @@ def upgrade() -> None:
         op.add_column(table, Column("owner", string, nullable=False, server_default=""))
     op.drop_index("jobs_by_idempotency_key", "jobs")
     op.create_index("jobs_by_idempotency_key", "jobs", ["idempotency_key", "owner"], unique=True)
+    _queue_by_owner()
     op.create_index("jobs_by_owner", "jobs", ["owner", "number"])
     op.create_index("jobs_by_owner_and_status", "jobs", ["owner", "status", "number"])
     op.create_index("files_by_owner", "files", ["owner", "id"])
@@ -26,3 +27,28 @@ def upgrade() -> None:
         Column("created", Double, nullable=False),
     )
     op.create_table("identity", Column("name", string, primary_key=True), Column("value", LargeBinary, nullable=False))
+
+
+def _queue_by_owner() -> None:
+    for name, lane in (("jobs_queue", "bulk"), ("jobs_by_lane", "lane")):
+        op.drop_index(name, "jobs")
+        op.create_index(name, "jobs", ["status", "checked", "model", lane, "owner", "number"])
+    op.create_table(
+        "queue_lengths", Column("owner", string, primary_key=True), Column("jobs", BigInteger, nullable=False)
+    )
+    op.execute("INSERT INTO queue_lengths SELECT '', jobs FROM job_counts WHERE status = 'submitted' AND NOT bulk")
+    add = """INSERT INTO queue_lengths VALUES (NEW.owner, 1)
+        ON CONFLICT (owner) DO UPDATE SET jobs = queue_lengths.jobs + 1;"""
+    subtract = "UPDATE queue_lengths SET jobs = jobs - 1 WHERE owner = OLD.owner;"
+    for name, change, row, body in (
+        ("queue_new_job", "INSERT", "NEW", add),
+        ("queue_returned_job", "UPDATE OF status", "NEW", add),
+        ("unqueue_changed_job", "UPDATE OF status", "OLD", subtract),
+        ("unqueue_deleted_job", "DELETE", "OLD", subtract),
+    ):
+        action = f"BEGIN {body} END"
+        if op.get_bind().dialect.name == "postgresql":
+            op.execute(f"CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN {body} RETURN NULL; END'")
+            action = f"EXECUTE FUNCTION {name}()"
+        waits = f"{row}.status = 'submitted' AND NOT {row}.bulk"
+        op.execute(f"CREATE TRIGGER {name} AFTER {change} ON jobs FOR EACH ROW WHEN ({waits}) {action}")
