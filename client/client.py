@@ -89,11 +89,14 @@ class Client:
         """A job that has already ended stays as it is."""
         return read_job(self._routes.cancel(job_id))
 
-    def list(self, *, status: Status | None = None, model: str | None = None) -> Iterator[Job]:
-        """Jobs without their requests and results, newest first, fetched as they are read."""
+    def list(self, *, status: Status | None = None, model: str | None = None, user: str | None = None) -> Iterator[Job]:
+        """Jobs without their requests and results, newest first, fetched as they are read.
+
+        A user's key lists their own. An operator's lists everyone's, or those of `user`.
+        """
         after = None
         while True:
-            page = self._routes.jobs(_PAGE_SIZE, status, model, after)
+            page = self._routes.jobs(_PAGE_SIZE, status, model, after, user)
             yield from map(read_job, page["data"])
             if not page["has_more"]:
                 return

@@ -152,6 +152,7 @@ class Job:
     """A job at one moment. Times are seconds since 1970, by the coordinator's clock."""
 
     id: str
+    user: str | None = None  # None for an operator's job
     status: Status
     model: str | None
     system_fingerprint: str | None  # None until it has been checked against its model
@@ -207,6 +208,7 @@ def read_job(view: Json) -> Job:
     has_result = "result" in view and (view["result"] or error)
     return Job(
         id=view["id"],
+        user=view.get("user"),
         status=view["status"],
         model=view["model"],
         system_fingerprint=view["system_fingerprint"],

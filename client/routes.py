@@ -20,6 +20,7 @@ from .records import Json, Status, identifies_weights
 from .request import Submission
 
 PATIENCE_SECONDS = 120.0
+OPERATOR_ONLY = "operator_only"  # the code with which a user's key is refused
 LONG_POLL_SECONDS = 20.0
 _REPLY_SECONDS = 60.0
 _FIRST_CONTACT_PATIENCE_SECONDS = 0.5
@@ -90,9 +91,32 @@ class Routes:
         return self._call("GET", _job_path(id), backoff, wait + _REPLY_SECONDS, params={"wait": wait})
 
     def jobs(
-        self, limit: int, status: Status | None = None, model: str | None = None, after: str | None = None
+        self,
+        limit: int,
+        status: Status | None = None,
+        model: str | None = None,
+        after: str | None = None,
+        user: str | None = None,
     ) -> Json:
-        return self._call("GET", "/jobs", params={"limit": limit, "status": status, "model": model, "after": after})
+        filters = {"status": status, "model": model, "user": user}
+        return self._call("GET", "/jobs", params={"limit": limit, "after": after, **filters})
+
+    def job_counts(self) -> Json:
+        return self._call("GET", "/jobs/counts")
+
+    def batches(self, user: str) -> Iterator[Json]:
+        params = {"user": user, "limit": 100}
+        while page := self._call("GET", "/v1/batches", params=params)["data"]:
+            yield from page
+            params["after"] = page[-1]["id"]
+
+    def cancel_batch(self, id: str) -> Json:
+        return self._call("POST", f"/v1/batches/{id}/cancel")
+
+    def user(self) -> str | None:
+        """Whose key this is. None for an operator's."""
+        name: str | None = self._call("GET", "/me")["user"]
+        return name
 
     def cancel(self, id: str, backoff: Backoff | None = None) -> Json:
         return self._call("POST", f"{_job_path(id)}/cancel", backoff)

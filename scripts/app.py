@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..comm.http import TowlineError
-from .commands import client, coordinator, doctor, launch, plan, serve, worker
+from .commands import client, coordinator, doctor, keys, launch, plan, serve, worker
 from .console import CommandError, escape_text, fail
 from .flags.options import drop_service_links
 from .processes.children import follow_parent
@@ -27,6 +27,7 @@ app.command()(coordinator.coordinator)
 app.command()(worker.worker)
 app.command(context_settings=_PASS_ON)(doctor.doctor)
 app.command()(plan.plan)
+app.add_typer(keys.app, name="keys")
 app.command()(client.submit)
 app.command()(client.chat)
 app.command()(client.status)

@@ -12,11 +12,14 @@ import msgspec
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from sqlalchemy.exc import OperationalError
 
+from ..access import Caller
 from ..core import Core
 from ..errors import ApiError, bad_request
 from ..protocol.bodies import ChatBody, CompletionBody, parse_body
 from ..protocol.job import Job, Status
 from ..protocol.replies import ChunkWriter, chunk
+from ..service import responses
+from ..service.blobs import Part
 from ..service.bridge import after
 from ..service.service import Service
 from ..store.jobs import Record
@@ -82,7 +85,7 @@ async def list_jobs(
     def page(core: Core) -> list[dict[str, Any]]:
         if after is not None:
             core.jobs.record(after)
-        waits_for = waiting_reasons(core)
+        waits_for = waiting_reasons(core, caller)
         return [_view(core.jobs.with_progress(record), waits_for) for record in records]
 
     views = await service.call(page, service.core)
@@ -103,23 +106,29 @@ async def count_jobs(
 
 @router.get("/{id}")
 async def get_job(
-    request: Request, service: ServiceDep, id: JobId, wait: Annotated[float, Query(ge=0, le=86400)] = 0
+    request: Request,
+    service: ServiceDep,
+    caller: CallerDep,
+    id: JobId,
+    wait: Annotated[float, Query(ge=0, le=86400)] = 0,
 ) -> Response:
     """With `wait`, answers when the job has ended or so many seconds have passed."""
     if wait:
         await while_connected(request.receive, _wait(service, id, after(wait)))
-    return service.blobs.response(*await _look_up(service, id))
+    return service.blobs.response(*await _look_up(service, caller, id))
 
 
 @router.post("/{id}/cancel")
-async def cancel(service: ServiceDep, id: JobId) -> Response:
+async def cancel(service: ServiceDep, caller: CallerDep, id: JobId) -> Response:
     """A job that has already ended stays as it is."""
     await service.cancel(id)
-    return service.blobs.response(*await _look_up(service, id))
+    return service.blobs.response(*await _look_up(service, caller, id))
 
 
 @router.get("/{id}/events")
-async def events(service: ServiceDep, id: JobId, last_event_id: Annotated[str, Header()] = "") -> Response:
+async def events(
+    service: ServiceDep, caller: CallerDep, id: JobId, last_event_id: Annotated[str, Header()] = ""
+) -> Response:
     """`status` events, `tokens` events that hold OpenAI chunks, and last an `end` event with the whole job.
 
     After a `reset` event the tokens so far do not count, and come again from the start.
@@ -127,7 +136,7 @@ async def events(service: ServiceDep, id: JobId, last_event_id: Annotated[str, H
     job = await watch(service, id)
     if job.checked:
         service.admission.admit(job, job.spec)
-    parts = _events(service, job, _JobEvents(service, job, last_event_id))
+    parts = _events(service, caller, job, _JobEvents(service, job, last_event_id))
     return EventStream(parts, must_disconnect=partial(service.admission.must_disconnect, job))
 
 
@@ -260,27 +269,39 @@ async def _wait(service: Service, id: str, deadline: float) -> None:
     await service.ended(job, deadline)
 
 
-async def _events(service: Service, job: Job, events: _JobEvents) -> AsyncGenerator[bytes]:
+async def _events(service: Service, caller: Caller, job: Job, events: _JobEvents) -> AsyncGenerator[bytes]:
     # After an error the coordinator is shutting down, and the reader will come back.
     with service.admission.reading(job), suppress(ApiError):
         async for part in events.until_the_end():
             yield part
-        async for part in service.blobs.read(b"event: end\ndata: ", *await _look_up(service, job.id), b"\n\n"):
+        whole = await _look_up(service, caller, job.id)
+        async for part in service.blobs.read(b"event: end\ndata: ", *whole, b"\n\n"):
             yield part
 
 
-async def _look_up(service: Service, id: str) -> list[bytes]:
+async def _look_up(service: Service, caller: Caller, id: str) -> list[Part]:
     """The job's JSON, in parts of which the request and the result may be blobs."""
-    core = service.core
-    record, view = await service.call_on_job(id, lambda: (it := core.jobs.record(id), _view(it, waiting_reasons(core))))
+
+    def look_up() -> tuple[Record, dict[str, Any]]:
+        record = service.core.jobs.record(id)
+        return record, _view(record, waiting_reasons(service.core, caller))
+
+    record, view = await service.call_on_job(id, look_up)
     # A request may span lines, which an event may not. Inside JSON strings, line ends are escaped.
-    request = (record.request or b"null").translate(None, b"\r\n")
-    return [msgspec.json.encode(view)[:-1], b',"request":', request, b',"result":', record.result or b"null", b"}"]
+    request = await responses.without_saved(service, record) or [(record.request or b"null").translate(None, b"\r\n")]
+    return [msgspec.json.encode(view)[:-1], b',"request":', *request, b',"result":', record.result or b"null", b"}"]
 
 
-def waiting_reasons(core: Core) -> Callable[[Record], str]:
+def waiting_reasons(core: Core, caller: Caller) -> Callable[[Record], str]:
     """What each queued job waits for, at this moment."""
-    reason = cache(core.members.job_waits_for)  # it looks at every worker
+
+    @cache  # it looks at every worker
+    def reason(model: str | None, needed: int) -> str:
+        if caller.is_operator or (model is not None and core.members.serving(model)):
+            return core.members.job_waits_for(model, needed)
+        # Why there is none may name workers and their addresses, which are the operators' business.
+        return f"a pipeline that serves {model or 'a model'}"
+
     return lambda record: reason(record.model, core.jobs.too_long_for_cache.get(record.id, 0))
 
 

@@ -83,6 +83,15 @@ def read_saved(request: bytes) -> Saved:
     return replace(saved, settings=replace(saved.settings, echoed=saved.settings.echoed.copy()))
 
 
+class _RawRequest(Struct):
+    metadata: Raw
+
+
+def size_before_saved(request: bytes) -> int:
+    """The bytes of a stored request that come before its last field, which is its `Saved`."""
+    return len(request) - len(msgspec.json.decode(request, type=_RawRequest).metadata) - len(b',"metadata":}')
+
+
 def make_settings(body: ResponseBody) -> Settings:
     tools: dict[str, DeclaredTool] = {}
     for path, namespace, tool in _flattened(body):

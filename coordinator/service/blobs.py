@@ -1,8 +1,10 @@
 """Streams files and blobs, a job's long request or reply, to and from the store. See `store.files.is_blob`."""
 
 import asyncio
+import sys
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Response
@@ -15,6 +17,17 @@ from .pools import Pools, SerialThread
 # A caller who stops reading leaves a few pieces in memory, so with many readers pieces are smaller, though slower.
 _FEW_READERS = 6
 _SMALL_PIECE_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class BlobStart:
+    """The first `size` bytes of a blob."""
+
+    id: str
+    size: int
+
+
+Part = bytes | BlobStart  # of a reply. Bytes are JSON, or a whole blob's id
 
 
 class Blobs:
@@ -48,31 +61,33 @@ class Blobs:
             return json
         return await self.put(job, (json[at : at + CHUNK_BYTES] for at in range(0, len(json), CHUNK_BYTES)), len(json))
 
-    def response(self, *parts: bytes) -> Response:
+    def response(self, *parts: Part) -> Response:
         """A response whose JSON is the parts joined, with each blob read in."""
-        if any(map(is_blob, parts)):
+        short = [part for part in parts if isinstance(part, bytes) and not is_blob(part)]
+        if len(short) < len(parts):
             return StreamingResponse(self.read(*parts), media_type="application/json")
-        return Response(b"".join(parts), media_type="application/json")
+        return Response(b"".join(short), media_type="application/json")
 
-    async def read(self, *parts: bytes) -> AsyncGenerator[bytes]:
+    async def read(self, *parts: Part) -> AsyncGenerator[bytes]:
         """The parts, with each blob's id replaced by its content, on one line so that an event can hold it."""
         short = b""
         for part in parts:
-            if not is_blob(part):
+            if isinstance(part, bytes) and not is_blob(part):
                 short += part
                 continue
-            with self._files.hold(part.decode()):
-                async for data in self.pieces(part.decode()):
+            id, size = (part.decode(), sys.maxsize) if isinstance(part, bytes) else (part.id, part.size)
+            with self._files.hold(id):
+                async for data in self.pieces(id, size):
                     yield short + data.translate(None, b"\r\n")
                     short = b""
         yield short
 
-    async def pieces(self, id: str) -> AsyncGenerator[bytes]:
+    async def pieces(self, id: str, size: int = sys.maxsize) -> AsyncGenerator[bytes]:
         """The caller must hold the file meanwhile."""
         offset = 0
         self._num_readers += 1
         try:
-            while data := await self._read(id, offset):
+            while data := (await self._read(id, offset))[: size - offset]:
                 offset += len(data)
                 yield data
         finally:

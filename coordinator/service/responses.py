@@ -23,10 +23,12 @@ from ..protocol.response_request import (
     make_settings,
     read_saved,
     saved_with,
+    size_before_saved,
 )
 from ..protocol.translation import Json
 from ..store.files import is_blob
 from ..store.jobs import TRANSIENT, Record
+from .blobs import BlobStart, Part
 from .pools import MEDIUM_BYTES, SMALL_BYTES
 from .service import Service
 
@@ -57,6 +59,15 @@ async def read(service: Service, caller: Caller, id: str, use: Callable[[Stored]
     record = await find(service, caller, id)
     with holding(service, record.request, record.result):
         return await service.pools.run(_size(record), lambda: use(_stored(service, record)))
+
+
+async def without_saved(service: Service, record: Record) -> list[Part] | None:
+    """A response's chat request, less its second copy of the conversation. None for any other job."""
+    if not _is_kept(record.id) or (request := record.request) is None:
+        return None
+    with holding(service, request):
+        size = await service.pools.run(_size(record), lambda: size_before_saved(service.files.whole(request)))
+    return [BlobStart(request.decode(), size) if is_blob(request) else request[:size], b"}"]
 
 
 class NewResponse:
@@ -102,7 +113,7 @@ class NewResponse:
         request = chat_request(self._body, items)
         chat = check_body(request, ChatBody)
         if self._body.store:
-            request["metadata"] = saved = saved_with(settings, self._id, items)
+            request["metadata"] = saved = saved_with(settings, self._id, items)  # last, for `size_before_saved`
             if len(items) > MAX_ITEMS or len(saved.items) > MAX_CONVERSATION_BYTES:
                 limit = f"{MAX_ITEMS:,} items and {MAX_CONVERSATION_BYTES >> 20} MB"
                 message = f"A stored conversation can have {limit} at most. Send a shorter one as `input`."

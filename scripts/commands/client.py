@@ -4,7 +4,7 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,10 @@ from ..console import CommandError, escape_line, note
 from ..flags.chat import ReasoningEffort, Thinking, ToolsFile, read_tools, switched_effort
 from ..flags.options import ApiKeyFile, AsJson, CaFile, Coordinator, LocalState, option, read_api_key
 
+if TYPE_CHECKING:
+    from ...client.routes import Routes
+
+_CANCELLED_AT_ONCE = 200
 _DRAIN_POLL_SECONDS = 0.25
 _NEEDS_CHAT = "--tools, --thinking and --reasoning-effort are for a chat. Add --chat."
 
@@ -167,19 +171,27 @@ def status(
     api_key_file: ApiKeyFile = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Show the load, the pipelines and the jobs, or one job."""
+    """Show the load, the pipelines and the jobs, or one job. A user sees the models and their own jobs."""
 
-    from ...client.routes import Routes
+    from ...client.routes import OPERATOR_ONLY, Routes
     from ..display.cluster_report import ClusterReport
     from ..display.job_report import JobReport
     from ..display.tables import show
+    from ..display.user_report import UserReport
     from ..display.watch import Report, watch_reports
 
     # No retries: --watch reports an outage instead of waiting silently.
     routes = Routes(coordinator, patience=0, api_key=read_api_key(api_key_file), ca_file=ca_file, state=state)
 
     def fetch() -> Report:
-        return ClusterReport.fetch(routes) if job is None else JobReport(routes.job(job))
+        if job is not None:
+            return JobReport(routes.job(job))
+        try:
+            return ClusterReport.fetch(routes)
+        except Refused as error:
+            if error.code != OPERATOR_ONLY:
+                raise
+        return UserReport.fetch(routes)
 
     if watch:
         raise typer.Exit(watch_reports(fetch, as_json))
@@ -190,17 +202,49 @@ def status(
 
 
 def cancel(
-    job: Annotated[str, typer.Argument(help="A job's id, as `towline status` shows it.")],
+    job: Annotated[
+        str | None, typer.Argument(help="A job's id, as `towline status` shows it.", show_default=False)
+    ] = None,
+    user: Annotated[
+        str | None, typer.Option("--user", help="Cancel all of this user's jobs and batches.", metavar="NAME")
+    ] = None,
     coordinator: Coordinator = None,
     state: LocalState = None,
     api_key_file: ApiKeyFile = None,
     ca_file: CaFile = None,
 ) -> None:
     """Cancel a job. One that has already ended stays as it is."""
-    from ...client import Client
+    from ...client.records import read_job
+    from ...client.routes import Routes
 
-    found = Client(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file, state=state).cancel(job)
+    if (job is None) == (user is None) or user == "":
+        raise CommandError("Give either a JOB or --user NAME.")
+    routes = Routes(coordinator, api_key=read_api_key(api_key_file), ca_file=ca_file, state=state)
+    if user is not None:
+        num_batches, num_jobs = _cancel_batches(routes, user), _cancel_jobs(routes, user)
+        batches, jobs = f"{num_batches} batch{'es' * (num_batches != 1)}", f"{num_jobs} job{'s' * (num_jobs != 1)}"
+        print(f"Cancelled {batches} and {jobs} of {escape_line(user)}.")
+        return
+    found = read_job(routes.cancel(job or ""))
     print(f"{found.id} is cancelled." if found.status == "cancelled" else f"{found.id} had already {found.status}.")
+
+
+def _cancel_batches(routes: "Routes", user: str) -> int:
+    going = [batch["id"] for batch in routes.batches(user) if batch["status"] in ("validating", "in_progress")]
+    for id in going:
+        routes.cancel_batch(id)
+    return len(going)
+
+
+def _cancel_jobs(routes: "Routes", user: str) -> int:
+    """Queued ones go first, or they would replace the running ones. A batch's jobs are not counted."""
+    count = 0
+    while jobs := (
+        routes.jobs(_CANCELLED_AT_ONCE, "submitted", user=user)["data"]
+        or routes.jobs(_CANCELLED_AT_ONCE, "running", user=user)["data"]
+    ):
+        count += sum(routes.cancel(job["id"])["status"] == "cancelled" and not job["batch"] for job in jobs)
+    return count
 
 
 def drain(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ...comm.http import Unavailable
+from ...comm.http import Refused, Unavailable
 from ...worker.options import WorkerOptions
 from ..console import note
 from ..flags import worker
@@ -38,7 +38,7 @@ def plan(
 
     It plans for the workers that have joined, or else for this machine, or for --memory.
     """
-    from ...client.routes import Routes
+    from ...client.routes import OPERATOR_ONLY, Routes
     from ..display.tables import show
     from ..planning import PlanReport, invented_machines, joined_workers
 
@@ -53,6 +53,10 @@ def plan(
             reason = f"No worker of {model} is ready at {routes.connection.url}"
         except Unavailable:
             reason = f"No coordinator answers at {routes.connection.url}"
+        except Refused as error:
+            if error.code != OPERATOR_ONLY:
+                raise
+            reason = f"Only an operator's key shows the workers of {routes.connection.url}"
         if machines is None:
             note(f"{reason}, so this plan is for this machine. Use --memory for others.")
         elif (

@@ -10,18 +10,15 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from ...client import Job
 from ...client.records import Json, read_job
 from ...client.routes import Routes
 from ..console import escape_line
-from .job_report import clock, delay_or_error, job_line, state
+from .job_report import RECENT_JOBS, clock, counts_line, job_lines, jobs_table, state
 from .tables import table
 
 PLOTTED_SAMPLES = 45
 _SMOOTHED_SAMPLES = 3  # tokens of jobs that are not streamed arrive in bursts
-_RECENT_JOBS = 10
 _RECENT_INCIDENTS = 5
-_PREVIEW_CHARACTERS = 60
 _BARS = " ▁▂▃▄▅▆▇█"
 _PROGRESS_CELLS = 20
 
@@ -138,7 +135,7 @@ class ClusterReport:
 
     @classmethod
     def fetch(cls, routes: Routes) -> "ClusterReport":
-        data = routes.cluster() | {"recent_jobs": routes.jobs(_RECENT_JOBS)["data"]}
+        data = routes.cluster() | {"recent_jobs": routes.jobs(RECENT_JOBS)["data"]}
         history = routes.connection.call("GET", "/cluster/history", params={"limit": PLOTTED_SAMPLES}).json()
         return cls(routes.connection.url, data, history["samples"])
 
@@ -151,8 +148,8 @@ class ClusterReport:
             parts.append(Text(self._no_workers()))
         if self._incidents:
             parts.append(table(("TIME", "INCIDENT"), [(clock(i.time), i.message) for i in self._incidents]))
-        jobs = [table(("JOB", "STATUS", "TOKENS", "PROMPT"), map(_job_row, self._jobs))] if self._jobs else []
-        return Group(*(Group(part, Text()) for part in parts), Text(f"Jobs: {self._counts()}"), *jobs)
+        jobs = [jobs_table(self._jobs, with_users=any(job.user for job in self._jobs))] if self._jobs else []
+        return Group(*(Group(part, Text()) for part in parts), Text(f"Jobs: {counts_line(self._cluster.jobs)}"), *jobs)
 
     def lines(self) -> dict[str, str]:
         lines = {f"incident {i.time} {i.message}": f"incident at {clock(i.time)}: {i.message}" for i in self._incidents}
@@ -161,27 +158,13 @@ class ClusterReport:
         for p, _ in self._pipelines:
             facts = [f"pipeline {p.id} {p.state}", f"epoch {p.epoch}", f"serving {p.model}", *p.relayed_edges]
             lines[f"pipeline {p.id}"] = ", ".join(facts)
-        for job in reversed(self._jobs):
-            lines[job.id] = f"{job.id} running" if job.status == "running" else job_line(job)
-        return lines | {"jobs": f"jobs: {self._counts()}"}
+        return lines | job_lines(self._jobs) | {"jobs": f"jobs: {counts_line(self._cluster.jobs)}"}
 
     def measurements(self) -> list[str]:
         return [self._load.line(), *(line for pipeline in self._pipelines for line in _measured_lines(*pipeline))]
 
     def _no_workers(self) -> str:
         return f"No workers. Start one with: towline worker --coordinator {self._url} --model MODEL"
-
-    def _counts(self) -> str:
-        return ", ".join(f"{count} {status}" for status, count in self._cluster.jobs.items() if count) or "none"
-
-
-def _job_row(job: Job) -> tuple[str | Text, ...]:
-    why, prompt = delay_or_error(job), escape_line(job.preview)
-    preview = Text(prompt) if why else Text(prompt, no_wrap=True, overflow="ellipsis")
-    preview.truncate(_PREVIEW_CHARACTERS, overflow="ellipsis")
-    if why:
-        preview.append(f"\n{escape_line(why)}", "yellow")
-    return job.id, state(job.status), str(job.completion_tokens), preview
 
 
 class _Load:

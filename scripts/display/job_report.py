@@ -1,7 +1,8 @@
-"""`towline status JOB`: one job in full."""
+"""`towline status JOB`: one job in full. Also the lists of jobs that other reports end with."""
 
 import json
 import time
+from collections.abc import Mapping, Sequence
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -9,8 +10,10 @@ from rich.text import Text
 from ...client import Job
 from ...client.records import Json, read_job
 from ..console import escape_line, escape_text
-from .tables import token_table
+from .tables import table, token_table
 
+RECENT_JOBS = 10
+_PREVIEW_CHARACTERS = 60
 _COLOURS = {"ready": "green", "finished": "green", "running": "cyan", "failed": "red", "cancelled": "dim"}
 _LABEL_WIDTH = 10
 
@@ -28,11 +31,10 @@ class JobReport:
         options = {name: value for name, value in (job.request or {}).items() if value is not None}
         prompt = options.pop("messages", None) or options.pop("prompt", "")
         options.pop("model", None)
-        if job.id.startswith("resp_"):  # a response keeps its tools and conversation there a second time
-            options.pop("metadata", None)
         tools = options.pop("tools", [])
         facts = {
             "Job": job.id,
+            "User": job.user,
             "Status": state(job.status),
             "Waits for": job.waiting_for,
             "Error": job.error.message if job.status == "failed" and job.error else None,
@@ -82,6 +84,28 @@ def delay_or_error(job: Job) -> str | None:
 
 def job_line(job: Job) -> str:
     return f"{job.id} {job.status}, {delay_or_error(job) or f'{job.completion_tokens} tokens'}"
+
+
+def job_lines(newest_first: Sequence[Job]) -> dict[str, str]:
+    return {job.id: f"{job.id} running" if job.status == "running" else job_line(job) for job in reversed(newest_first)}
+
+
+def counts_line(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in counts.items() if count) or "none"
+
+
+def jobs_table(jobs: Sequence[Job], with_users: bool = False) -> RenderableType:
+    headers = ("JOB", *["USER"] * with_users, "STATUS", "TOKENS", "PROMPT")
+    return table(headers, [(job.id, *[job.user or "-"] * with_users, *_cells(job)) for job in jobs])
+
+
+def _cells(job: Job) -> tuple[str | Text, ...]:
+    why, prompt = delay_or_error(job), escape_line(job.preview)
+    preview = Text(prompt) if why else Text(prompt, no_wrap=True, overflow="ellipsis")
+    preview.truncate(_PREVIEW_CHARACTERS, overflow="ellipsis")
+    if why:
+        preview.append(f"\n{escape_line(why)}", "yellow")
+    return state(job.status), str(job.completion_tokens), preview
 
 
 def _tokens(job: Job) -> str:

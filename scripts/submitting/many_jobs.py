@@ -140,7 +140,7 @@ class ManyJobs:
         return len(stale), num_unverified
 
     def _only_model(self) -> str | None:
-        served = {worker["model"] for worker in self._routes.cluster()["workers"]}
+        served = self._routes.served()
         return served.pop() if len(served) == 1 else None
 
     def _answer(self, file: BinaryIO, journal: Journal | None) -> None:

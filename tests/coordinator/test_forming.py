@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from tests.support.messages import make_profile
 from tests.support.world import World
 from towline.comm.messages import Poll
+from towline.coordinator.access import Caller
 from towline.coordinator.api.jobs import waiting_reasons
 from towline.coordinator.errors import ApiError
 from towline.coordinator.store.database import open_database
@@ -39,7 +40,7 @@ def leased(world, held=()):
 
 
 def waits_for(world, job):
-    return waiting_reasons(world.core)(world.core.jobs.record(job))
+    return waiting_reasons(world.core, Caller())(world.core.jobs.record(job))
 
 
 def test_a_spare_fills_the_hole_at_once_and_the_survivor_keeps_its_layers(world):
