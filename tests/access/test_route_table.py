@@ -141,7 +141,7 @@ def callers(tmp_path_factory):
         sessions = {kind: requests.Session() for kind in KINDS}
         for kind, session in sessions.items():
             session.trust_env = False
-            session.headers |= bearer(secrets[kind]) if kind != "none" else {}
+            session.headers.update(bearer(secrets[kind]) if kind != "none" else {})
         yield user, sessions
         for session in sessions.values():
             session.close()

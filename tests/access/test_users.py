@@ -22,7 +22,7 @@ from tests.support.users import (
     upload,
     with_key,
 )
-from towline.client import Client
+from towline.client import Client, Flow, Step
 from towline.comm.secrets import API_KEY
 from towline.coordinator.store.files import INLINE_BYTES
 
@@ -253,6 +253,8 @@ def test_the_python_client_works_with_a_users_key(operator, ann):
     frame = client.predict({"in": ["One", "Two"]}, input_column="in", output_column="out", max_tokens=1)
     assert [type(answer) for answer in frame["out"]] == [str, str]
     assert list(client.stream(client.submit("Three", max_tokens=2)))
+    flow = Flow(inputs="x", steps={"a": Step("{x}", max_tokens=1)})
+    assert [row.error for row in client.run(flow, ["Four"], name="nightly")] == [None]
     own = list(client.list())
     assert {job.user for job in own} == {ann.name}
     assert list(Client(ann.url, api_key=operator.key).list(user=ann.name)) == own

@@ -1,13 +1,18 @@
 """Filtering the list of jobs, on both kinds of store."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 
+import pytest
 from sqlalchemy import event
 
 from tests.support.cluster import wait_for
 from towline.coordinator.protocol.job import Job
+from towline.coordinator.store.batches import BatchStore
 from towline.coordinator.store.database import open_database
+from towline.coordinator.store.files import FileStore
 from towline.coordinator.store.jobs import JobStore, Submission
 
 PREVIEWS = ["The Capital", "capitals\0After", "100% é_", "a\\303", "é"]
@@ -77,7 +82,9 @@ def test_jobs_are_taken_while_a_search_is_under_way(cluster, tmp_path):
         assert [job["id"] for job in search.result().json()["data"]] == [id]
 
 
-def test_every_filter_but_the_search_uses_an_index(tmp_path):
+@pytest.fixture
+def explained(tmp_path):
+    """A store, and the steps of SQLite's plans for the queries that it runs."""
     with open_database(tmp_path) as engine:
         plans = []
 
@@ -85,12 +92,25 @@ def test_every_filter_but_the_search_uses_an_index(tmp_path):
         def explain(_, cursor, statement, parameters, *__):
             plans.extend(row[-1] for row in cursor.execute(f"EXPLAIN QUERY PLAN {statement}", parameters).fetchall())
 
-        for status, model, batch in [
-            ("failed", None, None),
-            (None, "m", None),
-            (None, None, "b"),
-            ("failed", "m", "b"),
-        ]:
-            JobStore(engine).page(status, model, None, 10, batch)
+        yield engine, plans
+
+
+def test_every_filter_but_the_search_uses_an_index(explained):
+    engine, plans = explained
+    for status, model, batch in [("failed", None, None), (None, "m", None), (None, None, "b"), ("failed", "m", "b")]:
+        JobStore(engine).page(status, model, None, 10, batch)
     assert plans
     assert [step for step in plans if step.startswith("SCAN")] == []
+
+
+def test_one_users_lists_read_no_other_users_rows(explained):
+    engine, plans = explained
+    for status, model, after, batch, search in product(*([None, value] for value in ("failed", "m", "j", "b", "text"))):
+        JobStore(engine).page(status, model, after, 10, batch, search, "ann")
+        JobStore(engine).counts(search, model, batch, "ann")
+    FileStore(engine).page("batch", "f", True, 10, 0, "ann")
+    BatchStore(engine).page("b", 10, "ann")
+    reads = {step for step in plans if step.startswith(("SCAN", "SEARCH"))}
+    assert any("owner=?" in step for step in reads)
+    # A batch is looked up under its owner first.
+    assert {step for step in reads if not re.search(r"\((owner|id|rowid|batch)=\?", step)} == set()

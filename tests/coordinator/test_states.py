@@ -1,4 +1,4 @@
-"""State folders that releases have written, which this one must open whole."""
+"""State folders that releases have written, which this one must open whole, as the operators'."""
 
 import json
 import shutil
@@ -7,9 +7,13 @@ from functools import partial
 from unittest import mock
 
 import pytest
+from alembic import command
+from alembic.config import Config
+from sqlalchemy import MetaData, create_engine, make_url, select, text
 
 from tests.coordinator.write_state import KEYED, LONG, STATES, answers, start_worker
 from tests.support.batches import ended, openai_client, read_lines
+from tests.support.users import add_user, guarded_cluster
 
 
 def set_clock(now):
@@ -25,21 +29,53 @@ def holds(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("folder", sorted(STATES.iterdir()), ids=lambda folder: folder.name)
-def test_all_is_there_and_the_unfinished_work_completes(cluster, folder):
+def copy_to_postgres(database, url):
+    """Its rows, in the tables of the release that wrote them."""
+    source = create_engine(f"sqlite:///{database}")
+    target = create_engine(make_url(url).set(drivername="postgresql+psycopg"))
+    with source.connect() as old, target.begin() as new:
+        config = Config(attributes={"connection": new})
+        config.set_main_option("script_location", "towline.coordinator.store:migrations")
+        command.upgrade(config, old.scalar(text("SELECT version_num FROM alembic_version")))
+        tables = MetaData()
+        tables.reflect(new)
+        for name, table in tables.tables.items():
+            rows = old.execute(select(table)).mappings().all()
+            if rows and name not in ("alembic_version", "job_counts"):  # triggers fill the second
+                new.execute(table.insert(), rows)
+        new.execute(text("SELECT setval('jobs_number_seq', max(number)) FROM jobs"))
+    source.dispose()
+    target.dispose()
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with guarded_cluster(tmp_path / "state") as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize(
+    ("release", "store"), [*((folder.name, "sqlite") for folder in sorted(STATES.iterdir())), ("0.1.0", "postgres")]
+)
+def test_all_is_there_and_the_unfinished_work_completes(request, cluster, release, store):
+    folder, flags = STATES / release, ["--silence-timeout", 120]
     known = json.loads((folder / "known.json").read_text())
     jobs, before = known["jobs"], known["answers"]
     cluster.state.mkdir()
     shutil.copy(folder / "towline.db", cluster.state)
+    if store == "postgres":
+        flags += ["--database", url := request.getfixturevalue("postgres").url]
+        copy_to_postgres(cluster.state / "towline.db", url)
+        (cluster.state / "towline.db").unlink()
     written = max(answer["created_at"] for answer in before.values())
-    client = openai_client(cluster.start_coordinator("--silence-timeout", 120, before=partial(set_clock, written)))
+    client = openai_client(cluster.start_coordinator(*flags, before=partial(set_clock, written)))
 
     half, found = before[f"/jobs/{jobs['half']}"], answers(cluster)
     del half["progress"]["completion_tokens"]  # its last epoch's tokens were still on the worker
     assert found.keys() == before.keys()
     for path, answer in before.items():
         answer.pop("waiting_for", None)
-        assert holds(found[path], answer), path
+        assert holds(found[path], answer | {"user": None}), path
     assert 0 < cluster.job(jobs["half"])["progress"]["completion_tokens"] < LONG["max_tokens"]
     view = cluster.view()
     assert view["jobs"] == {"submitted": 5, "running": 1, "finished": 5, "failed": 1, "cancelled": 1}
@@ -47,6 +83,10 @@ def test_all_is_there_and_the_unfinished_work_completes(cluster, folder):
     assert cluster.post("/tokenize", {"prompt": "Hello"}).json()["tokens"]
     assert cluster.post("/jobs", KEYED, headers={"Idempotency-Key": "kept"}).json()["id"] == jobs["keyed"]
     assert "event: tokens" in cluster.get(f"/jobs/{jobs['chat']}/events").text
+    user = add_user(cluster, "ann")
+    assert answers(user) == {}
+    assert {user.get(path).status_code for path in before} == {404}
+    assert user.post("/jobs", KEYED, headers={"Idempotency-Key": "kept"}).json()["id"] != jobs["keyed"]
 
     start_worker(cluster, folder / "model")
     assert cluster.view()["pipelines"][0]["epoch"] == 3
