@@ -71,7 +71,7 @@ class JobManager:
     ) -> None:
         """`offer` is called with a model's name when its queue gains a job."""
         self.store = store
-        self.queue = JobQueue(store)
+        self.queue = JobQueue(store.queue)
         self.poison = PoisonDetector()
         self.too_long_for_cache: dict[str, int] = {}  # queued jobs that some KV cache cannot hold, and their needs
         self._metrics = metrics

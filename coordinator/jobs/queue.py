@@ -3,25 +3,25 @@
 from collections.abc import Iterable
 
 from ..protocol.job import BATCH_LANE, Job, Lane
-from ..store.jobs import JobStore
+from ..store.queue import QueueStore
 
 
 class JobQueue:
     """The jobs stay in the store. It remembers only who may have some, so that an empty lane costs no query."""
 
-    def __init__(self, store: JobStore) -> None:
+    def __init__(self, store: QueueStore) -> None:
         self._store = store
         self._owners: dict[tuple[str | None, Lane], dict[str, None]] = {}  # by model and lane, once asked for
 
     def owners(self, model: str, lane: Lane) -> list[str]:
         """All that have a job in the lane, and some that just had. The one that was served last comes last."""
         if (model, lane) not in self._owners:
-            self._owners[model, lane] = dict.fromkeys(self._store.queued_owners(model, lane))
+            self._owners[model, lane] = dict.fromkeys(self._store.owners(model, lane))
         return list(self._owners[model, lane])
 
     def oldest(self, model: str, lane: Lane, owner: str, limit: int) -> dict[str, int]:
         """The ids of an owner's oldest jobs in a lane, each with its number of prompt tokens."""
-        found = self._store.queued(model, lane, owner, limit)
+        found = self._store.oldest(model, lane, owner, limit)
         if not found:
             self._owners.get((model, lane), {}).pop(owner, None)
         return found

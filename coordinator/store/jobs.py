@@ -1,7 +1,7 @@
 """The jobs table: the queue, leases, results and search. Each method is one transaction."""
 
-import random
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, fields
 from functools import reduce
 from itertools import accumulate
@@ -25,10 +25,11 @@ from sqlalchemy import (
 
 from ..access import OPERATORS
 from ..errors import Problem
-from ..protocol.job import BATCH_LANE, WATCHED_LANES, Job, Lane, Status, lane_of
+from ..protocol.job import BATCH_LANE, WATCHED_LANES, Job, Status, lane_of
 from ..protocol.job_spec import JobSpec, read_spec, write_spec
 from .database import unsynced
 from .files import INLINE_BYTES, expire_blobs
+from .queue import QueueStore, unchecked_rows
 from .schema import batches, files, job_counts, jobs, long_plans, owned_by, queue_lengths
 
 TRANSIENT = "resp_tmp"  # starts the id of a job that is deleted once its caller has gone
@@ -48,14 +49,6 @@ _JOBS_BY_ID = _JOBS.where(jobs.c.id.in_(bindparam("ids", expanding=True)))
 _LONG_SIZE = select(func.length(long_plans.c.plan)).filter_by(job=jobs.c.id).scalar_subquery()
 _SIZE = func.coalesce(func.length(jobs.c.plan), _LONG_SIZE, 0) + func.coalesce(func.length(jobs.c.transcript), 0)
 _SIZE_BY_ID = select(_SIZE).where(jobs.c.id == bindparam("job"))
-_QUEUED = (
-    select(jobs.c.id, jobs.c.prompt_tokens)
-    .filter_by(status="submitted", checked=True, model=bindparam("model"), owner=bindparam("owner"))
-    .order_by(jobs.c.number)
-    .limit(bindparam("limit"))
-)
-_QUEUED_BY_BULK = _QUEUED.filter_by(bulk=bindparam("bulk"))
-_QUEUED_BY_LANE = _QUEUED.filter_by(lane=bindparam("lane"))
 _RECORD = select(*_SMALL, jobs.c.request, jobs.c.result)
 _RECORD_BY_ID = _RECORD.filter_by(id=bindparam("key"))
 _RECORD_BY_KEY = _RECORD.filter_by(idempotency_key=bindparam("key"), owner=bindparam("owner"))
@@ -111,6 +104,7 @@ _PLAIN_FIELDS = [each.name for each in fields(Record) if each.name not in ("prev
 class JobStore:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.queue = QueueStore(engine)
 
     def add(self, submissions: Sequence[Submission]) -> None:
         with self._engine.begin() as db:
@@ -192,30 +186,17 @@ class JobStore:
         with self._engine.connect() as db:
             return [_job(row) for row in db.execute(_JOBS_BY_ID, {"ids": ids})]
 
-    def queued_owners(self, model: str, lane: Lane) -> list[str]:
-        key = {"lane": lane} if lane else {"bulk": lane == BATCH_LANE}
-        with self._engine.connect() as db:
-            return _owners(db, checked=True, model=model, **key)
-
-    def queued(self, model: str, lane: Lane, owner: str, limit: int) -> dict[str, int]:
-        """The ids of an owner's oldest, each with its number of prompt tokens."""
-        query, key = (_QUEUED_BY_LANE, {"lane": lane}) if lane else (_QUEUED_BY_BULK, {"bulk": lane == BATCH_LANE})
-        with self._engine.connect() as db:
-            rows = db.execute(query, {"model": model, "owner": owner, "limit": limit} | key)
-            return {row.id: row.prompt_tokens for row in rows}
-
     def unchecked(self, models: Collection[str | None], limit: int) -> list[tuple[Job, bytes]]:
         """These models' jobs that have no spec yet, each with its request. Owners get equal parts of `limit`."""
         found: list[tuple[Job, bytes]] = []
         size = 0
         with self._engine.connect() as db:
             for model in models:
-                for waiting in _unchecked_by_owner(db, model, limit):
-                    with db.execute(waiting.execution_options(yield_per=4)) as rows:
-                        for row in rows:
-                            found.append((_job(row), row.request))
-                            if (size := size + len(row.request)) > _LOADED_BYTES:
-                                return found
+                with closing(unchecked_rows(db, model, limit)) as rows:
+                    for row in rows:
+                        found.append((_job(row), row.request))
+                        if (size := size + len(row.request)) > _LOADED_BYTES:
+                            return found
         return found
 
     def record(self, id: str) -> Record | None:
@@ -296,25 +277,6 @@ def write_problem(problem: Problem | None) -> bytes | None:
 
 def read_problem(stored: bytes | None) -> Problem | None:
     return None if stored is None else msgpack.decode(stored, type=Problem)
-
-
-def _owners(db: Connection, **key: object) -> list[str]:
-    """Of the waiting jobs in one part of a queue's index. A loose index scan: it seeks from each owner to the next."""
-    first = select(jobs.c.owner).filter_by(status="submitted", **key).order_by(jobs.c.model, jobs.c.owner).limit(1)
-    found = select(first.scalar_subquery().label("owner")).cte(recursive=True)
-    following = first.where(jobs.c.owner > found.c.owner).correlate(found).scalar_subquery()
-    found = found.union_all(select(following).select_from(found).where(found.c.owner.is_not(None)))
-    return list(db.scalars(select(found.c.owner).where(found.c.owner.is_not(None))))
-
-
-def _unchecked_by_owner(db: Connection, model: str | None, limit: int) -> list[Executable]:
-    """A query for each owner's oldest. Batch work comes last. Owners are drawn by lot, since a read may stop early."""
-    for bulk in (False, True):
-        if owners := _owners(db, checked=False, model=model, bulk=bulk):
-            waiting = select(jobs).filter_by(status="submitted", checked=False, model=model, bulk=bulk)
-            waiting = waiting.order_by(jobs.c.model, jobs.c.number).limit(max(1, limit // len(owners)))
-            return [waiting.filter_by(owner=owner) for owner in random.sample(owners, min(limit, len(owners)))]
-    return []
 
 
 def _new_row(submission: Submission) -> dict[str, Any]:
