@@ -17,6 +17,10 @@ class ModelTooLarge(ModelError):
     """The weights or the KV cache do not fit in memory. Fewer layers might."""
 
 
+class ModelUnavailable(ModelError):
+    """Its files cannot be fetched or stored for now. A later attempt may work."""
+
+
 class ShardLost(ModelError):
     """A shard process of the stage has died, hung or failed. Loading the stage anew may mend it."""
 

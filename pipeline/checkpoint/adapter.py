@@ -9,6 +9,7 @@ from ..errors import ModelError, UnsupportedError, summary
 from .adapter_config import NotMergeableError, parse_adapter_config
 from .file_names import ADAPTER_CONFIG_FILE, ADAPTER_FILE, ADAPTER_TOKENIZER_FILES, TEMPLATE_FILE
 from .hub import HubSnapshot
+from .origin import Origin
 from .range_cache import RemoteFile, json_digest
 from .weight_file import WeightFile, changed_error, hash_small_file
 
@@ -17,18 +18,19 @@ MERGE_FIRST = "Merge it with PEFT's merge_and_unload, and serve the saved result
 
 
 class Adapter:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, origin: Origin = Origin.ANY) -> None:
         """`name` is a folder, or ORG/REPO, which may end in @REVISION."""
         self.name = self.pinned = name  # the second opens the same files again
-        self.folder = Path(name).expanduser()
+        self.folder = Path(name).expanduser() if origin is Origin.ANY else Path(name)
         stored: Path | RemoteFile | None
-        if self.folder.is_dir():
+        if origin.may_be_local and self.folder.is_dir():
             stored = path if (path := self.folder / ADAPTER_FILE).is_file() else None
-        elif self.folder.is_file() or "://" in name:
+        elif origin is Origin.DISK or (origin.may_be_local and self.folder.is_file()) or "://" in name:
             raise self.refusal("it is neither a folder nor a Hugging Face id", "Give a folder with PEFT's two files.")
         else:
             repository, _, revision = name.partition("@")
-            snapshot = HubSnapshot(repository, revision or None, with_code=False, is_adapter=True)
+            anonymous = origin is Origin.PUBLIC_HUB
+            snapshot = HubSnapshot(repository, revision or None, with_code=False, is_adapter=True, anonymous=anonymous)
             self.folder, self.pinned = snapshot.folder, f"{repository}@{snapshot.commit}"
             stored = snapshot.remote_file(ADAPTER_FILE)
         self._tokenizer_files = self._hash_tokenizer_files()  # before any is parsed, so that no change goes unseen

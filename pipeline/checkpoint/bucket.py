@@ -11,7 +11,7 @@ from typing import Any, Final
 import msgspec
 from loguru import logger
 
-from ..errors import ModelError, summary
+from ..errors import ModelError, ModelUnavailable, summary
 from . import gguf_names
 from .file_names import INDEX_SUFFIX, MODEL_FILES, NAMED_TEMPLATE_FILE, small_files
 from .range_cache import RangeCache, RemoteFile, cache_root, json_digest, read_record, write_atomically
@@ -24,6 +24,7 @@ _QUICK_SECONDS = 2.0
 _VERSIONS = ("ETag", "md5Hash", "etag", "blob_id", "Last-Modified", "last_modified", "mtime", "modify")
 # S3's ETag, whole or multipart, git's SHA-1, and an MD5 in base64. A web server's ETag is often a time and a size.
 _HASH = re.compile(r'"?([0-9a-f]{32}(-\d+)?|[0-9a-f]{40}|[A-Za-z0-9+/]{22}==)"?')
+_ESCAPED_SLASH = re.compile(r"%(25)*(2f|5c)|\\", re.IGNORECASE)
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+")  # of an endpoint, or of a signed address
 
 
@@ -222,7 +223,7 @@ class BucketSnapshot:
             if cached := read_record(self._listing_path("latest"), Listing):
                 logger.warning("Cannot reach {} ({}), so its files are taken to be as they last were", url, error)
                 return cached
-            raise ModelError(
+            raise ModelUnavailable(
                 f"{url} is not in the cache, and could not be listed ({error}). Check the URL and the connection"
                 + (", and AWS_ENDPOINT_URL if the bucket is not Amazon's." if url.startswith("s3") else ".")
             ) from None
@@ -241,6 +242,8 @@ class BucketSnapshot:
             raise ModelError(f"{self._bucket.url} has no config.json. Give the URL of the folder that holds it.")
         if (templates := NAMED_TEMPLATE_FILE.partition("/")[0]) in names:
             names.update(f"{templates}/{name}" for name in self._bucket.names(f"{templates}/"))
+        # A web server's links are escaped, and one that hides a slash would lead out of the folder.
+        names = {name for name in names if not _ESCAPED_SLASH.search(name)}
         wanted = sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in MODEL_FILES))
         return {name: self._bucket.info(name) for name in wanted}
 

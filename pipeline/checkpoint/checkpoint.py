@@ -20,12 +20,14 @@ from ...comm.messages import Identity
 from ..errors import ModelError, summary
 from . import file_names, gguf_names
 from .adapter import Adapter
+from .allow_list import AllowList
 from .bucket import BucketSnapshot
 from .context import check_max_model_len, check_yarn_place, default_context
 from .file_names import INDEX_SUFFIX, VOCABULARY_FILES, is_safe_path, read_settings, small_files, weights_entry
 from .gguf import MAGIC
 from .gguf_model import GgufModel
 from .hub import HubSnapshot
+from .origin import Origin, find_origin
 from .progress import show_progress
 from .range_cache import RangeCache, check_disk_space
 from .source import ByteRange, StoredTensor
@@ -34,7 +36,7 @@ from .weight_file import WeightFile, changed_error, hash_small_file
 
 _AUTO_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoTokenizer")
 _ADAPTER = "the adapter"  # stands for its weight file, among the names of the model's own
-_TRUST_HINT = "If you have read that code and trust it, start each worker with --trust-remote-code."
+_TRUST_HINT = "If you have read that code and trust it, start each worker with --model and --trust-remote-code."
 
 
 class _ProcessorTemplate(msgspec.Struct):
@@ -51,22 +53,31 @@ class Checkpoint:
         trust_code: bool = False,
         max_model_len: int | None = None,
         adapter: str | None = None,
+        allowed: AllowList | None = None,
     ) -> None:
+        """`allowed` is given for a model that the worker's owner did not name. Such a one's own code never runs."""
+        origin = find_origin(model, allowed)
+        adapter_origin = find_origin(adapter, allowed, is_adapter=True) if adapter else Origin.ANY
+        trust_code = trust_code and allowed is None
         self.name = model
+        self.allowed = allowed
+        self._origin = origin
         self.max_model_len = max_model_len
         self.trust_code = trust_code  # without it, none of the model's own code runs or is downloaded
         self._snapshot: BucketSnapshot | HubSnapshot | None = None
-        if local := _find_on_disk(model):
+        if origin.may_be_local and (local := _find_on_disk(model)):
             self.folder, self._gguf_files = local
             if revision:
                 what = "file" if self._gguf_files else "folder"
                 raise ModelError(f"{model} is a {what}, which has no revisions. Leave out --revision.")
+        elif origin is Origin.DISK:
+            raise ModelError(f"There is no folder or GGUF file {model} on this worker. Check the path.")
         else:
-            self._snapshot = (BucketSnapshot if "://" in model else HubSnapshot)(model, revision, trust_code)
+            self._snapshot = self._open_snapshot(revision)
             self.folder, self._gguf_files = self._snapshot.folder, self._snapshot.gguf_files
         self.commit = self._snapshot.commit if self._snapshot else None  # the pinned revision
         self.source: Literal["folder", "Hub", "bucket"] = self._snapshot.source if self._snapshot else "folder"
-        self.adapter = Adapter(adapter) if adapter else None  # its tensors are read by name, as the model's are
+        self.adapter = Adapter(adapter, adapter_origin) if adapter else None  # read by name, as the model's tensors are
         self._opened: dict[str, WeightFile] = {_ADAPTER: self.adapter.file} if self.adapter else {}
         self._report: Callable[[str], None] = lambda detail: None  # of the load that is under way
         self.small_files = self._hash_small_files(fetch=True)  # before any is parsed, so that no change goes unseen
@@ -154,7 +165,7 @@ class Checkpoint:
                 )
         found = self._hash_small_files()
         if self._snapshot and found != self.small_files:  # opening it again repairs the cache
-            self._snapshot = type(self._snapshot)(self.name, self.commit, self.trust_code)
+            self._snapshot = self._open_snapshot(self.commit)
             found = self._hash_small_files()
         if differing := sorted({name for name, _ in found.items() ^ self.small_files.items()}):
             raise changed_error(f"{differing[0]} of {self.name}")
@@ -197,6 +208,11 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise self._read_error(file, ValueError("not a JSON object"))
         return content
+
+    def _open_snapshot(self, revision: str | None) -> BucketSnapshot | HubSnapshot:
+        if "://" in self.name:
+            return BucketSnapshot(self.name, revision, self.trust_code)
+        return HubSnapshot(self.name, revision, self.trust_code, anonymous=self._origin is Origin.PUBLIC_HUB)
 
     def _file_of(self, name: str) -> str:
         if self.adapter and name in self.adapter.tensors:

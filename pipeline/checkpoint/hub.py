@@ -38,7 +38,10 @@ class HubSnapshot:
 
     source: Final = "Hub"
 
-    def __init__(self, model: str, revision: str | None, with_code: bool, is_adapter: bool = False) -> None:
+    def __init__(
+        self, model: str, revision: str | None, with_code: bool, is_adapter: bool = False, anonymous: bool = False
+    ) -> None:
+        """If `anonymous`, no token is sent, and the cache gives only what the Hub has given without one."""
         repository, tag = (model, None) if is_adapter else gguf_names.split_tag(model)
         try:
             validate_repo_id(repository)
@@ -47,7 +50,8 @@ class HubSnapshot:
         if revision and not file_names.is_safe_path(revision):
             raise ModelError(f"{revision!r} is not a revision. Give --revision a branch, a tag or a commit.")
         anchor = ADAPTER_CONFIG_FILE if is_adapter else CONFIG_FILE
-        self._files, names = _open(repository, revision or constants.DEFAULT_REVISION, anchor, with_code, tag)
+        revision = revision or constants.DEFAULT_REVISION
+        self._files, names = _open(repository, revision, anchor, with_code, tag, anonymous)
         self.small_files, self.gguf_files = ([], names) if tag else (names, [])
         self.commit = self._files.hub.commit
         self.folder = self._files.folder
@@ -74,7 +78,7 @@ class HubSnapshot:
 
 
 def _open(
-    repository: str, revision: str, anchor: str, with_code: bool, tag: str | None
+    repository: str, revision: str, anchor: str, with_code: bool, tag: str | None, anonymous: bool
 ) -> tuple["_CommitCache", list[str]]:
     """The Hub's commit if the Hub answers, and otherwise the last one, if the cache has all of its small files.
 
@@ -83,9 +87,9 @@ def _open(
     ref = _hub_cache(repository) / "refs" / revision
     last = revision if COMMIT.fullmatch(revision) else _read_ref(ref)
     cached, lacking = None, ""
-    if last:
+    if last and (not anonymous or _public_record(repository, last).exists()):
         try:
-            files = _CommitCache(HubClient(repository, revision, last, anchor))
+            files = _CommitCache(HubClient(repository, revision, last, anchor, anonymous))
             cached = files, files.gguf_from_cache(tag) if tag else files.from_cache(with_code)
         except _Incomplete as error:
             lacking = str(error)
@@ -98,7 +102,7 @@ def _open(
     backoff = Backoff(what if revision == constants.DEFAULT_REVISION else f"{what} at {revision}")
     while not constants.is_offline_mode():
         try:
-            hub = HubClient(repository, revision, anchor=anchor)
+            hub = HubClient(repository, revision, anchor=anchor, anonymous=anonymous)
             hub.max_timeout = _CACHED_TIMEOUT if cached else None
             files, names = _fetch_gguf(hub, tag) if tag else _fetch(hub, with_code)
             hub.max_timeout = None  # the weights may not be cached
@@ -110,6 +114,8 @@ def _open(
                 raise
             backoff.wait(error)
             continue
+        if anonymous:
+            _write_if_possible(_public_record(repository, hub.commit), b"")
         if hub.commit != last:
             if cached:
                 flag = f"--adapter {repository}@" if anchor == ADAPTER_CONFIG_FILE else "--revision "
@@ -118,6 +124,11 @@ def _open(
         return files, names
     if cached:
         return cached
+    if anonymous:
+        raise ModelError(
+            f"This worker has HF_HUB_OFFLINE set, so it cannot tell that {repository} is public. Unset that, or start "
+            f"it with --allow-model {repository}."
+        )
     raise ModelError(
         f"{what} is not in the cache, and HF_HUB_OFFLINE is set. Unset it for one start."
         + (
@@ -130,6 +141,8 @@ def _open(
 
 def _fetch(hub: HubClient, with_code: bool) -> tuple["_CommitCache", list[str]]:
     try:
+        if hub.anonymous:  # with a commit whose files are cached, nothing else would ask the Hub
+            hub.check_access()
         files = _CommitCache(hub)
         return files, files.fetch(with_code)
     except ModelError:
@@ -166,7 +179,7 @@ class _CommitCache:
     def __init__(self, hub: HubClient) -> None:
         self.hub = hub
         self.folder = _hub_cache(hub.name) / "snapshots" / hub.commit
-        self.assets = cache_root() / hub.name.replace("/", "--")
+        self.assets = _assets(hub.name)
         self._known: dict[str, FileInfo | None] = {}
         self._from_cache = False
 
@@ -327,6 +340,15 @@ def _info_of(data: bytes) -> FileInfo:
 
 def _hub_cache(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
+
+
+def _assets(repository: str) -> Path:
+    return cache_root() / repository.replace("/", "--")
+
+
+def _public_record(repository: str, commit: str) -> Path:
+    """It exists if the Hub has given this commit to a request with no token."""
+    return _assets(repository) / "public" / commit
 
 
 def _read_ref(path: Path) -> str | None:

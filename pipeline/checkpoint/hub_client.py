@@ -63,8 +63,12 @@ class NoRevision(ModelError):
 class HubClient:
     """One commit of a model. Its methods raise `TransientError` if a later attempt may work, or else `ModelError`."""
 
-    def __init__(self, name: str, revision: str, commit: str | None = None, anchor: str = CONFIG_FILE) -> None:
+    def __init__(
+        self, name: str, revision: str, commit: str | None = None, anchor: str = CONFIG_FILE, anonymous: bool = False
+    ) -> None:
         self.name = name
+        self.anonymous = anonymous
+        self._token = False if anonymous else None  # as huggingface_hub takes it: None is the user's own
         self.anchor = anchor  # a file that the model has, whose answers tell the commit
         self.confirmed_missing: set[str] = set()  # by X-Error-Code. A bare 404 may be a mirror that is catching up
         self.max_timeout: float | None = None  # seconds of silence, to fail sooner than usual
@@ -84,13 +88,16 @@ class HubClient:
             )
         return commit
 
+    def check_access(self) -> None:
+        _retry_once(lambda: self._head(self.anchor, self._url_revision))
+
     def list_files(self) -> list[str] | None:
         """None if the server lists nothing. A mirror's list may be of another commit, so it is only a hint."""
         url = f"{constants.ENDPOINT}/api/models/{self.name}/revision/{quote(self._revision, safe='')}"
         try:
             with self._translating_errors("the list of files"):
                 response = huggingface_hub.get_session().get(
-                    url, headers=build_hf_headers(), follow_redirects=True, timeout=self._timeout
+                    url, headers=build_hf_headers(token=self._token), follow_redirects=True, timeout=self._timeout
                 )
                 hf_raise_for_status(response)
             return [each.rfilename for each in msgspec.json.decode(response.content, type=_Listing).siblings] or None
@@ -141,7 +148,7 @@ class HubClient:
         # Each request starts at the Hub, because the signed address to which it redirects expires. The client drops
         # the token when a redirect leads to another host.
         url = huggingface_hub.hf_hub_url(self.name, file, revision=self._url_revision)
-        headers = build_hf_headers()
+        headers = build_hf_headers(token=self._token)
         if wanted:
             headers |= {"Range": f"bytes={wanted.start}-{wanted.end - 1}", "Accept-Encoding": "identity"}
         session = huggingface_hub.get_session()
@@ -180,7 +187,7 @@ class HubClient:
     def _head(self, file: str, revision: str) -> HfFileMetadata:
         url = huggingface_hub.hf_hub_url(self.name, file, revision=revision)
         with self._translating_errors(file):
-            return huggingface_hub.get_hf_file_metadata(url, timeout=self._timeout)
+            return huggingface_hub.get_hf_file_metadata(url, token=self._token, timeout=self._timeout)
 
     def _size_by_get(self, file: str) -> int:
         """For a mirror whose answer to HEAD has no length."""
@@ -258,7 +265,13 @@ class HubClient:
             return NoRevision(
                 f"{self.name} has no revision {self._revision!r}. {how} a branch, a tag or a commit of it."
             )
-        if isinstance(error, errors.GatedRepoError):
+        if self.anonymous and isinstance(error, errors.GatedRepoError | errors.RepositoryNotFoundError):
+            message = (
+                f"{self.name} is {'gated' if isinstance(error, errors.GatedRepoError) else 'private, or does not exist'}. "
+                f"A worker uses its HF_TOKEN for a requested model only if it has --allow-model {self.name}, or a glob "
+                "that covers it."
+            )
+        elif isinstance(error, errors.GatedRepoError):
             message = f"{self.name} is gated. Accept its terms on the Hugging Face Hub, then set HF_TOKEN."
         elif isinstance(error, errors.RepositoryNotFoundError):
             message = (
@@ -272,6 +285,7 @@ class HubClient:
         else:
             reason = response.headers.get("X-Error-Message")
             remedy = "the model's name, --revision" if status == HTTPStatus.NOT_FOUND else "HF_TOKEN"
+            remedy += ", --allow-model" * self.anonymous
             message = (
                 f"Cannot download {file} of {self.name} ({answer}{f': {reason}' if reason else ''}). "
                 f"Check {remedy} and HF_ENDPOINT."

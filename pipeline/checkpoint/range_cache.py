@@ -25,7 +25,7 @@ from loguru import logger
 from rich.filesize import decimal
 from xxhash import xxh3_128
 
-from ..errors import ModelError
+from ..errors import ModelError, ModelUnavailable
 from .progress import OnProgress
 from .source import TICK_SECONDS, Backoff, ByteRange, Source, TransientError
 
@@ -207,7 +207,7 @@ def check_disk_space(folder: Path, needed: int) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     if needed > (free := shutil.disk_usage(folder).free):
-        raise ModelError(
+        raise ModelUnavailable(
             f"The weights need {decimal(needed)} more in {folder}, and its disk has {decimal(free)} free. "
             "Make room, or set HF_HOME to a folder on another disk."
         )
@@ -234,7 +234,7 @@ def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ModelError(
+        raise ModelUnavailable(
             f"Cannot write the download to {folder} ({error.strerror or error}). Mend that, or set HF_HOME to a "
             "folder on another disk. What has arrived is kept."
         ) from error

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from loguru import logger
 
-from ..errors import ModelError
+from ..errors import ModelUnavailable
 
 PAUSES = (1.0, 2.0, 4.0, 8.0, 15.0, 30.0)  # seconds, after each attempt in a row that brought nothing
 TICK_SECONDS = 0.1
@@ -71,7 +71,7 @@ class RateLimited(TransientError):
 
 
 class Backoff:
-    """Waits longer after each consecutive failure, and raises `ModelError` after too many."""
+    """Waits longer after each consecutive failure, and raises `ModelUnavailable` after too many."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -93,7 +93,7 @@ class Backoff:
 
     def _after_failure(self, error: TransientError) -> float:
         if self._num_failures == len(PAUSES):
-            raise ModelError(
+            raise ModelUnavailable(
                 f"{self._what} is not in the cache, and {self._num_failures + 1} attempts to download it failed "
                 f"({error}). Check the connection. What has arrived is kept, and the next start goes on from there."
             ) from error
@@ -105,7 +105,7 @@ class Backoff:
         self._num_rate_limits += 1
         self._waited += seconds
         if self._waited > _RATE_LIMIT_SECONDS:
-            raise ModelError(
+            raise ModelUnavailable(
                 f"{self._what} is not in the cache, and its download is held up for over an hour ({error}). "
                 "Set HF_TOKEN, which raises the Hub's rate limit, or start again later. What has arrived is kept."
             ) from error

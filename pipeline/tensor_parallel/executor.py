@@ -23,9 +23,9 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import identify
 from ..errors import ShardLost, summary
 from ..stage import LocalStage, Progress, StageOptions, download_mtp_head, downloaded
-from .fork_server import ShardProcess, start_shard_process
+from .fork_server import ForkedProcess, start_process
 from .group import ShardGroup
-from .shard import Busy, Connect, Forward, Load, Message, Offload, Ready
+from .shard import Busy, Connect, Forward, Load, Message, Offload, Ready, run_shard
 from .sharding import shard_model
 
 _LOADING_SECONDS = 300.0  # between two signs of progress, in which a GPU may compile all its kernels
@@ -111,6 +111,7 @@ class ShardExecutor:
                     trust_code=checkpoint.trust_code,
                     max_model_len=checkpoint.max_model_len,
                     adapter=checkpoint.adapter.pinned if checkpoint.adapter else None,
+                    allowed=checkpoint.allowed,
                     identity=identity,
                     layers=layers,
                     options=replace(options, device=group.platform.shard_device(rank)),
@@ -196,11 +197,11 @@ class ShardExecutor:
             torch.set_num_threads(threads)
 
 
-def _start(count: int) -> list[ShardProcess]:
-    processes: list[ShardProcess] = []
+def _start(count: int) -> list[ForkedProcess]:
+    processes: list[ForkedProcess] = []
     try:
         while len(processes) < count:
-            processes.append(start_shard_process())
+            processes.append(start_process(run_shard))
     except (EOFError, OSError) as error:
         for process in processes:
             process.kill()
@@ -211,7 +212,7 @@ def _start(count: int) -> list[ShardProcess]:
 class _Monitor:
     """Reads the shard processes' replies. At the first failure it ends them all, which unblocks the engine."""
 
-    def __init__(self, processes: list[ShardProcess], group: ShardGroup) -> None:
+    def __init__(self, processes: list[ForkedProcess], group: ShardGroup) -> None:
         self.failure: Exception | None = None  # set before the group is aborted
         self._processes = list(processes)
         self._group = group
@@ -256,7 +257,7 @@ class _Monitor:
                 if countdown.seconds < 0:
                     return ShardLost("A shard process of the stage stopped answering.")
 
-    def _receive(self, rank: int, process: ShardProcess) -> Exception | None:
+    def _receive(self, rank: int, process: ForkedProcess) -> Exception | None:
         try:
             message: Busy | Ready | Exception = process.connection.recv()
         except (EOFError, OSError):

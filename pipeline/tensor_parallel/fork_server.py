@@ -1,4 +1,4 @@
-"""The fork server that shard processes come from, which spares each the seconds that importing torch takes.
+"""The fork server that a worker's other processes come from, which spares each the seconds that importing torch takes.
 
 It kills them when its connection to the worker closes, which happens however the worker ends or restarts.
 """
@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
@@ -28,15 +29,15 @@ class ForkServer:
         with self._lock:
             return not self._connection.poll()  # it sends nothing unasked
 
-    def fork(self) -> "ShardProcess":
+    def fork(self) -> "ForkedProcess":
         ours, theirs = Pipe()
         with self._lock, theirs:
             self._connection.send(None)
             send_handle(self._connection, theirs.fileno(), 0)
-            return ShardProcess(self._connection.recv(), ours, self)
+            return ForkedProcess(self._connection.recv(), ours, self)
 
     def kill(self, pid: int) -> int | None:
-        """Kills a shard process, waits until its memory is free, and returns its exit code."""
+        """Kills a process, waits until its memory is free, and returns its exit code."""
         with self._lock, suppress(EOFError, OSError):
             self._connection.send(pid)
             return int(self._connection.recv())
@@ -44,7 +45,7 @@ class ForkServer:
 
 
 @dataclass(frozen=True)
-class ShardProcess:
+class ForkedProcess:
     pid: int
     connection: Connection
     server: ForkServer
@@ -54,6 +55,7 @@ class ShardProcess:
 
 
 _current: ForkServer | None = None
+_starting = threading.Lock()
 
 
 def start_fork_server() -> None:
@@ -69,11 +71,15 @@ def start_fork_server() -> None:
     _current = ForkServer(ours)
 
 
-def start_shard_process() -> ShardProcess:
+def start_process(main: Callable[[Connection], None]) -> ForkedProcess:
+    """The process calls `main`, a module's own function, with its end of the connection."""
     global _current
-    if _current is None or not _current.alive:
-        _current = _spawn()
-    return _current.fork()
+    with _starting:
+        if _current is None or not _current.alive:
+            _current = _spawn()
+        process = _current.fork()
+    process.connection.send(main)
+    return process
 
 
 def _spawn() -> ForkServer:
@@ -85,7 +91,7 @@ def _spawn() -> ForkServer:
 
 
 def serve(connection: Connection, warm: bool) -> NoReturn:
-    """Unless `warm`, shard processes do their own imports: an import may start CUDA, which no later fork could use."""
+    """Unless `warm`, processes do their own imports: an import may start CUDA, which no later fork could use."""
     pids: set[int] = set()
     try:
         # These reach a worker's whole process group, and a worker that drains needs its shards to the last.
@@ -106,9 +112,7 @@ def serve(connection: Connection, warm: bool) -> NoReturn:
                 if not (pid := os.fork()):
                     pids.clear()
                     connection.close()
-                    from .shard import run_shard
-
-                    run_shard(own)
+                    own.recv()(own)
                     break
             pids.add(pid)
             connection.send(pid)

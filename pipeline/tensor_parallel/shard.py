@@ -13,6 +13,7 @@ from loguru import logger
 
 from ...comm.frames import Span
 from ...comm.messages import Identity, Layers
+from ..checkpoint.allow_list import AllowList
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import identify
 from ..checkpoint.source import heartbeat
@@ -33,6 +34,7 @@ class Load:
     trust_code: bool
     max_model_len: int | None
     adapter: str | None
+    allowed: AllowList | None
     identity: Identity | None  # of the worker's checkpoint, which the shard's must have. None for random weights
     layers: Layers
     options: StageOptions  # with the shard's own device
@@ -106,7 +108,7 @@ def _load(connection: Connection, load: Load) -> tuple[LocalStage, ShardGroup, R
 
     torch.set_num_threads(load.num_threads)
     heartbeat.set(busy)
-    checkpoint = Checkpoint(load.model, load.commit, load.trust_code, load.max_model_len, load.adapter)
+    checkpoint = Checkpoint(load.model, load.commit, load.trust_code, load.max_model_len, load.adapter, load.allowed)
     backend = load.options.create_backend(checkpoint, load.num_shards)
     backend.platform.activate()
     group, free_memory = ShardGroup(load.rank, backend.platform), backend.platform.free_memory()
