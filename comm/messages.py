@@ -451,7 +451,6 @@ class Report(Struct, frozen=True, kw_only=True):
     requested: list[str] = []  # the keys of the requested models that it was last told of
     refusals: dict[str, str] = {}  # why it will not serve some of those. One whose cause passes is taken back
     progress: dict[str, str] = {}  # by key: how far it is with opening one, or with a download beside its epoch
-    downloaded: tuple[str, Layers] | None = None  # `preparing`, once on its disk. In an epoch it loads no more
     served: bool = False  # it has been part of a whole ring
     faults: int = 0  # epochs that have lately failed through its own doing, one soon after another
     draining: bool = False  # it wants to hand its work over and stop

@@ -67,6 +67,6 @@ def as_too_large(problem: str, remedy: str, reword: bool = False) -> Iterator[No
         raise ModelTooLarge(f"{problem} ({summary(error)}). {remedy}") from error
 
 
-def summary(error: Exception) -> str:
+def summary(error: BaseException) -> str:
     """One line of another library's error."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(".: ")

@@ -55,7 +55,7 @@ def invented_machines(options: WorkerOptions, sizes: list[int] | None, stages: i
     from ..pipeline.memory_estimate import estimate
     from ..pipeline.model.metadata import load_metadata
     from ..worker.devices import choose_device
-    from ..worker.model_manager import open_checkpoint, stage_options
+    from ..worker.opening import open_checkpoint, stage_options
 
     try:
         if sizes:

@@ -29,8 +29,9 @@ from ..comm.messages import (
     Results,
     ResultsAck,
     WorkerInfo,
+    without_keys,
 )
-from .events import Event
+from .events import Event, ModelRefused, Refusal
 
 Reply = TypeVar("Reply", bound=msgspec.Struct)
 
@@ -144,15 +145,21 @@ class Poller:
             self._joined = True
             logger.info("Joined {} as {}", self._coordinator.url, self._info.id)
         instruction = self._coordinator.poll(self.poll)
-        if instruction.metadata_wanted:
-            self._upload_metadata(
-                MetadataUpload(self.poll.report, instruction.model, self.metadata_by_model[instruction.model])
-            )
+        if instruction.metadata_wanted and (metadata := self.metadata_by_model.get(instruction.model)):
+            self._upload_metadata(MetadataUpload(self.poll.report, instruction.model, metadata))
         return instruction
 
     def _upload_metadata(self, metadata: MetadataUpload) -> None:
         """On a slow link this can outlast the silence timeout, so it runs on another thread while polls go on."""
-        upload = self._upload or self._uploader.submit(self._coordinator.upload, metadata)
+        upload = self._upload or self._uploader.submit(self._send_metadata, metadata)
         self._upload = None if wait([upload], POLL_SECONDS).done else upload
         if self._upload is None:
             upload.result()
+
+    def _send_metadata(self, upload: MetadataUpload) -> None:
+        try:
+            self._coordinator.upload(upload)
+        except Refused as error:  # a worker with no `--model` outlasts any model
+            if self._info.model or error.code == "unknown_worker":
+                raise
+            self._emit(ModelRefused(upload.model, Refusal(without_keys(str(error)), may_pass=True)))

@@ -23,8 +23,24 @@ from .coordinator_client import CoordinatorClient, Poller
 from .devices import check_device, choose_platform
 from .engine import Engine, Preparation
 from .epoch import Epoch, JobChanges
-from .events import Drain, Event, Exit, Failed, Probed, Profiled, Progress, StageChanged, StepSizeReset, start_thread
+from .events import (
+    Drain,
+    Event,
+    Exit,
+    Failed,
+    Fetched,
+    ModelRefused,
+    Prepared,
+    Probed,
+    Profiled,
+    Progress,
+    StageChanged,
+    StepSizeReset,
+    Timed,
+    start_thread,
+)
 from .identity import claim_local_rank, describe, lock_id
+from .offers import Offers
 from .options import WorkerError, WorkerOptions
 from .probing import Prober
 
@@ -39,7 +55,9 @@ def run_worker(models: Sequence[WorkerOptions], coordinator: CoordinatorClient) 
         name = options.id or f"{socket.gethostname()}-{local_rank}"
         platform = choose_platform(options, local_rank)
         check_device(platform, options)
-        if platform.num_shards > 1 and platform.can_fork:
+        if options.trust_remote_code and not options.model:
+            logger.warning("--trust-remote-code has no effect: a requested model's own code never runs")
+        if (platform.num_shards > 1 or not options.model) and platform.can_fork:
             start_fork_server()  # before the daemon starts its threads
         with lock_id(name) as id_lock:
             try:
@@ -77,7 +95,7 @@ class Daemon:
         coordinator: CoordinatorClient,
     ) -> None:
         self._options, *others = models
-        self._has_other_models = bool(others)
+        self._has_other_models = bool(others) or not self._options.model
         self._coordinator = coordinator
         self._device = platform.device
         self._endpoint = Endpoint(self._options.port)
@@ -96,9 +114,11 @@ class Daemon:
         if platform.num_shards > 1:  # or the shards, whose group forms first, would hold the ring to loopback
             platform.prepare_collectives(info.address)
         self._prober = Prober(self._endpoint, lambda links: self._events.put(Probed(links)))
-        self._report = Report(
-            worker=name, incarnation=info.incarnation, serial=0, state="starting", detail="measuring the model"
-        )
+        self._offers = None
+        if not self._options.model:
+            self._offers = Offers(self._options, platform, info.free_memory, self._engine, self._events.put)
+        detail = "" if self._offers else "measuring the model"
+        self._report = Report(worker=name, incarnation=info.incarnation, serial=0, state="starting", detail=detail)
         self._poller = Poller(coordinator, info, Poll(self._report, [], ""), self._events.put)
 
     def run(self) -> Exit:
@@ -131,10 +151,16 @@ class Daemon:
 
     def _handle(self, event: Event) -> None:
         before = self._report
+        if self._offers:
+            self._offers.is_serving = self._epoch is not None or before.state in ("downloading", "loading")
         match event:
             case Instruction():
                 self._apply(event)
-            case JoinResponse() if not before.model_statuses:
+            case Fetched() | Timed() | StageChanged() | ModelRefused() if self._offers:
+                self._offers.handle(event)
+            case Prepared(model, layers) if before.preparing == (model, layers):
+                self._update(prepared=(model, layers))
+            case JoinResponse() if not before.model_statuses and not self._offers:
                 self._engine.join_responses.put(event)
             case Profiled(metadata_by_model, model_statuses):
                 self._poller.metadata_by_model = metadata_by_model
@@ -163,12 +189,21 @@ class Daemon:
                 logger.info("SIGTERM: handing the work over. SIGINT stops at once")
                 self._drain_deadline = time.monotonic() + self._options.drain_timeout
                 self._update(draining=True)
+        if self._offers:
+            self._report_offers(self._offers)
         rank0_epoch = self._report.epoch if self._epoch and self._epoch.assignment.rank == 0 else None
         self._poller.poll = Poll(self._report, list(self._held_jobs), self._note, rank0_epoch, self._stats)
         if isinstance(event, Instruction):
             self._poller.applied.put(None)
         elif self._report is not before:
             self._poller.reports.put(self._report)
+
+    def _report_offers(self, offers: Offers) -> None:
+        self._poller.metadata_by_model = offers.metadata
+        if (report := offers.describe(self._report)) != self._report:
+            self._report = replace(report, serial=report.serial + 1)
+        if self._preparation is not None and self._preparation.model not in report.model_statuses:
+            self._preparation.dropped.set()
 
     def _count_fault(self) -> None:
         earlier = self._report.faults if time.monotonic() < self._last_fault + _FAULT_SECONDS else 0
@@ -179,6 +214,8 @@ class Daemon:
         if instruction.note not in ("", self._note) and instruction.action != "break":
             logger.info("{}", instruction.note)
         self._note = instruction.note
+        if self._offers and instruction.requested is not None:
+            self._offers.request(instruction.requested)
         match decide(instruction, self._report.epoch):
             case Action.EXIT:
                 self._events.put(Exit(instruction.note, failed=False))
@@ -196,11 +233,12 @@ class Daemon:
     def _start(self, model: str, assignment: Assignment) -> None:
         self._leave_epoch()
         self._drop_preparation_unless(model, assignment.layers)
+        if self._offers:
+            self._offers.stop_download()
         bits = self._options.activation_bits
         self._epoch = Epoch(model, assignment, self._endpoint, self._device, self._engine.watchdog, bits)
-        self._update(
-            state="loading", detail="", epoch=assignment.epoch, capacity=None, preparing=None, group_failure=None
-        )
+        self._update(state="loading", detail="", epoch=assignment.epoch, capacity=None, group_failure=None)
+        self._update(preparing=None, prepared=None)
         self._engine.tasks.put(self._epoch)
 
     def _apply_updates(self, instruction: Instruction) -> None:
@@ -208,15 +246,24 @@ class Daemon:
             self._prober.set_peers(instruction.peers)
             self._update(peers=[peer.public_key for peer in instruction.peers])
         if (layers := instruction.prepare) is not None:
-            logger.info("Loading layers {} to {} to take over", layers[0], layers[1] - 1)
-            self._drop_preparation_unless(instruction.model, layers)
-            self._preparation = Preparation(instruction.model, layers)
-            self._update(preparing=(instruction.model, layers))
-            self._engine.tasks.put(self._preparation)
+            self._prepare(instruction.model, layers)
         leases = [lease for lease in instruction.leases if lease.job not in self._held_jobs]
         if self._epoch is not None and (leases or instruction.dropped or instruction.promoted):
             self._held_jobs = (self._held_jobs | {lease.job for lease in leases}) - set(instruction.dropped)
             self._epoch.add_jobs(JobChanges(leases, instruction.dropped, instruction.promoted))
+
+    def _prepare(self, model: str, layers: Layers) -> None:
+        self._drop_preparation_unless(model, layers)
+        self._update(preparing=(model, layers), prepared=None)
+        if self._offers and self._epoch is not None:
+            logger.info("Downloading layers {} to {} of {}, while serving", layers[0], layers[1] - 1, model)
+            self._offers.download(model, layers)
+            return
+        if self._offers:
+            self._offers.stop_download()
+        logger.info("Loading layers {} to {} to take over", layers[0], layers[1] - 1)
+        self._preparation = Preparation(model, layers)
+        self._engine.tasks.put(self._preparation)
 
     def _drop_preparation_unless(self, model: str, layers: Layers) -> None:
         if self._preparation is not None and (self._preparation.model, self._preparation.layers) != (model, layers):

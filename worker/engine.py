@@ -18,9 +18,11 @@ from ..pipeline.errors import ModelError, ModelTooLarge, ShardLost, is_out_of_me
 from ..pipeline.stage import Stage
 from .coordinator_client import CoordinatorClient
 from .cores import count_threads
-from .epoch import Epoch, EpochEnded
-from .events import Event, Exit, Failed, Progress
+from .devices import check_computes
+from .epoch import Chore, Epoch, EpochEnded
+from .events import Event, Exit, Failed, ModelRefused, Prepared, Progress, Refusal
 from .model_manager import ManagedModel, ModelManager
+from .opening import OpenedModel
 from .options import WorkerError, WorkerOptions
 from .step_loop import StepLoop
 from .watchdog import Watchdog
@@ -37,7 +39,23 @@ class Preparation:
     dropped: threading.Event = field(default_factory=threading.Event)
 
 
+@dataclass(frozen=True)
+class Timing:
+    """A requested model's profile run."""
+
+    model: str
+
+
+class Closing:
+    """A requested model is no longer wanted."""
+
+
+Task = Epoch | Preparation | Timing | Closing
+
+
 class Engine:
+    _manager: ModelManager  # made and used by the engine thread
+
     def __init__(
         self,
         models: Sequence[WorkerOptions],
@@ -46,7 +64,7 @@ class Engine:
         tell: Callable[[Event], None],
     ) -> None:
         self.join_responses: SimpleQueue[JoinResponse] = SimpleQueue()
-        self.tasks: SimpleQueue[Epoch | Preparation] = SimpleQueue()
+        self.tasks: SimpleQueue[Task] = SimpleQueue()
         self._models = models
         self._options = options = models[0]
         self.watchdog = Watchdog(options.step_timeout)
@@ -54,27 +72,85 @@ class Engine:
         self._step_loop = StepLoop(options, platform, coordinator, tell)
         self._tell = tell
         self._cores = torch.get_num_threads()
+        self._requested: dict[str, OpenedModel] = {}  # replaced whole, since two threads read it
+        self._epoch: Epoch | None = None  # of a requested model
 
     def run(self) -> None:
         self._platform.activate()
         torch.set_num_threads(self._options.threads or count_threads(self._cores))
-        manager = ModelManager(self._models, self._platform, self._tell)
-        manager.adopt_revisions(self.join_responses.get().revisions)
+        self._manager = manager = ModelManager(
+            [each for each in self._models if each.model], self._platform, self._tell
+        )
+        if self._options.model:
+            manager.adopt_revisions(self.join_responses.get().revisions)
         gc.collect()
         gc.freeze()  # or the full collection in a failover would walk all that has been imported and read
         self._tell(manager.measured())
         heartbeat.set(lambda: self.watchdog.work(loading=True))  # a load may wait minutes for the Hub's rate limit
         while True:
-            task = self.tasks.get()
-            if isinstance(task, Preparation):
-                self._prepare(task, manager)
-            elif failure := self._serve(task, manager):
-                self._tell(failure)  # the coordinator will end the epoch
+            (self._do if self._options.model else self._do_requested)(self.tasks.get(), manager)
             self.watchdog.idle()
+
+    def add_model(self, opened: OpenedModel, must_time: bool = False) -> None:
+        """For the main thread, as `remove_model` is."""
+        self._requested = self._requested | {opened.options.name: opened}
+        if must_time:
+            self.tasks.put(Timing(opened.options.name))
+
+    def remove_model(self, name: str) -> None:
+        """One that is being served is closed when its epoch ends, and any other at the latest between two steps."""
+        if name not in self._requested:
+            return
+        self._requested = {other: opened for other, opened in self._requested.items() if other != name}
+        self.tasks.put(Closing())
+        if epoch := self._epoch:
+            epoch.add_chore(Chore(lambda: self._manager.close_others(self._requested, in_use=epoch.model)))
+
+    def _do(self, task: Task, manager: ModelManager) -> None:
+        if isinstance(task, Preparation):
+            self._prepare(task, manager)
+        elif isinstance(task, Epoch) and (failure := self._serve(task, manager)):
+            self._tell(failure)  # the coordinator will end the epoch
+
+    def _do_requested(self, task: Task, manager: ModelManager) -> None:
+        """Whatever goes wrong with a requested model becomes a refusal, and the worker goes on."""
+        self._epoch = task if isinstance(task, Epoch) else None  # first, so that no `remove_model` is missed
+        self.watchdog.work(loading=True)
+        manager.close_others(self._requested)
+        if isinstance(task, Closing):
+            return
+        try:
+            if (opened := self._requested.get(task.model)) is None:
+                raise ModelError("Its model is not open on this worker.")
+            if isinstance(task, Timing):
+                torch.set_num_threads(self._options.threads or count_threads(self._cores))
+                self._tell(manager.time(opened, lambda *_: self.watchdog.work(loading=True)))
+            else:
+                manager.admit(opened)
+                self._do(task, manager)
+        except Exception as error:
+            refusal = Refusal.of(error)
+        else:
+            return
+        finally:
+            self._epoch = None
+        if opened is not None and self._requested.get(task.model) is opened:
+            self._tell(ModelRefused(task.model, refusal))
+        if isinstance(task, Epoch):
+            self._tell(Failed(task.assignment.epoch, refusal.cause, own=True))
+        elif isinstance(task, Preparation):
+            self._tell(Progress(None, "spare"))
+        gc.collect()  # outside the handler, where the traceback no longer holds what had been loaded
+        try:
+            self._platform.release_memory()
+            check_computes(self._platform)
+        except (RuntimeError, WorkerError):  # after some errors CUDA refuses all further work in the process
+            self._tell(Exit(f"its device no longer computes ({refusal.cause})", failed=True, restart=True))
 
     def _prepare(self, task: Preparation, manager: ModelManager) -> None:
         try:
             manager.activate(task.model, task.layers, 1, self._start_loading(None, task.dropped))
+            self._tell(Prepared(task.model, task.layers))
         except (ModelTooLarge, ShardLost) as error:
             logger.warning("{}", error)
         except EpochEnded:

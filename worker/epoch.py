@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Literal
@@ -27,6 +28,16 @@ class JobChanges:
     promoted: list[str]
 
 
+@dataclass(frozen=True)
+class Chore:
+    """Short work that only the engine thread may do, and that it does between two steps."""
+
+    run: Callable[[], None]
+
+
+_Message = Arrival | RingBroken | JobChanges | None
+
+
 class Epoch:
     """The engine thread sends and receives through it. Any thread may add jobs, or end it."""
 
@@ -43,7 +54,8 @@ class Epoch:
         self.assignment = assignment
         self.ended = threading.Event()
         self._watchdog = watchdog
-        self._inbox: SimpleQueue[Arrival | RingBroken | JobChanges | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_Message | Chore] = SimpleQueue()
+        self._taken: list[_Message] = []  # from the inbox by `has_messages`, and not yet received
         alone = assignment.world_size == 1
         self.ring = None if alone else Ring(endpoint, assignment, device, self._inbox.put, bits=bits)
         self._num_in_flight = 0  # counted on rank 0
@@ -51,6 +63,9 @@ class Epoch:
 
     def add_jobs(self, jobs: JobChanges) -> None:
         self._inbox.put(jobs)
+
+    def add_chore(self, chore: Chore) -> None:
+        self._inbox.put(chore)
 
     def send(self, frame: Frame, tensor: torch.Tensor | None = None) -> None:
         assert self.ring is not None
@@ -72,18 +87,20 @@ class Epoch:
     @property
     def has_messages(self) -> bool:
         self._watchdog.work()
-        return not self._inbox.empty()
+        while not self._taken and not self._inbox.empty():
+            self._take(None)
+        return bool(self._taken)
 
     def receive(self) -> Arrival | JobChanges:
         # Each stage's watchdog times its own work. This timeout catches a step that is stuck between two stages.
         seconds = 2 * self.assignment.world_size * self._watchdog.limit
-        self._watchdog.idle()
-        timeout = max(0, self._last_progress + seconds - time.monotonic()) if self._num_in_flight else None
-        try:
-            message = self._inbox.get(timeout=timeout)
-        except Empty:
-            raise RingError(f"No step has come back round the ring for {seconds:.0f} s.") from None
-        self._watchdog.work()
+        while not self._taken:
+            self._watchdog.idle()
+            try:
+                self._take(max(0, self._last_progress + seconds - time.monotonic()) if self._num_in_flight else None)
+            except Empty:
+                raise RingError(f"No step has come back round the ring for {seconds:.0f} s.") from None
+        message = self._taken.pop()
         if message is None or self.ended.is_set():
             raise EpochEnded
         if isinstance(message, RingBroken):
@@ -91,3 +108,12 @@ class Epoch:
         if isinstance(message, Arrival) and isinstance(message.frame, StepOutput):
             self._num_in_flight, self._last_progress = self._num_in_flight - 1, time.monotonic()
         return message
+
+    def _take(self, timeout: float | None) -> None:
+        message = self._inbox.get(timeout=timeout)
+        if isinstance(message, Chore):
+            self._watchdog.work(loading=True)
+            message.run()
+        else:
+            self._taken.append(message)
+        self._watchdog.work()

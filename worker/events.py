@@ -8,8 +8,9 @@ from loguru import logger
 
 from ..comm import messages
 from ..comm.http import TowlineError
-from ..comm.messages import Capacity, Link, ModelMetadata, ModelStatus, WorkerState
-from ..pipeline.errors import ModelError
+from ..comm.messages import Capacity, Layers, Link, ModelMetadata, ModelStatus, WorkerState
+from ..pipeline.errors import ModelError, ModelUnavailable, is_out_of_memory, summary
+from .opening import OpenedModel
 from .options import WorkerError
 
 
@@ -27,6 +28,57 @@ class StageChanged:
 
     model: str
     status: ModelStatus
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a requested model is not served."""
+
+    cause: str
+    may_pass: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Refusal":
+        may_pass = isinstance(error, ModelUnavailable) or is_out_of_memory(error)
+        if isinstance(error, ModelError | WorkerError):
+            return cls(str(error), may_pass)
+        logger.opt(exception=error).warning("A requested model failed")
+        return cls(f"It failed with {summary(error)}.", may_pass)
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """From the process that opens or downloads a requested model: its result, or as text its progress."""
+
+    model: str
+    cancelled: threading.Event  # set once nobody waits for it
+    result: OpenedModel | Layers | Refusal | str
+
+
+@dataclass(frozen=True)
+class Timed:
+    """A requested model has had its profile run."""
+
+    model: str
+    opened: OpenedModel
+    status: ModelStatus
+    memory: int  # that the device has free for stages
+
+
+@dataclass(frozen=True)
+class ModelRefused:
+    """A requested model that was open has failed."""
+
+    model: str
+    refusal: Refusal
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Layers that were asked for ahead of an assignment are on the disk."""
+
+    model: str
+    layers: Layers
 
 
 @dataclass(frozen=True)
@@ -69,7 +121,8 @@ class Exit:
 
 
 _Message = messages.Instruction | messages.JoinResponse | messages.WorkerStats
-Event = _Message | Profiled | StageChanged | Probed | Progress | Failed | StepSizeReset | Drain | Exit
+_ModelEvent = Profiled | StageChanged | Fetched | Timed | ModelRefused | Prepared
+Event = _Message | _ModelEvent | Probed | Progress | Failed | StepSizeReset | Drain | Exit
 
 
 def start_thread(name: str, work: Callable[[], None], emit: Callable[[Event], None]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,39 +10,35 @@ from loguru import logger
 from msgspec.structs import replace
 
 from ..comm.frames import RingLimits
-from ..comm.messages import Identity, Layers, ModelMetadata, ModelStatus
-from ..pipeline.backends.base import Platform, dtype_name
+from ..comm.messages import Layers, ModelMetadata, ModelStatus, Profile
+from ..pipeline.backends.base import Platform
 from ..pipeline.backends.cpu.platform import free_host_memory
 from ..pipeline.checkpoint.checkpoint import Checkpoint
-from ..pipeline.checkpoint.fingerprint import fingerprint, identify
+from ..pipeline.checkpoint.source import heartbeat
 from ..pipeline.errors import ModelError, ModelTooLarge, ShardLost
-from ..pipeline.model.metadata import load_metadata, with_identity
-from ..pipeline.model.sources import stored_quantization
 from ..pipeline.mtp_head import left_out
 from ..pipeline.profile import measure
+from ..pipeline.sampling.grammar import forget_tokenizers
 from ..pipeline.spec_decode.draft_model import DraftModelFactory, load_draft_model
-from ..pipeline.stage import Progress, Stage, StageOptions, load_stage
+from ..pipeline.stage import Progress, Stage, load_stage
 from ..pipeline.tensor_parallel.executor import load_sharded_stage
 from . import events
-from .events import Event, Profiled, StageChanged, StepSizeReset
-from .options import WorkerOptions, check_cuts, check_layer_count
+from .events import Event, Profiled, StageChanged, StepSizeReset, Timed
+from .opening import (
+    OpenedModel,
+    describe_model,
+    open_checkpoint,
+    prepare_to_hold,
+    read_model,
+    reopen_checkpoint,
+    stage_options,
+)
+from .options import WorkerOptions
 
+_COMMIT = re.compile("[0-9a-f]{32,40}")  # the Hub's, or a bucket's digest
 _HEADROOM = 1.25  # host memory that must be free, for each byte about to be taken
 _BACKOFF_SECONDS = 600  # after running out of memory, for which it keeps to smaller steps or stages
 _BACKOFF_SHARE = 0.9  # of the memory that a stage needed and did not get
-
-
-def stage_options(options: WorkerOptions, platform: Platform) -> StageOptions:
-    return StageOptions(
-        device=platform.device,
-        dtype=options.dtype,
-        cache_tokens=options.cache_tokens,
-        quantize=options.quantize,
-        backend=options.backend,
-        batch_size=options.batch_size or platform.batch_size,
-        chunk_size=options.chunk_size or platform.chunk_size,
-        mtp=options.speculation,
-    )
 
 
 class ModelManager:
@@ -50,6 +47,8 @@ class ModelManager:
         self._platform = platform
         self._tell = tell
         self._models: dict[str, ManagedModel] = {}  # least recently used first
+        self._admitted: dict[str, OpenedModel] = {}  # those of them that were requested
+        self._memory = 0  # that was free when no stage was last held
         self._open({each.name: open_checkpoint(each, each.revision) for each in options})
 
     def __getitem__(self, name: str) -> "ManagedModel":
@@ -59,18 +58,51 @@ class ModelManager:
         """Takes the revisions that other workers serve, where the user has named none."""
         moved = {}
         for name, revision in revisions.items():
-            options = self._options[name]
-            if options.revision is not None or self[name].metadata.revision in (None, revision):
+            options = self._options.get(name)
+            if options is None or options.revision is not None or self[name].metadata.revision in (None, revision):
                 continue
-            logger.info("Taking revision {} of {}, which the other workers serve", revision, name)
             try:
-                moved[name] = open_checkpoint(options, revision)
+                if not _COMMIT.fullmatch(revision):
+                    raise ModelError("what the coordinator names is no commit")
+                if self[name].runs_own_code:  # anyone can make a commit, by opening a pull request
+                    raise ModelError(f"its own code runs here. To run the others' instead, pass --revision {revision}")
+                logger.info("Taking revision {} of {}, which the other workers serve", revision, name)
+                moved[name] = open_checkpoint(dataclasses.replace(options, trust_remote_code=False), revision)
             except ModelError as error:
                 # Its own may have the same files, as a fork's does. If not, the coordinator refuses it.
                 logger.warning("Keeping revision {} of {}: {}", self[name].metadata.revision, name, error)
             else:
                 self[name].draft = None  # free its memory first
         self._open(moved)
+
+    def admit(self, opened: OpenedModel) -> None:
+        """Takes on a requested model that has its times, unless it has done so already."""
+        if self._admitted.get(opened.options.name) is not opened:
+            self._add(opened, self._reopen(opened), opened.status)
+
+    def time(self, opened: OpenedModel, progress: Progress) -> Timed:
+        """Takes on a requested model, with a profile run. For a worker that has no epoch."""
+        checkpoint, options, others = self._reopen(opened), opened.options, list(self._models.values())
+        self._clear_device(others, progress)
+        if self._platform.uses_host_memory:
+            _free_host_memory(max(opened.status.profile.layer_bytes), others)
+        # A stage that is still held gives way when its memory is needed, so that memory counts as free.
+        if all(other.status.held is None for other in others):
+            self._memory = self._platform.free_memory()
+        status = replace(opened.status, profile=self._measure(checkpoint, options, self._memory))
+        self._add(opened, checkpoint, status)
+        return Timed(options.name, opened, status, self._memory)
+
+    def close_others(self, wanted: Mapping[str, OpenedModel], in_use: str | None = None) -> None:
+        """Gives back all that is held of the requested models that are not among these."""
+        unwanted = [name for name, each in self._admitted.items() if wanted.get(name) is not each and name != in_use]
+        for name in unwanted:
+            del self._admitted[name]
+            self._models.pop(name).close()
+        if unwanted:
+            forget_tokenizers()
+            gc.collect()
+            self._platform.release_memory()
 
     def measured(self) -> Profiled:
         metadata = {name: model.metadata for name, model in self._models.items()}
@@ -80,34 +112,46 @@ class ModelManager:
         """Offloads the other models, and loads or restores these layers of this one."""
         self._models[name] = self._models.pop(name)
         *others, model = self._models.values()
-        if not self._platform.uses_host_memory:
-            _free_host_memory(sum(other.bytes_to_offload for other in others), others)
-        for other in others:
-            other.offload(progress)
+        self._clear_device(others, progress)
         if self._platform.uses_host_memory and model.status.held != layers:
             _free_host_memory(model.status.profile.as_loaded(layers).needs(layers), others)
         return model.load(layers, num_stages_on_device, progress)
+
+    def _clear_device(self, models: Sequence["ManagedModel"], progress: Progress) -> None:
+        if not self._platform.uses_host_memory:
+            _free_host_memory(sum(model.bytes_to_offload for model in models), models)
+        for model in models:
+            model.offload(progress)
 
     def _open(self, checkpoints: Mapping[str, Checkpoint]) -> None:
         """Draft models stay on the device, so all are loaded before any model is told how much memory is free."""
         opened = []
         for name, checkpoint in checkpoints.items():
             options = self._options[name]
-            metadata = replace(
-                load_metadata(checkpoint), tool_parser=options.tool_parser, uses_recommended=options.uses_recommended
-            )
-            check_layer_count(options, options.model, metadata.num_layers)
-            stage_options(options, self._platform).create_backend(checkpoint)  # refuses options before any hashing
-            identity = identify(checkpoint, self._say)
-            if checkpoint.adapter:  # trainers overwrite and delete what they have saved, and a failover loads again
-                checkpoint.adapter.file.keep_copy()
-            del checkpoint.tokenizer  # the metadata has all that is needed, and a large one takes 100 MB
+            metadata = read_model(checkpoint, options, self._platform, self._say)
+            prepare_to_hold(checkpoint)
             self._say("measuring the model")
-            opened.append((options, checkpoint, metadata, identity, self._load_draft_model(options, metadata)))
-        for options, checkpoint, metadata, identity, draft in opened:
+            opened.append((options, checkpoint, metadata, self._load_draft_model(options, metadata)))
+        for options, checkpoint, metadata, draft in opened:
+            profile = self._measure(checkpoint, options, self._platform.free_memory())
+            described = describe_model(checkpoint, options, self._platform, metadata, profile)
             self._models[options.name] = ManagedModel(
-                options, checkpoint, metadata, identity, draft, self._platform, self._tell
+                options, checkpoint, *described, draft, self._platform, self._tell
             )
+
+    def _reopen(self, opened: OpenedModel) -> Checkpoint:
+        checkpoint = reopen_checkpoint(opened.options, opened.identity, lambda _: heartbeat.get()())
+        prepare_to_hold(checkpoint)
+        return checkpoint
+
+    def _add(self, opened: OpenedModel, checkpoint: Checkpoint, status: ModelStatus) -> None:
+        options = opened.options
+        model = ManagedModel(options, checkpoint, opened.metadata, status, None, self._platform, self._tell)
+        self._models[options.name], self._admitted[options.name] = model, opened
+
+    def _measure(self, checkpoint: Checkpoint, options: WorkerOptions, free: int) -> Profile:
+        platform = self._platform
+        return measure(checkpoint, stage_options(options, platform), options.usable(free), platform.num_shards)
 
     def _load_draft_model(self, options: WorkerOptions, metadata: ModelMetadata) -> DraftModelFactory | None:
         """Any worker may become rank 0, which drafts."""
@@ -133,13 +177,17 @@ class ManagedModel:
         options: WorkerOptions,
         checkpoint: Checkpoint,
         metadata: ModelMetadata,
-        identity: Identity,
+        measured: ModelStatus,
         draft: DraftModelFactory | None,
         platform: Platform,
         tell: Callable[[Event], None],
     ) -> None:
         self.name = options.name
+        self.metadata = metadata
         self.draft = draft
+        self.runs_own_code = checkpoint.runs_own_code
+        self._measured = measured
+        self._profile = measured.profile
         self._checkpoint = checkpoint
         self._platform = platform
         self._tell = tell
@@ -149,28 +197,6 @@ class ManagedModel:
         self._offloaded = self._copied_to_host = False
         self._num_halvings = 0
         self._backoff: threading.Timer | None = None
-
-        backend, free = self._options.create_backend(checkpoint), platform.free_memory()
-        self._profile = measure(checkpoint, self._options, min(free, options.max_memory or free), platform.num_shards)
-        check_cuts(options, options.model, self._profile)
-        dtype, bits = dtype_name(backend.precision), options.activation_bits
-        exact = replace(identity, dtype=dtype, quantize=options.quantize, activation_bits=bits)
-        # A dtype that the device would take anyway is the default, whether or not it was asked for. Through its alias,
-        # such a worker can also serve beside one that had to ask for that dtype, as a CPU can beside a GPU in float32.
-        is_default = backend.precision == platform.default_dtype(checkpoint)
-        self.metadata = with_identity(metadata, replace(exact, dtype=None) if is_default else exact)
-        self._measured = ModelStatus(
-            self.metadata.fingerprint,
-            self._profile,
-            backend=backend.name,
-            dtype=dtype,
-            quantization=backend.quantization or stored_quantization(checkpoint),
-            slow_paths=list(backend.slow_paths),
-            activation_bits=bits,
-            alias=fingerprint(exact) if is_default else None,
-            context_limit=metadata.context_limit,
-            settings=metadata.settings,
-        )
 
     @property
     def status(self) -> ModelStatus:
@@ -237,6 +263,12 @@ class ManagedModel:
         self._report()
         self._release_memory()
 
+    def close(self) -> None:
+        if self._backoff is not None:
+            self._backoff.cancel()
+        if self._stage is not None:
+            self._stage.close()
+
     def limits(self, stage: Stage) -> RingLimits:
         sizes = self._options.batch_size, self._options.chunk_size
         return RingLimits(stage.num_blocks, *(max(1, size >> self._num_halvings) for size in sizes))
@@ -286,10 +318,6 @@ class ManagedModel:
         if self._num_halvings:
             self._num_halvings = 0
             self._tell(StepSizeReset(self.name))
-
-
-def open_checkpoint(options: WorkerOptions, revision: str | None) -> Checkpoint:
-    return Checkpoint(options.model, revision, options.trust_remote_code, options.max_model_len, options.adapter)
 
 
 def _free_host_memory(needed: int, models: Sequence[ManagedModel]) -> None:

@@ -1,9 +1,10 @@
 """What the user asks of a worker. Importing this loads no engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..comm.messages import ChannelWish, Layers, Profile, parted, why_inseparable
+from ..comm.messages import ChannelWish, Layers, Profile, RequestedModel, parted, why_inseparable
+from ..pipeline.checkpoint.allow_list import AllowList
 
 BackendName = Literal["auto", "reference", "cpu", "cuda"]
 Quantization = Literal["int8", "int4"]  # as `QUANTIZATIONS` in rounding.py, for flags that load no torch
@@ -14,7 +15,9 @@ DRAIN_SECONDS = 20.0  # under the 30 s after which Kubernetes and Slurm send SIG
 class WorkerOptions:
     """For one model. A worker's others differ only in the flags that are given once for each."""
 
-    model: str
+    model: str  # empty for a worker that offers its device
+    is_requested: bool = False  # the coordinator named it, and not this worker's owner
+    allowed: AllowList = AllowList()  # noqa: RUF009  # it is frozen
     served_name: str | None = None
     id: str | None = None
     revision: str | None = None
@@ -50,6 +53,33 @@ class WorkerOptions:
     @property
     def name(self) -> str:
         return self.served_name or self.model
+
+    def usable(self, free_memory: int) -> int:
+        return min(free_memory, self.max_memory or free_memory)
+
+    def for_request(self, request: RequestedModel) -> "WorkerOptions":
+        """The worker's own precision fills in what a request leaves open, and a request cannot overrule it."""
+        asked = {
+            "dtype": (self.dtype, request.dtype, "auto"),
+            "quantize": (self.quantize, request.quantize, None),
+        }
+        for flag, (own, wanted, unset) in asked.items():
+            if unset not in (own, wanted) and own != wanted:
+                raise WorkerError(f"This worker has --{flag} {own}, and the model is requested with {wanted}.")
+        return replace(
+            self,
+            model=request.source,
+            served_name=request.key,
+            is_requested=True,
+            trust_remote_code=False,
+            stages=request.stages,
+            revision=request.revision,
+            dtype=self.dtype if request.dtype == "auto" else request.dtype,
+            quantize=request.quantize or self.quantize,
+            max_model_len=request.max_model_len,
+            adapter=request.adapter,
+            tool_parser=request.tool_parser,
+        )
 
 
 class WorkerError(Exception):

@@ -37,7 +37,7 @@ class AllowList:
         for glob in globs:
             if glob in _EVERYTHING:
                 everything = True
-            elif glob.startswith(("/", "~", "./", "../", f"{FILE_URL}/")) or glob in (".", ".."):
+            elif glob.startswith(("/", "~", "./", "../", f"{FILE_URL}/")) or os.path.isdir(glob.partition("/")[0]):
                 paths += _path_globs(glob.removeprefix(FILE_URL))
             elif (url := _URL_GLOB.fullmatch(glob)) and not _climbs(url[3]):
                 urls.append((url[1], url[2].lower(), _parts(url[3])))

@@ -195,6 +195,12 @@ class Checkpoint:
                 cache, ranges = remote[file]
                 cache.fetch(ranges, partial(meter.update, file))
 
+    def verify(self, names: Iterable[str]) -> None:
+        """Reads these downloaded tensors back, so that a damaged one is fetched again now, and not during a load."""
+        for cache, ranges in self._remote(names).values():
+            for wanted in sorted(ranges):
+                cache.verify(wanted)
+
     def read_json(self, file: str) -> dict[str, Any]:
         """One of the small files, or nothing if the model has none by that name."""
         if self._gguf_files:  # whatever lies beside them is not theirs

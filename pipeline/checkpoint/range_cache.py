@@ -27,7 +27,7 @@ from xxhash import xxh3_128
 
 from ..errors import ModelError, ModelUnavailable
 from .progress import OnProgress
-from .source import TICK_SECONDS, Backoff, ByteRange, Source, TransientError
+from .source import TICK_SECONDS, Backoff, ByteRange, Source, TransientError, heartbeat
 
 _MAX_RANGES_PER_REQUEST = 64  # each holds a lock, and so a descriptor
 _CHECKSUM_FILE = struct.Struct("<Q16s")  # a count of bytes, and their checksum
@@ -63,6 +63,16 @@ class RangeCache:
         raise ModelError(
             f"{path} does not read back as it was downloaded. Check the disk, or set HF_HOME to a folder on another."
         )
+
+    def verify(self, wanted: ByteRange) -> None:
+        """Downloads a range again if it is damaged. An intact one is never held whole in memory."""
+        checksum = xxh3_128()
+        with suppress(OSError), self._path(wanted).open("rb") as file:
+            while piece := file.read(_READ_BYTES):
+                heartbeat.get()()
+                checksum.update(piece)
+        if (wanted.size, checksum.digest()) != self._stored_checksum(wanted):
+            self.read(wanted)
 
     def missing_bytes(self, ranges: Iterable[ByteRange]) -> int:
         return sum(each.size - self._num_partial_bytes(each) for each in ranges if not self._is_cached(each))

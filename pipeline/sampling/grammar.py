@@ -106,6 +106,11 @@ class GrammarCompiler:
         return CompiledGrammar(matcher, self._tokenizer)
 
 
+def forget_tokenizers() -> None:
+    """For when a model is closed. A pipeline that is running keeps its own."""
+    _tokenizer.cache_clear()
+
+
 @lru_cache(maxsize=4)  # outlives an epoch, so that neither a failover nor a model's next turn builds it again
 def _tokenizer(description: str, eos_ids: tuple[int, ...]) -> LLTokenizer | str:
     """The tokenizer, or the reason why there is none. The model still serves the jobs that have no schema."""

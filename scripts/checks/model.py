@@ -59,7 +59,7 @@ class ModelChecks:
         from ...pipeline.model.metadata import load_metadata
         from ...pipeline.model.sources import open_weights
         from ...pipeline.spec_decode.draft_model import draft_options
-        from ...worker.model_manager import stage_options
+        from ...worker.opening import stage_options
 
         checkpoint = Checkpoint(model, revision, options.trust_remote_code, options.max_model_len, options.adapter)
         count = load_metadata(checkpoint).num_layers

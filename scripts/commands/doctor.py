@@ -23,7 +23,7 @@ def doctor(
     from ..checks.model import ModelChecks
     from ..checks.report import Check, report
 
-    flags = parse_flags("towline doctor", worker_options or [], needs_model=False)
+    flags = parse_flags("towline doctor", worker_options or [])
     options = flags.options
     start_log()
     cluster = ClusterChecks(flags)

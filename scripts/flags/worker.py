@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import typer
 
+from ...pipeline.checkpoint.allow_list import AllowList
 from ...worker.options import DRAIN_SECONDS, BackendName, Quantization, WorkerOptions
 from ..console import CommandError
 from .options import CaFile, Coordinator, JoinTokenFile, LocalState, option, parse_size
@@ -33,11 +34,28 @@ def no_env_split(context: typer.Context, param: typer.CallbackParam, values: lis
     return [os.environ[str(param.envvar)]] if source is not None and source.name == "ENVIRONMENT" else values
 
 
+def _split_env_lines(context: typer.Context, param: typer.CallbackParam, values: list[str] | None) -> list[str]:
+    """An environment variable holds one value on each line."""
+    return [line for value in no_env_split(context, param, values) or () for line in value.splitlines() or [""]]
+
+
 def _per_model_option(name: str, help: str, metavar: str) -> Any:
     return option(name, f"{help} One for each model.", metavar=metavar, callback=no_env_split)
 
 
-Models = Annotated[list[str], option("model", MODEL_HELP, metavar="MODEL", callback=no_env_split)]
+Models = Annotated[
+    list[str] | None,
+    option("model", f"{MODEL_HELP} With none, it serves what is requested.", metavar="MODEL", callback=no_env_split),
+]
+AllowedModels = Annotated[
+    list[str] | None,
+    option(
+        "allow-model",
+        "Paths, URLs or private repositories that may be requested too, like '/models/*'. Can be repeated.",
+        metavar="GLOB",
+        callback=_split_env_lines,
+    ),
+]
 ServedNames = Annotated[
     list[str] | None, _per_model_option("served-name", "The name that requests use, if not MODEL.", "NAME")
 ]
@@ -148,6 +166,9 @@ def _pair_model_flags(
         "adapter": adapters,
         "tool-parser": parsers,
     }
+    if not models and (flag := next((flag for flag, values in flags.items() if values), None)):
+        remedy = "" if flag == "draft-model" else ", or give it to `towline models add`"
+        raise CommandError(f"--{flag} belongs to one model. Add --model{remedy}.")
     columns = [_one_per_model(flag, values, len(models)) for flag, values in flags.items()]
     paired = [
         ModelFlags(model, name, revision, draft, _parse_context(context), adapter, _parse_dialect(parser))
@@ -189,11 +210,13 @@ class WorkerFlags:
     verbose: bool
 
     def for_each_model(self) -> list[WorkerOptions]:
-        return [replace(self.options, **asdict(each)) for each in self.models]
+        """For a worker that offers its device, just the common ones, with no model."""
+        return [replace(self.options, **asdict(each)) for each in self.models] or [self.options]
 
 
 def read_flags(
-    model: Models,
+    model: Models = None,
+    allow_model: AllowedModels = None,
     coordinator: Coordinator = None,
     state: LocalState = None,
     join_token_file: JoinTokenFile = None,
@@ -236,12 +259,16 @@ def read_flags(
     verbose: Annotated[bool, option("verbose", "Log each sequence that starts.")] = False,
 ) -> WorkerFlags:
     models = _pair_model_flags(model or [], served_name, revision, draft_model, max_model_len, adapter, tool_parser)
-    if layers is not None and len(models) > 1:
-        raise CommandError("--layers fits only one model. With several, limit this worker's share with --max-memory.")
+    if layers is not None and len(models) != 1:
+        others = "With several" if models else "With no --model"
+        raise CommandError(f"--layers fits only one model. {others}, limit this worker's share with --max-memory.")
+    if allow_model and models:
+        raise CommandError("A worker that has --model takes no requests. Leave out --allow-model, or --model.")
     if channel == "distributed" and (encrypt or activation_bits):
         raise CommandError("--encrypt and --activation-bits need the inline channel. Leave out --channel distributed.")
     options = WorkerOptions(
         model="",
+        allowed=_parse_globs(allow_model or []),
         id=id,
         trust_remote_code=trust_remote_code,
         uses_recommended=generation_config == "model",
@@ -280,11 +307,9 @@ def resolve_device(device: str, backend: BackendName) -> str:
     return backend
 
 
-def parse_flags(program: str, arguments: Sequence[str], needs_model: bool = True) -> WorkerFlags:
+def parse_flags(program: str, arguments: Sequence[str]) -> WorkerFlags:
     """Reads `arguments` and the environment as `towline worker` would. A usage error names `program`."""
     parser = _parser()
-    for parameter in parser.params:
-        parameter.required &= needs_model
     with parser.make_context(program, list(arguments)) as context:
         flags: WorkerFlags = parser.invoke(context)
     return flags
@@ -299,6 +324,15 @@ def _parser() -> Any:
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.command()(read_flags)
     return typer.main.get_command(app)
+
+
+def _parse_globs(globs: Sequence[str]) -> AllowList:
+    if any(re.search("://[^/]*@", glob) for glob in globs):
+        raise CommandError("--allow-model takes no user name or password in a URL. Set the storage's own variables.")
+    try:
+        return AllowList.parse(globs)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--allow-model") from None
 
 
 def _parse_dialect(name: str | None) -> str | None:
