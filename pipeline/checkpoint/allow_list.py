@@ -3,6 +3,8 @@
 A glob is matched one part at a time, and allows all that lies below what it matches. Importing this loads no engine.
 """
 
+# pathlib raises on what cannot be looked at, and such an error would tell what is there.
+# ruff: noqa: PTH100, PTH111, PTH112, PTH118
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -37,12 +39,13 @@ class AllowList:
         for glob in globs:
             if glob in _EVERYTHING:
                 everything = True
-            elif glob.startswith(("/", "~", "./", "../", f"{FILE_URL}/")) or os.path.isdir(glob.partition("/")[0]):
+            elif glob.startswith(("/", "~", "./", "../", f"{FILE_URL}/")) or glob in (".", ".."):
                 paths += _path_globs(glob.removeprefix(FILE_URL))
             elif (url := _URL_GLOB.fullmatch(glob)) and not _climbs(url[3]):
                 urls.append((url[1], url[2].lower(), _parts(url[3])))
             elif _REPOSITORY_GLOB.fullmatch(glob):
                 repositories.append(_parts(glob.lower()))
+                paths += _path_globs(glob) if os.path.isdir(glob.partition("/")[0]) else []  # it may mean either
             else:
                 raise ValueError(
                     f"{glob!r} names no path, URL or repository. Write one like '/models/*', './models/*', "

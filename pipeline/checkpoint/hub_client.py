@@ -266,10 +266,10 @@ class HubClient:
                 f"{self.name} has no revision {self._revision!r}. {how} a branch, a tag or a commit of it."
             )
         if self.anonymous and isinstance(error, errors.GatedRepoError | errors.RepositoryNotFoundError):
+            problem = "is gated" if isinstance(error, errors.GatedRepoError) else "is not on the Hub, or is private"
             message = (
-                f"{self.name} is {'gated' if isinstance(error, errors.GatedRepoError) else 'private, or does not exist'}. "
-                f"A worker uses its HF_TOKEN for a requested model only if it has --allow-model {self.name}, or a glob "
-                "that covers it."
+                f"{self.name} {problem}. A worker uses its HF_TOKEN for a requested model only if its --allow-model "
+                "covers that model."
             )
         elif isinstance(error, errors.GatedRepoError):
             message = f"{self.name} is gated. Accept its terms on the Hugging Face Hub, then set HF_TOKEN."

@@ -1,5 +1,7 @@
 """Where a model that a coordinator named may be read from. Its name alone decides that, never what is on the disk."""
 
+# pathlib raises on what cannot be looked at, and such an error would tell what is there.
+# ruff: noqa: PTH112, PTH118
 import os
 import re
 from enum import Enum, auto
@@ -54,15 +56,13 @@ def _allows_on_disk(name: str, allowed: AllowList, may_have_tag: bool) -> bool:
     place = name.rpartition(":")[0] if may_have_tag else ""
     if not allowed.names_path(name) and not allowed.names_path(place):
         return False
-    # As a checkpoint reads it: FOLDER:TAG picks a file in the folder, unless something has that whole name.
-    path = place if place and not (os.path.isdir(name) or os.path.isfile(name)) else name
-    folder, file = os.path.split(path)
-    parts = [] if os.path.isdir(path) else [os.path.join(folder, part) for part in gguf_names.parts_of(file)]
-    if os.path.lexists(name):  # also a link that leads nowhere, or the answer would tell whether its target exists
-        parts.append(name)
-    if place and os.path.isfile(name):  # one that is not GGUF leaves the choice to the tag
-        parts += [place] * os.path.isdir(place)
-    return all(allowed.allows_path(each) and _links_stay_inside(each, allowed) for each in {path, *parts})
+    # All that a checkpoint may open. In FOLDER:TAG the tag picks a file, unless a folder has that whole name.
+    has_tag = bool(place) and not os.path.isdir(name) and (os.path.lexists(place) or not os.path.lexists(name))
+    reached = [place] if has_tag else []
+    if os.path.lexists(name) or not has_tag:
+        folder, file = os.path.split(name)
+        reached += [name, *(os.path.join(folder, part) for part in gguf_names.parts_of(file))]
+    return all(allowed.allows_path(each) and _links_stay_inside(each, allowed) for each in set(reached))
 
 
 def _links_stay_inside(folder: str, allowed: AllowList) -> bool:
