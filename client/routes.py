@@ -70,7 +70,7 @@ class Routes:
         ca_file = ca_file or os.environ.get("TOWLINE_CA_FILE")
         api_key = api_key or first_secret(API_KEY)
         self.connection = connect(url, api_key, Path(ca_file) if ca_file else None, Path(state) if state else None)
-        url = url or self.connection.url
+        url = url or (None if state else self.connection.target.pinned_url)
         self._rebuild = partial(Routes, url, patience, on_outage, api_key=api_key, ca_file=ca_file, state=state)
         self._patience = patience
         self._on_outage = on_outage

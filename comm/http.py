@@ -119,6 +119,10 @@ class Target:
         return cls(whole, secret, pin.lower() or None, _check_ca_file(ca_file) if ca_file and not pin else None)
 
     @property
+    def pinned_url(self) -> str:
+        return pinned(self.url, self.pin) if self.pin else self.url
+
+    @property
     def plain(self) -> bool:
         return urlsplit(self.url).scheme == "http"
 

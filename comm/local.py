@@ -30,6 +30,7 @@ if sys.platform != "win32":  # where a client can run, but no coordinator
 DEFAULT_STATE = Path("~/.local/state/towline")
 STATE = "TOWLINE_STATE"
 _RECORD = "running.json"
+_POINTERS = "/tmp/towline-{uid}"
 
 
 def _network() -> str:
@@ -53,6 +54,10 @@ class Running(msgspec.Struct, frozen=True):
 
     def __repr__(self) -> str:
         return f"Running({self.url})"
+
+    @property
+    def is_here(self) -> bool:
+        return self.network == _network()
 
     def is_at(self, url: str) -> bool:
         return self.self_made and urlsplit(url).hostname in self.hosts and _port_of(url) == _port_of(self.url)
@@ -103,9 +108,14 @@ class _FindingConnection(Connection):
         # Once one is found, no other takes its place.
         for state in [self._found[0]] if self._found else self._candidates():
             running = read_record(state, must_read=state == self._state and not self._has_url)
-            if running and (not self._has_url or running.is_at(self._given.url)):
+            if running and self._is_meant(state, running):
                 self.target, self._found = self._target_for(state, running), (state, running)
                 return
+
+    def _is_meant(self, state: Path, running: Running) -> bool:
+        # Where an address may lead elsewhere than it does for the coordinator, only a pin would notice.
+        can_call = running.is_here or (state == self._state and Target.parse(running.url).pin is not None)
+        return can_call and (not self._has_url or running.is_at(self._given.url))
 
     def _candidates(self) -> list[Path]:
         named = self._state or os.environ.get(STATE)
@@ -119,7 +129,7 @@ class _FindingConnection(Connection):
         found = Target.parse(running.url, given.secret or (self._needs and running.secrets.get(self._needs)))
         if given.pin:
             return replace(given, secret=found.secret) if given.pin == found.pin else given
-        if found.pin and given.ca_file:  # the caller asked for that check too
+        if found.pin and (given.ca_file or not running.is_here):  # then the name that was given matters
             url = given.url.replace("http://", "https://", 1) if self._has_url else found.url
             return replace(found, url=url, ca_file=given.ca_file)
         if found.pin or not running.secrets:
@@ -134,17 +144,15 @@ class _FindingConnection(Connection):
 
 
 def read_record(state: Path, must_read: bool = False) -> Running | None:
-    """Of the coordinator that runs with this state folder, if there is one that can be called from here."""
+    """Of the coordinator that runs with this state folder, if there is one."""
     try:
-        running = msgspec.json.decode(_read_held(state.expanduser() / _RECORD) or b"", type=Running)
+        return msgspec.json.decode(_read_held(state.expanduser() / _RECORD) or b"", type=Running)
     except PermissionError:
         if must_read:
             raise TowlineError(f"Cannot read {state}. Run this as the coordinator's user.") from None
         return None
     except (OSError, RuntimeError, msgspec.DecodeError):  # RuntimeError: there is no home folder
         return None
-    # Without a pin, nothing would notice that the same address leads elsewhere from here.
-    return running if running.network == _network() or Target.parse(running.url).pin else None
 
 
 @contextmanager
@@ -174,7 +182,7 @@ def _pointers(create: bool = False) -> Path | None:
     """The same folder in all of a user's sessions, whatever their variables. None if others could write to it."""
     if sys.platform == "win32":
         return None
-    folder = Path(f"/tmp/towline-{os.getuid()}")
+    folder = Path(_POINTERS.format(uid=os.getuid()))
     if create:
         folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()

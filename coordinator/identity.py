@@ -133,17 +133,18 @@ class Identity:
         return Tls(self._state / CERTIFICATE_FILE, self._state / _TLS_KEY_FILE)
 
 
-def forget(secret: MadeSecret, state: Path, engine: Engine) -> None:
-    """The next start makes a new one."""
+def forget(secret: MadeSecret, state: Path, engine: Engine) -> bool:
+    """Returns whether there was one. The next start makes another."""
+    if secret == "join-token":
+        return IdentityStore(engine).delete("join-token")
     with _writing(state):
-        if secret == "operator-key":
-            (state / OPERATOR_KEY_FILE).unlink(missing_ok=True)
-        elif secret == "join-token":
-            IdentityStore(engine).delete("join-token")
-        else:
-            IdentityStore(engine).delete("tls-key", "certificate")
+        if secret == "tls-key":
             for name in (_TLS_KEY_FILE, CERTIFICATE_FILE):
                 (state / name).unlink(missing_ok=True)
+            return IdentityStore(engine).delete("tls-key", "certificate")
+        existed = (state / OPERATOR_KEY_FILE).exists()
+        (state / OPERATOR_KEY_FILE).unlink(missing_ok=True)
+        return existed
 
 
 @contextmanager

@@ -84,7 +84,8 @@ def own_hosts(listener: socket.socket, asked: str) -> Hosts:
     bound = listener.getsockname()[0]
     addresses = _addresses(listener.family) if bound in _EVERYWHERE else [bound]
     address = addresses[0] if addresses else _EVERYWHERE[bound]
-    names = [_as_host(socket.gethostname()) if is_exposed(listener) else "localhost", _as_host(asked)]
+    names = [_as_host(asked), "localhost" if bound in _EVERYWHERE.values() else None]
+    names += [_as_host(socket.gethostname())] if is_exposed(listener) else []
     main = list(dict.fromkeys([address, *(name for name in names if name and name not in _EVERYWHERE)]))
     every = list(dict.fromkeys([*main, *addresses]))
     loopback = ["localhost", bound, _EVERYWHERE[bound]] if bound in _EVERYWHERE else []

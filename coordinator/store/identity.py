@@ -23,6 +23,6 @@ class IdentityStore:
             db.execute(identity.insert(), {"name": part, "value": value})
         return value
 
-    def delete(self, *parts: Part) -> None:
+    def delete(self, *parts: Part) -> bool:
         with self._engine.begin() as db:
-            db.execute(identity.delete().where(identity.c.name.in_(parts)))
+            return db.execute(identity.delete().where(identity.c.name.in_(parts))).rowcount > 0

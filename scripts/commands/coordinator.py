@@ -56,7 +56,8 @@ def coordinator(
     try:
         if forget:
             with open_database(state.expanduser(), database) as engine:
-                identity.forget(forget, state.expanduser(), engine)
+                if not identity.forget(forget, state.expanduser(), engine):
+                    raise CommandError(f"There is no {forget} to forget. Check --state and --database.")
             print(f"The {forget} is forgotten. The next start that needs one makes a new one.")
             return
         security = Security(tls_cert, tls_key, no_tls, insecure, public_url or [])

@@ -56,7 +56,7 @@ def connect_coordinator(url: str, secrets: Secrets, ca_file: Path | None) -> Coo
     # One that was found here is called over loopback, but the nodes need the name that was given.
     named = urlsplit(target.url)._replace(netloc=urlsplit(Target.parse(url).url).netloc).geturl()
     ca_pem = ca_file.expanduser().read_bytes() if ca_file else None
-    return CoordinatorHandle(pinned(named, target.pin) if target.pin else named, connection, target.secret, ca_pem)
+    return CoordinatorHandle(replace(target, url=named).pinned_url, connection, target.secret, ca_pem)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import shlex
 import signal
 import sys
@@ -110,7 +111,7 @@ def test_every_host_that_cannot_be_used_is_named_before_anything_starts(cluster,
     assert not warm_children.forks
 
 
-def test_another_machine_needs_a_key_finds_the_coordinator_and_stops_when_cut_off(
+def test_another_machine_gets_the_pin_and_the_token_unseen_and_stops_when_cut_off(
     cluster, over_ssh, tiny_model, tmp_path
 ):
     # The host's limit on silence is cut short on SIGUSR1, so that nothing else is timed.
@@ -126,11 +127,12 @@ def test_another_machine_needs_a_key_finds_the_coordinator_and_stops_when_cut_of
             sshd = stack.enter_context(Sshd(tmp_path, there.address))
         options = [*over_ssh(sshd, "beta", far, ("-c", short_timeout)), "--model", tiny_model]
 
-        assert "needs an API key" in launch(cluster, near, *options, env=here.env).error()
-        assert not near.forks and not far.forks
-
-        run = launch(cluster, near, *options, env=here.env | {"TOWLINE_API_KEY": KEY}).ready()
-        assert far.forks[0].arguments[1].startswith(f"--coordinator=http://{here.address}:")
+        run = launch(cluster, near, *options, env=here.env).ready()
+        (worker,) = far.forks
+        assert re.fullmatch(rf"https://{here.address}:\d+#sha256=\w{{64}}", worker.env["TOWLINE_COORDINATOR"])
+        assert len(token := worker.env["TOWLINE_JOIN_TOKEN"]) == 64
+        assert not re.search(f"{token}|sha256", repr(worker.arguments))
+        assert (cluster.state / "operator-key").read_text().strip() not in repr([worker.env, run.process.lines])
         agent = next(each for each in running(sshd.sessions()) if each.cmdline()[-1:] == ["attend"])
         network.cut(there)
 
