@@ -121,6 +121,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     nccl_version: str = ""  # on a GPU. NCCL refuses a peer of another version
     cpus: Cpus | None = None
     invite: str | None = None  # the id of the one that it joined by. The coordinator fills it in
+    credential: bytes = b""  # and this digest of what it sends as that invite, which differs between machines
 
     @property
     def models(self) -> list[str]:

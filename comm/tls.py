@@ -39,7 +39,7 @@ def make_certificate(key_pem: bytes, hosts: Iterable[str]) -> bytes:
         x509.CertificateBuilder(name, name, public, x509.random_serial_number())
         .not_valid_before(now - _CLOCK_SKEW)
         .not_valid_after(now + _LIFETIME)
-        .add_extension(x509.SubjectAlternativeName(map(_general_name, dict.fromkeys(hosts))), critical=False)
+        .add_extension(x509.SubjectAlternativeName(map(general_name, dict.fromkeys(hosts))), critical=False)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(signs_handshakes, critical=True)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
@@ -65,7 +65,7 @@ def pin_of(certificate_der: bytes) -> str:
     return hashlib.sha256(public.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).hexdigest()
 
 
-def _general_name(host: str) -> x509.GeneralName:
+def general_name(host: str) -> x509.IPAddress | x509.DNSName:
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:

@@ -19,6 +19,7 @@ class Caller:
 
     user: str = OPERATORS
     invite: str | None = None  # the id of the one that a worker joined by
+    credential: bytes = field(default=b"", repr=False)  # a digest of what it sends as that invite
 
     @property
     def is_operator(self) -> bool:

@@ -11,9 +11,11 @@ from loguru import logger
 from sqlalchemy import Engine
 
 from ..comm.messages import SILENCE_SECONDS, Instruction, JoinResponse, Poll, Report, WorkerInfo
+from .access import Caller
 from .cluster.assignments import Channels, assign, member_for
 from .cluster.catalog import Catalog
 from .cluster.forming import Formation, Forming
+from .cluster.invites import Invites
 from .cluster.membership import ID_TAKEN, Membership, Worker
 from .cluster.relays import Relays
 from .cluster.routing import links_among, relayed_edges, ring_edges
@@ -27,6 +29,7 @@ from .metrics import Metrics
 from .protocol.model import RegisteredModel
 from .protocol.replies import write_replies
 from .store.cluster import ClusterStore, Incidents, Pipeline
+from .store.invites import InviteStore, IssuedInvite
 from .store.jobs import JobStore
 from .topics import UNCHECKED, Notify, worker_topic
 
@@ -52,6 +55,7 @@ class Core:
         self._ticked, self._formed_at = clock(), -math.inf
         self.members = members = Membership(silence)
         self.relays = Relays(built_in=relay)
+        self.invites = Invites(InviteStore(engine), members, clock)
         self.catalog = catalog = Catalog(self._store.models(), members)
         self.metrics = Metrics(catalog.models, clock)
         self.incidents = Incidents(engine, clock)
@@ -65,9 +69,14 @@ class Core:
             members.form(pipeline, clock())
         for epoch in jobs.epochs() - members.pipelines.keys():
             self._requeue(epoch)
+        self._remove_revoked()  # the last coordinator may have died halfway through that
 
     def join(self, info: WorkerInfo) -> JoinResponse:
-        if old := self._predecessor(info):
+        caller = Caller(invite=info.invite, credential=info.credential)
+        self.invites.check(caller, info.id)
+        old = self._predecessor(info)
+        self.invites.admit(caller, info.id)
+        if old:
             self._remove(old, "was restarted", fault=True)
         if info.id not in self.members.workers:
             logger.info("Worker {} joined from {} to serve {}", info.id, info.address, ", ".join(info.models))
@@ -168,6 +177,12 @@ class Core:
         worker.told_to_drain = True
         self._wake(worker)
         self._form()
+
+    def revoke_invite(self, id: str) -> tuple[IssuedInvite, list[str]]:
+        """Returns the invite, and the workers that went with it."""
+        invite, removed = self.invites.revoke(id), self._remove_revoked()
+        self._form()
+        return invite, removed
 
     def stop_workers(self) -> list[str]:
         for worker in self.members.workers.values():
@@ -293,6 +308,12 @@ class Core:
         self.members.remove(worker, self._clock())
         self._notify(UNCHECKED)
         self._wake(worker, *worker.peers.values())
+
+    def _remove_revoked(self) -> list[str]:
+        revoked = [worker for worker in self.members.workers.values() if self.invites.is_revoked(worker.info.invite)]
+        for worker in revoked:
+            self._remove(worker, f"was removed: invite {worker.info.invite} was revoked", fault=False)
+        return [worker.info.id for worker in revoked]
 
     def _wake(self, *workers: Worker) -> None:
         for worker in workers:

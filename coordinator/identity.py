@@ -21,6 +21,7 @@ from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..comm.tls import expiry_of, hosts_of, make_certificate, make_key
 from .access import Access
 from .defaults import MadeSecret
+from .invite_url import Site
 from .listener import Security, Tls, as_url, is_exposed, own_hosts, url_of
 from .store.errors import StoreError
 from .store.identity import IdentityStore
@@ -72,6 +73,7 @@ class Identity:
                 # A container's own name and address change at each start, so with a public name they are not needed.
                 needed = [urlsplit(url).hostname or "" for url in public] or self._hosts.main
                 self.tls = self._own_certificate(needed)
+        self.site = Site(listener.getsockname()[0], port, self.tls, public[0] if public else None)
         self.access = Access(api_keys, join_tokens, security.insecure)
 
     @contextmanager

@@ -13,6 +13,8 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # and the loopback address of each
+_CONTAINER_BRIDGE = re.compile("docker|br-|veth|virbr|vmnet|vboxnet|lx[cd]br|podman|cni|flannel|cali|cilium|kube")
+_VPN = re.compile("u?tun|tap|wg|tailscale|zt|ipsec|nebula")
 
 
 class ListenError(Exception):
@@ -82,7 +84,7 @@ class Hosts:
 def own_hosts(listener: socket.socket, asked: str) -> Hosts:
     """`asked` is what it was told to listen on, which may be a name."""
     bound = listener.getsockname()[0]
-    addresses = _addresses(listener.family) if bound in _EVERYWHERE else [bound]
+    addresses = list(own_addresses(listener.family)) if bound in _EVERYWHERE else [bound]
     address = addresses[0] if addresses else _EVERYWHERE[bound]
     names = [_as_host(asked), "localhost" if bound in _EVERYWHERE.values() else None]
     names += [_as_host(socket.gethostname())] if is_exposed(listener) else []
@@ -92,17 +94,35 @@ def own_hosts(listener: socket.socket, asked: str) -> Hosts:
     return Hosts(address, main, every, every + loopback)
 
 
-def _addresses(family: int) -> list[str]:
-    """Those of the default route's interface come first."""
+def own_addresses(family: int) -> dict[str, str]:
+    """This machine's addresses, each with its interface. First come those that other machines most likely reach."""
     import psutil
 
-    routed: set[str] = set()
-    with suppress(OSError):  # only Linux has it
-        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
-        routed = {route[0] for route in routes if route[1:2] == route[7:8] == ["00000000"]}
-    interfaces = sorted(psutil.net_if_addrs().items(), key=lambda item: item[0] not in routed)
-    found = [ipaddress.ip_address(each.address) for _, held in interfaces for each in held if each.family == family]
-    return [str(address) for address in found if not (address.is_loopback or address.is_link_local)]
+    stats, default = psutil.net_if_stats(), _default_interface(family)
+    ranked = []
+    for name, entries in psutil.net_if_addrs().items():
+        device = name.partition(":")[0]  # of an alias
+        for address in (ipaddress.ip_address(entry.address) for entry in entries if entry.family == family):
+            if address.is_loopback or address.is_link_local or device not in stats or not stats[device].isup:
+                continue
+            is_bridge = device != default and bool(_CONTAINER_BRIDGE.match(device))
+            is_vpn = bool(_VPN.match(device)) or ("pointopoint" in stats[device].flags and not address.is_global)
+            rank = is_bridge, is_vpn, device != default, not address.is_global
+            ranked.append((rank, str(address), name))
+    return {address: name for _, address, name in sorted(ranked, key=lambda entry: entry[0])}
+
+
+def _default_interface(family: int) -> str | None:
+    """That of the default route with the lowest metric. Only Linux tells."""
+    routes = []
+    with suppress(OSError):
+        if family == socket.AF_INET:
+            rows = [line.split() for line in Path("/proc/thread-self/net/route").read_text().splitlines()[1:]]
+            routes = [(int(row[6]), row[0]) for row in rows if int(row[7], 16) == 0]
+        else:
+            rows = [line.split() for line in Path("/proc/thread-self/net/ipv6_route").read_text().splitlines()]
+            routes = [(int(row[5], 16), row[9]) for row in rows if int(row[1], 16) == 0]
+    return min(routes)[1] if routes else None
 
 
 _FIRST_CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
@@ -117,7 +137,8 @@ class Tls:
         self.certificate = certificate.expanduser()
         self.key = (key or certificate).expanduser()
         try:
-            found = _FIRST_CERTIFICATE.search(self.certificate.read_text("latin-1"))
+            self.chain_pem = self.certificate.read_bytes()  # as it is served, whatever a renewal does to the file
+            found = _FIRST_CERTIFICATE.search(self.chain_pem.decode("latin-1"))
             self.key.open().close()
         except OSError as error:
             raise ListenError(f"Cannot read {error.filename}: {error.strerror}.") from None

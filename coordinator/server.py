@@ -60,7 +60,7 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service, identity: Identity, withdraw: Callable[[], None]) -> None:
         access, tls = identity.access, identity.tls
         options = uvicorn.Config(
-            create_app(service, access),
+            create_app(service, access, identity.site),
             http=BoundedProtocol,
             ws="none",
             access_log=False,

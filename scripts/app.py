@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from ..comm.http import TowlineError
-from .commands import client, coordinator, doctor, keys, launch, plan, serve, worker
+from .commands import client, coordinator, doctor, invite, keys, launch, plan, serve, worker
 from .console import CommandError, escape_text, fail
 from .flags.options import drop_service_links
+from .joining import refuse_misplaced_invite
 from .processes.children import follow_parent
 
 _PASS_ON = {"ignore_unknown_options": True}  # unknown options go to the worker's parser
@@ -24,6 +25,7 @@ app.command()(serve.serve)
 app.command(context_settings=_PASS_ON)(launch.launch)
 app.command("attend", hidden=True)(launch.node_agent)
 app.command()(coordinator.coordinator)
+app.command()(invite.invite)
 app.command()(worker.worker)
 app.command(context_settings=_PASS_ON)(doctor.doctor)
 app.command()(plan.plan)
@@ -55,6 +57,7 @@ def run() -> None:
     follow_parent()
     drop_service_links()
     try:
+        refuse_misplaced_invite()
         app(prog_name="towline")
     except (CommandError, TowlineError) as error:
         fail(escape_text(str(error)))

@@ -14,6 +14,7 @@ from starlette.routing import Match, compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from ...comm.invite import BEARER_PREFIX, holds_invite
 from ..access import Access, Caller, Grant, Secrets
 from ..errors import ApiError, Problem, too_large
 from .files import MAX_FORM_BYTES, TOO_LARGE
@@ -76,6 +77,12 @@ class AccessMiddleware:
             await self._app(scope, receive, send)
 
     def _admit(self, scope: Scope, headers: Headers, secrets: Secrets) -> Grant:
+        for given in _secrets_in(headers):  # even where no secret is asked for, so that revoking works there too
+            if given.startswith(BEARER_PREFIX) and secrets is self._access.workers:
+                return Grant(scope["app"].state.service.core.invites.identify(given))
+            if given.startswith(BEARER_PREFIX) or holds_invite(given):
+                message = f"That is an invite, not the {secrets.name}. It is only for workers, in TOWLINE_INVITE."
+                raise ApiError(_unauthorized(secrets, message))
         if not secrets:  # a browser adds no bearer token by itself, so a secret keeps other sites' pages out too
             if problem := _check_origin(headers, self._access.insecure):
                 raise ApiError(problem)
@@ -87,11 +94,15 @@ class AccessMiddleware:
         return grant
 
 
-def _grant_for(headers: Headers, secrets: Secrets) -> Grant:
+def _secrets_in(headers: Headers) -> list[str]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     # Anthropic's clients use the second header, and may fill both, one of them with a key for another service.
     candidates = token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "").strip()
-    given = [secret for secret in candidates if secret]
+    return [secret for secret in candidates if secret]
+
+
+def _grant_for(headers: Headers, secrets: Secrets) -> Grant:
+    given = _secrets_in(headers)
     grants = [grant for grant in map(secrets.find, given) if grant]
     if len({grant.caller for grant in grants}) > 1:
         message = f"`Authorization` and `x-api-key` each hold the {secrets.name} of a different caller. Send only one."

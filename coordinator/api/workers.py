@@ -3,21 +3,36 @@
 import asyncio
 import time
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 from msgspec import DecodeError, Struct, convert, msgpack
+from msgspec.structs import replace
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
-from ...comm.messages import MEDIA_TYPE, PROTOCOL, Instruction, MetadataUpload, Part, Poll, Report, Results, WorkerInfo
+from ...comm.messages import (
+    MEDIA_TYPE,
+    PROTOCOL,
+    Instruction,
+    MetadataUpload,
+    Part,
+    Poll,
+    Report,
+    Results,
+    ResultsAck,
+    WorkerInfo,
+)
+from ..access import Caller
 from ..errors import ApiError, Problem, bad_request, too_large
+from ..protocol.job import Job
 from ..protocol.model import RegisteredModel
 from ..service.bridge import after
 from ..service.service import Service
 from ..topics import epoch_topic, worker_topic
-from .http import ServiceDep, while_connected
+from .http import CallerDep, ServiceDep, while_connected
 from .middleware import MAX_WORKER_BYTES
 
 _IDLE_SECONDS = 300.0  # after which a message counts as abandoned
@@ -69,56 +84,61 @@ def _send_again(message: str) -> ApiError:
 
 router = APIRouter(prefix="/workers", include_in_schema=False)
 Message = TypeVar("Message", bound=Struct)
+T = TypeVar("T")
 _parts = Parts(MAX_WORKER_BYTES)
 
 
 @router.get("/protocol")
 async def tell_protocol() -> dict[str, int]:
-    """Lets `towline doctor` try its token and compare protocols without joining."""
+    """Lets a worker or `towline doctor` try its secret and compare protocols without joining."""
     return {"protocol": PROTOCOL}
 
 
 @router.post("/join")
-async def join(request: Request, service: ServiceDep, protocol: int) -> Response:
+async def join(request: Request, service: ServiceDep, caller: CallerDep, protocol: int) -> Response:
     if protocol != PROTOCOL:
         raise bad_request(f"This worker speaks protocol {protocol}, its coordinator {PROTOCOL}. Install one Towline.")
-    return _reply(await service.call(service.core.join, await _read(request, WorkerInfo)))
+    info = replace(await _read(request, WorkerInfo), invite=caller.invite, credential=caller.credential)
+    return _reply(await service.call(service.core.join, info))
 
 
 @router.post("/part", status_code=204)
 async def part(request: Request, sender: str, message: str, offset: int) -> None:
-    _parts.add(Part(sender, message, offset), await request.body(), time.monotonic())
+    _parts.add(_own(request, Part(sender, message, offset)), await request.body(), time.monotonic())
 
 
 @router.post("/metadata", status_code=204)
 async def metadata(request: Request, service: ServiceDep) -> None:
     upload = await _read(request, MetadataUpload)
-    await service.call(service.core.handle_report, upload.report)
+    await _call_as(request, upload.report, service.core.handle_report)
     model = await asyncio.to_thread(RegisteredModel, upload.model, upload.metadata, time.time())
-    await service.call(service.core.add_model, upload.report, model)
+    await _call_as(request, upload.report, lambda report: service.core.add_model(report, model))
 
 
 async def poll(request: Request) -> Response:
     service: Service = request.app.state.service
     poll = await _read(request, Poll)
     try:
-        return _reply(await while_connected(request.receive, _instruction(service, poll)))
+        return _reply(await while_connected(request.receive, _instruction(service, request.scope["caller"], poll)))
     except ClientDisconnect:
-        await service.call(service.core.disconnect, poll.report)
+        await _call_as(request, poll.report, service.core.disconnect)
         raise
 
 
 @router.post("/report", status_code=204)
 async def report(request: Request, service: ServiceDep) -> None:
-    await service.call(service.core.handle_report, await _read(request, Report))
+    await _call_as(request, await _read(request, Report), service.core.handle_report)
 
 
 async def results(request: Request) -> Response:
     service: Service = request.app.state.service
     results, jobs = await _read(request, Results), service.core.jobs
-    outcome = await service.call_inline_if(
-        lambda: jobs.ends_nothing(results), lambda: jobs.receive(results) or jobs.settle(results, {})
-    )
+
+    def receive() -> list[tuple[Job, RegisteredModel]] | ResultsAck:
+        service.core.invites.check_results(request.scope["caller"], results.epoch)
+        return jobs.receive(results) or jobs.settle(results, {})
+
+    outcome = await service.call_inline_if(lambda: jobs.ends_nothing(results), receive)
     if isinstance(outcome, list):  # of jobs that need their replies written
         outcome = await service.call(jobs.settle, results, await service.replies(outcome))
     return _reply(outcome)
@@ -130,11 +150,27 @@ busy_routes = [Route(f"/workers/{each.__name__}", each, methods=["POST"]) for ea
 
 @router.post("/leave", status_code=204)
 async def leave(request: Request, service: ServiceDep) -> None:
-    await service.call(service.core.leave, await _read(request, Report))
+    await _call_as(request, await _read(request, Report), service.core.leave)
 
 
-async def _instruction(service: Service, poll: Poll) -> Instruction:
+async def _call_as(request: Request, report: Report, handle: Callable[[Report], T]) -> T:
+    """Has the core handle a report, if the request's secret is the one that its worker joined with."""
+    service: Service = request.app.state.service
+
+    def checked() -> T:
+        service.core.invites.check_speaker(request.scope["caller"], report.worker)
+        return handle(report)
+
+    return await service.call(checked)
+
+
+async def _instruction(service: Service, caller: Caller, poll: Poll) -> Instruction:
+    def answer_again() -> Instruction | None:
+        service.core.invites.check_speaker(caller, poll.report.worker)
+        return service.core.instruct(poll)
+
     def answer() -> Instruction | None:
+        service.core.invites.check_speaker(caller, poll.report.worker)
         service.tracker.update(service.core.members.find(poll.report), poll.stats)
         return service.core.poll(poll)
 
@@ -145,7 +181,7 @@ async def _instruction(service: Service, poll: Poll) -> Instruction:
         while instruction is None:
             if not await listener.wait(deadline):
                 return Instruction(action="continue", note=poll.note)
-            instruction = await service.call(service.core.instruct, poll)
+            instruction = await service.call(answer_again)
     return instruction
 
 
@@ -154,10 +190,16 @@ async def _read(request: Request, shape: type[Message]) -> Message:
     _parts.drop_abandoned(now := time.monotonic())
     try:
         if "offset" in request.query_params:
-            body = _parts.finish(convert(dict(request.query_params), Part, strict=False), bytes(body), now)
+            last = convert(dict(request.query_params), Part, strict=False)
+            body = _parts.finish(_own(request, last), bytes(body), now)
         return msgpack.decode(body, type=shape)
     except (DecodeError, RecursionError) as error:
         raise bad_request(f"That is not a worker's {shape.__name__}: {error}.") from None
+
+
+def _own(request: Request, part: Part) -> Part:
+    """So that nobody can add to, or drop, a message that came with another secret."""
+    return replace(part, sender=f"{request.scope['caller'].credential.hex()}/{part.sender}")
 
 
 def _reply(message: Struct) -> Response:

@@ -144,10 +144,13 @@ class Membership:
         Without that proof it is told to ask again, until the old worker has been lost or has been heard from.
         """
         old = self.workers.get(info.id)
-        if old is None or old.info.incarnation == info.incarnation:
+        if old is None:
+            return None
+        same_secret = old.info.credential == info.credential  # without which its word proves nothing
+        if same_secret and old.info.incarnation == info.incarnation:
             return None
         # A copied disk image has a lock of the same name, but its machine has another address.
-        if info.id_lock is not None and (info.id_lock, info.address) == (old.info.id_lock, old.info.address):
+        if same_secret and info.id_lock and (info.id_lock, info.address) == (old.info.id_lock, old.info.address):
             return old
         holder = f"A worker at {old.info.address}, with pid {old.info.pid}, is already called {info.id}"
         # Alive if heard from later than any message that it could have sent before dying.
@@ -155,7 +158,8 @@ class Membership:
         if alive and not (old.disconnected or old.leaving):
             del old.id_claims[info.incarnation]
             raise conflict(f"{holder}. Give this one another --id.", ID_TAKEN)
-        self._set_deadline(old, min(old.deadline, now + SILENCE_SECONDS))  # however long `silence` is
+        if old.info.invite == info.invite:
+            self._set_deadline(old, min(old.deadline, now + SILENCE_SECONDS))  # however long `silence` is
         raise conflict(f"{holder}, but it may be gone soon.", "id_in_use")
 
     def add(self, info: WorkerInfo, now: float, assignment: Assignment | None = None) -> Worker:

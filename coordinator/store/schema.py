@@ -124,6 +124,27 @@ queue_lengths = Table(
     Column("jobs", BigInteger, nullable=False),
 )
 
+invites = Table(
+    "invites",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("digest", LargeBinary, nullable=False),  # of its token
+    Column("url", String, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("expires", Double),
+    Column("revoked", Double),
+)
+
+# The workers and relays that have joined by an invite, which may come back after it has expired.
+admissions = Table(
+    "admissions",
+    metadata,
+    Column("number", Number, primary_key=True),
+    Column("invite", String, nullable=False),
+    Column("credential", LargeBinary, nullable=False),  # a digest
+    Column("worker", String, nullable=False),
+)
+
 models = Table(
     "models",
     metadata,

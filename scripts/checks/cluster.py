@@ -8,6 +8,7 @@ from ...comm.local import connect
 from ...comm.messages import PROTOCOL, WorkerInfo
 from ..flags.options import connect_worker
 from ..flags.worker import WorkerFlags
+from ..joining import find_invite
 from .report import Finding
 
 _REPLY_SECONDS = 10
@@ -19,7 +20,10 @@ class ClusterChecks:
     def __init__(self, flags: WorkerFlags) -> None:
         self._flags = flags
         self._options = flags.options
-        self._anonymous = connect(flags.coordinator, None, flags.ca_file, flags.state, needs=None)
+        invited = find_invite(flags.invite_file, flags.coordinator, flags.state, flags.join_token_file, flags.ca_file)
+        self._invited = invited and invited.connection
+        self._anonymous = self._invited or connect(flags.coordinator, None, flags.ca_file, flags.state, needs=None)
+        self._source = "the invite's URL" if invited else "--coordinator"
         self._protocol: int | None = None
         self.info: WorkerInfo | None = None  # what a worker would send when it joins
 
@@ -30,7 +34,7 @@ class ClusterChecks:
                 return Finding("ok", f"{url} answers.")
         except Unavailable as error:
             remedy = (
-                "Check --coordinator, and that it is running. For other machines it needs --host 0.0.0.0, "
+                f"Check {self._source}, and that it is running. For other machines it needs --host 0.0.0.0, "
                 "and its port open in any firewall."
             )
             return Finding("FAIL", f"{error} {remedy}")
@@ -39,9 +43,12 @@ class ClusterChecks:
                 raise
         except (ValueError, KeyError, TypeError):
             pass
-        return Finding("FAIL", f"What answers at {url} is not a Towline coordinator. Check --coordinator's port.")
+        return Finding("FAIL", f"What answers at {url} is not a Towline coordinator. Check {self._source}'s port.")
 
     def token(self) -> Finding:
+        if self._invited:
+            self._protocol = _ask_protocol(self._invited)
+            return Finding("ok", "The invite is accepted.")
         flags = self._flags
         try:
             connection = connect_worker(flags.coordinator, flags.state, flags.join_token_file, flags.ca_file)

@@ -15,7 +15,7 @@ def doctor(
 ) -> None:
     """Check this node before it joins a cluster.
 
-    Give it the options that its `towline worker` will have, such as --coordinator, --join-token-file, --model,
+    Give it the options that its `towline worker` will have, such as --invite-file, --coordinator, --model,
     --device, --net-interface and --port. Without --model, the rest is still checked.
     """
     from ..checks import machine

@@ -8,9 +8,8 @@ from typing import Any
 
 from ...worker.options import WorkerError
 from ..console import CommandError, require_engine, start_log
-from ..flags.options import connect_worker
 from ..flags.worker import read_flags
-from ..processes.children import restart
+from ..joining import find_coordinator
 
 
 @wraps(read_flags, assigned=["__annotations__"])  # Typer takes the options from its signature
@@ -18,10 +17,11 @@ def worker(**given: Any) -> None:
     """Run a worker, which holds one stage of a model. Start one on each node."""
     flags = read_flags(**given)
     require_engine()
-    connection = connect_worker(flags.coordinator, flags.state, flags.join_token_file, flags.ca_file)
+    joining = find_coordinator(flags.invite_file, flags.coordinator, flags.state, flags.join_token_file, flags.ca_file)
     # Importing the engine takes seconds, in which there is nothing to clean up.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))
+    joining.check()
     start_log(flags.verbose)
     from loguru import logger
 
@@ -29,12 +29,12 @@ def worker(**given: Any) -> None:
     from ...worker.daemon import run_worker
 
     try:
-        end = run_worker(flags.for_each_model(), CoordinatorClient(connection))
+        end = run_worker(flags.for_each_model(), CoordinatorClient(joining.connection))
     except WorkerError as error:
         raise CommandError(str(error)) from error
     if end.restart:
         logger.error("Restarting: {}", end.reason)
-        restart()
+        joining.restart()
     if end.failed:
         print(f"Error: {end.reason}", file=sys.stderr, flush=True)
     else:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ...comm.http import Connection
+from ...comm.invite import INVITE
 from ...comm.local import STATE, connect
 from ...comm.secrets import API_KEY, JOIN_TOKEN, first_secret
 
@@ -52,6 +53,9 @@ ApiKeyFile = Annotated[
 ]
 JoinTokenFile = Annotated[
     Path | None, option("join-token-file", f"A file with the workers' token. Or set {JOIN_TOKEN}.", metavar="FILE")
+]
+InviteFile = Annotated[
+    Path | None, option("invite-file", f"A file with an invite, or - for stdin. Or set {INVITE}.", metavar="FILE")
 ]
 CaFile = Annotated[
     Path | None, option("ca-file", "The coordinator's certificate, or its authority's, as PEM.", metavar="FILE")

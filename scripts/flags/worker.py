@@ -13,7 +13,7 @@ import typer
 from ...pipeline.checkpoint.allow_list import AllowList
 from ...worker.options import DRAIN_SECONDS, BackendName, Quantization, WorkerOptions
 from ..console import CommandError
-from .options import CaFile, Coordinator, JoinTokenFile, LocalState, option, parse_size
+from .options import CaFile, Coordinator, InviteFile, JoinTokenFile, LocalState, option, parse_size
 
 MODEL_HELP = (
     "A Hugging Face id, a folder, a GGUF file, ORG/REPO:Q4_K_M, or a URL such as s3://bucket/model. "
@@ -203,6 +203,7 @@ def refuse_secrets(*models: str | None) -> None:
 class WorkerFlags:
     models: list[ModelFlags]
     options: WorkerOptions  # common to all of its models
+    invite_file: Path | None
     coordinator: str | None
     state: Path | None
     join_token_file: Path | None
@@ -217,6 +218,7 @@ class WorkerFlags:
 def read_flags(
     model: Models = None,
     allow_model: AllowedModels = None,
+    invite_file: InviteFile = None,
     coordinator: Coordinator = None,
     state: LocalState = None,
     join_token_file: JoinTokenFile = None,
@@ -295,7 +297,7 @@ def read_flags(
         step_timeout=step_timeout,
         drain_timeout=drain_timeout,
     )
-    return WorkerFlags(models, options, coordinator, state, join_token_file, ca_file, verbose)
+    return WorkerFlags(models, options, invite_file, coordinator, state, join_token_file, ca_file, verbose)
 
 
 def resolve_device(device: str, backend: BackendName) -> str:

@@ -20,7 +20,7 @@ from ..processes.children import Supervisor
 from ..processes.cluster import CoordinatorHandle
 from .node_agent import Node, NodeAgent, RemoteWorker, StartWorkers
 
-_SET_BY_LAUNCH = ("--coordinator", "--state", "--join-token-file", "--ca-file")
+_SET_BY_LAUNCH = ("--coordinator", "--state", "--join-token-file", "--invite-file", "--ca-file")
 _PER_WORKER = ("--id", "--advertise")
 _SETTLED = ("ready", "spare")
 _STUCK_SECONDS = 90  # failed links are retried well within this

@@ -17,6 +17,7 @@ from ...comm.http import Unavailable
 from ..console import CommandError, escape_text
 
 _PARENT_PIPE = "TOWLINE_LIFELINE"
+_SECRET_PIPE = "TOWLINE_RESTART_PIPE"
 _GRACE_SECONDS = 10
 _POLL_SECONDS = 0.2
 # -P keeps a `towline` folder in the working directory from standing in for the package.
@@ -126,16 +127,32 @@ def follow_parent() -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def restart() -> NoReturn:
-    """Re-executes this command, keeping its pid, environment and parent's pipe. Safe to call from any thread."""
+def restart(secret: bytes = b"") -> NoReturn:
+    """Re-executes this command, keeping its pid, environment and parent's pipe. Safe to call from any thread.
+
+    A short `secret` waits in a pipe for `inherited_secret`, so it shows in no process list.
+    """
     sys.stdout.flush()
     sys.stderr.flush()
     # Native libraries open sockets that would survive the exec, and their peers would wait on them.
     for descriptor in (int(entry.name) for entry in Path("/dev/fd").iterdir()):
         with suppress(OSError):
             os.set_inheritable(descriptor, descriptor <= 2)
-    parent_pipe = {_PARENT_PIPE: "1"} if _has_parent.is_set() else {}
-    os.execve(sys.executable, [*_COMMAND, *sys.argv[1:]], {**os.environ, **parent_pipe})
+    pipes = {_PARENT_PIPE: "1"} if _has_parent.is_set() else {}
+    if secret:
+        reader, writer = os.pipe()
+        os.write(writer, secret)
+        os.set_inheritable(reader, True)
+        pipes[_SECRET_PIPE] = str(reader)
+    os.execve(sys.executable, [*_COMMAND, *sys.argv[1:]], {**os.environ, **pipes})
+
+
+def inherited_secret() -> bytes:
+    """What `restart` was given. Call it before starting any child."""
+    if not (descriptor := os.environ.pop(_SECRET_PIPE, None)):
+        return b""
+    with os.fdopen(int(descriptor), "rb") as pipe:
+        return pipe.read()
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from secrets import token_hex
 from urllib.parse import urlsplit
 
 from ...comm.http import Connection, Target, is_loopback, pinned
+from ...comm.invite import INVITE
 from ...comm.local import connect, read_record
 from ...comm.secrets import API_KEY, JOIN_TOKEN
 from ...coordinator.listener import ListenError, Security, is_exposed, listen, url_of
@@ -15,7 +16,7 @@ from .children import Command, Supervisor
 
 _EVERYWHERE = ("0.0.0.0", "::")
 _DATABASE = "TOWLINE_DATABASE"
-_NOT_FOR_WORKERS = (API_KEY, f"{API_KEY}_FILE", _DATABASE, "PGPASSWORD")
+_NOT_FOR_WORKERS = (API_KEY, f"{API_KEY}_FILE", _DATABASE, "PGPASSWORD", INVITE, f"{INVITE}_FILE")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Owners of jobs, files and batches; users' keys, invites, the coordinator's own secrets, and requested models."""
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, Double, LargeBinary, Text
+from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, Text
 
 revision = "5"
 down_revision = "4"
@@ -27,6 +27,22 @@ def upgrade() -> None:
         Column("created", Double, nullable=False),
     )
     op.create_table("identity", Column("name", string, primary_key=True), Column("value", LargeBinary, nullable=False))
+    op.create_table(
+        "invites",
+        Column("id", string, primary_key=True),
+        Column("digest", LargeBinary, nullable=False),
+        Column("url", string, nullable=False),
+        Column("created", Double, nullable=False),
+        Column("expires", Double),
+        Column("revoked", Double),
+    )
+    op.create_table(
+        "admissions",
+        Column("number", Integer().with_variant(BigInteger(), "postgresql"), primary_key=True),
+        Column("invite", string, nullable=False),
+        Column("credential", LargeBinary, nullable=False),
+        Column("worker", string, nullable=False),
+    )
 
 
 def _queue_by_owner() -> None:
