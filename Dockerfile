@@ -14,6 +14,7 @@ RUN --mount=type=bind,target=/source,rw --mount=type=cache,target=/root/.cache/p
     pip install "/source[postgres]"
 USER towline
 EXPOSE 5000
+# It keeps its keys and certificate in /state. Set TOWLINE_PUBLIC_URL to the name by which others reach it.
 CMD ["coordinator", "--host", "0.0.0.0"]
 
 FROM base AS worker

@@ -1,7 +1,8 @@
 # Untested: this file's syntax has been checked, but it has never been run. See docs/deployment.md.
 #
-#   export TOWLINE_API_KEY=$(openssl rand -hex 32) TOWLINE_JOIN_TOKEN=$(openssl rand -hex 32)
-#   docker compose up --build
+#   docker compose up --build --wait coordinator
+#   export TOWLINE_INVITE=$(docker compose exec -T coordinator towline invite --expires never)
+#   docker compose up --build --detach
 
 name: towline
 
@@ -11,8 +12,10 @@ services:
       context: .
       target: coordinator
     environment:
-      TOWLINE_API_KEY: ${TOWLINE_API_KEY:?make one with openssl rand -hex 32}
-      TOWLINE_JOIN_TOKEN: ${TOWLINE_JOIN_TOKEN:?make one with openssl rand -hex 32}
+      TOWLINE_PUBLIC_URL: coordinator
+    healthcheck:
+      test: [CMD, towline, status]
+      interval: 10s
     ports:
       - 127.0.0.1:5000:5000
     volumes:
@@ -25,8 +28,7 @@ services:
       context: .
       target: worker
     environment:
-      TOWLINE_COORDINATOR: http://coordinator:5000
-      TOWLINE_JOIN_TOKEN: ${TOWLINE_JOIN_TOKEN:?make one with openssl rand -hex 32}
+      TOWLINE_INVITE:
       TOWLINE_MODEL: ${TOWLINE_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       TOWLINE_STAGES: ${TOWLINE_STAGES:-2}
       HF_TOKEN:

@@ -1,5 +1,7 @@
 from typing import Annotated
 
+import typer
+
 from ...comm.http import DEFAULT_PORT
 from ...comm.local import DEFAULT_STATE
 from ...comm.messages import SILENCE_SECONDS
@@ -19,7 +21,7 @@ from ..flags.coordinator import (
     State,
     SwapWait,
 )
-from ..flags.options import ApiKeyFile, Insecure, JoinTokenFile, NoTls, TlsCert, TlsKey, option
+from ..flags.options import ApiKeyFile, Insecure, JoinTokenFile, NoTls, TlsCert, TlsKey
 
 
 def coordinator(
@@ -39,34 +41,24 @@ def coordinator(
     no_tls: NoTls = False,
     public_url: PublicUrls = None,
     insecure: Insecure = False,
-    forget: Annotated[
-        MadeSecret | None, option("forget", "Delete this and exit. The next start makes a new one.", envvar=None)
-    ] = None,
 ) -> None:
     """Run the coordinator, which keeps jobs and forms pipelines.
 
     With --host 0.0.0.0 it makes the operator key, join token and certificate that it was not given, and speaks TLS.
     """
-    from ...coordinator import identity
+    from ...coordinator.identity import Given
     from ...coordinator.server import Settings, run_coordinator
-    from ...coordinator.store.database import open_database
     from ...coordinator.store.errors import StoreError
 
     start_log()
     try:
-        if forget:
-            with open_database(state.expanduser(), database) as engine:
-                if not identity.forget(forget, state.expanduser(), engine):
-                    raise CommandError(f"There is no {forget} to forget. Check --state and --database.")
-            print(f"The {forget} is forgotten. The next start that needs one makes a new one.")
-            return
         security = Security(tls_cert, tls_key, no_tls, insecure, public_url or [])
         security.load_tls()  # fails before the store is touched
         keys, tokens = read_secrets(API_KEY, api_key_file), read_secrets(JOIN_TOKEN, join_token_file)
         settings = Settings(
             host=host,
             port=port,
-            given=identity.Given(keys, tokens, security),
+            given=Given(keys, tokens, security),
             state=state.expanduser(),
             database=database,
             max_queue=max_queue,
@@ -78,3 +70,22 @@ def coordinator(
         run_coordinator(settings)
     except (ListenError, StoreError) as error:
         raise CommandError(str(error)) from error
+
+
+def forget(
+    secret: Annotated[MadeSecret, typer.Argument(help="Which one.", show_default=False)],
+    state: State = DEFAULT_STATE,
+    database: Database = None,
+) -> None:
+    """Delete a secret that a stopped coordinator made, so that it makes a new one."""
+    from ...coordinator import identity
+    from ...coordinator.store.database import open_database
+    from ...coordinator.store.errors import StoreError
+
+    try:
+        with open_database(state.expanduser(), database) as engine:
+            if not identity.forget(secret, state.expanduser(), engine):
+                raise CommandError(f"There is no {secret} to forget. Check --state and --database.")
+    except StoreError as error:
+        raise CommandError(str(error)) from error
+    print(f"The {secret} is forgotten. The next start that needs one makes a new one.")

@@ -28,9 +28,9 @@ def test_the_slurm_job_gives_srun_the_cpus_of_a_task(tmp_path):
     script = re.search(r"```sh\n(#!/bin/bash\n#SBATCH.*?)```", PAGE, re.DOTALL)[1]
     (activate := tmp_path / "towline/.venv/bin/activate").parent.mkdir(parents=True)
     activate.write_text("""
-        openssl() { :; }; curl() { :; }; wait() { builtin wait; }
+        function [ { :; }; wait() { builtin wait; }
         towline() { :; }; srun() { printf '%s\\n' "$@"; }
     """)
     env = os.environ | {"HOME": str(tmp_path), "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "4"}
     arguments = subprocess.check_output(["bash", "-c", script], env=env, text=True).splitlines()
-    assert "--cpus-per-task=4" in arguments[: arguments.index("env")]
+    assert "--cpus-per-task=4" in arguments[: arguments.index("towline")]
