@@ -146,7 +146,8 @@ def _run(connection: Connection) -> None:
         format="{message}",
         diagnose=False,
     )
-    sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115  # a progress bar that is killed would spoil the terminal
+    # The terminal is the worker's: a progress bar that is killed would spoil it, and nothing may ask its owner.
+    sys.stdin = sys.stderr = Path(os.devnull).open("r+")  # noqa: SIM115
     torch.set_num_threads(1)
     os.nice(_NICENESS * is_serving)
     with suppress(OSError):  # if memory runs out, Linux ends this process and not the worker

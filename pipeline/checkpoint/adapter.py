@@ -11,6 +11,7 @@ from .file_names import ADAPTER_CONFIG_FILE, ADAPTER_FILE, ADAPTER_TOKENIZER_FIL
 from .hub import HubSnapshot
 from .origin import Origin
 from .range_cache import RemoteFile, json_digest
+from .references import tokenizer_overrides
 from .weight_file import WeightFile, changed_error, hash_small_file
 
 PREFIX = "base_model.model."  # of every tensor's name
@@ -69,8 +70,9 @@ class Adapter:
             path = self.folder / "tokenizer_config.json"
             settings = json.loads(path.read_bytes()) if path.name in files else {}
             if "tokenizer.json" in files and settings and not settings.get("auto_map"):  # none of its code is run
+                overrides = tokenizer_overrides(self.name, self.folder, config)
                 tokenizer = AutoTokenizer.from_pretrained(
-                    self.folder, config=config, trust_remote_code=False, mistral_format=False
+                    self.folder, config=config, trust_remote_code=False, mistral_format=False, **overrides
                 )
                 template = tokenizer.chat_template
             else:
@@ -82,6 +84,8 @@ class Adapter:
                     base.eos_token = eos = eos["content"] if isinstance(eos, dict) else eos
                     if eos not in base.get_vocab():
                         raise ValueError(f"its EOS, {eos!r:.40}, is not among the model's tokens")
+        except ModelError:
+            raise
         except Exception as error:
             raise ModelError(
                 f"Cannot read the tokenizer of {self.name} ({summary(error)}). "

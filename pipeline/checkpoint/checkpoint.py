@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from ...comm.messages import Identity
 from ..errors import ModelError, summary
-from . import file_names, gguf_names
+from . import file_names, gguf_names, references
 from .adapter import Adapter
 from .allow_list import AllowList
 from .bucket import BucketSnapshot
@@ -278,11 +278,15 @@ class Checkpoint:
                 f"{architecture}. {remedy}"
             )
         check_yarn_place(self.name, stored)
+        if not self.runs_own_code:
+            references.check_config_files(self.name, self.folder, self.small_files)
         try:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of a published config's old names
                 config: PreTrainedConfig = AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_code)
         except Exception as error:
             raise self._load_error("config.json", "config.json", error) from error
+        if not self.runs_own_code:
+            references.blank_config(config)
         return config
 
     def _read_index(self) -> dict[str, str] | None:
@@ -314,9 +318,10 @@ class Checkpoint:
         # transformers corrects the tokenizer class of some models by their names on the Hub, which the folder's is not.
         config = copy.copy(self.config)
         config.name_or_path = self.name
+        overrides = {} if self.runs_own_code else references.tokenizer_overrides(self.name, self.folder, config)
         try:  # without `mistral_format`, the tokenizer would depend on whether mistral-common happens to be installed
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                self.folder, config=config, trust_remote_code=self.trust_code, mistral_format=False
+                self.folder, config=config, trust_remote_code=self.trust_code, mistral_format=False, **overrides
             )
         except Exception as error:
             raise self._load_error("the tokenizer", "tokenizer_config.json", error) from error
