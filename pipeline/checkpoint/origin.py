@@ -10,6 +10,7 @@ from pathlib import Path
 from ..errors import ModelError
 from . import gguf_names
 from .allow_list import FILE_URL, AllowList
+from .file_names import is_safe_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _MAX_NAME = 1024
@@ -53,7 +54,8 @@ def find_origin(name: str, allowed: AllowList | None, is_adapter: bool = False) 
 
 
 def _allows_on_disk(name: str, allowed: AllowList, may_have_tag: bool) -> bool:
-    place = name.rpartition(":")[0] if may_have_tag else ""
+    place, _, tag = name.rpartition(":")
+    place = place if may_have_tag and is_safe_path(tag) else ""
     if not allowed.names_path(name) and not allowed.names_path(place):
         return False
     # All that a checkpoint may open. In FOLDER:TAG the tag picks a file, unless a folder has that whole name.
