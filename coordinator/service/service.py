@@ -37,6 +37,7 @@ from .pools import MEDIUM_BYTES, Pools, Throttle
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_RESERVED_JOBS = 100  # that each owner may queue, even when others have filled the queue
 _INLINE_COST = 512
 _BYTES_PER_COST = 2  # of a request that takes as long to check as a token takes to write
 _LONG_REPLY_SECONDS = 0.02
@@ -95,7 +96,7 @@ class Service:
             """A retry must find its job even if the request would no longer be accepted."""
             if idempotency_key and (earlier := jobs.earlier(idempotency_key, owner)):
                 return earlier
-            if self._is_full():
+            if self._is_full(owner):
                 message = f"The queue is full, at {self._max_queue:,} waiting jobs (--max-queue). Try again later."
                 raise ApiError(Problem(429, message, "queue_full"))
             return self.core.catalog.resolve(body.model, announced=attached)
@@ -119,7 +120,7 @@ class Service:
         submission = Submission(job, await self.blobs.put_bytes(job.id, raw), body.preview(), idempotency_key)
 
         def store() -> Job:
-            if self._is_full():  # others came meanwhile
+            if self._is_full(owner):  # others came meanwhile
                 self.files.discard(submission.request)
                 look_up()
             return jobs.submit(submission)
@@ -249,8 +250,9 @@ class Service:
                 logger.exception("Background work failed, and will be tried again")
             await asyncio.sleep(1)
 
-    def _is_full(self) -> bool:
-        return self.core.jobs.store.queue_length() >= self._max_queue
+    def _is_full(self, owner: str) -> bool:
+        store, reserved = self.core.jobs.store, min(_RESERVED_JOBS, self._max_queue)
+        return store.queue_length() >= self._max_queue and store.has_waiting(owner, reserved)
 
 
 def _unless_cancelled(future: asyncio.Future[Any], settle: Callable[[T], None], outcome: T) -> None:

@@ -260,6 +260,13 @@ def test_the_python_client_works_with_a_users_key(operator, ann):
     assert list(Client(ann.url, api_key=operator.key).list(user=ann.name)) == own
 
 
+def test_a_queue_that_one_user_has_filled_still_has_room_for_another(tmp_path):
+    with guarded_cluster(tmp_path) as cluster:
+        cluster.start_coordinator("--max-queue", 2)
+        for user in (add_user(cluster, "ann"), add_user(cluster, "bob")):
+            assert [user.post("/jobs", {"prompt": "Hi"}).status_code for _ in range(3)] == [202, 202, 429]
+
+
 def test_keys_and_their_revocation_outlast_a_restart(tmp_path):
     with guarded_cluster(tmp_path) as cluster:
         ann, bob = add_user(cluster.start_coordinator(), "ann"), add_user(cluster, "bob")

@@ -279,7 +279,7 @@ def test_a_restart_deletes_what_was_not_to_be_stored(engine):
 
 def test_no_blob_stays_of_a_request_that_the_queue_refuses_at_the_last_moment(tmp_path):
     async def work(service):
-        service._is_full = iter([False, True, True]).__next__
+        service._is_full = partial(next, iter([False, True, True]))
         await service.submit(b" " * (INLINE_BYTES + 1), ChatBody(messages=[USER]), owner="", attached=False)
 
     with open_database(tmp_path, None) as engine:

@@ -2,18 +2,22 @@
 
 import json
 import shutil
+import sqlite3
 import time
+from contextlib import closing
 from functools import partial
 from unittest import mock
 
 import pytest
 from alembic import command
 from alembic.config import Config
+from msgspec import msgpack
 from sqlalchemy import MetaData, create_engine, make_url, select, text
 
 from tests.coordinator.write_state import KEYED, LONG, STATES, answers, start_worker
 from tests.support.batches import ended, openai_client, read_lines
-from tests.support.users import add_user, guarded_cluster
+from tests.support.users import WORKERS_TOKEN, add_user, bearer, guarded_cluster
+from towline.comm.messages import Report
 
 
 def set_clock(now):
@@ -46,6 +50,15 @@ def copy_to_postgres(database, url):
         new.execute(text("SELECT setval('jobs_number_seq', max(number)) FROM jobs"))
     source.dispose()
     target.dispose()
+
+
+def say_goodbye(cluster, database):
+    """In the name of the worker that ran when the state was written."""
+    with closing(sqlite3.connect(f"file:{database}?immutable=1", uri=True)) as db:
+        (pipeline,) = db.execute("SELECT pipeline FROM epochs WHERE epoch = 2").fetchone()
+    incarnation = msgpack.decode(pipeline)["workers"][0]["incarnation"]
+    report = msgpack.encode(Report(worker="only", incarnation=incarnation, serial=0, state="spare"))
+    assert cluster.post("/workers/leave", data=report, headers=bearer(WORKERS_TOKEN)).ok
 
 
 @pytest.fixture
@@ -88,6 +101,8 @@ def test_all_is_there_and_the_unfinished_work_completes(request, cluster, releas
     assert {user.get(path).status_code for path in before} == {404}
     assert user.post("/jobs", KEYED, headers={"Idempotency-Key": "kept"}).json()["id"] != jobs["keyed"]
 
+    if store == "postgres":  # or its successor would wait for its id
+        say_goodbye(cluster, folder / "towline.db")
     start_worker(cluster, folder / "model")
     assert cluster.view()["pipelines"][0]["epoch"] == 3
     for unfinished, twin in (("half", "undisturbed"), ("queued", "chat")):
