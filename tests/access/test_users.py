@@ -253,7 +253,7 @@ def test_the_python_client_works_with_a_users_key(operator, ann):
     frame = client.predict({"in": ["One", "Two"]}, input_column="in", output_column="out", max_tokens=1)
     assert [type(answer) for answer in frame["out"]] == [str, str]
     assert list(client.stream(client.submit("Three", max_tokens=2)))
-    flow = Flow(inputs="x", steps={"a": Step("{x}", max_tokens=1)})
+    flow = Flow(inputs="x", steps={"a": Step("{x}", model="tiny", max_tokens=1)})
     assert [row.error for row in client.run(flow, ["Four"], name="nightly")] == [None]
     own = list(client.list())
     assert {job.user for job in own} == {ann.name}

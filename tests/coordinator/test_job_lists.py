@@ -10,7 +10,7 @@ from sqlalchemy import event
 
 from tests.support.cluster import wait_for
 from towline.coordinator.protocol.job import Job
-from towline.coordinator.store.batches import BatchStore
+from towline.coordinator.store.batches import Batch, BatchOptions, BatchStore, Progress
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.files import FileStore
 from towline.coordinator.store.jobs import JobStore, Submission
@@ -57,6 +57,22 @@ def test_counts_follow_the_lists_filters(engine):
     assert store.counts(batch="b") == {"submitted": 2, "failed": 1}
     assert store.counts(search="horse") == {"submitted": 1, "failed": 1, "finished": 1}
     assert store.counts(model="other") == {}
+
+
+def test_each_filter_keeps_to_one_owner(engine):
+    store = JobStore(engine)
+    options = BatchOptions(endpoint="/v1/completions", window="", created=0, expires=1, metadata=None, output_seconds=1)
+    for owner in ("ann", "bob", ""):
+        BatchStore(engine).add(Batch(f"of {owner}", "file", options, Progress(), owner=owner))
+        job = Job(id=f"job of {owner}", model="m\0", created=0.0, owner=owner, batch=f"of {owner}")
+        store.add([Submission(job, b"{}", "text", "same key")])
+    for owner in ("ann", "bob", ""):
+        for model, batch, search in [("m\0", None, None), (None, f"of {owner}", None), (None, None, "text")]:
+            assert [record.owner for record in store.page(None, model, None, 10, batch, search, owner)] == [owner]
+            assert store.counts(search, model, batch, owner) == {"submitted": 1}
+        assert store.record_by_key("same key", owner).id == f"job of {owner}"
+        assert [batch.owner for batch in BatchStore(engine).page(None, 10, owner)] == [owner]
+    assert store.counts(batch="of ann", owner="bob") == store.counts(owner="\0") == {}
 
 
 def hold_lists(mark):
