@@ -31,7 +31,7 @@ class ControlLink:
         on_lost: Callable[[str], None],
     ) -> None:
         self._is_source = edge.is_outgoing
-        self.peer = edge.target if self._is_source else edge.source
+        self.peer = edge.peer
         self._endpoint = endpoint
         self._edge = edge
         self._key = edge.key.encode()

@@ -33,6 +33,11 @@ class Edge:
         return self.assignment.members[self.target_rank]
 
     @property
+    def peer(self) -> Member:
+        """The end that is not this worker."""
+        return self.target if self.is_outgoing else self.source
+
+    @property
     def channel(self) -> Channel | None:
         """None on the edge back to rank 0, which carries no tensors."""
         return self.assignment.channels[self.source_rank] if self.target_rank else None

@@ -1,6 +1,7 @@
 """A worker's keys, its ports and its listener, all of which outlive its epochs.
 
 The listener's thread authenticates peers, answers probes, and hands each neighbour's connection to its edge's handler.
+No relayed connection comes through it, and it admits a peer by its key alone, never by its address.
 """
 
 import os
@@ -16,13 +17,26 @@ from queue import SimpleQueue
 from typing import Protocol
 
 import zmq
-from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from .address import ends_of_route, listening_address, with_port
 from .edge import RingError, summary
 from .messages import SILENCE_SECONDS, Member
-from .transport import ACK, EXPECTED, PROBE, READY, UP, WAITING, Keys, Reassembler, Waker, open_socket, send_parts
+from .transport import (
+    ACK,
+    EXPECTED,
+    PROBE,
+    READY,
+    UP,
+    WAITING,
+    Keys,
+    Reassembler,
+    Waker,
+    authenticate,
+    bind_authenticator,
+    open_socket,
+    send_parts,
+)
 
 # A connection is pending unless it is a ring's link: an unknown client's, a probe's, or a neighbour's in its handshake.
 MAX_PENDING_CONNECTIONS = 64
@@ -145,10 +159,7 @@ class _Listener:
             self._tcp = stack.enter_context(closing(_TcpConnections(port)))
             events = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
             self._router, self._monitor = stack.enter_context(open_socket(zmq.ROUTER, keys, silence, events))
-            # Without a ZAP handler, CURVE admits any key.
-            self._zap = stack.enter_context(self._router.context.socket(zmq.REP))
-            self._zap.bind("inproc://zeromq.zap.01")
-            self._router.curve_server = True
+            self._zap = stack.enter_context(bind_authenticator(self._router))
             self._bind(address)
             self._owned = stack.pop_all()
         self._thread = threading.Thread(target=self._run, name="listener", daemon=True)
@@ -213,7 +224,7 @@ class _Listener:
                 self._read_events()
             # Queued messages go first, or a peer could get round the byte limit by reconnecting.
             if self._zap in ready and self._router not in ready:
-                self._authenticate()
+                authenticate(self._zap, self._allowed.__contains__)
             if self._waker.fileno() in ready:
                 self._waker.clear()
                 while not self._tasks.empty():
@@ -267,13 +278,6 @@ class _Listener:
                 del self._connections[connection.routing_id]
                 if connection.handler is not None:
                     connection.handler.on_lost()
-
-    def _authenticate(self) -> None:
-        """Answers one ZAP request (ZeroMQ RFC 27). The key becomes the User-Id of the peer's messages."""
-        version, request, _domain, _address, _identity, mechanism, *keys = self._zap.recv_multipart()
-        key = z85.encode(keys[0]) if mechanism == b"CURVE" else b""
-        status = b"200" if key.decode() in self._allowed else b"400"
-        self._zap.send_multipart([version, request, status, b"", key, b""])
 
 
 class Endpoint:

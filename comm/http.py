@@ -160,17 +160,28 @@ class Connection:
         """Without its pin."""
         return self.target.url
 
-    def open_socket(self, alpn: Sequence[str] = ()) -> socket.socket:
-        """A blocking socket to the URL's port, through no proxy. For https:// it is TLS, verified as calls are."""
+    def open_socket(self, alpn: Sequence[str] = (), proxied: bool = False) -> socket.socket:
+        """A blocking socket to the URL's port. For https:// it is TLS, verified as calls are.
+
+        With `proxied` it is a tunnel through the environment's proxy for the URL, if there is one.
+        """
         import ssl
 
-        from requests.utils import DEFAULT_CA_BUNDLE_PATH
+        from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, select_proxy
 
         target = self.target
         parts = urlsplit(target.url)
         port = parts.port or (80 if target.plain else 443)
         try:
-            opened = socket.create_connection((parts.hostname, port), _CONNECT_SECONDS)
+            host = parts.hostname or ""
+            if (
+                proxied
+                and not is_loopback(host)
+                and (proxy := select_proxy(target.url, get_environ_proxies(target.url)))
+            ):
+                opened = _tunnel_through(proxy, host, port)
+            else:
+                opened = socket.create_connection((host, port), _CONNECT_SECONDS)
             opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if not target.plain:
                 context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -286,6 +297,25 @@ class Connection:
             session.mount("http://" if target.plain else "https://", checked_adapter(target.check_socket))
         self._thread.target, self._thread.session = target, session
         return session
+
+
+def _tunnel_through(proxy: str, host: str, port: int) -> socket.socket:
+    import http.client
+
+    from requests.utils import get_auth_from_url
+    from urllib3.util import make_headers
+
+    parts = urlsplit(proxy := proxy if "://" in proxy else f"http://{proxy}")
+    if parts.scheme != "http":
+        raise OSError(f"a tunnel needs an http:// proxy, not a {parts.scheme}:// one")
+    login = make_headers(proxy_basic_auth=":".join(get_auth_from_url(proxy))) if parts.username else {}
+    connection = http.client.HTTPConnection(parts.hostname or "", parts.port or 80, _CONNECT_SECONDS)
+    connection.set_tunnel(host, port, login)
+    try:
+        connection.connect()
+    except http.client.HTTPException:
+        raise OSError("the proxy's answer is not HTTP") from None
+    return cast(socket.socket, connection.sock)
 
 
 def _pin_shown(opened: socket.socket) -> str:

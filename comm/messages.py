@@ -277,6 +277,7 @@ class Link(Struct, frozen=True):
     peer: str
     delay: float | None  # seconds, one way; None if it could not get through
     bandwidth: float | None = None  # bytes a second
+    cause: str = ""  # why it could not get through to a relay
 
 
 class Member(Struct, frozen=True):
@@ -300,6 +301,9 @@ class RelayAddress(Struct, frozen=True):
 class RelayedEdge(Struct, frozen=True):
     relay: RelayAddress
     ticket: str = ""  # admits this worker's end of this edge, in this epoch. Empty for an edge between others
+
+    def __repr__(self) -> str:
+        return f"RelayedEdge({self.relay!r})"
 
 
 class Assignment(Struct, frozen=True, kw_only=True):
@@ -432,6 +436,14 @@ class GroupFailure(Struct, frozen=True):
     cause: str
 
 
+class RelayFailure(Struct, frozen=True):
+    """The loss of a relayed link, which the relay or the worker at its other end may have caused."""
+
+    relay: str
+    peer: str
+    had_formed: bool  # the ring
+
+
 class Report(Struct, frozen=True, kw_only=True):
     """A worker's state."""
 
@@ -456,6 +468,7 @@ class Report(Struct, frozen=True, kw_only=True):
     faults: int = 0  # epochs that have lately failed through its own doing, one soon after another
     draining: bool = False  # it wants to hand its work over and stop
     group_failure: GroupFailure | None = None  # in its last epoch, until it begins another
+    relay_failure: RelayFailure | None = None  # if that is why it has failed
 
 
 class Counters(Struct, frozen=True, array_like=True):

@@ -17,8 +17,10 @@ from .control_link import ControlLink
 from .edge import Edge, RingError, summary
 from .endpoint import Endpoint
 from .frames import Frame
-from .messages import Assignment, GroupFailure
+from .messages import Assignment, GroupFailure, RelayFailure
 from .process_group import FORMING_LIMIT, OPEN_PORTS_HINT, TensorChannel, TensorReceiver, TensorSender, host_store
+from .relayed_link import RelayedLink
+from .tunnel import RelayClient
 
 __all__ = ["Arrival", "Endpoint", "Ring", "RingBroken", "RingError"]
 
@@ -65,6 +67,7 @@ class Ring:
         deliver: Callable[[Arrival | RingBroken], None],
         *,
         bits: Bits | None = None,
+        relays: RelayClient | None = None,
     ) -> None:
         self._assignment = assignment
         self._device = device
@@ -86,14 +89,13 @@ class Ring:
         self._reached: set[_Phase] = set()
         self._end_cause: str | None = None  # once set, nothing more is sent or delivered
         self.group_failure: GroupFailure | None = None  # if that is what ended the ring
+        self.relay_failure: RelayFailure | None = None  # or that
         self._closed = False
         self._threads: list[threading.Thread] = []
         self._store: object = None  # rank 0's, kept only so that it goes on serving
 
-        self._in_link, self._out_link = (
-            ControlLink(endpoint, edge, partial(self._reach, phase), self._on_message, partial(self._fail, edge))
-            for edge, phase in ((self._incoming, _Phase.IN_LINK_UP), (self._outgoing, _Phase.OUT_LINK_UP))
-        )
+        self._in_link = self._make_link(endpoint, relays, self._incoming, _Phase.IN_LINK_UP)
+        self._out_link = self._make_link(endpoint, relays, self._outgoing, _Phase.OUT_LINK_UP)
         self._in_link.start()
         self._out_link.start()
 
@@ -153,6 +155,15 @@ class Ring:
         if self._is_aborting():
             self._join_threads(_ABORT_SECONDS - _CLOSE_SECONDS)
         return not self._is_aborting()
+
+    def _make_link(
+        self, endpoint: Endpoint, relays: RelayClient | None, edge: Edge, phase: _Phase
+    ) -> ControlLink | RelayedLink:
+        on_up = partial(self._reach, phase)
+        if edge.source_rank not in self._assignment.relayed:
+            return ControlLink(endpoint, edge, on_up, self._on_message, partial(self._fail, edge))
+        assert relays is not None
+        return RelayedLink(endpoint.keys, relays, edge, on_up, self._on_message, partial(self._fail_relayed, edge))
 
     def _is_aborting(self) -> bool:
         return any(channel and channel.inside_nccl_abort for channel in (self._receiver, self._sender))
@@ -269,6 +280,13 @@ class Ring:
         with self._lock:
             if self._end(cause) and _Phase.CONNECTED in self._reached:
                 self._deliver(RingBroken(cause))
+
+    def _fail_relayed(self, edge: Edge, what: str) -> None:
+        with self._lock:
+            if self._end_cause is None:
+                relay = edge.assignment.relayed[edge.source_rank].relay
+                self.relay_failure = RelayFailure(relay.id, edge.peer.id, _Phase.CONNECTED in self._reached)
+                self._fail(edge, what)
 
     def _fail_groups(self, edges: list[Edge], cause: str) -> None:
         """Ends the ring because these edges' groups did not form, unless something else has ended it."""

@@ -1,12 +1,13 @@
 """ZeroMQ connections between workers: CURVE encryption, heartbeats, message framing, the handshake, and dialling."""
 
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from uuid import uuid4
 
 import zmq
+from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from .address import with_port
@@ -86,6 +87,22 @@ def open_socket(kind: int, keys: Keys, silence: float, events: int) -> Iterator[
                     link.disable_monitor()  # or ZeroMQ's thread blocks on sending an event to a closed socket
 
 
+def bind_authenticator(link: Socket) -> Socket:
+    """Makes `link` a CURVE server. Each request on the returned socket needs an `authenticate`."""
+    zap: Socket = link.context.socket(zmq.REP)  # without it, CURVE admits any key
+    zap.bind("inproc://zeromq.zap.01")
+    link.curve_server = True
+    return zap
+
+
+def authenticate(zap: Socket, admits: Callable[[str], bool]) -> None:
+    """Answers one ZAP request (ZeroMQ RFC 27). The key becomes the User-Id of the peer's messages."""
+    version, request, _domain, _address, _identity, mechanism, *keys = zap.recv_multipart()
+    key = z85.encode(keys[0]) if mechanism == b"CURVE" else b""
+    status = b"200" if admits(key.decode()) else b"400"
+    zap.send_multipart([version, request, status, b"", key, b""])
+
+
 def send_parts(link: Socket, message: bytes, to: bytes | None = None) -> None:
     """Queues a message; on a router, for routing id `to`. It is dropped if the connection is gone (see the monitor).
 
@@ -151,6 +168,10 @@ class OutboundConnection:
         """Another thread may send meanwhile."""
         self._wait([self._monitor], None)
 
+    def wait_for(self, waker: Waker) -> None:
+        if self._monitor in self._wait([self._monitor, waker.fileno()], None):
+            raise ConnectionEnded("the connection was lost")
+
     def connect(self, peer: Member, handshake_seconds: float) -> None:
         try:
             self._dealer.curve_serverkey = peer.public_key.encode()
@@ -167,12 +188,24 @@ class OutboundConnection:
         if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
             raise ConnectionEnded("the port is open, but that worker does not answer on it")
 
+    def connect_tunnel(self, peer: Member, address: str, zap: Socket | None, handshake_seconds: float) -> None:
+        """Both ends of a tunnel connect. The one with `zap` is CURVE's server, and admits only the peer's key."""
+        if zap is None:
+            self._dealer.curve_serverkey = peer.public_key.encode()
+        self._dealer.connect(address)
+        if self._next_event(handshake_seconds) == zmq.EVENT_CONNECTED:
+            if zap is not None and zap in self._wait([zap, self._monitor], handshake_seconds):
+                authenticate(zap, lambda key: key == peer.public_key)
+            if self._next_event(handshake_seconds) == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                return
+        raise ConnectionEnded(f"the other end did not prove to be {peer.id}")
+
     def _next_event(self, seconds: float) -> int:
         if not self._wait([self._monitor], seconds):
             raise ConnectionEnded("no answer")
         return recv_monitor_message(self._monitor)["event"]
 
-    def _wait(self, sockets: list[Socket], seconds: float | None) -> list[Socket]:
+    def _wait(self, sockets: list[Socket | int], seconds: float | None) -> list[Socket]:
         ready, _, _ = zmq.select([*sockets, self._waker.fileno()], [], [], seconds)
         if self._waker.fileno() in ready:
             raise ConnectionEnded("given up")
@@ -184,4 +217,17 @@ def dial(keys: Keys, peer: Member, silence: float, waker: Waker) -> Iterator[Out
     with open_socket(zmq.DEALER, keys, silence, _DIAL_EVENTS) as (dealer, monitor):
         connection = OutboundConnection(dealer, monitor, waker)
         connection.connect(peer, silence)
+        yield connection
+
+
+@contextmanager
+def dial_tunnel(
+    keys: Keys, peer: Member, address: str, is_server: bool, silence: float, waker: Waker
+) -> Iterator[OutboundConnection]:
+    with (
+        open_socket(zmq.DEALER, keys, silence, _DIAL_EVENTS) as (dealer, monitor),
+        bind_authenticator(dealer) if is_server else nullcontext() as zap,
+    ):
+        connection = OutboundConnection(dealer, monitor, waker)
+        connection.connect_tunnel(peer, address, zap, silence)
         yield connection

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from loguru import logger
 from sqlalchemy import Engine
 
-from ..comm.messages import SILENCE_SECONDS, Instruction, JoinResponse, Poll, Report, WorkerInfo
+from ..comm.messages import SILENCE_SECONDS, Instruction, JoinResponse, Poll, RelayAddress, Report, WorkerInfo
+from ..comm.relay_protocol import EdgeTable
 from .access import Caller
 from .cluster.assignments import Channels, assign, member_for
 from .cluster.catalog import Catalog
@@ -31,7 +32,7 @@ from .protocol.replies import write_replies
 from .store.cluster import ClusterStore, Incidents, Pipeline
 from .store.invites import InviteStore, IssuedInvite
 from .store.jobs import JobStore
-from .topics import UNCHECKED, Notify, worker_topic
+from .topics import RELAYED, UNCHECKED, Notify, worker_topic
 
 _BACKOFF_SECONDS = 3.0  # before the workers of a ring that failed to form are assigned again
 _PAUSE_SECONDS = 2.0  # a longer gap between ticks means that the coordinator itself was stalled
@@ -54,7 +55,7 @@ class Core:
         self._clock = clock
         self._ticked, self._formed_at = clock(), -math.inf
         self.members = members = Membership(silence)
-        self.relays = Relays(built_in=relay)
+        self.relays = Relays(relay, silence, self._store.next_epoch() - 1)
         self.invites = Invites(InviteStore(engine), members, clock)
         self.catalog = catalog = Catalog(self._store.models(), members)
         self.metrics = Metrics(catalog.models, clock)
@@ -107,13 +108,14 @@ class Core:
             self.members.choose_peers(worker, self._clock())
             self._wake(worker, *worker.peers.values())
         if worker.assignment is not None and now.epoch == worker.assignment.epoch and now.state == "failed":
-            formed = self.members.capacity(self.members.pipelines[now.epoch]) or before.state == "ready"
-            cause = f"worker {now.worker} reports: {now.detail}"
-            self._dissolve(now.epoch, cause, fault=True, backoff=0 if formed else _BACKOFF_SECONDS)
+            self._handle_failure(worker, worker.assignment.epoch, was_ready=before.state == "ready")
         if changed:
             self.members.note_links(worker, self._clock(), self.relays.are_measured)
             self._wake(worker)
             relinked = (now.links, now.relay_links) != (before.links, before.relay_links)
+            for link in now.relay_links if relinked else ():
+                if link.cause:
+                    self.incidents.note_once(f"Worker {now.worker} cannot use relay {link.peer}: {link.cause}")
             if relinked and worker.is_cut_off:
                 self._wake(*worker.peers.values())  # they may now have relays to measure
             if worker.assignment is None or now.draining or relinked:
@@ -157,6 +159,16 @@ class Core:
             return jobs
         return None if note == poll.note else Instruction(action="continue", note=note)
 
+    def poll_relay(self, address: RelayAddress) -> EdgeTable:
+        """Takes the heartbeat of a `towline relay`."""
+        if self.relays.hear_from(address, self._clock()):
+            logger.info("Relay {} joined", address.id)
+            self._note_relays()
+        return self.edge_table(address.id)
+
+    def edge_table(self, relay: str) -> EdgeTable:
+        return self.relays.table_for(relay, self.members.pipelines.values())
+
     def disconnect(self, report: Report) -> None:
         """A poll's connection closed early, as it does when its process is killed."""
         self.members.disconnect(report, self._clock())
@@ -196,15 +208,45 @@ class Core:
         self._ticked = now
         if not 0 <= gap < _PAUSE_SECONDS:
             self.members.extend_deadlines(gap)
+            self.relays.extend_deadlines(gap)
             self._formed_at = -math.inf
         for worker in self.members.silent(now):
             self._remove(worker, "was lost: it stopped answering", fault=True)
+        for relay in self.relays.drop_silent(now):
+            self.incidents.note(f"Relay {relay} was lost: it stopped answering")
+            self._note_relays()
+        self._end_broken()
         if self._formed_at > self.members.changed_at + _SETTLING_SECONDS:
             self._swap()  # queues and turns change without any report from a worker
             return
         self._form_all()
         self._close_drained()
         self._formed_at = now
+
+    def _handle_failure(self, worker: Worker, epoch: int, was_ready: bool) -> None:
+        if worker.report.relay_failure is not None:
+            self.relays.suspect(worker, self._clock())
+            self._end_broken()
+            return
+        formed = self.members.capacity(self.members.pipelines[epoch]) or was_ready
+        cause = f"worker {worker.info.id} reports: {worker.report.detail}"
+        self._dissolve(epoch, cause, fault=True, backoff=0 if formed else _BACKOFF_SECONDS)
+
+    def _end_broken(self) -> None:
+        """Ends each epoch that has lost a relayed link, once it is known whose fault that was."""
+        while broken := self.relays.next_break(self.members, self._clock()):
+            pipeline = broken.pipeline
+            if not broken.is_workers_fault:  # it is a recovery all the same
+                self._note_loss(pipeline)
+            self._dissolve(pipeline.epoch, broken.cause, broken.is_workers_fault, _BACKOFF_SECONDS * broken.backs_off)
+
+    def _note_relays(self) -> None:
+        self.members.mark_changed(self._clock())
+        self._wake(*(worker for worker in self.members.workers.values() if worker.report.relays or worker.is_cut_off))
+
+    def _note_loss(self, pipeline: Pipeline) -> None:
+        self._dispatcher.note_loss(pipeline)
+        self.metrics.recoveries.labels(pipeline.model).inc()
 
     def _predecessor(self, info: WorkerInfo) -> Worker | None:
         try:
@@ -267,10 +309,12 @@ class Core:
         relayed = relayed_edges(formation.workers, self.relays)
         channels, fallbacks = self._channels.choose(workers, links_among(formation.workers), relayed)
         assignments = assign(name, epoch, workers, formation.layers, channels, relayed, self.members.silence)
-        pipeline = Pipeline(name, epoch, model, workers, assignments)
+        pipeline = Pipeline(name, epoch, model, workers, self.relays.with_tickets(assignments))
         self._store.begin_epoch(pipeline)
         self.members.form(pipeline, self._clock())
         self._forming.formed(formation)
+        if relayed:
+            self._notify(RELAYED)
         for source, target in ring_edges(formation.workers):
             self.members.introduce(source, target)
         logger.info("Pipeline {}, epoch {}: {} on {}", name, epoch, model, ", ".join(w.id for w in workers))
@@ -289,10 +333,11 @@ class Core:
         self._requeue(pipeline.epoch, fault)
         self._wake(*self.members.of(pipeline))
         if fault is not None:
-            self._dispatcher.note_loss(pipeline)
-            self.metrics.recoveries.labels(pipeline.model).inc()
+            self._note_loss(pipeline)
         self.members.dissolve(pipeline.epoch, self._clock(), backoff)
         self._dispatcher.note_end(pipeline)
+        if pipeline.assignments[0].relayed:
+            self._notify(RELAYED)
 
     def _requeue(self, epoch: int, fault: str | None = None) -> None:
         """Jobs that have all their tokens are finished here, and need no other pipeline."""

@@ -6,8 +6,9 @@ import socket
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
@@ -16,16 +17,21 @@ import uvloop
 from loguru import logger
 from sqlalchemy import Engine
 
+from ..comm.messages import BUILT_IN_RELAY
 from .api.app import create_app
 from .api.middleware import BoundedProtocol
 from .background import BackgroundTasks, collect_garbage, fix_mmap_threshold
 from .batches.runner import BatchRunner
 from .core import Core
+from .errors import ApiError
 from .identity import Given, Identity
 from .listener import listen
+from .relay.built_in import BuiltInRelay
+from .relay.front import TlsFront, handing_over
 from .service.bridge import Signals
 from .service.service import Service
 from .store.database import location_of, open_database
+from .topics import RELAYED
 
 _DESCRIPTORS = 65536
 
@@ -42,6 +48,7 @@ class Settings:
     replicas: int | None
     silence: float
     swap_wait: float
+    relay: bool
 
 
 def run_coordinator(settings: Settings) -> None:
@@ -57,11 +64,13 @@ def run_coordinator(settings: Settings) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, identity: Identity, withdraw: Callable[[], None]) -> None:
+    def __init__(
+        self, service: Service, identity: Identity, withdraw: Callable[[], None], relay: BuiltInRelay | None
+    ) -> None:
         access, tls = identity.access, identity.tls
         options = uvicorn.Config(
             create_app(service, access, identity.site),
-            http=BoundedProtocol,
+            http=handing_over(BoundedProtocol, relay) if relay else BoundedProtocol,
             ws="none",
             access_log=False,
             proxy_headers=False,
@@ -75,10 +84,22 @@ class _Server(uvicorn.Server):
         super().__init__(options)
         self._signals = service.signals
         self._withdraw = withdraw
+        self._relay = relay
+        self._fronts: list[TlsFront] = []
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._relay is None or self.config.ssl is None:
+            await super().startup(sockets)
+            return
+        await super().startup([])
+        protocol = partial(self.config.http_protocol_class, self.config, self.server_state, self.lifespan.state)
+        self._fronts = [TlsFront(listener, self.config.ssl, protocol, self._relay) for listener in sockets or ()]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._withdraw()  # before another process can take the port
         self._signals.close()  # or it would wait for every long poll
+        for front in self._fronts:
+            front.close()
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -99,14 +120,24 @@ async def _serve(
 ) -> None:
     signals = Signals()
     with ThreadPoolExecutor(1, "core") as thread:
-        core = Core(engine, signals.notify, settings.replicas, silence=settings.silence, swap_wait=settings.swap_wait)
+        core = Core(
+            engine,
+            signals.notify,
+            settings.replicas,
+            silence=settings.silence,
+            swap_wait=settings.swap_wait,
+            relay=settings.relay,
+        )
         service = Service(core, engine, signals, thread, settings.max_queue)
         for key in service.keys.all():
             identity.access.users.add(key.digest, key.caller)
-        server = _Server(service, identity, withdraw)
+        relay = BuiltInRelay(settings.state, location_of(engine), identity.tls) if settings.relay else None
+        server = _Server(service, identity, withdraw, relay)
         background = BackgroundTasks(service, engine, settings.keep_days)
         batches = service.retry_forever(BatchRunner(service).run)
         tasks = [asyncio.create_task(work) for work in (background.run(), batches, collect_garbage())]
+        if relay is not None:
+            tasks.append(asyncio.create_task(_keep_informed(relay, service)))
         watching = asyncio.create_task(background.watch_store())
         watching.add_done_callback(lambda _: setattr(server, "should_exit", True))
         # While other threads compute, the event loop waits this long for the GIL after each system call.
@@ -117,3 +148,10 @@ async def _serve(
             task.cancel()
         if not watching.cancel():
             watching.result()  # raises what stopped it
+
+
+async def _keep_informed(relay: BuiltInRelay, service: Service) -> None:
+    with closing(relay), suppress(ApiError), service.signals.listen(RELAYED) as listener:  # the error of a shutdown
+        while True:
+            relay.set_table(await service.call(service.core.edge_table, BUILT_IN_RELAY))
+            await listener.wait()

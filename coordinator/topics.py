@@ -5,6 +5,7 @@ from collections.abc import Callable
 Notify = Callable[[str], None]
 
 UNCHECKED = "unchecked"  # a job that waits for its model's metadata may now be checked
+RELAYED = "relayed"  # an epoch with a relayed edge has begun or ended
 NEW_BATCH = "batches"
 
 

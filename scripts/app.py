@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..comm.http import TowlineError
-from .commands import client, coordinator, doctor, invite, keys, launch, plan, serve, worker
+from .commands import client, coordinator, doctor, invite, keys, launch, plan, relay, serve, worker
 from .console import CommandError, escape_text, fail
 from .flags.options import drop_service_links
 from .joining import refuse_misplaced_invite
@@ -28,6 +28,7 @@ app.command()(coordinator.coordinator)
 app.command()(coordinator.forget)
 app.command()(invite.invite)
 app.command()(worker.worker)
+app.command()(relay.relay)
 app.command(context_settings=_PASS_ON)(doctor.doctor)
 app.command()(plan.plan)
 app.add_typer(keys.app, name="keys")

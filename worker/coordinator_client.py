@@ -31,6 +31,7 @@ from ..comm.messages import (
     WorkerInfo,
     without_keys,
 )
+from ..comm.tunnel import RelayClient
 from .events import Event, ModelRefused, Refusal
 
 Reply = TypeVar("Reply", bound=msgspec.Struct)
@@ -41,6 +42,7 @@ class CoordinatorClient:
         self._connection = connection
         self._id = uuid.uuid4().hex
         self.url = connection.url
+        self.relays = RelayClient(connection)
 
     def join(self, worker: WorkerInfo) -> JoinResponse:
         return self._request(f"join?protocol={PROTOCOL}", worker, JoinResponse)

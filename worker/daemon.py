@@ -34,6 +34,7 @@ from .events import (
     Probed,
     Profiled,
     Progress,
+    RelaysProbed,
     StageChanged,
     StepSizeReset,
     Timed,
@@ -42,7 +43,7 @@ from .events import (
 from .identity import claim_local_rank, describe, lock_id
 from .offers import Offers
 from .options import WorkerError, WorkerOptions
-from .probing import Prober
+from .probing import Prober, RelayProber
 
 _WATCHDOG_SECONDS = 0.5
 _FAULT_SECONDS = 120  # faults further apart than this are unrelated
@@ -118,6 +119,7 @@ class Daemon:
         if not self._options.model:
             self._offers = Offers(self._options, platform, info.free_memory, self._engine, self._events.put)
         detail = "" if self._offers else "measuring the model"
+        self._relay_prober = RelayProber(coordinator.relays, lambda error: self._events.put(RelaysProbed(error)))
         self._report = Report(worker=name, incarnation=info.incarnation, serial=0, state="starting", detail=detail)
         self._poller = Poller(coordinator, info, Poll(self._report, [], ""), self._events.put)
 
@@ -162,6 +164,9 @@ class Daemon:
                 self._update(prepared=(model, layers))
             case JoinResponse() if not before.model_statuses and not self._offers:
                 self._engine.join_responses.put(event)
+            case JoinResponse():  # the coordinator is back, and with it its relay
+                self._relay_prober.refresh()
+                self._note_relay_links()
             case Profiled(metadata_by_model, model_statuses):
                 self._poller.metadata_by_model = metadata_by_model
                 self._update(state="spare", detail="", model_statuses=model_statuses)
@@ -171,6 +176,8 @@ class Daemon:
                 self._stats = event
             case Probed(links):
                 self._update(links=links)
+            case RelaysProbed(error):
+                self._note_relay_links(error)
             case Progress(epoch, state, detail, capacity) if epoch == before.epoch:
                 if state != before.state and epoch is not None:
                     self._log("INFO", f"{state} ({detail})" if detail else state)
@@ -178,8 +185,9 @@ class Daemon:
             case Failed(epoch, cause, own) if epoch == before.epoch:
                 # In a swap a neighbour may leave the ring first. If it was a fault, the coordinator logs it.
                 self._log("DEBUG" if self._has_other_models and not own else "WARNING", f"failed ({cause})")
-                self._update(state="failed", detail=cause, capacity=None)
-                if own:
+                relay_failure = self._epoch.ring.relay_failure if self._epoch and self._epoch.ring else None
+                self._update(state="failed", detail=cause, capacity=None, relay_failure=relay_failure)
+                if own and relay_failure is None:
                     self._count_fault()
             case StepSizeReset(model) if before.state == "ready" and self._epoch and self._epoch.model == model:
                 self._update(state="failed", detail="it is going back to steps of full size")
@@ -205,6 +213,15 @@ class Daemon:
         if self._preparation is not None and self._preparation.model not in report.model_statuses:
             self._preparation.dropped.set()
 
+    def _note_relay_links(self, error: Exception | None = None) -> None:
+        if error is not None:
+            self._events.put(Exit(f"measuring a relay failed ({type(error).__name__}: {error})", failed=True))
+        elif (links := self._relay_prober.links) != self._report.relay_links:
+            for link in links:
+                if link.cause and link not in self._report.relay_links:
+                    logger.warning("Cannot use relay {}: {}.", link.peer, link.cause)
+            self._update(relay_links=links)
+
     def _count_fault(self) -> None:
         earlier = self._report.faults if time.monotonic() < self._last_fault + _FAULT_SECONDS else 0
         self._last_fault = time.monotonic()
@@ -221,6 +238,9 @@ class Daemon:
                 self._events.put(Exit(instruction.note, failed=False))
             case Action.STAND_BY:
                 self._log("INFO", "ended")
+                failure = self._epoch.ring.relay_failure if self._epoch and self._epoch.ring else None
+                self._relay_prober.refresh(failure.relay if failure else None)
+                self._note_relay_links()
                 self._leave_epoch()
                 self._update(state="spare", detail="", epoch=None, capacity=None)
                 self._prober.refresh()  # a broken network link may be what ended the epoch
@@ -236,7 +256,9 @@ class Daemon:
         if self._offers:
             self._offers.stop_download()
         bits = self._options.activation_bits
-        self._epoch = Epoch(model, assignment, self._endpoint, self._device, self._engine.watchdog, bits)
+        self._epoch = Epoch(
+            model, assignment, self._endpoint, self._device, self._engine.watchdog, bits, self._coordinator.relays
+        )
         self._update(state="loading", detail="", epoch=assignment.epoch, capacity=None, group_failure=None)
         self._update(preparing=None, prepared=None)
         self._engine.tasks.put(self._epoch)
@@ -245,6 +267,9 @@ class Daemon:
         if instruction.peers is not None:
             self._prober.set_peers(instruction.peers)
             self._update(peers=[peer.public_key for peer in instruction.peers])
+        if instruction.relays is not None:
+            self._relay_prober.set_relays(instruction.relays)
+            self._update(relays=instruction.relays, relay_links=self._relay_prober.links)
         if (layers := instruction.prepare) is not None:
             self._prepare(instruction.model, layers)
         leases = [lease for lease in instruction.leases if lease.job not in self._held_jobs]
@@ -275,6 +300,7 @@ class Daemon:
         # Read here and not from `Failed`, which is dropped if a neighbour's report has ended the epoch first.
         if self._epoch is not None and self._epoch.ring is not None and (failure := self._epoch.ring.group_failure):
             self._update(group_failure=failure)
+        self._update(relay_failure=None)
         self._epoch = None
         self._held_jobs = set()
 

@@ -12,6 +12,7 @@ import torch
 from ..comm.frames import Frame, Step, StepOutput
 from ..comm.messages import Assignment, Lease
 from ..comm.ring import Arrival, Endpoint, Ring, RingBroken, RingError
+from ..comm.tunnel import RelayClient
 from .watchdog import Watchdog
 
 
@@ -49,6 +50,7 @@ class Epoch:
         device: torch.device,
         watchdog: Watchdog,
         bits: Literal[8, 16] | None,
+        relays: RelayClient,
     ) -> None:
         self.model = model
         self.assignment = assignment
@@ -57,7 +59,7 @@ class Epoch:
         self._inbox: SimpleQueue[_Message | Chore] = SimpleQueue()
         self._taken: list[_Message] = []  # from the inbox by `has_messages`, and not yet received
         alone = assignment.world_size == 1
-        self.ring = None if alone else Ring(endpoint, assignment, device, self._inbox.put, bits=bits)
+        self.ring = None if alone else Ring(endpoint, assignment, device, self._inbox.put, bits=bits, relays=relays)
         self._num_in_flight = 0  # counted on rank 0
         self._last_progress = 0.0
 

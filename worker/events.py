@@ -87,6 +87,13 @@ class Probed:
 
 
 @dataclass(frozen=True)
+class RelaysProbed:
+    """The prober has other links, or has broken."""
+
+    error: Exception | None
+
+
+@dataclass(frozen=True)
 class Progress:
     epoch: int | None  # None while it preloads layers for a handover
     state: WorkerState
@@ -122,7 +129,7 @@ class Exit:
 
 _Message = messages.Instruction | messages.JoinResponse | messages.WorkerStats
 _ModelEvent = Profiled | StageChanged | Fetched | Timed | ModelRefused | Prepared
-Event = _Message | _ModelEvent | Probed | Progress | Failed | StepSizeReset | Drain | Exit
+Event = _Message | _ModelEvent | Probed | RelaysProbed | Progress | Failed | StepSizeReset | Drain | Exit
 
 
 def start_thread(name: str, work: Callable[[], None], emit: Callable[[Event], None]) -> None:

@@ -1,13 +1,15 @@
-"""Measures the delay and bandwidth from this worker to its peers, for placement."""
+"""Measures the delay and bandwidth from this worker to its peers, and its delay to relays, for placement."""
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from queue import SimpleQueue
 
 from ..comm.endpoint import Endpoint
-from ..comm.messages import Link, Member
+from ..comm.messages import Link, Member, RelayAddress
 from ..comm.transport import PROBE, ConnectionEnded, Keys, NotAdmitted, OutboundConnection, Waker, dial
+from ..comm.tunnel import RelayClient
 
 MAX_PEERS = 16
 RETRY_SECONDS = 4.0  # the shortest interval between attempts on an unreachable peer
@@ -27,7 +29,7 @@ class Prober:
     def __init__(self, endpoint: Endpoint, notify: Callable[[list[Link]], None]) -> None:
         self._endpoint = endpoint
         self._notify = notify
-        self._inbox: SimpleQueue[list[Member] | _PeerMonitor | Exception | None] = SimpleQueue()
+        self._inbox: SimpleQueue[list[Member] | _Monitor | Exception | None] = SimpleQueue()
         self._monitors: dict[str, _PeerMonitor] = {}  # by public key
         self._uplink = threading.Lock()
 
@@ -73,35 +75,69 @@ class Prober:
             monitor.on_probe()
 
 
-class _PeerMonitor:
-    """A thread that measures one peer once, and then checks periodically that it is still reachable."""
+class RelayProber:
+    """For one thread. Others call `notify`, with None when `links` has changed, or with what has gone wrong."""
 
-    def __init__(
-        self, keys: Keys, peer: Member, uplink: threading.Lock, notify: "Callable[[_PeerMonitor | Exception], None]"
-    ) -> None:
-        self.peer = peer
-        self.link: Link | None = None
-        self._keys = keys
-        self._uplink = uplink
+    def __init__(self, client: RelayClient, notify: Callable[[Exception | None], None]) -> None:
+        self._client = client
         self._notify = notify
-        self._refused = self._stopped = False
+        self._monitors: dict[RelayAddress, _RelayMonitor] = {}
+
+    @property
+    def links(self) -> list[Link]:
+        return [link for monitor in self._monitors.values() if (link := monitor.link)]
+
+    def set_relays(self, relays: list[RelayAddress]) -> None:
+        for relay in self._monitors.keys() - relays:
+            self._monitors[relay].stop()
+        self._monitors = {relay: self._monitors.get(relay) or self._start(relay) for relay in relays}
+
+    def refresh(self, failed: str | None = None) -> None:
+        """Checks each relay now. One that was out of reach, or has `failed`, is out of `links` until it is measured."""
+        for relay, monitor in self._monitors.items():
+            if relay.id == failed or not monitor.is_measured:
+                monitor.stop()
+                self._monitors[relay] = self._start(relay)
+            else:
+                monitor.retry_now.set()
+
+    def _start(self, relay: RelayAddress) -> "_RelayMonitor":
+        return _RelayMonitor(
+            self._client, relay, lambda news: self._notify(news if isinstance(news, Exception) else None)
+        )
+
+
+class _Monitor(ABC):
+    """A thread that measures one peer or relay once, and then checks periodically that it is still reachable."""
+
+    def __init__(self, id: str, notify: "Callable[[_Monitor | Exception], None]") -> None:
+        self.link: Link | None = None
+        self._id = id
+        self._notify = notify
+        self._stopped = False
         self._down_since: float | None = None
         self.retry_now = threading.Event()
-        self._waker = Waker()
+        self._waker, self._waker_lock = Waker(), threading.Lock()
         self._thread = threading.Thread(target=self._run, name="probe", daemon=True)
         self._thread.start()
 
-    def on_probe(self) -> None:
-        """The peer probes this worker, so by now it admits this worker's key."""
-        if self._refused:
-            self.retry_now.set()
+    @property
+    def is_measured(self) -> bool:
+        return self.link is not None and self.link.delay is not None
 
     def stop(self) -> None:
+        """It does not wait, since nothing interrupts a relay's DNS query or connect."""
         self._stopped = True
         self.retry_now.set()
-        self._waker.wake()
-        self._thread.join()
-        self._waker.close()
+        with self._waker_lock:
+            self._waker.wake()
+
+    @abstractmethod
+    def _check(self) -> bool:
+        """Measures, unless that is done. False to try again soon. Raises `ConnectionEnded` if it is out of reach."""
+
+    def _unreachable(self, cause: str) -> Link:
+        return Link(self._id, None)
 
     def _run(self) -> None:
         try:
@@ -112,37 +148,83 @@ class _PeerMonitor:
                 if self._try():
                     failing_since, pause = None, RECHECK_SECONDS
                 else:
-                    min_pause = RETRY_SECONDS if self.link == Link(self.peer.id, None) else _MIN_PAUSE
+                    min_pause = RETRY_SECONDS if self.link and not self.is_measured else _MIN_PAUSE
                     pause = min(max((time.monotonic() - failing_since) / 4, min_pause), RECHECK_SECONDS)
                 if not self._stopped:
                     self.retry_now.wait(pause)
         except Exception as error:
             self._notify(error)
+        finally:
+            with self._waker_lock:
+                self._waker.close()
 
     def _try(self) -> bool:
         down_since, self._down_since = self._down_since or time.monotonic(), None
-        measured = self.link is not None and self.link.delay is not None
         try:
-            with dial(self._keys, self.peer, _ANSWER_SECONDS, self._waker) as connection:
-                self._refused = False
-                if not measured:
-                    self._report(self._measure(connection))
-                return True
-        except NotAdmitted:
-            self._refused = True
-            if not measured and self.link is not None:
-                self._report(None)  # reachable after all
-            return measured
-        except ConnectionEnded:
-            self._refused = False
+            return self._check()
+        except ConnectionEnded as error:
             self._down_since = down_since
-            if time.monotonic() - down_since > _UNREACHABLE_SECONDS:
-                self._report(Link(self.peer.id, None))
+            if time.monotonic() - down_since > _UNREACHABLE_SECONDS and not self._stopped:
+                self._report(self._unreachable(str(error)))
             return False
 
     def _report(self, link: Link | None) -> None:
         self.link = link
         self._notify(self)
+
+
+class _RelayMonitor(_Monitor):
+    def __init__(
+        self, client: RelayClient, relay: RelayAddress, notify: Callable[[_Monitor | Exception], None]
+    ) -> None:
+        self._client = client
+        self._relay = relay
+        super().__init__(relay.id, notify)
+
+    def _check(self) -> bool:
+        with self._client.connect(self._relay, None, self._waker) as connection:
+            if not self.is_measured:
+                self._report(Link(self._id, min(connection.round_trip() for _ in range(_NUM_ROUND_TRIPS)) / 2))
+        return True
+
+    def _unreachable(self, cause: str) -> Link:
+        return Link(self._id, None, cause=cause)
+
+
+class _PeerMonitor(_Monitor):
+    def __init__(
+        self, keys: Keys, peer: Member, uplink: threading.Lock, notify: Callable[[_Monitor | Exception], None]
+    ) -> None:
+        self.peer = peer
+        self._keys = keys
+        self._uplink = uplink
+        self._refused = False
+        super().__init__(peer.id, notify)
+
+    def on_probe(self) -> None:
+        """The peer probes this worker, so by now it admits this worker's key."""
+        if self._refused:
+            self.retry_now.set()
+
+    def stop(self) -> None:
+        super().stop()
+        self._thread.join()
+
+    def _check(self) -> bool:
+        try:
+            with dial(self._keys, self.peer, _ANSWER_SECONDS, self._waker) as connection:
+                self._refused = False
+                if not self.is_measured:
+                    self._report(self._measure(connection))
+                return True
+        except NotAdmitted:
+            self._refused = True
+            if not self.is_measured and self.link is not None:
+                self._report(None)  # reachable after all
+            return self.is_measured
+        except ConnectionEnded:
+            self._refused = False
+            raise
 
     def _measure(self, connection: OutboundConnection) -> Link:
         round_trip = min(self._time(connection, 0) for _ in range(_NUM_ROUND_TRIPS))

@@ -25,13 +25,14 @@ from ...comm.messages import (
     ResultsAck,
     WorkerInfo,
 )
+from ...comm.relay_protocol import RelayPoll
 from ..access import Caller
 from ..errors import ApiError, Problem, bad_request, too_large
 from ..protocol.job import Job
 from ..protocol.model import RegisteredModel
 from ..service.bridge import after
 from ..service.service import Service
-from ..topics import epoch_topic, worker_topic
+from ..topics import RELAYED, epoch_topic, worker_topic
 from .http import CallerDep, ServiceDep, while_connected
 from .middleware import MAX_WORKER_BYTES
 
@@ -162,6 +163,19 @@ async def _call_as(request: Request, report: Report, handle: Callable[[Report], 
         return handle(report)
 
     return await service.call(checked)
+
+
+@router.post("/relay")
+async def relay(request: Request, service: ServiceDep, protocol: int) -> Response:
+    """The long poll of a `towline relay`."""
+    if protocol != PROTOCOL:
+        raise bad_request(f"This relay speaks protocol {protocol}, its coordinator {PROTOCOL}. Install one Towline.")
+    poll = await _read(request, RelayPoll)
+    with service.signals.listen(RELAYED) as listener:
+        table = await service.call(service.core.poll_relay, poll.address)
+        if table.version == poll.version and await listener.wait(after(service.core.members.poll_seconds)):
+            table = await service.call(service.core.edge_table, poll.address.id)
+    return _reply(table)
 
 
 async def _instruction(service: Service, caller: Caller, poll: Poll) -> Instruction:

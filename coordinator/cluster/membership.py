@@ -45,7 +45,7 @@ class Worker:
     peers: dict[str, "Worker"] = field(default_factory=dict, repr=False)  # whose links to it are measured
     delays: dict[str, float | None] = field(default_factory=dict)  # of its links, by peer
     measured_by: float | None = None  # when its link probes are due. None until it has been given peers
-    awaits_relays: bool = False  # `measured_by` has been put off for their probes, which happens once
+    awaits_relays: bool = False  # it has some to measure, as of its last report
     heard_at: float = float("-inf")
     disconnected: bool = False
     id_claims: dict[str, float] = field(default_factory=dict)  # when each other process first asked for its id
@@ -243,14 +243,20 @@ class Membership:
             worker.peers[peer.info.id] = peer
 
     def note_links(self, reporter: Worker, now: float, has_measured_relays: Callable[[Worker], bool]) -> None:
-        """Ends the wait of each worker whose links have now all been probed both ways, and any relays after them."""
-        for worker in (reporter, *reporter.peers.values()):
-            waiting, peers = worker.measured_by is not None and worker.measured_by > now, worker.peers.values()
-            if waiting and all(worker.has_probed(peer) and peer.has_probed(worker) for peer in peers):
-                if all(map(has_measured_relays, (worker, *peers))):
-                    worker.measured_by = now
-                elif not worker.awaits_relays:
-                    worker.measured_by, worker.awaits_relays = now + _MEASURING_SECONDS, True
+        """Ends the wait of each worker whose links have now all been probed both ways, and any relays after them.
+
+        A worker that begins to measure a relay starts the wait again, lest placement take it to have no route.
+        """
+        near = [worker for worker in (reporter, *reporter.peers.values()) if worker.measured_by is not None]
+        awaited, reporter.awaits_relays = reporter.awaits_relays, not has_measured_relays(reporter)
+        for worker in near:
+            if reporter.awaits_relays and not awaited:
+                worker.measured_by = now + _MEASURING_SECONDS
+            peers = worker.peers.values()
+            if worker.is_measured(now) or not all(worker.has_probed(p) and p.has_probed(worker) for p in peers):
+                continue
+            if all(each.disconnected or has_measured_relays(each) for each in (worker, *peers)):
+                worker.measured_by = now
 
     def form(self, pipeline: Pipeline, now: float) -> None:
         self.pipelines[pipeline.epoch] = pipeline

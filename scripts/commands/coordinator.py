@@ -15,6 +15,7 @@ from ..flags.coordinator import (
     KeepDays,
     MaxQueue,
     MostReplicas,
+    NoRelay,
     Port,
     PublicUrls,
     SilenceTimeout,
@@ -33,6 +34,7 @@ def coordinator(
     keep_days: KeepDays = KEEP_DAYS,
     silence_timeout: SilenceTimeout = SILENCE_SECONDS,
     swap_wait: SwapWait = SWAP_WAIT_SECONDS,
+    no_relay: NoRelay = False,
     replicas: MostReplicas = None,
     api_key_file: ApiKeyFile = None,
     join_token_file: JoinTokenFile = None,
@@ -66,6 +68,7 @@ def coordinator(
             replicas=replicas,
             silence=silence_timeout,
             swap_wait=swap_wait,
+            relay=not no_relay,
         )
         run_coordinator(settings)
     except (ListenError, StoreError) as error:

@@ -51,6 +51,7 @@ def launch(
     keep_days: server.KeepDays = KEEP_DAYS,
     silence_timeout: server.SilenceTimeout = SILENCE_SECONDS,
     swap_wait: server.SwapWait = SWAP_WAIT_SECONDS,
+    no_relay: server.NoRelay = False,
     replicas: server.MostReplicas = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
@@ -77,6 +78,7 @@ def launch(
         "keep_days": keep_days,
         "silence_timeout": silence_timeout,
         "swap_wait": swap_wait,
+        "no_relay": no_relay,
         "replicas": replicas,
     }
     if not hostfile and (flag := _first_given(context, "ssh", "remote_command")):

@@ -12,7 +12,18 @@ from ...coordinator.defaults import KEEP_DAYS, MAX_QUEUE, SWAP_WAIT_SECONDS
 from ...pipeline.cgroups import usable_cores
 from ..console import require_engine
 from ..flags import worker
-from ..flags.coordinator import Database, Host, KeepDays, MaxQueue, Port, PublicUrls, SilenceTimeout, State, SwapWait
+from ..flags.coordinator import (
+    Database,
+    Host,
+    KeepDays,
+    MaxQueue,
+    NoRelay,
+    Port,
+    PublicUrls,
+    SilenceTimeout,
+    State,
+    SwapWait,
+)
 from ..flags.options import ApiKeyFile, Insecure, JoinTokenFile, NoTls, TlsCert, TlsKey, option
 from ..processes.children import Command
 
@@ -32,6 +43,7 @@ def serve(
     keep_days: KeepDays = KEEP_DAYS,
     silence_timeout: SilenceTimeout = SILENCE_SECONDS,
     swap_wait: SwapWait = SWAP_WAIT_SECONDS,
+    no_relay: NoRelay = False,
     served_name: worker.ServedNames = None,
     revision: worker.Revisions = None,
     max_model_len: worker.MaxModelLens = None,
@@ -74,6 +86,7 @@ def serve(
         "keep_days": keep_days,
         "silence_timeout": silence_timeout,
         "swap_wait": swap_wait,
+        "no_relay": no_relay,
     }
     worker_flags = {
         "model": model,

@@ -25,3 +25,4 @@ PublicUrls = Annotated[
     list[str] | None,
     option("public-url", "The name, address or URL by which other machines reach it. Can be repeated.", metavar="URL"),
 ]
+NoRelay = Annotated[bool, option("no-relay", "Do not relay for workers of which neither can dial the other.")]

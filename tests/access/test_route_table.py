@@ -100,6 +100,7 @@ TABLE = {
     "GET /workers/protocol": Row(WORKER, 200),
     "POST /workers/join": Row(WORKER, 400),
     "POST /workers/part": Row(WORKER, 400),
+    "POST /workers/relay": Row(WORKER, 400),
     "POST /workers/metadata": Row(WORKER, 400),
     "POST /workers/poll": Row(WORKER, 400),
     "POST /workers/report": Row(WORKER, 400),

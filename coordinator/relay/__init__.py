@@ -1,0 +1,1 @@
+"""The relay, for neighbours of which neither can dial the other."""
