@@ -5,7 +5,7 @@ from towline.comm.messages import Instruction
 from towline.coordinator.cluster.assignments import assign
 from towline.worker.daemon import Action, decide
 
-ASSIGNMENT = assign("p0", 7, [make_worker("a")], [(0, 12)], [], 10)[0]
+ASSIGNMENT = assign("p0", 7, [make_worker("a")], [(0, 12)], [], {}, 10)[0]
 
 
 @pytest.mark.parametrize(
