@@ -159,9 +159,11 @@ class Core:
             return jobs
         return None if note == poll.note else Instruction(action="continue", note=note)
 
-    def poll_relay(self, address: RelayAddress) -> EdgeTable:
+    def poll_relay(self, caller: Caller, address: RelayAddress) -> EdgeTable:
         """Takes the heartbeat of a `towline relay`."""
-        if self.relays.hear_from(address, self._clock()):
+        self.relays.check(caller, address)
+        self.invites.admit(caller, address.id)
+        if self.relays.hear_from(caller, address, self._clock()):
             logger.info("Relay {} joined", address.id)
             self._note_relays()
         return self.edge_table(address.id)
@@ -193,6 +195,8 @@ class Core:
     def revoke_invite(self, id: str) -> tuple[IssuedInvite, list[str]]:
         """Returns the invite, and the workers that went with it."""
         invite, removed = self.invites.revoke(id), self._remove_revoked()
+        for relay in self.relays.drop_invited(id):
+            self._remove_relay(relay, f"was removed: invite {id} was revoked")
         self._form()
         return invite, removed
 
@@ -239,6 +243,13 @@ class Core:
             if not broken.is_workers_fault:  # it is a recovery all the same
                 self._note_loss(pipeline)
             self._dissolve(pipeline.epoch, broken.cause, broken.is_workers_fault, _BACKOFF_SECONDS * broken.backs_off)
+
+    def _remove_relay(self, id: str, cause: str) -> None:
+        self.incidents.note(f"Relay {id} {cause}")
+        for pipeline in list(self.members.pipelines.values()):
+            if any(edge.relay.id == id for edge in pipeline.assignments[0].relayed.values()):
+                self._dissolve(pipeline.epoch, f"relay {id} {cause}", fault=False)
+        self._note_relays()
 
     def _note_relays(self) -> None:
         self.members.mark_changed(self._clock())

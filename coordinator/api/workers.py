@@ -166,13 +166,13 @@ async def _call_as(request: Request, report: Report, handle: Callable[[Report], 
 
 
 @router.post("/relay")
-async def relay(request: Request, service: ServiceDep, protocol: int) -> Response:
+async def relay(request: Request, service: ServiceDep, caller: CallerDep, protocol: int) -> Response:
     """The long poll of a `towline relay`."""
     if protocol != PROTOCOL:
         raise bad_request(f"This relay speaks protocol {protocol}, its coordinator {PROTOCOL}. Install one Towline.")
     poll = await _read(request, RelayPoll)
     with service.signals.listen(RELAYED) as listener:
-        table = await service.call(service.core.poll_relay, poll.address)
+        table = await service.call(service.core.poll_relay, caller, poll.address)
         if table.version == poll.version and await listener.wait(after(service.core.members.poll_seconds)):
             table = await service.call(service.core.edge_table, poll.address.id)
     return _reply(table)

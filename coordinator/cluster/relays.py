@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ...comm.messages import BUILT_IN_RELAY, SILENCE_SECONDS, Assignment, RelayAddress
 from ...comm.relay_protocol import CarriedEdge, EdgeTable, digest_of, make_ticket
+from ..access import Caller
 from ..errors import bad_request, conflict
 from ..store.cluster import Pipeline
 from .membership import Membership, Worker
@@ -23,6 +24,7 @@ _AGAIN_SECONDS = 5.0  # a pipeline that loses its relay again so soon waits befo
 class _Joined:
     """A `towline relay`."""
 
+    caller: Caller
     deadline: float
     replaced: RelayAddress | None  # the process that had its address before
 
@@ -47,22 +49,23 @@ class Relays:
         self._suspected: dict[int, tuple[Worker, float]] = {}  # by epoch: who first reported a failure, and when
         self._broken_at: dict[str, float] = {}  # by the pipeline's name
 
-    def hear_from(self, address: RelayAddress, now: float) -> bool:
-        """Takes a relay's heartbeat. Returns whether it is new."""
-        known = self._joined.get(address.id)
-        if known is not None and self.live[address.id] == address:
-            known.deadline = now + self._silence
-            return False
-        found = _URL.fullmatch(address.url or "")
+    def check(self, caller: Caller, address: RelayAddress) -> None:
+        """Refuses a heartbeat that may not be taken."""
+        found, known = _URL.fullmatch(address.url or ""), self._joined.get(address.id)
         if found is None or found[1] != address.id or address.id == BUILT_IN_RELAY:
             raise bad_request("A relay's URL is https://HOST:PORT with a pin, and its id is that host and port.")
-        if known is not None and known.replaced == address:
-            raise conflict(f"Another relay has since joined at {address.id}. Check each one's --advertise.", "replaced")
+        if known is not None and (known.caller != caller or known.replaced == address):
+            raise conflict(f"Another relay has joined at {address.id}. Check each one's --advertise.", "id_taken")
         if known is None and len(self._joined) >= MAX_RELAYS:
             raise conflict(f"This coordinator has {MAX_RELAYS} relays, and takes no more.", "too_many_relays")
-        self._joined[address.id] = _Joined(now + self._silence, self.live.get(address.id))
-        self.live[address.id] = address
-        return True
+
+    def hear_from(self, caller: Caller, address: RelayAddress, now: float) -> bool:
+        """Takes a heartbeat that has been checked. Returns whether the relay is new."""
+        if (before := self.live.get(address.id)) == address:
+            self._joined[address.id].deadline = now + self._silence
+        else:
+            self._joined[address.id], self.live[address.id] = _Joined(caller, now + self._silence, before), address
+        return before != address
 
     def extend_deadlines(self, seconds: float) -> None:
         for relay in self._joined.values():
@@ -70,10 +73,15 @@ class Relays:
 
     def drop_silent(self, now: float) -> list[str]:
         """They get no new edges. Those that they have go on, unless the workers find otherwise."""
-        silent = [id for id, relay in self._joined.items() if now > relay.deadline]
-        for id in silent:
+        return self._drop([id for id, relay in self._joined.items() if now > relay.deadline])
+
+    def drop_invited(self, invite: str) -> list[str]:
+        return self._drop([id for id, relay in self._joined.items() if relay.caller.invite == invite])
+
+    def _drop(self, ids: list[str]) -> list[str]:
+        for id in ids:
             del self._joined[id], self.live[id]
-        return silent
+        return ids
 
     def to_measure(self, worker: Worker) -> list[RelayAddress]:
         """Empty until the worker has been cut off from a peer, so that most clusters never start a relay."""

@@ -4,12 +4,14 @@ from typing import Annotated
 
 from ...coordinator.listener import ListenError
 from ..console import CommandError, start_log
-from ..flags.options import CaFile, Coordinator, JoinTokenFile, LocalState, connect_worker, option
+from ..flags.options import CaFile, Coordinator, InviteFile, JoinTokenFile, LocalState, option
+from ..joining import find_coordinator
 
 _ADVERTISE = "The name or address at which workers reach it; by default the one from which it reaches the coordinator."
 
 
 def relay(
+    invite_file: InviteFile = None,
     coordinator: Coordinator = None,
     host: Annotated[str, option("host", "The address to listen on.", envvar="TOWLINE_RELAY_HOST")] = "0.0.0.0",
     port: Annotated[
@@ -25,7 +27,7 @@ def relay(
     """Run a relay, for workers of which neither can dial the other. The coordinator has one built in."""
     from ...coordinator.relay.standalone import run_relay
 
-    connection = connect_worker(coordinator, state, join_token_file, ca_file)
+    connection = find_coordinator(invite_file, coordinator, state, join_token_file, ca_file).connection
     start_log()
     try:
         run_relay(connection, host, port, advertise)
