@@ -109,7 +109,7 @@ def _grant_for(headers: Headers, secrets: Secrets) -> Grant:
         raise ApiError(_unauthorized(secrets, message))
     if grants:
         return grants[0]
-    complaint = f"The {secrets.name} is wrong" if given else f"This coordinator needs its {secrets.name}"
+    complaint = f"The {secrets.name} is wrong or revoked" if given else f"This coordinator needs its {secrets.name}"
     remedy = f"Towline's commands take it from {secrets.source}, and HTTP clients send it as a bearer token"
     raise ApiError(_unauthorized(secrets, f"{complaint}. {remedy}."))
 
@@ -120,7 +120,8 @@ def _unauthorized(secrets: Secrets, message: str) -> Problem:
 
 def _is_for_operators(scope: Scope) -> bool:
     """Every route that is not listed as a user's. A request that no route takes goes on to its 404 or 405."""
-    if any(pattern.fullmatch(scope["path"]) for pattern in _USERS_PATHS.get(scope["method"], ())):
+    method = "GET" if scope["method"] == "HEAD" else scope["method"]
+    if any(pattern.fullmatch(scope["path"]) for pattern in _USERS_PATHS.get(method, ())):
         return False
     return any(route.matches(dict(scope))[0] is Match.FULL for route in scope["app"].routes)
 

@@ -11,6 +11,8 @@ from ..flags.options import ApiKeyFile, AsJson, CaFile, Coordinator, LocalState,
 
 app = typer.Typer(help="Add, list and revoke users' keys.", no_args_is_help=True, rich_markup_mode=None)
 
+_LONGEST_NAME = 64
+
 Name = Annotated[str, typer.Argument(help="The user's name, such as ann or ann@example.org.")]
 
 
@@ -63,6 +65,8 @@ def revoke(
     ca_file: CaFile = None,
 ) -> None:
     """Revoke a key, and end its open calls and streams. The user's data stays, and queued jobs and batches go on."""
+    if len(name) > _LONGEST_NAME:  # it may be the key itself, which must not get into a URL
+        raise CommandError("That is too long for a name. Give the user's name, not their key.")
     if not name.strip(".") or "/" in name:  # even quoted, these would be taken for another route
         raise CommandError(f"There is no key called {name!r}. `towline keys list` shows them.")
     connection = connect_operator(coordinator, state, api_key_file, ca_file)

@@ -81,6 +81,7 @@ def test_keys_are_added_listed_and_revoked_by_commands(operator):
     assert code(carol.get("/jobs")) == (401, "invalid_api_key")
     for name in ("carol@example.org", "../cluster/stop", "a?b"):
         assert "There is no key called" in run(operator, "keys", "revoke", name).err
+    assert "not their key" in run(operator, "keys", "revoke", carol.key).err
     assert add_user(operator, "carol@example.org").job(job)["status"] == "submitted"
     assert not carol.get("/jobs").ok
 
@@ -215,6 +216,7 @@ def test_revoking_ends_waits_and_streams_and_leaves_queued_work(operator, ann, b
         operator.request("DELETE", f"/keys/{ann.name}")
 
         assert code(wait.result()) == code(call.result()) == (401, "invalid_api_key")
+        assert "has been revoked" in call.result().text
         with pytest.raises(requests.exceptions.ChunkedEncodingError):
             stream.content  # noqa: B018
         bob.post(f"/jobs/{his}/cancel")
