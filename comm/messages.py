@@ -124,8 +124,13 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     credential: bytes = b""  # and this digest of what it sends as that invite, which differs between machines
 
     @property
+    def offers(self) -> bool:
+        """It has no `--model`, and opens those that the coordinator asks for."""
+        return not self.model
+
+    @property
     def models(self) -> list[str]:
-        return [self.model, *self.other_models]
+        return [self.model, *self.other_models] if self.model else []
 
 
 class RequestedModel(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -9,6 +9,13 @@ from .http import TowlineError, check_secret
 API_KEY = "TOWLINE_API_KEY"
 JOIN_TOKEN = "TOWLINE_JOIN_TOKEN"
 _COMMENT = re.compile(r"(^|\s)#.*")
+# A password, which may hold slashes; a query, as a signed URL has; or a token as the user name.
+_IN_URL = re.compile(r"://([^/]*:.*@|.*\?)|\b(https?|s3a?|gc?s)://[^/]*@", re.IGNORECASE | re.DOTALL)
+
+
+def holds_secret(source: str) -> bool:
+    """Whether a model's URL does."""
+    return _IN_URL.search(source) is not None
 
 
 def read_secrets(variable: str, file: Path | None = None) -> list[str]:

@@ -6,19 +6,32 @@ One thread makes every call, so nothing here needs a lock. The store is written 
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 
 from loguru import logger
 from sqlalchemy import Engine
 
-from ..comm.messages import SILENCE_SECONDS, Instruction, JoinResponse, Poll, RelayAddress, Report, WorkerInfo
+from ..comm.messages import (
+    SILENCE_SECONDS,
+    Instruction,
+    JoinResponse,
+    Poll,
+    RelayAddress,
+    Report,
+    RequestedModel,
+    WorkerInfo,
+    without_keys,
+)
 from ..comm.relay_protocol import EdgeTable
 from .access import Caller
 from .cluster.assignments import Channels, assign, member_for
 from .cluster.catalog import Catalog
-from .cluster.forming import Formation, Forming
+from .cluster.forming import Formation, Forming, ReplicaLimits
 from .cluster.invites import Invites
 from .cluster.membership import ID_TAKEN, Membership, Worker
 from .cluster.relays import Relays
+from .cluster.requests import Requests
+from .cluster.rollouts import Rollouts
 from .cluster.routing import links_among, relayed_edges, ring_edges
 from .cluster.sharing import Sharing, Turns
 from .defaults import SWAP_WAIT_SECONDS
@@ -26,12 +39,14 @@ from .errors import ApiError, not_found
 from .jobs.dispatch import Dispatcher
 from .jobs.manager import JobManager
 from .jobs.replicas import ReplicaSet
+from .jobs.retirement import Retirement
 from .metrics import Metrics
 from .protocol.model import RegisteredModel
 from .protocol.replies import write_replies
 from .store.cluster import ClusterStore, Incidents, Pipeline
 from .store.invites import InviteStore, IssuedInvite
 from .store.jobs import JobStore
+from .store.requests import RequestStore
 from .topics import RELAYED, UNCHECKED, Notify, worker_topic
 
 _BACKOFF_SECONDS = 3.0  # before the workers of a ring that failed to form are assigned again
@@ -57,14 +72,22 @@ class Core:
         self.members = members = Membership(silence)
         self.relays = Relays(relay, silence, self._store.next_epoch() - 1)
         self.invites = Invites(InviteStore(engine), members, clock)
-        self.catalog = catalog = Catalog(self._store.models(), members)
+        models = {model.name: model for model in self._store.models()}
+        self.requests = Requests(RequestStore(engine), models, members)
+        self.catalog = catalog = Catalog(models, members, self.requests)
         self.metrics = Metrics(catalog.models, clock)
         self.incidents = Incidents(engine, clock)
         replica_set = ReplicaSet(notify)
-        self.jobs = jobs = JobManager(JobStore(engine), catalog.models, self.metrics, notify, replica_set.offer, clock)
+        self.jobs = jobs = JobManager(
+            JobStore(engine), catalog, self.metrics, notify, lambda name: replica_set.offer(catalog.key_of(name)), clock
+        )
+        self.retirement = Retirement(jobs, catalog)
         self._dispatcher = Dispatcher(members, catalog, jobs, replica_set, notify, clock)
-        self._sharing = Sharing(members, catalog, self.relays, jobs.has_queued, jobs.leased, replicas, Turns(swap_wait))
-        self._forming = Forming(members, catalog, self.relays, replicas)
+        limits = ReplicaLimits(replicas)
+        self.rollouts = Rollouts(members, self.requests, limits, self.relays, jobs.interrupted)
+        wants_turn = partial(self.rollouts.wants_turn, jobs.has_queued)
+        self._sharing = Sharing(members, catalog, self.relays, wants_turn, jobs.leased, limits, Turns(swap_wait))
+        self._forming = Forming(members, catalog, self.relays, limits)
         self._channels = Channels()
         for pipeline in self._store.pipelines():  # it has kept computing while the coordinator was down
             members.form(pipeline, clock())
@@ -76,11 +99,13 @@ class Core:
         caller = Caller(invite=info.invite, credential=info.credential)
         self.invites.check(caller, info.id)
         old = self._predecessor(info)
+        self.requests.admit(info)
         self.invites.admit(caller, info.id)
         if old:
             self._remove(old, "was restarted", fault=True)
         if info.id not in self.members.workers:
-            logger.info("Worker {} joined from {} to serve {}", info.id, info.address, ", ".join(info.models))
+            models = ", ".join(info.models) or "models on request"
+            logger.info("Worker {} joined from {} to serve {}", info.id, info.address, models)
         self.members.add(info, self._clock())
         self._form_soon()
         self._notify(UNCHECKED)
@@ -89,12 +114,29 @@ class Core:
 
     def add_model(self, report: Report, model: RegisteredModel) -> None:
         """Registers a model's metadata. A name moves to another model only while no worker serves the old one."""
-        if (entry := self.catalog.entry_for(self.handle_report(report), model)) is None:
+        if (worker := self.handle_report(report)).info.offers:
+            self.requests.register(model)
+        elif model.key in worker.info.models and (entry := self.catalog.entry_for(worker, model)):
+            self._store.put_model(entry)
+            self.catalog.models[entry.name] = entry
+        else:
             return
-        self._store.put_model(entry)
-        self.catalog.models[entry.name] = entry
         self._form()
         self._notify(UNCHECKED)
+
+    def request_model(self, model: RequestedModel, replicas: int | None = None, replaces: bool = False) -> None:
+        self._free_name(without_keys(model.key), "replaced" if replaces else "requested")
+        self.requests.add(model, replicas, replaces, self._clock())
+        self._form()
+        self._notify(UNCHECKED)
+
+    def remove_model(self, name: str) -> None:
+        """`retirement.sweep` then ends its queued jobs."""
+        was_default = self.catalog.default() == name
+        self.requests.remove(name, is_known=self._free_name(name, "removed"))
+        self.retirement.note_removal(name, was_default)
+        self._form()
+        self._notify(UNCHECKED)  # batches may be waiting for a first model
 
     def handle_report(self, report: Report) -> Worker:
         worker = self.members.find(report)
@@ -102,7 +144,7 @@ class Core:
         now = worker.report
         if now.group_failure and now.group_failure != before.group_failure:
             self._channels.note_failure(now.group_failure)
-        if now.model_statuses and worker.measured_by is None:
+        if (now.model_statuses or (worker.info.offers and now.state != "starting")) and worker.measured_by is None:
             for warning in self.catalog.overruled(worker):
                 logger.warning("{}", warning)
             self.members.choose_peers(worker, self._clock())
@@ -118,7 +160,7 @@ class Core:
                     self.incidents.note_once(f"Worker {now.worker} cannot use relay {link.peer}: {link.cause}")
             if relinked and worker.is_cut_off:
                 self._wake(*worker.peers.values())  # they may now have relays to measure
-            if worker.assignment is None or now.draining or relinked:
+            if worker.assignment is None or now.draining or relinked or worker.info.offers:
                 self._form_soon()
         return worker
 
@@ -141,8 +183,11 @@ class Core:
             note = "the coordinator said to stop" if worker.stopping else "it has been drained"
             return Instruction(action="break", note=note)
         note = "" if assignment or worker.report.state == "starting" else f"Waiting for {worker.waits_for}"
+        note = without_keys(note)
         if (assignment.epoch if assignment else None) != poll.report.epoch:
             return Instruction(action="run", assignment=assignment, model=worker.model, note=note)
+        if (requested := worker.to_open(poll.report)) is not None:
+            return Instruction(action="continue", note=note, requested=requested)
         if (name := self.catalog.missing_metadata(worker)) is not None:
             return Instruction(action="continue", model=name, note=note, metadata_wanted=True)
         if {peer.info.public_key for peer in worker.peers.values()} != set(poll.report.peers):
@@ -150,11 +195,14 @@ class Core:
             return Instruction(action="continue", note=note, peers=peers)
         if (relays := self.relays.to_measure(worker)) != poll.report.relays:
             return Instruction(action="continue", note=note, relays=relays)
-        if worker.must_prepare(poll.report):
-            return Instruction(action="continue", model=worker.model, note=note, prepare=worker.next_layers)
+        if ahead := worker.to_prepare(poll.report):
+            return Instruction(action="continue", model=ahead[0], note=note, prepare=ahead[1])
         if assignment is not None and assignment.rank == 0:
             pipeline = self.members.pipelines[assignment.epoch]
-            if jobs := self._dispatcher.leases_for(pipeline, poll.held, self._is_closing(pipeline)):
+            closing, takes_new = self._is_closing(pipeline), self.rollouts.takes_new_jobs(pipeline)
+            if not (closing or takes_new):
+                self._dispatcher.resume(pipeline, self.rollouts.unfinished(pipeline.model))
+            if jobs := self._dispatcher.leases_for(pipeline, poll.held, closing or not takes_new):
                 self._sharing.note_work(pipeline, self._clock())
             return jobs
         return None if note == poll.note else Instruction(action="continue", note=note)
@@ -220,6 +268,7 @@ class Core:
             self.incidents.note(f"Relay {relay} was lost: it stopped answering")
             self._note_relays()
         self._end_broken()
+        self.retirement.sweep()
         if self._formed_at > self.members.changed_at + _SETTLING_SECONDS:
             self._swap()  # queues and turns change without any report from a worker
             return
@@ -257,7 +306,7 @@ class Core:
 
     def _note_loss(self, pipeline: Pipeline) -> None:
         self._dispatcher.note_loss(pipeline)
-        self.metrics.recoveries.labels(pipeline.model).inc()
+        self.metrics.recoveries.labels(pipeline.served_name).inc()
 
     def _predecessor(self, info: WorkerInfo) -> Worker | None:
         try:
@@ -266,6 +315,13 @@ class Core:
             if error.problem.code == ID_TAKEN:
                 self.incidents.note_once(f"A second worker called {info.id}, at {info.address}, was refused")
             raise
+
+    def _free_name(self, name: str, action: str) -> bool:
+        """Raises while workers that were started with it serve it. Returns whether any has only just gone."""
+        gone = self.requests.gone_workers(name, action)
+        for worker in gone:
+            self._remove(worker, "was lost: it hung up", fault=True)
+        return bool(gone)
 
     def _form_soon(self) -> None:
         """Forming looks at every worker, so a large cluster leaves it to the next tick."""
@@ -278,12 +334,27 @@ class Core:
 
     def _form_all(self) -> None:
         """Begins every epoch that can begin. It looks at every worker."""
+        self._roll_out()
         self._swap()
         while formation := self._forming.next(self._clock()):
             if formation.replaces is not None:
                 self._dissolve(formation.replaces.epoch, "it was handed over", fault=False)
             self._begin_epoch(formation)
-        self._wake(*(worker for worker in self.members.workers.values() if worker.must_prepare(worker.report)))
+        workers = self.members.workers.values()
+        self._wake(*(w for w in workers if w.to_prepare(w.report) or w.to_open(w.report) is not None))
+
+    def _roll_out(self) -> None:
+        """Moves requested models on. Neither the end of old weights nor the start of new ones is an incident."""
+        self.retirement.note_loss(self.rollouts.advance(self._clock()))
+        for pipeline in self.rollouts.drained(self.jobs.leased):
+            workers = self.members.of(pipeline)
+            self._end_epoch(pipeline, fault=None)
+            self.rollouts.release(workers)
+            logger.info("Epoch {} of pipeline {} has finished its jobs, and ends", pipeline.epoch, pipeline.name)
+        while formation := self.rollouts.next(self._clock()):
+            self._begin_epoch(formation)
+        for pipeline in self.rollouts.reopened():
+            self._wake(self.members.rank0(pipeline))
 
     def _swap(self) -> None:
         """Gives models that share nodes their turns. A swap is neither a fault nor an incident."""
@@ -295,10 +366,11 @@ class Core:
                 self._end_epoch(pipeline, fault=None)
                 for worker in self.members.of(pipeline):
                     worker.survivor_of = None
-                logger.info("Epoch {} of pipeline {} gives way to {}", pipeline.epoch, pipeline.name, formation.model)
+                name = without_keys(formation.model)
+                logger.info("Epoch {} of pipeline {} gives way to {}", pipeline.epoch, pipeline.name, name)
             self._begin_epoch(formation)
             if ending:
-                self.metrics.swaps.labels(formation.model).inc()
+                self.metrics.swaps.labels(without_keys(formation.model)).inc()
 
     def _is_closing(self, pipeline: Pipeline) -> bool:
         """Whether a worker is leaving with nobody to take over, so that the pipeline only finishes its jobs."""
@@ -320,7 +392,8 @@ class Core:
         relayed = relayed_edges(formation.workers, self.relays)
         channels, fallbacks = self._channels.choose(workers, links_among(formation.workers), relayed)
         assignments = assign(name, epoch, workers, formation.layers, channels, relayed, self.members.silence)
-        pipeline = Pipeline(name, epoch, model, workers, self.relays.with_tickets(assignments))
+        stages = formation.workers[0].stages_for(model)
+        pipeline = Pipeline(name, epoch, model, workers, self.relays.with_tickets(assignments), stages)
         self._store.begin_epoch(pipeline)
         self.members.form(pipeline, self._clock())
         self._forming.formed(formation)
@@ -328,7 +401,8 @@ class Core:
             self._notify(RELAYED)
         for source, target in ring_edges(formation.workers):
             self.members.introduce(source, target)
-        logger.info("Pipeline {}, epoch {}: {} on {}", name, epoch, model, ", ".join(w.id for w in workers))
+        ids = ", ".join(worker.id for worker in workers)
+        logger.info("Pipeline {}, epoch {}: {} on {}", name, epoch, pipeline.served_name, ids)
         for fallback in fallbacks:
             self.incidents.note_once(fallback)
         self._wake(*formation.workers)
@@ -336,7 +410,7 @@ class Core:
     def _dissolve(self, epoch: int, cause: str, fault: bool, backoff: float = 0) -> None:
         """Ends an epoch and records an incident."""
         pipeline = self.members.pipelines[epoch]
-        self._end_epoch(pipeline, cause if fault else None, backoff)
+        self._end_epoch(pipeline, without_keys(cause) if fault else None, backoff)
         self.incidents.note(f"Epoch {epoch} of pipeline {pipeline.name} ended: {cause}")
 
     def _end_epoch(self, pipeline: Pipeline, fault: str | None, backoff: float = 0) -> None:
@@ -349,6 +423,8 @@ class Core:
         self._dispatcher.note_end(pipeline)
         if pipeline.assignments[0].relayed:
             self._notify(RELAYED)
+        if fault is not None:
+            self.rollouts.note_fault(pipeline, fault)
 
     def _requeue(self, epoch: int, fault: str | None = None) -> None:
         """Jobs that have all their tokens are finished here, and need no other pipeline."""

@@ -24,17 +24,31 @@ from ..protocol.bodies import Body, ChatBody, CompletionBody, invalid
 from ..protocol.response_bodies import ResponseBody
 from ..service.service import Service
 from ..store.errors import store_problem
-from . import batches, cluster, completions, files, invites, jobs, keys, messages, models, responses, workers
+from . import (
+    batches,
+    cluster,
+    completions,
+    files,
+    invites,
+    jobs,
+    keys,
+    messages,
+    model_requests,
+    models,
+    responses,
+    workers,
+)
 from .batches import BatchBody
 from .cluster import DrainBody
 from .http import problem_response
 from .invites import InviteBody
 from .keys import KeyBody
 from .middleware import AccessMiddleware
+from .model_requests import ModelBody
 from .models import DetokenizeBody, TokenizeBody
 
 _BODIES: list[type[Body]] = [CompletionBody, ChatBody, TokenizeBody, DetokenizeBody, BatchBody, DrainBody]
-_BODIES += [ResponseBody, MessagesBody, CountTokensBody, KeyBody, InviteBody]
+_BODIES += [ResponseBody, MessagesBody, CountTokensBody, KeyBody, InviteBody, ModelBody]
 
 # Not `mimetypes`, whose answers depend on the machine: a browser runs no module of the wrong type.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -73,7 +87,8 @@ def create_app(service: Service, access: Access, site: Site) -> FastAPI:
     app.state.service, app.state.access, app.state.site = service, access, site
     app.add_middleware(AccessMiddleware, access, {"/health", *_PAGE_FILES})
     app.router.routes[:0] = workers.busy_routes
-    for module in (workers, completions, responses, messages, files, batches, jobs, models, cluster, keys, invites):
+    for_users = completions, responses, messages, files, batches, jobs, models
+    for module in (workers, *for_users, cluster, model_requests, keys, invites):
         app.include_router(module.router)
     app.router.routes += [Route(path, partial(_serve_page_file, file)) for path, file in _PAGE_FILES.items()]
     for kind in (ApiError, RequestValidationError, HTTPException, ClientDisconnect, OperationalError, Exception):

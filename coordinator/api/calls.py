@@ -110,8 +110,8 @@ async def chunks(
 
     await service.begun(job)  # until then its model may be replaced, and its spec with it
     raise_if_unsuccessful(job)
-    opener = ChatOpener(job.spec.may_call)
-    writer = ChunkWriter(job, await service.call(service.core.catalog.require, job.model))
+    assert job.made_by is not None  # a call's job is never loaded from the store, so it has kept that
+    opener, writer = ChatOpener(job.spec.may_call), ChunkWriter(job, job.made_by)
     with service.admission.reading(job):
         async for deltas in service.follow(job):
             if deltas and (part := await service.written(job, write, deltas)):

@@ -10,6 +10,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 from sqlalchemy.exc import OperationalError
 
+from ...comm.messages import without_keys
 from ..cluster.membership import Worker
 from ..cluster.routing import relay_links
 from ..cluster.stats import StatsTracker, link_delay, progress
@@ -97,8 +98,9 @@ def _jobs(core: Core) -> dict[Status, int]:
     return dict.fromkeys(get_args(Status), 0) | core.jobs.store.counts()
 
 
-def _worker(worker: Worker, tracker: StatsTracker) -> dict[str, Any]:
-    info, report, assignment = worker.info, worker.report, worker.assignment
+def worker_state(worker: Worker) -> tuple[str, str]:
+    """With its detail."""
+    report, assignment = worker.report, worker.assignment
     state, detail = report.state, report.detail
     if assignment is not None and report.serial < 0:  # known only from the store
         state, detail = "loading", "not heard from since the coordinator started"
@@ -108,13 +110,20 @@ def _worker(worker: Worker, tracker: StatsTracker) -> dict[str, Any]:
         state, detail = "spare", "not heard from since its pipeline ended"
     elif assignment is None and state == "spare":
         detail = f"waiting for {worker.waits_for}"
+    return state, without_keys(detail)
+
+
+def _worker(worker: Worker, tracker: StatsTracker) -> dict[str, Any]:
+    info, assignment = worker.info, worker.assignment
+    state, detail = worker_state(worker)
     stats, load, status = tracker.stats(worker), tracker.load(worker), worker.model_status
     view = {
         "id": info.id,
         "pid": info.pid,
-        "model": worker.model,
-        "models": info.models,
-        "offloaded": worker.offloaded,
+        "model": without_keys(worker.model),
+        "models": _names(worker.models),
+        "offers": info.offers,
+        "offloaded": _names(worker.offloaded),
         "stages": info.stages,
         "state": state,
         "detail": detail,
@@ -136,6 +145,10 @@ def _worker(worker: Worker, tracker: StatsTracker) -> dict[str, Any]:
     return view | {name: assignment and getattr(assignment, name) for name in assigned}
 
 
+def _names(keys: list[str]) -> list[str]:
+    return list(dict.fromkeys(map(without_keys, keys)))
+
+
 def _measurements(core: Core, worker: Worker) -> dict[str, Any]:
     model_status, links = worker.model_status, worker.report.links
     return {
@@ -144,7 +157,7 @@ def _measurements(core: Core, worker: Worker) -> dict[str, Any]:
         "pinned": worker.info.layers,
         "links": links,
         "relay_links": relay_links(worker, core.relays),
-        "model_statuses": worker.report.model_statuses,
+        "model_statuses": {without_keys(key): status for key, status in worker.report.model_statuses.items()},
     }
 
 
@@ -155,7 +168,7 @@ def _pipeline(core: Core, pipeline: Pipeline, tracker: StatsTracker) -> dict[str
     return {
         "id": pipeline.name,
         "epoch": pipeline.epoch,
-        "model": pipeline.model,
+        "model": pipeline.served_name,
         "state": "ready" if capacity else "forming",
         "workers": [worker.id for worker in pipeline.workers],
         "shrunk": pipeline.shrunk,

@@ -193,8 +193,7 @@ class _JobEvents:
             if not deltas or job.spec.num_kept < job.spec.num_choices:
                 continue
             if writer is None:
-                model = await service.call(service.core.catalog.require, job.model)
-                if model.metadata.fingerprint != job.spec.fingerprint:  # its tokenizer may be another
+                if (model := await service.made_by(job)) is None:  # its weights and their tokenizer are gone
                     if self._seen:
                         yield self._reset()
                     continue
@@ -297,8 +296,9 @@ def waiting_reasons(core: Core, caller: Caller) -> Callable[[Record], str]:
 
     @cache  # it looks at every worker
     def reason(model: str | None, needed: int) -> str:
-        if caller.is_operator or (model is not None and core.members.serving(model)):
-            return core.members.job_waits_for(model, needed)
+        key = core.catalog.key_of(model)
+        if caller.is_operator or (key is not None and core.members.serving(key)):
+            return core.rollouts.job_waits_for(key, needed)
         # Why there is none may name workers and their addresses, which are the operators' business.
         return f"a pipeline that serves {model or 'a model'}"
 

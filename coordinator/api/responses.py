@@ -132,7 +132,9 @@ async def _watched(
 
 
 def _state(job: Job, status: str, ended: float | None = None) -> State:
-    fingerprint = job.spec.fingerprint if job.checked else None
+    """Until a job has output, its model may be replaced."""
+    has_begun = status != "queued" and (job.log or job.result is not None)
+    fingerprint = job.spec.fingerprint if has_begun else None
     return State(status=status, model=job.model, created=job.created, ended=ended, fingerprint=fingerprint)
 
 
@@ -197,8 +199,7 @@ class _Events:
 
     async def _follow(self) -> AsyncGenerator[bytes]:
         job, service, log = self._job, self._service, self._job.log
-        model = await service.call(service.core.catalog.require, job.model) if log else None
-        if model is not None and model.metadata.fingerprint == job.spec.fingerprint:
+        if log and (model := await service.made_by(job)):
             writer = ChunkWriter(job, model)
 
             def write(deltas: list[Delta]) -> bytes:

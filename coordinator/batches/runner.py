@@ -58,7 +58,7 @@ class BatchRunner:
 
     async def _advance(self, batch: Batch) -> bool:
         """Does one slice of work. Returns whether there was any."""
-        call, phase = self._service.call, batch.progress.phase
+        call, catalog, phase = self._service.call, self._service.core.catalog, batch.progress.phase
         if phase == "counting":
             await call(self._store.advance, batch.id, await asyncio.to_thread(self._count, batch))
             return True
@@ -76,7 +76,7 @@ class BatchRunner:
             async with self._service.large_jobs.acquire():
                 await call(self._service.core.jobs.cancel_batch, batch.id, _JOBS_AT_ONCE)
         # Before the first model has come, every request would fail for naming an unknown one.
-        elif phase == "feeding" and queued < _QUEUED_JOBS and (batch.stop or self._service.core.catalog.models):
+        elif phase == "feeding" and queued < _QUEUED_JOBS and (batch.stop or await call(catalog.names)):
             await self._feed(batch)
         else:
             return False

@@ -4,34 +4,76 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from ...comm.messages import Identity
+from ...comm.messages import Identity, without_keys
 from ..errors import ApiError, Problem, bad_request, conflict, not_found
 from ..protocol.job_spec import is_legacy_fingerprint
 from ..protocol.model import RegisteredModel
 from .membership import Membership, Worker
+from .requests import Failure, Requests
 
 
 class Catalog:
-    def __init__(self, stored: list[RegisteredModel], members: Membership) -> None:
-        self.models = {model.name: model for model in stored}  # every model whose metadata was ever uploaded
+    def __init__(self, models: dict[str, RegisteredModel], members: Membership, requests: Requests) -> None:
+        self.models = models  # by name: each whose metadata was ever uploaded, until it is removed
         self._members = members
+        self._requests = requests
+
+    def names(self) -> set[str]:
+        """All that the coordinator has stored, even if their metadata is yet to come or they are retired."""
+        return {*self.models, *self._requests.current, *self._requests.retired}
+
+    def started_names(self) -> list[str]:
+        """Those that workers are or were started with."""
+        names = dict.fromkeys([*self.models, *self._members.listed])
+        return [name for name in names if name == without_keys(name) and name not in self._requests.current]
+
+    def key_of(self, name: str | None) -> str | None:
+        """What workers call the weights that a name has now. With no name, those of the default model, if any."""
+        name = self.default() if name is None else name
+        return self._requests.current[name].key if name in self._requests.current else name
+
+    def weights(self, key: str) -> RegisteredModel | None:
+        return self._requests.weights.get(key) or self.models.get(key)
+
+    def find(self, name: str | None, fingerprint: str) -> RegisteredModel | None:
+        model = self.models.get(name or "")
+        return model if model and model.metadata.fingerprint == fingerprint else self.outgoing(name, fingerprint)
+
+    def outgoing(self, name: str | None, fingerprint: str) -> RegisteredModel | None:
+        """Weights that the name has left, while they finish the jobs that they began."""
+        requests = self._requests
+        outgoing = (model for key, model in requests.weights.items() if requests.by_key[key].role == "outgoing")
+        return next((it for it in outgoing if (it.name, it.metadata.fingerprint) == (name, fingerprint)), None)
+
+    def default(self) -> str | None:
+        return next(iter(served)) if len(served := self._served()) == 1 else None
+
+    def refusal(self, name: str | None) -> Failure | None:
+        """Why jobs for the name, or else for the default model, must not wait."""
+        name = self.default() if name is None else name
+        if name in self._requests.retired:
+            problem = Problem(404, f"The model {name!r} has been removed.", "model_not_found", "model")
+            return Failure(problem, calls_only=False)
+        return self._requests.failures.get(name or "")
 
     def listing(self) -> list[RegisteredModel]:
         """Those with workers come first, since clients take the first as their default."""
-        return sorted(self.models.values(), key=lambda model: model.name not in self._members.listed)
+        return sorted(self.models.values(), key=lambda model: model.key not in self._members.listed)
 
     def resolve(self, name: str | None, announced: bool) -> RegisteredModel | None:
         """The named model, or else the only one. None while its metadata has yet to be uploaded.
 
         With `announced`, a model that no worker has listed is an error rather than something to wait for.
         """
-        served = self._members.listed.keys()
+        served = self._served()
         if name is None:
             candidates = served or (self.models.keys() if announced else set())
             if len(candidates) > 1:
                 raise bad_request(f"`model` is required, since there are several: {_listed(candidates)}.", "model")
             name = next(iter(candidates), None)
-        if announced and name not in served and name not in self.models:
+        if (failure := self.refusal(name)) and not failure.calls_only:
+            raise ApiError(failure.problem)
+        if announced and name not in served and name not in self.models and name not in self._requests.current:
             raise self._unknown(name)
         return None if name is None else self.models.get(name)
 
@@ -42,11 +84,15 @@ class Catalog:
         return model
 
     def sharing_nodes_with(self, name: str) -> list[str]:
-        workers = self._members.workers.values() if name in self._members.shared else ()
-        return sorted({other for w in workers if name in w.info.models for other in w.info.models} - {name})
+        key = self.key_of(name)
+        workers = self._members.workers.values() if key in self._members.shared else ()
+        return sorted({without_keys(other) for w in workers if key in w.models for other in w.models} - {name})
 
     def missing_metadata(self, worker: Worker) -> str | None:
         """One of the worker's models whose registered metadata is missing, has another fingerprint, or is outdated."""
+        if worker.info.offers:
+            opened = (key for key in worker.requested or () if key in worker.report.model_statuses)
+            return next((key for key in opened if key in self._requests.by_key and not self.weights(key)), None)
         for name, model_status in worker.report.model_statuses.items():
             if name not in self.models or not model_status.serves(self.models[name].metadata):
                 return name
@@ -101,8 +147,8 @@ class Catalog:
         if is_legacy_fingerprint(model.metadata.fingerprint):
             return
         for worker in self._members.workers.values():
-            status = worker.report.model_statuses.get(model.name)
-            if (status and status.serves(model.metadata)) or (worker.assignment and model.name in worker.info.models):
+            status, listed = worker.report.model_statuses.get(model.key), (worker.model, *worker.info.models)
+            if (status and status.serves(model.metadata)) or (worker.assignment and model.key in listed):
                 yield worker
 
     def _keeper(self, model: RegisteredModel) -> Worker | None:
@@ -112,9 +158,19 @@ class Catalog:
                 return worker
         return None
 
+    def _served(self) -> set[str]:
+        """The names that a request without one may mean. One that may never open must not make that ambiguous."""
+        requested = self._requests.current
+        started = {name for name in self._members.listed if name == without_keys(name)}
+        return started | {name for name, request in requested.items() if request.has_served} or set(requested)
+
     def _unknown(self, name: str | None) -> ApiError:
         subject = "No worker has announced a model" + (f" called {name!r}" if name else "")
-        remedy = f"Known models: {_listed(self.models)}" if self.models else "Start one with `towline worker`"
+        remedy = (
+            f"Known models: {_listed(self.models)}"
+            if self.models
+            else "Start one with `towline worker`"
+        )
         return not_found(f"{subject}. {remedy}.", "model_not_found", "model")
 
 

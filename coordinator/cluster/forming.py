@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...comm.messages import Layers
 from ..placement import Infeasible, Layout, Node, cost_of, find_layout
@@ -24,6 +24,22 @@ class Formation:
     workers: list[Worker]  # by rank. Any that are in other pipelines leave them
     layers: list[Layers]
     replaces: Pipeline | None = None
+
+
+@dataclass
+class ReplicaLimits:
+    """How many pipelines each model may have."""
+
+    default: int | None  # for models that workers were started with. None is as many as they can form
+    requested: dict[str, int] = field(default_factory=dict)  # by key
+    untried: set[str] = field(default_factory=set)  # requested models that have never served, and so cannot shrink
+
+    def of(self, model: str) -> float:
+        return self.requested.get(model, math.inf if self.default is None else self.default)
+
+    def is_frugal(self, model: str, number: int) -> bool:
+        """Whether the model's `number`th pipeline should leave workers for others."""
+        return model in self.requested or number != self.default
 
 
 class LayoutCache:
@@ -78,11 +94,11 @@ def _nodes_for(model: str, workers: Sequence[Worker], relays: Relays) -> list[No
 
 
 class Forming:
-    def __init__(self, members: Membership, catalog: Catalog, relays: Relays, replicas: int | None) -> None:
+    def __init__(self, members: Membership, catalog: Catalog, relays: Relays, limits: ReplicaLimits) -> None:
         self._relays = relays
         self._members = members
         self._catalog = catalog
-        self._replicas = replicas
+        self._limits = limits
         self._handovers: dict[int, Formation] = {}  # by the epoch to be replaced, while newcomers load
         self._layouts = LayoutCache(relays)
 
@@ -119,9 +135,9 @@ class Forming:
 
     def formed(self, formation: Formation) -> None:
         """Survivors that were left out of the new pipeline become ordinary spares."""
-        group = formation.model, formation.workers[0].info.stages
+        group = formation.model, formation.workers[0].stages_for(formation.model)
         for worker in self._members.workers.values():
-            if (worker.survivor_of, worker.info.stages) == group and formation.replaces is None:
+            if (worker.survivor_of, worker.stages_for(formation.model)) == group and formation.replaces is None:
                 worker.survivor_of = None
 
     def _precedence(self, model: str, unassigned: list[Worker]) -> tuple[bool, int]:
@@ -132,15 +148,17 @@ class Forming:
         """A new pipeline for the group, or else what its workers are waiting for."""
         model, wanted = group
         serving = len(self._members.serving(model))
-        if self._replicas is not None and serving >= self._replicas:
-            return f"a place: {model} has all its pipelines"
+        if serving >= self._limits.of(model):
+            return f"a place: {model} has all its pipelines" if serving else f"the other workers of {model}"
         returning = [w for w in unassigned if w.survivor_of == model and w not in pool and not w.disconnected]
         shared_out, missing = self._is_shared_out(group, pool), None
         if pool and not any(w.reserved_for(now) for w in returning):
             # A restart of the coordinator forgets who survived, but not that the model was being served.
             lost = any(w.survivor_of == model or (w.report.served and not serving and not shared_out) for w in pool)
-            counts = stage_counts(wanted, len(pool), 1 if lost and not returning else wanted or 1)
-            frugal, reliable = serving + 1 != self._replicas, [w for w in pool if w.report.faults < _UNRELIABLE_FAULTS]
+            may_shrink = lost and not returning and model not in self._limits.untried
+            counts = stage_counts(wanted, len(pool), 1 if may_shrink else wanted or 1)
+            frugal = self._limits.is_frugal(model, serving + 1)
+            reliable = [w for w in pool if w.report.faults < _UNRELIABLE_FAULTS]
             found = (
                 self._layouts.find_layout(model, reliable, [wanted], frugal) if 0 < len(reliable) < len(pool) else None
             )
@@ -164,7 +182,7 @@ class Forming:
         if not (drains or (spares and pipeline.shrunk)) or not _can_hand_over(members):
             return None
         counts = stage_counts(wanted, len(staying + spares), 1 if drains else len(members) + 1)
-        return self._layouts.find_layout(model, staying + spares, counts, frugal=not self._has_all_replicas(model))
+        return self._layouts.find_layout(model, staying + spares, counts, self._is_frugal(model))
 
     def _faster(self, pipeline: Pipeline, spares: list[Worker]) -> Formation | None:
         """A much faster layout that uses spares, if they may form no pipeline of their own."""
@@ -175,7 +193,7 @@ class Forming:
         if not _can_hand_over(members) or any(worker.leaving for worker in members):
             return None
         max_cost = _MAX_COST_RATIO * cost_of(_nodes_for(model, members, self._relays), layers, links_among(members))
-        return self._layouts.find_layout(model, members + spares, [None], frugal=False, max_cost=max_cost)
+        return self._layouts.find_layout(model, members + spares, [None], self._is_frugal(model), max_cost)
 
     def _direct(self, pipeline: Pipeline, _: list[Worker]) -> Formation | None:
         """The same layout again, once a relayed edge has found a direct route. Nobody has anything to load."""
@@ -185,13 +203,18 @@ class Forming:
         return Formation(pipeline.model, members, [assignment.layers for assignment in pipeline.assignments])
 
     def _has_all_replicas(self, model: str) -> bool:
-        return len(self._members.serving(model)) == self._replicas
+        return len(self._members.serving(model)) == self._limits.of(model)
+
+    def _is_frugal(self, model: str) -> bool:
+        return self._limits.is_frugal(model, len(self._members.serving(model)))
 
     def _begin_handover(
         self, propose: Callable[[Pipeline, list[Worker]], Formation | None], spares: dict[Group, list[Worker]]
     ) -> bool:
         """Begins one for the first pipeline for which `propose` has a layout."""
         for pipeline in self._members.pipelines.values():
+            if not self._limits.of(pipeline.model):  # it is only finishing its jobs
+                continue
             if pipeline.epoch not in self._handovers and (found := propose(pipeline, spares.get(pipeline.group, []))):
                 self._handovers[pipeline.epoch] = replace(found, replaces=pipeline)
                 for worker, layers in zip(found.workers, found.layers, strict=True):
@@ -205,7 +228,8 @@ class Forming:
         members = self._members
         for epoch, handover in list(self._handovers.items()):
             intact = all(
-                members.workers.get(w.info.id) is w and not w.leaving and not _cannot_load(w) for w in handover.workers
+                members.workers.get(w.info.id) is w and not w.leaving and not _cannot_load(w, handover.model)
+                for w in handover.workers
             )
             if not intact or epoch not in members.pipelines:
                 del self._handovers[epoch]
@@ -218,7 +242,7 @@ class Forming:
 
 
 def _can_hand_over(members: list[Worker]) -> bool:
-    return not any(worker.model_status is None or worker.stopping for worker in members)
+    return all(worker.model_status and worker.model in worker.models and not worker.stopping for worker in members)
 
 
 def _has_loaded(worker: Worker) -> bool:
@@ -226,8 +250,10 @@ def _has_loaded(worker: Worker) -> bool:
     return worker.report.state == "spare" and status is not None and status.held == worker.next_layers
 
 
-def _cannot_load(worker: Worker) -> bool:
+def _cannot_load(worker: Worker, model: str) -> bool:
     """A worker that runs out of memory while it loads lowers the memory in its profile."""
+    if model not in worker.models:
+        return True
     layers, status = worker.next_layers, worker.model_status
     return layers is not None and status is not None and status.profile.needs(layers) > status.profile.memory
 
@@ -253,7 +279,7 @@ def waiting_reason(
 
 def _other_stage_counts(group: Group, members: Membership) -> str:
     unassigned = (worker for worker in members.workers.values() if worker.assignment is None)
-    other = next((w for w in unassigned if group[0] in w.info.models and group not in w.groups), None)
+    other = next((w for w in unassigned if group[0] in w.models and group not in w.groups), None)
     if other is None:
         return ""
     return f" (another was started {f'with --stages {other.info.stages}' if other.info.stages else 'without --stages'})"

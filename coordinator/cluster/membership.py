@@ -14,6 +14,7 @@ from ...comm.messages import (
     Layers,
     ModelStatus,
     Report,
+    RequestedModel,
     WorkerInfo,
 )
 from ..errors import conflict, not_found
@@ -39,8 +40,11 @@ class Worker:
     info: WorkerInfo
     report: Report
     deadline: float
-    model: str  # that it serves, is loading for a handover, or served last
+    model: str  # that it serves, is loading for a handover, or served last. Empty if it has none
+    models: list[str]  # that it can serve: the names that it was started with, or the keys that it has opened
     assignment: Assignment | None = None
+    requested: dict[str, RequestedModel] | None = None  # by key: what it should have open, if it offers its device
+    download: tuple[str, Layers] | None = None  # to fetch for a model that is to get it, even while it serves another
     num_changes: int = 0  # how many of its reports changed anything, which keys the cache of layouts
     peers: dict[str, "Worker"] = field(default_factory=dict, repr=False)  # whose links to it are measured
     delays: dict[str, float | None] = field(default_factory=dict)  # of its links, by peer
@@ -59,7 +63,11 @@ class Worker:
 
     @property
     def groups(self) -> list[Group]:
-        return [(model, self.info.stages) for model in self.info.models]
+        return [(model, self.stages_for(model)) for model in self.models]
+
+    def stages_for(self, model: str) -> int | None:
+        request = self.requested.get(model) if self.requested else None
+        return (request and request.stages) or self.info.stages
 
     @property
     def model_status(self) -> ModelStatus | None:
@@ -94,8 +102,15 @@ class Worker:
     def has_probed(self, peer: "Worker") -> bool:
         return peer.info.id in self.delays
 
-    def must_prepare(self, report: Report) -> bool:
-        return self.next_layers is not None and report.preparing != (self.model, self.next_layers)
+    def to_prepare(self, report: Report) -> tuple[str, Layers] | None:
+        """The model and layers that it has yet to be told to load ahead."""
+        wanted = self.download if self.next_layers is None else (self.model, self.next_layers)
+        return None if wanted == report.preparing else wanted
+
+    def to_open(self, report: Report) -> list[RequestedModel] | None:
+        """All the requested models that it should have open, unless it has been told of just those."""
+        is_told = self.requested is None or self.requested.keys() == set(report.requested)
+        return None if is_told else list((self.requested or {}).values())
 
     def reserved_for(self, now: float) -> str | None:
         """The model that has first claim on it, because its epoch of that model has only just ended."""
@@ -112,7 +127,8 @@ class Worker:
 
 def _decision_inputs(report: Report) -> object:
     """The parts of a report that decisions depend on, unlike the progress of a download."""
-    return report.state, report.epoch, report.model_statuses, report.links, report.relay_links, report.draining
+    of_models = report.model_statuses, report.requested, report.refusals, report.prepared
+    return report.state, report.epoch, of_models, report.links, report.relay_links, report.draining
 
 
 class Membership:
@@ -165,20 +181,26 @@ class Membership:
     def add(self, info: WorkerInfo, now: float, assignment: Assignment | None = None) -> Worker:
         if info.id not in self.workers:
             report = Report(worker=info.id, incarnation=info.incarnation, serial=-1, state="starting")
-            self.workers[info.id] = worker = Worker(info, report, math.inf, info.model, assignment)
+            self.workers[info.id] = worker = Worker(info, report, math.inf, info.model, [], assignment)
             self._set_deadline(worker, now + self._allowed_silence(worker))
-            self.listed += Counter(info.models)
-            self.shared += _shared_by(info)
+            self.set_models(worker, info.models)
             self.mark_changed(now)
         return self.workers[info.id]
 
     def remove(self, worker: Worker, now: float) -> None:
         del self.workers[worker.info.id]
-        self.listed -= Counter(worker.info.models)
-        self.shared -= _shared_by(worker.info)
+        self.set_models(worker, [])
         self.mark_changed(now)
         for peer in worker.peers.values():
             del peer.peers[worker.info.id]
+
+    def set_models(self, worker: Worker, models: list[str]) -> None:
+        if models != worker.models:
+            self.listed += Counter(models)
+            self.listed -= Counter(worker.models)
+            self.shared += _shared(models)
+            self.shared -= _shared(worker.models)
+            worker.models = models
 
     def find(self, report: Report) -> Worker:
         worker = self.workers.get(report.worker)
@@ -224,9 +246,10 @@ class Membership:
     def choose_peers(self, worker: Worker, now: float) -> None:
         """Picks the peers whose links a new worker probes. All pairs would be too many in a large cluster."""
         others = (other for other in reversed(self.workers.values()) if other.measured_by is not None)
-        groups = set(worker.groups)
-        willing = (other for other in others if groups & set(other.groups) and len(other.peers) < _MOST_PEERS)
-        for peer in itertools.islice(willing, 0 if worker.info.stages == 1 else _PEERS_ON_ARRIVAL):
+        groups, offers = set(worker.groups), worker.info.offers
+        alike = (other for other in others if (other.info.offers if offers else groups & set(other.groups)))
+        willing = (other for other in alike if len(other.peers) < _MOST_PEERS)
+        for peer in itertools.islice(willing, 0 if worker.info.stages == 1 and not offers else _PEERS_ON_ARRIVAL):
             worker.peers[peer.info.id], peer.peers[worker.info.id] = peer, worker
         worker.measured_by = now + (_MEASURING_SECONDS if worker.peers else 0)
 
@@ -292,10 +315,10 @@ class Membership:
 
     def job_waits_for(self, model: str | None, needed: int = 0) -> str:
         """Why a job is still queued. `needed` is its tokens of KV cache, if some pipeline has had too few."""
-        first = next((worker for worker in self.workers.values() if model in (None, *worker.info.models)), None)
+        first = next((w for w in self.workers.values() if model in (None, w.model, *w.models)), None)
         if first is None:
             return f"a worker that serves {model or 'a model'}"
-        model = model or first.model
+        model = model or first.model or next(iter(first.models), "")
         pipelines = self.serving(model)
         if not pipelines:
             return self.queues_wait_for.get(model, first.waits_for)
@@ -313,5 +336,5 @@ def _are_neighbours(worker: Worker, peer: Worker) -> bool:
     return any(own.members[(own.rank + step) % own.world_size].id == peer.info.id for step in (1, -1))
 
 
-def _shared_by(info: WorkerInfo) -> Counter[str]:
-    return Counter(info.models if info.other_models else [])
+def _shared(models: list[str]) -> Counter[str]:
+    return Counter(models if len(models) > 1 else [])

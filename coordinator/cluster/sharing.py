@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..protocol.job import Job
 from ..store.cluster import Pipeline
 from .catalog import Catalog
-from .forming import Formation, LayoutCache, stage_counts, waiting_reason
+from .forming import Formation, LayoutCache, ReplicaLimits, stage_counts, waiting_reason
 from .membership import RETURN_SECONDS, Group, Membership, Worker
 from .relays import Relays
 
@@ -129,7 +129,7 @@ class Sharing:
     _relays: Relays
     _has_queued: Callable[[str], bool]
     _leased: Callable[[int], Mapping[str, Job]]
-    _replicas: int | None
+    _limits: ReplicaLimits
     _turns: Turns
     _layouts: LayoutCache = field(init=False)
     _oldest: dict[int, tuple[Job, int]] = field(default_factory=dict)  # by epoch: its first job, and its log's length
@@ -146,8 +146,8 @@ class Sharing:
         for claim in self._turns.claims(now):
             groups: dict[Group, list[Worker]] = {}
             for worker in self._members.workers.values():
-                if claim.model in worker.info.models and not (worker.leaving or worker.disconnected):
-                    groups.setdefault((claim.model, worker.info.stages), []).append(worker)
+                if claim.model in worker.models and not (worker.leaving or worker.disconnected):
+                    groups.setdefault((claim.model, worker.stages_for(claim.model)), []).append(worker)
             for group, workers in groups.items():
                 if formation := self._try_claim(claim, group, workers, reserved, now):
                     return formation
@@ -184,17 +184,17 @@ class Sharing:
         """A pipeline for the claim. An overdue claim that cannot be met yet reserves the workers that it needs."""
         model, wanted = group
         serving = len(self._members.serving(model))
-        if self._replicas is not None and serving >= self._replicas:
+        if serving >= self._limits.of(model):
             return None
         if any(worker.reserved_for(now) == model for worker in workers):  # its survivors are about to form again
             return None
         eligible = [w for w in workers if w.is_measured(now) and self._catalog.missing_metadata(w) is None]
-        frugal = serving + 1 != self._replicas
+        frugal = self._limits.is_frugal(model, serving + 1)
         if serving:  # nobody asks what it waits for, so placing all its workers would be wasted
             return self._find_workers(claim, [w for w in eligible if w not in reserved], wanted, frugal, now)
         # It shrinks only for lack of workers, and not before all can have rejoined after a restart of the coordinator.
         settled = len(eligible) == len(workers) and claim.waited >= RETURN_SECONDS
-        may_shrink = settled and any(worker.report.served for worker in eligible)
+        may_shrink = settled and model not in self._limits.untried and any(worker.report.served for worker in eligible)
         counts = stage_counts(wanted, len(eligible), 1 if may_shrink else wanted or 1)
         best = self._layouts.find_layout(model, eligible, counts, frugal)
         if best is None:

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import astuple
 
-from ...comm.messages import Counters, StageLoad, WorkerStats
+from ...comm.messages import Counters, StageLoad, WorkerStats, without_keys
 from ..metrics import Metrics
 from .membership import Worker
 
@@ -29,7 +29,7 @@ class StatsTracker:
             if any(min(astuple(gain)) < 0 for gain in gains.values()):
                 return  # an older poll that arrived late
             for model, gain in gains.items():
-                self._metrics.note_counts(model, gain)
+                self._metrics.note_counts(without_keys(model), gain)
         self._latest[worker] = stats
 
     def stats(self, worker: Worker) -> WorkerStats | None:

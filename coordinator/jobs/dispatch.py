@@ -4,7 +4,7 @@ import heapq
 import math
 import secrets
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import accumulate
@@ -21,6 +21,7 @@ from ..store.jobs import End
 from ..topics import Notify, epoch_topic
 from .manager import JobManager
 from .replicas import Replica, ReplicaSet, route
+from .retirement import replaced, start_over
 
 _LOST_CACHE_SECONDS = 600  # for which the KV cache of a pipeline that may come back still counts
 _MAX_SCANNED_JOBS = 1000  # from the front of a lane
@@ -42,7 +43,8 @@ class Dispatcher:
         capacity = self._members.capacity(pipeline)
         if capacity is None:
             return None
-        model, rank0 = self._catalog.models[pipeline.model], self._members.rank0(pipeline)
+        model, rank0 = self._catalog.weights(pipeline.model), self._members.rank0(pipeline)
+        assert model is not None
         own = self._replica_set.update(pipeline, rank0, capacity, self._jobs.leased(pipeline.epoch).values(), closing)
         if not closing:
             self._lease(model, own)
@@ -57,6 +59,18 @@ class Dispatcher:
             return None
         return Instruction(action="continue", leases=leases, dropped=dropped, promoted=promoted)
 
+    def resume(self, pipeline: Pipeline, unfinished: Collection[str]) -> None:
+        """Leases a pipeline that takes no new jobs those that its weights have begun."""
+        if not unfinished or (capacity := self._members.capacity(pipeline)) is None:
+            return
+        jobs, leased = self._jobs.find_all(list(unfinished)), self._jobs.leased(pipeline.epoch)
+        start_over(self._jobs, [job for job in jobs if job.min_cache_tokens() > capacity.cache_tokens])
+        jobs = [job for job in jobs if job.log and not job.ended]
+        if any(id in self._jobs.poison.suspects for id in [*unfinished, *leased]):
+            jobs = [] if leased else jobs[:1]
+        if jobs:
+            self._jobs.lease(jobs, pipeline.epoch)
+
     def note_loss(self, pipeline: Pipeline) -> None:
         """The pipeline is ending, but may come back: after a fault, or in its model's next turn."""
         if (capacity := self._members.capacity(pipeline)) and capacity.cache_tokens >= self._lost_cache(pipeline.model):
@@ -67,14 +81,14 @@ class Dispatcher:
         self._replica_set.offer(pipeline.model)
 
     def _lease(self, model: RegisteredModel, own: Replica) -> None:
-        scan = _QueueScan(self._jobs, model, own, lambda: self._largest_cache(model.name))
-        routed = scan.distribute(lambda: self._replica_set.candidates(model.name, own))
+        scan = _QueueScan(self._jobs, self._catalog, model, own, lambda: self._largest_cache(model.key))
+        routed = scan.distribute(lambda: self._replica_set.candidates(model.key, own))
         for epoch, jobs in routed.items():
             self._jobs.lease(jobs, epoch)
             if epoch != own.epoch:
                 self._notify(epoch_topic(epoch))
         if routed:
-            self._replica_set.offer(model.name)
+            self._replica_set.offer(model.key)
 
     def _lost_cache(self, model: str) -> int:
         tokens, until = self._lost.get(model, (0, 0.0))
@@ -89,8 +103,11 @@ class Dispatcher:
 class _QueueScan:
     """One scan of a model's queue, for the replica that polled. `max_cache` is the largest of any of its pipelines."""
 
-    def __init__(self, jobs: JobManager, model: RegisteredModel, own: Replica, max_cache: Callable[[], float]) -> None:
+    def __init__(
+        self, jobs: JobManager, catalog: Catalog, model: RegisteredModel, own: Replica, max_cache: Callable[[], float]
+    ) -> None:
         self._jobs = jobs
+        self._catalog = catalog
         self._model = model
         self._own = own
         self._capacity = own.capacity
@@ -179,8 +196,8 @@ class _QueueScan:
         # An upgrade gives every model another fingerprint, and must fail no job.
         recheck = [job for job in stale if not job.log or is_legacy_fingerprint(job.spec.fingerprint)]
         jobs.set_specs([(job, job.model, None) for job in recheck])
-        changed = Problem(409, f"{model.name} was replaced while this job was under way. Submit it again.", "replaced")
-        jobs.end([End(job, "failed", problem=changed) for job in stale if job not in recheck])
+        orphans = [job for job in stale if job.log and not self._catalog.outgoing(job.model, job.spec.fingerprint)]
+        jobs.end([End(job, "failed", problem=replaced(job)) for job in orphans])
         current = [job for job in queued if job not in stale]
         if long := [job for job in current if job.min_cache_tokens() > cache and not job.log]:  # a started job waits
             largest = self._largest_cache()

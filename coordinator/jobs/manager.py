@@ -1,12 +1,13 @@
 """Every change to a job's state. The store is written first, so a failed write changes nothing."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from loguru import logger
 
 from ...comm.messages import Results, ResultsAck
+from ..cluster.catalog import Catalog
 from ..errors import ApiError, Problem, not_found
 from ..metrics import Metrics
 from ..protocol.job import Job
@@ -63,7 +64,7 @@ class JobManager:
     def __init__(
         self,
         store: JobStore,
-        models: Mapping[str, RegisteredModel],
+        catalog: Catalog,
         metrics: Metrics,
         notify: Notify,
         offer: Callable[[str | None], None],
@@ -76,7 +77,10 @@ class JobManager:
         self.too_long_for_cache: dict[str, int] = {}  # queued jobs that some KV cache cannot hold, and their needs
         self._metrics = metrics
         self._offer = offer
-        self._models = models
+        self._catalog = catalog
+        self.unswept: set[str | None] = {None, *catalog.names()}  # models whose queues `Retirement` must look at
+        # Queued jobs that have output, each with its model's name and fingerprint.
+        self._interrupted = {job.id: (job.model, job.spec.fingerprint) for job in store.interrupted()}
         self._notify = notify
         self._clock = clock
         # One object per job for as long as anyone holds it, so that a stream follows it through every state.
@@ -140,7 +144,8 @@ class JobManager:
         self.end([End(self._intern(job), "cancelled") for job in some])
 
     def unchecked(self, limit: int) -> list[tuple[Job, bytes]]:
-        found = self.store.unchecked([*self._models, None] if self._models else [], limit)
+        models = self._catalog.models
+        found = self.store.unchecked([*models, None] if models else [], limit)
         return [(self._intern(job), request) for job, request in found]
 
     def check(self, checks: Sequence[tuple[Job, tuple[str, JobSpec] | ApiError]]) -> None:
@@ -157,6 +162,18 @@ class JobManager:
 
     def has_queued(self, model: str) -> bool:
         return self.queue.has_jobs(model)
+
+    def interrupted(self, model: str | None) -> dict[str, str]:
+        """The ids of its queued jobs that have output, each with the fingerprint of the weights that made it."""
+        return {id: fingerprint for id, (name, fingerprint) in self._interrupted.items() if name == model}
+
+    def waiting(self, model: str | None, calls_only: bool, but: Collection[str], limit: int) -> list[Job]:
+        return [self._intern(job) for job in self.store.waiting(model, calls_only, but, limit)]
+
+    def made_by(self, job: Job) -> RegisteredModel | None:
+        """The model that reads a checked job's tokens. None if its weights were gone before the job was loaded."""
+        job.made_by = job.made_by or self._catalog.find(job.model, job.spec.fingerprint)
+        return job.made_by
 
     def find_all(self, ids: Sequence[str]) -> list[Job]:
         found = {id: job for id in ids if (job := self._live.get(id))}
@@ -186,7 +203,7 @@ class JobManager:
             job.status, job.epoch = "running", epoch
             self._leased.setdefault(epoch, {})[job.id] = job
             self.queue.note_leased(job)
-            self.too_long_for_cache.pop(job.id, None)
+            self._leave_queue(job)
             self._notify(job.id)
 
     def ends_nothing(self, results: Results) -> bool:
@@ -203,6 +220,7 @@ class JobManager:
             if (job := held.get(delta.job)) is None or delta.index not in job.open:
                 continue
             before = job.num_generated_by(delta.index)
+            self.made_by(job)  # while its weights are certain to be known
             if job.record(delta):
                 self._metrics.note_output(job, job.num_generated_by(delta.index) - before)
                 if delta.ending or job.id in self.poison.suspects:  # either frees capacity
@@ -212,7 +230,7 @@ class JobManager:
 
     def complete(self, jobs: Iterable[Job]) -> list[tuple[Job, RegisteredModel]]:
         """Those whose sequences have all ended, each with its model."""
-        return [(job, self._models[job.model or ""]) for job in jobs if not job.open]
+        return [(job, self.made_by(job) or self._catalog.models[job.model or ""]) for job in jobs if not job.open]
 
     def settle(self, results: Results, replies: Mapping[str, bytes]) -> ResultsAck:
         """Follows `receive`: ends the jobs that have replies, which the caller writes as that can take long."""
@@ -244,6 +262,8 @@ class JobManager:
             logger.info("Epoch {} gave back {}{}", epoch, ", ".join(job.id for job in returned[:_MAX_LOGGED_IDS]), more)
         for job in returned:
             job.status, job.epoch = "submitted", None
+            if job.log:
+                self._interrupted[job.id] = job.model, job.spec.fingerprint
             self.poison.note_return(job, broken=fault is not None)
             self._notify(job.id)
         self.announce(returned)
@@ -254,7 +274,7 @@ class JobManager:
         for end in ends:
             job, epoch = end.job, end.job.epoch
             self.poison.forget(job)
-            self.too_long_for_cache.pop(job.id, None)
+            self._leave_queue(job)
             if epoch is not None:
                 self._leased.get(epoch, {}).pop(job.id, None)
             job.result, job.problem, job.epoch = end.result, end.problem, None
@@ -270,11 +290,16 @@ class JobManager:
         for job, model, spec in specs:
             job.model = model
             job.set_spec(spec)
-            self.too_long_for_cache.pop(job.id, None)
+            self._leave_queue(job)
             self._notify(job.id)
         self.announce([job for job, _, _ in specs])
 
+    def _leave_queue(self, job: Job) -> None:
+        self.too_long_for_cache.pop(job.id, None)
+        self._interrupted.pop(job.id, None)
+
     def _wake_for(self, job: Job) -> None:
+        self.unswept.add(job.model)  # its model may have been removed while it was being checked
         if job.checked:
             self.queue.note_queued(job)
             self._offer(job.model)

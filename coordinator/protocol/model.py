@@ -8,7 +8,7 @@ from itertools import takewhile
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
-from ...comm.messages import ModelMetadata
+from ...comm.messages import ModelMetadata, without_keys
 from ..errors import ApiError, bad_request
 from .bodies import ChatBody, ChatOptions, Message
 from .chat_prompt import ChatPrompter
@@ -31,8 +31,9 @@ _BYTE_OF = {character: ord(character) if ord(character) < 256 else next(_UNPRINT
 class RegisteredModel:
     """Never changes, so any thread may use it."""
 
-    def __init__(self, name: str, metadata: ModelMetadata, created: float) -> None:
-        self.name = name
+    def __init__(self, key: str, metadata: ModelMetadata, created: float) -> None:
+        self.key = key  # what workers call it. Only a requested model's differs from its name
+        self.name = without_keys(key)
         self.metadata = metadata
         self.created = created
         self._longest_chat = max(MAX_CHAT_CHARACTERS, LONG_TOKEN * metadata.context_limit)

@@ -180,6 +180,10 @@ class Service:
         finally:
             del self._writing[job]
 
+    async def made_by(self, job: Job) -> RegisteredModel | None:
+        """The model that reads a job's tokens, unless its weights are gone."""
+        return job.made_by or await self.call(lambda: self.core.jobs.made_by(job) if job.checked else None)
+
     async def cancel(self, id: str) -> None:
         await self.call_on_job(id, lambda: self.core.jobs.cancel([id]))
 

@@ -9,7 +9,7 @@ from msgspec import Struct, msgpack
 from sqlalchemy import Engine, func, select
 from sqlalchemy.exc import DBAPIError
 
-from ...comm.messages import Assignment, ModelMetadata, WorkerInfo
+from ...comm.messages import Assignment, ModelMetadata, WorkerInfo, without_keys
 from ..protocol.model import RegisteredModel
 from .errors import cause_of
 from .schema import epochs, incidents, models
@@ -23,17 +23,22 @@ class Pipeline(Struct, frozen=True):
 
     name: str
     epoch: int
-    model: str
+    model: str  # its name, or a requested model's key
     workers: list[WorkerInfo]  # by rank
     assignments: list[Assignment]
+    stages: int | None = None  # that were wanted, if not by its workers' own `--stages`
+
+    @property
+    def served_name(self) -> str:
+        return without_keys(self.model)
 
     @property
     def group(self) -> tuple[str, int | None]:
-        return self.model, self.workers[0].stages
+        return self.model, self.stages or self.workers[0].stages
 
     @property
     def shrunk(self) -> bool:
-        return len(self.workers) < (self.workers[0].stages or 0)
+        return len(self.workers) < (self.group[1] or 0)
 
 
 class ClusterStore:
@@ -89,6 +94,7 @@ class Incidents:
         return iter(self._latest)
 
     def note(self, message: str) -> None:
+        message = without_keys(message)
         logger.warning("{}", message)
         self._latest.append(incident := Incident(self._clock(), message[:_LONGEST_MESSAGE]))
         newest = select(incidents.c.number).order_by(incidents.c.number.desc()).limit(_NUM_KEPT_INCIDENTS)

@@ -48,6 +48,7 @@ _JOBS = select(*_SMALL, _SPEC.label("plan"), jobs.c.transcript, jobs.c.result).o
 _JOBS_BY_ID = _JOBS.where(jobs.c.id.in_(bindparam("ids", expanding=True)))
 _LONG_SIZE = select(func.length(long_plans.c.plan)).filter_by(job=jobs.c.id).scalar_subquery()
 _SIZE = func.coalesce(func.length(jobs.c.plan), _LONG_SIZE, 0) + func.coalesce(func.length(jobs.c.transcript), 0)
+_SIZES = select(jobs.c.id, _SIZE.label("size"))
 _SIZE_BY_ID = select(_SIZE).where(jobs.c.id == bindparam("job"))
 _RECORD = select(*_SMALL, jobs.c.request, jobs.c.result)
 _RECORD_BY_ID = _RECORD.filter_by(id=bindparam("key"))
@@ -175,9 +176,21 @@ class JobStore:
 
     def of_batch(self, batch: str, status: Status, limit: int) -> list[Job]:
         """The oldest, and fewer than `limit` if they are large."""
-        query = select(jobs.c.id, _SIZE.label("size")).filter_by(batch=batch, status=status).order_by(jobs.c.number)
+        return self._load_some(_SIZES.filter_by(batch=batch, status=status).order_by(jobs.c.number).limit(limit))
+
+    def waiting(self, model: str | None, calls_only: bool, but: Collection[str], limit: int) -> list[Job]:
+        """Any of a model's queued jobs, checked or not, and fewer than `limit` if they are large."""
+        query = _SIZES.filter_by(status="submitted", model=model).where(jobs.c.checked.in_([False, True]))
+        query = query.where(jobs.c.id.not_in(but)).limit(limit)
+        return self._load_some(query.filter_by(bulk=False, attached=True) if calls_only else query)
+
+    def interrupted(self) -> list[Job]:
+        """The queued jobs that have output."""
+        return [job for job in self._load(jobs.c.status == "submitted", jobs.c.started.is_not(None)) if job.log]
+
+    def _load_some(self, sizes: Executable) -> list[Job]:
         with self._engine.connect() as db:
-            rows = db.execute(query.limit(limit)).all()
+            rows = db.execute(sizes).all()
         totals = accumulate(row.size for row in rows)
         fitting = [row.id for row, total in zip(rows, totals, strict=True) if total <= _LOADED_BYTES]
         return self.load_many(fitting or [row.id for row in rows[:1]])

@@ -153,6 +153,17 @@ models = Table(
     Column("card", LargeBinary, nullable=False),  # `ModelMetadata` as MessagePack
 )
 
+# One row for each set of weights that an operator has requested, until they have finished their last job.
+model_requests = Table(
+    "model_requests",
+    metadata,
+    Column("key", String, primary_key=True),
+    Column("request", LargeBinary, nullable=False),  # `ModelRequest` as MessagePack
+    Column("card", LargeBinary),  # as in `models`, once a worker has opened it
+)
+
+retired_models = Table("retired_models", metadata, Column("name", String, primary_key=True))
+
 # The newest row is never deleted, so no epoch's number is used twice.
 epochs = Table(
     "epochs",

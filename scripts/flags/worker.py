@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import typer
 
+from ...comm.secrets import holds_secret
 from ...pipeline.checkpoint.allow_list import AllowList
 from ...worker.options import DRAIN_SECONDS, BackendName, Quantization, WorkerOptions
 from ..console import CommandError
@@ -23,8 +24,6 @@ _REVISION_HELP = "The Hub's branch, tag or commit; by default the other workers'
 _ADAPTER_HELP = "A PEFT LoRA to merge in: a folder, or a Hugging Face id that may end in @REVISION."
 _CONTEXT_HELP = "The most tokens in a prompt and its reply; by default the model's own context."
 _MIN_CONTEXT = 16
-# A password, which may hold slashes; a query, as a signed URL has; or a token as the user name.
-_SECRET = re.compile(r"://([^/]*:.*@|.*\?)|\b(https?|s3a?|gc?s)://[^/]*@", re.IGNORECASE | re.DOTALL)
 _BITS: dict[str | None, Literal[8, 16]] = {"8": 8, "16": 16}
 
 
@@ -191,7 +190,7 @@ def _one_per_model(flag: str, values: Sequence[str] | None, count: int) -> list[
 
 def refuse_secrets(*models: str | None) -> None:
     """A model's URL becomes its served name, so call this before one is shown or passed on."""
-    if any(_SECRET.search(model or "") for model in models):
+    if any(holds_secret(model or "") for model in models):
         raise CommandError(
             "A model's URL cannot hold a password, a token or a query, which would show in process lists, logs and "
             "status. Leave it out, and set the storage's own variables, such as AWS_ACCESS_KEY_ID and "

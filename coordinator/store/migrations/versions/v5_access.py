@@ -20,6 +20,13 @@ def upgrade() -> None:
     op.create_index("files_by_owner", "files", ["owner", "id"])
     op.create_index("batches_by_owner", "batches", ["owner", "id"])
     op.create_table(
+        "model_requests",
+        Column("key", string, primary_key=True),
+        Column("request", LargeBinary, nullable=False),
+        Column("card", LargeBinary),
+    )
+    op.create_table("retired_models", Column("name", string, primary_key=True))
+    op.create_table(
         "api_keys",
         Column("name", string, primary_key=True),
         Column("role", string, nullable=False),
