@@ -1,12 +1,15 @@
-"""Which of this machine's addresses to give to other workers, and which to listen on."""
+"""Which of this machine's addresses to give to other workers, which to listen on, and how private they are."""
 
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_interface, ip_network
 from urllib.parse import urlsplit
 
 import netifaces
+
+# RFC 1918 and IPv6's unique local addresses. Not 100.64.0.0/10, which carriers share out among strangers.
+_PRIVATE = [ip_network(each) for each in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")]
 
 
 class AddressError(Exception):
@@ -74,6 +77,30 @@ def interface_of(address: str) -> str | None:
     return next((name for name in netifaces.interfaces() if address in _addresses(name)), None)
 
 
+def private_subnet(address: str) -> str | None:
+    """None unless `address` is private and is its interface's first, which is the one that NCCL uses."""
+    interface = interface_of(address)
+    own, mask = next(iter(_masked_addresses(interface) if interface else ()), (None, ""))
+    if own != address or not _is_private(address):
+        return None
+    return str(ip_interface(f"{address}/{mask.rpartition('/')[2]}").network)
+
+
+def public_interfaces(wanted: str) -> list[str]:
+    """Among those that a value of NCCL_SOCKET_IFNAME selects: prefixes, exact names after "=", all others after "^"."""
+    negated, names = wanted.startswith("^"), wanted.removeprefix("^")
+    exact, items = names.startswith("="), tuple(filter(None, names.removeprefix("=").split(",")))
+    chosen = (
+        name for name in netifaces.interfaces() if (name in items if exact else name.startswith(items)) != negated
+    )
+    firsts = ((name, address) for name in chosen for address in _addresses(name)[:1])
+    return [name for name, address in firsts if not (_is_private(address) or ip_address(address).is_loopback)]
+
+
+def _is_private(address: str) -> bool:
+    return any(ip_address(address) in network for network in _PRIVATE)
+
+
 def _resolve(url: str) -> list[str]:
     try:
         host = urlsplit(url).hostname
@@ -100,11 +127,15 @@ def _address_of(interface: str) -> str:
 
 
 def _addresses(interface: str) -> list[str]:
+    return [address for address, _ in _masked_addresses(interface)]
+
+
+def _masked_addresses(interface: str) -> list[tuple[str, str]]:
     """IPv4 first. Link-local IPv6 is left out: it needs a zone, which means nothing on another machine."""
     try:
         by_family = netifaces.ifaddresses(interface)
     except ValueError:  # it has just gone, as containers' interfaces do
         return []
-    four = [entry["addr"] for entry in by_family.get(netifaces.AF_INET, [])]
-    six = [entry["addr"] for entry in by_family.get(netifaces.AF_INET6, [])]
-    return four + [address for address in six if not ip_address(address).is_link_local]
+    four = [(entry["addr"], entry.get("netmask", "32")) for entry in by_family.get(netifaces.AF_INET, [])]
+    six = [(entry["addr"], entry.get("netmask", "128")) for entry in by_family.get(netifaces.AF_INET6, [])]
+    return four + [(address, mask) for address, mask in six if not ip_address(address).is_link_local]

@@ -38,6 +38,10 @@ class Edge:
         return self.target if self.is_outgoing else self.source
 
     @property
+    def own(self) -> Member:
+        return self.assignment.members[self.assignment.rank]
+
+    @property
     def channel(self) -> Channel | None:
         """None on the edge back to rank 0, which carries no tensors."""
         return self.assignment.channels[self.source_rank] if self.target_rank else None

@@ -19,6 +19,7 @@ POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large clust
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
 PART_BYTES = 512 << 10  # a longer message goes in parts, since nginx by default refuses a request of over 1 MB
 BUILT_IN_RELAY = "coordinator"  # the id of the relay on the coordinator's own port
+LOOPBACK = "127.0.0.1"
 MAX_ALTERNATIVES = 20  # beside each token
 RANKED = MAX_ALTERNATIVES + 1  # the `score_depth` that has every alternative, and ranks
 
@@ -108,7 +109,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     address: str
     coordinator_address: str  # where this worker reaches the coordinator's machine
     port: int  # of its control link
-    store_port: int  # becomes the NCCL port when it is rank 0
+    store_port: int  # open while the group to the next rank forms. Rank 0's is shown as the NCCL port
     public_key: str
     device: str
     gpu_id: str | None  # NCCL cannot join two ranks on one GPU
@@ -120,6 +121,8 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     id_lock: str | None = None  # names a lock on its id, which only one live process can hold
     nccl_version: str = ""  # on a GPU. NCCL refuses a peer of another version
     cpus: Cpus | None = None
+    host: str = ""  # equal for workers that share a loopback interface, which addresses cannot show
+    private_subnet: str | None = None  # of its address, if that is private and is the one that NCCL would use
     invite: str | None = None  # the id of the one that it joined by. The coordinator fills it in
     credential: bytes = b""  # and this digest of what it sends as that invite, which differs between machines
 
@@ -127,6 +130,12 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     def offers(self) -> bool:
         """It has no `--model`, and opens those that the coordinator asks for."""
         return not self.model
+
+    @property
+    def nccl_address(self) -> str:
+        """One for all its groups, since NCCL keeps to the first interface that a process uses."""
+        may_leave_host = self.channel == "distributed" or (self.channel == "auto" and self.private_subnet)
+        return self.address if may_leave_host else LOOPBACK
 
     @property
     def models(self) -> list[str]:
@@ -293,7 +302,9 @@ class Member(Struct, frozen=True):
     port: int
     public_key: str
     gpu_id: str | None = None
-    cpus: Cpus | None = None  # in an assignment
+    cpus: Cpus | None = None  # in an assignment, like the next two
+    host: str = ""
+    nccl_address: str | None = None  # if it is not `address`
 
 
 class RelayAddress(Struct, frozen=True):
@@ -437,7 +448,7 @@ class Capacity(Struct, frozen=True):
 class GroupFailure(Struct, frozen=True):
     """A NCCL or gloo group that could not form although both its ends were there."""
 
-    edges: list[tuple[str, str]]  # the ids at their ends: one edge, or all if rank 0 could not open its store
+    edge: tuple[str, str]  # the ids at its ends
     cause: str
 
 

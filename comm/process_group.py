@@ -1,11 +1,11 @@
-"""NCCL and gloo process groups: forming one through a TCP store, and sending activations through an edge's group.
+"""NCCL and gloo process groups: forming one, and sending activations through an edge's group.
 
 Each edge has its own group of two ranks. A stage's tensor-parallel ranks form theirs with the same functions.
 """
 
 import os
-import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from queue import SimpleQueue
@@ -13,16 +13,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore  # only here do type checkers find them
+from msgspec import msgpack
+from torch._C._distributed_c10d import Store, TCPStore  # only here do type checkers find them
 
-from .address import family_of, interface_of, is_local, listening_address, with_port
+from .address import interface_of, is_local
 from .edge import Edge, RingError
-from .messages import Assignment
+from .messages import LOOPBACK
 from .packet import TensorMeta, as_bytes
+from .rendezvous import SealedStore, StoreAccess, open_store
 
 FORMING_LIMIT = timedelta(seconds=60)  # starts only once both ends are ready
 TRANSFER_LIMIT = timedelta(seconds=120)  # a last resort: the control link reports a lost peer long before
-_DIAL_SECONDS = 10.0
 
 _SENDER, _RECEIVER = 0, 1  # ranks within an edge's group
 _DATA_TAG, _ACK_TAG, _UNUSED_TAG = range(3)
@@ -30,8 +31,6 @@ _DATA_TAG, _ACK_TAG, _UNUSED_TAG = range(3)
 # Closing a gloo group wakes only threads that wait for a transfer that has not begun. So for a tensor that is large
 # enough to be cut off half way, each end first waits for one byte that can only come after it: a trailer, or an ack.
 _GUARD_FROM_BYTES = 1 << 16
-
-OPEN_PORTS_HINT = "A group needs all ports open between the workers"
 
 # torch's stubs leave out `send` and `recv` on its backends, and misname gloo's options.
 Group = Any
@@ -45,20 +44,8 @@ _NCCL_SETTINGS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # would poll a store that goes away with rank 0
     "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",  # lets another thread abort
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": "120",  # but not while a group connects, which would be given half an hour
+    "NCCL_RAS_ENABLE": "0",  # NCCL's diagnostics would keep ports open for the life of the process
 }
-
-
-def open_store(host: str, port: int, reached_at: str) -> TCPStore:
-    """Serves until it is garbage-collected. Groups have their own clients, so a stuck group cannot keep it open."""
-    server = socket.create_server((host, port), family=family_of(host))  # torch's own would be on every interface
-    return TCPStore(
-        reached_at,
-        server.getsockname()[1],
-        is_master=True,
-        timeout=FORMING_LIMIT,
-        wait_for_workers=False,
-        master_listen_fd=server.detach(),
-    )
 
 
 def gloo_group(store: Store, rank: int, address: str, size: int = 2) -> Group:
@@ -96,35 +83,23 @@ def nccl_group(store: Store, rank: int, address: str, name: str, size: int = 2) 
     return nccl(store, rank, size, options)
 
 
-def host_store(assignment: Assignment) -> TCPStore:
-    """Rank 0's store, at which all of a ring's groups form."""
-    return open_store(listening_address(assignment.prime_ip), assignment.nccl_port, _store_address(assignment))
+def _form_group(edge: Edge, store: Store) -> Group:
+    rank = _SENDER if edge.is_outgoing else _RECEIVER
+    if edge.channel == "nccl":
+        return nccl_group(store, rank, edge.own.nccl_address or edge.own.address, edge.key)
+    return gloo_group(store, rank, _own_address(edge))
 
 
-def _store_address(assignment: Assignment) -> str:
-    if assignment.rank == 0 and not is_local(assignment.prime_ip):
-        return "::1" if ":" in assignment.prime_ip else "127.0.0.1"
-    return assignment.prime_ip
-
-
-def _form_group(edge: Edge) -> Group:
-    assignment = edge.assignment
-    address = assignment.members[assignment.rank].address
+def _own_address(edge: Edge) -> str:
+    """Where the store and gloo listen."""
+    address = LOOPBACK if edge.source.host == edge.target.host else edge.own.address
     if not is_local(address):
         raise RingError(f"{address} is not an address of this machine, and {edge.channel} cannot cross NAT")
-    host, port = _store_address(assignment), assignment.nccl_port
-    try:  # the store is open by now. torch would retry a closed port until its timeout, and not give the cause
-        socket.create_connection((host, port), _DIAL_SECONDS).close()
-    except OSError as error:
-        cause = f"rank 0's store at {with_port(host, port)} cannot be reached: {error.strerror or error}"
-        raise RingError(f"{cause}. {OPEN_PORTS_HINT}") from None
-    store = PrefixStore(edge.key, TCPStore(host, port, timeout=FORMING_LIMIT))
-    rank = _SENDER if edge.is_outgoing else _RECEIVER
-    return nccl_group(store, rank, address, edge.key) if edge.channel == "nccl" else gloo_group(store, rank, address)
+    return address
 
 
 class TensorChannel:
-    """One end of an edge's group. One thread calls `form` and waits, and may get stuck. Another calls `abort`."""
+    """One end of an edge's group. One thread forms it and waits, and may get stuck. Another calls `abort`."""
 
     def __init__(self, edge: Edge, device: torch.device) -> None:
         self._edge = edge
@@ -133,25 +108,32 @@ class TensorChannel:
         self._peer = _RECEIVER if edge.is_outgoing else _SENDER
         self._lock = threading.Lock()
         self._group: Group | None = None
+        self._server: TCPStore | None = None  # the sender's, while the group forms
+        self._store: SealedStore | None = None
         self._aborted = False
         self.inside_nccl_abort = False  # which can hang forever
 
-    def form(self) -> None:
+    def _form(self, access: StoreAccess) -> None:
         if self._on_gpu:
             # Waiting for NCCL stalls the thread's current stream, which must not be the one that computes.
             torch.cuda.set_device(self._device)
             torch.cuda.set_stream(torch.cuda.Stream(self._device))
-        group = _form_group(self._edge)
+        self._store = store = SealedStore(access, FORMING_LIMIT)
+        group = _form_group(self._edge, store)
         with self._lock:
             self._group = group
         # NCCL connects on first use. Let that be now, not in the middle of a step.
-        self._post(self._byte()).wait(TRANSFER_LIMIT)
+        proof = access.proof(self._device)
+        data = proof if self._edge.is_outgoing else torch.zeros_like(proof)
+        self._post(data).wait(TRANSFER_LIMIT)
+        access.check_proof(data)
+        store.confirm(_SENDER if self._edge.is_outgoing else _RECEIVER, 2)
 
     def abort(self) -> None:
         """Releases the group and cancels its transfers, which wakes any thread that waits for them."""
         with self._lock:
             self._aborted = True
-            group, self._group = self._group, None
+            group, self._group, self._server = self._group, None, None
         if group is None:
             return
         with suppress(RuntimeError):
@@ -188,6 +170,18 @@ class TensorSender(TensorChannel):
         super().__init__(edge, device)
         self._unfinished: SimpleQueue[list[dist.Work] | None] = SimpleQueue()
 
+    def form(self, store_port: int, tell_receiver: Callable[[bytes], None]) -> None:
+        """`tell_receiver` must be safe from strangers."""
+        try:
+            with self._lock:
+                if self._aborted:
+                    raise RingError("the tensor channel is closed")
+                self._server, access = open_store(_own_address(self._edge), store_port, FORMING_LIMIT)
+            tell_receiver(msgpack.encode(access))
+            self._form(access)
+        finally:
+            self._server = None
+
     def send(self, tensor: torch.Tensor) -> None:
         """Starts a transfer and returns. Call it on the thread, and so the stream, that computed `tensor`."""
         data = as_bytes(tensor.detach().contiguous().to(self._device))
@@ -213,6 +207,9 @@ class TensorSender(TensorChannel):
 
 
 class TensorReceiver(TensorChannel):
+    def form(self, from_sender: bytes) -> None:
+        self._form(msgpack.decode(from_sender, type=StoreAccess))
+
     def receive(self, meta: TensorMeta) -> torch.Tensor:
         """Call it only once a header has announced the tensor: a posted NCCL receive occupies the GPU."""
         tensor = meta.allocate(self._device)

@@ -18,8 +18,9 @@ from .edge import Edge, RingError, summary
 from .endpoint import Endpoint
 from .frames import Frame
 from .messages import Assignment, GroupFailure, RelayFailure
-from .process_group import FORMING_LIMIT, OPEN_PORTS_HINT, TensorChannel, TensorReceiver, TensorSender, host_store
+from .process_group import FORMING_LIMIT, TensorChannel, TensorReceiver, TensorSender
 from .relayed_link import RelayedLink
+from .rendezvous import OPEN_PORTS_HINT
 from .tunnel import RelayClient
 
 __all__ = ["Arrival", "Endpoint", "Ring", "RingBroken", "RingError"]
@@ -73,6 +74,7 @@ class Ring:
         self._device = device
         self._deliver = deliver
         self._bits = bits
+        self._store_port = endpoint.store_port
         self._incoming = Edge(assignment, (assignment.rank - 1) % assignment.world_size)
         self._outgoing = Edge(assignment, assignment.rank)
         self._receiver = TensorReceiver(self._incoming, device) if self._incoming.has_group else None
@@ -92,7 +94,6 @@ class Ring:
         self.relay_failure: RelayFailure | None = None  # or that
         self._closed = False
         self._threads: list[threading.Thread] = []
-        self._store: object = None  # rank 0's, kept only so that it goes on serving
 
         self._in_link = self._make_link(endpoint, relays, self._incoming, _Phase.IN_LINK_UP)
         self._out_link = self._make_link(endpoint, relays, self._outgoing, _Phase.OUT_LINK_UP)
@@ -103,7 +104,7 @@ class Ring:
         """Forms this rank's edges. A failure until it returns is a `RingError`, and one afterwards a `RingBroken`.
 
         Edges form in turn from rank 0: a rank is ready for the next only once its incoming link is up. So a group forms
-        only when its other end and rank 0's store are there, and no timeout runs while a worker loads weights.
+        only when its other end is there, and no timeout runs while a worker loads weights.
         `on_wait` is given a description of each link that it waits for.
         """
         try:
@@ -143,7 +144,6 @@ class Ring:
             self._end("The ring was closed before it had formed.")
             if not self._closed:
                 self._closed = True
-                self._store = None
                 if self._backlog is not None:
                     self._backlog.put(None)
                 for edge, channel in (self._incoming, self._receiver), (self._outgoing, self._sender):
@@ -173,18 +173,10 @@ class Ring:
         self._in_link.set_ready()
         if self._backlog is not None:
             self._start_thread("receiver", edge, partial(self._run_receiver, self._backlog), self._receiver)
-        edges = (Edge(assignment, rank) for rank in range(assignment.world_size))
         if assignment.rank > 0:
             self._await_link(_Phase.IN_LINK_UP, edge, on_wait)
             if self._receiver is not None:
                 self._await_group(_Phase.IN_GROUP_UP, edge)
-        elif with_groups := [each for each in edges if each.has_group]:
-            try:
-                self._store = host_store(assignment)
-            except (OSError, RuntimeError) as error:
-                cause = f"Rank 0 cannot open its store on port {assignment.nccl_port} ({summary(error)})."
-                self._fail_groups(with_groups, cause)
-                self._raise_if_ended()
 
     def _form_outgoing(self, on_wait: Callable[[str], None]) -> None:
         edge = self._outgoing
@@ -204,27 +196,30 @@ class Ring:
         seconds = FORMING_LIMIT.total_seconds()
         if not self._wait_for(phase, seconds):
             cause = f"The {edge.channel} group of the {edge} did not form in {seconds:g} s. {OPEN_PORTS_HINT}."
-            self._fail_groups([edge], cause)
+            self._fail_group(edge, cause)
             self._raise_if_ended()
 
-    def _form_group(self, channel: TensorChannel, edge: Edge, phase: _Phase) -> None:
+    def _form_group(self, form: Callable[[], None], edge: Edge, phase: _Phase) -> None:
         try:
-            channel.form()
+            form()
         except Exception as error:
             with self._lock:
                 self._lock.wait_for(lambda: self._end_cause, _PEER_LOSS_SECONDS)
-                self._fail_groups([edge], f"The {edge.channel} group of the {edge} could not form ({summary(error)}).")
+                self._fail_group(edge, f"The {edge.channel} group of the {edge} could not form ({summary(error)}).")
             raise
         self._reach(phase)
 
     def _run_sender(self, sender: TensorSender) -> None:
-        self._form_group(sender, self._outgoing, _Phase.OUT_GROUP_UP)
+        form = partial(sender.form, self._store_port, self._out_link.send)
+        self._form_group(form, self._outgoing, _Phase.OUT_GROUP_UP)
         sender.wait_for_sends()
 
     def _run_receiver(self, backlog: SimpleQueue[bytes | None]) -> None:
         self._wait_for(_Phase.IN_LINK_UP)
         if self._receiver is not None:
-            self._form_group(self._receiver, self._incoming, _Phase.IN_GROUP_UP)
+            if (first := backlog.get()) is None:
+                return
+            self._form_group(partial(self._receiver.form, first), self._incoming, _Phase.IN_GROUP_UP)
         while (message := backlog.get()) is not None and self._end_cause is None:
             self._receive(message)
 
@@ -288,11 +283,11 @@ class Ring:
                 self.relay_failure = RelayFailure(relay.id, edge.peer.id, _Phase.CONNECTED in self._reached)
                 self._fail(edge, what)
 
-    def _fail_groups(self, edges: list[Edge], cause: str) -> None:
-        """Ends the ring because these edges' groups did not form, unless something else has ended it."""
+    def _fail_group(self, edge: Edge, cause: str) -> None:
+        """Ends the ring because the edge's group did not form, unless something else has ended it."""
         with self._lock:
             if self._end(cause):
-                self.group_failure = GroupFailure([(edge.source.id, edge.target.id) for edge in edges], cause)
+                self.group_failure = GroupFailure((edge.source.id, edge.target.id), cause)
 
     def _start_thread(
         self, name: str, edge: Edge, work: Callable[[], None], channel: TensorChannel | None = None

@@ -390,7 +390,7 @@ class Core:
         name = formation.replaces.name if formation.replaces else self.members.next_name()
         epoch = self._store.next_epoch()
         relayed = relayed_edges(formation.workers, self.relays)
-        channels, fallbacks = self._channels.choose(workers, links_among(formation.workers), relayed)
+        channels, notices = self._channels.choose(workers, links_among(formation.workers), relayed)
         assignments = assign(name, epoch, workers, formation.layers, channels, relayed, self.members.silence)
         stages = formation.workers[0].stages_for(model)
         pipeline = Pipeline(name, epoch, model, workers, self.relays.with_tickets(assignments), stages)
@@ -403,8 +403,8 @@ class Core:
             self.members.introduce(source, target)
         ids = ", ".join(worker.id for worker in workers)
         logger.info("Pipeline {}, epoch {}: {} on {}", name, epoch, pipeline.served_name, ids)
-        for fallback in fallbacks:
-            self.incidents.note_once(fallback)
+        for notice in notices:
+            self.incidents.note_once(notice)
         self._wake(*formation.workers)
 
     def _dissolve(self, epoch: int, cause: str, fault: bool, backoff: float = 0) -> None:

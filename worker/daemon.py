@@ -113,7 +113,7 @@ class Daemon:
         info = replace(info, other_models=[other.name for other in others], id_lock=id_lock)
         self._endpoint.listen(info.address)
         if platform.num_shards > 1:  # or the shards, whose group forms first, would hold the ring to loopback
-            platform.prepare_collectives(info.address)
+            platform.prepare_collectives(info.nccl_address)
         self._prober = Prober(self._endpoint, lambda links: self._events.put(Probed(links)))
         self._offers = None
         if not self._options.model:

@@ -15,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from loguru import logger
 
-from ..comm.address import AddressError, NoRouteYet, Route, find_route, is_local
+from ..comm.address import AddressError, NoRouteYet, Route, find_route, is_local, private_subnet, public_interfaces
 from ..comm.messages import WorkerInfo
 from ..comm.ring import Endpoint
 from ..pipeline.backends.base import Platform
@@ -29,6 +29,9 @@ def describe(name: str, options: WorkerOptions, url: str, platform: Platform, en
     address = _resolve(host)
     # NCCL and gloo need every port and no NAT, send plain text, and carry tensors as they are.
     needs_inline = options.port or port or not is_local(address) or options.encrypt or options.activation_bits
+    if platform.gpu_id and options.channel == "auto" and not needs_inline:
+        needs_inline = _nccl_is_set_to_go_public()
+    cpus = own_cpus()
     return WorkerInfo(
         id=name,
         incarnation=uuid.uuid4().hex,
@@ -43,7 +46,9 @@ def describe(name: str, options: WorkerOptions, url: str, platform: Platform, en
         public_key=endpoint.public_key,
         device=str(platform.device),
         tensor_parallel=options.tensor_parallel,
-        cpus=own_cpus(),
+        cpus=cpus,
+        host=f"{cpus.kernel}/{_network_namespace()}",
+        private_subnet=private_subnet(address),
         gpu_id=platform.gpu_id,
         nccl_version=platform.nccl_version,
         free_memory=platform.free_memory(),
@@ -89,6 +94,25 @@ def lock_id(name: str) -> Iterator[str | None]:
                 os.write(descriptor, uuid.uuid4().bytes)
             lock_name = os.pread(descriptor, 16, 0).hex()
         yield lock_name
+
+
+def _network_namespace() -> int:
+    try:
+        return Path("/proc/thread-self/ns/net").stat().st_ino
+    except OSError:  # only Linux has them
+        return 0
+
+
+def _nccl_is_set_to_go_public() -> bool:
+    """The user's NCCL_SOCKET_IFNAME wins over the interface that the worker would choose."""
+    wanted = os.environ.get("NCCL_SOCKET_IFNAME")
+    if public := public_interfaces(wanted) if wanted else []:
+        logger.warning(
+            "NCCL_SOCKET_IFNAME selects {}, whose address is public, so activations go on the encrypted link. "
+            "Unset it, or allow plain text there with --channel distributed.",
+            public[0],
+        )
+    return bool(public)
 
 
 def _wait_for_route(url: str, interface: str | None) -> Route:

@@ -21,31 +21,40 @@ def assign(
     silence: float,
 ) -> list[Assignment]:
     """An assignment for each of `workers`, which are in rank order."""
-    members = [replace(member_for(worker, workers), cpus=worker.cpus) for worker in workers]
     return [
         Assignment(
             pipeline=pipeline,
             epoch=epoch,
             rank=rank,
-            prime_ip=members[0].address,
+            prime_ip=member_for(workers[0], workers).address,
             nccl_port=workers[0].store_port,
             layers=own,
-            members=members,
+            members=[_ring_member(worker, workers if worker is viewer else [viewer]) for worker in workers],
             channels=channels,
             silence=silence,
             relayed=relayed,
         )
-        for rank, own in enumerate(layers)
+        for rank, (viewer, own) in enumerate(zip(workers, layers, strict=True))
     ]
 
 
 def member_for(worker: WorkerInfo, seen_by: Sequence[WorkerInfo]) -> Member:
-    """A worker that joined over loopback is on the coordinator's machine, so others reach it at that address."""
+    """A worker that joined over loopback is likely on the coordinator's machine, so other hosts try that address.
+
+    If it came through a tunnel instead, their probes fail, and it dials them or is relayed.
+    """
     address = worker.address
     if is_loopback(address):
-        remote = (other.coordinator_address for other in seen_by if not is_loopback(other.address))
-        address = next((each for each in remote if not is_loopback(each)), address)
+        remote = (other for other in seen_by if other.host != worker.host and not is_loopback(other.address))
+        address = next(
+            (each.coordinator_address for each in remote if not is_loopback(each.coordinator_address)), address
+        )
     return Member(worker.id, address, worker.port, worker.public_key, worker.gpu_id)
+
+
+def _ring_member(worker: WorkerInfo, seen_by: Sequence[WorkerInfo]) -> Member:
+    nccl_address = None if worker.channel == "distributed" else worker.nccl_address
+    return replace(member_for(worker, seen_by), cpus=worker.cpus, host=worker.host, nccl_address=nccl_address)
 
 
 class Channels:
@@ -55,7 +64,7 @@ class Channels:
         self._failures: dict[frozenset[str], str] = {}  # causes, by the ids at an edge's ends
 
     def note_failure(self, failure: GroupFailure) -> None:
-        self._failures |= dict.fromkeys(map(frozenset, failure.edges), failure.cause)
+        self._failures[frozenset(failure.edge)] = failure.cause
 
     def forget(self, worker: str) -> None:
         self._failures = {ends: cause for ends, cause in self._failures.items() if worker not in ends}
@@ -63,20 +72,33 @@ class Channels:
     def choose(
         self, workers: Sequence[WorkerInfo], links: Links, relayed: Container[int]
     ) -> tuple[list[Channel], list[str]]:
-        """For `workers` in rank order: each edge's channel, and a message for each edge that falls back to inline."""
+        """For `workers` in rank order: each edge's channel, and what the operator should know of them."""
         channels: list[Channel] = []
-        fallbacks = []
+        notices = []
         for rank, (sender, receiver) in enumerate(pairwise(workers)):
-            channel = "inline" if rank in relayed else _preferred(sender, receiver, workers[0], links)
-            if channel != "inline" and (obstacle := self._obstacle(sender, receiver)):
-                fallbacks.append(
-                    f"Activations from {sender.id} to {receiver.id} go inline, not by {channel}. {obstacle}"
-                )
+            channel, asked = _library(sender, receiver), "distributed" in (sender.channel, receiver.channel)
+            activations = f"Activations from {sender.id} to {receiver.id}"
+            if channel == "inline" or not (asked or _suits_a_group(sender, receiver, links, rank in relayed)):
                 channel = "inline"
+            elif obstacle := self._obstacle(sender, receiver, rank in relayed):
+                notices.append(f"{activations} go inline, not by {channel}. {obstacle}")
+                channel = "inline"
+            elif asked and sender.host != receiver.host:
+                notices.append(
+                    f"{activations} cross the network in plain text by {channel}, for --channel distributed."
+                )
             channels.append(channel)
-        return channels, fallbacks
+        return channels, notices
 
-    def _obstacle(self, sender: WorkerInfo, receiver: WorkerInfo) -> str | None:
+    def _obstacle(self, sender: WorkerInfo, receiver: WorkerInfo, is_relayed: bool) -> str | None:
+        if is_relayed:
+            return "Neither can dial the other, and a relay carries only the encrypted link."
+        if sender.channel != receiver.channel and not _stays_private(sender, receiver):
+            other = sender if sender.channel == "auto" else receiver
+            return (
+                "They are not both on private subnets, and a group is plain text. "
+                f"To allow that, give {other.id} --channel distributed too."
+            )
         if sender.nccl_version != receiver.nccl_version:
             return (
                 f"Their NCCL versions differ: {sender.nccl_version} and {receiver.nccl_version}. "
@@ -86,28 +108,31 @@ class Channels:
         return cause and f"{cause} Restart either worker to try again."
 
 
-def _preferred(sender: WorkerInfo, receiver: WorkerInfo, rank0: WorkerInfo, links: Links) -> Channel:
+def _library(sender: WorkerInfo, receiver: WorkerInfo) -> Channel:
+    """What their devices and options allow."""
     wanted = {sender.channel, receiver.channel}
-    if "inline" in wanted or (wanted == {"auto"} and not _suits_a_group(sender, receiver, rank0, links)):
+    if "inline" in wanted:
         return "inline"
     if sender.gpu_id and receiver.gpu_id:
         return "nccl" if sender.gpu_id != receiver.gpu_id or wanted == {"distributed"} else "inline"
     return "inline" if sender.gpu_id or receiver.gpu_id else "gloo"
 
 
-def _suits_a_group(sender: WorkerInfo, receiver: WorkerInfo, rank0: WorkerInfo, links: Links) -> bool:
-    """gloo and NCCL meet at rank 0's store, dial either way on any port, and add round trips to each transfer."""
-    # NCCL keeps to the first interface that a process uses, which may be loopback if the worker joined over that.
-    if sender.gpu_id and is_loopback(sender.address) != is_loopback(receiver.address):
-        return False
-    for end in (sender, receiver):
-        link = links.get((end.id, rank0.id))
-        # A rank 0 with `--channel inline` may have only its one port open.
-        if (link and link.delay is None) or (rank0.channel == "inline" and end.address != rank0.address):
-            return False
+def _suits_a_group(sender: WorkerInfo, receiver: WorkerInfo, links: Links, is_relayed: bool) -> bool:
+    """gloo and NCCL are plain text, dial either way on any port, and add round trips to each transfer."""
     tried = [link for pair in ((sender.id, receiver.id), (receiver.id, sender.id)) if (link := links.get(pair))]
     delays = [link.delay for link in tried if link.delay is not None]
-    if len(delays) < len(tried):
+    if is_relayed or len(delays) < len(tried):
         return False
-    # On one machine, a long delay means only that it was busy.
-    return sender.address == receiver.address or min(delays, default=0.0) <= NEAR_SECONDS
+    if sender.host == receiver.host:  # where a long delay means only that it was busy
+        return True
+    shares_subnet = sender.private_subnet is not None and sender.private_subnet == receiver.private_subnet
+    is_near = sender.address != receiver.address and min(delays, default=0.0) <= NEAR_SECONDS
+    return bool(sender.gpu_id) and shares_subnet and is_near
+
+
+def _stays_private(*ends: WorkerInfo) -> bool:
+    """Whether their group would use no public address."""
+    if ends[0].host != ends[1].host:
+        return all(end.private_subnet for end in ends)
+    return all(not end.gpu_id or end.private_subnet or is_loopback(end.nccl_address) for end in ends)

@@ -124,9 +124,9 @@ class ShardExecutor:
     def connect(self, tick: Callable[[], None]) -> list[Ready]:
         loaded = self._await_ready(tick)
         with self.guard():
-            port = self._group.host()
-            self._send(Connect(port, {name: value for name, value in os.environ.items() if "NCCL_" in name}))
-            self._group.connect(port)
+            access = self._group.host()
+            self._send(Connect(access, {name: value for name, value in os.environ.items() if "NCCL_" in name}))
+            self._group.connect(access)
         return loaded
 
     @contextmanager

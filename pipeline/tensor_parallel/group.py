@@ -10,12 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import TCPStore  # only here do type checkers find it
 
-from ...comm.process_group import FORMING_LIMIT, open_store
+from ...comm.edge import RingError
+from ...comm.messages import LOOPBACK
+from ...comm.process_group import FORMING_LIMIT
+from ...comm.rendezvous import SealedStore, StoreAccess, open_store
 from ..backends.base import Platform
 from ..backends.ops import traceable
 from ..errors import ShardLost, summary
 
-_LOOPBACK = "127.0.0.1"
 # Both are under the worker's own limits for a step, at which it would restart.
 _ALL_REDUCE_SECONDS = 20.0
 _GPU_STEP_SECONDS = 100.0  # a GPU's all-reduces cannot be waited for one by one, and a kernel may have to compile
@@ -37,20 +39,29 @@ class ShardGroup:
         self.platform = platform
         self.countdown: Countdown | None = None  # while this shard waits for the others
         self._stepping = False
-        self._store: TCPStore | None = None
+        self._server: TCPStore | None = None  # shard 0's, while the group forms
+        self._store: SealedStore | None = None
         self._group: Any = None
 
-    def host(self) -> int:
-        """Opens the store through which the shards meet, and returns its port."""
-        self._store = open_store(_LOOPBACK, 0, _LOOPBACK)
-        return self._store.port
-
-    def connect(self, port: int) -> None:
+    def host(self) -> StoreAccess:
+        """Opens the store through which the shards meet."""
         with _as_shard_lost():
-            store = TCPStore(_LOOPBACK, port, timeout=FORMING_LIMIT)
-            self._group = self.platform.process_group(store, self.rank, self.size, _LOOPBACK, f"shards-{port}")
-        with self.stepping():  # NCCL connects on first use
-            self.all_reduce(torch.zeros(1, device=self.platform.device))
+            self._server, access = open_store(LOOPBACK, 0, FORMING_LIMIT)
+        return access
+
+    def connect(self, access: StoreAccess) -> None:
+        with _as_shard_lost():
+            self._store = store = SealedStore(access, FORMING_LIMIT)
+            self._group = self.platform.process_group(store, self.rank, self.size, LOOPBACK, f"shards-{access.port}")
+            proof = access.proof(self.platform.device)
+            data = torch.zeros_like(proof) if self.rank else proof
+            # NCCL connects on first use. These are a step's two collectives, so they prove its connections.
+            with self.stepping():
+                self.broadcast(data)
+                self.all_reduce(torch.zeros(1, device=self.platform.device))
+            access.check_proof(data)
+            store.confirm(self.rank, self.size)
+        self._server = None
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -85,7 +96,7 @@ class ShardGroup:
 
     def abort(self) -> None:
         """From any thread, once the other shards are dead. That ends gloo's waits, but NCCL's kernels would spin on."""
-        group, self._group, self._store = self._group, None, None
+        group, self._group, self._server = self._group, None, None
         if group is not None and self.platform.is_async:
             with suppress(RuntimeError):
                 group.abort()
@@ -102,5 +113,5 @@ class ShardGroup:
 def _as_shard_lost() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, RingError) as error:
         raise ShardLost(f"The shards of the stage lost touch ({summary(error)}).") from error

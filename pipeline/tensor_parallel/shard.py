@@ -13,6 +13,7 @@ from loguru import logger
 
 from ...comm.frames import Span
 from ...comm.messages import Identity, Layers
+from ...comm.rendezvous import StoreAccess
 from ..checkpoint.allow_list import AllowList
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import identify
@@ -45,7 +46,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Connect:
-    port: int
+    access: StoreAccess
     environment: dict[str, str]  # the worker's settings for NCCL
 
 
@@ -134,9 +135,9 @@ def _serve(connection: Connection, stage: LocalStage, group: ShardGroup, ready: 
                 with group.stepping():
                     group.broadcast(hidden)
                     stage.forward(spans, hidden)
-            case Connect(port, environment):
+            case Connect(access, environment):
                 os.environ.update(environment)
-                group.connect(port)
+                group.connect(access)
             case Offload(undo):
                 (stage.restore if undo else stage.offload)()
                 connection.send(ready)

@@ -4,7 +4,7 @@ import platform
 from contextlib import suppress
 from importlib import import_module, metadata
 
-from ...comm.messages import WorkerInfo
+from ...comm.messages import LOOPBACK, WorkerInfo
 from ...worker.options import WorkerError, WorkerOptions
 from ..console import require_engine
 from .report import Finding
@@ -61,18 +61,19 @@ def nccl(options: WorkerOptions, info: WorkerInfo | None) -> Finding:
     remedy = "Check --net-interface, or use --channel inline, which does without it."
     if info.channel != "inline" and not is_local(info.address):
         return Finding("FAIL", f"{info.address} is not this machine's, and {library} cannot cross NAT. {remedy}")
+    address = info.nccl_address if version or info.channel == "distributed" else LOOPBACK
     try:
         chosen.activate()
-        group = chosen.process_group(HashStore(), 0, 1, info.address, "doctor")
+        group = chosen.process_group(HashStore(), 0, 1, address, "doctor")
         total = torch.ones(1, device=chosen.device)
         group.allreduce([total]).wait()
         total.cpu()
         group.shutdown()
     except Exception as error:
-        return Finding("FAIL", f"{library} does not start on {info.address} ({error}). {remedy}")
+        return Finding("FAIL", f"{library} does not start on {address} ({error}). {remedy}")
     if not version:
-        return Finding("ok", f"Not needed on a CPU. gloo, which takes its place, starts on {info.address}.")
-    return Finding("ok", f"NCCL {version} starts on {info.address}. Every node needs the same version.")
+        return Finding("ok", f"Not needed on a CPU. gloo, which takes its place, starts on {address}.")
+    return Finding("ok", f"NCCL {version} starts on {address}. Every node needs the same version.")
 
 
 def _unmet_requirements() -> list[str]:

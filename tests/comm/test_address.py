@@ -3,7 +3,17 @@ import socket
 import netifaces
 import pytest
 
-from towline.comm.address import AddressError, Route, find_route, interface_of, listening_address, with_port
+from tests.support.network import Network
+from towline.comm.address import (
+    AddressError,
+    Route,
+    find_route,
+    interface_of,
+    listening_address,
+    private_subnet,
+    public_interfaces,
+    with_port,
+)
 
 
 @pytest.fixture
@@ -65,3 +75,25 @@ def test_only_a_worker_behind_nat_listens_everywhere():
 
 def test_an_ipv6_address_is_bracketed_before_its_port():
     assert (with_port("::1", 80), with_port("127.0.0.1", 80)) == ("[::1]:80", "127.0.0.1:80")
+
+
+def test_a_subnet_is_private_only_if_nccl_would_use_a_private_address_there():
+    subnets = {
+        "192.168.1.2/24": "192.168.1.0/24",
+        "172.20.3.4/14": "172.20.0.0/14",
+        "fd12::5/64": "fd12::/64",
+        "172.32.0.1/16": None,
+        "100.64.0.9/10": None,
+        "2001:db8::1/64": None,
+    }
+    with Network() as network, network.add_host().inside():
+        host = network.hosts[0]
+        for number, address in enumerate(subnets):
+            host.run("ip", f"link add net{number} up type bridge", f"address add {address} dev net{number}")
+        host.run("ip", "address add 10.0.0.1/8 dev eth0")  # after a public one
+        assert {address: private_subnet(address.partition("/")[0]) for address in subnets} == subnets
+        assert [private_subnet(each) for each in ("10.0.0.1", "127.0.0.1", "192.168.1.3")] == [None] * 3
+
+        assert public_interfaces("net") == ["net3", "net4", "net5"]
+        assert public_interfaces("=net,net0,lo") == []
+        assert public_interfaces("^net,lo") == public_interfaces("^=net3,net4,net5") == ["eth0"]

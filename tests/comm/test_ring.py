@@ -97,7 +97,7 @@ def test_rings_form_again_in_any_order_and_leak_nothing(auto_close):
 
 @pytest.mark.parametrize("late", [0, 1, 2])
 def test_no_timeout_runs_while_a_neighbour_is_late(auto_close, monkeypatch, late):
-    limit = timedelta(seconds=SHORT_TIMEOUT)  # rank 0 opens its store under it
+    limit = timedelta(seconds=SHORT_TIMEOUT)
     ranks = [auto_close(Rank()) for _ in range(3)]
     assignments = make_assignments(ranks, ["gloo", "gloo"])
     early = [rank for rank in range(3) if rank != late]
@@ -142,7 +142,7 @@ def test_a_group_that_cannot_form_fails_both_ends(auto_close):
     errors = [rank.connecting.exception(TIMEOUT) for rank in ranks]
     assert all(isinstance(error, RingError) for error in errors)
     failure = ranks[0].ring.group_failure or ranks[1].ring.group_failure
-    assert failure.edges == [("worker-0", "worker-1")]
+    assert failure.edge == ("worker-0", "worker-1")
     assert "nccl group" in failure.cause
 
 
@@ -150,24 +150,26 @@ def test_a_group_that_hangs_as_it_forms_is_given_up(auto_close, monkeypatch):
     ranks, released = [auto_close(Rank()), auto_close(Rank())], threading.Event()
     monkeypatch.setattr(ring, "FORMING_LIMIT", timedelta(seconds=0.1))
     monkeypatch.setattr(ring, "_CLOSE_SECONDS", 0.1)
-    monkeypatch.setattr(process_group.TensorChannel, "form", lambda _: released.wait(TIMEOUT))
+    monkeypatch.setattr(process_group.TensorChannel, "_form", lambda *_: released.wait(TIMEOUT))
     for rank, assignment in zip(ranks, make_assignments(ranks, ["gloo"]), strict=True):
         rank.begin(assignment)
     errors = [rank.connecting.exception(TIMEOUT) for rank in ranks]
     failure = ranks[0].ring.group_failure or ranks[1].ring.group_failure
     released.set()
     assert all(isinstance(error, RingError) for error in errors)
-    assert failure.edges == [("worker-0", "worker-1")]
+    assert failure.edge == ("worker-0", "worker-1")
     assert "did not form in 0.1 s" in failure.cause
 
 
-def test_a_store_that_cannot_open_fails_every_group_of_the_ring(auto_close):
-    ranks = [auto_close(Rank()) for _ in range(4)]
-    with socket.create_server(("127.0.0.1", ranks[0].store_port)):
-        ranks[0].begin(make_assignments(ranks, ["gloo", "inline", "gloo"])[0])
-        with pytest.raises(RingError, match=f"cannot open its store on port {ranks[0].store_port}"):
-            ranks[0].connected()
-    assert ranks[0].ring.group_failure.edges == [("worker-0", "worker-1"), ("worker-2", "worker-3")]
+def test_a_store_that_cannot_open_fails_its_own_edge(auto_close, monkeypatch):
+    monkeypatch.setattr(ring, "_PEER_LOSS_SECONDS", 0)
+    ranks = [auto_close(Rank()) for _ in range(3)]
+    with socket.create_server(("127.0.0.1", ranks[1].store_port)):
+        for rank, assignment in zip(ranks, make_assignments(ranks, ["gloo", "gloo"]), strict=True):
+            rank.begin(assignment)
+        with pytest.raises(RingError, match=f"store cannot open at 127.0.0.1:{ranks[1].store_port}"):
+            ranks[1].connected()
+    assert ranks[1].ring.group_failure.edge == ("worker-1", "worker-2")
 
 
 def test_a_group_is_not_reported_as_failed_when_its_other_end_has_left(auto_close, monkeypatch):
@@ -175,7 +177,7 @@ def test_a_group_is_not_reported_as_failed_when_its_other_end_has_left(auto_clos
     monkeypatch.setattr(ring, "_PEER_LOSS_SECONDS", TIMEOUT)
     reset = threading.Event()
 
-    def form_group(edge):
+    def form_group(edge, store):
         if edge.assignment.rank == 0:
             assert reset.wait(TIMEOUT)
             ranks[0].ring.close()
@@ -302,7 +304,7 @@ def test_a_ring_on_loopback_listens_nowhere_else(auto_close):
     form(ranks, ["gloo"])
     sockets = [each for rank in ranks for each in psutil.Process(rank.process.pid).net_connections()]
     listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
-    assert {ranks[0].port, ranks[0].store_port, ranks[1].port} <= {address.port for address in listening}
+    assert {ranks[0].port, ranks[1].port} < {address.port for address in listening}
     assert {address.ip for address in listening} == {"127.0.0.1"}
 
 

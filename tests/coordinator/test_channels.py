@@ -7,7 +7,7 @@ from tests.support.world import World
 from towline.comm.messages import GroupFailure
 from towline.coordinator.store.database import open_database
 
-FAILURE = GroupFailure([("b", "c")], "NCCL said no.")
+FAILURE = GroupFailure(("b", "c"), "NCCL said no.")
 
 
 @pytest.fixture

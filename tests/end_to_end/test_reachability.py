@@ -59,6 +59,7 @@ def test_the_route_to_the_coordinator_picks_the_address_unless_a_flag_overrides_
     ]
     site.assert_serves("routed", workers)
     assert [each["address"] for each in site.shown(workers)] == [host.addresses[1] for host in hosts]
+    assert site.channels("routed") == ["inline", "inline"]  # gloo stays within a host
 
 
 def test_a_pair_that_cannot_meet_is_named_and_serves_once_a_single_port_is_opened(site):

@@ -1,6 +1,35 @@
 import tempfile
+from types import SimpleNamespace
 
-from towline.worker.identity import lock_id
+from tests.support.network import Network
+from towline.worker.identity import describe, lock_id
+from towline.worker.options import WorkerOptions
+
+
+def described(host, channel="auto"):
+    gpu = SimpleNamespace(device="cuda:0", gpu_id="x", nccl_version="1", free_memory=int)
+    endpoint = SimpleNamespace(port=1, store_port=2, public_key="")
+    with host.inside():
+        return describe("a", WorkerOptions(model="m", channel=channel), "http://198.18.0.1", gpu, endpoint)
+
+
+def test_two_homes_with_one_address_are_different_hosts():
+    with Network() as network:
+        homes = [network.add_host_behind_nat() for _ in range(2)]
+        one, again, other = map(described, [homes[0], *homes])
+    assert {(each.address, each.private_subnet) for each in (one, other)} == {("192.168.1.2", "192.168.1.0/24")}
+    assert one.cpus.kernel == other.cpus.kernel
+    assert again.host == one.host != other.host
+
+
+def test_a_gpu_worker_is_inline_if_its_environment_would_put_nccl_on_a_public_address(monkeypatch):
+    with Network() as network:
+        home = network.add_host_behind_nat()
+        home.run("ip", "link add eth1 up type bridge", "address add 203.0.113.1/24 dev eth1")
+        monkeypatch.setenv("NCCL_SOCKET_IFNAME", "eth0")
+        assert described(home).channel == "auto"
+        monkeypatch.setenv("NCCL_SOCKET_IFNAME", "eth")
+        assert (described(home).channel, described(home, "distributed").channel) == ("inline", "distributed")
 
 
 def test_an_ids_lock_has_one_holder_at_a_time_and_keeps_its_name(tmp_path, monkeypatch):

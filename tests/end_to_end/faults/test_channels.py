@@ -11,26 +11,26 @@ BODY = {"model": "tiny", "prompt": [5, 6, 7], "max_tokens": 8, "seed": 1, "ignor
 
 
 def take_the_store_port():
-    from towline.comm import ring
+    from towline.comm import process_group
 
-    host_store = ring.host_store
+    open_store = process_group.open_store
 
-    def beside_a_squatter(assignment):
-        with socket.create_server(("127.0.0.1", assignment.nccl_port)):
-            return host_store(assignment)
+    def beside_a_squatter(host, port, timeout):
+        with socket.create_server((host, port)):
+            return open_store(host, port, timeout)
 
-    ring.host_store = beside_a_squatter
+    process_group.open_store = beside_a_squatter
 
 
 def block_the_store_port():
     """As behind a firewall: rank 2 finds nothing where the store should be."""
-    from msgspec.structs import replace
+    from dataclasses import replace
 
-    from towline.worker import epoch
+    from towline.comm.process_group import TensorReceiver
 
-    ring = epoch.Ring
-    epoch.Ring = lambda endpoint, place, *rest, **named: ring(
-        endpoint, replace(place, nccl_port=free_port()) if place.rank == 2 else place, *rest, **named
+    form = TensorReceiver._form
+    TensorReceiver._form = lambda self, access: form(
+        self, replace(access, port=free_port()) if self._edge.target_rank == 2 else access
     )
 
 

@@ -118,7 +118,8 @@ def test_shards_meet_on_loopback_in_a_group_of_their_own(tiny_model):
     earlier = set(psutil.Process().net_connections())
     with sharded(tiny_model, (0, 1)) as stage:
         sockets = {*psutil.Process().net_connections(), *processes_of(stage)[0].net_connections()} - earlier
-        assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+        assert [each.ip for each in listening] == ["127.0.0.1"] * 2  # gloo's. The store has closed
         assert not torch.distributed.is_initialized()
 
 
