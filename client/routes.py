@@ -148,6 +148,18 @@ class Routes:
     def cluster(self, detail: bool = False) -> Json:
         return self._call("GET", "/cluster", params={"detail": "true"} if detail else None)
 
+    def add_model(self, request: Json) -> Json:
+        return self._call("POST", "/cluster/models", json=request)
+
+    def cluster_models(self, outlasts_outages: bool = False) -> list[Json]:
+        backoff = Backoff(float("inf"), self._on_outage) if outlasts_outages else None
+        return list(self._call("GET", "/cluster/models", backoff)["data"])
+
+    def remove_model(self, name: str) -> None:
+        if not name.strip("."):  # even quoted, it would be taken for another route
+            raise Refused(f"There is no model {name!r}.", 404, "model_not_found")
+        self._call("DELETE", f"/cluster/models/{quote(name, safe='', errors='replace')}")
+
     def stop_workers(self) -> list[str]:
         # Never retried: a repeat could stop workers that had joined since.
         return list(self._call("POST", "/cluster/stop", Backoff(0))["stopping"])

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..comm.http import TowlineError
-from .commands import client, coordinator, doctor, invite, keys, launch, plan, relay, serve, worker
+from .commands import client, coordinator, doctor, invite, keys, launch, models, plan, relay, serve, worker
 from .console import CommandError, escape_text, fail
 from .flags.options import drop_service_links
 from .joining import refuse_misplaced_invite
@@ -31,6 +31,7 @@ app.command()(worker.worker)
 app.command()(relay.relay)
 app.command(context_settings=_PASS_ON)(doctor.doctor)
 app.command()(plan.plan)
+app.add_typer(models.app, name="models")
 app.add_typer(keys.app, name="keys")
 app.command()(client.submit)
 app.command()(client.chat)

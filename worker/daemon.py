@@ -18,6 +18,7 @@ from ..comm.http import TowlineError
 from ..comm.messages import Assignment, Instruction, JoinResponse, Layers, Poll, Report, WorkerStats
 from ..comm.ring import Endpoint, RingError
 from ..pipeline.backends.base import Platform
+from ..pipeline.checkpoint.allow_list import AllowList
 from ..pipeline.tensor_parallel.fork_server import start_fork_server
 from .coordinator_client import CoordinatorClient, Poller
 from .devices import check_device, choose_platform
@@ -58,6 +59,8 @@ def run_worker(models: Sequence[WorkerOptions], coordinator: CoordinatorClient) 
         check_device(platform, options)
         if options.trust_remote_code and not options.model:
             logger.warning("--trust-remote-code has no effect: a requested model's own code never runs")
+        if options.allowed != AllowList() and options.model:
+            logger.warning("--allow-model has no effect: a worker that has --model takes no requests")
         if (platform.num_shards > 1 or not options.model) and platform.can_fork:
             start_fork_server()  # before the daemon starts its threads
         with lock_id(name) as id_lock:

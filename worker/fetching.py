@@ -66,7 +66,7 @@ class Download:
 
     def run(self, report: Callable[[str], None]) -> Layers:
         def progress(state: str, detail: str) -> None:
-            report(f"{state} {detail}")
+            report(detail)
 
         checkpoint = reopen_checkpoint(self.options, self.identity, report)
         wanted = stage_options(self.options, create_platform(self.device))

@@ -85,7 +85,7 @@ class Offers:
     def download(self, key: str, layers: Layers) -> None:
         self.stop_download()
         if (offer := self._offers.get(key)) and offer.opened and offer.status:
-            self._downloading, offer.progress = offer, "downloading"
+            self._downloading, offer.progress = offer, "about to begin"
             self._start(offer, Download(offer.opened.options, self._device, offer.opened.identity, layers))
 
     def stop_download(self) -> None:

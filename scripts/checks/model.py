@@ -29,7 +29,11 @@ class ModelChecks:
             for each in self._models
         ]
         found += [self._open(each.draft_model, None, whole, is_draft=True) for each in self._models if each.draft_model]
-        return Finding("ok", " ".join(found)) if found else Finding("skip", "Not checked, because there is no --model.")
+        return (
+            Finding("ok", " ".join(found))
+            if found
+            else Finding("skip", "Not checked, because there is no --model. It will serve what is requested.")
+        )
 
     def disk(self) -> Finding:
         from ...pipeline.checkpoint.range_cache import cache_root, check_disk_space, writing

@@ -19,9 +19,7 @@ from ..flags.options import ApiKeyFile, CaFile, Insecure, JoinTokenFile, NoTls, 
 
 def launch(
     context: typer.Context,
-    worker_options: Annotated[
-        list[str] | None, typer.Argument(metavar="--model MODEL [WORKER OPTIONS]", hidden=True)
-    ] = None,
+    worker_options: Annotated[list[str] | None, typer.Argument(metavar="[WORKER OPTIONS]", hidden=True)] = None,
     hostfile: Annotated[
         Path | None, option("hostfile", "Lines like `alpha slots=2`: a worker per slot, over SSH.", metavar="FILE")
     ] = None,
@@ -107,8 +105,12 @@ def launch(
             child = CoordinatorSpec(host, port, state, security, database, flags)
             handle = child.start(secrets, [node.launcher_address for node in nodes], supervisor)
         started = startup.start_workers(nodes, spec, handle, supervisor)
-        models = startup.wait_for_answer(started, handle, supervisor)
-        print(f"Towline is ready at {handle.connection.url}, serving {escape_line(', '.join(models))}", flush=True)
+        if spec.options.model:
+            outcome = f"serving {escape_line(', '.join(startup.wait_for_answer(started, handle, supervisor)))}"
+        else:
+            startup.wait_for_workers(started, handle, supervisor)
+            outcome = "for the models that `towline models add` names"
+        print(f"Towline is ready at {handle.connection.url}, {outcome}", flush=True)
         supervisor.watch()
 
 

@@ -263,8 +263,6 @@ def read_flags(
     if layers is not None and len(models) != 1:
         others = "With several" if models else "With no --model"
         raise CommandError(f"--layers fits only one model. {others}, limit this worker's share with --max-memory.")
-    if allow_model and models:
-        raise CommandError("A worker that has --model takes no requests. Leave out --allow-model, or --model.")
     if channel == "distributed" and (encrypt or activation_bits):
         raise CommandError("--encrypt and --activation-bits need the inline channel. Leave out --channel distributed.")
     options = WorkerOptions(

@@ -31,7 +31,7 @@ class WorkerSpec:
     """How to start each worker."""
 
     arguments: list[str]
-    options: WorkerOptions  # as a worker will parse them
+    options: WorkerOptions  # as a worker will parse them, for its first model if it has one
     env: dict[str, str] = field(repr=False)
 
     def arguments_for(self, index: int, threads: int | None) -> list[str]:
@@ -47,7 +47,7 @@ def read_worker_spec(arguments: Sequence[str], names: Sequence[str]) -> WorkerSp
             raise CommandError(f"{name} is an option of launch itself. Put it before the `--`.")
         if name in _PER_WORKER:
             raise CommandError(f"{name} differs between workers, so launch cannot give it. Use `towline worker`.")
-    options = parse_flags("towline worker", arguments).options
+    options = parse_flags("towline worker", arguments).for_each_model()[0]
     if any("=" in name for name in names):
         raise CommandError("--env takes only a name, so that no secret shows in a process list. Export the value.")
     if unset := [name for name in names if name not in os.environ]:
@@ -125,26 +125,23 @@ def start_workers(
     return workers
 
 
+def wait_for_workers(workers: list[RemoteWorker], handle: CoordinatorHandle, supervisor: Supervisor) -> None:
+    supervisor.wait_until(lambda: _settled(workers, handle))
+
+
 def wait_for_answer(workers: list[RemoteWorker], handle: CoordinatorHandle, supervisor: Supervisor) -> list[str]:
     """Waits until the first model has generated a token and no worker is loading. Returns all the models' names.
 
     Models that share the workers take turns on the device, so the others load when they are first asked.
     """
-
-    def settled() -> list[_Member]:
-        """The workers, if all have joined and none is loading."""
-        listed = msgspec.convert(handle.connection.call("GET", "/cluster", timeout=5).json()["workers"], list[_Member])
-        ours = [member for member in listed if any(_is_same_worker(member, worker) for worker in workers)]
-        return ours if len(ours) >= len(workers) and all(member.state in _SETTLED for member in ours) else []
-
-    models = supervisor.wait_until(settled)[0].models
+    models = supervisor.wait_until(lambda: _settled(workers, handle))[0].models
     body = {"model": models[0], "prompt": "Hello", "max_tokens": 1}
     job = supervisor.wait_until(lambda: handle.connection.call("POST", "/jobs", json=body)).json()["id"]
     stuck_at = time.monotonic() + _STUCK_SECONDS
 
     def answered() -> bool:
         nonlocal stuck_at
-        done, ours = _has_finished(handle.connection, job), settled()
+        done, ours = _has_finished(handle.connection, job), _settled(workers, handle)
         # Under a coordinator that we did not start, other workers may still join.
         if supervisor.coordinator is None or {member.state for member in ours} != {"spare"}:
             stuck_at = time.monotonic() + _STUCK_SECONDS
@@ -154,6 +151,13 @@ def wait_for_answer(workers: list[RemoteWorker], handle: CoordinatorHandle, supe
 
     supervisor.wait_until(answered)
     return models
+
+
+def _settled(workers: list[RemoteWorker], handle: CoordinatorHandle) -> list[_Member]:
+    """The workers, if all have joined and none is loading."""
+    listed = msgspec.convert(handle.connection.call("GET", "/cluster", timeout=5).json()["workers"], list[_Member])
+    ours = [member for member in listed if any(_is_same_worker(member, worker) for worker in workers)]
+    return ours if len(ours) >= len(workers) and all(member.state in _SETTLED for member in ours) else []
 
 
 def _is_same_worker(member: _Member, worker: RemoteWorker) -> bool:
