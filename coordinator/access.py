@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,9 @@ from ..comm.secrets import API_KEY, JOIN_TOKEN
 from .listener import ListenError
 
 OPERATORS = ""  # the owner of what any operator stores. No user has this name
+
+# Whom a task or a thread is working for. Owners take turns wherever such work waits.
+current_owner = ContextVar("current_owner", default=OPERATORS)
 
 Role = Literal["operator", "user"]
 

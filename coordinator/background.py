@@ -11,6 +11,7 @@ from typing import NoReturn
 from sqlalchemy import Engine, select
 from sqlalchemy.exc import DBAPIError, OperationalError
 
+from .access import current_owner
 from .errors import ApiError, refusal
 from .metrics import INTERVAL_SECONDS
 from .protocol.bodies import parse_body
@@ -131,7 +132,8 @@ def _size(request: bytes) -> int:
 
 
 def _check_all(waiting: list[_Waiting], files: FileStore) -> list[tuple[Job, tuple[str, JobSpec] | ApiError]]:
-    def result(request: bytes, model: RegisteredModel | ApiError) -> tuple[str, JobSpec] | ApiError:
+    def result(job: Job, request: bytes, model: RegisteredModel | ApiError) -> tuple[str, JobSpec] | ApiError:
+        current_owner.set(job.owner)
         if isinstance(model, ApiError):
             return model
         try:
@@ -141,7 +143,7 @@ def _check_all(waiting: list[_Waiting], files: FileStore) -> list[tuple[Job, tup
         except Exception as error:
             return ApiError(refusal(error))
 
-    return [(job, result(request, model)) for job, request, model in waiting]
+    return [(job, result(job, request, model)) for job, request, model in waiting]
 
 
 def fix_mmap_threshold() -> None:

@@ -4,6 +4,7 @@ One thread makes every call, so nothing here needs a lock. The store is written 
 """
 
 import math
+import secrets
 import time
 from collections.abc import Callable
 from functools import partial
@@ -44,6 +45,7 @@ from .metrics import Metrics
 from .protocol.model import RegisteredModel
 from .protocol.replies import write_replies
 from .store.cluster import ClusterStore, Incidents, Pipeline
+from .store.identity import IdentityStore
 from .store.invites import InviteStore, IssuedInvite
 from .store.jobs import JobStore
 from .store.requests import RequestStore
@@ -82,7 +84,9 @@ class Core:
             JobStore(engine), catalog, self.metrics, notify, lambda name: replica_set.offer(catalog.key_of(name)), clock
         )
         self.retirement = Retirement(jobs, catalog)
-        self._dispatcher = Dispatcher(members, catalog, jobs, replica_set, notify, clock)
+        identity = IdentityStore(engine)
+        owner_key = identity.get("owner-key") or identity.put("owner-key", secrets.token_bytes())
+        self._dispatcher = Dispatcher(members, catalog, jobs, replica_set, notify, clock, owner_key)
         limits = ReplicaLimits(replicas)
         self.rollouts = Rollouts(members, self.requests, limits, self.relays, jobs.interrupted)
         wants_turn = partial(self.rollouts.wants_turn, jobs.has_queued)

@@ -19,6 +19,7 @@ from ..errors import ApiError, Problem, bad_request
 from ..protocol.bodies import Body, check_body
 from ..service.pools import Pools
 from ..service.service import Service
+from ..service.turns import FairSemaphore
 from ..store.files import File, new_id
 from .http import (
     SPOOLED_BYTES,
@@ -100,7 +101,7 @@ async def _read_form(request: Request, pools: Pools) -> FormData:
     return form
 
 
-async def _slices(body: IO[bytes], lock: asyncio.Lock) -> AsyncGenerator[bytes]:
+async def _slices(body: IO[bytes], lock: FairSemaphore) -> AsyncGenerator[bytes]:
     """The parser runs on the event loop, and goes byte by byte through data that looks like the form's boundary."""
     body.seek(0)
     while True:

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ...comm.invite import BEARER_PREFIX, holds_invite
-from ..access import Access, Caller, Grant, Secrets
+from ..access import Access, Caller, Grant, Secrets, current_owner
 from ..errors import ApiError, Problem, too_large
 from .files import MAX_FORM_BYTES, TOO_LARGE
 from .http import problem_response
@@ -71,6 +71,7 @@ class AccessMiddleware:
             await problem_response(error.problem, path)(scope, receive, send)
             return
         scope["caller"], receive = grant.caller, _counted(receive, limit, if_over)
+        current_owner.set(grant.caller.user)
         if grant.revocable:
             await _UntilRevoked(grant, secrets, scope, receive, send).run(self._app)
         else:

@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
+from ..access import current_owner
 from ..errors import ApiError, Problem
 from ..protocol.model import RegisteredModel
 from ..service.bridge import after
 from ..service.pools import MEDIUM_BYTES
 from ..service.service import Service
+from ..service.turns import FairSemaphore
 from ..store.batches import MAX_REQUESTS, Batch, Cursor, OutputChunk, Progress, Stop
 from ..topics import NEW_BATCH, UNCHECKED
 from .jsonl import Models, ParsedSlice, Request, Slice, make_jobs, read_request, read_slice, refuse_repeats, write_chunk
@@ -29,7 +31,7 @@ class BatchRunner:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._store = service.batches
-        self._lock = asyncio.Lock()  # one slice in memory at a time, however many batches there are
+        self._lock = FairSemaphore()  # one slice in memory at a time, however many batches there are
 
     async def run(self) -> NoReturn:
         following: set[str] = set()
@@ -45,6 +47,7 @@ class BatchRunner:
         raise AssertionError("a task group hides no exception")
 
     async def _follow(self, id: str) -> None:
+        current_owner.set((await asyncio.to_thread(self._store.find, id)).owner)
         with self._service.signals.listen(id, UNCHECKED) as listener:
             while True:
                 async with self._lock:

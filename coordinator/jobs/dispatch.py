@@ -2,7 +2,6 @@
 
 import heapq
 import math
-import secrets
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -35,7 +34,7 @@ class Dispatcher:
     _replica_set: ReplicaSet
     _notify: Notify
     _clock: Callable[[], float]
-    _owner_key: bytes = field(default_factory=secrets.token_bytes, repr=False)
+    _owner_key: bytes = field(repr=False)  # stored, since pipelines and their caches outlive a coordinator
     _lost: dict[str, tuple[int, float]] = field(default_factory=dict)  # by model: tokens of cache, and their expiry
 
     def leases_for(self, pipeline: Pipeline, held: list[str], closing: bool) -> Instruction | None:

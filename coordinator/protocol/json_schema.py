@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from ..access import current_owner
 from ..errors import bad_request
 from . import schema_compiler
 from .bodies import ResponseFormat
@@ -18,7 +19,8 @@ from .schema_compiler import Compiled, Wanted
 
 MAX_SCHEMA_BYTES = 128 << 10
 MAX_SCHEMA_PARTS = 1000  # llguidance follows a schema by recursion, and a stack overflow would end the process
-_REMEMBERED = 32
+_REMEMBERED = 32  # for one owner
+_REMEMBERED_IN_ALL = 128
 ANSWER_PARAM = "response_format.json_schema"
 PAST_LIMITS = f"A JSON schema can have {MAX_SCHEMA_BYTES >> 10} KB and {MAX_SCHEMA_PARTS} subschemas at most."
 _ANY_OBJECT = Wanted(answer={"type": "object"})
@@ -43,7 +45,7 @@ def is_within_limits(schema: dict[str, Any]) -> bool:
 
 def needs_compiling(wanted: Wanted) -> bool:
     """If so, `compiled` may take a second."""
-    return wanted != _ANY_OBJECT and msgspec.json.encode(wanted) not in _compiler.answers
+    return wanted != _ANY_OBJECT and (current_owner.get(), msgspec.json.encode(wanted)) not in _compiler.answers
 
 
 def compiled(wanted: Wanted) -> Compiled:
@@ -56,17 +58,21 @@ class _Compiler:
     """The `schema_compiler` process. It starts with the first schema, and again after one that has ended it."""
 
     def __init__(self) -> None:
-        self.answers: dict[bytes, Compiled] = {}  # oldest first. Requests mostly share a few schemas
+        # Requests mostly share a few schemas. They are kept by owner, or a quick answer would give another's away.
+        self.answers: dict[tuple[str, bytes], Compiled] = {}  # oldest first
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         atexit.register(self._stop)  # if this process is killed, that one reads the end of its input
 
     def compile(self, schema: bytes) -> Compiled:
-        if answer := self.answers.get(schema):  # without waiting for another's schema
+        key = current_owner.get(), schema
+        if answer := self.answers.get(key):  # without waiting for another's schema
             return answer
         with self._lock:
-            answer = self.answers[schema] = self.answers.get(schema) or self._ask(schema)
-            if len(self.answers) > _REMEMBERED:
+            answer = self.answers[key] = self.answers.get(key) or self._ask(schema)
+            if len(own := [each for each in self.answers if each[0] == key[0]]) > _REMEMBERED:
+                del self.answers[own[0]]
+            if len(self.answers) > _REMEMBERED_IN_ALL:
                 del self.answers[next(iter(self.answers))]
             return answer
 

@@ -37,7 +37,7 @@ class RegisteredModel:
         self.metadata = metadata
         self.created = created
         self._longest_chat = max(MAX_CHAT_CHARACTERS, LONG_TOKEN * metadata.context_limit)
-        self.split = lru_cache(maxsize=4)(self._split)  # each of a prompt's choices asks
+        self._split_once = lru_cache(maxsize=4)(lambda _, text: self._split(text))
         tokenizer = Tokenizer.from_str(metadata.tokenizer_json)
         # What the post-processor puts around a text, such as a BOS, is added here, around all of its windows.
         trial = tokenizer.encode("a")
@@ -138,6 +138,10 @@ class RegisteredModel:
     def _start_before(self, first: list[int]) -> list[int]:
         """The BOS that the tokenizer adds, unless the text begins with one."""
         return [] if self._before == first else self._before
+
+    def split(self, text: str) -> list[bytes]:
+        """Each of a prompt's choices asks, with the same object. An equal text may be another user's, and is a miss."""
+        return self._split_once(id(text), text)
 
     def _split(self, text: str) -> list[bytes]:
         """The bytes of `text` that each of its tokens stands for. They join to the text, exactly as it was written."""

@@ -10,8 +10,9 @@ from ..errors import ApiError, Problem
 from ..protocol.job import Job
 from ..protocol.job_spec import JobSpec
 from ..protocol.replies import reply_cost
+from .turns import has_room
 
-MAX_HELD_BYTES = 32 << 20
+MAX_HELD_BYTES = 32 << 20  # by one owner. All together hold under twice that
 _LIGHT_BYTES = 64 << 10  # about what a connection itself takes, so such a call is never refused
 
 
@@ -24,7 +25,8 @@ class Admission:
         """A call needs twice its size free, so that large calls leave room for smaller ones."""
         if self._is_held(job) or (size := _bytes_of(job, spec)) <= _LIGHT_BYTES:
             return
-        if (held := self._total()) and held + 2 * size > MAX_HELD_BYTES:
+        own, total = self._totals(job.owner)
+        if total and not has_room(own + 2 * size, total + 2 * size, MAX_HELD_BYTES):
             message = "Too many large calls and streams are open. Try again later, or use /jobs with ?wait=."
             raise ApiError(Problem(429, message, "too_many_large_calls"))
         self._held[job] = size
@@ -34,7 +36,7 @@ class Admission:
         if not (job.ended and job.checked) or (size := _bytes_of(job, job.spec)) <= _LIGHT_BYTES:
             return False
         self._held[job] = size
-        if is_over := self._total() > MAX_HELD_BYTES:
+        if is_over := not has_room(*self._totals(job.owner), MAX_HELD_BYTES):
             del self._held[job]  # at once, or another reader would be cut for it before this one has gone
         return is_over
 
@@ -49,8 +51,10 @@ class Admission:
             if not self._readers[job]:
                 del self._readers[job]
 
-    def _total(self) -> int:
-        return sum(size for job, size in self._held.items() if self._is_held(job))
+    def _totals(self, owner: str) -> tuple[int, int]:
+        """The bytes that this owner holds, and that all do."""
+        held = [(job.owner, size) for job, size in self._held.items() if self._is_held(job)]
+        return sum(size for each, size in held if each == owner), sum(size for _, size in held)
 
     def _is_held(self, job: Job) -> bool:
         return job in self._held and (not job.ended or job in self._readers)

@@ -1,6 +1,5 @@
 """Streams files and blobs, a job's long request or reply, to and from the store. See `store.files.is_blob`."""
 
-import asyncio
 import sys
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
@@ -13,6 +12,7 @@ from starlette.datastructures import UploadFile
 
 from ..store.files import CHUNK_BYTES, INLINE_BYTES, FileStore, is_blob, new_id
 from .pools import Pools, SerialThread
+from .turns import FairSemaphore
 
 # A caller who stops reading leaves a few pieces in memory, so with many readers pieces are smaller, though slower.
 _FEW_READERS = 6
@@ -36,7 +36,7 @@ class Blobs:
         self._files = files
         self._pools = pools
         self._call = call
-        self._uploading = asyncio.Lock()
+        self._uploading = FairSemaphore()
         self._num_readers = 0
         self._thread = SerialThread("download")  # so that many downloads block no other read of the store
 

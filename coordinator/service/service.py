@@ -13,7 +13,7 @@ from sqlalchemy import Engine
 from sqlalchemy.exc import OperationalError
 
 from ...comm.messages import Delta
-from ..access import Caller
+from ..access import Caller, current_owner
 from ..cluster.stats import StatsTracker
 from ..core import Core
 from ..errors import ApiError, Problem, conflict
@@ -33,11 +33,11 @@ from .admission import Admission
 from .blobs import Blobs
 from .bridge import Signals, ThreadBridge
 from .pools import MEDIUM_BYTES, Pools, Throttle
+from .turns import has_room
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_RESERVED_JOBS = 100  # that each owner may queue, even when others have filled the queue
 _INLINE_COST = 512
 _BYTES_PER_COST = 2  # of a request that takes as long to check as a token takes to write
 _LONG_REPLY_SECONDS = 0.02
@@ -175,6 +175,7 @@ class Service:
                 size = reply_cost(job) * _BYTES_PER_COST
                 await self.call(end, await self.blobs.put(job.id, reply_pieces(job, model), size))
 
+        current_owner.set(job.owner)
         try:
             await self.retry_forever(write)
         finally:
@@ -255,8 +256,8 @@ class Service:
             await asyncio.sleep(1)
 
     def _is_full(self, owner: str) -> bool:
-        store, reserved = self.core.jobs.store, min(_RESERVED_JOBS, self._max_queue)
-        return store.queue_length() >= self._max_queue and store.has_waiting(owner, reserved)
+        length = self.core.jobs.store.queue_length
+        return (total := length()) >= self._max_queue and not has_room(length(owner) + 1, total, self._max_queue)
 
 
 def _unless_cancelled(future: asyncio.Future[Any], settle: Callable[[T], None], outcome: T) -> None:

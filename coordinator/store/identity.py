@@ -6,7 +6,7 @@ from sqlalchemy import Engine, select
 
 from .schema import identity
 
-Part = Literal["join-token", "tls-key", "certificate"]
+Part = Literal["join-token", "tls-key", "certificate", "owner-key"]
 
 
 class IdentityStore:

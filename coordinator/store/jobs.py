@@ -253,12 +253,6 @@ class JobStore:
         with self._engine.connect() as db:
             return db.scalar(_QUEUE_LENGTH if owner is None else _QUEUE_LENGTH_BY_OWNER, {"owner": owner}) or 0
 
-    def has_waiting(self, owner: str, count: int) -> bool:
-        """Whether the owner has so many of the jobs that `queue_length` counts."""
-        waiting = select(jobs.c.number).filter_by(owner=owner, status="submitted", bulk=False)
-        with self._engine.connect() as db:  # the order keeps it to the owner's index
-            return count == 0 or db.scalar(waiting.order_by(jobs.c.number).offset(count - 1).limit(1)) is not None
-
     def _filters(
         self, search: str | None, model: str | None, batch: str | None, owner: str | None
     ) -> list[ColumnElement[bool]]:

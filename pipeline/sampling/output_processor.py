@@ -43,6 +43,7 @@ class _Job:
     """What a job's unfinished sequences share."""
 
     id: str
+    owner: str
     sampling: SamplingParams
     stops: StopAutomaton
     grammar: Future[CompiledGrammar] | None
@@ -78,8 +79,8 @@ _Batch = list[tuple[_Sequence, list[SampleRequest]]]  # with a request for each 
 class OutputProcessor:
     """Grammars and long runs of cached prompt logprobs cost more than a step's rows show, so they get a time budget.
 
-    Jobs take turns at it. A sequence whose turn does not come is deferred to a later step, which rank 0 sends even if
-    it is empty. That changes when a token is sampled, and never which.
+    Owners take turns at it, and so do each one's jobs. A sequence whose turn does not come is deferred to a later
+    step, which rank 0 sends even if it is empty. That changes when a token is sampled, and never which.
     """
 
     def __init__(
@@ -95,6 +96,7 @@ class OutputProcessor:
         self._jobs: dict[str, _Job] = {}
         self._sequences: dict[int, _Sequence] = {}
         self._round_robin: dict[str, _Job] = {}  # the jobs with deferred sequences, the next first
+        self._owners: dict[str, None] = {}  # of those jobs, the next first
 
     def skip_rejected_drafts(self, step: Step, inputs: Tensor | None) -> tuple[Step, Tensor | None]:
         """Removes the spans of drafts that can no longer be accepted, before the last stage's layers compute them."""
@@ -147,7 +149,7 @@ class OutputProcessor:
         sampling = new.sampling
         if (job := self._jobs.get(new.job)) is None:
             compiled = None if sampling.json_schema is None else self._compiler.compile(sampling.json_schema)
-            job = self._jobs[new.job] = _Job(new.job, sampling, StopAutomaton(sampling.stop), compiled)
+            job = self._jobs[new.job] = _Job(new.job, new.owner, sampling, StopAutomaton(sampling.stop), compiled)
         job.sequences.add(new.sequence)
         # Each sequence brings a copy of the sampling parameters, and one is enough to keep. Only `stream` can differ.
         new = replace(new, sampling=replace(job.sampling, stream=sampling.stream))
@@ -196,17 +198,26 @@ class OutputProcessor:
         sequence.job.deferred[sequence.id] = sequence
 
     def _serve_deferred(self, batch: _Batch, result: StepResult) -> list[_Sequence]:
-        """Prepares one sequence of each job in turn, until the budget is spent. Returns those that had a turn."""
-        ready = deque(job for job in self._round_robin.values() if job.grammar is None or job.grammar.done())
+        """Prepares one sequence in each turn, until the budget is spent. Returns those that had a turn."""
+        ready = {owner: deque[_Job]() for owner in self._owners}
+        for job in self._round_robin.values():
+            if job.grammar is None or job.grammar.done():
+                ready.setdefault(job.owner, deque()).append(job)
+        ready = {owner: jobs for owner, jobs in ready.items() if jobs}
+        self._owners = dict.fromkeys(ready)
         deadline = self._clock() + BUDGET_SECONDS
         served: list[_Sequence] = []
         while ready and (not served or self._clock() < deadline):
-            job = self._round_robin.pop(ready.popleft().id)
+            jobs = ready.pop(owner := next(iter(ready)))
+            self._owners[owner] = self._owners.pop(owner)
+            job = self._round_robin.pop(jobs.popleft().id)
             served.append(sequence := job.deferred.pop(next(iter(job.deferred))))
             batch += self._prepare(sequence, lambda: self._clock() < deadline, result)
             if job.deferred:
                 self._round_robin[job.id] = job
-                ready.append(job)
+                jobs.append(job)
+            if jobs:
+                ready[owner] = jobs
         return served
 
     def _prepare(self, sequence: _Sequence, has_time: Callable[[], bool], result: StepResult) -> _Batch:

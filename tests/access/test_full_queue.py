@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.cluster import Cluster, wait_for
+from tests.support.users import add_user, guarded_cluster
 from towline.client import Client, Unavailable
 
 
@@ -70,3 +71,11 @@ def test_a_file_of_prompts_waits_for_room_and_every_row_is_sent_once(small, clie
     rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert [(row["prompt"], "cancelled" in str(row["error"])) for row in rows] == [(each, True) for each in prompts]
     assert [job.preview for job in client.list() if job.preview in prompts] == prompts[::-1]
+
+
+def test_a_user_who_fills_the_queue_gets_no_other_refused_and_the_total_stays_bounded(tmp_path):
+    with guarded_cluster(tmp_path) as cluster:
+        cluster.start_coordinator("--max-queue", 8)
+        users = [add_user(cluster, name) for name in "abcdef"]
+        accepted = [[user.post("/jobs", {"prompt": "Hi"}).ok for _ in range(9)].count(True) for user in users]
+    assert accepted == [8, 4, 2, 1, 1, 0]

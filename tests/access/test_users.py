@@ -262,13 +262,6 @@ def test_the_python_client_works_with_a_users_key(operator, ann):
     assert list(Client(ann.url, api_key=operator.key).list(user=ann.name)) == own
 
 
-def test_a_queue_that_one_user_has_filled_still_has_room_for_another(tmp_path):
-    with guarded_cluster(tmp_path) as cluster:
-        cluster.start_coordinator("--max-queue", 2)
-        for user in (add_user(cluster, "ann"), add_user(cluster, "bob")):
-            assert [user.post("/jobs", {"prompt": "Hi"}).status_code for _ in range(3)] == [202, 202, 429]
-
-
 def test_keys_and_their_revocation_outlast_a_restart(tmp_path):
     with guarded_cluster(tmp_path) as cluster:
         ann, bob = add_user(cluster.start_coordinator(), "ann"), add_user(cluster, "bob")
@@ -277,3 +270,11 @@ def test_keys_and_their_revocation_outlast_a_restart(tmp_path):
         cluster.coordinator.kill()
         cluster.start_coordinator()
         assert (ids(ann, "/jobs"), bob.get("/jobs").status_code) == ([id], 401)
+
+
+def test_the_prefix_cache_serves_a_users_own_repeat_and_nobody_else(operator, ann, bob):
+    def num_cached(caller):
+        reply = caller.post("/v1/completions", {"prompt": list(range(100, 140)), "max_tokens": 1}).json()
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [num_cached(caller) for caller in (ann, bob, operator, ann, bob)] == [0, 0, 0, 32, 32]

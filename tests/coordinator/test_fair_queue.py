@@ -39,11 +39,16 @@ class Service:
     def jobs(self):
         return self.world.core.jobs
 
-    def submit(self, kind, count=1, prompt=3, max_tokens=4, n=1):
-        """`kind` is "call" for an OpenAI call, "job", or "watched" for a job that someone waits for."""
+    def submit(self, kind, count=1, prompt=3, max_tokens=4, n=1, owner=""):
+        """`kind` is "call" for an OpenAI call, "job", "batch", or "watched" for a job that someone waits for.
+
+        `owner` is one for all, or a list.
+        """
         spec = make_spec(parse_body({"prompt": [7] * prompt, "max_tokens": max_tokens, "n": n}), MODEL)
         ids = [f"job-{self._submitted + number}" for number in range(count)]
-        jobs = [Job(id=id, model="m", created=0.0, attached=kind == "call") for id in ids]
+        owners = [owner] * count if isinstance(owner, str) else owner
+        fields = {"model": "m", "created": 0.0, "attached": kind == "call", "batch": "b" if kind == "batch" else None}
+        jobs = [Job(id=id, owner=each, **fields) for id, each in zip(ids, owners, strict=True)]
         self._submitted += count
         for job in jobs:
             job.set_spec(spec)

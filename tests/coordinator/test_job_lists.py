@@ -124,7 +124,6 @@ def test_one_users_lists_read_no_other_users_rows(explained):
     for status, model, after, batch, search in product(*([None, value] for value in ("failed", "m", "j", "b", "text"))):
         JobStore(engine).page(status, model, after, 10, batch, search, "ann")
         JobStore(engine).counts(search, model, batch, "ann")
-    JobStore(engine).has_waiting("ann", 100)
     FileStore(engine).page("batch", "f", True, 10, 0, "ann")
     BatchStore(engine).page("b", 10, "ann")
     reads = {step for step in plans if step.startswith(("SCAN", "SEARCH"))}

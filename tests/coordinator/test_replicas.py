@@ -70,6 +70,14 @@ def test_jobs_with_the_same_prefix_go_to_the_same_replica(world):
     assert (leased(world, "a"), leased(world, "b")) == ([first[0], later[1]], [first[1], later[0]])
 
 
+def test_another_users_prompt_draws_no_job_to_its_replica(world):
+    start(world, a=64, b=64)
+    first = world.submit(prompt=ONE, owner="ann")
+    world.poll("a")
+    other = world.submit(prompt=ONE, owner="bob")
+    assert (leased(world, "a"), leased(world, "b")) == ([first], [other])
+
+
 def test_a_prefix_that_all_jobs_share_leaves_no_replica_idle(world):
     start(world, a=64, b=64)
     for number in range(20):

@@ -60,11 +60,12 @@ class Clock:
         return counted
 
 
-def new_sequences(job, numbers, prompt=(5,), generated=(), **settings):
+def new_sequences(job, numbers, prompt=(5,), generated=(), owner="", **settings):
     sampling = SamplingParams(seed=0, stream=True, **settings)
     fields = {"prompt": list(prompt), "max_tokens": 1000, "generated": list(generated), "delivered": len(generated)}
     return [
-        NewSequence(number, job, sampling, SequenceState(index=number, choice=number, **fields)) for number in numbers
+        NewSequence(number, job, sampling, SequenceState(index=number, choice=number, **fields), owner=owner)
+        for number in numbers
     ]
 
 
@@ -106,6 +107,15 @@ def test_a_costly_grammar_takes_only_its_budget_of_a_step_and_jobs_take_turns(me
     steps += [sampled(processor.process(Step(number, []), None)) for number in range(1, 12)]
     assert Counter(number for step in steps for number in step) == Counter(range(32))
     assert max(map(len, steps[1:])) == 3
+
+
+def test_owners_take_turns_at_costly_grammars_before_their_jobs_do(metadata, compiled, monkeypatch):
+    processor = OutputProcessor(torch.clone, metadata, num_blocks=1, clock=Clock(monkeypatch, "token_mask"))
+    schema = json.dumps({"enum": ["a", "b"]})
+    started = [new for number in range(8) for new in new_sequences(f"job {number}", [number], json_schema=schema)]
+    started += new_sequences("few", [8, 9], owner="other", json_schema=schema)
+    steps = [sampled(first_step(processor, started, metadata)), sampled(processor.process(Step(1, []), None))]
+    assert steps == [[0, 8, 1], [9, 2, 3]]
 
 
 def test_a_resumed_grammar_replays_its_long_text_over_several_steps(metadata, compiled, monkeypatch):

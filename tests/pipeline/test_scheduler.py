@@ -13,9 +13,9 @@ from towline.pipeline.scheduler.cache_manager import Limits
 from towline.pipeline.scheduler.scheduler import Scheduler
 
 
-def lease(job, *prompts, max_tokens=4, bulk=False, interactive=False, **settings):
+def lease(job, *prompts, max_tokens=4, bulk=False, interactive=False, owner="", **settings):
     states = [SequenceState(index=i, choice=i, prompt=list(p), max_tokens=max_tokens) for i, p in enumerate(prompts)]
-    return Lease(job, SamplingParams(seed=0, **settings), states, bulk, interactive)
+    return Lease(job, SamplingParams(seed=0, **settings), states, bulk, interactive, owner)
 
 
 class Ring:
@@ -94,13 +94,14 @@ jobs = st.lists(st.tuples(st.lists(prompts, min_size=1, max_size=3), st.integers
     chunk=st.sampled_from([1, 7, 16, 64]),
     stages=st.integers(1, 4),
     late=st.booleans(),
+    num_owners=st.integers(1, 3),
     caches=st.tuples(st.sampled_from([0, 0, 1, 9, 17, 33]), st.integers(0, 4), st.sampled_from([0, 0, 4, 5, 12])),
     script=st.lists(
         st.sampled_from(["add", "add", "start", "start", "start", "finish", "finish", "drop"]), max_size=80
     ),
 )
 def test_every_sequence_ends_once_and_no_block_or_state_leaks_or_is_wrongly_shared(
-    jobs, spare_blocks, sequences, chunk, stages, late, caches, script
+    jobs, spare_blocks, sequences, chunk, stages, late, num_owners, caches, script
 ):
     blocks = max(num_blocks_for(len(prompt) + count) for job, count in jobs for prompt in job) + spare_blocks
     ring = Ring(with_caches(Limits(blocks, sequences, chunk, stages), *caches))
@@ -111,6 +112,7 @@ def test_every_sequence_ends_once_and_no_block_or_state_leaks_or_is_wrongly_shar
             max_tokens=count,
             bulk=count % 3 == 0,
             interactive=count % 3 == 1,
+            owner=str(number % num_owners),
             score_prompt=count % 2 == 0,
             logprobs=count % 5,
         )

@@ -123,9 +123,9 @@ class World:
         pipelines = self.core.members.pipelines.values()
         return [[(w.id, a.layers) for w, a in zip(p.workers, p.assignments, strict=True)] for p in pipelines]
 
-    def submit(self, attached=False, model="m", **body):
+    def submit(self, attached=False, model="m", owner="", **body):
         body = {"prompt": [1, 2, 3], "max_tokens": 4} | body
-        job = Job(id=f"job-{next(self._serials)}", model=model, created=self.now, attached=attached)
+        job = Job(id=f"job-{next(self._serials)}", model=model, created=self.now, owner=owner, attached=attached)
         job.set_spec(make_spec(parse_body(body), self.core.catalog.models[model]))
         return self.core.jobs.submit(Submission(job, json.dumps(body).encode(), "")).id
 
