@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 import requests
 
+from tests.support.invites import make_invite
 from tests.support.users import (
     OPERATOR_KEY,
     WORKERS_TOKEN,
@@ -20,6 +21,7 @@ from towline.coordinator.api.app import create_app
 
 ADMITTED = "admitted"
 KINDS = ("none", "wrong", "revoked user", "user", "another user", "operator", "stored operator", "join token", "invite")
+KINDS += ("expired invite", "revoked invite")
 OPERATORS = dict.fromkeys(["operator", "stored operator"], ADMITTED)
 
 # What each kind of key gets on each class of route. One that is not named gets a 401.
@@ -100,6 +102,9 @@ TABLE = {
     "POST /keys": Row(OPERATOR, 400),
     "GET /keys": Row(OPERATOR, 200),
     "DELETE /keys/{name}": Row(OPERATOR, 404),
+    "POST /invites": Row(OPERATOR, 400),
+    "GET /invites": Row(OPERATOR, 200),
+    "DELETE /invites/{id}": Row(OPERATOR, 404),
     "GET /workers/protocol": Row(WORKER, 200),
     "POST /workers/join": Row(WORKER, 400),
     "POST /workers/part": Row(WORKER, 400),
@@ -122,7 +127,7 @@ def routes_of(router):
 
 
 def test_every_route_has_a_row():
-    assert set(routes_of(create_app(None, Access([], [], False)))) == set(TABLE)
+    assert set(routes_of(create_app(None, Access([], [], False), None))) == set(TABLE)
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +137,8 @@ def callers(tmp_path_factory):
         cluster.start_coordinator()
         user, revoked = add_user(cluster, "ann"), add_user(cluster, "gone")
         assert revoked.get("/me").ok and cluster.request("DELETE", "/keys/gone").ok
+        withdrawn = make_invite(cluster)
+        assert cluster.request("DELETE", f"/invites/{withdrawn.id}").ok
         secrets = {
             "wrong": "tl-wrong",
             "revoked user": revoked.key,
@@ -140,7 +147,9 @@ def callers(tmp_path_factory):
             "operator": OPERATOR_KEY,
             "stored operator": add_user(cluster, "olga", role="operator").key,
             "join token": WORKERS_TOKEN,
-            "invite": WORKERS_TOKEN,
+            "invite": make_invite(cluster).bearer(),
+            "expired invite": make_invite(cluster, expires_in=1e-6).bearer(),
+            "revoked invite": withdrawn.bearer(),
         }
         sessions = {kind: requests.Session() for kind in KINDS}
         for kind, session in sessions.items():
