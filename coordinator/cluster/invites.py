@@ -72,7 +72,7 @@ class Invites:
             raise ApiError(Problem(401, f"Invite {invite.id} was revoked at the coordinator. {_ASK}", "invite_revoked"))
         ids = invite.admitted.get(caller.credential, ())
         if self.is_expired(invite) and not (ids and (joining_as is None or joining_as in ids)):
-            only = f"this machine only as {', '.join(sorted(ids))}" if ids else "no new machine"
+            only = f"this machine only with --id {' or '.join(sorted(ids))}" if ids else "no new machine"
             raise ApiError(Problem(401, f"Invite {invite.id} has expired, and admits {only}. {_ASK}", "invite_expired"))
 
     def admit(self, caller: Caller, id: str) -> None:

@@ -17,6 +17,7 @@ def worker(**given: Any) -> None:
     """Run a worker, which holds one stage of a model. Start one on each node."""
     flags = read_flags(**given)
     require_engine()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # unwinds, so that a prompt restores the terminal
     joining = find_coordinator(flags.invite_file, flags.coordinator, flags.state, flags.join_token_file, flags.ca_file)
     # Importing the engine takes seconds, in which there is nothing to clean up.
     for number in (signal.SIGINT, signal.SIGTERM):
