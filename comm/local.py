@@ -71,6 +71,8 @@ def connect(
     needs: str | None = API_KEY,
 ) -> Connection:
     """What is left out is found, if the coordinator runs here. `needs` is `API_KEY`, `JOIN_TOKEN` or None."""
+    if url and url == os.environ.get("TOWLINE_COORDINATOR") and state and read_record(state):
+        url = None  # an option wins over a variable
     return _FindingConnection(url, secret, ca_file, state, needs)
 
 

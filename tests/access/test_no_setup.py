@@ -87,6 +87,9 @@ def test_commands_find_it_by_its_port_its_state_or_the_default_state(exposed, mo
     assert id in towline(exposed, "status").out  # by http:// and its port
     for url in (f"https://localhost:{exposed.port}/v1", f"{socket.gethostname()}:{exposed.port}", exposed.record.url):
         assert pickle.loads(pickle.dumps(Client(url))).get(id).preview == "Hello"
+    with monkeypatch.context() as patch:
+        patch.setenv("TOWLINE_COORDINATOR", "127.0.0.1:1")
+        assert Client(state=exposed.state).get(id).preview == "Hello"
     monkeypatch.setenv("TOWLINE_STATE", str(exposed.state))
     assert Client().get(id).preview == "Hello"
     monkeypatch.delenv("TOWLINE_STATE")

@@ -28,7 +28,7 @@ def test_the_slurm_job_gives_srun_the_cpus_of_a_task(tmp_path):
     script = re.search(r"```sh\n(#!/bin/bash\n#SBATCH.*?)```", PAGE, re.DOTALL)[1]
     (activate := tmp_path / "towline/.venv/bin/activate").parent.mkdir(parents=True)
     activate.write_text("""
-        function [ { :; }; wait() { builtin wait; }
+        wait() { builtin wait; }
         towline() { :; }; srun() { printf '%s\\n' "$@"; }
     """)
     env = os.environ | {"HOME": str(tmp_path), "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "4"}
