@@ -41,8 +41,11 @@ class CoordinatorClient:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._id = uuid.uuid4().hex
-        self.url = connection.url
         self.relays = RelayClient(connection)
+
+    @property
+    def url(self) -> str:
+        return self._connection.url  # which changes if a coordinator on this machine is found later
 
     def join(self, worker: WorkerInfo) -> JoinResponse:
         return self._request(f"join?protocol={PROTOCOL}", worker, JoinResponse)
