@@ -120,3 +120,22 @@ def test_serve_passes_on_each_models_dialect_and_whose_sampling_settings_to_use(
 def test_an_unknown_dialect_is_refused_with_the_list(command):
     result = CliRunner().invoke(app, [*command.split(), "a", "--tool-parser", "klingon"])
     assert (result.exit_code, "is no dialect" in result.output, "hermes" in result.output) == (2, True, True)
+
+
+@pytest.mark.parametrize("flag", ["served-name", "revision", "draft-model", "max-model-len", "adapter", "layers"])
+def test_a_flag_that_is_about_one_model_is_refused_without_one(flag):
+    with pytest.raises(CommandError, match=f"--{flag} .* --model"):
+        parse_flags("worker", [f"--{flag}", "64"])
+
+
+@pytest.mark.parametrize("glob", ["", "a/b/c", "*://host/m", "s3://bucket/../m", "https://me:secret@host/*"])
+def test_a_glob_that_could_match_nothing_is_refused(glob):
+    with pytest.raises(Exception, match=r"names no path|no user name") as error:
+        parse_flags("worker", ["--allow-model", glob])
+    assert "secret" not in str(error.value)
+
+
+def test_a_variable_holds_a_glob_on_each_line(monkeypatch):
+    monkeypatch.setenv("TOWLINE_ALLOW_MODEL", "/my models/*\norg/*")
+    (options,) = parse_flags("worker", []).for_each_model()
+    assert options.allowed.names_path("/my models/a") and options.allowed.names_repository("org/a")

@@ -1,17 +1,22 @@
 """What a worker keeps of the models that are not on its device."""
 
+import weakref
 from shutil import rmtree
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 
 from tests.support.adapters import merged_oracle, save_adapter
 from tests.support.messages import make_profile
+from towline.comm.messages import RequestedModel
 from towline.pipeline.backends.cpu.jit.target import host_target
 from towline.pipeline.backends.registry import create_platform
+from towline.pipeline.checkpoint.allow_list import AllowList
 from towline.pipeline.errors import ModelTooLarge
 from towline.pipeline.stage import LocalStage
+from towline.worker.fetching import Open
 from towline.worker.model_manager import ModelManager
 from towline.worker.options import WorkerOptions
 
@@ -119,3 +124,23 @@ def test_an_adapter_still_loads_after_its_trainer_has_overwritten_or_deleted_it(
         change(b"")
         stage = model.load((index, index + 1), 1, lambda *_: None)
         torch.testing.assert_close(stage.model.layers[index].state_dict(), expected[index].state_dict())
+
+
+def test_a_requested_model_counts_held_memory_as_free_and_gives_its_own_back(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("towline.worker.model_manager.measure", lambda *given: make_profile(memory=given[2]))
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
+    adapter = save_adapter(tiny_model, tmp_path / "adapter")
+    own = WorkerOptions(model="", backend="reference", cache_tokens=16, allowed=AllowList.parse(["/*"]))
+    requests = (RequestedModel(key=key, source=str(tiny_model), adapter=str(adapter)) for key in "ab")
+    first, second = (Open(own.for_request(each), CPU.device, 1 << 30).run(lambda _: None) for each in requests)
+    manager, num_open = ModelManager([], CPU, lambda event: None), psutil.Process().num_fds()
+
+    free = manager.time(first, lambda *_: None).status.profile.memory
+    stage = weakref.ref(manager.activate("a", LAYERS, 1, lambda *_: None))
+    monkeypatch.setattr(CPU, "free_memory", lambda: 1)
+    assert manager.time(second, lambda *_: None).status.profile.memory == free
+
+    manager.close_others({}, in_use="a")
+    assert stage() is not None
+    manager.close_others({})
+    assert stage() is None and psutil.Process().num_fds() <= num_open

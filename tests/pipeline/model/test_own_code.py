@@ -10,9 +10,13 @@ from transformers import AutoModelForCausalLM, dynamic_module_utils
 from tests.pipeline.model.driver import load, random_sequences, run_sequences
 from tests.pipeline.model.editing import edit_json
 from tests.support.hub import REPOSITORY
+from tests.support.messages import make_profile
+from towline.pipeline.backends.registry import create_platform
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError
 from towline.pipeline.model.metadata import read_metadata
+from towline.worker.model_manager import ModelManager
+from towline.worker.options import WorkerOptions
 
 CONFIG = """
 from transformers import LlamaConfig
@@ -118,6 +122,19 @@ def test_trusted_code_from_the_hub_is_split_and_matches_its_unsplit_self(homemad
     with torch.no_grad():
         expected = [unsplit(torch.tensor([ids])).logits[0].log_softmax(-1) for ids in sequences]
     torch.testing.assert_close(actual, expected, rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize("had_code", [False, True])
+def test_a_coordinator_cannot_choose_the_code_by_naming_a_revision(homemade, marker, hub, llama, monkeypatch, had_code):
+    monkeypatch.setattr("towline.worker.model_manager.measure", lambda *_: make_profile())
+    own, other = hub.publish(homemade() if had_code else llama), hub.publish(homemade("-hidden"), "refs/pr/1")
+    options = WorkerOptions(model=REPOSITORY, trust_remote_code=True, backend="reference")
+    manager = ModelManager([options], create_platform(torch.device("cpu")), lambda event: None)
+    marker.unlink(missing_ok=True)
+    for revisions in {REPOSITORY: other}, {REPOSITORY: "refs/pr/1"}, {"unknown": other}:
+        manager.adopt_revisions(revisions)
+    assert manager[REPOSITORY].metadata.revision == own
+    assert not marker.exists()
 
 
 def test_trusted_code_that_mixes_sequences_fails_the_self_check(homemade):
