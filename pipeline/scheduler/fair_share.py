@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from ...comm.messages import Lease
@@ -133,7 +133,7 @@ class FairShare:
 
     def order_decodes(self, ready: list[Sequence], decoding: list[Sequence]) -> list[Sequence]:
         """Longest waiting first. If the batch cannot hold all, first those of the owners with the fewest in flight."""
-        ready = sorted(ready, key=lambda sequence: sequence.last_step)
+        ready = sorted(ready, key=attrgetter("last_step"))
         if len(decoding) <= self._max_running or not self._has_several_owners:
             return ready
 
@@ -142,11 +142,12 @@ class FairShare:
 
         share = self._batch_share(Counter(map(group_of, decoding)))
         num_ahead = Counter(group_of(sequence) for sequence in decoding if sequence.num_uncomputed == 0)
-        share_used = {}
+        last_steps = {group_of(each): each.last_step for each in sorted(decoding, key=attrgetter("last_step"))}
+        keys = {}
         for sequence in ready:
             num_ahead[group := group_of(sequence)] += 1
-            share_used[sequence] = num_ahead[group] / (self._bulk_quota if group is None else share)
-        return sorted(ready, key=share_used.__getitem__)
+            keys[sequence] = num_ahead[group] / (self._bulk_quota if group is None else share), last_steps[group]
+        return sorted(ready, key=keys.__getitem__)
 
     def next_to_prefill(self) -> Sequence | None:
         jobs = [job for job in self.jobs.values() if job.prefilling]
@@ -161,12 +162,11 @@ class FairShare:
         return offers[turns.choose({owner: sequence.num_uncomputed for owner, sequence in offers.items()})]
 
     def note_prefill(self, sequence: Sequence, num_tokens: int) -> None:
-        """Before the sequence advances."""
         job = self.jobs[sequence.job]
         job.num_prefilled += num_tokens
         if self._has_several_owners:
             waiting = {each.owner for each in self.jobs.values() if each.bulk == job.bulk and each.prefilling}
-            self._turns[job.bulk].charge(job.owner, num_tokens, waiting)
+            self._turns[job.bulk].charge(job.owner, num_tokens, waiting | {job.owner})
 
     @property
     def _has_several_owners(self) -> bool:
