@@ -312,6 +312,7 @@ class RelayAddress(Struct, frozen=True):
 
     id: str
     url: str | None = None  # None for the coordinator's own, which is at the worker's URL for the coordinator
+    invite: str | None = None  # the id of the one that it joined by. The coordinator fills it in
 
 
 class RelayedEdge(Struct, frozen=True):

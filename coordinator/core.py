@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from loguru import logger
+from msgspec.structs import replace
 from sqlalchemy import Engine
 
 from ..comm.messages import (
@@ -213,6 +214,7 @@ class Core:
 
     def poll_relay(self, caller: Caller, address: RelayAddress) -> EdgeTable:
         """Takes the heartbeat of a `towline relay`."""
+        address = replace(address, invite=caller.invite)  # stored with its edges, which outlive this process
         self.relays.check(caller, address)
         self.invites.admit(caller, address.id)
         if self.relays.hear_from(caller, address, self._clock()):
@@ -247,8 +249,6 @@ class Core:
     def revoke_invite(self, id: str) -> tuple[IssuedInvite, list[str]]:
         """Returns the invite, and the workers that went with it."""
         invite, removed = self.invites.revoke(id), self._remove_revoked()
-        for relay in self.relays.drop_invited(id):
-            self._remove_relay(relay, f"was removed: invite {id} was revoked")
         self._form()
         return invite, removed
 
@@ -296,13 +296,6 @@ class Core:
             if not broken.is_workers_fault:  # it is a recovery all the same
                 self._note_loss(pipeline)
             self._dissolve(pipeline.epoch, broken.cause, broken.is_workers_fault, _BACKOFF_SECONDS * broken.backs_off)
-
-    def _remove_relay(self, id: str, cause: str) -> None:
-        self.incidents.note(f"Relay {id} {cause}")
-        for pipeline in list(self.members.pipelines.values()):
-            if any(edge.relay.id == id for edge in pipeline.assignments[0].relayed.values()):
-                self._dissolve(pipeline.epoch, f"relay {id} {cause}", fault=False)
-        self._note_relays()
 
     def _note_relays(self) -> None:
         self.members.mark_changed(self._clock())
@@ -449,7 +442,19 @@ class Core:
         revoked = [worker for worker in self.members.workers.values() if self.invites.is_revoked(worker.info.invite)]
         for worker in revoked:
             self._remove(worker, f"was removed: invite {worker.info.invite} was revoked", fault=False)
+        self._remove_revoked_relays()
         return [worker.info.id for worker in revoked]
+
+    def _remove_revoked_relays(self) -> None:
+        """One that has not polled since a restart, or lately, is not live, but still carries its edges."""
+        for relay in self.relays.drop_if(lambda relay: self.invites.is_revoked(relay.invite)):
+            self.incidents.note(f"Relay {relay} was removed: its invite was revoked")
+            self._note_relays()
+        for pipeline in list(self.members.pipelines.values()):
+            used = (edge.relay for edge in pipeline.assignments[0].relayed.values())
+            if gone := next((relay for relay in used if self.invites.is_revoked(relay.invite)), None):
+                cause = f"relay {gone.id} was removed: invite {gone.invite} was revoked"
+                self._dissolve(pipeline.epoch, cause, fault=False)
 
     def _wake(self, *workers: Worker) -> None:
         for worker in workers:

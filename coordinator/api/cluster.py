@@ -120,6 +120,7 @@ def _worker(worker: Worker, tracker: StatsTracker) -> dict[str, Any]:
     view = {
         "id": info.id,
         "pid": info.pid,
+        "invite": info.invite,
         "model": without_keys(worker.model),
         "models": _names(worker.models),
         "offers": info.offers,

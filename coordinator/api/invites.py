@@ -50,11 +50,15 @@ async def add_invite(request: Request, service: ServiceDep) -> Response:
 
 @router.get("/invites")
 async def list_invites(service: ServiceDep) -> Response:
-    """Oldest first, each with the workers that are in the cluster by it."""
+    """Oldest first, each with the workers and relays that are in the cluster by it."""
 
     def read() -> list[dict[str, Any]]:
         invites, workers = service.core.invites, service.core.invites.workers()
-        return [_view(invites, invite, workers.get(id, [])) for id, invite in invites.by_id.items()]
+        relays = service.core.relays.live.values()
+        return [
+            _view(invites, invite, workers.get(id, [])) | {"relays": [each.id for each in relays if each.invite == id]}
+            for id, invite in invites.by_id.items()
+        ]
 
     return Json({"object": "list", "data": await service.call(read)})
 

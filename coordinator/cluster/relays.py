@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -75,8 +75,8 @@ class Relays:
         """They get no new edges. Those that they have go on, unless the workers find otherwise."""
         return self._drop([id for id, relay in self._joined.items() if now > relay.deadline])
 
-    def drop_invited(self, invite: str) -> list[str]:
-        return self._drop([id for id, relay in self._joined.items() if relay.caller.invite == invite])
+    def drop_if(self, is_unwanted: Callable[[RelayAddress], bool]) -> list[str]:
+        return self._drop([id for id in self._joined if is_unwanted(self.live[id])])
 
     def _drop(self, ids: list[str]) -> list[str]:
         for id in ids:

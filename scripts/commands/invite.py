@@ -105,7 +105,7 @@ def _show_list(listed: dict[str, Any]) -> None:
             _when(each["created"]),
             "never" if each["expires"] is None else _when(each["expires"]),
             each["url"],
-            ", ".join(each["workers"]),
+            ", ".join([*each["workers"], *(f"relay {id}" for id in each["relays"])]),
         )
         for each in listed["data"]
     ]
