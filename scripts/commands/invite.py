@@ -77,25 +77,25 @@ def _revoke(connection: Connection, id: str) -> Any:
     return connection.call("DELETE", f"/invites/{id}").json()
 
 
-def _show_new(made: dict[str, Any]) -> None:
-    until = "It never expires." if made["expires"] is None else f"Workers can join until {_when(made['expires'])}."
-    note(f"Invite {made['id']}, to {made['url']}. {until}")
-    for line in made["notes"]:
+def _show_new(answer: dict[str, Any]) -> None:
+    until = "It never expires." if answer["expires"] is None else f"Workers can join until {_when(answer['expires'])}."
+    note(f"Invite {answer['id']}, to {answer['url']}. {until}")
+    for line in answer["notes"]:
         note(line)
     note(f"On each machine, run `towline worker` and paste it, or give it in {INVITE} or --invite-file.")
-    note(f"Its workers can read prompts, so keep it secret. To remove them: towline invite --revoke {made['id']}")
-    print(escape_line(made["invite"]), flush=True)
+    note(f"Its workers can read prompts, so keep it secret. To remove them: towline invite --revoke {answer['id']}")
+    print(escape_line(answer["invite"]), flush=True)
 
 
-def _show_revoked(revoked: dict[str, Any]) -> None:
-    removed = f"Removed {', '.join(revoked['workers'])}." if revoked["workers"] else "It had no workers."
-    print(escape_line(f"Invite {revoked['id']} is revoked. {removed}"))
+def _show_revoked(answer: dict[str, Any]) -> None:
+    removed = f"Removed {', '.join(answer['workers'])}." if answer["workers"] else "It had no workers."
+    print(escape_line(f"Invite {answer['id']} is revoked. {removed}"))
 
 
-def _show_list(listed: dict[str, Any]) -> None:
+def _show_list(answer: dict[str, Any]) -> None:
     from ..display.tables import show, table
 
-    if not listed["data"]:
+    if not answer["data"]:
         print("There are no invites. `towline invite` makes one.")
         return
     rows = [
@@ -107,7 +107,7 @@ def _show_list(listed: dict[str, Any]) -> None:
             each["url"],
             ", ".join([*each["workers"], *(f"relay {id}" for id in each["relays"])]),
         )
-        for each in listed["data"]
+        for each in answer["data"]
     ]
     show(table(("ID", "STATE", "CREATED", "EXPIRES", "URL", "WORKERS"), rows))
 

@@ -5,7 +5,7 @@ import pytest
 from tests.support.messages import make_worker
 from tests.support.world import World
 from towline.comm.invite import Invite
-from towline.comm.messages import Poll
+from towline.comm.messages import Poll, RelayAddress
 from towline.coordinator.errors import ApiError
 from towline.coordinator.store.invites import InviteStore
 
@@ -53,6 +53,7 @@ def test_revoking_removes_its_workers_and_blames_no_job(world, restarts):
     world.join("b", **sent(world, invite, "two"))
     world.join("spare", **sent(world, invite, "three"))
     world.obey("a", "b")
+    world.probe("a")
     job = world.submit()
     assert world.poll("a").leases
     if restarts:
@@ -62,7 +63,8 @@ def test_revoking_removes_its_workers_and_blames_no_job(world, restarts):
     assert not world.core.jobs.poison.suspects
     assert world.core.poll(Poll(world.reports["a"], [], "")).assignment is None
     world.say("a", state="spare", epoch=None, capacity=None)
-    assert world.core.members.workers["a"].peers == {}
+    world.obey("a")  # alone, now
+    assert world.reports["a"].peers and world.core.poll(Poll(world.reports["a"], [], "")).peers == []
     assert world.core.revoke_invite(id)[1] == []
     world.restart()
     assert code_of(sent, world, invite, "two") == "invite_revoked"
@@ -76,6 +78,19 @@ def test_a_revocation_that_a_crash_cut_short_is_finished_at_the_next_start(world
     InviteStore(engine).revoke(id, world.now)
     world.restart()
     assert (list(world.core.members.workers), world.layouts()) == (["a"], [])
+
+
+def test_a_relay_that_has_not_polled_since_a_restart_loses_its_edges_too(world):
+    id, invite = issue(world)
+    world.cut = {("a", "b"), ("b", "a")}
+    world.pipeline()
+    relay = RelayAddress("relay:1", f"https://relay:1#sha256={'a' * 64}")
+    world.core.poll_relay(world.core.invites.identify(invite.bearer(b"key")), relay)
+    world.obey("a", "b", "a")
+    world.restart()
+    assert world.layouts() and not world.core.relays.live
+    world.core.revoke_invite(id)
+    assert not world.layouts()
 
 
 def test_a_claim_on_an_id_with_another_secret_does_not_hasten_its_holders_loss(world):
