@@ -144,10 +144,10 @@ def idle(workers: Iterable[Worker]) -> list[Worker]:
 
 
 def _preference(worker: Worker, request: ModelRequest) -> tuple[int, ...]:
-    """Spares first, then whole pipelines, and of those the name's own."""
+    """Spares first, then whole pipelines, the name's own before others. Rank 0 is leased no jobs while it uploads."""
     if worker.assignment is None:
         return 0, -worker.info.free_memory.bit_length(), len(worker.requested or ())
-    return 1, without_keys(worker.model) != request.name, worker.assignment.epoch
+    return 1, without_keys(worker.model) != request.name, worker.assignment.epoch, -worker.assignment.rank
 
 
 def _by_stages(key: str, workers: Sequence[Worker]) -> dict[int | None, list[Worker]]:

@@ -1,5 +1,6 @@
 """Workers and rings as plain objects that speak the real protocol to a real core, one message at a time."""
 
+import json
 import zlib
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from sqlalchemy import Engine
 from tests.support.messages import make_metadata
 from towline.comm.messages import Capacity, Delta, Ending, Link, ModelStatus, Poll, Report, Results, Token
 from towline.coordinator.errors import ApiError
+from towline.coordinator.protocol.bodies import parse_body
+from towline.coordinator.protocol.job_spec import make_spec
 from towline.coordinator.protocol.model import RegisteredModel
 from towline.coordinator.protocol.replies import write_replies
 
@@ -32,6 +35,16 @@ def post(core, results):
         return core.jobs.settle(results, write_replies(core.jobs.receive(results)))
 
 
+def check_jobs(core):
+    """As the coordinator's background task does."""
+    for job, request in core.jobs.unchecked(128):
+        try:
+            if model := core.catalog.resolve(job.model, announced=False):
+                core.jobs.check([(job, (model.name, make_spec(parse_body(json.loads(request)), model)))])
+        except ApiError as error:
+            core.jobs.check([(job, error)])
+
+
 @dataclass
 class Sequence:
     ids: list[int]
@@ -49,8 +62,9 @@ class Sequence:
 class Ring:
     """One epoch's computing: rank 0's jobs, and the last stage's output."""
 
-    def __init__(self, model, assignment):
+    def __init__(self, model, weights, assignment):
         self.model = model
+        self.weights = weights
         self.epoch = assignment.epoch
         self.size = assignment.world_size
         self.members = {}  # by rank, once they have taken their assignments
@@ -83,7 +97,7 @@ class Ring:
             self.members[0].set(state="failed", detail="a step raised", capacity=None)
             return
         for each in sequences:
-            each.ids.append(next_token(self.model, each.ids, each.choice))
+            each.ids.append(next_token(self.weights, each.ids, each.choice))
             each.made.append(Token(each.ids[-1], -1.0, []))
 
     def results(self):
@@ -159,6 +173,12 @@ class Daemon:
         with suppress(ApiError):  # it may have been given up for lost
             core.leave(self.report)
 
+    def _weights(self, model):
+        return model
+
+    def _metadata(self, model):
+        return make_metadata()
+
     def _hold(self, model, layers):
         model_statuses = {
             name: replace(each, offloaded=bool(each.held)) for name, each in self.report.model_statuses.items()
@@ -174,7 +194,7 @@ class Daemon:
         if instruction.action == "run":
             self._take(instruction.model, instruction.assignment)
         if instruction.metadata_wanted:
-            core.add_model(self.report, RegisteredModel(instruction.model, make_metadata(), 0.0))
+            core.add_model(self.report, RegisteredModel(instruction.model, self._metadata(instruction.model), 0.0))
         if (peers := instruction.peers) is not None:
             self.set(peers=[each.public_key for each in peers], links=[Link(each.id, 1e-4, 1e9) for each in peers])
         if instruction.prepare:
@@ -184,7 +204,9 @@ class Daemon:
 
     def _take(self, model, assignment):
         self.assignment = assignment
-        self.ring = assignment and self._rings.setdefault(assignment.epoch, Ring(model, assignment))
+        self.ring = assignment and self._rings.setdefault(
+            assignment.epoch, Ring(model, self._weights(model), assignment)
+        )
         if assignment:
             assert model == self.ring.model, "a ring's workers were given different models"
             assert assignment.rank not in self.ring.members, "a rank was given twice"
@@ -193,3 +215,77 @@ class Daemon:
         self.set(
             state="loading" if assignment else "spare", detail="", epoch=assignment and assignment.epoch, capacity=None
         )
+
+
+@dataclass(frozen=True)
+class Files:
+    """What a requested model's source holds."""
+
+    fingerprint: str
+    scale: int = 1  # of its layers' bytes
+    revision: str | None = None
+    loads: bool = True
+
+
+class OfferingDaemon(Daemon):
+    """A worker with no model. `sources` is what it can read. Opening and downloading take a turn of `work` each."""
+
+    def __init__(self, info, profile, rings, sources):
+        super().__init__(info, profile, rings)
+        self.sources = sources
+        self.downloads = True
+        self.requests, self._opened = {}, {}
+        self._profile = profile
+
+    def work(self):
+        report = self.report
+        if key := next((key for key in self.requests if key not in {*self._opened, *report.refusals}), None):
+            self._open(key)
+        elif report.state == "loading" and not self._can_load(self.ring.model):
+            self._refuse(self.ring.model, "A shard is damaged.")
+            self.set(state="failed", detail="A shard is damaged.")
+        elif report.preparing and report.prepared != report.preparing and self.downloads:
+            self.set(prepared=report.preparing)
+        elif self.assignment or self.downloads:
+            super().work()
+
+    def _open(self, key):
+        if (files := self.sources.get(self.requests[key].source)) is None:
+            self._refuse(key, "There is no such model.")
+            return
+        self._opened[key] = files
+        profile = replace(self._profile, layer_bytes=[size * files.scale for size in self._profile.layer_bytes])
+        self.set(model_statuses=self.report.model_statuses | {key: ModelStatus(files.fingerprint, profile)})
+
+    def _can_load(self, key):
+        return key in self._opened and self._opened[key].loads
+
+    def _refuse(self, key, cause):
+        self._opened.pop(key, None)
+        self.set(refusals=self.report.refusals | {key: cause})
+        self._forget_closed()
+
+    def _forget_closed(self):
+        report = self.report
+        self.set(
+            requested=list(self.requests),
+            model_statuses={key: status for key, status in report.model_statuses.items() if key in self._opened},
+            refusals={key: cause for key, cause in report.refusals.items() if key in self.requests},
+            preparing=report.preparing if report.preparing and report.preparing[0] in self._opened else None,
+        )
+
+    def _weights(self, model):
+        return self._opened[model].fingerprint if model in self._opened else None
+
+    def _metadata(self, model):
+        return make_metadata(fingerprint=self._opened[model].fingerprint, revision=self._opened[model].revision)
+
+    def _follow(self, core, instruction):
+        if instruction.requested is not None:
+            self.requests = {each.key: self.requests.get(each.key, each) for each in instruction.requested}
+            assert not self.assignment or self.ring.model in self.requests, "it was told to close what it serves"
+            self._opened = {key: files for key, files in self._opened.items() if key in self.requests}
+            self._forget_closed()
+        if instruction.prepare or instruction.assignment:
+            self.set(prepared=None)
+        super()._follow(core, instruction)

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import replace
 
-from tests.coordinator.simulation import POISON, Daemon, next_token, post
+from tests.coordinator.simulation import POISON, Daemon, Files, OfferingDaemon, check_jobs, next_token, post
 from tests.support.messages import make_metadata, make_profile, make_worker
-from towline.comm.messages import Failure, Results, Token
+from towline.comm.messages import Failure, RequestedModel, Results, Token, new_key
 from towline.coordinator.access import OPERATORS
 from towline.coordinator.core import Core
 from towline.coordinator.errors import ApiError
@@ -32,10 +32,10 @@ picks = st.integers(0, 99)
 rounds = st.integers(0, 4)  # of ordinary life after a fault, so that the next finds it anywhere in its recovery
 
 
-def answer(body, choice):
+def answer(weights, body, choice):
     tokens = list(body["prompt"])
     for _ in range(body["max_tokens"]):
-        tokens.append(next_token(body["model"], tokens, choice))
+        tokens.append(next_token(weights, tokens, choice))
     return tokens[len(body["prompt"]) :]
 
 
@@ -69,6 +69,7 @@ class Cluster(RuleBasedStateMachine):
         for _ in range(rounds):
             self.now += seconds
             self.core.tick()
+            check_jobs(self.core)
             for daemon in self.awake():
                 daemon.poll(self.core)
                 daemon.work()
@@ -107,7 +108,8 @@ class Cluster(RuleBasedStateMachine):
             prompt = [number % 200 + 1, POISON if kind == "poison" else 1]
             body = {"model": model, "prompt": prompt, "max_tokens": 6 + number % 7, "n": choices, "seed": 1}
             job = Job(id=f"job-{number}", model=model, created=self.now, attached=kind == "call")
-            job.set_spec(make_spec(parse_body(body), self.core.catalog.models[model]))
+            if known := self.core.catalog.models.get(model):
+                job.set_spec(make_spec(parse_body(body), known))
             self.core.jobs.submit(Submission(job, json.dumps(body).encode(), ""))
             self.requests[job.id] = body
             self.attached |= {job.id} if job.attached else set()
@@ -129,11 +131,16 @@ class Cluster(RuleBasedStateMachine):
         profile = make_profile()
         profile = replace(profile, memory=max(profile.needs((n, n + layers)) for n in (0, LAYERS - layers)))
         info = make_worker(id, incarnation=key, public_key=key, stages=self.stages, address=f"192.0.2.{ord(id)}")
-        first, *others = self.lists[pick % len(self.lists)]
-        info = replace(info, model=first, other_models=others)
         self.profiles[key] = profile
-        self.daemons[id] = Daemon(info, profile, self.rings)
+        self.daemons[id] = self.make_daemon(info, profile, pick)
         self.live(then)
+
+    def make_daemon(self, info, profile, pick):
+        first, *others = self.lists[pick % len(self.lists)]
+        return Daemon(replace(info, model=first, other_models=others), profile, self.rings)
+
+    def weights(self, model, fingerprint):
+        return model
 
     @rule(pick=picks, way=st.sampled_from(["kill", "vanish", "freeze", "interrupt", "SIGTERM", "drain"]), then=rounds)
     def lose_worker(self, pick, way, then):
@@ -212,7 +219,7 @@ class Cluster(RuleBasedStateMachine):
             assert [layer for span in spans for layer in range(*span)] == list(range(LAYERS))
             for info, span in zip(pipeline.workers, spans, strict=True):
                 profile = self.profiles[info.incarnation]
-                assert pipeline.model in info.models
+                assert pipeline.model in info.models or info.offers
                 assert span[0] < span[1]
                 assert profile.needs(span) <= profile.memory
 
@@ -228,9 +235,10 @@ class Cluster(RuleBasedStateMachine):
             assert (job.status == "running") == (id in dict(leases))
             for choice, output in enumerate(job.outputs):
                 tokens = [token.id for token in output.tokens[:]]
-                assert tokens == answer(self.requests[id], choice)[: len(tokens)]
-                assert len(tokens) >= self.delivered.get((id, choice), 0)
-                self.delivered[id, choice] = len(tokens)
+                weights = self.weights(job.model, job.spec.fingerprint)
+                assert tokens == answer(weights, self.requests[id], choice)[: len(tokens)]
+                assert len(tokens) >= self.delivered.get((id, choice, weights), 0)
+                self.delivered[id, choice, weights] = len(tokens)
             if job.ended:
                 self.ends[id] = self.check_end(jobs.record(id))
 
@@ -257,8 +265,10 @@ class Cluster(RuleBasedStateMachine):
             assert not self.rings[max(self.tried[record.id])].poisoned
         else:
             assert record.status == "finished"
-            texts = [choice["text"] for choice in json.loads(record.result)["choices"]]
-            assert texts == [bytes(answer(body, choice)).decode() for choice in range(body["n"])]
+            reply = json.loads(record.result)
+            weights = self.weights(reply["model"], reply["system_fingerprint"])
+            texts = [choice["text"] for choice in reply["choices"]]
+            assert texts == [bytes(answer(weights, body, choice)).decode() for choice in range(body["n"])]
         return record
 
     def teardown(self):
@@ -297,9 +307,78 @@ class SharedCluster(Cluster):
         raise AssertionError(f"{others - self.ends.keys()} starved")
 
 
+class RequestedCluster(Cluster):
+    """No worker has a model of its own, and names are added, replaced and removed meanwhile."""
+
+    lists = ("mn",)
+    sources = {name: Files(name) for name in "123"} | {"damaged": Files("damaged", loads=False)}
+
+    def __init__(self):
+        super().__init__()
+        self.excused = set()  # jobs whose model has since been removed, or has never served
+        self.last_source = {}
+
+    @initialize(stages=st.sampled_from([2, None, 1]), memories=st.lists(sizes, min_size=2, max_size=4))
+    def start(self, stages, memories):
+        super().start(stages, memories)
+        self.request("m", "1", 1, 4)
+        self.live(8)
+
+    def make_daemon(self, info, profile, pick):
+        return OfferingDaemon(replace(info, model="", stages=None), profile, self.rings, self.sources)
+
+    def weights(self, model, fingerprint):
+        return fingerprint
+
+    @rule(
+        name=st.sampled_from("mmn"),
+        source=st.sampled_from([*sources, "missing"]),
+        replicas=st.sampled_from([1, 1, 2]),
+        then=st.integers(0, 12),
+    )
+    def request(self, name, source, replicas, then):
+        self.core.request_model(RequestedModel(key=new_key(name), source=source, stages=self.stages), replicas, True)
+        self.live(then)
+
+    @rule(name=st.sampled_from("mn"), then=rounds)
+    def remove(self, name, then):
+        if name in self.core.requests.current:
+            self.core.remove_model(name)
+        self.live(then)
+
+    def check_swaps(self):
+        pass
+
+    def check_jobs(self):
+        refused = {name for name in "mn" if self.core.catalog.refusal(name)}
+        self.excused |= {id for id, body in self.requests.items() if body["model"] in refused}
+        super().check_jobs()
+
+    def check_end(self, record):
+        if record.id in self.excused and record.problem and record.problem.code in ("model_not_found", "model_failed"):
+            return record
+        return super().check_end(record)
+
+    def settle(self):
+        """A last replacement of each name comes through, and leaves no other weights open."""
+        for name in "mn":
+            self.request(name, "3", 1, 0)
+        wanted = {[r.key for r in self.core.requests.by_key.values() if r.name == name][-1] for name in "mn"}
+        for _ in range(300):
+            requests = self.core.requests.by_key
+            if requests.keys() == wanted and all(each.has_served for each in requests.values()):
+                break
+            self.live(1, seconds=1)
+        self.live(3)
+        assert {request.key for request in self.core.requests.current.values() if request.has_served} == wanted
+        assert {key for daemon in self.awake() for key in daemon.report.requested} == wanted
+
+
 TestCluster, TestSharedCluster = Cluster.TestCase, SharedCluster.TestCase
+TestRequestedCluster = RequestedCluster.TestCase
 # Shrinking a failure would outlast the test's time limit, and so hide it.
 TestCluster.settings = settings(
     max_examples=20, stateful_step_count=30, phases=[Phase.generate], report_multiple_bugs=False
 )
 TestSharedCluster.settings = settings(TestCluster.settings, max_examples=10)
+TestRequestedCluster.settings = settings(TestCluster.settings, max_examples=6)
