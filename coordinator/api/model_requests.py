@@ -122,7 +122,7 @@ def _entry(core: Core, key: str, state: str, detail: str) -> Entry:
     if any(map(core.members.capacity, pipelines)):
         state, detail = "ready", ""
     workers = [worker for pipeline in pipelines for worker in core.members.of(pipeline)] or core.rollouts.planned(key)
-    if not workers and state == "loading" and key in core.requests.by_key:
+    if not workers and state in ("loading", "ready") and key in core.requests.by_key:
         answers = core.rollouts.offers.answers(key)
         workers = answers.opened + answers.opening
     return {

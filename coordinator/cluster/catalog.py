@@ -166,11 +166,7 @@ class Catalog:
 
     def _unknown(self, name: str | None) -> ApiError:
         subject = "No worker has announced a model" + (f" called {name!r}" if name else "")
-        remedy = (
-            f"Known models: {_listed(self.models)}"
-            if self.models
-            else "Start one with `towline worker`"
-        )
+        remedy = f"Known models: {_listed(self.models)}" if self.models else "Start one with `towline worker`"
         return not_found(f"{subject}. {remedy}.", "model_not_found", "model")
 
 

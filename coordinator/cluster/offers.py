@@ -82,11 +82,11 @@ class Offers:
         key, answers = request.key, self.answers(request.key)
         unasked = sorted(staying(answers.unasked), key=lambda worker: _preference(worker, request))
         idle_unasked, num_idle = idle(unasked), len(idle(answers.opened + answers.opening))
-        at_once = max(_ASKED_AT_ONCE, request.model.stages or 0)
         pipelines = self._members.serving(key)
         whole = [p for p in pipelines if not p.shrunk and not any(w.leaving for w in self._members.of(p))]
+        at_once = max(_ASKED_AT_ONCE, (request.model.stages or 1) * (num_pipelines - len(whole)))
         if key not in self._requests.weights:  # one goes first, so that the others can be held to its revision
-            chosen = unasked[: max(0, min(at_once, 1 + len(answers.refusals)) - len(answers.opening))]
+            chosen = unasked[: max(0, min(_ASKED_AT_ONCE, 1 + len(answers.refusals)) - len(answers.opening))]
         elif len(whole) >= num_pipelines:
             chosen = idle_unasked[: max(0, _NUM_STANDBYS - num_idle)]
         elif idle_unasked and num_idle < at_once:

@@ -47,16 +47,17 @@ class Requests:
         current, pending = self.current.get(name), self.replacements.get(name)
         if current is None and len(self.current) >= MAX_NAMES:
             raise bad_request(f"There can be {MAX_NAMES} requested models at most. Remove one first.", "model")
-        if current is not None:
-            model, replicas = replace(model, stages=model.stages or current.model.stages), replicas or current.replicas
         if current is not None and not replaces:
-            same = next((each for each in (current, pending) if each and _is_same(each.model, model)), None)
+            same = next((each for each in (current, pending) if each and _asks_for(model, each.model)), None)
             if same is None:
                 message = f"{name} is already served from {current.model.source}, or with other options."
                 raise conflict(f"{message} Use --replace to move it, or another --served-name.", "model_exists")
             if same.failure is None and not (same is current and name in self.failures):  # else it is tried again
-                self._update(replace(same, replicas=replicas or 1))
+                failed = pending if pending and pending.failure else None
+                self._update(*_outgoing(failed), replace(same, replicas=replicas or same.replicas))
                 return
+        if current is not None:
+            model, replicas = replace(model, stages=model.stages or current.model.stages), replicas or current.replicas
         keeps_serving = current is not None and current.has_served
         role: Role = "replacement" if keeps_serving else "current"
         request = ModelRequest(model=model, role=role, created=now, replicas=replicas or 1)
@@ -145,8 +146,8 @@ def reserved_name() -> ApiError:
     return bad_request("A model's name cannot hold # with twelve hex digits. Choose another --served-name.")
 
 
-def _is_same(one: RequestedModel, other: RequestedModel) -> bool:
-    return replace(one, key="") == replace(other, key="")
+def _asks_for(asked: RequestedModel, known: RequestedModel) -> bool:
+    return replace(asked, key=known.key, stages=asked.stages or known.stages) == known
 
 
 def _outgoing(*requests: ModelRequest | None) -> list[ModelRequest]:

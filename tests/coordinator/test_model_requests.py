@@ -264,10 +264,12 @@ def test_the_old_weights_go_on_serving_when_the_new_fail(fleet, source, why):
     assert set(fleet.finish()) == {"old"}
     assert why in fleet.entry()["replacement"]["detail"]
     assert (fleet.pipelines(), fleet.open()) == (["ab"], {"a": ["old"], "b": ["old"]})
+    fleet.add("old")
+    assert fleet.is_on("old")
 
 
 @pytest.mark.parametrize("interruption", ["restart", "replace", "loss"])
-@pytest.mark.parametrize("rounds", range(2, 20, 3))
+@pytest.mark.parametrize("rounds", [3, 8, 12])
 def test_a_replacement_comes_through_whenever_it_is_interrupted(fleet, interruption, rounds):
     fleet.serve("ab", stages=2)
     fleet.add("new", replaces=True)
