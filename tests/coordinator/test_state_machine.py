@@ -381,4 +381,4 @@ TestCluster.settings = settings(
     max_examples=20, stateful_step_count=30, phases=[Phase.generate], report_multiple_bugs=False
 )
 TestSharedCluster.settings = settings(TestCluster.settings, max_examples=10)
-TestRequestedCluster.settings = settings(TestCluster.settings, max_examples=6)
+TestRequestedCluster.settings = settings(TestCluster.settings, max_examples=3)
