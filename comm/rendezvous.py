@@ -68,6 +68,7 @@ class SealedStore(Store):
             cause = f"its store at {with_port(access.host, access.port)} cannot be reached: {error.strerror or error}"
             raise RingError(f"{cause}. {OPEN_PORTS_HINT}") from None
         self._access = access
+        self._timeout = timeout
         self._cipher = ChaCha20Poly1305(access.derive("entries"))
         self._store: Store = TCPStore(access.host, access.port, timeout=timeout)
 
@@ -84,7 +85,7 @@ class SealedStore(Store):
             raise RingError("a stranger wrote to the group's store") from None
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        self._store.wait([self._name(key) for key in keys], timeout or self._store.timeout)
+        self._store.wait([self._name(key) for key in keys], timeout or self._timeout)
 
     def check(self, keys: list[str]) -> bool:
         return self._store.check([self._name(key) for key in keys])
