@@ -119,7 +119,7 @@ class Core:
 
     def add_model(self, report: Report, model: RegisteredModel) -> None:
         """Registers a model's metadata. A name moves to another model only while no worker serves the old one."""
-        if (worker := self.handle_report(report)).info.offers:
+        if model.key in ((worker := self.handle_report(report)).requested or ()):
             self.requests.register(model)
         elif model.key in worker.info.models and (entry := self.catalog.entry_for(worker, model)):
             self._store.put_model(entry)

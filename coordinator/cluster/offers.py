@@ -16,6 +16,7 @@ from .relays import Relays
 from .requests import Requests
 
 _ASKED_AT_ONCE = 8
+_PATIENCE_SECONDS = 30.0
 _NUM_STANDBYS = 2  # spares that keep a model open while it has all its pipelines
 _NO_MODEL = "a model to serve"
 _DIFFERS = "it has other weights, files or precision than the worker that first opened the model"
@@ -38,9 +39,11 @@ class Offers:
         self._relays = relays
         self._layouts = LayoutCache(relays)
         self._offering: list[Worker] = []
+        self._opening_since: dict[str, float] = {}  # by key
 
     def take_reports(self, wanted: dict[str, ModelRequest]) -> None:
         """Takes back the keys that are not `wanted`, and notes which of the others each worker can serve."""
+        self._opening_since = {key: since for key, since in self._opening_since.items() if key in wanted}
         self._offering = [worker for worker in self._members.workers.values() if worker.info.offers]
         for worker in self._offering:
             report, in_use = worker.report, [worker.model] if worker.assignment else []
@@ -77,7 +80,7 @@ class Offers:
                 answers.opening.append(worker)
         return answers
 
-    def recruit(self, request: ModelRequest, num_pipelines: int) -> Answers:
+    def recruit(self, request: ModelRequest, num_pipelines: int, now: float) -> Answers:
         """Asks as many more workers to open the model as it needs to have so many whole pipelines."""
         key, answers = request.key, self.answers(request.key)
         unasked = sorted(staying(answers.unasked), key=lambda worker: _preference(worker, request))
@@ -85,8 +88,8 @@ class Offers:
         pipelines = self._members.serving(key)
         whole = [p for p in pipelines if not p.shrunk and not any(w.leaving for w in self._members.of(p))]
         at_once = max(_ASKED_AT_ONCE, (request.model.stages or 1) * (num_pipelines - len(whole)))
-        if key not in self._requests.weights:  # one goes first, so that the others can be held to its revision
-            chosen = unasked[: max(0, min(_ASKED_AT_ONCE, 1 + len(answers.refusals)) - len(answers.opening))]
+        if key not in self._requests.weights:
+            chosen = unasked[: self._num_first_openers(key, answers, now)]
         elif len(whole) >= num_pipelines:
             chosen = idle_unasked[: max(0, _NUM_STANDBYS - num_idle)]
         elif idle_unasked and num_idle < at_once:
@@ -116,6 +119,14 @@ class Offers:
         wanted, group = max(_by_stages(key, workers).items(), key=lambda each: len(each[1]))
         missing = self._layouts.missing(key, group, stage_counts(wanted, len(group), wanted or 1), frugal=True)
         return without_keys(waiting_reason((key, wanted), group, group, missing, self._members, self._relays))
+
+    def _num_first_openers(self, key: str, answers: Answers, now: float) -> int:
+        """One goes first, so that the others can be held to its revision. More follow if it refuses or is slow."""
+        if answers.opening and answers.unasked:
+            self._members.mark_changed(now)
+        since = self._opening_since[key] = self._opening_since.get(key, now) if answers.opening else now
+        wanted = 1 + len(answers.refusals) + int((now - since) / _PATIENCE_SECONDS)
+        return max(0, min(_ASKED_AT_ONCE, wanted) - len(answers.opening))
 
     def _ask(self, request: ModelRequest, workers: Iterable[Worker]) -> None:
         weights = self._requests.weights.get(request.key)

@@ -168,7 +168,7 @@ class Rollouts:
 
     def _advance(self, request: ModelRequest, now: float) -> Standing:
         key, name = request.key, request.name
-        answers = self.offers.recruit(request, request.replicas if request.role == "current" else 1)
+        answers = self.offers.recruit(request, request.replicas if request.role == "current" else 1, now)
         if key in self._requests.weights:
             self._opened_at.setdefault(key, now)
         if (plan := self._plans.get(key)) and (self._members.serving(key) or not _is_intact(plan, answers)):

@@ -24,6 +24,7 @@ from .retirement import replaced, start_over
 
 _LOST_CACHE_SECONDS = 600  # for which the KV cache of a pipeline that may come back still counts
 _MAX_SCANNED_JOBS = 1000  # from the front of a lane
+_MAX_RECHECKED_JOBS = 64  # in one scan, of those that were tokenized for a name's earlier weights
 
 
 @dataclass
@@ -112,6 +113,7 @@ class _QueueScan:
         self._capacity = own.capacity
         self._largest_cache = cache(max_cache)
         self._routed: set[str] = set()
+        self._num_rechecked = 0
         self._num_routed: Counter[str] = Counter()  # by owner
 
     def distribute(self, others: Callable[[], list[Replica]]) -> dict[int, list[Job]]:
@@ -175,6 +177,8 @@ class _QueueScan:
             found = self._runnable(self._jobs.find_all(ids))
             if len(queued) < limit or limit > _MAX_SCANNED_JOBS or len(ids) < len(wanted):
                 break
+            if self._num_rechecked >= _MAX_RECHECKED_JOBS:  # their new specs will wake the poll
+                break
             limit *= 4
         return found
 
@@ -195,6 +199,7 @@ class _QueueScan:
         # An upgrade gives every model another fingerprint, and must fail no job.
         recheck = [job for job in stale if not job.log or is_legacy_fingerprint(job.spec.fingerprint)]
         jobs.set_specs([(job, job.model, None) for job in recheck])
+        self._num_rechecked += len(recheck)
         orphans = [job for job in stale if job.log and not self._catalog.outgoing(job.model, job.spec.fingerprint)]
         jobs.end([End(job, "failed", problem=replaced(job)) for job in orphans])
         current = [job for job in queued if job not in stale]

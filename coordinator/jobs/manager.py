@@ -152,6 +152,8 @@ class JobManager:
         """Applies the checks of jobs that came before their model's metadata: its name and a spec, or an error."""
         checks = [(job, result) for job, result in checks if not job.ended]
         self.end([End(job, "failed", problem=no.problem) for job, no in checks if isinstance(no, ApiError)])
+        for model in {job.model for job, result in checks if isinstance(result, ApiError)}:
+            self._offer(model)  # a scan of its queue may have stopped at those
         self.set_specs([(job, *result) for job, result in checks if not isinstance(result, ApiError)])
 
     def epochs(self) -> set[int]:

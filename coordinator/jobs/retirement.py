@@ -8,7 +8,7 @@ from ..protocol.job import Job
 from ..store.jobs import End
 from .manager import JobManager
 
-_ENDED_AT_ONCE = 256
+_ENDED_AT_ONCE = 128
 
 
 class Retirement:

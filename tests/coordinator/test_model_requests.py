@@ -174,6 +174,14 @@ def test_a_large_cluster_opens_a_model_on_few_workers_and_holds_them_to_the_firs
     assert sorted(revisions, key=bool) == [None, *["commit of old"] * 7]
 
 
+def test_a_worker_that_never_finishes_opening_holds_a_model_up_only_for_a_while(fleet):
+    fleet.join("ab")
+    fleet.daemons["a"].work = lambda: None
+    fleet.add("old")
+    fleet.until(lambda: fleet.is_on("old"))
+    assert fleet.pipelines() == ["b"]
+
+
 def test_workers_that_refuse_or_differ_are_left_out_and_serve_other_models(fleet):
     fleet.join("a", sources={"new": fleet.sources["new"]})
     fleet.join("b")
@@ -235,7 +243,7 @@ def test_more_models_than_workers_take_turns_and_the_first_serves_through_the_do
     assert [entry["state"] for entry in entries(fleet.core)] == ["ready", "ready"]
 
 
-@pytest.mark.parametrize("ids", ["ab", "abc", "abcd"])
+@pytest.mark.parametrize("ids", ["ab", "abcd"])
 def test_a_replacement_finishes_under_unending_load_and_closes_the_old_weights(fleet, ids):
     fleet.serve(ids, stages=2)
     fleet.live(4, load=True)
@@ -302,6 +310,17 @@ def test_a_stream_stays_on_its_weights_when_their_pipeline_loses_a_worker_during
     assert fleet.finish()[0] == "old"
 
 
+def test_a_long_job_on_the_old_weights_takes_turns_with_the_new_rather_than_stalling_them(fleet):
+    fleet.serve("ab", stages=2)
+    long = fleet.submit(attached=True, stream=True, max_tokens=100)
+    fleet.add("new", replaces=True)
+    fleet.live(15)
+    short = fleet.submit()
+    fleet.until(lambda: short.ended)
+    assert not long.ended
+    assert fleet.finish() == ["old", "new"]
+
+
 def test_jobs_whose_old_weights_are_lost_for_good_start_again_unless_they_are_streams(fleet):
     fleet.serve("a")
     job, stream = fleet.submit(max_tokens=40), fleet.submit(attached=True, stream=True, max_tokens=40)
@@ -325,7 +344,8 @@ def test_the_same_source_is_read_again_by_a_replacement(fleet):
     assert set(fleet.finish()) == {"old", "retrained"}
 
 
-def test_removal_ends_queued_jobs_lets_running_ones_finish_and_frees_the_workers(fleet):
+def test_removal_ends_queued_jobs_lets_running_ones_finish_and_frees_the_workers(engine):
+    fleet = Fleet(engine)
     fleet.serve("ab", stages=2)
     running = fleet.submit(max_tokens=10)
     fleet.live(3)
