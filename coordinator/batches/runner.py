@@ -61,7 +61,7 @@ class BatchRunner:
 
     async def _advance(self, batch: Batch) -> bool:
         """Does one slice of work. Returns whether there was any."""
-        call, catalog, phase = self._service.call, self._service.core.catalog, batch.progress.phase
+        call, phase = self._service.call, batch.progress.phase
         if phase == "counting":
             await call(self._store.advance, batch.id, await asyncio.to_thread(self._count, batch))
             return True
@@ -79,11 +79,14 @@ class BatchRunner:
             async with self._service.large_jobs.acquire():
                 await call(self._service.core.jobs.cancel_batch, batch.id, _JOBS_AT_ONCE)
         # Before the first model has come, every request would fail for naming an unknown one.
-        elif phase == "feeding" and queued < _QUEUED_JOBS and (batch.stop or await call(catalog.names)):
+        elif phase == "feeding" and queued < _QUEUED_JOBS and (batch.stop or await self._knows_models()):
             await self._feed(batch)
         else:
             return False
         return True
+
+    async def _knows_models(self) -> bool:
+        return bool(await self._service.call(self._service.core.catalog.names))
 
     def _count(self, batch: Batch) -> Progress:
         """A file with too many requests must fail before any has run."""

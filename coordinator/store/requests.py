@@ -46,7 +46,7 @@ class RequestStore:
         for row in rows:
             request = msgpack.decode(row.request, type=ModelRequest)
             metadata = msgpack.decode(row.card, type=ModelMetadata) if row.card else None
-            found.append((request, metadata and RegisteredModel(request.key, metadata, request.created)))
+            found.append((request, RegisteredModel(request.key, metadata, request.created) if metadata else None))
         return sorted(found, key=lambda each: each[0].created)
 
     def retired(self) -> set[str]:

@@ -233,7 +233,7 @@ def _stage_row(w: _Worker, pipeline: _Pipeline) -> tuple[str | Text, ...]:
 
 
 def _unassigned_view(workers: Sequence[_Worker]) -> RenderableType:
-    rows = [(w.id, w.devices, w.precision, _memory(w), state(w.state), w.model) for w in workers]
+    rows = [(w.id, w.devices, w.precision, _memory(w), state(w.state), w.model or "on request") for w in workers]
     backends = [Text(escape_line(f"{w.id}: backend {w.backend}")) for w in workers if w.backend]
     headers = ("WORKER", "DEVICE", "PRECISION", "MEMORY", "STATE", "MODEL")
     return Group(table(headers, rows), *_remarks(workers), *backends)
