@@ -15,7 +15,7 @@ from loguru import logger
 from msgspec.structs import replace
 
 from ..comm.http import TowlineError
-from ..comm.messages import Assignment, Instruction, JoinResponse, Layers, Poll, Report, WorkerStats
+from ..comm.messages import Assignment, Instruction, JoinResponse, Layers, Poll, Report, WorkerStats, without_keys
 from ..comm.ring import Endpoint, RingError
 from ..pipeline.backends.base import Platform
 from ..pipeline.checkpoint.allow_list import AllowList
@@ -284,7 +284,9 @@ class Daemon:
         self._drop_preparation_unless(model, layers)
         self._update(preparing=(model, layers), prepared=None)
         if self._offers and self._epoch is not None:
-            logger.info("Downloading layers {} to {} of {}, while serving", layers[0], layers[1] - 1, model)
+            logger.info(
+                "Downloading layers {} to {} of {}, while serving", layers[0], layers[1] - 1, without_keys(model)
+            )
             self._offers.download(model, layers)
             return
         if self._offers:

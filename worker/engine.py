@@ -10,7 +10,7 @@ import torch
 from loguru import logger
 
 from ..comm.frames import Span
-from ..comm.messages import JoinResponse, Layers, WorkerState
+from ..comm.messages import JoinResponse, Layers, WorkerState, without_keys
 from ..comm.ring import RingError
 from ..pipeline.backends.base import Platform
 from ..pipeline.checkpoint.source import heartbeat
@@ -179,7 +179,7 @@ class Engine:
         rank, store = f"{assignment.rank} of {assignment.world_size}", f"{assignment.prime_ip}:{assignment.nccl_port}"
         logger.info(
             f"Epoch {assignment.epoch}: rank {rank}, layers {first} to {end - 1} "
-            f"of {epoch.model} on {self._platform.device}, prime {store}"
+            f"of {without_keys(epoch.model)} on {self._platform.device}, prime {store}"
         )
         # Stages on one host work at the same time, so by default they share its cores.
         me = assignment.members[assignment.rank]

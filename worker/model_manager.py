@@ -10,7 +10,7 @@ from loguru import logger
 from msgspec.structs import replace
 
 from ..comm.frames import RingLimits
-from ..comm.messages import Layers, ModelMetadata, ModelStatus, Profile
+from ..comm.messages import Layers, ModelMetadata, ModelStatus, Profile, without_keys
 from ..pipeline.backends.base import Platform
 from ..pipeline.backends.cpu.platform import free_host_memory
 from ..pipeline.checkpoint.checkpoint import Checkpoint
@@ -183,6 +183,7 @@ class ManagedModel:
         tell: Callable[[Event], None],
     ) -> None:
         self.name = options.name
+        self.label = without_keys(options.name)  # for people
         self.metadata = metadata
         self.draft = draft
         self.runs_own_code = checkpoint.runs_own_code
@@ -253,7 +254,7 @@ class ManagedModel:
     def offload(self, progress: Progress) -> None:
         self._drop_if_broken()
         if self._stage is not None and not self._offloaded:
-            progress("loading", f"moving {self.name} to host memory")
+            progress("loading", f"moving {self.label} to host memory")
             self._move(offloaded=True)
 
     def drop(self) -> None:
@@ -289,9 +290,9 @@ class ManagedModel:
         try:
             (self._stage.offload if offloaded else self._stage.restore)()
         except (ModelTooLarge, ShardLost) as error:
-            logger.warning("{} {} will be loaded again.", error, self.name)
+            logger.warning("{} {} will be loaded again.", error, self.label)
         else:
-            logger.info("{} {} host memory", self.name, "waits in" if offloaded else "is back from")
+            logger.info("{} {} host memory", self.label, "waits in" if offloaded else "is back from")
             self._offloaded, self._copied_to_host = offloaded, True
             self._report()
             self._release_memory()
@@ -324,5 +325,5 @@ def _free_host_memory(needed: int, models: Sequence[ManagedModel]) -> None:
     """Linux would kill the worker rather than refuse it memory."""
     for model in models:
         if model.status.held is not None and free_host_memory() < _HEADROOM * needed:
-            logger.warning("Host memory is short, so {} will be loaded again when it is next wanted", model.name)
+            logger.warning("Host memory is short, so {} will be loaded again when it is next wanted", model.label)
             model.drop()

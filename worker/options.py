@@ -58,7 +58,7 @@ class WorkerOptions:
         return min(free_memory, self.max_memory or free_memory)
 
     def for_request(self, request: RequestedModel) -> "WorkerOptions":
-        """The worker's own precision fills in what a request leaves open, and a request cannot overrule it."""
+        """The worker's own options fill in what a request leaves open. A request cannot overrule its precision."""
         asked = {
             "dtype": (self.dtype, request.dtype, "auto"),
             "quantize": (self.quantize, request.quantize, None),
@@ -72,7 +72,7 @@ class WorkerOptions:
             served_name=request.key,
             is_requested=True,
             trust_remote_code=False,
-            stages=request.stages,
+            stages=request.stages or self.stages,
             revision=request.revision,
             dtype=self.dtype if request.dtype == "auto" else request.dtype,
             quantize=request.quantize or self.quantize,
