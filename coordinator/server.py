@@ -68,9 +68,10 @@ class _Server(uvicorn.Server):
         self, service: Service, identity: Identity, withdraw: Callable[[], None], relay: BuiltInRelay | None
     ) -> None:
         access, tls = identity.access, identity.tls
+        self._protocol = handing_over(BoundedProtocol, relay) if relay else BoundedProtocol
         options = uvicorn.Config(
             create_app(service, access, identity.site),
-            http=handing_over(BoundedProtocol, relay) if relay else BoundedProtocol,
+            http=self._protocol,
             ws="none",
             access_log=False,
             proxy_headers=False,
@@ -92,7 +93,7 @@ class _Server(uvicorn.Server):
             await super().startup(sockets)
             return
         await super().startup([])
-        protocol = partial(self.config.http_protocol_class, self.config, self.server_state, self.lifespan.state)
+        protocol = partial(self._protocol, self.config, self.server_state, self.lifespan.state)
         self._fronts = [TlsFront(listener, self.config.ssl, protocol, self._relay) for listener in sockets or ()]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -190,7 +190,7 @@ class Daemon:
                 self._log("DEBUG" if self._has_other_models and not own else "WARNING", f"failed ({cause})")
                 relay_failure = self._epoch.ring.relay_failure if self._epoch and self._epoch.ring else None
                 self._update(state="failed", detail=cause, capacity=None, relay_failure=relay_failure)
-                if own and relay_failure is None:
+                if own:
                     self._count_fault()
             case StepSizeReset(model) if before.state == "ready" and self._epoch and self._epoch.model == model:
                 self._update(state="failed", detail="it is going back to steps of full size")

@@ -170,7 +170,9 @@ class Engine:
         except EpochEnded:
             return None
         except (RingError, ModelTooLarge, ShardLost) as error:
-            return Failed(number, str(error), own=not connected)
+            # A relay's loss also ends the links of ranks that do not use it.
+            may_be_relay = isinstance(error, RingError) and bool(epoch.assignment.relayed)
+            return Failed(number, str(error), own=not connected and not may_be_relay)
 
     def _load(self, epoch: Epoch, manager: ModelManager) -> Stage:
         assignment, profile = epoch.assignment, manager[epoch.model].status.profile

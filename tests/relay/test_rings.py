@@ -59,18 +59,18 @@ def test_only_the_ends_of_a_relayed_edge_learn_of_its_loss(relay, ranks, auto_cl
 
 
 def test_a_neighbour_that_loads_for_long_is_waited_for_and_a_silent_relay_is_not(relay, ranks):
-    assignments = assign(relay, ranks, [0, 1], silence=1)
+    assignments = assign(relay, ranks, [0, 1], silence=2)
     ranks[0].begin(assignments[0], relays=relay.client)
     ranks[1].assign(assignments[1], relays=relay.client)
     with pytest.raises(TimeoutError):
-        ranks[0].connecting.result(1.5)
+        ranks[0].connecting.result(2.5)
     ranks[1].finish_loading()
     for rank in ranks:
         rank.connected()
     relay.call(lambda: [end._transport.pause_reading() for end in relay.relay.admitted.values()])
     broken = ranks[0].take()
     assert isinstance(broken, RingBroken)
-    assert "nothing came from worker-1 for 1 s" in broken.cause or "other end" in broken.cause
+    assert "nothing came from worker-1 for 2 s" in broken.cause or "other end" in broken.cause
 
 
 @pytest.mark.parametrize("impostor", [0, 1])
