@@ -136,16 +136,13 @@ class FairShare:
         ready = sorted(ready, key=attrgetter("last_step"))
         if len(decoding) <= self._max_running or not self._has_several_owners:
             return ready
-
-        def group_of(sequence: Sequence) -> str | None:
-            return None if self.jobs[sequence.job].bulk else sequence.owner
-
-        share = self._batch_share(Counter(map(group_of, decoding)))
-        num_ahead = Counter(group_of(sequence) for sequence in decoding if sequence.num_uncomputed == 0)
-        last_steps = {group_of(each): each.last_step for each in sorted(decoding, key=attrgetter("last_step"))}
+        groups = {each: None if job.bulk else job.owner for job in self.jobs.values() for each in job.running}
+        share = self._batch_share(Counter(map(groups.__getitem__, decoding)))
+        num_ahead = Counter(groups[each] for each in decoding if each.awaits_sample)
+        last_steps = {groups[each]: each.last_step for each in sorted(decoding, key=attrgetter("last_step"))}
         keys = {}
         for sequence in ready:
-            num_ahead[group := group_of(sequence)] += 1
+            num_ahead[group := groups[sequence]] += 1
             keys[sequence] = num_ahead[group] / (self._bulk_quota if group is None else share), last_steps[group]
         return sorted(ready, key=keys.__getitem__)
 
