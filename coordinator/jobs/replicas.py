@@ -8,6 +8,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import TypeGuard
 
 from ...comm.messages import Capacity
 from ..access import OPERATORS
@@ -68,13 +69,19 @@ class LaneQuotas:
         """With no `owner`, every lease counts."""
         size, quarter, held = self._batch_size, max(1, self._batch_size // 4), self._counted(lane, owner)
         if lane is None:
-            return size + quarter - held - min(self._held[BATCH_LANE].total(), size)
+            num_bulk = self._held[BATCH_LANE].total()
+            if self._may_overbook(owner):  # others' batch work yields all but its quarter
+                num_bulk = min(num_bulk, self.num_held(BATCH_LANE, owner) + quarter)
+            return size + quarter - held - min(num_bulk, size)
         if lane == BATCH_LANE:  # it leaves an eighth of the batch for new jobs, and always has a quarter
             return max(quarter, size - size // 8 - self._held[None].total()) - held
         return (1 if lane in BACKGROUND_LANES else quarter) - held
 
+    def _may_overbook(self, owner: str | None) -> TypeGuard[str]:
+        return owner is not None and self._num_tokens <= _MAX_OVERBOOKING * self._max_tokens
+
     def _counted(self, lane: Lane, owner: str | None) -> int:
-        if owner is None or self._num_tokens > _MAX_OVERBOOKING * self._max_tokens:
+        if not self._may_overbook(owner):
             return self._held[lane].total()
         most = self.num_held(lane, owner) + 1
         return sum(min(held, most) for held in self._held[lane].values())

@@ -12,7 +12,7 @@ Database = Annotated[
     str | None,
     option("database", "Keep state in PostgreSQL. Give a URL with a password by the variable.", metavar="URL"),
 ]
-MaxQueue = Annotated[int, option("max-queue", "The most jobs that may wait. More get a 429.", min=1)]
+MaxQueue = Annotated[int, option("max-queue", "The most jobs that one user may have waiting.", min=1)]
 KeepDays = Annotated[float, option("keep-days", "How long results are kept; 0 keeps them all.", min=0)]
 SilenceTimeout = Annotated[
     float, option("silence-timeout", "A worker that is silent for so long is lost.", min=3, metavar="SECONDS")

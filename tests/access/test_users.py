@@ -278,3 +278,12 @@ def test_the_prefix_cache_serves_a_users_own_repeat_and_nobody_else(operator, an
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     assert [num_cached(caller) for caller in (ann, bob, operator, ann, bob)] == [0, 0, 0, 32, 32]
+
+
+def test_a_small_batch_ends_while_another_users_large_one_goes_on(ann, bob):
+    first, second = openai_client(ann), openai_client(bob)
+    large = start_batch(first, numbered_requests(400, n=16, max_tokens=480, ignore_eos=True))
+    wait_for(lambda: ids(ann, "/jobs", status="running"), "the large batch to run")
+    assert ended(second, start_batch(second, numbered_requests(3, max_tokens=1))).request_counts.completed == 3
+    assert first.batches.cancel(large.id).request_counts.completed < 100
+    ended(first, large)

@@ -9,7 +9,8 @@ import pytest
 from sqlalchemy import event, text
 
 from tests.coordinator.test_fair_queue import FEW_LAPS, MODEL, Service, fresh_service
-from towline.coordinator.access import current_owner
+from towline.coordinator.access import OPERATORS, Access, Caller, current_owner, digest_of
+from towline.coordinator.api.middleware import AccessMiddleware
 from towline.coordinator.errors import ApiError
 from towline.coordinator.protocol.bodies import parse_body
 from towline.coordinator.protocol.job import BATCH_LANE, Job
@@ -63,6 +64,15 @@ def test_users_with_backlogs_get_equal_service_whether_or_not_the_first_ones_job
         tokens = tokens_in(service, 20)
         # Batch work is leased seven eighths of the batch, so a second user gets half of that.
         assert min(tokens["ann"], tokens["bob"]) >= tokens.total() * 7 / 16 and tokens.total() >= 200
+
+
+def test_a_users_batch_yields_to_anothers_calls_at_once():
+    with fresh_service(batch_size=16) as service:
+        service.submit("batch", 30, max_tokens=ENDLESS, owner="ann")
+        service.run(5)
+        service.submit("call", 30, max_tokens=ENDLESS, owner="bob")
+        service.run(5)
+        assert tokens_in(service, 10) == {"ann": 40, "bob": 120}
 
 
 def test_a_users_short_call_passes_its_own_long_jobs_while_another_floods_that_lane():
@@ -204,6 +214,18 @@ def test_owners_take_turns_in_the_pools(size):
         return order
 
     assert "bob" in asyncio.run(main())[:8]
+
+
+def test_a_requests_work_is_done_in_its_callers_turn():
+    async def app(*_):
+        seen.append(await Pools().run(0, current_owner.get))
+
+    access, seen = Access(["operator's"], [], insecure=False), []
+    access.users.add(digest_of("ann's"), Caller("ann"))
+    for key in (b"ann's", b"operator's"):
+        scope = {"type": "http", "method": "POST", "path": "/jobs", "headers": [(b"x-api-key", key)]}
+        asyncio.run(AccessMiddleware(app, access, public=())(scope, None, None))
+    assert seen == ["ann", OPERATORS]
 
 
 def test_a_cancelled_waiter_loses_no_turn_even_if_it_had_just_been_given_one():

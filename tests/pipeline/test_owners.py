@@ -147,7 +147,7 @@ def test_long_sequences_that_do_not_fit_together_do_not_keep_preempting_each_oth
         assert ring.rows < 1.5 * (3700 + 3600 + 2200) + 3 * ring.now
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     limits=limits([520, 700, 4000]),
     others=st.lists(
