@@ -125,6 +125,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     private_subnet: str | None = None  # of its address, if that is private and is the one that NCCL would use
     invite: str | None = None  # the id of the one that it joined by. The coordinator fills it in
     credential: bytes = b""  # and this digest of what it sends as that invite, which differs between machines
+    has_default_id: bool = False  # whose number may differ after a restart
 
     @property
     def offers(self) -> bool:

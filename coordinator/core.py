@@ -101,11 +101,11 @@ class Core:
         self._remove_revoked()  # the last coordinator may have died halfway through that
 
     def join(self, info: WorkerInfo) -> JoinResponse:
-        caller = Caller(invite=info.invite, credential=info.credential)
-        self.invites.check(caller, info.id)
+        caller, seat = Caller(invite=info.invite, credential=info.credential), self.invites.seat_for(info)
+        self.invites.check(caller, seat)
         old = self._predecessor(info)
         self.requests.admit(info)
-        self.invites.admit(caller, info.id)
+        self.invites.admit(caller, seat)
         if old:
             self._remove(old, "was restarted", fault=True)
         if info.id not in self.members.workers:

@@ -34,6 +34,7 @@ def describe(name: str, options: WorkerOptions, url: str, platform: Platform, en
     cpus = own_cpus()
     return WorkerInfo(
         id=name,
+        has_default_id=not options.id,
         incarnation=uuid.uuid4().hex,
         pid=os.getpid(),
         model=options.name,

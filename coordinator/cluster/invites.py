@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Callable
 
 from ...comm.invite import TOKEN_BYTES, token_in
+from ...comm.messages import WorkerInfo
 from ..access import Caller, digest_of
 from ..errors import ApiError, Problem, not_found
 from ..store.invites import InviteStore, IssuedInvite
@@ -72,8 +73,21 @@ class Invites:
             raise ApiError(Problem(401, f"Invite {invite.id} was revoked at the coordinator. {_ASK}", "invite_revoked"))
         ids = invite.admitted.get(caller.credential, ())
         if self.is_expired(invite) and not (ids and (joining_as is None or joining_as in ids)):
-            only = f"this machine only with --id {' or '.join(sorted(ids))}" if ids else "no new machine"
+            only = f"no new worker from this machine, only {', '.join(sorted(ids))}" if ids else "no new machine"
             raise ApiError(Problem(401, f"Invite {invite.id} has expired, and admits {only}. {_ASK}", "invite_expired"))
+
+    def seat_for(self, info: WorkerInfo) -> str:
+        """The id under which a worker is admitted: its own, or after expiry that of an absent one from its machine.
+
+        A default id has the host's name and lowest free number, either of which can change in a restart.
+        """
+        invite = self.by_id.get(info.invite or "")
+        if invite is None or not info.has_default_id or not self.is_expired(invite):
+            return info.id
+        ids = invite.admitted.get(info.credential, frozenset())
+        same_machine = (w for w in self._members.workers.values() if w.info.credential == info.credential)
+        others = {worker.info.id for worker in same_machine if not worker.disconnected} - {info.id}
+        return info.id if info.id in ids or len(others) >= len(ids) else min(ids - others)
 
     def admit(self, caller: Caller, id: str) -> None:
         """Lets a worker or a relay join as `id`, now and after the invite has expired."""

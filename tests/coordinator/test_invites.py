@@ -46,6 +46,21 @@ def test_expiry_stops_only_those_that_have_not_joined(world):
     assert list(world.core.members.workers) == ["a"]
 
 
+def test_after_expiry_a_default_id_may_change_but_a_machine_gets_no_more_workers(world):
+    _, invite = issue(world, 60)
+    home = sent(world, invite, "home") | {"has_default_id": True}
+    late = sent(world, invite, "late") | {"has_default_id": True}
+    world.join("host-1", **home)
+    world.now = 60
+    assert code_of(world.core.join, make_worker("host-0", **home)) == "invite_expired"
+    world.core.leave(world.reports["host-1"])
+    assert code_of(world.core.join, make_worker("host-0", **late)) == "invite_expired"
+    world.join("host-0", **home)
+    world.restart()
+    world.join("host-0", **home)
+    assert code_of(world.core.join, make_worker("host-2", **home)) == "invite_expired"
+
+
 @pytest.mark.parametrize("restarts", [False, True])
 def test_revoking_removes_its_workers_and_blames_no_job(world, restarts):
     (id, invite), (_, other) = issue(world), issue(world)
