@@ -74,8 +74,8 @@ def _generates(workload: str) -> bool:
 class Target:
     """A running server. `rate` and `trial` take their prompts from the tokenizer of `model`."""
 
-    def __init__(self, url: str, model: str = MODEL) -> None:
-        self._connection = Connection(url)
+    def __init__(self, server: str | Connection, model: str = MODEL) -> None:
+        self._connection = Connection(server) if isinstance(server, str) else server
         self._model = model
 
     def warm_up(self) -> None:
