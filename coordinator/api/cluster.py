@@ -108,6 +108,8 @@ def worker_state(worker: Worker) -> tuple[str, str]:
         state, detail = "loading", ""
     elif assignment is None and report.epoch is not None:  # it may be dead, and not yet missed
         state, detail = "spare", "not heard from since its pipeline ended"
+    elif state in ("ready", "spare") and report.progress:  # beside its work, for requested models
+        detail = "; ".join(f"preparing {key}: {done}" for key, done in report.progress.items())
     elif assignment is None and state == "spare":
         detail = f"waiting for {worker.waits_for}"
     return state, without_keys(detail)
