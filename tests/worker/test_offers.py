@@ -129,10 +129,14 @@ def test_a_model_is_tried_again_while_the_hub_is_down(coordinator, folder, hub):
     assert not coordinator.until(lambda report: "m" in report.model_statuses).refusals
 
 
-def test_an_opening_that_hangs_ends_with_its_request(coordinator, hub):
+def test_an_opening_that_crashes_is_tried_again_and_one_that_hangs_ends_with_its_request(coordinator, hub):
     hub.released.clear()
     hub.intercept, asked = lambda method, path: "silence", len(hub.requests)
     coordinator.say(requested=[RequestedModel(key="m", source=REPOSITORY, revision="never")])
     wait_for(lambda: len(hub.requests) > asked, "a request to the Hub")
-    hub.intercept = lambda method, path: None
     assert coordinator.until(lambda report: report.requested).progress == {"m": "opening the model"}
+    asked = len(hub.requests)
+    coordinator.worker.children()[0].children()[0].kill()
+    assert "ended suddenly" in coordinator.until(lambda report: report.refusals).refusals["m"]
+    wait_for(lambda: len(hub.requests) > asked, "another request to the Hub")
+    hub.intercept = lambda method, path: None
