@@ -39,6 +39,14 @@ def test_workers_join_a_coordinator_that_runs_and_leave_it_running(cluster, warm
     assert cluster.get("/health").ok
 
 
+def test_workers_with_no_model_wait_for_a_request(cluster, warm_children):
+    cluster.start_coordinator()
+    options = ["--coordinator", cluster.url, "--device", "cpu", "--allow-model", "/models/*"]
+    run = launch(cluster, warm_children, *options, own_coordinator=False).ready()
+    run.process.says("towline models add")
+    assert [(worker["state"], worker["models"]) for worker in cluster.view()["workers"]] == [("spare", [])]
+
+
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
