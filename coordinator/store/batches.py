@@ -16,7 +16,7 @@ from ..errors import Problem, not_found
 from ..protocol.job import Status
 from .files import File, add_chunk, new_id, publish, reserve
 from .jobs import Submission, insert_jobs, read_problem, write_problem
-from .schema import batch_entries, batches, jobs, owned_by
+from .schema import batch_entries, batches, jobs, listed_for, owned_by
 
 MAX_REQUESTS = 50_000
 
@@ -206,7 +206,7 @@ class BatchStore:
 
     def page(self, after: str | None, limit: int, owner: str | None = None) -> list[Batch]:
         """Newest first."""
-        query = select(batches).where(owned_by(batches, owner)).order_by(batches.c.id.desc()).limit(limit)
+        query = listed_for(owner, select(batches), batches.c.id).limit(limit)
         if after is not None:
             query = query.where(batches.c.id < after)
         with self._engine.connect() as db:

@@ -14,7 +14,7 @@ from ..access import OPERATORS
 from ..errors import ApiError, not_found
 from .database import LOG_BYTES, free_bytes
 from .errors import no_room
-from .schema import batches, file_chunks, files, owned_by
+from .schema import batches, file_chunks, files, listed_for, owned_by
 
 CHUNK_BYTES = 2**20
 INLINE_BYTES = 2**18  # of JSON in a job's own row, all of which SQLite copies at each change
@@ -130,8 +130,7 @@ class FileStore:
         now: float,
         owner: str | None = None,
     ) -> list[File]:
-        query = select(files).where(_visible(now), owned_by(files, owner))
-        query = query.order_by(files.c.id.desc() if newest_first else files.c.id)
+        query = listed_for(owner, select(files).where(_visible(now)), files.c.id, newest_first)
         if purpose is not None:
             query = query.filter_by(purpose=purpose)
         if after is not None:

@@ -30,7 +30,7 @@ from ..protocol.job_spec import JobSpec, read_spec, write_spec
 from .database import unsynced
 from .files import INLINE_BYTES, expire_blobs
 from .queue import QueueStore, unchecked_rows
-from .schema import batches, files, job_counts, jobs, long_plans, owned_by, queue_lengths
+from .schema import batches, files, job_counts, jobs, listed_for, long_plans, owned_by, queue_lengths
 
 TRANSIENT = "resp_tmp"  # starts the id of a job that is deleted once its caller has gone
 
@@ -235,7 +235,8 @@ class JobStore:
             numbers = numbers.where(jobs.c.status == status)
         if after is not None:
             numbers = numbers.where(jobs.c.number < select(jobs.c.number).filter_by(id=after).scalar_subquery())
-        query = select(*_SMALL).where(jobs.c.number.in_(numbers.order_by(jobs.c.number.desc()).limit(limit)))
+        numbers = listed_for(owner if batch is None else None, numbers, jobs.c.number)  # a batch has its own index
+        query = select(*_SMALL).where(jobs.c.number.in_(numbers.limit(limit)))
         with self._engine.connect() as db:
             return [_record(row, None, None) for row in db.execute(query.order_by(jobs.c.number.desc()))]
 
@@ -243,7 +244,7 @@ class JobStore:
         self, search: str | None = None, model: str | None = None, batch: str | None = None, owner: str | None = None
     ) -> dict[Status, int]:
         """With a filter it reads every job that matches, so call it off the core's thread."""
-        filters = self._filters(search, model, batch, owner)
+        filters = self._filters(search, model, batch, owner) + ([] if owner is None else [jobs.c.owner == owner])
         query = select(jobs.c.status, func.count()).where(*filters).group_by(jobs.c.status) if filters else _COUNTS
         with self._engine.connect() as db:
             return {status: int(count) for status, count in db.execute(query) if count}
@@ -256,8 +257,8 @@ class JobStore:
     def _filters(
         self, search: str | None, model: str | None, batch: str | None, owner: str | None
     ) -> list[ColumnElement[bool]]:
-        """With an owner, they offer the database no index that leads through other owners' jobs."""
-        filters = [] if owner is None else [jobs.c.owner == owner]
+        """With an owner, `batch` must be theirs, and `model` offers no index that leads through others' jobs."""
+        filters = []
         if model is not None:
             filters.append((jobs.c.model if owner is None else jobs.c.model + "") == model)
         if batch is not None:

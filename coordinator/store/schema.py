@@ -1,5 +1,7 @@
 """The tables. A change here needs a migration; a test compares the two."""
 
+from typing import Any, TypeVar
+
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -11,11 +13,14 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
+    Select,
     Table,
     Text,
     TypeDecorator,
     true,
 )
+
+Query = TypeVar("Query", bound=Select[*tuple[Any, ...]])
 
 
 class _WithNul(TypeDecorator[str]):
@@ -39,6 +44,17 @@ Number = Integer().with_variant(BigInteger(), "postgresql")  # 64 bits
 def owned_by(table: Table, owner: str | None) -> ColumnElement[bool]:
     """None stands for every owner."""
     return true() if owner is None else table.c.owner == owner
+
+
+def listed_for(owner: str | None, query: Query, order: Column[Any], descending: bool = True) -> Query:
+    """One owner's rows or everyone's, sorted so that no index in order of `order` alone can serve an owner's.
+
+    Given `owner = x`, PostgreSQL drops the owner from the sort, and may then filter its way through all others' rows.
+    """
+    columns = [order]
+    if owner is not None:
+        query, columns = query.where(order.table.c.owner.in_([owner, owner])), [order.table.c.owner, order]
+    return query.order_by(*(column.desc() if descending else column for column in columns))
 
 
 metadata = MetaData()

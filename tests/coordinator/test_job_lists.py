@@ -130,3 +130,27 @@ def test_one_users_lists_read_no_other_users_rows(explained):
     assert any("owner=?" in step for step in reads)
     # A batch is looked up under its owner first.
     assert {step for step in reads if not re.search(r"\((owner|id|rowid|batch)=\?", step)} == set()
+
+
+def test_on_postgres_an_old_users_lists_pass_over_no_newer_rows(postgres, tmp_path):
+    rows = "CASE WHEN n <= 500 THEN 'ann' ELSE 'bob' END FROM generate_series(1, 1500) n"
+    with open_database(tmp_path, postgres.url) as engine:
+        postgres.execute(f"""
+            SET session_replication_role = replica;  -- no triggers
+            INSERT INTO jobs (id, status, checked, bulk, attached, created, generated_tokens, preview, request, owner)
+                SELECT n, 'failed', true, false, false, 0, 0, '', '', {rows};
+            INSERT INTO files (id, name, purpose, size, created, listed, owner)
+                SELECT 10000 + n, '', '', 0, 0, true, {rows};
+            ANALYZE jobs, files
+        """)
+        plans = []
+
+        @event.listens_for(engine, "before_cursor_execute")
+        def explain(_, cursor, statement, parameters, *__):
+            plans.extend(row[0] for row in cursor.execute(f"EXPLAIN ANALYZE {statement}", parameters).fetchall())
+
+        pages = [JobStore(engine).page(status, None, None, 2, owner="ann") for status in (None, "failed")]
+        pages.append(FileStore(engine).page(None, None, True, 2, 0, "ann"))
+        event.remove(engine, "before_cursor_execute", explain)
+    assert [[each.id for each in page] for page in pages] == [["500", "499"]] * 2 + [["10500", "10499"]]
+    assert plans and [step for step in plans if "Rows Removed" in step] == []
