@@ -1,6 +1,7 @@
 """Runs a coordinator until it is told to stop."""
 
 import asyncio
+import logging
 import resource
 import socket
 import sys
@@ -83,6 +84,8 @@ class _Server(uvicorn.Server):
             ssl_keyfile=str(tls.key) if tls else None,
         )
         super().__init__(options)
+        # A response is left unfinished on purpose: that is how its reader learns of a revoked key or a late error.
+        logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing" not in str(record.msg))
         self._signals = service.signals
         self._withdraw = withdraw
         self._relay = relay

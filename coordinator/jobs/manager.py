@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 from loguru import logger
 
 from ...comm.messages import Results, ResultsAck
+from ..access import OPERATORS
 from ..cluster.catalog import Catalog
 from ..errors import ApiError, Problem, not_found
 from ..metrics import Metrics
@@ -326,7 +327,9 @@ def _log_end(job: Job, epoch: int | None) -> None:
 
 
 def _poisoned(job: Job, fault: str) -> End:
-    message = f"This job broke the pipeline again and again, even when it ran alone. The last time, {fault}"
+    # The fault names workers, and maybe their addresses and paths, which are the operators' business.
+    cause = f"The last time, {fault}" if job.owner == OPERATORS else "The coordinator's log has the cause."
+    message = f"This job broke the pipeline again and again, even when it ran alone. {cause}"
     # Not 5xx, which OpenAI's clients would answer by submitting it again.
     return End(job, "failed", problem=Problem(400, message, "poisoned"))
 

@@ -201,16 +201,18 @@ def test_a_pair_that_cannot_dial_each_other_is_named_with_its_ports(world):
     assert "no relay that both reach" in world.poll("a").note
 
 
-def test_a_job_that_breaks_the_pipeline_even_alone_fails_and_its_mates_finish(world):
+@pytest.mark.parametrize("owner", ["", "ann"])
+def test_a_job_that_breaks_the_pipeline_even_alone_fails_and_its_mates_finish(world, owner):
     world.pipeline()
-    good, bad, late = world.submit(), world.submit(), world.submit()
+    good, bad, late = (world.submit(owner=owner) for _ in range(3))
     assert leased(world) == break_epoch(world) == [good, bad, late]
     assert break_epoch(world) == [good]
     world.post(3, good, 0, b"a")
     assert leased(world, [good]) == [bad]
     assert break_epoch(world) == [bad]
     assert break_epoch(world) == [late]
-    assert world.core.jobs.record(bad).problem.code == "poisoned"
+    problem = world.core.jobs.record(bad).problem
+    assert (problem.code, "worker" in problem.message) == ("poisoned", not owner)
     world.post(5, late, 0, b"abcd", ends=True)
     assert leased(world) == [good]
 
