@@ -25,6 +25,7 @@ from .invite_url import Site
 from .listener import Security, Tls, as_url, is_exposed, own_hosts, url_of
 from .store.errors import StoreError
 from .store.identity import IdentityStore
+from .store.invites import InviteStore
 from .store.keys import KeyStore
 
 OPERATOR_KEY_FILE = "operator-key"
@@ -57,15 +58,16 @@ class Identity:
         self.url = url_of(listener, encrypted)
         self.public_url = public[0] if public else as_url(self._hosts.address, port, encrypted)
 
-        # Without an operator's key, a store that has users would be open to all, or have nobody to run it.
-        lacks_operator = not given.api_keys and bool(KeyStore(engine).all())
-        makes_secrets = security.makes_secrets(self._exposed)
+        # Users' keys and invites are given out only beside both secrets, and a restart must not open a way round them.
+        self._has_invites = bool(InviteStore(engine).all())
+        has_given_out = bool(KeyStore(engine).all()) or (self._has_invites and bool(given.api_keys))
+        makes_secrets = security.makes_secrets(self._exposed) or has_given_out
         api_keys, join_tokens = given.api_keys, given.join_tokens
         with _writing(state):
-            if not api_keys and (makes_secrets or lacks_operator):
+            if not api_keys and makes_secrets:
                 api_keys = self._operator_keys()
                 self._made[API_KEY] = api_keys[0]
-            if not join_tokens and (makes_secrets or (lacks_operator and not security.insecure)):
+            if not join_tokens and makes_secrets:
                 token = self._store.get("join-token") or self._store.put("join-token", token_hex(32).encode())
                 join_tokens = [token.decode()]
                 self._made[JOIN_TOKEN] = join_tokens[0]
@@ -95,6 +97,8 @@ class Identity:
         """Logs what is left open, where its files are, and how to add workers and users."""
         for warning in self.access.warnings(self._exposed, self.tls is not None):
             logger.warning(warning)
+        if self._has_invites and not self.access.users:
+            logger.warning("Without keys, an invite's expiry or revocation keeps out nobody who can reach the port.")
         if self._makes_certificate:
             logger.info("Other machines reach it at {}", self._with_pin(self.public_url))
             logger.info("Its certificate, for other programs to trust, is in {}", self._state / CERTIFICATE_FILE)

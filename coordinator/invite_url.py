@@ -58,6 +58,10 @@ class Site:
             notes.append("It pins no key: a worker checks the certificate with the public authorities, or --ca-file.")
         return Destination(target.url, self.tls.pin if self.tls and pin else None, notes)
 
+    def is_local(self, url: str) -> bool:
+        """Whether neither the coordinator nor an invite to `url` is for other machines."""
+        return is_loopback(self.host) and _is_local(urlsplit(url).hostname or "")
+
     def _parse(self, url: str) -> Target:
         """A bare host gets this coordinator's scheme and port. The URL is not quoted: it may hold a password."""
         url, mark, pin = url.strip().partition("#")

@@ -8,6 +8,7 @@ from loguru import logger
 from pydantic import Field, model_validator
 
 from ...comm.invite import Invite
+from ..access import Access
 from ..cluster.invites import Invites
 from ..defaults import INVITE_SECONDS, MAX_INVITE_SECONDS
 from ..invite_url import Site
@@ -39,11 +40,14 @@ async def add_invite(request: Request, service: ServiceDep) -> Response:
     site: Site = request.app.state.site
     async with read_body(request, service.pools, InviteBody) as (_, body):
         where = await asyncio.to_thread(site.destination, body.url, _called(request), is_proxied(request), body.pin)
+    access: Access = request.app.state.access
+    notes = where.notes
+    if not access.users and site.is_local(where.url):  # a trial, on a machine whose every program is an operator
+        notes = [*notes, "The coordinator has no keys, so revoking keeps out no program on this machine."]
+    else:
+        access.require_both("invites")
     issued, token = await service.call(service.core.invites.issue, where.url, body.expires_in)
     logger.info("Made invite {} for {}", issued.id, issued.url)
-    notes = where.notes
-    if request.app.state.access.insecure and not request.app.state.access.workers:
-        notes = [*notes, "The coordinator has no join token, so a worker can also join with no invite."]
     shown = {"invite": Invite(where.url, token, where.pin).encode(), "pin": where.pin, "notes": notes}
     return Json(_view(service.core.invites, issued, []) | shown, 201, {"Cache-Control": "no-store"})
 

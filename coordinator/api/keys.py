@@ -40,9 +40,7 @@ async def add_key(request: Request, service: ServiceDep) -> Response:
     async with read_body(request, service.pools, KeyBody) as (_, body):
         if not _NAME.fullmatch(body.name):
             raise bad_request(f"{_NAME_RULE}.", "name")
-    if not access.users:
-        message = "This coordinator has no operator's key, so anyone who sent no key would see every user's jobs."
-        raise conflict(f"{message} Restart it with one, from {access.users.source}.", "no_operator_key")
+    access.require_both("users' keys")
     secret = _PREFIX + secrets.token_hex(32)
     key = Key(body.name, body.role, digest_of(secret), time.time())
 

@@ -112,6 +112,12 @@ def test_even_with_no_keys_each_refusal_is_its_own_and_an_invite_is_only_for_wor
     assert keyless.get("/jobs", headers=bearer(good.bearer())).status_code == 401
 
 
+def test_with_no_keys_there_is_no_invite_for_other_machines(keyless):
+    assert "has no keys" in keyless.post("/invites", {}).json()["notes"][-1]
+    refusal = keyless.post("/invites", {"url": "https://proxy.example"})
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (409, "no_operator_key")
+
+
 def test_nobody_speaks_as_a_worker_that_joined_with_another_secret(guarded):
     invite, other = make_invite(guarded), make_invite(guarded)
     info, report, epoch = serve_alone(guarded, invite.bearer(), "victim")

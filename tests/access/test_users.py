@@ -23,7 +23,7 @@ from tests.support.users import (
     with_key,
 )
 from towline.client import Client, Flow, Step
-from towline.comm.secrets import API_KEY
+from towline.comm.secrets import API_KEY, JOIN_TOKEN
 from towline.coordinator.store.files import INLINE_BYTES
 
 NUMBERS = itertools.count()
@@ -34,7 +34,7 @@ def operator(tmp_path_factory, tiny_model):
     with guarded_cluster(tmp_path_factory.mktemp("users")) as cluster:
         cluster.start_coordinator("--silence-timeout", 120).start_pipeline(tiny_model, 1, "--served-name", "tiny")
         yield with_key(cluster, OPERATOR_KEY)
-        assert "Traceback" not in "\n".join(cluster.coordinator.lines)
+        assert not [line for line in cluster.coordinator.lines if "Traceback" in line or "ERROR" in line]
 
 
 def new_user(operator, prefix):
@@ -96,6 +96,13 @@ def test_a_coordinator_without_an_operators_key_makes_no_keys(keyless):
     outcome = towline(keyless, "keys", "add", "ann")
     assert (outcome.code, outcome.out) == (1, "") and "no operator's key" in outcome.err
     assert keyless.get("/me").json() == {"role": "operator", "user": None}
+
+
+def test_a_coordinator_that_anyone_can_join_gives_out_no_keys_or_invites(tmp_path):
+    with guarded_cluster(tmp_path) as cluster:
+        cluster.start_coordinator(env={JOIN_TOKEN: ""})
+        for refusal in (cluster.post("/keys", {"name": "ann"}), cluster.post("/invites", {})):
+            assert code(refusal) == (409, "no_join_token") and JOIN_TOKEN in refusal.text
 
 
 def test_a_stored_operators_key_can_revoke_itself(operator):

@@ -16,6 +16,7 @@ from towline.coordinator.identity import Given, Identity, forget
 from towline.coordinator.listener import ListenError, Security, as_url, listen
 from towline.coordinator.store.database import open_database
 from towline.coordinator.store.errors import StoreError
+from towline.coordinator.store.invites import InviteStore, IssuedInvite
 from towline.coordinator.store.keys import Key, KeyStore
 
 
@@ -60,11 +61,18 @@ def test_it_makes_only_what_it_needs_and_was_not_given(start, engine):
         ({"host": "127.0.0.1", "keys": ["k"]}, set(), False),
         ({"host": "127.0.0.1", "public_url": ["https://example.org/towline"]}, both, False),
     )
+    InviteStore(engine).add(IssuedInvite("inv", b"digest", "http://a", 0, None, revoked=1))
+    check(
+        ({"host": "127.0.0.1"}, set(), False),
+        ({"insecure": True}, set(), False),
+        ({"host": "127.0.0.1", "keys": ["k"]}, {JOIN_TOKEN}, False),
+        ({"insecure": True, "keys": ["k"]}, {JOIN_TOKEN}, False),
+    )
     KeyStore(engine).add(Key("alice", "user", b"digest", 0))
     check(
         ({"host": "127.0.0.1"}, both, False),
-        ({"host": "127.0.0.1", "keys": ["k"]}, set(), False),
-        ({"insecure": True}, {API_KEY}, False),
+        ({"host": "127.0.0.1", "keys": ["k"]}, {JOIN_TOKEN}, False),
+        ({"insecure": True}, both, False),
     )
 
 
