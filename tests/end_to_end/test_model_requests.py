@@ -57,6 +57,15 @@ def as_job(cluster):
     return outcome
 
 
+def after_a_response(cluster):
+    """A background response's first events are sent while it is queued, before its weights are certain."""
+    body = {"model": NAME, "input": "Hi", "max_output_tokens": 16, "stream": True, "background": True}
+    states = [each["response"] for each in events(cluster.post("/v1/responses", body)) if "response" in each]
+    assert (states[0]["system_fingerprint"], states[-1]["error"]) == (None, None)
+    assert len({state["system_fingerprint"] for state in states} - {None}) == 1
+    return whole(cluster)
+
+
 def batch_lines(cluster, count):
     line = {"method": "POST", "url": "/v1/completions", "body": {"prompt": PROMPT} | ASKED}
     text = "".join(json.dumps(line | {"custom_id": str(number)}) + "\n" for number in range(count))
@@ -93,7 +102,7 @@ def test_a_name_is_added_moved_to_new_weights_under_load_and_removed(coordinator
         outcomes.append(ask(cluster))
 
     with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(keep_asking, ask) for ask in (whole, streamed, as_job, in_batch)]
+        clients = [pool.submit(keep_asking, ask) for ask in (after_a_response, streamed, as_job, in_batch)]
         try:
             assert cluster.post("/cluster/models", request | {"replace": True}).json()["replacement"]
             wait_for(lambda: entry(cluster)["replacement"] is None, "the replacement", pause=0.1)
