@@ -8,6 +8,9 @@ from urllib.parse import urlsplit
 
 import netifaces
 
+from .http import Target, dial
+from .messages import LOOPBACK
+
 # RFC 1918 and IPv6's unique local addresses. Not 100.64.0.0/10, which carriers share out among strangers.
 _PRIVATE = [ip_network(each) for each in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")]
 
@@ -23,17 +26,34 @@ class NoRouteYet(AddressError):
 @dataclass(frozen=True)
 class Route:
     address: str  # this machine's
-    coordinator_address: str
+    coordinator_address: str  # loopback if only a tunnel or a proxy leads there
 
 
 def find_route(coordinator_url: str, interface: str | None) -> Route:
     """This machine's address is that of `interface`, or else the one from which it reaches the coordinator."""
     chosen = None if interface is None else _address_of(interface)
+    try:
+        near, far = _ends_of_route_to(coordinator_url)
+    except NoRouteYet:
+        if (through_proxy := _address_through_proxy(coordinator_url)) is None:
+            raise
+        near, far = through_proxy, LOOPBACK
+    return Route(chosen or near, far)
+
+
+def _address_through_proxy(url: str) -> str | None:
+    """Where a forward proxy is the only way out, there may be neither a route nor DNS."""
+    if url.startswith("https://") and (proxy := Target(url).proxy):
+        with suppress(OSError), dial(url, proxy) as tunnel:
+            return str(tunnel.getsockname()[0])
+    return None
+
+
+def _ends_of_route_to(coordinator_url: str) -> tuple[str, str]:
     failure = None
     for target in _resolve(coordinator_url):
         try:
-            near, far = ends_of_route(target)
-            return Route(chosen or near, far)
+            return ends_of_route(target)
         except OSError as error:
             failure = error
     raise NoRouteYet(

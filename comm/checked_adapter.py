@@ -1,4 +1,4 @@
-"""A `requests` adapter that has each new socket checked before anything is sent on it."""
+"""A `requests` adapter whose sockets are opened and checked by its maker, before anything is sent on them."""
 
 import socket
 from collections.abc import Callable
@@ -8,13 +8,12 @@ from urllib3 import HTTPConnectionPool, HTTPSConnectionPool
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 
-def checked_adapter(check: Callable[[socket.socket], None]) -> HTTPAdapter:
-    """What `check` raises reaches the caller as it is, unless it is an `OSError`."""
+def checked_adapter(open_socket: Callable[[], socket.socket]) -> HTTPAdapter:
+    """`open_socket` does any TLS handshake too. What it raises reaches the caller as it is, unless an `OSError`."""
 
     class Checked(HTTPConnection):
         def connect(self) -> None:
-            super().connect()
-            check(self.sock)
+            self.sock = open_socket()
             self.is_verified = True  # or urllib3 would warn of an unverified request
 
     class CheckedTls(Checked, HTTPSConnection):

@@ -133,8 +133,13 @@ class Target:
 
     @property
     def direct(self) -> bool:
-        """A proxy from the environment cannot reach our loopback, would go without the pin, or could read a secret."""
-        return is_loopback(urlsplit(self.url).hostname or "") or bool(self.pin) or self.hides_secret
+        """A proxy from the environment cannot reach this machine's own coordinator, and could read a plain secret."""
+        return is_loopback(urlsplit(self.url).hostname or "") or self.check is not None or self.hides_secret
+
+    @property
+    def proxy(self) -> str | None:
+        """The forward proxy that may be used."""
+        return None if self.direct else _proxy_for(self.url)
 
     def check_socket(self, opened: socket.socket) -> None:
         """After the handshake, and before anything is sent."""
@@ -153,6 +158,7 @@ class Connection:
     def __init__(self, url: str, secret: str | None = None, ca_file: Path | None = None) -> None:
         self.target = Target.parse(url, secret, ca_file)
         self._answered = False
+        self._is_proxied: bool | None = None  # for a pinned URL, once its key has been seen
         self._thread = threading.local()
 
     @property
@@ -160,29 +166,33 @@ class Connection:
         """Without its pin."""
         return self.target.url
 
-    def open_socket(self, alpn: Sequence[str] = (), proxied: bool = False) -> socket.socket:
-        """A blocking socket to the URL's port. For https:// it is TLS, verified as calls are.
+    def open_socket(self, alpn: Sequence[str] = ()) -> socket.socket:
+        """A blocking socket to the URL's port, by the way that calls take. For https:// it is verified TLS."""
+        return self._socket_to(self.target, alpn)
 
-        With `proxied` it is a tunnel through the environment's proxy for the URL, if there is one.
-        """
+    def _socket_to(self, target: Target, alpn: Sequence[str] = ()) -> socket.socket:
+        # A pinned URL is often on a network that the proxy cannot reach. So the proxy is tried only if it cannot be
+        # dialled, and the way by which its key is first seen is kept.
+        proxy = target.proxy
+        if not (proxy and target.pin) or self._is_proxied is not None:
+            return self._open(target, None if self._is_proxied is False else proxy, alpn)
+        try:
+            opened, self._is_proxied = self._open(target, None, alpn), False
+        except Unavailable as outage:
+            try:
+                opened, self._is_proxied = self._open(target, proxy, alpn), True
+            except TowlineError as error:  # another key may be only the proxy's own, so it is no refusal
+                cause = _in_words(error.__cause__) if error.__cause__ else "it shows another key than the one pinned"
+                raise Unavailable(f"{outage} Nor through {self._named(proxy)}: {cause}.") from outage.__cause__
+        return opened
+
+    def _open(self, target: Target, proxy: str | None, alpn: Sequence[str]) -> socket.socket:
         import ssl
 
-        from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, select_proxy
+        from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
-        target = self.target
-        parts = urlsplit(target.url)
-        port = parts.port or (80 if target.plain else 443)
         try:
-            host = parts.hostname or ""
-            if (
-                proxied
-                and not is_loopback(host)
-                and (proxy := select_proxy(target.url, get_environ_proxies(target.url)))
-            ):
-                opened = _tunnel_through(proxy, host, port)
-            else:
-                opened = socket.create_connection((host, port), _CONNECT_SECONDS)
-            opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            opened = dial(target.url, proxy)
             if not target.plain:
                 context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
                 if target.pin and not target.ca_file:
@@ -190,7 +200,7 @@ class Connection:
                 else:
                     context.load_verify_locations(target.ca_file or DEFAULT_CA_BUNDLE_PATH)
                 context.set_alpn_protocols(alpn)
-                opened = context.wrap_socket(opened, server_hostname=parts.hostname)
+                opened = context.wrap_socket(opened, server_hostname=urlsplit(target.url).hostname)
         except OSError as error:
             raise self._failure(error) from error
         target.check_socket(opened)
@@ -241,7 +251,7 @@ class Connection:
             return Refused(f"{complaint} {remedy}{self._proxy_note()}", 0, "tls_failed")
         if isinstance(cause, ssl.SSLError) and cause.reason in _NOT_TLS and not self._answered:
             return Refused(f"{self.url} does not speak TLS. Use http://, or give it --tls-cert.", 0, "tls_failed")
-        message = f"No answer from the coordinator at {self.url} ({getattr(cause, 'strerror', None) or cause})."
+        message = f"No answer from the coordinator at {self.url} ({_in_words(cause)})."
         # Only a hint, since a tunnel with nothing yet behind it hangs up in the same way.
         if isinstance(cause, ConnectionResetError) and self.target.plain and not self._answered:
             message += " If it uses TLS, its URL starts with https://."
@@ -263,19 +273,22 @@ class Connection:
 
     def _proxy_note(self) -> str:
         """Says whether the call used the proxy that the environment sets for this URL, if it sets one."""
-        from requests.utils import get_environ_proxies, select_proxy
+        target = self.target
+        if target.hides_secret and (proxy := _proxy_for(target.url)):
+            unused = f" The call did not go through {self._named(proxy)}, which could read its key or token."
+            return f"{unused} An https:// URL would."
+        if (proxy := target.proxy) and (self._is_proxied or not target.pin):
+            used = f" The call went through {self._named(proxy)}."
+            return f"{used} To call directly, add {urlsplit(self.url).hostname} to no_proxy."
+        return ""
 
-        if self.target.direct and not self.target.hides_secret:
-            return ""
-        proxies = get_environ_proxies(self.url)
-        if not (proxy := select_proxy(self.url, proxies)):
-            return ""
+    def _named(self, proxy: str) -> str:
+        """Without its user and password."""
+        from requests.utils import get_environ_proxies
+
         scheme = urlsplit(self.url).scheme
-        # Without its user and password.
-        named = f"the proxy {proxy.rpartition('@')[2]} ({scheme if scheme in proxies else 'all'}_proxy)"
-        if self.target.hides_secret:
-            return f" The call did not go through {named}, which could read its key or token. An https:// URL would."
-        return f" The call went through {named}. To call directly, add {urlsplit(self.url).hostname} to no_proxy."
+        variable = scheme if scheme in get_environ_proxies(self.url) else "all"
+        return f"the proxy {proxy.rpartition('@')[2]} ({variable}_proxy)"
 
     def _session(self, target: Target) -> "requests.Session":
         import requests
@@ -290,13 +303,36 @@ class Connection:
             return request
 
         session = requests.Session()
-        session.trust_env = not target.direct
+        session.trust_env = not (target.direct or target.pin)
         if target.secret:
             session.auth = add_bearer  # ~/.netrc would override a plain header
         if target.pin or target.check:
-            session.mount("http://" if target.plain else "https://", checked_adapter(target.check_socket))
+            adapter = checked_adapter(lambda: self._socket_to(target))
+            session.mount("http://" if target.plain else "https://", adapter)
         self._thread.target, self._thread.session = target, session
         return session
+
+
+def dial(url: str, proxy: str | None) -> socket.socket:
+    """A TCP connection to the URL's port, or a tunnel to it through `proxy`. Its timeout is that of a connect."""
+    parts = urlsplit(url)
+    address = parts.hostname or "", parts.port or (80 if parts.scheme == "http" else 443)
+    try:
+        opened = _tunnel_through(proxy, *address) if proxy else socket.create_connection(address, _CONNECT_SECONDS)
+    except ValueError:  # its text could quote the proxy's password
+        raise OSError("its name, or the proxy's, is not valid") from None
+    opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return opened
+
+
+def _proxy_for(url: str) -> str | None:
+    from requests.utils import get_environ_proxies, select_proxy
+
+    return select_proxy(url, get_environ_proxies(url))
+
+
+def _in_words(error: BaseException) -> str:
+    return str(getattr(error, "strerror", None) or error)
 
 
 def _tunnel_through(proxy: str, host: str, port: int) -> socket.socket:
@@ -310,10 +346,11 @@ def _tunnel_through(proxy: str, host: str, port: int) -> socket.socket:
         raise OSError(f"a tunnel needs an http:// proxy, not a {parts.scheme}:// one")
     login = make_headers(proxy_basic_auth=":".join(get_auth_from_url(proxy))) if parts.username else {}
     connection = http.client.HTTPConnection(parts.hostname or "", parts.port or 80, _CONNECT_SECONDS)
-    connection.set_tunnel(host, port, login)
+    connection.set_tunnel(f"[{host}]" if ":" in host else host, port, login)
     try:
         connection.connect()
     except http.client.HTTPException:
+        connection.close()
         raise OSError("the proxy's answer is not HTTP") from None
     return cast(socket.socket, connection.sock)
 

@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import lru_cache
 from urllib.parse import urlsplit
 from uuid import uuid4
 
@@ -30,6 +31,7 @@ from .transport import ConnectionEnded, Waker
 _ANSWER_SECONDS = 10.0  # the relay's process may have to start first
 _BUFFER_BYTES = 1 << 18  # in each direction, after which the tunnel stops reading
 _RECORD_BYTES = 1 << 14
+_NUM_REMEMBERED = 64  # relays
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -178,14 +180,15 @@ class RelayClient:
 
     def __init__(self, coordinator: Connection) -> None:
         self._coordinator = coordinator
+        self._connection_to = lru_cache(_NUM_REMEMBERED)(Connection)  # each learns whether it needs a forward proxy
 
     @contextmanager
     def connect(self, relay: RelayAddress, ticket: str | None, waker: Waker) -> Iterator[RelaySocket]:
         """Raises `ConnectionEnded` with the cause. Without a ticket, the socket is good only for round trips."""
         try:
-            connection = self._coordinator if relay.url is None else Connection(self._from_here(relay.url))
+            connection = self._coordinator if relay.url is None else self._connection_to(self._from_here(relay.url))
             # A TLS proxy may refuse a client that offers no protocol which it knows.
-            opened = connection.open_socket([ALPN_NAME, "http/1.1"], proxied=not self._coordinator.target.direct)
+            opened = connection.open_socket([ALPN_NAME, "http/1.1"])
         except TowlineError as error:
             if relay.url is not None and isinstance(cause := error.__cause__, OSError):
                 raise ConnectionEnded(f"no answer from it ({cause.strerror or cause})") from None

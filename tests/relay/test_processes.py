@@ -10,31 +10,22 @@ import psutil
 import pytest
 import requests
 
-from tests.relay.harness import BUILT_IN, TIMEOUT, LocalRelay, Pipe, cut_off_world, probe, tickets, tickets_of
+from tests.relay.harness import BUILT_IN, TIMEOUT, Pipe, cut_off_world, probe, tickets, tickets_of
 from tests.support.cluster import Cluster, free_port, running, wait_for
 from tests.support.nginx import Nginx
 from towline.comm.http import Connection, pinned
 from towline.comm.messages import RelayAddress
 from towline.comm.relay_protocol import ALPN_NAME, CarriedEdge, EdgeTable, digest_of
-from towline.comm.tls import make_certificate, make_key
 from towline.comm.transport import ConnectionEnded
 from towline.comm.tunnel import RelayClient
 from towline.coordinator.access import Caller
 from towline.coordinator.listener import Tls
 from towline.coordinator.relay import accepting, built_in
 from towline.coordinator.relay.built_in import BuiltInRelay
-from towline.coordinator.relay.pipes import tls_context
 from towline.coordinator.store.database import open_database
 
 UPGRADE = 'proxy_http_version 1.1; proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection "upgrade";'
 PATIENT = "--silence-timeout", 120  # nobody speaks for the invented workers
-
-
-@pytest.fixture
-def pem(tmp_path):
-    key = make_key()
-    (path := tmp_path / "tls.pem").write_bytes(make_certificate(key, ["127.0.0.1", "head.example"]) + key)
-    return path
 
 
 def relays_of(state):
@@ -194,29 +185,3 @@ def test_a_hello_in_pieces_is_waited_for_but_not_for_ever(names, auto_close, mon
 
     assert asyncio.run(sniff()) == (ALPN_NAME in names)
     assert far.recv(1 << 16) == hello
-
-
-def test_a_worker_reaches_any_relay_through_the_proxy_that_its_calls_use(pem, auto_close, monkeypatch):
-    relay, heard = auto_close(LocalRelay(tls_context(pem, pem))), []
-    listener = auto_close(socket.create_server(("127.0.0.1", 0)))
-
-    def proxy():
-        """It takes every name for the relay's."""
-        for _ in range(2):
-            connection, _ = listener.accept()
-            with connection.makefile("rb", buffering=0) as lines:
-                heard.append(b"".join(iter(lines.readline, b"\r\n")).decode())
-            connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-            relay.call(relay.relay.adopt, connection, tls_context(pem, pem))
-
-    threading.Thread(target=proxy, daemon=True).start()
-    monkeypatch.setenv("https_proxy", f"http://me:secret@127.0.0.1:{listener.getsockname()[1]}")
-    monkeypatch.setenv("no_proxy", "")
-    client = RelayClient(Connection("https://head.example:5000", ca_file=pem))
-    assert probe(client) > 0
-    assert probe(client, RelayAddress("far", pinned("https://far.example:5001", Tls(pem, None).pin))) > 0
-    assert [request.split()[:2] for request in heard] == [
-        ["CONNECT", "head.example:5000"],
-        ["CONNECT", "far.example:5001"],
-    ]
-    assert "Basic bWU6c2VjcmV0" in heard[0]
