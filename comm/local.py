@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from .http import DEFAULT_URL, Busy, Connection, Refused, Target, TowlineError, Unavailable
+from .http import DEFAULT_URL, Busy, Connection, Refused, Target, TowlineError, Unavailable, is_loopback
 from .secrets import API_KEY
 
 if TYPE_CHECKING:
@@ -131,10 +131,15 @@ class _FindingConnection(Connection):
         found = Target.parse(running.url, given.secret or (self._needs and running.secrets.get(self._needs)))
         if given.pin:
             return replace(given, secret=found.secret) if given.pin == found.pin else given
-        if found.pin and (given.ca_file or not running.is_here):  # then the name that was given matters
-            url = given.url.replace("http://", "https://", 1) if self._has_url else found.url
-            return replace(found, url=url, ca_file=given.ca_file)
-        if found.pin or not running.secrets:
+        named = urlsplit(given.url)
+        # A worker gives others the address from which it calls, and a certificate is checked against the name.
+        joins_from_network = self._needs != API_KEY and not is_loopback(named.hostname or "")
+        name_matters = joins_from_network or given.ca_file or not running.is_here
+        if self._has_url and name_matters and (found.pin or found.secret == given.secret):
+            found = replace(found, url=urlsplit(found.url)._replace(netloc=named.netloc).geturl())
+        if found.pin:
+            return replace(found, ca_file=given.ca_file)
+        if not running.secrets:
             return found
 
         def is_still_running() -> None:

@@ -105,6 +105,22 @@ def test_a_worker_finds_only_the_join_token(exposed):
         connection.call("GET", "/jobs")
 
 
+@pytest.mark.parametrize(
+    ("own_url", "token", "called"),
+    [
+        (pinned("https://127.0.0.1:1", "0" * 64), None, "https://alpha.test:1"),
+        ("http://127.0.0.1:1", "given", "http://alpha.test:1"),
+        ("http://127.0.0.1:1", None, "http://127.0.0.1:1"),  # the name could lead the token elsewhere
+    ],
+)
+def test_a_worker_keeps_the_name_that_picks_its_interface(tmp_path, monkeypatch, own_url, token, called):
+    monkeypatch.setattr(local, "_POINTERS", str(tmp_path / "pointers"))
+    with announce(tmp_path, Running(own_url, ["alpha.test"], {API_KEY: "key", JOIN_TOKEN: "found"}, True)):
+        target = connect("http://alpha.test:1", token, needs=JOIN_TOKEN).target
+        assert (target.url, target.secret, target.pin) == (called, token or "found", Target.parse(own_url).pin)
+        assert connect("http://alpha.test:1").target.pinned_url == own_url
+
+
 def test_what_is_given_wins(exposed, certificates):
     with pytest.raises(Refused, match="API key is wrong"):
         Client(exposed.url, api_key="wrong").submit("Hello")
