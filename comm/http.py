@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # imported on first use, since it would be half of the time t
 DEFAULT_PORT = 5000
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
 PROXY_LIMIT = "proxy_limit"  # the code of a refusal by a proxy, for a request's size
+TLS_REQUIRED = "tls_required"  # the code of the answer to plain HTTP on a port that speaks TLS
 _LARGE_BYTES = 64 << 10  # no proxy's limit is lower, so a 413 for a smaller request is an outage
 _USERS_MEDIA_TYPES = ("application/json", "text/event-stream")
 _CONNECT_SECONDS = 5
@@ -227,12 +228,17 @@ class Connection:
             response = self._session(target).request(method, target.url + path, allow_redirects=False, **options)
         except requests.RequestException as error:
             raise self._failure(_root_cause(error)) from error
-        self._answered = True
         status = response.status_code
         if status == HTTPStatus.NO_CONTENT or (status < 300 and _media_type(response) in media_types):
+            self._answered = True
             return response
         with response:
             own = None if response.ok else _coordinator_error(response)
+        if own is not None and own.code == TLS_REQUIRED:
+            message = f"{self.url} refused the call. {own.message}"
+            # After other answers, it was restarted without --no-tls, which its operator may yet mend.
+            raise Unavailable(message) if self._answered else Refused(message, 0, own.code)
+        self._answered = True
         if own is None:
             raise self._proxy_error(response)
         if status == HTTPStatus.TOO_MANY_REQUESTS:

@@ -92,7 +92,7 @@ class _Server(uvicorn.Server):
         self._fronts: list[TlsFront] = []
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._relay is None or self.config.ssl is None:
+        if self.config.ssl is None:
             await super().startup(sockets)
             return
         await super().startup([])

@@ -12,6 +12,7 @@ from http import HTTPStatus
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ...comm.relay_protocol import PATH
+from ..plain_http import is_plain, refuse_plain
 from .accepting import Acceptor, wants_relay
 from .built_in import BuiltInRelay
 from .pipes import refusal
@@ -51,14 +52,14 @@ def handing_over(protocol: type[HttpToolsProtocol], relay: BuiltInRelay) -> type
 
 
 class TlsFront:
-    """For TLS, where a connection must be handed over before its handshake."""
+    """For TLS, where a connection must be handed over, or told to use TLS, before any handshake."""
 
     def __init__(
         self,
         listener: socket.socket,
         tls: ssl.SSLContext,
         protocol: Callable[[], asyncio.Protocol],
-        relay: BuiltInRelay,
+        relay: BuiltInRelay | None,
     ) -> None:
         self._tls = tls
         self._protocol = protocol
@@ -79,8 +80,11 @@ class TlsFront:
     async def _open(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):
             is_relays = await wants_relay(connection)
+            if is_plain(connection):
+                await refuse_plain(connection)
+                return
             taken = socket.socket(connection.family, connection.type, fileno=connection.detach())
-            if is_relays:
+            if is_relays and self._relay is not None:
                 self._relay.hand_over(taken)
             else:
                 await asyncio.get_running_loop().connect_accepted_socket(self._protocol, taken, ssl=self._tls)

@@ -1,18 +1,19 @@
 import subprocess
 
 import pytest
+import requests
 
 from tests.support.cluster import Cluster
 from tests.support.command import towline
 from towline.client import Client, Refused, TowlineError, Unavailable
-from towline.comm.http import Connection, pinned
+from towline.comm.http import Connection, Target, pinned
 from towline.coordinator.listener import ListenError, load_tls
 
 
 @pytest.fixture(scope="module")
 def secure(tmp_path_factory, certificates):
     with Cluster(tmp_path_factory.mktemp("secure")) as cluster:
-        flags = ["--tls-cert", certificates.cert, "--tls-key", certificates.key]
+        flags = ["--tls-cert", certificates.cert, "--tls-key", certificates.key, "--no-relay"]
         coordinator = cluster.start_command("coordinator", "--port", cluster.port, "--state", cluster.state, *flags)
         coordinator.says("Coordinator at https://")
         cluster.url = f"https://localhost:{cluster.port}"
@@ -48,8 +49,16 @@ def test_a_pin_admits_its_certificate_and_no_other(secure, certificates):
 
 
 def test_the_wrong_scheme_is_named(secure, keyless):
-    with pytest.raises(Unavailable, match="starts with https://"):
-        Client(f"http://localhost:{secure.port}", patience=0).submit("Hello")
+    plain = f"http://localhost:{secure.port}"
+    with pytest.raises(Refused, match=r"starts with https://.*--no-tls"):
+        Client(plain).submit("Hello")
+    answer = requests.post(f"{plain}/v1/completions", data=bytes(4 << 20), timeout=60)
+    assert (answer.status_code, answer.json()["error"]["code"]) == (400, "tls_required")
+    connection = Connection(keyless.url)
+    connection.call("GET", "/health")
+    connection.target = Target.parse(plain)  # as if it had been restarted with TLS, which may be undone
+    with pytest.raises(Unavailable, match="--no-tls"):
+        connection.call("GET", "/health")
     with pytest.raises(Refused, match="does not speak TLS"):
         Client(f"https://127.0.0.1:{keyless.port}").submit("Hello")
 
