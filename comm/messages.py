@@ -330,7 +330,7 @@ class Assignment(Struct, frozen=True, kw_only=True):
     pipeline: str
     epoch: int  # never used twice by a coordinator's store
     rank: int
-    prime_ip: str
+    prime_ip: str  # with `nccl_port`, where rank 0's store listens, if its edge has a group
     nccl_port: int
     layers: Layers
     members: list[Member]  # by rank

@@ -57,7 +57,7 @@ def open_store(host: str, port: int, timeout: timedelta) -> tuple[TCPStore, Stor
 class SealedStore(Store):
     """One rank's client. Keep it for as long as the group: torch's reference does not keep a Python object alive.
 
-    It has the calls that forming a group makes. NCCL's unique id is a secret, so entries are encrypted too.
+    It has all the calls that gloo and NCCL make. NCCL's unique id is a secret, so entries are encrypted too.
     """
 
     def __init__(self, access: StoreAccess, timeout: timedelta) -> None:
@@ -100,7 +100,7 @@ class SealedStore(Store):
         else:
             for other in range(1, size):
                 self.get(f"confirmed/{other}")
-        self._store = HashStore()  # for NCCL's monitor thread, if the user has told it to poll
+        self._store = HashStore()  # NCCL's watchdog writes when a transfer fails, and its monitor may poll
 
     def _name(self, key: str) -> str:
         """Nobody else can know it before it is written, and so cannot write it first."""

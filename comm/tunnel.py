@@ -23,7 +23,7 @@ from websockets.protocol import Event, State
 from websockets.uri import parse_uri
 
 from .address import with_port
-from .http import Connection, TowlineError, is_loopback
+from .http import Connection, Target, TowlineError, is_loopback
 from .messages import RelayAddress
 from .relay_protocol import ALPN_NAME, FRAME_BYTES, PATH, QUIET, REFUSAL_HEADER, TICKET_HEADER
 from .transport import ConnectionEnded, Waker
@@ -60,6 +60,7 @@ class RelaySocket:
             raise ConnectionEnded(_refusal(response))
 
     def round_trip(self) -> float:
+        self._raise_if_closed()
         started = time.perf_counter()
         self._protocol.send_ping(b"")
         self._await_frame(Opcode.PONG, _ANSWER_SECONDS, "it did not answer")
@@ -200,6 +201,7 @@ class RelayClient:
 
     def _from_here(self, url: str) -> str:
         """A relay that joined over loopback is on the coordinator's machine."""
+        Target.parse(url)  # a relay gives its own URL, and a bad one must not end the worker
         parts, host = urlsplit(url), urlsplit(self._coordinator.url).hostname or ""
         if not is_loopback(parts.hostname or "") or is_loopback(host):
             return url

@@ -6,7 +6,7 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from ...comm.http import is_loopback
-from ...comm.messages import Assignment, Channel, GroupFailure, Layers, Member, RelayedEdge, WorkerInfo
+from ...comm.messages import LOOPBACK, Assignment, Channel, GroupFailure, Layers, Member, RelayedEdge, WorkerInfo
 from ..placement import Links
 from ..placement.costs import NEAR_SECONDS
 
@@ -21,12 +21,13 @@ def assign(
     silence: float,
 ) -> list[Assignment]:
     """An assignment for each of `workers`, which are in rank order."""
+    meet_on_loopback = channels[:1] in (["gloo"], ["nccl"]) and workers[0].host == workers[1].host
     return [
         Assignment(
             pipeline=pipeline,
             epoch=epoch,
             rank=rank,
-            prime_ip=member_for(workers[0], workers).address,
+            prime_ip=LOOPBACK if meet_on_loopback else member_for(workers[0], workers).address,
             nccl_port=workers[0].store_port,
             layers=own,
             members=[_ring_member(worker, workers if worker is viewer else [viewer]) for worker in workers],

@@ -263,18 +263,25 @@ def waiting_reason(
 ) -> str:
     """Why a group's workers have no assignment, as a phrase that completes "waiting for"."""
     model, wanted = group
+    shrunk = [w for each in members.serving(model) if each.shrunk and each.group == group for w in members.of(each)]
+    if shrunk and free and (link := _missing_link(shrunk + free, relays)):
+        return link
     if (num_short := (wanted or 1) - len(unassigned)) > 0:
         note = f"{num_short} more worker{'s' * (num_short > 1)} of {model} with --stages {wanted}"
         return note + (f", or {missing}" if missing else "") + _other_stage_counts(group, members)
     if missing is None or len(free) < len(unassigned):
         return f"the workers of {model} to get ready"
-    network, by_id = network_of(free, relays), {worker.info.id: worker for worker in free}
-    for one, other in links_among(free):
+    return _missing_link(free, relays) or f"{missing} for {model}" + _other_stage_counts(group, members)
+
+
+def _missing_link(workers: list[Worker], relays: Relays) -> str | None:
+    network, by_id = network_of(workers, relays), {worker.info.id: worker for worker in workers}
+    for one, other in links_among(workers):
         if not network.joins(one, other):
             ends = f"{_where(by_id[one])} and {_where(by_id[other])}"
             why = "neither can dial the other, and there is no relay that both reach"
             return f"a link between {ends}: {why}. Open either port, or start `towline relay` where both can dial it"
-    return f"{missing} for {model}" + _other_stage_counts(group, members)
+    return None
 
 
 def _other_stage_counts(group: Group, members: Membership) -> str:

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 from msgspec import structs
-from torch.distributed import HashStore, TCPStore
+from torch.distributed import HashStore, PrefixStore, TCPStore
 
 from tests.comm.ranks import TIMEOUT, Rank, activations, form, make_assignments, same, step
 from tests.support.cluster import wait_for
@@ -45,6 +45,22 @@ def test_without_the_secret_an_entry_cannot_be_read_replaced_or_written_first():
         assert stranger.get(name) == forged
         with pytest.raises(RingError, match="a stranger wrote"):
             member.get("0")
+
+
+def test_nccls_calls_work_from_native_code_on_any_thread_and_after_the_store_has_closed():
+    server, access = open_store("127.0.0.1", 0, LIMIT)
+    stores, unique_id = [SealedStore(access, LIMIT) for _ in range(2)], bytes(range(128, 256))
+    first, second = (PrefixStore("", store) for store in stores)  # it calls them as torch's groups do
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(second.get, "0:1")
+        first.set("0:1", unique_id)
+        assert [waiting.result(TIMEOUT)] == second.multi_get(["0:1"]) == [unique_id]
+        stores[1].confirm(1, 2)
+        stores[0].confirm(0, 2)
+        del server
+        assert not thread.submit(first.check, ["exception_dump"]).result(TIMEOUT)
+        thread.submit(first.set, "exception_dump", bytes(4)).result(TIMEOUT)
+    assert first.check(["exception_dump"]) and first.get("exception_dump") == bytes(4)
 
 
 def test_a_store_listens_only_while_its_group_forms_and_the_group_only_on_loopback_and_in_its_epoch(

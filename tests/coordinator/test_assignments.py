@@ -43,7 +43,9 @@ def test_a_loopback_worker_is_given_to_other_hosts_under_the_coordinators_addres
     remote = make_worker("remote", coordinator_address="203.0.113.1", **IN_PUBLIC)
     assignments = assigned([local, beside, remote])
     assert [member.address for member in assignments[2].members] == ["203.0.113.1", "203.0.113.1", "203.0.113.2"]
-    assert {(assignment.prime_ip, assignment.nccl_port) for assignment in assignments} == {("203.0.113.1", 4242)}
+    # The first two meet on loopback, whatever other addresses they have.
+    assert {(assignment.prime_ip, assignment.nccl_port) for assignment in assignments} == {("127.0.0.1", 4242)}
+    assert {assignment.prime_ip for assignment in assigned([local, remote])} == {"203.0.113.1"}
     # Both may have come through a tunnel, so that the coordinator's address is not theirs.
     assert assignments[1].members[0].address == member_for(local, [beside]).address == "127.0.0.1"
 

@@ -90,6 +90,18 @@ def test_with_no_relay_that_both_reach_they_wait_and_are_told_so(world):
     assert "no relay that both reach" in world.poll("a").note
 
 
+def test_a_pipeline_that_shrinks_for_want_of_a_relay_says_so_and_grows_back(world):
+    world.cut = set(permutations("ab"))
+    world.pipeline()
+    relays, world.core.relays.live = world.core.relays.live, {}
+    break_ring(world)
+    (spare,) = {"a", "b"} - set(pipeline(world)["workers"])
+    assert "no relay that both reach" in world.core.members.workers[spare].waits_for
+    world.core.relays.live = relays
+    world.obey(*"ababab")
+    assert pipeline(world)["channels"] == ["relay"]
+
+
 def test_the_edge_back_to_rank_0_is_relayed_alone(world):
     world.cut = set(permutations("ac"))
     for number, id in enumerate("abc"):

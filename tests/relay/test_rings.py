@@ -117,8 +117,10 @@ def test_a_relay_is_measured_and_is_measured_anew_after_a_failure(relay, monkeyp
     monkeypatch.setattr(probing, "_UNREACHABLE_SECONDS", 0)
     prober = RelayProber(relay.client, lambda error: None)
     gone = replace(BUILT_IN, id="gone", url=f"https://127.0.0.1:{free_port()}#sha256={'0' * 64}")
-    prober.set_relays([BUILT_IN, gone])
-    near, far = wait_for(lambda: len(prober.links) == 2 and prober.links)
+    odd = [replace(gone, id=host, url=f"https://{host}:1#sha256={'0' * 64}") for host in ("a..b", "[")]
+    prober.set_relays([BUILT_IN, gone, *odd])
+    near, far, *others = wait_for(lambda: len(prober.links) == 4 and prober.links)
+    assert all(link.cause for link in others)
     assert 0 < near.delay < 1
     assert far == Link("gone", None, cause="no answer from it (Connection refused)")
     prober.set_relays([BUILT_IN])
