@@ -5,9 +5,9 @@ import re
 import uuid
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, field, msgpack
+from msgspec import Meta, Struct, field, msgpack
 from msgspec.structs import replace
 
 from .cache_size import CacheCost, CacheShape
@@ -98,6 +98,12 @@ class Cpus(Struct, frozen=True):
     quotas: tuple[tuple[int, float], ...]  # each cgroup that limits its CPU time, and to how many cores
 
 
+# Checked as a message is decoded. One worker's zero or NaN would stop placement for every model.
+_Count = Annotated[int, Meta(ge=1)]
+_Positive = Annotated[float, Meta(ge=1e-15, le=1e15)]
+_Seconds = Annotated[float, Meta(ge=0, le=1e15)]
+
+
 class WorkerInfo(Struct, frozen=True, kw_only=True):
     """What a worker says of itself on joining. It is stored, so a new field needs a default."""
 
@@ -105,7 +111,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     incarnation: str  # new for each process, to tell a restart from a repeated join
     pid: int
     model: str
-    stages: int | None  # None leaves the number to placement
+    stages: _Count | None  # None leaves the number to placement
     address: str
     coordinator_address: str  # where this worker reaches the coordinator's machine
     port: int  # of its control link
@@ -199,11 +205,11 @@ class Profile(Struct, frozen=True, kw_only=True):
     inseparable: list[Layers] = []  # ranges whose layers share keys and values, and so must be on one stage
     score_bytes: int  # that the last stage keeps for prompt logprobs, for each token of its cache
     min_cache_tokens: int = field(name="least_tokens")  # the smallest KV cache worth having
-    layer_seconds: float  # of the mean layer
-    head_seconds: float
+    layer_seconds: _Positive  # of the mean layer
+    head_seconds: _Seconds
     step_bytes: int  # of activations, to the next stage, at most
     hardware: str = ""  # equal for workers that are equally fast unless one is throttled
-    share: float = 1.0  # of the wall clock for which it gets a core. The times include the rest.
+    share: _Positive = 1.0  # of the wall clock for which it gets a core. The times include the rest.
     mtp: MtpCost | None = None  # the figures above leave it out, since a stage can do without
 
     def with_mtp(self) -> "Profile":
@@ -290,8 +296,8 @@ class Link(Struct, frozen=True):
     """What a worker found when it dialled a peer."""
 
     peer: str
-    delay: float | None  # seconds, one way; None if it could not get through
-    bandwidth: float | None = None  # bytes a second
+    delay: _Seconds | None  # seconds, one way; None if it could not get through
+    bandwidth: _Positive | None = None  # bytes a second
     cause: str = ""  # why it could not get through to a relay
 
 
@@ -443,8 +449,8 @@ class ResultsAck(Struct, frozen=True):
 class Capacity(Struct, frozen=True):
     """What a whole pipeline can hold, as rank 0 knows it."""
 
-    sequences: int
-    cache_tokens: int
+    sequences: _Count
+    cache_tokens: _Count
 
 
 class GroupFailure(Struct, frozen=True):

@@ -148,7 +148,7 @@ class Core:
         before, changed = worker.report, self.members.handle_report(worker, report, self._clock())
         now = worker.report
         if now.group_failure and now.group_failure != before.group_failure:
-            self._channels.note_failure(now.group_failure)
+            self._channels.note_failure(now.worker, now.group_failure)
         if (now.model_statuses or (worker.info.offers and now.state != "starting")) and worker.measured_by is None:
             for warning in self.catalog.overruled(worker):
                 logger.warning("{}", warning)
@@ -235,7 +235,7 @@ class Core:
         # A failed NCCL group can make a worker restart itself, and its next process must not try that group again.
         self._remove(worker, cause, fault=failed, keep_channels=failed)
         if failed and report.group_failure:
-            self._channels.note_failure(report.group_failure)
+            self._channels.note_failure(report.worker, report.group_failure)
         self._form_soon()
 
     def drain(self, id: str) -> None:

@@ -64,8 +64,9 @@ class Channels:
     def __init__(self) -> None:
         self._failures: dict[frozenset[str], str] = {}  # causes, by the ids at an edge's ends
 
-    def note_failure(self, failure: GroupFailure) -> None:
-        self._failures[frozenset(failure.edge)] = failure.cause
+    def note_failure(self, reporter: str, failure: GroupFailure) -> None:
+        if reporter in failure.edge:  # nobody speaks for an edge between others
+            self._failures[frozenset(failure.edge)] = failure.cause
 
     def forget(self, worker: str) -> None:
         self._failures = {ends: cause for ends, cause in self._failures.items() if worker not in ends}

@@ -1,6 +1,7 @@
 """`towline invite`, and what an invite's holder can and cannot do, on a real coordinator."""
 
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +16,7 @@ from tests.support.nginx import Nginx
 from tests.support.users import OPERATOR_KEY, WORKERS_TOKEN, bearer, guarded_cluster
 from towline.comm.http import Connection, Refused
 from towline.comm.invite import Invite, parse_invite
-from towline.comm.messages import Failure, MetadataUpload, ModelStatus, Poll, Report, Results
+from towline.comm.messages import Failure, Link, MetadataUpload, ModelStatus, Poll, Report, Results
 from towline.worker.coordinator_client import CoordinatorClient
 
 
@@ -142,6 +143,18 @@ def test_nobody_speaks_as_a_worker_that_joined_with_another_secret(guarded):
 
     client(guarded, other.bearer()).join(make_worker("liar", invite=invite.id))
     assert (listed(guarded, invite.id)["workers"], listed(guarded, other.id)["workers"]) == (["victim"], ["liar"])
+
+
+def test_numbers_that_would_stop_placement_for_everyone_are_refused(guarded):
+    worker = client(guarded, make_invite(guarded).bearer())
+    with pytest.raises(Refused, match="stages"):
+        worker.join(make_worker("odd", stages=-1))
+    report = Report(worker="odd", incarnation="first", serial=1, state="spare")
+    for name, value in [("layer_seconds", 0.0), ("layer_seconds", math.nan), ("head_seconds", math.inf), ("share", -1)]:
+        with pytest.raises(Refused, match=name):
+            worker.report(replace(report, model_statuses={"m": ModelStatus("f", make_profile(**{name: value}))}))
+    with pytest.raises(Refused, match="delay"):
+        worker.report(replace(report, links=[Link("peer", math.nan)]))
 
 
 def test_revoking_refuses_a_waiting_poll_and_results(guarded):

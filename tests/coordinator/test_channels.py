@@ -44,6 +44,13 @@ def fail_to_form(world):
     world.say("c", state="spare", epoch=None, group_failure=FAILURE)
 
 
+def test_a_worker_cannot_report_the_failure_of_an_edge_between_others(world):
+    join(world, "abc")
+    channels(world)
+    world.say("a", state="failed", group_failure=FAILURE)
+    assert channels(world) == ["nccl", "nccl"]
+
+
 @pytest.mark.parametrize("wish", ["auto", "distributed"])
 def test_unequal_nccl_versions_are_never_tried_and_are_told_of_once(world, wish):
     join(world, "ab", channel=wish)

@@ -15,6 +15,9 @@ def world(engine):
     return World(engine)
 
 
+ON_SQLITE = pytest.mark.parametrize("database_url", [None], ids=["sqlite"])  # for what adds no query to the others'
+
+
 def issue(world, expires_in=None):
     issued, token = world.core.invites.issue("http://head", expires_in)
     return issued.id, Invite("http://head", token)
@@ -46,6 +49,7 @@ def test_expiry_stops_only_those_that_have_not_joined(world):
     assert list(world.core.members.workers) == ["a"]
 
 
+@ON_SQLITE
 def test_after_expiry_a_default_id_may_change_but_a_machine_gets_no_more_workers(world):
     _, invite = issue(world, 60)
     home = sent(world, invite, "home") | {"has_default_id": True}
@@ -85,6 +89,7 @@ def test_revoking_removes_its_workers_and_blames_no_job(world, restarts):
     assert code_of(sent, world, invite, "two") == "invite_revoked"
 
 
+@ON_SQLITE
 def test_a_revocation_that_a_crash_cut_short_is_finished_at_the_next_start(world, engine):
     id, invite = issue(world)
     world.join("a")
@@ -95,6 +100,7 @@ def test_a_revocation_that_a_crash_cut_short_is_finished_at_the_next_start(world
     assert (list(world.core.members.workers), world.layouts()) == (["a"], [])
 
 
+@ON_SQLITE
 def test_a_relay_that_has_not_polled_since_a_restart_loses_its_edges_too(world):
     id, invite = issue(world)
     world.cut = {("a", "b"), ("b", "a")}
@@ -108,6 +114,7 @@ def test_a_relay_that_has_not_polled_since_a_restart_loses_its_edges_too(world):
     assert not world.layouts()
 
 
+@ON_SQLITE
 def test_a_claim_on_an_id_with_another_secret_does_not_hasten_its_holders_loss(world):
     _, invite = issue(world)
     world.core.join(info := make_worker("starting", id_lock="lock"))

@@ -133,7 +133,7 @@ def test_one_users_lists_read_no_other_users_rows(explained):
 
 
 def test_on_postgres_an_old_users_lists_pass_over_no_newer_rows(postgres, tmp_path):
-    rows = "CASE WHEN n <= 500 THEN 'ann' ELSE 'bob' END FROM generate_series(1, 1500) n"
+    rows = "CASE WHEN n <= 1500 THEN 'ann' WHEN n % 2 = 0 THEN 'al' ELSE 'bob' END FROM generate_series(1, 3000) n"
     with open_database(tmp_path, postgres.url) as engine:
         postgres.execute(f"""
             SET session_replication_role = replica;  -- no triggers
@@ -152,5 +152,5 @@ def test_on_postgres_an_old_users_lists_pass_over_no_newer_rows(postgres, tmp_pa
         pages = [JobStore(engine).page(status, None, None, 2, owner="ann") for status in (None, "failed")]
         pages.append(FileStore(engine).page(None, None, True, 2, 0, "ann"))
         event.remove(engine, "before_cursor_execute", explain)
-    assert [[each.id for each in page] for page in pages] == [["500", "499"]] * 2 + [["10500", "10499"]]
+    assert [[each.id for each in page] for page in pages] == [["1500", "1499"]] * 2 + [["11500", "11499"]]
     assert plans and [step for step in plans if "Rows Removed" in step] == []
