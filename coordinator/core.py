@@ -1,9 +1,8 @@
-"""The coordinator's state machine: it handles workers' reports and polls, and begins and ends epochs.
+"""The coordinator's state machine: it takes workers' messages, operators' commands and the tick, and answers polls.
 
 One thread makes every call, so nothing here needs a lock. The store is written before memory changes.
 """
 
-import math
 import secrets
 import time
 from collections.abc import Callable
@@ -26,17 +25,17 @@ from ..comm.messages import (
 )
 from ..comm.relay_protocol import EdgeTable
 from .access import Caller
-from .cluster.assignments import Channels, assign, member_for
+from .cluster.assignments import member_for
 from .cluster.catalog import Catalog
-from .cluster.forming import Formation, Forming, ReplicaLimits
+from .cluster.forming import Forming, ReplicaLimits
 from .cluster.invites import Invites
 from .cluster.membership import ID_TAKEN, Membership, Worker
 from .cluster.relays import Relays
 from .cluster.requests import Requests
 from .cluster.rollouts import Rollouts
-from .cluster.routing import links_among, relayed_edges, ring_edges
 from .cluster.sharing import Sharing, Turns
 from .defaults import SWAP_WAIT_SECONDS
+from .epochs import Epochs, wake
 from .errors import ApiError, not_found
 from .jobs.dispatch import Dispatcher
 from .jobs.manager import JobManager
@@ -44,17 +43,14 @@ from .jobs.replicas import ReplicaSet
 from .jobs.retirement import Retirement
 from .metrics import Metrics
 from .protocol.model import RegisteredModel
-from .protocol.replies import write_replies
-from .store.cluster import ClusterStore, Incidents, Pipeline
+from .store.cluster import ClusterStore, Incidents
 from .store.identity import IdentityStore
 from .store.invites import InviteStore, IssuedInvite
 from .store.jobs import JobStore
 from .store.requests import RequestStore
-from .topics import RELAYED, UNCHECKED, Notify, worker_topic
+from .topics import UNCHECKED, Notify
 
-_BACKOFF_SECONDS = 3.0  # before the workers of a ring that failed to form are assigned again
 _PAUSE_SECONDS = 2.0  # a longer gap between ticks means that the coordinator itself was stalled
-_SETTLING_SECONDS = 5.0  # after a change, every timer that forming waits on has expired by then
 
 
 class Core:
@@ -70,8 +66,9 @@ class Core:
     ) -> None:
         self._store = ClusterStore(engine)
         self._notify = notify
+        self._wake = partial(wake, notify)
         self._clock = clock
-        self._ticked, self._formed_at = clock(), -math.inf
+        self._ticked = clock()
         self.members = members = Membership(silence)
         self.relays = Relays(relay, silence, self._store.next_epoch() - 1)
         self.invites = Invites(InviteStore(engine), members, clock)
@@ -87,17 +84,26 @@ class Core:
         self.retirement = Retirement(jobs, catalog)
         identity = IdentityStore(engine)
         owner_key = identity.get("owner-key") or identity.put("owner-key", secrets.token_bytes())
-        self._dispatcher = Dispatcher(members, catalog, jobs, replica_set, notify, clock, owner_key)
+        dispatcher = Dispatcher(members, catalog, jobs, replica_set, notify, clock, owner_key)
         limits = ReplicaLimits(replicas)
         self.rollouts = Rollouts(members, self.requests, limits, self.relays, jobs.interrupted)
         wants_turn = partial(self.rollouts.wants_turn, jobs.has_queued)
-        self._sharing = Sharing(members, catalog, self.relays, wants_turn, jobs.leased, limits, Turns(swap_wait))
-        self._forming = Forming(members, catalog, self.relays, limits)
-        self._channels = Channels()
-        for pipeline in self._store.pipelines():  # it has kept computing while the coordinator was down
-            members.form(pipeline, clock())
-        for epoch in jobs.epochs() - members.pipelines.keys():
-            self._requeue(epoch)
+        self._epochs = Epochs(
+            _store=self._store,
+            _members=members,
+            _relays=self.relays,
+            _forming=Forming(members, catalog, self.relays, limits),
+            _sharing=Sharing(members, catalog, self.relays, wants_turn, jobs.leased, limits, Turns(swap_wait)),
+            _rollouts=self.rollouts,
+            _jobs=jobs,
+            _dispatcher=dispatcher,
+            _retirement=self.retirement,
+            _metrics=self.metrics,
+            _incidents=self.incidents,
+            _notify=notify,
+            _clock=clock,
+        )
+        self._epochs.restore()
         self._remove_revoked()  # the last coordinator may have died halfway through that
 
     def join(self, info: WorkerInfo) -> JoinResponse:
@@ -107,12 +113,12 @@ class Core:
         self.requests.admit(info)
         self.invites.admit(caller, seat)
         if old:
-            self._remove(old, "was restarted", fault=True)
+            self._epochs.remove_worker(old, "was restarted", fault=True)
         if info.id not in self.members.workers:
             models = ", ".join(info.models) or "models on request"
             logger.info("Worker {} joined from {} to serve {}", info.id, info.address, models)
         self.members.add(info, self._clock())
-        self._form_soon()
+        self._epochs.form_soon()
         self._notify(UNCHECKED)
         held = (m for name in info.models if (m := self.catalog.models.get(name)) and any(self.catalog.holders(m)))
         return JoinResponse({model.name: model.metadata.revision for model in held if model.metadata.revision})
@@ -126,13 +132,13 @@ class Core:
             self.catalog.models[entry.name] = entry
         else:
             return
-        self._form()
+        self._epochs.form()
         self._notify(UNCHECKED)
 
     def request_model(self, model: RequestedModel, replicas: int | None = None, replaces: bool = False) -> None:
         self._free_name(without_keys(model.key), "replaced" if replaces else "requested")
         self.requests.add(model, replicas, replaces, self._clock())
-        self._form()
+        self._epochs.form()
         self._notify(UNCHECKED)
 
     def remove_model(self, name: str) -> None:
@@ -140,7 +146,7 @@ class Core:
         was_default = self.catalog.default() == name
         self.requests.remove(name, is_known=self._free_name(name, "removed"))
         self.retirement.note_removal(name, was_default)
-        self._form()
+        self._epochs.form()
         self._notify(UNCHECKED)  # batches may be waiting for a first model
 
     def handle_report(self, report: Report) -> Worker:
@@ -148,14 +154,14 @@ class Core:
         before, changed = worker.report, self.members.handle_report(worker, report, self._clock())
         now = worker.report
         if now.group_failure and now.group_failure != before.group_failure:
-            self._channels.note_failure(now.worker, now.group_failure)
+            self._epochs.channels.note_failure(now.worker, now.group_failure)
         if (now.model_statuses or (worker.info.offers and now.state != "starting")) and worker.measured_by is None:
             for warning in self.catalog.overruled(worker):
                 logger.warning("{}", warning)
             self.members.choose_peers(worker, self._clock())
             self._wake(worker, *worker.peers.values())
         if worker.assignment is not None and now.epoch == worker.assignment.epoch and now.state == "failed":
-            self._handle_failure(worker, worker.assignment.epoch, was_ready=before.state == "ready")
+            self._epochs.handle_failure(worker, worker.assignment.epoch, was_ready=before.state == "ready")
         if changed:
             self.members.note_links(worker, self._clock(), self.relays.are_measured)
             self._wake(worker)
@@ -166,7 +172,7 @@ class Core:
             if relinked and worker.is_cut_off:
                 self._wake(*worker.peers.values())  # they may now have relays to measure
             if worker.assignment is None or now.draining or relinked or worker.info.offers:
-                self._form_soon()
+                self._epochs.form_soon()
         return worker
 
     def is_routine(self, poll: Poll) -> bool:
@@ -203,13 +209,7 @@ class Core:
         if ahead := worker.to_prepare(poll.report):
             return Instruction(action="continue", model=ahead[0], note=note, prepare=ahead[1])
         if assignment is not None and assignment.rank == 0:
-            pipeline = self.members.pipelines[assignment.epoch]
-            closing, takes_new = self._is_closing(pipeline), self.rollouts.takes_new_jobs(pipeline)
-            if not (closing or takes_new):
-                self._dispatcher.resume(pipeline, self.rollouts.unfinished(pipeline.model))
-            if jobs := self._dispatcher.leases_for(pipeline, poll.held, closing or not takes_new):
-                self._sharing.note_work(pipeline, self._clock())
-            return jobs
+            return self._epochs.leases_for(self.members.pipelines[assignment.epoch], poll.held)
         return None if note == poll.note else Instruction(action="continue", note=note)
 
     def poll_relay(self, caller: Caller, address: RelayAddress) -> EdgeTable:
@@ -233,10 +233,10 @@ class Core:
         failed = report.state == "failed"
         worker, cause = self.members.find(report), f"{'failed' if failed else 'left'}: {report.detail}"
         # A failed NCCL group can make a worker restart itself, and its next process must not try that group again.
-        self._remove(worker, cause, fault=failed, keep_channels=failed)
+        self._epochs.remove_worker(worker, cause, fault=failed, keep_channels=failed)
         if failed and report.group_failure:
-            self._channels.note_failure(report.worker, report.group_failure)
-        self._form_soon()
+            self._epochs.channels.note_failure(report.worker, report.group_failure)
+        self._epochs.form_soon()
 
     def drain(self, id: str) -> None:
         worker = self.members.workers.get(id)
@@ -244,12 +244,12 @@ class Core:
             raise not_found(f"There is no worker {id!r}. `towline status` lists them.", "worker_not_found", "worker")
         worker.told_to_drain = True
         self._wake(worker)
-        self._form()
+        self._epochs.form()
 
     def revoke_invite(self, id: str) -> tuple[IssuedInvite, list[str]]:
         """Returns the invite, and the workers that went with it."""
         invite, removed = self.invites.revoke(id), self._remove_revoked()
-        self._form()
+        self._epochs.form()
         return invite, removed
 
     def stop_workers(self) -> list[str]:
@@ -262,48 +262,20 @@ class Core:
     def tick(self) -> None:
         now, gap = self._clock(), self._clock() - self._ticked
         self._ticked = now
-        if not 0 <= gap < _PAUSE_SECONDS:
+        if was_stalled := not 0 <= gap < _PAUSE_SECONDS:
             self.members.extend_deadlines(gap)
             self.relays.extend_deadlines(gap)
-            self._formed_at = -math.inf
         for worker in self.members.silent(now):
-            self._remove(worker, "was lost: it stopped answering", fault=True)
+            self._epochs.remove_worker(worker, "was lost: it stopped answering", fault=True)
         for relay in self.relays.drop_silent(now):
             self.incidents.note(f"Relay {relay} was lost: it stopped answering")
             self._note_relays()
-        self._end_broken()
         self.retirement.sweep()
-        if self._formed_at > self.members.changed_at + _SETTLING_SECONDS:
-            self._swap()  # queues and turns change without any report from a worker
-            return
-        self._form_all()
-        self._close_drained()
-        self._formed_at = now
-
-    def _handle_failure(self, worker: Worker, epoch: int, was_ready: bool) -> None:
-        if worker.report.relay_failure is not None:
-            self.relays.suspect(worker, self._clock())
-            self._end_broken()
-            return
-        formed = self.members.capacity(self.members.pipelines[epoch]) or was_ready
-        cause = f"worker {worker.info.id} reports: {worker.report.detail}"
-        self._dissolve(epoch, cause, fault=True, backoff=0 if formed else _BACKOFF_SECONDS)
-
-    def _end_broken(self) -> None:
-        """Ends each epoch that has lost a relayed link, once it is known whose fault that was."""
-        while broken := self.relays.next_break(self.members, self._clock()):
-            pipeline = broken.pipeline
-            if not broken.is_workers_fault:  # it is a recovery all the same
-                self._note_loss(pipeline)
-            self._dissolve(pipeline.epoch, broken.cause, broken.is_workers_fault, _BACKOFF_SECONDS * broken.backs_off)
+        self._epochs.tick(was_stalled)
 
     def _note_relays(self) -> None:
         self.members.mark_changed(self._clock())
         self._wake(*(worker for worker in self.members.workers.values() if worker.report.relays or worker.is_cut_off))
-
-    def _note_loss(self, pipeline: Pipeline) -> None:
-        self._dispatcher.note_loss(pipeline)
-        self.metrics.recoveries.labels(pipeline.served_name).inc()
 
     def _predecessor(self, info: WorkerInfo) -> Worker | None:
         try:
@@ -317,131 +289,13 @@ class Core:
         """Raises while workers that were started with it serve it. Returns whether any has only just gone."""
         gone = self.requests.gone_workers(name, action)
         for worker in gone:
-            self._remove(worker, "was lost: it hung up", fault=True)
+            self._epochs.remove_worker(worker, "was lost: it hung up", fault=True)
         return bool(gone)
-
-    def _form_soon(self) -> None:
-        """Forming looks at every worker, so a large cluster leaves it to the next tick."""
-        if not self.members.is_large:
-            self._form()
-
-    def _form(self) -> None:
-        self.members.mark_changed(self._clock())
-        self._form_all()
-
-    def _form_all(self) -> None:
-        """Begins every epoch that can begin. It looks at every worker."""
-        self._roll_out()
-        self._swap()
-        while formation := self._forming.next(self._clock()):
-            if formation.replaces is not None:
-                self._dissolve(formation.replaces.epoch, "it was handed over", fault=False)
-            self._begin_epoch(formation)
-        workers = self.members.workers.values()
-        self._wake(*(w for w in workers if w.to_prepare(w.report) or w.to_open(w.report) is not None))
-
-    def _roll_out(self) -> None:
-        """Moves requested models on. Neither the end of old weights nor the start of new ones is an incident."""
-        self.retirement.note_loss(self.rollouts.advance(self._clock()))
-        for pipeline in self.rollouts.drained(self.jobs.leased):
-            workers = self.members.of(pipeline)
-            self._end_epoch(pipeline, fault=None)
-            self.rollouts.release(workers)
-            logger.info("Epoch {} of pipeline {} has finished its jobs, and ends", pipeline.epoch, pipeline.name)
-        while formation := self.rollouts.next(self._clock()):
-            self._begin_epoch(formation)
-        for pipeline in self.rollouts.reopened():
-            self._wake(self.members.rank0(pipeline))
-
-    def _swap(self) -> None:
-        """Gives models that share nodes their turns. A swap is neither a fault nor an incident."""
-        while formation := self._sharing.next(self._clock()):
-            epochs = {worker.assignment.epoch for worker in formation.workers if worker.assignment}
-            ending = [self.members.pipelines[epoch] for epoch in epochs]
-            for pipeline in ending:
-                self._dispatcher.note_loss(pipeline)
-                self._end_epoch(pipeline, fault=None)
-                for worker in self.members.of(pipeline):
-                    worker.survivor_of = None
-                name = without_keys(formation.model)
-                logger.info("Epoch {} of pipeline {} gives way to {}", pipeline.epoch, pipeline.name, name)
-            self._begin_epoch(formation)
-            if ending:
-                self.metrics.swaps.labels(without_keys(formation.model)).inc()
-
-    def _is_closing(self, pipeline: Pipeline) -> bool:
-        """Whether a worker is leaving with nobody to take over, so that the pipeline only finishes its jobs."""
-        return any(w.leaving for w in self.members.of(pipeline)) and not self._forming.is_handing_over(pipeline)
-
-    def _close_drained(self) -> None:
-        """Ends the closing epochs whose jobs are done, or can go to a replica."""
-        for pipeline in list(filter(self._is_closing, self.members.pipelines.values())):
-            self.members.mark_changed(self._clock())  # so that the next tick checks it again
-            self._wake(self.members.rank0(pipeline))  # so that other replicas stop routing jobs to it
-            replicas = (other for other in self.members.serving(pipeline.model) if not self._is_closing(other))
-            if not self.jobs.leased(pipeline.epoch) or any(map(self.members.capacity, replicas)):
-                self._dissolve(pipeline.epoch, "a worker is leaving", fault=False)
-
-    def _begin_epoch(self, formation: Formation) -> None:
-        workers, model = [worker.info for worker in formation.workers], formation.model
-        name = formation.replaces.name if formation.replaces else self.members.next_name()
-        epoch = self._store.next_epoch()
-        relayed = relayed_edges(formation.workers, self.relays)
-        channels, notices = self._channels.choose(workers, links_among(formation.workers), relayed)
-        assignments = assign(name, epoch, workers, formation.layers, channels, relayed, self.members.silence)
-        stages = formation.workers[0].stages_for(model)
-        pipeline = Pipeline(name, epoch, model, workers, self.relays.with_tickets(assignments), stages)
-        self._store.begin_epoch(pipeline)
-        self.members.form(pipeline, self._clock())
-        self._forming.formed(formation)
-        if relayed:
-            self._notify(RELAYED)
-        for source, target in ring_edges(formation.workers):
-            self.members.introduce(source, target)
-        ids = ", ".join(worker.id for worker in workers)
-        logger.info("Pipeline {}, epoch {}: {} on {}", name, epoch, pipeline.served_name, ids)
-        for notice in notices:
-            self.incidents.note_once(notice)
-        self._wake(*formation.workers)
-
-    def _dissolve(self, epoch: int, cause: str, fault: bool, backoff: float = 0) -> None:
-        """Ends an epoch and records an incident."""
-        pipeline = self.members.pipelines[epoch]
-        self._end_epoch(pipeline, without_keys(cause) if fault else None, backoff)
-        self.incidents.note(f"Epoch {epoch} of pipeline {pipeline.name} ended: {cause}")
-
-    def _end_epoch(self, pipeline: Pipeline, fault: str | None, backoff: float = 0) -> None:
-        self._store.end_epoch(pipeline.epoch)
-        self._requeue(pipeline.epoch, fault)
-        self._wake(*self.members.of(pipeline))
-        if fault is not None:
-            self._note_loss(pipeline)
-        self.members.dissolve(pipeline.epoch, self._clock(), backoff)
-        self._dispatcher.note_end(pipeline)
-        if pipeline.assignments[0].relayed:
-            self._notify(RELAYED)
-        if fault is not None:
-            self.rollouts.note_fault(pipeline, fault)
-
-    def _requeue(self, epoch: int, fault: str | None = None) -> None:
-        """Jobs that have all their tokens are finished here, and need no other pipeline."""
-        self.jobs.requeue(epoch, write_replies(self.jobs.complete(self.jobs.leased(epoch).values())), fault)
-
-    def _remove(self, worker: Worker, cause: str, fault: bool, keep_channels: bool = False) -> None:
-        if worker.assignment is not None:
-            self._dissolve(worker.assignment.epoch, f"worker {worker.info.id} {cause}", fault)
-        else:
-            self.incidents.note(f"Worker {worker.info.id} {cause}")
-        if not keep_channels:
-            self._channels.forget(worker.info.id)
-        self.members.remove(worker, self._clock())
-        self._notify(UNCHECKED)
-        self._wake(worker, *worker.peers.values())
 
     def _remove_revoked(self) -> list[str]:
         revoked = [worker for worker in self.members.workers.values() if self.invites.is_revoked(worker.info.invite)]
         for worker in revoked:
-            self._remove(worker, f"was removed: invite {worker.info.invite} was revoked", fault=False)
+            self._epochs.remove_worker(worker, f"was removed: invite {worker.info.invite} was revoked", fault=False)
         self._remove_revoked_relays()
         return [worker.info.id for worker in revoked]
 
@@ -454,8 +308,4 @@ class Core:
             used = (edge.relay for edge in pipeline.assignments[0].relayed.values())
             if gone := next((relay for relay in used if self.invites.is_revoked(relay.invite)), None):
                 cause = f"relay {gone.id} was removed: invite {gone.invite} was revoked"
-                self._dissolve(pipeline.epoch, cause, fault=False)
-
-    def _wake(self, *workers: Worker) -> None:
-        for worker in workers:
-            self._notify(worker_topic(worker.info.id))
+                self._epochs.dissolve(pipeline.epoch, cause, fault=False)
