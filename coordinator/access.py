@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ..comm.secrets import API_KEY, JOIN_TOKEN
-from .errors import conflict
 from .listener import ListenError
 
 OPERATORS = ""  # the owner of what any operator stores. No user has this name
@@ -52,8 +51,10 @@ class Secrets:
     def __init__(self, name: str, variable: str, values: Sequence[str]) -> None:
         self.name = name
         self.source = f"{variable} or --{variable.removeprefix('TOWLINE_').lower().replace('_', '-')}-file"
-        self._grants = {digest_of(value): Grant(Caller()) for value in values}
-        self._is_guarded = bool(values)
+        self._grants: dict[bytes, Grant] = {}
+        self._is_guarded = False
+        for value in values:
+            self.guard_with(value)
 
     def __bool__(self) -> bool:
         return self._is_guarded
@@ -65,6 +66,11 @@ class Secrets:
     def add(self, digest: bytes, caller: Caller) -> None:
         """Admits a secret from the store."""
         self._grants[digest] = Grant(caller, revocable=True)
+        self._is_guarded = True
+
+    def guard_with(self, value: str) -> None:
+        """Admits a secret as if it had been given at the start."""
+        self._grants[digest_of(value)] = Grant(Caller())
         self._is_guarded = True
 
     def revoke(self, digest: bytes) -> None:
@@ -82,20 +88,6 @@ class Access:
         self.users = Secrets("API key", API_KEY, api_keys)
         self.workers = Secrets("join token", JOIN_TOKEN, join_tokens)
         self.insecure = insecure
-
-    def require_both(self, purpose: str) -> None:
-        """A secret that is given out means nothing while its holder can get further by sending none."""
-        if not self.users:
-            lack = "operator's key, so whoever sent no key would be an operator"
-            secrets, code = self.users, "no_operator_key"
-        elif not self.workers:
-            lack = "join token, so whoever sent none could join as a worker and read prompts"
-            secrets, code = self.workers, "no_join_token"
-        else:
-            return
-        makes = "without --insecure (--no-tls keeps plain HTTP)" if self.insecure else "with --public-url URL"
-        remedy = f"For {purpose}, restart it with one from {secrets.source}, or {makes}, and it makes its own"
-        raise conflict(f"This coordinator has no {lack}. {remedy}.", code)
 
     def warnings(self, exposed: bool, encrypted: bool) -> list[str]:
         found = []

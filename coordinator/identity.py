@@ -51,6 +51,7 @@ class Identity:
         security, self._state, self._store = given.security, state, IdentityStore(engine)
         self._exposed, self._hosts = is_exposed(listener), own_hosts(listener, host)
         self._made: dict[str, str] = {}
+        self._announcements = ExitStack()
         self.tls = security.load_tls()
         self._makes_certificate = security.makes_certificate(self._exposed)
         encrypted, port = self.tls is not None or self._makes_certificate, listener.getsockname()[1]
@@ -68,8 +69,7 @@ class Identity:
                 api_keys = self._operator_keys()
                 self._made[API_KEY] = api_keys[0]
             if not join_tokens and makes_secrets:
-                token = self._store.get("join-token") or self._store.put("join-token", token_hex(32).encode())
-                join_tokens = [token.decode()]
+                join_tokens = [self._join_token()]
                 self._made[JOIN_TOKEN] = join_tokens[0]
             if self._makes_certificate:
                 # A container's own name and address change at each start, so with a public name they are not needed.
@@ -81,17 +81,20 @@ class Identity:
     @contextmanager
     def announced(self) -> Iterator[None]:
         """Meanwhile, commands on this machine find the coordinator."""
-        self_made = bool(self._made) or self._makes_certificate
-        with ExitStack() as stack:
+        with self._announcements:
             try:
-                with _writing(self._state):
-                    self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
-                    running = Running(self._with_pin(self.url), self._hosts.local, self._made, self_made)
-                    stack.enter_context(announce(self._state, running))
+                self._announce(self._made)
             except StoreError:
-                if self_made:  # otherwise it can do without, as on PostgreSQL with no folder to write to
+                if self._made or self._makes_certificate:  # or it can do without, as on PostgreSQL with no folder
                     raise
             yield
+
+    def make_join_token(self) -> str:
+        """For one that is running without any. A worker on its machine finds it once it is refused."""
+        made = self._made | {JOIN_TOKEN: self._join_token()}
+        self._announce(made)
+        self._made = made
+        return made[JOIN_TOKEN]
 
     def explain(self) -> None:
         """Logs what is left open, where its files are, and how to add workers and users."""
@@ -109,6 +112,15 @@ class Identity:
             where = "" if is_default else f" --state {shlex.quote(str(self._state.absolute()))}"
             logger.info("To add a worker, get an invite: towline invite{}", where)
             logger.info("To add a user, get a key: towline keys add NAME{}", where)
+
+    def _announce(self, made: dict[str, str]) -> None:
+        running = Running(self._with_pin(self.url), self._hosts.local, made, bool(made) or self._makes_certificate)
+        with _writing(self._state):
+            self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._announcements.enter_context(announce(self._state, running))
+
+    def _join_token(self) -> str:
+        return (self._store.get("join-token") or self._store.put("join-token", token_hex(32).encode())).decode()
 
     def _with_pin(self, url: str) -> str:
         return pinned(url, self.tls.pin) if self.tls and url.startswith("https:") else url

@@ -71,7 +71,7 @@ class _Server(uvicorn.Server):
         access, tls = identity.access, identity.tls
         self._protocol = handing_over(BoundedProtocol, relay) if relay else BoundedProtocol
         options = uvicorn.Config(
-            create_app(service, access, identity.site),
+            create_app(service, access, identity.site, identity.make_join_token),
             http=self._protocol,
             ws="none",
             access_log=False,

@@ -2,6 +2,7 @@
 
 import hashlib
 import traceback
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -81,10 +82,11 @@ class _Api(FastAPI):
         return document
 
 
-def create_app(service: Service, access: Access, site: Site) -> FastAPI:
+def create_app(service: Service, access: Access, site: Site, make_join_token: Callable[[], str]) -> FastAPI:
     # FastAPI's documentation pages would load scripts from other sites.
     app = _Api(title="Towline", version=version("towline"), docs_url=None, redoc_url=None)
     app.state.service, app.state.access, app.state.site = service, access, site
+    app.state.make_join_token = make_join_token
     app.add_middleware(AccessMiddleware, access, {"/health", *_PAGE_FILES})
     app.router.routes[:0] = workers.busy_routes
     for_users = completions, responses, messages, files, batches, jobs, models

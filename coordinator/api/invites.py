@@ -15,6 +15,7 @@ from ..invite_url import Site
 from ..protocol.bodies import Body
 from ..store.invites import IssuedInvite
 from .http import Json, ServiceDep, is_proxied, read_body, takes
+from .keys import require_secrets
 
 router = APIRouter(tags=["Invites"])
 
@@ -45,7 +46,7 @@ async def add_invite(request: Request, service: ServiceDep) -> Response:
     if not access.users and site.is_local(where.url):  # a trial, on a machine whose every program is an operator
         notes = [*notes, "The coordinator has no keys, so revoking keeps out no program on this machine."]
     else:
-        access.require_both("invites")
+        await require_secrets(request, service)
     issued, token = await service.call(service.core.invites.issue, where.url, body.expires_in)
     logger.info("Made invite {} for {}", issued.id, issued.url)
     shown = {"invite": Invite(where.url, token, where.pin).encode(), "pin": where.pin, "notes": notes}

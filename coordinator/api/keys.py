@@ -9,9 +9,13 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from loguru import logger
 
+from ...comm.http import is_loopback
+from ...comm.messages import BUILT_IN_RELAY
 from ..access import Access, Role, digest_of
 from ..errors import bad_request, conflict, not_found
 from ..protocol.bodies import Body
+from ..service.service import Service
+from ..store.errors import StoreError
 from ..store.keys import Key
 from .http import CallerDep, Json, ServiceDep, read_body, takes
 
@@ -21,6 +25,7 @@ router = APIRouter(tags=["Keys"])
 _NAME = re.compile(r"[a-z0-9][a-z0-9._@+-]{0,63}")
 _NAME_RULE = "A name has 1 to 64 characters: a lower-case letter or a digit, then more of those or any of . _ @ + -"
 _PREFIX = "tl-"  # so that a leaked key can be recognised
+_NO_TOKEN = "This coordinator has no join token, so anyone can join as a worker and read prompts."
 
 
 class KeyBody(Body):
@@ -40,7 +45,7 @@ async def add_key(request: Request, service: ServiceDep) -> Response:
     async with read_body(request, service.pools, KeyBody) as (_, body):
         if not _NAME.fullmatch(body.name):
             raise bad_request(f"{_NAME_RULE}.", "name")
-    access.require_both("users' keys")
+    await require_secrets(request, service)
     secret = _PREFIX + secrets.token_hex(32)
     key = Key(body.name, body.role, digest_of(secret), time.time())
 
@@ -76,6 +81,34 @@ async def revoke_key(request: Request, service: ServiceDep, name: str) -> Respon
     key = await service.call(revoke)
     logger.info("Revoked the {} key {}", key.role, key.name)
     return Json(_view(key) | {"revoked": True})
+
+
+async def require_secrets(request: Request, service: Service) -> None:
+    """Call it before giving out a key or an invite, which means nothing while its holder gets further with none."""
+    access: Access = request.app.state.access
+    if not access.users:
+        own = "with --no-tls in place of --insecure" if access.insecure else "with --host 0.0.0.0 or --public-url"
+        message = "This coordinator has no operator's key, so whoever sent no key would be an operator."
+        remedy = f"Restart it with one from {access.users.source}, or {own} to have it make its own."
+        raise conflict(f"{message} {remedy}", "no_operator_key")
+
+    def make_token() -> str:
+        members = service.core.members.workers.values()
+        far = [f"worker {each.info.id}" for each in members if not is_loopback(each.info.coordinator_address)]
+        far += [f"relay {id}" for id in service.core.relays.live if id != BUILT_IN_RELAY]
+        if far:
+            message = f"{_NO_TOKEN} Making one now would shut out {far[0]}, which could not find it."
+            remedy = f"Restart the coordinator and its workers with one from {access.workers.source}."
+            raise conflict(f"{message} {remedy}", "no_join_token")
+        try:
+            token: str = request.app.state.make_join_token()
+        except StoreError as error:
+            raise conflict(f"{_NO_TOKEN} {error}", "no_join_token") from None
+        return token
+
+    if not access.workers:
+        access.workers.guard_with(await service.call(make_token))
+        logger.warning("Made a join token, which workers on this machine find. Others now need an invite.")
 
 
 def _view(key: Key) -> dict[str, Any]:

@@ -127,7 +127,7 @@ def routes_of(router):
 
 
 def test_every_route_has_a_row():
-    assert set(routes_of(create_app(None, Access([], [], False), None))) == set(TABLE)
+    assert set(routes_of(create_app(None, Access([], [], False), None, None))) == set(TABLE)
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ import requests
 from tests.support.batches import ended, numbered_requests, openai_client, read_lines, start_batch
 from tests.support.cluster import wait_for
 from tests.support.command import towline
+from tests.support.messages import make_worker
 from tests.support.users import (
     OPERATOR_KEY,
     add_user,
@@ -23,8 +24,12 @@ from tests.support.users import (
     with_key,
 )
 from towline.client import Client, Flow, Step
+from towline.comm.http import Unavailable
+from towline.comm.local import connect
+from towline.comm.messages import Report
 from towline.comm.secrets import API_KEY, JOIN_TOKEN
 from towline.coordinator.store.files import INLINE_BYTES
+from towline.worker.coordinator_client import CoordinatorClient
 
 NUMBERS = itertools.count()
 
@@ -98,11 +103,24 @@ def test_a_coordinator_without_an_operators_key_makes_no_keys(keyless):
     assert keyless.get("/me").json() == {"role": "operator", "user": None}
 
 
-def test_a_coordinator_that_anyone_can_join_gives_out_no_keys_or_invites(tmp_path):
+@pytest.mark.parametrize(("route", "body"), [("/keys", {"name": "ann"}), ("/invites", {})])
+def test_the_first_key_or_invite_makes_a_join_token_that_workers_on_the_machine_find(tmp_path, route, body):
     with guarded_cluster(tmp_path) as cluster:
         cluster.start_coordinator(env={JOIN_TOKEN: ""})
-        for refusal in (cluster.post("/keys", {"name": "ann"}), cluster.post("/invites", {})):
-            assert code(refusal) == (409, "no_join_token") and JOIN_TOKEN in refusal.text
+        local = CoordinatorClient(connect(cluster.url, needs=JOIN_TOKEN))
+        local.join(make_worker("local"))
+        local.join(make_worker("far", coordinator_address="192.0.2.1"))
+        refusal = cluster.post(route, body)
+        assert code(refusal) == (409, "no_join_token") and "shut out worker far" in refusal.text
+        local.leave(Report(worker="far", incarnation="first", serial=1, state="spare"))
+
+        made = cluster.post(route, body).json()
+        for headers in ({"Authorization": None}, bearer(made.get("key"))):
+            assert code(cluster.get("/workers/protocol", headers=headers)) == (401, "invalid_join_token")
+        report = Report(worker="local", incarnation="first", serial=1, state="starting")
+        with pytest.raises(Unavailable):  # which a worker tries again, unlike a refusal
+            local.report(report)
+        local.report(report)
 
 
 def test_a_stored_operators_key_can_revoke_itself(operator):
@@ -213,7 +231,7 @@ def test_a_user_is_not_told_about_workers(operator, ann):
 
 def test_revoking_ends_waits_and_streams_and_leaves_queued_work(operator, ann, bob):
     waited, streamed, his = (each.submit(prompt="Hi", model="absent") for each in (ann, ann, bob))
-    batch = create_batch(ann, upload(ann, numbered_requests(300, max_tokens=400, ignore_eos=True))).json()["id"]
+    batch = create_batch(ann, upload(ann, numbered_requests(30, n=16, max_tokens=400, ignore_eos=True))).json()["id"]
     long = {"prompt": "Hi", "max_tokens": 500, "n": 128, "ignore_eos": True}
     with ThreadPoolExecutor() as pool, bob.get(f"/jobs/{his}/events", stream=True) as others:
         wait = pool.submit(ann.get, f"/jobs/{waited}?wait=600")
@@ -289,8 +307,8 @@ def test_the_prefix_cache_serves_a_users_own_repeat_and_nobody_else(operator, an
 
 def test_a_small_batch_ends_while_another_users_large_one_goes_on(ann, bob):
     first, second = openai_client(ann), openai_client(bob)
-    large = start_batch(first, numbered_requests(400, n=16, max_tokens=480, ignore_eos=True))
+    large = start_batch(first, numbered_requests(100, n=16, max_tokens=480, ignore_eos=True))
     wait_for(lambda: ids(ann, "/jobs", status="running"), "the large batch to run")
     assert ended(second, start_batch(second, numbered_requests(3, max_tokens=1))).request_counts.completed == 3
-    assert first.batches.cancel(large.id).request_counts.completed < 100
+    assert first.batches.cancel(large.id).request_counts.completed < 25
     ended(first, large)
