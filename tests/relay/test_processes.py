@@ -159,7 +159,10 @@ def test_a_stuck_process_is_replaced_and_another_releases_is_left_to_its_edges(t
     (new,) = wait_for(lambda: not running([old]) and relays_of(tmp_path), "the old relay to exit", TIMEOUT)
     assert (tmp_path / "relay.sock").stat().st_mode & 0o077 == 0
     supervisors[1]._channel.settimeout(0.2)
-    new.suspend()
+    supervisors[1].set_table(EdgeTable(1))
+    wait_for(supervisors[1]._tasks.empty, "the check that began with the longer timeout to end", TIMEOUT)
+    with suppress(psutil.NoSuchProcess):  # on a loaded host it may have been too slow already
+        new.suspend()
     wait_for(lambda: not running([new]), "the stuck relay to be killed", TIMEOUT)
     assert probe(client) > 0
     supervisors[1].close()
