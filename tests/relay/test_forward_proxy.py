@@ -62,9 +62,7 @@ def test_a_worker_whose_only_way_out_is_a_proxy_calls_and_reaches_any_relay_by_t
     client, far = RelayClient(connection), RelayAddress("far", pinned("https://[fd00::1]:5001", connection.target.pin))
     assert probe(client) and probe(client, far) and probe(client, far)
     hosts = [request.split()[1].rpartition(":")[0] for request in proxy.heard]
-    assert hosts == ["head.example"] * 3 + [
-        "[fd00::1]"
-    ] * 2
+    assert hosts == ["head.example"] * 3 + ["[fd00::1]"] * 2
     assert all("Basic bWU6c2VjcmV0" in request and "t0ken" not in request for request in proxy.heard)
     assert [host for host in proxy.dialled if host != "127.0.0.1"] == ["head.example", "fd00::1"], "each only once"
 
