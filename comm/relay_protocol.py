@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 import secrets
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from msgspec import Struct
 from .messages import RelayAddress
 
 PATH = "/relay"
+RELAY_URL = re.compile(r"https://([a-z0-9_.:\[\]-]{1,260})#sha256=[0-9a-f]{64}")  # of a `towline relay`
 ALPN_NAME = "towline-relay/1"  # in a ClientHello, it marks a connection for the relay. No host's name has a slash
 TICKET_HEADER = "Towline-Ticket"  # a connection without one is a probe, which may only ping
 REFUSAL_HEADER = "Towline-Refusal"  # marks a response whose body is the cause, in plain text

@@ -25,7 +25,7 @@ from websockets.uri import parse_uri
 from .address import with_port
 from .http import Connection, Target, TowlineError, is_loopback
 from .messages import RelayAddress
-from .relay_protocol import ALPN_NAME, FRAME_BYTES, PATH, QUIET, REFUSAL_HEADER, TICKET_HEADER
+from .relay_protocol import ALPN_NAME, FRAME_BYTES, PATH, QUIET, REFUSAL_HEADER, RELAY_URL, TICKET_HEADER
 from .transport import ConnectionEnded, Waker
 
 _ANSWER_SECONDS = 10.0  # the relay's process may have to start first
@@ -186,6 +186,9 @@ class RelayClient:
     @contextmanager
     def connect(self, relay: RelayAddress, ticket: str | None, waker: Waker) -> Iterator[RelaySocket]:
         """Raises `ConnectionEnded` with the cause. Without a ticket, the socket is good only for round trips."""
+        # Or a coordinator could have this worker request any page on its network, and be told the status.
+        if relay.url is not None and not RELAY_URL.fullmatch(relay.url):
+            raise ConnectionEnded("its URL is not an address with a pin")
         try:
             connection = self._coordinator if relay.url is None else self._connection_to(self._from_here(relay.url))
             # A TLS proxy may refuse a client that offers no protocol which it knows.

@@ -1,21 +1,19 @@
 """The relays that are live, their tickets, and whose fault a broken relayed edge is. No store, sockets or clock."""
 
 import math
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from ...comm.messages import BUILT_IN_RELAY, SILENCE_SECONDS, Assignment, RelayAddress
-from ...comm.relay_protocol import CarriedEdge, EdgeTable, digest_of, make_ticket
+from ...comm.relay_protocol import RELAY_URL, CarriedEdge, EdgeTable, digest_of, make_ticket
 from ..access import Caller
 from ..errors import bad_request, conflict
 from ..store.cluster import Pipeline
 from .membership import Membership, Worker
 
 MAX_RELAYS = 16  # each worker that needs one measures them all
-_URL = re.compile(r"https://([a-z0-9_.:\[\]-]{1,260})#sha256=[0-9a-f]{64}")
 _IN_FLIGHT_SECONDS = 1.0  # in which a message that a worker sent before it died may still arrive
 _AGAIN_SECONDS = 5.0  # a pipeline that loses its relay again so soon waits before it is formed anew
 
@@ -51,7 +49,7 @@ class Relays:
 
     def check(self, caller: Caller, address: RelayAddress) -> None:
         """Refuses a heartbeat that may not be taken."""
-        found, known = _URL.fullmatch(address.url or ""), self._joined.get(address.id)
+        found, known = RELAY_URL.fullmatch(address.url or ""), self._joined.get(address.id)
         if found is None or found[1] != address.id or address.id == BUILT_IN_RELAY:
             raise bad_request("A relay's URL is https://HOST:PORT with a pin, and its id is that host and port.")
         if known is not None and (known.caller != caller or known.replaced == address):

@@ -11,6 +11,7 @@ from tests.support.cluster import free_port
 from towline.comm.address import NoRouteYet, Route, find_route
 from towline.comm.http import Connection, Refused, Unavailable, pinned
 from towline.comm.messages import RelayAddress
+from towline.comm.transport import ConnectionEnded
 from towline.comm.tunnel import RelayClient
 from towline.coordinator.listener import Tls
 from towline.coordinator.relay.pipes import tls_context
@@ -65,6 +66,16 @@ def test_a_worker_whose_only_way_out_is_a_proxy_calls_and_reaches_any_relay_by_t
     assert hosts == ["head.example"] * 3 + ["[fd00::1]"] * 2
     assert all("Basic bWU6c2VjcmV0" in request and "t0ken" not in request for request in proxy.heard)
     assert [host for host in proxy.dialled if host != "127.0.0.1"] == ["head.example", "fd00::1"], "each only once"
+
+
+@pytest.mark.parametrize(
+    "url", ["http://127.0.0.1:{}/admin?", "https://127.0.0.1:{}", "https://127.0.0.1:{}/x#sha256="]
+)
+def test_a_coordinator_cannot_pass_a_page_off_as_a_relay(proxy, url):
+    page = url.format(proxy.server_address[1]) + "0" * 64 * url.endswith("=")
+    with pytest.raises(ConnectionEnded, match="not an address with a pin"):
+        probe(RelayClient(Connection(proxy.url)), RelayAddress("far", page))
+    assert proxy.dialled == []
 
 
 def test_a_url_without_a_pin_takes_the_proxy_at_once(proxy, pem):
