@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
 
 from ..errors import ModelError
@@ -18,12 +19,14 @@ from .file_names import is_safe_path, read_settings
 _NAMES_A_FILE = re.compile(r"(vocab|merges|.*_(file|path|dir|kwargs))", re.DOTALL)  # of a tokenizer's arguments
 _LOADS_WEIGHTS = re.compile("pretrained|checkpoint|cache_dir")  # of timm's arguments
 _NAMES_A_KERNEL = re.compile(r"_?(attn|experts)_implementation(_internal)?")
+_OVERRULING_CLASSES = ("TokenizersBackend", "MistralCommonBackend")  # are taken whatever class the settings name
 
 
 def check_config_files(model: str, folder: Path, files: Iterable[str]) -> None:
     """Before transformers reads them. A vision tower's config can name another model to start from."""
     for file in filter(re.compile(r"config\.(.*\.)?json").fullmatch, files):
-        for part in _dicts(read_settings(folder / file)):
+        settings = read_settings(folder / file)
+        for part in () if _is_text_only(str(settings.get("model_type"))) else _dicts(settings):
             if isinstance(part.get("backbone"), str) and not part.get("backbone_config"):
                 raise _refusal(model, file, "backbone")
             if isinstance(architecture := part.get("architecture"), str) and ":" in architecture:
@@ -53,10 +56,18 @@ def tokenizer_overrides(model: str, folder: Path, config: PreTrainedConfig) -> d
     if keys := _file_keys(read_settings(folder / "special_tokens_map.json")):
         raise _refusal(model, "special_tokens_map.json", keys[0])
     named = settings.get("tokenizer_class"), getattr(config, "tokenizer_class", None)
-    for name in *named, TOKENIZER_MAPPING_NAMES.get(config.model_type):
+    usual = TOKENIZER_MAPPING_NAMES.get(config.model_type)
+    for name in *named, usual:
+        if name == "AutoTokenizer" and usual in _OVERRULING_CLASSES and "auto_map" not in settings:
+            continue
         if isinstance(name, str) and not all(map(_is_tokenizer, {name, name.removesuffix("Fast")})):
             raise ModelError(f"Cannot serve {model}: the class of its tokenizer, {name}, is no single tokenizer.")
     return dict.fromkeys(set(_file_keys(settings)) - {"name_or_path"})
+
+
+def _is_text_only(model_type: str) -> bool:
+    """Then no tower is built, and what names another model is only a note, such as a trainer's arguments."""
+    return model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not CONFIG_MAPPING[model_type].sub_configs
 
 
 def _file_keys(settings: dict[str, Any]) -> list[str]:

@@ -141,9 +141,10 @@ def test_a_requested_models_own_code_never_runs(folder, tmp_path):
         ("tokenizer_config.json", {"init_inputs": ["../vocab.json"]}),
         ("tokenizer_config.json", {"tokenizer_class": "AutoModelForCausalLM"}),
         ("special_tokens_map.json", {"tokenizer_file": "../tokenizer.json"}),
-        ("config.json", {"vision_config": {"backbone": "someone/private"}}),
-        ("config.json", {"vision_config": {"architecture": "local-dir:/models"}}),
-        ("config.json", {"vision_config": {"model_args": {"checkpoint_path": "/models/x.bin"}}}),
+        ("tokenizer_config.json", {"tokenizer_class": "AutoTokenizer", "auto_map": {"AutoTokenizer": ["own.T", None]}}),
+        ("config.json", {"model_type": "llava", "vision_config": {"backbone": "someone/private"}}),
+        ("config.json", {"model_type": "gemma3", "vision_config": {"architecture": "local-dir:/models"}}),
+        ("config.json", {"model_type": "timm_wrapper", "model_args": {"checkpoint_path": "/models/x.bin"}}),
     ],
 )
 def test_settings_that_would_lead_transformers_out_of_the_model_are_refused(folder, file, settings):
@@ -151,6 +152,13 @@ def test_settings_that_would_lead_transformers_out_of_the_model_are_refused(fold
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
     with pytest.raises(ModelError, match=r"outside the model|no single tokenizer"):
         requested(folder, folder)
+
+
+def test_a_trainers_notes_do_not_keep_a_text_model_from_loading(folder):
+    with edit_json(folder / "tokenizer_config.json") as settings, edit_json(folder / "config.json") as config:
+        settings["tokenizer_class"] = "AutoTokenizer"
+        config |= {"model_type": "mistral", "backbone": "someone/base", "training": {"model_args": {"cache_dir": None}}}
+    assert Checkpoint(str(folder)).tokenizer.encode("Hi")
 
 
 def test_paths_and_kernels_that_a_models_settings_name_are_ignored(folder, tmp_path):
