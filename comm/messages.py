@@ -210,6 +210,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     step_bytes: int  # of activations, to the next stage, at most
     hardware: str = ""  # equal for workers that are equally fast unless one is throttled
     share: _Positive = 1.0  # of the wall clock for which it gets a core. The times include the rest.
+    is_scaled: bool = False  # the times are another model's, scaled, since the worker was serving when it was asked
     mtp: MtpCost | None = None  # the figures above leave it out, since a stage can do without
 
     def with_mtp(self) -> "Profile":

@@ -21,6 +21,17 @@ class ModelUnavailable(ModelError):
     """Its files cannot be fetched or stored for now. A later attempt may work."""
 
 
+class FilesChanged(ModelError):
+    """Its files are no longer those that were opened. The remedy is for a worker that has `--model`."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(problem, remedy)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
 class ShardLost(ModelError):
     """A shard process of the stage has died, hung or failed. Loading the stage anew may mend it."""
 

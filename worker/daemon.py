@@ -21,6 +21,7 @@ from ..pipeline.backends.base import Platform
 from ..pipeline.checkpoint.allow_list import AllowList
 from ..pipeline.tensor_parallel.fork_server import start_fork_server
 from .coordinator_client import CoordinatorClient, Poller
+from .crashes import CrashRecord
 from .devices import check_device, choose_platform
 from .engine import Engine, Preparation
 from .epoch import Epoch, JobChanges
@@ -41,7 +42,7 @@ from .events import (
     Timed,
     start_thread,
 )
-from .identity import claim_local_rank, describe, lock_id
+from .identity import claim_local_rank, describe, file_of, lock_id
 from .offers import Offers
 from .options import WorkerError, WorkerOptions
 from .probing import Prober, RelayProber
@@ -104,7 +105,8 @@ class Daemon:
         self._device = platform.device
         self._endpoint = Endpoint(self._options.port)
         self._events: SimpleQueue[Event] = SimpleQueue()
-        self._engine = Engine(models, platform, coordinator, self._events.put)
+        self._crashes = CrashRecord(file_of(name, "crashes"))
+        self._engine = Engine(models, platform, coordinator, self._crashes, self._events.put)
         self._epoch: Epoch | None = None
         self._preparation: Preparation | None = None
         self._held_jobs: set[str] = set()
@@ -120,7 +122,9 @@ class Daemon:
         self._prober = Prober(self._endpoint, lambda links: self._events.put(Probed(links)))
         self._offers = None
         if not self._options.model:
-            self._offers = Offers(self._options, platform, info.free_memory, self._engine, self._events.put)
+            self._offers = Offers(
+                self._options, platform, info.free_memory, self._engine, self._crashes, self._events.put
+            )
         detail = "" if self._offers else "measuring the model"
         self._relay_prober = RelayProber(coordinator.relays, lambda error: self._events.put(RelaysProbed(error)))
         self._report = Report(worker=name, incarnation=info.incarnation, serial=0, state="starting", detail=detail)
@@ -138,6 +142,8 @@ class Daemon:
             self._handle(event)
         self._update(state="failed" if event.failed else "spare", detail=event.reason)
         self._poller.leaving = True
+        if not event.failed:
+            self._crashes.erase()
         with suppress(TowlineError):  # the coordinator notices a missing worker anyway
             self._coordinator.leave(self._report)
         self._leave_epoch()
@@ -157,7 +163,7 @@ class Daemon:
     def _handle(self, event: Event) -> None:
         before = self._report
         if self._offers:
-            self._offers.is_serving = self._epoch is not None or before.state in ("downloading", "loading")
+            self._offers.note_activity(self._epoch is not None or before.state in ("downloading", "loading"))
         match event:
             case Instruction():
                 self._apply(event)

@@ -18,6 +18,7 @@ from ..pipeline.errors import ModelError, ModelTooLarge, ShardLost, is_out_of_me
 from ..pipeline.stage import Stage
 from .coordinator_client import CoordinatorClient
 from .cores import count_threads
+from .crashes import CrashRecord
 from .devices import check_computes
 from .epoch import Chore, Epoch, EpochEnded
 from .events import Event, Exit, Failed, ModelRefused, Prepared, Progress, Refusal
@@ -41,7 +42,7 @@ class Preparation:
 
 @dataclass(frozen=True)
 class Timing:
-    """A requested model's profile run."""
+    """Nothing but a requested model's profile run."""
 
     model: str
 
@@ -61,6 +62,7 @@ class Engine:
         models: Sequence[WorkerOptions],
         platform: Platform,
         coordinator: CoordinatorClient,
+        crashes: CrashRecord,
         tell: Callable[[Event], None],
     ) -> None:
         self.join_responses: SimpleQueue[JoinResponse] = SimpleQueue()
@@ -70,6 +72,7 @@ class Engine:
         self.watchdog = Watchdog(options.step_timeout)
         self._platform = platform
         self._step_loop = StepLoop(options, platform, coordinator, tell)
+        self._crashes = crashes
         self._tell = tell
         self._cores = torch.get_num_threads()
         self._requested: dict[str, OpenedModel] = {}  # replaced whole, since two threads read it
@@ -91,11 +94,9 @@ class Engine:
             (self._do if self._options.model else self._do_requested)(self.tasks.get(), manager)
             self.watchdog.idle()
 
-    def add_model(self, opened: OpenedModel, must_time: bool = False) -> None:
-        """For the main thread, as `remove_model` is."""
+    def add_model(self, opened: OpenedModel) -> None:
+        """For the main thread, as `remove_model` is. The first task for the model begins with its profile run."""
         self._requested = self._requested | {opened.options.name: opened}
-        if must_time:
-            self.tasks.put(Timing(opened.options.name))
 
     def remove_model(self, name: str) -> None:
         """One that is being served is closed when its epoch ends, and any other at the latest between two steps."""
@@ -122,15 +123,15 @@ class Engine:
         try:
             if (opened := self._requested.get(task.model)) is None:
                 raise ModelError("Its model is not open on this worker.")
-            if isinstance(task, Timing):
+            self._crashes.begin_load(task.model)
+            if not manager.has(opened):
                 torch.set_num_threads(self._options.threads or count_threads(self._cores))
                 self._tell(manager.time(opened, lambda *_: self.watchdog.work(loading=True)))
-            else:
-                manager.admit(opened)
-                self._do(task, manager)
+            self._do(task, manager)
         except Exception as error:
             refusal = Refusal.of(error)
         else:
+            self._crashes.end_load()
             return
         finally:
             self._epoch = None
@@ -146,6 +147,8 @@ class Engine:
             check_computes(self._platform)
         except (RuntimeError, WorkerError):  # after some errors CUDA refuses all further work in the process
             self._tell(Exit(f"its device no longer computes ({refusal.cause})", failed=True, restart=True))
+        else:
+            self._crashes.end_load()
 
     def _prepare(self, task: Preparation, manager: ModelManager) -> None:
         try:
@@ -161,6 +164,7 @@ class Engine:
         number, connected = epoch.assignment.epoch, False
         try:
             stage = self._load(epoch, manager)
+            self._crashes.end_load(succeeded=True)
             self.watchdog.idle()
             if epoch.ring is not None:
                 self._tell(Progress(number, "connecting", "waiting for the other stages"))

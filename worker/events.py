@@ -9,7 +9,7 @@ from loguru import logger
 from ..comm import messages
 from ..comm.http import TowlineError
 from ..comm.messages import Capacity, Layers, Link, ModelMetadata, ModelStatus, WorkerState
-from ..pipeline.errors import ModelError, ModelUnavailable, is_out_of_memory, summary
+from ..pipeline.errors import FilesChanged, ModelError, ModelUnavailable, is_out_of_memory, summary
 from .opening import OpenedModel
 from .options import WorkerError
 
@@ -40,6 +40,8 @@ class Refusal:
     @classmethod
     def of(cls, error: BaseException) -> "Refusal":
         may_pass = isinstance(error, ModelUnavailable) or is_out_of_memory(error)
+        if isinstance(error, FilesChanged):
+            return cls(f"{error.problem} To serve the files as they are now, run `towline models add` with --replace.")
         if isinstance(error, ModelError | WorkerError):
             return cls(str(error), may_pass)
         logger.opt(exception=error).warning("A requested model failed")

@@ -83,18 +83,22 @@ def lock_id(name: str) -> Iterator[str | None]:
 
     The name stays in the lock's file, so a process that gives the same one shows that the earlier holder has ended.
     """
-    digest = hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
-    path = Path(tempfile.gettempdir(), f"towline-id-{os.getuid()}-{digest}.lock")
     with ExitStack() as held:
         lock_name = None
         with suppress(OSError):
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            descriptor = os.open(file_of(name, "lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             held.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.fstat(descriptor).st_size:
                 os.write(descriptor, uuid.uuid4().bytes)
             lock_name = os.pread(descriptor, 16, 0).hex()
         yield lock_name
+
+
+def file_of(name: str, suffix: str) -> Path:
+    """Where this machine keeps something for each process in turn that has this id."""
+    digest = hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+    return Path(tempfile.gettempdir(), f"towline-id-{os.getuid()}-{digest}.{suffix}")
 
 
 def _network_namespace() -> int:

@@ -75,22 +75,24 @@ class ModelManager:
                 self[name].draft = None  # free its memory first
         self._open(moved)
 
-    def admit(self, opened: OpenedModel) -> None:
-        """Takes on a requested model that has its times, unless it has done so already."""
-        if self._admitted.get(opened.options.name) is not opened:
-            self._add(opened, self._reopen(opened), opened.status)
+    def has(self, opened: OpenedModel) -> bool:
+        return self._admitted.get(opened.options.name) is opened
 
     def time(self, opened: OpenedModel, progress: Progress) -> Timed:
-        """Takes on a requested model, with a profile run. For a worker that has no epoch."""
-        checkpoint, options, others = self._reopen(opened), opened.options, list(self._models.values())
+        """Takes on a requested model, with a profile run. It needs the device, so no step may be running."""
+        options, estimated, others = opened.options, opened.status.profile, list(self._models.values())
+        checkpoint = reopen_checkpoint(options, opened.identity, lambda _: heartbeat.get()())
+        prepare_to_hold(checkpoint)
         self._clear_device(others, progress)
         if self._platform.uses_host_memory:
-            _free_host_memory(max(opened.status.profile.layer_bytes), others)
+            _free_host_memory(max(estimated.layer_bytes), others)
         # A stage that is still held gives way when its memory is needed, so that memory counts as free.
         if all(other.status.held is None for other in others):
             self._memory = self._platform.free_memory()
-        status = replace(opened.status, profile=self._measure(checkpoint, options, self._memory))
-        self._add(opened, checkpoint, status)
+        memory = estimated.memory if estimated.is_scaled else self._memory  # it may have been placed by that figure
+        status = replace(opened.status, profile=self._measure(checkpoint, options, memory))
+        model = ManagedModel(options, checkpoint, opened.metadata, status, None, self._platform, self._tell)
+        self._models[options.name], self._admitted[options.name] = model, opened
         return Timed(options.name, opened, status, self._memory)
 
     def close_others(self, wanted: Mapping[str, OpenedModel], in_use: str | None = None) -> None:
@@ -138,16 +140,6 @@ class ModelManager:
             self._models[options.name] = ManagedModel(
                 options, checkpoint, *described, draft, self._platform, self._tell
             )
-
-    def _reopen(self, opened: OpenedModel) -> Checkpoint:
-        checkpoint = reopen_checkpoint(opened.options, opened.identity, lambda _: heartbeat.get()())
-        prepare_to_hold(checkpoint)
-        return checkpoint
-
-    def _add(self, opened: OpenedModel, checkpoint: Checkpoint, status: ModelStatus) -> None:
-        options = opened.options
-        model = ManagedModel(options, checkpoint, opened.metadata, status, None, self._platform, self._tell)
-        self._models[options.name], self._admitted[options.name] = model, opened
 
     def _measure(self, checkpoint: Checkpoint, options: WorkerOptions, free: int) -> Profile:
         platform = self._platform

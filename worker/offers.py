@@ -5,6 +5,7 @@ Each is opened by another process, then measured, and only then reported. Any fa
 
 import dataclasses
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -14,7 +15,8 @@ from msgspec.structs import replace
 
 from ..comm.messages import Layers, ModelMetadata, ModelStatus, Profile, Report, RequestedModel
 from ..pipeline.backends.base import Platform
-from .engine import Engine
+from .crashes import MAX_CRASHES, CrashRecord
+from .engine import Engine, Timing
 from .events import Event, Fetched, ModelRefused, Prepared, Refusal, StageChanged, Timed, start_thread
 from .fetching import Download, Open, Task, fetch
 from .opening import OpenedModel
@@ -22,6 +24,11 @@ from .options import WorkerError, WorkerOptions
 
 _RETRY_SECONDS = (15.0, 30.0, 60.0, 120.0, 300.0)  # after each refusal in a row whose cause may pass
 _MAX_OPENING = 3  # at once, each in a process that takes some hundred MB
+_QUIET_SECONDS = 10.0  # without work, before a profile run that could wait. One in a failover would lengthen the pause
+_DEADLY = (
+    f"This worker has crashed or hung {MAX_CRASHES} times in a row while it loaded the model. See its log. "
+    "To try again, request the model with --replace, or stop the worker with Ctrl-C or SIGTERM and start it."
+)
 
 
 @dataclass
@@ -37,14 +44,22 @@ class _Offer:
 
 class Offers:
     def __init__(
-        self, options: WorkerOptions, platform: Platform, memory: int, engine: Engine, tell: Callable[[Event], None]
+        self,
+        options: WorkerOptions,
+        platform: Platform,
+        memory: int,
+        engine: Engine,
+        crashes: CrashRecord,
+        tell: Callable[[Event], None],
     ) -> None:
         """`memory` is what the device has free while it holds no stage."""
-        self.is_serving = False  # the engine has an epoch, or layers to load
+        self._is_serving = False  # the engine has an epoch, or layers to load
+        self._quiet_since = time.monotonic()
         self._options = options
         self._device = platform.device
         self._memory = memory
         self._engine = engine
+        self._crashes = crashes
         self._tell = tell
         self._offers: dict[str, _Offer] = {}
         self._timed: Profile | None = None  # of the model that was last timed
@@ -67,6 +82,18 @@ class Offers:
             refusals={key: offer.refusal for key, offer in offers if offer.refusal},
             progress={key: offer.progress for key, offer in offers if offer.progress},
         )
+
+    def note_activity(self, is_serving: bool) -> None:
+        """Call it with every event. A worker that has been free for a while times a model that has scaled times."""
+        now = time.monotonic()
+        if is_serving or self._is_serving:
+            self._quiet_since = now
+        elif now > self._quiet_since + _QUIET_SECONDS:
+            scaled = (key for key, offer in self._offers.items() if offer.status and offer.status.profile.is_scaled)
+            if (key := next(scaled, None)) is not None:
+                self._quiet_since = now
+                self._engine.tasks.put(Timing(key))
+        self._is_serving = is_serving
 
     def request(self, requested: Sequence[RequestedModel]) -> None:
         """Opens these, and closes all others."""
@@ -121,6 +148,8 @@ class Offers:
 
     def _open(self, offer: _Offer, delay: float = 0) -> None:
         try:
+            if self._crashes.is_deadly(offer.request.key):
+                raise WorkerError(_DEADLY)
             options = self._options.for_request(offer.request)
         except WorkerError as error:
             self._refuse(offer, Refusal(str(error)))
@@ -136,7 +165,7 @@ class Offers:
                 return
             with self._opening if isinstance(task, Open) else threading.Lock():
                 result = not cancelled.is_set() and fetch(
-                    task, lambda detail: self._tell(Fetched(key, cancelled, detail)), cancelled, self.is_serving
+                    task, lambda detail: self._tell(Fetched(key, cancelled, detail)), cancelled, self._is_serving
                 )
             if result:
                 self._tell(Fetched(key, cancelled, result))
@@ -145,18 +174,21 @@ class Offers:
 
     def _measure(self, offer: _Offer, opened: OpenedModel) -> None:
         """A profile run needs the device, and on a GPU the memory that the running stage's cache has taken."""
-        if self.is_serving and self._timed:
+        if self._is_serving and self._timed:
             status = replace(opened.status, profile=_scaled(opened.status.profile, self._timed))
             offer.opened = dataclasses.replace(opened, status=status)
             self._engine.add_model(offer.opened)
             self._accept(offer, status)
         else:
             offer.opened, offer.progress = opened, "measuring the model"
-            self._engine.add_model(opened, must_time=True)
+            self._engine.add_model(opened)
+            self._engine.tasks.put(Timing(offer.request.key))
 
     def _accept(self, offer: _Offer, status: ModelStatus) -> None:
-        logger.info("{} is open", offer.request.source)
-        offer.status, offer.refusal, offer.progress = status, None, None
+        if offer.status is None:
+            logger.info("{} is open", offer.request.source)
+            offer.refusal = offer.progress = None
+        offer.status = status
 
     def _refuse(self, offer: _Offer, refusal: Refusal) -> None:
         self._close(offer)
@@ -188,6 +220,5 @@ def _scaled(estimated: Profile, timed: Profile) -> Profile:
     """The times of another model, in proportion to the bytes of a layer, all of which a typical step reads."""
     seconds = timed.layer_seconds * fmean(estimated.layer_bytes) / fmean(timed.layer_bytes)
     head_seconds = seconds * estimated.head_seconds
-    return replace(
-        estimated, layer_seconds=seconds, head_seconds=head_seconds, hardware=timed.hardware, share=timed.share
-    )
+    scaled = replace(estimated, layer_seconds=seconds, head_seconds=head_seconds, is_scaled=True)
+    return replace(scaled, hardware=timed.hardware, share=timed.share)

@@ -196,6 +196,9 @@ def speeds(nodes: Sequence[Node]) -> list[Speed]:
     # On equal hardware the work itself takes equally long. Only the share of CPU time differs, and that is not noisy.
     for indices in by_hardware.values():
         work = {index: seconds[index] * shares[index] for index in indices}
+        # Times that were scaled from a model of another size can be wrong many times over.
+        if timed := [work[index] for index in indices if not nodes[index].profile.is_scaled]:
+            work |= {index: fmean(timed) for index in indices if nodes[index].profile.is_scaled}
         negligible = min(work.values()) * len(nodes[0].profile.layer_bytes) < _NEGLIGIBLE_SECONDS
         for group in _clusters(work, math.inf if negligible else _SAME_HARDWARE):
             mean = fmean([work[index] for index in group])

@@ -11,7 +11,7 @@ from typing import Any, Final
 import msgspec
 from loguru import logger
 
-from ..errors import ModelError, ModelUnavailable, summary
+from ..errors import FilesChanged, ModelError, ModelUnavailable, summary
 from . import gguf_names
 from .file_names import INDEX_SUFFIX, MODEL_FILES, NAMED_TEMPLATE_FILE, small_files
 from .range_cache import RangeCache, RemoteFile, cache_root, json_digest, read_record, write_atomically
@@ -134,9 +134,9 @@ class _BucketFile:
             answers = self._bucket.read(self._file, pieces)
             # Asked afterwards, so that bytes of a newer file are never passed on. fsspec has no conditional read.
             if isinstance(answers[0], FileNotFoundError) or self._bucket.info(self._file) != self._info:
-                raise ModelError(
-                    f"{self.name} has been replaced or deleted since the model was opened. "
-                    "Once the upload is complete, restart all of the model's workers."
+                raise FilesChanged(
+                    f"{self.name} has been replaced or deleted since the model was opened.",
+                    "Once the upload is complete, restart all of the model's workers.",
                 )
             for piece, answer in zip(pieces, answers, strict=True):
                 if isinstance(answer, Exception):
@@ -208,9 +208,10 @@ class BucketSnapshot:
     def _pinned(self, revision: str) -> Listing:
         listing = read_record(self._listing_path(revision), Listing) or self._latest()
         if json_digest(listing) != revision:
-            raise ModelError(
+            raise FilesChanged(
                 f"The files in {self._bucket.url} are not those of revision {revision}, and a bucket has only its "
-                "latest. Leave out --revision, and restart any workers that serve other files under the same name."
+                "latest.",
+                "Leave out --revision, and restart any workers that serve other files under the same name.",
             )
         return listing
 

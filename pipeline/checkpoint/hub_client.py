@@ -21,7 +21,7 @@ from huggingface_hub import HfFileMetadata, constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, parse_ratelimit_headers
 from loguru import logger
 
-from ..errors import ModelError, summary
+from ..errors import FilesChanged, ModelError, summary
 from .file_names import ADAPTER_CONFIG_FILE, CONFIG_FILE
 from .source import ByteRange, RateLimited, TransientError, heartbeat
 
@@ -228,9 +228,10 @@ class HubClient:
 
     def _check_commit(self, served: str | None) -> None:
         if served not in (None, self.commit):
-            raise ModelError(
+            raise FilesChanged(
                 f"{_host()} answers with commit {served} of {self.name} when asked for {self.commit}, and two commits "
-                "are never mixed. Restart all of the model's workers to take the new one, or check HF_ENDPOINT."
+                "are never mixed.",
+                "Restart all of the model's workers to take the new one, or check HF_ENDPOINT.",
             )
 
     @contextmanager

@@ -25,7 +25,7 @@ from filelock import FileLock, Timeout
 from loguru import logger
 from torch import Tensor
 
-from ..errors import ModelError, UnsupportedError, summary
+from ..errors import FilesChanged, ModelError, UnsupportedError, summary
 from . import gguf, safetensors
 from .gguf_names import is_gguf
 from .progress import OnProgress
@@ -331,10 +331,10 @@ def hash_small_file(path: Path) -> str | None:
         return None
 
 
-def changed_error(what: str) -> ModelError:
-    return ModelError(
-        f"{what} has changed since this worker started, so it is no longer that of the model being served. "
-        "Put the old files back and start this worker again, or restart all of the model's workers to serve the new."
+def changed_error(what: str) -> FilesChanged:
+    return FilesChanged(
+        f"{what} has changed since this worker started, so it is no longer that of the model being served.",
+        "Put the old files back and start this worker again, or restart all of the model's workers to serve the new.",
     )
 
 

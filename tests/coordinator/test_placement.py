@@ -183,6 +183,11 @@ def test_on_equal_hardware_throttling_counts_and_noise_does_not(quick, slow, lay
     assert {id: end - first for id, (first, end) in shares(find_layout(nodes, {}, 2))}["a"] == layers
 
 
+def test_a_scaled_time_gives_way_to_one_that_was_measured_on_equal_hardware():
+    nodes = [make_node("a", hardware="one"), make_node("b", 0.2, hardware="one", is_scaled=True)]
+    assert find_layout(nodes, {}, 2).layers == [(0, 16), (16, 32)]
+
+
 def test_the_last_stage_gets_fewer_layers_for_its_lm_head():
     assert find_layout([make_node(id, head=4) for id in "ab"], {}, 2).layers == [(0, 18), (18, 32)]
 

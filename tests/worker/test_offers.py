@@ -1,7 +1,9 @@
 """A worker with no `--model`, told what to do by a scripted coordinator. The tests share it, and leave it empty."""
 
+import json
 import os
 import shutil
+import tempfile
 from functools import partial
 
 import psutil
@@ -12,17 +14,21 @@ from tests.support.hub import REPOSITORY, Hub, use_hub
 from tests.support.models import Oracle, save_tiny_model
 from tests.worker.scripted import ScriptedCoordinator
 from towline.comm.messages import RequestedModel
+from towline.worker.crashes import MAX_CRASHES, CrashRecord
 
 ALL, PROMPT = (0, 4), [5, 6, 7, 8]
 
 
 def set_up_worker(endpoint, folder):
     from towline.pipeline.checkpoint import source
-    from towline.worker import offers
+    from towline.worker import identity, offers
 
     use_hub(endpoint, folder / "home")
-    source.PAUSES, offers._RETRY_SECONDS = (0,), (0.05,)
+    source.PAUSES, offers._RETRY_SECONDS, offers._QUIET_SECONDS = (0,), (0.05,), 0
     os.chdir(folder)
+    tempfile.tempdir = str(folder)
+    for _ in range(MAX_CRASHES):  # its earlier processes
+        CrashRecord(identity.file_of("w", "crashes")).begin_load("crashed or hung")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +52,7 @@ def hub(folder):
 def started(folder, hub):
     with ScriptedCoordinator() as coordinator, Cluster(folder / "state") as cluster:
         flags = ["--coordinator", coordinator.url, "--threads", 1, "--device", "cpu", "--dtype", "float32"]
-        flags += ["--allow-model", "./allowed/*", "--trust-remote-code"]
+        flags += ["--allow-model", "./allowed/*", "--trust-remote-code", "--id", "w"]
         worker = cluster.start_command("worker", *flags, before=partial(set_up_worker, hub.url, folder))
         coordinator.until(lambda report: report.state == "spare")
         coordinator.worker = psutil.Process(worker.process.pid)
@@ -79,6 +85,7 @@ def test_it_opens_and_downloads_a_second_model_while_it_serves_the_first(coordin
 
     profile = coordinator.request(old, new).model_statuses["new"].profile
     assert (profile.memory, profile.layer_seconds) == (timed.memory, pytest.approx(timed.layer_seconds))
+    assert (timed.is_scaled, profile.is_scaled) == (False, True)
 
     hub.faults.append(("stall", 1000))
     coordinator.say(model="new", prepare=ALL)
@@ -94,6 +101,12 @@ def test_it_opens_and_downloads_a_second_model_while_it_serves_the_first(coordin
     assert list(coordinator.request(new).model_statuses) == ["new"]
     assert coordinator.generate(PROMPT, 6) == expected["new"] != expected["old"]
     assert hub.weights_sent == downloaded
+    assert not coordinator.report.model_statuses["new"].profile.is_scaled
+
+    assert coordinator.request(new, old).model_statuses["old"].profile.is_scaled
+    coordinator.stand_by()
+    coordinator.say()
+    coordinator.until(lambda report: not report.model_statuses["old"].profile.is_scaled)
 
 
 def test_a_model_that_cannot_be_opened_is_refused_with_the_cause(coordinator, folder):
@@ -103,10 +116,11 @@ def test_a_model_that_cannot_be_opened_is_refused_with_the_cause(coordinator, fo
         "There is no folder": {"source": str(folder / "allowed/absent")},
         "has --dtype float32": {"source": tiny, "dtype": "bfloat16"},
         "too few for --stages 9": {"source": tiny, "stages": 9},
+        "crashed or hung": {"source": tiny},
     }
     report = coordinator.request(*(RequestedModel(key=cause, **fields) for cause, fields in wanted.items()))
     assert {cause: cause in report.refusals[cause] for cause in wanted} == dict.fromkeys(wanted, True)
-    assert not any("try again" in refusal for refusal in report.refusals.values())
+    assert not any("will try again" in refusal for refusal in report.refusals.values())
 
 
 def test_a_failed_load_is_a_refusal_and_the_worker_goes_on(coordinator, folder):
@@ -116,7 +130,22 @@ def test_a_failed_load_is_a_refusal_and_the_worker_goes_on(coordinator, folder):
     report = coordinator.assign("m", ALL)
     assert (report.state, report.model_statuses) == ("failed", {})
     assert "has changed" in report.refusals["m"] and report.detail == report.refusals["m"]
+    assert "--replace" in report.detail and "restart" not in report.detail
     assert "not open" in coordinator.assign("unknown", ALL).detail
+
+
+def test_a_load_counts_as_a_crash_until_it_has_ended(coordinator, folder, hub):
+    (path,) = folder.glob("*.crashes")
+    hub.publish(save_tiny_model(folder / "slow", seed=2), "slow")
+    coordinator.request(RequestedModel(key="m", source=REPOSITORY, revision="slow"))
+    hub.released.clear()
+    hub.faults.append(("stall", 1000))
+    coordinator.say(model="m", prepare=ALL)
+    wait_for(lambda: not hub.faults, "the download")
+    assert json.loads(path.read_text()) == {"crashed or hung": MAX_CRASHES, "m": 1}
+    hub.released.set()
+    assert coordinator.assign("m", ALL).state == "ready"
+    assert json.loads(path.read_text()) == {"crashed or hung": MAX_CRASHES}
 
 
 def test_a_model_is_tried_again_while_the_hub_is_down(coordinator, folder, hub):
