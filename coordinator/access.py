@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..comm.invite import INVITE
 from ..comm.secrets import API_KEY, JOIN_TOKEN
 from .listener import ListenError
 
@@ -48,8 +49,9 @@ class Grant:
 class Secrets:
     """The secrets that admit one kind of caller, by their digests. Until there has been one, anyone is admitted."""
 
-    def __init__(self, name: str, variable: str, values: Sequence[str]) -> None:
+    def __init__(self, name: str, variable: str, values: Sequence[str], alternative: str = "") -> None:
         self.name = name
+        self.alternative = alternative  # what else a caller who is refused can do
         self.source = f"{variable} or --{variable.removeprefix('TOWLINE_').lower().replace('_', '-')}-file"
         self._grants: dict[bytes, Grant] = {}
         self._is_guarded = False
@@ -86,7 +88,7 @@ class Access:
         if set(api_keys) & set(join_tokens):
             raise ListenError("The join token is also an API key, so users could join as workers. Make them differ.")
         self.users = Secrets("API key", API_KEY, api_keys)
-        self.workers = Secrets("join token", JOIN_TOKEN, join_tokens)
+        self.workers = Secrets("join token", JOIN_TOKEN, join_tokens, f"Or give an invite in {INVITE}.")
         self.insecure = insecure
 
     def warnings(self, exposed: bool, encrypted: bool) -> list[str]:

@@ -30,10 +30,9 @@ class Joining:
     machine_key: bytes = field(default=b"", repr=False)
 
     def check(self) -> None:
-        """Raises the coordinator's refusal of the invite, if it answers. Call it before any slow start."""
-        if self.invite is not None:
-            with suppress(Unavailable):
-                self.connection.call("GET", "/workers/protocol", timeout=_ANSWER_SECONDS)
+        """Raises the coordinator's refusal, or that of its certificate, if it answers. Call it before a slow start."""
+        with suppress(Unavailable):
+            self.connection.call("GET", "/workers/protocol", timeout=_ANSWER_SECONDS)
 
     def restart(self) -> NoReturn:
         """Re-executes this command, which could not read a prompt or a pipe again."""

@@ -112,7 +112,7 @@ def _grant_for(headers: Headers, secrets: Secrets) -> Grant:
         return grants[0]
     complaint = f"The {secrets.name} is wrong or revoked" if given else f"This coordinator needs its {secrets.name}"
     remedy = f"Towline's commands take it from {secrets.source}, and HTTP clients send it as a bearer token"
-    raise ApiError(_unauthorized(secrets, f"{complaint}. {remedy}."))
+    raise ApiError(_unauthorized(secrets, f"{complaint}. {remedy}. {secrets.alternative}".rstrip()))
 
 
 def _unauthorized(secrets: Secrets, message: str) -> Problem:

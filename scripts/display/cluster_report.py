@@ -19,6 +19,7 @@ from .tables import table
 PLOTTED_SAMPLES = 45
 _SMOOTHED_SAMPLES = 3  # tokens of jobs that are not streamed arrive in bursts
 _RECENT_INCIDENTS = 5
+_NO_WORKERS = "No workers. Start one with `towline worker`. If it asks for an invite, `towline invite` prints one."
 _BARS = " ▁▂▃▄▅▆▇█"
 _PROGRESS_CELLS = 20
 
@@ -121,9 +122,8 @@ class _Sample:
 class ClusterReport:
     exit_code: int | None = None
 
-    def __init__(self, url: str, data: Json, samples: list[Json]) -> None:
+    def __init__(self, data: Json, samples: list[Json]) -> None:
         self.data = data | {"load": samples[-1] if samples else None}
-        self._url = url
         self._cluster = cluster = msgspec.convert(data, _Cluster)
         self._workers = sorted(cluster.workers, key=lambda w: (w.rank is None, w.pipeline or "", w.rank or 0))
         pipelines = sorted(cluster.pipelines, key=lambda p: (len(p.id), p.id))
@@ -137,7 +137,7 @@ class ClusterReport:
     def fetch(cls, routes: Routes) -> "ClusterReport":
         data = routes.cluster() | {"recent_jobs": routes.jobs(RECENT_JOBS)["data"]}
         history = routes.connection.call("GET", "/cluster/history", params={"limit": PLOTTED_SAMPLES}).json()
-        return cls(routes.connection.url, data, history["samples"])
+        return cls(data, history["samples"])
 
     def view(self) -> RenderableType:
         """The jobs come last, because a short terminal cuts off the end."""
@@ -145,7 +145,7 @@ class ClusterReport:
         if unassigned := [worker for worker in self._workers if worker.rank is None]:
             parts.append(_unassigned_view(unassigned))
         if not self._workers:
-            parts.append(Text(self._no_workers()))
+            parts.append(Text(_NO_WORKERS))
         if self._incidents:
             parts.append(table(("TIME", "INCIDENT"), [(clock(i.time), i.message) for i in self._incidents]))
         jobs = [jobs_table(self._jobs, with_users=any(job.user for job in self._jobs))] if self._jobs else []
@@ -153,7 +153,7 @@ class ClusterReport:
 
     def lines(self) -> dict[str, str]:
         lines = {f"incident {i.time} {i.message}": f"incident at {clock(i.time)}: {i.message}" for i in self._incidents}
-        lines |= {f"worker {w.id}": _worker_line(w) for w in self._workers} or {"no workers": self._no_workers()}
+        lines |= {f"worker {w.id}": _worker_line(w) for w in self._workers} or {"no workers": _NO_WORKERS}
         lines |= {line: f"worker {line}" for w in self._workers for line in _slow_paths(w)}
         for p, _ in self._pipelines:
             facts = [f"pipeline {p.id} {p.state}", f"epoch {p.epoch}", f"serving {p.model}", *p.relayed_edges]
@@ -162,9 +162,6 @@ class ClusterReport:
 
     def measurements(self) -> list[str]:
         return [self._load.line(), *(line for pipeline in self._pipelines for line in _measured_lines(*pipeline))]
-
-    def _no_workers(self) -> str:
-        return f"No workers. Start one with: towline worker --coordinator {self._url} --model MODEL"
 
 
 class _Load:

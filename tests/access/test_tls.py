@@ -34,11 +34,12 @@ def test_an_unknown_authority_or_another_name_is_refused_without_a_retry(secure,
         Client(f"https://127.0.0.1:{secure.port}", ca_file=certificates.ca).submit("Hello")
 
 
-def test_a_worker_joins_only_a_coordinator_that_it_trusts(secure, certificates, tiny_model):
-    doubter = secure.start_worker(tiny_model, 2)
+def test_a_worker_joins_only_a_coordinator_that_it_trusts(secure, certificates):
+    doubter = secure.start_command("worker", "--coordinator", secure.url, "--model", "not/opened")
     assert doubter.exit_code() == 1
     assert doubter.says("is not trusted")
-    assert secure.start_worker(tiny_model, 2, "--ca-file", certificates.ca).says("Joined https://")
+    worker = secure.start_command("worker", "--coordinator", secure.url, "--ca-file", certificates.ca, "--threads", 1)
+    assert worker.says("Joined https://")
 
 
 def test_a_pin_admits_its_certificate_and_no_other(secure, certificates):

@@ -63,7 +63,7 @@ def test_a_pair_that_cannot_dial_goes_through_the_relay_with_the_least_detour_an
     assert {relay["id"]: relay["edges"] for relay in shown["relays"]} == {OWN: 0, OTHER: 2}
     assert [worker["link_delay"] for worker in shown["workers"]] == pytest.approx([0.03, 0.03])
 
-    status, line = ClusterReport("", shown | {"recent_jobs": []}, []), "relay other carries rank 0 to 1 and 1 to 0"
+    status, line = ClusterReport(shown | {"recent_jobs": []}, []), "relay other carries rank 0 to 1 and 1 to 0"
     assert line in printed(status) and line in status.lines()["pipeline p0"]
     plan = PlanReport.of("m", joined_workers(SimpleNamespace(cluster=lambda detail: shown), "m"), None)
     assert [stage["relay"] for stage in plan.data()["pipelines"][0]] == [OTHER, OTHER]

@@ -109,7 +109,7 @@ def report(busy=0.0, memory=6 * 10**8, done=0.41, name="node-17.lab.example-1", 
     data = {"workers": workers, "pipelines": [pipeline], "jobs": {"submitted": 5}, "incidents": [], "recent_jobs": []}
     samples = [{"tokens_per_second": 1200.0, "queue_length": 5, "first_token_seconds": 0.25}] * PLOTTED_SAMPLES
     samples[-1] = samples[-1] | {"queue_length": 40}
-    return ClusterReport("http://here", data, samples)
+    return ClusterReport(data, samples)
 
 
 def render(report, width):
