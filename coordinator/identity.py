@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from loguru import logger
 from sqlalchemy import Engine
 
-from ..comm.http import pinned
+from ..comm.http import is_loopback, pinned
 from ..comm.local import DEFAULT_STATE, Running, announce
 from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..comm.tls import expiry_of, hosts_of, make_certificate, make_key
@@ -102,8 +102,11 @@ class Identity:
             logger.warning(warning)
         if self._has_invites and not self.access.users:
             logger.warning("Without keys, an invite's expiry or revocation keeps out nobody who can reach the port.")
-        if self._makes_certificate:
+        if self._exposed and is_loopback(urlsplit(self.public_url).hostname or ""):
+            logger.warning("It has no address that other machines reach. Connect this one, or give --public-url.")
+        elif self._makes_certificate:
             logger.info("Other machines reach it at {}", self._with_pin(self.public_url))
+        if self._makes_certificate:
             logger.info("Its certificate, for other programs to trust, is in {}", self._state / CERTIFICATE_FILE)
         if API_KEY in self._made:
             logger.info("Its operator key is in {}. Commands here find it", self._state / OPERATOR_KEY_FILE)

@@ -20,6 +20,7 @@ from .errors import StoreError, as_outage, cause_of
 
 LOG_BYTES = 8 * 2**20  # the write-ahead log is cut back to this
 _PRIVATE = 0o600
+_FILE = "towline.db"
 
 
 @contextmanager
@@ -33,6 +34,10 @@ def open_database(folder: Path, url: str | None = None) -> Iterator[Engine]:
             yield engine
         except DBAPIError as error:
             raise StoreError(f"Cannot keep state in {location_of(engine)}: {cause_of(error)}.") from None
+
+
+def has_sqlite(folder: Path) -> bool:
+    return os.path.exists(folder / _FILE)  # noqa: PTH110 (false for a folder that cannot be read, too)
 
 
 def location_of(engine: Engine) -> str:
@@ -71,12 +76,12 @@ def open_sqlite(folder: Path) -> Iterator[Engine]:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             stack.enter_context(FileLock(folder / "lock", blocking=False))
-            _make_private(folder / "towline.db", folder / "lock")
+            _make_private(folder / _FILE, folder / "lock")
         except Timeout:
             raise StoreError(f"Another coordinator is using {folder}. Stop it, or choose another --state.") from None
         except OSError as error:
-            raise StoreError(f"Cannot keep state in {folder}: {error}") from error
-        url = URL.create("sqlite", database=str(folder / "towline.db"))
+            raise StoreError(f"Cannot keep state in {folder}: {error.strerror}. Choose another --state.") from error
+        url = URL.create("sqlite", database=str(folder / _FILE))
         engine = create_engine(url, max_overflow=-1, logging_name=str(folder))
         stack.callback(engine.dispose)
         event.listen(engine, "connect", _configure)

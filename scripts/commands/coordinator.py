@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -61,7 +62,7 @@ def coordinator(
             host=host,
             port=port,
             given=Given(keys, tokens, security),
-            state=state.expanduser(),
+            state=_expanded(state),
             database=database,
             max_queue=max_queue,
             keep_days=keep_days,
@@ -82,13 +83,23 @@ def forget(
 ) -> None:
     """Delete a secret that a stopped coordinator made, so that it makes a new one."""
     from ...coordinator import identity
-    from ...coordinator.store.database import open_database
+    from ...coordinator.store.database import has_sqlite, open_database
     from ...coordinator.store.errors import StoreError
 
+    state = _expanded(state)
+    if not database and not has_sqlite(state):  # opening it would make one
+        raise CommandError(f"No store can be read in {state}. Give the coordinator's --state and --database.")
     try:
-        with open_database(state.expanduser(), database) as engine:
-            if not identity.forget(secret, state.expanduser(), engine):
+        with open_database(state, database) as engine:
+            if not identity.forget(secret, state, engine):
                 raise CommandError(f"There is no {secret} to forget. Check --state and --database.")
     except StoreError as error:
         raise CommandError(str(error)) from error
     print(f"The {secret} is forgotten. The next start that needs one makes a new one.")
+
+
+def _expanded(state: Path) -> Path:
+    try:
+        return state.expanduser()
+    except RuntimeError:
+        raise CommandError(f"There is no home folder for {state}. Set HOME, or choose another --state.") from None

@@ -20,6 +20,8 @@ from towline.comm import local
 from towline.comm.http import Connection, Target, pinned
 from towline.comm.local import Running, announce, connect, read_record
 from towline.comm.secrets import API_KEY, JOIN_TOKEN
+from towline.scripts.commands.coordinator import forget
+from towline.scripts.console import CommandError
 
 pytestmark = pytest.mark.filterwarnings("error::urllib3.exceptions.InsecureRequestWarning")
 
@@ -69,9 +71,9 @@ def test_it_says_how_to_go_on_and_shows_no_secret(exposed):
 
 
 def test_strangers_are_refused(exposed):
-    for path in ("/jobs", "/workers/protocol"):
-        url = f"https://localhost:{exposed.port}{path}"
-        assert requests.get(url, verify=str(exposed.certificate), timeout=60).status_code == 401
+    for path, remedy in [("/jobs", "TOWLINE_API_KEY"), ("/workers/protocol", "an invite in TOWLINE_INVITE")]:
+        answer = requests.get(f"https://localhost:{exposed.port}{path}", verify=str(exposed.certificate), timeout=60)
+        assert answer.status_code == 401 and remedy in answer.json()["error"]["message"]
 
 
 def test_strict_verification_accepts_its_certificate(exposed):
@@ -176,6 +178,16 @@ def test_without_tls_a_found_secret_goes_to_no_later_holder_of_the_port(cluster)
     assert cluster.start_command("forget", "operator-key", "--state", cluster.state).exit_code() == 0
     assert start_exposed(cluster).secrets[API_KEY] != key
     assert early.call("GET", "/jobs").ok and early.url.startswith("https:")
+
+
+@pytest.mark.parametrize(
+    ("state", "complaint"), [("~no-such-user/state", "There is no home folder"), ("typo", "No store can be read")]
+)
+def test_forget_makes_no_store_for_a_wrong_folder(tmp_path, monkeypatch, state, complaint):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(CommandError, match=complaint):
+        forget("tls-key", Path(state))
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_folder_of_pointers_that_others_can_write_is_not_used(tmp_path, monkeypatch):

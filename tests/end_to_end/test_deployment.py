@@ -29,7 +29,7 @@ def test_the_slurm_job_gives_srun_the_cpus_of_a_task(tmp_path):
     (activate := tmp_path / "towline/.venv/bin/activate").parent.mkdir(parents=True)
     activate.write_text("""
         wait() { builtin wait; }
-        towline() { :; }; srun() { printf '%s\\n' "$@"; }
+        mktemp() { :; }; towline() { :; }; srun() { printf '%s\\n' "$@"; }
     """)
     env = os.environ | {"HOME": str(tmp_path), "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "4"}
     arguments = subprocess.check_output(["bash", "-c", script], env=env, text=True).splitlines()
