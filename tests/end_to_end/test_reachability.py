@@ -15,7 +15,7 @@ class Site:
         self.network, self.cluster, self._model = network, cluster, model
         self.hub = self.add_host()
         cluster.url = f"http://{self.hub.address}:{cluster.port}"
-        cluster.start_coordinator("--host", "0.0.0.0", "--insecure", env=self.hub.env)
+        cluster.start_coordinator("--host", "0.0.0.0", "--insecure", "--no-relay", env=self.hub.env)
         self._oracle = Oracle(model)
 
     def add_host(self):
