@@ -144,7 +144,8 @@ class Core:
     def remove_model(self, name: str) -> None:
         """`retirement.sweep` then ends its queued jobs."""
         was_default = self.catalog.default() == name
-        self.requests.remove(name, is_known=self._free_name(name, "removed"))
+        is_known = self._free_name(name, "removed") or bool(self.jobs.waiting(name, False, (), 1))
+        self.requests.remove(name, is_known)
         self.retirement.note_removal(name, was_default)
         self._epochs.form()
         self._notify(UNCHECKED)  # batches may be waiting for a first model

@@ -107,8 +107,8 @@ class Epochs:
             if formation.replaces is not None:
                 self.dissolve(formation.replaces.epoch, "it was handed over", fault=False)
             self._begin_epoch(formation)
-        workers = self._members.workers.values()
-        wake(self._notify, *(w for w in workers if w.to_prepare(w.report) or w.to_open(w.report) is not None))
+        wake(self._notify, *(w for w in self._members.workers.values() if w.to_prepare(w.report)))
+        wake(self._notify, *(w for w in self._members.offering.values() if w.to_open(w.report) is not None))
 
     def _roll_out(self) -> None:
         """Moves requested models on. Neither the end of old weights nor the start of new ones is an incident."""

@@ -22,6 +22,10 @@ class Catalog:
         """All that the coordinator has stored, even if their metadata is yet to come or they are retired."""
         return {*self.models, *self._requests.current, *self._requests.retired}
 
+    def requested_names(self) -> set[str]:
+        """With any that has been removed, while its weights finish their jobs."""
+        return {request.name for request in self._requests.by_key.values()}
+
     def started_names(self) -> list[str]:
         """Those that workers are or were started with."""
         names = dict.fromkeys([*self.models, *self._members.listed])
@@ -166,7 +170,9 @@ class Catalog:
 
     def _unknown(self, name: str | None) -> ApiError:
         subject = "No worker has announced a model" + (f" called {name!r}" if name else "")
-        remedy = f"Known models: {_listed(self.models)}" if self.models else "Start one with `towline worker`"
+        remedy = "Start one with `towline worker`, and give it --model or run `towline models add`"
+        if known := {*self.models, *self._requests.current}:
+            remedy = f"Known models: {_listed(known)}"
         return not_found(f"{subject}. {remedy}.", "model_not_found", "model")
 
 

@@ -197,6 +197,8 @@ class Forming:
 
     def _direct(self, pipeline: Pipeline, _: list[Worker]) -> Formation | None:
         """The same layout again, once a relayed edge has found a direct route. Nobody has anything to load."""
+        if not pipeline.assignments[0].relayed:
+            return None
         members = self._members.of(pipeline)
         if not has_needless_relay(pipeline, members) or not _can_hand_over(members) or any(w.leaving for w in members):
             return None
@@ -267,7 +269,9 @@ def waiting_reason(
     if shrunk and free and (link := _missing_link(shrunk + free, relays)):
         return link
     if (num_short := (wanted or 1) - len(unassigned)) > 0:
-        note = f"{num_short} more worker{'s' * (num_short > 1)} of {model} with --stages {wanted}"
+        note = f"{num_short} more worker{'s' * (num_short > 1)} of {model}"
+        is_workers_own = all(worker.stages_asked(model) is None for worker in unassigned)
+        note += f" with --stages {wanted}" if is_workers_own else f", for its {wanted} stages"
         return note + (f", or {missing}" if missing else "") + _other_stage_counts(group, members)
     if missing is None or len(free) < len(unassigned):
         return f"the workers of {model} to get ready"

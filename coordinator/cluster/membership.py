@@ -66,8 +66,12 @@ class Worker:
         return [(model, self.stages_for(model)) for model in self.models]
 
     def stages_for(self, model: str) -> int | None:
+        return self.stages_asked(model) or self.info.stages
+
+    def stages_asked(self, model: str) -> int | None:
+        """By the model's request, which goes ahead of the worker's own `--stages`."""
         request = self.requested.get(model) if self.requested else None
-        return (request and request.stages) or self.info.stages
+        return request.stages if request else None
 
     @property
     def model_status(self) -> ModelStatus | None:
@@ -134,6 +138,7 @@ def _decision_inputs(report: Report) -> object:
 class Membership:
     def __init__(self, silence: float) -> None:
         self.workers: dict[str, Worker] = {}  # in the order of joining
+        self.offering: dict[str, Worker] = {}  # those of them that have no `--model`
         self.pipelines: dict[int, Pipeline] = {}  # by epoch
         self.listed: Counter[str] = Counter()  # for each model, the workers that list it
         self.shared: Counter[str] = Counter()  # and those that list it beside others
@@ -184,11 +189,14 @@ class Membership:
             self.workers[info.id] = worker = Worker(info, report, math.inf, info.model, [], assignment)
             self._set_deadline(worker, now + self._allowed_silence(worker))
             self.set_models(worker, info.models)
+            if info.offers:
+                self.offering[info.id] = worker
             self.mark_changed(now)
         return self.workers[info.id]
 
     def remove(self, worker: Worker, now: float) -> None:
         del self.workers[worker.info.id]
+        self.offering.pop(worker.info.id, None)
         self.set_models(worker, [])
         self.mark_changed(now)
         for peer in worker.peers.values():

@@ -38,14 +38,12 @@ class Offers:
         self._requests = requests
         self._relays = relays
         self._layouts = LayoutCache(relays)
-        self._offering: list[Worker] = []
         self._opening_since: dict[str, float] = {}  # by key
 
     def take_reports(self, wanted: dict[str, ModelRequest]) -> None:
         """Takes back the keys that are not `wanted`, and notes which of the others each worker can serve."""
         self._opening_since = {key: since for key, since in self._opening_since.items() if key in wanted}
-        self._offering = [worker for worker in self._members.workers.values() if worker.info.offers]
-        for worker in self._offering:
+        for worker in self._members.offering.values():
             report, in_use = worker.report, [worker.model] if worker.assignment else []
             if report.serial < 0:  # after a restart, only its report says what it has open
                 continue
@@ -67,7 +65,7 @@ class Offers:
 
     def answers(self, key: str) -> Answers:
         answers = Answers([], [], {}, [])
-        for worker in self._offering:
+        for worker in self._members.offering.values():
             if worker.leaving and worker.assignment is None:
                 continue
             if key in worker.models:

@@ -47,10 +47,11 @@ class Requests:
         current, pending = self.current.get(name), self.replacements.get(name)
         if current is None and len(self.current) >= MAX_NAMES:
             raise bad_request(f"There can be {MAX_NAMES} requested models at most. Remove one first.", "model")
-        if current is not None and not replaces:
+        never_opened = current is not None and not current.has_served and name in self.failures
+        if current is not None and not (replaces or never_opened):
             same = next((each for each in (current, pending) if each and _asks_for(model, each.model)), None)
             if same is None:
-                message = f"{name} is already served from {current.model.source}, or with other options."
+                message = f"{name} is already requested from {current.model.source}, or with other options."
                 raise conflict(f"{message} Use --replace to move it, or another --served-name.", "model_exists")
             if same.failure is None and not (same is current and name in self.failures):  # else it is tried again
                 failed = pending if pending and pending.failure else None
@@ -85,7 +86,8 @@ class Requests:
             more = f" and {len(ids) - _NUM_NAMED_WORKERS} more" if len(ids) > _NUM_NAMED_WORKERS else ""
             started = f"{', '.join(ids[:_NUM_NAMED_WORKERS])}{more}"
             message = f"{name} cannot be {action} while workers that were started with it by --model serve it"
-            raise conflict(f"{message}: {started}. Stop or drain them first.", "model_has_workers")
+            remedy = "Stop each, or run `towline drain WORKER`, which lets its jobs finish. Then try again"
+            raise conflict(f"{message}: {started}. {remedy}.", "model_has_workers")
         return workers
 
     def admit(self, info: WorkerInfo) -> None:

@@ -131,12 +131,12 @@ class Rollouts:
 
     def drained(self, leased: Callable[[int], Collection[str]]) -> list[Pipeline]:
         """The pipelines that are to end, and have finished their jobs."""
-        winding_down = filter(self._is_winding_down, self._members.pipelines.values())
+        winding_down = filter(self._is_winding_down, self._pipelines())
         return [each for each in winding_down if not leased(each.epoch) and not self.unfinished(each.model)]
 
     def reopened(self) -> list[Pipeline]:
         """Those that may have jobs to take now, with nothing else to wake their polls."""
-        pipelines, before = self._members.pipelines.values(), self._closed
+        pipelines, before = self._pipelines(), self._closed
         self._closed = {each.epoch for each in pipelines if not self.takes_new_jobs(each)}
         waiting = (each for each in pipelines if each.epoch in before)
         return [each for each in waiting if each.epoch not in self._closed or self.unfinished(each.model)]
@@ -159,6 +159,9 @@ class Rollouts:
             return without_keys(self._members.job_waits_for(key, needed))
         state, reason = self.standings[key]
         return f"a worker that can serve {without_keys(key)}. {reason}" if state == "failed" else reason
+
+    def _pipelines(self) -> list[Pipeline]:
+        return [each for each in self._members.pipelines.values() if each.model in self._requests.by_key]
 
     def _is_wanted(self, request: ModelRequest) -> bool:
         """Whether workers should have it open."""
@@ -255,7 +258,7 @@ class Rollouts:
 
     def _order_downloads(self) -> None:
         """A worker that is in several plans downloads for the oldest first."""
-        for worker in self._members.workers.values():
+        for worker in self._members.offering.values():
             worker.download = None
         for key, plan in self._plans.items():
             for worker, layers in zip(plan.formation.workers, plan.formation.layers, strict=True):

@@ -80,8 +80,9 @@ class JobManager:
         self._offer = offer
         self._catalog = catalog
         self.unswept: set[str | None] = {None, *catalog.names()}  # models whose queues `Retirement` must look at
-        # Queued jobs that have output, each with its model's name and fingerprint.
-        self._interrupted = {job.id: (job.model, job.spec.fingerprint) for job in store.interrupted()}
+        # Queued jobs that have output, each with its model's name and fingerprint. Only requests need to know them.
+        begun = (job for name in catalog.requested_names() for job in store.interrupted(name))
+        self._interrupted = {job.id: (job.model, job.spec.fingerprint) for job in begun}
         self._notify = notify
         self._clock = clock
         # One object per job for as long as anyone holds it, so that a stream follows it through every state.

@@ -184,9 +184,10 @@ class JobStore:
         query = query.where(jobs.c.id.not_in(but)).limit(limit)
         return self._load_some(query.filter_by(bulk=False, attached=True) if calls_only else query)
 
-    def interrupted(self) -> list[Job]:
-        """The queued jobs that have output."""
-        return [job for job in self._load(jobs.c.status == "submitted", jobs.c.started.is_not(None)) if job.log]
+    def interrupted(self, model: str) -> list[Job]:
+        """Its queued jobs that have output. This reads through its whole queue."""
+        begun = jobs.c.status == "submitted", jobs.c.checked, jobs.c.started.is_not(None)
+        return [job for job in self._load(jobs.c.model == model, *begun) if job.log]
 
     def _load_some(self, sizes: Executable) -> list[Job]:
         with self._engine.connect() as db:

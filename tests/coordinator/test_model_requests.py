@@ -188,7 +188,7 @@ def test_workers_that_refuse_or_differ_are_left_out_and_serve_other_models(fleet
     fleet.join("c", sources={"old": Files("edited")})
     fleet.add("old", stages=2)
     fleet.until(lambda: "c: it has other weights" in fleet.entry()["detail"])
-    assert "1 more worker of m" in fleet.entry()["detail"]
+    assert "1 more worker of m, for its 2 stages" in fleet.entry()["detail"]
     assert "a: There is no such model" in fleet.entry()["detail"]
     fleet.join("d")
     fleet.add("new", name="n")
@@ -207,6 +207,14 @@ def test_jobs_fail_when_every_worker_refuses_and_a_later_worker_can_still_serve_
     fleet.join("d")
     fleet.until(lambda: fleet.is_on("old"))
     assert fleet.core.catalog.refusal("m") is None
+
+
+def test_a_request_that_failed_before_it_ever_served_is_corrected_without_replace(fleet):
+    fleet.join("a")
+    fleet.add("mistyped")
+    fleet.until(lambda: fleet.entry()["state"] == "failed")
+    fleet.add("old")
+    fleet.until(lambda: fleet.is_on("old"))
 
 
 def test_once_it_has_served_only_calls_give_up_on_a_model_that_every_worker_refuses(fleet):
@@ -296,6 +304,17 @@ def test_a_replacement_comes_through_whenever_it_is_interrupted(fleet, interrupt
     assert fleet.open() == {"a": [last], "b": [last]}
 
 
+def test_a_job_that_waits_with_output_for_its_old_weights_keeps_them_through_a_restart(fleet):
+    fleet.serve("ab", stages=2)
+    long = fleet.submit(max_tokens=100)
+    fleet.add("new", replaces=True)
+    fleet.live(15)
+    fleet.submit()
+    fleet.until(lambda: long.status == "submitted")
+    fleet.restart()
+    assert fleet.finish() == ["old", "new"]
+
+
 @pytest.mark.parametrize("ids", ["ab", "abcd"])
 def test_a_stream_stays_on_its_weights_when_their_pipeline_loses_a_worker_during_a_replacement(fleet, ids):
     fleet.serve(ids, stages=2)
@@ -365,6 +384,14 @@ def test_removal_ends_queued_jobs_lets_running_ones_finish_and_frees_the_workers
     fleet.add("new")
     fleet.submit()
     assert fleet.finish() == ["new"]
+
+
+def test_removal_ends_the_jobs_of_a_name_that_was_never_announced(fleet):
+    job = fleet.submit("mistyped")
+    assert refusal(fleet.submit, "mistyped", attached=True).status == 404
+    fleet.core.remove_model("mistyped")
+    fleet.live()
+    assert job.problem.status == 404
 
 
 def test_a_name_that_workers_were_started_with_can_be_removed_or_requested_only_once_they_have_gone(fleet):
