@@ -62,6 +62,10 @@ export function post(url, body = {}, headers = {}) {
   return call(url, "json", { method: "POST", ...options });
 }
 
+export function remove(url) {
+  return call(url, "json", { method: "DELETE" });
+}
+
 /** The parts of a streamed response, each of which ends with `separator`. */
 export async function* records(url, separator, { headers, signal }) {
   const done = new AbortController();

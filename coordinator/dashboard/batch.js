@@ -9,6 +9,7 @@ import { clock, count } from "./format.js";
 import { guardedButton } from "./guard.js";
 import { poll } from "./poll.js";
 import { amended, current, link } from "./route.js";
+import { userFact } from "./users.js";
 import { badge, fact, meter, name } from "./widgets.js";
 
 export function canCancel(batch) {
@@ -91,6 +92,7 @@ export function showBatch(id, element, signal) {
       h(
         "dl.facts",
         {},
+        userFact(batch),
         fact("Endpoint", name(batch.endpoint)),
         fact("Input file", name(batch.input_file_id)),
         fact("Submitted", clock(batch.created_at)),

@@ -1,12 +1,13 @@
-// The list of batches. OpenAI's route has no filters, so the page applies them as it reads.
+// The list of batches. OpenAI's route filters only by user, so the page applies the others as it reads.
 
-import { get, path, query } from "./api.js";
+import { get, path } from "./api.js";
 import { batchProgress, cancelBatch, canCancel } from "./batch.js";
 import { h } from "./dom.js";
 import { bindFilters, drawStatuses, fillFilters } from "./filters.js";
 import { clock } from "./format.js";
 import { PAGE_SIZE, showListing } from "./listing.js";
 import { amended } from "./route.js";
+import { offerUsers, queryFor, userCell, withUserColumn } from "./users.js";
 import { badge } from "./widgets.js";
 
 const ENDED = ["completed", "failed", "cancelled", "expired"];
@@ -24,14 +25,15 @@ bindFilters(form);
 drawStatuses(form, ["active", ...ENDED]);
 
 export function showBatches(params, signal) {
+  offerUsers(form, params.user, signal);
   fillFilters(form, params);
   const none = ["No batches yet. Make one with OpenAI's batch API, at ", h("code", {}, "/v1/batches"), "."];
   showListing(
     section.querySelector(".listing"),
     {
       title: "Batches",
-      columns: COLUMNS,
-      empty: params.status || params.search || params.after ? "No batch matches." : none,
+      columns: withUserColumn(COLUMNS),
+      empty: params.status || params.search || params.user || params.after ? "No batch matches." : none,
       page: () => page(params, signal),
       refresh: (batch) => get(path`v1/batches/${batch.id}`, signal),
       cells,
@@ -42,14 +44,14 @@ export function showBatches(params, signal) {
   );
 }
 
-async function page({ status, search = "", after }, signal) {
+async function page({ status, search = "", user, after }, signal) {
   const matches = (batch) =>
     (!status || status === (ENDED.includes(batch.status) ? batch.status : "active")) &&
     folded(`${batch.id} ${describe(batch)}`).includes(folded(search));
   const limit = status || search ? MOST_AT_ONCE : PAGE_SIZE + 1;
   const found = [];
   for (let read = { has_more: true, last_id: after }; read.has_more && found.length <= PAGE_SIZE;) {
-    read = await get(`v1/batches?${query({ after: read.last_id, limit })}`, signal);
+    read = await get(`v1/batches?${queryFor(user, { after: read.last_id, limit })}`, signal);
     found.push(...read.data.filter(matches));
   }
   return { data: found.slice(0, PAGE_SIZE), has_more: found.length > PAGE_SIZE };
@@ -76,6 +78,7 @@ function cells(batch) {
       describe(batch) && h("div.muted", {}, describe(batch)),
       batch.errors && h("div.error", {}, batch.errors.data[0].message),
     ),
+    userCell(batch),
     h("td.requests", {}, batchProgress(batch)),
     h("td.figure.time", {}, clock(batch.created_at)),
   ];

@@ -20,7 +20,7 @@ const EXAMPLE_TOOL = {
 export const form = document.querySelector("#playground-view form");
 export const fields = form.elements;
 let models = null; // as the coordinator last listed them
-let examined = ""; // the model whose chat template has been looked for
+let examined = ""; // the name and weights whose chat template has been looked for
 
 restore();
 form.addEventListener("input", save);
@@ -44,10 +44,10 @@ export function clearPrompt() {
   save();
 }
 
-/** `served` holds the names of those that have workers. */
-export async function offerModels(listed, served, signal) {
+/** The coordinator lists those that have workers first. */
+export async function offerModels(listed, signal) {
   models = listed;
-  const names = models.map((model) => model.id).sort((a, b) => served.has(b) - served.has(a));
+  const names = models.map((model) => model.id);
   const known = [...fields.model.options].map((option) => option.value).filter((name) => names.includes(name));
   // Reordering them would move the user's choice.
   render(
@@ -56,9 +56,10 @@ export async function offerModels(listed, served, signal) {
   );
   adapt();
   const model = fields.model.value;
-  if (model === examined || !model) return;
+  const weights = `${model} ${models.find((each) => each.id === model)?.system_fingerprint}`; // a name can move
+  if (weights === examined || !model) return;
   const { chat_template: template } = await get(`tokenizer_info?${query({ model })}`, signal);
-  examined = model;
+  examined = weights;
   fields.kind.options[0].disabled = !template;
   if (!template) fields.kind.value = "completion";
   adapt();

@@ -9,6 +9,7 @@ import { guardedButton } from "./guard.js";
 import { messageList, quote, toolList } from "./messages.js";
 import { Output } from "./output.js";
 import { link } from "./route.js";
+import { userFact } from "./users.js";
 import { cancelJob, isOpen, watchJob } from "./watch.js";
 import { badge, fact, meter, name } from "./widgets.js";
 
@@ -53,6 +54,7 @@ function facts({ request, progress, ...job }) {
   return h(
     "dl.facts",
     {},
+    userFact(job),
     fact("Model", job.model ? name(job.model) : "–"),
     job.system_fingerprint && fact("Fingerprint", h("code", {}, name(job.system_fingerprint))),
     job.batch && fact("Batch", h("a", { href: link("batches", { open: job.batch }) }, name(job.batch))),

@@ -1,6 +1,6 @@
 // The list of jobs. The coordinator filters and pages it, so its length costs the page nothing.
 
-import { get, path, query } from "./api.js";
+import { get, path } from "./api.js";
 import { batchProgress } from "./batch.js";
 import { dropAge } from "./connection.js";
 import { h, render } from "./dom.js";
@@ -10,6 +10,7 @@ import { clock, count, duration } from "./format.js";
 import { PAGE_SIZE, showListing } from "./listing.js";
 import { poll } from "./poll.js";
 import { amended, link } from "./route.js";
+import { offerUsers, queryFor, userCell, withUserColumn } from "./users.js";
 import { cancelJob, isOpen, waitingFor } from "./watch.js";
 import { badge, name, options } from "./widgets.js";
 
@@ -32,13 +33,14 @@ let models = [];
 bindFilters(form);
 
 export function showJobs(params, signal) {
-  const { status, model, batch, search, after } = params;
+  const { status, model, batch, search, user, after } = params;
   const filters = { model, batch, search: search?.trim() };
-  if (counted !== query(filters)) {
-    [counts, counted] = [{}, query(filters)];
+  if (counted !== queryFor(user, filters)) {
+    [counts, counted] = [{}, queryFor(user, filters)];
     dropAge(form);
   }
   drawChoices(model);
+  offerUsers(form, user, signal);
   fillFilters(form, params);
   const recount = poll(
     async () => {
@@ -66,12 +68,12 @@ export function showJobs(params, signal) {
     section.querySelector(".listing"),
     {
       title: "Jobs",
-      columns: COLUMNS,
+      columns: withUserColumn(COLUMNS),
       caption:
         batch &&
         h("p.caption", {}, "Only the jobs of ", h("a", { href: link("batches", { open: batch }) }, batch), ". ", all),
       empty: empty(params) ?? none,
-      page: () => get(`jobs?${query({ ...filters, status, after, limit: PAGE_SIZE })}`, signal),
+      page: () => get(`jobs?${queryFor(user, { ...filters, status, after, limit: PAGE_SIZE })}`, signal),
       refresh: (job) => get(path`jobs/${job.id}`, signal),
       cells,
       isOpen,
@@ -81,9 +83,9 @@ export function showJobs(params, signal) {
   );
 }
 
-function empty({ status, model, batch, search, after }) {
-  if (batch && status === "failed" && !(model || search || after)) return "No job of this batch has failed.";
-  return status || model || batch || search || after ? "No job matches." : null;
+function empty({ status, model, batch, search, user, after }) {
+  if (batch && status === "failed" && !(model || search || user || after)) return "No job of this batch has failed.";
+  return status || model || batch || search || user || after ? "No job matches." : null;
 }
 
 /** The batch's own counts, and the failures that the list cannot have because they never became jobs. */
@@ -126,6 +128,7 @@ function cells(job) {
       job.error && h("div.error", {}, job.error.message),
       waitingFor(job) && h("div.waiting", {}, `Waiting for ${waitingFor(job)}`),
     ),
+    userCell(job),
     h("td.model", {}, job.model ? name(job.model, job.model.replace(/.*\/(?=.)/, "")) : "–"),
     h("td.figure.progress", {}, h("span.muted", {}, `${count(read)} → `), count(written)),
     h("td.figure.time", {}, clock(job.created_at)),

@@ -1,26 +1,41 @@
-// Asking for the API key.
+// Whose key the tab has, and asking for one.
 
 import { get, key } from "./api.js";
 import { show } from "./connection.js";
-import { render } from "./dom.js";
+import { h, render } from "./dom.js";
+import { current, link } from "./route.js";
+import { name } from "./widgets.js";
+
+const REJECTED = "towline-rejected"; // in the tab's storage, for the length of one reload
 
 const form = document.getElementById("key-form");
 const input = document.getElementById("key");
 const complaint = document.getElementById("key-error");
 const forget = document.getElementById("forget-key");
+const wasRejected = !!sessionStorage.getItem(REJECTED);
+sessionStorage.removeItem(REJECTED);
+let caller = null; // as `GET /me` gave it. It changes only with a reload
 
 forget.hidden = !key.get();
-forget.onclick = () => {
-  sessionStorage.clear(); // the key, and the playground's run
-  location.reload(); // which also drops all that the key has shown
-};
+forget.onclick = () => startOver(false);
 
-/** Resolves once the coordinator has accepted a key. */
+export function isOperator() {
+  return caller?.role === "operator";
+}
+
+/** Asks the coordinator whose key this is. */
+export async function identify() {
+  caller = await get("me");
+  document.body.dataset.role = caller.role;
+  const whose = isOperator() ? "Operator" : [h("span.role", {}, "User "), h("b", {}, name(caller.user))];
+  render(document.getElementById("caller"), key.get() && whose);
+}
+
+/** Resolves once the coordinator has accepted a key. If the tab holds anyone's data, it reloads instead. */
 export function unlock() {
-  render(complaint, key.get() && "The coordinator no longer accepts the key that this tab had.");
-  key.forget();
   show("Locked");
-  forget.hidden = true;
+  if (caller || sessionStorage.length > 0) return new Promise(() => startOver(wasRejected || !!key.get()));
+  render(complaint, wasRejected && "The coordinator no longer accepts the key that this tab had.");
   form.hidden = false;
   input.focus();
   return new Promise((resolve) => {
@@ -37,14 +52,23 @@ export function unlock() {
   });
 }
 
+/** Drops the key and all that came with it: the playground's runs, a search in the address, and what is on the page. */
+function startOver(isRejected) {
+  sessionStorage.clear();
+  if (isRejected) sessionStorage.setItem(REJECTED, "yes");
+  history.replaceState(null, "", link(current().view));
+  location.reload();
+}
+
 async function tryKey(value) {
   if (!/^[!-~]+$/.test(value)) return "A key is printable ASCII, without spaces.";
   key.set(value);
   try {
-    await get("v1/models");
+    await identify();
     return null;
   } catch (error) {
     key.forget();
-    return error.status === 401 ? "That key is wrong." : error.message;
+    if (error.status !== 401) return error.message;
+    return value.startsWith("towline_invite") ? "That is an invite, which is only for workers." : "That key is wrong.";
   }
 }

@@ -7,12 +7,15 @@ import { connection, showConnection } from "./connection.js";
 import { closeDrawer, openDrawer } from "./drawer.js";
 import { showJob } from "./job.js";
 import { showJobs } from "./jobs.js";
-import { unlock } from "./lock.js";
+import { identify, isOperator, unlock } from "./lock.js";
+import { showModels } from "./models.js";
 import { showPlayground } from "./playground.js";
+import { poll } from "./poll.js";
 import { current, link } from "./route.js";
 
 const VIEWS = new Map([
-  ["cluster", { show: showCluster }],
+  ["cluster", { show: showCluster, forOperators: true }],
+  ["models", { show: showModels, forOperators: true }],
   ["jobs", { show: showJobs, detail: showJob }],
   ["batches", { show: showBatches, detail: showBatch }],
   ["playground", { show: showPlayground }],
@@ -20,15 +23,17 @@ const VIEWS = new Map([
 
 let running = new AbortController();
 let shown = null; // as a link
+let known = false; // whose key is in use
 let locked = false;
 
 function navigate() {
-  if (locked) return;
+  if (locked || !known) return;
   const {
     view: asked,
     params: { open, ...params },
   } = current();
-  const name = VIEWS.has(asked) ? asked : "cluster";
+  const allowed = VIEWS.has(asked) && (isOperator() || !VIEWS.get(asked).forOperators);
+  const name = allowed ? asked : isOperator() ? "cluster" : "playground";
   const view = VIEWS.get(name);
   if (shown !== link(name, params)) {
     shown = link(name, params);
@@ -57,8 +62,17 @@ connection.addEventListener("locked", async () => {
   reveal(null);
   closeDrawer();
   await unlock();
-  locked = false;
+  [locked, known] = [false, true];
   navigate();
 });
 addEventListener("hashchange", navigate);
-navigate();
+// Until the first view, or the lock, takes over.
+poll(
+  async () => {
+    await identify();
+    known = true;
+    navigate();
+  },
+  1,
+  running.signal,
+);

@@ -41,6 +41,7 @@ export function pipelinePanel(pipeline, stages, fingerprint) {
 function stageRow(worker, rank, isSlowest, pipeline) {
   const { memory_used: used, memory_limit: limit } = worker;
   const next = (rank + 1) % pipeline.workers.length;
+  const relay = pipeline.relays[rank];
   return h(
     "li.stage",
     { key: worker.id, "data-slowest": isSlowest },
@@ -71,6 +72,7 @@ function stageRow(worker, rank, isSlowest, pipeline) {
       fact("Busy", percent(worker.busy), meter(worker.busy)),
       next !== rank && fact(`Link to ${next}`, duration(worker.link_delay)),
     ),
+    relay && h("div.remark.relayed", {}, `The link to ${next} goes through the relay `, h("b", {}, name(relay)), "."),
     workerProgress(worker),
     slowPaths(worker),
   );

@@ -6,7 +6,7 @@ import { clearPrompt, fields, form, isChat, makeRequest, offerModels } from "./c
 import { attempt, connection, dropAge, report } from "./connection.js";
 import { h, render } from "./dom.js";
 import { duration, plural, rate } from "./format.js";
-import { joinHelp } from "./join.js";
+import { isOperator } from "./lock.js";
 import { messageList } from "./messages.js";
 import { Output } from "./output.js";
 import { persist, poll } from "./poll.js";
@@ -32,15 +32,22 @@ export function showPlayground(_, signal) {
   showKind();
   fields.model.onchange = poll(
     async () => {
-      const [cluster, { data: models }] = await Promise.all([get("cluster", signal), get("v1/models", signal)]);
-      render(document.getElementById("playground-join"), !cluster.workers.length && joinHelp(models.at(-1)?.id));
-      await offerModels(models, new Set(cluster.workers.map((worker) => worker.model)), signal);
+      const { data: models } = await get("v1/models", signal);
+      render(document.getElementById("unserved"), !models.some((model) => model.served) && unserved());
+      await offerModels(models, signal);
       showKind(); // a model without a chat template changes it
     },
     2,
     signal,
     form,
   );
+}
+
+function unserved() {
+  const remedy = isOperator()
+    ? [h("a", { href: link("cluster") }, "Add workers"), ", or ", h("a", { href: link("models") }, "name a model"), "."]
+    : "A run waits until an operator starts one.";
+  return h("p.notice", {}, "No model is being served. ", remedy);
 }
 
 form.onkeydown = (event) => {

@@ -6,6 +6,7 @@ import { duration, layers, plural } from "./format.js";
 const RADIUS = 90;
 const DIAL = 33; // its radius as drawn, before it is scaled
 const LARGEST_DIAL = 39;
+const LONGEST_NAME = 24; // characters of a relay's
 const MOST_LABELLED = 6; // stages. Beyond that a dial has room only for its rank
 
 export function ring(pipeline, stages) {
@@ -14,17 +15,21 @@ export function ring(pipeline, stages) {
   const labelled = stages.length <= MOST_LABELLED;
   const start = stages.length <= 2 ? -Math.PI : -Math.PI / 2; // a few read best from the left
   const viewBox = stages.length <= 2 ? "-150 -118 300 236" : "-150 -136 300 272";
-  const label = `A ring of ${plural(stages.length, "stage")}`;
+  const relayed = pipeline.relays.filter(Boolean).length;
+  const detours = relayed ? `, with ${plural(relayed, "relayed link")}` : "";
+  const label = `A ring of ${plural(stages.length, "stage")}${detours}`;
   return h(
     "svg.ring",
     { viewBox, role: "img", "aria-label": label, "data-working": pipeline.jobs > 0 },
     stages.map((worker, rank) => {
       const angle = start + rank * turn;
       const gap = (size * 1.25) / RADIUS;
+      const relay = pipeline.relays[rank];
       return h(
         "g",
         { key: worker.id },
-        edge(angle + gap, angle + turn - gap, labelled && stages.length > 1 ? worker.link_delay : null, size),
+        edge(angle + gap, angle + turn - gap, size, relay),
+        labelled && stages.length > 1 && edgeLabel(angle + turn / 2, worker.link_delay, relay),
         dial(worker, rank, at(angle, RADIUS), size, labelled, rank === pipeline.slowest),
       );
     }),
@@ -33,16 +38,29 @@ export function ring(pipeline, stages) {
   );
 }
 
-function edge(from, to, delay, size) {
-  const [x, y] = at((from + to) / 2, RADIUS + 12);
+function edge(from, to, size, relay) {
+  const middle = `translate(${at((from + to) / 2, RADIUS)}) scale(${Math.min(1, size / 30)})`;
   const arc = `M${at(from, RADIUS)} A${RADIUS},${RADIUS} 0 ${to - from > Math.PI ? 1 : 0} 1 ${at(to, RADIUS)}`;
   const tip = `translate(${at(to, RADIUS)}) rotate(${(to * 180) / Math.PI + 87}) scale(${Math.min(1, size / 20)})`;
-  return [
+  return h(
+    "g.link",
+    { "data-relayed": !!relay },
+    relay && h("title", {}, `Through the relay ${relay}`),
     h("path.edge", { d: arc }),
     h("path.tip", { d: "M2,0 L-8,-5 L-8,5 Z", transform: tip }),
-    delay != null &&
-      h("text.delay", { x, y: y + 4, "text-anchor": x > 20 ? "start" : x < -20 ? "end" : "middle" }, duration(delay)),
-  ];
+    relay && h("path.relay", { d: "M0,-7 L7,0 L0,7 L-7,0 Z", transform: middle }),
+  );
+}
+
+/** Beside the ring there is room for only a word, so there the relay's name is left to the stage's row. */
+function edgeLabel(angle, delay, relay) {
+  const [x, y] = at(angle, RADIUS + (relay ? 15 : 12));
+  const anchor = x > 20 ? "start" : x < -20 ? "end" : "middle";
+  const line = (text, down) => h("text.delay", { x, y: y + 4 + down, "text-anchor": anchor }, text);
+  const time = delay != null && duration(delay);
+  if (!relay) return time && line(time, 0);
+  if (anchor !== "middle") return [time && line(time, -6), line("relayed", 6)];
+  return line([time, " via ", relay.length > LONGEST_NAME ? `${relay.slice(0, LONGEST_NAME)}…` : relay], 0);
 }
 
 function dial(worker, rank, centre, size, labelled, isSlowest) {

@@ -3,9 +3,9 @@
 import { h } from "./dom.js";
 
 const TONES = {
-  good: ["ready", "finished", "completed"],
+  good: ["ready", "finished", "completed", "active"],
   busy: ["running", "in_progress", "validating", "finalizing", "downloading", "loading", "connecting", "forming"],
-  warning: ["submitted", "cancelling", "draining", "expired"],
+  warning: ["submitted", "cancelling", "draining", "expired", "waiting"],
   bad: ["failed"],
 };
 
@@ -26,6 +26,10 @@ export function fact(label, ...value) {
 /** A name that someone else chose, whose direction of writing must not spill into the words around it. */
 export function name(text, shown = text) {
   return h("bdi", { title: text }, shown);
+}
+
+export function names(texts) {
+  return texts.map((text, index) => [index > 0 && ", ", name(text)]);
 }
 
 /** With its backend and precision, which can differ within a pipeline. A sharded stage starts at this device. */

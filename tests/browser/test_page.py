@@ -10,11 +10,10 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.site import KEY, NAMES, TIMEOUT
-from tests.browser.steps import PHONE, go, is_uncovered, row
+from tests.browser.steps import MARKUP, PHONE, assert_fits_a_phone, assert_no_markup, go, is_uncovered, row
 from tests.support.batches import ended, numbered_requests, openai_client, request_line, start_batch
 from tests.support.cluster import wait_for
 
-MARKUP = "<script>alert(1)</script><img src=x onerror=alert(2)>"
 GREEDY = {"prompt": "Once upon", "max_tokens": 40, "temperature": 0}
 MIDWAY = 24  # a position that is past the prompt and short of the end
 
@@ -37,10 +36,6 @@ def assert_inspected(page, logprobs, index):
     values = sorted(logprobs["top_logprobs"][index].values(), reverse=True)
     expect(shown.locator("td:last-child")).to_have_text([f"{value:.3f}" for value in values])
     expect(shown.locator("[aria-current] td:last-child")).to_have_text(f"{logprobs['token_logprobs'][index]:.3f}")
-
-
-def assert_no_markup(page):
-    expect(page.locator("body script, main img, dialog img")).to_have_count(0)
 
 
 def test_with_keys_on_nothing_is_shown_without_one_and_it_lasts_until_it_is_forgotten(site, visit):
@@ -114,6 +109,24 @@ def test_each_workers_backend_and_slow_paths_are_shown_as_text(site, visit):
     expect(stages.last.locator(".slow-paths")).to_have_count(0)
     expect(page.locator(".spares .slow-paths")).to_have_text(f"Slow path: {reasons[1]}")
     assert_no_markup(page)
+
+
+def test_relayed_edges_name_their_relays_and_the_join_line_is_folded_once_the_pipeline_is_whole(site, visit):
+    view = site.cluster.view()
+    view["pipelines"][0]["relays"] = [None, MARKUP]
+    page = visit(site.cluster, "#jobs", KEY)
+    page.route("**/cluster", lambda route: route.fulfill(json=view))
+    go(page, "Cluster")
+    expect(page.locator(".stage .relayed")).to_have_text([f"The link to 0 goes through the relay {MARKUP}."])
+    expect(page.get_by_role("img", name="A ring of 2 stages, with 1 relayed link")).to_be_visible()
+    expect(page.locator(".ring .delay")).to_have_text([re.compile(r"s$"), re.compile("s via <script>")])
+    expect(page.locator(".ring .link").last.locator(".relay")).to_be_visible()
+    assert_no_markup(page)
+
+    expect(page.get_by_label("Layout")).to_be_hidden()
+    page.get_by_role("heading", name="Add workers").click()
+    expect(page.locator("#join").get_by_label("Served name")).to_have_value("tiny")
+    expect(page.locator(".command")).to_have_text("Type the model that the workers should load.")
 
 
 def test_tokens_show_their_alternatives_to_mouse_and_keyboard_and_a_run_can_be_stopped(site, visit):
@@ -259,7 +272,7 @@ def test_a_phone_fits_every_view_and_a_tap_shows_the_alternatives(site, visit):
     for view, part in [("Playground", ".token"), ("Cluster", ".ring"), ("Jobs", "tr[data-id]")]:
         go(page, view)
         expect(page.locator(part).first).to_be_visible()
-        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["viewport"]["width"], view
+        assert_fits_a_phone(page)
 
 
 def test_jobs_are_paged_filtered_opened_and_cancelled_and_their_text_stays_text(site, visit):
