@@ -24,7 +24,7 @@ def locked(tmp_path_factory, tiny_model):
     (folder / "keys").write_text(f"{ALICE}\n{BOB}\n")
     with Cluster(folder / "state", env={JOIN_TOKEN: TOKEN}, headers=bearer(ALICE)) as cluster:
         cluster.start_coordinator("--api-key-file", folder / "keys")
-        cluster.start_pipeline(tiny_model, 2, "--served-name", "tiny", "--auto-batch-size", 1)
+        cluster.start_pipeline(tiny_model, 1, "--served-name", "tiny", "--auto-batch-size", 1)
         yield cluster
         said = "\n".join(line for each in [cluster.coordinator, *cluster.workers] for line in each.lines)
         assert not [secret for secret in (ALICE, BOB, TOKEN, WRONG) if secret in said]
@@ -92,7 +92,7 @@ def test_a_worker_with_a_wrong_token_exits_and_says_so(locked, tiny_model):
     worker = locked.start_worker(tiny_model, 1, env={JOIN_TOKEN: ALICE})
     assert worker.exit_code() == 1
     assert worker.says("The join token is wrong")
-    assert len(locked.view()["workers"]) == 2
+    assert len(locked.view()["workers"]) == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])

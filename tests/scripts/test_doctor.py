@@ -1,6 +1,6 @@
 import shutil
 import socket
-import sys
+from functools import partial
 from importlib.metadata import version
 from types import SimpleNamespace
 
@@ -187,8 +187,9 @@ def test_the_disk_must_hold_this_nodes_share_of_weights_that_stay_where_they_are
         assert s3.weights_sent < size // 50
 
 
-def hide_the_engine():
-    sys.modules.update(dict.fromkeys(["torch", "transformers", "zmq", "netifaces", "numpy", "huggingface_hub"]))
+# As text, since to unpickle a function of this module a fork would import torch.
+ENGINE = ["torch", "transformers", "zmq", "netifaces", "numpy", "huggingface_hub"]
+hide_the_engine = partial(exec, f"import sys; sys.modules.update(dict.fromkeys({ENGINE}))")
 
 
 def test_without_the_engine_it_says_what_to_install_and_still_tries_the_token(guarded):
