@@ -236,6 +236,8 @@ class Connection:
             own = None if response.ok else _coordinator_error(response)
         if own is not None and own.code == TLS_REQUIRED:
             message = f"{self.url} refused the call. {own.message}"
+            if is_loopback(urlsplit(self.url).hostname or ""):
+                message += " On its machine, commands find it if they run as its user, with its --state."
             # After other answers, it was restarted without --no-tls, which its operator may yet mend.
             raise Unavailable(message) if self._answered else Refused(message, 0, own.code)
         self._answered = True

@@ -51,7 +51,7 @@ def test_a_pin_admits_its_certificate_and_no_other(secure, certificates):
 
 def test_the_wrong_scheme_is_named(secure, keyless):
     plain = f"http://localhost:{secure.port}"
-    with pytest.raises(Refused, match=r"starts with https://.*--no-tls"):
+    with pytest.raises(Refused, match=r"starts with https://.*--no-tls.*with its --state"):
         Client(plain).submit("Hello")
     answer = requests.post(f"{plain}/v1/completions", data=bytes(4 << 20), timeout=60)
     assert (answer.status_code, answer.json()["error"]["code"]) == (400, "tls_required")
