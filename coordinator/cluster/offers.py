@@ -19,7 +19,10 @@ _ASKED_AT_ONCE = 8
 _PATIENCE_SECONDS = 30.0
 _NUM_STANDBYS = 2  # spares that keep a model open while it has all its pipelines
 _NO_MODEL = "a model to serve"
-_DIFFERS = "it has other weights, files or precision than the worker that first opened the model"
+_DIFFERS = (
+    "it has other weights, files or precision than the worker that first opened the model. "
+    "If the files were changed on purpose, run `towline models add` with --replace"
+)
 
 
 @dataclass(frozen=True)
