@@ -98,6 +98,7 @@ class Target:
     pin: str | None = None
     ca_file: str | None = None
     check: Callable[[], None] | None = field(default=None, compare=False)  # raises if a new socket must not be used
+    network_address: str | None = None  # by which other machines know a coordinator that was found on this one
 
     @classmethod
     def parse(cls, url: str, secret: str | None = None, ca_file: Path | None = None) -> Self:

@@ -49,6 +49,7 @@ class Running(msgspec.Struct, frozen=True):
     hosts: list[str]  # the names and addresses that lead to it there
     secrets: dict[str, str]  # those that it made, by the variable that would have given each
     self_made: bool  # whether it made a secret or its certificate. If not, a URL that names it is taken as it is
+    address: str | None = None  # by which other machines likely know it
     pid: int = msgspec.field(default_factory=os.getpid)
     network: str = msgspec.field(default_factory=_network)
 
@@ -129,6 +130,8 @@ class _FindingConnection(Connection):
     def _target_for(self, state: Path, running: Running) -> Target:
         given = self._given
         found = Target.parse(running.url, given.secret or (self._needs and running.secrets.get(self._needs)))
+        if running.is_here and not self._has_url:
+            found = replace(found, network_address=running.address)
         if given.pin:
             return replace(given, secret=found.secret) if given.pin == found.pin else given
         named = urlsplit(given.url)

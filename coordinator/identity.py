@@ -117,7 +117,8 @@ class Identity:
             logger.info("To add a user, get a key: towline keys add NAME{}", where)
 
     def _announce(self, made: dict[str, str]) -> None:
-        running = Running(self._with_pin(self.url), self._hosts.local, made, bool(made) or self._makes_certificate)
+        self_made = bool(made) or self._makes_certificate
+        running = Running(self._with_pin(self.url), self._hosts.local, made, self_made, self._hosts.address)
         with _writing(self._state):
             self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._announcements.enter_context(announce(self._state, running))

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 from loguru import logger
 
-from ..comm.http import PROXY_LIMIT, Connection, Refused, TowlineError, Unavailable
+from ..comm.http import PROXY_LIMIT, Connection, Refused, Target, TowlineError, Unavailable
 from ..comm.messages import (
     MEDIA_TYPE,
     PART_BYTES,
@@ -44,8 +44,8 @@ class CoordinatorClient:
         self.relays = RelayClient(connection)
 
     @property
-    def url(self) -> str:
-        return self._connection.url  # which changes if a coordinator on this machine is found later
+    def target(self) -> Target:
+        return self._connection.target  # which changes if a coordinator on this machine is found later
 
     def join(self, worker: WorkerInfo) -> JoinResponse:
         return self._request(f"join?protocol={PROTOCOL}", worker, JoinResponse)
@@ -70,7 +70,7 @@ class CoordinatorClient:
         try:
             return msgspec.msgpack.decode(self._send(route, message, timeout), type=reply_type)
         except msgspec.DecodeError as error:
-            raise Unavailable(f"What answered at {self.url} sent no {reply_type.__name__} ({error}).") from None
+            raise Unavailable(f"What answered at {self.target.url} sent no {reply_type.__name__} ({error}).") from None
 
     def _send(self, route: str, message: msgspec.Struct, timeout: float = 10) -> bytes:
         data = msgspec.msgpack.encode(message)
@@ -148,7 +148,7 @@ class Poller:
         if not self._joined:
             self._emit(self._coordinator.join(self._info))
             self._joined = True
-            logger.info("Joined {} as {}", self._coordinator.url, self._info.id)
+            logger.info("Joined {} as {}", self._coordinator.target.url, self._info.id)
         instruction = self._coordinator.poll(self.poll)
         if instruction.metadata_wanted and (metadata := self.metadata_by_model.get(instruction.model)):
             self._upload_metadata(MetadataUpload(self.poll.report, instruction.model, metadata))

@@ -114,7 +114,7 @@ class Daemon:
         self._stats: WorkerStats | None = None
         self._drain_deadline = math.inf
         self._last_fault = -math.inf
-        info = describe(name, self._options, coordinator.url, platform, self._endpoint)
+        info = describe(name, self._options, coordinator.target, platform, self._endpoint)
         info = replace(info, other_models=[other.name for other in others], id_lock=id_lock)
         self._endpoint.listen(info.address)
         if platform.num_shards > 1:  # or the shards, whose group forms first, would hold the ring to loopback

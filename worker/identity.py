@@ -15,17 +15,24 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from loguru import logger
 
-from ..comm.address import AddressError, NoRouteYet, Route, find_route, is_local, private_subnet, public_interfaces
+from ..comm.address import is_local, private_subnet, public_interfaces
+from ..comm.http import Target
 from ..comm.messages import WorkerInfo
 from ..comm.ring import Endpoint
+from ..comm.route import AddressError, NoRouteYet, Route, find_route
 from ..pipeline.backends.base import Platform
 from .cores import own_cpus
 from .options import WorkerError, WorkerOptions
 
 
-def describe(name: str, options: WorkerOptions, url: str, platform: Platform, endpoint: Endpoint) -> WorkerInfo:
-    route = _wait_for_route(url, options.net_interface)
-    host, port = options.advertise or (route.address, None)
+def describe(
+    name: str, options: WorkerOptions, coordinator: Target, platform: Platform, endpoint: Endpoint
+) -> WorkerInfo:
+    route = _wait_for_route(coordinator.url, options.net_interface)
+    own, shared = route.address, coordinator.network_address
+    if platform.gpu_id and shared and not options.net_interface and private_subnet(shared):
+        own = shared  # from loopback, NCCL could reach no other machine
+    host, port = options.advertise or (own, None)
     address = _resolve(host)
     # NCCL and gloo need every port and no NAT, send plain text, and carry tensors as they are.
     needs_inline = options.port or port or not is_local(address) or options.encrypt or options.activation_bits

@@ -68,7 +68,8 @@ class ClusterChecks:
         return Finding("FAIL", f"{mismatch} Install the same version of Towline on both.")
 
     def interface(self) -> Finding:
-        from ...comm.address import find_route, interface_of
+        from ...comm.address import interface_of
+        from ...comm.route import find_route
 
         url = self._anonymous.url
         address = find_route(url, self._options.net_interface).address
@@ -87,7 +88,7 @@ class ClusterChecks:
 
         with closing(Endpoint(self._options.port)) as endpoint:
             cpu = create_platform(torch.device("cpu"))
-            info = self.info = describe("doctor", self._options, self._anonymous.url, cpu, endpoint)
+            info = self.info = describe("doctor", self._options, self._anonymous.target, cpu, endpoint)
             endpoint.listen(info.address)
         fixed = self._options.port or info.port != endpoint.port
         where = with_port(info.address, info.port) if fixed else f"a free port of {info.address}"

@@ -5,15 +5,13 @@ import pytest
 
 from tests.support.network import Network
 from towline.comm.address import (
-    AddressError,
-    Route,
-    find_route,
     interface_of,
     listening_address,
     private_subnet,
     public_interfaces,
     with_port,
 )
+from towline.comm.route import AddressError, Route, find_route
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 
 from tests.relay.harness import LocalRelay, probe
 from tests.support.cluster import free_port
-from towline.comm.address import NoRouteYet, Route, find_route
 from towline.comm.http import Connection, Refused, Unavailable, pinned
 from towline.comm.messages import RelayAddress
+from towline.comm.route import NoRouteYet, Route, find_route
 from towline.comm.transport import ConnectionEnded
 from towline.comm.tunnel import RelayClient
 from towline.coordinator.listener import Tls

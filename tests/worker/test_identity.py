@@ -2,15 +2,19 @@ import tempfile
 from types import SimpleNamespace
 
 from tests.support.network import Network
+from towline.comm.http import Target
+from towline.comm.local import Running, announce, connect
 from towline.worker.identity import describe, lock_id
 from towline.worker.options import WorkerOptions
 
+REMOTE = Target("http://198.18.0.1")
 
-def described(host, channel="auto"):
-    gpu = SimpleNamespace(device="cuda:0", gpu_id="x", nccl_version="1", free_memory=int)
+
+def described(host, channel="auto", coordinator=REMOTE, gpu_id="x"):
+    gpu = SimpleNamespace(device="cuda:0", gpu_id=gpu_id, nccl_version="1", free_memory=int)
     endpoint = SimpleNamespace(port=1, store_port=2, public_key="")
     with host.inside():
-        return describe("a", WorkerOptions(model="m", channel=channel), "http://198.18.0.1", gpu, endpoint)
+        return describe("a", WorkerOptions(model="m", channel=channel), coordinator, gpu, endpoint)
 
 
 def test_two_homes_with_one_address_are_different_hosts():
@@ -20,6 +24,18 @@ def test_two_homes_with_one_address_are_different_hosts():
     assert {(each.address, each.private_subnet) for each in (one, other)} == {("192.168.1.2", "192.168.1.0/24")}
     assert one.cpus.kernel == other.cpus.kernel
     assert again.host == one.host != other.host
+
+
+def test_a_gpu_worker_that_finds_its_coordinator_joins_from_their_private_address(tmp_path):
+    def address_given(host, url=None, **options):
+        with announce(tmp_path, Running("http://127.0.0.1:1", ["127.0.0.1"], {}, False, host.address)):
+            return described(host, coordinator=connect(url, state=tmp_path).target, **options).address
+
+    with Network() as network:
+        home, public = network.add_host_behind_nat(), network.add_host()
+        assert address_given(home) == home.address
+        assert address_given(home, gpu_id=None) == address_given(public) == "127.0.0.1"
+        assert address_given(home, "http://127.0.0.1:1") == "127.0.0.1"
 
 
 def test_a_gpu_worker_is_inline_if_its_environment_would_put_nccl_on_a_public_address(monkeypatch):
