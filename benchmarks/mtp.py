@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import texts
 from benchmarks.harness import print_machine, use_two_cores
-from benchmarks.rigs import Rig, relayed
+from benchmarks.rigs import Rig, delayed
 from benchmarks.slow_links import FAR, PLAIN
 from tests.support.configs import tiny_config
 from tests.support.models import TEXT, tiny_tokenizer
@@ -98,7 +98,7 @@ def train(corpus: Corpus, num_steps: int, plain: Path, with_head: Path) -> None:
 
 
 def measure(folder: Path, flags: tuple[str, ...], prompts: list[list[int]], options: argparse.Namespace) -> dict:
-    with relayed(str(folder), "--served-name", "trained", "--verbose", *flags) as rig:
+    with delayed(str(folder), "--served-name", "trained", "--verbose", *flags) as rig:
         rig.use(FAR)
         _stream(rig, prompts[0], 24, options.temperature)  # rank 0 learns the round trip from it
         before = _count_drafts(rig)

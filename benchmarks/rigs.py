@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tests.support.cluster import Cluster, free_port
-from tests.support.relay import Link, Relay
+from tests.support.forwarder import Forwarder, Link
 
 _BURST = 0.003  # seconds for which a slowed worker runs at a time, which is well under a step
 
@@ -21,11 +21,11 @@ _BURST = 0.003  # seconds for which a slowed worker runs at a time, which is wel
 class Rig:
     cluster: Cluster
     model: str
-    relays: list[Relay]
+    forwarders: list[Forwarder]
 
     def use(self, link: Link) -> None:
-        for relay in self.relays:
-            relay.link = link
+        for forwarder in self.forwarders:
+            forwarder.link = link
 
     def stream(self, path: str, body: dict[str, Any]) -> tuple[list[dict[str, Any]], int, float]:
         """The chunks' choices, the number of tokens that came after the first chunk, and the seconds those took."""
@@ -40,17 +40,17 @@ class Rig:
 
 
 @contextmanager
-def relayed(model: str, *flags: object) -> Iterator[Rig]:
-    """Two stages, each reached only through a relay. The links start with no delay."""
+def delayed(model: str, *flags: object) -> Iterator[Rig]:
+    """Two stages, each reached only through a forwarder. The links start with no delay."""
     with _cluster() as cluster, ExitStack() as stack:
-        relays = []
+        forwarders = []
         for _ in range(2):
             port = free_port()
-            relays.append(stack.enter_context(Relay(port)))
-            reach = ("--port", port, "--advertise", f"127.0.0.1:{relays[-1].port}", "--channel", "inline")
+            forwarders.append(stack.enter_context(Forwarder(port)))
+            reach = ("--port", port, "--advertise", f"127.0.0.1:{forwarders[-1].port}", "--channel", "inline")
             cluster.start_worker(model, 2, *reach, *flags, before=_forked)
         cluster.ready(cluster.workers)
-        yield Rig(cluster, model, relays)
+        yield Rig(cluster, model, forwarders)
 
 
 @dataclass(frozen=True)

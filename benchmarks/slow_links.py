@@ -15,9 +15,9 @@ if not __package__:  # run as a script
 
 from benchmarks import texts
 from benchmarks.harness import in_turns, print_goal, print_machine, use_two_cores
-from benchmarks.rigs import Rig, Unequal, relayed, unequal
+from benchmarks.rigs import Rig, Unequal, delayed, unequal
 from benchmarks.workloads import MODEL, Request, Target, passages_of
-from tests.support.relay import Link
+from tests.support.forwarder import Link
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GOALS = {"throughput_kept": 0.85, "lookup_speedup": 2.5, "draft_speedup": 1.8, "placement_speedup": 1.7}
@@ -51,14 +51,14 @@ class Bench:
         return {"lookup_speedup": self._speedup(self._plain, self._drafting, self._edits)}
 
     def draft_speedup(self) -> dict:
-        with relayed(LARGER_MODEL, *PLAIN) as plain, relayed(LARGER_MODEL, "--draft-model", MODEL) as drafting:
+        with delayed(LARGER_MODEL, *PLAIN) as plain, delayed(LARGER_MODEL, "--draft-model", MODEL) as drafting:
             return {"draft_speedup": self._speedup(_warm(plain), _warm(drafting), self._questions)}
 
     def chat_speedup(self) -> dict:
         """Default options, and nothing to copy. The gain is small, so both sides are timed over whole answers."""
         prompts = texts.CHAT[: self._options.prompts]
         # A new pipeline, because the shared one may have learned its acceptance rates from copying.
-        with relayed(MODEL) as default:
+        with delayed(MODEL) as default:
             speedup = self._speedup(self._plain, _warm(default), prompts, self._options.tokens)
         print(f"chat_speedup: {speedup:.2f}x", flush=True)
         return {"chat_speedup": speedup}
@@ -94,11 +94,11 @@ class Bench:
 
     @cached_property
     def _plain(self) -> Rig:
-        return _warm(self._stack.enter_context(relayed(MODEL, "--auto-batch-size", 128, *PLAIN)))
+        return _warm(self._stack.enter_context(delayed(MODEL, "--auto-batch-size", 128, *PLAIN)))
 
     @cached_property
     def _drafting(self) -> Rig:
-        return _warm(self._stack.enter_context(relayed(MODEL, "--auto-batch-size", 128, "--speculation", "on")))
+        return _warm(self._stack.enter_context(delayed(MODEL, "--auto-batch-size", 128, "--speculation", "on")))
 
     def _speedup(self, plain: Rig, drafting: Rig, prompts: list[str], plain_tokens: int = PLAIN_TOKENS) -> float:
         rates, answers = [], []

@@ -7,8 +7,8 @@ from pathlib import Path
 from tests.scripts.test_submit_file import Files, texts
 from tests.support.cluster import wait_for
 from tests.support.command import towline
+from tests.support.forwarder import Forwarder
 from tests.support.models import save_tiny_model
-from tests.support.relay import Relay
 from towline.client import Client, Flow, Step
 from towline.client.routes import Routes, follow
 
@@ -46,8 +46,8 @@ def test_no_answer_of_the_old_weights_is_reused(cluster, tiny_model, tmp_path, c
     assert next(rows)["a"] == old[0]
 
     cuts = [b'"preview":"Number 2"']
-    with Relay(cluster.port, lambda data: b"" if any(cut in data for cut in cuts) else None) as relay:
-        dying, waiting = killed.start(relay.url), going.start(relay.url)
+    with Forwarder(cluster.port, lambda data: b"" if any(cut in data for cut in cuts) else None) as forwarder:
+        dying, waiting = killed.start(forwarder.url), going.start(forwarder.url)
         for command in (dying, waiting):
             command.says("Trying again")
         dying.kill()
@@ -111,6 +111,8 @@ def test_a_journal_of_the_release_opens_whole_and_says_that_its_weights_are_unkn
 def test_a_flow_warns_when_it_reuses_jobs_whose_weights_are_unknown(served, caplog):
     flow = Flow(inputs="x", steps={"a": Step("{x}", model="tiny", ignore_eos=True)})
     first = answers(Client(served.url).run(flow, PROMPTS, name="upgraded"))
-    with Relay(served.port, lambda data: data.replace(b'"fp_', b'"000') if b'"request"' in data else None) as relay:
-        assert answers(Client(relay.url).run(flow, PROMPTS, name="upgraded")) == first
+    with Forwarder(
+        served.port, lambda data: data.replace(b'"fp_', b'"000') if b'"request"' in data else None
+    ) as forwarder:
+        assert answers(Client(forwarder.url).run(flow, PROMPTS, name="upgraded")) == first
     assert ["did not record their weights" in message for message in caplog.messages] == [True]

@@ -8,15 +8,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.support.cluster import free_port
-from tests.support.relay import Relay
+from tests.support.forwarder import Forwarder
 from towline.client import Client, Unavailable
 
 
 def test_a_lost_reply_does_not_make_a_second_job(served):
     accepted = itertools.count()
-    with Relay(served.port, lambda data: b"" if b" 202 " in data and next(accepted) < 2 else None) as relay:
-        id = Client(relay.url).submit("Only once", max_tokens=1)
-    assert relay.breaks == 2
+    with Forwarder(served.port, lambda data: b"" if b" 202 " in data and next(accepted) < 2 else None) as forwarder:
+        id = Client(forwarder.url).submit("Only once", max_tokens=1)
+    assert forwarder.breaks == 2
     assert served.result(id)
     assert [job.id for job in Client(served.url).list() if job.preview == "Only once"] == [id]
 
@@ -34,12 +34,12 @@ def test_a_stream_cut_inside_an_event_loses_and_repeats_nothing(served):
                 return data[: event.end() + 9]
         return None
 
-    with Relay(served.port, spoil) as relay:
-        client = Client(relay.url)
+    with Forwarder(served.port, spoil) as forwarder:
+        client = Client(forwarder.url)
         id = client.submit("Tea", n=2, seed=3, max_tokens=40, ignore_eos=True, logprobs=0)
         pieces = list(client.stream(id))
         choices = client.wait(id).choices
-    assert relay.breaks > 0
+    assert forwarder.breaks > 0
     for choice in choices:
         own = [piece for piece in pieces if piece.index == choice.index]
         assert "".join(piece.text for piece in own) == choice.text

@@ -29,7 +29,7 @@ from tests.comm.ranks import (
     usage,
 )
 from tests.support.cluster import free_port, wait_for
-from tests.support.relay import Link, Relay
+from tests.support.forwarder import Forwarder, Link
 from towline.comm import process_group, ring
 from towline.comm.frames import RingLimits, Span, Step
 from towline.comm.ring import Arrival, RingBroken, RingError
@@ -280,10 +280,10 @@ def test_a_peer_that_holds_the_gil_is_not_taken_for_dead(auto_close):
 def test_a_message_that_takes_longer_than_the_silence_limit_still_arrives(auto_close):
     ranks = [auto_close(Rank()), auto_close(Rank())]
     tensor = activations(0, 2048, 256)
-    with Relay(ranks[1].port) as relay:
-        relay.link = Link(bits_per_second=8 * tensor.nbytes / (2 * SHORT_TIMEOUT))
+    with Forwarder(ranks[1].port) as forwarder:
+        forwarder.link = Link(bits_per_second=8 * tensor.nbytes / (2 * SHORT_TIMEOUT))
         first, last = make_assignments(ranks, ["inline"], silence=SHORT_TIMEOUT)
-        detour = [first.members[0], replace(first.members[1], port=relay.port)]
+        detour = [first.members[0], replace(first.members[1], port=forwarder.port)]
         connect(
             ranks,
             [

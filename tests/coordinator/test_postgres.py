@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy.exc import DBAPIError, OperationalError
 
 from tests.support.cluster import free_port, wait_for
-from tests.support.relay import Relay
+from tests.support.forwarder import Forwarder
 from towline.coordinator.protocol.job import Job
 from towline.coordinator.store.database import location_of, open_database
 from towline.coordinator.store.errors import StoreError
@@ -76,12 +76,12 @@ def test_a_commit_whose_answer_is_lost_fails_only_if_it_did_not_land(tmp_path, p
             return b""
         return None
 
-    with Relay(postgres.port, partial(cut, "after"), partial(cut, "before")) as relay:
-        url = postgres.url.replace(str(postgres.port), str(relay.port))
+    with Forwarder(postgres.port, partial(cut, "after"), partial(cut, "before")) as forwarder:
+        url = postgres.url.replace(str(postgres.port), str(forwarder.port))
         with open_database(tmp_path, url) as engine:
             due.add("after")
             add(engine, "landed")
-            assert relay.breaks == 1
+            assert forwarder.breaks == 1
             due.add("before")
             with pytest.raises(OperationalError):
                 add(engine, "lost")

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.cluster import Cluster, free_port, wait_for
+from tests.support.forwarder import Forwarder, Link
 from tests.support.gguf import tiny_gguf
 from tests.support.models import Oracle, save_tiny_model
 from tests.support.mtp import HeadOracle
-from tests.support.relay import Link, Relay
 from tests.support.scores import worst_error
 from towline.comm.messages import SamplingParams
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
@@ -44,9 +44,9 @@ def slow_ring(state, model, *flags):
     with Cluster(state) as cluster, ExitStack() as stack:
         cluster.start_coordinator()
         for _ in range(2):
-            relay = stack.enter_context(Relay(port := free_port()))
-            relay.link = Link(delay=0.1)
-            reach = ("--port", port, "--advertise", f"127.0.0.1:{relay.port}", "--channel", "inline")
+            forwarder = stack.enter_context(Forwarder(port := free_port()))
+            forwarder.link = Link(delay=0.1)
+            reach = ("--port", port, "--advertise", f"127.0.0.1:{forwarder.port}", "--channel", "inline")
             cluster.start_worker(model, 2, *reach, "--served-name", "tiny", *flags, "--verbose")
         yield cluster, cluster.ready(cluster.workers)[0]
 

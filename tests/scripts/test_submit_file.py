@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cluster import Cluster, wait_for
 from tests.support.command import towline
-from tests.support.relay import Relay
+from tests.support.forwarder import Forwarder
 
 GREEDY = ("--temperature", 0, "--max-tokens", 4)
 
@@ -158,8 +158,8 @@ def test_a_run_killed_halfway_goes_on_without_submitting_anything_twice(files):
     prompts = [f"Number {number}" for number in range(12)]
     files.write(*prompts)
     before = files.jobs()
-    with Relay(files.cluster.port, lambda data: b"" if b'"preview":"Number 6"' in data else None) as relay:
-        command = files.start(relay.url)
+    with Forwarder(files.cluster.port, lambda data: b"" if b'"preview":"Number 6"' in data else None) as forwarder:
+        command = files.start(forwarder.url)
         command.says("Trying again")
         command.kill()
     assert files.column("prompt") == prompts[:6]

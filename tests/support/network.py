@@ -213,9 +213,9 @@ class Network:
             ends = [stack.enter_context(_tunnel(*way)).fileno() for way in ((host, other), (other, host))]
             command = [sys.executable, "-IS", Path(__file__).with_name("slow_line.py"), delay, bandwidth, *ends]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            relay = line.enter_context(subprocess.Popen(list(map(str, command)), pass_fds=ends, **pipes))
-        line.callback(relay.kill)
-        relay.stdout.readline()
+            process = line.enter_context(subprocess.Popen(list(map(str, command)), pass_fds=ends, **pipes))
+        line.callback(process.kill)
+        process.stdout.readline()
 
     def _claim_subnet(self):
         """Only one process can make a device of a given name."""

@@ -12,7 +12,7 @@ from collections import deque
 BUFFER_SECONDS = 0.5  # of waiting for the line, beyond which a packet is dropped, as by a router
 
 
-def relay(delay, bandwidth, one, other):
+def forward(delay, bandwidth, one, other):
     opposite = {one: other, other: one}
     free_at = dict.fromkeys(opposite, 0.0)
     under_way = {end: deque() for end in opposite}
@@ -34,4 +34,4 @@ def relay(delay, bandwidth, one, other):
 
 if __name__ == "__main__":
     print("ready", flush=True)
-    relay(*map(float, sys.argv[1:3]), *map(int, sys.argv[3:]))
+    forward(*map(float, sys.argv[1:3]), *map(int, sys.argv[3:]))

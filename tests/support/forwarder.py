@@ -1,4 +1,4 @@
-"""A TCP relay on loopback, which needs no root: it adds delay, caps bandwidth, and breaks connections on cue."""
+"""A TCP forwarder on loopback, which needs no root: it adds delay, caps bandwidth, and breaks connections on cue."""
 
 import math
 import socket
@@ -17,7 +17,7 @@ class Link:
     bits_per_second: float = math.inf
 
 
-class Relay:
+class Forwarder:
     """Passes connections on to `target_port`. Use as a context manager. `link` may be changed at any time.
 
     `spoil` sees each piece that the target sends, and `spoil_requests` each that it is sent. If one returns bytes,
