@@ -170,7 +170,7 @@ def test_a_download_shows_for_each_worker_and_an_invite_with_its_notes(visit):
 
     made = {"id": "inv-0", "invite": "x", "url": "https://a", "expires": None, "notes": [MARKUP]}
     page.route("**/invites", lambda route: route.fulfill(json=made | {"data": []}))
-    go(page, "Cluster")
+    page.evaluate("location.hash = 'cluster?join=offer'")
     page.get_by_role("button", name="Make an invite").click()
     expect(page.locator("#join .result .notice")).to_have_text(MARKUP)
     expect(page.locator("#join .result")).to_contain_text("until it is revoked")
@@ -181,7 +181,7 @@ def test_a_user_sees_their_own_and_leaves_nothing_to_the_next_key(cluster, visit
     cy, di = add_user(cluster, "cy"), add_user(cluster, "di")
     theirs = di.submit(prompt="Of di", model="absent")
     page = visit("#cluster", key=None)
-    expect(page.locator("#key-form")).to_contain_text("operator-key")
+    expect(page.get_by_text("operator-key")).to_be_visible()
     refused = []
     page.on("response", lambda it: it.status >= 400 and refused.append(it.url))
     unlock(page, cy.key)
@@ -231,3 +231,11 @@ def test_an_operator_sees_whose_each_job_and_batch_is_and_filters_by_it(cluster,
     expect(users).to_have_text(["bob"])
     page.get_by_role("link", name=batches[1]).click()
     expect(page.locator("dialog .fact", has_text="User").locator("dd")).to_have_text("bob")
+
+
+def test_the_page_loads_again_if_one_of_its_files_is_dropped(visit):
+    page = visit()
+    expect(page.locator("#caller")).to_have_text("Operator")
+    page.route("**/page/dom.js", lambda route: route.abort(), times=1)
+    page.reload()
+    expect(page.locator("#caller")).to_have_text("Operator")
