@@ -135,7 +135,7 @@ def test_on_a_phone_a_worker_with_no_model_joins_and_a_model_is_added_and_remove
     form.get_by_label("Model", exact=True).fill("/not/allowed")
     form.get_by_label("Served name").fill(name)
     form.get_by_role("button", name="Add model").click()
-    expect(form.get_by_role("alert")).to_contain_text("is already served")
+    expect(form.get_by_role("alert")).to_contain_text("Use --replace")
     form.get_by_label("Replace").check()
     form.get_by_role("button", name="Replace model").click()
     expect(entry.locator(".replacement .notice")).to_contain_text("may not read /not/allowed")
@@ -175,6 +175,10 @@ def test_a_download_shows_for_each_worker_and_an_invite_with_its_notes(visit):
     expect(page.locator("#join .result .notice")).to_have_text(MARKUP)
     expect(page.locator("#join .result")).to_contain_text("until it is revoked")
     assert_no_markup(page)
+
+    page.evaluate("window.board = navigator.clipboard; delete Navigator.prototype.clipboard")  # as on plain HTTP
+    page.get_by_role("button", name="Copy").click()
+    assert page.evaluate("board.readText()") == " TOWLINE_INVITE=x towline worker"
 
 
 def test_a_user_sees_their_own_and_leaves_nothing_to_the_next_key(cluster, visit):
