@@ -16,7 +16,7 @@ CONTEXT.set_forkserver_preload(["tests.support.warm_engine"])
 
 # Every command but the worker comes from a second server, which holds no torch.
 _WITHOUT_ENGINE = forkserver.ForkServer()
-_WITHOUT_ENGINE.set_forkserver_preload(["towline.scripts.app", "towline.coordinator.server"])
+_WITHOUT_ENGINE.set_forkserver_preload(["towline.coordinator.server", "tests.support.warm_commands"])
 # A start polls every other fork, and of two threads that poll one at once, only one gets its exit code.
 _STARTING = threading.RLock()
 

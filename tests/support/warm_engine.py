@@ -19,10 +19,14 @@ import torch._dynamo
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-import towline.scripts.app
+import tests.support.warm_commands  # noqa: F401
 import towline.worker.daemon  # noqa: F401
 from tests.pipeline.model.driver import load
 from tests.support.models import tiny_config, tiny_tokenizer
+from tests.support.timing import time_briefly
+from towline.pipeline import profile
+
+profile.time_work = time_briefly
 
 threads = torch.get_num_threads()
 torch.set_num_threads(1)
