@@ -49,7 +49,8 @@ def test_every_client_sees_one_whole_call_and_a_cancelled_job_has_its_half_as_te
     before_arguments = len(tokenizer.encode(LONG_CALL.text.partition('"path"')[0]))
     length = len(tokenizer.encode(LONG_CALL.text))
     with ThreadPoolExecutor(len(clients)) as pool, Rig(tmp_path, wired_model, None, stages=2) as rig:
-        first, last = rig.start_coordinator("--silence-timeout", 120).muster()
+        # With the default --silence-timeout, which is waited out if the kill falls between two polls.
+        first, last = rig.start_coordinator().muster()
 
         def running():
             jobs = rig.get("/jobs?status=running").json()["data"]
