@@ -79,6 +79,8 @@ def _requested(body: ModelBody) -> RequestedModel:
             raise bad_request(f"`{param}` cannot hold control characters, or begin or end with a space.", param)
     if len(name := body.served_name or body.model) > _LONGEST_NAME:
         raise bad_request(f"A name can have {_LONGEST_NAME} characters at most. Give a `served_name`.", "served_name")
+    if name in (".", ".."):  # which no URL could name, to remove it
+        raise bad_request(f"A model cannot be called {name!r}. Give another `served_name`.", "served_name")
     if name != without_keys(name):
         raise reserved_name()
     if body.tool_parser not in (None, *DIALECTS):

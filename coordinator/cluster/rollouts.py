@@ -186,7 +186,8 @@ class Rollouts:
             return Standing("loading", f"its workers to open {name}")
         if not fits:
             return self._unplaced(request, answers)
-        if self.offers.layout(key, idle(workers), 1 if request.has_served else None):
+        may_shrink = request.has_served and idle(workers) == workers  # it does not for want of a turn
+        if self.offers.layout(key, idle(workers), 1 if may_shrink else None):
             return Standing("loading", f"the workers of {name} to get ready")
         if request.has_served:
             turn = self._members.queues_wait_for.get(key, "its turn on the nodes that it shares")

@@ -251,6 +251,14 @@ def test_more_models_than_workers_take_turns_and_the_first_serves_through_the_do
     assert [entry["state"] for entry in entries(fleet.core)] == ["ready", "ready"]
 
 
+def test_a_model_that_has_lent_one_of_its_workers_to_another_is_ready(fleet):
+    fleet.serve("ab", stages=2)
+    fleet.add("new", name="n")
+    fleet.until(lambda: fleet.entry("n")["state"] == "ready")
+    fleet.live(5)
+    assert (len(*fleet.pipelines()), fleet.entry()["state"]) == (1, "ready")
+
+
 @pytest.mark.parametrize("ids", ["ab", "abcd"])
 def test_a_replacement_finishes_under_unending_load_and_closes_the_old_weights(fleet, ids):
     fleet.serve(ids, stages=2)

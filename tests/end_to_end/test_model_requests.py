@@ -156,6 +156,7 @@ def test_a_name_is_added_moved_to_new_weights_under_load_and_removed(coordinator
         {"model": "a/b\n"},
         {"model": "/" + "long" * 200},
         {"model": "a/b", "served_name": "b#0123456789ab"},
+        {"model": "a/b", "served_name": "."},
         {"model": "a/b", "stages": 0},
         {"model": "a/b", "tool_parser": "none of them"},
         {"model": "a/b", "trust_remote_code": True},
