@@ -49,7 +49,7 @@ def find_origin(name: str, allowed: AllowList | None, is_adapter: bool = False) 
         return Origin.HUB if allowed.names_repository(repository) else Origin.PUBLIC_HUB
     raise ModelError(
         f"This worker may not read {name}. Name a Hugging Face id, or an absolute path or a URL that the worker's "
-        "--allow-model covers, with all that its links lead to."
+        "--allow-model covers. That must also cover the targets of any symbolic links in the path."
     )
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from tests.browser.site import KEY, TIMEOUT, Site
 from tests.support.cluster import Cluster
+from tests.support.network import steady_addresses
 from tests.support.tools import missing
 from tests.support.traps import Trap
 from towline.comm.secrets import API_KEY, JOIN_TOKEN
@@ -68,7 +69,8 @@ def visit(browser):
             page.keyboard.press("Enter")
         return page
 
-    yield visit
-    for context in contexts:
-        context.close()
+    with steady_addresses():
+        yield visit
+        for context in contexts:
+            context.close()
     assert faults == []

@@ -16,6 +16,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, closing, contextmanager
 from itertools import combinations
 from pathlib import Path
@@ -58,6 +59,18 @@ def _run(tool, *lines):
     done = subprocess.run([tool, "-batch", "-"], input="\n".join([*lines, ""]), text=True, capture_output=True)
     if done.returncode:
         raise OSError(f"{tool} {lines}: {done.stderr.strip()}")
+
+
+@contextmanager
+def steady_addresses(mode=fcntl.LOCK_SH):
+    """Meanwhile no other test changes this machine's addresses, on which Chromium would drop its connections."""
+    # Whoever waits holds the first, so a test that has just let go of the second cannot take it straight back.
+    paths = [Path(tempfile.gettempdir(), f"towline-tests-{os.getuid()}.{name}") for name in ("next", "lock")]
+    with paths[1].open("a") as lock:
+        with paths[0].open("a") as next_in_line:
+            fcntl.flock(next_in_line, fcntl.LOCK_EX)
+            fcntl.flock(lock, mode)
+        yield
 
 
 class _Namespace:
@@ -147,11 +160,14 @@ class Network:
         except OSError as error:
             self._owned.close()
             pytest.skip(f"cannot make network namespaces: {error}")
-        self._subnet = self._claim_subnet()
-        self._owned.callback(_run, "ip", f"link delete towline{self._subnet}")
-        self.address = f"198.18.{self._subnet}.1"  # this process's
-        _run("ip", f"address add {self.address}/24 dev towline{self._subnet}", f"link set towline{self._subnet} up")
-        self._switch.run("ip", "link set uplink master lan0 up")
+        with steady_addresses(fcntl.LOCK_EX):
+            self._subnet = self._claim_subnet()
+            self._owned.callback(self._unplug)
+            self.address, device = f"198.18.{self._subnet}.1", f"towline{self._subnet}"  # this process's
+            # A link-local address would arrive a second later.
+            _run("ip", f"link set {device} addrgenmode none", f"address add {self.address}/24 dev {device}")
+            _run("ip", f"link set {device} up")
+            self._switch.run("ip", "link set uplink master lan0 up")
         if _RANGE not in os.environ.get("no_proxy", ""):
             os.environ["no_proxy"] = ",".join(filter(None, [_RANGE, os.environ.get("no_proxy")]))
         return self
@@ -216,6 +232,10 @@ class Network:
             process = line.enter_context(subprocess.Popen(list(map(str, command)), pass_fds=ends, **pipes))
         line.callback(process.kill)
         process.stdout.readline()
+
+    def _unplug(self):
+        with steady_addresses(fcntl.LOCK_EX):
+            _run("ip", f"link delete towline{self._subnet}")
 
     def _claim_subnet(self):
         """Only one process can make a device of a given name."""
