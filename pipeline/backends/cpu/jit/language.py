@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from llvmlite import ir
@@ -33,8 +34,15 @@ _FLUSH_DENORMALS = 0x8040  # the bits of MXCSR for results and for operands
 builder: ContextVar[ir.IRBuilder] = ContextVar("builder")  # where instructions go; the compiler sets it
 
 
+@cache
 def _type(dtype: torch.dtype, width: int = 1) -> ir.Type:
     return _TYPES[dtype] if width == 1 else ir.VectorType(_TYPES[dtype], width)
+
+
+@cache
+def _shuffle_mask(lanes: tuple[int, ...]) -> ir.Constant:
+    """Every broadcast needs one, and llvmlite is slow to build it and to write it out."""
+    return _type(torch.int32, len(lanes))(lanes)
 
 
 def _arithmetic(on_integers: str, on_floats: str = "", swap: bool = False) -> Callable[[Value, Operand], Value]:
@@ -105,10 +113,10 @@ class Value:
 
     def take(self, lanes: Iterable[int]) -> Value:
         """The named lanes, in that order."""
-        code, chosen = builder.get(), list(lanes)
+        code, chosen = builder.get(), tuple(lanes)
         if len(chosen) == 1:
             return Value(code.extract_element(self.llvm, _TYPES[torch.int32](chosen[0])), self.dtype)
-        mask = _type(torch.int32, len(chosen))(chosen)
+        mask = _shuffle_mask(chosen)
         return Value(code.shuffle_vector(self.llvm, self.llvm.type(ir.Undefined), mask), self.dtype, len(chosen))
 
     def broadcast(self, width: int) -> Value:
