@@ -27,7 +27,7 @@ def threads(monkeypatch, tmp_path):
             invent_cgroups(monkeypatch, tmp_path, f"0::/{cgroup}", files, cores=cores)
             cpus = replace(own_cpus(), kernel="another") if rank < elsewhere else own_cpus()
             workers.append(make_worker(str(rank), cpus=cpus))
-        assignment = assign("p", 1, workers, [(rank, rank + 1) for rank in range(len(workers))], [], 4.0)[-1]
+        assignment = assign("p", 1, workers, [(rank, rank + 1) for rank in range(len(workers))], [], {}, 4.0)[-1]
         return count_threads(torch_default, assignment.members[:-1])
 
     return of_the_last
