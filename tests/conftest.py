@@ -50,6 +50,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)
         gc.enable()
         atexit.register(gc.unfreeze)  # or Triton's bindings report a leak
 

@@ -2,7 +2,9 @@
 
 import os
 from dataclasses import replace
+from functools import cache
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ if find_spec("triton") is None:
 elif not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
     from triton.runtime.jit import JITFunction
 
@@ -19,6 +22,14 @@ elif not torch.cuda.is_available():
     JITFunction.__call__ = lambda self, *args, **kwargs: InterpretedFunction(self.fn)(*args, **kwargs)
     # These checks are computed for every sum and product, and then ignored outside debug mode.
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+
+    @cache
+    def _patch_for_good(function, patch=interpreter._patch_lang):
+        """The interpreter patches `triton.language` anew for each call in a kernel, in a quarter of its time."""
+        patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = _patch_for_good
 
 
 @pytest.fixture(scope="session")

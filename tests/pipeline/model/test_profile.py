@@ -9,6 +9,7 @@ import torch
 from tests.pipeline.model.driver import CPU, load
 from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
+from tests.support.timing import time_briefly
 from towline.pipeline import profile as profiles
 from towline.pipeline.backends.cpu.linear import PackedMatrix
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
@@ -66,7 +67,8 @@ def check_sizes(checkpoint, **settings):
         ("deepseek_v3", {"dtype": torch.bfloat16}, {}),
     ],
 )
-def test_sizes_are_those_of_real_stages(tmp_path, architecture, config, settings):
+def test_sizes_are_those_of_real_stages(tmp_path, monkeypatch, architecture, config, settings):
+    monkeypatch.setattr(profiles, "time_work", time_briefly)
     check_sizes(Checkpoint(str(save_tiny_model(tmp_path, architecture, num_hidden_layers=3, **config))), **settings)
 
 
