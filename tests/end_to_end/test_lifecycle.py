@@ -118,16 +118,16 @@ def test_a_second_worker_with_the_same_id_is_refused_and_the_first_serves_on(clu
 
 
 def _hold_the_gil_while_measuring():
-    from towline.worker import model_manager
+    from towline.worker import opening
 
-    describe = model_manager.load_metadata
+    describe = opening.load_metadata
 
     def slowly(*arguments, **options):
         wait_for(lambda: requests.get(os.environ["CLUSTER_URL"], timeout=60).json()["workers"], "itself to join")
         ctypes.PyDLL(None).sleep(5)  # as reading a tokenizer does on a loaded host
         return describe(*arguments, **options)
 
-    model_manager.load_metadata = slowly
+    opening.load_metadata = slowly
 
 
 def test_a_worker_that_cannot_poll_while_it_measures_is_not_lost(cluster, tiny_model):
