@@ -4,11 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.messages import make_metadata, make_profile, make_worker
+from tests.support.scratch_store import scratch_store
 from tests.support.world import World
 from towline.comm.messages import Identity, ModelStatus, Report
 from towline.coordinator.errors import ApiError
 from towline.coordinator.protocol.model import RegisteredModel
-from towline.coordinator.store.database import open_database
 
 SERVED = Identity(config="c", tokenizer="t", code=None, weights="w", source="folder")
 FLOAT32 = {"dtype": "float32"}
@@ -16,7 +16,7 @@ FLOAT32 = {"dtype": "float32"}
 
 @pytest.fixture
 def world(tmp_path):
-    with open_database(tmp_path) as engine:
+    with scratch_store(tmp_path) as engine:
         yield World(engine)
 
 

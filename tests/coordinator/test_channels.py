@@ -3,16 +3,16 @@
 import pytest
 from msgspec.structs import replace
 
+from tests.support.scratch_store import scratch_store
 from tests.support.world import World
 from towline.comm.messages import GroupFailure
-from towline.coordinator.store.database import open_database
 
 FAILURE = GroupFailure(("b", "c"), "NCCL said no.")
 
 
 @pytest.fixture
 def world(tmp_path):
-    with open_database(tmp_path, None) as engine:
+    with scratch_store(tmp_path) as engine:
         yield World(engine)
 
 

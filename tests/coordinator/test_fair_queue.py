@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.counting_ring import CountingRing
 from tests.support.messages import make_metadata
+from tests.support.scratch_store import scratch_store
 from tests.support.world import World
 from towline.comm.frames import BLOCK_SIZE
 from towline.comm.messages import Results
@@ -17,7 +18,6 @@ from towline.coordinator.protocol.bodies import parse_body
 from towline.coordinator.protocol.job import Job
 from towline.coordinator.protocol.job_spec import make_spec
 from towline.coordinator.protocol.model import RegisteredModel
-from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
 from towline.pipeline.scheduler.cache_manager import Limits
 
@@ -80,7 +80,7 @@ class Service:
 
 @contextmanager
 def fresh_service(batch_size):
-    with tempfile.TemporaryDirectory() as folder, open_database(Path(folder), None) as engine:
+    with tempfile.TemporaryDirectory() as folder, scratch_store(Path(folder)) as engine:
         yield Service(engine, batch_size)
 
 

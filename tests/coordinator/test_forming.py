@@ -4,12 +4,12 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.messages import make_profile
+from tests.support.scratch_store import scratch_store
 from tests.support.world import World
 from towline.comm.messages import Poll
 from towline.coordinator.access import Caller
 from towline.coordinator.api.jobs import waiting_reasons
 from towline.coordinator.errors import ApiError
-from towline.coordinator.store.database import open_database
 
 HALVES = [("a", (0, 6)), ("b", (6, 12))]
 SMALL = make_profile(memory=7 * 10**8)  # holds six layers, but not twelve
@@ -17,7 +17,7 @@ SMALL = make_profile(memory=7 * 10**8)  # holds six layers, but not twelve
 
 @pytest.fixture
 def world(tmp_path):
-    with open_database(tmp_path) as engine:
+    with scratch_store(tmp_path) as engine:
         yield World(engine)
 
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from tests.support.messages import make_profile, make_worker
+from tests.support.scratch_store import scratch_store
 from tests.support.world import World
 from towline.comm.messages import Counters, ModelStatus, StageLoad, WorkerStats
 from towline.coordinator.api.cluster import read_cluster
 from towline.coordinator.cluster.stats import StatsTracker, link_delay, progress
 from towline.coordinator.protocol.job import Job
-from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.checkpoint.progress import show_progress
@@ -18,7 +18,7 @@ from towline.pipeline.stage import StageOptions, load_stage
 
 @pytest.fixture
 def world(tmp_path):
-    with open_database(tmp_path, None) as engine:
+    with scratch_store(tmp_path) as engine:
         world = World(engine)
         world.pipeline()
         yield world

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tests.coordinator.simulation import Daemon, Files, OfferingDaemon, check_jobs, next_token, post
 from tests.support.messages import make_profile, make_worker
+from tests.support.scratch_store import scratch_store
 from towline.comm.messages import RequestedModel, new_key
 from towline.coordinator.access import Caller
 from towline.coordinator.api.cluster import read_cluster
@@ -19,7 +20,6 @@ from towline.coordinator.errors import ApiError
 from towline.coordinator.protocol.bodies import parse_body
 from towline.coordinator.protocol.job import Job
 from towline.coordinator.protocol.job_spec import make_spec
-from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
 
 HALF = make_profile().needs((0, 6))  # the memory of a worker that can hold half the model
@@ -120,7 +120,7 @@ class Fleet:
 
 @pytest.fixture
 def fleet(tmp_path):
-    with open_database(tmp_path) as engine:
+    with scratch_store(tmp_path) as engine:
         yield Fleet(engine)
 
 

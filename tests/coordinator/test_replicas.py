@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.support.scratch_store import scratch_store
 from tests.support.world import World
 from towline.coordinator.jobs.replicas import PrefixAffinity, prefix_hashes
-from towline.coordinator.store.database import open_database
 from towline.coordinator.topics import epoch_topic
 
 ONE, OTHER = [1] * 100, [2] * 100
@@ -12,7 +12,7 @@ ONE, OTHER = [1] * 100, [2] * 100
 
 @pytest.fixture
 def world(tmp_path):
-    with open_database(tmp_path, None) as engine:
+    with scratch_store(tmp_path) as engine:
         yield World(engine)
 
 

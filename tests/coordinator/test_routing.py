@@ -8,11 +8,11 @@ import msgspec
 import pytest
 from rich.console import Console
 
+from tests.support.scratch_store import scratch_store
 from tests.support.world import World
 from towline.comm.messages import RelayAddress
 from towline.coordinator.api.cluster import read_cluster
 from towline.coordinator.cluster.stats import StatsTracker
-from towline.coordinator.store.database import open_database
 from towline.scripts.display.cluster_report import ClusterReport
 from towline.scripts.planning import PlanReport, joined_workers
 
@@ -21,7 +21,7 @@ OWN, OTHER = "coordinator", "other"
 
 @pytest.fixture
 def world(tmp_path):
-    with open_database(tmp_path) as engine:
+    with scratch_store(tmp_path) as engine:
         world = World(engine)
         world.restart(relay=True)
         world.core.relays.live[OTHER] = RelayAddress(OTHER, "https://other.example")

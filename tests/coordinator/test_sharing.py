@@ -5,11 +5,11 @@ from unittest import mock
 import pytest
 
 from tests.support.messages import make_profile, make_worker
+from tests.support.scratch_store import scratch_store
 from tests.support.world import World
 from towline.comm.messages import ModelStatus
 from towline.coordinator.cluster.forming import Forming
 from towline.coordinator.store.cluster import ClusterStore
-from towline.coordinator.store.database import open_database
 
 WAIT = 5
 
@@ -52,7 +52,7 @@ class Nodes(World):
 
 @pytest.fixture
 def world(tmp_path):
-    with open_database(tmp_path) as engine:
+    with scratch_store(tmp_path) as engine:
         world = Nodes(engine)
         world.restart(swap_wait=WAIT)
         yield world

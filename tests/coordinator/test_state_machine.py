@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from tests.coordinator.simulation import POISON, Daemon, Files, OfferingDaemon, check_jobs, next_token, post
 from tests.support.messages import make_metadata, make_profile, make_worker
+from tests.support.scratch_store import scratch_store
 from towline.comm.messages import Failure, RequestedModel, Results, Token, new_key
 from towline.coordinator.access import OPERATORS
 from towline.coordinator.core import Core
@@ -21,7 +22,6 @@ from towline.coordinator.errors import ApiError
 from towline.coordinator.protocol.bodies import parse_body
 from towline.coordinator.protocol.job import Job
 from towline.coordinator.protocol.job_spec import make_spec
-from towline.coordinator.store.database import open_database
 from towline.coordinator.store.jobs import Submission
 
 LAYERS = make_metadata().num_layers
@@ -46,7 +46,7 @@ class Cluster(RuleBasedStateMachine):
         super().__init__()
         self.stack = ExitStack()
         self.engine = self.stack.enter_context(
-            open_database(Path(self.stack.enter_context(tempfile.TemporaryDirectory())))
+            scratch_store(Path(self.stack.enter_context(tempfile.TemporaryDirectory())))
         )
         self.now = 0.0
         self.serials = itertools.count()

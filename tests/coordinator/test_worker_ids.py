@@ -3,16 +3,16 @@
 import pytest
 
 from tests.support.messages import make_worker
+from tests.support.scratch_store import scratch_store
 from tests.support.world import World
 from towline.coordinator.errors import ApiError
-from towline.coordinator.store.database import open_database
 
 NO_PROOF = [{"id_lock": None}, {"id_lock": "another"}, {"address": "198.51.100.7"}]
 
 
 @pytest.fixture
 def world(tmp_path):
-    with open_database(tmp_path, None) as engine:
+    with scratch_store(tmp_path) as engine:
         world = World(engine)
         world.pipeline()
         yield world

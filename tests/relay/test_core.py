@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 from tests.relay.harness import cut_off_world, tickets_of
+from tests.support.scratch_store import scratch_store
 from tests.support.world import World
 from towline.comm.messages import Link, RelayAddress, RelayFailure
 from towline.comm.relay_protocol import digest_of
@@ -12,12 +13,11 @@ from towline.coordinator.api.cluster import read_cluster
 from towline.coordinator.cluster.relays import MAX_RELAYS
 from towline.coordinator.cluster.stats import StatsTracker
 from towline.coordinator.errors import ApiError
-from towline.coordinator.store.database import open_database
 
 
 @pytest.fixture
 def engine(tmp_path):
-    with open_database(tmp_path) as engine:
+    with scratch_store(tmp_path) as engine:
         yield engine
 
 
