@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
+from loguru import logger
+
 from ..errors import ApiError, Problem
 from ..protocol.job import Job
 from ..protocol.job_spec import JobSpec
@@ -38,6 +40,7 @@ class Admission:
         self._held[job] = size
         if is_over := not has_room(*self._totals(job.owner), MAX_HELD_BYTES):
             del self._held[job]  # at once, or another reader would be cut for it before this one has gone
+            logger.warning("Cutting off a stalled reader of {}, to free its memory", job.id)
         return is_over
 
     @contextmanager

@@ -234,7 +234,7 @@ def test_streams_that_nobody_reads_are_cut_once_their_finished_jobs_take_too_muc
     body = {"prompt": [5] * 400, "n": 64, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": True}  # 4.7 MB
     with ExitStack() as stack:
         streams = [stack.enter_context(cluster.post("/v1/completions", body, stream=True)) for _ in range(2)]
-        cluster.coordinator.says("without completing response")
+        cluster.coordinator.says("Cutting off a stalled reader")
 
         def is_whole(stream):
             with suppress(requests.RequestException):
