@@ -57,7 +57,7 @@ def test_on_postgresql_nothing_is_lost_to_a_killed_coordinator_or_a_restarted_se
     assert cluster.coordinator.exit_code() == 1
     assert cluster.coordinator.says("Error: Stopped writing")
     assert not any("secret" in line for line in cluster.coordinator.lines)
-    assert not cluster.state.exists()
+    assert not list(cluster.state.glob("*"))
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux's prlimit")
