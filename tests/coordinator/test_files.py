@@ -91,7 +91,7 @@ def test_a_name_is_only_text(alone, client, name):
     quoted = header.removeprefix("attachment; filename*=UTF-8''")
     assert unquote(quoted) == name
     assert all(character.isalnum() or character in "%._-" for character in quoted)
-    assert {path.name.split("-")[0] for path in alone.state.iterdir()} == {"lock", "towline.db"}
+    assert {path.name.split("-")[0] for path in alone.state.iterdir()} == {"lock", "running.json", "towline.db"}
 
 
 @pytest.mark.parametrize(
