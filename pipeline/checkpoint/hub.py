@@ -87,7 +87,9 @@ def _open(
     ref = _hub_cache(repository) / "refs" / revision
     last = revision if COMMIT.fullmatch(revision) else _read_ref(ref)
     cached, lacking = None, ""
-    if last and (not anonymous or _public_record(repository, last).exists()):
+    # Offline, the owner has nothing to offer but the cache. A token shows that it may hold private models.
+    is_guarded = anonymous and (not constants.is_offline_mode() or huggingface_hub.get_token() is not None)
+    if last and (not is_guarded or _public_record(repository, last).exists()):
         try:
             files = _CommitCache(HubClient(repository, revision, last, anchor, anonymous))
             cached = files, files.gguf_from_cache(tag) if tag else files.from_cache(with_code)
@@ -124,10 +126,10 @@ def _open(
         return files, names
     if cached:
         return cached
-    if anonymous:
+    if is_guarded:
         raise ModelError(
-            f"This worker has HF_HUB_OFFLINE set, so it cannot tell that {repository} is public. Unset that, or start "
-            f"it with --allow-model {repository}."
+            f"This worker has a token and HF_HUB_OFFLINE set, so it cannot tell that {repository} is public. "
+            f"Unset HF_HUB_OFFLINE, or start it with --allow-model {repository}."
         )
     raise ModelError(
         f"{what} is not in the cache, and HF_HUB_OFFLINE is set. Unset it for one start."

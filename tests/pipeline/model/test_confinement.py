@@ -125,6 +125,19 @@ def test_the_owners_token_and_cache_open_only_the_repositories_that_a_glob_names
     assert requested(REPOSITORY).commit == commit
 
 
+def test_a_worker_with_no_token_offers_its_cache_offline_but_not_in_an_outage(hub, llama, monkeypatch):
+    commit, hub.token = hub.publish(llama), "hf_secret"
+    with monkeypatch.context() as logged_in:
+        logged_in.setenv("HF_TOKEN", hub.token)
+        Checkpoint(REPOSITORY).header("model.safetensors")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert requested(REPOSITORY).commit == commit
+    hub.intercept = lambda method, path: (500,)
+    with pytest.raises(ModelError, match="500"):
+        requested(REPOSITORY)
+
+
 def test_a_requested_models_own_code_never_runs(folder, tmp_path):
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with edit_json(folder / "config.json") as config:
