@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tests.support.cluster import Cluster, free_port
+from tests.support.forking import as_a_fork
 from tests.support.forwarder import Forwarder, Link
 
 _BURST = 0.003  # seconds for which a slowed worker runs at a time, which is well under a step
@@ -48,7 +49,7 @@ def delayed(model: str, *flags: object) -> Iterator[Rig]:
             port = free_port()
             forwarders.append(stack.enter_context(Forwarder(port)))
             reach = ("--port", port, "--advertise", f"127.0.0.1:{forwarders[-1].port}", "--channel", "inline")
-            cluster.start_worker(model, 2, *reach, *flags, before=_forked)
+            cluster.start_worker(model, 2, *reach, *flags, before=as_a_fork)
         cluster.ready(cluster.workers)
         yield Rig(cluster, model, forwarders)
 
@@ -78,7 +79,7 @@ def unequal(model: str, *workers: tuple[float, Sequence[object]]) -> Iterator[Un
     """One pipeline of workers that each have a speed and flags."""
     with _cluster() as cluster:
         for _, flags in workers:
-            cluster.start_worker(model, len(workers), *flags, before=_forked)
+            cluster.start_worker(model, len(workers), *flags, before=as_a_fork)
         rig = Unequal(cluster, [speed for speed, _ in workers])
         with rig.slowed():
             cluster.ready(cluster.workers)
@@ -89,10 +90,6 @@ def unequal(model: str, *workers: tuple[float, Sequence[object]]) -> Iterator[Un
 def _cluster() -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory() as state, Cluster(state, benchmark=True) as cluster:
         yield cluster.start_coordinator()
-
-
-def _forked() -> None:
-    """Having something to run first makes a worker a fork, which spares it ten seconds of imports."""
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import requests
 
-from tests.support.forking import Fork
+from tests.support.forking import BENCHMARK, Fork
 from towline.scripts.processes.children import Child
 
 _held_ports = []
@@ -111,7 +111,7 @@ class Cluster:
         self.host = host
         self.port = free_port()
         self.url = f"http://{host}:{self.port}"
-        self.env = dict(env or {})
+        self.env = dict(env or {}) | ({BENCHMARK: "1"} if benchmark else {})
         self.headers = dict(headers or {})
         self.coordinator = None
         self.workers = []

@@ -6,6 +6,7 @@ from contextlib import suppress
 import psutil
 
 from tests.support.cluster import Cluster
+from tests.support.forking import as_a_fork
 from tests.support.users import bearer
 
 
@@ -70,7 +71,3 @@ class ExposedCluster(Cluster):
         with suppress(psutil.NoSuchProcess):
             children = psutil.Process(self.coordinator.process.pid).children()
             self._relays += [child for child in children if child not in self._relays]
-
-
-def as_a_fork():
-    """Only a fork can enter a host, and a command that has something to run first is always one."""

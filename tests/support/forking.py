@@ -11,6 +11,7 @@ import threading
 from multiprocessing import connection, forkserver
 from unittest import mock
 
+BENCHMARK = "TEST_BENCHMARK"  # a variable, with which a forked worker times its profile run in full
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.warm_engine"])
 
@@ -59,6 +60,10 @@ class Fork:
 
     def kill(self):
         self._process.kill()
+
+
+def as_a_fork():
+    """A `before` that does nothing. A command that has one is a fork, even in a benchmark."""
 
 
 def _run(arguments, env, before, input, output):
