@@ -13,9 +13,8 @@ from ..comm.http import Target, TowlineError, is_loopback
 from ..comm.invite import MAX_URL_BYTES
 from ..comm.tls import general_name
 from .errors import bad_request, conflict
-from .listener import ListenError, Tls, as_url, own_addresses
+from .listener import EVERYWHERE, ListenError, Tls, as_url, own_addresses
 
-_EVERYWHERE = ("0.0.0.0", "::")
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 _MAX_LISTED = 4
 _USE_URL = "give the URL that they reach with --url"
@@ -88,7 +87,7 @@ class Site:
 
     def _own_address(self, notes: list[str]) -> str:
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        found = own_addresses(family) if self.host in _EVERYWHERE else {self.host: ""}
+        found = own_addresses(family) if self.host in EVERYWHERE else {self.host: ""}
         if not found:
             raise conflict(f"This machine has no address that workers could dial. Connect it, or {_USE_URL}.", "no_url")
         best, *others = found

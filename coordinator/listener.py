@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
-_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # and the loopback address of each
+EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # and the loopback address of each
 _CONTAINER_BRIDGE = re.compile("docker|br-|veth|virbr|vmnet|vboxnet|lx[cd]br|podman|cni|flannel|cali|cilium|kube")
 _VPN = re.compile("u?tun|tap|wg|tailscale|zt|ipsec|nebula")
 
@@ -41,7 +41,7 @@ def is_exposed(listener: socket.socket) -> bool:
 def url_of(listener: socket.socket, encrypted: bool) -> str:
     """The URL at which this machine reaches the socket."""
     host, port = listener.getsockname()[:2]
-    return as_url(_EVERYWHERE.get(host, host), port, encrypted)
+    return as_url(EVERYWHERE.get(host, host), port, encrypted)
 
 
 def as_url(text: str, port: int, encrypted: bool) -> str:
@@ -53,7 +53,7 @@ def as_url(text: str, port: int, encrypted: bool) -> str:
     with suppress(ValueError):
         parts = urlsplit(whole)
         host, port = _as_host(parts.hostname or ""), parts.port or (0 if is_url else port)
-        if host and host not in _EVERYWHERE and parts.scheme in ("http", "https") and not re.search(r"[@?#\s]", whole):
+        if host and host not in EVERYWHERE and parts.scheme in ("http", "https") and not re.search(r"[@?#\s]", whole):
             netloc = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
             return parts._replace(netloc=netloc).geturl()
     # It is not quoted, since it may hold a password.
@@ -84,13 +84,13 @@ class Hosts:
 def own_hosts(listener: socket.socket, asked: str) -> Hosts:
     """`asked` is what it was told to listen on, which may be a name."""
     bound = listener.getsockname()[0]
-    addresses = list(own_addresses(listener.family)) if bound in _EVERYWHERE else [bound]
-    address = addresses[0] if addresses else _EVERYWHERE[bound]
-    names = [_as_host(asked), "localhost" if bound in _EVERYWHERE.values() else None]
+    addresses = list(own_addresses(listener.family)) if bound in EVERYWHERE else [bound]
+    address = addresses[0] if addresses else EVERYWHERE[bound]
+    names = [_as_host(asked), "localhost" if bound in EVERYWHERE.values() else None]
     names += [_as_host(socket.gethostname())] if is_exposed(listener) else []
-    main = list(dict.fromkeys([address, *(name for name in names if name and name not in _EVERYWHERE)]))
+    main = list(dict.fromkeys([address, *(name for name in names if name and name not in EVERYWHERE)]))
     every = list(dict.fromkeys([*main, *addresses]))
-    loopback = ["localhost", bound, _EVERYWHERE[bound]] if bound in _EVERYWHERE else []
+    loopback = ["localhost", bound, EVERYWHERE[bound]] if bound in EVERYWHERE else []
     return Hosts(address, main, every, every + loopback)
 
 

@@ -97,8 +97,7 @@ async def tell_protocol() -> dict[str, int]:
 
 @router.post("/join")
 async def join(request: Request, service: ServiceDep, caller: CallerDep, protocol: int) -> Response:
-    if protocol != PROTOCOL:
-        raise bad_request(f"This worker speaks protocol {protocol}, its coordinator {PROTOCOL}. Install one Towline.")
+    _check_protocol("worker", protocol)
     info = replace(await _read(request, WorkerInfo), invite=caller.invite, credential=caller.credential)
     return _reply(await service.call(service.core.join, info))
 
@@ -154,6 +153,12 @@ async def leave(request: Request, service: ServiceDep) -> None:
     await _call_as(request, await _read(request, Report), service.core.leave)
 
 
+def _check_protocol(speaker: str, protocol: int) -> None:
+    if protocol != PROTOCOL:
+        mismatch = f"This {speaker} speaks protocol {protocol}, its coordinator {PROTOCOL}."
+        raise bad_request(f"{mismatch} Install one Towline.")
+
+
 async def _call_as(request: Request, report: Report, handle: Callable[[Report], T]) -> T:
     """Has the core handle a report, if the request's secret is the one that its worker joined with."""
     service: Service = request.app.state.service
@@ -168,8 +173,7 @@ async def _call_as(request: Request, report: Report, handle: Callable[[Report], 
 @router.post("/relay")
 async def relay(request: Request, service: ServiceDep, caller: CallerDep, protocol: int) -> Response:
     """The long poll of a `towline relay`."""
-    if protocol != PROTOCOL:
-        raise bad_request(f"This relay speaks protocol {protocol}, its coordinator {PROTOCOL}. Install one Towline.")
+    _check_protocol("relay", protocol)
     poll = await _read(request, RelayPoll)
     with service.signals.listen(RELAYED) as listener:
         table = await service.call(service.core.poll_relay, caller, poll.address)

@@ -20,7 +20,7 @@ from ...comm.http import Connection, Unavailable, pinned
 from ...comm.messages import MEDIA_TYPE, POLL_SECONDS, PROTOCOL, RelayAddress
 from ...comm.relay_protocol import EdgeTable, RelayPoll
 from ...comm.tls import make_certificate, make_key
-from ..listener import ListenError, Tls, as_url, listen
+from ..listener import EVERYWHERE, ListenError, Tls, as_url, listen
 from .accepting import Acceptor
 from .pipes import Relay, tls_context
 
@@ -49,7 +49,7 @@ def _own_url(listener: socket.socket, coordinator: Connection, advertise: str | 
         if not url.startswith("https://") or urlsplit(url).path:
             raise ListenError("--advertise takes a name or an address, with a port if that differs: example.org:8443.")
         return url
-    if address in ("0.0.0.0", "::"):
+    if address in EVERYWHERE:
         try:
             with socket.socket(listener.family, socket.SOCK_DGRAM) as probe:
                 probe.connect((urlsplit(coordinator.url).hostname, 9))  # this only asks the routing table

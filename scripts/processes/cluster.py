@@ -10,11 +10,10 @@ from ...comm.http import Connection, Target, is_loopback, pinned
 from ...comm.invite import INVITE
 from ...comm.local import connect, read_record
 from ...comm.secrets import API_KEY, JOIN_TOKEN
-from ...coordinator.listener import ListenError, Security, is_exposed, listen, url_of
+from ...coordinator.listener import EVERYWHERE, ListenError, Security, is_exposed, listen, url_of
 from ..console import CommandError
 from .children import Command, Supervisor
 
-_EVERYWHERE = ("0.0.0.0", "::")
 _DATABASE = "TOWLINE_DATABASE"
 _NOT_FOR_WORKERS = (API_KEY, f"{API_KEY}_FILE", _DATABASE, "PGPASSWORD", INVITE, f"{INVITE}_FILE")
 
@@ -97,7 +96,7 @@ class CoordinatorSpec:
         supervisor.wait_until(lambda: Connection(url).call("GET", "/health", timeout=5))
         connection = connect(url, next(iter(keys), None), state=self.state)
         token = connect(url, next(iter(tokens), None), state=self.state, needs=JOIN_TOKEN).target.secret
-        return CoordinatorHandle(url, connection, token, everywhere=host in _EVERYWHERE)
+        return CoordinatorHandle(url, connection, token, everywhere=host in EVERYWHERE)
 
     def _announced_url(self, url: str) -> str | None:
         """With the pin of the certificate that the coordinator has made."""
