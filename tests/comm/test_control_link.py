@@ -172,13 +172,14 @@ def test_only_so_many_unknown_clients_can_stay(auto_close):
     clients = [
         auto_close(socket.create_connection(("127.0.0.1", ranks[1].port))) for _ in range(2 * MAX_PENDING_CONNECTIONS)
     ]
-    ports = {client.getsockname()[1] for client in clients}
+    # By both ends, since the kernel may give the ring's link to rank 0 the same local port as a client.
+    ends = {(client.getsockname(), client.getpeername()) for client in clients}
 
     def staying():
         connections = psutil.Process().net_connections()
-        return sum(each.status == "ESTABLISHED" and each.laddr.port in ports for each in connections)
+        return sum(each.status == "ESTABLISHED" and (each.laddr, each.raddr) in ends for each in connections)
 
-    wait_for(lambda: staying() <= MAX_PENDING_CONNECTIONS, seconds=TIMEOUT)
+    wait_for(lambda: 0 < staying() <= MAX_PENDING_CONNECTIONS, seconds=TIMEOUT)
     ranks[0].send(step(0))
     assert ranks[1].take() == Arrival(step(0), None)
     form(ranks, ["inline"], silence=LONG_TIMEOUT)
