@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from .paths import expand_home
+
 if TYPE_CHECKING:  # imported on first use, since it would be half of the time that `towline --help` takes
     import requests
 
@@ -393,7 +395,7 @@ def _coordinator_error(response: "requests.Response") -> _Error | None:
 def _check_ca_file(ca_file: Path) -> str:
     import ssl
 
-    path = str(ca_file.expanduser())
+    path = str(expand_home(ca_file))
     try:
         ssl.create_default_context(cafile=path)
     except OSError as error:

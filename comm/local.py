@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from .http import DEFAULT_URL, Busy, Connection, Refused, Target, TowlineError, Unavailable, is_loopback
+from .paths import expand_home
 from .secrets import API_KEY
 
 if TYPE_CHECKING:
@@ -156,12 +157,12 @@ class _FindingConnection(Connection):
 def read_record(state: Path, must_read: bool = False) -> Running | None:
     """Of the coordinator that runs with this state folder, if there is one."""
     try:
-        return msgspec.json.decode(_read_held(state.expanduser() / _RECORD) or b"", type=Running)
+        return msgspec.json.decode(_read_held(expand_home(state) / _RECORD) or b"", type=Running)
     except PermissionError:
         if must_read:
             raise TowlineError(f"Cannot read {state}. Run this as the coordinator's user.") from None
         return None
-    except (OSError, RuntimeError, msgspec.DecodeError):  # RuntimeError: there is no home folder
+    except (OSError, msgspec.DecodeError):
         return None
 
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from .http import TowlineError, check_secret
+from .paths import expand_home
 
 API_KEY = "TOWLINE_API_KEY"
 JOIN_TOKEN = "TOWLINE_JOIN_TOKEN"
@@ -24,7 +25,7 @@ def read_secrets(variable: str, file: Path | None = None) -> list[str]:
     if named := file or os.environ.get(f"{variable}_FILE"):
         source, path = str(named), Path(named)
         try:
-            text = path.expanduser().read_text(encoding="utf-8-sig")
+            text = expand_home(path).read_text(encoding="utf-8-sig")
         except OSError as error:
             raise TowlineError(f"Cannot read {path}: {error.strerror}.") from None
         except UnicodeError:

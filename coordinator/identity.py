@@ -17,6 +17,7 @@ from sqlalchemy import Engine
 
 from ..comm.http import is_loopback, pinned
 from ..comm.local import DEFAULT_STATE, Running, announce
+from ..comm.paths import expand_home
 from ..comm.secrets import API_KEY, JOIN_TOKEN, read_secrets
 from ..comm.tls import expiry_of, hosts_of, make_certificate, make_key
 from .access import Access
@@ -111,7 +112,7 @@ class Identity:
         if API_KEY in self._made:
             logger.info("Its operator key is in {}. Commands here find it", self._state / OPERATOR_KEY_FILE)
         if self._made or self._makes_certificate:
-            is_default = self._state == Path(os.path.expanduser(DEFAULT_STATE))  # noqa: PTH111 (there may be no home)
+            is_default = self._state == expand_home(DEFAULT_STATE)
             where = "" if is_default else f" --state {shlex.quote(str(self._state.absolute()))}"
             logger.info("To add a worker, get an invite: towline invite{}", where)
             logger.info("To add a user, get a key: towline keys add NAME{}", where)

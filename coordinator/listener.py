@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
+from ..comm.paths import expand_home
+
 EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # and the loopback address of each
 _CONTAINER_BRIDGE = re.compile("docker|br-|veth|virbr|vmnet|vboxnet|lx[cd]br|podman|cni|flannel|cali|cilium|kube")
 _VPN = re.compile("u?tun|tap|wg|tailscale|zt|ipsec|nebula")
@@ -134,8 +136,8 @@ class Tls:
     def __init__(self, certificate: Path, key: Path | None) -> None:
         from ..comm.tls import pin_of
 
-        self.certificate = certificate.expanduser()
-        self.key = (key or certificate).expanduser()
+        self.certificate = expand_home(certificate)
+        self.key = expand_home(key or certificate)
         try:
             self.chain_pem = self.certificate.read_bytes()  # as it is served, whatever a renewal does to the file
             found = _FIRST_CERTIFICATE.search(self.chain_pem.decode("latin-1"))

@@ -13,6 +13,7 @@ from typing import NoReturn
 from ..comm.http import Connection, Target, TowlineError, Unavailable, pinned
 from ..comm.invite import INVITE, Invite, holds_invite, parse_invite
 from ..comm.local import DEFAULT_STATE, STATE, connect
+from ..comm.paths import expand_home
 from .console import CommandError, note
 from .flags.options import connect_worker, read_join_token
 from .processes.children import inherited_secret, restart
@@ -95,7 +96,7 @@ def _read_invite(file: Path | None, variable: str, may_ask: bool) -> Invite | No
 
 def _read_file(path: Path) -> str:
     try:
-        with open(0, "rb", closefd=False) if str(path) == "-" else path.expanduser().open("rb") as file:
+        with open(0, "rb", closefd=False) if str(path) == "-" else expand_home(path).open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise TowlineError(f"Cannot read the invite's file {path}: {error.strerror}.") from None

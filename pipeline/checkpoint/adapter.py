@@ -5,6 +5,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from ...comm.paths import expand_home
 from ..errors import ModelError, UnsupportedError, summary
 from .adapter_config import NotMergeableError, parse_adapter_config
 from .file_names import ADAPTER_CONFIG_FILE, ADAPTER_FILE, ADAPTER_TOKENIZER_FILES, TEMPLATE_FILE
@@ -22,7 +23,7 @@ class Adapter:
     def __init__(self, name: str, origin: Origin = Origin.ANY) -> None:
         """`name` is a folder, or ORG/REPO, which may end in @REVISION."""
         self.name = self.pinned = name  # the second opens the same files again
-        self.folder = Path(name).expanduser() if origin is Origin.ANY else Path(name)
+        self.folder = expand_home(name) if origin is Origin.ANY else Path(name)
         stored: Path | RemoteFile | None
         if origin.may_be_local and self.folder.is_dir():
             stored = path if (path := self.folder / ADAPTER_FILE).is_file() else None

@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, dynamic_module_utils
 
 from ...comm.messages import Identity
+from ...comm.paths import expand_home
 from ..errors import ModelError, summary
 from . import file_names, gguf_names, references
 from .adapter import Adapter
@@ -357,7 +358,7 @@ def _find_on_disk(model: str) -> tuple[Path, list[str]] | None:
     """The model's folder, and its GGUF files if it is in that format. None for a model that lies elsewhere."""
     if not model or "://" in model:
         return None
-    path = Path(model).expanduser()
+    path = expand_home(model)
     if path.is_dir():
         if not any(path.glob("*.safetensors")):
             gguf_names.check_not_only_gguf(model, gguf_names.list_folder(path))
@@ -365,12 +366,12 @@ def _find_on_disk(model: str) -> tuple[Path, list[str]] | None:
     if path.is_file() and (gguf_names.is_gguf(model) or _starts_like_gguf(path)):  # Ollama's files have no suffix
         return path.parent, gguf_names.parts_of(path.name)
     place, tag = gguf_names.split_tag(model)
-    is_in_folder = tag is not None and bool(place) and Path(place).expanduser().is_dir()
+    is_in_folder = tag is not None and bool(place) and expand_home(place).is_dir()
     if not is_in_folder and gguf_names.is_gguf(model) and (tag is None or model.startswith(("/", ".", "~"))):
         raise ModelError(f"There is no file {model}. Check the path, or for one on the Hub give ORG/REPO:{path.name}.")
     if tag is None or not is_in_folder:
         return None
-    folder = Path(place).expanduser()
+    folder = expand_home(place)
     return folder, gguf_names.parts_of(gguf_names.find_in_folder(place, folder, tag))
 
 

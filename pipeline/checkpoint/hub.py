@@ -16,6 +16,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import validate_repo_id
 from loguru import logger
 
+from ...comm.paths import expand_home
 from ..errors import ModelError
 from . import file_names, gguf_names
 from .file_names import ADAPTER_CONFIG_FILE, ADAPTER_FILE, CONFIG_FILE, HasFile, read_settings
@@ -341,7 +342,7 @@ def _info_of(data: bytes) -> FileInfo:
 
 
 def _hub_cache(repository: str) -> Path:
-    return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repository.replace('/', '--')}"
+    return expand_home(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
 
 
 def _assets(repository: str) -> Path:

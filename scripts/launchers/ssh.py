@@ -22,6 +22,7 @@ from tempfile import TemporaryFile
 
 import msgspec
 
+from ...comm.paths import expand_home
 from ..console import CommandError
 from .node_agent import Node, NodeAgent, NodeError, Reply, Request
 
@@ -53,7 +54,7 @@ class Host:
 def read_hostfile(file: Path, slots_per_worker: int) -> list[Host]:
     """Reads `host slots=N` lines, the format of DeepSpeed and Open MPI."""
     try:
-        text = file.expanduser().read_text(encoding="utf-8-sig")
+        text = expand_home(file).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise CommandError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeError:

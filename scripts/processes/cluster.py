@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from ...comm.http import Connection, Target, is_loopback, pinned
 from ...comm.invite import INVITE
 from ...comm.local import connect, read_record
+from ...comm.paths import expand_home
 from ...comm.secrets import API_KEY, JOIN_TOKEN
 from ...coordinator.listener import EVERYWHERE, ListenError, Security, is_exposed, listen, url_of
 from ..console import CommandError
@@ -55,7 +56,7 @@ def connect_coordinator(url: str, secrets: Secrets, ca_file: Path | None) -> Coo
     target = connect(url, next(iter(secrets.tokens), None), ca_file, needs=JOIN_TOKEN).target
     # One that was found here is called over loopback, but the nodes need the name that was given.
     named = urlsplit(target.url)._replace(netloc=urlsplit(Target.parse(url).url).netloc).geturl()
-    ca_pem = ca_file.expanduser().read_bytes() if ca_file else None
+    ca_pem = expand_home(ca_file).read_bytes() if ca_file else None
     return CoordinatorHandle(replace(target, url=named).pinned_url, connection, target.secret, ca_pem)
 
 
