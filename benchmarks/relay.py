@@ -24,7 +24,8 @@ from benchmarks.workloads import MODEL, Target
 from tests.support.exposed import ExposedCluster
 from tests.support.network import Network
 from towline.comm.http import Connection
-from towline.comm.relay_protocol import FRAME_BYTES, PATH, TICKET_HEADER, CarriedEdge, EdgeTable, digest_of, make_ticket
+from towline.comm.relay_protocol import FRAME_BYTES, PATH, TICKET_HEADER, CarriedEdge, EdgeTable, make_ticket
+from towline.comm.secrets import digest_of
 from towline.comm.tls import make_certificate, make_key
 from towline.coordinator.listener import Tls
 from towline.coordinator.relay.built_in import BuiltInRelay

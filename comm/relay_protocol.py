@@ -1,6 +1,5 @@
 """What a relay and its callers agree on. A relay's process imports this, so it must stay light."""
 
-import hashlib
 import logging
 import re
 import secrets
@@ -54,7 +53,3 @@ def make_ticket(epoch: int) -> str:
 def epoch_of(ticket: str) -> int | None:
     epoch, dot, _ = ticket.partition(".")
     return int(epoch) if dot and epoch.isascii() and epoch.isdecimal() and len(epoch) < 20 else None
-
-
-def digest_of(ticket: str) -> bytes:
-    return hashlib.sha256(ticket.encode(errors="replace")).digest()

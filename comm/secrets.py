@@ -1,5 +1,6 @@
 """API keys and join tokens, from a file or a variable. No error here quotes one."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -12,6 +13,11 @@ JOIN_TOKEN = "TOWLINE_JOIN_TOKEN"
 _COMMENT = re.compile(r"(^|\s)#.*")
 # A password, which may hold slashes; a query, as a signed URL has; or a token as the user name.
 _IN_URL = re.compile(r"://([^/]*:.*@|.*\?)|\b(https?|s3a?|gc?s)://[^/]*@", re.IGNORECASE | re.DOTALL)
+
+
+def digest_of(secret: str) -> bytes:
+    """What is kept of a secret or a ticket. Ours are long and random, so a slow hash would add nothing."""
+    return hashlib.sha256(secret.encode(errors="surrogatepass")).digest()  # a header can hold any bytes
 
 
 def holds_secret(source: str) -> bool:

@@ -1,13 +1,12 @@
 """Who may call the coordinator: operators, users and workers, each known by a secret."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ..comm.invite import INVITE
-from ..comm.secrets import API_KEY, JOIN_TOKEN
+from ..comm.secrets import API_KEY, JOIN_TOKEN, digest_of
 from .listener import ListenError
 
 OPERATORS = ""  # the owner of what any operator stores. No user has this name
@@ -101,8 +100,3 @@ class Access:
         if exposed and not encrypted and (self.users or self.workers):
             found.append("TLS is off: secrets and prompts cross the network in plain text, unless a proxy adds it.")
         return found
-
-
-def digest_of(secret: str) -> bytes:
-    """What is stored of a secret. Ours are long and random, so a slow hash would add nothing."""
-    return hashlib.sha256(secret.encode()).digest()

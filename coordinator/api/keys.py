@@ -11,7 +11,8 @@ from loguru import logger
 
 from ...comm.http import is_loopback
 from ...comm.messages import BUILT_IN_RELAY
-from ..access import Access, Role, digest_of
+from ...comm.secrets import digest_of
+from ..access import Access, Role
 from ..errors import bad_request, conflict, not_found
 from ..protocol.bodies import Body
 from ..service.service import Service

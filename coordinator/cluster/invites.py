@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from ...comm.invite import TOKEN_BYTES, token_in
 from ...comm.messages import WorkerInfo
-from ..access import Caller, digest_of
+from ...comm.secrets import digest_of
+from ..access import Caller
 from ..errors import ApiError, Problem, not_found
 from ..store.invites import InviteStore, IssuedInvite
 from .membership import Membership

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ...comm.messages import BUILT_IN_RELAY, SILENCE_SECONDS, Assignment, RelayAddress
-from ...comm.relay_protocol import RELAY_URL, CarriedEdge, EdgeTable, digest_of, make_ticket
+from ...comm.relay_protocol import RELAY_URL, CarriedEdge, EdgeTable, make_ticket
+from ...comm.secrets import digest_of
 from ..access import Caller
 from ..errors import bad_request, conflict
 from ..store.cluster import Pipeline

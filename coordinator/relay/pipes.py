@@ -22,9 +22,9 @@ from ...comm.relay_protocol import (
     TICKET_HEADER,
     CarriedEdge,
     EdgeTable,
-    digest_of,
     epoch_of,
 )
+from ...comm.secrets import digest_of
 
 # A connection is pending until its ticket is admitted. A probe is pending throughout.
 MAX_PENDING = 128

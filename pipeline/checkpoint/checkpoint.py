@@ -366,12 +366,12 @@ def _find_on_disk(model: str) -> tuple[Path, list[str]] | None:
     if path.is_file() and (gguf_names.is_gguf(model) or _starts_like_gguf(path)):  # Ollama's files have no suffix
         return path.parent, gguf_names.parts_of(path.name)
     place, tag = gguf_names.split_tag(model)
-    is_in_folder = tag is not None and bool(place) and expand_home(place).is_dir()
+    folder = expand_home(place)
+    is_in_folder = tag is not None and bool(place) and folder.is_dir()
     if not is_in_folder and gguf_names.is_gguf(model) and (tag is None or model.startswith(("/", ".", "~"))):
         raise ModelError(f"There is no file {model}. Check the path, or for one on the Hub give ORG/REPO:{path.name}.")
     if tag is None or not is_in_folder:
         return None
-    folder = expand_home(place)
     return folder, gguf_names.parts_of(gguf_names.find_in_folder(place, folder, tag))
 
 

@@ -9,7 +9,8 @@ import pytest
 from sqlalchemy import event, text
 
 from tests.coordinator.test_fair_queue import FEW_LAPS, MODEL, Service, fresh_service
-from towline.coordinator.access import OPERATORS, Access, Caller, current_owner, digest_of
+from towline.comm.secrets import digest_of
+from towline.coordinator.access import OPERATORS, Access, Caller, current_owner
 from towline.coordinator.api.middleware import AccessMiddleware
 from towline.coordinator.errors import ApiError
 from towline.coordinator.protocol.bodies import parse_body

@@ -12,7 +12,8 @@ from websockets.sync.client import connect
 from tests.support.world import World
 from towline.comm.http import Connection
 from towline.comm.messages import BUILT_IN_RELAY, RelayAddress
-from towline.comm.relay_protocol import PAIRED, TICKET_HEADER, CarriedEdge, EdgeTable, digest_of, make_ticket
+from towline.comm.relay_protocol import PAIRED, TICKET_HEADER, CarriedEdge, EdgeTable, make_ticket
+from towline.comm.secrets import digest_of
 from towline.comm.transport import ConnectionEnded, Waker
 from towline.comm.tunnel import RelayClient
 from towline.coordinator.relay.accepting import Acceptor

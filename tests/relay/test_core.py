@@ -7,7 +7,7 @@ from tests.relay.harness import cut_off_world, tickets_of
 from tests.support.scratch_store import scratch_store
 from tests.support.world import World
 from towline.comm.messages import Link, RelayAddress, RelayFailure
-from towline.comm.relay_protocol import digest_of
+from towline.comm.secrets import digest_of
 from towline.coordinator.access import Caller
 from towline.coordinator.api.cluster import read_cluster
 from towline.coordinator.cluster.relays import MAX_RELAYS

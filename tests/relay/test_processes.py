@@ -15,7 +15,8 @@ from tests.support.cluster import Cluster, free_port, running, wait_for
 from tests.support.nginx import Nginx
 from towline.comm.http import Connection, pinned
 from towline.comm.messages import RelayAddress
-from towline.comm.relay_protocol import ALPN_NAME, CarriedEdge, EdgeTable, digest_of
+from towline.comm.relay_protocol import ALPN_NAME, CarriedEdge, EdgeTable
+from towline.comm.secrets import digest_of
 from towline.comm.transport import ConnectionEnded
 from towline.comm.tunnel import RelayClient
 from towline.coordinator.access import Caller
