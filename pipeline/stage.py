@@ -25,6 +25,7 @@ from .model.meta_model import MetaModel
 from .model.mtp import MetaHead
 from .model.sources import open_weights
 from .mtp_head import MtpHead, find_head, or_left_out
+from .sampling.sampler import Sampler
 from .self_check import check_embedding_and_head, check_layer, checking, find_cache_specs
 
 Progress = Callable[[Literal["downloading", "loading"], str], None]
@@ -60,6 +61,7 @@ class Stage(Protocol):
     num_blocks: int
     cache_shape: CacheShape
     mtp_head: MtpHead | None
+    sampler: Sampler
 
     @property
     def slow_paths(self) -> list[str]: ...
@@ -122,6 +124,7 @@ class LocalStage:
         with checking(model, "a kernel"):
             runner, cache_specs, fused = backend.build_runner(model, specs)
             self._head = backend.build_head(model) if model.has_head(layers) else None
+            self.sampler = Sampler()
         # Random weights would prove nothing, and need not give finite numbers.
         for index in () if isinstance(weights, DummyWeights) else sorted(specs.keys() - fused):
             progress("loading", f"checking layer {index}")

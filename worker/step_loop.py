@@ -53,7 +53,7 @@ class StepLoop:
         if assignment.rank == assignment.world_size - 1:
             outbox = Outbox(assignment.epoch, self._coordinator.deliver, epoch.ended)
             start_thread("outbox", outbox.run, self._tell)
-            processor = OutputProcessor(stage.logits, metadata, limits.num_blocks)
+            processor = OutputProcessor(stage.logits, metadata, limits.num_blocks, sampler=stage.sampler)
             head = stage.mtp_head
             mtp = MtpProposer(head, processor, limits, metadata.context_limit) if head else None
             last = _LastStage(processor, outbox, mtp)

@@ -22,8 +22,8 @@ from ..backends.ops import indices
 from ..errors import SequenceError
 from .grammar import CompiledGrammar, Grammar, GrammarCompiler
 from .output import SequenceOutput, StopAutomaton
-from .prompt_logprobs import MAX_LOGIT_ROWS, PromptLogprobs
-from .sampler import SampleRequest, pack_logprobs, sample, unpack_logprobs
+from .prompt_logprobs import PromptLogprobs
+from .sampler import Sampler, SampleRequest, unpack_logprobs
 
 BUDGET_SECONDS = 0.05  # for a step's costly work before sampling, and again after. A piece that has begun is finished.
 _COMPILE_WAIT_SECONDS = 0.01  # long enough for most schemas, which then lose no round trip
@@ -89,7 +89,9 @@ class OutputProcessor:
         metadata: ModelMetadata,
         num_blocks: int,
         clock: Callable[[], float] = time.monotonic,
+        sampler: Sampler | None = None,
     ) -> None:
+        self._sampler = sampler or Sampler()
         self._lm_head, self._metadata, self._clock = lm_head, metadata, clock
         self._prompt_logprobs = PromptLogprobs(lm_head, num_blocks)
         self._compiler = GrammarCompiler(metadata)
@@ -238,7 +240,8 @@ class OutputProcessor:
         """Samples every row at once, each as if the drafts before it were accepted."""
         rows = [(sequence, index, request) for sequence, requests in batch for index, request in enumerate(requests)]
         num_alternatives = max(request.sampling.logprobs for _, _, request in rows)
-        slices = (rows[start : start + MAX_LOGIT_ROWS] for start in range(0, len(rows), MAX_LOGIT_ROWS))
+        size = self._sampler.max_rows
+        slices = (rows[start : start + size] for start in range(0, len(rows), size))
         packed = torch.cat([self._sample_rows(part, num_alternatives) for part in slices])
         samples = iter(packed.tolist())  # the step's one device sync
         result.num_samples = len(rows)
@@ -263,8 +266,7 @@ class OutputProcessor:
             logits = torch.stack(known)
         else:
             logits = self._lm_head(torch.cat([sequence.row(index) for sequence, index, _ in rows]))
-        logprobs = logits.log_softmax(dim=-1)  # the model's own distribution, before sampling reshapes it
-        return pack_logprobs(logprobs, sample(logits, [request for _, _, request in rows]), num_alternatives)
+        return self._sampler.sample(logits, [request for _, _, request in rows], num_alternatives)
 
     def _verify_drafts(self, sequence: _Sequence, samples: list[list[float]], result: StepResult) -> None:
         """Draft verification: takes samples one by one, as single steps would, until one is not the next draft.

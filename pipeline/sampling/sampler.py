@@ -37,6 +37,17 @@ class SampleRequest:
         return np.concatenate([np.array(part, dtype=np.int64) for part in (self.tokens[start:], self.drafts)])
 
 
+class Sampler:
+    """In plain PyTorch, on any device."""
+
+    max_rows = 64  # of logits at a time, to bound their memory
+
+    def sample(self, logits: Tensor, requests: Sequence[SampleRequest], num_alternatives: int) -> Tensor:
+        """A row of `pack_logprobs` for each row of `logits`, which it may overwrite. It waits for no device."""
+        logprobs = logits.log_softmax(dim=-1)  # the model's own distribution, before sampling reshapes it
+        return pack_logprobs(logprobs, sample(logits, requests), num_alternatives)
+
+
 def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
     """One id per row, by Gumbel-max. Overwrites `logits`, and never waits for their device.
 

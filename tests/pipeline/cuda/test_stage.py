@@ -16,8 +16,7 @@ from tests.support.models import Oracle, save_tiny_model
 from tests.support.schemes import use_random_weights
 from towline.comm.frames import BLOCK_SIZE, Span
 from towline.pipeline import stage as stages
-from towline.pipeline.backends.cuda import backend as cuda_backend
-from towline.pipeline.backends.cuda import fused_layer, runner
+from towline.pipeline.backends.cuda import attention_probe, fused_layer, runner
 from towline.pipeline.backends.cuda import linear as cuda_linear
 from towline.pipeline.backends.cuda.runner import graph_sizes
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
@@ -146,7 +145,7 @@ def test_a_wrong_weight_kernel_is_not_used_and_a_named_backend_fails(tmp_path, i
     monkeypatch.setattr(cuda_linear, kernel, lambda *arguments: right(*arguments) * 1.001)
     with pytest.raises(ModelError, match=f"Cannot use the Triton {piece} weights"):
         load(tmp_path, backend="cuda")
-    monkeypatch.setattr(cuda_backend, "paged_attention", None)  # which spares the interpreter the rest
+    monkeypatch.setattr(attention_probe, "paged_attention", None)  # which spares the interpreter the rest
     (stage,) = load(tmp_path)
     assert f"Not using the Triton {piece} weights, because a trial failed (MismatchError" in stage.slow_paths[0]
     assert_same_logprobs(stage, *load(tmp_path, backend="reference"))
@@ -165,7 +164,7 @@ def test_a_fused_shard_all_reduces_with_another_and_records_no_graphs(tmp_path, 
 
 
 def test_without_triton_auto_falls_back_and_says_why_and_cuda_fails(llama, gpu, monkeypatch):
-    for name in ("attention", "backend", "dequantize", "fused_layer", "linear", "matmul", "runner"):
+    for name in ("attention", "attention_probe", "backend", "dequantize", "fused_layer", "linear", "matmul", "runner"):
         monkeypatch.delitem(sys.modules, f"towline.pipeline.backends.cuda.{name}")
     monkeypatch.setitem(sys.modules, "triton", None)
     (stage,) = load(llama)
@@ -177,8 +176,8 @@ def test_without_triton_auto_falls_back_and_says_why_and_cuda_fails(llama, gpu, 
 
 
 def test_a_wrong_attention_kernel_is_not_used_and_a_named_backend_fails(llama, interpreted, monkeypatch):
-    kernel = cuda_backend.paged_attention
-    monkeypatch.setattr(cuda_backend, "paged_attention", lambda *arguments: kernel(*arguments) * 1.001)
+    kernel = attention_probe.paged_attention
+    monkeypatch.setattr(attention_probe, "paged_attention", lambda *arguments: kernel(*arguments) * 1.001)
     (stage,) = load(llama)
     assert worst_error([stage], Oracle(llama), SEQUENCES) < 3e-4
     (note,) = stage.slow_paths
