@@ -47,6 +47,29 @@ class StepTimer:
         """Until the device has finished all the work that was timed."""
 
 
+class Mark:
+    """A point in a device's queue of work. Any thread may ask about it."""
+
+    @property
+    def is_done(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        """Until the device has finished all that was queued before it, whatever has been queued since."""
+
+
+class HostCopy:
+    """A tensor on its way to the host."""
+
+    def __init__(self, tensor: Tensor, mark: Mark) -> None:
+        self.mark = mark
+        self._tensor = tensor
+
+    def wait(self) -> Tensor:
+        self.mark.wait()
+        return self._tensor
+
+
 class Offloader:
     """Moves a stage's weights to host memory and back. Those that are there already stay."""
 
@@ -63,6 +86,7 @@ class Platform(ABC):
     draft_chunk_size: ClassVar[int]  # the same for a draft model, whose pass holds up rank 0
     num_profile_decodes: ClassVar[int]  # in the step that a profile times. Its other rows are a prompt's.
     min_step_timeout: ClassVar[float]
+    caps_default_cache: ClassVar[bool] = True  # or the KV cache takes all the memory that is left
     collectives: ClassVar[str]  # the library of `process_group`
     uses_host_memory: ClassVar[bool]
     is_async: ClassVar[bool]  # the host queues work, and sleeps while it waits for it
@@ -78,6 +102,11 @@ class Platform(ABC):
     @abstractmethod
     def hardware(self) -> str:
         """Equal for devices that are equally fast."""
+
+    @property
+    def processor_cache_bytes(self) -> int:
+        """Weights that fit in this many are timed faster than a real stage's run."""
+        return 48 << 20
 
     @property
     def gpu_id(self) -> str | None:
@@ -108,6 +137,17 @@ class Platform(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for the work that this thread has queued."""
+
+    def mark(self) -> Mark:
+        """The end of the work that this thread has queued so far."""
+        return Mark()
+
+    def to_host(self, tensor: Tensor) -> HostCopy:
+        """Queues the copy now, so that it does not wait for later work."""
+        return HostCopy(tensor, Mark())
+
+    def use_side_stream(self) -> None:  # noqa: B027
+        """Gives the calling thread a queue of its own, so that its copies do not wait behind the stage's steps."""
 
     def step_timer(self, record: Callable[[int, float], None]) -> StepTimer:
         return StepTimer(record)

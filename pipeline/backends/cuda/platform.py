@@ -18,7 +18,7 @@ from ...errors import summary
 from ...model.linear import MatrixAsTensor
 from ...quantization.tensor import QuantizedTensor
 from ...slow_paths import NoFastPath
-from ..base import Offloader, Platform, StepTimer
+from ..base import HostCopy, Mark, Offloader, Platform, StepTimer
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # The allocator fragments under steps of many sizes, so they get more than one measured step took, or is estimated to.
@@ -38,6 +38,7 @@ class CudaPlatform(Platform):
     draft_chunk_size = 512
     num_profile_decodes = 32  # all its rows, since that is the kind of step that graphs replay
     min_step_timeout = 120.0  # a kernel may have to compile
+    caps_default_cache = False
     collectives = "NCCL"
     uses_host_memory = False
     is_async = True
@@ -46,6 +47,10 @@ class CudaPlatform(Platform):
     @property
     def hardware(self) -> str:
         return torch.cuda.get_device_name(self.device)
+
+    @property
+    def processor_cache_bytes(self) -> int:
+        return int(torch.cuda.get_device_properties(self.device).L2_cache_size)
 
     @property
     def gpu_id(self) -> str:
@@ -82,6 +87,17 @@ class CudaPlatform(Platform):
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()
+
+    def mark(self) -> Mark:
+        return _EventMark(self.device)
+
+    def to_host(self, tensor: Tensor) -> HostCopy:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        return HostCopy(copy.copy_(tensor, non_blocking=True), self.mark())
+
+    def use_side_stream(self) -> None:
+        self.activate()
+        torch.cuda.set_stream(torch.cuda.Stream(self.device))
 
     def step_timer(self, record: Callable[[int, float], None]) -> StepTimer:
         return _EventTimer(record, self.device)
@@ -177,6 +193,19 @@ def _refusing_syncs() -> Iterator[None]:
         raise
     finally:
         torch.cuda.set_sync_debug_mode(before)
+
+
+class _EventMark(Mark):
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.Event()
+        self._event.record(torch.cuda.current_stream(device))
+
+    @property
+    def is_done(self) -> bool:
+        return self._event.query()
+
+    def wait(self) -> None:
+        self._event.synchronize()
 
 
 class _EventTimer(StepTimer):
