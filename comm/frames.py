@@ -17,7 +17,7 @@ class StateSlot(NamedTuple):
 class Span(Struct, frozen=True, array_like=True, gc=False):
     """One sequence's share of a step: the positions from `start` up to `end`, as consecutive rows.
 
-    A probe may leave out the last three. Windows then use `block_table`, and its state is in the slot `sequence`.
+    A probe may leave out all after `drafts`. Windows then use `block_table`, and its state is in the slot `sequence`.
     """
 
     sequence: int
@@ -28,6 +28,9 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     window_table: list[int] = []  # for layers with a window: their blocks for the end of `block_table`
     state: int | None = None  # the slot with its recurrent state at `start`, unless that is 0
     checkpoints: list[StateSlot] = []  # where to write its state, in order. The last is at `end`
+    # Only in transit, where the two tables hold just their new ends: how many blocks of the sequence's previous
+    # `block_table` come first, and the range of its previous `window_table` that does.
+    reused: tuple[int, int, int] | None = None
 
 
 class NewSequence(Struct, frozen=True):

@@ -10,17 +10,19 @@ from itertools import count
 from queue import SimpleQueue
 
 import torch
+from msgspec.structs import replace
 
 from . import packet
 from .activation_quant import Bits
 from .control_link import ControlLink
 from .edge import Edge, RingError, summary
 from .endpoint import Endpoint
-from .frames import Frame
+from .frames import Frame, Step
 from .messages import Assignment, GroupFailure, RelayFailure
 from .process_group import FORMING_LIMIT, TensorChannel, TensorReceiver, TensorSender
 from .relayed_link import RelayedLink
 from .rendezvous import OPEN_PORTS_HINT
+from .table_deltas import TableDeltas
 from .tunnel import RelayClient
 
 __all__ = ["Arrival", "Endpoint", "Ring", "RingBroken", "RingError"]
@@ -83,6 +85,7 @@ class Ring:
         self._send_lock = threading.Lock()
         self._num_sent = 0
         self._received_numbers = count()
+        self._sent_tables, self._received_tables = TableDeltas(), TableDeltas()
         # The thread that receives a packet also decodes it, unless that would wait for a group or a GPU.
         blocks = self._receiver is not None or (device != _HOST and self._incoming.channel is not None)
         self._backlog: SimpleQueue[bytes | None] | None = SimpleQueue() if blocks else None
@@ -125,6 +128,8 @@ class Ring:
                 return
             if _Phase.CONNECTED not in self._reached:
                 raise RingError(f"The {edge} is not up yet. Send only after `connect` has returned.")
+            if isinstance(frame, Step):
+                frame = replace(frame, spans=self._sent_tables.encode(frame.spans))
             message = packet.encode(self._assignment.epoch, self._num_sent, frame, tensor, edge.channel, self._bits)
             if tensor is not None and self._sender is not None:
                 try:
@@ -236,7 +241,9 @@ class Ring:
 
     def _receive(self, message: bytes) -> None:
         received = packet.decode(message, self._assignment.epoch, next(self._received_numbers), self._incoming.channel)
-        tensor = received.tensor
+        frame, tensor = received.frame, received.tensor
+        if isinstance(frame, Step):
+            frame = replace(frame, spans=self._received_tables.decode(frame.spans))
         if received.meta is not None and self._receiver is not None:
             tensor = self._receiver.receive(received.meta)
         arrived = time.monotonic()  # the copy queues behind the device's work, which is not network time
@@ -244,7 +251,7 @@ class Ring:
             tensor = tensor.to(self._device)
         with self._lock:
             if self._end_cause is None:
-                self._deliver(Arrival(received.frame, tensor, arrived))
+                self._deliver(Arrival(frame, tensor, arrived))
 
     def _reach(self, phase: _Phase) -> None:
         with self._lock:
