@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...quantization.tensor import QuantizedTensor
-from .attention import programs_to_fill
 from .dequantize import load_weights, weight_arguments
+from .hardware import programs_to_fill
 
 
 @dataclass(frozen=True)
