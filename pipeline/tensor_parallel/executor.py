@@ -78,6 +78,9 @@ class ShardedStage:
         with self.executor.forward(spans, hidden):
             return self.local.run_layers(batch, hidden)
 
+    def check(self) -> None:
+        self.executor.monitor.check()
+
     def offload(self) -> None:
         with self.executor.alongside(Offload(undo=False)):
             self.local.offload()

@@ -40,7 +40,15 @@ class CudaBackend(Backend):
             runner = TritonRunner(ReferenceRunner(model, first, [fused.get(at, model.layers[at]) for at in specs]))
         return BuiltRunner(runner, [spec for each in specs.values() for spec in each], fused)
 
-    def bind_cache(self, runner: Runner, model: MetaModel, cache: Sequence[LayerCache], inputs: Tensor) -> Runner:
+    def bind_cache(
+        self,
+        runner: Runner,
+        model: MetaModel,
+        cache: Sequence[LayerCache],
+        inputs: Tensor,
+        chunk_size: int = 0,
+        peers: object = None,
+    ) -> Runner:
         """Graphs are captured now, before the ring connects, because a posted NCCL receive would stall a capture."""
         if isinstance(runner, TritonRunner):  # the reference's attention takes its shapes from the sequences' lengths
             with self.slow_paths.attempt("CUDA graphs", "Decode steps run eagerly."):
