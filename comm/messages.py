@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from .cache_size import CacheCost, CacheShape
 
 # Raised whenever a message here or in `frames` changes shape. Unequal sides refuse each other.
-PROTOCOL = 10
+PROTOCOL = 11
 MEDIA_TYPE = "application/msgpack"
 POLL_SECONDS = 2.0  # that a poll waits for news, or twice that in a large cluster
 SILENCE_SECONDS = 10.0  # by default, a worker or a neighbour not heard from for this long is gone
