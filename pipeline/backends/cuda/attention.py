@@ -1,142 +1,86 @@
 """Paged causal attention that reads the KV cache in place, in Triton.
 
-A program takes the heads that share one KV head, for one tile of rows, so keys are read once for all of them. It
-passes over the keys with an online softmax. A decode has too few programs to fill a GPU, so its keys are split between
-several (split-KV), and a second kernel merges their sums.
-
-A step's metadata is one array of integers, so that one copy to the device tells the kernels all that they need.
+A program takes the heads that share one KV head, for one tile of `attention_metadata.py`, so keys are read once for all
+of them. It passes over the keys with an online softmax. Where a decode's keys are split between several programs
+(split-KV), a second kernel merges their sums.
 """
-
-import functools
-from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....comm.frames import BLOCK_SIZE, Span
+from ....comm.frames import BLOCK_SIZE
 from ...model.hf_attention import AttentionInputs
-from ...model.kv_cache import KVCache, slots_of
-from ...scheduler.block_pool import num_blocks_for
+from ...model.kv_cache import KVCache
+from . import old_attention
+from .attention_metadata import MERGE_WORDS, PREFILL_ROWS, TILE_WORDS, AttentionMetadata
+from .hardware import programs_to_fill  # noqa: F401
+from .old_attention import HostMetadata, build_metadata, is_short, max_metadata_words  # noqa: F401
 
-_TILE_WORDS = 4  # its first row, that row's position, its number of rows, and where its blocks start in `block_tables`
-_PREFILL_ROWS = 64
-# Up to this length a span's rows attend one by one, as decodes do, and so can have a long context split.
-_SHORT_SPAN = 8
-_MAX_SPLITS = 32
 _NO_WINDOW = 1 << 30
 _MIN_DOT = 16  # each side of a matrix that `tl.dot` takes
 _TILE_BYTES = 16 << 10  # of keys at a time, which keeps a program within any GPU's shared memory
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
-_WORDS = tl.constexpr(_TILE_WORDS)
+_TILE_WORDS = tl.constexpr(TILE_WORDS)
+_MERGE_WORDS = tl.constexpr(MERGE_WORDS)
+_MERGED_AT_ONCE = tl.constexpr(16)
 # The running maximum starts here, not at -inf: a row that has seen no key yet would get exp(-inf + inf).
 _FLOOR = tl.constexpr(-1e30)
 
 
-@dataclass(frozen=True, slots=True)
-class AttentionMetadata:
-    """Views of one array on the device. A *tile* is consecutive rows of one span."""
-
-    positions: Tensor  # [rows]
-    slot_mapping: Tensor  # [rows]
-    decodes: Tensor  # [tiles, TILE_WORDS], of one row each
-    prefills: Tensor  # [tiles, TILE_WORDS], of up to `_PREFILL_ROWS`
-    block_tables: Tensor  # every span's, end to end
-
-
-@dataclass(frozen=True, slots=True)
-class HostMetadata:
-    words: Tensor  # on the host
-    num_rows: int
-    num_decodes: int  # tiles
-    num_prefills: int
-
-    def on_device(self, words: Tensor) -> AttentionMetadata:
-        """Reads a copy of the words, which may have room to spare at its end."""
-        sizes = [self.num_rows, self.num_rows, self.num_decodes * _TILE_WORDS, self.num_prefills * _TILE_WORDS]
-        positions, slot_mapping, decodes, prefills, block_tables = words.split([*sizes, len(words) - sum(sizes)])
-        return AttentionMetadata(
-            positions,
-            slot_mapping,
-            decodes.view(self.num_decodes, _TILE_WORDS),
-            prefills.view(self.num_prefills, _TILE_WORDS),
-            block_tables,
-        )
-
-
-def build_metadata(spans: Sequence[Span]) -> HostMetadata:
-    positions, slot_mapping, decodes, prefills, block_tables = (array("q") for _ in range(5))
-    for span in spans:
-        tiles, height = (decodes, 1) if is_short(span) else (prefills, _PREFILL_ROWS)
-        for start in range(span.start, span.end, height):
-            tiles.extend((len(positions) + start - span.start, start, min(height, span.end - start), len(block_tables)))
-        positions.extend(range(span.start, span.end))
-        slot_mapping.fromlist(slots_of(span))
-        block_tables.fromlist(span.block_table[: num_blocks_for(span.end)])
-    words = torch.frombuffer(positions + slot_mapping + decodes + prefills + block_tables, dtype=torch.int64)
-    return HostMetadata(words, len(positions), len(decodes) // _TILE_WORDS, len(prefills) // _TILE_WORDS)
-
-
-def is_short(span: Span) -> bool:
-    return span.end - span.start <= _SHORT_SPAN
-
-
-def max_metadata_words(num_rows: int, blocks_each: int) -> int:
-    """The size of the largest encoding of short spans."""
-    return num_rows * (2 + _TILE_WORDS + blocks_each)
-
-
 def paged_attention(inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
-    """Stores the rows' keys and values, and returns [rows, heads, value dim]."""
+    """Stores the rows' keys and values, and returns [rows, heads, value dim], with zeros for padding."""
+    if isinstance(metadata, old_attention.AttentionMetadata):
+        return old_attention.paged_attention(inputs, cache, metadata)
     output = inputs.new_output()
+    # All are written before any is read, because a span may share blocks with an earlier span of its step.
+    store_kv(inputs, cache, metadata, output)
     with torch.cuda.device_of(output):
-        # All are written before any is read, because a span may share blocks with an earlier span of its step.
-        _store(inputs, cache, metadata.slot_mapping)
         if len(metadata.prefills):
-            _attend(inputs, cache, metadata.prefills, metadata.block_tables, _PREFILL_ROWS, output, num_splits=1)
+            _attend(inputs, cache, metadata, output, None)
         if len(metadata.decodes):
             _attend_decodes(inputs, cache, metadata, output)
     return output
 
 
-def _store(inputs: AttentionInputs, cache: KVCache, slot_mapping: Tensor) -> None:
+def store_kv(
+    inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata, output: Tensor | None = None
+) -> None:
+    """Padding rows store nothing. They are zeroed in `output`, which must be contiguous."""
     key, value, spec = _dense_heads(inputs.key), _dense_heads(inputs.value), inputs.cache_spec
-    _store_kernel[len(slot_mapping), spec.num_kv_heads](
-        *(key, key.stride(0), key.stride(1)),
-        *(value, value.stride(0), value.stride(1)),
-        *(cache.keys, cache.values, slot_mapping),
-        KV_HEADS=spec.num_kv_heads,
-        KEY_DIM=spec.key_dim,
-        VALUE_DIM=spec.value_dim,
-        PADDED=_padded(max(spec.key_dim, spec.value_dim)),
-        num_warps=1,
-    )
+    tables = metadata.block_tables
+    with torch.cuda.device_of(key):
+        _store_kernel[len(key), spec.num_kv_heads](
+            *(key, key.stride(0), key.stride(1)),
+            *(value, value.stride(0), value.stride(1)),
+            *(cache.keys, cache.values, output),
+            *(metadata.num_rows, metadata.positions, metadata.row_tables, tables, tables.stride(0)),
+            KV_HEADS=spec.num_kv_heads,
+            GROUP=inputs.query.shape[1] // spec.num_kv_heads,
+            KEY_DIM=spec.key_dim,
+            VALUE_DIM=spec.value_dim,
+            PADDED=_padded(max(spec.key_dim, spec.value_dim)),
+            num_warps=1,
+        )
 
 
 def _attend_decodes(inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata, output: Tensor) -> None:
-    tiles, (_, heads, width) = len(metadata.decodes), output.shape
-    # From the step's shape alone, never from its lengths, so that a graph can replay the launch.
-    num_splits = max(1, min(_MAX_SPLITS, programs_to_fill(output.device) // (tiles * inputs.key.shape[1])))
-    sums = output.new_empty(tiles, heads, num_splits, width + 2, dtype=torch.float32)
-    _attend(inputs, cache, metadata.decodes, metadata.block_tables, 1, sums, num_splits)
-    _merge_kernel[tiles, heads](
-        sums, metadata.decodes, output, num_splits, HEADS=heads, WIDTH=width, PADDED=_padded(width), SPLITS=_MAX_SPLITS
-    )
+    _, heads, width = output.shape
+    sums = output.new_empty(max(1, metadata.num_split_tiles), heads, width + 2, dtype=torch.float32)
+    parts = _attend(inputs, cache, metadata, output, sums)
+    if len(metadata.merges):
+        _merge_kernel[len(metadata.merges), heads](
+            sums, metadata.merges, output, HEADS=heads, WIDTH=width, PADDED=_padded(width), PARTS=parts
+        )
 
 
 def _attend(
-    inputs: AttentionInputs,
-    cache: KVCache,
-    tiles: Tensor,
-    block_tables: Tensor,
-    height: int,
-    output: Tensor,
-    num_splits: int,
-) -> None:
+    inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata, output: Tensor, sums: Tensor | None
+) -> int:
+    """Runs the prefills, or with `sums` the decodes. Returns the number of programs that share a tile's heads."""
+    tiles, height = (metadata.prefills, PREFILL_ROWS) if sums is None else (metadata.decodes, 1)
     query, spec = _dense_heads(inputs.query), inputs.cache_spec
     group = query.shape[1] // spec.num_kv_heads
     head_bytes = _padded(max(spec.key_dim, spec.value_dim)) * spec.dtype.itemsize
@@ -144,14 +88,13 @@ def _attend(
     keys = max(_MIN_DOT, min(_TILE_BYTES // head_bytes, 32 if spec.dtype == torch.float32 else 64))
     lanes = min(keys, _padded(height * group))
     parts = triton.cdiv(height * group, lanes)
-    _attend_kernel[len(tiles) * parts, spec.num_kv_heads, num_splits](
+    _attend_kernel[len(tiles) * parts * spec.num_kv_heads,](
         *(query, query.stride(0), query.stride(1)),
-        *(cache.keys, cache.values, tiles, block_tables, output),
+        *(cache.keys, cache.values, tiles, metadata.block_tables, metadata.block_tables.stride(0), output, sums),
         None if inputs.sinks is None else inputs.sinks.contiguous(),
         float(inputs.scale),
         None if inputs.softcap is None else float(inputs.softcap),
         min(inputs.window or _NO_WINDOW, _NO_WINDOW),
-        num_splits,
         KV_HEADS=spec.num_kv_heads,
         GROUP=group,
         KEY_DIM=spec.key_dim,
@@ -161,11 +104,11 @@ def _attend(
         PARTS=parts,
         LANES=lanes,
         KEYS=keys,
-        SPLIT_KV=height == 1,
         CHUNKED=inputs.is_chunked,
         LATENT=inputs.is_latent,
         num_stages=2,
     )
+    return parts
 
 
 def _dense_heads(tensor: Tensor) -> Tensor:
@@ -176,15 +119,8 @@ def _padded(size: int) -> int:
     return max(_MIN_DOT, 1 << (size - 1).bit_length())
 
 
-@functools.cache
-def programs_to_fill(device: torch.device) -> int:
-    if device.type != "cuda":  # Triton's interpreter
-        return 12
-    return 2 * int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
 # Triton compiles a kernel again for each alignment of a pointer or an integer, unless it is told not to.
-@triton.jit(do_not_specialize=["slot_mapping"])
+@triton.jit(do_not_specialize=["num_rows", "positions", "row_tables", "table_width"])
 def _store_kernel(
     key: tl.tensor,
     key_row_stride: tl.tensor,
@@ -194,21 +130,35 @@ def _store_kernel(
     value_head_stride: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    slot_mapping: tl.tensor,
+    output: tl.tensor,
+    num_rows: tl.tensor,
+    positions: tl.tensor,
+    row_tables: tl.tensor,
+    block_tables: tl.tensor,
+    table_width: tl.tensor,
     KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     row, head, column = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED)
-    offset = tl.load(slot_mapping + row) * KV_HEADS + head
+    position, table = tl.load(positions + row), tl.load(row_tables + row).to(tl.int64)
+    if row >= tl.load(num_rows):
+        if output is not None:
+            for each in range(GROUP):
+                result = output + ((row * KV_HEADS + head) * GROUP + each) * VALUE_DIM
+                tl.store(result + column, tl.full([PADDED], 0.0, tl.float32), column < VALUE_DIM)
+        return
+    block = tl.load(block_tables + table * table_width + position // _BLOCK).to(tl.int64)
+    offset = (block * _BLOCK + position % _BLOCK) * KV_HEADS + head
     new_key = tl.load(key + row * key_row_stride + head * key_head_stride + column, column < KEY_DIM)
     new_value = tl.load(value + row * value_row_stride + head * value_head_stride + column, column < VALUE_DIM)
     tl.store(keys + offset * KEY_DIM + column, new_key, column < KEY_DIM)
     tl.store(values + offset * VALUE_DIM + column, new_value, column < VALUE_DIM)
 
 
-@triton.jit(do_not_specialize=["tiles", "block_tables", "window", "num_splits"])
+@triton.jit(do_not_specialize=["tiles", "table_width", "window"])
 def _attend_kernel(
     query: tl.tensor,
     row_stride: tl.tensor,
@@ -217,12 +167,13 @@ def _attend_kernel(
     values: tl.tensor,
     tiles: tl.tensor,
     block_tables: tl.tensor,
+    table_width: tl.tensor,
     output: tl.tensor,
+    sums: tl.tensor,
     sinks: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     window: tl.tensor,
-    num_splits: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -232,18 +183,18 @@ def _attend_kernel(
     PARTS: tl.constexpr,
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
-    SPLIT_KV: tl.constexpr,
     CHUNKED: tl.constexpr,
     LATENT: tl.constexpr,
 ) -> None:
     """A *lane* is one head of one row. A tile's lanes are cut into `PARTS` programs."""
-    tile, first_lane = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * LANES
-    key_head, split = tl.program_id(1), tl.program_id(2)
-    first_row = tl.load(tiles + tile * _WORDS)
-    first_position = tl.load(tiles + tile * _WORDS + 1).to(tl.int32)
-    num_lanes = tl.load(tiles + tile * _WORDS + 2).to(tl.int32) * GROUP
-    block_table = block_tables + tl.load(tiles + tile * _WORDS + 3)
-    if first_lane >= num_lanes:
+    program = tl.program_id(0)
+    tile, key_head, first_lane = program // (KV_HEADS * PARTS), program // PARTS % KV_HEADS, program % PARTS * LANES
+    words = tiles + tile * _TILE_WORDS
+    first_row, first_position, num_lanes = tl.load(words).to(tl.int64), tl.load(words + 1), tl.load(words + 2) * GROUP
+    block_table = block_tables + tl.load(words + 3).to(tl.int64) * table_width
+    # The plan counts one program for each KV head. Where the heads take more, fewer splits fill the GPU.
+    split, num_splits = tl.load(words + 4), (tl.load(words + 5) + PARTS - 1) // PARTS
+    if (first_lane >= num_lanes) | (split >= num_splits):
         return
 
     # Spare lanes repeat the last one, and are not stored.
@@ -261,7 +212,7 @@ def _attend_kernel(
     low = first - first % window if CHUNKED else tl.maximum(first - window + 1, 0)
     oldest = position - position % window if CHUNKED else position - window + 1
     high = first_position + (tl.minimum(first_lane + LANES, num_lanes) - 1) // GROUP + 1
-    if SPLIT_KV:
+    if sums is not None:
         length = (high - low + num_splits * KEYS - 1) // (num_splits * KEYS) * KEYS
         low += split * length
         high = tl.minimum(high, low + length)
@@ -278,7 +229,7 @@ def _attend_kernel(
         at = start + tl.arange(0, KEYS)
         # Slots past the end hold what an earlier sequence left. They are not even loaded, as 0 times NaN is NaN.
         written = at < high
-        slot = tl.load(block_table + at // _BLOCK, written, 0) * _BLOCK + at % _BLOCK
+        slot = tl.load(block_table + at // _BLOCK, written, 0).to(tl.int64) * _BLOCK + at % _BLOCK
         offset = (slot * KV_HEADS + key_head)[:, None]
         key = tl.load(keys + offset * KEY_DIM + key_column, written[:, None] & (key_column < KEY_DIM), 0.0)
         value = tl.load(values + offset * VALUE_DIM + value_column, written[:, None] & (value_column < VALUE_DIM), 0.0)
@@ -298,33 +249,48 @@ def _attend_kernel(
         running_max = new_max
 
     wanted = valid[:, None] & (value_column < VALUE_DIM)
-    if SPLIT_KV:
-        record = output + ((tile.to(tl.int64) * KV_HEADS * GROUP + head) * num_splits + split) * (VALUE_DIM + 2)
-        tl.store(record[:, None] + value_column, total, wanted)
-        tl.store(record + VALUE_DIM, running_max, valid)
-        tl.store(record + VALUE_DIM + 1, weight_sum, valid)
-    else:
-        result = output + (row * KV_HEADS * GROUP + head) * VALUE_DIM
-        tl.store(result[:, None] + value_column, total / weight_sum[:, None], wanted)
+    if sums is not None:  # noqa: SIM102 (Triton decides this one as it compiles)
+        if num_splits > 1:
+            record = sums + (tile * KV_HEADS * GROUP + head) * (VALUE_DIM + 2)
+            tl.store(record[:, None] + value_column, total, wanted)
+            tl.store(record + VALUE_DIM, running_max, valid)
+            tl.store(record + VALUE_DIM + 1, weight_sum, valid)
+            return
+    result = output + (row * KV_HEADS * GROUP + head) * VALUE_DIM
+    tl.store(result[:, None] + value_column, total / weight_sum[:, None], wanted)
 
 
-@triton.jit(do_not_specialize=["tiles", "num_splits"])
+@triton.jit(do_not_specialize=["merges"])
 def _merge_kernel(
     sums: tl.tensor,
-    tiles: tl.tensor,
+    merges: tl.tensor,
     output: tl.tensor,
-    num_splits: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
-    SPLITS: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     """A record of `sums` is one split's weighted values, then its highest score, then the sum of its weights."""
-    tile, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    split, column = tl.arange(0, SPLITS), tl.arange(0, PADDED)
-    record, valid = sums + ((tile * HEADS + head) * num_splits + split) * (WIDTH + 2), split < num_splits
-    totals = tl.load(record[:, None] + column[None, :], valid[:, None] & (column[None, :] < WIDTH), 0.0)
-    maxima, weight_sums = tl.load(record + WIDTH, valid, _FLOOR), tl.load(record + WIDTH + 1, valid, 0.0)
-    rescale = tl.exp(maxima - tl.max(maxima, 0))
-    merged = tl.sum(totals * rescale[:, None], 0) / tl.sum(weight_sums * rescale, 0)
-    tl.store(output + (tl.load(tiles + tile * _WORDS) * HEADS + head) * WIDTH + column, merged, column < WIDTH)
+    words, head, column = merges + tl.program_id(0) * _MERGE_WORDS, tl.program_id(1), tl.arange(0, PADDED)
+    row, first_tile = tl.load(words).to(tl.int64), tl.load(words + 1)
+    num_splits = (tl.load(words + 2) + PARTS - 1) // PARTS
+    if num_splits <= 1:
+        return
+
+    # Each of these rows merges its own splits, so the loop has no sum across threads.
+    running_max = tl.full([_MERGED_AT_ONCE], _FLOOR, tl.float32)
+    weight_sum = tl.full([_MERGED_AT_ONCE], 0.0, tl.float32)
+    total = tl.full([_MERGED_AT_ONCE, PADDED], 0.0, tl.float32)
+    for first in range(0, num_splits, _MERGED_AT_ONCE):
+        split = first + tl.arange(0, _MERGED_AT_ONCE)
+        record, valid = sums + ((first_tile + split) * HEADS + head) * (WIDTH + 2), split < num_splits
+        totals = tl.load(record[:, None] + column[None, :], valid[:, None] & (column[None, :] < WIDTH), 0.0)
+        maxima, weight_sums = tl.load(record + WIDTH, valid, _FLOOR), tl.load(record + WIDTH + 1, valid, 0.0)
+        new_max = tl.maximum(running_max, maxima)
+        rescale, weight = tl.exp(running_max - new_max), tl.exp(maxima - new_max)
+        total = total * rescale[:, None] + totals * weight[:, None]
+        weight_sum = weight_sum * rescale + weight_sums * weight
+        running_max = new_max
+    rescale = tl.exp(running_max - tl.max(running_max, 0))
+    merged = tl.sum(total * rescale[:, None], 0) / tl.sum(weight_sum * rescale, 0)
+    tl.store(output + (row * HEADS + head) * WIDTH + column, merged, column < WIDTH)

@@ -1,12 +1,15 @@
 """The kernel against plain attention, over caches in which every slot that was never written is NaN."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from towline.comm.frames import BLOCK_SIZE, Span
-from towline.pipeline.backends.cuda.attention import build_metadata, paged_attention
+from towline.pipeline.backends.cuda.attention import paged_attention
+from towline.pipeline.backends.cuda.attention_metadata import MetadataWriter, StepShape, build_metadata
 from towline.pipeline.backends.reference import attention as reference
 from towline.pipeline.backends.registry import create_platform
 from towline.pipeline.model.hf_attention import AttentionInputs
@@ -17,8 +20,27 @@ BLOCKS = 64
 BFLOAT16 = pytest.param(torch.bfloat16, 3e-2, marks=pytest.mark.gpu)
 
 
-def worst_error(device, ranges, *, heads=(4, 2), widths=(16, 16), dtype=torch.float32, sinks=False, **settings):
-    """One step, of a span for each (start, end). The positions before it are in the cache already."""
+def attend_padded(inputs, cache, spans, shape):
+    writer, num_rows = MetadataWriter(cache, BLOCKS * BLOCK_SIZE), len(inputs.query)
+    metadata = writer.views(shape)
+    writer.write([Span(row, 1000, 1001, list(range(BLOCKS))) for row in range(shape.num_rows)], shape)
+    writer.write(spans, shape)
+    padded = {
+        name: pad(getattr(inputs, name), (0, 0, 0, 0, 0, shape.num_rows - num_rows), value=torch.nan)
+        for name in ("query", "key", "value")
+    }
+    output = paged_attention(replace(inputs, **padded), cache, metadata)
+    assert not output[num_rows:].any()
+    return output[:num_rows]
+
+
+def worst_error(
+    device, ranges, *, heads=(4, 2), widths=(16, 16), dtype=torch.float32, sinks=False, shape=None, **settings
+):
+    """One step, of a span for each (start, end). The positions before it are in the cache already.
+
+    With a shape it is padded with NaN, and follows a step that filled that shape.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape):
@@ -35,7 +57,7 @@ def worst_error(device, ranges, *, heads=(4, 2), widths=(16, 16), dtype=torch.fl
     for mine, other in ((ours.keys, theirs.keys), (ours.values, theirs.values)):
         mine.fill_(torch.nan)[earlier] = noise(len(earlier), *mine.shape[1:])
         other.copy_(mine)
-    batch, metadata = Batch(spans, device), build_metadata(spans)
+    batch = Batch(spans, device)
     inputs = AttentionInputs(
         query=noise(heads[0], batch.num_rows, widths[0] + widths[1] * settings.get("is_latent", 0)).transpose(0, 1) * 2,
         key=noise(batch.num_rows, widths[0], heads[1]).mT,
@@ -44,7 +66,10 @@ def worst_error(device, ranges, *, heads=(4, 2), widths=(16, 16), dtype=torch.fl
         sinks=noise(heads[0]) * 3 if sinks else None,
         **settings,
     )
-    actual = paged_attention(inputs, ours, metadata.on_device(metadata.words.to(device)))
+    if shape:
+        actual = attend_padded(inputs, ours, spans, shape)
+    else:
+        actual = paged_attention(inputs, ours, build_metadata(spans, ours))
     expected = reference.paged_attention(inputs, theirs, reference.AttentionMetadata(batch))
     torch.testing.assert_close((ours.keys, ours.values), (theirs.keys, theirs.values), rtol=0, atol=0, equal_nan=True)
     return float((actual.float() - expected.float()).abs().max())
@@ -76,6 +101,17 @@ def test_a_prompt_of_several_tiles_matches(device):
 @pytest.mark.parametrize("position", [0, 31, 32, 500])
 def test_a_lone_decode_shared_out_among_programs_matches(device, position, settings):
     assert worst_error(device, [(position, position + 1)], **settings) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("ranges", "shape"),
+    [
+        ([(300, 301), (15, 18)], StepShape(6, has_prefills=False)),
+        ([(3, 4), (7, 16), (0, 10)], StepShape(22, has_prefills=True)),
+    ],
+)
+def test_a_step_padded_for_a_graph_matches_and_its_padding_stores_nothing(device, ranges, shape):
+    assert worst_error(device, ranges, heads=(2, 1), shape=shape) < 1e-5
 
 
 def test_more_heads_to_a_key_than_a_program_has_lanes_match(device):
