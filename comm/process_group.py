@@ -183,7 +183,7 @@ class TensorSender(TensorChannel):
             self._server = None
 
     def send(self, tensor: torch.Tensor) -> None:
-        """Starts a transfer and returns. Call it on the thread, and so the stream, that computed `tensor`."""
+        """Starts a transfer and returns. `tensor` must be computed already, or by this thread's stream."""
         data = as_bytes(tensor.detach().contiguous().to(self._device))
         if self._needs_guard(len(data)):
             ack = self._open_group().recv([self._byte()], _RECEIVER, _ACK_TAG)

@@ -27,7 +27,6 @@ from .tunnel import RelayClient
 
 __all__ = ["Arrival", "Endpoint", "Ring", "RingBroken", "RingError"]
 
-_HOST = torch.device("cpu")  # where inline tensors arrive
 _CLOSE_SECONDS = 2.0  # after which a thread that is stuck inside torch is abandoned
 _ABORT_SECONDS = 5.0  # after which NCCL's abort is taken to hang
 _PEER_LOSS_SECONDS = 1.0  # in which the control link would report a lost neighbour, which also breaks a group
@@ -36,7 +35,7 @@ _PEER_LOSS_SECONDS = 1.0  # in which the control link would report a lost neighb
 @dataclass(frozen=True)
 class Arrival:
     frame: Frame
-    tensor: torch.Tensor | None
+    tensor: torch.Tensor | None  # on the host unless NCCL carried it, since a copy here would wait for the stage's work
     at: float = field(default_factory=time.monotonic, compare=False)  # when its last byte was received
 
 
@@ -73,7 +72,6 @@ class Ring:
         relays: RelayClient | None = None,
     ) -> None:
         self._assignment = assignment
-        self._device = device
         self._deliver = deliver
         self._bits = bits
         self._store_port = endpoint.store_port
@@ -86,9 +84,8 @@ class Ring:
         self._num_sent = 0
         self._received_numbers = count()
         self._sent_tables, self._received_tables = TableDeltas(), TableDeltas()
-        # The thread that receives a packet also decodes it, unless that would wait for a group or a GPU.
-        blocks = self._receiver is not None or (device != _HOST and self._incoming.channel is not None)
-        self._backlog: SimpleQueue[bytes | None] | None = SimpleQueue() if blocks else None
+        # The thread that receives a packet also decodes it, unless that would wait for a group.
+        self._backlog: SimpleQueue[bytes | None] | None = SimpleQueue() if self._receiver else None
 
         self._lock = threading.Condition()  # guards what follows, and every call of `deliver`
         self._reached: set[_Phase] = set()
@@ -176,8 +173,9 @@ class Ring:
     def _form_incoming(self, on_wait: Callable[[str], None]) -> None:
         edge, assignment = self._incoming, self._assignment
         self._in_link.set_ready()
-        if self._backlog is not None:
-            self._start_thread("receiver", edge, partial(self._run_receiver, self._backlog), self._receiver)
+        if self._receiver is not None and self._backlog is not None:
+            receive = partial(self._run_receiver, self._receiver, self._backlog)
+            self._start_thread("receiver", edge, receive, self._receiver)
         if assignment.rank > 0:
             self._await_link(_Phase.IN_LINK_UP, edge, on_wait)
             if self._receiver is not None:
@@ -219,12 +217,11 @@ class Ring:
         self._form_group(form, self._outgoing, _Phase.OUT_GROUP_UP)
         sender.wait_for_sends()
 
-    def _run_receiver(self, backlog: SimpleQueue[bytes | None]) -> None:
+    def _run_receiver(self, receiver: TensorReceiver, backlog: SimpleQueue[bytes | None]) -> None:
         self._wait_for(_Phase.IN_LINK_UP)
-        if self._receiver is not None:
-            if (first := backlog.get()) is None:
-                return
-            self._form_group(partial(self._receiver.form, first), self._incoming, _Phase.IN_GROUP_UP)
+        if (first := backlog.get()) is None:
+            return
+        self._form_group(partial(receiver.form, first), self._incoming, _Phase.IN_GROUP_UP)
         while (message := backlog.get()) is not None and self._end_cause is None:
             self._receive(message)
 
@@ -246,12 +243,9 @@ class Ring:
             frame = replace(frame, spans=self._received_tables.decode(frame.spans))
         if received.meta is not None and self._receiver is not None:
             tensor = self._receiver.receive(received.meta)
-        arrived = time.monotonic()  # the copy queues behind the device's work, which is not network time
-        if tensor is not None and tensor.device != self._device:
-            tensor = tensor.to(self._device)
         with self._lock:
             if self._end_cause is None:
-                self._deliver(Arrival(frame, tensor, arrived))
+                self._deliver(Arrival(frame, tensor))
 
     def _reach(self, phase: _Phase) -> None:
         with self._lock:

@@ -137,7 +137,7 @@ class _ChildRank(Rank):
         event = super().take()
         if not isinstance(event, Arrival):
             return event
-        assert event.tensor is None or event.tensor.device.type == self.device.type
+        assert event.tensor is None or event.tensor.is_cuda == (self.ring._incoming.channel == "nccl")
         return event.frame, _pack(event.tensor)
 
     def send_zeros(self, frame, rows, width):
