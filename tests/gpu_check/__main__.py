@@ -27,8 +27,9 @@ TEST_PARTS = {
     "kernels": "tests/pipeline/",
     "cluster": "tests/",
 }
-PARTS = ["doctor", *TEST_PARTS, "benchmark"]
-BENCHMARK_SHARE = 0.4  # of the time, which the tests leave to it. They go on in what it does not use
+BENCHMARK_PARTS = {"benchmark": ["bfloat16", "nccl"], "4-bit": ["int4"], "mixture": ["mixture", "mixture-int4"]}
+PARTS = ["doctor", *TEST_PARTS, *BENCHMARK_PARTS]
+BENCHMARK_SHARE = 0.4  # of the time, which the tests leave to the first. They go on in what it does not use
 BATCH = 10  # tests to a process, so that a long file does not finish alone
 
 
@@ -109,19 +110,25 @@ def check(options, scratch, runner, report):
         for each in work:
             each.result()
 
-    if "benchmark" in options.parts:
+    def measure(part):
+        """Alone, since it is timed."""
+        arguments = ["benchmarks.gpu", "--device", device, "--cases", *BENCHMARK_PARTS[part]]
+        runner.command(part, part, arguments + ["--tiny", "--runs", "1"] * options.rehearse, deadline)
+
+    benchmarks = [part for part in BENCHMARK_PARTS if part in options.parts]
+    if benchmarks:
         test_until(deadline - BENCHMARK_SHARE * options.seconds)
-        tiny = ["--tiny", "--runs", "1"] if options.rehearse else []
-        # Alone, since it is timed.
-        runner.command("benchmark", "benchmark", ["benchmarks.gpu", "--device", device, *tiny], deadline)
+        measure(benchmarks[0])
     test_until(deadline)
+    for part in benchmarks[1:]:
+        measure(part)
 
 
 def main(scratch, arguments):
     options = read_options(arguments)
     report = Report(options.report, options.rehearse)
     try:
-        report.expect({part: part for part in ("doctor", "benchmark") if part in options.parts})
+        report.expect({part: part for part in ("doctor", *BENCHMARK_PARTS) if part in options.parts})
     except OSError as error:
         sys.exit(f"Cannot write {options.report}: {error.strerror}. Name another file with --report.")
     runner = Runner(CHECKOUT, scratch, environment(scratch, options.rehearse), report, part_of, options.test_seconds)

@@ -113,9 +113,9 @@ def test_tests_give_way_to_the_benchmark_and_go_on_in_the_time_that_it_leaves(tm
         report.record("cluster", batch[0], "passed", 0, "")
 
     runner = mock.Mock(command=command, collect=lambda *_: tests, tests=run_only_the_first)
-    check(read_options(["cluster", "benchmark", "--seconds", "100"]), tmp_path, runner, report)
+    check(read_options(["cluster", "mixture", "benchmark", "--seconds", "100"]), tmp_path, runner, report)
     end = calls[0][1]
-    assert calls == [("machine", end), (tests, end - 40), ("benchmark", end), (tests[1:], end)]
+    assert calls == [("machine", end), (tests, end - 40), ("benchmark", end), (tests[1:], end), ("mixture", end)]
 
 
 def test_without_a_gpu_or_the_dev_extras_it_finds_every_test_and_claims_nothing(tmp_path):
