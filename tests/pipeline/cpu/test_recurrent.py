@@ -13,13 +13,14 @@ from tests.pipeline.cpu.test_jit import ARM, AVX512, assert_builds
 from tests.pipeline.model.driver import load, random_sequences, run_sequences, worst_error
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span, StateSlot
-from towline.pipeline.backends.cpu import mixer_tracing, recurrent
+from towline.pipeline.backends.cpu import recurrent
 from towline.pipeline.backends.cpu.compiled_layer import CompiledLayers
 from towline.pipeline.backends.cpu.linear import PackedLinearMethod
 from towline.pipeline.backends.cpu.row_graph import NUM_ROWS
 from towline.pipeline.backends.cpu.tracing import trace_layer
 from towline.pipeline.backends.reference.recurrent import Mixing
 from towline.pipeline.errors import ModelError
+from towline.pipeline.model import hf_recurrences
 from towline.pipeline.model.hf_mixers import MixerState
 from towline.pipeline.model.kv_cache import Batch, uniform_size
 from towline.pipeline.model.outer_model import LayerCall
@@ -208,7 +209,7 @@ def test_a_hybrid_with_quantised_projections_is_compiled_and_chunks_change_no_bi
 
 
 def test_a_mixer_with_no_kernel_runs_its_own_code_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(mixer_tracing, "_convolve", lambda _, *args, **kwargs: causal_conv1d_forward(*args, **kwargs))
+    monkeypatch.setattr(hf_recurrences._HookedState, "convolve", staticmethod(causal_conv1d_forward))
     stage = load(save_tiny_model(tmp_path, "lfm2"), (0, 4), backend="cpu")
     assert worst_error([stage], Oracle(tmp_path)) < 1e-4
     (note,) = stage.slow_paths
