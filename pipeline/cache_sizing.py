@@ -12,6 +12,7 @@ from ..comm.cache_size import CacheCost, CacheShape, CacheSize
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import MAX_ALTERNATIVES, Layers, SamplingParams
 from .backends.base import Backend, Runner
+from .backends.cpu.platform import free_host_memory
 from .errors import ModelError, ModelTooLarge, summary
 from .model.kv_cache import Batch, CacheSpec, LayerCache, allocate_caches, cost_of, uniform_size
 from .model.meta_model import MetaModel
@@ -19,7 +20,10 @@ from .sampling.prompt_logprobs import MAX_LOGIT_ROWS
 from .sampling.sampler import SampleRequest, pack_logprobs, sample
 from .scheduler.block_pool import num_blocks_for
 
-_DEFAULT_MAX_TOKENS = 1 << 18  # in each kind of blocks, or one whole context if that is more
+_DEFAULT_MAX_TOKENS = 1 << 18  # on a CPU, in each kind of blocks, or one whole context if that is more
+_HOST_TOKEN_BYTES = 200  # at most, for a token of a GPU's cache: its prompt logprobs, and its share of the block pool
+_HOST_SHARE = 0.25  # of the host's free memory. Most of those bytes are touched only when prompts are scored.
+_MAX_SLOTS = 1 << 30  # kernels may hold a slot's number in 32 bits
 # A kernel's memory does not depend on the context. The reference attention's does, and is tried only this far.
 _TRIAL_CONTEXT = 8192
 _STATE_COPIES = 4  # of one layer's state, that a mixer's own code makes for each sequence in a step
@@ -46,12 +50,7 @@ class CacheSizer:
     def count_blocks(self) -> int:
         if self.asked_tokens is not None:
             return num_blocks_for(self.asked_tokens)
-        # Where memory is plentiful, neither windows nor states should be what limits the batch.
-        for_windows, for_states = (
-            _DEFAULT_MAX_TOKENS / self.shape.window_share,
-            2 * self.batch_size * self.shape.tokens_per_state,
-        )
-        tokens = min(self._tokens_that_fit(), max(int(for_windows), for_states, self.model.context_limit))
+        tokens = min(self._tokens_that_fit(), self._max_default_tokens())
         if self.max_tokens is not None:
             tokens = min(tokens, self.max_tokens // BLOCK_SIZE * BLOCK_SIZE)
         if tokens < BLOCK_SIZE:
@@ -79,6 +78,15 @@ class CacheSizer:
         if self.model.has_embedding(self.layers):
             return torch.zeros(num_rows, dtype=torch.int64, device=self.model.device)
         return torch.zeros(num_rows, self.model.layout.width, dtype=torch.float32, device=self.model.device)
+
+    def _max_default_tokens(self) -> int:
+        # Where memory is plentiful, neither windows nor states should be what limits the batch.
+        for_windows = int(_DEFAULT_MAX_TOKENS / self.shape.window_share)
+        tokens = max(for_windows, 2 * self.batch_size * self.shape.tokens_per_state, self.model.context_limit)
+        if self.backend.platform.caps_default_cache:
+            return tokens
+        # A tiny model on a large GPU could cache more tokens than the host has memory to keep track of.
+        return max(tokens, min(int(_HOST_SHARE * free_host_memory()) // _HOST_TOKEN_BYTES, _MAX_SLOTS))
 
     def _tokens_that_fit(self) -> int:
         # The last stage keeps each token's output, for prompt logprobs.
