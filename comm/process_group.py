@@ -44,6 +44,7 @@ _NCCL_SETTINGS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # would poll a store that goes away with rank 0
     "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",  # lets another thread abort
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": "120",  # but not while a group connects, which would be given half an hour
+    "NCCL_GRAPH_REGISTER": "0",  # or a shard that captures a graph would wait for the others, which may have failed
     "NCCL_RAS_ENABLE": "0",  # NCCL's diagnostics would keep ports open for the life of the process
 }
 

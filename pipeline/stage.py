@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from ..comm.cache_size import CacheCost, CacheShape
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import Layers, parted, why_inseparable
-from .backends.base import Backend, LayerSpecs, Offloader, Platform, Runner, dtype_name
+from .backends.base import ALONE, Backend, LayerSpecs, Offloader, Peers, Platform, Runner, dtype_name
 from .backends.ops import to_device
 from .backends.registry import create_backend, create_platform
 from .cache_sizing import CacheSizer
@@ -77,6 +77,9 @@ class Stage(Protocol):
         Activations hold the hidden states, and then any per-layer inputs of the layers still to come.
         """
 
+    def check(self) -> None:
+        """Raises unless the results that the device has finished are sound. Call it before any leaves the worker."""
+
     def logits(self, hidden: Tensor) -> Tensor:
         """On the last stage, turns rows of `forward`'s output into float32 [rows, vocabulary]."""
 
@@ -117,7 +120,6 @@ class LocalStage:
             tokens_per_state=options.tokens_per_state or model.trace.cache_shape.tokens_per_state,
         )
         self._backend = backend
-        self._batch_size = options.batch_size
         self._offloader: Offloader | None = None
         specs = _load_weights(weights, backend, layers, progress, with_embedding=mtp is not None)
         progress("loading", "the kernels")
@@ -185,6 +187,9 @@ class LocalStage:
         # Outside inference mode, so that the caller may change it in place.
         return output.clone(memory_format=torch.contiguous_format)
 
+    def check(self) -> None:
+        pass
+
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         if self._head is None:
@@ -196,8 +201,8 @@ class LocalStage:
         return self._head(hidden.to(self.model.device))[:, :vocab_size].float()
 
     def offload(self) -> None:
-        self.cache, self.runner = [], self._sizer.runner  # first, because graphs hold the weights' addresses
-        self._is_offloaded = True
+        self.unbind_cache()  # first, because graphs hold the weights' addresses
+        self.cache, self._is_offloaded = [], True
         if self.mtp_head:
             self.mtp_head.free_cache()
         with as_too_large(f"The weights on {self.model.device} do not fit in host memory", "Serve fewer models here."):
@@ -216,11 +221,24 @@ class LocalStage:
     def close(self) -> None:
         pass
 
+    @torch.inference_mode()
+    def bind_cache(self, peers: Peers = ALONE) -> None:
+        """Captures any graphs. A shard is told to once its group has connected, and again after `restore`."""
+        sizer = self._sizer
+        inputs = sizer.dummy_inputs(sizer.batch_size)
+        if self.platform.num_shards > 1:  # even the first stage's shards are given activations
+            inputs = inputs.new_zeros(len(inputs), self.model.layout.width, dtype=torch.float32)
+        self.runner = self._backend.bind_cache(sizer.runner, self.model, self.cache, inputs, sizer.chunk_size, peers)
+
+    def unbind_cache(self) -> None:
+        self._backend.unbind_cache(self.runner)
+        self.runner = self._sizer.runner
+
     def _allocate_cache(self) -> None:
         self.cache, self._is_offloaded = self._sizer.allocate(self.num_blocks), False
-        with torch.inference_mode():
-            inputs = self._sizer.dummy_inputs(self._batch_size)
-            self.runner = self._backend.bind_cache(self._sizer.runner, self.model, self.cache, inputs)
+        self.runner = self._sizer.runner
+        if self.platform.num_shards == 1:
+            self.bind_cache()
         if self.mtp_head:
             self.mtp_head.allocate_cache(self.num_blocks)
 

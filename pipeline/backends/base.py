@@ -6,7 +6,8 @@ A `Platform` is a device: its memory, its timers and its defaults. A `Backend` i
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from ..quantization.rounding import QUANTIZATIONS
 from ..slow_paths import SlowPaths
 
 LayerSpecs = dict[int, list[CacheSpec]]  # by layer index, with one for each call of attention or of a mixer
+Value = TypeVar("Value")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -116,6 +118,11 @@ class Platform(ABC):
     def nccl_version(self) -> str:
         return ""
 
+    @property
+    def is_capturing(self) -> bool:
+        """Whether this thread's work goes into a graph, and does not run."""
+        return False
+
     @abstractmethod
     def describe(self) -> str:
         """What this process may use of it, in a sentence."""
@@ -193,6 +200,21 @@ class BuiltRunner(NamedTuple):
     fused: Collection[int] = ()
 
 
+class Peers:
+    """The shards of a stage, as they capture graphs. All must make the same calls. This is a stage that is whole."""
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every shard's value, by rank."""
+        return [value]
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Surrounds work that all shards do at once, with its all-reduces. An error within it is `ShardLost`."""
+        return nullcontext()
+
+
+ALONE = Peers()
+
+
 class Backend(ABC):
     """Loading, profiling and memory estimates each make one, for one stage, and ask it the same questions."""
 
@@ -226,6 +248,22 @@ class Backend(ABC):
     def build_head(self, model: MetaModel) -> Callable[[Tensor], Tensor]:
         return model.outer.logits
 
-    def bind_cache(self, runner: Runner, model: MetaModel, cache: Sequence[LayerCache], inputs: Tensor) -> Runner:
+    def graph_bytes(self, model: MetaModel, num_layers: int, batch_size: int, chunk_size: int) -> int:
+        """What `bind_cache` will take, besides room for the tensors of one more step."""
+        return 0
+
+    def bind_cache(
+        self,
+        runner: Runner,
+        model: MetaModel,
+        cache: Sequence[LayerCache],
+        inputs: Tensor,
+        chunk_size: int = 0,
+        peers: Peers = ALONE,
+    ) -> Runner:
         """A runner for this cache alone, which is not in use yet. `inputs` are valid, with a row for each sequence."""
+        peers.gather(f"it is on the {self.name} backend")  # a shard that could capture graphs waits for objections
         return runner
+
+    def unbind_cache(self, runner: Runner) -> None:  # noqa: B027
+        """Frees what `bind_cache` made, even if a traceback still holds the runner."""

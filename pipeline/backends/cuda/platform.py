@@ -22,8 +22,9 @@ from ..base import HostCopy, Mark, Offloader, Platform, StepTimer
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # The allocator fragments under steps of many sizes, so they get more than one measured step took, or is estimated to.
-_MEASURED_STEP_FACTOR = 1.5
-_ESTIMATED_STEP_FACTOR = 2
+# The graphs' pool holds one more step's tensors for good.
+_MEASURED_STEP_FACTOR = 1.5 + 1
+_ESTIMATED_STEP_FACTOR = 2 + 1
 _RESERVE = 1 << 30  # for graphs, NCCL and activations in flight
 _SHARDS_RESERVE = 2 << 30  # for the shards' own NCCL group, which takes its buffers only after the cache is sized
 _CACHE_SHARE = 0.95  # of the rest
@@ -59,6 +60,10 @@ class CudaPlatform(Platform):
     @property
     def nccl_version(self) -> str:
         return nccl_version()
+
+    @property
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
 
     def describe(self) -> str:
         return f"{self.device} ({self.hardware}) computes, and has {decimal(self.free_memory())} free."
