@@ -67,17 +67,21 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def describe(tensor: Tensor, channel: Channel | None, bits: Bits | None) -> TensorMeta:
+    """Raises if the tensor cannot be sent."""
+    if tensor.dim() != 2:
+        raise PacketError(f"a tensor must be [rows, width], not {list(tensor.shape)}")
+    num_rows, width = tensor.shape
+    quantize = channel == "inline" and tensor.numel() and activation_quant.applies(tensor.dtype, bits)
+    meta = TensorMeta(str(tensor.dtype), num_rows, width, bits if quantize else None)
+    _check(meta, channel)
+    return meta
+
+
 def encode(
     epoch: int, number: int, frame: Frame, tensor: Tensor | None, channel: Channel | None, bits: Bits | None = None
 ) -> bytes:
-    meta = None
-    if tensor is not None:
-        if tensor.dim() != 2:
-            raise PacketError(f"a tensor must be [rows, width], not {list(tensor.shape)}")
-        num_rows, width = tensor.shape
-        quantize = channel == "inline" and tensor.numel() and activation_quant.applies(tensor.dtype, bits)
-        meta = TensorMeta(str(tensor.dtype), num_rows, width, bits if quantize else None)
-        _check(meta, channel)
+    meta = None if tensor is None else describe(tensor, channel, bits)
     header = msgspec.msgpack.encode(Header(epoch, number, frame, meta))
     if len(header) > MAX_HEADER_BYTES:
         raise PacketError(f"a frame of {len(header)} bytes is over the limit of {MAX_HEADER_BYTES}")

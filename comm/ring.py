@@ -125,6 +125,8 @@ class Ring:
                 return
             if _Phase.CONNECTED not in self._reached:
                 raise RingError(f"The {edge} is not up yet. Send only after `connect` has returned.")
+            if tensor is not None:  # first, since the tables of a refused step must not count as sent
+                packet.describe(tensor, edge.channel, self._bits)
             if isinstance(frame, Step):
                 frame = replace(frame, spans=self._sent_tables.encode(frame.spans))
             message = packet.encode(self._assignment.epoch, self._num_sent, frame, tensor, edge.channel, self._bits)
