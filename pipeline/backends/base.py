@@ -19,6 +19,7 @@ from ..model.linear import LinearMethod
 from ..model.meta_model import MetaModel, build_meta_model
 from ..quantization.rounding import QUANTIZATIONS
 from ..slow_paths import SlowPaths
+from .sampling import SamplingKernels
 
 LayerSpecs = dict[int, list[CacheSpec]]  # by layer index, with one for each call of attention or of a mixer
 Value = TypeVar("Value")
@@ -247,6 +248,18 @@ class Backend(ABC):
 
     def build_head(self, model: MetaModel) -> Callable[[Tensor], Tensor]:
         return model.outer.logits
+
+    def bind_head(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Callable[[Tensor], Tensor]:
+        """The head for weights that stay where they are. `hidden` has a row for each sequence."""
+        return head
+
+    def head_bytes(self, model: MetaModel, batch_size: int) -> int:
+        """The memory that `bind_head`'s result keeps."""
+        return 0
+
+    def sampling_kernels(self) -> SamplingKernels | None:
+        """Not verified yet. Without them, sampling is plain PyTorch."""
+        return None
 
     def graph_bytes(self, model: MetaModel, num_layers: int, batch_size: int, chunk_size: int) -> int:
         """What `bind_cache` will take, besides room for the tensors of one more step."""
