@@ -19,6 +19,7 @@ from ...model.linear import MatrixAsTensor
 from ...quantization.tensor import QuantizedTensor
 from ...slow_paths import NoFastPath
 from ..base import HostCopy, Mark, Offloader, Platform, StepTimer
+from .hardware import AMPERE, capability
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # The allocator fragments under steps of many sizes, so they get more than one measured step took, or is estimated to.
@@ -69,6 +70,11 @@ class CudaPlatform(Platform):
         return f"{self.device} ({self.hardware}) computes, and has {decimal(self.free_memory())} free."
 
     def default_dtype(self, checkpoint: Checkpoint) -> torch.dtype:
+        """Never float16 in place of bfloat16: some models overflow it, and no probe at load can tell which."""
+        stated = self.stated_dtype(checkpoint)
+        return torch.float32 if stated == torch.bfloat16 and capability(self.device) < AMPERE else stated
+
+    def stated_dtype(self, checkpoint: Checkpoint) -> torch.dtype:
         """What the config says, or else the dtype of the largest matrix in the first file."""
         for stated in (checkpoint.config.dtype, checkpoint.config.get_text_config().dtype):
             if isinstance(stated, torch.dtype) and stated in _FLOATS:
