@@ -1,0 +1,135 @@
+"""Streams and events on a modelled clock: when the host queues each launch, and when an H100 would finish it."""
+
+from collections import deque
+from typing import NamedTuple
+
+BYTES_PER_SECOND = 3.35e12  # both are the data sheet's peaks, which no kernel reaches
+FLOPS = 989e12
+# What the host is charged for a call, in place of the time that the stand-in took.
+HOST_SECONDS = {"call": 2e-6, "operator": 10e-6, "copy": 10e-6, "collective": 30e-6, "kernel": 30e-6, "graph": 30e-6}
+
+
+class Launch(NamedTuple):
+    kind: str  # a key of `HOST_SECONDS`
+    name: str
+    traffic: list[tuple[int, int]]  # the `key_of` each tensor, and its bytes
+    flops: int = 0
+    parts: tuple["Launch", ...] = ()  # of a graph
+
+    @property
+    def nbytes(self):
+        return sum(count for _, count in self.traffic) + sum(part.nbytes for part in self.parts)
+
+
+def key_of(tensor):
+    return tensor.untyped_storage()._cdata
+
+
+class Timeline:
+    def __init__(self):
+        self.now = 0.0  # the host's clock
+        self.host_waited = 0.0
+        self.gpu_waited = 0.0  # while no stream had work
+        self.gpu_worked = 0.0
+        # Of a KV cache a step reads only what its sequences hold: these bytes, by `key_of`.
+        self.cached_bytes = {}
+        self._idle_from = 0.0
+        self._last_caches = set()
+
+    def queue(self, launch, stream):
+        self.now += HOST_SECONDS[launch.kind]
+        start, seconds = max(self.now, stream.end), self._seconds(launch)
+        self.gpu_waited += max(0.0, start - self._idle_from)
+        self.gpu_worked += seconds
+        stream.end = start + seconds
+        self._idle_from = max(self._idle_from, stream.end)
+
+    def wait_until(self, time):
+        self.host_waited += max(0.0, time - self.now)
+        self.now = max(self.now, time)
+
+    def _seconds(self, launch):
+        if launch.parts:
+            return sum(map(self._seconds, launch.parts))
+        nbytes = sum(count for key, count in launch.traffic if key not in self.cached_bytes)
+        # A layer's kernels for storing and for attending all take its cache, which is read once.
+        caches = {key for key, _ in launch.traffic if key in self.cached_bytes}
+        if caches - self._last_caches:
+            nbytes += sum(self.cached_bytes[key] for key in caches)
+            self._last_caches = caches
+        return max(nbytes / BYTES_PER_SECOND, launch.flops / FLOPS)
+
+
+class Stream:
+    """In place of `torch.cuda.Stream`. Work takes effect as it is queued, but the host sees none until it waits."""
+
+    def __init__(self, gpu, device=None, priority=0):
+        self.device = gpu.device
+        self.end = 0.0  # of the work queued so far
+        self.num_queued = 0
+        self._gpu = gpu
+        self._effects = deque()
+
+    def on_completion(self, effect):
+        """Calls `effect` once the host knows that the work queued so far is done."""
+        self.num_queued += 1
+        self._effects.append((self.num_queued, effect))
+
+    def complete(self, num_queued):
+        while self._effects and self._effects[0][0] <= num_queued:
+            self._effects.popleft()[1]()
+
+    def synchronize(self):
+        self._gpu.wait(self, self.end, self.num_queued, "stream")
+
+    def query(self):
+        return self.record_event().query()
+
+    def record_event(self, event=None):
+        event = event or Event(self._gpu)
+        event.record(self)
+        return event
+
+    def wait_event(self, event):
+        if event.stream is not None:
+            other, num_queued = event.stream, event.num_queued
+            self.end = max(self.end, event.time)
+            self.on_completion(lambda: other.complete(num_queued))
+
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+
+class Event:
+    """In place of `torch.cuda.Event`."""
+
+    def __init__(self, gpu, enable_timing=False, blocking=False, **options):
+        self.stream = None
+        self._gpu, self._is_timed = gpu, enable_timing
+
+    def record(self, stream=None):
+        with self._gpu.call():
+            self.stream = stream = stream or self._gpu.current_stream()
+            self.time, self.num_queued = max(stream.end, self._gpu.timeline.now), stream.num_queued
+            self.num_launches = self._gpu.num_launches
+
+    def wait(self, stream=None):
+        (stream or self._gpu.current_stream()).wait_event(self)
+
+    def query(self):
+        with self._gpu.call():
+            self._gpu.refuse_in_capture("Asking about an event")
+            if self.stream is not None:
+                if self.time > self._gpu.timeline.now:
+                    return False
+                self.stream.complete(self.num_queued)
+            return True
+
+    def synchronize(self):
+        if self.stream is not None:
+            self._gpu.wait(self.stream, self.time, self.num_queued, "event", self.num_launches)
+
+    def elapsed_time(self, end):
+        if not (self._is_timed and end._is_timed and self.query() and end.query()):
+            raise RuntimeError("Both events must be timed, and completed, before their elapsed time is asked for")
+        return 1000 * (end.time - self.time)
