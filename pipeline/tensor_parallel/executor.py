@@ -12,24 +12,34 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Pipe, wait
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ...comm.frames import Span
 from ...comm.messages import Layers
+from ...comm.table_deltas import TableDeltas
+from ..backends.base import Peers, Value
 from ..backends.ops import to_device
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import identify
 from ..errors import ShardLost, summary
+from ..model.kv_cache import Batch
 from ..stage import LocalStage, Progress, StageOptions, download_mtp_head, downloaded
 from .fork_server import ForkedProcess, start_process
 from .group import ShardGroup
-from .shard import Busy, Connect, Forward, Load, Message, Offload, Ready, run_shard
+from .shard import Busy, Capture, Connect, Forward, Load, Message, Offload, Ready, Reply, Vote, run_shard
 from .sharding import shard_model
 
 _LOADING_SECONDS = 300.0  # between two signs of progress, in which a GPU may compile all its kernels
 _TICK_SECONDS = 0.5
+_ABORT_SECONDS = 20.0  # NCCL's abort can hang, and then its thread is left behind
+
+Answer = TypeVar("Answer", Ready, Vote)
+
+# Why shards were lost while they tried their graphs. If NCCL cannot replay on this host, every load would end so.
+_capture_failure: str | None = None
 
 
 def load_sharded_stage(
@@ -43,9 +53,13 @@ def load_sharded_stage(
     ) as weights:
         mtp = download_mtp_head(checkpoint, weights, backend, layers, options, progress)
         executor = ShardExecutor(checkpoint, group, layers, options)
-        with executor.guard():
-            local = LocalStage(weights, backend, layers, options, progress, mtp)
-            return ShardedStage(local, executor, lambda: progress("loading", "the other shards"))
+        try:
+            with executor.guard():
+                local = LocalStage(weights, backend, layers, options, progress, mtp)
+                return ShardedStage(local, executor, lambda: progress("loading", "the other shards"))
+        except BaseException:
+            executor.close()
+            raise
 
 
 class ShardedStage:
@@ -60,9 +74,15 @@ class ShardedStage:
         self.sampler = local.sampler
         self.num_blocks = min(local.num_blocks, *(other.num_blocks for other in others))
         self.min_free_memory = min(other.free_memory for other in others)
-        notes = [*local.slow_paths, *(note for other in others for note in other.slow_paths)]
-        self.slow_paths = list(dict.fromkeys(notes))
         weakref.finalize(self, executor.monitor.stop)
+        executor.drop_graphs = local.unbind_cache
+        self._others = others
+        self._capture(tick)
+
+    @property
+    def slow_paths(self) -> list[str]:
+        notes = [*self.local.slow_paths, *(note for other in self._others for note in other.slow_paths), *self._notes]
+        return list(dict.fromkeys(notes))
 
     @property
     def broken(self) -> bool:
@@ -73,13 +93,14 @@ class ShardedStage:
         with torch.inference_mode():
             hidden = to_device(inputs, batch.device)
             if not hidden.is_floating_point():  # only shard 0 has the embedding
-                hidden = self.local.model.fast_embed(hidden, batch.positions)[:, : self.input_width]
+                positions = to_device(Batch(spans, torch.device("cpu")).positions, batch.device)
+                hidden = self.local.model.fast_embed(hidden, positions)[:, : self.input_width]
             hidden = hidden.float().contiguous()
         with self.executor.forward(spans, hidden):
             return self.local.run_layers(batch, hidden)
 
     def check(self) -> None:
-        self.executor.monitor.check()
+        self.executor.monitor.check()  # its failure is set before the abort that makes NCCL's results garbage
 
     def offload(self) -> None:
         with self.executor.alongside(Offload(undo=False)):
@@ -88,9 +109,53 @@ class ShardedStage:
     def restore(self) -> None:
         with self.executor.alongside(Offload(undo=True)):
             self.local.restore()
+        self._capture()
 
     def close(self) -> None:
         self.executor.close()
+
+    def _capture(self, tick: Callable[[], None] = lambda: None) -> None:
+        global _capture_failure
+        self._notes = []
+        if _capture_failure:
+            reason = f"the shards were lost when this worker last tried them ({_capture_failure})"
+            self._notes = [f"Not using CUDA graphs, because {reason}. Every step runs eagerly until it restarts."]
+            return
+        peers = _Peers(self.executor, tick)
+        try:
+            with self.executor.guard():
+                self.executor.send(Capture())
+                self.local.bind_cache(peers)
+                self._others = self.executor.collect(Ready, tick)
+        except ShardLost as error:
+            _capture_failure = str(error).rstrip(".") if peers.have_stepped else None
+            raise
+
+
+class _Peers(Peers):
+    """Votes go by the shards' sockets, which work whatever a failed capture has done to the group."""
+
+    def __init__(self, executor: "ShardExecutor", tick: Callable[[], None]) -> None:
+        self.have_stepped = False
+        self._executor = executor
+        self._tick = tick
+
+    def gather(self, value: Value) -> list[Value]:
+        self._tick()
+        votes = sorted(self._executor.collect(Vote, self._tick), key=lambda vote: vote.rank)
+        self._executor.send(values := [value, *(vote.value for vote in votes)])
+        return values
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        self.have_stepped = True
+        try:
+            with self._executor.guard(), self._executor.group.stepping():
+                yield
+        except ShardLost:
+            raise
+        except Exception as error:
+            raise ShardLost(f"Shard 0 of the stage failed ({summary(error)}).") from error
 
 
 class ShardExecutor:
@@ -103,7 +168,9 @@ class ShardExecutor:
         is_dummy: bool = False,
     ) -> None:
         """The shard processes start to load at once."""
-        self._group = group
+        self.group = group
+        self.drop_graphs: Callable[[], None] = lambda: None
+        self._tables = TableDeltas()
         identity = None if is_dummy else identify(checkpoint)
         self.processes = _start(group.size - 1)
         self.monitor = _Monitor(self.processes, group)
@@ -126,33 +193,33 @@ class ShardExecutor:
                 process.connection.send(load)
 
     def connect(self, tick: Callable[[], None]) -> list[Ready]:
-        loaded = self._await_ready(tick)
+        loaded = self.collect(Ready, tick)
         with self.guard():
-            access = self._group.host()
-            self._send(Connect(access, {name: value for name, value in os.environ.items() if "NCCL_" in name}))
-            self._group.connect(access)
+            access = self.group.host()
+            self.send(Connect(access, {name: value for name, value in os.environ.items() if "NCCL_" in name}))
+            self.group.connect(access)
         return loaded
 
     @contextmanager
     def forward(self, spans: Sequence[Span], hidden: Tensor) -> Iterator[None]:
         """Surrounds shard 0's own forward pass."""
-        self._send(Forward(list(spans), self._threads_each()))
-        with self.guard(), self._share_of_threads(), self._group.stepping():
+        self.send(Forward(self._tables.encode(spans), self._threads_each()))
+        with self.guard(), self._share_of_threads(), self.group.stepping():
             with torch.inference_mode():
-                self._group.broadcast(hidden)
+                self.group.broadcast(hidden)
             yield
 
     @contextmanager
     def alongside(self, message: Message) -> Iterator[None]:
         """The other shards act on the message while shard 0 does its own part."""
         with self.guard():
-            self._send(message)
+            self.send(message)
             yield
-            self._await_ready()
+            self.collect(Ready)
 
     def close(self) -> None:
-        self.monitor.stop()
-        self.monitor.thread.join()
+        self._end_processes()
+        self.monitor.thread.join(_ABORT_SECONDS)
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -162,36 +229,45 @@ class ShardExecutor:
             yield
             self.monitor.check()  # after an abort, NCCL's all-reduces return garbage
         except BaseException as error:
-            self.close()
+            self._end_processes()  # and no more: a capture that is under way still has graphs
             if not isinstance(self.monitor.failure, _Stopped):  # that failure is the cause, and this error its effect
                 self.monitor.check()
             if isinstance(error, ConnectionError):
                 raise ShardLost(f"A shard process of the stage is gone ({summary(error)}).") from error
             raise
 
-    def _send(self, message: Message) -> None:
-        with self.guard(), self._group.waiting():
+    def send(self, message: Message) -> None:
+        with self.guard(), self.group.waiting():
             for process in self.processes:
                 process.connection.send(message)
 
-    def _await_ready(self, tick: Callable[[], None] = lambda: None) -> list[Ready]:
-        answers: list[Ready] = []
+    def collect(self, kind: type[Answer], tick: Callable[[], None] = lambda: None) -> list[Answer]:
+        """A reply of this kind from each of the other shards."""
+        answers: list[Answer] = []
         with self.guard():
             while len(answers) < len(self.processes):
-                with self._group.waiting(_LOADING_SECONDS):
+                with self.group.waiting(_LOADING_SECONDS):
                     while (reply := self.monitor.reply(1.0)) is None:
                         tick()
-                answers += [reply] if isinstance(reply, Ready) else []
+                if isinstance(reply, kind):
+                    answers.append(reply)
+                elif not isinstance(reply, Busy):
+                    raise ShardLost("The shards of the stage are out of step.")
         return answers
 
+    def _end_processes(self) -> None:
+        self.monitor.stop()
+        self.drop_graphs()  # for which NCCL's abort waits
+        self.monitor.killed.wait()
+
     def _threads_each(self) -> int:
-        return max(1, torch.get_num_threads() // self._group.size)
+        return max(1, torch.get_num_threads() // self.group.size)
 
     @contextmanager
     def _share_of_threads(self) -> Iterator[None]:
         """The head runs while the other shards are idle, so it gets all the threads back."""
         threads = torch.get_num_threads()
-        if threads == 1 or self._group.platform.is_async:
+        if threads == 1 or self.group.platform.is_async:
             yield
             return
         torch.set_num_threads(self._threads_each())
@@ -220,8 +296,9 @@ class _Monitor:
         self.failure: Exception | None = None  # set before the group is aborted
         self._processes = list(processes)
         self._group = group
-        self._replies: SimpleQueue[Busy | Ready | None] = SimpleQueue()
+        self._replies: SimpleQueue[Reply | None] = SimpleQueue()
         self._stopped, self._stopper = Pipe(duplex=False)
+        self.killed = threading.Event()
         self.thread = threading.Thread(target=self._run, name="shard monitor", daemon=True)
         self.thread.start()
 
@@ -230,7 +307,7 @@ class _Monitor:
             # A copy, because the traceback of a kept error would keep the stage's weights.
             raise type(self.failure)(*self.failure.args)
 
-    def reply(self, seconds: float) -> Busy | Ready | None:
+    def reply(self, seconds: float) -> Reply | None:
         self.check()
         with suppress(Empty):
             return self._replies.get(timeout=seconds)
@@ -241,13 +318,18 @@ class _Monitor:
         self._stopper.close()
 
     def _run(self) -> None:
-        self.failure = self._await_failure()
+        try:
+            self.failure = self._await_failure()
+        except RuntimeError as error:  # from asking a GPU that has failed
+            self.failure = RuntimeError(str(error))
         for process in self._processes:
             process.kill()
+        self.killed.set()
+        self._replies.put(None)  # first, since the abort waits until the engine has dropped its graphs
         self._group.abort()
-        self._replies.put(None)
 
     def _await_failure(self) -> Exception:
+        self._group.platform.activate()  # or asking about an event would make a CUDA context on the first GPU
         while True:
             ready = wait([self._stopped, *(process.connection for process in self._processes)], _TICK_SECONDS)
             for rank, process in enumerate(self._processes, 1):
@@ -263,7 +345,7 @@ class _Monitor:
 
     def _receive(self, rank: int, process: ForkedProcess) -> Exception | None:
         try:
-            message: Busy | Ready | Exception = process.connection.recv()
+            message: Reply | Exception = process.connection.recv()
         except (EOFError, OSError):
             self._processes.remove(process)
             code = process.kill() or 0

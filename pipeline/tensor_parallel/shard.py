@@ -5,8 +5,11 @@ The messages are pickled, over a socket pair that nobody else holds. An exceptio
 
 import os
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 from loguru import logger
@@ -14,6 +17,8 @@ from loguru import logger
 from ...comm.frames import Span
 from ...comm.messages import Identity, Layers
 from ...comm.rendezvous import StoreAccess
+from ...comm.table_deltas import TableDeltas
+from ..backends.base import Peers, Value
 from ..checkpoint.allow_list import AllowList
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import identify
@@ -24,6 +29,8 @@ from ..model.meta_model import MetaModel
 from ..stage import LocalStage, StageOptions, downloaded, load_dummy_stage
 from .group import ShardGroup
 from .sharding import shard_model
+
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +57,21 @@ class Connect:
     environment: dict[str, str]  # the worker's settings for NCCL
 
 
+class Capture:
+    """The shards capture their graphs. Each `Vote` is answered with the list of all, and the last reply is `Ready`."""
+
+
+@dataclass(frozen=True)
+class Vote:
+    rank: int
+    value: Any
+
+
 @dataclass(frozen=True)
 class Forward:
     """The activations follow through the group. It has no answer."""
 
-    spans: list[Span]
+    spans: list[Span]  # as `TableDeltas` encodes them
     num_threads: int
 
 
@@ -76,7 +93,8 @@ class Ready:
     slow_paths: list[str]
 
 
-Message = Load | Connect | Forward | Offload
+Message = Load | Connect | Capture | list[Any] | Forward | Offload
+Reply = Busy | Ready | Vote
 
 
 def run_shard(connection: Connection) -> None:
@@ -93,11 +111,15 @@ def run_shard(connection: Connection) -> None:
     except ModelError as error:
         connection.send(error)
     except Exception as error:
-        logger.exception("Failed")
-        kind = MemoryError if is_out_of_memory(error) else ShardLost
-        connection.send(kind(f"Shard {load.rank} of the stage failed ({summary(error)})."))
+        _report(connection, load.rank, error)
     while True:  # until it is killed
         connection.recv()
+
+
+def _report(connection: Connection, rank: int, error: Exception) -> None:
+    logger.exception("Failed")
+    kind = MemoryError if is_out_of_memory(error) else ShardLost
+    connection.send(kind(f"Shard {rank} of the stage failed ({summary(error)})."))
 
 
 def _load(connection: Connection, load: Load) -> tuple[LocalStage, ShardGroup, Ready]:
@@ -125,7 +147,10 @@ def _load(connection: Connection, load: Load) -> tuple[LocalStage, ShardGroup, R
 
 def _serve(connection: Connection, stage: LocalStage, group: ShardGroup, ready: Ready) -> None:
     connection.send(ready)
+    tables = TableDeltas()
     while True:
+        while group.countdown and not connection.poll(_POLL_SECONDS):
+            pass  # asking raises a GPU's error, which shard 0 would otherwise wait out as a hang
         match connection.recv():
             case Forward(spans, num_threads):
                 if num_threads != torch.get_num_threads():
@@ -134,10 +159,35 @@ def _serve(connection: Connection, stage: LocalStage, group: ShardGroup, ready: 
                 hidden = torch.empty(num_rows, stage.input_width, dtype=torch.float32, device=stage.platform.device)
                 with group.stepping():
                     group.broadcast(hidden)
-                    stage.forward(spans, hidden)
+                    stage.forward(tables.decode(spans), hidden)
             case Connect(access, environment):
                 os.environ.update(environment)
                 group.connect(access)
+            case Capture():
+                stage.bind_cache(_Peers(connection, group))
+                connection.send(replace(ready, slow_paths=stage.slow_paths))
             case Offload(undo):
                 (stage.restore if undo else stage.offload)()
                 connection.send(ready)
+
+
+class _Peers(Peers):
+    def __init__(self, connection: Connection, group: ShardGroup) -> None:
+        self._connection = connection
+        self._group = group
+
+    def gather(self, value: Value) -> list[Value]:
+        self._connection.send(Vote(self._group.rank, value))
+        values: list[Value] = self._connection.recv()
+        return values
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        try:
+            with self._group.stepping():
+                yield
+        except ShardLost:
+            raise
+        except Exception as error:
+            _report(self._connection, self._group.rank, error)
+            raise ShardLost("This shard is out of step.") from error

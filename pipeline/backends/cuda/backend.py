@@ -1,44 +1,50 @@
-"""The CUDA backend: Triton attention and matmuls for any architecture, fused Llama layers, and graphs for decodes."""
+"""The CUDA backend: Triton attention, mixers and matmuls for any architecture, fused Llama layers, and CUDA graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from ...model.kv_cache import LayerCache, state_caches
+from ...model.kv_cache import LayerCache
 from ...model.meta_model import MetaModel
-from ...slow_paths import NoFastPath
-from ..base import Backend, BuiltRunner, LayerSpecs, Runner
+from ..base import ALONE, Backend, BuiltRunner, LayerSpecs, Peers, Runner
 from ..llama import LlamaLayer, fuse_layers
 from ..reference.backend import ReferenceRunner
+from ..reference.recurrent import Mixing
 from ..verify import verify_layer
-from .attention_probe import verify_attention
+from .attention_probe import choose_attention
 from .fused_layer import FusedLayer
+from .graph_capture import GraphCapture, Refused, decode_shapes, graph_bytes, prefill_shapes
 from .linear import CudaLinearMethod
 from .platform import CudaPlatform
+from .recurrent import has_mixer_kernels, kernel_mixing
 from .runner import GraphRunner, TritonRunner
 
 
 class CudaBackend(Backend):
     name = "cuda"
     linear_method_type = CudaLinearMethod
-    num_scratch_blocks = 1  # for the rows that pad a step to the size of a graph
     platform: CudaPlatform
 
     def build_runner(self, model: MetaModel, specs: LayerSpecs) -> BuiltRunner:
         first, layers = min(specs), [model.layers[index] for index in specs]
+        cache_specs = [spec for each in specs.values() for spec in each]
         # First, so that the trials below do not widen every weight in PyTorch.
         modules = (module for root in (model.module, *layers) for module in root.modules())
         self.linear_method.enable_kernels(modules, self.slow_paths)
-        runner: Runner = (plain := ReferenceRunner(model, first, layers))
-        fused: dict[int, nn.Module] = {}
+        plain, attention = ReferenceRunner(model, first, layers), None
         otherwise = "Attention is plain PyTorch, with no fused layers or CUDA graphs."
         with self.slow_paths.attempt("the Triton attention kernel", otherwise):
-            verify_attention(plain.probe()[0], self.platform)
-            runner = TritonRunner(plain)
-        if isinstance(runner, TritonRunner):
-            fused = fuse_layers(model, specs, self.slow_paths, lambda parts: self._fuse(model, parts, specs))
-            runner = TritonRunner(ReferenceRunner(model, first, [fused.get(at, model.layers[at]) for at in specs]))
-        return BuiltRunner(runner, [spec for each in specs.values() for spec in each], fused)
+            attention = choose_attention(plain.probe()[0], self.platform, self.slow_paths)
+        if attention is None:
+            return BuiltRunner(plain, cache_specs)
+        mixing = kernel_mixing if has_mixer_kernels(model, specs, self.platform, self.slow_paths) else Mixing
+        fused = fuse_layers(model, specs, self.slow_paths, lambda parts: self._fuse(model, parts, specs))
+        layers = [fused.get(index, model.layers[index]) for index in specs]
+        return BuiltRunner(TritonRunner(model, first, layers, attention, mixing), cache_specs, fused)
+
+    def graph_bytes(self, model: MetaModel, num_layers: int, batch_size: int, chunk_size: int) -> int:
+        return graph_bytes(model.layout.width, num_layers, batch_size, chunk_size)
 
     def bind_cache(
         self,
@@ -47,22 +53,40 @@ class CudaBackend(Backend):
         cache: Sequence[LayerCache],
         inputs: Tensor,
         chunk_size: int = 0,
-        peers: object = None,
+        peers: Peers = ALONE,
     ) -> Runner:
         """Graphs are captured now, before the ring connects, because a posted NCCL receive would stall a capture."""
-        if isinstance(runner, TritonRunner):  # the reference's attention takes its shapes from the sequences' lengths
-            with self.slow_paths.attempt("CUDA graphs", "Decode steps run eagerly."):
-                if self.platform.num_shards > 1:
-                    raise NoFastPath("a stage's shards would have to record them together")
-                if any(state_caches(cache)) or not cache:
-                    raise NoFastPath("this stage has recurrent layers, or no attention")
-                graphs = GraphRunner(runner, cache, inputs, model.context_limit, self.platform.graph_recorder())
-                graphs.verify()
-                return graphs
-        return runner
+        if not isinstance(runner, TritonRunner):  # the reference's attention takes its shapes from the lengths
+            peers.gather("its attention is plain PyTorch")
+            return runner
+        decodes, prefills = decode_shapes(len(inputs)), prefill_shapes(len(inputs), chunk_size)
+        capture, bound = GraphCapture(model, inputs, self.platform, peers), None
+        with self._attempt("CUDA graphs", "Every step runs eagerly."):
+            graphs = capture.create_runner(runner, cache, max(decodes + prefills).num_rows)
+            capture.add(graphs, decodes)
+            bound = graphs
+        with self._attempt("CUDA graphs for prompts", "Steps that hold a prompt's chunk run eagerly."):
+            if bound:
+                capture.add(bound, capture.worthwhile(bound, prefills))
+        return bound or runner
+
+    def unbind_cache(self, runner: Runner) -> None:
+        if isinstance(runner, GraphRunner):
+            runner.graphs.clear()
+
+    @contextmanager
+    def _attempt(self, piece: str, otherwise: str) -> Iterator[None]:
+        """Falls back only where the shards have agreed to. After any other error they may be out of step."""
+        reason = None
+        try:
+            yield
+        except Refused as refused:
+            reason = refused.reason
+        with self.slow_paths.attempt(piece, otherwise):
+            if reason:
+                raise reason
 
     def _fuse(self, model: MetaModel, parts: LlamaLayer, specs: LayerSpecs) -> nn.Module:
         layer = FusedLayer(parts)
-        runner = TritonRunner(ReferenceRunner(model, parts.index, [layer]))
-        verify_layer(runner, model, parts.index, specs[parts.index], self.platform)
+        verify_layer(TritonRunner(model, parts.index, [layer]), model, parts.index, specs[parts.index], self.platform)
         return layer

@@ -1,132 +1,158 @@
 """Runs layers with the Triton attention kernel, eagerly or as replays of CUDA graphs.
 
-A replay is one launch in place of hundreds, with no Python between the layers.
+A replay is one launch in place of hundreds, with no Python between the layers. `graph_capture.py` makes the graphs.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ....comm.frames import BLOCK_SIZE, Span
 from ...model.hf_attention import AttentionInputs
-from ...model.hf_mixers import Mix, MixerCall
+from ...model.hf_experts import uses_interface
+from ...model.hf_mixers import Mix
 from ...model.kv_cache import Batch, LayerCache, kv_caches, kv_kinds
-from ...scheduler.block_pool import num_blocks_for
+from ...model.meta_model import MetaModel
 from ..ops import to_device
 from ..reference.backend import ReferenceRunner
-from ..reference.recurrent import Mixing
-from ..verify import LAYER_LIMITS, noise, row_errors, verify
-from .attention import AttentionMetadata, HostMetadata, build_metadata, is_short, max_metadata_words, paged_attention
+from .attention import paged_attention
+from .attention_metadata import AttentionMetadata, MetadataWriter, StepShape, has_prefills
+from .attention_probe import PagedAttention
 from .platform import Work
+from .recurrent import SegmentTable, kernel_mixing
 
-_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_PROBE_POSITIONS = 40
+Mixing = Callable[[Batch, Sequence[LayerCache]], Mix]
 
 
 class TritonRunner:
-    def __init__(self, layers: ReferenceRunner) -> None:
-        self._layers = layers
+    def __init__(
+        self,
+        model: MetaModel,
+        first: int,
+        layers: Sequence[nn.Module],
+        attention: PagedAttention = paged_attention,
+        mixing: Mixing = kernel_mixing,
+    ) -> None:
+        """`layers` stand for the model's from `first` on."""
+        self.mixing = mixing
+        own = model.layers[first : first + len(layers)]
+        self.experts = [module for layer in own for module in layer.modules() if uses_interface(module)]
+        self._layers = ReferenceRunner(model, first, layers)
+        self._attention = attention
+        self._context_limit = model.context_limit
+        self._writers: dict[bool, MetadataWriter] = {}
+
+    def writers(self, cache: Sequence[LayerCache]) -> dict[bool, MetadataWriter]:
+        """By `is_windowed`. The first step makes them, so their memory is taken before the KV cache is sized."""
+        if not self._writers:
+            self._writers = {kind: MetadataWriter(own, self._context_limit) for kind, own in kv_kinds(cache).items()}
+        return self._writers
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
-        metadata = {}
-        for kind, own in kv_kinds(cache).items():
-            host = build_metadata(batch.as_seen_by(own).spans)
-            metadata[kind] = host.on_device(to_device(host.words, batch.device))
-        if not metadata:
-            return self._layers.forward(inputs, batch, cache)
-        return self.forward_on_device(inputs, metadata, cache, Mixing(batch, cache))
+        metadata = {kind: writer.build(batch.spans) for kind, writer in self.writers(cache).items()}
+        positions = next(iter(metadata.values())).positions if metadata else _positions(batch)
+        return self.forward_on_device(inputs, positions, metadata, cache, self.mixing(batch, cache))
 
     def forward_on_device(
-        self, inputs: Tensor, metadata: Mapping[bool, AttentionMetadata], cache: Sequence[LayerCache], mix: Mix
+        self,
+        inputs: Tensor,
+        positions: Tensor,
+        metadata: Mapping[bool, AttentionMetadata],
+        cache: Sequence[LayerCache],
+        mix: Mix,
     ) -> Tensor:
         """Takes nothing from the host but shapes, so a graph can replay it. `metadata` is by `is_windowed`."""
         caches = kv_caches(cache)
 
         def attend(call: AttentionInputs) -> Tensor:
-            return paged_attention(call, own := next(caches), metadata[own.is_windowed])
+            return self._attention(call, own := next(caches), metadata[own.is_windowed])
 
-        return self._layers.forward_with(inputs, next(iter(metadata.values())).positions, attend, mix)
-
-
-def graph_sizes(batch_size: int) -> list[int]:
-    """In rows: those that the decodes of so many sequences need."""
-    return list(_GRAPH_SIZES[: 1 + sum(size < batch_size for size in _GRAPH_SIZES)])
+        return self._layers.forward_with(inputs, positions, attend, mix)
 
 
 class GraphRunner:
-    """A step of short spans is padded to the next size of graph. Any other step runs eagerly.
+    """A step is padded to the smallest graph that can take it. If none can, it runs eagerly.
 
-    Padding rows write to each cache's last block, which no span may name.
+    Shards must all choose alike, so the choice depends on nothing but the spans and the shapes that have graphs.
+    Padding rows repeat the step's own inputs, and write to no cache.
     """
 
-    def __init__(
-        self,
-        eager: TritonRunner,
-        cache: Sequence[LayerCache],
-        inputs: Tensor,
-        context_limit: int,
-        capture: Callable[[Work], Work],
-    ) -> None:
-        """`inputs` are valid, with a row for each sequence that may run. The graphs keep `cache`'s addresses."""
+    def __init__(self, eager: TritonRunner, cache: Sequence[LayerCache], inputs: Tensor, max_rows: int) -> None:
+        """Steps will have inputs like these. It has no graphs yet. They will keep `cache`'s addresses."""
+        self.eager = eager
+        self.cache = cache
+        self.graphs: dict[StepShape, Work] = {}
         self.num_replays = 0
-        self._sizes = graph_sizes(len(inputs))
-        self._eager = eager
-        self._cache = cache
-        self._context_limit = context_limit
-        self._kinds = kv_kinds(cache)
-        self._inputs = inputs.new_zeros(self._sizes[-1], *inputs.shape[1:])
-        # A table has an entry for every position, even one that has left the window.
-        longest = min(context_limit, len(self._kinds[False].keys)) if False in self._kinds else context_limit
-        num_words = max_metadata_words(self._sizes[-1], num_blocks_for(longest))
-        self._words = {kind: inputs.new_zeros(num_words, dtype=torch.int64) for kind in self._kinds}
-        self._graphs: dict[int, Work] = {}
-        for size in reversed(self._sizes):  # the smaller ones then fit in the memory of the first
-            written = self._write(Batch([], inputs.device), size)
-            metadata = {kind: host.on_device(self._words[kind]) for kind, host in written.items()}
-            work = partial(eager.forward_on_device, self._inputs[:size], metadata, cache, MixerCall.run_as_called)
-            self._graphs[size] = capture(work)
+        self._writers = eager.writers(cache)
+        self._segments = SegmentTable(cache, max_rows)
+        self._inputs = inputs.new_zeros(max_rows, *inputs.shape[1:])
+        self._outputs: Tensor | None = None  # one for all graphs, or the pool would have to keep each one's result
+        self._rows = torch.arange(max_rows, device=inputs.device)
+        self._num_rows = self._rows.new_ones(())  # that are not padding
+        self._positions = torch.zeros_like(self._rows)  # for a stage with no attention, whose metadata has them
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
         """The result of a replay is good only until the next step."""
+        shape = self._shape_for(batch) if cache is self.cache else None
+        return self.eager.forward(inputs, batch, cache) if shape is None else self.replay(shape, inputs, batch)
+
+    def replay(self, shape: StepShape, inputs: Tensor, batch: Batch) -> Tensor:
         rows = batch.num_rows
-        if rows > self._sizes[-1] or cache is not self._cache or not all(map(is_short, batch.spans)):
-            return self._eager.forward(inputs, batch, cache)
-        size = next(size for size in self._sizes if size >= rows)
-        self._write(batch, size - rows)
+        self._write(batch, shape)
         self._inputs[:rows].copy_(inputs)
-        if rows < size:  # what an earlier step left there may be NaN, or send work to further experts
-            self._inputs[rows:size].zero_()
+        self._num_rows.fill_(rows)
+        if not self._writers:
+            self._positions[:rows].copy_(_positions(batch))
         self.num_replays += 1
-        return self._graphs[size]()[:rows]
+        return self.graphs[shape]()[:rows]
 
-    def verify(self) -> None:
-        """Replays each graph on inputs and positions that it was not recorded with. Overwrites the first few blocks."""
-        cache, device = self._cache, self._inputs.device
-        length = min(_PROBE_POSITIONS, self._context_limit, *(len(each.keys) - BLOCK_SIZE for each in kv_caches(cache)))
-        blocks = list(reversed(range(num_blocks_for(length))))
-        self._eager.forward(self._probe_inputs(length, 0), Batch([Span(0, 0, length, blocks)], device), cache)
-        for size in self._sizes:
-            # Rows at one position have one input, so it does not matter whose keys are written last.
-            positions = [length - 1 - row % length for row in range(size)]
-            batch = Batch([Span(0, position, position + 1, blocks) for position in positions], device)
-            inputs = self._probe_inputs(length, size)[positions]
-            actual = self.forward(inputs, batch, cache).clone()  # first, or the eager step would write its keys for it
-            # These are the same kernels on the same shapes, so even a deep stage should agree.
-            verify(row_errors(actual, self._eager.forward(inputs, batch, cache)).max(), LAYER_LIMITS[actual.dtype])
+    def work_for(self, shape: StepShape) -> Work:
+        """What a graph of this shape records. Until the next step, all its rows are padding."""
+        metadata = {kind: writer.views(shape) for kind, writer in self._writers.items()}
+        self._write(Batch([], self._inputs.device), shape)
 
-    def _write(self, batch: Batch, num_padding: int) -> dict[bool, HostMetadata]:
-        written = {}
-        for kind, own in self._kinds.items():
-            padding = [Span(-1, 0, 1, [own.num_blocks - 1])] * num_padding
-            host = written[kind] = build_metadata([*batch.as_seen_by(own).spans, *padding])
-            self._words[kind][: len(host.words)].copy_(to_device(host.words, batch.device))
-        return written
+        def work() -> Tensor:
+            sources = self._rows[: shape.num_rows] % self._num_rows
+            positions = next(iter(metadata.values())).positions if metadata else self._positions[sources]
+            inputs = self._inputs.index_select(0, sources)
+            with _routed_as(sources, self.eager.experts):
+                result = self.eager.forward_on_device(inputs, positions, metadata, self.cache, self._segments.mix())
+            if self._outputs is None:  # in a warm-up, so it is not in the pool
+                self._outputs = result.new_empty(len(self._inputs), result.shape[1])
+            return self._outputs[: shape.num_rows].copy_(result)
 
-    def _probe_inputs(self, num_rows: int, seed: int) -> Tensor:
-        """Small activations, or ids that any vocabulary has."""
-        values = noise((num_rows, *self._inputs.shape[1:]), seed)
-        return (values * 0.02 if self._inputs.is_floating_point() else (values.abs() * 100).long() % 32).to(
-            self._inputs
-        )
+        return work
+
+    def _shape_for(self, batch: Batch) -> StepShape | None:
+        if not all(writer.fits(batch.spans) for writer in self._writers.values()):
+            return None
+        prefills = has_prefills(batch.spans)
+        fitting = (each for each in self.graphs if each.num_rows >= batch.num_rows and each.has_prefills >= prefills)
+        return min(fitting, default=None)
+
+    def _write(self, batch: Batch, shape: StepShape) -> None:
+        for writer in self._writers.values():
+            writer.write(batch.spans, shape)
+        self._segments.write(batch)
+
+
+def _positions(batch: Batch) -> Tensor:
+    """`Batch.positions` would wait for the GPU."""
+    return to_device(Batch(batch.spans, torch.device("cpu")).positions, batch.device)
+
+
+@contextmanager
+def _routed_as(sources: Tensor, experts: Sequence[nn.Module]) -> Iterator[None]:
+    """Sends each row to its source's experts, so that padding makes the GPU read the weights of no others."""
+
+    def reroute(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if len(args) > 1:
+            return (args[0], args[1].index_select(0, sources), *args[2:]), kwargs
+        return args, kwargs | {"top_k_index": kwargs["top_k_index"].index_select(0, sources)}
+
+    with ExitStack() as hooks:
+        for module in experts:
+            hooks.enter_context(module.register_forward_pre_hook(reroute, with_kwargs=True))
+        yield

@@ -1,7 +1,6 @@
 """Whole stages on the CUDA backend, with a fake GPU and Triton's interpreter."""
 
 import sys
-from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
 
@@ -11,24 +10,21 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 
 from tests.pipeline.cuda.fake_gpu import num_replays
 from tests.pipeline.model.driver import CPU, random_sequences, run_sequences, run_step, worst_error
-from tests.pipeline.tensor_parallel.conftest import warm_fork_server  # noqa: F401
 from tests.support.models import Oracle, save_tiny_model
 from tests.support.schemes import use_random_weights
 from towline.comm.frames import BLOCK_SIZE, Span
 from towline.pipeline import stage as stages
 from towline.pipeline.backends.cuda import attention_probe, fused_layer, runner
 from towline.pipeline.backends.cuda import linear as cuda_linear
-from towline.pipeline.backends.cuda.runner import graph_sizes
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError, ModelTooLarge
 from towline.pipeline.quantization.tensor import QuantizedTensor
 from towline.pipeline.slow_paths import NoFastPath
-from towline.pipeline.tensor_parallel.executor import load_sharded_stage
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_real_gpu.py uses the real one")
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 24}
-OPTIONS = stages.StageOptions(CPU, "float32", cache_tokens=64, batch_size=1, chunk_size=30)
+OPTIONS = stages.StageOptions(CPU, "float32", cache_tokens=64, batch_size=1, chunk_size=0)
 SEQUENCES = random_sequences((12, 3, 3))
 
 
@@ -38,11 +34,11 @@ def llama(tmp_path_factory):
 
 
 def load(model, cuts=(0, 1), **options):
-    """Stages whose caches are full of NaN."""
+    """Stages whose caches are full of NaN. With no `chunk_size`, they have graphs only for decodes."""
     options = replace(OPTIONS, **options)
     loaded = [stages.load_stage(Checkpoint(str(model)), layers, options, lambda *_: None) for layers in pairwise(cuts)]
     for cache in (cache for stage in loaded for cache in stage.cache):
-        cache.keys[: 4 * BLOCK_SIZE] = cache.values[: 4 * BLOCK_SIZE] = torch.nan
+        cache.fill(torch.nan)
     return loaded
 
 
@@ -80,20 +76,6 @@ def test_replays_carry_per_layer_inputs_and_share_keys_and_values(tmp_path, inte
     before = [stage.runner.num_replays for stage in loaded]
     assert worst_error(loaded, Oracle(tmp_path), SEQUENCES[:1], chunk=30, decodes=2) < 3e-4
     assert [stage.runner.num_replays for stage in loaded] == [count + 2 for count in before]
-
-
-def test_padding_writes_to_the_scratch_block_alone(llama, interpreted):
-    (stage,) = load(llama, batch_size=4)
-    logprobs = run_step([stage], [Span(0, 0, 2, [3]), Span(1, 0, 1, [0])], SEQUENCES)
-    assert logprobs.shape[0] == 3 and logprobs.isfinite().all()
-    written = stage.cache[0].keys[: stage.num_blocks * BLOCK_SIZE].isfinite().flatten(1).any(1)
-    assert written.nonzero().flatten().tolist() == [0, 48, 49]
-    assert len(stage.cache[0].keys) == (stage.num_blocks + 1) * BLOCK_SIZE
-
-
-@pytest.mark.parametrize(("sequences", "largest"), [(1, 1), (3, 4), (16, 16), (17, 32), (256, 256), (9999, 512)])
-def test_the_graphs_reach_just_past_the_batch_size(sequences, largest):
-    assert graph_sizes(sequences)[-1] == largest
 
 
 @pytest.mark.parametrize(("dtype", "chosen"), [("auto", torch.float32), ("bfloat16", torch.bfloat16)])
@@ -151,21 +133,9 @@ def test_a_wrong_weight_kernel_is_not_used_and_a_named_backend_fails(tmp_path, i
     assert_same_logprobs(stage, *load(tmp_path, backend="reference"))
 
 
-@pytest.mark.usefixtures("warm_fork_server")
-@pytest.mark.parametrize(("quantize", "limit"), [(None, 3e-4), ("int8", 0.3)])
-def test_a_fused_shard_all_reduces_with_another_and_records_no_graphs(tmp_path, interpreted, quantize, limit):
-    """The other has no fake GPU, so it is on other kernels, as one is whose probes failed."""
-    checkpoint = Checkpoint(str(save_tiny_model(tmp_path, **SMALL | {"num_key_value_heads": 2})))
-    options, interpreted.num_shards = replace(OPTIONS, quantize=quantize), 2
-    with closing(load_sharded_stage(checkpoint, (0, 1), options, lambda *_: None, 2)) as stage:
-        (note,) = stage.local.slow_paths
-        assert note.startswith("Not using CUDA graphs")
-        assert worst_error([stage], Oracle(tmp_path), SEQUENCES[1:], decodes=1) < limit
-
-
 def test_without_triton_auto_falls_back_and_says_why_and_cuda_fails(llama, gpu, monkeypatch):
-    for name in ("attention", "attention_probe", "backend", "dequantize", "fused_layer", "linear", "matmul", "runner"):
-        monkeypatch.delitem(sys.modules, f"towline.pipeline.backends.cuda.{name}")
+    for name in [name for name in sys.modules if ".backends.cuda." in name and not name.endswith(".platform")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
     (stage,) = load(llama)
     assert worst_error([stage], Oracle(llama), SEQUENCES) < 3e-4
@@ -235,7 +205,7 @@ def test_a_fused_layer_keeps_to_the_window_that_the_layer_really_uses(llama, int
 
 def test_the_cache_leaves_room_for_the_largest_step_and_for_the_last_stage_s_scores(tmp_path, gpu):
     save_tiny_model(tmp_path, **SMALL | {"num_hidden_layers": 2})
-    gpu.peak, gpu.free = 2_000_000, (1 << 30) + 4_000_000
+    gpu.peak, gpu.free = 2_000_000, (1 << 30) + 6_000_000
     first, last = load(tmp_path, (0, 1, 2), cache_tokens=None, backend="reference")
     keys_and_values, hidden = 2 * 16 * 4, 64 * 4
     for stage, token_bytes in ((first, keys_and_values), (last, keys_and_values + hidden)):

@@ -1,0 +1,188 @@
+"""Which shapes of step get a CUDA graph, and how the graphs are captured and verified, by one stage or by its shards.
+
+A shard does alone whatever may fail, and then all vote. So they keep the same graphs, and none waits for an all-reduce
+that another will never start.
+"""
+
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ....comm.frames import BLOCK_SIZE, Span, StateSlot
+from ...errors import ShardLost, is_out_of_memory, summary
+from ...model.kv_cache import Batch, LayerCache, kv_caches
+from ...model.meta_model import MetaModel
+from ...slow_paths import NoFastPath
+from ..base import Peers
+from ..verify import LAYER_LIMITS, noise, row_errors, verify
+from .attention_metadata import StepShape
+from .platform import CudaPlatform
+from .recurrent import kernel_mixing
+from .runner import GraphRunner, TritonRunner
+
+_DECODE_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
+# Padding is paid for in arithmetic here. A matmul works in tiles of up to 128 rows, so finer steps would save little.
+_PREFILL_ROWS = (*range(32, 256, 32), *range(256, 512, 64), *range(512, 2304, 128), *range(2304, 4097, 256))
+_ALWAYS_ROWS = 512  # larger steps get graphs only if the host would hold them up
+_HOST_MARGIN = 2  # the host also has to schedule and sample, and shards' all-reduces are not in the time that is taken
+_DRIVER_BYTES = 256 << 10  # an estimate of what CUDA keeps for one layer's kernels in one graph
+
+
+def decode_shapes(batch_size: int) -> list[StepShape]:
+    """Those that the decodes of so many sequences need."""
+    return [StepShape(rows, False) for rows in _reaching(batch_size, _DECODE_ROWS)]
+
+
+def prefill_shapes(batch_size: int, chunk_size: int) -> list[StepShape]:
+    """Up to the largest step, and no larger, since the KV cache leaves room for no more."""
+    most = batch_size + chunk_size
+    return [StepShape(min(rows, most), True) for rows in _reaching(most, _PREFILL_ROWS)] if chunk_size else []
+
+
+def graph_bytes(width: int, num_layers: int, batch_size: int, chunk_size: int) -> int:
+    """Outside the pool: the buffers for inputs and outputs, and the graphs themselves."""
+    shapes = decode_shapes(batch_size) + prefill_shapes(batch_size, chunk_size)
+    return 2 * max(shapes).num_rows * width * torch.float32.itemsize + len(shapes) * num_layers * _DRIVER_BYTES
+
+
+def _reaching(num_rows: int, sizes: Sequence[int]) -> Sequence[int]:
+    return sizes[: 1 + sum(size < num_rows for size in sizes)]
+
+
+class Refused(Exception):
+    """The shards have agreed to do without some graphs."""
+
+    def __init__(self, reason: Exception) -> None:
+        self.reason = reason
+
+
+class GraphCapture:
+    """Fills a `GraphRunner`. It overwrites a block and two states of the cache."""
+
+    def __init__(self, model: MetaModel, inputs: Tensor, platform: CudaPlatform, peers: Peers) -> None:
+        """`inputs` are like those of a step."""
+        self._context_limit = model.context_limit
+        self._like = inputs
+        self._platform = platform
+        self._peers = peers
+
+    def create_runner(self, eager: TritonRunner, cache: Sequence[LayerCache], max_rows: int) -> GraphRunner:
+        with self._voting():
+            if eager.mixing is not kernel_mixing:
+                raise NoFastPath("its recurrent layers run their own code")
+            return GraphRunner(eager, cache, self._like, max_rows)
+
+    def worthwhile(self, runner: GraphRunner, shapes: list[StepShape]) -> list[StepShape]:
+        """Once the GPU takes longer over a step than the host takes to launch it, a graph would only add padding.
+
+        That is at a few hundred rows for a dense model on a slow GPU, and never for a mixture on a fast one.
+        """
+        if not shapes or shapes[-1].num_rows <= _ALWAYS_ROWS:
+            return shapes
+        with self._voting():
+            launching, largest = (self._eager_seconds(runner, shape) for shape in (shapes[0], shapes[-1]))
+        reach = max(_ALWAYS_ROWS, *self._peers.gather(int(_HOST_MARGIN * launching / largest * shapes[-1].num_rows)))
+        return shapes[: len(_reaching(reach, [shape.num_rows for shape in shapes]))]
+
+    def add(self, runner: GraphRunner, shapes: list[StepShape]) -> None:
+        """All of them, or none. They have a pool of their own, whose memory a failure gives back."""
+        if not shapes:
+            return
+        try:
+            capture = self._platform.graph_recorder()
+            for shape in reversed(shapes):  # the smaller ones then fit in the memory of the first
+                if self._platform.num_shards > 1:
+                    self._connect(runner, shape)
+                with self._voting():
+                    runner.graphs[shape] = capture(runner.work_for(shape))
+            with self._voting():
+                self._verify(runner, shapes)
+        except Refused:
+            for shape in shapes:
+                runner.graphs.pop(shape, None)
+            self._platform.release_memory()
+            raise
+        except BaseException:
+            runner.graphs.clear()  # a traceback would keep them, and NCCL's abort waits until they are gone
+            raise
+
+    @contextmanager
+    def _voting(self) -> Iterator[None]:
+        """If it fails on any shard, it raises `Refused` on all."""
+        reason: Exception | None = None
+        try:
+            yield
+        except ShardLost:
+            raise
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # which hold tensors, and perhaps half a graph
+            reason = NoFastPath("they do not fit in the GPU's memory") if is_out_of_memory(error) else error
+        words = str(reason) if isinstance(reason, NoFastPath) else reason and f"a trial failed ({summary(reason)})"
+        for rank, objection in enumerate(self._peers.gather(words)):
+            if objection:
+                raise Refused(reason or NoFastPath(f"shard {rank} cannot: {objection}"))
+
+    def _connect(self, runner: GraphRunner, shape: StepShape) -> None:
+        """NCCL picks an algorithm by size, and the shards connect it together at its first use. A capture cannot."""
+        with self._voting():
+            (work := runner.work_for(shape))()  # alone first, since a failure beside the others is the end of all
+        with self._peers.stepping():
+            work()
+            self._platform.synchronize()
+
+    def _verify(self, runner: GraphRunner, shapes: list[StepShape]) -> None:
+        """Replays each graph on inputs and positions that it was not recorded with, once all have been captured."""
+        errors = []
+        with self._peers.stepping():
+            runner.eager.forward(*self._prompt(runner.cache), runner.cache)
+        for seed, shape in enumerate(shapes, 1):
+            with self._peers.stepping():
+                inputs, batch = self._probe(runner.cache, shape, seed + shape.has_prefills * len(_DECODE_ROWS))
+                actual = runner.replay(shape, inputs, batch)  # first, or the eager step would write its keys for it
+                # These are the same kernels on the same shapes, so even a deep stage should agree.
+                errors.append(row_errors(actual, runner.eager.forward(inputs, batch, runner.cache)).max())
+        verify(torch.stack(errors).max(), LAYER_LIMITS[actual.dtype])
+
+    def _eager_seconds(self, runner: GraphRunner, shape: StepShape) -> float:
+        inputs, batch = self._probe(runner.cache, shape, 0)
+        times = []
+        for _ in range(3):  # the first may compile
+            start = time.perf_counter()
+            runner.eager.forward(inputs, batch, runner.cache)
+            self._platform.synchronize()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    def _prompt(self, cache: Sequence[LayerCache]) -> tuple[Tensor, Batch]:
+        """Writes the keys that the probes read, and the state in slot 0."""
+        length, blocks = self._room(cache)
+        return self._inputs(length, 0), Batch([Span(0, 0, length, blocks)], self._like.device)
+
+    def _probe(self, cache: Sequence[LayerCache], shape: StepShape, seed: int) -> tuple[Tensor, Batch]:
+        """A step with no padding. Rows at one position are computed alike, so any of them may write its keys."""
+        length, blocks = self._room(cache)
+        if shape.has_prefills:
+            chunk = max(1, min(length, shape.num_rows) - 1)
+            num_chunks = (shape.num_rows - 1) // chunk
+            ranges = [(length - 1, length)] * (shape.num_rows - num_chunks * chunk) + [(0, chunk)] * num_chunks
+        else:
+            ranges = [(length - 1 - row % length, length - row % length) for row in range(shape.num_rows)]
+        # No span writes the state that they read, so the step can be repeated.
+        spans = [Span(0, start, end, blocks, state=0, checkpoints=[StateSlot(end, 1)]) for start, end in ranges]
+        positions = [position for start, end in ranges for position in range(start, end)]
+        return self._inputs(length, seed)[positions], Batch(spans, self._like.device)
+
+    def _room(self, cache: Sequence[LayerCache]) -> tuple[int, list[int]]:
+        """One block, which every shard has. It is not the first, which a table that was never written would name."""
+        return min(BLOCK_SIZE, self._context_limit), [
+            min((each.num_blocks for each in kv_caches(cache)), default=1) - 1
+        ]
+
+    def _inputs(self, num_rows: int, seed: int) -> Tensor:
+        """Small activations, or ids that any vocabulary has."""
+        values = noise((num_rows, *self._like.shape[1:]), seed)
+        return (values * 0.02 if self._like.is_floating_point() else (values.abs() * 100).long() % 32).to(self._like)
