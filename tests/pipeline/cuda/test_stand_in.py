@@ -1,0 +1,138 @@
+"""The stand-in fails where a GPU would, or its other tests would prove nothing."""
+
+import pytest
+import torch
+
+from tests.support.stand_in.graphs import CaptureError
+from towline.pipeline.backends.cuda.fused_layer import rms_norm
+from towline.pipeline.backends.ops import to_device
+from towline.pipeline.slow_paths import NoFastPath
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="its kernels need the interpreter")
+either_memory = pytest.mark.parametrize("stand_in", ["cpu", "cuda:0"], indirect=True)
+own_memory = pytest.mark.parametrize("stand_in", ["cuda:0"], indirect=True)
+
+
+def capture(work, pool=None):
+    """With no run before it."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool):
+        result = work()
+    return graph, result
+
+
+@either_memory
+def test_a_replay_follows_its_buffers_and_keeps_the_host_values_of_its_capture(gpu):
+    rows, weight = torch.ones(2, 4, device=gpu.device), torch.ones(4, device=gpu.device)
+    host = {"num_rows": 1, "eps": 0.0, "scale": 2.0}
+
+    def work():
+        return rms_norm(rows[: host["num_rows"]], weight, host["eps"]) * host["scale"]
+
+    replay = gpu.graph_recorder()(work)
+    weight.fill_(3)
+    host.update(num_rows=2, eps=3.0, scale=10.0)
+    assert work().tolist() == [[15.0] * 4] * 2
+    assert replay().tolist() == [[6.0] * 4]
+
+
+@either_memory
+def test_nothing_takes_effect_until_a_replay(gpu):
+    state = torch.zeros(2, device=gpu.device)
+    graph, doubled = capture(lambda: state.add_(1) * 2)
+    assert state.tolist() == [0, 0] and doubled.isnan().all()
+    graph.replay()
+    graph.replay()
+    assert state.tolist() == [2, 2] and doubled.tolist() == [4, 4]
+
+
+@either_memory
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x[x > 0],
+        lambda x: x.unique(),
+        lambda x: x[: len(x.tolist())],
+        lambda x: x + torch.tensor([1.0, 2.0], device=x.device),
+        lambda x: x + to_device(torch.tensor([1.0, 2.0]), x.device),
+        lambda x: x[[1, 0]],
+    ],
+)
+def test_a_capture_refuses_a_wait_and_data_from_the_host(gpu, work):
+    values = torch.ones(2, device=gpu.device)
+    with pytest.raises(CaptureError):
+        capture(lambda: work(values))
+
+
+@either_memory
+def test_the_platform_finds_a_wait_before_it_captures(gpu):
+    values = torch.ones(2, device=gpu.device)
+    with pytest.raises(NoFastPath, match="waits for the GPU"):
+        gpu.graph_recorder()(lambda: values * float(values[0]))
+
+
+@either_memory
+def test_a_replay_spoils_the_results_of_later_graphs_in_its_pool(gpu):
+    values, pool = torch.ones(2, device=gpu.device), torch.cuda.graph_pool_handle()
+    (first, earlier), (second, later), (third, apart) = (
+        capture(lambda: values + 1, each) for each in (pool, pool, None)
+    )
+    for graph in (third, second, first):
+        graph.replay()
+    assert later.isnan().all() and earlier.tolist() == apart.tolist() == [2, 2]
+
+
+@either_memory
+def test_a_graph_does_not_keep_its_inputs_alive(gpu):
+    inputs = [torch.ones(2, device=gpu.device)]
+    graph, _ = capture(lambda: inputs[0] + 1)
+    inputs.clear()
+    with pytest.raises(CaptureError, match="freed"):
+        graph.replay()
+
+
+@own_memory
+def test_the_host_s_tensors_do_not_mix_with_the_gpu_s(gpu):
+    host, there = torch.ones(1, 4), torch.ones(1, 4, device=gpu.device)
+    assert (there * torch.tensor(2.0) + host.to(there)).tolist() == [[3] * 4]
+    with pytest.raises(RuntimeError, match="same device"):
+        there + host
+    with pytest.raises(ValueError, match="cpu tensor"):
+        rms_norm(there, host[0], 0.0)
+
+
+@own_memory
+def test_a_copy_to_the_host_arrives_when_it_is_waited_for(gpu):
+    values = torch.ones(2, device=gpu.device)
+    first, second = gpu.to_host(values), torch.empty(2, pin_memory=True).copy_(values.add_(1), non_blocking=True)
+    assert first.wait().tolist() == [1, 1] and second.isnan().all()
+    gpu.synchronize()
+    assert second.tolist() == [2, 2]
+
+
+@own_memory
+def test_a_pinned_buffer_may_be_rewritten_only_after_a_wait(gpu):
+    buffer = torch.ones(2, pin_memory=True)
+    buffer.to(gpu.device, non_blocking=True)
+    gpu.mark().wait()
+    buffer.fill_(2).to(gpu.device, non_blocking=True)
+    buffer.fill_(3)
+    with pytest.raises(RuntimeError, match="rewritten"):
+        gpu.synchronize()
+
+
+@own_memory
+@pytest.mark.parametrize(("runs_ahead", "idle"), [(False, 0.002), (True, 0.0)])
+def test_the_gpu_waits_for_the_host_only_when_its_queue_is_empty(gpu, stand_in, runs_ahead, idle):
+    host_time = [0.0]
+    stand_in.use_clock(lambda: host_time[0])
+    torch.cuda._sleep(5_000_000)
+    mark = gpu.mark()
+    if runs_ahead:
+        torch.cuda._sleep(5_000_000)
+    mark.wait()
+    host_time[0] += 0.002
+    torch.cuda._sleep(5_000_000)
+    assert stand_in.timeline.gpu_waited == pytest.approx(idle, abs=1e-4)
+    assert stand_in.timeline.host_waited == pytest.approx(0.005, abs=1e-4)
