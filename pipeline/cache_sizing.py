@@ -3,6 +3,7 @@
 The platform says how much memory there is: a CPU takes a share of the host's, and a GPU what the largest step leaves.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,14 +11,13 @@ from torch import Tensor
 
 from ..comm.cache_size import CacheCost, CacheShape, CacheSize
 from ..comm.frames import BLOCK_SIZE, Span
-from ..comm.messages import MAX_ALTERNATIVES, Layers, SamplingParams
+from ..comm.messages import Layers
 from .backends.base import Backend, Runner
 from .backends.cpu.platform import free_host_memory
 from .errors import ModelError, ModelTooLarge, summary
 from .model.kv_cache import Batch, CacheSpec, LayerCache, allocate_caches, cost_of, uniform_size
 from .model.meta_model import MetaModel
-from .sampling.prompt_logprobs import MAX_LOGIT_ROWS
-from .sampling.sampler import SampleRequest, pack_logprobs, sample
+from .sampling.sampler import Sampler
 from .scheduler.block_pool import num_blocks_for
 
 _DEFAULT_MAX_TOKENS = 1 << 18  # on a CPU, in each kind of blocks, or one whole context if that is more
@@ -35,6 +35,8 @@ class CacheSizer:
     layers: Layers
     backend: Backend
     runner: Runner
+    head: Callable[[Tensor], Tensor] | None
+    sampler: Sampler
     specs: list[CacheSpec]
     shape: CacheShape
     batch_size: int
@@ -93,11 +95,11 @@ class CacheSizer:
         output = self.model.has_head(self.layers) * self.model.trace.hidden_size * self.model.dtype.itemsize
         copies = _STATE_COPIES * max((spec.cost.per_state for spec in self.specs), default=0)
         cost = CacheCost.sum([cost_of(self.specs), self.mtp_cost, CacheCost(per_token=output, per_state=copies)])
-        layer_share = (self.layers[1] - self.layers[0]) / len(self.model.layers)
+        num_layers = self.layers[1] - self.layers[0]
+        graphs = self.backend.graph_bytes(self.model, num_layers, self.batch_size, self.chunk_size)
         try:
-            return self.shape.tokens_within(
-                self.backend.platform.cache_budget(layer_share, self._run_largest_step), cost
-            )
+            budget = self.backend.platform.cache_budget(num_layers / len(self.model.layers), self._run_largest_step)
+            return self.shape.tokens_within(max(0, budget - graphs), cost)
         except torch.OutOfMemoryError as error:
             raise ModelTooLarge(
                 f"A step of {self.max_step_rows} rows does not fit on {self.model.device} beside the weights "
@@ -111,9 +113,6 @@ class CacheSizer:
         spans = [Span(0, end - min(end, rows - done), end, [0] * num_blocks_for(end)) for done in range(0, rows, end)]
         cache = [spec.allocate(uniform_size(1), self.backend.platform.empty).fill(0) for spec in self.specs]
         hidden = self.runner.forward(self.dummy_inputs(rows), Batch(spans, self.model.device), cache)
-        if not self.model.has_head(self.layers):
-            return
-        logits = self.model.outer.logits(hidden[:1, : self.model.trace.hidden_size].repeat(MAX_LOGIT_ROWS, 1)).float()
-        logprobs = logits.log_softmax(dim=-1)
-        costliest = SampleRequest(SamplingParams(seed=0, top_p=0.5), 0, [0], 1)
-        pack_logprobs(logprobs, sample(logits, [costliest] * MAX_LOGIT_ROWS), min(MAX_ALTERNATIVES, logits.shape[1]))
+        if self.head:
+            rows_to_sample = hidden[:1, : self.model.trace.hidden_size].repeat(self.sampler.max_rows, 1)
+            self.sampler.try_largest(self.head(rows_to_sample))

@@ -18,6 +18,7 @@ from .model.kv_cache import Batch, CacheSpec, LayerCache, cost_of, uniform_size
 from .model.loader import WeightLoader
 from .model.meta_model import MetaModel
 from .model.mtp import MetaHead, build_meta_head, head_tensors
+from .sampling.sampler import Sampler
 from .self_check import check_layer, find_cache_specs
 
 NUM_SPARE_BLOCKS = 32  # after those that rank 0 allocates: one for each chain that grows past its sequence's blocks
@@ -68,9 +69,9 @@ class MtpHead:
 
     cache: Sequence[LayerCache] = ()  # empty while its stage is offloaded
 
-    def __init__(self, meta: MetaHead, backend: Backend, served: MetaModel) -> None:
+    def __init__(self, meta: MetaHead, backend: Backend, served: MetaModel, sampler: Sampler | None = None) -> None:
         """`served` has its embedding and its LM head loaded. `backend` is for the head alone."""
-        self.backend = backend
+        self.backend, self.sampler = backend, sampler or Sampler()
         self._model = model = meta.model
         self._embed, self._lm_head = served.module.get_input_embeddings(), served.module.get_output_embeddings()
         self._norm = served.module.get_decoder().get_submodule("norm")
@@ -123,7 +124,7 @@ class MtpHead:
     @torch.inference_mode()
     def logits(self, output: Tensor) -> Tensor:
         logits: Tensor = self._lm_head(output)
-        return logits[:, : self._model.trace.vocab_size].float()
+        return logits[:, : self._model.trace.vocab_size]
 
     def trial(self, num_rows: int) -> Tensor:
         """The logits of so many made-up rows. It overwrites the cache's first block."""

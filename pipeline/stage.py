@@ -26,6 +26,7 @@ from .model.mtp import MetaHead
 from .model.sources import open_weights
 from .mtp_head import MtpHead, find_head, or_left_out
 from .sampling.sampler import Sampler
+from .sampling.sampler_probe import create_sampler
 from .self_check import check_embedding_and_head, check_layer, checking, find_cache_specs
 
 Progress = Callable[[Literal["downloading", "loading"], str], None]
@@ -83,6 +84,9 @@ class Stage(Protocol):
     def logits(self, hidden: Tensor) -> Tensor:
         """On the last stage, turns rows of `forward`'s output into float32 [rows, vocabulary]."""
 
+    def lm_head(self, hidden: Tensor) -> Tensor:
+        """As `logits`, for the sampler: in the head's own dtype, and good only until the next call of either."""
+
     def offload(self) -> None:
         """Frees the KV cache, and moves the weights to host memory. If this or `restore` fails, load the stage anew."""
 
@@ -126,7 +130,9 @@ class LocalStage:
         with checking(model, "a kernel"):
             runner, cache_specs, fused = backend.build_runner(model, specs)
             self._head = backend.build_head(model) if model.has_head(layers) else None
-            self.sampler = Sampler()
+        # Both keep memory, so they come before the cache is sized.
+        self.sampler = create_sampler(backend, self._head, model, options.batch_size) if self._head else Sampler()
+        self._bind_head(options.batch_size)
         # Random weights would prove nothing, and need not give finite numbers.
         for index in () if isinstance(weights, DummyWeights) else sorted(specs.keys() - fused):
             progress("loading", f"checking layer {index}")
@@ -134,13 +140,15 @@ class LocalStage:
         if mtp:
             progress("loading", "the MTP head")
             with or_left_out(backend):
-                self.mtp_head = MtpHead(*mtp, served=model)
+                self.mtp_head = MtpHead(*mtp, served=model, sampler=self.sampler)
         backend.platform.release_memory()
         self._sizer = CacheSizer(
             model=model,
             layers=layers,
             backend=backend,
             runner=runner,
+            head=self._head,
+            sampler=self.sampler,
             specs=cache_specs,
             shape=self.cache_shape,
             batch_size=options.batch_size,
@@ -190,19 +198,24 @@ class LocalStage:
     def check(self) -> None:
         pass
 
-    @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
-        if self._head is None:
+        return self.lm_head(hidden).to(torch.float32, copy=self._bound_head is not self._head)
+
+    @torch.no_grad()
+    def lm_head(self, hidden: Tensor) -> Tensor:
+        if self._bound_head is None:
             raise ValueError("Only the last stage holds the head")
         self._check_restored()
         vocab_size = self.model.trace.vocab_size
         if not len(hidden):
             return torch.empty(0, vocab_size, device=self.model.device)
-        return self._head(hidden.to(self.model.device))[:, :vocab_size].float()
+        return self._bound_head(hidden.to(self.model.device))[:, :vocab_size]
 
     def offload(self) -> None:
         self.unbind_cache()  # first, because graphs hold the weights' addresses
+        self._bound_head = self._head
         self.cache, self._is_offloaded = [], True
+        self.sampler.release()
         if self.mtp_head:
             self.mtp_head.free_cache()
         with as_too_large(f"The weights on {self.model.device} do not fit in host memory", "Serve fewer models here."):
@@ -216,6 +229,7 @@ class LocalStage:
         if self._offloader and self._is_offloaded:
             with as_too_large(f"The stage no longer fits on {self.model.device}", "Stop what else uses its memory."):
                 self._offloader.restore()
+                self._bind_head(self._sizer.batch_size)
                 self._allocate_cache()
 
     def close(self) -> None:
@@ -233,6 +247,13 @@ class LocalStage:
     def unbind_cache(self) -> None:
         self._backend.unbind_cache(self.runner)
         self.runner = self._sizer.runner
+
+    @torch.inference_mode()
+    def _bind_head(self, batch_size: int) -> None:
+        model, self._bound_head = self.model, self._head
+        if self._head:
+            hidden = torch.zeros(batch_size, model.trace.hidden_size, dtype=model.dtype, device=model.device)
+            self._bound_head = self._backend.bind_head(self._head, hidden)
 
     def _allocate_cache(self) -> None:
         self.cache, self._is_offloaded = self._sizer.allocate(self.num_blocks), False

@@ -44,17 +44,19 @@ class Grammar:
         self._check()
 
     def token_mask(self) -> Tensor:
-        bias, tokenizer = bytearray(self._matcher.compute_logit_bias()), self._compiled.result().tokenizer
+        """Int32 words with a bit for each id, the lowest first, which is set if the id is allowed."""
+        bits, tokenizer = bytearray(self._matcher.compute_bitmask()), self._compiled.result().tokenizer
         self._check()
         # Where a schema leaves no choice of text, and that spells a control token, llguidance allows only that token.
-        first = len(bias) - len(bias.lstrip(b"\0"))
-        if first < len(bias) and tokenizer.is_special_token(first) and not self._matcher.is_accepting():
+        first = _first_set(bits)
+        if first is not None and tokenizer.is_special_token(first) and not self._matcher.is_accepting():
             forced = self._matcher.compute_ff_bytes().partition(_SPECIAL_PREFIX)[0]  # none if a mark is due
             for plain in tokenizer.greedy_tokenize(forced.decode(errors="ignore"))[:1]:
-                bias[plain], bias[first] = bias[first], 0
-        mask = torch.frombuffer(bias, dtype=torch.uint8)
-        # A model's vocabulary is often padded beyond its tokenizer's. A negative amount cuts.
-        return torch.nn.functional.pad(mask, (0, self._vocab_size - len(mask))) > 0
+                bits[plain // 8] |= 1 << plain % 8
+                bits[first // 8] &= ~(1 << first % 8)
+        # A model's vocabulary is often padded beyond its tokenizer's.
+        size = -(-self._vocab_size // 32) * 4
+        return torch.frombuffer(bits[:size].ljust(size, b"\0"), dtype=torch.int32)
 
     def advance(self, token: int) -> bool:
         """Whether the reply is now complete."""
@@ -104,6 +106,11 @@ class GrammarCompiler:
         matcher = LLMatcher(self._tokenizer, schema, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the first mask is the costliest, and the copies keep its work
         return CompiledGrammar(matcher, self._tokenizer)
+
+
+def _first_set(bits: bytearray) -> int | None:
+    rest = bits.lstrip(b"\0")
+    return 8 * (len(bits) - len(rest)) + (rest[0] & -rest[0]).bit_length() - 1 if rest else None
 
 
 def forget_tokenizers() -> None:

@@ -10,16 +10,16 @@ from torch import Tensor
 from ...comm.frames import BLOCK_SIZE, Span
 from ...comm.messages import MAX_ALTERNATIVES, RANKED, SamplingParams
 from ..backends.ops import indices, to_device
-from .sampler import pack_logprobs
+from .sampler import Sampler
 
-MAX_LOGIT_ROWS = 64  # logits are computed this many rows at a time, to bound their memory
+MAX_LOGIT_ROWS = 64  # of prompts' last rows, whose logits are kept to sample from
 
 
 class PromptLogprobs:
     """For each slot of the KV cache: the last layer's output, and the logprobs that it gave the next position."""
 
-    def __init__(self, lm_head: Callable[[Tensor], Tensor], num_blocks: int) -> None:
-        self._lm_head = lm_head
+    def __init__(self, lm_head: Callable[[Tensor], Tensor], num_blocks: int, sampler: Sampler | None = None) -> None:
+        self._lm_head, self._sampler = lm_head, sampler or Sampler()
         self._hidden: Tensor | None = None
         self._last_logits: dict[int, Tensor] = {}  # by slot, of the prompts that this step has finished scoring
         self._packed = np.zeros((num_blocks * BLOCK_SIZE, 3 + 2 * MAX_ALTERNATIVES), dtype=np.float32)
@@ -64,20 +64,16 @@ class PromptLogprobs:
         assert self._hidden is not None
         pairs = torch.from_numpy(np.array([[*slots, *last], [*ids, *(0 for _ in last)]]))
         packed = []
-        for rows, next_ids in to_device(pairs, self._hidden.device).split(MAX_LOGIT_ROWS, dim=1):
+        for rows, next_ids in to_device(pairs, self._hidden.device).split(self._sampler.max_rows, dim=1):
             logits = self._lm_head(self._hidden[rows])
             num_alternatives = min(depth, MAX_ALTERNATIVES, logits.shape[1])
-            ranks = _ranks(logits, next_ids) if depth == RANKED else logits.new_zeros(len(rows), 1)
-            packed.append(torch.cat([pack_logprobs(logits.log_softmax(dim=-1), next_ids, num_alternatives), ranks], 1))
+            packed.append(self._sampler.score(logits, next_ids, num_alternatives, depth == RANKED))
         if last and len(self._last_logits) < MAX_LOGIT_ROWS:
             self._last_logits[last[0]] = logits[-1].clone()
         on_host = torch.cat(packed)[: len(slots)].cpu()  # one device sync
-        self._packed[np.ix_(slots, _columns(num_alternatives))] = on_host.numpy()
+        self._packed[slots, -1] = 0  # no rank
+        self._packed[np.ix_(slots, _columns(num_alternatives)[: on_host.shape[1]])] = on_host.numpy()
         self._score_depths[slots] = depth
-
-
-def _ranks(logits: Tensor, ids: Tensor) -> Tensor:
-    return (logits > logits.gather(1, ids[:, None])).sum(dim=1, keepdim=True, dtype=torch.float32) + 1
 
 
 def _slot_mapping(block_table: list[int], positions: Sequence[int]) -> list[int]:

@@ -17,7 +17,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..errors import ModelError
 from ..model.metadata import load_metadata
 from ..model.sources import stored_quantization
-from ..sampling.sampler import SampleRequest, sample_with_confidence
+from ..sampling.sampler import SampleRequest
 from ..scheduler.block_pool import BlockPool, num_blocks_for
 from ..stage import Progress, Stage, StageOptions, load_stage
 from .trials import Trials, initial_latency, time_trials
@@ -73,7 +73,9 @@ class DraftModel:
                 # Vocabularies may be padded differently. No text has the padding's ids, but a sample can.
                 ids += [min(token, self._own.vocab_size - 1) for token in tokens[span.start : span.end]]
                 if span.end == len(tokens):
-                    request = SampleRequest(new.sampling, new.state.choice, tokens, len(new.state.prompt))
+                    request = SampleRequest(
+                        new.sampling, new.state.choice, known, len(new.state.prompt), None, proposed
+                    )
                     requests[new.sequence] = len(ids) - 1, request
         hidden = self._stage.forward(spans, torch.tensor(ids))
         if not requests:
@@ -119,9 +121,8 @@ class DraftModel:
 
     @torch.inference_mode()
     def _sample(self, hidden: Tensor, rows: list[tuple[int, SampleRequest]]) -> list[tuple[int, float]]:
-        logits = self._stage.logits(hidden.index_select(0, indices([row for row, _ in rows], hidden.device)))
-        logits = torch.nn.functional.pad(logits, (0, self._served.vocab_size - logits.shape[1]), value=-torch.inf)
-        return sample_with_confidence(logits, [request for _, request in rows])
+        logits = self._stage.lm_head(hidden.index_select(0, indices([row for row, _ in rows], hidden.device)))
+        return self._stage.sampler.propose(logits, [request for _, request in rows], self._served.vocab_size)
 
 
 @dataclass(frozen=True)

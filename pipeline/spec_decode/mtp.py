@@ -19,7 +19,7 @@ from ..backends.ops import indices
 from ..model.kv_cache import slots_of
 from ..mtp_head import NUM_SPARE_BLOCKS, MtpHead
 from ..sampling.output_processor import OutputProcessor
-from ..sampling.sampler import SampleRequest, sample_with_confidence
+from ..sampling.sampler import SampleRequest
 from ..scheduler.block_pool import num_blocks_for
 from ..scheduler.cache_manager import Limits
 from .trials import initial_latency, time_trials
@@ -93,7 +93,8 @@ class MtpProposer:
         while growing:
             assert hidden is not None
             requests = [replace(chain.request, drafts=chain.tokens) for chain in growing]
-            found = sample_with_confidence(self._head.logits(hidden), requests)
+            logits = self._head.logits(hidden)
+            found = self._head.sampler.propose(logits, requests, logits.shape[1])
             for chain, (token, confidence) in zip(growing, found, strict=True):
                 chain.tokens.append(token)
                 chain.confidences.append(confidence)

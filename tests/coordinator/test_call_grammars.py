@@ -21,6 +21,7 @@ from towline.coordinator.dialects.reply_format import ReplyFormat, make_format
 from towline.coordinator.protocol.json_schema import compiled
 from towline.coordinator.protocol.schema_compiler import Signature, Wanted
 from towline.pipeline.sampling.grammar import CompiledGrammar, Grammar
+from towline.pipeline.sampling.sampler import unpack_mask
 
 EOS = "<|eos|>"
 MARK = re.compile(r'｜DSML｜|<\|"\|>|</?[\w|｜▁:]+>|\[/?[A-Z_]+\]')
@@ -125,7 +126,7 @@ class Constrained:
             mark = chance.choice(marks)
             if grammar._matcher.validate_tokens(mark) == len(mark) > 0:
                 return mark
-            allowed = (weights * grammar.token_mask().numpy()).cumsum()
+            allowed = (weights * unpack_mask(grammar.token_mask(), len(weights)).numpy()).cumsum()
             return [int(np.searchsorted(allowed, chance.random() * allowed[-1], "right"))]
 
         for _ in range(count):
@@ -184,7 +185,7 @@ def test_a_call_cannot_escape_its_schema_by_spelling_its_mark():
     grammar = free.grammar()
     for character in "See <tool_call":
         grammar.advance(free.tokenizer.encode(character).ids[0])
-    assert not grammar.token_mask()[free.tokenizer.token_to_id(">")]
+    assert not unpack_mask(grammar.token_mask(), free.tokenizer.get_vocab_size())[free.tokenizer.token_to_id(">")]
 
 
 @pytest.mark.parametrize("name", SYNTAXES)
