@@ -20,7 +20,7 @@ _BUSY_SAMPLES = 3
 
 
 class BusyClock:
-    """Runs while the engine thread works. Any thread may read it, even in the middle of a long step."""
+    """Runs while the engine thread or its device works. Any thread may read it, even in the middle of a long step."""
 
     def __init__(self) -> None:
         self._state: tuple[float, float | None] = (0.0, None)  # seconds so far, and since when it has been running

@@ -1,8 +1,12 @@
-"""The step loop: rank 0 schedules, every rank runs its layers, and the last samples. It ends only by exception."""
+"""The step loop: rank 0 schedules, every rank runs its layers, and the last samples. It ends only by exception.
+
+On a GPU, each rank queues its next step while the device runs this one.
+"""
 
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import closing
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -14,26 +18,30 @@ from ..comm.frames import BLOCK_SIZE, RingLimits, Step, StepLatency, StepOutput,
 from ..comm.messages import Capacity, ModelMetadata
 from ..comm.ring import Arrival, RingError
 from ..pipeline.backends.base import Platform
-from ..pipeline.sampling.output_processor import OutputProcessor
 from ..pipeline.scheduler.cache_manager import Limits
 from ..pipeline.scheduler.microbatch import LatencyModel
 from ..pipeline.scheduler.scheduler import Scheduler
 from ..pipeline.spec_decode.draft_model import DraftModelFactory
-from ..pipeline.spec_decode.mtp import MtpProposer
 from ..pipeline.spec_decode.speculator import Speculator
 from ..pipeline.stage import Stage
 from .coordinator_client import CoordinatorClient
-from .epoch import Epoch, JobChanges
+from .device_waiter import DeviceWaiter
+from .epoch import DeviceDone, Epoch, JobChanges, Message
 from .events import Event, Progress, start_thread
+from .last_stage import LastStage, Sampling
 from .options import WorkerOptions
 from .outbox import Outbox
 from .stats import BusyClock, StatsMonitor
 
+_MAX_ON_DEVICE = 2  # rank 0's steps: one runs and one is queued. More would only hold up what arrives meanwhile
 
-class _LastStage(NamedTuple):
-    processor: OutputProcessor
-    outbox: Outbox
-    mtp: MtpProposer | None
+
+class _Computed(NamedTuple):
+    """A step whose layers are queued on the device."""
+
+    step: Step
+    hidden: Tensor | None
+    arrived: float | None  # None on rank 0
 
 
 class StepLoop:
@@ -53,68 +61,65 @@ class StepLoop:
         if assignment.rank == assignment.world_size - 1:
             outbox = Outbox(assignment.epoch, self._coordinator.deliver, epoch.ended)
             start_thread("outbox", outbox.run, self._tell)
-            processor = OutputProcessor(stage.logits, metadata, limits.num_blocks, sampler=stage.sampler)
-            head = stage.mtp_head
-            mtp = MtpProposer(head, processor, limits, metadata.context_limit) if head else None
-            last = _LastStage(processor, outbox, mtp)
+            last = LastStage(stage, metadata, limits, outbox.put)
         if assignment.rank > 0:
             self._tell(Progress(assignment.epoch, "ready"))
             with self._stats.serving(assignment.epoch, epoch.model, None) as busy:
-                _Rank(epoch, stage, last, busy).relay_steps()
+                Rank(epoch, stage, last, busy).relay_steps()
         capacity = Capacity(limits.max_num_sequences, limits.num_blocks * BLOCK_SIZE)
         self._tell(Progress(assignment.epoch, "ready", capacity=capacity))
         speculator = Speculator(draft() if draft else None) if self._options.speculation else None
         scheduler = Scheduler(limits, speculator)
         with self._stats.serving(assignment.epoch, epoch.model, scheduler) as busy:
-            _Rank(epoch, stage, last, busy).schedule_steps(scheduler, speculator)
+            Rank(epoch, stage, last, busy).schedule_steps(scheduler, speculator)
 
 
-class _Rank:
-    def __init__(self, epoch: Epoch, stage: Stage, last: _LastStage | None, busy: BusyClock) -> None:
+class Rank:
+    def __init__(self, epoch: Epoch, stage: Stage, last: LastStage | None, busy: BusyClock) -> None:
         self._epoch, self._stage, self._last, self._busy = epoch, stage, last, busy
-        self._layers_model, self._head_model = LatencyModel(), LatencyModel()
+        self._layers_model = LatencyModel()
         self._layers_timer = stage.platform.step_timer(self._layers_model.add)
-        self._head_timer = stage.platform.step_timer(self._head_model.add)
-        self._sent_at: deque[float] = deque()  # on rank 0, for each step in flight
+        self._waiter = DeviceWaiter(epoch, stage.platform)
+        self._sent_at: deque[float] = deque()  # on rank 0, for each step that has left
+        self._arrivals: deque[tuple[Step, Tensor | None, float]] = deque()  # on the others, those not yet queued
 
     def schedule_steps(self, scheduler: Scheduler, speculator: Speculator | None) -> NoReturn:
         """Rank 0's loop: handle all that has arrived, then start a step if there is one to start."""
-        prefix = f"Epoch {self._epoch.assignment.epoch}, rank 0:"
-        while True:
-            while self._epoch.has_messages:
-                self._update(scheduler)
-            if speculator and speculator.run_draft_model(scheduler):
-                continue
-            if (scheduled := scheduler.schedule()) is None:
-                if not self._sent_at and (num_drafts := scheduler.num_drafts):
-                    logger.debug(
-                        "{} idle. {} of {} drafts were accepted", prefix, scheduler.num_accepted_drafts, num_drafts
-                    )
-                self._update(scheduler)
-                continue
-            step, tokens = scheduled
-            for new_sequence in step.new_sequences:
-                logger.debug("{} starting {}, sequence {}", prefix, new_sequence.job, new_sequence.state.index)
-            frame, hidden = self._run_step(step, torch.tensor(tokens) if tokens else None, arrived=None)
-            if isinstance(frame, StepOutput):  # this is the only stage
-                scheduler.complete(frame)
-            else:
-                self._sent_at.append(time.monotonic())
-                self._epoch.send(frame, hidden)
+        with closing(self._waiter):
+            while True:
+                while self._epoch.has_messages or self._epoch.num_on_device >= _MAX_ON_DEVICE:
+                    self._update(scheduler)
+                if speculator and speculator.run_draft_model(scheduler):
+                    continue
+                if (scheduled := scheduler.schedule()) is None:
+                    if not scheduler.planner.in_flight and (num_drafts := scheduler.num_drafts):
+                        self._log("idle. {} of {} drafts were accepted", scheduler.num_accepted_drafts, num_drafts)
+                    self._update(scheduler)
+                    continue
+                step, tokens = scheduled
+                computed = self._start(step, torch.tensor(tokens) if tokens else None)
+                if self._last:
+                    self._sample_alone(self._last, computed, scheduler)
+                else:
+                    self._send_on(computed)
 
     def relay_steps(self) -> NoReturn:
         """Every other rank's loop."""
-        while True:
-            match self._receive():
-                case Arrival(Step() as step, inputs) as arrival:
-                    self._epoch.send(*self._run_step(step, inputs, arrival.at))
-                case other:
-                    raise _out_of_turn(other)
+        with closing(self._waiter):
+            while True:
+                while not self._arrivals:
+                    self._receive_step()
+                if self._last:
+                    self._sample_for_ring(self._last, self._forward(*self._arrivals.popleft()))
+                else:
+                    self._send_on(self._forward(*self._arrivals.popleft()))
 
-    def _run_step(
-        self, step: Step, inputs: Tensor | None, arrived: float | None
-    ) -> tuple[Step | StepOutput, Tensor | None]:
-        """Returns what to send on: the step with its activations or, from the last stage, the sampled tokens."""
+    def _start(self, step: Step, ids: Tensor | None) -> _Computed:
+        for new_sequence in step.new_sequences:
+            self._log("starting {}, sequence {}", new_sequence.job, new_sequence.state.index)
+        return self._forward(step, ids, arrived=None)
+
+    def _forward(self, step: Step, inputs: Tensor | None, arrived: float | None) -> _Computed:
         hidden = None
         if self._last:
             step, inputs = self._last.processor.skip_rejected_drafts(step, inputs)
@@ -122,26 +127,71 @@ class _Rank:
             self._layers_timer.start()
             hidden = self._stage.forward(step.spans, inputs)
             self._layers_timer.stop(len(inputs))
-        if not self._last:
-            self._layers_timer.wait()  # this stage's one device sync, or its work would count as network time
-            return replace(step, timing=self._timing(step, arrived)), hidden
-        self._head_timer.start()
-        result = self._last.processor.process(step, hidden)
-        self._head_timer.stop(result.num_samples)
-        self._last.outbox.put(result.deltas, result.failures, step.cancelled_jobs)
-        output = self._last.mtp.add_chains(step, result.output) if self._last.mtp else result.output
-        return replace(output, timing=self._timing(step, arrived)), None
+        return _Computed(step, hidden, arrived)
 
-    def _timing(self, step: Step, arrived: float | None) -> Timing:
+    def _send_on(self, computed: _Computed) -> None:
+        """It leaves once the device has finished it, or that work would count as network time."""
+
+        def send() -> None:
+            self._stage.check()
+            step = replace(computed.step, timing=self._timing(computed))
+            if computed.arrived is None:
+                self._sent_at.append(time.monotonic())
+            self._epoch.send(step, computed.hidden)
+
+        self._waiter.after(self._stage.platform.mark(), send)
+
+    def _sample_alone(self, last: LastStage, computed: _Computed | None, scheduler: Scheduler) -> None:
+        """The only stage samples this step, and then each that could run ahead of the one before."""
+        while computed:
+            started = time.perf_counter()
+            sampling = last.launch(computed.step, computed.hidden)
+            following = self._run_ahead(last, sampling, scheduler) if self._stage.platform.is_async else None
+            waiting = time.perf_counter()
+            sampling.mark.wait()
+            waited = time.perf_counter() - waiting
+            scheduler.complete(self._finish(last, sampling, computed))
+            if following:  # a host that the device waits for hides nothing
+                hidden = min(time.perf_counter() - started - waited, waited)
+                scheduler.planner.hidden_host_time.add(len(following.step.spans), hidden)
+            computed = following
+
+    def _run_ahead(self, last: LastStage, sampling: Sampling, scheduler: Scheduler) -> _Computed | None:
+        while self._epoch.has_messages:
+            self._update(scheduler)
+        ahead = scheduler.schedule_ahead(sampling.launched.rows)
+        return self._start(ahead.step, last.next_ids(sampling, ahead)) if ahead else None
+
+    def _sample_for_ring(self, last: LastStage, computed: _Computed | None) -> None:
+        """The last of several stages samples this step, and then each that arrives before the one before is done.
+
+        It queues the layers of one such step and no more, since that step's LM head would wait behind the others.
+        An MTP head's passes would wait behind even the one.
+        """
+        while computed:
+            sampling, following = last.launch(computed.step, computed.hidden), None
+            self._waiter.after(sampling.mark)
+            while self._epoch.num_on_device:
+                if self._arrivals and not following and not computed.step.mtp_requests:
+                    following = self._forward(*self._arrivals.popleft())
+                else:
+                    self._receive_step()
+            self._epoch.send(self._finish(last, sampling, computed))
+            computed = following
+
+    def _finish(self, last: LastStage, sampling: Sampling, computed: _Computed) -> StepOutput:
+        self._stage.check()
+        return replace(last.finish(sampling), timing=self._timing(computed))
+
+    def _timing(self, computed: _Computed) -> Timing:
         self._layers_timer.poll()
-        self._head_timer.poll()
-        layers, head = self._layers_model.latency, self._head_model.latency
-        latency = StepLatency(layers.fixed + head.fixed, layers.per_row, head.per_row)
-        held = 0.0 if arrived is None else time.monotonic() - arrived
-        return Timing([*step.timing.latencies, latency], step.timing.stage_seconds + held)
+        layers, head = self._layers_model.latency, self._last.latency if self._last else StepLatency()
+        latency = StepLatency(layers.fixed + head.fixed, layers.per_row, head.per_sample)
+        held = 0.0 if computed.arrived is None else time.monotonic() - computed.arrived
+        return Timing([*computed.step.timing.latencies, latency], computed.step.timing.stage_seconds + held)
 
     def _update(self, scheduler: Scheduler) -> None:
-        """Waits for a step's output or for a change of jobs, and gives it to the scheduler."""
+        """Waits for the device, a step's output or a change of jobs, and gives the last two to the scheduler."""
         match self._receive():
             case Arrival(StepOutput() as output) as arrival if self._sent_at:
                 scheduler.complete(output, round_trip_seconds=arrival.at - self._sent_at.popleft())
@@ -152,14 +202,31 @@ class _Rank:
                     scheduler.add(lease)
                 for job in promoted:
                     scheduler.promote(job)
+            case DeviceDone():
+                pass
             case other:
                 raise _out_of_turn(other)
 
-    def _receive(self) -> Arrival | JobChanges:
+    def _receive_step(self) -> None:
+        """Waits for the device or for a step."""
+        match self._receive():
+            case Arrival(Step() as step, inputs) as arrival:
+                self._arrivals.append((step, inputs, arrival.at))
+            case DeviceDone():
+                pass
+            case other:
+                raise _out_of_turn(other)
+
+    def _receive(self) -> Message:
+        if self._epoch.num_on_device:  # so the stage is busy meanwhile
+            return self._epoch.receive()
         self._busy.stop(time.monotonic())
         message = self._epoch.receive()
         self._busy.start(time.monotonic())
         return message
+
+    def _log(self, message: str, *values: object) -> None:
+        logger.debug("Epoch {}, rank 0: " + message, self._epoch.assignment.epoch, *values)
 
 
 def _exchange_limits(epoch: Epoch, own: RingLimits) -> RingLimits:
@@ -178,6 +245,6 @@ def _exchange_limits(epoch: Epoch, own: RingLimits) -> RingLimits:
     return smallest
 
 
-def _out_of_turn(message: Arrival | JobChanges) -> RingError:
+def _out_of_turn(message: Message) -> RingError:
     kind = type(message.frame if isinstance(message, Arrival) else message).__name__
     return RingError(f"A {kind} arrived out of turn. Do all workers run the same Towline?")

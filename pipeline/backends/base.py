@@ -46,9 +46,6 @@ class StepTimer:
     def poll(self) -> None:
         """Records the work that the device has finished."""
 
-    def wait(self) -> None:
-        """Until the device has finished all the work that was timed."""
-
 
 class Mark:
     """A point in a device's queue of work. Any thread may ask about it."""

@@ -3,11 +3,10 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby
 from typing import cast
 
 import numpy as np
@@ -59,13 +58,15 @@ class _Sequence:
     job: _Job
     output: SequenceOutput
     prompt_logprobs: NDArray[np.float32]  # packed, and not yet given to `output`
-    hidden: Tensor | None = None  # to sample from: the row of its last known token, then those of its drafts
+    hidden: Tensor | None = None  # to sample from: `row` is that of its last known token, and its drafts' follow
+    row: int = 0
     drafts: list[int] = field(default_factory=list)
     logits: Tensor | None = None  # of the first row, if scoring its prompt has computed them
+    samples: list[list[float]] | None = None  # of its first rows, if there was no time to take them
 
-    def row(self, index: int) -> Tensor:
+    def rows(self) -> Tensor:
         assert self.hidden is not None
-        return self.hidden[index : index + 1] if self.drafts else self.hidden
+        return self.hidden[self.row : self.row + 1 + len(self.drafts)]
 
     def emit_prompt_logprobs(self, num_tokens: int) -> None:
         rows, self.prompt_logprobs = self.prompt_logprobs[:num_tokens], self.prompt_logprobs[num_tokens:]
@@ -74,6 +75,17 @@ class _Sequence:
 
 
 _Batch = list[tuple[_Sequence, list[SampleRequest]]]  # with a request for each of a sequence's first rows
+
+
+@dataclass
+class LaunchedStep:
+    """A step whose LM head and sampler are queued on the device."""
+
+    result: StepResult  # so far
+    packed: Tensor | None  # the samples, on the device
+    rows: dict[int, int]  # by sequence, its row of those, if it has no drafts
+    batch: _Batch
+    touched: list[_Sequence]
 
 
 class OutputProcessor:
@@ -93,7 +105,7 @@ class OutputProcessor:
     ) -> None:
         self._sampler = sampler or Sampler()
         self._lm_head, self._metadata, self._clock = lm_head, metadata, clock
-        self._prompt_logprobs = PromptLogprobs(lm_head, num_blocks)
+        self._prompt_logprobs = PromptLogprobs(lm_head, num_blocks, self._sampler)
         self._compiler = GrammarCompiler(metadata)
         self._jobs: dict[str, _Job] = {}
         self._sequences: dict[int, _Sequence] = {}
@@ -102,6 +114,8 @@ class OutputProcessor:
 
     def skip_rejected_drafts(self, step: Step, inputs: Tensor | None) -> tuple[Step, Tensor | None]:
         """Removes the spans of drafts that can no longer be accepted, before the last stage's layers compute them."""
+        if not any(span.drafts for span in step.spans):
+            return step, inputs
         spans: list[Span] = []
         rows: list[int] = []
         end = 0
@@ -114,8 +128,14 @@ class OutputProcessor:
             return step, inputs
         return replace(step, spans=spans), inputs.index_select(0, indices(rows, inputs.device)) if rows else None
 
-    @torch.inference_mode()
     def process(self, step: Step, hidden: Tensor | None) -> StepResult:
+        """For a caller that has nothing to do while the device samples."""
+        launched = self.launch(step, hidden)
+        return self.finish(launched, launched.packed)
+
+    @torch.inference_mode()
+    def launch(self, step: Step, hidden: Tensor | None) -> LaunchedStep:
+        """Queues the step's sampling. Penalties and masks need every earlier token, so finish the step before first."""
         result = StepResult(StepOutput(step.number, []))
         for job in filter(None, map(self._jobs.get, step.cancelled_jobs)):
             for id in list(job.sequences):
@@ -128,15 +148,26 @@ class OutputProcessor:
             if len(sequence.prompt_logprobs) or sequence.output.grammar or sequence.id in sequence.job.deferred:
                 self._defer(sequence)
             else:
-                batch += self._prepare(sequence, lambda: True, result)
+                batch += self._prepare(sequence, _always, result)
         if self._round_robin and (step.new_sequences or not arrived):  # other steps do not wait for a slow schema
             wait([job.grammar for job in self._round_robin.values() if job.grammar], _COMPILE_WAIT_SECONDS)
         served = self._serve_deferred(batch, result) if self._round_robin else []
-        if batch:
-            self._sample(batch, result)
-        for sequence in dict.fromkeys(arrived + served):
-            self._collect_delta(sequence, result)
-        return result
+        rows = {}
+        for sequence, requests in batch:
+            if not sequence.drafts:
+                rows[sequence.id] = result.num_samples
+            result.num_samples += len(requests)
+        touched = list(dict.fromkeys(arrived + served)) if served else arrived
+        return LaunchedStep(result, self._sample(batch) if batch else None, rows, batch, touched)
+
+    @torch.inference_mode()
+    def finish(self, launched: LaunchedStep, packed: Tensor | None) -> StepResult:
+        """Takes the step's samples, which `packed` has. A copy on the host saves waiting for later work."""
+        if packed is not None:
+            self._take_samples(launched.batch, packed.tolist(), launched.result)
+        for sequence in launched.touched:
+            self._collect_delta(sequence, launched.result)
+        return launched.result
 
     def next_request(self, sequence: int) -> SampleRequest | None:
         """To propose a sequence's next token. None if it has ended, or still has rows to be sampled from."""
@@ -172,26 +203,30 @@ class OutputProcessor:
         arrived: list[_Sequence] = []
         end = 0
         for span in spans:
-            start, end = end, end + span.end - span.start
+            end += span.end - span.start
             if sequence := self._sequence_of(span):
-                with self._failing_alone(sequence, result):
-                    self._take_span(sequence, span, hidden[start:end])
+                try:
+                    self._take_span(sequence, span, hidden, end)
                     arrived.append(sequence)
+                except SequenceError as error:
+                    self._fail(sequence, error, result)
         return arrived
 
-    def _take_span(self, sequence: _Sequence, span: Span, hidden: Tensor) -> None:
-        output = sequence.output
+    def _take_span(self, sequence: _Sequence, span: Span, hidden: Tensor, end: int) -> None:
+        """`hidden` is the whole step's, in which the span's rows come just before `end`."""
+        output, num_rows = sequence.output, span.end - span.start
         if sequence.hidden is not None:
-            sequence.hidden = torch.cat([sequence.hidden, hidden])
-            sequence.drafts += span.drafts
+            sequence.hidden, sequence.row = torch.cat([sequence.rows(), hidden[end - num_rows : end]]), 0
+            # A row that ran ahead was given the sample that is still to be taken, so it is a draft that cannot fail.
+            sequence.drafts += span.drafts or [int(row[0]) for row in sequence.samples or ()]
             return
-        if positions := output.unscored(span.end)[len(sequence.prompt_logprobs) :]:
+        if output.sampling.score_prompt and (positions := output.unscored(span.end)[len(sequence.prompt_logprobs) :]):
             samples = output.will_sample(span.end)
             packed = self._prompt_logprobs.score(span.block_table, output.tokens, positions, output.sampling, samples)
             sequence.prompt_logprobs = np.concatenate([sequence.prompt_logprobs, packed])
-            sequence.emit_prompt_logprobs(len(hidden))  # any more came from the prefix cache
+            sequence.emit_prompt_logprobs(num_rows)  # any more came from the prefix cache
         if (num_unverified := span.end - len(output.tokens)) >= 0:
-            sequence.hidden = hidden if span.end - span.start == 1 + num_unverified else hidden[-1 - num_unverified :]
+            sequence.hidden, sequence.row = hidden, end - 1 - num_unverified
             sequence.drafts = span.drafts[len(span.drafts) - num_unverified :]
             sequence.logits = self._prompt_logprobs.take_logits(span.block_table, len(output.tokens) - 1)
 
@@ -225,86 +260,95 @@ class OutputProcessor:
     def _prepare(self, sequence: _Sequence, has_time: Callable[[], bool], result: StepResult) -> _Batch:
         """Does one short piece of its work, and defers the rest. The last piece gives its sample requests."""
         output = sequence.output
-        with self._failing_alone(sequence, result):
+        try:
             if len(sequence.prompt_logprobs):
                 sequence.emit_prompt_logprobs(_LOGPROBS_PER_TURN)
                 self._defer(sequence)
             elif output.grammar and output.grammar.needs_replay:
                 output.grammar.replay_some()
                 self._defer(sequence)
+            elif sequence.samples:
+                self._verify_drafts(sequence, sequence.samples, result)
             elif sequence.hidden is not None and (requests := output.sample_requests(sequence.drafts, has_time)):
                 return [(sequence, requests)]
+        except SequenceError as error:
+            self._fail(sequence, error, result)
         return []
 
-    def _sample(self, batch: _Batch, result: StepResult) -> None:
+    def _sample(self, batch: _Batch) -> Tensor:
         """Samples every row at once, each as if the drafts before it were accepted."""
-        rows = [(sequence, index, request) for sequence, requests in batch for index, request in enumerate(requests)]
-        num_alternatives = max(request.sampling.logprobs for _, _, request in rows)
+        rows = [(sequence, index) for sequence, own in batch for index in range(len(own))]
+        requests = [request for _, own in batch for request in own]
+        num_alternatives = max(own[0].sampling.logprobs for _, own in batch)
         size = self._sampler.max_rows
-        slices = (rows[start : start + size] for start in range(0, len(rows), size))
-        packed = torch.cat([self._sample_rows(part, num_alternatives) for part in slices])
-        samples = iter(packed.tolist())  # the step's one device sync
-        result.num_samples = len(rows)
+        parts = [
+            self._sampler.sample(self._logits(rows[at : at + size]), requests[at : at + size], num_alternatives)
+            for at in range(0, len(rows), size)
+        ]
+        return torch.cat(parts) if parts[1:] else parts[0]
+
+    def _logits(self, rows: list[tuple[_Sequence, int]]) -> Tensor:
+        if all(index == 0 and sequence.logits is not None for sequence, index in rows):
+            return torch.stack([cast(Tensor, sequence.logits) for sequence, _ in rows])
+        parts = []
+        for _, group in groupby(rows, key=lambda row: id(row[0].hidden)):  # one, unless some were deferred
+            own = list(group)
+            parts.append(_select(cast(Tensor, own[0][0].hidden), [sequence.row + index for sequence, index in own]))
+        return self._lm_head(torch.cat(parts) if parts[1:] else parts[0])
+
+    def _take_samples(self, batch: _Batch, samples: list[list[float]], result: StepResult) -> None:
         deadline = self._clock() + BUDGET_SECONDS
         advanced: list[str] = []  # jobs whose grammars have parsed a sample, which can cost as much as a mask
+        end = 0
         for sequence, requests in batch:
-            own = list(islice(samples, len(requests)))
+            start, end = end, end + len(requests)
             if sequence.output.grammar:
                 if advanced and self._clock() >= deadline:
-                    self._defer(sequence)  # its next turn samples the same tokens
+                    sequence.samples = samples[start:end]
+                    self._defer(sequence)
                     continue
                 advanced.append(sequence.job.id)
-            with self._failing_alone(sequence, result):
-                self._verify_drafts(sequence, own, result)
+            try:
+                self._verify_drafts(sequence, samples[start:end], result)
+            except SequenceError as error:
+                self._fail(sequence, error, result)
         for job in advanced:
             if job in self._round_robin:
                 self._round_robin[job] = self._round_robin.pop(job)
-
-    def _sample_rows(self, rows: list[tuple[_Sequence, int, SampleRequest]], num_alternatives: int) -> Tensor:
-        known = [sequence.logits for sequence, index, _ in rows if index == 0 and sequence.logits is not None]
-        if len(known) == len(rows):
-            logits = torch.stack(known)
-        else:
-            logits = self._lm_head(torch.cat([sequence.row(index) for sequence, index, _ in rows]))
-        return self._sampler.sample(logits, [request for _, _, request in rows], num_alternatives)
 
     def _verify_drafts(self, sequence: _Sequence, samples: list[list[float]], result: StepResult) -> None:
         """Draft verification: takes samples one by one, as single steps would, until one is not the next draft.
 
         The noise depends on position alone, so equality is exact, and there is no rejection sampling.
         """
-        output, hidden, drafts = sequence.output, cast(Tensor, sequence.hidden), sequence.drafts
-        sequence.hidden = sequence.logits = None
+        output, hidden, drafts = sequence.output, sequence.hidden, sequence.drafts
+        sequence.hidden = sequence.logits = sequence.samples = None
         for index, row in enumerate(samples):
             output.add_sample(token := _unpack(row, output.sampling.logprobs))
             if output.ending is not None:
                 return
             result.output.samples.append(Sample(sequence.id, token.id))
-            if drafts[index : index + 1] != [token.id]:
+            if index == len(drafts) or drafts[index] != token.id:
                 return
         # The grammar did not look past an accepted draft, for lack of time or because it is about to fail.
-        sequence.hidden, sequence.drafts = hidden[len(samples) :], drafts[len(samples) :]
+        sequence.hidden, sequence.row, sequence.drafts = hidden, sequence.row + len(samples), drafts[len(samples) :]
         self._defer(sequence)
 
     def _collect_delta(self, sequence: _Sequence, result: StepResult) -> None:
         if sequence.id not in self._sequences:
             return
-        if sequence.hidden is not None:  # the step's activations are too large to keep, and a graph overwrites them
-            sequence.hidden = sequence.hidden.clone()
+        if sequence.hidden is not None:  # the step's activations are too large to keep
+            sequence.hidden, sequence.row = sequence.rows().clone(), 0
         if delta := sequence.output.take_delta():
             result.deltas.append(delta)
             if delta.ending is not None:
-                self._finish(sequence, result)
+                self._end(sequence, result)
 
-    @contextmanager
-    def _failing_alone(self, sequence: _Sequence, result: StepResult) -> Iterator[None]:
-        try:
-            yield
-        except SequenceError as error:
-            result.failures.append(Failure(sequence.job.id, str(error)))
-            self._finish(sequence, result)
+    def _fail(self, sequence: _Sequence, error: SequenceError, result: StepResult) -> None:
+        result.failures.append(Failure(sequence.job.id, str(error)))
+        self._end(sequence, result)
 
-    def _finish(self, sequence: _Sequence, result: StepResult) -> None:
+    def _end(self, sequence: _Sequence, result: StepResult) -> None:
         self._remove(sequence)
         result.output.samples.append(Sample(sequence.id, None))
 
@@ -318,6 +362,14 @@ class OutputProcessor:
             del self._jobs[job.id]
             if job.grammar:
                 job.grammar.cancel()
+
+
+def _always() -> bool:
+    return True
+
+
+def _select(hidden: Tensor, rows: list[int]) -> Tensor:
+    return hidden if rows == [*range(len(hidden))] else hidden.index_select(0, indices(rows, hidden.device))
 
 
 def _unpack(row: list[float], num_alternatives: int) -> Token:

@@ -138,7 +138,7 @@ class FairShare:
             return ready
         groups = {each: None if job.bulk else job.owner for job in self.jobs.values() for each in job.running}
         share = self._batch_share(Counter(map(groups.__getitem__, decoding)))
-        num_ahead = Counter(groups[each] for each in decoding if each.awaits_sample)
+        num_ahead = Counter(groups[each] for each in {*decoding}.difference(ready) if each.awaits_sample)
         last_steps = {groups[each]: each.last_step for each in sorted(decoding, key=attrgetter("last_step"))}
         keys = {}
         for sequence in ready:

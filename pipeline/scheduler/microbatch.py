@@ -21,6 +21,7 @@ class MicrobatchPlanner:
     def __init__(self, num_stages: int) -> None:
         self.round_trip = StepLatency()  # of a step that queues nowhere
         self.in_flight: deque[tuple[int, int]] = deque()  # each step's rows and samples
+        self.hidden_host_time = LatencyModel()  # what running ahead saves a step, by its number of sequences
         self._num_stages = num_stages
         self._resources = [StepLatency()]  # where steps can queue: the stages, and a link
         self._network = LatencyModel()

@@ -1,9 +1,10 @@
 """Continuous batching with chunked prefill and preemption. It runs on rank 0, with no torch, sockets or clock."""
 
 import itertools
+from collections.abc import Container
 from math import ceil, inf
 from operator import itemgetter
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import msgpack
 
@@ -24,9 +25,18 @@ class SpeculationHooks(Protocol):
 
     def add_drafts(self, spans: list[Span], scheduler: "Scheduler") -> list[Span]: ...
     def request_mtp(self, spans: list[Span], scheduler: "Scheduler") -> list[MtpRequest]: ...
+    def needs_samples(self, spans: list[Span], scheduler: "Scheduler") -> bool: ...
     def record_sample(self, sequence: Sequence) -> None: ...
     def record_mtp(self, output: StepOutput) -> None: ...
     def forget(self, sequence: Sequence) -> None: ...
+
+
+class StepAhead(NamedTuple):
+    """A step that is made before the samples of the one in flight are known."""
+
+    step: Step
+    unknown: list[int]  # the sequences of its first rows, whose ids are those samples
+    tokens: list[int]  # of its other rows
 
 
 class Scheduler:
@@ -44,8 +54,8 @@ class Scheduler:
             self._claims.insert(0, BlockClaims(self.cache.windows, _window_blocks, limits.max_window_blocks))
         self._sequences: dict[int, Sequence] = {}
         self._cancelled_jobs: list[str] = []
+        self._latest = Step(-1, [])
         self._sequence_ids = itertools.count()
-        self._step_numbers = itertools.count()
 
     def add(self, lease: Lease) -> None:
         sequences: list[Sequence] = []
@@ -76,30 +86,26 @@ class Scheduler:
         """The next micro-batch and its token ids, or None until a step's output or a job arrives."""
         if len(self.planner.in_flight) >= self.planner.max_in_flight:
             return None
-        new_sequences: list[NewSequence] = []
-        self._admit(preempt=True)
-        budget = self._prefill_budget() if self._policy.next_to_prefill() else 0
-        spans = [sequence.advance(1) for sequence in self._allocate_step(budget)]
-        if (budget := budget - sum(span.end - span.start - 1 for span in spans)) > 0:
-            spans += self._schedule_prefill(budget, new_sequences)
+        spans, new_sequences = self._make_spans(sampling=())
         if self._speculator:
             spans = self._speculator.add_drafts(spans, self)
         if not spans and not self._cancelled_jobs and not self._needs_empty_step():
             return None
-        number = next(self._step_numbers)
-        tokens: list[int] = []
-        for span in spans:
-            sequence = self._sequences[span.sequence]
-            tokens += sequence.tokens[span.start : span.end - len(span.drafts)] + span.drafts
-            sequence.last_step = number
-            sequence.end_step()
-            self.num_drafts += len(span.drafts)
-        if self.cache.states:
-            self.cache.states.end_step()
-        cancelled_jobs, self._cancelled_jobs = self._cancelled_jobs, []
-        self.planner.in_flight.append((len(tokens), sum(1 + len(span.drafts) for span in spans)))
-        mtp_requests = self._speculator.request_mtp(spans, self) if self._speculator else []
-        return Step(number, spans, new_sequences, cancelled_jobs, mtp_requests=mtp_requests), tokens
+        step, _, tokens = self._make_step(spans, new_sequences)
+        return step, tokens
+
+    def schedule_ahead(self, sampling: Container[int]) -> StepAhead | None:
+        """For a single stage: the step after the one in flight, which is sampling one token for these sequences.
+
+        None if there is nothing to compute, or if the next step should wait for those tokens so as to carry drafts.
+        """
+        latest, speculator = self._latest, self._speculator
+        if latest.mtp_requests or any(span.drafts for span in latest.spans):
+            return None
+        if speculator and speculator.needs_samples(latest.spans, self):
+            return None
+        spans, new_sequences = self._make_spans(sampling)
+        return self._make_step(spans, new_sequences) if spans else None
 
     def complete(self, output: StepOutput, round_trip_seconds: float = 0.0) -> None:
         """Takes the sampled tokens of the oldest step in flight."""
@@ -115,6 +121,40 @@ class Scheduler:
                 self._speculator.record_sample(sequence)
         if self._speculator:
             self._speculator.record_mtp(output)
+
+    def _make_spans(self, sampling: Container[int]) -> tuple[list[Span], list[NewSequence]]:
+        """Decodes, with those that run ahead first, and then prefill chunks."""
+        new_sequences: list[NewSequence] = []
+        self._admit(preempt=True)
+        budget = self._prefill_budget() if self._policy.next_to_prefill() else 0
+        decodes = self._allocate_step(budget, sampling)
+        spans = [sequence.run_ahead() for sequence in decodes if sequence.awaits_sample]
+        spans += [sequence.advance(1) for sequence in decodes if not sequence.is_ahead]
+        if budget and (budget := budget - sum(span.end - span.start - 1 for span in spans)) > 0:
+            spans += self._schedule_prefill(budget, new_sequences)
+        return spans, new_sequences
+
+    def _make_step(self, spans: list[Span], new_sequences: list[NewSequence]) -> StepAhead:
+        number, num_drafts = self._latest.number + 1, 0
+        unknown: list[int] = []
+        tokens: list[int] = []
+        for span in spans:
+            sequence = self._sequences[span.sequence]
+            if sequence.is_ahead:
+                unknown.append(span.sequence)
+            else:
+                tokens += sequence.tokens[span.start : span.end - len(span.drafts)] + span.drafts
+                num_drafts += len(span.drafts)
+            sequence.last_step = number
+            sequence.end_step()
+        if self.cache.states:
+            self.cache.states.end_step()
+        self.num_drafts += num_drafts
+        cancelled_jobs, self._cancelled_jobs = self._cancelled_jobs, []
+        self.planner.in_flight.append((len(unknown) + len(tokens), len(spans) + num_drafts))
+        mtp_requests = self._speculator.request_mtp(spans, self) if self._speculator else []
+        self._latest = Step(number, spans, new_sequences, cancelled_jobs, mtp_requests=mtp_requests)
+        return StepAhead(self._latest, unknown, tokens)
 
     def _needs_empty_step(self) -> bool:
         """The last stage may defer a costly sample to a later step, so one must come."""
@@ -194,7 +234,7 @@ class Scheduler:
         # A still smaller chunk would spend more on reading the weights than on its tokens.
         return min(limits.chunk_size, max(limits.chunk_size // 4, ceil(backlog / num_steps)))
 
-    def _allocate_step(self, prefill_budget: int) -> list[Sequence]:
+    def _allocate_step(self, prefill_budget: int, sampling: Container[int]) -> list[Sequence]:
         """Allocates blocks for the step's first prefill chunk and for its decodes, and returns the decodes.
 
         All preemption comes before any span is made, because a victim's blocks may be rewritten in the same step.
@@ -206,7 +246,7 @@ class Scheduler:
                 self._allocate(sequence, min(sequence.num_uncomputed, prefill_budget))
                 if len(self.running) == num_running:  # a preemption can change whose turn it is
                     break
-            chosen = self._choose_decodes()
+            chosen = self._choose_decodes(sampling)
             for sequence in chosen:
                 if sequence.block_table:  # empty once it has been preempted
                     self._allocate(sequence, 1)
@@ -215,7 +255,7 @@ class Scheduler:
             if decodes or not chosen:
                 return decodes
 
-    def _choose_decodes(self) -> list[Sequence]:
+    def _choose_decodes(self, sampling: Container[int]) -> list[Sequence]:
         """One micro-batch's even share of the decoding sequences, so that every stage has a step to work on.
 
         If more are running than the batch size allows, they take turns, and keep their blocks meanwhile.
@@ -224,7 +264,7 @@ class Scheduler:
         num_decodes = min(self.limits.max_num_sequences, len(decoding))
         # Beside prefill chunks fewer steps fit the ring, so each must carry more.
         size = ceil(num_decodes / min(self.planner.num_microbatches(num_decodes), self.planner.max_in_flight))
-        ready = [sequence for sequence in decoding if sequence.num_uncomputed == 1]
+        ready = [each for each in decoding if (each.id in sampling and each.can_run_ahead) or each.num_uncomputed == 1]
         due = self._policy.order_decodes(ready, decoding)[:size]
         # Replayed rows come out of the prefill budget.
         replayed = itertools.accumulate(sequence.num_replayed for sequence in due)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import takewhile
 
 from msgspec.structs import replace
@@ -33,8 +34,9 @@ class Sequence:
     num_computed: int = 0  # of `tokens`. It counts steps still in flight, because the ring keeps order.
     drafts: list[int] = field(default_factory=list)  # in flight after the known tokens, and not yet verified
     awaits_sample: bool = False  # a step in flight will bring its next token
+    is_ahead: bool = False  # that token's own row is in flight too, and counts in `num_computed`
     last_step: int = 0  # that it had a span in
-    block_table: list[int] = field(default_factory=list)
+    block_table: list[int] = field(default_factory=list)  # replaced and never changed, so that spans can share it
     window: WindowTable | None = None  # these two while it runs, if the model has such layers
     _checkpoints: Checkpoints | None = None
     _block_hashes: list[bytes] = field(default_factory=list)
@@ -42,7 +44,7 @@ class Sequence:
     _num_wanted: int = 0  # of its blocks that are in `cache.wanted`
     _kept: set[int] = field(default_factory=set)  # the blocks from whose start another sequence may want to resume
 
-    @property
+    @cached_property
     def id(self) -> int:
         return self.new_sequence.sequence
 
@@ -65,9 +67,14 @@ class Sequence:
 
     @property
     def needs_prefill(self) -> bool:
-        return self.num_uncomputed > 1 or not self.started
+        return len(self.tokens) - self.num_computed > 1 or not self.started
 
     @property
+    def can_run_ahead(self) -> bool:
+        """Whether the row of the token that it awaits could be computed next, and might be needed."""
+        return self.num_computed == len(self.tokens) < self.max_num_computed and not self.drafts
+
+    @cached_property
     def max_num_computed(self) -> int:
         """The last token is sampled, but never computed."""
         return len(self.new_sequence.state.prompt) + self.new_sequence.state.max_tokens - 1
@@ -117,7 +124,7 @@ class Sequence:
     def allocate_blocks(self, num_tokens: int) -> None:
         """Builds the block table, as far as it must hold the first `num_tokens` positions."""
         if (num_missing := self.num_missing_blocks(num_tokens)) > 0:
-            self.block_table += [self.cache.blocks.allocate() for _ in range(num_missing)]
+            self.block_table = self.block_table + [self.cache.blocks.allocate() for _ in range(num_missing)]
             if self.window:
                 self.window.resize(len(self.block_table))
 
@@ -129,6 +136,15 @@ class Sequence:
             return self._span(start, end)
         state = self._checkpoints.slot
         return self._span(start, end, state, self._checkpoints.advance(end, self._snapshots(start, end)))
+
+    def run_ahead(self) -> Span:
+        """The span of the token that it awaits. Hashes need the id, so `add_sample` caches what this completes."""
+        start, end = self.num_computed, self.num_computed + 1
+        self.num_computed, self.is_ahead = end, True
+        if not self._checkpoints:
+            return self._span(start, end)
+        state = self._checkpoints.slot
+        return self._span(start, end, state, self._checkpoints.advance(end, ()))
 
     def add_drafts(self, drafts: list[int], span: Span | None) -> Span:
         """Extends its span in this step, or starts one. The drafts' blocks are cached only as they are accepted."""
@@ -144,11 +160,19 @@ class Sequence:
     def end_step(self) -> None:
         """Called once all the spans of its step are made, because any of them could write to a released block."""
         if self.window:
-            self.window.slide(self.num_computed - self.num_replayed, self._kept)
+            self.window.slide(self.num_computed - self.num_replayed - self.is_ahead, self._kept)
 
     def add_sample(self, token: int) -> bool:
         """Whether the token accepts a draft. If so its row is already in the ring, and another sample will follow."""
         self.tokens.append(token)
+        if self.is_ahead:
+            self.is_ahead = False
+            if self.block_table and (end := self.num_computed) % BLOCK_SIZE == 0:
+                self._cache_blocks(end - 1, end)
+                if self._checkpoints:
+                    self._checkpoints.take(self._snapshots(end - 1, end))
+                self.end_step()
+            return False
         if self.drafts[:1] == [token]:
             del self.drafts[0]
             if self.block_table:  # unless it has been preempted meanwhile
@@ -161,7 +185,7 @@ class Sequence:
             self._checkpoints.reject_drafts()
         if (num_needed := num_blocks_for(len(self.tokens))) < len(self.block_table):
             self.cache.blocks.release(self.block_table[num_needed:])
-            del self.block_table[num_needed:]
+            self.block_table = self.block_table[:num_needed]
             if self.window:
                 self.window.resize(num_needed)
         return False
@@ -184,20 +208,24 @@ class Sequence:
     ) -> Span:
         num_blocks = num_blocks_for(end)
         window_table = self.window.up_to(num_blocks) if self.window else []
-        table = self.block_table[:num_blocks]
+        table = self.block_table if num_blocks == len(self.block_table) else self.block_table[:num_blocks]
         return Span(self.id, start, end, table, drafts or [], window_table, state, checkpoints or [])
 
     def _mark_computed(self, end: int) -> None:
-        for index in range(self.num_computed // BLOCK_SIZE, end // BLOCK_SIZE):
+        self._cache_blocks(self.num_computed, end)
+        self.num_computed = end
+        self.awaits_sample = self.num_uncomputed == 0
+        if self._num_wanted and self.awaits_sample:
+            self.withdraw()
+
+    def _cache_blocks(self, start: int, end: int) -> None:
+        """Those that these positions complete."""
+        for index in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
             self.cache.blocks.cache(self.block_table[index], self._hash(index), self._score_depth(index))
             if self.window:
                 self.window.cache(index, self._hash(index))
             if self._forks_after(index):
                 self._kept.add(index + 1)
-        self.num_computed = end
-        self.awaits_sample = self.num_uncomputed == 0
-        if self._num_wanted and self.awaits_sample:
-            self.withdraw()
 
     def _forks_after(self, index: int) -> bool:
         """Whether an unread prompt shares its blocks up to this one, and no further."""
@@ -223,7 +251,7 @@ class Sequence:
             return
         cached = [self.cache.blocks.reuse(self._hash(each)) for each in range(num_full, index)]
         self.cache.blocks.release(self.block_table[num_full:])
-        self.block_table[num_full:] = cached
+        self.block_table = self.block_table[:num_full] + cached
         self.num_computed = index * BLOCK_SIZE
         if self.window:
             self.window.resume(index, self._hash)

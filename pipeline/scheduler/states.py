@@ -113,8 +113,12 @@ class Checkpoints:
         if self._drafted and self._drafted[0].position == position:
             self._replace(self._drafted.pop(0))
             self._owe(False)
-            for snapshot in filter(self._needs, snapshots):
-                self._take(snapshot)
+            self.take(snapshots)
+
+    def take(self, snapshots: Iterable[Snapshot]) -> None:
+        """Of the confirmed checkpoint, which was written before its last token was known."""
+        for snapshot in filter(self._needs, snapshots):
+            self._take(snapshot)
 
     def reject_drafts(self) -> None:
         self._pool.release([checkpoint.slot for checkpoint in self._drafted])

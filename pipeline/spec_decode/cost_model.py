@@ -44,6 +44,9 @@ class CostModel:
         self.row_seconds = planner.round_trip.per_row + planner.round_trip.per_sample  # one more row's delay to a step
         # Saturated: a step for each sequence would leave the bottleneck no spare time.
         self.saturated = num_decodes * self.bottleneck.seconds(1, 1) >= self._token_latency
+        # After a step with drafts the next cannot run ahead, so the device waits for the host.
+        self.wait_seconds = planner.hidden_host_time.latency.seconds(num_decodes, 0)
+        self.wait_cost = _MARGIN * num_decodes * self.wait_seconds / self._token_latency
 
     def row_cost(self, batch_size: int) -> float:
         """One more row delays the sequences in its step, and takes the bottleneck's time from all."""

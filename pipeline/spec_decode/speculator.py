@@ -79,6 +79,11 @@ class _DraftChain:
         return self.length < self.sequence.max_num_computed and not stops
 
     @property
+    def is_copying(self) -> bool:
+        """Whether all its proposals are n-grams."""
+        return all(proposal.kind.proposer == "ngram" for proposal in self.proposals)
+
+    @property
     def num_expected_drafts(self) -> float:
         """How many of those in flight will be accepted, up to the first that is the MTP head's."""
         sent = takewhile(lambda each: each.kind.proposer != "mtp", self.proposals[: len(self.sequence.drafts)])
@@ -195,36 +200,22 @@ class Speculator:
     def add_drafts(self, spans: list[Span], scheduler: Scheduler) -> list[Span]:
         """Extends a step's spans with drafts. Given no spans, it may make a step of drafts alone."""
         self._may_delay_step = True
-        decodes = [sequence for sequence in scheduler.running if sequence.num_uncomputed <= 1]
-        if not decodes or not scheduler.planner.measured or len(spans) > _MAX_BATCH_SIZE:
-            return spans
-        costs = CostModel(scheduler.planner, len(decodes))
-        min_acceptance = max(costs.row_cost(len(spans)), _MIN_ACCEPTANCE) if spans else _MIN_ACCEPTANCE
-        if min_acceptance >= 1 or (costs.saturated and not spans):
+        if not (chosen := self._plan_drafts(spans, scheduler)):
             return spans
         span_of = {span.sequence: span for span in spans}
-        budget = scheduler.limits.chunk_size + scheduler.limits.max_num_sequences - sum(s.end - s.start for s in spans)
-        spare_blocks = scheduler.cache.num_free - len(scheduler.running)  # drafts never take a sequence's next block
-        chosen: dict[Sequence, list[int]] = {}
-        total_gain = 0.0
-        for sequence in decodes:
-            span = span_of.get(sequence.id)
-            if not sequence.awaits_sample or (span is None and costs.saturated):
-                continue
-            free_slots = len(sequence.block_table) * BLOCK_SIZE - len(sequence.tokens) - len(sequence.drafts)
-            free_rows = min(budget, MAX_SPAN_ROWS - (span.end - span.start if span else 0))
-            max_drafts = free_rows if spare_blocks > 0 else min(free_rows, free_slots)
-            drafts, gain = self._choose_drafts(self._chain(sequence), max_drafts, min_acceptance, costs)
-            if drafts:
-                chosen[sequence], total_gain = drafts, total_gain + gain
-                budget, spare_blocks = budget - len(drafts), spare_blocks - (len(drafts) > free_slots)
-        num_drafts = sum(map(len, chosen.values()))
-        if not spans and total_gain < costs.extra_work_cost(costs.bottleneck.seconds(num_drafts, num_drafts)):
-            return spans
         for sequence, drafts in chosen.items():
             if scheduler.cache.can_draft:
                 span_of[sequence.id] = sequence.add_drafts(drafts, span_of.get(sequence.id))
         return list(span_of.values())
+
+    def needs_samples(self, spans: list[Span], scheduler: Scheduler) -> bool:
+        """Whether the next step should wait for the samples of these spans, which a step with drafts must.
+
+        Its drafts cannot be known yet. But they are likely to pay if these spans' own would have.
+        """
+        if len(spans) > _MAX_BATCH_SIZE or not scheduler.planner.measured or not scheduler.cache.can_draft:
+            return False
+        return self._draft_model_pays(scheduler) or bool(self._plan_drafts(spans, scheduler))
 
     def request_mtp(self, spans: list[Span], scheduler: Scheduler) -> list[MtpRequest]:
         """The chains that the MTP head is to send back with this step's samples. Under load there are none."""
@@ -269,6 +260,52 @@ class Speculator:
         if sequence.id not in self._chains:
             self._chains[sequence.id] = _DraftChain(sequence, self._stats)
         return self._chains[sequence.id]
+
+    def _plan_drafts(self, spans: list[Span], scheduler: Scheduler) -> dict[Sequence, list[int]]:
+        """Those that are worth adding to a step of these spans."""
+        if not scheduler.planner.measured or len(spans) > _MAX_BATCH_SIZE:
+            return {}
+        if not (decodes := [sequence for sequence in scheduler.running if sequence.num_uncomputed <= 1]):
+            return {}
+        costs = CostModel(scheduler.planner, len(decodes))
+        min_acceptance = max(costs.row_cost(len(spans)), _MIN_ACCEPTANCE) if spans else _MIN_ACCEPTANCE
+        if min_acceptance >= 1 or (costs.saturated and not spans):
+            return {}
+        span_of = {span.sequence: span for span in spans}
+        budget = scheduler.limits.chunk_size + scheduler.limits.max_num_sequences - sum(s.end - s.start for s in spans)
+        spare_blocks = scheduler.cache.num_free - len(scheduler.running)  # drafts never take a sequence's next block
+        chosen: dict[Sequence, list[int]] = {}
+        total_gain = 0.0
+        for sequence in decodes:
+            span = span_of.get(sequence.id)
+            if not sequence.awaits_sample or sequence.is_ahead or (span is None and costs.saturated):
+                continue
+            free_slots = len(sequence.block_table) * BLOCK_SIZE - len(sequence.tokens) - len(sequence.drafts)
+            free_rows = min(budget, MAX_SPAN_ROWS - (span.end - span.start if span else 0))
+            max_drafts = free_rows if spare_blocks > 0 else min(free_rows, free_slots)
+            drafts, gain = self._choose_drafts(self._chain(sequence), max_drafts, min_acceptance, costs)
+            if drafts:
+                chosen[sequence], total_gain = drafts, total_gain + gain
+                budget, spare_blocks = budget - len(drafts), spare_blocks - (len(drafts) > free_slots)
+        num_drafts = sum(map(len, chosen.values()))
+        if not spans:
+            cost = costs.extra_work_cost(costs.bottleneck.seconds(num_drafts, num_drafts))
+        elif costs.wait_cost and all(self._chain(each).is_copying for each in chosen):
+            cost = costs.wait_cost + num_drafts * costs.row_cost(len(spans))
+        else:
+            cost = 0.0  # the other proposers' passes have paid for the wait
+        return chosen if total_gain >= cost else {}
+
+    def _draft_model_pays(self, scheduler: Scheduler) -> bool:
+        """Whether `run_draft_model` is likely to run once the samples are back, and to be worth the wait for them."""
+        drafter, running = self._drafter, scheduler.running
+        if drafter is None or not 0 < len(running) <= _MAX_BATCH_SIZE or any(s.num_uncomputed > 1 for s in running):
+            return False
+        chains = [chain for chain in map(self._chain, running) if chain.can_grow]
+        batch = [chain for chain in chains if drafter.num_uncomputed(chain.sequence.id, chain.length) is not None]
+        costs, gain = CostModel(scheduler.planner, len(running)), sum(each.stats.rate(_DRAFT_MODEL) for each in batch)
+        seconds = _pass_seconds(batch, drafter) + len(batch) * costs.row_seconds + costs.wait_seconds
+        return gain > max(costs.extra_work_cost(seconds), len(running) * costs.min_acceptance_to_wait(seconds))
 
     def _choose_drafts(
         self, chain: _DraftChain, max_drafts: int, min_acceptance: float, costs: CostModel
@@ -322,6 +359,7 @@ def _mtp_lengths(
     for index in range(MAX_SPAN_ROWS - 1):
         paying = {chain: own[index] for chain, own in gains.items() if index < len(own) and own[index] >= least}
         cost = len(paying) * row_cost + costs.delay_cost(len(chains), latency.seconds(len(paying), 0))
+        cost += 0.0 if index else costs.wait_cost
         if not paying or sum(paying.values()) < (1 + max(from_drafts, from_head)) * cost:
             break
         lengths |= dict.fromkeys(paying, index + 1)

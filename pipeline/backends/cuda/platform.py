@@ -238,10 +238,6 @@ class _EventTimer(StepTimer):
             num_rows, start, end = self._pending.popleft()
             self._record(num_rows, start.elapsed_time(end) / 1000)
 
-    def wait(self) -> None:
-        if self._pending:
-            self._pending[-1][2].synchronize()
-
     def _mark(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
