@@ -5,6 +5,9 @@ of them. It passes over the keys with an online softmax. Where a decode's keys a
 (split-KV), a second kernel merges their sums.
 """
 
+import math
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -12,22 +15,38 @@ from torch import Tensor
 
 from ....comm.frames import BLOCK_SIZE
 from ...model.hf_attention import AttentionInputs
-from ...model.kv_cache import KVCache
+from ...model.kv_cache import KVCache, KVSpec
 from . import old_attention
 from .attention_metadata import MERGE_WORDS, PREFILL_ROWS, TILE_WORDS, AttentionMetadata
-from .hardware import programs_to_fill  # noqa: F401
+from .hardware import AMPERE, capability, programs_to_fill  # noqa: F401
 from .old_attention import HostMetadata, build_metadata, is_short, max_metadata_words  # noqa: F401
 
 _NO_WINDOW = 1 << 30
 _MIN_DOT = 16  # each side of a matrix that `tl.dot` takes
-_TILE_BYTES = 16 << 10  # of keys at a time, which keeps a program within any GPU's shared memory
+_HOPPER = 90
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 _TILE_WORDS = tl.constexpr(TILE_WORDS)
 _MERGE_WORDS = tl.constexpr(MERGE_WORDS)
+_LOG2_E = tl.constexpr(math.log2(math.e))  # scores are in base 2, the one that the hardware raises
 _MERGED_AT_ONCE = tl.constexpr(16)
 # The running maximum starts here, not at -inf: a row that has seen no key yet would get exp(-inf + inf).
 _FLOOR = tl.constexpr(-1e30)
+
+
+class Tiling(NamedTuple):
+    lanes: int  # of one program. A *lane* is one head of one row
+    keys: int  # at a time
+    num_warps: int
+
+
+# By a key's and a value's width together, up to which each serves. They are the largest that the compiler fits in
+# registers and in shared memory: 64 KiB below sm_80, 227 KiB on sm_90, and at least 99 KiB on the rest.
+_WITHOUT_TENSOR_CORES = {256: Tiling(32, 32, 8), 512: Tiling(32, 16, 8), 1024: Tiling(8, 16, 8)}
+_FEW_LANES = {256: Tiling(16, 64, 4), 576: Tiling(16, 32, 4), 1024: Tiling(16, 16, 4)}
+_MMA = {256: Tiling(128, 64, 8), 512: Tiling(64, 32, 8), 576: Tiling(64, 16, 8), 1024: Tiling(32, 16, 8)}
+# Hopper's own instruction takes no fewer than 64 lanes.
+_WGMMA = {256: Tiling(128, 64, 8), 512: Tiling(128, 32, 8), 576: Tiling(64, 32, 8), 1024: Tiling(64, 16, 8)}
 
 
 def paged_attention(inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
@@ -83,17 +102,14 @@ def _attend(
     tiles, height = (metadata.prefills, PREFILL_ROWS) if sums is None else (metadata.decodes, 1)
     query, spec = _dense_heads(inputs.query), inputs.cache_spec
     group = query.shape[1] // spec.num_kv_heads
-    head_bytes = _padded(max(spec.key_dim, spec.value_dim)) * spec.dtype.itemsize
-    # True float32 products do without the tensor cores, and need more registers.
-    keys = max(_MIN_DOT, min(_TILE_BYTES // head_bytes, 32 if spec.dtype == torch.float32 else 64))
-    lanes = min(keys, _padded(height * group))
-    parts = triton.cdiv(height * group, lanes)
+    tiling = _tiling(capability(output.device), spec, height * group)
+    parts = triton.cdiv(height * group, tiling.lanes)
     _attend_kernel[len(tiles) * parts * spec.num_kv_heads,](
         *(query, query.stride(0), query.stride(1)),
         *(cache.keys, cache.values, tiles, metadata.block_tables, metadata.block_tables.stride(0), output, sums),
         None if inputs.sinks is None else inputs.sinks.contiguous(),
-        float(inputs.scale),
-        None if inputs.softcap is None else float(inputs.softcap),
+        float(inputs.scale) * _LOG2_E.value,
+        None if inputs.softcap is None else float(inputs.softcap) * _LOG2_E.value,
         min(inputs.window or _NO_WINDOW, _NO_WINDOW),
         KV_HEADS=spec.num_kv_heads,
         GROUP=group,
@@ -102,13 +118,30 @@ def _attend(
         KEY_PADDED=_padded(spec.key_dim),
         VALUE_PADDED=_padded(spec.value_dim),
         PARTS=parts,
-        LANES=lanes,
-        KEYS=keys,
+        LANES=tiling.lanes,
+        KEYS=tiling.keys,
         CHUNKED=inputs.is_chunked,
         LATENT=inputs.is_latent,
+        num_warps=tiling.num_warps,
         num_stages=2,
     )
     return parts
+
+
+def _tiling(capability: int, spec: KVSpec, num_lanes: int) -> Tiling:
+    """For a tile with so many lanes."""
+    width, lanes = _padded(spec.key_dim) + _padded(spec.value_dim), triton.next_power_of_2(num_lanes)
+    # Triton has no tensor-core instructions for older GPUs, and true float32 products have none on any.
+    if capability < AMPERE or spec.dtype == torch.float32:
+        tilings = _WITHOUT_TENSOR_CORES
+    elif lanes <= _MIN_DOT:
+        tilings, lanes = _FEW_LANES, _MIN_DOT
+    else:
+        tilings = _WGMMA if capability == _HOPPER else _MMA
+    tiling = tilings[min((each for each in tilings if each >= width), default=max(tilings))]
+    if lanes < tiling.lanes and width <= min(tilings):  # too small a product for more warps
+        return Tiling(lanes, tiling.keys, 4)
+    return tiling._replace(lanes=min(lanes, tiling.lanes))
 
 
 def _dense_heads(tensor: Tensor) -> Tensor:
@@ -158,6 +191,12 @@ def _store_kernel(
     tl.store(values + offset * VALUE_DIM + column, new_value, column < VALUE_DIM)
 
 
+@triton.jit
+def _oldest(position: tl.tensor, window: tl.tensor, CHUNKED: tl.constexpr) -> tl.tensor:
+    """The first key that a query sees."""
+    return position - position % window if CHUNKED else tl.maximum(position - window + 1, 0)
+
+
 @triton.jit(do_not_specialize=["tiles", "table_width", "window"])
 def _attend_kernel(
     query: tl.tensor,
@@ -186,7 +225,7 @@ def _attend_kernel(
     CHUNKED: tl.constexpr,
     LATENT: tl.constexpr,
 ) -> None:
-    """A *lane* is one head of one row. A tile's lanes are cut into `PARTS` programs."""
+    """A tile's lanes are cut into `PARTS` programs for each KV head. Only decodes have `sums`."""
     program = tl.program_id(0)
     tile, key_head, first_lane = program // (KV_HEADS * PARTS), program // PARTS % KV_HEADS, program % PARTS * LANES
     words = tiles + tile * _TILE_WORDS
@@ -209,21 +248,22 @@ def _attend_kernel(
     queries = tl.load(own_query + key_column, key_column < KEY_DIM, 0.0).to(keys.dtype.element_ty)
 
     first = first_position + first_lane // GROUP
-    low = first - first % window if CHUNKED else tl.maximum(first - window + 1, 0)
-    oldest = position - position % window if CHUNKED else position - window + 1
-    high = first_position + (tl.minimum(first_lane + LANES, num_lanes) - 1) // GROUP + 1
+    last = first_position + (tl.minimum(first_lane + LANES, num_lanes) - 1) // GROUP
+    low, high, oldest = _oldest(first, window, CHUNKED), last + 1, _oldest(position, window, CHUNKED)
     if sums is not None:
         length = (high - low + num_splits * KEYS - 1) // (num_splits * KEYS) * KEYS
         low += split * length
         high = tl.minimum(high, low + length)
+    # Every lane sees the keys between these, so they need no mask.
+    shared_low, shared_high = _oldest(last, window, CHUNKED), tl.minimum(high, first + 1)
 
     running_max = tl.full([LANES], _FLOOR, tl.float32)
     weight_sum = tl.full([LANES], 0.0, tl.float32)
     total = tl.full([LANES, VALUE_PADDED], 0.0, tl.float32)
     if sinks is not None:  # a sink is one more key, with no value, and belongs to the first split
-        sink = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), float("-inf"))
+        sink = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * _LOG2_E, float("-inf"))
         running_max = tl.maximum(running_max, sink)
-        weight_sum = tl.exp(sink - running_max)
+        weight_sum = tl.exp2(sink - running_max)
 
     for start in range(low, high, KEYS):
         at = start + tl.arange(0, KEYS)
@@ -234,16 +274,17 @@ def _attend_kernel(
         key = tl.load(keys + offset * KEY_DIM + key_column, written[:, None] & (key_column < KEY_DIM), 0.0)
         value = tl.load(values + offset * VALUE_DIM + value_column, written[:, None] & (value_column < VALUE_DIM), 0.0)
         # "ieee" keeps float32 from being rounded to 10 bits. It has no bearing on 16-bit types.
-        scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
-        if LATENT:
-            scores = tl.dot(latent_queries, tl.trans(value), scores, input_precision="ieee")
+        # The wider product comes first, or without tensor cores its operands would spill.
+        scores = tl.dot(latent_queries, tl.trans(value), input_precision="ieee") if LATENT else None
+        scores = tl.dot(queries, tl.trans(key), scores, input_precision="ieee")
         scores *= scale
         if softcap is not None:
             scores = softcap * (2 * tl.sigmoid(scores * (2 / softcap)) - 1)  # tanh
-        visible = written[None, :] & (at[None, :] <= position[:, None]) & (at[None, :] >= oldest[:, None])
-        scores = tl.where(visible, scores, float("-inf"))
+        if (start < shared_low) | (start + KEYS > shared_high):
+            visible = written[None, :] & (at[None, :] <= position[:, None]) & (at[None, :] >= oldest[:, None])
+            scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(running_max, tl.max(scores, 1))
-        weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(running_max - new_max)
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
         weight_sum = weight_sum * rescale + tl.sum(weights, 1)
         total = tl.dot(weights.to(value.dtype), value, total * rescale[:, None], input_precision="ieee")
         running_max = new_max
@@ -287,10 +328,10 @@ def _merge_kernel(
         totals = tl.load(record[:, None] + column[None, :], valid[:, None] & (column[None, :] < WIDTH), 0.0)
         maxima, weight_sums = tl.load(record + WIDTH, valid, _FLOOR), tl.load(record + WIDTH + 1, valid, 0.0)
         new_max = tl.maximum(running_max, maxima)
-        rescale, weight = tl.exp(running_max - new_max), tl.exp(maxima - new_max)
+        rescale, weight = tl.exp2(running_max - new_max), tl.exp2(maxima - new_max)
         total = total * rescale[:, None] + totals * weight[:, None]
         weight_sum = weight_sum * rescale + weight_sums * weight
         running_max = new_max
-    rescale = tl.exp(running_max - tl.max(running_max, 0))
+    rescale = tl.exp2(running_max - tl.max(running_max, 0))
     merged = tl.sum(total * rescale[:, None], 0) / tl.sum(weight_sum * rescale, 0)
     tl.store(output + (row * HEADS + head) * WIDTH + column, merged, column < WIDTH)
