@@ -71,7 +71,7 @@ class ShardedStage:
         self.local, self.executor = local, executor
         self.layers, self.platform, self.input_width = local.layers, local.platform, local.input_width
         self.logits, self.cache_shape, self.mtp_head = local.logits, local.cache_shape, local.mtp_head
-        self.sampler = local.sampler
+        self.sampler, self.lm_head = local.sampler, local.lm_head
         self.num_blocks = min(local.num_blocks, *(other.num_blocks for other in others))
         self.min_free_memory = min(other.free_memory for other in others)
         weakref.finalize(self, executor.monitor.stop)

@@ -1,6 +1,6 @@
 """The CUDA backend: Triton attention, mixers and matmuls for any architecture, fused Llama layers, and CUDA graphs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from ..llama import LlamaLayer, fuse_layers
 from ..reference.backend import ReferenceRunner
 from ..reference.recurrent import Mixing
 from ..verify import verify_layer
+from . import head as lm_head
 from .attention_probe import choose_attention
 from .fused_layer import FusedLayer
 from .graph_capture import GraphCapture, Refused, decode_shapes, graph_bytes, prefill_shapes
@@ -19,6 +20,7 @@ from .linear import CudaLinearMethod
 from .platform import CudaPlatform
 from .recurrent import has_mixer_kernels, kernel_mixing
 from .runner import GraphRunner, TritonRunner
+from .sampling import TritonSampling
 
 
 class CudaBackend(Backend):
@@ -42,6 +44,22 @@ class CudaBackend(Backend):
         fused = fuse_layers(model, specs, self.slow_paths, lambda parts: self._fuse(model, parts, specs))
         layers = [fused.get(index, model.layers[index]) for index in specs]
         return BuiltRunner(TritonRunner(model, first, layers, attention, mixing), cache_specs, fused)
+
+    def build_head(self, model: MetaModel) -> Callable[[Tensor], Tensor]:
+        return model.fast_logits
+
+    def bind_head(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Callable[[Tensor], Tensor]:
+        with self.slow_paths.attempt("CUDA graphs for the LM head", "It runs eagerly."):
+            graphs = lm_head.GraphHead(head, hidden, self.platform.graph_recorder())
+            graphs.verify()
+            return graphs
+        return head
+
+    def head_bytes(self, model: MetaModel, batch_size: int) -> int:
+        return sum(lm_head.graph_sizes(batch_size)) * model.trace.vocab_size * model.dtype.itemsize
+
+    def sampling_kernels(self) -> TritonSampling:
+        return TritonSampling()
 
     def graph_bytes(self, model: MetaModel, num_layers: int, batch_size: int, chunk_size: int) -> int:
         return graph_bytes(model.layout.width, num_layers, batch_size, chunk_size)
