@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from towline.comm.frames import BLOCK_SIZE, Span
+from towline.pipeline.backends.cuda import attention, attention_metadata
 from towline.pipeline.backends.cuda.attention import paged_attention
 from towline.pipeline.backends.cuda.attention_metadata import MetadataWriter, StepShape, build_metadata
 from towline.pipeline.backends.reference import attention as reference
@@ -97,10 +98,27 @@ def test_a_prompt_of_several_tiles_matches(device):
     assert worst_error(device, [(5, 75)], heads=(3, 1), window=20) < 1e-5
 
 
-@pytest.mark.parametrize("settings", [{}, {"sinks": True}, {"window": 100, "softcap": 2.0}])
-@pytest.mark.parametrize("position", [0, 31, 32, 500])
-def test_a_lone_decode_shared_out_among_programs_matches(device, position, settings):
-    assert worst_error(device, [(position, position + 1)], **settings) < 1e-5
+@pytest.mark.parametrize("settings", [{}, {"window": 70}, {"window": 96, "is_chunked": True}])
+def test_a_chunk_whose_middle_keys_need_no_mask_matches(device, settings):
+    assert worst_error(device, [(150, 200)], heads=(1, 1), **settings) < 1e-5
+
+
+@pytest.mark.parametrize("settings", [{"sinks": True}, {"window": 100, "softcap": 2.0}, {"heads": (35, 1)}])
+def test_a_long_decode_shared_out_among_programs_matches_beside_short_ones(device, settings):
+    assert worst_error(device, [(31, 32), (600, 601), (0, 1), (32, 33)], **settings) < 1e-5
+
+
+def test_more_splits_than_are_merged_at_once_match(device, monkeypatch):
+    monkeypatch.setattr(attention_metadata, "_MIN_SPLIT_KEYS", 32)
+    assert worst_error(device, [(600, 601)], heads=(1, 1), sinks=True) < 1e-5
+
+
+@pytest.mark.parametrize("capability", [75, 86, 90])
+def test_the_tiles_of_each_gpu_match_for_wide_latent_heads(device, monkeypatch, capability):
+    if device.type == "cpu":  # a GPU has room only for its own
+        monkeypatch.setattr(attention, "capability", lambda device: capability)
+    settings = {"heads": (8, 1), "widths": (64, 512), "dtype": torch.float16, "is_latent": True}
+    assert worst_error(device, [(40, 41), (10, 19)], **settings) < 1e-2
 
 
 @pytest.mark.parametrize(
