@@ -36,12 +36,12 @@ class ReferenceMatrix(Matrix):
 
     def lookup(self, ids: Tensor) -> Tensor:
         if isinstance(self.weight, Tensor):
-            return self.weight[ids]
+            return self.weight[ids].to(self.dtype)
         return self.weight.map_rows(lambda part: part.index_select(0, ids)).dequantize(self.dtype)
 
 
 def _multiply(rows: Tensor, weight: Tensor | QuantizedTensor) -> Tensor:
     if isinstance(weight, Tensor):
-        return rows @ weight.T
+        return rows @ weight.to(rows.dtype).T
     pieces = (weight.map_rows(lambda part, own=own: part[own]) for own in row_slices(weight.shape))  # type: ignore[misc]
     return torch.cat([rows @ piece.dequantize(rows.dtype).T for piece in pieces], dim=1)
