@@ -4,7 +4,7 @@ Running its own forward yields the embedding, each layer's arguments and the LM 
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -72,6 +72,7 @@ class OuterModel:
         self.extra_outputs: int | None = None  # for models that expect a tuple from a layer: its other members
         self.options: dict[str, object] = {}  # for the model's forward
         self.layout: RowLayout | None = None  # once it has been traced
+        self.watch_mask: Callable[[Tensor], AbstractContextManager[object]] = nullcontext  # surrounds its forward
         for index, layer in enumerate(layers):
             layers[index] = _LayerStub(index, layer, self._callback)
 
@@ -115,15 +116,17 @@ class OuterModel:
     def run(self, ids: Tensor, positions: Tensor | None, respond: Callable[[LayerCall], object]) -> Tensor:
         """The logits of one packed row, with `respond` in the place of every layer."""
         self._callback.respond = respond
+        # Given no mask, transformers searches the positions for the bounds of sequences.
+        mask = torch.ones(1, len(ids), dtype=torch.int64, device=ids.device)
         try:
-            output = self._model(
-                input_ids=ids[None],
-                position_ids=None if positions is None else positions[None],
-                # Given no mask, transformers searches the positions for the bounds of sequences.
-                attention_mask=torch.ones(1, len(ids), dtype=torch.int64, device=ids.device),
-                use_cache=False,
-                **self.options,
-            )
+            with self.watch_mask(mask):
+                output = self._model(
+                    input_ids=ids[None],
+                    position_ids=None if positions is None else positions[None],
+                    attention_mask=mask,
+                    use_cache=False,
+                    **self.options,
+                )
         finally:
             self._callback.respond = None
         logits: Tensor = output.logits[0]
