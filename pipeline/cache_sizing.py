@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..comm.cache_size import CacheCost, CacheShape, CacheSize
+from ..comm.cache_size import CacheCost, CacheShape
 from ..comm.frames import BLOCK_SIZE, Span
 from ..comm.messages import Layers
 from .backends.base import Backend, Runner
@@ -61,8 +61,7 @@ class CacheSizer:
 
     def allocate(self, num_blocks: int) -> list[LayerCache]:
         problem = f"A KV cache of {num_blocks * BLOCK_SIZE} tokens does not fit on {self.model.device}"
-        size, scratch = self.shape.size(num_blocks * BLOCK_SIZE), self.backend.num_scratch_blocks * BLOCK_SIZE
-        size = CacheSize(size.num_tokens + scratch, size.num_window_tokens + scratch, size.num_states)
+        size = self.shape.size(num_blocks * BLOCK_SIZE)
         try:
             cache = allocate_caches(self.specs, size, self.backend.platform.empty)
         except (MemoryError, RuntimeError) as error:  # an absurd size overflows before it is refused

@@ -69,9 +69,9 @@ class MtpHead:
 
     cache: Sequence[LayerCache] = ()  # empty while its stage is offloaded
 
-    def __init__(self, meta: MetaHead, backend: Backend, served: MetaModel, sampler: Sampler | None = None) -> None:
+    def __init__(self, meta: MetaHead, backend: Backend, served: MetaModel, sampler: Sampler) -> None:
         """`served` has its embedding and its LM head loaded. `backend` is for the head alone."""
-        self.backend, self.sampler = backend, sampler or Sampler()
+        self.backend, self.sampler = backend, sampler
         self._model = model = meta.model
         self._embed, self._lm_head = served.module.get_input_embeddings(), served.module.get_output_embeddings()
         self._norm = served.module.get_decoder().get_submodule("norm")
@@ -92,7 +92,7 @@ class MtpHead:
 
     def allocate_cache(self, num_blocks: int) -> None:
         """For a stage with so many blocks. The spare ones follow them."""
-        self._allocate(num_blocks + NUM_SPARE_BLOCKS + self.backend.num_scratch_blocks)
+        self._allocate(num_blocks + NUM_SPARE_BLOCKS)
         with torch.inference_mode():
             inputs = torch.zeros(NUM_SPARE_BLOCKS, self._model.trace.hidden_size, device=self._model.device)
             self._runner = self.backend.bind_cache(self._unbound, self._model, self.cache, inputs)

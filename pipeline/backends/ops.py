@@ -40,13 +40,13 @@ def rows_per_pass(logits: Tensor) -> int:
     return max(1, _CACHED_LOGITS // logits.shape[1] if logits.is_cpu else len(logits))
 
 
-def mask_rows(logits: Tensor, rows: list[int], allowed: Tensor) -> None:
-    """Bans what is not `allowed`, which is on the host, and has a row for each of `rows`."""
-    if logits.is_cpu:  # in place, and each row while it is in the cache
-        for row, own in zip(rows, allowed, strict=True):
-            logits[row].masked_fill_(~own, -torch.inf)
+def mask_rows(logits: Tensor, rows: list[int], banned: Tensor) -> None:
+    """`banned` is on the host, and has a row for each of `rows`."""
+    if logits.is_cpu:  # with no copy
+        for row, own in zip(rows, banned, strict=True):
+            logits[row].masked_fill_(own, -torch.inf)
         return
-    places, banned = indices(rows, logits.device), ~to_device(allowed, logits.device)
+    places, banned = indices(rows, logits.device), to_device(banned, logits.device)
     logits.index_copy_(0, places, logits.index_select(0, places).masked_fill_(banned, -torch.inf))
 
 

@@ -18,8 +18,8 @@ MAX_LOGIT_ROWS = 64  # of prompts' last rows, whose logits are kept to sample fr
 class PromptLogprobs:
     """For each slot of the KV cache: the last layer's output, and the logprobs that it gave the next position."""
 
-    def __init__(self, lm_head: Callable[[Tensor], Tensor], num_blocks: int, sampler: Sampler | None = None) -> None:
-        self._lm_head, self._sampler = lm_head, sampler or Sampler()
+    def __init__(self, lm_head: Callable[[Tensor], Tensor], num_blocks: int, sampler: Sampler) -> None:
+        self._lm_head, self._sampler = lm_head, sampler
         self._hidden: Tensor | None = None
         self._last_logits: dict[int, Tensor] = {}  # by slot, of the prompts that this step has finished scoring
         self._packed = np.zeros((num_blocks * BLOCK_SIZE, 3 + 2 * MAX_ALTERNATIVES), dtype=np.float32)
@@ -28,14 +28,28 @@ class PromptLogprobs:
     def store_hidden(self, spans: Sequence[Span], hidden: Tensor) -> None:
         if self._hidden is None:
             self._hidden = hidden.new_empty(len(self._packed), hidden.shape[1])
-        slots = [slot for span in spans for slot in _slot_mapping(span.block_table, range(span.start, span.end))]
-        self._hidden.index_copy_(0, indices(slots, hidden.device), hidden)
+        slots = step_slots(spans)
+        self._hidden.index_copy_(0, to_device(torch.from_numpy(slots), hidden.device), hidden)
         self._score_depths[slots] = -1
         self._last_logits = {}
 
     def hidden_states(self, slots: list[int]) -> Tensor:
         assert self._hidden is not None
         return self._hidden.index_select(0, indices(slots, self._hidden.device))
+
+    def score_ahead(self, prompts: Sequence[tuple[list[int], Sequence[int], range, SamplingParams]]) -> None:
+        """Given what `score` will be for each of a step's prompts, scores them all with one device sync."""
+        if len(prompts) < 2 or self._sampler.max_rows <= MAX_LOGIT_ROWS:  # with small slices, little would be shared
+            return
+        wanted = []
+        for block_table, tokens, positions, sampling in prompts:
+            slots, ids = _slots_and_ids(block_table, tokens, positions)
+            if len(missing := self._missing(slots, ids, sampling.score_depth)):
+                wanted.append((slots[missing], ids[missing], sampling.score_depth))
+        if wanted:
+            all_slots, all_ids, depths = zip(*wanted, strict=True)
+            slots, first = np.unique(np.concatenate(all_slots), return_index=True)
+            self._compute(slots, np.concatenate(all_ids)[first], max(depths), [])
 
     def score(
         self,
@@ -46,19 +60,19 @@ class PromptLogprobs:
         will_sample: bool,
     ) -> NDArray[np.float32]:
         """For each of `tokens` at `positions`, from the slot before it: a row of `pack_logprobs`, then any rank."""
-        before = np.arange(positions.start - 1, positions.stop - 1)  # with a cached prefix, far more than a step's rows
-        slots = np.array(block_table)[before // BLOCK_SIZE] * BLOCK_SIZE + before % BLOCK_SIZE
-        ids = np.array(tokens[positions.start : positions.stop])
-        # A shared block's last slot can be followed by a different token in each sequence.
-        missing = np.flatnonzero((self._score_depths[slots] < sampling.score_depth) | (self._packed[slots, 0] != ids))
-        if len(missing):
+        slots, ids = _slots_and_ids(block_table, tokens, positions)
+        if len(missing := self._missing(slots, ids, sampling.score_depth)):
             # The prompt's last slot is about to be sampled from, and alone it would cost another pass of the LM head.
-            last = _slot_mapping(block_table, [len(tokens) - 1]) if will_sample else []
+            last = [_slot(block_table, len(tokens) - 1)] if will_sample else []
             self._compute(slots[missing], ids[missing], sampling.score_depth, last)
         return np.asarray(self._packed[np.ix_(slots, _columns(sampling.logprobs))])
 
     def take_logits(self, block_table: list[int], position: int) -> Tensor | None:
-        return self._last_logits.pop(_slot_mapping(block_table, [position])[0], None) if self._last_logits else None
+        return self._last_logits.pop(_slot(block_table, position), None) if self._last_logits else None
+
+    def _missing(self, slots: NDArray[np.intp], ids: NDArray[np.intp], depth: int) -> NDArray[np.intp]:
+        # A shared block's last slot can be followed by a different token in each sequence.
+        return np.flatnonzero((self._score_depths[slots] < depth) | (self._packed[slots, 0] != ids))
 
     def _compute(self, slots: NDArray[np.intp], ids: NDArray[np.intp], depth: int, last: list[int]) -> None:
         assert self._hidden is not None
@@ -76,8 +90,27 @@ class PromptLogprobs:
         self._score_depths[slots] = depth
 
 
-def _slot_mapping(block_table: list[int], positions: Sequence[int]) -> list[int]:
-    return [block_table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in positions]
+def step_slots(spans: Sequence[Span]) -> NDArray[np.int64]:
+    """Of each of a step's rows."""
+    slots = [
+        span.block_table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+        for span in spans
+        for position in range(span.start, span.end)
+    ]
+    return np.array(slots, dtype=np.int64)
+
+
+def _slot(block_table: list[int], position: int) -> int:
+    return block_table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+
+
+def _slots_and_ids(
+    block_table: list[int], tokens: Sequence[int], positions: range
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The slot before each position, and the token at it."""
+    before = np.arange(positions.start - 1, positions.stop - 1)  # with a cached prefix, far more than a step's rows
+    slots = np.array(block_table)[before // BLOCK_SIZE] * BLOCK_SIZE + before % BLOCK_SIZE
+    return slots, np.array(tokens[positions.start : positions.stop])
 
 
 def _columns(num_alternatives: int) -> NDArray[np.int64]:

@@ -18,7 +18,7 @@ _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 _LOGIT_COPIES = 4  # logits, logprobs, noise, and a sort for top_p
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # a frozen one takes three times as long to make
 class SampleRequest:
     """All that decides a sequence's next token, besides the logits."""
 
@@ -158,7 +158,7 @@ def _apply_logit_processors(logits: Tensor, requests: Sequence[SampleRequest]) -
     penalized.apply(torch.add)
     banned.apply(lambda _, new: new)
     if masks := {row: request.allowed for row, request in enumerate(requests) if request.allowed is not None}:
-        ops.mask_rows(logits, list(masks), unpack_mask(torch.stack(list(masks.values())), logits.shape[1]))
+        ops.mask_rows(logits, list(masks), unpack_mask(~torch.stack(list(masks.values())), logits.shape[1]))
 
 
 class _Edits:

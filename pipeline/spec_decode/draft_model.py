@@ -62,6 +62,7 @@ class DraftModel:
 
     def propose(self, contexts: list[tuple[NewSequence, list[int], list[int]]]) -> dict[int, tuple[int, float]]:
         """One pass over known and proposed tokens. Gives the next and a confidence, where it reached the end."""
+        self._stage.platform.synchronize()  # or the steps that are queued would count as this pass
         started = time.perf_counter()
         spans: list[Span] = []
         ids: list[int] = []

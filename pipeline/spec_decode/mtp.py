@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, MtpChain, Span, Step, StepOutput
 from ..backends.ops import indices
-from ..model.kv_cache import slots_of
 from ..mtp_head import NUM_SPARE_BLOCKS, MtpHead
 from ..sampling.output_processor import OutputProcessor
+from ..sampling.prompt_logprobs import step_slots
 from ..sampling.sampler import SampleRequest
 from ..scheduler.block_pool import num_blocks_for
 from ..scheduler.cache_manager import Limits
@@ -60,7 +60,7 @@ class MtpProposer:
 
     def add_chains(self, step: Step, output: StepOutput) -> StepOutput:
         """Call it for every step that the processor has taken, with that step's output."""
-        self._next_ids[[slot for span in step.spans for slot in slots_of(span)]] = _UNFILLED
+        self._next_ids[step_slots(step.spans)] = _UNFILLED
         self._num_idle_steps += 1
         if self._num_idle_steps == _STALE_STEPS:
             self._reset_latency()
@@ -140,7 +140,7 @@ class MtpProposer:
         """A row for each chain's newest token. The head's last output stands for the model's hidden state."""
         ends = [len(chain.request.tokens) - 1 + len(chain.tokens) for chain in chains]
         spans = [chain.span(end - 1, end) for chain, end in zip(chains, ends, strict=True)]
-        self._next_ids[[slot for span in spans for slot in slots_of(span)]] = _UNFILLED
+        self._next_ids[step_slots(spans)] = _UNFILLED
         return self._head.forward(spans, torch.tensor([chain.tokens[-1] for chain in chains]), hidden)
 
     def _reset_latency(self) -> None:

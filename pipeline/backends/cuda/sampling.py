@@ -265,7 +265,7 @@ def _choose_kernel(
     exists = groups * GROUP < VOCAB
     tops = tl.load(summaries + _TOP * GROUPS, mask=exists, other=-LARGEST)
     top, temperature = tl.max(tops, 0), load_float(own + _TEMPERATURE)
-    is_random = (temperature > 0) & (top > -LARGEST)  # a row with no token left gives id 0
+    is_random = temperature > 0
     temperature = tl.where(is_random, temperature, 1.0)
     group_gaps = tl.where(exists, _gap(top, tops), INT_MAX)
     row = (source, lists + index * GROUPS, top, temperature, group_gaps)
@@ -300,7 +300,7 @@ def _choose_kernel(
         if is_open:
             bound = gap - 1
             is_open = _measure(row, bound, VOCAB, GROUPS, TILE)[1] >= top_p * total
-    tl.store(chosen + index, winner)
+    tl.store(chosen + index, tl.where(top > -LARGEST, winner, 0))  # as on a CPU, if no token is left
     if with_confidence != 0:
         if bound == _NO_BOUND:
             noisy_mass = tl.sum(tl.load(summaries + _NOISY_MASS * GROUPS, mask=exists, other=0.0) * tl.exp(offsets), 0)

@@ -7,15 +7,19 @@ from array import array
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 
+from towline.comm.frames import Span
 from towline.comm.messages import SamplingParams
 from towline.pipeline.backends.cuda import logit_processors, logprobs, sampling
 from towline.pipeline.backends.verify import noise
+from towline.pipeline.sampling import fused_sampler
 from towline.pipeline.sampling.fused_sampler import FusedSampler
-from towline.pipeline.sampling.sampler import Sampler, SampleRequest
-from towline.pipeline.sampling.sampler_probe import verify_sampler
+from towline.pipeline.sampling.prompt_logprobs import PromptLogprobs
+from towline.pipeline.sampling.sampler import Sampler, SampleRequest, _gumbel_noise
 
-VOCAB = 1100  # two tiles and a part of one, with the last group cut short
+VOCAB = 1100  # more than a tile, with the last group cut short
 NUM_SEEDS = int(os.environ.get("SAMPLER_SEEDS", "1"))  # more for a longer search
 SHAPES = {
     "peaked": lambda values: values * 8,
@@ -79,12 +83,98 @@ def assert_same_samples(sampler, logits, requests, device):
 def test_any_settings_give_the_plain_sampler_s_tokens_and_confidences(device, shape, seed):
     chance = random.Random(f"{shape}{seed}")
     dtype = chance.choice([torch.float32, torch.bfloat16, torch.float16])
-    logits = SHAPES[shape](noise((4, VOCAB), seed)).to(dtype)
+    logits = SHAPES[shape](noise((3, VOCAB), seed)).to(dtype)
     requests = [random_request(chance, row) for row in logits]
     assert_same_samples(sampler := fused(device, dtype), logits, requests, device)
     actual = sampler.propose(logits[:1].to(device), requests[:1], VOCAB)
     assert actual[0] == pytest.approx(Sampler().propose(logits[:1].clone(), requests[:1], VOCAB)[0], abs=1e-3)
 
 
-def test_probe(device):
-    verify_sampler(fused(device, torch.bfloat16), VOCAB, torch.bfloat16, device)
+@triton.jit
+def write_noise(output, key, COUNT: tl.constexpr):
+    ids = tl.arange(0, COUNT)
+    tl.store(output + ids, sampling._noise(tl.load(key), ids))
+
+
+def test_the_noise_is_the_cpu_s_even_where_it_is_largest(device):
+    expected = _gumbel_noise([own := request(seed=3)], 1 << 17, torch.device("cpu"))[0]
+    actual, key = torch.empty_like(expected, device=device), torch.tensor([own.noise_key], device=device)
+    count = 1 << 17 if device.type == "cpu" else 1 << 12  # a GPU would take minutes to compile so large a program
+    write_noise[(1,)](actual, key, COUNT=count)
+    assert expected.max() > 11
+    torch.testing.assert_close(actual[:count].cpu(), expected[:count], rtol=0, atol=2e-6)
+
+
+def test_a_tie_goes_to_the_lowest_id_and_top_p_weighs_exactly_k_tokens(device):
+    logits = torch.full((3, VOCAB), -50.0)
+    logits[0, [1090, 700, 701]] = 1.0
+    logits[1:, 200:] = 0.0
+    logits[1:, 5] = 1.0  # of 2 tokens it has 0.73 of the mass, and of all that tie for second place, nearly none
+    requests = [request(temperature=0.0), request(top_k=2, top_p=0.7), request(top_k=2, top_p=0.75)]
+    first, alone, tied = fused(device).sample(logits.to(device), requests, 0)[:, 0].tolist()
+    assert (first, alone) == (700, 5) and tied == Sampler().sample(logits, requests, 0)[2, 0] >= 200
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of the interpreter's arithmetic
+def test_a_row_that_is_no_distribution_gives_nan_and_ids_within_the_vocabulary(device):
+    logits = noise((5, VOCAB))
+    logits[0, 1099], logits[1], logits[2, 7], logits[3] = torch.nan, torch.nan, torch.inf, -torch.inf
+    requests = [request(top_p=0.5)] * 4 + [request(allowed=mask_of(np.zeros(VOCAB, bool)))]
+    packed = fused(device).sample(logits.to(device), requests, 1).cpu()
+    assert packed[:, 1].isnan().tolist() == [True] * 4 + [False] and packed[4, 0] == 0
+    assert ((packed[:, ::2] >= 0) & (packed[:, ::2] < VOCAB)).all()
+
+
+def test_alternatives_and_ranks_are_right_with_ties_and_with_few_possible_tokens(device):
+    logits = (noise((2, VOCAB)) * 2).round()
+    logits[1, :-3] = -torch.inf
+    ids = torch.tensor([17, 3])
+    actual = fused(device).score(logits.to(device), ids.to(device), 12, True).cpu()
+    expected = Sampler().score(logits, ids, 12, True)
+    expected[:, 2:14] = logits.sort(descending=True, stable=True).indices[:, :12]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
+
+
+def test_a_step_sends_only_new_tokens_and_sequences_take_turns_at_too_few_slots(device, monkeypatch):
+    monkeypatch.setattr(fused_sampler, "_MIN_SLOTS", 2)
+    sampler, sent, upload = fused(device, vocab_size=40), [], sampling._upload
+    monkeypatch.setattr(sampling, "_upload", lambda tables, device: sent.append(tables) or upload(tables, device))
+    logits = -torch.arange(40.0).repeat(3, 1) / 8 - 1  # so each takes the first id that it has not used
+    histories = [array("i", [0] * 1500 + [1 + row]) for row in range(3)]
+    settings = {"temperature": 0.0, "repetition_penalty": 50.0, "frequency_penalty": 0.1}
+
+    def step(*rows):
+        requests = [request(histories[row], 1400, **settings) for row in rows]
+        ids = [int(id_) for id_ in sampler.sample(logits[: len(rows)].to(device), requests, 0)[:, 0].tolist()]
+        for row, id_ in zip(rows, ids, strict=True):
+            histories[row].append(id_)
+        return ids
+
+    assert [step(0, 1), step(1, 0)] == [[2, 1], [3, 3]]
+    assert sum(map(len, sent[-1].words)) == 2
+    assert step(2, 0, 1) == [1, 4, 4]
+
+
+def test_a_long_bias_is_added_whole_and_a_proposer_keeps_to_the_served_vocabulary(device):
+    bias = {id_: -9.0 for id_ in range(VOCAB + 50) if id_ not in (1070, 1098)}
+    logits = torch.zeros(1, VOCAB).index_fill(1, torch.tensor([1098]), 1.0)
+    requests = [request(temperature=0.0, logit_bias=bias)]
+    assert [fused(device).propose(logits.to(device), requests, size)[0][0] for size in (1200, 1090)] == [1098, 1070]
+
+
+def test_a_step_s_prompts_are_scored_in_one_pass_of_the_head(device):
+    passes, hidden, ranked = [], noise((6, 40)), SamplingParams(seed=0, score_prompt=True, rank_prompt=True)
+    # The third has the first's block, and another token after it.
+    prompts = [([0], [1, 2, 3], range(1, 3), SamplingParams(seed=0)), ([1], [4, 5, 6], range(1, 2), ranked)]
+    prompts.append(([0], [1, 2, 9], range(2, 3), SamplingParams(seed=0)))
+    results = []
+    for sampler, own in ((Sampler(), hidden), (fused(device, vocab_size=40), hidden.to(device))):
+        passes.clear()
+        scores = PromptLogprobs(lambda rows: passes.append(len(rows)) or rows, 2, sampler)
+        scores.store_hidden([Span(0, 0, 3, [0]), Span(1, 0, 3, [1])], own)
+        scores.score_ahead(prompts)
+        results.append([scores.score(*prompt, False) for prompt in prompts])
+    assert passes == [3, 1]
+    for plain, batched in zip(*results, strict=True):
+        np.testing.assert_allclose(batched[:, :2], plain[:, :2], atol=2e-5)
+    assert results[1][1][0, -1] == results[0][1][0, -1] > 0
