@@ -218,7 +218,6 @@ class Backend(ABC):
 
     name: ClassVar[str]  # as `--backend` spells it
     linear_method_type: ClassVar[type[LinearMethod]]
-    num_scratch_blocks: ClassVar[int] = 0  # at the end of the KV cache, which no sequence may use
 
     def __init__(self, platform: Platform, dtype: torch.dtype, quantization: str | None, slow_paths: SlowPaths) -> None:
         """`dtype` is that of the arithmetic and the activations. If it is int8, only quantised matmuls use that."""
