@@ -9,6 +9,7 @@ from ..slow_paths import SlowPaths
 from .base import Backend, Platform
 from .cpu.backend import CpuBackend, why_no_kernels
 from .cpu.platform import CpuPlatform
+from .cuda.hardware import AMPERE, capability
 from .cuda.platform import CudaPlatform
 from .reference.backend import ReferenceBackend
 
@@ -27,6 +28,8 @@ def create_backend(
         raise ModelError(f"The dtype {dtype!r} is not known. Use --dtype auto, {', '.join(DTYPES)}.")
     chosen = DTYPES.get(dtype) or platform.default_dtype(checkpoint)
     slow_paths = SlowPaths(strict=name != "auto")
+    if isinstance(platform, CudaPlatform) and (note := _without_bfloat16(checkpoint, platform, chosen)):
+        slow_paths.add(note)
     if chosen == torch.int8:
         is_native = name != ReferenceBackend.name and platform.uses_host_memory
         if why := why_no_kernels(chosen) if is_native else "only the cpu backend has such kernels":
@@ -51,6 +54,19 @@ def create_backend(
         raise ModelError(f"{what} on a CPU needs the native kernels, but {native}.")
     slow_paths.add(f"Not using the native kernels, because {native}. All layers run in plain PyTorch.")
     return ReferenceBackend(platform, chosen, quantize, slow_paths)
+
+
+def _without_bfloat16(checkpoint: Checkpoint, platform: CudaPlatform, dtype: torch.dtype) -> str | None:
+    """What it costs this model that the GPU is older than sm_80, if it is."""
+    if (found := capability(platform.device)) >= AMPERE:
+        return None
+    lack = f"This GPU (sm_{found}) has no bfloat16 arithmetic"
+    remedy = "--dtype float16 on every worker is faster, but some models overflow it."
+    if dtype == torch.bfloat16:
+        return f"{lack}, so --dtype bfloat16 is emulated, slowly. Leave that flag out. {remedy}"
+    if dtype == torch.float32 and platform.stated_dtype(checkpoint) == torch.bfloat16:
+        return f"{lack}, so it computes in float32, with a KV cache of twice the size. {remedy}"
+    return None
 
 
 def _native_backend(platform: Platform, dtype: torch.dtype) -> type[Backend] | str:

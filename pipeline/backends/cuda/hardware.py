@@ -15,13 +15,14 @@ class Gpu:
     l2_bytes: int
 
 
-_INTERPRETER = Gpu(capability=AMPERE, num_multiprocessors=6, l2_bytes=1 << 10)
+_ABSENT = Gpu(capability=AMPERE, num_multiprocessors=6, l2_bytes=1 << 10)
 
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
-    if device.type != "cuda":
-        return _INTERPRETER
+    """Under Triton's interpreter, and where `towline plan` estimates for a GPU that is not here, it is an sm_80."""
+    if device.type != "cuda" or device.index is None or not torch.cuda.is_available():
+        return _ABSENT
     found = torch.cuda.get_device_properties(device)
     return Gpu(10 * found.major + found.minor, found.multi_processor_count, found.L2_cache_size)
 

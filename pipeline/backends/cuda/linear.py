@@ -1,11 +1,15 @@
 """Quantised matrices and stacks of experts on a GPU, and the merging of linear layers that read the same input.
 
-A matrix holds what the reference's does, and runs the reference's code until its kernels have been verified.
+A matrix runs the reference's code until its kernels have been verified. Below sm_80, where a bfloat16 checkpoint
+computes in float32, its plain matrices are held here too, so that they take no more memory than they do stored.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -17,18 +21,27 @@ from ...slow_paths import NoFastPath, SlowPaths
 from ..base import dtype_name
 from ..reference.linear import ReferenceLinearMethod, ReferenceMatrix
 from ..verify import KERNEL_LIMITS, noise, row_errors, verify
-from .matmul import grouped_matmul, lookup, matmul, tilings
+from .hardware import AMPERE, capability
+from .matmul import grouped_matmul, lookup, matmul, tilings, widened_matmul
+from .timing import verify_speed
 
 _PROBE_OUTPUTS = 64  # a kernel computes them all, but the reference is slow, and checks only so many
+_TIMED_ROWS = (64, 128, 256, 512, 1024)  # besides those that fill each tiling
+_TIMED_WEIGHTS = 1 << 26  # at most: enough to fill a GPU, and an LM head would take long
 
 
 class CudaMatrix(ReferenceMatrix):
     weight: Any
     uses_matmul_kernel = False
     uses_lookup_kernel = False
+    max_kernel_rows = math.inf  # beyond which widening the weights for cuBLAS is quicker
 
     def multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        return matmul(rows, self.weight, bias) if self.uses_matmul_kernel else super().multiply(rows, bias)
+        if self.uses_matmul_kernel and len(rows) <= self.max_kernel_rows:
+            return matmul(rows, self.weight, bias)
+        if self.uses_matmul_kernel or isinstance(self.weight, Tensor):
+            return widened_matmul(rows, self.weight, bias)
+        return super().multiply(rows, bias)
 
     def multiply_by_expert(self, rows: Tensor, experts: Tensor) -> Tensor:
         if self.uses_matmul_kernel:
@@ -40,7 +53,15 @@ class CudaMatrix(ReferenceMatrix):
 
 
 class CudaLinearMethod(ReferenceLinearMethod):
+    def accepts(self, weight: Tensor | QuantizedTensor) -> bool:
+        return self._stays_narrow(weight) or super().accepts(weight)
+
+    def num_bytes(self, weight: Tensor | QuantizedTensor) -> int:
+        return weight.nbytes if self._stays_narrow(weight) else super().num_bytes(weight)
+
     def create(self, weight: Tensor | QuantizedTensor) -> CudaMatrix:
+        if isinstance(weight, Tensor) and self._stays_narrow(weight):
+            return CudaMatrix(weight.to(self.device).contiguous(), self.dtype)
         held = self.on_device(weight)
         if isinstance(held, QuantizedTensor):  # the kernels take no strides
             parts = {name: part.contiguous() for name, part in held.parts.items()}
@@ -55,40 +76,85 @@ class CudaLinearMethod(ReferenceLinearMethod):
             if isinstance(module, CudaMatrix) and len(module.shape) == 3:
                 uses["grouped matmul", _format_name(module)].append((module, None))
             elif isinstance(matrix := getattr(module, "matrix", None), CudaMatrix):
-                kernel, bias = ("matmul", module.bias) if isinstance(module, Linear) else ("lookup", None)
-                uses[kernel, _format_name(matrix)].append((matrix, bias))
+                if isinstance(module, Linear):
+                    uses["matmul", _format_name(matrix)].append((matrix, module.bias))
+                elif isinstance(matrix.weight, QuantizedTensor):
+                    uses["lookup", _format_name(matrix)].append((matrix, None))
         for (kernel, name), found in uses.items():
             with slow_paths.attempt(f"the Triton {kernel} for {name} weights", "They run in plain PyTorch."):
-                kinds = {
-                    (getattr(matrix.weight, "scheme", None), matrix.shape, bias is None): (matrix, bias)
-                    for matrix, bias in found
-                }
-                for matrix, bias in kinds.values():
+                for matrix, bias in {(_kind(matrix), bias is None): (matrix, bias) for matrix, bias in found}.values():
                     _PROBES[kernel](matrix, bias)
+                # The others are not timed. PyTorch's loop over experts waits for the GPU, which would end all graphs.
+                if kernel == "matmul":
+                    _limit_rows([matrix for matrix, _ in found], name, slow_paths)
                 for matrix, _ in found:
                     if kernel == "lookup":
                         matrix.uses_lookup_kernel = True
                     else:
                         matrix.uses_matmul_kernel = True
 
+    def _stays_narrow(self, weight: Tensor | QuantizedTensor) -> bool:
+        is_narrow = isinstance(weight, Tensor) and weight.dtype in (torch.bfloat16, torch.float16)
+        return is_narrow and self.dtype == torch.float32 and capability(self.device) < AMPERE
+
+
+def _kind(matrix: CudaMatrix) -> Hashable:
+    return getattr(matrix.weight, "scheme", None), matrix.shape
+
+
+def _limit_rows(matrices: Sequence[CudaMatrix], name: str, slow_paths: SlowPaths) -> None:
+    """Gives each the most rows for which the kernel is not clearly slower than widening."""
+    losses = {kind: _first_loss(matrix) for kind, matrix in {_kind(each): each for each in matrices}.items()}
+    lost = [(matrix, loss) for matrix in matrices if (loss := losses[_kind(matrix)])]
+    for matrix, (num_rows, _) in lost:
+        matrix.max_kernel_rows = num_rows
+    if lost:
+        num_rows, why = min(loss for _, loss in lost)
+        steps = f" in steps of {num_rows + 1} rows or more" if num_rows else ""
+        slow_paths.add(
+            f"Not using the Triton matmul for some {name} weights{steps}, because {why}. They are widened in memory."
+        )
+
+
+def _first_loss(matrix: CudaMatrix) -> tuple[int, str] | None:
+    """The most rows at which the kernel held its own, and how it lost next. Widening costs the same for any number."""
+    inputs, kept = matrix.shape[1], 0
+    weight = _take_outputs(matrix.weight, lambda part: part[: max(1, _TIMED_WEIGHTS // inputs)])
+    rows = noise((1, inputs)).to(matrix.device, matrix.dtype).repeat(_TIMED_ROWS[-1], 1)
+    for num_rows in sorted({*_TIMED_ROWS, *(tiling.rows for tiling in tilings(matrix.dtype, matrix.device))}):
+        ours, theirs = (partial(each, rows[:num_rows], weight, None) for each in (matmul, widened_matmul))
+        try:
+            verify_speed(ours, theirs, matrix.device, "widening them for cuBLAS")
+        except NoFastPath as loss:
+            _probe_widened_matmul(matrix)
+            return kept, str(loss)
+        kept = num_rows
+    return None
+
 
 def _format_name(matrix: CudaMatrix) -> str:
     weight = matrix.weight
-    return weight.scheme.name if isinstance(weight, QuantizedTensor) else dtype_name(matrix.dtype)
+    return weight.scheme.name if isinstance(weight, QuantizedTensor) else dtype_name(weight.dtype)
 
 
 def _probe_matmul(matrix: CudaMatrix, bias: Tensor | None) -> None:
     outputs, reference = _sample_outputs(matrix)
-    for tiling in tilings(matrix.dtype):
-        rows = noise((tiling.rows - 3, matrix.shape[1])).to(matrix.device, matrix.dtype)
+    for tiling in tilings(matrix.dtype, matrix.device):
+        rows = noise((max(1, tiling.rows - 3), matrix.shape[1])).to(matrix.device, matrix.dtype)
         expected = reference.multiply(rows, None if bias is None else bias[outputs])
         _compare(matmul(rows, matrix.weight, bias, tiling)[:, outputs], expected)
+
+
+def _probe_widened_matmul(matrix: CudaMatrix) -> None:
+    outputs, reference = _sample_outputs(matrix)
+    rows = noise((3, matrix.shape[1])).to(matrix.device, matrix.dtype)
+    _compare(widened_matmul(rows, matrix.weight, None)[:, outputs], reference.multiply(rows, None))
 
 
 def _probe_grouped_matmul(matrix: CudaMatrix, bias: Tensor | None) -> None:
     outputs, reference = _sample_outputs(matrix)
     num_experts, _, inputs = matrix.shape
-    for tiling in tilings(matrix.dtype):
+    for tiling in tilings(matrix.dtype, matrix.device):
         # The last expert gets more than one tile of rows, and two others share the rest.
         visits = [(num_experts - 1, row % 2 * (num_experts // 2)) for row in range(tiling.rows + 3)]
         experts = torch.tensor(visits, device=matrix.device)
@@ -116,12 +182,14 @@ def _spread(matrix: CudaMatrix) -> Tensor:
 
 
 def _sample_outputs(matrix: CudaMatrix) -> tuple[Tensor, ReferenceMatrix]:
-    outputs, weight = _spread(matrix), matrix.weight
+    outputs = _spread(matrix)
+    return outputs, ReferenceMatrix(
+        _take_outputs(matrix.weight, lambda part: part.index_select(-2, outputs)), matrix.dtype
+    )
 
-    def take(part: Tensor) -> Tensor:
-        return part.index_select(-2, outputs)
 
-    return outputs, ReferenceMatrix(take(weight) if isinstance(weight, Tensor) else weight.map_rows(take), matrix.dtype)
+def _take_outputs(weight: Tensor | QuantizedTensor, take: Callable[[Tensor], Tensor]) -> Tensor | QuantizedTensor:
+    return take(weight) if isinstance(weight, Tensor) else weight.map_rows(take)
 
 
 def _compare(actual: Tensor, expected: Tensor) -> None:
@@ -153,7 +221,12 @@ class _SideBySide(nn.ModuleList):
 def _can_merge(first: Any, second: Any) -> bool:
     if type(first) is not type(second) or (first.bias is None) != (second.bias is None):
         return False
-    return type(second) is nn.Linear or are_alike([first.matrix.weight, second.matrix.weight])
+    if type(second) is nn.Linear:
+        return True
+    one, other = first.matrix.weight, second.matrix.weight
+    if isinstance(one, Tensor) or isinstance(other, Tensor):
+        return isinstance(one, Tensor) and isinstance(other, Tensor) and one.dtype == other.dtype
+    return are_alike([one, other])
 
 
 def _merge_run(linears: Sequence[Any]) -> nn.Module:
@@ -165,11 +238,14 @@ def _merge_run(linears: Sequence[Any]) -> nn.Module:
         merged.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
         return merged
     parts = [linear.matrix for linear in linears]
-    whole, start = CudaMatrix(concatenate([part.weight for part in parts]), parts[0].dtype), 0
+    weights = [part.weight for part in parts]
+    joined = torch.cat(weights) if isinstance(weights[0], Tensor) else concatenate(weights)
+    whole, start = CudaMatrix(joined, parts[0].dtype), 0
+    whole.max_kernel_rows = max(parts, key=lambda part: part.shape[0]).max_kernel_rows
     whole.uses_matmul_kernel = all(part.uses_matmul_kernel for part in parts)
     for part in parts:
         own = slice(start, start := start + part.shape[0])
-        part.weight = whole.weight.map_rows(lambda stored, own=own: stored[own])
+        part.weight = _take_outputs(joined, itemgetter(own))
     return Linear(whole, bias)
 
 

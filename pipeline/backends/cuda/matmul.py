@@ -5,6 +5,8 @@ then split between several (split-K), and a second kernel adds their sums in a f
 
 For a mixture, a *pair* is a row with one of the experts that it visits. A kernel sorts the pairs into tiles of one
 expert each. Every grid follows from shapes alone, so nothing waits for the device and a graph can replay it all.
+
+With many rows it can be quicker to widen the weights in memory and leave the product to cuBLAS.
 """
 
 from dataclasses import dataclass, replace
@@ -16,7 +18,7 @@ from torch import Tensor
 
 from ...quantization.tensor import QuantizedTensor
 from .dequantize import load_weights, weight_arguments
-from .hardware import programs_to_fill
+from .hardware import AMPERE, capability, programs_to_fill
 
 
 @dataclass(frozen=True)
@@ -30,29 +32,46 @@ class Tiling:
 
 # Few rows are bound by memory, and want long reads. Many are bound by arithmetic, and want each weight widened seldom.
 _TILINGS = (Tiling(16, 64, 256, 4, 3), Tiling(64, 64, 128, 4, 3), Tiling(128, 128, 64, 8, 3))
-_FLOAT32_TILINGS = (Tiling(16, 64, 32, 4, 2),)  # no tensor cores
+# Without tensor cores, which Triton also does not use below sm_80. A tile's spare rows then cost as much as real ones.
+_FLOAT32_TILINGS = (Tiling(1, 16, 256, 4, 1), Tiling(16, 64, 32, 4, 2))
 _MAX_PLAIN_INPUTS = 128  # in a tile, since plain weights take more shared memory
 _MAX_SPLITS = 16
 _MIN_SPLIT_INPUTS = 512  # or a split's sums would cost more traffic than its weights
 _SUM_COLUMNS = 512
 _LOOKUP_COLUMNS = 512
+_WIDENED_WEIGHTS = 1 << 25  # at a time
 _SORT_PAIRS = 512  # that the sort looks at together
 
 
-def tilings(dtype: torch.dtype) -> tuple[Tiling, ...]:
+def tilings(dtype: torch.dtype, device: torch.device) -> tuple[Tiling, ...]:
     """Each is a kernel of its own. A step gets the first that has room for its rows, or else the last."""
-    return _FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS
+    return _FLOAT32_TILINGS if dtype == torch.float32 or capability(device) < AMPERE else _TILINGS
 
 
-def matmul(rows: Tensor, weight: QuantizedTensor, bias: Tensor | None, tiling: Tiling | None = None) -> Tensor:
+def matmul(rows: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None, tiling: Tiling | None = None) -> Tensor:
     """From [rows, inputs] to [rows, outputs]."""
     if rows.ndim != 2 or len(weight.shape) != 2:
         raise ValueError(f"cannot multiply rows {tuple(rows.shape)} by a matrix {tuple(weight.shape)}")
     _check_width(rows, weight)
-    if weight.permutation is not None:
+    if isinstance(weight, QuantizedTensor) and weight.permutation is not None:
         rows = rows.index_select(1, weight.permutation)
-    tiling = tiling or _choose_tiling(rows.dtype, len(rows))
+    tiling = tiling or _choose_tiling(rows, len(rows))
     return _multiply(rows, weight, bias, tiling, triton.cdiv(len(rows), tiling.rows))
+
+
+def widened_matmul(rows: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None) -> Tensor:
+    """As `matmul`, by cuBLAS, from a piece of the weights at a time in the rows' dtype."""
+    _check_width(rows, weight)
+    outputs, inputs = weight.shape
+    result, step = rows.new_empty(len(rows), outputs), max(1, _WIDENED_WEIGHTS // inputs // 64) * 64
+    for start in range(0, outputs, step):
+        end = min(start + step, outputs)
+        if isinstance(weight, Tensor):
+            piece = weight[start:end].to(rows.dtype)
+        else:
+            piece = lookup(torch.arange(start, end, device=rows.device), weight, rows.dtype)
+        torch.mm(rows, piece.T, out=result[:, start:end])
+    return result if bias is None else result.add_(bias)
 
 
 def grouped_matmul(
@@ -66,9 +85,7 @@ def grouped_matmul(
     if isinstance(weight, QuantizedTensor) and weight.permutation is not None:
         rows = rows.expand(*experts.shape, -1).gather(2, weight.permutation.long()[experts])
     # Room for twice an expert's even share, since routing is uneven.
-    tiling = tiling or _choose_tiling(rows.dtype, 2 * experts.numel() // num_experts)
-    if isinstance(weight, Tensor):
-        tiling = replace(tiling, inputs=min(tiling.inputs, _MAX_PLAIN_INPUTS))
+    tiling = tiling or _choose_tiling(rows, 2 * experts.numel() // num_experts)
     pairs, tile_experts = sort_by_expert(experts, num_experts, tiling.rows)
     pairs_per_row = experts.shape[1] // rows.shape[1]
     result = _multiply(rows.flatten(0, 1), weight, None, tiling, len(pairs), pairs, tile_experts, pairs_per_row)
@@ -113,8 +130,9 @@ def _check_width(rows: Tensor, weight: Tensor | QuantizedTensor) -> None:
         raise ValueError(f"expected rows of {weight.shape[-1]} inputs, got shape {tuple(rows.shape)}")
 
 
-def _choose_tiling(dtype: torch.dtype, num_rows: int) -> Tiling:
-    return next((tiling for tiling in tilings(dtype) if num_rows <= tiling.rows), tilings(dtype)[-1])
+def _choose_tiling(like: Tensor, num_rows: int) -> Tiling:
+    choices = tilings(like.dtype, like.device)
+    return next((tiling for tiling in choices if num_rows <= tiling.rows), choices[-1])
 
 
 def _multiply(
@@ -131,6 +149,8 @@ def _multiply(
     result = rows.new_empty(num_results, outputs)
     if not result.numel():
         return result
+    if isinstance(weight, Tensor) and tiling.rows > 1:
+        tiling = replace(tiling, inputs=min(tiling.inputs, _MAX_PLAIN_INPUTS))
     num_tiles, num_steps = row_tiles * triton.cdiv(outputs, tiling.outputs), triton.cdiv(inputs, tiling.inputs)
     wanted = min(triton.cdiv(programs_to_fill(rows.device), num_tiles), _MAX_SPLITS, inputs // _MIN_SPLIT_INPUTS)
     split_steps = triton.cdiv(num_steps, max(1, wanted))
@@ -206,7 +226,8 @@ def _matmul_kernel(
         source, valid = target // pairs_per_row, target >= 0
 
     # Transposed, because tensor cores take only their left operand from registers, which is where it is widened.
-    total = tl.full([TILE_OUTPUTS, TILE_ROWS], 0.0, tl.float32)
+    # A single row needs no `tl.dot`: its products stay in registers, and are summed at the end.
+    total = tl.full([TILE_OUTPUTS, TILE_INPUTS if TILE_ROWS == 1 else TILE_ROWS], 0.0, tl.float32)
     first = split * split_steps
     for step in range(first, tl.minimum(first + split_steps, (INPUTS + TILE_INPUTS - 1) // TILE_INPUTS)):
         at = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)[:, None]
@@ -217,8 +238,13 @@ def _matmul_kernel(
             TILE_INPUTS, INPUTS, LOW_BITS, BITS, VALUES, TABLE, ZERO, GROUP, BLOCK, RUN,
             SCALE_TYPE, BLOCK_TYPE, BLOCK_DIVIDES,
         )  # fmt: skip
-        total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
+        if TILE_ROWS == 1:
+            total += weights.to(tl.float32) * tl.trans(values).to(tl.float32)
+        else:
+            total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
 
+    if TILE_ROWS == 1:
+        total = tl.sum(total, 1)[:, None]
     if bias is not None:
         total += tl.load(bias + output, (output < outputs) & (split == 0), 0.0).to(tl.float32)
     offset = (split.to(tl.int64) * num_results + target) * outputs + output

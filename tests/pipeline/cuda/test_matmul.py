@@ -1,7 +1,5 @@
 """The matmul and lookup kernels, against weights that the reference code has widened."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -108,7 +106,7 @@ def test_every_scheme_is_multiplied_by_expert(device, name, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
 @pytest.mark.parametrize(("name", "is_shared"), [("plain", True), ("GPTQ_act_order", False)])
 def test_an_expert_may_fill_several_tiles_or_none(device, name, is_shared, dtype):
-    for tiling in tilings(dtype):
+    for tiling in tilings(dtype, device):
         experts = torch.tensor([(3, row % 2) for row in range(tiling.rows + 2)])
         check_grouped(device, name, dtype, experts, (4, 70, 40), is_shared, tiling)
 
@@ -147,6 +145,6 @@ def test_weights_past_32_bit_offsets_are_found(device):
     stack = torch.empty(1 + (1 << 17), 64, 256, dtype=torch.float16, device=device)
     stack[-1], rows = noise((64, 256)), noise((1, 256), 1).to(device, torch.float16)
     pairs = torch.tensor([[0] + [-1] * 15], dtype=torch.int32, device=device)
-    tiling, last = tilings(torch.float16)[0], pairs.new_tensor([len(stack) - 1])
-    actual = kernels._multiply(rows, stack, None, replace(tiling, inputs=128), 1, pairs, last)
+    tiling, last = tilings(torch.float16, device)[0], pairs.new_tensor([len(stack) - 1])
+    actual = kernels._multiply(rows, stack, None, tiling, 1, pairs, last)
     assert_matches(actual, rows.float().cpu() @ stack[-1].float().cpu().T, torch.float16)

@@ -27,12 +27,20 @@ def look_up(dtype, name):
     lookup(torch.zeros(3, dtype=torch.int64), empty_weight(name, (128, 4096), None), dtype)
 
 
+def multiply_narrow(dtype):
+    """A bfloat16 checkpoint below sm_80."""
+    for num_rows in (1, 16):
+        matmul(torch.empty(num_rows, 14336), torch.empty(4096, 14336, dtype=torch.bfloat16), None)
+
+
 def in_float32(dtype, function, *arguments):
     function(torch.float32, *arguments)
 
 
 # The sample has each GPU's smallest and largest tiles, with the schemes that need most registers and shared memory.
 LAUNCHES = [
+    Launch(multiply, "Q4_K", 1, 2048, sample=[75]),
+    Launch(multiply_narrow, sample=[75]),
     Launch(multiply, "FP8_by_block", 1, sample=[80]),
     Launch(multiply, "Q6_K", 2048, sample=[80]),
     Launch(multiply, "Q8_0", 1, sample=[86]),
@@ -43,12 +51,12 @@ LAUNCHES = [
     Launch(multiply_by_expert, "plain", 1, sample=[80]),
     Launch(multiply_by_expert, "plain", 2048, sample=[86]),
     Launch(multiply_by_expert, "AWQ", 64, sample=[89]),
-    Launch(multiply_by_expert, "MXFP4", 1, 7, sample=[90], num_kernels=3),
-    Launch(in_float32, multiply, "int8", 1, sample=[90]),
+    Launch(multiply_by_expert, "MXFP4", 2, 7, sample=[90], num_kernels=3),
+    Launch(in_float32, multiply, "int8", 2, sample=[90]),
     Launch(look_up, "Q6_K", sample=[90]),
     *(Launch(multiply, name, 1, 64, 2048) for name in SCHEMES),
     *(Launch(multiply_by_expert, name, 1, 64, 2048) for name in ("plain", *SCHEMES)),
-    *(Launch(in_float32, multiply, name, 1) for name in SCHEMES),
-    Launch(in_float32, multiply_by_expert, "plain", 1),
+    *(Launch(in_float32, multiply, name, 1, 16) for name in SCHEMES),
+    Launch(in_float32, multiply_by_expert, "plain", 1, 64),
     *(Launch(look_up, name) for name in SCHEMES),
 ]
