@@ -1,54 +1,185 @@
-"""The probe of paged attention, on the kinds of call that a stage's layers make."""
+"""Chooses a stage's paged attention, by its numbers and its time on each kind of call that the layers make.
 
-from collections.abc import Callable
+The Triton kernel has to match the reference, and not be clearly slower. A library then takes its place for steps with
+prefills, or for those without, if it matches inside a graph and is clearly faster.
+"""
+
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
+import torch
+from loguru import logger
 from torch import Tensor
 
-from ....comm.frames import Span
+from ....comm.frames import BLOCK_SIZE, Span
+from ...errors import summary
 from ...model.hf_attention import AttentionInputs
-from ...model.kv_cache import Batch, KVCache, kv_caches
-from ...slow_paths import SlowPaths
-from ..base import Platform
+from ...model.kv_cache import Batch, KVCache, kv_caches, slots_of
+from ...scheduler.block_pool import num_blocks_for
+from ...slow_paths import NoFastPath, SlowPaths
 from ..reference import attention as reference
 from ..verify import KERNEL_LIMITS, noise, row_errors, trial_cache, verify
-from .attention import AttentionMetadata, build_metadata, paged_attention
+from . import timing
+from .attention import paged_attention
+from .attention_libraries import LIBRARIES, Library
+from .attention_metadata import AttentionMetadata, MetadataWriter, StepShape, has_prefills
+from .hardware import capability
+from .platform import CudaPlatform, Work
 
 PagedAttention = Callable[[AttentionInputs, KVCache, AttentionMetadata], Tensor]
+Ranges = Sequence[tuple[int, int]]  # each span's start and end
 
-# A prompt of two tiles in scattered blocks, its next token, and a sequence of one token.
-_PROBE_SPANS = [Span(0, 0, 70, [4, 1, 5, 0, 3]), Span(0, 70, 71, [4, 1, 5, 0, 3]), Span(1, 0, 1, [2])]
-_PROBE_BLOCKS = 6
 _PROBE_WINDOW = 41  # a real window would reach past the spans
+_PROBE_LENGTH = 300  # at which a decode is split
+# By whether the step has prefills. The long decode shows up an attention that does not split its keys.
+_TIMED_DECODES = [(4095, 4096), *[(511, 512)] * 7]
+_TIMED = {False: _TIMED_DECODES, True: [(512, 1016), *_TIMED_DECODES]}
+_DECODES_PER_PREFILL = 8  # in the mix of steps by which Triton and the reference are compared
+_EAGER_SECONDS = 5e-4  # of the host's time for a layer. The reference costs that too, since no graph can replay it
 
 
-def choose_attention(calls: list[AttentionInputs], platform: Platform, slow_paths: SlowPaths) -> PagedAttention:
+class _Choice(NamedTuple):
+    name: str
+    attend: PagedAttention
+
+
+_TRITON = _Choice("Triton", paged_attention)
+
+
+def choose_attention(calls: list[AttentionInputs], platform: CudaPlatform, slow_paths: SlowPaths) -> PagedAttention:
     """The attention for a stage whose layers make these calls. Raises if only the reference's will do."""
-    verify_attention(calls, platform)
-    return paged_attention
-
-
-def verify_attention(calls: list[AttentionInputs], platform: Platform) -> None:
-    """Once for each kind of call that the layers make."""
-    kinds = {
-        (
-            call.cache_spec,
-            call.query.shape,
-            call.query.dtype,
-            call.is_chunked,
-            call.softcap,
-            call.sinks is None,
-        ): call
-        for call in calls
-    }
-    batch, metadata = Batch(_PROBE_SPANS, platform.device), build_metadata(_PROBE_SPANS)
+    kinds = {_kind(call): call for call in calls}
     for call in kinds.values():
+        _Step.for_probe(call, True, platform).verify(paged_attention)
+    _verify_speed(calls, platform)
+    chosen = {(kind, prefills): _TRITON for kind in kinds for prefills in (False, True)}
+    for library in _installed(platform.device):
+        if supported := {kind: call for kind, call in kinds.items() if library.supports(call)}:
+            with _optional(library.name, slow_paths):
+                chosen |= dict(_wins(library(platform.device), supported, chosen, platform))
+    if kinds:
+        names = (sorted({chosen[kind, prefills].name for kind in kinds}) for prefills in (True, False))
+        logger.info("Attention runs on {} in steps with a prompt, and on {} in decodes", *map(" and ".join, names))
+
+    def attend(inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
+        return chosen.get((_kind(inputs), metadata.has_prefills), _TRITON).attend(inputs, cache, metadata)
+
+    return paged_attention if set(chosen.values()) <= {_TRITON} else attend
+
+
+def _kind(call: AttentionInputs) -> Hashable:
+    return call.cache_spec, call.query.shape[1:], call.query.dtype, call.is_chunked, call.softcap, call.sinks is None
+
+
+def _verify_speed(calls: list[AttentionInputs], platform: CudaPlatform) -> None:
+    """Over all the layers, since they keep or lose their graphs together."""
+    ours = theirs = 0.0
+    for kind, call in {_kind(call): call for call in calls}.items():
+        for prefills, ranges in _TIMED.items():
+            step = _Step(call, ranges, platform)
+            seconds = timing.device_seconds([step.bind(paged_attention), step.reference], platform.device)
+            count = sum(_kind(each) == kind for each in calls) * (1 if prefills else _DECODES_PER_PREFILL)
+            ours, theirs = ours + count * seconds[0], theirs + count * (seconds[1] + _EAGER_SECONDS)
+    timing.verify_seconds(ours, theirs)
+
+
+def _installed(device: torch.device) -> list[type[Library]]:
+    if os.environ.get("TOWLINE_ATTENTION_LIBRARIES") == "0":
+        return []
+    return [each for each in LIBRARIES if capability(device) // 10 in each.generations and each.is_installed()]
+
+
+@contextmanager
+def _optional(name: str, slow_paths: SlowPaths) -> Iterator[None]:
+    """A library that is broken is reported. It is no part of the backend, so it is no error under a named one."""
+    with slow_paths.attempt(name, "Attention runs without it."):
+        try:
+            yield
+        except Exception as error:
+            raise NoFastPath(f"a trial failed ({summary(error)})") from error
+
+
+def _wins(
+    library: Library,
+    calls: dict[Hashable, AttentionInputs],
+    chosen: dict[tuple[Hashable, bool], _Choice],
+    platform: CudaPlatform,
+) -> Iterator[tuple[tuple[Hashable, bool], _Choice]]:
+    for kind, call in calls.items():
+        for prefills in (False, True) if library.takes_prefills else (False,):
+            _Step.for_probe(call, prefills, platform).verify(library, platform.graph_recorder())
+            step, best = _Step(call, _TIMED[prefills], platform), chosen[kind, prefills]
+            its, best_seconds = timing.device_seconds([step.bind(library), step.bind(best.attend)], platform.device)
+            if timing.is_clearly_slower(best_seconds, its):
+                yield (kind, prefills), _Choice(library.name, library)
+            else:
+                steps = "steps with a prompt" if prefills else "decodes"
+                logger.info("{} is not clearly faster than {} in {}", library.name, best.name, steps)
+
+
+class _Step:
+    """One call of attention, padded as a graph's is, with a cache of its own."""
+
+    def __init__(self, like: AttentionInputs, ranges: Ranges, platform: CudaPlatform, num_padding: int = 0) -> None:
+        # Block 0, which unused entries of a table name, belongs to no span.
+        num_blocks = 1 + sum(num_blocks_for(end) for _, end in ranges)
+        blocks, self._spans = iter(range(num_blocks - 1, 0, -1)), []
+        for sequence, (start, end) in enumerate(ranges):
+            table = list(islice(blocks, num_blocks_for(end)))
+            in_window = table[max(0, start - like.window + 1) // BLOCK_SIZE :] if like.window else []
+            self._spans.append(Span(sequence, start, end, table, window_table=in_window))
+        (self._cache,) = kv_caches(trial_cache([like.cache_spec], num_blocks, platform))
+        self._batch = Batch(self._spans, platform.device).as_seen_by(self._cache)
+        self._shape = StepShape(self._batch.num_rows + num_padding, has_prefills(self._spans))
+        self._writer = MetadataWriter(self._cache, max(end for _, end in ranges))
         query, key, value = (
-            noise((batch.num_rows, *like.shape[1:]), seed).to(like)
-            for seed, like in enumerate((call.query, call.key, call.value))
+            noise((self._shape.num_rows, *each.shape[1:]), seed).to(each)
+            for seed, each in enumerate((like.query, like.key, like.value))
         )
-        call = replace(call, query=query * 3, key=key, value=value, window=call.window and _PROBE_WINDOW)
-        ours, theirs = kv_caches(trial_cache([call.cache_spec] * 2, _PROBE_BLOCKS, platform))
-        actual = paged_attention(call, ours, metadata.on_device(metadata.words.to(batch.device)))
-        expected = reference.paged_attention(call, theirs, reference.AttentionMetadata(batch))
-        verify(row_errors(actual, expected).max(), KERNEL_LIMITS[value.dtype])
+        self._inputs = replace(like, query=query * 3, key=key, value=value)
+        self._reference_metadata = reference.AttentionMetadata(self._batch)
+
+    @classmethod
+    def for_probe(cls, like: AttentionInputs, prefills: bool, platform: CudaPlatform) -> "_Step":
+        """A long decode, a first token, and a chunk of two tiles or a draft's three rows."""
+        ranges = [(_PROBE_LENGTH - 1, _PROBE_LENGTH), (0, 1), (5, 75) if prefills else (30, 33)]
+        return cls(replace(like, window=like.window and _PROBE_WINDOW), ranges, platform, num_padding=1)
+
+    def bind(self, attend: PagedAttention) -> Callable[[], Tensor]:
+        """For timing, in which the keys may be anything."""
+        self._cache.fill(0)
+        self._writer.write(self._spans, self._shape)
+        return partial(attend, self._inputs, self._cache, self._writer.views(self._shape))
+
+    def reference(self) -> Tensor:
+        call, rows = self._inputs, self._batch.num_rows
+        call = replace(call, query=call.query[:rows], key=call.key[:rows], value=call.value[:rows])
+        return reference.paged_attention(call, self._cache, self._reference_metadata)
+
+    def verify(self, attend: PagedAttention, record: Callable[[Work], Work] | None = None) -> None:
+        """A graph is recorded on padding alone, so it must take all else from the device."""
+        work: Work = partial(attend, self._inputs, self._cache, self._writer.views(self._shape))
+        work = record(work) if record else work
+        self._write_history()
+        self._writer.write(self._spans, self._shape)
+        actual = work()  # first, or the reference would store the keys for it
+        self._write_history()
+        expected = self.reference()
+        verify(row_errors(actual[: len(expected)], expected).max(), KERNEL_LIMITS[expected.dtype])
+        verify(actual[len(expected) :].abs().max(), 0)
+
+    def _write_history(self) -> None:
+        """The keys and values before each span, in the blocks that it still holds. All else is NaN."""
+        slots = []
+        for span in self._spans:
+            first = BLOCK_SIZE * (len(span.block_table) - len(span.window_table or span.block_table))
+            slots += slots_of(Span(span.sequence, first, span.start, span.block_table))
+        self._cache.fill(torch.nan)
+        index = torch.tensor(slots, device=self._batch.device)
+        for seed, stored in enumerate((self._cache.keys, self._cache.values), 3):
+            stored.index_copy_(0, index, noise((len(slots), *stored.shape[1:]), seed).to(stored))

@@ -33,7 +33,7 @@ class Tiling:
 # Few rows are bound by memory, and want long reads. Many are bound by arithmetic, and want each weight widened seldom.
 _TILINGS = (Tiling(16, 64, 256, 4, 3), Tiling(64, 64, 128, 4, 3), Tiling(128, 128, 64, 8, 3))
 # Without tensor cores, which Triton also does not use below sm_80. A tile's spare rows then cost as much as real ones.
-_FLOAT32_TILINGS = (Tiling(1, 16, 256, 4, 1), Tiling(16, 64, 32, 4, 2))
+_FLOAT32_TILINGS = (Tiling(1, 16, 256, 4, 1), Tiling(16, 64, 32, 8, 2))
 _MAX_PLAIN_INPUTS = 128  # in a tile, since plain weights take more shared memory
 _MAX_SPLITS = 16
 _MIN_SPLIT_INPUTS = 512  # or a split's sums would cost more traffic than its weights

@@ -46,7 +46,11 @@ def is_clearly_slower(seconds: float, others: float) -> bool:
 
 
 def verify_speed(fast: Timed, replaced: Timed, device: torch.device, rival: str = "PyTorch") -> None:
-    """Losing is no fault, so it is reported, and is no error under a named backend."""
     ours, theirs = device_seconds([fast, replaced], device)
+    verify_seconds(ours, theirs, rival)
+
+
+def verify_seconds(ours: float, theirs: float, rival: str = "PyTorch") -> None:
+    """Losing is no fault, so it is reported, and is no error under a named backend."""
     if is_clearly_slower(ours, theirs):
         raise NoFastPath(f"it took {ours / theirs:.1f} times as long as {rival} on this GPU")
