@@ -63,8 +63,8 @@ def choose_attention(calls: list[AttentionInputs], platform: CudaPlatform, slow_
             with _optional(library.name, slow_paths):
                 chosen |= dict(_wins(library(platform.device), supported, chosen, platform))
     if kinds:
-        names = (sorted({chosen[kind, prefills].name for kind in kinds}) for prefills in (True, False))
-        logger.info("Attention runs on {} in steps with a prompt, and on {} in decodes", *map(" and ".join, names))
+        names = [" and ".join(sorted({chosen[kind, prefills].name for kind in kinds})) for prefills in (True, False)]
+        logger.info("Attention: {} for steps with a prompt, {} for decodes", *names)
 
     def attend(inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
         return chosen.get((_kind(inputs), metadata.has_prefills), _TRITON).attend(inputs, cache, metadata)

@@ -1,16 +1,24 @@
 """How a probe compares time: on the GPU's own clock, from a cold L2 cache, and with a margin for noise."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
+from ....comm.frames import Span
+from ...model.kv_cache import Batch, CacheSpec
+from ...model.meta_model import MetaModel
+from ...scheduler.block_pool import num_blocks_for
 from ...slow_paths import NoFastPath
+from ..base import Platform, Runner
+from ..verify import noise, trial_cache
 from . import hardware
 
 Timed = Callable[[], object]
 
 _MARGIN = 1.25  # times closer than this are a tie, so that noise does not change a choice from one load to the next
 _ROUNDS = 3
+_LAYER_ROWS = (1, 256)
 # Between 1 and 3 ms, in which the host queues the work. Otherwise the GPU would wait for each launch, as no graph does.
 _HEAD_START_CYCLES = 3_000_000
 
@@ -54,3 +62,14 @@ def verify_seconds(ours: float, theirs: float, rival: str = "PyTorch") -> None:
     """Losing is no fault, so it is reported, and is no error under a named backend."""
     if is_clearly_slower(ours, theirs):
         raise NoFastPath(f"it took {ours / theirs:.1f} times as long as {rival} on this GPU")
+
+
+def verify_layer_speed(
+    fused: Runner, plain: Runner, model: MetaModel, specs: Sequence[CacheSpec], platform: Platform
+) -> None:
+    """For one layer, in a decode and in a prompt."""
+    for num_rows in sorted({min(each, model.context_limit) for each in _LAYER_ROWS}):
+        blocks = list(range(num_blocks_for(num_rows)))
+        inputs = (noise((num_rows, model.layout.width)) * 0.02).to(model.device, model.dtype)
+        step = inputs, Batch([Span(0, 0, num_rows, blocks)], model.device), trial_cache(specs, len(blocks), platform)
+        verify_speed(partial(fused.forward, *step), partial(plain.forward, *step), model.device, "the model's own code")
