@@ -190,9 +190,10 @@ class MtpCost(Struct, frozen=True):
 
 
 class Profile(Struct, frozen=True, kw_only=True):
-    """What the model costs on one worker, in that worker's precision. Times are for one typical step.
+    """What the model costs on one worker, in that worker's precision.
 
-    `/cluster?detail=true` shows it, so its encoded names are fixed.
+    Times are for one typical step, of 32 decodes and 32 tokens of a prompt. `/cluster?detail=true` shows it, so
+    its encoded names are fixed.
     """
 
     memory: int  # bytes that its stage may take
@@ -205,13 +206,20 @@ class Profile(Struct, frozen=True, kw_only=True):
     inseparable: list[Layers] = []  # ranges whose layers share keys and values, and so must be on one stage
     score_bytes: int  # that the last stage keeps for prompt logprobs, for each token of its cache
     min_cache_tokens: int = field(name="least_tokens")  # the smallest KV cache worth having
-    layer_seconds: _Positive  # of the mean layer
-    head_seconds: _Seconds
+    fixed_seconds: _Seconds = 0.0  # of a stage, whatever its layers
+    layer_seconds: _Positive  # of the mean layer, for the decodes
+    prefill_seconds: _Seconds = 0.0  # that the prompt's tokens add to it, at the rate of a whole chunk
+    head_seconds: _Seconds  # with its sampler
     step_bytes: int  # of activations, to the next stage, at most
     hardware: str = ""  # equal for workers that are equally fast unless one is throttled
     share: _Positive = 1.0  # of the wall clock for which it gets a core. The times include the rest.
+    has_own_clock: bool = False  # the device timed itself, so the host's noise is not in the times
     is_scaled: bool = False  # the times are another model's, scaled, since the worker was serving when it was asked
     mtp: MtpCost | None = None  # the figures above leave it out, since a stage can do without
+
+    @property
+    def mixed_layer_seconds(self) -> float:
+        return self.layer_seconds + self.prefill_seconds
 
     def with_mtp(self) -> "Profile":
         """With the MTP head counted as a part of the LM head."""

@@ -21,14 +21,12 @@ from .stage import StageOptions
 from .tensor_parallel.group import ShardGroup
 from .tensor_parallel.sharding import shard_model
 
-PROFILE_ROWS = 32  # in the step that a profile is of: on every device, or their times could not be compared
+PROFILE_ROWS = 64  # in a typical step, half decodes and half a prompt's: on every device, so that times compare
 
 _MIN_CACHE_TOKENS = 4096
 _FLOAT = 4
 _LOGIT_COPIES = 4  # logits, logprobs, noise, and a sort for top_p
 _ACTIVATION_COPIES = 4  # of a layer's widest, alive at once
-# The head runs for sampled tokens but not for a prompt's, so over a mixed load it costs about half its weight.
-_HEAD_SHARE = 0.5
 # Configs have several names for the number of experts that one token visits.
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
 
@@ -71,7 +69,8 @@ class MemoryEstimator:
             score_bytes=devices * (trace.hidden_size * model.dtype.itemsize + (3 + 2 * MAX_ALTERNATIVES) * _FLOAT + 1),
             min_cache_tokens=num_blocks_for(min_tokens) * BLOCK_SIZE,
             layer_seconds=1.0,
-            head_seconds=_HEAD_SHARE * self._head_work() * devices / shards,  # on a CPU it has all the shards' threads
+            prefill_seconds=backend.platform.prefill_cost,
+            head_seconds=self._head_work() * devices / shards,  # on a CPU it has all the shards' threads
             step_bytes=PROFILE_ROWS * model.layout.input_width(1) * model.dtype.itemsize,
             mtp=estimate_head(checkpoint, model, backend, size(embedding | head) - size(head)) if options.mtp else None,
         )

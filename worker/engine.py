@@ -191,7 +191,7 @@ class Engine:
         me = assignment.members[assignment.rank]
         others = [member for member in assignment.members if member is not me]
         torch.set_num_threads(self._options.threads or count_threads(self._cores, others))
-        typical = profile.layer_seconds * (end - first) + profile.head_seconds
+        typical = profile.fixed_seconds + profile.mixed_layer_seconds * (end - first) + profile.head_seconds
         self.watchdog.min_limit = max(self._platform.min_step_timeout, _TIMEOUT_IN_STEPS * typical)
         on_device = sum(member.gpu_id == me.gpu_id for member in assignment.members)
         return manager.activate(

@@ -217,8 +217,15 @@ def _meets(offer: _Offer, request: RequestedModel) -> bool:
 
 
 def _scaled(estimated: Profile, timed: Profile) -> Profile:
-    """The times of another model, in proportion to the bytes of a layer, all of which a typical step reads."""
-    seconds = timed.layer_seconds * fmean(estimated.layer_bytes) / fmean(timed.layer_bytes)
-    head_seconds = seconds * estimated.head_seconds
-    scaled = replace(estimated, layer_seconds=seconds, head_seconds=head_seconds, is_scaled=True)
-    return replace(scaled, hardware=timed.hardware, share=timed.share)
+    """The times of another model, in proportion to the bytes of a layer and of the head, which a typical step reads."""
+    ratio = fmean(estimated.layer_bytes) / fmean(timed.layer_bytes)
+    return replace(
+        estimated,
+        fixed_seconds=timed.fixed_seconds,
+        layer_seconds=timed.layer_seconds * ratio,
+        prefill_seconds=timed.prefill_seconds * ratio,
+        head_seconds=timed.head_seconds * estimated.head_bytes / max(1, timed.head_bytes),
+        hardware=timed.hardware,
+        share=timed.share,
+        is_scaled=True,
+    )

@@ -21,8 +21,9 @@ NEAR_SECONDS = 0.002  # a shorter delay or transfer says more about a host's loa
 _STEP_SECONDS = 0.004  # to take a step in, set it up and pass it on, as measured on a 2 GHz core
 _SAME_SPEED = 1.35  # equal cores commonly differ by almost this much from one second to the next
 _SAME_HARDWARE = 2.2  # and on a shared host, now and then by almost this much
+_SAME_GPU_SPEED = 1.05  # by their own clocks
 _SHARE_EXPONENT = 1.15  # an exponent, as each preemption also cools the caches: 0.37 of the CPU ran at under a third
-_NEGLIGIBLE_SECONDS = 0.01  # of work for all a model's layers, below which a step is mostly overhead
+_NEGLIGIBLE_SECONDS = 0.02  # of a CPU's work for a whole model, below which a step is mostly overhead
 _SAMPLE = 1000  # links that say what is typical
 _USUAL_BANDWIDTH = 125e6  # 1 Gbit/s, while nothing is measured
 _RELAY_BANDWIDTH = 12.5e6  # at most, since one core serves all of a relay's edges
@@ -54,9 +55,9 @@ class Infeasible:
 
 
 class Speed(NamedTuple):
-    layer: float  # seconds
-    lm_head: float
-    step: float  # that any stage spends on a step, outside the model
+    layer: float  # seconds, for a typical step's decodes and prompt tokens
+    lm_head: float  # with its sampler
+    step: float  # that a stage spends on a step, whatever its layers
 
     def seconds(self, layers: Layers, num_layers: int) -> float:
         return self.step + (layers[1] - layers[0]) * self.layer + (layers[1] == num_layers) * self.lm_head
@@ -187,29 +188,41 @@ def stage_seconds(nodes: Sequence[Node], layers: Sequence[Layers]) -> list[float
 
 def speeds(nodes: Sequence[Node]) -> list[Speed]:
     """Nodes that differ by no more than noise share their mean."""
-    seconds = [node.profile.layer_seconds for node in nodes]
-    shares = [node.profile.share**_SHARE_EXPONENT for node in nodes]
+    profiles = [node.profile for node in nodes]
+    seconds = [profile.mixed_layer_seconds for profile in profiles]
+    heads = [profile.head_seconds / profile.mixed_layer_seconds for profile in profiles]  # in layers
+    shares = [profile.share**_SHARE_EXPONENT for profile in profiles]
+    has_own_clock = [profile.has_own_clock for profile in profiles]
     by_hardware = defaultdict(list)
-    for index, node in enumerate(nodes):
-        if node.profile.hardware:
-            by_hardware[node.profile.hardware].append(index)
+    for index, profile in enumerate(profiles):
+        if profile.hardware:
+            by_hardware[profile.hardware].append(index)
     # On equal hardware the work itself takes equally long. Only the share of CPU time differs, and that is not noisy.
     for indices in by_hardware.values():
         work = {index: seconds[index] * shares[index] for index in indices}
         # Times that were scaled from a model of another size can be wrong many times over.
-        if timed := [work[index] for index in indices if not nodes[index].profile.is_scaled]:
-            work |= {index: fmean(timed) for index in indices if nodes[index].profile.is_scaled}
-        negligible = min(work.values()) * len(nodes[0].profile.layer_bytes) < _NEGLIGIBLE_SECONDS
+        if timed := [index for index in indices if not profiles[index].is_scaled]:
+            mean, head = fmean([work[index] for index in timed]), fmean([heads[index] for index in timed])
+            for index in indices:
+                if profiles[index].is_scaled:
+                    work[index], heads[index], has_own_clock[index] = mean, head, has_own_clock[timed[0]]
+        sizes = profiles[indices[0]].layer_bytes
+        negligible = not has_own_clock[indices[0]] and (
+            min(work[index] * (len(sizes) + heads[index]) for index in indices) < _NEGLIGIBLE_SECONDS
+        )
         for group in _clusters(work, math.inf if negligible else _SAME_HARDWARE):
             mean = fmean([work[index] for index in group])
             for index in group:
                 seconds[index] = mean if negligible else mean / shares[index]
+                if negligible:  # the head's time is overhead too, so it counts by its size, for half of a step's rows
+                    heads[index] = min(heads[index], profiles[index].head_bytes / 2 / fmean(sizes))
     found = {}
-    for group in _clusters(dict(enumerate(seconds)), _SAME_SPEED):
-        layer = fmean([seconds[index] for index in group])
-        lm_head = fmean([nodes[index].profile.head_seconds / nodes[index].profile.layer_seconds for index in group])
-        share = fmean([shares[index] for index in group])
-        found.update(dict.fromkeys(group, Speed(layer, layer * lm_head, _STEP_SECONDS / share)))
+    for is_exact, span in ((False, _SAME_SPEED), (True, _SAME_GPU_SPEED)):
+        alike = {index: each for index, each in enumerate(seconds) if has_own_clock[index] == is_exact}
+        for group in _clusters(alike, span):
+            layer, head, share = (fmean([each[index] for index in group]) for each in (seconds, heads, shares))
+            step = _STEP_SECONDS / share + fmean([profiles[index].fixed_seconds for index in group])
+            found.update(dict.fromkeys(group, Speed(layer, layer * head, step)))
     return [found[index] for index in range(len(nodes))]
 
 

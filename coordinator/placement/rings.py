@@ -131,7 +131,7 @@ def _price(member: Candidate, share: int, edge: tuple[float, float], limit: floa
     """The cost per layer that `member` takes. Each member adds `limit`, which favours those that take many."""
     delay, transfer = edge
     queueing = NUM_QUEUED_STEPS * (transfer - limit) if transfer > limit else 0.0
-    return member.speed.layer + (limit + delay + transfer + queueing) / share
+    return member.speed.layer + (limit + member.speed.step + delay + transfer + queueing) / share
 
 
 def _share(member: Candidate, most: int, limit: float) -> int:

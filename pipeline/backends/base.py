@@ -84,7 +84,7 @@ class Platform(ABC):
     batch_size: ClassVar[int]  # running sequences, by default
     chunk_size: ClassVar[int]  # prompt tokens in a step, by default
     draft_chunk_size: ClassVar[int]  # the same for a draft model, whose pass holds up rank 0
-    num_profile_decodes: ClassVar[int]  # in the step that a profile times. Its other rows are a prompt's.
+    prefill_cost: ClassVar[float]  # of a prompt's token in a layer, in decodes, until a profile run has measured it
     min_step_timeout: ClassVar[float]
     caps_default_cache: ClassVar[bool] = True  # or the KV cache takes all the memory that is left
     collectives: ClassVar[str]  # the library of `process_group`
@@ -153,6 +153,10 @@ class Platform(ABC):
 
     def use_side_stream(self) -> None:  # noqa: B027
         """Gives the calling thread a queue of its own, so that its copies do not wait behind the stage's steps."""
+
+    def device_seconds(self, works: Sequence[Callable[[], object]]) -> list[float]:
+        """Each one's time by the device's own clock, from a cold cache. Only if it `is_async`."""
+        raise NotImplementedError
 
     def step_timer(self, record: Callable[[int, float], None]) -> StepTimer:
         return StepTimer(record)

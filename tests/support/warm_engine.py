@@ -25,10 +25,10 @@ from tests.pipeline.model.driver import load
 from tests.support.forking import BENCHMARK
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.timing import time_briefly
-from towline.pipeline import profile
+from towline.pipeline import profile_timing
 
-time_fully = profile.time_work
-profile.time_work = lambda work: (time_fully if BENCHMARK in os.environ else time_briefly)(work)
+time_fully = profile_timing.time_work
+profile_timing.time_work = lambda work: (time_fully if BENCHMARK in os.environ else time_briefly)(work)
 
 threads = torch.get_num_threads()
 torch.set_num_threads(1)

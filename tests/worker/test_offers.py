@@ -20,13 +20,13 @@ ALL, PROMPT = (0, 4), [5, 6, 7, 8]
 
 
 def set_up_worker(endpoint, folder):
-    from towline.pipeline import profile
+    from towline.pipeline import profile_timing
     from towline.pipeline.checkpoint import source
     from towline.worker import identity, offers
 
     use_hub(endpoint, folder / "home")
     source.PAUSES, offers._RETRY_SECONDS, offers._QUIET_SECONDS = (0,), (0.05,), 0
-    profile._WINDOW_SECONDS = 0.01
+    profile_timing._WINDOW_SECONDS = 0.01
     os.chdir(folder)
     tempfile.tempdir = str(folder)
     for _ in range(MAX_CRASHES):  # its earlier processes

@@ -28,7 +28,7 @@ class CpuPlatform(Platform):
     batch_size = 64
     chunk_size = 64
     draft_chunk_size = 32
-    num_profile_decodes = 8
+    prefill_cost = 1.0
     min_step_timeout = 30.0
     collectives = "gloo"
     uses_host_memory = True

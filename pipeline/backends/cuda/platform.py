@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,7 @@ from ...quantization.tensor import QuantizedTensor
 from ...slow_paths import NoFastPath
 from ..base import HostCopy, Mark, Offloader, Platform, StepTimer
 from .hardware import AMPERE, capability
+from .timing import time_with_events
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # The allocator fragments under steps of many sizes, so they get more than one measured step took, or is estimated to.
@@ -38,7 +39,7 @@ class CudaPlatform(Platform):
     batch_size = 256
     chunk_size = 2048
     draft_chunk_size = 512
-    num_profile_decodes = 32  # all its rows, since that is the kind of step that graphs replay
+    prefill_cost = 0.25
     min_step_timeout = 120.0  # a kernel may have to compile
     caps_default_cache = False
     collectives = "NCCL"
@@ -109,6 +110,9 @@ class CudaPlatform(Platform):
     def use_side_stream(self) -> None:
         self.activate()
         torch.cuda.set_stream(torch.cuda.Stream(self.device))
+
+    def device_seconds(self, works: Sequence[Callable[[], object]]) -> list[float]:
+        return time_with_events(works, self.device)
 
     def step_timer(self, record: Callable[[int, float], None]) -> StepTimer:
         return _EventTimer(record, self.device)

@@ -11,6 +11,7 @@ from tests.support.hub import REPOSITORY
 from tests.support.models import save_tiny_model
 from tests.support.timing import time_briefly
 from towline.pipeline import profile as profiles
+from towline.pipeline import profile_timing
 from towline.pipeline.backends.cpu.linear import PackedMatrix
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError, ModelTooLarge
@@ -52,7 +53,7 @@ def check_sizes(checkpoint, **settings):
     (estimated,) = estimate(checkpoint, StageOptions(CPU, cache_tokens=64, **settings), [MEMORY])
     assert (estimated.layer_bytes, estimated.layer_caches) == (profile.layer_bytes, profile.layer_caches)
     assert 0 < profile.memory < MEMORY
-    assert 0 < profile.head_seconds < 4 * profile.layer_seconds
+    assert min(profile.layer_seconds, profile.prefill_seconds, profile.head_seconds) > 0
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def check_sizes(checkpoint, **settings):
     ],
 )
 def test_sizes_are_those_of_real_stages(tmp_path, monkeypatch, architecture, config, settings):
-    monkeypatch.setattr(profiles, "time_work", time_briefly)
+    monkeypatch.setattr(profile_timing, "time_work", time_briefly)
     check_sizes(Checkpoint(str(save_tiny_model(tmp_path, architecture, num_hidden_layers=3, **config))), **settings)
 
 
@@ -118,7 +119,7 @@ def test_the_head_costs_half_its_weight_over_the_experts_that_a_token_visits(tmp
     folder = save_tiny_model(tmp_path, "mixtral", num_local_experts=8)
     (profile,) = estimate(Checkpoint(str(folder)), StageOptions(CPU), [MEMORY])
     layer = 64 * (64 + 32 + 32 + 64 + 8) + 2 * 3 * 64 * 96
-    assert profile.head_seconds / profile.layer_seconds == pytest.approx(0.5 * 512 * 64 / layer, rel=0.01)
+    assert profile.head_seconds / profile.mixed_layer_seconds == pytest.approx(0.5 * 512 * 64 / layer, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -133,19 +134,19 @@ def test_the_head_costs_half_its_weight_over_the_experts_that_a_token_visits(tmp
 )
 def test_a_throttled_process_measures_as_slow_but_a_disturbed_one_does_not(monkeypatch, stopped, queued, until, timing):
     """The work takes 10 ms, and for a while more in which the process does not run."""
-    now = profiles._Clocks(0, 0, 0)
+    now = profile_timing._Clocks(0, 0, 0)
 
     def work():
         nonlocal now
         held = now.wall < until
-        now = profiles._Clocks(
+        now = profile_timing._Clocks(
             now.wall + 0.01 + held * (stopped + queued), now.running + 0.01, now.queued + held * queued
         )
 
     with monkeypatch.context() as patch:
         patch.setattr(time, "perf_counter", lambda: now.wall)
-        patch.setattr(profiles, "_read_clocks", lambda: now)
-        measured = profiles.time_work(work)
+        patch.setattr(profile_timing, "_read_clocks", lambda: now)
+        measured = profile_timing.time_work(work)
     assert measured == pytest.approx(timing)
 
 
@@ -154,11 +155,11 @@ def test_a_throttled_process_measures_as_slow_but_a_disturbed_one_does_not(monke
     [(1, [0, 0], (0.003, 1)), (0.25, [0, 0], (0.012, 0.25)), (1, [0, 9], (0.01, 0.25))],
 )
 def test_threads_that_wait_for_each_other_do_not_pass_for_throttled(monkeypatch, share_alone, stops, timing):
-    by_threads = {2: profiles.Speed(0.01, 0.25), 1: profiles.Speed(0.006 / share_alone, share_alone)}
+    by_threads = {2: profile_timing.Speed(0.01, 0.25), 1: profile_timing.Speed(0.006 / share_alone, share_alone)}
     threads = [2]
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
-    monkeypatch.setattr(profiles, "time_work", lambda work: by_threads[threads[-1]])
-    monkeypatch.setattr(profiles, "throttled_periods", iter(stops).__next__)
-    assert profiles.time_on_threads(lambda: None) == pytest.approx(timing)
+    monkeypatch.setattr(profile_timing, "time_work", lambda work: by_threads[threads[-1]])
+    monkeypatch.setattr(profile_timing, "throttled_periods", iter(stops).__next__)
+    assert profile_timing.time_on_threads(lambda: None) == pytest.approx(timing)
     assert threads[-1] == 2
