@@ -205,6 +205,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     cache_shape: CacheShape = CacheShape()
     inseparable: list[Layers] = []  # ranges whose layers share keys and values, and so must be on one stage
     score_bytes: int  # that the last stage keeps for prompt logprobs, for each token of its cache
+    sampling_bytes: int = 0  # that the last stage keeps for logits and the sampler
     min_cache_tokens: int = field(name="least_tokens")  # the smallest KV cache worth having
     fixed_seconds: _Seconds = 0.0  # of a stage, whatever its layers
     layer_seconds: _Positive  # of the mean layer, for the decodes
@@ -256,7 +257,7 @@ class Profile(Struct, frozen=True, kw_only=True):
         return CacheCost.sum([*self.layer_caches[slice(*layers)], CacheCost(last * self.score_bytes)])
 
     def max_cache_tokens(self, layers: Layers) -> int:
-        return self.cache_shape.tokens_within(self.memory - self.weight_bytes(layers), self.cache_cost(layers))
+        return self.cache_shape.tokens_within(self.memory - self._fixed_bytes(layers), self.cache_cost(layers))
 
     def layer_needs(self) -> list[int]:
         """Each layer's weights, with the smallest cache."""
@@ -264,7 +265,10 @@ class Profile(Struct, frozen=True, kw_only=True):
         return [weights + cache.total(size) for weights, cache in zip(self.layer_bytes, self.layer_caches, strict=True)]
 
     def needs(self, layers: Layers) -> int:
-        return self.weight_bytes(layers) + self.cache_cost(layers).total(self.cache_shape.size(self.min_cache_tokens))
+        return self._fixed_bytes(layers) + self.cache_cost(layers).total(self.cache_shape.size(self.min_cache_tokens))
+
+    def _fixed_bytes(self, layers: Layers) -> int:
+        return self.weight_bytes(layers) + (layers[1] == len(self.layer_bytes)) * self.sampling_bytes
 
 
 def parted(inseparable: Sequence[Layers], layers: Layers) -> Layers | None:

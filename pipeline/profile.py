@@ -21,7 +21,7 @@ from ..comm.messages import Layers, Profile, SamplingParams
 from .backends.base import Backend, Platform, dtype_name
 from .backends.verify import noise, row_errors
 from .checkpoint.checkpoint import Checkpoint
-from .errors import ModelTooLarge, UnsupportedError, as_too_large, as_unsupported
+from .errors import ModelTooLarge, ShardLost, UnsupportedError, as_too_large, as_unsupported
 from .memory_estimate import PROFILE_ROWS, MemoryEstimator
 from .model.dummy_weights import quick_noise, with_head, without_outer_weights
 from .model.kv_cache import cost_of, kv_caches
@@ -55,8 +55,17 @@ _Part = tuple[Literal["decode", "prefill", "head", "sampler"], Layers]
 
 def measure(checkpoint: Checkpoint, options: StageOptions, memory: int, num_shards: int = 1) -> Profile:
     """`memory` is one GPU's, or the host's. The times are for the threads that torch has now."""
-    backend = options.create_backend(checkpoint, num_shards)
-    profile = _measure(checkpoint, backend, options, memory)
+    backend, profile = options.create_backend(checkpoint, num_shards), None
+    try:
+        profile = _measure(checkpoint, backend, options, memory)
+    except ShardLost as error:
+        if backend.platform.uses_host_memory:
+            raise
+        # If they were lost while they tried their graphs, the next shards do without.
+        logger.warning("Repeating the profile run: {}", str(error))
+    if profile is None:  # and not in the handler, whose traceback holds the first run's weights
+        backend.platform.release_memory()
+        profile = _measure(checkpoint, options.create_backend(checkpoint, num_shards), options, memory)
     backend.platform.release_memory()
     return profile
 
@@ -255,12 +264,12 @@ class _Run:
         vocab_size = model.trace.vocab_size
         num_rows = min(_DECODES, max(1, _CPU_LOGITS // vocab_size)) if self._platform.uses_host_memory else _DECODES
         hidden = noise((_DECODES, model.trace.hidden_size)).to(device, model.dtype)
-        logits = quick_noise((num_rows, vocab_size), 2.0, torch.float32).to(device)
+        logits = quick_noise((num_rows, vocab_size), 2.0, stage.lm_head(hidden).dtype).to(device)
         requests = [SampleRequest(SamplingParams(seed=row), 0, [0], 1) for row in range(num_rows)]
         self.head_factors["head", stage.layers] = vocab_size / stage.model.trace.vocab_size
         self.head_factors["sampler", stage.layers] = _DECODES / num_rows
         return {
-            ("head", stage.layers): partial(stage.logits, hidden),
+            ("head", stage.layers): partial(stage.lm_head, hidden),
             ("sampler", stage.layers): torch.inference_mode()(
                 lambda: stage.sampler.sample(logits.clone(), requests, 0)
             ),

@@ -26,7 +26,7 @@ class Candidate:
         needs = profile.layer_needs()
         self._sums = sums = [0, *accumulate(needs)]
         self._alone = profile.needs((0, count)) <= profile.memory
-        lm_head = profile.head_bytes + profile.min_cache_tokens * profile.score_bytes
+        lm_head = profile.head_bytes + profile.sampling_bytes + profile.min_cache_tokens * profile.score_bytes
         self.cuts = cuts = profile.cuts()
         tail = bisect_left(sums, sums[-1] + lm_head - profile.memory)
         self._tail = next((cut for cut in cuts if cut >= tail), count)
