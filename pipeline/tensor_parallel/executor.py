@@ -258,6 +258,7 @@ class ShardExecutor:
     def _end_processes(self) -> None:
         self.monitor.stop()
         self.drop_graphs()  # for which NCCL's abort waits
+        self.drop_graphs = lambda: None  # it holds the stage
         self.monitor.killed.wait()
 
     def _threads_each(self) -> int:

@@ -84,7 +84,7 @@ class ShardGroup:
         """On a GPU it ends once the step is queued. Until the GPU has finished, a lost shard can still spoil it."""
         self._stepping = True
         try:
-            with self.waiting(_GPU_STEP_SECONDS) if self.platform.is_async else nullcontext():
+            with self.waiting() if self.platform.is_async else nullcontext():
                 yield
         finally:
             self._stepping = False
@@ -93,7 +93,7 @@ class ShardGroup:
 
     @contextmanager
     def waiting(self, seconds: float | None = None) -> Iterator[None]:
-        self._countdown = Countdown(seconds or _ALL_REDUCE_SECONDS)
+        self._countdown = Countdown(seconds or (_GPU_STEP_SECONDS if self.platform.is_async else _ALL_REDUCE_SECONDS))
         try:
             yield
         finally:

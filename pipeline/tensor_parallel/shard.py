@@ -111,14 +111,13 @@ def run_shard(connection: Connection) -> None:
     except ModelError as error:
         connection.send(error)
     except Exception as error:
-        _report(connection, load.rank, error)
+        _report(connection, load.rank, error, MemoryError if is_out_of_memory(error) else ShardLost)
     while True:  # until it is killed
         connection.recv()
 
 
-def _report(connection: Connection, rank: int, error: Exception) -> None:
+def _report(connection: Connection, rank: int, error: Exception, kind: type[Exception]) -> None:
     logger.exception("Failed")
-    kind = MemoryError if is_out_of_memory(error) else ShardLost
     connection.send(kind(f"Shard {rank} of the stage failed ({summary(error)})."))
 
 
@@ -189,5 +188,5 @@ class _Peers(Peers):
         except ShardLost:
             raise
         except Exception as error:
-            _report(self._connection, self._group.rank, error)
+            _report(self._connection, self._group.rank, error, ShardLost)
             raise ShardLost("This shard is out of step.") from error

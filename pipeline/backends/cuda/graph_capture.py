@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -136,19 +137,19 @@ class GraphCapture:
 
     def _verify(self, runner: GraphRunner, shapes: list[StepShape]) -> None:
         """Replays each graph on inputs and positions that it was not recorded with, once all have been captured."""
-        errors = []
+        probes, errors = self._probes(runner, shapes), []
         with self._peers.stepping():
-            runner.eager.forward(*self._prompt(runner.cache), runner.cache)
-        for seed, shape in enumerate(shapes, 1):
+            runner.eager.forward(*probes.prompt(), runner.cache)
+        for shape in shapes:
             with self._peers.stepping():
-                inputs, batch = self._probe(runner.cache, shape, seed + shape.has_prefills * len(_DECODE_ROWS))
+                inputs, batch = probes.step(shape)
                 actual = runner.replay(shape, inputs, batch)  # first, or the eager step would write its keys for it
                 # These are the same kernels on the same shapes, so even a deep stage should agree.
                 errors.append(row_errors(actual, runner.eager.forward(inputs, batch, runner.cache)).max())
         verify(torch.stack(errors).max(), LAYER_LIMITS[actual.dtype])
 
     def _eager_seconds(self, runner: GraphRunner, shape: StepShape) -> float:
-        inputs, batch = self._probe(runner.cache, shape, 0)
+        inputs, batch = self._probes(runner, [shape]).step(shape)
         times = []
         for _ in range(3):  # the first may compile
             start = time.perf_counter()
@@ -157,32 +158,39 @@ class GraphCapture:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    def _prompt(self, cache: Sequence[LayerCache]) -> tuple[Tensor, Batch]:
-        """Writes the keys that the probes read, and the state in slot 0."""
-        length, blocks = self._room(cache)
-        return self._inputs(length, 0), Batch([Span(0, 0, length, blocks)], self._like.device)
+    def _probes(self, runner: GraphRunner, shapes: list[StepShape]) -> "_Probes":
+        # One block, which every shard has. Not the first, since a table that was never written would name that.
+        block = min((each.num_blocks for each in kv_caches(runner.cache)), default=1) - 1
+        return _Probes(self._like, min(BLOCK_SIZE, self._context_limit, shapes[-1].num_rows + 1), [block])
 
-    def _probe(self, cache: Sequence[LayerCache], shape: StepShape, seed: int) -> tuple[Tensor, Batch]:
-        """A step with no padding. Rows at one position are computed alike, so any of them may write its keys."""
-        length, blocks = self._room(cache)
-        if shape.has_prefills:
-            chunk = max(1, min(length, shape.num_rows) - 1)
-            num_chunks = (shape.num_rows - 1) // chunk
-            ranges = [(length - 1, length)] * (shape.num_rows - num_chunks * chunk) + [(0, chunk)] * num_chunks
+
+@dataclass(frozen=True)
+class _Probes:
+    """Steps of one short sequence, with their inputs."""
+
+    like: Tensor
+    length: int
+    blocks: list[int]
+
+    def prompt(self) -> tuple[Tensor, Batch]:
+        """Writes the keys that the other steps read, and the state in slot 0."""
+        return self._inputs(0), Batch([Span(0, 0, self.length, self.blocks)], self.like.device)
+
+    def step(self, shape: StepShape) -> tuple[Tensor, Batch]:
+        """It has no padding. Rows at one position are computed alike, so any of them may write its keys."""
+        rows, last = shape.num_rows, self.length - 1
+        if shape.has_prefills:  # the last position is left to the decodes, whose kernel rounds differently
+            chunk = max(1, min(last, rows - 1))
+            num_chunks = (rows - 1) // chunk
+            ranges = [(last, last + 1)] * (rows - num_chunks * chunk) + [(0, chunk)] * num_chunks
         else:
-            ranges = [(length - 1 - row % length, length - row % length) for row in range(shape.num_rows)]
+            ranges = [(at := last - row % self.length, at + 1) for row in range(rows)]
         # No span writes the state that they read, so the step can be repeated.
-        spans = [Span(0, start, end, blocks, state=0, checkpoints=[StateSlot(end, 1)]) for start, end in ranges]
+        spans = [Span(0, start, end, self.blocks, state=0, checkpoints=[StateSlot(end, 1)]) for start, end in ranges]
         positions = [position for start, end in ranges for position in range(start, end)]
-        return self._inputs(length, seed)[positions], Batch(spans, self._like.device)
+        return self._inputs(seed=rows)[positions], Batch(spans, self.like.device)
 
-    def _room(self, cache: Sequence[LayerCache]) -> tuple[int, list[int]]:
-        """One block, which every shard has. It is not the first, which a table that was never written would name."""
-        return min(BLOCK_SIZE, self._context_limit), [
-            min((each.num_blocks for each in kv_caches(cache)), default=1) - 1
-        ]
-
-    def _inputs(self, num_rows: int, seed: int) -> Tensor:
-        """Small activations, or ids that any vocabulary has."""
-        values = noise((num_rows, *self._like.shape[1:]), seed)
-        return (values * 0.02 if self._like.is_floating_point() else (values.abs() * 100).long() % 32).to(self._like)
+    def _inputs(self, seed: int) -> Tensor:
+        """For each position: small activations, or an id that any vocabulary has."""
+        values = noise((self.length, *self.like.shape[1:]), seed)
+        return (values * 0.02 if self.like.is_floating_point() else (values.abs() * 100).long() % 32).to(self.like)

@@ -164,6 +164,7 @@ def test_a_wrong_fused_layer_and_a_graph_that_ignores_its_inputs_are_not_used(ll
     assert isinstance(stage.runner, runner.TritonRunner)
     assert [note.split(":")[0] for note in stage.slow_paths] == [
         "1 of this stage's 1 layers are not fused. Layer 0 is not, because a trial failed (MismatchError",
+        "Not using CUDA graphs for the LM head, because a trial failed (MismatchError",
         "Not using CUDA graphs, because a trial failed (MismatchError",
     ]
 
@@ -175,8 +176,8 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_even_on_a_named_backend(ll
     interpreted.capture = refuse
     (stage,) = load(llama, backend="cuda")
     assert worst_error([stage], Oracle(llama), SEQUENCES[2:]) < 3e-4
-    (note,) = stage.slow_paths
-    assert "CUDA graphs, because the model waits" in note
+    head, layers = stage.slow_paths
+    assert "LM head, because the model waits" in head and "CUDA graphs, because the model waits" in layers
 
 
 def test_a_failed_capture_is_no_longer_reported_once_one_has_worked(llama, interpreted):

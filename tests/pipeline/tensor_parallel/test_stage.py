@@ -229,10 +229,15 @@ def first_gpu(monkeypatch, dead_fork_server):
 @pytest.mark.parametrize(("quantize", "limit"), [(None, 3e-4), ("int8", 0.5)])
 def test_shards_on_gpus_match_the_unsplit_model_and_come_back(tiny_model, first_gpu, quantize, limit):
     with sharded(tiny_model, backend="auto", device=first_gpu, quantize=quantize) as stage:
-        assert worst_error([stage], Oracle(tiny_model)) < limit
-        stage.offload()
-        stage.restore()
-        assert worst_error([stage], Oracle(tiny_model)) < limit
+        for _ in range(2):
+            runner = stage.local.runner
+            assert not any("CUDA graphs" in note for note in stage.slow_paths), stage.slow_paths
+            before = runner.num_replays
+            assert worst_error([stage], Oracle(tiny_model)) < limit
+            assert runner.num_replays > before + 6  # the decodes, and the prompts too
+            stage.check()
+            stage.offload()
+            stage.restore()
 
 
 @pytest.mark.gpu
@@ -242,11 +247,14 @@ def test_a_gpu_that_waits_for_a_lost_shard_is_freed_and_serves_again(tiny_model,
         run_step([stage], *STEP)
         patch.setattr(group, "_GPU_STEP_SECONDS", 1.0)
         (shard,) = processes_of(stage)
-        attention = stage.local.model.layers[1].self_attn
-        attention.o_proj.register_forward_pre_hook(lambda *_: shard.send_signal(fault))
+        shard.suspend()  # so the step is queued, and its graph waits on the GPU for an all-reduce
+        stage.forward(STEP[0], torch.arange(3))
+        shard.send_signal(fault)
+        stage.platform.mark().wait()
         with pytest.raises(ShardLost):
-            run_step([stage], *STEP)
-        assert not running([shard])
+            stage.check()
+        stage.close()
+        assert not running([shard]) and not stage.executor.monitor.thread.is_alive()
     with sharded(tiny_model, backend="auto", device=first_gpu) as stage:
         assert worst_error([stage], Oracle(tiny_model)) < 3e-4
 
