@@ -16,10 +16,8 @@ from torch import Tensor
 from ....comm.frames import BLOCK_SIZE
 from ...model.hf_attention import AttentionInputs
 from ...model.kv_cache import KVCache, KVSpec
-from . import old_attention
 from .attention_metadata import MERGE_WORDS, PREFILL_ROWS, TILE_WORDS, AttentionMetadata
-from .hardware import AMPERE, capability, programs_to_fill  # noqa: F401
-from .old_attention import HostMetadata, build_metadata, is_short, max_metadata_words  # noqa: F401
+from .hardware import AMPERE, capability
 
 _NO_WINDOW = 1 << 30
 _MIN_DOT = 16  # each side of a matrix that `tl.dot` takes
@@ -51,8 +49,6 @@ _WGMMA = {256: Tiling(128, 64, 8), 512: Tiling(128, 32, 8), 576: Tiling(64, 32, 
 
 def paged_attention(inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
     """Stores the rows' keys and values, and returns [rows, heads, value dim], with zeros for padding."""
-    if isinstance(metadata, old_attention.AttentionMetadata):
-        return old_attention.paged_attention(inputs, cache, metadata)
     output = inputs.new_output()
     # All are written before any is read, because a span may share blocks with an earlier span of its step.
     store_kv(inputs, cache, metadata, output)

@@ -41,10 +41,12 @@ class _Row:
         if first != self.first:
             del known[: first - self.first if first > self.first else None]
             self.first = first
+        if known == blocks:  # quick, since they mostly hold the same objects
+            return []
         tail = max(0, min(len(known), len(blocks)) - _TAIL)
         changed = [at for at in range(tail, len(blocks)) if at >= len(known) or known[at] != blocks[at]]
         known[tail:] = blocks[tail:]
-        if known != blocks:  # quick, since they mostly hold the same objects
+        if known != blocks:
             changed += np.flatnonzero(np.array(known) != np.array(blocks)).tolist()
             known[:] = blocks
         return changed
