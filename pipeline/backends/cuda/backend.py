@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from ...model.host_free import keep_off_host
 from ...model.kv_cache import LayerCache
 from ...model.meta_model import MetaModel
 from ..base import ALONE, Backend, BuiltRunner, LayerSpecs, Peers, Runner
@@ -21,6 +22,7 @@ from .platform import CudaPlatform
 from .recurrent import has_mixer_kernels, kernel_mixing
 from .runner import GraphRunner, TritonRunner
 from .sampling import TritonSampling
+from .timing import verify_layer_speed
 
 
 class CudaBackend(Backend):
@@ -34,6 +36,7 @@ class CudaBackend(Backend):
         # First, so that the trials below do not widen every weight in PyTorch.
         modules = (module for root in (model.module, *layers) for module in root.modules())
         self.linear_method.enable_kernels(modules, self.slow_paths)
+        keep_off_host(model)
         plain, attention = ReferenceRunner(model, first, layers), None
         otherwise = "Attention is plain PyTorch, with no fused layers or CUDA graphs."
         with self.slow_paths.attempt("the Triton attention kernel", otherwise):
@@ -42,6 +45,8 @@ class CudaBackend(Backend):
             return BuiltRunner(plain, cache_specs)
         mixing = kernel_mixing if has_mixer_kernels(model, specs, self.platform, self.slow_paths) else Mixing
         fused = fuse_layers(model, specs, self.slow_paths, lambda parts: self._fuse(model, parts, specs))
+        if fused and not self._is_fused_as_fast(model, *next(iter(fused.items())), specs):
+            fused = {}
         layers = [fused.get(index, model.layers[index]) for index in specs]
         return BuiltRunner(TritonRunner(model, first, layers, attention, mixing), cache_specs, fused)
 
@@ -108,3 +113,11 @@ class CudaBackend(Backend):
         layer = FusedLayer(parts)
         verify_layer(TritonRunner(model, parts.index, [layer]), model, parts.index, specs[parts.index], self.platform)
         return layer
+
+    def _is_fused_as_fast(self, model: MetaModel, index: int, layer: nn.Module, specs: LayerSpecs) -> bool:
+        """One layer stands for them all."""
+        with self.slow_paths.attempt("fused layers", "The model's own code runs them."):
+            ours, theirs = (TritonRunner(model, index, [each]) for each in (layer, model.layers[index]))
+            verify_layer_speed(ours, theirs, model, specs[index], self.platform)
+            return True
+        return False
