@@ -30,7 +30,7 @@ class Sampling(NamedTuple):
 
 class LastStage:
     def __init__(self, stage: Stage, metadata: ModelMetadata, limits: Limits, deliver: Deliver) -> None:
-        self.processor = OutputProcessor(stage.logits, metadata, limits.num_blocks, sampler=stage.sampler)
+        self.processor = OutputProcessor(stage.lm_head, metadata, limits.num_blocks, sampler=stage.sampler)
         self._stage, self._deliver, self._vocab_size = stage, deliver, metadata.vocab_size
         head = stage.mtp_head
         self._mtp = MtpProposer(head, self.processor, limits, metadata.context_limit) if head else None

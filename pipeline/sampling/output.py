@@ -160,6 +160,7 @@ class SequenceOutput:
         self._num_cached = new.num_cached
         self._metadata = metadata
         self._stops = _StopChecker(stops or StopAutomaton(self.sampling.stop))
+        self._is_plain = not self.sampling.stop and grammar is None  # only a stop id or its length can end it
         self._num_delivered = new.state.delivered
         self._ready: list[Token] = []  # for the next delta
         if self.sampling.score_prompt and self._num_delivered == 0:
@@ -194,6 +195,8 @@ class SequenceOutput:
             self._end("length", [])
             return []
         grammar = self.grammar
+        if not grammar and not drafts:
+            return [self.unmasked_request()]
         masks: list[Tensor | None] = [grammar.token_mask()] if grammar else [None] * (1 + len(drafts))
         if grammar and drafts:
             ahead = grammar.masks_after(drafts)
@@ -205,11 +208,14 @@ class SequenceOutput:
         ]
 
     def unmasked_request(self) -> SampleRequest:
-        """For a proposer, which goes without the grammar."""
+        """A proposer goes without the grammar."""
         return SampleRequest(self.sampling, self._choice, self.tokens, self._prompt_length)
 
     def add_sample(self, token: Token) -> None:
         self.tokens.append(token.id)
+        if self._is_plain and token.id not in self.sampling.stop_ids and self._num_generated < self._max_tokens:
+            self._ready.append(token)
+            return
         spelled = self._metadata.token_bytes[token.id]
         text = self._metadata.generated_bytes(token.id) if self.sampling.skip_special_tokens else spelled
         self._stops.push(token, text, spelled)

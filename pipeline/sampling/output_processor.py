@@ -373,7 +373,7 @@ def _select(hidden: Tensor, rows: list[int]) -> Tensor:
 
 
 def _unpack(row: list[float], num_alternatives: int) -> Token:
-    token = unpack_logprobs(row, num_alternatives)
+    token = unpack_logprobs(row, num_alternatives) if num_alternatives else Token(int(row[0]), row[1], [])
     if token.logprob is not None and math.isnan(token.logprob):
         raise SequenceError("The model's output is not a number. Start its workers with --dtype bfloat16 or float32.")
     return token

@@ -147,7 +147,7 @@ class FairShare:
         return sorted(ready, key=keys.__getitem__)
 
     def next_to_prefill(self) -> Sequence | None:
-        jobs = [job for job in self.jobs.values() if job.prefilling]
+        jobs = [job for job in self.jobs.values() if job.running and job.running[-1].needs_prefill]
         if not jobs or not self._has_several_owners:
             return _in_rotation(jobs, self.prefill_turn) if jobs else None
         bulk = self.prefill_turn % _BULK_DIVISOR == _BULK_DIVISOR - 1

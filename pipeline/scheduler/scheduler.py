@@ -17,6 +17,7 @@ from .owners import BlockClaims
 from .sequence import Sequence
 
 _PREFILL_ROUND_TRIPS = 8
+_RANKED_PER_STEP = 32  # running sequences that admission ranks, on average, while nothing starts or ends
 _MAX_NEW_SEQUENCE_BYTES = 1 << 20  # in one step, since every stage must decode them before it goes on
 
 
@@ -55,6 +56,7 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}
         self._cancelled_jobs: list[str] = []
         self._latest = Step(-1, [])
+        self._next_admission = 0  # the number of the step at which waiting sequences are next considered
         self._sequence_ids = itertools.count()
 
     def add(self, lease: Lease) -> None:
@@ -69,6 +71,7 @@ class Scheduler:
                 sequence.announce(before)
             self._sequences |= {sequence.id: sequence for sequence in sequences}
             self._policy.add(lease, sequences)
+            self._next_admission = 0
 
     def drop(self, job: str) -> None:
         """Cancels what is left of a job. Its blocks are free at once, since later steps cannot overtake its own."""
@@ -80,7 +83,7 @@ class Scheduler:
     def promote(self, job: str) -> None:
         """Makes a job interactive, because someone has begun to wait for it."""
         if state := self._policy.jobs.get(job):
-            state.interactive = True
+            state.interactive, self._next_admission = True, 0
 
     def schedule(self) -> tuple[Step, list[int]] | None:
         """The next micro-batch and its token ids, or None until a step's output or a job arrives."""
@@ -125,8 +128,12 @@ class Scheduler:
     def _make_spans(self, sampling: Container[int]) -> tuple[list[Span], list[NewSequence]]:
         """Decodes, with those that run ahead first, and then prefill chunks."""
         new_sequences: list[NewSequence] = []
-        self._admit(preempt=True)
-        budget = self._prefill_budget() if self._policy.next_to_prefill() else 0
+        if (number := self._latest.number + 1) >= self._next_admission:
+            self._next_admission = number + len(self.running) // _RANKED_PER_STEP
+            self._admit(preempt=True)
+        budget = 0
+        if self._policy.next_to_prefill():
+            budget, self._next_admission = self._prefill_budget(), 0
         decodes = self._allocate_step(budget, sampling)
         spans = [sequence.run_ahead() for sequence in decodes if sequence.awaits_sample]
         spans += [sequence.advance(1) for sequence in decodes if not sequence.is_ahead]
@@ -189,6 +196,7 @@ class Scheduler:
                 (blocked if priority.long else stopped).add(job.owner)
                 continue
             job.running.append(job.waiting.popleft())
+            self._next_admission = 0
             self.running.append(sequence)
             if victim:
                 self._preempt(victim)
@@ -240,7 +248,7 @@ class Scheduler:
         All preemption comes before any span is made, because a victim's blocks may be rewritten in the same step.
         """
         while True:
-            while sequence := self._policy.next_to_prefill():
+            while prefill_budget and (sequence := self._policy.next_to_prefill()):
                 sequence.reuse_cached_prefix()
                 num_running = len(self.running)
                 self._allocate(sequence, min(sequence.num_uncomputed, prefill_budget))
@@ -248,7 +256,8 @@ class Scheduler:
                     break
             chosen = self._choose_decodes(sampling)
             for sequence in chosen:
-                if sequence.block_table:  # empty once it has been preempted
+                # Its last block is full. It has none once it has been preempted.
+                if 0 < len(sequence.block_table) * BLOCK_SIZE <= sequence.num_computed:
                     self._allocate(sequence, 1)
             decodes = [sequence for sequence in chosen if sequence.block_table]
             # If all were preempted, choose again: there may be no step in flight whose return would wake the others.
@@ -266,10 +275,10 @@ class Scheduler:
         size = ceil(num_decodes / min(self.planner.num_microbatches(num_decodes), self.planner.max_in_flight))
         ready = [each for each in decoding if (each.id in sampling and each.can_run_ahead) or each.num_uncomputed == 1]
         due = self._policy.order_decodes(ready, decoding)[:size]
-        # Replayed rows come out of the prefill budget.
-        replayed = itertools.accumulate(sequence.num_replayed for sequence in due)
-        within = (each for each, rows in zip(due, replayed, strict=True) if rows <= self.limits.chunk_size)
-        chosen = {*due[:1], *within}
+        if self.cache.states:  # replayed rows come out of the prefill budget
+            replayed = itertools.accumulate(sequence.num_replayed for sequence in due)
+            due = due[: max(1, sum(rows <= self.limits.chunk_size for rows in replayed))]
+        chosen = set(due)
         return [sequence for sequence in ready if sequence in chosen]
 
     def _schedule_prefill(self, budget: int, new_sequences: list[NewSequence]) -> list[Span]:
@@ -314,6 +323,7 @@ class Scheduler:
         job.running.remove(sequence)
         job.waiting.appendleft(sequence)
         self.running.remove(sequence)
+        self._next_admission = 0
         sequence.release()
 
     def _remove(self, sequence: Sequence) -> None:
@@ -321,6 +331,7 @@ class Scheduler:
         if sequence in job.running:
             self._preempt(sequence)
         job.waiting.remove(sequence)
+        self._next_admission = 0
         sequence.withdraw()
         if not job.running and not job.waiting:
             self._policy.remove(job)
