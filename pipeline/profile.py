@@ -190,7 +190,7 @@ class _Run:
     ) -> None:
         self._checkpoint, self._model, self._platform = checkpoint, model, platform
         self.head_factors: dict[_Part, float] = {}  # from what was timed to the whole head, and to all the decodes
-        self.chunk_size = min(platform.chunk_size, _MAX_CHUNK)
+        self.chunk_size = max(_DECODES, min(options.chunk_size, platform.chunk_size, _MAX_CHUNK))
         self._with_head = with_head(model, head_share)
         if self._with_head is None:
             logger.warning("The LM head of {} cannot be timed in part, so placement goes by its size", model.name)
@@ -242,7 +242,9 @@ class _Run:
             if check:
                 check(stage)
             works = self._layer_works([stage]) | (self._head_works(local) if is_first else {})
-            return _Timed(*time_in_turns(works, self._platform), _token_bytes(local), stage.min_free_memory)
+            parts, share = time_in_turns(works, self._platform)
+            stage.check()
+            return _Timed(parts, share, _token_bytes(local), stage.min_free_memory)
 
     def _load(self, model: MetaModel, backend: Backend, layers: Layers) -> LocalStage:
         return load_dummy_stage(self._checkpoint, model, backend, layers, self._options)

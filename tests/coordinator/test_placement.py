@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.nodes import GB, make_links, make_node, scattered_cluster
+from tests.support.nodes import GB, make_gpu, make_links, make_node, scattered_cluster
 from towline.comm.cache_size import CacheCost
 from towline.comm.messages import Link, MtpCost
 from towline.coordinator.placement import Infeasible, Layout, cost_of, find_layout, search
@@ -67,13 +67,15 @@ def small_cluster(seed, even, pins, sharing):
         "min_cache_tokens": 2,
         "head": generator.choice([0, 0.5, 3]),
     }
+    fixed = {seconds: generator.choice([0, 0, 0.025]) for seconds in (0.01, 0.02, 0.03, 0.2)}
     if sharing:
         bounds = sorted({0, count, *generator.choices(range(count), k=3)})
         model["inseparable"] = [(a, b) for a, b in pairwise(bounds) if b - a > 1 and generator.random() < 0.7]
     nodes = [
         make_node(
             f"n{number}",
-            generator.choice([0.01, 0.01, 0.02, 0.03, 0.2]),
+            fixed_seconds=fixed[(seconds := generator.choice([0.01, 0.01, 0.02, 0.03, 0.2]))],
+            seconds=seconds,
             memory=generator.choice([20, 30, 45, 60, 90, 300]),
             pinned=tuple(sorted(generator.sample(range(count + 1), 2))) if pins and generator.random() < 0.3 else None,
             **model,
@@ -190,6 +192,54 @@ def test_a_scaled_time_gives_way_to_one_that_was_measured_on_equal_hardware():
 
 def test_the_last_stage_gets_fewer_layers_for_its_lm_head():
     assert find_layout([make_node(id, head=4) for id in "ab"], {}, 2).layers == [(0, 18), (18, 32)]
+
+
+def num_layers(layout):
+    return {id: end - first for id, (first, end) in shares(layout)}
+
+
+@pytest.mark.parametrize(("head", "last"), [(0, 16), (3, 15), (9, 12)])
+def test_a_dear_head_takes_layers_from_the_last_of_two_fast_gpus(head, last):
+    nodes = [make_gpu(id, 3.3e12, 800e12, head=head, hardware="one") for id in "ab"]
+    assert num_layers(find_layout(nodes, {}, 2)) == {"a": 32 - last, "b": last}
+
+
+@pytest.mark.parametrize(("prefill", "layers"), [({}, 18), ({"prefill_seconds": 0.0}, 16)])
+def test_a_4090_gets_more_layers_than_a_3090_of_equal_bandwidth_for_its_prefill(prefill, layers):
+    nodes = [make_gpu(id, 1e12, flops, head=0, **prefill) for id, flops in (("3090", 71e12), ("4090", 165e12))]
+    assert num_layers(find_layout(nodes, {}, 2))["4090"] == layers
+    assert find_layout(nodes, {}, 1).members == ["3090" if prefill else "4090"]
+
+
+def test_a_fixed_cost_counts_in_the_split_in_the_number_of_stages_and_in_the_choice_of_workers():
+    quick, slow = make_gpu("quick", 1e11, 1e13, head=0), make_gpu("slow", 0.9e11, 1e13, head=0)
+    assert num_layers(find_layout([slow, quick], {}, 2)) == {"quick": 17, "slow": 15}
+    assert find_layout([slow, quick], {}, 1).members == ["quick"]
+    assert len(find_layout([slow, quick], {}, None, frugal=False).members) == 2
+    laden = make_gpu("quick", 1e11, 1e13, head=0, fixed_seconds=0.06)
+    assert num_layers(find_layout([slow, laden], {}, 2)) == {"quick": 12, "slow": 20}
+    assert find_layout([slow, laden], {}, 1).members == ["slow"]
+    laden = make_gpu("quick", 1e11, 1e13, head=0, fixed_seconds=0.2)
+    assert find_layout([slow, laden], {}, None, frugal=False).members == ["slow"]
+
+
+def test_the_head_of_a_model_that_a_cpu_runs_in_no_time_counts_by_its_size():
+    nodes = [make_node(id, 0.0001, head=20, hardware="one", head_bytes=10**8) for id in "ab"]
+    assert find_layout(nodes, {}, 2).layers == [(0, 16), (16, 32)]
+
+
+def test_a_scaled_head_gives_way_to_one_that_was_measured_on_equal_hardware():
+    nodes = [make_gpu("a", 1e12, 1e14, head=0), make_node("b", head=30, hardware="a", is_scaled=True)]
+    assert find_layout(nodes, {}, 2).layers == [(0, 16), (16, 32)]
+
+
+def test_the_samplers_memory_counts_on_the_last_stage_alone():
+    memory = make_node("a").profile.needs((16, 32))
+    nodes = [make_node(id, memory=memory + GB, sampling_bytes=GB + 1) for id in "ab"]
+    layout = find_layout(nodes, {}, 2)
+    check(layout, nodes, {}, 2)
+    assert layout.layers == [(0, 17), (17, 32)]
+    assert nodes[1].profile.max_cache_tokens((16, 32)) < 4096 < nodes[0].profile.max_cache_tokens((0, 16))
 
 
 @pytest.mark.parametrize("order", ["ab", "ba"])

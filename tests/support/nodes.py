@@ -23,11 +23,18 @@ _LLAMA = {
 
 
 def make_node(id, seconds=0.01, *, head=0.0, held=None, pinned=None, **changes):
-    """`seconds` are a layer's, and `head` is in layers."""
+    """`seconds` are a layer's for the decodes, and `head` is in those."""
     fields = _LLAMA | changes
     caches = {"layer_caches": [CacheCost(4096)] * len(fields["layer_bytes"])}
     profile = Profile(**caches | fields, layer_seconds=seconds, head_seconds=head * seconds)
     return Node(id, profile, held, pinned)
+
+
+def make_gpu(id, bandwidth, flops, **changes):
+    """As its profile run would find it, if only its bytes and its arithmetic in a second limited it."""
+    weights = _LLAMA["layer_bytes"][0]
+    times = {"fixed_seconds": 1e-4, "prefill_seconds": 32 * weights / flops, "head": _LLAMA["head_bytes"] / weights}
+    return make_node(id, weights / bandwidth, **times | {"hardware": id, "has_own_clock": True} | changes)
 
 
 def make_links(delays, bandwidth=None):

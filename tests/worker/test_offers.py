@@ -86,7 +86,8 @@ def test_it_opens_and_downloads_a_second_model_while_it_serves_the_first(coordin
     since = len(coordinator.reports)
 
     profile = coordinator.request(old, new).model_statuses["new"].profile
-    assert (profile.memory, profile.layer_seconds) == (timed.memory, pytest.approx(timed.layer_seconds))
+    for name in ("memory", "fixed_seconds", "layer_seconds", "prefill_seconds", "head_seconds"):
+        assert getattr(profile, name) == pytest.approx(getattr(timed, name))
     assert (timed.is_scaled, profile.is_scaled) == (False, True)
 
     hub.faults.append(("stall", 1000))
