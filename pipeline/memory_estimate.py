@@ -15,7 +15,8 @@ from .model.meta_model import MetaModel, build_meta_model
 from .model.sources import open_weights
 from .model.trace import trace_caches
 from .mtp_head import estimate_head
-from .sampling.prompt_logprobs import MAX_LOGIT_ROWS
+from .sampling.fused_sampler import FusedSampler
+from .sampling.sampler import Sampler
 from .scheduler.block_pool import num_blocks_for
 from .stage import StageOptions
 from .tensor_parallel.group import ShardGroup
@@ -25,7 +26,6 @@ PROFILE_ROWS = 64  # in a typical step, half decodes and half a prompt's: on eve
 
 _MIN_CACHE_TOKENS = 4096
 _FLOAT = 4
-_LOGIT_COPIES = 4  # logits, logprobs, noise, and a sort for top_p
 _ACTIVATION_COPIES = 4  # of a layer's widest, alive at once
 # Configs have several names for the number of experts that one token visits.
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
@@ -52,13 +52,14 @@ class MemoryEstimator:
         # Shard 0 alone holds the embedding and the head, but the other GPUs can take no more layers than its own.
         self._num_devices = devices = 1 if backend.platform.uses_host_memory else shards
         embedding, head = (names - trace.argument_weights for names in (trace.embedding_weights, trace.head_weights))
-        step = backend.platform.step_memory(self._step(options.chunk_size + options.batch_size))
+        step, sampling = self._working_memory(backend, options)
         min_tokens = options.cache_tokens or min(model.context_limit, _MIN_CACHE_TOKENS)
         self._profile = Profile(
             memory=-shards * (step + size(trace.argument_weights)),  # what a stage takes whatever its layers
             layer_bytes=[shards * size(model.layer_weights(index)) for index in range(len(model.layers))],
             embedding_bytes=devices * size(embedding),
             head_bytes=devices * size(head),
+            sampling_bytes=devices * sampling,
             tied_bytes=devices * (size(embedding) + size(head) - size(embedding | head)),
             layer_caches=[
                 cost_of([] if index in trace.kv_owners else specs).scaled(shards)
@@ -84,15 +85,25 @@ class MemoryEstimator:
         model, zeros = self._model, torch.zeros(2, dtype=torch.int64, device=self._model.device)
         return dict(enumerate(trace_caches(model.layers, model.outer.layer_calls(zeros, zeros, len(model.layers)))))
 
+    def _working_memory(self, backend: Backend, options: StageOptions) -> tuple[int, int]:
+        """What any stage needs for its steps, and what the last needs besides."""
+        model, with_margin, batch_size = self._model, backend.platform.step_memory, options.batch_size
+        vocab_size, layers = model.trace.vocab_size, self._step(options.chunk_size + batch_size)
+        graphs = backend.graph_bytes(model, len(model.layers), batch_size, options.chunk_size)
+        if not (kernels := backend.sampling_kernels()):
+            return with_margin(layers + Sampler().step_bytes(vocab_size)) + graphs, 0
+        sampler = FusedSampler(kernels, vocab_size, model.dtype, backend.platform.device, batch_size)
+        logits = with_margin(layers + sampler.step_bytes(vocab_size)) - with_margin(layers)
+        return with_margin(layers) + graphs, logits + sampler.kept_bytes + backend.head_bytes(model, batch_size)
+
     def _step(self, num_rows: int) -> int:
-        """An allowance for what a step takes while it runs."""
+        """An allowance for what a step's layers take while they run."""
         model = self._model
         widest = max(
             max(shape[1:]) * visited if (visited := self._experts_visited(name, shape)) else max(shape, default=1)
             for name, shape in self._layer_shapes().items()
         )
-        layers = _ACTIVATION_COPIES * num_rows * (widest + model.layout.width) * model.dtype.itemsize
-        return layers + _LOGIT_COPIES * MAX_LOGIT_ROWS * model.trace.vocab_size * _FLOAT
+        return _ACTIVATION_COPIES * num_rows * (widest + model.layout.width) * model.dtype.itemsize
 
     def _head_work(self) -> float:
         """For one token, in mean layers."""

@@ -15,6 +15,7 @@ from .sampler import LOGPROB_FLOOR, Sampler, SampleRequest, read_proposals
 # With more rows than these the head is bound by arithmetic on any GPU, so reading its weights again costs nothing.
 _MIN_ROWS = 512
 _MIN_SLOTS = 16
+_SUMMARY_SHARE = 0.1
 
 _Bias = NDArray[np.int32]  # as `PROCESSORS` describes it
 
@@ -58,18 +59,17 @@ class FusedSampler(Sampler):
             logits[:, vocab_size:] = -torch.inf
         return read_proposals(*self._draw(logits, requests, True))
 
-    def step_bytes(self, vocab_size: int, dtype: torch.dtype) -> int:
-        return vocab_size * (self.max_rows * dtype.itemsize + self._num_slots * torch.float32.itemsize)
+    def step_bytes(self, vocab_size: int) -> int:
+        return vocab_size * (self.max_rows * self._dtype.itemsize + self._num_slots * torch.float32.itemsize)
 
     def try_largest(self, logits: Tensor) -> None:
-        """The rows that have processors are copied in float32. All else is a few numbers for each group of ids."""
-        self.allocate()
-        logits.new_empty(self._num_slots + len(logits) // 16, logits.shape[1], dtype=torch.float32)
+        """Rows with processors are copied in float32. The kernels' summaries are a small share of the logits."""
+        num_rows = self._num_slots + int(_SUMMARY_SHARE * len(logits))
+        logits.new_empty(num_rows, logits.shape[1], dtype=torch.float32)
 
     def allocate(self) -> Tensor:
         if self._counts is None:
-            with torch.inference_mode(False):
-                self._counts = torch.empty(self._num_slots, self._vocab_size, dtype=torch.int32, device=self._device)
+            self._counts = torch.empty(self._num_slots, self._vocab_size, dtype=torch.int32, device=self._device)
         return self._counts
 
     def release(self) -> None:
@@ -119,11 +119,11 @@ class FusedSampler(Sampler):
         first = 0 if request.sampling.repetition_penalty != 1 else prompt_length  # the others ignore the prompt
         key = id(tokens), prompt_length, first
         counted = self._counted.get(key)
-        if is_new := counted is None:
+        is_new = counted is None
+        if counted is None:
             is_full = len(self._counted) == self._num_slots
             slot = self._counted.popitem(last=False)[1].slot if is_full else len(self._counted)
             counted = self._counted[key] = _Counted(tokens, slot, first)
-        assert counted is not None
         self._counted.move_to_end(key)
         if is_new or counted.length < len(tokens):
             start, end = words.add(tokens[counted.length :])

@@ -83,8 +83,8 @@ class Sampler:
         # `sample` leaves the noisy logits in place. The winner's softmax over them says how clearly it won.
         return read_proposals(ids, logits.softmax(dim=-1).gather(1, ids[:, None])[:, 0].nan_to_num())
 
-    def step_bytes(self, vocab_size: int, dtype: torch.dtype) -> int:
-        """An allowance for `max_rows` of logits in the head's `dtype`, and for sampling them."""
+    def step_bytes(self, vocab_size: int) -> int:
+        """An allowance for `max_rows` of logits, and for sampling them."""
         return _LOGIT_COPIES * self.max_rows * vocab_size * torch.float32.itemsize
 
     def try_largest(self, logits: Tensor) -> None:

@@ -239,7 +239,7 @@ def _find_winner(
         noisy_mass += tl.sum(tl.exp(scores))  # noise is below 44, so this cannot overflow
         best = tl.max(scores)
         if best > winner_score:
-            winner = tl.min(tl.where(scores == best, ids, INT_MAX))
+            winner = tl.min(tl.where(scores == best, ids, VOCAB - 1))
             winner_gap, winner_score = tl.max(tl.where(ids == winner, gaps, 0)), best
         start += TILE
     return winner, winner_gap, winner_score, noisy_mass

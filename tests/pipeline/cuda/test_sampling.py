@@ -64,9 +64,9 @@ def random_request(chance, logits):
         "repetition_penalty": chance.choice([0.8, 1.3]),
         "frequency_penalty": chance.choice([-0.3, 0.5]),
         "presence_penalty": 1.0,
-        "logit_bias": {id_: chance.uniform(-2, 2) for id_ in [*likely[::2], 0, VOCAB - 1]},
+        "logit_bias": {id_: chance.uniform(-2, 2) for id_ in [*likely[::2], 0, len(logits) - 1]},
         "min_tokens": 50,
-        "allowed": mask_of(np.random.default_rng(likely).random(VOCAB) < 0.6),
+        "allowed": mask_of(np.random.default_rng(likely).random(len(logits)) < 0.6),
     }
     settings |= {name: value for name, value in processors.items() if chance.random() < 0.2}
     tokens, drafts = chance.choices(likely, k=9), chance.choices(likely, k=chance.randrange(3))
@@ -178,3 +178,16 @@ def test_a_step_s_prompts_are_scored_in_one_pass_of_the_head(device):
     for plain, batched in zip(*results, strict=True):
         np.testing.assert_allclose(batched[:, :2], plain[:, :2], atol=2e-5)
     assert results[1][1][0, -1] == results[0][1][0, -1] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_gpu_gives_a_cpu_s_tokens_for_a_whole_batch_and_the_same_bits_each_time(device, shape, monkeypatch):
+    monkeypatch.undo()  # the real tiles
+    chance, vocab_size = random.Random(shape), 128_256
+    logits = SHAPES[shape](noise((64, vocab_size))).bfloat16()
+    requests = [random_request(chance, row) for row in logits]
+    assert_same_samples(sampler := fused(device, torch.bfloat16, vocab_size), logits, requests, device)
+    first = sampler.sample(logits := logits.to(device), requests, 20)
+    assert all(torch.equal(sampler.sample(logits, requests, 20), first) for _ in range(20))
+    assert torch.equal(sampler.sample(logits[5:6], requests[5:6], 20), first[5:6])
