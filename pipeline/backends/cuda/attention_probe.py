@@ -35,7 +35,7 @@ PagedAttention = Callable[[AttentionInputs, KVCache, AttentionMetadata], Tensor]
 Ranges = Sequence[tuple[int, int]]  # each span's start and end
 
 _PROBE_WINDOW = 41  # a real window would reach past the spans
-_PROBE_LENGTH = 300  # at which a decode is split
+_PROBE_LENGTH = 320  # at which a decode is split, and the tile where its window starts has a block that it gave up
 # By whether the step has prefills. The long decode shows up an attention that does not split its keys.
 _TIMED_DECODES = [(4095, 4096), *[(511, 512)] * 7]
 _TIMED = {False: _TIMED_DECODES, True: [(512, 1016), *_TIMED_DECODES]}
@@ -125,7 +125,7 @@ def _wins(
 class _Step:
     """One call of attention, padded as a graph's is, with a cache of its own."""
 
-    def __init__(self, like: AttentionInputs, ranges: Ranges, platform: CudaPlatform, num_padding: int = 0) -> None:
+    def __init__(self, like: AttentionInputs, ranges: Ranges, platform: CudaPlatform, is_probe: bool = False) -> None:
         # Block 0, which unused entries of a table name, belongs to no span.
         num_blocks = 1 + sum(num_blocks_for(end) for _, end in ranges)
         blocks, self._spans = iter(range(num_blocks - 1, 0, -1)), []
@@ -135,8 +135,10 @@ class _Step:
             self._spans.append(Span(sequence, start, end, table, window_table=in_window))
         (self._cache,) = kv_caches(trial_cache([like.cache_spec], num_blocks, platform))
         self._batch = Batch(self._spans, platform.device).as_seen_by(self._cache)
-        self._shape = StepShape(self._batch.num_rows + num_padding, has_prefills(self._spans))
-        self._writer = MetadataWriter(self._cache, max(end for _, end in ranges))
+        self._shape = StepShape(self._batch.num_rows + is_probe, has_prefills(self._spans))
+        # A probe needs some padding. A timed step has as much as when it serves, since a library pays for empty spans.
+        max_spans = len(ranges) + 1 if is_probe else self._shape.num_rows
+        self._writer = MetadataWriter(self._cache, max(end for _, end in ranges), max_spans)
         query, key, value = (
             noise((self._shape.num_rows, *each.shape[1:]), seed).to(each)
             for seed, each in enumerate((like.query, like.key, like.value))
@@ -148,7 +150,7 @@ class _Step:
     def for_probe(cls, like: AttentionInputs, prefills: bool, platform: CudaPlatform) -> "_Step":
         """A long decode, a first token, and a chunk of two tiles or a draft's three rows."""
         ranges = [(_PROBE_LENGTH - 1, _PROBE_LENGTH), (0, 1), (5, 75) if prefills else (30, 33)]
-        return cls(replace(like, window=like.window and _PROBE_WINDOW), ranges, platform, num_padding=1)
+        return cls(replace(like, window=like.window and _PROBE_WINDOW), ranges, platform, is_probe=True)
 
     def bind(self, attend: PagedAttention) -> Callable[[], Tensor]:
         """For timing, in which the keys may be anything."""
