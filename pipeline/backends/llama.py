@@ -2,12 +2,14 @@
 
 A copy of the layer runs in float32 on the CPU, with its linear layers replaced by stubs that record their inputs and
 return noise. All that it does between them must be Llama's. So the answer is exact in any dtype, on any device and
-with any weight format, and needs no weights.
+with any weight format, and needs no weights. An MLP that is not Llama's, such as a mixture, becomes one stub as a
+whole, and goes on running its own code.
 """
 
 import copy
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -19,13 +21,15 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import is_out_of_memory, summary
 from ..model.hf_attention import AttentionInputs
+from ..model.hf_mixers import mixers_of
 from ..model.linear import Linear
 from ..model.meta_model import MetaModel
 from ..model.outer_model import LayerCall
 from ..slow_paths import NoFastPath, SlowPaths
 from .verify import KERNEL_LIMITS, noise, row_errors
 
-_LINEARS = (*(f"self_attn.{name}_proj" for name in "qkvo"), "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+_ATTENTION = tuple(f"self_attn.{name}_proj" for name in "qkvo")
+_SWIGLU = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 _NORMS = ("input_layernorm.weight", "post_attention_layernorm.weight")
 _HEAD_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
 _PROBE_ROWS = 12
@@ -38,15 +42,16 @@ _OPERATIONS = re.compile(
 )
 
 Fused = TypeVar("Fused")
-OutputHook = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaLayer:
-    """RMSNorm, rotary grouped-query attention, RMSNorm and a SwiGLU MLP, with optional norms on queries and keys."""
+    """RMSNorm, rotary grouped-query attention, RMSNorm and an MLP, with optional norms on queries and keys."""
 
     index: int
-    linears: tuple[Any, ...]  # q, k, v, o, gate, up, down
+    attention: tuple[Any, ...]  # the linear layers q, k, v and o
+    swiglu: tuple[Any, ...]  # gate, up and down, or none if `mlp` computes anything else
+    mlp: nn.Module
     norms: tuple[Tensor, ...]  # before attention, and before the MLP
     head_norms: tuple[Tensor, ...]  # for queries and keys, or none
     num_heads: int
@@ -55,10 +60,6 @@ class LlamaLayer:
     eps: float
     scale: float
     window: int | None
-    rotary: bytes  # equal for layers that are given the same cos and sin
-    # The forward hooks of those two, such as an all-reduce, for a kernel that takes their weights and never calls them.
-    after_o_proj: OutputHook | None
-    after_down_proj: OutputHook | None
 
 
 def fuse_layers(
@@ -87,23 +88,36 @@ def rotary_of(call: LayerCall) -> tuple[Tensor, Tensor]:
 @torch.inference_mode()
 def recognize(model: MetaModel, call: LayerCall) -> LlamaLayer:
     """What the called layer is made of. Raises `NoFastPath` if it is no Llama layer."""
-    layer = model.layers[call.index]
-    modules: dict[str, Any] = dict(layer.named_modules())
-    linears = tuple(modules.get(name) for name in _LINEARS)
-    norms = {name: weight for name, weight in layer.state_dict(keep_vars=True).items() if not name.startswith(_LINEARS)}
-    if set(norms) not in ({*_NORMS}, {*_NORMS, *_HEAD_NORMS}) or not all(
-        type(linear) is nn.Linear or isinstance(linear, Linear) for linear in linears
-    ):
-        raise NoFastPath("it does not have the parts of a Llama layer")
     args, kwargs = tree_map_only(Tensor, _on_cpu, (call.args, call.kwargs))
     call = replace(call, args=args, kwargs=kwargs)
+    with suppress(NoFastPath):
+        return _recognize(model, call, _SWIGLU)
+    return _recognize(model, call, ())
+
+
+def _recognize(model: MetaModel, call: LayerCall, swiglu: tuple[str, ...]) -> LlamaLayer:
+    layer, stubbed = model.layers[call.index], (*_ATTENTION, *(swiglu or ["mlp"]))
+    modules: dict[str, Any] = dict(layer.named_modules())
+    inside = tuple(f"{name}." for name in stubbed)
+    norms = {name: weight for name, weight in layer.state_dict(keep_vars=True).items() if not name.startswith(inside)}
+    linears = [modules.get(name) for name in (*_ATTENTION, *swiglu)]
+    if (
+        set(norms) not in ({*_NORMS}, {*_NORMS, *_HEAD_NORMS})
+        or not all(type(linear) is nn.Linear or isinstance(linear, Linear) for linear in linears)
+        or "mlp" not in modules
+        or mixers_of(layer)
+    ):
+        raise NoFastPath("it does not have the parts of a Llama layer")
+    parts = tuple(modules[name] for name in stubbed)
     if model.dtype != torch.float32:  # some layers limit their activations only in 16 bits
-        _Probe(layer, linears, norms, call, model.dtype)
-    probe = _Probe(layer, linears, norms, call, torch.float32)
+        _Probe(layer, parts, norms, call, model.dtype)
+    probe = _Probe(layer, parts, norms, call, torch.float32)
     attention, norm = probe.attention, modules["input_layernorm"]
     found = LlamaLayer(
         index=call.index,
-        linears=linears,
+        attention=tuple(modules[name] for name in _ATTENTION),
+        swiglu=tuple(modules[name] for name in swiglu),
+        mlp=modules["mlp"],
         norms=tuple(norms[name] for name in _NORMS),
         head_norms=tuple(norms[name] for name in _HEAD_NORMS if name in norms),
         num_heads=attention.query.shape[1],
@@ -112,9 +126,6 @@ def recognize(model: MetaModel, call: LayerCall) -> LlamaLayer:
         eps=getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None) or 0.0,
         scale=attention.scale,
         window=attention.window,
-        rotary=torch.cat(rotary_of(call)).numpy().tobytes(),
-        after_o_proj=_output_hook(modules["self_attn.o_proj"]),
-        after_down_proj=_output_hook(modules["mlp.down_proj"]),
     )
     _check_sizes(found, call)
     if not probe.matches(found, *rotary_of(call)):
@@ -124,29 +135,25 @@ def recognize(model: MetaModel, call: LayerCall) -> LlamaLayer:
 
 def _check_sizes(layer: LlamaLayer, call: LayerCall) -> None:
     """Every one, because the kernels check none."""
-    q, k, v, o, gate, up, down = layer.linears
-    hidden, inner = call.hidden.shape[-1], gate.out_features
+    hidden, merged = call.hidden.shape[-1], list(layer.attention[:3])
     queries, keys = layer.num_heads * layer.head_dim, layer.num_kv_heads * layer.head_dim
     sizes = [(hidden, queries), (hidden, keys), (hidden, keys), (queries, hidden)]
-    sizes += [(hidden, inner), (hidden, inner), (inner, hidden)]
+    if layer.swiglu:
+        gate, up, _ = layer.swiglu
+        merged += gate, up
+        sizes += [(hidden, gate.out_features)] * 2 + [(gate.out_features, hidden)]
+    linears = (*layer.attention, *layer.swiglu)
     if (
-        [(linear.in_features, linear.out_features) for linear in layer.linears] != sizes
+        [(linear.in_features, linear.out_features) for linear in linears] != sizes
         or any(norm.shape != (hidden,) for norm in layer.norms)
         or any(norm.shape != (layer.head_dim,) for norm in layer.head_norms)
         or layer.head_dim % 2
-        or any(linear._forward_pre_hooks for linear in (o, down))
-        or any(linear._forward_pre_hooks or linear._forward_hooks for linear in (q, k, v, gate, up))
+        or any(linear._forward_pre_hooks for linear in linears)
+        or any(linear._forward_hooks for linear in merged)
     ):
         raise NoFastPath("its parts do not have the sizes of a Llama layer's")
     if rotary_of(call)[0].shape != (_PROBE_ROWS, layer.head_dim):
         raise NoFastPath("its rotary encoding covers only part of a head")
-
-
-def _output_hook(linear: nn.Module) -> OutputHook | None:
-    if not linear._forward_hooks:
-        return None
-    (hook,) = linear._forward_hooks.values()
-    return lambda output: hook(None, (), output)
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
@@ -162,14 +169,14 @@ class _Probe:
     """One run of a layer's own code between stubs."""
 
     def __init__(
-        self, layer: nn.Module, linears: tuple[Any, ...], norms: dict[str, Tensor], call: LayerCall, dtype: torch.dtype
+        self, layer: nn.Module, parts: tuple[Any, ...], norms: dict[str, Tensor], call: LayerCall, dtype: torch.dtype
     ) -> None:
-        outputs = [_rows(linear.out_features, seed).to(dtype) for seed, linear in enumerate(linears, 1)]
-        self._stubs = [_LinearStub(output) for output in outputs]
+        widths = [getattr(part, "out_features", call.hidden.shape[-1]) for part in parts]
+        self._stubs = [_Stub(_rows(width, seed).to(dtype)) for seed, width in enumerate(widths, 1)]
         self._gains = {name: noise(norm.shape, seed) for seed, (name, norm) in enumerate(norms.items())}
         # `deepcopy` takes what its memo holds in place of a copy, so no weight is copied.
         memo: dict[int, Any] = {id(each.config): each.config for each in layer.modules() if hasattr(each, "config")}
-        memo |= {id(linear): stub for linear, stub in zip(linears, self._stubs, strict=True)}
+        memo |= {id(part): stub for part, stub in zip(parts, self._stubs, strict=True)}
         memo |= {id(norm): nn.Parameter(self._gains[name], requires_grad=False) for name, norm in norms.items()}
         probe = copy.deepcopy(layer, memo).to("cpu", dtype)
         seen: list[AttentionInputs] = []
@@ -189,6 +196,8 @@ class _Probe:
             raise NoFastPath(f"it does not run as a Llama layer does ({summary(error)})") from None
         if any(len(stub.inputs) != 1 for stub in self._stubs):
             raise NoFastPath(_SOMETHING_ELSE)
+        if self._stubs[-1].shape[:-1] != (1, _PROBE_ROWS):  # which is how the fused layer calls an MLP
+            raise NoFastPath(_SOMETHING_ELSE)
         self.attention, *others = seen
         if others or self.attention.softcap is not None or self.attention.sinks is not None:
             raise NoFastPath("its attention is not one plain softmax")
@@ -202,7 +211,7 @@ class _Probe:
             first, second = heads.chunk(2, dim=-1)
             return heads * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
 
-        q, k, v, o, gate, up, down = self._stubs
+        q, k, v, o, *mlp = self._stubs
         residual = self._input + o.output
         pairs = [
             *((stub.inputs[0], normed(self._input, _NORMS[0])) for stub in (q, k, v)),
@@ -210,10 +219,12 @@ class _Probe:
             (self.attention.key, rotated(k.output, _HEAD_NORMS[1])),
             (self.attention.value, v.output),
             (o.inputs[0], _attended(self.attention)),
-            *((stub.inputs[0], normed(residual, _NORMS[1])) for stub in (gate, up)),
-            (down.inputs[0], silu(gate.output) * up.output),
-            (self._output, residual + down.output),
+            *((stub.inputs[0], normed(residual, _NORMS[1])) for stub in mlp[:2]),
+            (self._output, residual + mlp[-1].output),
         ]
+        if layer.swiglu:
+            gate, up, down = mlp
+            pairs.append((down.inputs[0], silu(gate.output) * up.output))
         return all(row_errors(*pair).max() <= KERNEL_LIMITS[torch.float32] for pair in pairs)
 
 
@@ -221,13 +232,15 @@ def _attended(inputs: AttentionInputs) -> Tensor:
     return noise(inputs.new_output().shape)
 
 
-class _LinearStub(nn.Module):
+class _Stub(nn.Module):
     def __init__(self, output: Tensor) -> None:
         super().__init__()
         self.output = output
+        self.shape = torch.Size()  # of its input
         self.inputs: list[Tensor] = []
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, /) -> Tensor:
+        self.shape = inputs.shape
         self.inputs.append(inputs.reshape(_PROBE_ROWS, -1).clone())
         return self.output.view(*inputs.shape[:-1], -1).clone()
 

@@ -3,17 +3,22 @@
 The model's own code routes the rows and gates them. Nothing here loops over experts or waits for the device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 from transformers.integrations.moe import ExpertsInterface
 
 from .linear import Matrix
 
 IMPLEMENTATION = "towline"
 STACKS = ("gate_up_proj", "up_proj", "down_proj")  # as the interface names them
+
+_COMBINE = "_towline_combine"
+
+Combine = Callable[[Tensor, Tensor], Tensor]  # from outputs [rows, k, width] and weights [rows, k] to [rows, width]
 
 
 def register() -> None:
@@ -22,6 +27,23 @@ def register() -> None:
 
 def uses_interface(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate"))
+
+
+def is_swiglu(module: Any) -> bool:
+    """Whether the experts' gate is SiLU of the first half of a row, times the second half."""
+    is_default = type(module)._apply_gate.__name__ == "_default_apply_gate"
+    return module.has_gate and is_default and type(getattr(module, "act_fn", None)) in (nn.SiLU, type(ACT2FN["silu"]))
+
+
+def use_kernels(module: nn.Module, combine: Combine, swiglu: Callable[[Tensor], Tensor]) -> None:
+    """For what lies between the experts' matmuls, and after them."""
+    vars(module)[_COMBINE] = combine
+    if is_swiglu(module):
+        vars(module)["_apply_gate"] = swiglu
+
+
+def weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
+    return (outputs * weights[..., None]).sum(dim=1)
 
 
 class ConcatenatedMatrix(Matrix):
@@ -60,5 +82,5 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     outputs = project("down_proj", inner.unflatten(0, top_k_index.shape))
     if getattr(module, "has_post_expert_norm", False):
         outputs = module._apply_post_expert_norm(outputs, top_k_index.flatten())
-    weighted: Tensor = outputs.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
-    return weighted.sum(dim=1).to(hidden_states.dtype)
+    combine: Combine = vars(module).get(_COMBINE, weighted_sum)
+    return combine(outputs.unflatten(0, top_k_index.shape), top_k_weights).to(hidden_states.dtype)

@@ -1,6 +1,7 @@
 """A Llama layer in eleven kernels, not forty: even in a graph each one costs microseconds.
 
-What lies between its matmuls is one Triton kernel each. All compute in float32.
+What lies between its matmuls is one Triton kernel each. All compute in float32. Any other MLP than Llama's, such as a
+mixture, runs its own code.
 """
 
 import torch
@@ -20,10 +21,15 @@ class FusedLayer(nn.Module):
 
     def __init__(self, parts: LlamaLayer) -> None:
         super().__init__()
-        q, k, v, self._o_proj, gate, up, self._down_proj = parts.linears
         self._parts = parts
         # One large matmul keeps the memory busier than several small ones.
-        self._qkv_proj, self._gate_up_proj = merge([q, k, v]), merge([gate, up])
+        self._qkv_proj, self._o_proj = merge(parts.attention[:3]), parts.attention[3]
+        self._gate_up_proj = merge(parts.swiglu[:2]) if parts.swiglu else None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether none of the model's own code is left in it."""
+        return self._gate_up_proj is not None
 
     def forward(
         self, hidden: Tensor, *, attention_mask: BoundMask, position_embeddings: tuple[Tensor, Tensor], **_: object
@@ -32,7 +38,10 @@ class FusedLayer(nn.Module):
         normed = rms_norm(rows, parts.norms[0], parts.eps)
         _add_to_residual(rows, self._o_proj, self._attend(normed, attention_mask, *position_embeddings))
         normed = rms_norm(rows, parts.norms[1], parts.eps)
-        _add_to_residual(rows, self._down_proj, silu_and_mul(self._gate_up_proj(normed)))
+        if self._gate_up_proj is None:
+            output = parts.mlp(normed[None])
+            return hidden.add_(output if isinstance(output, Tensor) else output[0])
+        _add_to_residual(rows, parts.swiglu[2], silu_and_mul(self._gate_up_proj(normed)))
         return hidden
 
     def _attend(self, normed: Tensor, mask: BoundMask, cos: Tensor, sin: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaMLP
 
 from tests.support.models import save_tiny_model
 from towline.pipeline.backends import llama as recogniser
@@ -26,22 +26,37 @@ def recognize(folder):
 
 def test_a_llama_layer_is_recognised_in_16_bits_with_no_weights(llama):
     layer = recognize(llama)
-    assert (layer.index, layer.num_heads, layer.num_kv_heads, layer.head_dim) == (1, 4, 2, 16)
+    assert (layer.index, layer.num_heads, layer.num_kv_heads, layer.head_dim) == (1, 4, 2, 16) and layer.swiglu
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_variant_is_not_recognised(llama, monkeypatch, variant):
+def test_a_variant_of_the_mlp_keeps_its_own_code(llama, monkeypatch, variant):
     forward = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: VARIANTS[variant](lambda x: forward(mlp, x), x))
+    assert not recognize(llama).swiglu
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_variant_of_the_rest_is_not_recognised(llama, monkeypatch, variant):
+    def forward(layer, hidden_states, **arguments):
+        hidden = hidden_states + layer.self_attn(layer.input_layernorm(hidden_states), **arguments)[0]
+        return hidden + VARIANTS[variant](layer.mlp, layer.post_attention_layernorm(hidden))
+
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", forward)
     with pytest.raises(NoFastPath, match="computes something else"):
         recognize(llama)
+
+
+@pytest.mark.parametrize(("architecture", "config"), [("qwen3_moe", {}), ("llama", {"hidden_act": "gelu"})])
+def test_llama_s_attention_is_recognised_beside_another_mlp(tmp_path, architecture, config):
+    layer = recognize(save_tiny_model(tmp_path, architecture, **config))
+    assert len(layer.attention) == 4 and not layer.swiglu
 
 
 @pytest.mark.parametrize(
     ("architecture", "config", "reason"),
     [
         ("gpt2", {}, "does not have the parts"),
-        ("llama", {"hidden_act": "gelu"}, "computes something else"),
         ("gemma", {}, "computes something else"),
         ("granite", {"residual_multiplier": 0.99}, "computes something else"),
         ("smollm3", {"no_rope_layer_interval": 2}, "computes something else"),
