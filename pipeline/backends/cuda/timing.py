@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+from triton import knobs
 
 from ....comm.frames import Span
 from ...model.kv_cache import Batch, CacheSpec
@@ -25,7 +26,7 @@ _HEAD_START_CYCLES = 3_000_000
 
 def device_seconds(works: Sequence[Timed], device: torch.device) -> list[float]:
     """The best time of each. Under Triton's interpreter time means nothing, so there they are not run, and all tie."""
-    return time_with_events(works, device) if device.type == "cuda" else [0.0] * len(works)
+    return [0.0] * len(works) if knobs.runtime.interpret or device.type != "cuda" else time_with_events(works, device)
 
 
 def time_with_events(works: Sequence[Timed], device: torch.device) -> list[float]:
