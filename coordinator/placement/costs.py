@@ -175,8 +175,8 @@ def cost_of(nodes: Sequence[Node], layers: Sequence[Layers], links: Links) -> fl
 def lm_head_penalty(ring: Sequence[Speed]) -> float:
     """The extra cost if the LM head is not on the fastest member.
 
-    The LM head takes twice its mean time in a decode step and none in a prefill step, so whatever the split, it delays
-    half the steps.
+    Real steps are not all typical. The LM head takes long in those that decode and no time in those that read a prompt,
+    so whatever the split, it delays about half of them.
     """
     return NUM_QUEUED_STEPS / 2 * (ring[-1].lm_head - min(speed.lm_head for speed in ring))
 
