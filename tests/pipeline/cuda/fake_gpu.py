@@ -4,7 +4,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from towline.pipeline.backends.cpu.platform import CpuPlatform
-from towline.pipeline.backends.cuda import hardware, matmul, runner
+from towline.pipeline.backends.cuda import attention_probe, hardware, matmul
 from towline.pipeline.backends.cuda.platform import CudaPlatform
 from towline.pipeline.backends.cuda.runner import GraphRunner
 
@@ -55,8 +55,8 @@ def spare_the_interpreter(gpu, monkeypatch):
     monkeypatch.setattr(hardware, "gpu_of", lambda device: hardware.Gpu(hardware.AMPERE, 1, 1 << 10))
     monkeypatch.setattr(matmul, "programs_to_fill", lambda device: 1)
     monkeypatch.setattr(matmul, "_FLOAT32_TILINGS", (matmul.Tiling(16, 512, 128, 4, 2),))
-    monkeypatch.setattr(runner, "_PROBE_POSITIONS", 4, raising=False)
-    gpu.cache_budget = lambda *_: 1 << 30
+    monkeypatch.setattr(attention_probe, "_PROBE_LENGTH", 20)
+    gpu.cache_budget = lambda *_: 1 << 24
 
 
 def num_replays(stages):

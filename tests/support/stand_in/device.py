@@ -10,6 +10,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
+import torch._dynamo  # meta kernels import it, and it must find torch's own functions
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
@@ -28,7 +29,7 @@ _MOST_INTEGERS = 1 << 21  # in a tensor that keeps its values when floating-poin
 
 class Wait(NamedTuple):
     name: str
-    num_launches_behind: int  # those queued after the point that was waited for, which keep the GPU busy
+    behind: list[Launch]  # queued after the point that was waited for, so that the GPU has work meanwhile
 
 
 class StandIn:
@@ -45,8 +46,8 @@ class StandIn:
         self.timeline = Timeline()
         self.launches = []  # outside graphs, a replay being one
         self.waits = []
-        self.num_launches = 0
-        self._clock, self._left_at = None, 0.0
+        self.make_up = lambda shape, dtype: torch.zeros(shape, dtype=dtype)  # what the host reads in place of values
+        self._clock, self._left_at, self._num_stops = None, 0.0, 0
         self._streams = weakref.WeakSet()
         self._default_stream = self._new_stream()
         self._thread = _Thread()
@@ -89,14 +90,25 @@ class StandIn:
         if self._thread.is_inside:
             yield
             return
-        self.timeline.now += HOST_SECONDS["call"] + (self._clock() - self._left_at if self._clock else 0)
+        self.stop_clock()
+        self.timeline.now += HOST_SECONDS["call"]
         self._thread.is_inside = True
         try:
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
                 yield
         finally:
             self._thread.is_inside = False
-            self._left_at = self._clock() if self._clock else 0
+            self.start_clock()
+
+    def stop_clock(self):
+        if self._clock and not self._num_stops:
+            self.timeline.now += self._clock() - self._left_at
+        self._num_stops += 1
+
+    def start_clock(self):
+        self._num_stops -= 1
+        if self._clock and not self._num_stops:
+            self._left_at = self._clock()
 
     def current_stream(self, device=None):
         return self._thread.stream or self._default_stream
@@ -109,7 +121,7 @@ class StandIn:
                     raise RuntimeError(f"called a synchronizing CUDA operation ({name})")
                 if self._sync_debug_mode == 1:
                     warnings.warn(f"called a synchronizing CUDA operation ({name})", stacklevel=2)
-            self.waits.append(Wait(name, 0 if num_launches is None else self.num_launches - num_launches))
+            self.waits.append(Wait(name, [] if num_launches is None else self.launches[num_launches:]))
             self.timeline.wait_until(time)
             stream.complete(num_queued)
 
@@ -151,8 +163,6 @@ class StandIn:
                     self.refuse_in_capture("A tensor made from the host's data")
                 return self._run(func, args, kwargs)
             target, on_host = kwargs.get("device"), [each for each in tensors if not isinstance(each, DeviceTensor)]
-            if len(on_host) == len(tensors) and not (target and is_gpu(target)):
-                return func(*args, **kwargs)
             if traits.name == "copy_" and on_host and on_host[0].dim() + (on_host[0] is args[0]):
                 return self._copy(*args)
             if traits.name == "_to_copy" and (on_host or (target and not is_gpu(target))):
@@ -160,7 +170,7 @@ class StandIn:
             if traits.name in ("index", "index_put_") and isinstance(args[0], DeviceTensor):  # they copy their indices
                 args = (args[0], map_of(Tensor, self._uploaded, args[1]), *args[2:])
                 on_host = [each for each in tensors_in(args) if not isinstance(each, DeviceTensor)]
-            if any(each.dim() for each in on_host):
+            if not target and any(each.dim() for each in on_host):  # with a target, they give only a shape
                 raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got cuda:0 and cpu")
             inner = map_of(Tensor, unwrap, (args, kwargs | ({"device": CPU} if target else {})))
             results = self._run(func, *inner)
@@ -260,20 +270,22 @@ class StandIn:
             if is_async:
                 stream.on_completion(partial(_check_unchanged, values, values.clone()))
         else:
-            stream.on_completion(torch.inference_mode()(partial(into.copy_, self._with_values(values).clone())))
+            values = self.make_up(values.shape, values.dtype) if values.is_meta else values.clone()
+            stream.on_completion(torch.inference_mode()(partial(into.copy_, values)))
             spoil(into)
         if not (is_async or (non_blocking and is_upload)):  # the driver copies pageable memory aside at once
             self.drain("copy")
         return target
 
     def _kernel(self, kernel, *args, grid, warmup, **kwargs):
-        if warmup:
-            return
-        if self.has_own_memory and not all(isinstance(each, DeviceTensor) for each in tensors_in((args, kwargs))):
-            raise ValueError(f"Pointer argument of {kernel.__name__} cannot be accessed from Triton (cpu tensor?)")
-        if callable(grid):  # now, because a graph keeps the result
-            grid = grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
-        self._queue("kernel", kernel.__name__, partial(self._run_kernel, kernel, grid=grid, warmup=False), args, kwargs)
+        with self.call():
+            if self.has_own_memory and not all(isinstance(each, DeviceTensor) for each in tensors_in((args, kwargs))):
+                raise ValueError(f"Pointer argument of {kernel.__name__} cannot be accessed from Triton (cpu tensor?)")
+            if callable(grid):  # now, because a graph keeps the result
+                grid = grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+            self._queue(
+                "kernel", kernel.__name__, partial(self._run_kernel, kernel, grid=grid, warmup=warmup), args, kwargs
+            )
 
     def _queue(self, kind, name, run, args, kwargs):
         with self.call():
@@ -289,7 +301,6 @@ class StandIn:
             self._thread.graph.launches.append(launch)
             return
         self.launches.append(launch)
-        self.num_launches += 1
         self.timeline.queue(launch, self.current_stream())
 
     def _sleep(self, cycles):
@@ -342,9 +353,8 @@ class StandIn:
         )
 
     def _pin_memory(self, tensor):
-        with self.call():
-            self.refuse_in_capture("Pinning host memory")
-            return tensor if is_pinned(tensor) else pin(tensor.clone())
+        self.refuse_in_capture("Pinning host memory")
+        return tensor if is_pinned(tensor) else pin(tensor.clone())
 
     def _replacements(self):
         def nothing(*args, **kwargs):
@@ -403,18 +413,27 @@ class _Operators(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls):
-        return False  # or its first use would import the compiler
+        return False  # nothing is compiled, and the wrapper would add to the host's time
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(each not in (Tensor, DeviceTensor) for each in types):  # another subclass goes first
             return NotImplemented
+        if self._gpu.has_own_memory and DeviceTensor not in types and not _names_gpu(args, kwargs or {}):
+            return func(*args, **kwargs or {})  # the host's own work
+        self._gpu.stop_clock()
+        try:
+            return self._dispatch(func, args, kwargs or {})
+        finally:
+            self._gpu.start_clock()
+
+    def _dispatch(self, func, args, kwargs):
         if operators.traits_of(func).is_composite:  # inference mode leaves these whole
             torch._C._push_on_torch_dispatch_stack(self)
             try:
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {})
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
             finally:
                 torch._C._pop_torch_dispatch_stack(None)
-        return self._gpu.operator(func, args, kwargs or {})
+        return self._gpu.operator(func, args, kwargs)
 
 
 class _HostCalls(TorchFunctionMode):
@@ -429,6 +448,10 @@ class _HostCalls(TorchFunctionMode):
         if name in ("tolist", "numpy", "cpu", "new_tensor") or (name == "tensor" and kwargs.get("device")):
             self._gpu.drain(name)
         return func(*args, **kwargs)
+
+
+def _names_gpu(args, kwargs):
+    return any(type(each) is torch.device and is_gpu(each) for each in (*args, kwargs.get("device")))
 
 
 def _launch_of(kind, name, moved, flops=0):

@@ -111,7 +111,7 @@ class Event:
         with self._gpu.call():
             self.stream = stream = stream or self._gpu.current_stream()
             self.time, self.num_queued = max(stream.end, self._gpu.timeline.now), stream.num_queued
-            self.num_launches = self._gpu.num_launches
+            self.num_launches, self._was_waited_for = len(self._gpu.launches), False
 
     def wait(self, stream=None):
         (stream or self._gpu.current_stream()).wait_event(self)
@@ -126,8 +126,9 @@ class Event:
             return True
 
     def synchronize(self):
-        if self.stream is not None:
+        if self.stream is not None and not self._was_waited_for:  # a second wait returns at once
             self._gpu.wait(self.stream, self.time, self.num_queued, "event", self.num_launches)
+            self._was_waited_for = True
 
     def elapsed_time(self, end):
         if not (self._is_timed and end._is_timed and self.query() and end.query()):

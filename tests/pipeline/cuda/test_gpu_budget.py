@@ -1,0 +1,67 @@
+"""The counts of `benchmarks.gpu_budget`, at full width and few layers."""
+
+import pytest
+import torch
+
+from benchmarks import gpu_budget
+from benchmarks.gpu import LLAMA_3_8B, QWEN3_30B_A3B
+from benchmarks.gpu_budget import CHUNK, GOALS, NUM_DECODES, SM_86
+from tests.support.stand_in.serving import stand_in_worker
+from towline.pipeline.backends.cuda import graph_capture
+from towline.pipeline.backends.cuda.linear import CudaMatrix
+from towline.pipeline.backends.reference.linear import ReferenceMatrix
+from towline.pipeline.sampling.sampler import Sampler
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
+
+
+@pytest.fixture(autouse=True)
+def few_graphs(monkeypatch):
+    monkeypatch.setattr(graph_capture, "_DECODE_ROWS", (NUM_DECODES, 2 * NUM_DECODES))
+    monkeypatch.setattr(graph_capture, "_PREFILL_ROWS", (2 * CHUNK,))
+
+
+def llama(num_layers=1):
+    shape = LLAMA_3_8B | {"num_hidden_layers": num_layers}
+    return stand_in_worker("llama", shape, batch_size=2 * NUM_DECODES, chunk_size=CHUNK, cache_tokens=4096)
+
+
+def mixture(num_layers=1):
+    shape = QWEN3_30B_A3B | {"num_hidden_layers": num_layers}
+    return stand_in_worker("qwen3_moe", shape, SM_86, batch_size=NUM_DECODES, chunk_size=CHUNK, cache_tokens=4096)
+
+
+@pytest.mark.parametrize(
+    ("key", "load", "count"),
+    [
+        ("syncs_per_step_moe", mixture, gpu_budget.syncs_per_step),
+        ("eager_launches_mixed_step", llama, gpu_budget.eager_launches),
+    ],
+)
+def test_a_step_keeps_to_its_budget_at_any_depth(key, load, count):
+    counts = []
+    for num_layers in (1, 2):
+        with load(num_layers) as worker:
+            counts.append(count(worker)[0])
+    assert 0 < counts[0] == counts[1] <= GOALS[key]
+
+
+def test_sampling_keeps_to_its_budget_and_the_plain_sampler_would_not():
+    with llama() as worker:
+        assert 0.5 < gpu_budget.sampler_passes(worker, num_rows=2)[0] <= GOALS["sampler_passes"]
+        worker.stage.sampler = Sampler()
+        assert gpu_budget.sampler_passes(worker, num_rows=2)[0] > 50
+
+
+def test_the_next_step_is_queued_before_the_host_waits_for_this_one():
+    with llama() as worker:
+        steps = worker.serve(2 * NUM_DECODES, context=4, num_steps=4)
+        assert [(len(step.waits), gpu_budget.is_queued_ahead(step)) for step in steps] == [(1, True)] * 4
+        worker.stage.platform.is_async = False
+        assert not any(map(gpu_budget.is_queued_ahead, worker.serve(2, context=4, num_steps=2)))
+
+
+def test_a_stage_that_has_fallen_back_is_not_counted(monkeypatch):
+    monkeypatch.setattr(CudaMatrix, "multiply_by_expert", ReferenceMatrix.multiply_by_expert)
+    with mixture() as worker, pytest.raises(RuntimeError, match=r"fallen back.*waits for the GPU"):
+        gpu_budget.syncs_per_step(worker)

@@ -1,0 +1,193 @@
+"""A worker's real stage and step loop on a stand-in that holds no weights, and a record of what each step queues."""
+
+import random
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from itertools import count, pairwise
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest.mock import patch
+
+import msgspec
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig
+
+from tests.support.messages import make_metadata, make_worker
+from tests.support.models import tiny_tokenizer
+from tests.support.stand_in.device import StandIn, Wait
+from tests.support.stand_in.tensors import CUDA
+from tests.support.stand_in.timeline import Launch, key_of
+from towline.comm.frames import RingLimits
+from towline.comm.messages import Lease, ResultsAck, SamplingParams, SequenceState
+from towline.coordinator.cluster.assignments import assign
+from towline.pipeline.backends.cuda.hardware import gpu_of
+from towline.pipeline.backends.registry import create_platform
+from towline.pipeline.checkpoint.checkpoint import Checkpoint
+from towline.pipeline.model.dummy_weights import DummyWeights
+from towline.pipeline.model.kv_cache import kv_caches
+from towline.pipeline.sampling import sampler_probe
+from towline.pipeline.stage import LocalStage
+from towline.worker.epoch import Epoch, EpochEnded, JobChanges
+from towline.worker.events import Exit
+from towline.worker.opening import stage_options
+from towline.worker.options import WorkerOptions
+from towline.worker.stats import StatsMonitor
+from towline.worker.step_loop import StepLoop
+from towline.worker.watchdog import Watchdog
+
+SAMPLING = {"temperature": 0.8, "top_p": 0.95, "stream": True}
+_CONTEXT_LIMIT, _MAX_TOKENS = 8192, 1024
+_SETTLING_STEPS = 3  # after the last prompt
+
+
+class Cycle(NamedTuple):
+    """From the start of one step's layers to the start of the next one's, so that nothing falls between two."""
+
+    lengths: list[int]  # of its spans
+    launches: list[Launch]
+    waits: list[Wait]
+    host_seconds: float  # without its waits
+    gpu_seconds: float
+    gpu_waited: float
+
+
+class _Moment(NamedTuple):
+    lengths: list[int]
+    num_launches: int
+    num_waits: int
+    clocks: tuple[float, float, float]
+
+
+class _EmptyWeights(DummyWeights):
+    def __init__(self, model):
+        self.model = model
+
+    def describe(self, name):
+        spec = self.model.weights[name]
+        return torch.empty(spec.stored_shape, dtype=spec.dtype, device="meta")
+
+    def read(self, names):
+        return (([name], torch.empty_like(self.describe(name), device=CUDA)) for name in names)
+
+
+@contextmanager
+def stand_in_worker(architecture, shape, capability=(9, 0), **flags):
+    """Holds a whole model of this shape, in bfloat16. `flags` are `WorkerOptions`."""
+    gpu = StandIn(CUDA, holds_values=False, capability=capability)
+    gpu_of.cache_clear()
+    try:
+        with tempfile.TemporaryDirectory() as folder, gpu.installed():
+            config = AutoConfig.for_model(
+                architecture, **shape, max_position_embeddings=_CONTEXT_LIMIT, dtype="bfloat16"
+            )
+            config.save_pretrained(folder)
+            tiny_tokenizer().save_pretrained(folder)
+            save_file({}, Path(folder, "model.safetensors"))
+            yield StandInWorker(gpu, WorkerOptions(model=folder, backend="cuda", **flags))
+    finally:
+        gpu_of.cache_clear()
+
+
+class StandInWorker:
+    def __init__(self, gpu, options):
+        self.gpu, self._options = gpu, options
+        self._stage_options = own = stage_options(options, create_platform(CUDA))
+        backend = own.create_backend(checkpoint := Checkpoint(options.model))
+        model = backend.build_model(checkpoint)
+        # Other probes compare the GPU's zeros with each other, and pass. This one would compare them with the host's.
+        with patch.multiple(sampler_probe, verify_sampler=lambda *_: None, _verified=set()):
+            self.stage = LocalStage(_EmptyWeights(model), backend, (0, len(model.layers)), own, lambda *_: None)
+        self.vocab_size = model.trace.vocab_size
+        self._random, self._numbers = random.Random(0), count()
+        gpu.make_up = self._random_samples
+
+    def serve(self, num_decodes, context, num_steps, chunk=0):
+        """Steady steps of so many streams. With `chunk`, each also holds a whole new prompt of that length."""
+        stage, own, moments, failures = self.stage, self._stage_options, [], []
+        (assignment,) = assign("p0", 1, [make_worker("a")], [stage.layers], [], {}, 10)
+        epoch = Epoch("model", assignment, None, CUDA, Watchdog(None), None, None)
+        leases = [self._lease(context, _MAX_TOKENS) for _ in range(num_decodes)]
+        epoch.add_jobs(JobChanges(leases, [], []))
+        other_threads, num_steps_left = (
+            _other_threads_seconds(),
+            100 + num_steps + num_decodes * context // own.chunk_size,
+        )
+
+        def forward(spans, inputs, run=stage.forward):
+            nonlocal other_threads, num_steps_left
+            with self.gpu.call():
+                # The outbox's thread holds the GIL while it works, so its time is the host's too.
+                self.gpu.timeline.now -= other_threads - (other_threads := _other_threads_seconds())
+                self._use_cache(sum(span.end for span in spans))
+                if moments or sum(span.start >= context for span in spans) == num_decodes:
+                    moments.append(self._moment(spans))
+                    if chunk:
+                        epoch.add_jobs(JobChanges([self._lease(chunk, 1)], [], []))
+                num_steps_left -= 1
+                if len(moments) > _SETTLING_STEPS + num_steps or not num_steps_left:
+                    raise EpochEnded
+            return run(spans, inputs)
+
+        def tell(event):
+            if isinstance(event, Exit):
+                failures.append(event)
+
+        def deliver(results):
+            failures.extend(results.failures)
+            if results.failures:
+                epoch.end()
+            msgspec.msgpack.encode(results)
+            return ResultsAck([(each.job, each.index, each.number + len(each.tokens)) for each in results.deltas], [])
+
+        metadata = make_metadata(
+            num_layers=stage.layers[1],
+            vocab_size=self.vocab_size,
+            context_limit=_CONTEXT_LIMIT,
+            token_bytes=[b" word"] * self.vocab_size,
+        )
+        with patch.object(stage, "forward", forward), patch.object(StatsMonitor, "run"), suppress(EpochEnded):
+            try:
+                loop = StepLoop(self._options, stage.platform, SimpleNamespace(deliver=deliver), tell)
+                loop.run(epoch, stage, metadata, RingLimits(stage.num_blocks, own.batch_size, own.chunk_size), None)
+            finally:
+                epoch.end()
+        stage.platform.synchronize()
+        if failures or len(moments) <= _SETTLING_STEPS + num_steps:
+            raise RuntimeError(f"The {num_decodes} streams did not come to decode together. {failures or ''}")
+        return [self._cycle(*pair) for pair in pairwise(moments[_SETTLING_STEPS:])]
+
+    def _lease(self, length, max_tokens):
+        number, prompt = next(self._numbers), self._random.choices(range(1, self.vocab_size), k=length)
+        state = SequenceState(index=0, choice=0, prompt=prompt, max_tokens=max_tokens)
+        return Lease(f"job-{number}", SamplingParams(seed=number, **SAMPLING), [state])
+
+    def _random_samples(self, shape, dtype):
+        """There are no logits. One id over and over would be text that n-gram speculation always guesses."""
+        samples = torch.zeros(shape, dtype=dtype)
+        if len(shape) == 2:
+            samples[:, 0] = torch.tensor(self._random.choices(range(1, self.vocab_size), k=shape[0]))
+        return samples
+
+    def _use_cache(self, num_tokens):
+        tensors = [tensor for cache in kv_caches(self.stage.cache) for tensor in (cache.keys.inner, cache.values.inner)]
+        self.gpu.timeline.cached_bytes = {key_of(each): num_tokens * each.nbytes // len(each) for each in tensors}
+
+    def _moment(self, spans):
+        gpu, timeline = self.gpu, self.gpu.timeline
+        clocks = timeline.now - timeline.host_waited, timeline.gpu_worked, timeline.gpu_waited
+        return _Moment([span.end - span.start for span in spans], len(gpu.launches), len(gpu.waits), clocks)
+
+    def _cycle(self, start, end):
+        return Cycle(
+            start.lengths,
+            self.gpu.launches[start.num_launches : end.num_launches],
+            self.gpu.waits[start.num_waits : end.num_waits],
+            *(later - earlier for earlier, later in zip(start.clocks, end.clocks, strict=True)),
+        )
+
+
+def _other_threads_seconds():
+    return time.process_time() - time.thread_time()
