@@ -16,7 +16,7 @@ from towline.comm.frames import Span
 from towline.pipeline.backends.base import ALONE
 from towline.pipeline.backends.cuda import linear
 from towline.pipeline.backends.cuda.attention_metadata import MetadataWriter
-from towline.pipeline.backends.cuda.graph_capture import GraphCapture, decode_shapes, prefill_shapes
+from towline.pipeline.backends.cuda.graph_capture import GraphCapture, decode_shapes, graph_bytes, prefill_shapes
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_real_gpu.py uses the real one")
 
@@ -99,6 +99,14 @@ def test_prompts_graphs_that_do_not_fit_leave_those_of_decodes_even_on_a_named_b
     (note,) = stage.slow_paths
     assert note.startswith("Not using CUDA graphs for prompts, because they do not fit in the GPU's memory.")
     assert replays_in([stage], llama) == 2
+
+
+def test_the_cache_leaves_room_for_the_graphs_buffers(tmp_path, interpreted):
+    interpreted.cache_budget = lambda *_: 300_000
+    (stage,) = load(save_tiny_model(tmp_path, **SMALL | {"num_hidden_layers": 2}), cache_tokens=None)
+    reserved = graph_bytes(64, num_layers=1, batch_size=1, chunk_size=0)
+    assert stage.runner._inputs.nbytes + stage.runner._outputs.nbytes < reserved
+    assert 295_000 < reserved + stage.cache_bytes <= 300_000
 
 
 def test_the_probe_finds_a_graph_that_keeps_the_block_tables_of_its_capture(llama, interpreted, monkeypatch):
