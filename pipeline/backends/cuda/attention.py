@@ -99,7 +99,7 @@ def _attend(
     query, spec = _dense_heads(inputs.query), inputs.cache_spec
     group = query.shape[1] // spec.num_kv_heads
     tiling = _tiling(capability(output.device), spec, height * group)
-    parts = triton.cdiv(height * group, tiling.lanes)
+    parts: int = triton.cdiv(height * group, tiling.lanes)
     _attend_kernel[len(tiles) * parts * spec.num_kv_heads,](
         *(query, query.stride(0), query.stride(1)),
         *(cache.keys, cache.values, tiles, metadata.block_tables, metadata.block_tables.stride(0), output, sums),

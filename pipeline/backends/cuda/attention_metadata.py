@@ -35,7 +35,7 @@ _MAX_SHARES = 128
 _TABLE_ROWS = 512
 _MAX_TABLE_WIDTH = 1 << 15  # which makes 64 MiB
 
-Integers = NDArray[np.int64]
+Integers = NDArray[np.integer]
 
 
 class StepShape(NamedTuple):
@@ -139,9 +139,11 @@ class MetadataWriter:
         try:
             update = tables.update(spans)
             sections, counts = self._plan(spans, update.rows, capacity)
-            sizes, num_changes = [*counts.section_words, *[len(update.indices)] * 2], len(update.indices)
+            sections += [np.array(update.indices, np.int32), np.array(update.blocks, np.int32)]
+            num_changes = len(update.indices)
+            sizes = [*counts.section_words, num_changes, num_changes]
             host = np.zeros(sum(sizes), np.int32)
-            for start, section in zip(accumulate([0, *sizes[:-1]]), [*sections, *update[1:]], strict=True):
+            for start, section in zip(accumulate([0, *sizes[:-1]]), sections, strict=True):
                 host[start : start + len(section)] = section
             # Each step has pinned memory of its own, since the device may not have read that of the step before.
             words = to_device(torch.from_numpy(host), self._device)
@@ -155,7 +157,7 @@ class MetadataWriter:
 
     def _plan(
         self, spans: Sequence[Span], table_rows: list[int], capacity: _Counts | None
-    ) -> tuple[list[NDArray[np.integer]], _Counts]:
+    ) -> tuple[list[Integers], _Counts]:
         starts, ends, tables = (
             np.array(each, np.int64) for each in ([s.start for s in spans], [s.end for s in spans], table_rows)
         )
@@ -180,7 +182,7 @@ class MetadataWriter:
         counts = capacity or counts
         span_starts = np.full(counts.num_spans + 1, len(rows))
         span_starts[: len(spans)] = np.cumsum(lengths) - lengths
-        by_row = [positions.view(np.int32), tiles[:, 3], span_starts[-1:]]
+        by_row: list[Integers] = [positions.view(np.int32), tiles[:, 3], span_starts[-1:]]
         return [*by_row, prefills.ravel(), decodes.ravel(), merges.ravel(), tables, ends, span_starts], counts
 
 

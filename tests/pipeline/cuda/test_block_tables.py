@@ -129,3 +129,14 @@ def test_a_refused_step_leaves_the_next_one_right(device):
     with pytest.raises(ValueError, match="past its 1 blocks"):
         writer.build([*spans, Span(1, 16, 17, [5])])
     assert_tables_match(writer.build(spans), spans)
+
+
+@pytest.mark.parametrize("stand_in", ["cuda:0"], indirect=True)
+def test_steps_queued_ahead_of_the_gpu_never_wait_and_each_sees_its_own_tables(stand_in):
+    writer, shape = writer_on(stand_in.device), StepShape(2, has_prefills=False)
+    metadata, tables, seen = writer.views(shape), [[1, 2], [1, 3], [4, 5]], []
+    for table in tables:
+        writer.write([decode(0, table)], shape)
+        seen.append(metadata.block_tables[0, :2].clone())
+    assert stand_in.waits == []
+    assert [each.tolist() for each in seen] == tables
