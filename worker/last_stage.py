@@ -25,7 +25,14 @@ class Sampling(NamedTuple):
     step: Step
     launched: LaunchedStep
     samples: HostCopy | None
-    mark: Mark  # after which `finish` does not wait
+    mark: Mark  # the end of its work on the device
+
+    def wait(self) -> Tensor | None:
+        """Its samples, on the host. A step with none is waited for too, or a prompt's chunks would all be queued."""
+        if self.samples:
+            return self.samples.wait()
+        self.mark.wait()
+        return None
 
 
 class LastStage:
@@ -64,12 +71,11 @@ class LastStage:
             unknown.copy_(launched.packed[:, 0].index_select(0, unknown)).clamp_(0, self._vocab_size - 1)
         return ids
 
-    def finish(self, sampling: Sampling) -> StepOutput:
+    def finish(self, sampling: Sampling, samples: Tensor | None) -> StepOutput:
         """Checks stops, delivers the new tokens, and runs the MTP head if the step asks for that."""
-        step, launched, samples, _ = sampling
-        packed = samples.wait() if samples else None
+        step = sampling.step
         self._host_timer.start()
-        result = self.processor.finish(launched, packed)
+        result = self.processor.finish(sampling.launched, samples)
         self._host_timer.stop(result.num_samples)
         self._deliver(result.deltas, result.failures, step.cancelled_jobs)
         return self._mtp.add_chains(step, result.output) if self._mtp else result.output

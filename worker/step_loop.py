@@ -148,12 +148,12 @@ class Rank:
             sampling = last.launch(computed.step, computed.hidden)
             following = self._run_ahead(last, sampling, scheduler) if self._stage.platform.is_async else None
             waiting = time.perf_counter()
-            sampling.mark.wait()
+            samples = sampling.wait()
             waited = time.perf_counter() - waiting
-            scheduler.complete(self._finish(last, sampling, computed))
-            if following:  # a host that the device waits for hides nothing
-                hidden = min(time.perf_counter() - started - waited, waited)
-                scheduler.planner.hidden_host_time.add(len(following.step.spans), hidden)
+            scheduler.complete(self._finish(last, computed, sampling, samples))
+            if following:  # a host that never waits is the bottleneck, and running ahead then saves nothing
+                saved = min(time.perf_counter() - started - waited, waited)
+                scheduler.planner.hidden_host_time.add(len(following.step.spans), saved)
             computed = following
 
     def _run_ahead(self, last: LastStage, sampling: Sampling, scheduler: Scheduler) -> _Computed | None:
@@ -176,12 +176,12 @@ class Rank:
                     following = self._forward(*self._arrivals.popleft())
                 else:
                     self._receive_step()
-            self._epoch.send(self._finish(last, sampling, computed))
+            self._epoch.send(self._finish(last, computed, sampling, sampling.wait()))
             computed = following
 
-    def _finish(self, last: LastStage, sampling: Sampling, computed: _Computed) -> StepOutput:
+    def _finish(self, last: LastStage, computed: _Computed, sampling: Sampling, samples: Tensor | None) -> StepOutput:
         self._stage.check()
-        return replace(last.finish(sampling), timing=self._timing(computed))
+        return replace(last.finish(sampling, samples), timing=self._timing(computed))
 
     def _timing(self, computed: _Computed) -> Timing:
         self._layers_timer.poll()

@@ -68,6 +68,9 @@ class _Sequence:
         assert self.hidden is not None
         return self.hidden[self.row : self.row + 1 + len(self.drafts)]
 
+    def unscored(self, span: Span) -> range:
+        return self.output.unscored(span.end)[len(self.prompt_logprobs) :]
+
     def emit_prompt_logprobs(self, num_tokens: int) -> None:
         rows, self.prompt_logprobs = self.prompt_logprobs[:num_tokens], self.prompt_logprobs[num_tokens:]
         tokens = [replace(_unpack(row, self.job.sampling.logprobs), rank=int(rank)) for *row, rank in rows.tolist()]
@@ -200,6 +203,8 @@ class OutputProcessor:
     def _take_spans(self, spans: list[Span], hidden: Tensor, result: StepResult) -> list[_Sequence]:
         """Scores the prompt tokens that the spans reach, and gives each sequence its rows to sample from."""
         self._prompt_logprobs.store_hidden(spans, hidden)
+        if any(job.sampling.score_prompt for job in self._jobs.values()):
+            self._score_together(spans)
         arrived: list[_Sequence] = []
         end = 0
         for span in spans:
@@ -212,6 +217,16 @@ class OutputProcessor:
                     self._fail(sequence, error, result)
         return arrived
 
+    def _score_together(self, spans: list[Span]) -> None:
+        """With one device sync for all the step's prompts. `_take_span` then finds their logprobs cached."""
+        self._prompt_logprobs.score_ahead(
+            [
+                (span.block_table, sequence.output.tokens, positions, sequence.output.sampling)
+                for span in spans
+                if (sequence := self._sequence_of(span)) and (positions := sequence.unscored(span))
+            ]
+        )
+
     def _take_span(self, sequence: _Sequence, span: Span, hidden: Tensor, end: int) -> None:
         """`hidden` is the whole step's, in which the span's rows come just before `end`."""
         output, num_rows = sequence.output, span.end - span.start
@@ -220,7 +235,7 @@ class OutputProcessor:
             # A row that ran ahead was given the sample that is still to be taken, so it is a draft that cannot fail.
             sequence.drafts += span.drafts or [int(row[0]) for row in sequence.samples or ()]
             return
-        if output.sampling.score_prompt and (positions := output.unscored(span.end)[len(sequence.prompt_logprobs) :]):
+        if output.sampling.score_prompt and (positions := sequence.unscored(span)):
             samples = output.will_sample(span.end)
             packed = self._prompt_logprobs.score(span.block_table, output.tokens, positions, output.sampling, samples)
             sequence.prompt_logprobs = np.concatenate([sequence.prompt_logprobs, packed])

@@ -30,6 +30,8 @@ def run(metadata, started):
     start, end, new_sequences, ids = 0, len(started.state.prompt + started.state.generated), [started], []
     while True:
         result = processor.process(Step(0, [Span(0, start, end, list(range(16)))], new_sequences), table[start:end])
+        while not result.output.samples:  # its schema is still being compiled
+            result = processor.process(Step(0, []), None)
         assert not result.failures
         ids += [token.id for delta in result.deltas for token in delta.tokens]
         if result.output.samples == [Sample(0, None)]:

@@ -77,7 +77,8 @@ class Drafter:
 class Ring:
     """Each stage has a queue and a cache of its own. A row's result comes from the ids that it finds in that cache."""
 
-    def __init__(self, limits, speculator, metadata=METADATA):
+    def __init__(self, limits, speculator, metadata=METADATA, is_async=False):
+        """If it `is_async`, the last stage runs a step's layers before it has taken the samples of the one before."""
         self.scheduler = Scheduler(limits, speculator)
         self.said = defaultdict(list)
         self.seen = Counter()
@@ -86,11 +87,12 @@ class Ring:
         self._queues = [deque() for _ in range(limits.num_stages)]  # the first holds outputs
         self._caches = [SymbolicCache(limits) for _ in range(limits.num_stages)]
         self._new_sequences = {}
+        self._is_async, self._launched = is_async, None
 
     def move(self, rank):
         """Lets a stage take what waits for it, if anything does."""
         if not self._queues[rank]:
-            return False
+            return rank == self._limits.num_stages - 1 and self._finish()
         if rank:
             self._run(rank, *self._queues[rank].popleft())
         else:
@@ -134,7 +136,17 @@ class Ring:
         if not last:
             self._queues[rank + 1].append((step, tokens, prefixes))
             return
-        result = self.processor.process(step, logits_after(prefixes, self._metadata.vocab_size) if rows else None)
+        self.seen["layers ahead of samples"] += self._finish()
+        self._launched = self.processor.launch(
+            step, logits_after(prefixes, self._metadata.vocab_size) if rows else None
+        )
+        if not self._is_async:
+            self._finish()
+
+    def _finish(self):
+        if self._launched is None:
+            return False
+        result, self._launched = self.processor.finish(self._launched, self._launched.packed), None
         assert not result.failures
         for delta in result.deltas:
             endings = [replace(delta.ending, cached=0)] if delta.ending else []  # that depends on the other jobs
@@ -142,6 +154,7 @@ class Ring:
         self._queues[0].append(
             replace(result.output, timing=Timing([StepLatency(0.01, 0.0001)] * self._limits.num_stages))
         )
+        return True
 
 
 def alone(lease, metadata=METADATA):
@@ -182,7 +195,8 @@ def simulate(seed, **caches):
     if crowded:
         limits = Limits(num_blocks=7, max_num_sequences=6, chunk_size=16, num_stages=3)
     drafter = Drafter(METADATA.vocab_size) if seed % 2 else None
-    ring, pending, added, cancelled = Ring(with_caches(limits, **caches), Speculator(drafter)), deque(leases), [], set()
+    ring = Ring(with_caches(limits, **caches), Speculator(drafter), is_async=seed % 5 < 2)
+    pending, added, cancelled = deque(leases), [], set()
     for _ in range(500):
         roll = rng.random()
         if pending and (roll < 0.02 or not added or crowded):
@@ -214,6 +228,7 @@ def test_drafts_change_nothing_whatever_is_shared_preempted_or_cancelled():
         "wasted",
         "drafts behind drafts",
         "skipped",
+        "layers ahead of samples",
         "preempted with drafts out",
         "cancelled in a prefill",
     ]

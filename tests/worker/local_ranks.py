@@ -2,6 +2,7 @@
 
 import threading
 from collections import defaultdict
+from contextlib import ExitStack
 from queue import SimpleQueue
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 
 from tests.support.messages import make_worker
 from towline.comm.frames import RingLimits
+from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.comm.ring import Arrival
 from towline.coordinator.cluster.assignments import assign
 from towline.pipeline.backends.base import HostCopy, Mark
@@ -62,7 +64,7 @@ class Link:
         self.onward = self.sent.put
 
     def send(self, frame, tensor):
-        self.onward(Arrival(frame, tensor))
+        self.onward(Arrival(frame, None if tensor is None else tensor.cpu()))
 
     def close(self):
         return True
@@ -97,6 +99,7 @@ class RunningRank:
         self.epoch = make_epoch(rank, limits.num_stages, self.watchdog)
         self.scheduler = Scheduler(limits, speculator)
         last = LastStage(stage, metadata, limits, self.said) if rank == limits.num_stages - 1 else None
+        self._platform = stage.platform
         loop = Rank(self.epoch, stage, last, self.busy)
         run = loop.relay_steps if rank else lambda: loop.schedule_steps(self.scheduler, speculator)
         self._thread = threading.Thread(target=self._run, args=[run], daemon=True)
@@ -117,15 +120,25 @@ class RunningRank:
 
     def _run(self, run):
         try:
+            self._platform.activate()
             run()
         except Exception as error:
             self.outcome.put(error)
 
 
-def ring_of(stages, metadata, make_speculator, num_blocks):
-    limits = Limits.of(RingLimits(num_blocks, 8, 24), stages[0].cache_shape, len(stages))
-    ranks = [RunningRank(stage, rank, limits, metadata, make_speculator()) for rank, stage in enumerate(stages)]
+def generate(stages, metadata, prompts, max_tokens, speculator=None):
+    """Each prompt's greedy tokens, and rank 0's scheduler."""
+    ring = RingLimits(min(stage.num_blocks for stage in stages), 8, 24)
+    limits = Limits.of(ring, stages[0].cache_shape, len(stages))
+    ranks = [RunningRank(stage, rank, limits, metadata, speculator) for rank, stage in enumerate(stages)]
     for rank, following in zip(ranks, [*ranks[1:], ranks[0]], strict=True):
         if rank.epoch.ring:
             rank.epoch.ring.onward = following.epoch.ring.deliver
-    return ranks
+    states = [SequenceState(index=n, choice=0, prompt=each, max_tokens=max_tokens) for n, each in enumerate(prompts)]
+    with ExitStack() as stack:
+        for rank in ranks:
+            stack.enter_context(rank)
+        ranks[0].add(Lease("a", SamplingParams(seed=0, temperature=0.0), states))
+        for _ in prompts:
+            ranks[-1].said.endings.get(timeout=PATIENCE)
+    return [ranks[-1].said.by_sequence["a", index][:-1] for index in range(len(prompts))], ranks[0].scheduler

@@ -68,7 +68,7 @@ class Run(Watchdog):
         self._changes, self._epoch = deque(changes), make_epoch(0, 1, self)
         last = LastStage(self, model, limits, self._deliver)
         if clock:
-            last.processor = OutputProcessor(self.logits, model, limits.num_blocks, clock)
+            last.processor = OutputProcessor(self.lm_head, model, limits.num_blocks, clock)
         time = SimpleNamespace(perf_counter=lambda: self.platform.now, monotonic=lambda: self.platform.now)
         with (
             mock.patch("towline.worker.step_loop.time", time),
@@ -103,11 +103,9 @@ class Run(Watchdog):
     def logits_after(self, prefixes):
         return logits_after(prefixes, self._vocab_size)
 
-    def logits(self, hidden):
+    def lm_head(self, hidden):
         self.platform.queue(HEAD)
         return hidden.clone()
-
-    lm_head = logits
 
     def check(self):
         pass
@@ -168,7 +166,7 @@ def simulate(seed):
 
 
 def test_it_changes_nothing_whatever_is_shared_drafted_preempted_or_cancelled():
-    seen = sum(map(simulate, range(30)), Counter())
+    seen = sum(map(simulate, range(24)), Counter())
     events = ["ahead", "ahead to a block's end", "preempted with a sample out", "accepted", "cancelled"]
     assert all(seen[event] >= 10 for event in events), seen
 

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from contextlib import ExitStack
 from queue import SimpleQueue
 
 import pytest
@@ -13,7 +12,7 @@ from tests.pipeline.model.driver import load_pipeline, random_sequences
 from tests.pipeline.test_output_processor import new_sequence
 from tests.support.messages import make_metadata
 from tests.support.mtp import HeadOracle
-from tests.worker.local_ranks import CPU, PATIENCE, AsyncPlatform, HeldPlatform, RunningRank, ring_of
+from tests.worker.local_ranks import CPU, PATIENCE, AsyncPlatform, HeldPlatform, RunningRank, generate
 from towline.comm.frames import MtpRequest, Span, Step, StepLatency
 from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.comm.ring import Arrival
@@ -50,20 +49,12 @@ def test_the_tokens_are_the_unsplit_model_s_with_drafts_and_without(hybrid, cuts
     stages = load_pipeline(folder, cuts, cache_tokens=4096, mtp=True, backend="reference")
     for stage in stages:
         stage.platform = SlowPlatform(CPU)
-    states = [SequenceState(index=n, choice=0, prompt=each, max_tokens=NUM_TOKENS) for n, each in enumerate(PROMPTS)]
-    for make_speculator in (lambda: None, Speculator):
-        ranks = ring_of(stages, load_metadata(Checkpoint(str(folder))), make_speculator, stages[0].num_blocks)
-        with ExitStack() as stack:
-            for rank in ranks:
-                stack.enter_context(rank)
-            ranks[0].add(Lease("a", SamplingParams(seed=0, temperature=0.0), states))
-            for _ in PROMPTS:
-                ranks[-1].said.endings.get(timeout=PATIENCE)
-        for index, best in enumerate(expected):
-            *tokens, _ = ranks[-1].said.by_sequence["a", index]
+    for speculator in None, Speculator():
+        said, scheduler = generate(stages, load_metadata(Checkpoint(str(folder))), PROMPTS, NUM_TOKENS, speculator)
+        for tokens, best in zip(said, expected, strict=True):
             assert [token.id for token in tokens] == best.indices.tolist()
             assert [token.logprob for token in tokens] == pytest.approx(best.values.tolist(), abs=1e-3)
-        assert (ranks[0].scheduler.num_accepted_drafts > 5) == (make_speculator is Speculator)
+        assert (scheduler.num_accepted_drafts > 5) == bool(speculator)
         assert not waiters()
 
 
@@ -74,7 +65,7 @@ class HeldStage:
 
     def __init__(self):
         self.platform, self.sampler, self.queued = HeldPlatform(), Sampler(), SimpleQueue()
-        self.logits = self.lm_head = torch.clone
+        self.lm_head = torch.clone
 
     def forward(self, spans, inputs):
         self.queued.put(spans[0].sequence)
