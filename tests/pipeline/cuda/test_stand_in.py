@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from tests.support.stand_in.device import StandIn
 from tests.support.stand_in.graphs import CaptureError
+from tests.support.stand_in.tensors import CUDA
 from towline.pipeline.backends.cuda.fused_layer import rms_norm
 from towline.pipeline.backends.ops import to_device
 from towline.pipeline.slow_paths import NoFastPath
@@ -100,6 +102,31 @@ def test_the_host_s_tensors_do_not_mix_with_the_gpu_s(gpu):
         there + host
     with pytest.raises(ValueError, match="cpu tensor"):
         rms_norm(there, host[0], 0.0)
+
+
+@either_memory
+def test_a_number_that_is_assigned_in_a_capture_is_replayed(gpu):
+    values = torch.zeros(2, device=gpu.device)
+    graph, _ = capture(lambda: values.__setitem__(1, 5.0))
+    graph.replay()
+    assert values.tolist() == [0, 5]
+
+
+@own_memory
+def test_a_number_that_is_scattered_is_a_copy_from_the_host(gpu, stand_in):
+    values, places = torch.zeros(2, device=gpu.device), torch.arange(1, device=gpu.device)
+    values[values > 0] = values[0] = 5.0
+    assert not stand_in.waits
+    values[places] = 6.0
+    assert len(stand_in.waits) == 1 and values.tolist() == [6, 0]
+
+
+@pytest.mark.parametrize(("capability", "num_waits"), [((8, 6), 1), ((9, 0), 0)])
+def test_torch_s_grouped_matmul_waits_on_most_gpus(capability, num_waits):
+    with StandIn(CUDA, holds_values=False, capability=capability).installed() as gpu:
+        stack = torch.empty(2, 16, 16, dtype=torch.bfloat16, device=CUDA)
+        torch._grouped_mm(stack[0], stack, torch.arange(1, 3, dtype=torch.int32, device=CUDA))
+    assert len(gpu.waits) == num_waits
 
 
 @own_memory

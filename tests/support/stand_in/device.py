@@ -19,7 +19,18 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from tests.support.stand_in import operators
 from tests.support.stand_in.graphs import CaptureError, Graph, Pool
-from tests.support.stand_in.tensors import CUDA, DeviceTensor, is_gpu, is_pinned, map_of, pin, spoil, tensors_in, unwrap
+from tests.support.stand_in.tensors import (
+    CUDA,
+    DISGUISE,
+    DeviceTensor,
+    is_gpu,
+    is_pinned,
+    map_of,
+    pin,
+    spoil,
+    tensors_in,
+    unwrap,
+)
 from tests.support.stand_in.timeline import FLOPS, HOST_SECONDS, Event, Launch, Stream, Timeline, key_of
 
 CPU = torch.device("cpu")
@@ -161,25 +172,31 @@ class StandIn:
             if not self.has_own_memory:
                 if traits.name == "lift_fresh" and args[0].dim():
                     self.refuse_in_capture("A tensor made from the host's data")
+                if traits.name == "lift_fresh" and self._thread.graph:
+                    return self._thread.graph.constant(args[0])
                 return self._run(func, args, kwargs)
             target, on_host = kwargs.get("device"), [each for each in tensors if not isinstance(each, DeviceTensor)]
+            if traits.name == "scalar_tensor" and target == DISGUISE:  # for a GPU, `x[...] = 1` makes it on the host
+                return func(*args, **kwargs | {"device": CPU})
             if traits.name == "copy_" and on_host and on_host[0].dim() + (on_host[0] is args[0]):
                 return self._copy(*args)
             if traits.name == "_to_copy" and (on_host or (target and not is_gpu(target))):
                 return self._copy_anew(args[0], **kwargs)
             if traits.name in ("index", "index_put_") and isinstance(args[0], DeviceTensor):  # they copy their indices
                 args = (args[0], map_of(Tensor, self._uploaded, args[1]), *args[2:])
+                if traits.name == "index_put_" and not args[2].dim() and not operators.is_masked(args[1]):
+                    args = (*args[:2], self._uploaded(args[2]), *args[3:])
                 on_host = [each for each in tensors_in(args) if not isinstance(each, DeviceTensor)]
             if not target and any(each.dim() for each in on_host):  # with a target, they give only a shape
                 raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got cuda:0 and cpu")
-            inner = map_of(Tensor, unwrap, (args, kwargs | ({"device": CPU} if target else {})))
+            inner = map_of(Tensor, self._operand, (args, kwargs | ({"device": CPU} if target else {})))
             results = self._run(func, *inner)
             if traits.written:
                 written = operators.written_by(func, args, kwargs)
                 if traits.is_view:  # `unsqueeze_` and the like
                     self._follow_layout(args[0])
                 return (written[0] if len(written) == 1 else tuple(written)) if func._schema.returns else None
-            if target and not is_gpu(target):
+            if target and not is_gpu(target):  # such as `new_zeros(..., device="cpu")`
                 return map_of(Tensor, self._with_values, results)
             with torch.inference_mode(tensors[0].is_inference()) if traits.is_view else nullcontext():
                 return map_of(Tensor, DeviceTensor, results)
@@ -235,6 +252,10 @@ class StandIn:
     def _follow_layout(tensor):
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = DeviceTensor(tensor.inner)
+
+    def _operand(self, tensor):
+        is_number = self._thread.graph and not isinstance(tensor, DeviceTensor)
+        return self._thread.graph.constant(tensor) if is_number else unwrap(tensor)
 
     def _uploaded(self, tensor):
         return tensor if isinstance(tensor, DeviceTensor) else self._copy_anew(tensor)

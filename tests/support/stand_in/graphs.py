@@ -46,6 +46,7 @@ class Graph:
         self._gpu = gpu
         self._calls = []
         self._owned = []  # what was allocated during the capture
+        self._constants = []
         self._pool, self._is_spoiled = None, True
 
     def capture_begin(self, pool=None, **options):
@@ -66,6 +67,11 @@ class Graph:
         """Until the first replay it holds rubbish."""
         self._owned.append(spoil(tensor))
         return tensor
+
+    def constant(self, tensor):
+        """A number that a host tensor holds is frozen in the graph, like any other."""
+        self._constants.append(tensor.clone())
+        return self._constants[-1]
 
     def record(self, function, args, kwargs, results=()):
         """A replay calls `function`, and puts what it returns in `results`."""

@@ -48,11 +48,16 @@ def waits(func, args, kwargs, capability):
     """Whether the host would wait for the GPU. Copies between the two are not judged here."""
     traits = traits_of(func)
     if traits.name in ("index", "index_put", "index_put_"):
-        is_masked = any(index is not None and index.dtype == torch.bool for index in args[1])
-        return is_masked and (traits.name == "index" or args[2].numel() > 1)  # a scalar becomes a `masked_fill`
+        return is_masked(args[1]) and (
+            traits.name == "index" or args[2].numel() > 1
+        )  # a scalar becomes a `masked_fill`
     if traits.name == "_grouped_mm":  # elsewhere it reads the groups' sizes, and loops over them
         return capability[0] not in (9, 10) or args[0].dtype != torch.bfloat16
     return traits.reads_values and kwargs.get("output_size") is None
+
+
+def is_masked(indices):
+    return any(index is not None and index.dtype == torch.bool for index in indices)
 
 
 def blank_results(func, args, kwargs, allocate):
