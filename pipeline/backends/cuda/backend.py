@@ -15,6 +15,7 @@ from ..reference.recurrent import Mixing
 from ..verify import verify_layer
 from . import head as lm_head
 from .attention_probe import choose_attention
+from .experts import fuse_experts
 from .fused_layer import FusedLayer
 from .graph_capture import GraphCapture, Refused, decode_shapes, graph_bytes, prefill_shapes
 from .linear import CudaLinearMethod
@@ -43,12 +44,14 @@ class CudaBackend(Backend):
             attention = choose_attention(plain.probe()[0], self.platform, self.slow_paths)
         if attention is None:
             return BuiltRunner(plain, cache_specs)
+        fuse_experts(layers, self.slow_paths)
         mixing = kernel_mixing if has_mixer_kernels(model, specs, self.platform, self.slow_paths) else Mixing
         fused = fuse_layers(model, specs, self.slow_paths, lambda parts: self._fuse(model, parts, specs))
         if fused and not self._is_fused_as_fast(model, *next(iter(fused.items())), specs):
             fused = {}
+        whole = [index for index, layer in fused.items() if layer.is_whole]  # the others still need the self-check
         layers = [fused.get(index, model.layers[index]) for index in specs]
-        return BuiltRunner(TritonRunner(model, first, layers, attention, mixing), cache_specs, fused)
+        return BuiltRunner(TritonRunner(model, first, layers, attention, mixing), cache_specs, whole)
 
     def build_head(self, model: MetaModel) -> Callable[[Tensor], Tensor]:
         return model.fast_logits
@@ -109,7 +112,7 @@ class CudaBackend(Backend):
             if reason:
                 raise reason
 
-    def _fuse(self, model: MetaModel, parts: LlamaLayer, specs: LayerSpecs) -> nn.Module:
+    def _fuse(self, model: MetaModel, parts: LlamaLayer, specs: LayerSpecs) -> FusedLayer:
         layer = FusedLayer(parts)
         verify_layer(TritonRunner(model, parts.index, [layer]), model, parts.index, specs[parts.index], self.platform)
         return layer

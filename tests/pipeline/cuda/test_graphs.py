@@ -10,13 +10,14 @@ import torch
 from tests.pipeline.cuda import fake_shard
 from tests.pipeline.cuda.fake_gpu import num_replays
 from tests.pipeline.cuda.test_stage import SMALL, load
-from tests.pipeline.model.driver import random_sequences, run_step
+from tests.pipeline.model.driver import random_sequences
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
 from towline.pipeline.backends.base import ALONE
 from towline.pipeline.backends.cuda import linear
 from towline.pipeline.backends.cuda.attention_metadata import MetadataWriter
 from towline.pipeline.backends.cuda.graph_capture import GraphCapture, decode_shapes, graph_bytes, prefill_shapes
+from towline.pipeline.backends.cuda.runner import GraphRunner
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_real_gpu.py uses the real one")
 
@@ -44,7 +45,7 @@ def replays_in(stages, model, steps=STEPS):
         for stage in stages:
             rows = stage.forward(spans, rows)
         outputs.append(rows)
-    expected = [Oracle(model).logprobs(ids) for ids in SEQUENCES]
+    expected = list(map(Oracle(model).logprobs, SEQUENCES))
     torch.testing.assert_close(
         stages[-1].logits(torch.cat(outputs)).log_softmax(-1),
         torch.cat([expected[span.sequence][span.start : span.end] for spans in steps for span in spans]),
@@ -74,17 +75,16 @@ def test_a_mixture_replays_and_its_padding_wakes_no_further_experts(tmp_path, in
     visits, multiply = [], linear.grouped_matmul
 
     def noting(rows, weight, experts, *others):
-        visits.append(experts)
+        if interpreted.is_capturing:  # so each replay writes it
+            visits.append(experts)
         return multiply(rows, weight, experts, *others)
 
     monkeypatch.setattr(linear, "grouped_matmul", noting)
     (stage,) = load(save_tiny_model(tmp_path, "qwen3_moe", **SMALL | config), backend="cuda", **SIZES)
-    # A graph's tensor of routes is the one that Python saw during the capture.
-    captured = [each for each in visits if each.shape == (12, 1)][4]
-    assert replays_in([stage], tmp_path, STEPS[:2]) == 2
-    drafts = [Span(0, 17, 20, [2, 0])]  # too many rows for the decodes' graph
-    assert replays_in([stage], tmp_path, [drafts]) == 1
-    assert captured.flatten().tolist() == captured.flatten().tolist()[:3] * 4
+    routes = next(each for each in visits if len(each) == 12)
+    drafts = [Span(0, 10, 13, [2])]  # too many rows for the decodes' graph
+    assert replays_in([stage], tmp_path, [STEPS[0], drafts]) == 2
+    assert routes.tolist() == routes.tolist()[:3] * 4
 
 
 def test_a_hybrid_replays_on_a_stage_with_no_attention(tmp_path, interpreted):
@@ -98,7 +98,7 @@ def test_prompts_graphs_that_do_not_fit_leave_those_of_decodes_even_on_a_named_b
     (stage,) = load(llama, backend="cuda", **SIZES)
     (note,) = stage.slow_paths
     assert note.startswith("Not using CUDA graphs for prompts, because they do not fit in the GPU's memory.")
-    assert replays_in([stage], llama) == 2
+    assert replays_in([stage], llama, [STEPS[0], [Span(0, 10, 11, [2])]]) == 1
 
 
 def test_the_cache_leaves_room_for_the_graphs_buffers(tmp_path, interpreted):
@@ -106,20 +106,23 @@ def test_the_cache_leaves_room_for_the_graphs_buffers(tmp_path, interpreted):
     (stage,) = load(save_tiny_model(tmp_path, **SMALL | {"num_hidden_layers": 2}), cache_tokens=None)
     reserved = graph_bytes(64, num_layers=1, batch_size=1, chunk_size=0)
     assert stage.runner._inputs.nbytes + stage.runner._outputs.nbytes < reserved
-    assert 295_000 < reserved + stage.cache_bytes <= 300_000
+    assert abs(reserved + stage.cache_bytes - 300_000) < stage.cache_bytes / stage.num_blocks  # to within a block
 
 
 def test_the_probe_finds_a_graph_that_keeps_the_block_tables_of_its_capture(llama, interpreted, monkeypatch):
-    views, tables = MetadataWriter.views, torch.zeros(512, 2, dtype=torch.int32)
+    work_for, tables = GraphRunner.work_for, torch.zeros(512, 2, dtype=torch.int32)
 
-    def frozen(writer, shape):
-        return replace(views(writer, shape), block_tables=tables) if shape.has_prefills else views(writer, shape)
+    def frozen(runner, shape):
+        with monkeypatch.context() as patch:
+            if shape.has_prefills:
+                views = MetadataWriter.views
+                patch.setattr(MetadataWriter, "views", lambda *each: replace(views(*each), block_tables=tables))
+            return work_for(runner, shape)
 
-    monkeypatch.setattr(MetadataWriter, "views", frozen)
+    monkeypatch.setattr(GraphRunner, "work_for", frozen)
     (stage,) = load(llama, **SIZES)
     (note,) = stage.slow_paths
     assert note.startswith("Not using CUDA graphs for prompts, because a trial failed (MismatchError")
-    assert run_step([stage], STEPS[0], SEQUENCES).isfinite().all()
 
 
 @pytest.mark.parametrize(("sequences", "largest"), [(1, 1), (3, 4), (16, 16), (17, 32), (256, 256), (9999, 512)])

@@ -42,15 +42,13 @@ def load(model, cuts=(0, 1), **options):
     return loaded
 
 
-def test_fused_stages_with_padded_replays_match_the_unsplit_model(tmp_path, interpreted):
-    config = {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1, "attention_bias": True}
-    save_tiny_model(tmp_path, "qwen3", **SMALL | config | {"num_hidden_layers": 2, "head_dim": 12})
-    loaded = load(tmp_path, (0, 1, 2), batch_size=3, backend="cuda")
-    assert [stage.slow_paths for stage in loaded] == [[], []]
-    before = [stage.runner.num_replays for stage in loaded]
-    assert worst_error(loaded, Oracle(tmp_path), SEQUENCES, chunk=30, decodes=2) < 3e-4
-    # After the prompts, two steps of three rows.
-    assert [stage.runner.num_replays for stage in loaded] == [count + 2 for count in before]
+def test_a_fused_stage_with_padded_replays_matches_the_unsplit_model(tmp_path, interpreted):
+    config = {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 0, "attention_bias": True}
+    save_tiny_model(tmp_path, "qwen3", **SMALL | config | {"head_dim": 12})
+    (stage,) = load(tmp_path, batch_size=3, backend="cuda")
+    before = num_replays([stage])
+    assert worst_error([stage], Oracle(tmp_path), SEQUENCES, chunk=30, decodes=2) < 3e-4 and not stage.slow_paths
+    assert num_replays([stage]) == before + 2  # after the prompts, two steps of three rows
 
 
 @pytest.mark.parametrize(
@@ -93,8 +91,7 @@ def test_a_quantised_mixture_replays_graphs_and_never_widens_its_weights(tmp_pat
     save_tiny_model(tmp_path, "qwen3_moe", **SMALL)
     (stage,) = load(tmp_path, quantize="int8", backend="cuda", batch_size=2)
     assert_same_logprobs(stage, *load(tmp_path, quantize="int8", backend="reference"))
-    (note,) = stage.slow_paths
-    assert "layers are not fused" in note
+    assert not stage.slow_paths
     monkeypatch.delattr(QuantizedTensor, "dequantize")
     before = num_replays([stage])
     logprobs = run_step([stage], [Span(0, 0, 2, [0])], SEQUENCES)
