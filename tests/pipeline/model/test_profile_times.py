@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.pipeline.model.driver import CPU
+from tests.support.gguf import tiny_gguf
 from tests.support.models import save_tiny_model
 from towline.pipeline import profile as profiles
 from towline.pipeline import profile_timing
@@ -14,10 +15,11 @@ from towline.pipeline.backends.cpu.platform import CpuPlatform
 from towline.pipeline.backends.reference.linear import ReferenceMatrix
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ShardLost
+from towline.pipeline.model.dummy_weights import with_head
 from towline.pipeline.model.outer_model import OuterModel
 from towline.pipeline.profile import choose_layers, fit, measure
 from towline.pipeline.profile_timing import Speed, Timing
-from towline.pipeline.stage import StageOptions
+from towline.pipeline.stage import StageOptions, load_dummy_stage
 
 OPTIONS = StageOptions(CPU, backend="reference")
 MB, GB = 1 << 20, 1 << 30
@@ -200,3 +202,15 @@ def test_random_weights_spread_a_steps_rows_over_the_experts(tmp_path, monkeypat
     save_tiny_model(tmp_path, "qwen3_moe", num_experts=32, num_experts_per_tok=2, num_hidden_layers=2)
     measure(Checkpoint(str(tmp_path)), StageOptions(CPU, backend="reference", quantize=quantize), GB)
     assert min(visited) >= 24  # an even choice would reach 28
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_part_of_a_quantised_head_is_loaded_in_its_own_format(tmp_path, is_tied):
+    checkpoint = Checkpoint(str(tiny_gguf(types="Q8_0", tie_word_embeddings=is_tied).write(tmp_path / "tiny.gguf")))
+    backend = OPTIONS.create_backend(checkpoint)
+    model = with_head(backend.build_model(checkpoint), 0.5)
+    stage = load_dummy_stage(checkpoint, model, backend, (1, 2), StageOptions(CPU, cache_tokens=16))
+    weight = model.module.lm_head.matrix.weight
+    assert (weight.scheme.name, weight.shape) == ("Q8_0", (256, 64))
+    logits = stage.logits(torch.randn(3, 64))
+    assert logits.shape == (3, 256) and 0.5 < logits.std() < 2
