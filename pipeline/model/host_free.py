@@ -68,7 +68,8 @@ def _tabulate(model: MetaModel, module: nn.Module) -> None:
     zeros = torch.zeros(1, dtype=torch.int64, device=model.device)
     with module.register_forward_pre_hook(note, with_kwargs=True):
         model.outer.layer_calls(zeros, zeros, len(model.layers))
-    if not any(_uses_host(module, *call, options) for options, call in calls.items()):
+    switches = "longrope" in str(module.rope_type)  # on the device, but by replacing its own buffers in every step
+    if not switches and not any(_uses_host(module, *call, options) for options, call in calls.items()):
         return
     everywhere = torch.arange(model.context_limit, device=model.device)
     tables = {

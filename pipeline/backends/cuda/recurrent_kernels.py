@@ -23,7 +23,7 @@ SEGMENT_WORDS = 4  # its first row, its number of rows, its source and its targe
 NO_SOURCE = -1
 
 _STRIP = 4096  # floats of a state, which is 32 registers for each thread
-_CONV_ROWS, _CONV_CHANNELS = 8, 128
+_CONV_ROWS, _CONV_CHANNELS = 4, 128
 
 _SEGMENTS = tl.constexpr(MAX_LANES + 1)
 _WORDS = tl.constexpr(SEGMENT_WORDS)

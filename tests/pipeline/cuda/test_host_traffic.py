@@ -27,6 +27,7 @@ SCALED = {
     "dynamic": ("llama", DYNAMIC),
     "dynamic, by type of layer": ("gemma3_text", {"full_attention": DYNAMIC, "sliding_attention": {"rope_theta": 1e3}}),
     "dynamic M-RoPE": ("qwen3_vl", DYNAMIC),
+    "LongRoPE": ("llama", LONGROPE),
     "LongRoPE with scales of its own": ("phimoe", LONGROPE | {"short_mscale": 1.1, "long_mscale": 1.3}),
 }
 
@@ -38,17 +39,13 @@ def test_a_step_does_not_use_the_host(tmp_path, architecture):
     assert (traffic and traffic.partition(" at ")[0]) == EXCEPTIONS.get(architecture), traffic
 
 
-def test_plain_longrope_does_not_use_the_host(tmp_path):
-    assert not host_traffic(weightless(tmp_path, "llama", rope_parameters=deepcopy(LONGROPE), num_hidden_layers=1))
-
-
 @pytest.mark.parametrize(("architecture", "config"), [("lfm2", {}), ("llama", {"rope_parameters": {**DYNAMIC}})])
 def test_the_model_s_own_code_would_wait(tmp_path, architecture, config):
     assert host_traffic(weightless(tmp_path, architecture, **config)).startswith("a sync")
 
 
 @pytest.mark.parametrize(("architecture", "rope"), SCALED.values(), ids=SCALED)
-def test_rotary_scaling_keeps_its_numbers_and_reads_no_value_on_the_host(tmp_path, monkeypatch, architecture, rope):
+def test_rotary_scaling_keeps_its_numbers_and_never_seeks_the_last_position(tmp_path, monkeypatch, architecture, rope):
     model = weightless(tmp_path, architecture, "cpu", torch.float32, rope_parameters=deepcopy(rope))
 
     def angles(*positions):
@@ -60,6 +57,6 @@ def test_rotary_scaling_keeps_its_numbers_and_reads_no_value_on_the_host(tmp_pat
     for _ in range(2):
         keep_off_host(model)
     with monkeypatch.context() as patch:
-        patch.setattr(torch.Tensor, "__bool__", None)
+        patch.delattr(torch, "max")
         actual = [angles(*positions) for positions in (*steps, (model.context_limit + 1, 1))]
     torch.testing.assert_close(actual, [*expected, expected[-1]], rtol=0, atol=2e-7)

@@ -5,7 +5,7 @@ import torch
 from transformers.models.mamba2.modeling_mamba2 import causal_conv1d_forward
 
 from tests.pipeline.cuda.fake_gpu import num_replays
-from tests.pipeline.model.driver import load, load_pipeline, random_sequences, worst_error
+from tests.pipeline.model.driver import load, load_pipeline, own_error, random_sequences, worst_error
 from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span, StateSlot
 from towline.pipeline.backends.cuda import recurrent, recurrent_kernels
@@ -51,7 +51,6 @@ def models(tmp_path_factory):
 @torch.inference_mode()
 def test_a_padded_step_gives_the_outputs_and_states_of_the_mixer_s_own_code(models, device, monkeypatch, architecture):
     monkeypatch.setattr(recurrent_kernels, "_STRIP", 64 if architecture == "mamba2" else 128)  # two for each head
-    monkeypatch.setattr(recurrent_kernels, "_CONV_ROWS", 4)
     stage = load(models[architecture], (0, 1), device=device, backend="reference", dtype="float32")
     runner = ReferenceRunner(stage.model, 0)
     ours, theirs = (trial_cache(runner.probe()[1], NUM_SLOTS, stage.platform) for _ in range(2))
@@ -131,10 +130,13 @@ def test_a_mixer_with_no_kernel_runs_its_own_code_and_says_so(models, interprete
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", MIXERS)
-def test_on_a_gpu_hybrids_replay_graphs_and_match_the_unsplit_model(tmp_path, device, architecture):
-    stages = load_pipeline(save_tiny_model(tmp_path, architecture), device=device, backend="cuda", dtype="float32")
-    before = num_replays(stages)
-    assert worst_error(stages, Oracle(tmp_path)) < 2e-3
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "mamba2", "bamba", "lfm2"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_on_a_gpu_hybrids_replay_graphs_and_match_the_unsplit_model(tmp_path, device, architecture, dtype):
+    stages = load_pipeline(save_tiny_model(tmp_path, architecture), (0, 4), device=device, backend="cuda", dtype=dtype)
+    before, oracle = num_replays(stages), Oracle(tmp_path)
+    assert worst_error(stages, oracle) < (
+        2e-3 if dtype == "float32" else 2 * own_error(tmp_path, oracle, dtype, device)
+    )
     assert num_replays(stages) > before
     assert not [note for stage in stages for note in stage.slow_paths if "recurrent" in note or "graphs" in note]
