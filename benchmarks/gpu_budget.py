@@ -10,8 +10,9 @@ import json
 import sys
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from statistics import mean
 from typing import Any
 from unittest.mock import patch
@@ -21,7 +22,7 @@ from loguru import logger
 from torch import Tensor
 
 from tests.support.stand_in.interpreter import counting_bytes, use_interpreter
-from tests.support.stand_in.serving import SAMPLING, Cycle, StandInWorker, stand_in_worker
+from tests.support.stand_in.serving import SAMPLING, Cycle, StandInWorker, config_of, stand_in_worker
 from tests.support.stand_in.tensors import CUDA
 from tests.support.stand_in.timeline import HOST_SECONDS, Launch
 from towline.comm.messages import SamplingParams
@@ -34,20 +35,19 @@ GOALS = {"syncs_per_step_moe": 1, "eager_launches_mixed_step": 40, "sampler_pass
 NUM_DECODES, CHUNK, SAMPLED_ROWS, CONTEXT = 32, 128, 64, 512
 SM_86 = (8, 6)
 LEAST_WAIT_MS = 0.1  # a shorter wait counts as this, so that the ratio of two that are zero is 1
-_COUNTED_STEPS, _TIMED_STEPS = 4, 64
+_COUNTED_STEPS, _TIMED_STEPS, _RUNS = 4, 64, 3
 _SHORT_PROMPT = 4  # for counts, which no context changes
 
 Figure = tuple[float, dict[str, Any]]  # with what is behind it
 
 
 def syncs_per_step(worker: StandInWorker) -> Figure:
-    _check_fast(worker, allowed=["layers are not fused"])  # that adds launches, and no sync
+    _check_fast(worker)
     steps = _of_shape(worker.serve(NUM_DECODES, _SHORT_PROMPT, _COUNTED_STEPS), [1] * NUM_DECODES)
     worst = max(steps, key=lambda step: len(step.waits))
     return len(worst.waits), {
         "syncs": Counter(wait.name for wait in worst.waits),
         "eager_launches": len(worst.launches),
-        "slow_paths": worker.stage.slow_paths,
     }
 
 
@@ -99,16 +99,8 @@ def host_ratio(worker: StandInWorker) -> Figure:
     _check_fast(worker)
     gc.collect()
     gc.freeze()  # as a worker does
-    worker.gpu.use_clock(time.thread_time)  # which other processes' load does not move
-    sizes = {}
-    for size in (16, 256):
-        steps = worker.serve(size, CONTEXT, _TIMED_STEPS)
-        sizes[size] = {
-            "gpu_waited_ms": 1000 * mean(step.gpu_waited for step in steps),
-            "host_ms": 1000 * mean(step.host_seconds for step in steps),
-            "gpu_ms": 1000 * mean(step.gpu_seconds for step in steps),
-            "steps_queued_ahead": sum(map(is_queued_ahead, steps)),
-        }
+    worker.gpu.use_clock(time.thread_time)  # other processes move it less than they would the wall clock
+    sizes = {size: _time_steps(worker, size) for size in (16, 256)}
     few, many = (max(each["gpu_waited_ms"], LEAST_WAIT_MS) for each in sizes.values())
     return many / few, {
         **{f"at_{size}": each for size, each in sizes.items()},
@@ -118,13 +110,29 @@ def host_ratio(worker: StandInWorker) -> Figure:
     }
 
 
+def _time_steps(worker: StandInWorker, num_sequences: int) -> dict[str, Any]:
+    """Means over the steps of one run: of several, that with the median wait."""
+
+    def run() -> dict[str, Any]:
+        steps = worker.serve(num_sequences, CONTEXT, _TIMED_STEPS)
+        return {
+            "gpu_waited_ms": round(1000 * mean(step.gpu_waited for step in steps), 3),
+            "host_ms": round(1000 * mean(step.host_seconds for step in steps), 3),
+            "gpu_ms": round(1000 * mean(step.gpu_seconds for step in steps), 3),
+            "steps_queued_ahead": sum(map(is_queued_ahead, steps)),
+        }
+
+    runs = sorted((run() for _ in range(_RUNS)), key=itemgetter("gpu_waited_ms", "host_ms"))
+    return runs[_RUNS // 2] | {"gpu_waited_ms_in_each_run": [each["gpu_waited_ms"] for each in runs]}
+
+
 def is_queued_ahead(step: Cycle) -> bool:
     """Whether the host, whenever it waited, had queued a graph behind what it waited for."""
     return all(any(launch.parts for launch in wait.behind) for wait in step.waits)
 
 
-def _check_fast(worker: StandInWorker, allowed: Collection[str] = ()) -> None:
-    if notes := [note for note in worker.stage.slow_paths if not any(words in note for words in allowed)]:
+def _check_fast(worker: StandInWorker) -> None:
+    if notes := worker.stage.slow_paths:
         raise RuntimeError(f"The stage has fallen back, so its counts would mislead: {' '.join(notes)}")
 
 
@@ -154,7 +162,7 @@ def _kernel_bytes(worker: StandInWorker, logits: Tensor, kernels: list[str]) -> 
 
 @contextmanager
 def _whole_rows() -> Iterator[None]:
-    """The kernels that read every logit get one program for each row. That moves the same bytes, in far less time."""
+    """The kernels that read every logit get one program for each row. They read the same, in far less time."""
     from towline.pipeline.backends.cuda import logprobs, sampling  # only once the interpreter is on
 
     with patch.object(sampling, "_DRAW_TILE", 1 << 10), patch.object(logprobs, "_TILE", 1 << 10):
@@ -162,9 +170,11 @@ def _whole_rows() -> Iterator[None]:
 
 
 def measure() -> dict[str, Figure]:
-    with stand_in_worker("qwen3_moe", QWEN3_30B_A3B, SM_86, batch_size=NUM_DECODES, chunk_size=CHUNK) as worker:
+    with stand_in_worker(
+        config_of("qwen3_moe", QWEN3_30B_A3B), SM_86, batch_size=NUM_DECODES, chunk_size=CHUNK
+    ) as worker:
         figures = [syncs_per_step(worker)]
-    with stand_in_worker("llama", LLAMA_3_8B) as worker:
+    with stand_in_worker(config_of("llama", LLAMA_3_8B)) as worker:
         figures += [eager_launches(worker), sampler_passes(worker), host_ratio(worker)]
     return dict(zip(GOALS, figures, strict=True))
 

@@ -6,7 +6,7 @@ import torch
 from benchmarks import gpu_budget
 from benchmarks.gpu import LLAMA_3_8B, QWEN3_30B_A3B
 from benchmarks.gpu_budget import CHUNK, GOALS, NUM_DECODES, SM_86
-from tests.support.stand_in.serving import stand_in_worker
+from tests.support.stand_in.serving import config_of, stand_in_worker
 from towline.pipeline.backends.cuda import graph_capture
 from towline.pipeline.backends.cuda.linear import CudaMatrix
 from towline.pipeline.backends.reference.linear import ReferenceMatrix
@@ -22,13 +22,13 @@ def few_graphs(monkeypatch):
 
 
 def llama(num_layers=1):
-    shape = LLAMA_3_8B | {"num_hidden_layers": num_layers}
-    return stand_in_worker("llama", shape, batch_size=2 * NUM_DECODES, chunk_size=CHUNK, cache_tokens=4096)
+    config = config_of("llama", LLAMA_3_8B | {"num_hidden_layers": num_layers})
+    return stand_in_worker(config, batch_size=2 * NUM_DECODES, chunk_size=CHUNK, cache_tokens=4096)
 
 
 def mixture(num_layers=1):
-    shape = QWEN3_30B_A3B | {"num_hidden_layers": num_layers}
-    return stand_in_worker("qwen3_moe", shape, SM_86, batch_size=NUM_DECODES, chunk_size=CHUNK, cache_tokens=4096)
+    config = config_of("qwen3_moe", QWEN3_30B_A3B | {"num_hidden_layers": num_layers})
+    return stand_in_worker(config, SM_86, batch_size=NUM_DECODES, chunk_size=CHUNK, cache_tokens=4096)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ from towline.worker.step_loop import StepLoop
 from towline.worker.watchdog import Watchdog
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "stream": True}
-_CONTEXT_LIMIT, _MAX_TOKENS = 8192, 1024
+_MAX_TOKENS = 256
 _SETTLING_STEPS = 3  # after the last prompt
 
 
@@ -61,8 +61,8 @@ class _Moment(NamedTuple):
     clocks: tuple[float, float, float]
 
 
-class _EmptyWeights(DummyWeights):
-    def __init__(self, model):
+class EmptyWeights(DummyWeights):
+    def __init__(self, checkpoint, model):
         self.model = model
 
     def describe(self, name):
@@ -73,43 +73,45 @@ class _EmptyWeights(DummyWeights):
         return (([name], torch.empty_like(self.describe(name), device=CUDA)) for name in names)
 
 
+def config_of(architecture, shape):
+    return AutoConfig.for_model(architecture, **shape, max_position_embeddings=8192, dtype="bfloat16")
+
+
 @contextmanager
-def stand_in_worker(architecture, shape, capability=(9, 0), **flags):
-    """Holds a whole model of this shape, in bfloat16. `flags` are `WorkerOptions`."""
+def stand_in_worker(config, capability=(9, 0), open_weights=EmptyWeights, **flags):
+    """Holds a whole model. `flags` are `WorkerOptions`."""
     gpu = StandIn(CUDA, holds_values=False, capability=capability)
     gpu_of.cache_clear()
     try:
         with tempfile.TemporaryDirectory() as folder, gpu.installed():
-            config = AutoConfig.for_model(
-                architecture, **shape, max_position_embeddings=_CONTEXT_LIMIT, dtype="bfloat16"
-            )
             config.save_pretrained(folder)
             tiny_tokenizer().save_pretrained(folder)
             save_file({}, Path(folder, "model.safetensors"))
-            yield StandInWorker(gpu, WorkerOptions(model=folder, backend="cuda", **flags))
+            yield StandInWorker(gpu, WorkerOptions(model=folder, backend="cuda", **flags), open_weights)
     finally:
         gpu_of.cache_clear()
 
 
 class StandInWorker:
-    def __init__(self, gpu, options):
+    def __init__(self, gpu, options, open_weights):
         self.gpu, self._options = gpu, options
         self._stage_options = own = stage_options(options, create_platform(CUDA))
         backend = own.create_backend(checkpoint := Checkpoint(options.model))
         model = backend.build_model(checkpoint)
+        weights = open_weights(checkpoint, model)
         # Other probes compare the GPU's zeros with each other, and pass. This one would compare them with the host's.
         with patch.multiple(sampler_probe, verify_sampler=lambda *_: None, _verified=set()):
-            self.stage = LocalStage(_EmptyWeights(model), backend, (0, len(model.layers)), own, lambda *_: None)
+            self.stage = LocalStage(weights, backend, (0, len(model.layers)), own, lambda *_: None)
         self.vocab_size = model.trace.vocab_size
         self._random, self._numbers = random.Random(0), count()
         gpu.make_up = self._random_samples
 
-    def serve(self, num_decodes, context, num_steps, chunk=0):
+    def serve(self, num_decodes, context, num_steps, chunk=0, **sampling):
         """Steady steps of so many streams. With `chunk`, each also holds a whole new prompt of that length."""
         stage, own, moments, failures = self.stage, self._stage_options, [], []
         (assignment,) = assign("p0", 1, [make_worker("a")], [stage.layers], [], {}, 10)
         epoch = Epoch("model", assignment, None, CUDA, Watchdog(None), None, None)
-        leases = [self._lease(context, _MAX_TOKENS) for _ in range(num_decodes)]
+        leases = [self._lease(context, _MAX_TOKENS, sampling) for _ in range(num_decodes)]
         epoch.add_jobs(JobChanges(leases, [], []))
         other_threads, num_steps_left = (
             _other_threads_seconds(),
@@ -125,7 +127,7 @@ class StandInWorker:
                 if moments or sum(span.start >= context for span in spans) == num_decodes:
                     moments.append(self._moment(spans))
                     if chunk:
-                        epoch.add_jobs(JobChanges([self._lease(chunk, 1)], [], []))
+                        epoch.add_jobs(JobChanges([self._lease(chunk, 1, sampling)], [], []))
                 num_steps_left -= 1
                 if len(moments) > _SETTLING_STEPS + num_steps or not num_steps_left:
                     raise EpochEnded
@@ -145,7 +147,7 @@ class StandInWorker:
         metadata = make_metadata(
             num_layers=stage.layers[1],
             vocab_size=self.vocab_size,
-            context_limit=_CONTEXT_LIMIT,
+            context_limit=stage.model.context_limit,
             token_bytes=[b" word"] * self.vocab_size,
         )
         with patch.object(stage, "forward", forward), patch.object(StatsMonitor, "run"), suppress(EpochEnded):
@@ -159,10 +161,10 @@ class StandInWorker:
             raise RuntimeError(f"The {num_decodes} streams did not come to decode together. {failures or ''}")
         return [self._cycle(*pair) for pair in pairwise(moments[_SETTLING_STEPS:])]
 
-    def _lease(self, length, max_tokens):
+    def _lease(self, length, max_tokens, sampling):
         number, prompt = next(self._numbers), self._random.choices(range(1, self.vocab_size), k=length)
         state = SequenceState(index=0, choice=0, prompt=prompt, max_tokens=max_tokens)
-        return Lease(f"job-{number}", SamplingParams(seed=number, **SAMPLING), [state])
+        return Lease(f"job-{number}", SamplingParams(seed=number, **SAMPLING | sampling), [state])
 
     def _random_samples(self, shape, dtype):
         """There are no logits. One id over and over would be text that n-gram speculation always guesses."""
