@@ -73,9 +73,9 @@ def random_request(chance, logits):
     return request(tokens, 4, drafts=drafts, seed=chance.getrandbits(40), stop_ids=likely[:3], **settings)
 
 
-def assert_same_samples(sampler, logits, requests, device):
+def assert_same_samples(sampler, logits, requests, device, atol=2e-5):
     actual = sampler.sample(logits.to(device), requests, 0).cpu()
-    torch.testing.assert_close(actual, Sampler().sample(logits.clone(), requests, 0), rtol=0, atol=2e-5, equal_nan=True)
+    torch.testing.assert_close(actual, Sampler().sample(logits.clone(), requests, 0), rtol=0, atol=atol, equal_nan=True)
 
 
 @pytest.mark.parametrize("seed", range(NUM_SEEDS))
@@ -88,6 +88,23 @@ def test_any_settings_give_the_plain_sampler_s_tokens_and_confidences(device, sh
     assert_same_samples(sampler := fused(device, dtype), logits, requests, device)
     actual = sampler.propose(logits[:1].to(device), requests[:1], VOCAB)
     assert actual[0] == pytest.approx(Sampler().propose(logits[:1].clone(), requests[:1], VOCAB)[0], abs=1e-3)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs the stand-in")
+@pytest.mark.parametrize("stand_in", ["cuda:0"], indirect=True)
+def test_with_every_processor_neither_sampler_waits_for_the_device(stand_in):
+    logits, allowed = noise((2, 40)), mask_of(np.arange(40) % 3 > 0)
+    settings = {"repetition_penalty": 2.0, "presence_penalty": 1.0, "logit_bias": {4: 1.0}, "min_tokens": 9}
+    requests = [request(top_p=0.8), request([1, 2, 2], allowed=allowed, stop_ids=[5], **settings)]
+    expected = Sampler().sample(logits.clone(), requests, 2)
+    for sampler in (Sampler(), fused(stand_in.device, vocab_size=40)):
+        on_device = logits.to(stand_in.device)
+        num_waits, num_launches = len(stand_in.waits), len(stand_in.launches)
+        packed = sampler.sample(on_device, requests, 2)
+        assert len(stand_in.waits) == num_waits
+        num_launches = len(stand_in.launches) - num_launches
+        torch.testing.assert_close(packed.cpu(), expected)
+    assert num_launches == 7  # the fused one's six kernels, and one copy
 
 
 @triton.jit
@@ -187,7 +204,8 @@ def test_a_gpu_gives_a_cpu_s_tokens_for_a_whole_batch_and_the_same_bits_each_tim
     chance, vocab_size = random.Random(shape), 128_256
     logits = SHAPES[shape](noise((64, vocab_size))).bfloat16()
     requests = [random_request(chance, row) for row in logits]
-    assert_same_samples(sampler := fused(device, torch.bfloat16, vocab_size), logits, requests, device)
+    sampler = fused(device, torch.bfloat16, vocab_size)
+    assert_same_samples(sampler, logits, requests, device, atol=2e-4)  # a CPU's softmax sums so many less exactly
     first = sampler.sample(logits := logits.to(device), requests, 20)
     assert all(torch.equal(sampler.sample(logits, requests, 20), first) for _ in range(20))
     assert torch.equal(sampler.sample(logits[5:6], requests[5:6], 20), first[5:6])
