@@ -71,7 +71,7 @@ def test_mixed_steps_replay_through_a_window_and_full_attention_in_few_launches(
 
 
 def test_a_mixture_replays_and_its_padding_wakes_no_further_experts(tmp_path, interpreted, monkeypatch):
-    config = {"num_experts": 8, "num_experts_per_tok": 1}
+    config = {"num_experts": 4, "num_experts_per_tok": 1}
     visits, multiply = [], linear.grouped_matmul
 
     def noting(rows, weight, experts, *others):
