@@ -156,7 +156,10 @@ class SequenceOutput:
         self.tokens = array("i", [*new.state.prompt, *new.state.generated])  # a tenth of a list's size; numpy reads it
         self.ending: Ending | None = None
         self._index, self._choice = new.state.index, new.state.choice
-        self._prompt_length, self._max_tokens = len(new.state.prompt), new.state.max_tokens
+        self._prompt_length = len(new.state.prompt)
+        self._max_length = self._prompt_length + new.state.max_tokens
+        # For its next token, whichever that is, with no grammar's mask. A proposer goes without one.
+        self.unmasked_request = SampleRequest(self.sampling, self._choice, self.tokens, self._prompt_length)
         self._num_cached = new.num_cached
         self._metadata = metadata
         self._stops = _StopChecker(stops or StopAutomaton(self.sampling.stop))
@@ -167,7 +170,7 @@ class SequenceOutput:
             self._ready.append(Token(self.tokens[0], None, []))
 
     def will_sample(self, num_computed: int) -> bool:
-        return num_computed >= len(self.tokens) and self._num_generated < self._max_tokens
+        return len(self.tokens) <= min(num_computed, self._max_length - 1)
 
     def unscored(self, num_computed: int) -> range:
         """The prompt's positions that still need a logprob, among those that `num_computed` tokens predict."""
@@ -191,12 +194,12 @@ class SequenceOutput:
 
         A sequence that generates nothing has none, and ends. A grammar looks ahead only while it `has_time`.
         """
-        if self._num_generated >= self._max_tokens:
+        if len(self.tokens) >= self._max_length:
             self._end("length", [])
             return []
         grammar = self.grammar
         if not grammar and not drafts:
-            return [self.unmasked_request()]
+            return [self.unmasked_request]
         masks: list[Tensor | None] = [grammar.token_mask()] if grammar else [None] * (1 + len(drafts))
         if grammar and drafts:
             ahead = grammar.masks_after(drafts)
@@ -207,13 +210,9 @@ class SequenceOutput:
             for count, mask in enumerate(masks)
         ]
 
-    def unmasked_request(self) -> SampleRequest:
-        """A proposer goes without the grammar."""
-        return SampleRequest(self.sampling, self._choice, self.tokens, self._prompt_length)
-
     def add_sample(self, token: Token) -> None:
         self.tokens.append(token.id)
-        if self._is_plain and token.id not in self.sampling.stop_ids and self._num_generated < self._max_tokens:
+        if self._is_plain and token.id not in self.sampling.stop_ids and len(self.tokens) < self._max_length:
             self._ready.append(token)
             return
         spelled = self._metadata.token_bytes[token.id]
@@ -231,7 +230,7 @@ class SequenceOutput:
             self._end("stop", *cut)
         elif self.grammar and self.grammar.advance(token.id):
             self._end("stop", self._stops.flush())
-        elif self._num_generated >= self._max_tokens:
+        elif len(self.tokens) >= self._max_length:
             self._end("length", self._stops.flush())
         else:
             self._ready += self._stops.release()

@@ -175,7 +175,7 @@ class OutputProcessor:
     def next_request(self, sequence: int) -> SampleRequest | None:
         """To propose a sequence's next token. None if it has ended, or still has rows to be sampled from."""
         found = self._sequences.get(sequence)
-        return found.output.unmasked_request() if found and found.hidden is None else None
+        return found.output.unmasked_request if found and found.hidden is None else None
 
     def hidden_states(self, slots: list[int]) -> Tensor:
         """The last layer's output for the tokens in these slots of the KV cache."""
@@ -209,7 +209,7 @@ class OutputProcessor:
         end = 0
         for span in spans:
             end += span.end - span.start
-            if sequence := self._sequence_of(span):
+            if sequence := self._sequence_of(span) if span.drafts else self._sequences.get(span.sequence):
                 try:
                     self._take_span(sequence, span, hidden, end)
                     arrived.append(sequence)
@@ -242,7 +242,7 @@ class OutputProcessor:
             sequence.emit_prompt_logprobs(num_rows)  # any more came from the prefix cache
         if (num_unverified := span.end - len(output.tokens)) >= 0:
             sequence.hidden, sequence.row = hidden, end - 1 - num_unverified
-            sequence.drafts = span.drafts[len(span.drafts) - num_unverified :]
+            sequence.drafts = span.drafts[-num_unverified:] if num_unverified else []
             sequence.logits = self._prompt_logprobs.take_logits(span.block_table, len(output.tokens) - 1)
 
     def _defer(self, sequence: _Sequence) -> None:

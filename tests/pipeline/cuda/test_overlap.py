@@ -57,7 +57,7 @@ def test_the_host_waits_once_a_step_and_with_the_next_step_queued(stand_in, gpu)
         [*range(2, 8)],
         [*range(12, 18)],
     ]
-    assert [(wait.name, wait.num_launches_behind > 0) for wait in stand_in.waits] == [
+    assert [(wait.name, bool(wait.behind)) for wait in stand_in.waits] == [
         *[("event", True)] * 5,
         ("event", False),
     ]
