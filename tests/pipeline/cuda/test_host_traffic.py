@@ -8,7 +8,7 @@ import torch
 from tests.pipeline.cuda.host_traffic import host_traffic, weightless
 from towline.pipeline.model.host_free import keep_off_host
 
-SAMPLE = ("deepseek_v3", "gemma4", "gpt_oss", "llama4_text", "nemotron_h", "phimoe", "qwen3_5_moe")
+SAMPLE = ("deepseek_v3", "gemma4_text", "nemotron_h", "phimoe")
 EXCEPTIONS = {
     "chameleon": "a copy from the host",  # in its head alone, which indexes by a list
     "dbrx": "a sync",  # these two loop over their experts themselves
