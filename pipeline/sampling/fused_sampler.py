@@ -1,5 +1,6 @@
 """The sampler on a backend's kernels: it writes a step's requests as their tables, and is verified at load."""
 
+import struct
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..backends.sampling import NONE, PROCESSORS, SETTINGS, UPDATES, SamplingKernels, SamplingTables
-from .sampler import LOGPROB_FLOOR, Sampler, SampleRequest, read_proposals
+from .sampler import GREEDY_BELOW, LOGPROB_FLOOR, Sampler, SampleRequest, read_proposals
 
 # With more rows than these the head is bound by arithmetic on any GPU, so reading its weights again costs nothing.
 _MIN_ROWS = 512
 _MIN_SLOTS = 16
 _SUMMARY_SHARE = 0.1
+
+_SETTINGS_ROW = struct.Struct("=qfiffi")  # as `SETTINGS`, and quicker than numpy at taking Python's numbers
 
 _Bias = NDArray[np.int32]  # as `PROCESSORS` describes it
 
@@ -92,15 +95,9 @@ class FusedSampler(Sampler):
             raise
 
     def _tables(self, requests: Sequence[SampleRequest], processed: list[int]) -> SamplingTables:
-        words, places = _Words(), {row: place for place, row in enumerate(processed)}
-        settings = [
-            (0, 0.0, 0, 1.0, 0.0, places.get(row, NONE))
-            if request.is_greedy
-            else (request.noise_key, own.temperature, own.top_k, own.top_p, own.min_p, places.get(row, NONE))
-            for row, request in enumerate(requests)
-            for own in [request.sampling]
-        ]
-        processors, updates = [], list[tuple[int, ...]]()
+        settings = np.frombuffer(bytearray().join(map(_pack_settings, requests)), SETTINGS)
+        settings["processors"][processed] = range(len(processed))
+        words, processors, updates = _Words(), [], list[tuple[int, ...]]()
         for row in processed:
             request = requests[row]
             own, slot, drafts = request.sampling, NONE, (0, 0)
@@ -110,8 +107,7 @@ class FusedSampler(Sampler):
             mask = NONE if request.allowed is None else words.add(request.allowed.numpy())[0]
             penalties = own.repetition_penalty, own.frequency_penalty, own.presence_penalty
             processors.append((row, slot, *penalties, *drafts, *bias, mask))
-        tables = np.array(settings, SETTINGS), np.array(processors, PROCESSORS), np.array(updates, UPDATES)
-        return SamplingTables(*tables, words.parts)
+        return SamplingTables(settings, np.array(processors, PROCESSORS), np.array(updates, UPDATES), words.parts)
 
     def _count(self, request: SampleRequest, words: "_Words", updates: list[tuple[int, ...]]) -> int:
         """The slot of its token counts. Adds the update that those need, if any."""
@@ -165,11 +161,19 @@ class _Words:
         return self._shared[id(part)]
 
 
+def _pack_settings(request: SampleRequest) -> bytes:
+    own = request.sampling
+    if own.temperature < GREEDY_BELOW:
+        return _SETTINGS_ROW.pack(0, 0, 0, 1, 0, NONE)
+    return _SETTINGS_ROW.pack(request.noise_key, own.temperature, own.top_k, own.top_p, own.min_p, NONE)
+
+
 def _has_penalties(request: SampleRequest) -> bool:
     own = request.sampling
     return own.repetition_penalty != 1 or own.frequency_penalty != 0 or own.presence_penalty != 0
 
 
 def _has_processors(request: SampleRequest) -> bool:
-    is_biased = bool(request.sampling.logit_bias) or request.bans_stop_ids
-    return is_biased or request.allowed is not None or _has_penalties(request)
+    own = request.sampling
+    is_biased = own.logit_bias or (own.min_tokens and request.bans_stop_ids)
+    return request.allowed is not None or _has_penalties(request) or bool(is_biased)

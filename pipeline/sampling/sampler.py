@@ -14,7 +14,8 @@ from ..backends import ops
 from ..backends.ops import indices, to_device
 
 LOGPROB_FLOOR = -9999.0
-_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+_KEY_HASH = blake2b(digest_size=8)
 _LOGIT_COPIES = 4  # logits, logprobs, noise, and a sort for top_p
 
 
@@ -35,7 +36,7 @@ class SampleRequest:
 
     @property
     def is_greedy(self) -> bool:
-        return self.sampling.temperature < _GREEDY_BELOW
+        return self.sampling.temperature < GREEDY_BELOW
 
     @property
     def bans_stop_ids(self) -> bool:
@@ -43,8 +44,9 @@ class SampleRequest:
 
     @property
     def noise_key(self) -> int:
-        name = f"{self.sampling.seed}/{self.choice}/{self.position}".encode()
-        return int.from_bytes(blake2b(name, digest_size=8).digest(), signed=True)
+        digest = _KEY_HASH.copy()  # quicker than a new one
+        digest.update(b"%d/%d/%d" % (self.sampling.seed, self.choice, len(self.tokens) + len(self.drafts)))
+        return int.from_bytes(digest.digest(), signed=True)
 
     def ids(self, start: int) -> NDArray[np.int64]:
         """From `start` on, the drafts included."""

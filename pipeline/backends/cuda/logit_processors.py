@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..sampling import NONE, PROCESSORS, UPDATES
 
-_COLUMNS = 2048  # ids in a program
+_COLUMNS = 1024  # ids in a program
 
 
 def word_of(table: np.dtype[np.void], field: str) -> Any:

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from towline.comm.frames import Span
 from towline.comm.messages import SamplingParams
-from towline.pipeline.backends.cuda import logit_processors, logprobs, sampling
+from towline.pipeline.backends.cuda import logprobs, sampling
 from towline.pipeline.backends.verify import noise
 from towline.pipeline.sampling import fused_sampler
 from towline.pipeline.sampling.fused_sampler import FusedSampler
@@ -36,7 +36,6 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(sampling, "_DRAW_TILE", 8)
     monkeypatch.setattr(sampling, "_CHOOSE_TILE", 4)
     monkeypatch.setattr(logprobs, "_TILE", 8)
-    monkeypatch.setattr(logit_processors, "_COLUMNS", 1024)
 
 
 def fused(device, dtype=torch.float32, vocab_size=VOCAB):
