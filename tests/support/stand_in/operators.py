@@ -8,8 +8,6 @@ from torch import Tensor
 
 from tests.support.stand_in.tensors import map_of, tensors_in
 
-aten = torch.ops.aten
-
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _MATMULS = {"mm", "addmm", "bmm", "baddbmm"}
 _GATHERS = {"embedding", "gather", "index", "index_select"}
@@ -33,7 +31,7 @@ def traits_of(func):
     return Traits(
         name,
         is_composite and name != "scaled_dot_product_attention",
-        func.is_view or torch.Tag.inplace_view in func.tags or name in ("_unsafe_view", "record_stream"),
+        func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view",
         name in _ALLOCATIONS,
         torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags,
         tuple((at, each.name) for at, each in enumerate(schema.arguments) if each.alias_info and each.is_write),
@@ -41,7 +39,9 @@ def traits_of(func):
 
 
 def written_by(func, args, kwargs):
-    return [args[at] if at < len(args) else kwargs[name] for at, name in traits_of(func).written]
+    """What an operator that works in place returns."""
+    written = tuple(args[at] if at < len(args) else kwargs[name] for at, name in traits_of(func).written)
+    return None if not func._schema.returns else written[0] if len(written) == 1 else written
 
 
 def waits(func, args, kwargs, capability):

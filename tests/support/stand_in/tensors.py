@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-CUDA = torch.device("cuda", 0)
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 # What torch's C++ takes the device for. A CPU build refuses even to index a tensor that is really on `cuda`.
 DISGUISE = torch.device("meta", 7)
+_HOLDERS = (list, tuple, dict, Tensor)
 
 
 class DeviceTensor(Tensor):
@@ -83,6 +84,7 @@ def map_of(kind, function, value):
 
 
 def tensors_in(value):
-    found = []
-    map_of(Tensor, found.append, value)
-    return found
+    if isinstance(value, Tensor):
+        return [value]
+    items = value.values() if type(value) is dict else value if isinstance(value, list | tuple) else ()
+    return [tensor for item in items if isinstance(item, _HOLDERS) for tensor in tensors_in(item)]

@@ -16,6 +16,11 @@ class Launch(NamedTuple):
     flops: int = 0
     parts: tuple["Launch", ...] = ()  # of a graph
 
+    @classmethod
+    def of(cls, kind, name, moved, flops=0):
+        """`moved` has tensors, which a launch must not keep alive."""
+        return cls(kind, name, [(key_of(tensor), count) for tensor, count in moved], flops)
+
     @property
     def nbytes(self):
         return sum(count for _, count in self.traffic) + sum(part.nbytes for part in self.parts)
@@ -63,7 +68,7 @@ class Timeline:
 class Stream:
     """In place of `torch.cuda.Stream`. Work takes effect as it is queued, but the host sees none until it waits."""
 
-    def __init__(self, gpu, device=None, priority=0):
+    def __init__(self, gpu):
         self.device = gpu.device
         self.end = 0.0  # of the work queued so far
         self.num_queued = 0
