@@ -255,8 +255,7 @@ def report(name: str, found: dict[str, Figures], stock_rate: float | None, has_g
 
     def show(what: str, value: float, unit: str, **goal: float | None) -> None:
         if has_goals and any(goal.values()):
-            print_goal(f"{name}: {what}", value, unit, **goal)
-            met.append((goal.get("least") or 0) <= value < (goal.get("most") or float("inf")))
+            met.append(print_goal(f"{name}: {what}", value, unit, **goal))
         else:
             print(f"{name}: {what}: {value:.2f}{unit}", flush=True)
 

@@ -77,9 +77,24 @@ def print_machine() -> None:
     print(f"{len(os.sched_getaffinity(0))} cores of {processor}, {vectors}, torch {torch.__version__}")
 
 
-def print_goal(what: str, value: float, unit: str, *, least: float | None = None, most: float | None = None) -> None:
-    goal, met = (f"at least {least:g}", value >= least) if most is None else (f"under {most:g}", value < most)
+def print_goal(
+    what: str,
+    value: float,
+    unit: str,
+    *,
+    least: float | None = None,
+    most: float | None = None,
+    at_most: float | None = None,
+) -> bool:
+    """Returns whether it is met."""
+    if least is not None:
+        goal, met = f"at least {least:g}", value >= least
+    elif most is not None:
+        goal, met = f"under {most:g}", value < most
+    else:
+        goal, met = f"at most {at_most:g}", value <= at_most
     print(f"{what}: {value:.2f}{unit} (goal: {goal}{unit}, {'met' if met else 'MISSED'})", flush=True)
+    return met
 
 
 def print_runs(what: str, runs: list[float], unit: str) -> float:

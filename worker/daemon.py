@@ -47,6 +47,7 @@ from .offers import Offers
 from .options import WorkerError, WorkerOptions
 from .probing import Prober, RelayProber
 
+GC_THRESHOLDS = (20_000, 20)  # a step makes thousands of objects, and a full collection walks every token
 _WATCHDOG_SECONDS = 0.5
 _FAULT_SECONDS = 120  # faults further apart than this are unrelated
 
@@ -134,7 +135,7 @@ class Daemon:
         signal.signal(signal.SIGINT, lambda *_: self._events.put(Exit("SIGINT", failed=False)))
         signal.signal(signal.SIGTERM, lambda *_: self._events.put(Drain()))
         gc.freeze()  # or each full collection walks through the imported modules, with the GIL held and no poll sent
-        gc.set_threshold(20_000, 20)  # a step makes thousands of objects, and a full collection walks every token
+        gc.set_threshold(*GC_THRESHOLDS)
         start_thread("engine", self._engine.run, self._events.put)
         start_thread("poll", self._poller.run_polls, self._events.put)
         start_thread("report", self._poller.run_reports, self._events.put)

@@ -217,7 +217,7 @@ class _EventMark(Mark):
 
     @property
     def is_done(self) -> bool:
-        return self._event.query()
+        return bool(self._event.query())
 
     def wait(self) -> None:
         self._event.synchronize()
