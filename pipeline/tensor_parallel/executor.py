@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Pipe, wait
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ _ABORT_SECONDS = 20.0  # NCCL's abort can hang, and then its thread is left behi
 
 Answer = TypeVar("Answer", Ready, Vote)
 
-# Why shards were lost while they tried their graphs. If NCCL cannot replay on this host, every load would end so.
+# Shard 0's objection to graphs, once a trial has lost the shards. If NCCL cannot replay here, every load would end so.
 _capture_failure: str | None = None
 
 
@@ -81,7 +81,7 @@ class ShardedStage:
 
     @property
     def slow_paths(self) -> list[str]:
-        notes = [*self.local.slow_paths, *(note for other in self._others for note in other.slow_paths), *self._notes]
+        notes = [*self.local.slow_paths, *(note for other in self._others for note in other.slow_paths)]
         return list(dict.fromkeys(notes))
 
     @property
@@ -116,11 +116,6 @@ class ShardedStage:
 
     def _capture(self, tick: Callable[[], None] = lambda: None) -> None:
         global _capture_failure
-        self._notes = []
-        if _capture_failure:
-            reason = f"the shards were lost when this worker last tried them ({_capture_failure})"
-            self._notes = [f"Not using CUDA graphs, because {reason}. Every step runs eagerly until it restarts."]
-            return
         peers = _Peers(self.executor, tick)
         try:
             with self.executor.guard():
@@ -128,7 +123,8 @@ class ShardedStage:
                 self.local.bind_cache(peers)
                 self._others = self.executor.collect(Ready, tick)
         except ShardLost as error:
-            _capture_failure = str(error).rstrip(".") if peers.have_stepped else None
+            if peers.have_stepped:
+                _capture_failure = f"the shards were lost when this worker last tried them ({str(error).rstrip('.')})"
             raise
 
 
@@ -143,7 +139,8 @@ class _Peers(Peers):
     def gather(self, value: Value) -> list[Value]:
         self._tick()
         votes = sorted(self._executor.collect(Vote, self._tick), key=lambda vote: vote.rank)
-        self._executor.send(values := [value, *(vote.value for vote in votes)])
+        values: list[Any] = [_capture_failure or value, *(vote.value for vote in votes)]  # it ends the first vote
+        self._executor.send(values)
         return values
 
     @contextmanager

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 
 from ...model.host_free import keep_off_host
-from ...model.kv_cache import LayerCache
+from ...model.kv_cache import LayerCache, state_caches
 from ...model.meta_model import MetaModel
 from ..base import ALONE, Backend, BuiltRunner, LayerSpecs, Peers, Runner
 from ..llama import LlamaLayer, fuse_layers
@@ -86,11 +86,15 @@ class CudaBackend(Backend):
             peers.gather("its attention is plain PyTorch")
             return runner
         decodes, prefills = decode_shapes(len(inputs)), prefill_shapes(len(inputs), chunk_size)
-        capture, bound = GraphCapture(model, inputs, self.platform, peers), None
+        capture, graphs, bound = GraphCapture(model, inputs, self.platform, peers), None, None
         with self._attempt("CUDA graphs", "Every step runs eagerly."):
             graphs = capture.create_runner(runner, cache, max(decodes + prefills).num_rows)
             capture.add(graphs, decodes)
             bound = graphs
+        # A shard without the mixers' kernels fails that first vote. Their own code makes other all-reduces.
+        if not graphs and self.platform.num_shards > 1 and runner.mixing is kernel_mixing and any(state_caches(cache)):
+            runner.mixing = Mixing
+            self.slow_paths.add("Recurrent layers run their own code, because another shard's may have to.")
         with self._attempt("CUDA graphs for prompts", "Steps that hold a prompt's chunk run eagerly."):
             if bound:
                 capture.add(bound, capture.worthwhile(bound, prefills))

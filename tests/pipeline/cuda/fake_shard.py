@@ -56,3 +56,7 @@ def wrong_replays(gpu, patch):
 
 def broken_replays(gpu, patch):
     patch.setattr("towline.pipeline.backends.cuda.runner.GraphRunner.replay", lambda *_: 1 / 0)
+
+
+def no_mixer_kernels(gpu, patch):
+    patch.setattr("towline.pipeline.backends.cuda.backend.has_mixer_kernels", lambda *_: False)

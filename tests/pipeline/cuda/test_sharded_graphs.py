@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.pipeline.cuda import fake_shard
-from tests.pipeline.model.driver import CPU, random_sequences, run_step
+from tests.pipeline.model.driver import CPU, load, random_sequences, run_step
 from tests.support.cluster import wait_for
 from tests.support.forking import CONTEXT
 from tests.support.models import Oracle, save_tiny_model
@@ -49,12 +49,12 @@ def sharded(model, interpreted, shard_server, monkeypatch):
     monkeypatch.setattr(fork_server, "_current", shard_server)
     monkeypatch.setattr(executor, "_capture_failure", None)
 
-    def load(fault=None, main=None, chunk_size=0, **options):
+    def start(fault=None, main=None, model=model, chunk_size=0, **options):
         monkeypatch.setattr(executor, "run_shard", main or partial(fake_shard.run_shard, fault=fault))
         options = StageOptions(CPU, "float32", 32, batch_size=1, chunk_size=chunk_size, **options)
         return closing(executor.load_sharded_stage(Checkpoint(str(model)), (0, 1), options, lambda *_: None, 2))
 
-    return load
+    return start
 
 
 def replays_in_a_prompt_and_a_decode(stage, model, limit=3e-4):
@@ -102,12 +102,25 @@ def test_beside_a_shard_on_other_kernels_a_fused_one_runs_eagerly(sharded, model
         assert replays_in_a_prompt_and_a_decode(stage, model, limit) == 0
 
 
+def test_if_one_shard_runs_a_mixer_s_own_code_both_do(sharded, tmp_path, interpreted, monkeypatch):
+    """That code all-reduces once for each length of span, and the kernels once for the step."""
+    config = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    hybrid = save_tiny_model(tmp_path, "qwen3_5_text", **config)
+    with sharded(fake_shard.no_mixer_kernels, model=hybrid) as stage:
+        assert "Recurrent layers run their own code, because another shard's may have to." in stage.slow_paths
+        spans, ids = [Span(0, 0, 2, [0]), Span(1, 0, 1, [1])], torch.tensor([5, 6, 5])
+        actual = stage.forward(spans, ids)
+    monkeypatch.setattr(interpreted, "num_shards", 1)
+    expected = load(hybrid, (0, 1), backend="reference").forward(spans, ids)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+
+
 def test_shards_that_are_lost_in_a_trial_of_their_graphs_load_without_them_next_time(sharded, model):
     with pytest.raises(ShardLost, match=r"Shard 1 of the stage failed \(ZeroDivisionError"):
         sharded(fake_shard.broken_replays)
     with sharded(fake_shard.broken_replays) as stage:
         (note,) = stage.slow_paths
-        assert "Not using CUDA graphs, because the shards were lost" in note and "ZeroDivisionError" in note
+        assert "CUDA graphs, because shard 0 cannot: the shards were lost" in note and "ZeroDivisionError" in note
         assert replays_in_a_prompt_and_a_decode(stage, model) == 0
 
 
