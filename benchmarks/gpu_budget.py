@@ -27,6 +27,7 @@ from tests.support.stand_in.tensors import CUDA
 from tests.support.stand_in.timeline import HOST_SECONDS, Launch
 from towline.comm.messages import SamplingParams
 from towline.pipeline.sampling.sampler import SampleRequest
+from towline.worker.daemon import GC_THRESHOLDS
 
 from .gpu import LLAMA_3_8B, QWEN3_30B_A3B
 from .harness import print_goal
@@ -98,7 +99,8 @@ def distributions(num_rows: int, vocab_size: int) -> dict[str, Tensor]:
 def host_ratio(worker: StandInWorker) -> Figure:
     _check_fast(worker)
     gc.collect()
-    gc.freeze()  # as a worker does
+    gc.freeze()  # both as a worker does
+    gc.set_threshold(*GC_THRESHOLDS)
     worker.gpu.use_clock(time.thread_time)  # other processes move it less than they would the wall clock
     sizes = {size: _time_steps(worker, size) for size in (16, 256)}
     few, many = (max(each["gpu_waited_ms"], LEAST_WAIT_MS) for each in sizes.values())
@@ -191,7 +193,7 @@ def main() -> None:
         print(json.dumps(values | {"goals": GOALS, "details": {key: figures[key][1] for key in GOALS}}, indent=2))
     else:
         for key, value in values.items():
-            print_goal(key, value, "", most=GOALS[key])
+            print_goal(key, value, "", at_most=GOALS[key])
         for size in (16, 256):
             line = "the GPU waits {gpu_waited_ms:.2f} ms and works {gpu_ms:.2f} ms, and the host works {host_ms:.2f} ms"
             print(f"  a step of {size} sequences:", line.format(**figures["host_ms_ratio_256_to_16"][1][f"at_{size}"]))
