@@ -1,7 +1,7 @@
 """Paged causal attention that reads the KV cache in place, in Triton.
 
 A program takes the heads that share one KV head, for one tile of `attention_metadata.py`, so keys are read once for all
-of them. It passes over the keys with an online softmax. Where a decode's keys are split between several programs
+of them. It passes over the keys with an online softmax. Where the keys are split between several programs
 (split-KV), a second kernel merges their sums.
 """
 
@@ -16,12 +16,13 @@ from torch import Tensor
 from ....comm.frames import BLOCK_SIZE
 from ...model.hf_attention import AttentionInputs
 from ...model.kv_cache import KVCache, KVSpec
-from .attention_metadata import MERGE_WORDS, PREFILL_ROWS, TILE_WORDS, AttentionMetadata
+from .attention_metadata import MERGE_WORDS, TILE_WORDS, AttentionMetadata, Tiles
 from .hardware import AMPERE, capability
 
 _NO_WINDOW = 1 << 30
 _MIN_DOT = 16  # each side of a matrix that `tl.dot` takes
 _HOPPER = 90
+_MERGE_PROGRAMS = 8  # for one head of a prefill's tile. With one for each row, a graph would start thousands in vain
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 _TILE_WORDS = tl.constexpr(TILE_WORDS)
@@ -53,10 +54,9 @@ def paged_attention(inputs: AttentionInputs, cache: KVCache, metadata: Attention
     # All are written before any is read, because a span may share blocks with an earlier span of its step.
     store_kv(inputs, cache, metadata, output)
     with torch.cuda.device_of(output):
-        if len(metadata.prefills):
-            _attend(inputs, cache, metadata, output, None)
-        if len(metadata.decodes):
-            _attend_decodes(inputs, cache, metadata, output)
+        for work in (metadata.prefills, metadata.decodes):
+            if len(work.tiles):
+                _attend(inputs, cache, metadata.block_tables, work, output)
     return output
 
 
@@ -81,28 +81,15 @@ def store_kv(
         )
 
 
-def _attend_decodes(inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata, output: Tensor) -> None:
-    _, heads, width = output.shape
-    sums = output.new_empty(max(1, metadata.num_split_tiles), heads, width + 2, dtype=torch.float32)
-    parts = _attend(inputs, cache, metadata, output, sums)
-    if len(metadata.merges):
-        _merge_kernel[len(metadata.merges), heads](
-            sums, metadata.merges, output, HEADS=heads, WIDTH=width, PADDED=_padded(width), PARTS=parts
-        )
-
-
-def _attend(
-    inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata, output: Tensor, sums: Tensor | None
-) -> int:
-    """Runs the prefills, or with `sums` the decodes. Returns the number of programs that share a tile's heads."""
-    tiles, height = (metadata.prefills, PREFILL_ROWS) if sums is None else (metadata.decodes, 1)
-    query, spec = _dense_heads(inputs.query), inputs.cache_spec
-    group = query.shape[1] // spec.num_kv_heads
-    tiling = _tiling(capability(output.device), spec, height * group)
-    parts: int = triton.cdiv(height * group, tiling.lanes)
-    _attend_kernel[len(tiles) * parts * spec.num_kv_heads,](
+def _attend(inputs: AttentionInputs, cache: KVCache, block_tables: Tensor, work: Tiles, output: Tensor) -> None:
+    query, spec, (_, heads, width) = _dense_heads(inputs.query), inputs.cache_spec, output.shape
+    group = heads // spec.num_kv_heads
+    tiling = _tiling(capability(output.device), spec, work.height * group)
+    parts = triton.cdiv(work.height * group, tiling.lanes)
+    sums = output.new_empty(max(1, work.num_split_tiles // parts), work.height, heads, width + 2, dtype=torch.float32)
+    _attend_kernel[len(work.tiles) * parts * spec.num_kv_heads,](
         *(query, query.stride(0), query.stride(1)),
-        *(cache.keys, cache.values, tiles, metadata.block_tables, metadata.block_tables.stride(0), output, sums),
+        *(cache.keys, cache.values, work.tiles, block_tables, block_tables.stride(0), output, sums),
         None if inputs.sinks is None else inputs.sinks.contiguous(),
         float(inputs.scale) * _LOG2_E.value,
         None if inputs.softcap is None else float(inputs.softcap) * _LOG2_E.value,
@@ -113,6 +100,7 @@ def _attend(
         VALUE_DIM=spec.value_dim,
         KEY_PADDED=_padded(spec.key_dim),
         VALUE_PADDED=_padded(spec.value_dim),
+        HEIGHT=work.height,
         PARTS=parts,
         LANES=tiling.lanes,
         KEYS=tiling.keys,
@@ -121,7 +109,10 @@ def _attend(
         num_warps=tiling.num_warps,
         num_stages=2,
     )
-    return parts
+    if len(work.merges):
+        _merge_kernel[len(work.merges), heads, min(work.height, _MERGE_PROGRAMS)](
+            sums, work.merges, output, HEADS=heads, WIDTH=width, PADDED=_padded(width), HEIGHT=work.height, PARTS=parts
+        )
 
 
 def _tiling(capability: int, spec: KVSpec, num_lanes: int) -> Tiling:
@@ -215,20 +206,21 @@ def _attend_kernel(
     VALUE_DIM: tl.constexpr,
     KEY_PADDED: tl.constexpr,
     VALUE_PADDED: tl.constexpr,
+    HEIGHT: tl.constexpr,
     PARTS: tl.constexpr,
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
     CHUNKED: tl.constexpr,
     LATENT: tl.constexpr,
 ) -> None:
-    """A tile's lanes are cut into `PARTS` programs for each KV head. Only decodes have `sums`."""
+    """A tile's lanes are cut into `PARTS` programs for each KV head."""
     program = tl.program_id(0)
     tile, key_head, first_lane = program // (KV_HEADS * PARTS), program // PARTS % KV_HEADS, program % PARTS * LANES
     words = tiles + tile * _TILE_WORDS
     first_row, first_position, num_lanes = tl.load(words).to(tl.int64), tl.load(words + 1), tl.load(words + 2) * GROUP
     block_table = block_tables + tl.load(words + 3).to(tl.int64) * table_width
     # The plan counts one program for each KV head. Where the heads take more, fewer splits fill the GPU.
-    split, num_splits = tl.load(words + 4), (tl.load(words + 5) + PARTS - 1) // PARTS
+    split, num_splits = tl.load(words + 4), tl.maximum(tl.load(words + 5) // PARTS, 1)
     if (first_lane >= num_lanes) | (split >= num_splits):
         return
 
@@ -246,10 +238,9 @@ def _attend_kernel(
     first = first_position + first_lane // GROUP
     last = first_position + (tl.minimum(first_lane + LANES, num_lanes) - 1) // GROUP
     low, high, oldest = _oldest(first, window, CHUNKED), last + 1, _oldest(position, window, CHUNKED)
-    if sums is not None:
-        length = (high - low + num_splits * KEYS - 1) // (num_splits * KEYS) * KEYS
-        low += split * length
-        high = tl.minimum(high, low + length)
+    length = (high - low + num_splits * KEYS - 1) // (num_splits * KEYS) * KEYS
+    low += split * length
+    high = tl.minimum(high, low + length)
     # Every lane sees the keys between these, so they need no mask.
     shared_low, shared_high = _oldest(last, window, CHUNKED), tl.minimum(high, first + 1)
 
@@ -286,15 +277,15 @@ def _attend_kernel(
         running_max = new_max
 
     wanted = valid[:, None] & (value_column < VALUE_DIM)
-    if sums is not None:  # noqa: SIM102 (Triton decides this one as it compiles)
-        if num_splits > 1:
-            record = sums + (tile * KV_HEADS * GROUP + head) * (VALUE_DIM + 2)
-            tl.store(record[:, None] + value_column, total, wanted)
-            tl.store(record + VALUE_DIM, running_max, valid)
-            tl.store(record + VALUE_DIM + 1, weight_sum, valid)
-            return
-    result = output + (row * KV_HEADS * GROUP + head) * VALUE_DIM
-    tl.store(result[:, None] + value_column, total / weight_sum[:, None], wanted)
+    if num_splits > 1:
+        own_sums = (tile - split) // PARTS + split
+        record = sums + ((own_sums * HEIGHT + lane // GROUP) * KV_HEADS * GROUP + head) * (VALUE_DIM + 2)
+        tl.store(record[:, None] + value_column, total, wanted)
+        tl.store(record + VALUE_DIM, running_max, valid)
+        tl.store(record + VALUE_DIM + 1, weight_sum, valid)
+    else:
+        result = output + (row * KV_HEADS * GROUP + head) * VALUE_DIM
+        tl.store(result[:, None] + value_column, total / weight_sum[:, None], wanted)
 
 
 @triton.jit(do_not_specialize=["merges"])
@@ -305,29 +296,32 @@ def _merge_kernel(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
+    HEIGHT: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
     """A record of `sums` is one split's weighted values, then its highest score, then the sum of its weights."""
     words, head, column = merges + tl.program_id(0) * _MERGE_WORDS, tl.program_id(1), tl.arange(0, PADDED)
-    row, first_tile = tl.load(words).to(tl.int64), tl.load(words + 1)
-    num_splits = (tl.load(words + 2) + PARTS - 1) // PARTS
+    first_row, num_rows = tl.load(words).to(tl.int64), tl.load(words + 1)
+    first_sums, num_splits = tl.load(words + 2) // PARTS, tl.load(words + 3) // PARTS
     if num_splits <= 1:
         return
 
-    # Each of these rows merges its own splits, so the loop has no sum across threads.
-    running_max = tl.full([_MERGED_AT_ONCE], _FLOOR, tl.float32)
-    weight_sum = tl.full([_MERGED_AT_ONCE], 0.0, tl.float32)
-    total = tl.full([_MERGED_AT_ONCE, PADDED], 0.0, tl.float32)
-    for first in range(0, num_splits, _MERGED_AT_ONCE):
-        split = first + tl.arange(0, _MERGED_AT_ONCE)
-        record, valid = sums + ((first_tile + split) * HEADS + head) * (WIDTH + 2), split < num_splits
-        totals = tl.load(record[:, None] + column[None, :], valid[:, None] & (column[None, :] < WIDTH), 0.0)
-        maxima, weight_sums = tl.load(record + WIDTH, valid, _FLOOR), tl.load(record + WIDTH + 1, valid, 0.0)
-        new_max = tl.maximum(running_max, maxima)
-        rescale, weight = tl.exp2(running_max - new_max), tl.exp2(maxima - new_max)
-        total = total * rescale[:, None] + totals * weight[:, None]
-        weight_sum = weight_sum * rescale + weight_sums * weight
-        running_max = new_max
-    rescale = tl.exp2(running_max - tl.max(running_max, 0))
-    merged = tl.sum(total * rescale[:, None], 0) / tl.sum(weight_sum * rescale, 0)
-    tl.store(output + (row * HEADS + head) * WIDTH + column, merged, column < WIDTH)
+    for row in range(tl.program_id(2), num_rows, tl.num_programs(2)):
+        # Each of these merges its own splits, so the loop has no sum across threads.
+        running_max = tl.full([_MERGED_AT_ONCE], _FLOOR, tl.float32)
+        weight_sum = tl.full([_MERGED_AT_ONCE], 0.0, tl.float32)
+        total = tl.full([_MERGED_AT_ONCE, PADDED], 0.0, tl.float32)
+        for first in range(0, num_splits, _MERGED_AT_ONCE):
+            split = first + tl.arange(0, _MERGED_AT_ONCE)
+            record = sums + (((first_sums + split) * HEIGHT + row) * HEADS + head) * (WIDTH + 2)
+            valid = split < num_splits
+            totals = tl.load(record[:, None] + column[None, :], valid[:, None] & (column[None, :] < WIDTH), 0.0)
+            maxima, weight_sums = tl.load(record + WIDTH, valid, _FLOOR), tl.load(record + WIDTH + 1, valid, 0.0)
+            new_max = tl.maximum(running_max, maxima)
+            rescale, weight = tl.exp2(running_max - new_max), tl.exp2(maxima - new_max)
+            total = total * rescale[:, None] + totals * weight[:, None]
+            weight_sum = weight_sum * rescale + weight_sums * weight
+            running_max = new_max
+        factors = tl.exp2(running_max - tl.max(running_max, 0))
+        merged = tl.sum(total * factors[:, None], 0) / tl.sum(weight_sum * factors, 0)
+        tl.store(output + ((first_row + row) * HEADS + head) * WIDTH + column, merged, column < WIDTH)

@@ -1,7 +1,8 @@
 """What the attention kernels are told of a step: its rows, and lists of work that the host plans from the lengths.
 
 A *tile* is the work of one program for each KV head: up to 64 consecutive rows of a prefill, or one row of a decode.
-A long decode is several tiles, each with a *split* of its keys, and their sums are then merged.
+Rows with more than their share of a step's keys are several tiles, each with a *split* of those keys. Their sums are
+then merged.
 
 A graph's grids are fixed, so it gets lists as long as any step of its `StepShape` could need. Zeros pad them, and a
 program that finds zeros exits. It is all one array of integers, which one copy takes to the device.
@@ -10,6 +11,7 @@ program that finds zeros exits. It is all one array of integers, which one copy 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import gt
 from typing import NamedTuple
 
 import numpy as np
@@ -24,16 +26,15 @@ from ..ops import to_device
 from .block_tables import BlockTables, max_table_length
 from .hardware import programs_to_fill
 
+TABLE_ROWS = 512  # by default
 PREFILL_ROWS = 64
 TILE_WORDS = 6  # its first row, that row's position, its number of rows, its block table, its split, and of how many
-MERGE_WORDS = 3  # a row, its first tile, and its number of splits
+MERGE_WORDS = 4  # a first row, its number of rows, their first tile, and their number of splits
 
-# Up to this length a span's rows attend one by one, as decodes do, and so can have a long context split.
-_SHORT_SPAN = 8
-_MIN_SPLIT_KEYS = 256  # a decode with no more is never split
+_SHORT_SPAN = 8  # up to this length a span's rows attend one by one, as decodes do
+_MIN_SPLIT_KEYS = 256  # a tile with no more is never split
 _MAX_SHARES = 128
-_TABLE_ROWS = 512
-_MAX_TABLE_WIDTH = 1 << 15  # which makes 64 MiB
+_MAX_TABLE_ENTRIES = 1 << 25  # which makes 128 MiB
 
 Integers = NDArray[np.integer]
 
@@ -45,6 +46,15 @@ class StepShape(NamedTuple):
     has_prefills: bool  # whether a step may
 
 
+class Tiles(NamedTuple):
+    """A step's prefills, or its decodes."""
+
+    tiles: Tensor  # [tiles, TILE_WORDS]. Those that are splits come first
+    merges: Tensor  # [merges, MERGE_WORDS]
+    num_split_tiles: int  # at most
+    height: int  # the rows of a tile, at most
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
     """On the device. Rows that pad a step are at position 0, and spans that pad it have no rows and end at 0."""
@@ -52,52 +62,66 @@ class AttentionMetadata:
     positions: Tensor  # [rows], in int64. The rest are int32
     row_tables: Tensor  # [rows], of indices in `block_tables`
     num_rows: Tensor  # [1], without padding
-    prefills: Tensor  # [tiles, TILE_WORDS]
-    decodes: Tensor  # [tiles, TILE_WORDS]. Those of split rows come first
-    merges: Tensor  # [split rows, MERGE_WORDS]
+    prefills: Tiles
+    decodes: Tiles
     # These three describe whole spans, as attention libraries take them.
     span_tables: Tensor  # [spans], of indices in `block_tables`
     span_ends: Tensor  # [spans]
     span_starts: Tensor  # [spans + 1], the first row of each
     block_tables: Tensor  # [tables, blocks]
-    num_split_tiles: int  # at most
 
     @property
     def has_prefills(self) -> bool:
-        return len(self.prefills) > 0
+        return len(self.prefills.tiles) > 0
 
     @property
     def max_span_rows(self) -> int:
         return len(self.positions) if self.has_prefills else min(len(self.positions), _SHORT_SPAN)
 
 
+class _TileCounts(NamedTuple):
+    num_tiles: int
+    num_merges: int
+    num_split_tiles: int
+
+    @classmethod
+    def at_most(cls, num_whole: int, num_shares: int) -> "_TileCounts":
+        """A tile that is split has more than a share of the keys, and under one split more than it has shares."""
+        num_added = num_shares - 1 if num_whole else 0
+        num_merges = min(num_whole, num_added)
+        return cls(num_whole + num_added, num_merges, num_merges + num_added)
+
+
 class _Counts(NamedTuple):
     num_rows: int
-    num_prefills: int
-    num_decodes: int
-    num_merges: int
+    prefills: _TileCounts
+    decodes: _TileCounts
     num_spans: int
-    num_split_tiles: int
 
     @property
     def section_words(self) -> list[int]:
         """In the order of `AttentionMetadata`'s tensors."""
-        rows, spans = self.num_rows, self.num_spans
-        work = self.num_prefills * TILE_WORDS, self.num_decodes * TILE_WORDS, self.num_merges * MERGE_WORDS
+        rows, spans, kinds = self.num_rows, self.num_spans, (self.prefills, self.decodes)
+        work = (words for each in kinds for words in (each.num_tiles * TILE_WORDS, each.num_merges * MERGE_WORDS))
         return [2 * rows, rows, 1, *work, spans, spans, spans + 1]
 
 
 class MetadataWriter:
     """For one kind of cache, whose block tables it keeps on the device. All its steps must run on one stream."""
 
-    def __init__(self, cache: KVCache, context_limit: int, max_spans: int = _TABLE_ROWS) -> None:
+    def __init__(self, cache: KVCache, context_limit: int, max_spans: int = TABLE_ROWS) -> None:
         """Serves any cache with the device, the kind and the heads of this one."""
         self._device, self._is_windowed = cache.keys.device, cache.is_windowed
         self._max_spans = max_spans
-        width = min(num_blocks_for(context_limit), _MAX_TABLE_WIDTH)
+        width = min(num_blocks_for(context_limit), _MAX_TABLE_ENTRIES // max_spans)
+        self.max_length = width * BLOCK_SIZE  # of a sequence that fits
         self._tables = BlockTables(max_spans, width, self._is_windowed, self._device)
-        # Twice what fills the GPU, so that the last programs to end leave little of it idle.
-        self._num_shares = max(1, min(2 * programs_to_fill(self._device) // cache.keys.shape[1], _MAX_SHARES))
+        # Twice what the GPU runs at once, so that the last programs to end leave little of it idle. It has room for
+        # half as many of a prefill's.
+        programs, kv_heads = programs_to_fill(self._device), cache.keys.shape[1]
+        self._prefill_shares, self._decode_shares = (
+            max(1, min(each // kv_heads, _MAX_SHARES)) for each in (programs, 2 * programs)
+        )
         self._buffers: dict[StepShape, Tensor] = {}
 
     def fits(self, spans: Sequence[Span]) -> bool:
@@ -129,11 +153,9 @@ class MetadataWriter:
         return self._buffers[shape]
 
     def _capacity(self, shape: StepShape) -> _Counts:
-        """A split row has more than a share of the keys, and under one tile more than it has shares."""
-        rows, shares = shape.num_rows, self._num_shares
-        prefills = rows // (_SHORT_SPAN + 1) if shape.has_prefills else 0
-        merges = min(rows, shares - 1)
-        return _Counts(rows, prefills, rows + shares - 1, merges, min(rows, self._max_spans), merges + shares - 1)
+        rows = shape.num_rows
+        prefills = _TileCounts.at_most(rows // (_SHORT_SPAN + 1) if shape.has_prefills else 0, self._prefill_shares)
+        return _Counts(rows, prefills, _TileCounts.at_most(rows, self._decode_shares), min(rows, self._max_spans))
 
     def _send(self, spans: Sequence[Span], tables: BlockTables, capacity: _Counts | None) -> tuple[Tensor, _Counts]:
         try:
@@ -167,23 +189,23 @@ class MetadataWriter:
         tiles = np.zeros((len(rows), TILE_WORDS), np.int64)  # the one that would start at each row
         tiles[:, 0], tiles[:, 1], tiles[:, 3], tiles[:, 5] = rows, positions, tables[span_of], 1
         tiles[:, 2] = np.where(is_short, 1, np.minimum(ends[span_of] - positions, PREFILL_ROWS))
-        num_keys = positions + 1
+        num_keys = positions + tiles[:, 2]
         if self._is_windowed:
             in_window = np.array([len(span.window_table or span.block_table) for span in spans], np.int64)
             num_keys = np.minimum(num_keys, in_window[span_of] * BLOCK_SIZE)
         # A GPU starts programs in order, and with the longest first they end at about the same time.
         order = np.argsort(-num_keys, kind="stable")
-        prefills = tiles[order[(~is_short & (offsets % PREFILL_ROWS == 0))[order]]]
-        short = order[is_short[order]]
-        decodes, merges = _split(tiles[short], num_keys[short], self._num_shares)
-        counts = _Counts(len(rows), len(prefills), len(decodes), len(merges), len(spans), int(merges[:, 2].sum()))
-        if capacity and any(count > most for count, most in zip(counts, capacity, strict=True)):
+        long, short = order[(~is_short & (offsets % PREFILL_ROWS == 0))[order]], order[is_short[order]]
+        prefills, prefill_counts = _split(tiles[long], num_keys[long], self._prefill_shares)
+        decodes, decode_counts = _split(tiles[short], num_keys[short], self._decode_shares)
+        counts = _Counts(len(rows), prefill_counts, decode_counts, len(spans))
+        if capacity and any(map(gt, counts.section_words, capacity.section_words)):
             raise ValueError(f"A step with {counts} does not fit a graph with {capacity}")
         counts = capacity or counts
         span_starts = np.full(counts.num_spans + 1, len(rows))
         span_starts[: len(spans)] = np.cumsum(lengths) - lengths
         by_row: list[Integers] = [positions.view(np.int32), tiles[:, 3], span_starts[-1:]]
-        return [*by_row, prefills.ravel(), decodes.ravel(), merges.ravel(), tables, ends, span_starts], counts
+        return [*by_row, *prefills, *decodes, tables, ends, span_starts], counts
 
 
 def build_metadata(spans: Sequence[Span], cache: KVCache) -> AttentionMetadata:
@@ -195,15 +217,17 @@ def has_prefills(spans: Sequence[Span]) -> bool:
     return any(span.end - span.start > _SHORT_SPAN for span in spans)
 
 
-def _split(tiles: Integers, num_keys: Integers, num_shares: int) -> tuple[Integers, Integers]:
-    """Cuts decodes, the longest first, until none has more than an even share of all their keys. Adds the merges."""
+def _split(tiles: Integers, num_keys: Integers, num_shares: int) -> tuple[list[Integers], _TileCounts]:
+    """Cuts tiles, the longest first, until none has more than an even share of their keys. Their words, and merges'."""
+    if not len(tiles):  # most steps have no prefills
+        return [tiles.ravel()] * 2, _TileCounts(0, 0, 0)
     share = max(_MIN_SPLIT_KEYS, -(-int(num_keys.sum()) // num_shares))
     num_splits = -(-num_keys // share)
     tile_of, splits = _expand(num_splits)
-    merges = np.stack([tiles[:, 0], np.cumsum(num_splits) - num_splits, num_splits], axis=1)[num_splits > 1]
+    merges = np.stack([tiles[:, 0], tiles[:, 2], np.cumsum(num_splits) - num_splits, num_splits], 1)[num_splits > 1]
     tiles = tiles[tile_of]
     tiles[:, 4], tiles[:, 5] = splits, num_splits[tile_of]
-    return tiles, merges
+    return [tiles.ravel(), merges.ravel()], _TileCounts(len(tiles), len(merges), int(merges[:, 3].sum()))
 
 
 def _expand(counts: Integers) -> tuple[Integers, Integers]:
@@ -213,19 +237,19 @@ def _expand(counts: Integers) -> tuple[Integers, Integers]:
 
 
 def _views(words: Tensor, counts: _Counts, tables: BlockTables) -> AttentionMetadata:
-    positions, row_tables, num_rows, prefills, decodes, merges, span_tables, span_ends, span_starts = words.split(
-        counts.section_words
-    )
+    def work(tiles: Tensor, merges: Tensor, own: _TileCounts, height: int) -> Tiles:
+        tiles, merges = tiles.view(own.num_tiles, TILE_WORDS), merges.view(own.num_merges, MERGE_WORDS)
+        return Tiles(tiles, merges, own.num_split_tiles, height)
+
+    positions, row_tables, num_rows, *lists, span_tables, span_ends, span_starts = words.split(counts.section_words)
     return AttentionMetadata(
         positions=positions.view(torch.int64),
         row_tables=row_tables,
         num_rows=num_rows,
-        prefills=prefills.view(counts.num_prefills, TILE_WORDS),
-        decodes=decodes.view(counts.num_decodes, TILE_WORDS),
-        merges=merges.view(counts.num_merges, MERGE_WORDS),
+        prefills=work(lists[0], lists[1], counts.prefills, PREFILL_ROWS),
+        decodes=work(lists[2], lists[3], counts.decodes, 1),
         span_tables=span_tables,
         span_ends=span_ends,
         span_starts=span_starts,
         block_tables=tables.tensor,
-        num_split_tiles=counts.num_split_tiles,
     )

@@ -108,6 +108,14 @@ def test_a_long_decode_shared_out_among_programs_matches_beside_short_ones(devic
     assert worst_error(device, [(31, 32), (600, 601), (0, 1), (32, 33)], **settings) < 1e-5
 
 
+@pytest.mark.parametrize("settings", [{"heads": (1, 1), "window": 60, "sinks": True}, {"heads": (2, 1)}])
+def test_chunks_shared_out_among_programs_match(device, monkeypatch, settings):
+    """Some rows see no key of a split, and with two heads a tile's lanes are in two parts."""
+    monkeypatch.setattr(attention_metadata, "_MIN_SPLIT_KEYS", 16)
+    monkeypatch.setattr(attention, "_WITHOUT_TENSOR_CORES", {256: attention.Tiling(64, 16, 4)})
+    assert worst_error(device, [(65, 75), (30, 64), (2, 3)], **settings) < 1e-5
+
+
 def test_more_splits_than_are_merged_at_once_match(device, monkeypatch):
     monkeypatch.setattr(attention_metadata, "_MIN_SPLIT_KEYS", 32)
     assert worst_error(device, [(600, 601)], heads=(1, 1), sinks=True) < 1e-5
@@ -134,6 +142,13 @@ def test_a_step_padded_for_a_graph_matches_and_its_padding_stores_nothing(device
 
 def test_more_heads_to_a_key_than_a_program_has_lanes_match(device):
     assert worst_error(device, [(40, 41)], heads=(35, 1), sinks=True) < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [(8, 8), (32, 8), (32, 4)])
+def test_a_short_chunk_over_a_long_context_matches_with_a_real_model_s_heads(device, monkeypatch, heads):
+    monkeypatch.setattr(attention_metadata, "_MIN_SPLIT_KEYS", 32)
+    assert worst_error(device, [(900, 940), (40, 41)], heads=heads, widths=(128, 128), dtype=torch.float16) < 4e-3
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float16, 4e-3), BFLOAT16])

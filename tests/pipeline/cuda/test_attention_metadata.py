@@ -28,38 +28,45 @@ def decodes(lengths, **fields):
     return spans_of([(length - 1, length) for length in lengths], **fields)
 
 
-def keys_of_each_tile(metadata):
-    _, position, _, _, _, num_splits = metadata.decodes.T
-    return ((position + 1) / num_splits).tolist()
+def keys_of_each_tile(work):
+    _, position, height, _, _, num_splits = work.tiles.T
+    return ((position + height) / num_splits).tolist()
 
 
 @pytest.mark.parametrize("num_short", [0, 17, 255])
 def test_one_long_decode_among_short_ones_is_shared_out_evenly(writer, num_short):
     lengths = [200] * num_short
     lengths.insert(num_short // 2, 100_000)
-    metadata = writer.build(decodes(lengths))
-    keys = keys_of_each_tile(metadata)
+    work = writer.build(decodes(lengths)).decodes
+    keys = keys_of_each_tile(work)
     assert max(keys) <= 0.51 * sum(lengths) * KV_HEADS / PROGRAMS  # each program of a full GPU has time for two
     assert keys == sorted(keys, reverse=True)
-    assert metadata.merges[:, 0].tolist() == [num_short // 2]
+    assert work.merges[:, 0].tolist() == [num_short // 2]
+
+
+@pytest.mark.parametrize("num_rows", [9, 64, 200, 2048])
+def test_a_chunk_of_any_length_over_a_long_context_fills_the_gpu(writer, num_rows):
+    work = writer.build(spans_of([(100_000, 100_000 + num_rows)])).prefills
+    assert PROGRAMS <= len(work.tiles) * KV_HEADS <= 2 * PROGRAMS
 
 
 @pytest.mark.parametrize("lengths", [[256], [4000] * 128])
 def test_decodes_that_are_short_or_fill_the_gpu_are_not_split(writer, lengths):
-    metadata = writer.build(decodes(lengths))
-    assert keys_of_each_tile(metadata) == lengths
-    assert len(metadata.merges) == metadata.num_split_tiles == 0
+    work = writer.build(decodes(lengths)).decodes
+    assert keys_of_each_tile(work) == lengths
+    assert len(work.merges) == work.num_split_tiles == 0
 
 
 @pytest.mark.parametrize("writer", [True], indirect=True)
 def test_only_the_keys_in_a_window_count(writer):
-    assert writer.build(decodes([100_000], window_table=[0] * 32)).merges.tolist() == [[0, 0, 2]]
+    assert writer.build(decodes([100_000], window_table=[0] * 32)).decodes.merges.tolist() == [[0, 1, 0, 2]]
 
 
 def steps_of(num_rows, rng):
     """Those that need most of each list, and random ones."""
     yield from ([(end - 9, end)] * (num_rows // 9) for end in (9, 5000))
     yield from ([(9999, 10_000)] * count for count in range(min(num_rows, 70) + 1))
+    yield from ([(9991, 10_000)] * count for count in range(min(num_rows // 9, 35)))
     yield [(99_999, 100_000), *[(0, 1)] * (num_rows - 1)]
     for _ in range(20):
         ranges, left = [], rng.randint(1, num_rows)
@@ -84,20 +91,23 @@ def test_any_step_within_a_shape_has_every_row_in_its_work_once_and_no_padding(w
         assert metadata.span_ends.tolist() == [end for _, end in ranges] + padding
         assert max(lengths, default=0) <= metadata.max_span_rows
 
-        tables, tiles = metadata.row_tables.tolist(), metadata.decodes.tolist()
+        tables, lists = metadata.row_tables.tolist(), (metadata.prefills, metadata.decodes)
         rows = [
             (row + offset, position + offset, table)
-            for row, position, height, table, split, _ in metadata.prefills.tolist() + tiles
+            for work in lists
+            for row, position, height, table, split, _ in work.tiles.tolist()
             for offset in range(height if split == 0 else 0)
         ]
         assert sorted(rows) == [(row, position, tables[row]) for row, position in enumerate(positions)]
-        merged = [
-            (first + split, row, split, num_splits)
-            for row, first, num_splits in metadata.merges.tolist()
-            for split in range(num_splits)
-        ]
-        assert merged == [(index, tile[0], *tile[4:]) for index, tile in enumerate(tiles) if tile[5] > 1]
-        assert all(index < metadata.num_split_tiles for index, *_ in merged)
+        for work in lists:
+            merged = [
+                (first + split, row, height, split, num_splits)
+                for row, height, first, num_splits in work.merges.tolist()
+                for split in range(num_splits)
+            ]
+            tiles = enumerate(work.tiles.tolist())
+            assert merged == [(index, tile[0], tile[2], *tile[4:]) for index, tile in tiles if tile[5] > 1]
+            assert all(index < work.num_split_tiles for index, *_ in merged)
 
 
 @pytest.mark.parametrize("ranges", [[(0, 9)], [(0, 8), (0, 8), (0, 1)]], ids=["a prefill", "too many rows"])

@@ -116,9 +116,9 @@ def test_a_new_sequence_takes_the_row_that_was_used_least_recently(device):
 
 def test_the_tables_of_any_context_are_bounded_and_a_longer_sequence_still_runs_eagerly(device):
     writer, shape = writer_on(device, context_limit=10**7), StepShape(1, has_prefills=False)
-    assert writer.views(shape).block_tables.nbytes <= 64 << 20
-    spans = [decode(0, list(range(40_000)))]
-    assert not writer.fits(spans)
+    assert writer.views(shape).block_tables.nbytes <= 128 << 20
+    spans = [decode(0, list(range(writer.max_length // BLOCK_SIZE + 1)))]
+    assert writer.max_length == 1 << 20 and not writer.fits(spans)
     with pytest.raises(ValueError, match="too long"):
         writer.write(spans, shape)
     assert_tables_match(writer.build(spans), spans)
