@@ -96,19 +96,22 @@ def check(options, scratch, runner, report):
     described = runner.command("setup", "machine", ["tests.gpu_check.machine"], deadline)
     report.gpu = next((line[5:] for line in described.splitlines() if line.startswith("GPU: ")), None)
     files = gpu_test_files(options.parts)
-    tests = runner.collect(files, deadline) if files else []
+    tests = runner.collect(files, deadline) if files else {}
     if not (report.gpu or options.rehearse):
         return
     device = "cpu" if options.rehearse else "cuda:0"
 
     def test_until(end):
         undone, work = report.undone(), []
+        alone = [test for test in tests if tests[test] and test in undone]
         with ThreadPoolExecutor(options.jobs) as pool:
             if "doctor" in undone:
                 work.append(pool.submit(runner.command, "doctor", "doctor", ["tests.gpu_check.doctor", device], end))
-            work += [pool.submit(runner.tests, batch, end) for batch in batches(tests, undone)]
+            work += [pool.submit(runner.tests, batch, end) for batch in batches(tests, undone - {*alone})]
         for each in work:
             each.result()
+        if alone:  # last, when the kernels are compiled
+            runner.tests(alone, end)
 
     def measure(part):
         """Alone, since it is timed."""

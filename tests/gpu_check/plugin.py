@@ -26,7 +26,8 @@ def pytest_collectreport(report):
 
 def pytest_collection_finish(session):
     for item in session.items if session.config.option.collectonly else ():
-        _tell(item.nodeid, "collected")
+        marker = item.get_closest_marker("gpu")
+        _tell(item.nodeid, "collected", detail="alone" if marker and marker.kwargs.get("alone") else "")
 
 
 def pytest_runtest_logstart(nodeid):

@@ -34,11 +34,11 @@ class Runner:
         return output
 
     def collect(self, files, deadline):
-        """The GPU tests in these files. A file that cannot be imported counts as a failure."""
+        """The GPU tests in these files, and whether each must run alone. A file that cannot be imported fails."""
         arguments = ["--collect-only", "--continue-on-collection-errors", *files]
         events = []
         code, output = self._pytest(arguments, events.append, lambda: self._is_past(deadline))
-        tests = [event["test"] for event in events if event["outcome"] == "collected"]
+        tests = {event["test"]: event["detail"] == "alone" for event in events if event["outcome"] == "collected"}
         self._report.expect({test: self._part_of(test) for test in tests})
         for event in events:
             if event["outcome"] != "collected":

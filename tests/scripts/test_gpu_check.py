@@ -47,6 +47,7 @@ def test_spoils_the_gpu():
 def test_skips():
     pytest.skip("needs two cards")
 
+@pytestmark(alone=True)
 def test_passes():
     assert "torch" not in sys.modules
 """
@@ -67,7 +68,9 @@ def run_suite(tmp_path):
 
     def run(deadline):
         runner = Runner(tmp_path, tmp_path, env, report, lambda _: "kernels", 50, clock)
-        runner.tests(runner.collect(["test_broken.py", "test_all.py"], deadline), deadline)
+        tests = runner.collect(["test_broken.py", "test_all.py"], deadline)
+        assert [test for test, is_alone in tests.items() if is_alone] == ["test_all.py::test_passes"]
+        runner.tests(tests, deadline)
         report.finish()
         assert not report.passed()
         outcomes = {name.rpartition("test_")[2]: result.outcome for name, result in report.results.items()}
@@ -100,8 +103,9 @@ def test_when_time_runs_out_it_names_what_is_left(run_suite):
     assert "run it again with these parts: kernels" in text
 
 
-def test_tests_give_way_to_the_benchmark_and_go_on_in_the_time_that_it_leaves(tmp_path):
-    tests, report, calls = ["tests/a.py::one", "tests/a.py::two"], Report(tmp_path / "report.md", False), []
+def test_tests_give_way_to_the_benchmark_and_those_that_need_the_whole_gpu_run_alone(tmp_path):
+    alone, *shared = "tests/a.py::alone", "tests/a.py::one", "tests/a.py::two"
+    tests, report, calls = {alone: True} | dict.fromkeys(shared, False), Report(tmp_path / "report.md", False), []
     report.expect(dict.fromkeys(tests, "cluster"))
 
     def command(part, name, arguments, deadline):
@@ -115,7 +119,13 @@ def test_tests_give_way_to_the_benchmark_and_go_on_in_the_time_that_it_leaves(tm
     runner = mock.Mock(command=command, collect=lambda *_: tests, tests=run_only_the_first)
     check(read_options(["cluster", "mixture", "benchmark", "--seconds", "100"]), tmp_path, runner, report)
     end = calls[0][1]
-    assert calls == [("machine", end), (tests, end - 40), ("benchmark", end), (tests[1:], end), ("mixture", end)]
+    assert calls[1:] == [
+        (shared, end - 40),
+        ([alone], end - 40),
+        ("benchmark", end),
+        (shared[1:], end),
+        ("mixture", end),
+    ]
 
 
 def test_without_a_gpu_or_the_dev_extras_it_finds_every_test_and_claims_nothing(tmp_path):

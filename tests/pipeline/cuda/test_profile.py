@@ -38,7 +38,7 @@ def test_the_profile_times_replays_of_graphs_at_two_depths(tmp_path, interpreted
     assert profile.has_own_clock and min(profile.layer_seconds, profile.prefill_seconds, profile.head_seconds) > 0
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 def test_the_profile_predicts_the_times_of_a_real_stage(tmp_path, device):
     shape = {"hidden_size": 2048, "intermediate_size": 4096, "head_dim": 128, "vocab_size": 32768}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
