@@ -38,12 +38,13 @@ _DECODES = PROFILE_ROWS // 2
 _CONTEXT = 128  # of each decode
 _MAX_CHUNK = 512  # prompt tokens, which are enough for any GPU to be limited by arithmetic
 _CPU_SEQUENCES = 8  # that the decodes share, since their caches would outweigh the layers
-_CPU_LOGITS = 1 << 17  # that the sampler is timed on
+_CPU_LOGITS = 1 << 19  # that the sampler is timed on, in at least two rows
 
 _MAX_DEPTH = 10
 _CPU_HEAD_BYTES = 8 << 20  # of it are timed, or an eighth of the timed layers' if that is more
 _CPU_MIN_BYTES = 4 << 20  # of all a model's layers, below which placement makes no use of a slope
 _MAX_GPU_BYTES = 16 << 30  # of random weights, which take time to make
+_RETRY_SHARE = 0.125  # of a GPU's memory, for a run after one that did not fit
 _LAYER_PENALTY = 0.015  # by which a further layer must bring a period's mix of kinds nearer to the model's
 _MAX_FIXED_SHARE = 0.8  # of the shallow stage's time
 
@@ -55,22 +56,25 @@ _Part = tuple[Literal["decode", "prefill", "head", "sampler"], Layers]
 
 def measure(checkpoint: Checkpoint, options: StageOptions, memory: int, num_shards: int = 1) -> Profile:
     """`memory` is one GPU's, or the host's. The times are for the threads that torch has now."""
-    backend, profile = options.create_backend(checkpoint, num_shards), None
+    backend, profile, share = options.create_backend(checkpoint, num_shards), None, 1.0
     try:
-        profile = _measure(checkpoint, backend, options, memory)
-    except ShardLost as error:
+        profile = _measure(checkpoint, backend, options, memory, share)
+    except (ShardLost, ModelTooLarge) as error:
         if backend.platform.uses_host_memory:
             raise
-        # If they were lost while they tried their graphs, the next shards do without.
+        # Shards that were lost while they tried their graphs do without next time. Memory runs out if several
+        # workers start on one GPU at once, since each was told of all that was free.
+        share = _RETRY_SHARE if isinstance(error, ModelTooLarge) else share
         logger.warning("Repeating the profile run: {}", str(error))
     if profile is None:  # and not in the handler, whose traceback holds the first run's weights
         backend.platform.release_memory()
-        profile = _measure(checkpoint, options.create_backend(checkpoint, num_shards), options, memory)
+        profile = _measure(checkpoint, options.create_backend(checkpoint, num_shards), options, memory, share)
     backend.platform.release_memory()
     return profile
 
 
-def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, memory: int) -> Profile:
+def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, memory: int, share: float) -> Profile:
+    """The run itself takes no more than `share` of the memory, unless one layer does."""
     platform, shards = backend.platform, backend.platform.num_shards
     group = ShardGroup(0, platform)
     model = shard_model(backend.build_model(checkpoint), group)
@@ -79,12 +83,13 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
     sizes = estimated.layer_bytes
     kinds = [tuple(model.weights[name].shape for name in model.layer_weights(index)) for index in range(len(sizes))]
     remedy = "Give it more memory, or try smaller weights with --quantize."
-    if not (ranges := choose_layers(sizes, kinds, [0, *estimated.cuts()], memory, platform)):
+    usable = min(memory, max(int(share * memory), *sizes))
+    if not (ranges := choose_layers(sizes, kinds, [0, *estimated.cuts()], usable, platform)):
         raise ModelTooLarge(
             f"One layer of {model.name} takes {min(sizes):,} bytes, and this worker may use only {memory:,}. {remedy}"
         )
     held = [sum(sizes[slice(*layers)]) for layers in ranges]
-    room = (memory - sum(held)) // 2
+    room = (usable - sum(held)) // 2
     if platform.uses_host_memory:
         room = min(room, max(_CPU_HEAD_BYTES, sum(held) // 8))
     run = _Run(checkpoint, model, options, platform, head_share=room / max(1, estimated.head_bytes))
@@ -264,10 +269,13 @@ class _Run:
             return {}
         model, device = self._model, self._platform.device
         vocab_size = model.trace.vocab_size
-        num_rows = min(_DECODES, max(1, _CPU_LOGITS // vocab_size)) if self._platform.uses_host_memory else _DECODES
+        num_rows = _DECODES
+        if self._platform.uses_host_memory:
+            num_rows = min(num_rows, 2 * max(1, _CPU_LOGITS // vocab_size // 2))
         hidden = noise((_DECODES, model.trace.hidden_size)).to(device, model.dtype)
         logits = quick_noise((num_rows, vocab_size), 2.0, stage.lm_head(hidden).dtype).to(device)
-        requests = [SampleRequest(SamplingParams(seed=row), 0, [0], 1) for row in range(num_rows)]
+        # Half are greedy. On a CPU, noise for every row can cost more than the head, and a greedy row next to nothing.
+        requests = [SampleRequest(SamplingParams(seed=row, temperature=row % 2), 0, [0], 1) for row in range(num_rows)]
         self.head_factors["head", stage.layers] = vocab_size / stage.model.trace.vocab_size
         self.head_factors["sampler", stage.layers] = _DECODES / num_rows
         return {

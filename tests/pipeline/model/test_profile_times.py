@@ -55,7 +55,7 @@ class Simulated(CpuPlatform):
             return hidden
 
         def sample(logits, requests, num_alternatives):
-            self._spend(SAMPLING_A_ROW * logits.numel() / VOCAB_SIZE)
+            self._spend(SAMPLING_A_ROW * sum(not request.is_greedy for request in requests))
 
         parts = {"forward": forward, "lm_head": lm_head, "sampler": SimpleNamespace(sample=sample)}
         self.stages.append(SimpleNamespace(model=model, layers=layers, input_width=64, cache=[], **parts))
@@ -94,6 +94,7 @@ def measure_on(checkpoint, monkeypatch):
         monkeypatch.setattr(profiles, "load_dummy_stage", device.load)
         monkeypatch.setattr(profiles, "_CPU_HEAD_BYTES", LAYER_BYTES)
         monkeypatch.setattr(profiles, "_CPU_MIN_BYTES", 0)
+        monkeypatch.setattr(profiles, "_CPU_LOGITS", 3 * VOCAB_SIZE)
         return measure(checkpoint, OPTIONS, memory)
 
     return measure_on
@@ -109,7 +110,7 @@ def test_the_costs_of_a_device_are_recovered_though_its_cache_would_hold_a_few_l
     device.share = share
     profile = measure_on(device)
     assert profile.layer_bytes[0] == LAYER_BYTES
-    expected = [FIXED, READING, 32 * PER_ROW, HEAD + 32 * SAMPLING_A_ROW]
+    expected = [FIXED, READING, 32 * PER_ROW, HEAD + 16 * SAMPLING_A_ROW]
     assert times(profile) == pytest.approx([seconds / share for seconds in expected])
     assert (profile.share, profile.has_own_clock) == (pytest.approx(share), device.is_async)
     # A CPU holds only a part of the head.
@@ -129,7 +130,7 @@ def test_with_room_for_one_layer_and_not_the_head_the_profile_is_right_for_such_
     (stage,) = device.stages
     assert stage.layers == (6, 7) and stage.model.trace.vocab_size == 256
     assert times(profile)[:2] == pytest.approx([0, FIXED + 32 * PER_ROW])
-    assert profile.head_seconds == pytest.approx(HEAD + 32 * SAMPLING_A_ROW)
+    assert profile.head_seconds == pytest.approx(HEAD + 16 * SAMPLING_A_ROW)
 
 
 def test_a_head_that_needs_its_whole_vocabulary_counts_by_its_size(measure_on, monkeypatch):
@@ -150,6 +151,19 @@ def test_a_run_whose_gpu_shards_are_lost_is_repeated_once(measure_on):
     with pytest.raises(ShardLost):
         measure_on(device)
     assert len(losses) == 1 and measure_on(device).layer_seconds == pytest.approx(READING)
+
+
+def test_a_run_whose_memory_other_workers_have_taken_is_repeated_with_fewer_layers(measure_on):
+    def load(checkpoint, model, backend, layers, options):
+        if layers[1] - layers[0] > 2:
+            raise torch.OutOfMemoryError
+        return Simulated.load(device, checkpoint, model, backend, layers, options)
+
+    device, memory = SimulatedGpu(), 48 * LAYER_BYTES
+    device.load = load
+    profile, undisturbed = measure_on(device, memory), measure_on(SimulatedGpu(), memory)
+    assert [end - first for first, end in (stage.layers for stage in device.stages)] == [1, 1, 2]
+    assert (profile.memory, profile.head_seconds) == pytest.approx((undisturbed.memory, undisturbed.head_seconds))
 
 
 @pytest.mark.parametrize(
