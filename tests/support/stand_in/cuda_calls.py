@@ -56,6 +56,7 @@ def replacing_cuda_calls(gpu):
     with ExitStack() as stack:
         for owner, replacements in ((torch.cuda, in_cuda), (Tensor, in_tensor), (torch, in_torch)):
             stack.enter_context(patch.multiple(owner, **replacements))
+        stack.enter_context(patch.object(torch._C, "_cuda_clearCublasWorkspaces", lambda: None, create=True))
         yield
 
 
