@@ -3,9 +3,11 @@
 A replay is one launch in place of hundreds, with no Python between the layers. `graph_capture.py` makes the graphs.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +15,12 @@ from torch import Tensor, nn
 from ...model.hf_attention import AttentionInputs
 from ...model.hf_experts import uses_interface
 from ...model.hf_mixers import Mix
-from ...model.kv_cache import Batch, LayerCache, kv_caches, kv_kinds
+from ...model.kv_cache import Batch, KVCache, LayerCache, kv_caches, kv_kinds
 from ...model.meta_model import MetaModel
 from ..ops import to_device
 from ..reference.backend import ReferenceRunner
 from .attention import paged_attention
-from .attention_metadata import AttentionMetadata, MetadataWriter, StepShape, has_prefills
+from .attention_metadata import TABLE_ROWS, AttentionMetadata, MetadataWriter, StepShape, has_prefills
 from .attention_probe import PagedAttention
 from .platform import Work
 from .recurrent import SegmentTable, kernel_mixing
@@ -42,13 +44,15 @@ class TritonRunner:
         self._layers = ReferenceRunner(model, first, layers)
         self._attention = attention
         self._context_limit = model.context_limit
-        self._writers: dict[bool, MetadataWriter] = {}
+        self._writers = WeakKeyDictionary[KVCache, MetadataWriter]()
 
-    def writers(self, cache: Sequence[LayerCache]) -> dict[bool, MetadataWriter]:
-        """By `is_windowed`. The first step makes them, so their memory is taken before the KV cache is sized."""
-        if not self._writers:
-            self._writers = {kind: MetadataWriter(own, self._context_limit) for kind, own in kv_kinds(cache).items()}
-        return self._writers
+    def writers(self, cache: Sequence[LayerCache], batch_size: int = 0) -> dict[bool, MetadataWriter]:
+        """By `is_windowed`. The first call for a cache makes them, and their block tables are freed with it."""
+        kinds = kv_kinds(cache)
+        for own in kinds.values():
+            if own not in self._writers:  # with spare rows, so that a new sequence takes that of a finished one
+                self._writers[own] = MetadataWriter(own, self._context_limit, max(TABLE_ROWS, 2 * batch_size))
+        return {kind: self._writers[own] for kind, own in kinds.items()}
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
         metadata = {kind: writer.build(batch.spans) for kind, writer in self.writers(cache).items()}
@@ -80,12 +84,13 @@ class GraphRunner:
     """
 
     def __init__(self, eager: TritonRunner, cache: Sequence[LayerCache], inputs: Tensor, max_rows: int) -> None:
-        """Steps will have inputs like these. It has no graphs yet. They will keep `cache`'s addresses."""
+        """`inputs` have a row for each sequence. It has no graphs yet. They will keep `cache`'s addresses."""
         self.eager = eager
         self.cache = cache
         self.graphs: dict[StepShape, Work] = {}
         self.num_replays = 0
-        self._writers = eager.writers(cache)
+        self._writers = eager.writers(cache, len(inputs))
+        self.max_length = min((writer.max_length for writer in self._writers.values()), default=math.inf)
         self._segments = SegmentTable(cache, max_rows)
         self._inputs = inputs.new_zeros(max_rows, *inputs.shape[1:])
         self._outputs: Tensor | None = None  # one for all graphs, or the pool would have to keep each one's result
