@@ -6,6 +6,7 @@ whether a recurrent layer's input has padding.
 
 import copy
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from .meta_model import MetaModel
 _ROTARY_PARAMETERS = {("x", "position_ids"), ("x", "position_ids", "layer_type")}
 
 Options = tuple[object, ...]  # a rotary module's arguments after the positions
+Calls = dict[Options, tuple[Tensor, Tensor]]  # with its hidden states and positions
 
 
 @torch.no_grad()
@@ -29,7 +31,7 @@ def keep_off_host(model: MetaModel) -> None:
         model.outer.watch_mask = _NoPadding
     for module in model.module.modules():
         if _is_rotary(module):
-            _tabulate(model, module)
+            _fix_scaling(model, module)
 
 
 class _NoPadding(TorchFunctionMode):
@@ -54,12 +56,9 @@ def _is_rotary(module: nn.Module) -> bool:
     return hasattr(module, "rope_type") and tuple(inspect.signature(module.forward).parameters) in _ROTARY_PARAMETERS
 
 
-def _tabulate(model: MetaModel, module: nn.Module) -> None:
-    """Has a rotary module that uses the host look its results up, in a table that it computes once.
-
-    That is sound because no scaling sets in below the context limit, as the trace has checked.
-    """
-    calls: dict[Options, tuple[Tensor, Tensor]] = {}
+def _fix_scaling(model: MetaModel, module: nn.Module) -> None:
+    """No scaling sets in below the context limit, as the trace has checked, so no step need test for it."""
+    calls: Calls = {}
 
     def note(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         hidden, positions, options = _arguments(*args, **kwargs)
@@ -68,9 +67,15 @@ def _tabulate(model: MetaModel, module: nn.Module) -> None:
     zeros = torch.zeros(1, dtype=torch.int64, device=model.device)
     with module.register_forward_pre_hook(note, with_kwargs=True):
         model.outer.layer_calls(zeros, zeros, len(model.layers))
-    switches = "longrope" in str(module.rope_type)  # on the device, but by replacing its own buffers in every step
-    if not switches and not any(_uses_host(module, *call, options) for options, call in calls.items()):
-        return
+    own = inspect.unwrap(type(module).forward)  # most modules leave that test to a decorator
+    if any(_uses_host(own, module, *call, options) for options, call in calls.items()):
+        _tabulate(model, module, calls)
+    elif any(kind in str(module.rope_type) for kind in ("dynamic", "longrope")):
+        vars(module)["forward"] = partial(own, module)
+
+
+def _tabulate(model: MetaModel, module: nn.Module, calls: Calls) -> None:
+    """Has the module look its results up, in a table that it computes once."""
     everywhere = torch.arange(model.context_limit, device=model.device)
     tables = {
         options: module(hidden, everywhere.expand(*positions.shape[:-1], -1), *options)
@@ -93,11 +98,13 @@ def _arguments(x: Tensor, position_ids: Tensor, *args: object, **kwargs: object)
     return x, position_ids, (*args, *kwargs.values())
 
 
-def _uses_host(module: nn.Module, hidden: Tensor, positions: Tensor, options: Options) -> bool:
+def _uses_host(
+    forward: Callable[..., Any], module: nn.Module, hidden: Tensor, positions: Tensor, options: Options
+) -> bool:
     on_meta = copy.deepcopy(module).to("meta")
     try:
         with _OnlyMeta():
-            on_meta(hidden.to("meta"), positions.to("meta"), *options)
+            forward(on_meta, hidden.to("meta"), positions.to("meta"), *options)
     except RuntimeError:  # also torch's own, when a meta tensor is asked for its value
         return True
     return False

@@ -58,5 +58,7 @@ def test_rotary_scaling_keeps_its_numbers_and_never_seeks_the_last_position(tmp_
         keep_off_host(model)
     with monkeypatch.context() as patch:
         patch.delattr(torch, "max")
-        actual = [angles(*positions) for positions in (*steps, (model.context_limit + 1, 1))]
-    torch.testing.assert_close(actual, [*expected, expected[-1]], rtol=0, atol=2e-7)
+        angles(model.context_limit + 1)  # an MTP head's draft, which must not switch the scaling on
+        torch.testing.assert_close([angles(*positions) for positions in steps], expected, rtol=0, atol=2e-7)
+    # A table would take half a gigabyte for a context of a million.
+    assert any("table" in name for name, _ in model.module.named_buffers()) == (architecture == "phimoe")
