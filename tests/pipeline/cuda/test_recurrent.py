@@ -28,11 +28,11 @@ MIXERS = {
 }
 STEPS = [
     [
-        Span(0, 0, 6, [], checkpoints=[StateSlot(5, 4), StateSlot(6, 0)]),  # leaves a snapshot
+        Span(0, 0, 7, [], checkpoints=[StateSlot(6, 4), StateSlot(7, 0)]),  # leaves a snapshot
         Span(1, 0, 1, []),
-        Span(2, 5, 6, [], state=4, checkpoints=[StateSlot(6, 2)]),  # starts from it
+        Span(2, 6, 7, [], state=4, checkpoints=[StateSlot(7, 2)]),  # starts from it
     ],
-    [Span(1, 1, 2, []), Span(0, 6, 8, [], state=0, checkpoints=[StateSlot(8, 3)])],  # a decode, and a draft
+    [Span(1, 1, 2, []), Span(0, 7, 9, [], state=0, checkpoints=[StateSlot(9, 3)])],  # a decode, and a draft
 ]
 NUM_SLOTS, UNUSED_SLOT = 6, 5
 on_the_stand_in = pytest.mark.skipif(torch.cuda.is_available(), reason="the real GPU has a test of its own")
@@ -51,6 +51,7 @@ def models(tmp_path_factory):
 @torch.inference_mode()
 def test_a_padded_step_gives_the_outputs_and_states_of_the_mixer_s_own_code(models, device, monkeypatch, architecture):
     monkeypatch.setattr(recurrent_kernels, "_STRIP", 64 if architecture == "mamba2" else 128)  # two for each head
+    monkeypatch.setattr(recurrent_kernels, "_CONV_ROWS", 1)  # so that a prompt takes several passes
     stage = load(models[architecture], (0, 1), device=device, backend="reference", dtype="float32")
     runner = ReferenceRunner(stage.model, 0)
     ours, theirs = (trial_cache(runner.probe()[1], NUM_SLOTS, stage.platform) for _ in range(2))
