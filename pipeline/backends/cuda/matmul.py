@@ -41,6 +41,7 @@ _SUM_COLUMNS = 512
 _LOOKUP_COLUMNS = 512
 _WIDENED_WEIGHTS = 1 << 25  # at a time
 _SORT_PAIRS = 512  # that the sort looks at together
+_SORTS = "_towline_sorts"
 
 
 def tilings(dtype: torch.dtype, device: torch.device) -> tuple[Tiling, ...]:
@@ -86,10 +87,18 @@ def grouped_matmul(
         rows = rows.expand(*experts.shape, -1).gather(2, weight.permutation.long()[experts])
     # Room for twice an expert's even share, since routing is uneven.
     tiling = tiling or _choose_tiling(rows, 2 * experts.numel() // num_experts)
-    pairs, tile_experts = sort_by_expert(experts, num_experts, tiling.rows)
+    sorts, sizes = vars(experts).get(_SORTS, {}), (num_experts, tiling.rows)
+    pairs, tile_experts = sorts[sizes] = sorts.get(sizes) or sort_by_expert(experts, *sizes)
     pairs_per_row = experts.shape[1] // rows.shape[1]
     result = _multiply(rows.flatten(0, 1), weight, None, tiling, len(pairs), pairs, tile_experts, pairs_per_row)
     return result.view(*experts.shape, outputs)
+
+
+def sorted_once(experts: Tensor) -> Tensor:
+    """An alias for several grouped matmuls, which keeps the first one's sort for the others. Do not write to it."""
+    alias = experts.view_as(experts)
+    vars(alias)[_SORTS] = {}
+    return alias
 
 
 def lookup(ids: Tensor, weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
