@@ -4,7 +4,7 @@ The model's own code routes the rows and gates them. Nothing here loops over exp
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,7 @@ from .linear import Matrix
 IMPLEMENTATION = "towline"
 STACKS = ("gate_up_proj", "up_proj", "down_proj")  # as the interface names them
 
-_COMBINE = "_towline_combine"
-
-Combine = Callable[[Tensor, Tensor], Tensor]  # from outputs [rows, k, width] and weights [rows, k] to [rows, width]
+_KERNELS = "_towline_kernels"
 
 
 def register() -> None:
@@ -35,15 +33,29 @@ def is_swiglu(module: Any) -> bool:
     return module.has_gate and is_default and type(getattr(module, "act_fn", None)) in (nn.SiLU, type(ACT2FN["silu"]))
 
 
-def use_kernels(module: nn.Module, combine: Combine, swiglu: Callable[[Tensor], Tensor]) -> None:
-    """For what lies between the experts' matmuls, and after them."""
-    vars(module)[_COMBINE] = combine
+def weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
+    """From outputs [rows, k, width] and weights [rows, k] to [rows, width]."""
+    return (outputs * weights[..., None]).sum(dim=1)
+
+
+class _Kernels(NamedTuple):
+    route: Callable[[Tensor], Tensor]
+    combine: Callable[[Tensor, Tensor], Tensor]
+
+
+_PLAIN = _Kernels(lambda experts: experts, weighted_sum)
+
+
+def use_kernels(
+    module: nn.Module,
+    route: Callable[[Tensor], Tensor],
+    swiglu: Callable[[Tensor], Tensor],
+    combine: Callable[[Tensor, Tensor], Tensor],
+) -> None:
+    """For what comes before, between and after the matmuls. `route` prepares the rows' experts for all of those."""
+    vars(module)[_KERNELS] = _Kernels(route, combine)
     if is_swiglu(module):
         vars(module)["_apply_gate"] = swiglu
-
-
-def weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
-    return (outputs * weights[..., None]).sum(dim=1)
 
 
 class ConcatenatedMatrix(Matrix):
@@ -75,6 +87,8 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
 
     if hidden_states.is_meta:  # in a trace, which needs only the shape
         return hidden_states
+    kernels: _Kernels = vars(module).get(_KERNELS, _PLAIN)
+    top_k_index = kernels.route(top_k_index)
     if module.has_gate:
         inner = module._apply_gate(project("gate_up_proj", hidden_states[:, None]))
     else:
@@ -82,5 +96,4 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     outputs = project("down_proj", inner.unflatten(0, top_k_index.shape))
     if getattr(module, "has_post_expert_norm", False):
         outputs = module._apply_post_expert_norm(outputs, top_k_index.flatten())
-    combine: Combine = vars(module).get(_COMBINE, weighted_sum)
-    return combine(outputs.unflatten(0, top_k_index.shape), top_k_weights).to(hidden_states.dtype)
+    return kernels.combine(outputs.unflatten(0, top_k_index.shape), top_k_weights).to(hidden_states.dtype)

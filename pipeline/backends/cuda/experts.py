@@ -12,6 +12,7 @@ from ...model import hf_experts
 from ...slow_paths import SlowPaths
 from ..verify import KERNEL_LIMITS, noise, row_errors, verify
 from .fused_layer import silu_and_mul
+from .matmul import sorted_once
 
 _COLUMNS = 512
 _PROBE_ROWS, _PROBE_EXPERTS = 2, 3
@@ -23,7 +24,7 @@ def fuse_experts(layers: Iterable[nn.Module], slow_paths: SlowPaths) -> None:
         for module in {(type(module), module.down_proj.shape): module for module in found}.values():
             _verify(module)
         for module in found:
-            hf_experts.use_kernels(module, combine, silu_and_mul)
+            hf_experts.use_kernels(module, sorted_once, silu_and_mul, combine)
 
 
 def _verify(module: Any) -> None:

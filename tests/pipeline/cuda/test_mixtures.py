@@ -6,6 +6,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 from tests.pipeline.model.driver import load, load_pipeline, random_sequences, worst_error
 from tests.support.models import Oracle, save_tiny_model
+from towline.comm.frames import Span
 from towline.pipeline.backends.cuda import experts
 from towline.pipeline.backends.verify import noise
 from towline.pipeline.errors import ModelError
@@ -27,10 +28,13 @@ def test_the_sum_over_experts_matches(device):
 
 
 @on_the_stand_in
-def test_a_mixture_s_layer_is_fused_and_matches_the_unsplit_model(mixture, interpreted):
+def test_a_mixture_s_layer_is_fused_sorts_once_and_matches_the_unsplit_model(mixture, interpreted):
     (stage,) = load_pipeline(mixture, (0, 1), backend="cuda", batch_size=1, chunk_size=0)
     assert not stage.slow_paths
     assert worst_error([stage], Oracle(mixture), random_sequences([4]), decodes=1) < 3e-4
+    interpreted.stand_in.launches.clear()
+    stage.forward([Span(0, 0, 2, [0])], torch.arange(2))
+    assert sum("_sort_kernel" in launch.name for launch in interpreted.stand_in.launches) == 1
 
 
 @on_the_stand_in
