@@ -227,5 +227,6 @@ def _scaled(estimated: Profile, timed: Profile) -> Profile:
         head_seconds=timed.head_seconds * estimated.head_bytes / max(1, timed.head_bytes),
         hardware=timed.hardware,
         share=timed.share,
+        has_own_clock=timed.has_own_clock,
         is_scaled=True,
     )

@@ -18,7 +18,7 @@ Links = Mapping[tuple[str, str], Link]  # by (dialling node, dialled node)
 NUM_QUEUED_STEPS = 7
 NEAR_SECONDS = 0.002  # a shorter delay or transfer says more about a host's load than about its link
 
-_STEP_SECONDS = 0.004  # to take a step in, set it up and pass it on, as measured on a 2 GHz core
+_STEP_SECONDS = 0.004  # to take a step in, set it up and pass it on, as measured on a 2 GHz core. A GPU hides a part
 _SAME_SPEED = 1.35  # equal cores commonly differ by almost this much from one second to the next
 _SAME_HARDWARE = 2.2  # and on a shared host, now and then by almost this much
 _SAME_GPU_SPEED = 1.05  # by their own clocks
@@ -192,7 +192,6 @@ def speeds(nodes: Sequence[Node]) -> list[Speed]:
     seconds = [profile.mixed_layer_seconds for profile in profiles]
     heads = [profile.head_seconds / profile.mixed_layer_seconds for profile in profiles]  # in layers
     shares = [profile.share**_SHARE_EXPONENT for profile in profiles]
-    has_own_clock = [profile.has_own_clock for profile in profiles]
     by_hardware = defaultdict(list)
     for index, profile in enumerate(profiles):
         if profile.hardware:
@@ -205,9 +204,9 @@ def speeds(nodes: Sequence[Node]) -> list[Speed]:
             mean, head = fmean([work[index] for index in timed]), fmean([heads[index] for index in timed])
             for index in indices:
                 if profiles[index].is_scaled:
-                    work[index], heads[index], has_own_clock[index] = mean, head, has_own_clock[timed[0]]
+                    work[index], heads[index] = mean, head
         sizes = profiles[indices[0]].layer_bytes
-        negligible = not has_own_clock[indices[0]] and (
+        negligible = not profiles[indices[0]].has_own_clock and (
             min(work[index] * (len(sizes) + heads[index]) for index in indices) < _NEGLIGIBLE_SECONDS
         )
         for group in _clusters(work, math.inf if negligible else _SAME_HARDWARE):
@@ -218,7 +217,7 @@ def speeds(nodes: Sequence[Node]) -> list[Speed]:
                     heads[index] = min(heads[index], profiles[index].head_bytes / 2 / fmean(sizes))
     found = {}
     for is_exact, span in ((False, _SAME_SPEED), (True, _SAME_GPU_SPEED)):
-        alike = {index: each for index, each in enumerate(seconds) if has_own_clock[index] == is_exact}
+        alike = {index: each for index, each in enumerate(seconds) if profiles[index].has_own_clock == is_exact}
         for group in _clusters(alike, span):
             layer, head, share = (fmean([each[index] for index in group]) for each in (seconds, heads, shares))
             step = _STEP_SECONDS / share + fmean([profiles[index].fixed_seconds for index in group])

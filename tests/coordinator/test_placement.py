@@ -229,7 +229,7 @@ def test_the_head_of_a_model_that_a_cpu_runs_in_no_time_counts_by_its_size():
 
 
 def test_a_scaled_head_gives_way_to_one_that_was_measured_on_equal_hardware():
-    nodes = [make_gpu("a", 1e12, 1e14, head=0), make_node("b", head=30, hardware="a", is_scaled=True)]
+    nodes = [make_gpu("a", 1e12, 1e14, head=0), make_gpu("b", 1e11, 1e13, head=30, hardware="a", is_scaled=True)]
     assert find_layout(nodes, {}, 2).layers == [(0, 16), (16, 32)]
 
 

@@ -12,9 +12,12 @@ import pytest
 from tests.support.cluster import Cluster, wait_for
 from tests.support.hub import REPOSITORY, Hub, use_hub
 from tests.support.models import Oracle, save_tiny_model
+from tests.support.nodes import make_gpu, make_node
 from tests.worker.scripted import ScriptedCoordinator
 from towline.comm.messages import RequestedModel
+from towline.coordinator.placement import Node, find_layout
 from towline.worker.crashes import MAX_CRASHES, CrashRecord
+from towline.worker.offers import _scaled
 
 ALL, PROMPT = (0, 4), [5, 6, 7, 8]
 
@@ -172,3 +175,9 @@ def test_an_opening_that_crashes_is_tried_again_and_one_that_hangs_ends_with_its
     assert "ended suddenly" in coordinator.until(lambda report: report.refusals).refusals["m"]
     wait_for(lambda: len(hub.requests) > asked, "another request to the Hub")
     hub.intercept = lambda method, path: None
+
+
+def test_a_gpus_head_counts_in_full_when_its_times_are_scaled_from_another_model():
+    timed = make_gpu("one", 3.3e12, 800e12, head=9).profile
+    nodes = [Node(id, _scaled(make_node(id).profile, timed)) for id in "ab"]
+    assert find_layout(nodes, {}, 2).layers == [(0, 20), (20, 32)]
