@@ -134,7 +134,8 @@ def sampling_utilization(device: torch.device, samples: list[int]) -> Iterator[N
         return
     uuid = torch.cuda.get_device_properties(device).uuid
     query = [f"--id=GPU-{uuid}", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=50"]
-    with subprocess.Popen(["nvidia-smi", *query], stdout=subprocess.PIPE, text=True) as process:
+    # By lines, or what it has buffered would end with it.
+    with subprocess.Popen(["stdbuf", "-oL", "nvidia-smi", *query], stdout=subprocess.PIPE, text=True) as process:
         try:
             yield
         finally:
