@@ -28,9 +28,9 @@ def test_the_profile_times_replays_of_graphs_at_two_depths(tmp_path, interpreted
     monkeypatch.setattr(profiles, "_DECODES", 1)
     monkeypatch.setattr(profile_timing, "_DEVICE_PASSES", 1)
     monkeypatch.setattr(timing, "_ROUNDS", 1)
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
     save_tiny_model(tmp_path, num_hidden_layers=3, max_position_embeddings=24, **heads)
-    options = StageOptions(interpreted.device, "float32", backend="cuda", chunk_size=10)
+    options = StageOptions(interpreted.device, "float32", backend="cuda", chunk_size=2)
     profile = profiles.measure(Checkpoint(str(tmp_path)), options, 8 << 30)
     assert [(stage.layers, stage.slow_paths) for stage in stages] == [((0, 1), []), ((1, 3), [])]
     # Each of the two steps, once to warm up and once to be timed.

@@ -25,7 +25,7 @@ def test_work_is_timed_on_the_device_at_its_best_and_without_its_first_run(stand
     assert timing.time_with_events(works, stand_in.device) == pytest.approx([0.002, 0.003], rel=0.05)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(alone=True)
 def test_a_gpu_tells_more_work_from_less(device):
     small, large = (torch.zeros(size, device=device).neg_ for size in (1 << 22, 1 << 25))
     timing.verify_speed(small, large, device)

@@ -45,6 +45,7 @@ def test_gpu_and_cpu_stages_share_a_pipeline(llama):
     assert worst_error(stages, Oracle(llama)) < 3e-4
 
 
+@pytest.mark.gpu(alone=True)
 def test_the_default_cache_fits_and_one_that_cannot_is_refused(llama):
     assert load(llama, (0, 4), device=CUDA, cache_tokens=None).num_blocks >= 512 // 16
     with pytest.raises(ModelError, match="does not fit"):
