@@ -9,10 +9,12 @@ import gc
 import json
 import sys
 import time
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from operator import itemgetter
+from functools import partial
+from operator import attrgetter
 from statistics import mean
 from typing import Any
 from unittest.mock import patch
@@ -24,7 +26,8 @@ from torch import Tensor
 from tests.support.stand_in.interpreter import counting_bytes, use_interpreter
 from tests.support.stand_in.serving import SAMPLING, Cycle, StandInWorker, config_of, stand_in_worker
 from tests.support.stand_in.tensors import CUDA
-from tests.support.stand_in.timeline import HOST_SECONDS, Launch
+from tests.support.stand_in.timeline import HOST_SECONDS, Launch, gpu_waits
+from towline.comm.frames import BLOCK_SIZE
 from towline.comm.messages import SamplingParams
 from towline.pipeline.sampling.sampler import SampleRequest
 from towline.worker.daemon import GC_THRESHOLDS
@@ -36,8 +39,14 @@ GOALS = {"syncs_per_step_moe": 1, "eager_launches_mixed_step": 40, "sampler_pass
 NUM_DECODES, CHUNK, SAMPLED_ROWS, CONTEXT = 32, 128, 64, 512
 SM_86 = (8, 6)
 LEAST_WAIT_MS = 0.1  # a shorter wait counts as this, so that the ratio of two that are zero is 1
-_COUNTED_STEPS, _TIMED_STEPS, _RUNS = 4, 64, 3
-_SHORT_PROMPT = 4  # for counts, which no context changes
+MOST_IDLE = 0.1  # of a step of 256 sequences, since the ratio is low too if the GPU waits long at both sizes
+_COUNTED_STEPS, _TIMED_STEPS, _RUNS = 4, 64, 5
+_FILLING_STEPS = 2  # that come before those, while the GPU's queue fills
+_SHORT_PROMPT = BLOCK_SIZE - 5  # for counts, so that the sequences take new blocks in the counted steps
+_STEP = (
+    "the GPU works {gpu_ms:.2f} ms and waits {gpu_waited_ms:.2f} ms. The host works {host_ms:.2f} ms,"
+    " and the GPU starts to wait at {host_slowdown_before_gpu_waits:.2f} times that"
+)
 
 Figure = tuple[float, dict[str, Any]]  # with what is behind it
 
@@ -76,13 +85,18 @@ def sampler_passes(worker: StandInWorker, num_rows: int = SAMPLED_ROWS) -> Figur
     after_head = launches[matmuls[-1] + 1 :]
     one_pass = num_rows * worker.vocab_size * torch.float32.itemsize
     in_operators = sum(launch.nbytes for launch in after_head if launch.kind != "kernel")
-    passes = {
-        name: (in_operators + _kernel_bytes(worker, logits.to(dtype), _kernels(after_head))) / one_pass
-        for name, logits in distributions(num_rows, worker.vocab_size).items()
-    }
+    in_kernels = partial(_kernel_bytes, worker, _kernels(after_head))
+    samples = {name: logits.to(dtype) for name, logits in distributions(num_rows, worker.vocab_size).items()}
+    # A row's real tiles take the interpreter seconds. What they add is the same for any logits, so one row shows it.
+    row = samples["peaked"][:1]
+    at_real_tiles = in_kernels(row)
+    with _whole_rows():
+        of_tiling = num_rows * (at_real_tiles - in_kernels(row))
+        passes = {name: (in_operators + of_tiling + in_kernels(each)) / one_pass for name, each in samples.items()}
     return max(passes.values()), {
         "passes": passes,
         "passes_outside_kernels": in_operators / one_pass,
+        "passes_added_by_real_tiles": of_tiling / one_pass,
         "kernels": _kernels(after_head),
         "float32_logits_bytes": one_pass,
     }
@@ -98,9 +112,7 @@ def distributions(num_rows: int, vocab_size: int) -> dict[str, Tensor]:
 
 def host_ratio(worker: StandInWorker) -> Figure:
     _check_fast(worker)
-    gc.collect()
-    gc.freeze()  # both as a worker does
-    gc.set_threshold(*GC_THRESHOLDS)
+    gc.set_threshold(*GC_THRESHOLDS)  # as a worker does
     worker.gpu.use_clock(time.thread_time)  # other processes move it less than they would the wall clock
     sizes = {size: _time_steps(worker, size) for size in (16, 256)}
     few, many = (max(each["gpu_waited_ms"], LEAST_WAIT_MS) for each in sizes.values())
@@ -113,19 +125,33 @@ def host_ratio(worker: StandInWorker) -> Figure:
 
 
 def _time_steps(worker: StandInWorker, num_sequences: int) -> dict[str, Any]:
-    """Means over the steps of one run: of several, that with the median wait."""
+    """The runs all do the same, and other processes only ever add to a step's time. So each step counts at its best."""
+    runs = []
+    for _ in range(_RUNS):
+        gc.collect()
+        gc.freeze()  # as a worker does. Collections then fall in the same steps of each run, and so are counted
+        runs.append(worker.serve(num_sequences, CONTEXT, _FILLING_STEPS + _TIMED_STEPS))
+    best = [min(each, key=attrgetter("host_seconds")) for each in zip(*runs, strict=True)]
+    timed, waited = best[_FILLING_STEPS:], gpu_waited_ms(best)
+    worked = 1000 * mean(step.gpu_seconds for step in timed)
+    return {
+        "gpu_waited_ms": round(waited, 3),
+        "gpu_ms": round(worked, 3),
+        "gpu_idle_share": round(waited / (waited + worked), 3),
+        "host_ms": round(1000 * mean(step.host_seconds for step in timed), 3),
+        "host_slowdown_before_gpu_waits": host_slowdown(best),
+        "steps_queued_ahead": sum(map(is_queued_ahead, timed)),
+        "gpu_waited_ms_in_each_run": [round(gpu_waited_ms(run), 3) for run in runs],
+    }
 
-    def run() -> dict[str, Any]:
-        steps = worker.serve(num_sequences, CONTEXT, _TIMED_STEPS)
-        return {
-            "gpu_waited_ms": round(1000 * mean(step.gpu_waited for step in steps), 3),
-            "host_ms": round(1000 * mean(step.host_seconds for step in steps), 3),
-            "gpu_ms": round(1000 * mean(step.gpu_seconds for step in steps), 3),
-            "steps_queued_ahead": sum(map(is_queued_ahead, steps)),
-        }
 
-    runs = sorted((run() for _ in range(_RUNS)), key=itemgetter("gpu_waited_ms", "host_ms"))
-    return runs[_RUNS // 2] | {"gpu_waited_ms_in_each_run": [each["gpu_waited_ms"] for each in runs]}
+def gpu_waited_ms(steps: list[Cycle], slowdown: float = 1.0) -> float:
+    return 1000 * float(mean(gpu_waits([step.calls for step in steps], slowdown)[_FILLING_STEPS:]))
+
+
+def host_slowdown(steps: list[Cycle]) -> float:
+    """How many times as long the host could take, with no wait for the GPU. Under 1, the GPU waits already."""
+    return bisect(range(1, 100_000), LEAST_WAIT_MS, key=lambda percent: gpu_waited_ms(steps, percent / 100)) / 100
 
 
 def is_queued_ahead(step: Cycle) -> bool:
@@ -148,13 +174,13 @@ def _kernels(launches: Iterable[Launch]) -> list[str]:
     return [launch.name for launch in launches if launch.kind == "kernel"]
 
 
-def _kernel_bytes(worker: StandInWorker, logits: Tensor, kernels: list[str]) -> int:
+def _kernel_bytes(worker: StandInWorker, kernels: list[str], logits: Tensor) -> int:
     """What the sampler's kernels load and store in Triton's interpreter. They must be those of the step."""
     if not kernels:
         return 0
     gpu, stage = worker.gpu, worker.stage
     requests = [SampleRequest(SamplingParams(seed=seed, **SAMPLING), 0, [1], 1) for seed in range(len(logits))]
-    with patch.object(gpu, "holds_values", True), _whole_rows(), counting_bytes() as moved, torch.inference_mode():
+    with patch.object(gpu, "holds_values", True), counting_bytes() as moved, torch.inference_mode():
         logits, first = logits.to(CUDA), len(gpu.launches)
         stage.sampler.sample(logits, requests, 0)
     if (interpreted := _kernels(gpu.launches[first:])) != kernels:
@@ -164,7 +190,7 @@ def _kernel_bytes(worker: StandInWorker, logits: Tensor, kernels: list[str]) -> 
 
 @contextmanager
 def _whole_rows() -> Iterator[None]:
-    """The kernels that read every logit get one program for each row. They read the same, in far less time."""
+    """The kernels that read every logit get one program for each row. They then take far less time."""
     from towline.pipeline.backends.cuda import logprobs, sampling  # only once the interpreter is on
 
     with patch.object(sampling, "_DRAW_TILE", 1 << 10), patch.object(logprobs, "_TILE", 1 << 10):
@@ -189,15 +215,17 @@ def main() -> None:
     use_interpreter()
     figures = measure()
     values = {key: round(value, 2) for key, (value, _) in figures.items()}
+    times = figures["host_ms_ratio_256_to_16"][1]
+    idle = times["at_256"]["gpu_idle_share"]
     if as_json:
         print(json.dumps(values | {"goals": GOALS, "details": {key: figures[key][1] for key in GOALS}}, indent=2))
     else:
         for key, value in values.items():
             print_goal(key, value, "", at_most=GOALS[key])
         for size in (16, 256):
-            line = "the GPU waits {gpu_waited_ms:.2f} ms and works {gpu_ms:.2f} ms, and the host works {host_ms:.2f} ms"
-            print(f"  a step of {size} sequences:", line.format(**figures["host_ms_ratio_256_to_16"][1][f"at_{size}"]))
-    sys.exit(any(values[key] > most for key, most in GOALS.items()))
+            print(f"  a step of {size} sequences:", _STEP.format(**times[f"at_{size}"]))
+        print_goal("the GPU's idle share at 256 sequences", idle, "", at_most=MOST_IDLE)
+    sys.exit(idle > MOST_IDLE or any(values[key] > most for key, most in GOALS.items()))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch
 from tests.support.stand_in.device import StandIn
 from tests.support.stand_in.graphs import CaptureError
 from tests.support.stand_in.tensors import CUDA
+from tests.support.stand_in.timeline import gpu_waits
 from towline.pipeline.backends.cuda.fused_layer import rms_norm
 from towline.pipeline.backends.ops import to_device
 from towline.pipeline.slow_paths import NoFastPath
@@ -98,6 +99,7 @@ def test_a_graph_does_not_keep_its_inputs_alive(gpu):
 def test_the_host_s_tensors_do_not_mix_with_the_gpu_s(gpu):
     host, there = torch.ones(1, 4), torch.ones(1, 4, device=gpu.device)
     assert (there * torch.tensor(2.0) + host.to(there)).tolist() == [[3] * 4]
+    assert there.to(gpu.device) is there
     with pytest.raises(RuntimeError, match="same device"):
         there + host
     with pytest.raises(ValueError, match="cpu tensor"):
@@ -150,8 +152,8 @@ def test_a_pinned_buffer_may_be_rewritten_only_after_a_wait(gpu):
 
 
 @own_memory
-@pytest.mark.parametrize(("runs_ahead", "idle"), [(False, 0.002), (True, 0.0)])
-def test_the_gpu_waits_for_the_host_only_when_its_queue_is_empty(gpu, stand_in, runs_ahead, idle):
+@pytest.mark.parametrize(("runs_ahead", "idle", "idle_if_slow"), [(False, 0.002, 0.006), (True, 0.0, 0.001)])
+def test_the_gpu_waits_for_the_host_only_when_its_queue_is_empty(gpu, stand_in, runs_ahead, idle, idle_if_slow):
     host_time = [0.0]
     stand_in.use_clock(lambda: host_time[0])
     torch.cuda._sleep(5_000_000)
@@ -161,5 +163,6 @@ def test_the_gpu_waits_for_the_host_only_when_its_queue_is_empty(gpu, stand_in, 
     mark.wait()
     host_time[0] += 0.002
     torch.cuda._sleep(5_000_000)
-    assert stand_in.timeline.gpu_waited == pytest.approx(idle, abs=1e-4)
-    assert stand_in.timeline.host_waited == pytest.approx(0.005, abs=1e-4)
+    assert stand_in.timeline.now == pytest.approx(0.007, abs=2e-4)
+    assert gpu_waits([stand_in.timeline.calls]) == [pytest.approx(idle, abs=2e-4)]
+    assert gpu_waits([stand_in.timeline.calls], slowdown=3) == [pytest.approx(idle_if_slow, abs=4e-4)]

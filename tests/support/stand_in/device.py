@@ -133,7 +133,7 @@ class StandIn:
                     raise RuntimeError(message)
                 warnings.warn(message, stacklevel=2)
             self.waits.append(Wait(name, [] if num_launches is None else self.launches[num_launches:]))
-            self.timeline.wait_until(time)
+            self.timeline.wait_until(time, len(self.waits[-1].behind))
             stream.complete(num_queued)
 
     def drain(self, name):

@@ -2,9 +2,11 @@
 
 import random
 import tempfile
-import time
+import threading
 from contextlib import contextmanager, suppress
-from itertools import count, pairwise
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count, cycle, pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -19,9 +21,10 @@ from tests.support.messages import make_metadata, make_worker
 from tests.support.models import tiny_tokenizer
 from tests.support.stand_in.device import StandIn, Wait
 from tests.support.stand_in.tensors import CUDA
-from tests.support.stand_in.timeline import Launch, key_of
+from tests.support.stand_in.timeline import Call, Launch, key_of
 from towline.comm.frames import RingLimits
-from towline.comm.messages import Lease, ResultsAck, SamplingParams, SequenceState
+from towline.comm.http import Connection
+from towline.comm.messages import MEDIA_TYPE, Lease, Results, ResultsAck, SamplingParams, SequenceState
 from towline.coordinator.cluster.assignments import assign
 from towline.pipeline.backends.cuda.hardware import gpu_of
 from towline.pipeline.backends.registry import create_platform
@@ -30,12 +33,13 @@ from towline.pipeline.model.dummy_weights import DummyWeights
 from towline.pipeline.model.kv_cache import kv_caches
 from towline.pipeline.sampling import sampler_probe
 from towline.pipeline.stage import LocalStage
+from towline.worker import step_loop
+from towline.worker.coordinator_client import CoordinatorClient
 from towline.worker.epoch import Epoch, EpochEnded, JobChanges
-from towline.worker.events import Exit
 from towline.worker.opening import stage_options
 from towline.worker.options import WorkerOptions
+from towline.worker.outbox import Outbox
 from towline.worker.stats import StatsMonitor
-from towline.worker.step_loop import StepLoop
 from towline.worker.watchdog import Watchdog
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "stream": True}
@@ -49,16 +53,64 @@ class Cycle(NamedTuple):
     lengths: list[int]  # of its spans
     launches: list[Launch]
     waits: list[Wait]
-    host_seconds: float  # without its waits
-    gpu_seconds: float
-    gpu_waited: float
+    calls: list[Call]
+
+    @property
+    def host_seconds(self):
+        return sum(call.host_seconds for call in self.calls)
+
+    @property
+    def gpu_seconds(self):
+        return sum(call.gpu_seconds or 0 for call in self.calls)
 
 
 class _Moment(NamedTuple):
     lengths: list[int]
     num_launches: int
     num_waits: int
-    clocks: tuple[float, float, float]
+    num_calls: int
+
+
+class _InlineOutbox(Outbox):
+    """Posts each step's results at once, in the step loop's thread.
+
+    Its own thread would hold the GIL for as long, but on a busy machine would post seldom, and so seem cheap.
+    """
+
+    def __init__(self, epoch, deliver, ended):
+        super().__init__(epoch, deliver, SimpleNamespace(is_set=partial(next, cycle((False, True)))))
+
+    def put(self, deltas, failures, cancelled):
+        if failures:
+            raise RuntimeError(f"A stream failed: {failures}")
+        if deltas:
+            super().put(deltas, failures, cancelled)
+            super().run()
+
+    def run(self):
+        pass
+
+
+class _Acknowledger(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def do_POST(self):
+        results = msgspec.msgpack.decode(self.rfile.read(int(self.headers["Content-Length"])), type=Results)
+        wanted = [(each.job, each.index, each.number + len(each.tokens)) for each in results.deltas]
+        body = msgspec.msgpack.encode(ResultsAck(wanted, []))
+        self.send_response_only(200)
+        self.send_header("Content-Type", MEDIA_TYPE)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+@contextmanager
+def _coordinator():
+    """The real client, of a server on loopback that takes its one connection and only acknowledges results."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Acknowledger) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        yield CoordinatorClient(Connection(f"http://127.0.0.1:{server.server_port}"))
 
 
 class EmptyWeights(DummyWeights):
@@ -108,21 +160,16 @@ class StandInWorker:
 
     def serve(self, num_decodes, context, num_steps, chunk=0, **sampling):
         """Steady steps of so many streams. With `chunk`, each also holds a whole new prompt of that length."""
-        stage, own, moments, failures = self.stage, self._stage_options, [], []
+        stage, own, moments = self.stage, self._stage_options, []
         (assignment,) = assign("p0", 1, [make_worker("a")], [stage.layers], [], {}, 10)
         epoch = Epoch("model", assignment, None, CUDA, Watchdog(None), None, None)
         leases = [self._lease(context, _MAX_TOKENS, sampling) for _ in range(num_decodes)]
         epoch.add_jobs(JobChanges(leases, [], []))
-        other_threads, num_steps_left = (
-            _other_threads_seconds(),
-            100 + num_steps + num_decodes * context // own.chunk_size,
-        )
+        num_steps_left = 100 + num_steps + num_decodes * context // own.chunk_size
 
         def forward(spans, inputs, run=stage.forward):
-            nonlocal other_threads, num_steps_left
+            nonlocal num_steps_left
             with self.gpu.call():
-                # The outbox's thread holds the GIL while it works, so its time is the host's too.
-                self.gpu.timeline.now -= other_threads - (other_threads := _other_threads_seconds())
                 self._use_cache(sum(span.end for span in spans))
                 if moments or sum(span.start >= context for span in spans) == num_decodes:
                     moments.append(self._moment(spans))
@@ -133,32 +180,27 @@ class StandInWorker:
                     raise EpochEnded
             return run(spans, inputs)
 
-        def tell(event):
-            if isinstance(event, Exit):
-                failures.append(event)
-
-        def deliver(results):
-            failures.extend(results.failures)
-            if results.failures:
-                epoch.end()
-            msgspec.msgpack.encode(results)
-            return ResultsAck([(each.job, each.index, each.number + len(each.tokens)) for each in results.deltas], [])
-
         metadata = make_metadata(
             num_layers=stage.layers[1],
             vocab_size=self.vocab_size,
             context_limit=stage.model.context_limit,
             token_bytes=[b" word"] * self.vocab_size,
         )
-        with patch.object(stage, "forward", forward), patch.object(StatsMonitor, "run"), suppress(EpochEnded):
+        with (
+            _coordinator() as coordinator,
+            patch.object(stage, "forward", forward),
+            patch.object(StatsMonitor, "run"),
+            patch.object(step_loop, "Outbox", _InlineOutbox),
+            suppress(EpochEnded),
+        ):
             try:
-                loop = StepLoop(self._options, stage.platform, SimpleNamespace(deliver=deliver), tell)
+                loop = step_loop.StepLoop(self._options, stage.platform, coordinator, lambda event: None)
                 loop.run(epoch, stage, metadata, RingLimits(stage.num_blocks, own.batch_size, own.chunk_size), None)
             finally:
                 epoch.end()
         stage.platform.synchronize()
-        if failures or len(moments) <= _SETTLING_STEPS + num_steps:
-            raise RuntimeError(f"The {num_decodes} streams did not come to decode together. {failures or ''}")
+        if len(moments) <= _SETTLING_STEPS + num_steps:
+            raise RuntimeError(f"The {num_decodes} streams did not come to decode together.")
         return [self._cycle(*pair) for pair in pairwise(moments[_SETTLING_STEPS:])]
 
     def _lease(self, length, max_tokens, sampling):
@@ -178,18 +220,13 @@ class StandInWorker:
         self.gpu.timeline.cached_bytes = {key_of(each): num_tokens * each.nbytes // len(each) for each in tensors}
 
     def _moment(self, spans):
-        gpu, timeline = self.gpu, self.gpu.timeline
-        clocks = timeline.now - timeline.host_waited, timeline.gpu_worked, timeline.gpu_waited
-        return _Moment([span.end - span.start for span in spans], len(gpu.launches), len(gpu.waits), clocks)
+        gpu, lengths = self.gpu, [span.end - span.start for span in spans]
+        return _Moment(lengths, len(gpu.launches), len(gpu.waits), len(gpu.timeline.calls))
 
     def _cycle(self, start, end):
         return Cycle(
             start.lengths,
             self.gpu.launches[start.num_launches : end.num_launches],
             self.gpu.waits[start.num_waits : end.num_waits],
-            *(later - earlier for earlier, later in zip(start.clocks, end.clocks, strict=True)),
+            self.gpu.timeline.calls[start.num_calls : end.num_calls],
         )
-
-
-def _other_threads_seconds():
-    return time.process_time() - time.thread_time()

@@ -29,6 +29,11 @@ class DeviceTensor(Tensor):
     def __repr__(self):
         return f"DeviceTensor({self.inner!r})"
 
+    def to(self, *args, **kwargs):
+        """As on a GPU, a move to its own device returns it, and is no copy."""
+        args, kwargs = map_of(torch.device, lambda each: DISGUISE if is_gpu(each) else each, (args, kwargs))
+        return super().to(*args, **kwargs)
+
     def tolist(self):
         return self.cpu().tolist()
 

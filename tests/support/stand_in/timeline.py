@@ -26,6 +26,29 @@ class Launch(NamedTuple):
         return sum(count for _, count in self.traffic) + sum(part.nbytes for part in self.parts)
 
 
+class Call(NamedTuple):
+    """A launch or a wait, as `gpu_waits` needs it."""
+
+    host_seconds: float  # that the host has worked since the call before
+    gpu_seconds: float | None  # None for a wait
+    num_behind: int = 0  # launches that are queued after the point that a wait is for
+
+
+def gpu_waits(steps, slowdown=1.0):
+    """How long the GPU would wait in each step's calls, on one stream, if the host took `slowdown` times as long."""
+    now, ends, waits = 0.0, [0.0], []
+    for calls in steps:
+        waits.append(0.0)
+        for call in calls:
+            now += slowdown * call.host_seconds
+            if call.gpu_seconds is None:
+                now = max(now, ends[max(0, len(ends) - 1 - call.num_behind)])
+            else:
+                waits[-1] += max(0.0, now - ends[-1])
+                ends.append(max(now, ends[-1]) + call.gpu_seconds)
+    return waits
+
+
 def key_of(tensor):
     return tensor.untyped_storage()._cdata
 
@@ -33,25 +56,21 @@ def key_of(tensor):
 class Timeline:
     def __init__(self):
         self.now = 0.0  # the host's clock
-        self.host_waited = 0.0
-        self.gpu_waited = 0.0  # while no stream had work
-        self.gpu_worked = 0.0
+        self.calls = []
         # Of a KV cache a step reads only what its sequences hold: these bytes, by `key_of`.
         self.cached_bytes = {}
-        self._idle_from = 0.0
+        self._last_call_at = 0.0
         self._last_caches = set()
 
     def queue(self, launch, stream):
         self.now += HOST_SECONDS[launch.kind]
-        start, seconds = max(self.now, stream.end), self._seconds(launch)
-        self.gpu_waited += max(0.0, start - self._idle_from)
-        self.gpu_worked += seconds
-        stream.end = start + seconds
-        self._idle_from = max(self._idle_from, stream.end)
+        self.calls.append(Call(self.now - self._last_call_at, seconds := self._seconds(launch)))
+        self._last_call_at = self.now
+        stream.end = max(self.now, stream.end) + seconds
 
-    def wait_until(self, time):
-        self.host_waited += max(0.0, time - self.now)
-        self.now = max(self.now, time)
+    def wait_until(self, time, num_behind):
+        self.calls.append(Call(self.now - self._last_call_at, None, num_behind))
+        self._last_call_at = self.now = max(self.now, time)
 
     def _seconds(self, launch):
         if launch.parts:
