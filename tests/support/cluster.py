@@ -181,7 +181,7 @@ class Cluster:
                 found = {worker: shown[worker.process.pid] for worker in workers if worker.process.pid in shown}
                 return sorted(each["state"] for each in found.values()) == wanted and found
 
-        found = wait_for(settled, "the workers to be ready", 240, pause=0.15)
+        found = wait_for(settled, "the workers to be ready", 900 if self._benchmark else 240, pause=0.15)
         return sorted(workers, key=lambda worker: (found[worker]["state"], found[worker]["rank"] or 0))
 
     def pipeline(self, stages):
