@@ -8,6 +8,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
@@ -69,6 +70,26 @@ class Priority(NamedTuple):
 Ranked = tuple[Priority, Sequence]
 
 
+class Standings:
+    """The running sequences as every waiting job finds them, worked out once. It is good until one starts or ends."""
+
+    def __init__(self, policy: "FairShare") -> None:
+        self._policy = policy
+        self._num_reserved: dict[BlockClaims, int] = {}
+
+    @cached_property
+    def ranked(self) -> list[Ranked]:
+        """Most urgent first, by priorities that know nothing of owners."""
+        return sorted(self._policy.running(), key=itemgetter(0))
+
+    def shortfall(self, newcomer: Sequence, claims: BlockClaims) -> int:
+        """How many more blocks would have to be free for it to start."""
+        if claims not in self._num_reserved:
+            running = (sequence for job in self._policy.jobs.values() for sequence in job.running)
+            self._num_reserved[claims] = claims.num_reserved(running)
+        return claims.num_missing(newcomer) + self._num_reserved[claims] - claims.pool.num_free
+
+
 class FairShare:
     def __init__(self, limits: Limits) -> None:
         self.jobs: dict[str, JobState] = {}  # oldest first
@@ -92,7 +113,7 @@ class FairShare:
         if (count := self._num_jobs.pop(job.owner)) > 1:
             self._num_jobs[job.owner] = count - 1
 
-    def next_waiting(self) -> list[Ranked]:
+    def next_waiting(self, standings: Standings) -> list[Ranked]:
         """Each job's next sequence to admit, most urgent first."""
         found, num_bulk = [], 0
         for job in self.jobs.values():
@@ -103,20 +124,22 @@ class FairShare:
         self._num_passes, self._num_waiting = self._num_passes + 1, len(found)
         if found and self._has_several_owners:
             waiting = {sequence for _, sequence in found}
-            found = [entry for entry in self._share_batch([*self._running(), *found]) if entry[1] in waiting]
+            found = [entry for entry in self._share_batch([*standings.ranked, *found]) if entry[1] in waiting]
         return sorted(found, key=itemgetter(0))
 
-    def rank_for_batch(self, newcomer: Ranked) -> tuple[Priority, list[Ranked]]:
-        """A waiting sequence's priority for a place in the batch, and those of the running ones if it started."""
+    def rank_for_batch(self, newcomer: Ranked, standings: Standings) -> tuple[Priority, list[Ranked]]:
+        """A waiting sequence's priority for a place in the batch, and the running ones in order if it started."""
         if not self._has_several_owners:
-            return newcomer[0], list(self._running())
-        return _apart(newcomer[1], self._share_batch(self._running_with(newcomer)))
+            return newcomer[0], standings.ranked
+        return _apart(newcomer[1], self._share_batch(self._running_with(newcomer, standings)))
 
-    def rank_for_blocks(self, newcomer: Ranked, cache: BlockClaims) -> tuple[Priority, list[Ranked]]:
+    def rank_for_blocks(
+        self, newcomer: Ranked, cache: BlockClaims, standings: Standings
+    ) -> tuple[Priority, list[Ranked]]:
         """The same for a cache's blocks, of which an owner with few sequences may still hold more than its share."""
         if not self._has_several_owners:
-            return newcomer[0], list(self._running())
-        return _apart(newcomer[1], self._share_blocks(self._running_with(newcomer), cache))
+            return newcomer[0], standings.ranked
+        return _apart(newcomer[1], self._share_blocks(self._running_with(newcomer, standings), cache))
 
     def may_take_blocks(self, sequence: Sequence) -> bool:
         return self._num_passes >= self.jobs[sequence.job].retry_pass
@@ -128,7 +151,7 @@ class FairShare:
 
     def next_to_preempt(self, cache: BlockClaims) -> Sequence:
         """When that cache has run out."""
-        ranked = self._share_blocks(self._running(), cache) if self._has_several_owners else self._running()
+        ranked = self._share_blocks(self.running(), cache) if self._has_several_owners else self.running()
         return max(ranked, key=itemgetter(0))[1]
 
     def order_decodes(self, ready: list[Sequence], decoding: list[Sequence]) -> list[Sequence]:
@@ -165,11 +188,7 @@ class FairShare:
             waiting = {each.owner for each in self.jobs.values() if each.bulk == job.bulk and each.prefilling}
             self._turns[job.bulk].charge(job.owner, num_tokens, waiting | {job.owner})
 
-    @property
-    def _has_several_owners(self) -> bool:
-        return len(self._num_jobs) > 1
-
-    def _running(self) -> Iterator[Ranked]:
+    def running(self) -> Iterator[Ranked]:
         """With priorities that know nothing of owners."""
         num_ahead: Counter[str | None] = Counter()
         for job in self.jobs.values():
@@ -178,9 +197,13 @@ class FairShare:
                 yield self._priority(job, sequence, num_ahead[group]), sequence
                 num_ahead[group] += 1
 
-    def _running_with(self, newcomer: Ranked) -> list[Ranked]:
+    @property
+    def _has_several_owners(self) -> bool:
+        return len(self._num_jobs) > 1
+
+    def _running_with(self, newcomer: Ranked, standings: Standings) -> list[Ranked]:
         priority, sequence = newcomer
-        return [*self._running(), (self._priority(self.jobs[sequence.job], sequence, priority.num_ahead), sequence)]
+        return [*standings.ranked, (self._priority(self.jobs[sequence.job], sequence, priority.num_ahead), sequence)]
 
     def _priority(self, job: JobState, sequence: Sequence, num_ahead: int) -> Priority:
         """All bulk work counts as one job. It gets its quota, and then whatever no other job wants."""
@@ -254,4 +277,4 @@ def _in_rotation(jobs: list[JobState], turn: int) -> Sequence:
 
 def _apart(sequence: Sequence, ranked: list[Ranked]) -> tuple[Priority, list[Ranked]]:
     own = next(priority for priority, each in ranked if each is sequence)
-    return own, [entry for entry in ranked if entry[1] is not sequence]
+    return own, sorted((entry for entry in ranked if entry[1] is not sequence), key=itemgetter(0))

@@ -29,6 +29,10 @@ class BlockClaims:
         num_tokens = len(sequence.tokens) + len(sequence.drafts)
         return min(sequence.num_missing_blocks(num_tokens), self.max_blocks - len(self.held(sequence)))
 
+    def num_reserved(self, sequences: Iterable[Sequence]) -> int:
+        """What running sequences still need, and a spare block for each, or a newcomer would be preempted at once."""
+        return sum(max(0, self.num_missing(sequence)) + 1 for sequence in sequences)
+
     def running_totals(self, sequences: Iterable[Sequence]) -> list[int]:
         """The blocks that the first one claims, the first two, and so on. A shared block counts once."""
         held, num_missing, totals = set[int](), 0, []

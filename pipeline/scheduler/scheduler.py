@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Container
 from math import ceil, inf
-from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 from msgspec import msgpack
@@ -11,13 +10,12 @@ from msgspec import msgpack
 from ...comm.frames import BLOCK_SIZE, MtpRequest, NewSequence, Span, Step, StepOutput
 from ...comm.messages import Lease
 from .cache_manager import CacheManager, Limits
-from .fair_share import FairShare, Priority
+from .fair_share import FairShare, Priority, Standings
 from .microbatch import MicrobatchPlanner
 from .owners import BlockClaims
 from .sequence import Sequence
 
 _PREFILL_ROUND_TRIPS = 8
-_RANKED_PER_STEP = 32  # running sequences that admission ranks, on average, while nothing starts or ends
 _MAX_NEW_SEQUENCE_BYTES = 1 << 20  # in one step, since every stage must decode them before it goes on
 
 
@@ -56,7 +54,6 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}
         self._cancelled_jobs: list[str] = []
         self._latest = Step(-1, [])
-        self._next_admission = 0  # the number of the step at which waiting sequences are next considered
         self._sequence_ids = itertools.count()
 
     def add(self, lease: Lease) -> None:
@@ -71,7 +68,6 @@ class Scheduler:
                 sequence.announce(before)
             self._sequences |= {sequence.id: sequence for sequence in sequences}
             self._policy.add(lease, sequences)
-            self._next_admission = 0
 
     def drop(self, job: str) -> None:
         """Cancels what is left of a job. Its blocks are free at once, since later steps cannot overtake its own."""
@@ -83,7 +79,7 @@ class Scheduler:
     def promote(self, job: str) -> None:
         """Makes a job interactive, because someone has begun to wait for it."""
         if state := self._policy.jobs.get(job):
-            state.interactive, self._next_admission = True, 0
+            state.interactive = True
 
     def schedule(self) -> tuple[Step, list[int]] | None:
         """The next micro-batch and its token ids, or None until a step's output or a job arrives."""
@@ -128,12 +124,8 @@ class Scheduler:
     def _make_spans(self, sampling: Container[int]) -> tuple[list[Span], list[NewSequence]]:
         """Decodes, with those that run ahead first, and then prefill chunks."""
         new_sequences: list[NewSequence] = []
-        if (number := self._latest.number + 1) >= self._next_admission:
-            self._next_admission = number + len(self.running) // _RANKED_PER_STEP
-            self._admit(preempt=True)
-        budget = 0
-        if self._policy.next_to_prefill():
-            budget, self._next_admission = self._prefill_budget(), 0
+        self._admit(preempt=True)
+        budget = self._prefill_budget() if self._policy.next_to_prefill() else 0
         decodes = self._allocate_step(budget, sampling)
         spans = [sequence.run_ahead() for sequence in decodes if sequence.awaits_sample]
         spans += [sequence.advance(1) for sequence in decodes if not sequence.is_ahead]
@@ -174,55 +166,58 @@ class Scheduler:
         theirs.
         """
         blocked, stopped = set[str](), set[str]()  # the owners of which one waits for blocks, and a short one
-        for priority, sequence in self._policy.next_waiting():
+        standings = Standings(self._policy)
+        for priority, sequence in self._policy.next_waiting(standings):
             job = self._policy.jobs[sequence.job]
             if sequence is not job.waiting[0]:  # another of its job's sequences has just been preempted
                 continue
             may_overtake = not priority.long or not (priority.background or priority.num_ahead)
             if job.owner in stopped or (job.owner in blocked and not may_overtake):
                 continue
+            if not self._policy.may_take_blocks(sequence) and not self._fits_in_free_blocks(sequence, standings):
+                (blocked if priority.long else stopped).add(job.owner)
+                continue
             victim = None
             if len(self.running) >= self.limits.max_num_sequences:
-                priority, running = self._policy.rank_for_batch((priority, sequence))
-                lowest, least_urgent = max(running, key=itemgetter(0))
+                priority, running = self._policy.rank_for_batch((priority, sequence), standings)
+                lowest, least_urgent = running[-1]
                 has_state = len(self.running) < (self.limits.max_running or inf)
                 victim = least_urgent if lowest > priority and not (lowest.guaranteed and has_state) else None
                 may_start = preempt if victim else priority.guaranteed and has_state
                 if not may_start:
                     return
             sequence.acquire()
-            if not self._fits(sequence, priority, victim):
+            if not self._fits(sequence, priority, victim, standings):
                 sequence.release()
                 (blocked if priority.long else stopped).add(job.owner)
                 continue
             job.running.append(job.waiting.popleft())
-            self._next_admission = 0
             self.running.append(sequence)
             if victim:
                 self._preempt(victim)
+            standings = Standings(self._policy)
 
-    def _fits(self, sequence: Sequence, priority: Priority, victim: Sequence | None) -> bool:
+    def _fits_in_free_blocks(self, sequence: Sequence, standings: Standings) -> bool:
+        sequence.acquire()
+        fits = all(standings.shortfall(sequence, claims) <= 0 for claims in self._claims)
+        sequence.release()
+        return fits
+
+    def _fits(self, sequence: Sequence, priority: Priority, victim: Sequence | None, standings: Standings) -> bool:
         """Whether it has a slot for its state, and there will be blocks for all its known tokens."""
         cache = self.cache
         if cache.states and cache.states.num_spare + (victim is not None) < 0:
             return False
-        return all(self._has_blocks(sequence, priority, claims) for claims in self._claims)
+        return all(self._has_blocks(sequence, priority, claims, standings) for claims in self._claims)
 
-    def _has_blocks(self, sequence: Sequence, priority: Priority, claims: BlockClaims) -> bool:
+    def _has_blocks(self, sequence: Sequence, priority: Priority, claims: BlockClaims, standings: Standings) -> bool:
         """If need be, by preempting less urgent sequences."""
-        pool, held, num_missing = claims.pool, claims.held, claims.num_missing
-
-        def num_needed(others: list[Sequence]) -> int:
-            # A spare block for each of the others, or the newcomer would be preempted at once.
-            return num_missing(sequence) + sum(max(0, num_missing(other)) + 1 for other in others)
-
-        if num_needed(self.running) <= pool.num_free:
+        if (shortfall := standings.shortfall(sequence, claims)) <= 0:
             return True
-        if not self._policy.may_take_blocks(sequence):
-            return False
-        priority, running = self._policy.rank_for_blocks((priority, sequence), claims)
-        num_freed = pool.num_freed_by(block for p, other in running if p > priority for block in held(other))
-        if num_needed([other for p, other in running if p <= priority]) <= pool.num_free + num_freed:
+        priority, running = self._policy.rank_for_blocks((priority, sequence), claims, standings)
+        victims = [other for _, other in itertools.takewhile(lambda entry: entry[0] > priority, reversed(running))]
+        num_freed = claims.pool.num_freed_by(block for other in victims for block in claims.held(other))
+        if shortfall <= num_freed + claims.num_reserved(victims):
             return True
         self._policy.note_no_blocks(sequence)
         return False
@@ -323,7 +318,6 @@ class Scheduler:
         job.running.remove(sequence)
         job.waiting.appendleft(sequence)
         self.running.remove(sequence)
-        self._next_admission = 0
         sequence.release()
 
     def _remove(self, sequence: Sequence) -> None:
@@ -331,7 +325,6 @@ class Scheduler:
         if sequence in job.running:
             self._preempt(sequence)
         job.waiting.remove(sequence)
-        self._next_admission = 0
         sequence.withdraw()
         if not job.running and not job.waiting:
             self._policy.remove(job)

@@ -1,5 +1,6 @@
 from collections import Counter, deque
 from itertools import accumulate, pairwise
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from towline.comm.frames import Sample, StepOutput
 from towline.comm.messages import Lease, SamplingParams, SequenceState
 from towline.pipeline.scheduler.block_pool import num_blocks_for
 from towline.pipeline.scheduler.cache_manager import Limits
+from towline.pipeline.scheduler.fair_share import Priority
 from towline.pipeline.scheduler.scheduler import Scheduler
 
 
@@ -214,6 +216,18 @@ def test_bulk_work_keeps_a_quarter_of_the_batch_size_beside_a_large_interactive_
     assert Counter(sequence.job.split()[0] for sequence in ring.scheduler.running) == {"batch": 4, "interactive": 12}
     ring.drain()
     assert len(ring.ended) == 60
+
+
+@pytest.mark.parametrize("batch_size", [8, 64], ids=["in a full batch", "in one with room"])
+def test_the_running_sequences_are_ranked_once_however_many_jobs_wait_for_blocks(batch_size):
+    ring = Ring(Limits(num_blocks=41, max_num_sequences=batch_size, chunk_size=64, num_stages=1))
+    for job in range(50):
+        ring.scheduler.add(lease(str(job), [job], max_tokens=9, interactive=True))
+    ring.start_step()
+    ring.scheduler.complete(ring.outputs.popleft())
+    with mock.patch("towline.pipeline.scheduler.fair_share.Priority", wraps=Priority) as ranked:
+        assert ring.start_step()
+    assert (len(ring.scheduler.running), ranked.call_count) == (21, 50)
 
 
 def test_a_sample_that_the_last_stage_deferred_is_fetched_by_an_empty_step():
