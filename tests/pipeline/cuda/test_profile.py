@@ -50,7 +50,7 @@ def test_the_profile_predicts_the_times_of_a_real_stage(tmp_path, device):
         cache.fill(0)
     rows = torch.randn(512, 2048, device=device)
     decodes = [Span(row, 127, 128, list(range(8 * row, 8 * row + 8))) for row in range(32)]
-    requests = [SampleRequest(SamplingParams(seed=row), 0, [0], 1) for row in range(32)]
+    requests = [SampleRequest(SamplingParams(seed=row, temperature=row % 2), 0, [0], 1) for row in range(32)]
     works = [
         partial(stage.forward, decodes, rows[:32]),
         partial(stage.forward, [Span(0, 0, 512, list(range(32)))], rows),
