@@ -178,11 +178,11 @@ def _capture(work: Work, stream: torch.cuda.Stream, pool: Any) -> Work:
     try:
         # When a capture fails, `torch.cuda.graph` leaves its stream current. The outer context undoes that.
         with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-            work()  # Triton compiles, and cuBLAS sets up its workspace for this stream
+            work()  # kernels compile, and libraries set themselves up
             # A failed capture can corrupt the allocator's state, so find the usual cause without one.
             with _refusing_syncs():
                 work()
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with _own_workspaces(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 result = work()
     finally:
         torch.cuda.synchronize(stream.device)
@@ -192,6 +192,20 @@ def _capture(work: Work, stream: torch.cuda.Stream, pool: Any) -> Work:
         return result
 
     return replay
+
+
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Has a capture take cuBLAS's workspace from the graph's pool.
+
+    torch keeps one for each stream, and frees it when any graph that was captured on that stream is destroyed. The
+    other graphs would go on writing to it.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

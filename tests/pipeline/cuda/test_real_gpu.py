@@ -63,6 +63,7 @@ def test_steps_that_are_queued_behind_a_busy_gpu_keep_their_inputs_and_outputs(t
     torch.testing.assert_close(actual, Oracle(tmp_path).logprobs(ids), rtol=0, atol=1e-3)
 
 
+@pytest.mark.gpu(alone=True)
 def test_a_cache_that_takes_all_the_memory_leaves_room_for_the_graphs_and_the_largest_step(tmp_path, device):
     save_tiny_model(tmp_path, dtype=torch.bfloat16, **WIDE)
     stage = load(tmp_path, (0, 4), device=device, cache_tokens=None)
@@ -139,6 +140,16 @@ def test_work_that_waits_for_the_gpu_is_refused_and_later_captures_still_work(de
     replay = capture(lambda: value * 2)
     value.fill_(3)
     assert replay().tolist() == [6] * 4
+
+
+@torch.inference_mode()
+def test_a_graph_keeps_its_cublas_workspace_when_another_is_destroyed(device):
+    platform, ones = CudaPlatform(device), torch.ones(64, 1 << 15, dtype=torch.bfloat16, device=device)
+    kept, dropped = (platform.graph_recorder()(lambda: ones @ ones.T) for _ in range(2))  # cuBLAS splits so long a sum
+    del dropped
+    platform.release_memory()
+    later = torch.zeros(32 << 20, dtype=torch.uint8, device=device)  # a freed workspace's address is likely its own
+    assert kept().eq(1 << 15).all() and not later.any()
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
