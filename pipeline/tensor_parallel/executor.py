@@ -318,8 +318,8 @@ class _Monitor:
     def _run(self) -> None:
         try:
             self.failure = self._await_failure()
-        except RuntimeError as error:  # from asking a GPU that has failed
-            self.failure = RuntimeError(str(error))
+        except Exception as error:  # as from asking a GPU that has failed
+            self.failure = RuntimeError(summary(error))
         for process in self._processes:
             process.kill()
         self.killed.set()

@@ -153,6 +153,15 @@ def test_a_shard_that_dies_or_hangs_within_a_step_fails_the_stage(tiny_model, mo
             stage.offload()
 
 
+def test_a_reply_that_cannot_be_read_fails_the_stage(tiny_model, monkeypatch):
+    with sharded(tiny_model, (0, 1)) as stage:
+        (shard,) = processes_of(stage)
+        monkeypatch.setattr(stage.executor.monitor, "_receive", lambda *_: 1 / 0)
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            stage.offload()
+        assert stage.broken and not running([shard])
+
+
 def test_a_load_that_is_given_up_or_a_stage_that_is_dropped_leaves_no_shard(tiny_model, warm_fork_server):
     def give_up(state, detail):
         raise InterruptedError
