@@ -86,19 +86,26 @@ class CudaBackend(Backend):
             peers.gather("its attention is plain PyTorch")
             return runner
         decodes, prefills = decode_shapes(len(inputs)), prefill_shapes(len(inputs), chunk_size)
-        capture, graphs, bound = GraphCapture(model, inputs, self.platform, peers), None, None
-        with self._attempt("CUDA graphs", "Every step runs eagerly."):
-            graphs = capture.create_runner(runner, cache, max(decodes + prefills).num_rows)
-            capture.add(graphs, decodes)
-            bound = graphs
+        capture, graphs = GraphCapture(model, inputs, self.platform, peers), None
+        try:
+            with self._attempt("CUDA graphs", "Every step runs eagerly."):
+                graphs = capture.create_runner(runner, cache, max(decodes + prefills).num_rows)
+                capture.add(graphs, decodes)
+            with self._attempt("CUDA graphs for prompts", "Steps that hold a prompt's chunk run eagerly."):
+                if graphs and graphs.graphs:
+                    capture.add(graphs, capture.worthwhile(graphs, prefills))
+        except BaseException:
+            self.unbind_cache(graphs or runner)  # a traceback would keep them, and NCCL's abort waits for them to go
+            raise
         # A shard without the mixers' kernels fails that first vote. Their own code makes other all-reduces.
         if not graphs and self.platform.num_shards > 1 and runner.mixing is kernel_mixing and any(state_caches(cache)):
             runner.mixing = Mixing
             self.slow_paths.add("Recurrent layers run their own code, because another shard's may have to.")
-        with self._attempt("CUDA graphs for prompts", "Steps that hold a prompt's chunk run eagerly."):
-            if bound:
-                capture.add(bound, capture.worthwhile(bound, prefills))
-        return bound or runner
+        if not graphs or not graphs.graphs:
+            return runner
+        if graphs.max_length < model.context_limit:
+            self.slow_paths.add(f"Steps that hold a sequence of over {graphs.max_length:,} tokens run eagerly.")
+        return graphs
 
     def unbind_cache(self, runner: Runner) -> None:
         if isinstance(runner, GraphRunner):

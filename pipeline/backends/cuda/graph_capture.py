@@ -9,16 +9,18 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from ....comm.frames import BLOCK_SIZE, Span, StateSlot
 from ...errors import ShardLost, is_out_of_memory, summary
-from ...model.kv_cache import Batch, LayerCache, kv_caches
+from ...model.kv_cache import Batch, LayerCache, kv_caches, slots_of
 from ...model.meta_model import MetaModel
 from ...slow_paths import NoFastPath
 from ..base import Peers
+from ..ops import indices
 from ..verify import LAYER_LIMITS, noise, row_errors, verify
 from .attention_metadata import StepShape
 from .platform import CudaPlatform
@@ -31,6 +33,7 @@ _PREFILL_ROWS = (*range(32, 256, 32), *range(256, 512, 64), *range(512, 2304, 12
 _ALWAYS_ROWS = 512  # larger steps get graphs only if the host would hold them up
 _HOST_MARGIN = 2  # the host also has to schedule and sample, and shards' all-reduces are not in the time that is taken
 _DRIVER_BYTES = 256 << 10  # an estimate of what CUDA keeps for one layer's kernels in one graph
+_NOISE_ROWS = 251  # a prime, so that sequences differ. Noise for every row would be slow to draw
 
 
 def decode_shapes(batch_size: int) -> list[StepShape]:
@@ -62,7 +65,7 @@ class Refused(Exception):
 
 
 class GraphCapture:
-    """Fills a `GraphRunner`. It overwrites a block and two states of the cache."""
+    """Fills a `GraphRunner`. It overwrites the cache's last blocks, and two of its states."""
 
     def __init__(self, model: MetaModel, inputs: Tensor, platform: CudaPlatform, peers: Peers) -> None:
         """`inputs` are like those of a step."""
@@ -70,12 +73,15 @@ class GraphCapture:
         self._like = inputs
         self._platform = platform
         self._peers = peers
+        self._num_blocks = 1  # that every shard has
 
     def create_runner(self, eager: TritonRunner, cache: Sequence[LayerCache], max_rows: int) -> GraphRunner:
         with self._voting():
             if eager.mixing is not kernel_mixing:
                 raise NoFastPath("its recurrent layers run their own code")
-            return GraphRunner(eager, cache, self._like, max_rows)
+            runner = GraphRunner(eager, cache, self._like, max_rows)
+        self._num_blocks = min(self._peers.gather(min((each.num_blocks for each in kv_caches(cache)), default=1)))
+        return runner
 
     def worthwhile(self, runner: GraphRunner, shapes: list[StepShape]) -> list[StepShape]:
         """Once the GPU takes longer over a step than the host takes to launch it, a graph would only add padding.
@@ -107,9 +113,6 @@ class GraphCapture:
                 runner.graphs.pop(shape, None)
             self._platform.release_memory()
             raise
-        except BaseException:
-            runner.graphs.clear()  # a traceback would keep them, and NCCL's abort waits until they are gone
-            raise
 
     @contextmanager
     def _voting(self) -> Iterator[None]:
@@ -137,19 +140,22 @@ class GraphCapture:
 
     def _verify(self, runner: GraphRunner, shapes: list[StepShape]) -> None:
         """Replays each graph on inputs and positions that it was not recorded with, once all have been captured."""
-        probes, errors = self._probes(runner, shapes), []
+        probes, errors, sizes = self._probes(shapes), [], []
         with self._peers.stepping():
             runner.eager.forward(*probes.prompt(), runner.cache)
         for shape in shapes:
             with self._peers.stepping():
                 inputs, batch = probes.step(shape)
                 actual = runner.replay(shape, inputs, batch)  # first, or the eager step would write its keys for it
-                # These are the same kernels on the same shapes, so even a deep stage should agree.
-                errors.append(row_errors(actual, runner.eager.forward(inputs, batch, runner.cache)).max())
+                expected = runner.eager.forward(inputs, batch, runner.cache)
+                errors.append(probes.error(shape, actual, expected))
+                sizes.append(expected.abs().max())
+        if not torch.stack(sizes).isfinite().all():
+            raise NoFastPath("the layers' output is not finite")
         verify(torch.stack(errors).max(), LAYER_LIMITS[actual.dtype])
 
     def _eager_seconds(self, runner: GraphRunner, shape: StepShape) -> float:
-        inputs, batch = self._probes(runner, [shape]).step(shape)
+        inputs, batch = self._probes([shape]).step(shape)
         times = []
         for _ in range(3):  # the first may compile
             start = time.perf_counter()
@@ -158,39 +164,57 @@ class GraphCapture:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    def _probes(self, runner: GraphRunner, shapes: list[StepShape]) -> "_Probes":
-        # One block, which every shard has. Not the first, since a table that was never written would name that.
-        block = min((each.num_blocks for each in kv_caches(runner.cache)), default=1) - 1
-        return _Probes(self._like, min(BLOCK_SIZE, self._context_limit, shapes[-1].num_rows + 1), [block])
+    def _probes(self, shapes: list[StepShape]) -> "_Probes":
+        return _Probes(self._like, min(BLOCK_SIZE, self._context_limit, shapes[-1].num_rows + 1), self._num_blocks)
 
 
 @dataclass(frozen=True)
 class _Probes:
-    """Steps of one short sequence, with their inputs."""
+    """Steps of short sequences, with their inputs.
+
+    Each has a block of its own, since rows that wrote one slot would race, and need not round alike. They share blocks,
+    and then their inputs too, only in a step that has more rows than the cache could take.
+    """
 
     like: Tensor
-    length: int
-    blocks: list[int]
+    length: int  # of a sequence
+    num_blocks: int
 
     def prompt(self) -> tuple[Tensor, Batch]:
-        """Writes the keys that the other steps read, and the state in slot 0."""
-        return self._inputs(0), Batch([Span(0, 0, self.length, self.blocks)], self.like.device)
+        """Writes the first sequence's keys, and the state in slot 0."""
+        return self._with_inputs([Span(0, 0, self.length, self._blocks(0))], seed=0)
 
     def step(self, shape: StepShape) -> tuple[Tensor, Batch]:
-        """It has no padding. Rows at one position are computed alike, so any of them may write its keys."""
-        rows, last = shape.num_rows, self.length - 1
-        if shape.has_prefills:  # the last position is left to the decodes, whose kernel rounds differently
-            chunk = max(1, min(last, rows - 1))
-            num_chunks = (rows - 1) // chunk
-            ranges = [(last, last + 1)] * (rows - num_chunks * chunk) + [(0, chunk)] * num_chunks
-        else:
-            ranges = [(at := last - row % self.length, at + 1) for row in range(rows)]
-        # No span writes the state that they read, so the step can be repeated.
-        spans = [Span(0, start, end, self.blocks, state=0, checkpoints=[StateSlot(end, 1)]) for start, end in ranges]
-        positions = [position for start, end in ranges for position in range(start, end)]
-        return self._inputs(seed=rows)[positions], Batch(spans, self.like.device)
+        """It has no padding. Each sequence ends in a decode, and only the first may lack its first rows."""
+        num_whole, num_rest = divmod(shape.num_rows - 1, self.length)
+        last, spans = self.length - 1, []
+        for sequence, first in enumerate([last - num_rest] + [0] * num_whole):
+            starts = sorted({first, last}) if shape.has_prefills else range(first, self.length)
+            # No span writes the state that they read, so the step can be repeated.
+            spans += [
+                Span(sequence, start, end, self._blocks(sequence), state=0, checkpoints=[StateSlot(end, 1)])
+                for start, end in pairwise([*starts, self.length])
+            ]
+        return self._with_inputs(spans, seed=shape.num_rows)
 
-    def _inputs(self, seed: int) -> Tensor:
-        """For each position: small activations, or an id that any vocabulary has."""
-        values = noise((self.length, *self.like.shape[1:]), seed)
-        return (values * 0.02 if self.like.is_floating_point() else (values.abs() * 100).long() % 32).to(self.like)
+    def error(self, shape: StepShape, actual: Tensor, expected: Tensor) -> Tensor:
+        """Of a `step`. An attention library or an atomic sum may round a replay in its own way.
+
+        In 16 bits a deep stage can make a wholly different row of that, as can a router, so the typical row counts.
+        """
+        errors = row_errors(actual, expected)
+        if actual.dtype == torch.float32:
+            return errors.max()
+        decodes = errors.flip(0)[:: self.length] if shape.has_prefills else errors
+        return torch.maximum(errors.median(), decodes.median()).where(errors.isfinite().all(), torch.nan)
+
+    def _blocks(self, sequence: int) -> list[int]:
+        """From the last, since a table that was never written would name the first."""
+        return [self.num_blocks - 1 - sequence % self.num_blocks]
+
+    def _with_inputs(self, spans: list[Span], seed: int) -> tuple[Tensor, Batch]:
+        """Small activations, or ids that any vocabulary has."""
+        rows = [slot % _NOISE_ROWS for span in spans for slot in slots_of(span)]
+        values = noise((_NOISE_ROWS, *self.like.shape[1:]), seed)
+        values = (values * 0.02 if self.like.is_floating_point() else (values.abs() * 100).long() % 32).to(self.like)
+        return values[indices(rows, values.device)], Batch(spans, values.device)

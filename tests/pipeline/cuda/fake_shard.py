@@ -27,6 +27,8 @@ def run_shard(connection, fault=None):
         gpu.is_async = True
         patch.setattr("towline.pipeline.stage.create_platform", lambda *_: gpu)
         spare_the_interpreter(gpu, patch)
+        for probe in ("attention_probe._Step.verify", "backend.verify_layer"):  # shard 0 runs the same
+            patch.setattr(f"towline.pipeline.backends.cuda.{probe}", lambda *_: None)
         if fault:
             fault(gpu, patch)
         shard.run_shard(connection)

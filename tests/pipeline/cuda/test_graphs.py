@@ -1,5 +1,6 @@
 """Steps of every kind as replays of graphs, on a stand-in GPU that replays what was recorded."""
 
+import weakref
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
@@ -15,9 +16,17 @@ from tests.support.models import Oracle, save_tiny_model
 from towline.comm.frames import Span
 from towline.pipeline.backends.base import ALONE
 from towline.pipeline.backends.cuda import linear
-from towline.pipeline.backends.cuda.attention_metadata import MetadataWriter
-from towline.pipeline.backends.cuda.graph_capture import GraphCapture, decode_shapes, graph_bytes, prefill_shapes
-from towline.pipeline.backends.cuda.runner import GraphRunner
+from towline.pipeline.backends.cuda.attention_metadata import TABLE_ROWS, MetadataWriter, StepShape, has_prefills
+from towline.pipeline.backends.cuda.graph_capture import (
+    GraphCapture,
+    _Probes,
+    decode_shapes,
+    graph_bytes,
+    prefill_shapes,
+)
+from towline.pipeline.backends.cuda.runner import GraphRunner, TritonRunner
+from towline.pipeline.errors import ShardLost
+from towline.pipeline.model.kv_cache import slots_of
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_real_gpu.py uses the real one")
 
@@ -123,6 +132,58 @@ def test_the_probe_finds_a_graph_that_keeps_the_block_tables_of_its_capture(llam
     (stage,) = load(llama, **SIZES)
     (note,) = stage.slow_paths
     assert note.startswith("Not using CUDA graphs for prompts, because a trial failed (MismatchError")
+
+
+@pytest.mark.parametrize("shape", [decode_shapes(200)[-1], *prefill_shapes(3, 100)[-2:], prefill_shapes(1, 4095)[-1]])
+def test_a_probe_fills_its_graph_and_no_two_of_its_rows_write_one_slot(shape):
+    inputs, batch = _Probes(torch.zeros(1, 4), length=16, num_blocks=256).step(shape)
+    assert len({slot for span in batch.spans for slot in slots_of(span)}) == len(inputs) == shape.num_rows
+    assert len(batch.spans) <= TABLE_ROWS and has_prefills(batch.spans) == shape.has_prefills
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "factor", "passes"),
+    [
+        (torch.bfloat16, slice(3, None, 5), 2, True),  # as where rounding sends rows to other experts
+        (torch.bfloat16, slice(10, None), 2, False),
+        (torch.bfloat16, slice(15, None, 16), 2, False),  # the decodes
+        (torch.bfloat16, 3, torch.inf, False),
+        (torch.float32, 3, 2, False),
+    ],
+)
+def test_in_16_bits_the_probe_excuses_stray_rows_that_are_finite(dtype, rows, factor, passes):
+    actual, expected = torch.ones(2, 64, 4, dtype=dtype)
+    actual[rows] *= factor
+    assert bool(_Probes(actual, 16, 4).error(StepShape(64, True), actual, expected) < 0.01) == passes
+
+
+def test_layers_that_overflow_on_the_probe_run_eagerly_even_on_a_named_backend(llama, interpreted, monkeypatch):
+    (stage,) = load(llama, backend="cuda")
+    monkeypatch.setattr(TritonRunner, "forward_on_device", lambda *_: torch.full((1, 64), torch.inf))
+    stage.bind_cache()
+    (note,) = stage.slow_paths
+    assert note.startswith("Not using CUDA graphs, because the layers' output is not finite.")
+
+
+def test_an_error_s_traceback_keeps_no_graphs(llama, interpreted, monkeypatch):
+    """NCCL's abort would wait for them."""
+    graphs = []
+
+    def lose_a_shard(capture, runner, shapes):
+        graphs.extend(map(weakref.ref, runner.graphs.values()))
+        raise ShardLost
+
+    monkeypatch.setattr(GraphCapture, "worthwhile", lose_a_shard)
+    with pytest.raises(ShardLost) as kept:
+        load(llama)
+    assert kept.tb and [graph() for graph in graphs] == [None]
+
+
+def test_a_graph_shares_no_cublas_workspace_with_the_work_before_or_after_it(gpu, monkeypatch):
+    events = []
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: events.append("clear"))
+    gpu.graph_recorder()(lambda: events.append("capture" if gpu.is_capturing else "warm-up"))
+    assert events[-4:] == ["warm-up", "clear", "capture", "clear"]
 
 
 @pytest.mark.parametrize(("sequences", "largest"), [(1, 1), (3, 4), (16, 16), (17, 32), (256, 256), (9999, 512)])

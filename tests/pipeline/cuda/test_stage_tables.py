@@ -19,7 +19,7 @@ def test_a_large_batch_has_tables_that_go_with_the_cache_and_a_limit_on_their_le
     config = tiny_config("llama", num_hidden_layers=1, max_position_embeddings=1 << 21)
     with stand_in_worker(config, batch_size=2, chunk_size=1, cache_tokens=64) as worker:
         stage = worker.stage
-        assert stage.runner.max_length == 1 << 20
+        assert stage.slow_paths == ["Steps that hold a sequence of over 1,048,576 tokens run eagerly."]
         (writer,) = stage.runner.eager.writers(stage.cache).values()
         assert writer.fits([Span(sequence, 0, 1, [0]) for sequence in range(4)])
         writer = weakref.ref(writer)
