@@ -11,7 +11,6 @@ WHOLE_ROW = 1 << 20
 INTEGER_TABLE = tuple(
     float(value) for value in (-128, -99, -80, -61, -47, -30, -19, -7, 2, 11, 27, 40, 58, 71, 95, 127)
 )
-FLOAT_TABLE = tuple(torch.linspace(-1.2, 1.3, 16).tan().tolist())
 K_QUANT = {"block_size": 256, "scale_dtype": BYTE, "has_mins": True}
 SIGNED_K_QUANT = {"block_size": 256, "scale_dtype": torch.int8}
 NVFP4 = {"bits": 4, "values": E2M1, "group_size": 16, "scale_dtype": E4M3, "block_size": WHOLE_ROW}
@@ -27,7 +26,6 @@ SCHEMES = {
         Scheme(name="Q5_1", bits=5, group_size=32, scale_dtype=HALF, has_mins=True),
         Scheme(name="Q8_0", bits=8, group_size=32, zero=128, scale_dtype=HALF),
         Scheme(name="IQ4_XS", bits=4, values=INTEGER_TABLE, group_size=32, **SIGNED_K_QUANT),
-        Scheme(name="float_table", bits=4, values=FLOAT_TABLE, group_size=64, scale_dtype=torch.float32),
         Scheme(name="MXFP4", bits=4, values=E2M1, group_size=32, scale_dtype=E8M0),
         Scheme(name="NVFP4", block_dtype=torch.float32, block_divides=True, **NVFP4),
         Scheme(name="FP8_by_block", bits=8, values="e4m3", group_size=128, scale_dtype=torch.float32),
@@ -37,6 +35,8 @@ SCHEMES = {
         Scheme(name="groups_of_96", bits=2, group_size=96, zero=None, scale_dtype=HALF),
     )
 }
+# No format gives one, and no kernel takes it.
+FLOAT_TABLE = Scheme(name="floats", bits=4, values=tuple(n / 3 for n in range(16)), group_size=64, scale_dtype=HALF)
 
 
 def random_weight(scheme, shape, seed=0):

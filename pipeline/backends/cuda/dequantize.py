@@ -6,7 +6,6 @@ So codes become floats by having their bits moved into one, which also needs no 
 
 import functools
 import math
-import struct
 
 import torch
 import triton
@@ -14,9 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ...quantization.tensor import CODE_ALIGNMENT, E2M1, QuantizedTensor, Scheme
+from ...slow_paths import NoFastPath
 
 _PARTS = ("codes", "high_codes", "scales", "zeros", "mins", "block_scales", "block_mins")
-# Triton has no such types on every card, so kernels read their bytes.
+# Triton has no such types on every GPU, so kernels read their bytes.
 _BYTE_FLOATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}
 _PLAIN = Scheme(name="plain", bits=8, group_size=1, scale_dtype=torch.float32)
 
@@ -79,9 +79,9 @@ def _encode_values(scheme: Scheme) -> tuple[str, int]:
         return scheme.values, 0
     if scheme.values == E2M1:
         return "e2m1", 0
-    if all(value in range(-128, 128) for value in scheme.values):
-        return "byte_table", int.from_bytes(bytes(int(value) + 128 for value in scheme.values), "little")
-    return "float_table", int.from_bytes(struct.pack("<16f", *scheme.values), "little")
+    if not all(value in range(-128, 128) for value in scheme.values):
+        raise NoFastPath("their table of values is not one of 8-bit integers")
+    return "byte_table", int.from_bytes(bytes(int(value) + 128 for value in scheme.values), "little")
 
 
 @triton.jit
@@ -209,21 +209,11 @@ def _decode(code: tl.tensor, VALUES: tl.constexpr, TABLE: tl.constexpr) -> tl.te
         value = _small_float(code, 4, 3)
     elif VALUES == "e2m1":
         value = _small_float(code, 2, 1)
-    elif VALUES == "byte_table":
-        half = tl.where(code < 8, _table_part(TABLE, 0, tl.uint64), _table_part(TABLE, 1, tl.uint64))
+    else:
+        half = tl.where(code < 8, tl.full([], TABLE % (1 << 64), tl.uint64), tl.full([], TABLE >> 64, tl.uint64))
         entry = (half >> ((code & 7) * 8).to(tl.uint64)).to(tl.int32) & 255
         value, bias = (entry | _BIAS_BITS).to(tl.float32, bitcast=True), _BIAS + 128
-    else:
-        entry = tl.full(code.shape, 0, tl.uint32)
-        for index in tl.static_range(16):
-            entry = tl.where(code == index, _table_part(TABLE, index, tl.uint32), entry)
-        value = entry.to(tl.float32, bitcast=True)
     return value, bias
-
-
-@triton.jit
-def _table_part(TABLE: tl.constexpr, INDEX: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    return tl.full([], (TABLE >> (TYPE.int_bitwidth * INDEX)) % (1 << TYPE.int_bitwidth), TYPE)
 
 
 @triton.jit

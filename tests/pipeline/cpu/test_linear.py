@@ -4,14 +4,13 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from tests.support.schemes import SCHEMES, random_weight
+from tests.support.schemes import FLOAT_TABLE, SCHEMES, random_weight
 from towline.pipeline.backends.cpu.linear import PackedLinearMethod, PackedMatrix
 from towline.pipeline.model.linear import Linear
 from towline.pipeline.quantization.rounding import choose_scheme, round_weight
 from towline.pipeline.quantization.tensor import dequantize
 
 CPU = torch.device("cpu")
-PACKABLE = [name for name in SCHEMES if name != "float_table"]
 
 
 def packed(weight, target, dtype=torch.float32, quantize=None):
@@ -48,7 +47,7 @@ def test_keeps_every_bit_of_16_bit_weights(target, dtype):
     assert torch.equal(Linear(packed(weight, target), None).weight * 1, weight.float())
 
 
-@pytest.mark.parametrize("name", PACKABLE)
+@pytest.mark.parametrize("name", SCHEMES)
 def test_each_scheme_is_multiplied_in_float32_and_looked_up_to_the_bit(host, name):
     weight = random_weight(SCHEMES[name], (90, 768))
     matrix = packed(weight, host)
@@ -167,7 +166,7 @@ def test_each_pair_meets_its_own_expert_to_the_same_bits_as_alone(host, kind):
 def test_what_the_kernels_would_misread_is_not_given_to_them(host):
     method = PackedLinearMethod(CPU, torch.float32)
     assert not method.accepts(torch.randn(8, 12))
-    for scheme, width in [("float_table", 64), ("NVFP4", 48), (replace(SCHEMES["AWQ"], group_size=8), 64)]:
+    for scheme, width in [(FLOAT_TABLE, 64), ("NVFP4", 48), (replace(SCHEMES["AWQ"], group_size=8), 64)]:
         weight = random_weight(SCHEMES.get(scheme, scheme), (8, width))
         assert not isinstance(method.create(weight), PackedMatrix)
         assert_multiplies(method.create(weight), weight, [2], 1e-5)

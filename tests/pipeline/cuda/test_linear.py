@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.schemes import SCHEMES, random_weight
+from tests.support.schemes import FLOAT_TABLE, SCHEMES, random_weight
 from towline.pipeline.backends.cuda.linear import CudaLinearMethod, merge
 from towline.pipeline.backends.verify import noise
 from towline.pipeline.model.linear import Linear
@@ -58,3 +58,11 @@ def test_the_probes_pass_in_16_bits_and_do_not_blame_a_kernel_for_damaged_weight
     assert stack.uses_matmul_kernel and linear.matrix.uses_matmul_kernel
     (note,) = slow_paths
     assert "for Q4_0 weights, because they give numbers that are not finite" in note
+
+
+def test_a_table_that_the_kernels_would_misread_runs_in_pytorch(device):
+    method, slow_paths = CudaLinearMethod(device, torch.float32), SlowPaths(strict=True)
+    weight, rows = random_weight(FLOAT_TABLE, (8, 64)), noise((2, 64))
+    method.enable_kernels([linear := Linear(method.create(weight), None)], slow_paths)
+    assert ["8-bit integers" in note for note in slow_paths] == [True]
+    torch.testing.assert_close(linear(rows.to(device)).cpu(), rows @ weight.dequantize().T)

@@ -55,8 +55,7 @@ LAUNCHES = [
     Launch(in_float32, multiply, "int8", 2, sample=[90]),
     Launch(look_up, "Q6_K", sample=[90]),
     *(Launch(multiply, name, 1, 64, 2048) for name in SCHEMES),
-    *(Launch(multiply_by_expert, name, 1, 64, 2048) for name in ("plain", *SCHEMES) if name != "float_table"),
-    Launch(multiply_by_expert, "float_table", 1, 64, 2048, stack=512),  # it spills, but no format's reader makes it
+    *(Launch(multiply_by_expert, name, 1, 64, 2048) for name in ("plain", *SCHEMES)),
     *(Launch(in_float32, multiply, name, 1, 16) for name in SCHEMES),
     Launch(in_float32, multiply_by_expert, "plain", 1, 64),
     *(Launch(look_up, name) for name in SCHEMES),
