@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 AMPERE = 80  # the first compute capability with bfloat16 arithmetic and asynchronous copies
+SCRATCH_BYTES = 128 << 20  # the most that a step takes at a time for widened weights, gathered keys or a library's sums
 
 
 @dataclass(frozen=True)

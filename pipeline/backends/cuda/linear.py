@@ -13,6 +13,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+from loguru import logger
 from torch import Tensor, nn
 
 from ...model.linear import Linear
@@ -21,9 +22,9 @@ from ...slow_paths import NoFastPath, SlowPaths
 from ..base import dtype_name
 from ..reference.linear import ReferenceLinearMethod, ReferenceMatrix
 from ..verify import KERNEL_LIMITS, noise, row_errors, verify
+from . import timing
 from .hardware import AMPERE, capability
-from .matmul import grouped_matmul, lookup, matmul, tilings, widened_matmul
-from .timing import verify_speed
+from .matmul import aligned_outputs, grouped_matmul, lookup, matmul, tilings, widened_matmul
 
 _PROBE_OUTPUTS = 64  # a kernel computes them all, but the reference is slow, and checks only so many
 _TIMED_ROWS = (64, 128, 256, 512, 1024)  # besides those that fill each tiling
@@ -103,33 +104,31 @@ def _kind(matrix: CudaMatrix) -> Hashable:
 
 
 def _limit_rows(matrices: Sequence[CudaMatrix], name: str, slow_paths: SlowPaths) -> None:
-    """Gives each the most rows for which the kernel is not clearly slower than widening."""
-    losses = {kind: _first_loss(matrix) for kind, matrix in {_kind(each): each for each in matrices}.items()}
-    lost = [(matrix, loss) for matrix in matrices if (loss := losses[_kind(matrix)])]
-    for matrix, (num_rows, _) in lost:
-        matrix.max_kernel_rows = num_rows
-    if lost:
-        num_rows, why = min(loss for _, loss in lost)
-        steps = f" in steps of {num_rows + 1} rows or more" if num_rows else ""
+    """Widening is often the fast path for many rows. Only a kernel that loses at the fewest is reported."""
+    limits = {kind: _max_kernel_rows(matrix) for kind, matrix in {_kind(each): each for each in matrices}.items()}
+    for matrix in matrices:
+        matrix.max_kernel_rows = limits[_kind(matrix)]
+    if not (least := min(limits.values())):
         slow_paths.add(
-            f"Not using the Triton matmul for some {name} weights{steps}, because {why}. They are widened in memory."
+            f"Not using the Triton matmul for some {name} weights, because even for decodes it is slower on this GPU "
+            "than widening them for cuBLAS. They are widened in every step."
         )
+    elif least < math.inf:
+        logger.info("With over {} rows, some {} weights are widened for cuBLAS, which is faster", least, name)
 
 
-def _first_loss(matrix: CudaMatrix) -> tuple[int, str] | None:
-    """The most rows at which the kernel held its own, and how it lost next. Widening costs the same for any number."""
+def _max_kernel_rows(matrix: CudaMatrix) -> float:
+    """Up to which the kernel is not clearly slower than widening, whose own cost is the same for any number."""
     inputs, kept = matrix.shape[1], 0
-    weight = _take_outputs(matrix.weight, lambda part: part[: max(1, _TIMED_WEIGHTS // inputs)])
+    weight = _take_outputs(matrix.weight, lambda part: part[: aligned_outputs(_TIMED_WEIGHTS, inputs)])
     rows = noise((1, inputs)).to(matrix.device, matrix.dtype).repeat(_TIMED_ROWS[-1], 1)
     for num_rows in sorted({*_TIMED_ROWS, *(tiling.rows for tiling in tilings(matrix.dtype, matrix.device))}):
-        ours, theirs = (partial(each, rows[:num_rows], weight, None) for each in (matmul, widened_matmul))
-        try:
-            verify_speed(ours, theirs, matrix.device, "widening them for cuBLAS")
-        except NoFastPath as loss:
+        works = [partial(each, rows[:num_rows], weight, None) for each in (matmul, widened_matmul)]
+        if timing.is_clearly_slower(*timing.device_seconds(works, matrix.device)):
             _probe_widened_matmul(matrix)
-            return kept, str(loss)
+            return kept
         kept = num_rows
-    return None
+    return math.inf
 
 
 def _format_name(matrix: CudaMatrix) -> str:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...quantization.tensor import QuantizedTensor
 from .dequantize import load_weights, weight_arguments
-from .hardware import AMPERE, capability, programs_to_fill
+from .hardware import AMPERE, SCRATCH_BYTES, capability, programs_to_fill
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ _MAX_SPLITS = 16
 _MIN_SPLIT_INPUTS = 512  # or a split's sums would cost more traffic than its weights
 _SUM_COLUMNS = 512
 _LOOKUP_COLUMNS = 512
-_WIDENED_WEIGHTS = 1 << 25  # at a time
+_WIDENED_WEIGHTS = SCRATCH_BYTES // torch.float32.itemsize  # at a time
 _SORT_PAIRS = 512  # that the sort looks at together
 _SORTS = "_towline_sorts"
 
@@ -64,7 +64,7 @@ def widened_matmul(rows: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor 
     """As `matmul`, by cuBLAS, from a piece of the weights at a time in the rows' dtype."""
     _check_width(rows, weight)
     outputs, inputs = weight.shape
-    result, step = rows.new_empty(len(rows), outputs), max(1, _WIDENED_WEIGHTS // inputs // 64) * 64
+    result, step = rows.new_empty(len(rows), outputs), aligned_outputs(_WIDENED_WEIGHTS, inputs)
     for start in range(0, outputs, step):
         end = min(start + step, outputs)
         if isinstance(weight, Tensor):
@@ -72,7 +72,13 @@ def widened_matmul(rows: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor 
         else:
             piece = lookup(torch.arange(start, end, device=rows.device), weight, rows.dtype)
         torch.mm(rows, piece.T, out=result[:, start:end])
+        del piece  # so that the next takes its memory
     return result if bias is None else result.add_(bias)
+
+
+def aligned_outputs(num_weights: int, inputs: int) -> int:
+    """Of a piece of about so many weights. With an odd number, cuBLAS is slower and Triton compiles another kernel."""
+    return max(1, num_weights // inputs // 64) * 64
 
 
 def grouped_matmul(

@@ -54,11 +54,6 @@ def is_clearly_slower(seconds: float, others: float) -> bool:
     return seconds > _MARGIN * others
 
 
-def verify_speed(fast: Timed, replaced: Timed, device: torch.device, rival: str = "PyTorch") -> None:
-    ours, theirs = device_seconds([fast, replaced], device)
-    verify_seconds(ours, theirs, rival)
-
-
 def verify_seconds(ours: float, theirs: float, rival: str = "PyTorch") -> None:
     """Losing is no fault, so it is reported, and is no error under a named backend."""
     if is_clearly_slower(ours, theirs):
@@ -73,4 +68,5 @@ def verify_layer_speed(
         blocks = list(range(num_blocks_for(num_rows)))
         inputs = (noise((num_rows, model.layout.width)) * 0.02).to(model.device, model.dtype)
         step = inputs, Batch([Span(0, 0, num_rows, blocks)], model.device), trial_cache(specs, len(blocks), platform)
-        verify_speed(partial(fused.forward, *step), partial(plain.forward, *step), model.device, "the model's own code")
+        ours, theirs = device_seconds([partial(each.forward, *step) for each in (fused, plain)], model.device)
+        verify_seconds(ours, theirs, "the model's own code")

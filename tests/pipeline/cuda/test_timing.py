@@ -14,7 +14,7 @@ from towline.pipeline.backends.cuda.runner import TritonRunner
 from towline.pipeline.backends.verify import noise
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.model.linear import Linear
-from towline.pipeline.slow_paths import NoFastPath, SlowPaths
+from towline.pipeline.slow_paths import SlowPaths
 from towline.pipeline.stage import StageOptions, load_stage
 
 
@@ -28,14 +28,12 @@ def test_work_is_timed_on_the_device_at_its_best_and_without_its_first_run(stand
 @pytest.mark.gpu(alone=True)
 def test_a_gpu_tells_more_work_from_less(device):
     small, large = (torch.zeros(size, device=device).neg_ for size in (1 << 22, 1 << 25))
-    timing.verify_speed(small, large, device)
-    timing.verify_speed(large, large, device)
-    with pytest.raises(NoFastPath, match="times as long"):
-        timing.verify_speed(large, small, device)
+    less, more, as_much = timing.device_seconds([small, large, large], device)
+    assert timing.is_clearly_slower(more, less) and not timing.is_clearly_slower(more, as_much)
 
 
-@pytest.mark.parametrize(("loses_at", "note"), [(None, None), (1, "weights, because"), (128, "of 65 rows or more")])
-def test_weights_are_widened_from_the_rows_at_which_the_kernel_loses(device, monkeypatch, loses_at, note):
+@pytest.mark.parametrize("loses_at", [None, 1, 128])
+def test_weights_are_widened_from_the_rows_at_which_the_kernel_loses(device, monkeypatch, loses_at):
     def seconds(works, device):
         return [2.0 if loses_at and len(works[0].args[0]) >= loses_at else 1.2, 1.0]
 
@@ -45,7 +43,7 @@ def test_weights_are_widened_from_the_rows_at_which_the_kernel_loses(device, mon
     weights = [random_weight(SCHEMES["Q4_0"], (3, 32), seed) for seed in (0, 1)]
     layers = [Linear(method.create(weight), None) for weight in weights]
     method.enable_kernels(layers, slow_paths)
-    assert [note in each and "2.0 times as long" in each for each in slow_paths] == [True] * bool(note)
+    assert ["widened in every step" in each for each in slow_paths] == [True] * (loses_at == 1)
     for name in ("matmul", "widened_matmul"):
         monkeypatch.setattr(
             linear, name, partial(lambda f, *a: used.append(f.__name__) or f(*a), getattr(linear, name))
@@ -54,6 +52,14 @@ def test_weights_are_widened_from_the_rows_at_which_the_kernel_loses(device, mon
     for rows in (noise((64, 32)), noise((65, 32))):
         torch.testing.assert_close(whole(rows.to(device)).cpu(), rows @ dense.T)
     assert used == {None: ["matmul"] * 2, 1: ["widened_matmul"] * 2, 128: ["matmul", "widened_matmul"]}[loses_at]
+
+
+def test_a_large_matrix_is_timed_on_an_aligned_part(device, monkeypatch):
+    shapes = set()
+    monkeypatch.setattr(timing, "device_seconds", lambda works, _: shapes.add(works[0].args[1].shape) or [0, 0])
+    monkeypatch.setattr(linear, "_TIMED_WEIGHTS", 32 * 131)
+    linear._max_kernel_rows(linear.CudaMatrix(torch.empty(200, 32, device=device), torch.float32))
+    assert shapes == {(128, 32)}
 
 
 @pytest.mark.parametrize("name", ["plain", "GPTQ_act_order"])
