@@ -23,7 +23,7 @@ SEGMENT_WORDS = 4  # its first row, its number of rows, its source and its targe
 NO_SOURCE = -1
 
 _STRIP = 4096  # floats of a state, which is 32 registers for each thread
-_CONV_ROWS, _CONV_CHANNELS = 16, 128
+_CONV_ROWS, _CONV_CHANNELS = 8, 128  # more rows would take registers, and so programs, from the decodes
 
 _SEGMENTS = tl.constexpr(MAX_LANES + 1)
 _WORDS = tl.constexpr(SEGMENT_WORDS)
@@ -145,21 +145,18 @@ def _convolved(
     row: tl.tensor,
     has_earlier: tl.tensor,
     valid: tl.tensor,
-    weight: tl.tensor,
+    taps: tl.tuple,
     bias: tl.tensor,
-    channel: tl.tensor,
     SIZE: tl.constexpr,
     SILU: tl.constexpr,
 ) -> tl.tensor:
     """The outputs at these rows of a segment."""
     sums = tl.full(valid.shape, 0.0, tl.float32)
     for tap in tl.static_range(SIZE):
-        factor = tl.load(weight + channel * SIZE + tap).to(tl.float32)
-        sums += factor * _history(earlier, inputs, stride, row + (tap + 1 - SIZE), has_earlier, valid)
-    if bias is not None:
-        sums += tl.load(bias + channel).to(tl.float32)
+        sums += taps[tap].to(tl.float32) * _history(earlier, inputs, stride, row + (tap + 1 - SIZE), has_earlier, valid)
+    sums += bias
     if SILU:
-        sums = sums.to(weight.dtype.element_ty).to(tl.float32)  # as the mixer's own code rounds them
+        sums = sums.to(taps[0].dtype).to(tl.float32)  # as the mixer's own code rounds them
         sums *= tl.sigmoid(sums)
     return sums
 
@@ -182,18 +179,21 @@ def _convolution_kernel(
 ) -> None:
     channel, lane = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :], table + tl.program_id(1)
     is_channel, place = channel < CHANNELS, tl.arange(0, SIZE_PADDED)[:, None]
-    in_weights = tl.minimum(channel, CHANNELS - 1)
+    taps: tl.tuple = ()
+    for tap in tl.static_range(SIZE):
+        taps += (tl.load(weight + channel * SIZE + tap, is_channel, 0.0),)
+    offset = 0.0 if bias is None else tl.load(bias + channel, is_channel, 0.0).to(tl.float32)
     for index in range(tl.load(lane), tl.load(lane + 1)):
         first, length, source, target = _segment(table, index)
         earlier, own = states + (source * CHANNELS + channel + 1) * SIZE, inputs + first * stride + channel
         results, valid = output + first * CHANNELS + channel, (place < length) & is_channel
-        sums = _convolved(earlier, own, stride, place, source >= 0, valid, weight, bias, in_weights, SIZE, SILU)
+        sums = _convolved(earlier, own, stride, place, source >= 0, valid, taps, offset, SIZE, SILU)
         tl.store(results + place * CHANNELS, sums, valid)
-        # The rest of a prompt needs no state. Each pass waits for memory once, so it takes many rows.
+        # The rest of a prompt needs no state. Without it, the compiler needs no barrier in a pass.
         for start in range(SIZE_PADDED, length, ROWS):
             row = start + tl.arange(0, ROWS)[:, None]
             wanted = (row < length) & is_channel
-            rest = _convolved(None, own, stride, row, None, wanted, weight, bias, in_weights, SIZE, SILU)
+            rest = _convolved(None, own, stride, row, None, wanted, taps, offset, SIZE, SILU)
             tl.store(results + row * CHANNELS, rest, wanted)
         is_kept = (place < SIZE) & is_channel
         latest = _history(earlier, own, stride, length - SIZE + place, source >= 0, is_kept)
