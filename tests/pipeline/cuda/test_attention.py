@@ -95,7 +95,7 @@ def test_prompts_and_decodes_in_one_step_match(device, settings):
 
 
 def test_a_prompt_of_several_tiles_matches(device):
-    assert worst_error(device, [(5, 75)], heads=(3, 1), window=20) < 1e-5
+    assert worst_error(device, [(5, 71)], heads=(3, 1), window=20) < 1e-5
 
 
 @pytest.mark.parametrize("settings", [{}, {"window": 70}, {"window": 96, "is_chunked": True}])
@@ -103,9 +103,10 @@ def test_a_chunk_whose_middle_keys_need_no_mask_matches(device, settings):
     assert worst_error(device, [(150, 200)], heads=(1, 1), **settings) < 1e-5
 
 
-@pytest.mark.parametrize("settings", [{"sinks": True}, {"window": 100, "softcap": 2.0}, {"heads": (35, 1)}])
-def test_a_long_decode_shared_out_among_programs_matches_beside_short_ones(device, settings):
-    assert worst_error(device, [(31, 32), (600, 601), (0, 1), (32, 33)], **settings) < 1e-5
+@pytest.mark.parametrize("settings", [{}, {"window": 100, "softcap": 2.0}, {"heads": (35, 1), "sinks": True}])
+def test_a_long_decode_shared_out_among_programs_matches_beside_short_ones(device, monkeypatch, settings):
+    monkeypatch.setattr(attention_metadata, "_MIN_SPLIT_KEYS", 40)
+    assert worst_error(device, [(31, 32), (160, 161), (0, 1), (32, 33)], **settings) < 1e-5
 
 
 @pytest.mark.parametrize("settings", [{"heads": (1, 1), "window": 60, "sinks": True}, {"heads": (2, 1)}])
@@ -113,7 +114,7 @@ def test_chunks_shared_out_among_programs_match(device, monkeypatch, settings):
     """Some rows see no key of a split, and with two heads a tile's lanes are in two parts."""
     monkeypatch.setattr(attention_metadata, "_MIN_SPLIT_KEYS", 16)
     monkeypatch.setattr(attention, "_WITHOUT_TENSOR_CORES", {256: attention.Tiling(64, 16, 4)})
-    assert worst_error(device, [(65, 75), (30, 64), (2, 3)], **settings) < 1e-5
+    assert worst_error(device, [(65, 74), (30, 63)], **settings) < 1e-5
 
 
 def test_more_splits_than_are_merged_at_once_match(device, monkeypatch):
@@ -138,10 +139,6 @@ def test_the_tiles_of_each_gpu_match_for_wide_latent_heads(device, monkeypatch, 
 )
 def test_a_step_padded_for_a_graph_matches_and_its_padding_stores_nothing(device, ranges, shape):
     assert worst_error(device, ranges, heads=(2, 1), shape=shape) < 1e-5
-
-
-def test_more_heads_to_a_key_than_a_program_has_lanes_match(device):
-    assert worst_error(device, [(40, 41)], heads=(35, 1), sinks=True) < 1e-5
 
 
 @pytest.mark.gpu

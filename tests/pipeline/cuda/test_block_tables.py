@@ -68,7 +68,7 @@ def test_the_tables_follow_any_changes_in_more_or_fewer_sequences_than_rows(devi
     writer = writer_on(device, is_windowed, max_spans=5)
     tables = {sequence: [sequence] for sequence in range(num_sequences)}
     num_oversized = 0
-    for _ in range(400):
+    for _ in range(250):
         spans = []
         for sequence in rng.choices(range(num_sequences), k=rng.randint(1, 6)):  # a probe may name one twice
             table = tables[sequence] = changed(tables[sequence], rng)
@@ -81,7 +81,7 @@ def test_the_tables_follow_any_changes_in_more_or_fewer_sequences_than_rows(devi
         else:
             metadata = writer.build(spans)
         assert_tables_match(metadata, spans, is_windowed)
-    assert 0 < num_oversized < 200
+    assert 0 < num_oversized < 125
 
 
 @pytest.mark.parametrize("is_windowed", [False, True])

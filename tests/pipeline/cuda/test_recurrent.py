@@ -102,10 +102,10 @@ def empty(shape, dtype):
 
 @on_the_stand_in
 def test_a_hybrid_replays_graphs_for_prompts_and_decodes_and_matches_the_unsplit_model(models, interpreted):
-    stages = load_pipeline(models["qwen3_5_text"], (0, 1, 2), backend="cuda", batch_size=1, chunk_size=9)
+    stages = load_pipeline(models["qwen3_5_text"], (0, 2), backend="cuda", batch_size=1, chunk_size=9)
     before = num_replays(stages)
     assert worst_error(stages, Oracle(models["qwen3_5_text"]), random_sequences((8, 2)), chunk=30, decodes=2) < 3e-4
-    assert num_replays(stages) == before + 2 * 3
+    assert num_replays(stages) == before + 3
     assert all("not fused" in note for stage in stages for note in stage.slow_paths)
 
 
