@@ -9,7 +9,7 @@ program that finds zeros exits. It is all one array of integers, which one copy 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import gt
 from typing import NamedTuple
@@ -69,6 +69,7 @@ class AttentionMetadata:
     span_ends: Tensor  # [spans]
     span_starts: Tensor  # [spans + 1], the first row of each
     block_tables: Tensor  # [tables, blocks]
+    spans: Sequence[Span] = ()  # on the host, if the step runs eagerly
 
     @property
     def has_prefills(self) -> bool:
@@ -143,7 +144,7 @@ class MetadataWriter:
         tables = self._tables
         if not tables.fits(spans):
             tables = BlockTables(len(spans), max_table_length(spans), self._is_windowed, self._device)
-        return _views(*self._send(spans, tables, None), tables)
+        return replace(_views(*self._send(spans, tables, None), tables), spans=spans)
 
     def _buffer(self, shape: StepShape) -> Tensor:
         if shape not in self._buffers:

@@ -1,4 +1,4 @@
-"""What lies between and after a mixture's matmuls, in one kernel each: the SwiGLU gate, and the sum over experts."""
+"""What lies around a mixture's matmuls, in one kernel each: the sort, the SwiGLU gate, and the sum over experts."""
 
 from collections.abc import Iterable
 from typing import Any
