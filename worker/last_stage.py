@@ -37,7 +37,10 @@ class Sampling(NamedTuple):
 
 class LastStage:
     def __init__(self, stage: Stage, metadata: ModelMetadata, limits: Limits, deliver: Deliver) -> None:
-        self.processor = OutputProcessor(stage.lm_head, metadata, limits.num_blocks, sampler=stage.sampler)
+        to_host = stage.platform.to_host if stage.platform.is_async else None
+        self.processor = OutputProcessor(
+            stage.lm_head, metadata, limits.num_blocks, sampler=stage.sampler, to_host=to_host
+        )
         self._stage, self._deliver, self._vocab_size = stage, deliver, metadata.vocab_size
         head = stage.mtp_head
         self._mtp = MtpProposer(head, self.processor, limits, metadata.context_limit) if head else None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from ..backends.ops import indices
 from ..errors import SequenceError
 from .grammar import CompiledGrammar, Grammar, GrammarCompiler
 from .output import SequenceOutput, StopAutomaton
-from .prompt_logprobs import PromptLogprobs
+from .prompt_logprobs import PromptLogprobs, ToHost
 from .sampler import Sampler, SampleRequest, unpack_logprobs
 
 BUDGET_SECONDS = 0.05  # for a step's costly work before sampling, and again after. A piece that has begun is finished.
@@ -50,6 +50,13 @@ class _Job:
     deferred: dict[int, "_Sequence"] = field(default_factory=dict)  # waiting for a turn at costly work, oldest first
 
 
+class _Scores(NamedTuple):
+    """The prompt logprobs that a span brings."""
+
+    packed: NDArray[np.float32]
+    num_rows: int  # of the span. Any more logprobs came from the prefix cache, and wait for their turns
+
+
 @dataclass(eq=False)
 class _Sequence:
     """An unfinished sequence, with the work that its spans have brought and that is not done yet."""
@@ -58,6 +65,7 @@ class _Sequence:
     job: _Job
     output: SequenceOutput
     prompt_logprobs: NDArray[np.float32]  # packed, and not yet given to `output`
+    scores: _Scores | None = None  # that follow those, and that the device is still computing
     hidden: Tensor | None = None  # to sample from: `row` is that of its last known token, and its drafts' follow
     row: int = 0
     drafts: list[int] = field(default_factory=list)
@@ -70,6 +78,10 @@ class _Sequence:
 
     def unscored(self, span: Span) -> range:
         return self.output.unscored(span.end)[len(self.prompt_logprobs) :]
+
+    def add_scores(self, scores: _Scores) -> None:
+        self.scores, self.prompt_logprobs = None, np.concatenate([self.prompt_logprobs, scores.packed])
+        self.emit_prompt_logprobs(scores.num_rows)
 
     def emit_prompt_logprobs(self, num_tokens: int) -> None:
         rows, self.prompt_logprobs = self.prompt_logprobs[:num_tokens], self.prompt_logprobs[num_tokens:]
@@ -105,10 +117,12 @@ class OutputProcessor:
         num_blocks: int,
         clock: Callable[[], float] = time.monotonic,
         sampler: Sampler | None = None,
+        to_host: ToHost | None = None,
     ) -> None:
-        self._sampler = sampler or Sampler()
+        """Given a GPU's `to_host`, `launch` never waits for it, and leaves the prompts' logprobs to `finish`."""
+        self._sampler, self._is_async = sampler or Sampler(), to_host is not None
         self._lm_head, self._metadata, self._clock = lm_head, metadata, clock
-        self._prompt_logprobs = PromptLogprobs(lm_head, num_blocks, self._sampler)
+        self._prompt_logprobs = PromptLogprobs(lm_head, num_blocks, self._sampler, to_host)
         self._compiler = GrammarCompiler(metadata)
         self._jobs: dict[str, _Job] = {}
         self._sequences: dict[int, _Sequence] = {}
@@ -166,6 +180,7 @@ class OutputProcessor:
     @torch.inference_mode()
     def finish(self, launched: LaunchedStep, packed: Tensor | None) -> StepResult:
         """Takes the step's samples, which `packed` has. A copy on the host saves waiting for later work."""
+        self._take_scores(launched.touched, launched.result)
         if packed is not None:
             self._take_samples(launched.batch, packed.tolist(), launched.result)
         for sequence in launched.touched:
@@ -218,7 +233,7 @@ class OutputProcessor:
         return arrived
 
     def _score_together(self, spans: list[Span]) -> None:
-        """With one device sync for all the step's prompts. `_take_span` then finds their logprobs cached."""
+        """The step's prompts share the LM head's passes. `_take_span` then finds their logprobs cached."""
         self._prompt_logprobs.score_ahead(
             [
                 (span.block_table, sequence.output.tokens, positions, sequence.output.sampling)
@@ -238,8 +253,10 @@ class OutputProcessor:
         if output.sampling.score_prompt and (positions := sequence.unscored(span)):
             samples = output.will_sample(span.end)
             packed = self._prompt_logprobs.score(span.block_table, output.tokens, positions, output.sampling, samples)
-            sequence.prompt_logprobs = np.concatenate([sequence.prompt_logprobs, packed])
-            sequence.emit_prompt_logprobs(num_rows)  # any more came from the prefix cache
+            sequence.scores = _Scores(packed, num_rows)
+            if not self._is_async:
+                self._prompt_logprobs.collect()
+                sequence.add_scores(sequence.scores)
         if (num_unverified := span.end - len(output.tokens)) >= 0:
             sequence.hidden, sequence.row = hidden, end - 1 - num_unverified
             sequence.drafts = span.drafts[-num_unverified:] if num_unverified else []
@@ -279,6 +296,8 @@ class OutputProcessor:
             if len(sequence.prompt_logprobs):
                 sequence.emit_prompt_logprobs(_LOGPROBS_PER_TURN)
                 self._defer(sequence)
+            elif sequence.scores and len(sequence.scores.packed) > sequence.scores.num_rows:
+                pass  # a sample must follow them all, so `_take_scores` will defer it
             elif output.grammar and output.grammar.needs_replay:
                 output.grammar.replay_some()
                 self._defer(sequence)
@@ -311,12 +330,25 @@ class OutputProcessor:
             parts.append(_select(cast(Tensor, own[0][0].hidden), [sequence.row + index for sequence, index in own]))
         return self._lm_head(torch.cat(parts) if parts[1:] else parts[0])
 
+    def _take_scores(self, touched: list[_Sequence], result: StepResult) -> None:
+        self._prompt_logprobs.collect()
+        for sequence in touched:
+            if sequence.scores and sequence.id in self._sequences:
+                try:
+                    sequence.add_scores(sequence.scores)
+                    if len(sequence.prompt_logprobs):
+                        self._defer(sequence)
+                except SequenceError as error:
+                    self._fail(sequence, error, result)
+
     def _take_samples(self, batch: _Batch, samples: list[list[float]], result: StepResult) -> None:
         deadline = self._clock() + BUDGET_SECONDS
         advanced: list[str] = []  # jobs whose grammars have parsed a sample, which can cost as much as a mask
         end = 0
         for sequence, requests in batch:
             start, end = end, end + len(requests)
+            if sequence.id not in self._sequences:  # its prompt's logprobs have just failed it
+                continue
             if sequence.output.grammar:
                 if advanced and self._clock() >= deadline:
                     sequence.samples = samples[start:end]

@@ -9,17 +9,23 @@ from torch import Tensor
 
 from ...comm.frames import BLOCK_SIZE, Span
 from ...comm.messages import MAX_ALTERNATIVES, RANKED, SamplingParams
+from ..backends.base import HostCopy
 from ..backends.ops import indices, to_device
 from .sampler import Sampler
 
 MAX_LOGIT_ROWS = 64  # of prompts' last rows, whose logits are kept to sample from
 
+ToHost = Callable[[Tensor], HostCopy]
+
 
 class PromptLogprobs:
     """For each slot of the KV cache: the last layer's output, and the logprobs that it gave the next position."""
 
-    def __init__(self, lm_head: Callable[[Tensor], Tensor], num_blocks: int, sampler: Sampler) -> None:
-        self._lm_head, self._sampler = lm_head, sampler
+    def __init__(
+        self, lm_head: Callable[[Tensor], Tensor], num_blocks: int, sampler: Sampler, to_host: ToHost | None = None
+    ) -> None:
+        self._lm_head, self._sampler, self._to_host = lm_head, sampler, to_host
+        self._pending: list[Callable[[], None]] = []  # writes and reads of `_packed`, in order
         self._hidden: Tensor | None = None
         self._last_logits: dict[int, Tensor] = {}  # by slot, of the prompts that this step has finished scoring
         self._packed = np.zeros((num_blocks * BLOCK_SIZE, 3 + 2 * MAX_ALTERNATIVES), dtype=np.float32)
@@ -38,7 +44,7 @@ class PromptLogprobs:
         return self._hidden.index_select(0, indices(slots, self._hidden.device))
 
     def score_ahead(self, prompts: Sequence[tuple[list[int], Sequence[int], range, SamplingParams]]) -> None:
-        """Given what `score` will be for each of a step's prompts, scores them all with one device sync."""
+        """Given what `score` will be for each of a step's prompts, scores them all in the same passes."""
         if len(prompts) < 2 or self._sampler.max_rows <= MAX_LOGIT_ROWS:  # with small slices, little would be shared
             return
         wanted = []
@@ -59,13 +65,30 @@ class PromptLogprobs:
         sampling: SamplingParams,
         will_sample: bool,
     ) -> NDArray[np.float32]:
-        """For each of `tokens` at `positions`, from the slot before it: a row of `pack_logprobs`, then any rank."""
+        """For each of `tokens` at `positions`, from the slot before it: a row of `pack_logprobs`, then any rank.
+
+        The rows are filled in by `collect`, which must come before the next step's `store_hidden`.
+        """
         slots, ids = _slots_and_ids(block_table, tokens, positions)
         if len(missing := self._missing(slots, ids, sampling.score_depth)):
             # The prompt's last slot is about to be sampled from, and alone it would cost another pass of the LM head.
             last = [_slot(block_table, len(tokens) - 1)] if will_sample else []
             self._compute(slots[missing], ids[missing], sampling.score_depth, last)
-        return np.asarray(self._packed[np.ix_(slots, _columns(sampling.logprobs))])
+        columns = _columns(sampling.logprobs)
+        rows = np.empty((len(slots), len(columns)), dtype=np.float32)
+
+        def read() -> None:
+            rows[:] = self._packed[np.ix_(slots, columns)]
+            rows[:, 0] = ids  # a later prompt of the step may have claimed a shared slot
+
+        self._pending.append(read)
+        return rows
+
+    def collect(self) -> None:
+        """Waits for what has been scored."""
+        pending, self._pending = self._pending, []
+        for access in pending:
+            access()
 
     def take_logits(self, block_table: list[int], position: int) -> Tensor | None:
         return self._last_logits.pop(_slot(block_table, position), None) if self._last_logits else None
@@ -84,10 +107,16 @@ class PromptLogprobs:
             packed.append(self._sampler.score(logits, next_ids, num_alternatives, depth == RANKED))
         if last and len(self._last_logits) < MAX_LOGIT_ROWS:
             self._last_logits[last[0]] = logits[-1].clone()
-        on_host = torch.cat(packed)[: len(slots)].cpu()  # one device sync
-        self._packed[slots, -1] = 0  # no rank
-        self._packed[np.ix_(slots, _columns(num_alternatives)[: on_host.shape[1]])] = on_host.numpy()
-        self._score_depths[slots] = depth
+        scores = torch.cat(packed)[: len(slots)]
+        fetch = self._to_host(scores).wait if self._to_host else scores.cpu
+        self._packed[slots, 0], self._score_depths[slots] = ids, depth  # now, so that they are not scored again
+
+        def write() -> None:
+            on_host = fetch().numpy()
+            self._packed[slots, -1] = 0  # no rank
+            self._packed[np.ix_(slots, _columns(num_alternatives)[: on_host.shape[1]])] = on_host
+
+        self._pending.append(write)
 
 
 def step_slots(spans: Sequence[Span]) -> NDArray[np.int64]:

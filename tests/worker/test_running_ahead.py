@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter, deque
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -60,15 +61,14 @@ class Run(Watchdog):
 
     mtp_head = None
 
-    def __init__(self, limits, changes, speculator=None, model=METADATA, is_async=True, host=0.002, clock=None):
+    def __init__(self, limits, changes, speculator=None, model=METADATA, is_async=True, host=0.002, clock=float):
         super().__init__(None)
         self.platform, self.sampler, self.said, self.seen = Gpu(is_async), Sampler(), Said(), Counter()
         self.scheduler, self.steps, self.delivered_at = Scheduler(limits, speculator), [], {}
         self._cache, self._vocab_size, self._host = SymbolicCache(limits), model.vocab_size, host
         self._changes, self._epoch = deque(changes), make_epoch(0, 1, self)
-        last = LastStage(self, model, limits, self._deliver)
-        if clock:
-            last.processor = OutputProcessor(self.lm_head, model, limits.num_blocks, clock)
+        with mock.patch("towline.worker.last_stage.OutputProcessor", partial(OutputProcessor, clock=clock)):
+            last = LastStage(self, model, limits, self._deliver)
         time = SimpleNamespace(perf_counter=lambda: self.platform.now, monotonic=lambda: self.platform.now)
         with (
             mock.patch("towline.worker.step_loop.time", time),

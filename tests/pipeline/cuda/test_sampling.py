@@ -190,6 +190,7 @@ def test_a_step_s_prompts_are_scored_in_one_pass_of_the_head(device):
         scores.store_hidden([Span(0, 0, 3, [0]), Span(1, 0, 3, [1])], own)
         scores.score_ahead(prompts)
         results.append([scores.score(*prompt, False) for prompt in prompts])
+        scores.collect()
     assert passes == [3, 1]
     for plain, batched in zip(*results, strict=True):
         np.testing.assert_allclose(batched[:, :2], plain[:, :2], atol=2e-5)
