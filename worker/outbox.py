@@ -14,7 +14,7 @@ from .coordinator_client import RETRY_SECONDS
 _MAX_POST_LOGPROBS = 20_000  # in one request, which the coordinator decodes on its event loop
 
 
-@dataclass
+@dataclass(slots=True)
 class _Retained:
     """A sequence's output in this epoch, kept until its job's end is stored: a restarted coordinator asks again."""
 
@@ -33,7 +33,7 @@ class Outbox:
         self._epoch, self._deliver, self._ended = epoch, deliver, ended
         self._queue: SimpleQueue[tuple[list[Delta], list[Failure], list[str]]] = SimpleQueue()
         self._jobs: dict[str, dict[int, _Retained]] = {}
-        self._unsent: set[tuple[str, int]] = set()  # by job and index
+        self._unsent: dict[tuple[str, int], _Retained] = {}  # by job and index
         self._failures: list[Failure] = []
 
     def put(self, deltas: list[Delta], failures: list[Failure], cancelled: list[str]) -> None:
@@ -67,17 +67,17 @@ class Outbox:
             self._failures += failures
             for delta in deltas:
                 outputs = self._jobs.setdefault(delta.job, {})
-                output = outputs.setdefault(delta.index, _Retained(delta.number, delta.number))
+                if (output := outputs.get(delta.index)) is None:
+                    output = outputs[delta.index] = _Retained(delta.number, delta.number)
                 output.tokens += delta.tokens
                 output.ending = delta.ending
-                self._unsent.add((delta.job, delta.index))
+                self._unsent[delta.job, delta.index] = output
             self._forget(cancelled)
 
     def _next_deltas(self) -> list[Delta]:
         """As much as one request holds. The shortest go first, so that no stream waits behind a scored prompt."""
         deltas, budget = [], _MAX_POST_LOGPROBS
-        for job, index in sorted(self._unsent, key=lambda key: (self._jobs[key[0]][key[1]].num_pending, key)):
-            output = self._jobs[job][index]
+        for (job, index), output in sorted(self._unsent.items(), key=lambda item: item[1].num_pending):
             start = end = output.wanted - output.first
             while end < len(output.tokens) and budget > 0:
                 budget -= 1 + len(output.tokens[end].top)
@@ -89,7 +89,8 @@ class Outbox:
         return deltas
 
     def _acknowledge(self, sent: Results, ack: ResultsAck) -> None:
-        self._unsent -= {(delta.job, delta.index) for delta in sent.deltas}
+        for delta in sent.deltas:
+            del self._unsent[delta.job, delta.index]
         self._failures = []
         self._forget(ack.settled)
         for job, index, number in ack.wanted:
@@ -100,8 +101,9 @@ class Outbox:
                 continue
             output.wanted = number
             if output.ending is not None or output.num_pending > 0:
-                self._unsent.add((job, index))
+                self._unsent[job, index] = output
 
     def _forget(self, jobs: list[str]) -> None:
         for job in jobs:
-            self._unsent -= {(job, index) for index in self._jobs.pop(job, ())}
+            for index in self._jobs.pop(job, ()):
+                self._unsent.pop((job, index), None)

@@ -29,14 +29,15 @@ class PromptLogprobs:
         self._hidden: Tensor | None = None
         self._last_logits: dict[int, Tensor] = {}  # by slot, of the prompts that this step has finished scoring
         self._packed = np.zeros((num_blocks * BLOCK_SIZE, 3 + 2 * MAX_ALTERNATIVES), dtype=np.float32)
-        self._score_depths = np.full(len(self._packed), -1, dtype=np.int8)  # -1 while a slot is unscored
+        # Each slot's score depth plus one, so 0 while it is unscored: zeros take no memory until they are used.
+        self._levels = np.zeros(len(self._packed), dtype=np.int8)
 
     def store_hidden(self, spans: Sequence[Span], hidden: Tensor) -> None:
         if self._hidden is None:
             self._hidden = hidden.new_empty(len(self._packed), hidden.shape[1])
         slots = step_slots(spans)
         self._hidden.index_copy_(0, to_device(torch.from_numpy(slots), hidden.device), hidden)
-        self._score_depths[slots] = -1
+        self._levels[slots] = 0
         self._last_logits = {}
 
     def hidden_states(self, slots: list[int]) -> Tensor:
@@ -95,7 +96,7 @@ class PromptLogprobs:
 
     def _missing(self, slots: NDArray[np.intp], ids: NDArray[np.intp], depth: int) -> NDArray[np.intp]:
         # A shared block's last slot can be followed by a different token in each sequence.
-        return np.flatnonzero((self._score_depths[slots] < depth) | (self._packed[slots, 0] != ids))
+        return np.flatnonzero((self._levels[slots] <= depth) | (self._packed[slots, 0] != ids))
 
     def _compute(self, slots: NDArray[np.intp], ids: NDArray[np.intp], depth: int, last: list[int]) -> None:
         assert self._hidden is not None
@@ -109,7 +110,7 @@ class PromptLogprobs:
             self._last_logits[last[0]] = logits[-1].clone()
         scores = torch.cat(packed)[: len(slots)]
         fetch = self._to_host(scores).wait if self._to_host else scores.cpu
-        self._packed[slots, 0], self._score_depths[slots] = ids, depth  # now, so that they are not scored again
+        self._packed[slots, 0], self._levels[slots] = ids, depth + 1  # now, so that they are not scored again
 
         def write() -> None:
             on_host = fetch().numpy()

@@ -24,21 +24,28 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self._ref_counts = [0] * num_blocks
-        self._empty = list(reversed(range(num_blocks)))  # a stack, so that a light load reuses the same memory pages
+        self._ref_counts: list[int] = []  # grows as blocks are first used, since a GPU may have millions
+        self._empty: list[int] = []  # a stack, so that a light load reuses the same memory pages
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but unreferenced, least recently used first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._score_depths = [UNSCORED] * num_blocks  # of the prompt logprobs that the last stage keeps for each
+        self._score_depths: list[int] = []  # of the prompt logprobs that the last stage keeps for each
+
+    @property
+    def num_empty(self) -> int:
+        return len(self._empty) + self.num_blocks - len(self._ref_counts)
 
     @property
     def num_free(self) -> int:
-        return len(self._empty) + len(self._evictable)
+        return self.num_empty + len(self._evictable)
 
     def allocate(self) -> int:
         """A block to write into. The caller has checked `num_free`."""
         if self._empty:
             block = self._empty.pop()
+        elif (block := len(self._ref_counts)) < self.num_blocks:
+            self._ref_counts.append(0)
+            self._score_depths.append(UNSCORED)
         else:
             block, _ = self._evictable.popitem(last=False)
             del self._block_of[self._hash_of.pop(block)]

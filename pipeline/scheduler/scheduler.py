@@ -269,6 +269,8 @@ class Scheduler:
         # Beside prefill chunks fewer steps fit the ring, so each must carry more.
         size = ceil(num_decodes / min(self.planner.num_microbatches(num_decodes), self.planner.max_in_flight))
         ready = [each for each in decoding if (each.id in sampling and each.can_run_ahead) or each.num_uncomputed == 1]
+        if len(ready) <= size and not self.cache.states:
+            return ready
         due = self._policy.order_decodes(ready, decoding)[:size]
         if self.cache.states:  # replayed rows come out of the prefill budget
             replayed = itertools.accumulate(sequence.num_replayed for sequence in due)

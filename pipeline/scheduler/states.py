@@ -44,7 +44,7 @@ class StatePool(BlockPool):
         return self._can_spare(1 + _ADMISSION_SLOTS)
 
     def allocate(self) -> int:
-        if not self._empty and (slot := next(self._unwanted(), None)) is not None:
+        if not self.num_empty and (slot := next(self._unwanted(), None)) is not None:
             self._evictable.move_to_end(slot, last=False)
         return super().allocate()
 
@@ -58,7 +58,7 @@ class StatePool(BlockPool):
 
     def _can_spare(self, count: int) -> bool:
         """Beyond those that are owed, and without evicting a snapshot that is wanted."""
-        num_evicted = max(0, count + self.num_owed - len(self._empty))
+        num_evicted = max(0, count + self.num_owed - self.num_empty)
         return len(list(islice(self._unwanted(), num_evicted))) == num_evicted
 
     def _unwanted(self) -> Iterator[int]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support.symbolic_cache import SymbolicCache, assert_nothing_is_held, with_caches
 from towline.comm.frames import Sample, StepOutput
 from towline.comm.messages import Lease, SamplingParams, SequenceState
-from towline.pipeline.scheduler.block_pool import num_blocks_for
+from towline.pipeline.scheduler.block_pool import BlockPool, num_blocks_for
 from towline.pipeline.scheduler.cache_manager import Limits
 from towline.pipeline.scheduler.fair_share import Priority
 from towline.pipeline.scheduler.scheduler import Scheduler
@@ -157,6 +157,11 @@ def test_sequences_that_outgrow_the_cache_are_preempted_and_recomputed(late):
     ring.drain(late)
     assert len(ring.ended) == 2
     assert computed(ring) > 2 * 79
+
+
+def test_a_cache_s_size_costs_nothing_until_its_blocks_are_used():
+    pool = BlockPool(1 << 40)
+    assert (pool.allocate(), pool.allocate(), pool.num_free) == (0, 1, (1 << 40) - 2)
 
 
 def test_choices_share_their_prompts_prefill():

@@ -207,13 +207,26 @@ def test_a_stop_wastes_one_row_for_which_the_last_token_does_not_wait():
     assert ahead.delivered_at["a"][-1] == pytest.approx(ahead.platform.free - LAYERS.seconds(1, 0))
 
 
-def test_a_sequence_whose_logits_are_no_numbers_fails_alone():
+def test_prompts_that_fork_at_a_cached_block_s_end_get_their_own_logprobs_in_one_step():
+    jobs = [
+        lease(job, [*[1, 2] * 8, token, 5], 1, 2, score_prompt=True)
+        for job, token in zip("abc", (3, 3, 4), strict=True)
+    ]
+    run = Run(ROOMY, [adding(jobs[0]), adding(*jobs[1:], at=1000)])
+    assert [[span.start for span in spans] for spans in run.steps[2:3]] == [[16, 16]]
+    assert run.uncached == alone(jobs[0]) | alone(jobs[1]) | alone(jobs[2])
+
+
+@pytest.mark.parametrize(
+    "bad", [lease("bad", [7]), lease("bad", [7] * 9, score_prompt=True)], ids=["sampled", "scored"]
+)
+def test_a_sequence_whose_logits_are_no_numbers_fails_alone(bad):
     class Poisoned(Run):
         def logits_after(self, prefixes):
             is_bad = torch.tensor([prefix[0] == 7 and len(prefix) > 5 for prefix in prefixes])
             return super().logits_after(prefixes).masked_fill(is_bad[:, None], torch.nan)
 
-    run = Poisoned(ROOMY, [adding(lease("bad", [7]), good := lease("good"))])
+    run = Poisoned(ROOMY, [adding(bad, good := lease("good"))])
     assert [failure.job for failure in run.said.failures] == ["bad"]
     assert run.uncached["good", 0] == alone(good)["good", 0]
 

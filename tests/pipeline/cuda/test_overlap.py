@@ -38,7 +38,8 @@ class CountingStage:
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the next test uses the real one")
 @pytest.mark.parametrize("stand_in", ["cuda:0"], indirect=True)
-def test_the_host_waits_once_a_step_and_with_the_next_step_queued(stand_in, gpu):
+@pytest.mark.parametrize("scores", [False, True], ids=["decoding", "scoring too"])
+def test_the_host_waits_only_for_a_step_s_results_and_with_the_next_step_queued(stand_in, gpu, scores):
     gpu.is_async = True
     stage, limits, epoch, said = CountingStage(gpu), Limits(8, 8, 16, 1), make_epoch(0, 1), Said()
 
@@ -48,17 +49,19 @@ def test_the_host_waits_once_a_step_and_with_the_next_step_queued(stand_in, gpu)
             epoch.end()
 
     states = [SequenceState(index=n, choice=0, prompt=[9, 10 * n + 1], max_tokens=6) for n in range(2)]
-    epoch.add_jobs(JobChanges([Lease("a", SamplingParams(seed=0, temperature=0.0), states)], [], []))
+    epoch.add_jobs(
+        JobChanges([Lease("a", SamplingParams(seed=0, temperature=0.0, score_prompt=scores), states)], [], [])
+    )
     rank = Rank(epoch, stage, LastStage(stage, make_metadata(), limits, deliver), BusyClock())
     stand_in.waits.clear()
     with pytest.raises(EpochEnded):
         rank.schedule_steps(Scheduler(limits), None)
     assert [[token.id for token in said.by_sequence["a", n][:-1]] for n in range(2)] == [
-        [*range(2, 8)],
-        [*range(12, 18)],
+        [9, 1] * scores + [*range(2, 8)],
+        [9, 11] * scores + [*range(12, 18)],
     ]
     assert [(wait.name, bool(wait.behind)) for wait in stand_in.waits] == [
-        *[("event", True)] * 5,
+        *[("event", True)] * (5 + 2 * scores),  # each prompt's logprobs have arrived by then
         ("event", False),
     ]
 
