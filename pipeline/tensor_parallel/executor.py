@@ -20,7 +20,7 @@ from torch import Tensor
 from ...comm.frames import Span
 from ...comm.messages import Layers
 from ...comm.table_deltas import TableDeltas
-from ..backends.base import Peers, Value
+from ..backends.base import Peers, Value, dtype_name
 from ..backends.ops import to_device
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import identify
@@ -169,6 +169,8 @@ class ShardExecutor:
         self.drop_graphs: Callable[[], None] = lambda: None
         self._tables = TableDeltas()
         identity = None if is_dummy else identify(checkpoint)
+        if options.dtype == "auto":  # which depends on the GPU, and all-reduces need one dtype
+            options = replace(options, dtype=dtype_name(group.platform.default_dtype(checkpoint)))
         self.processes = _start(group.size - 1)
         self.monitor = _Monitor(self.processes, group)
         with self.guard():

@@ -25,6 +25,7 @@ def run_shard(connection, fault=None):
     with StandIn().installed() as stand_in, pytest.MonkeyPatch.context() as patch:
         gpu = FakeGpu(stand_in, num_shards=2)
         gpu.is_async = True
+        gpu.default_dtype = lambda _: torch.bfloat16  # as a newer GPU's may be. It has to take shard 0's
         patch.setattr("towline.pipeline.stage.create_platform", lambda *_: gpu)
         spare_the_interpreter(gpu, patch)
         for probe in ("attention_probe._Step.verify", "backend.verify_layer"):  # shard 0 runs the same

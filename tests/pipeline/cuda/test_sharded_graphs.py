@@ -51,7 +51,7 @@ def sharded(model, interpreted, shard_server, monkeypatch):
 
     def start(fault=None, main=None, model=model, chunk_size=0, **options):
         monkeypatch.setattr(executor, "run_shard", main or partial(fake_shard.run_shard, fault=fault))
-        options = StageOptions(CPU, "float32", 32, batch_size=1, chunk_size=chunk_size, **options)
+        options = StageOptions(CPU, cache_tokens=32, batch_size=1, chunk_size=chunk_size, **options)
         return closing(executor.load_sharded_stage(Checkpoint(str(model)), (0, 1), options, lambda *_: None, 2))
 
     return start
