@@ -222,6 +222,7 @@ class Backend(ABC):
 
     name: ClassVar[str]  # as `--backend` spells it
     linear_method_type: ClassVar[type[LinearMethod]]
+    fuses_sampler: ClassVar[bool] = False  # whether it has `sampling_kernels`
 
     def __init__(self, platform: Platform, dtype: torch.dtype, quantization: str | None, slow_paths: SlowPaths) -> None:
         """`dtype` is that of the arithmetic and the activations. If it is int8, only quantised matmuls use that."""
@@ -260,6 +261,10 @@ class Backend(ABC):
     def sampling_kernels(self) -> SamplingKernels | None:
         """Not verified yet. Without them, sampling is plain PyTorch."""
         return None
+
+    def copies_states(self, runner: Runner) -> bool:
+        """Whether this runner's mixers work on copies of the recurrent states, and not in place."""
+        return True
 
     def graph_bytes(self, model: MetaModel, num_layers: int, batch_size: int, chunk_size: int) -> int:
         """What `bind_cache` will take, besides room for the tensors of one more step."""

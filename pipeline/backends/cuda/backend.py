@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...model.host_free import keep_off_host
 from ...model.kv_cache import LayerCache, state_caches
 from ...model.meta_model import MetaModel
-from ..base import ALONE, Backend, BuiltRunner, LayerSpecs, Peers, Runner
+from ..base import ALONE, BuiltRunner, LayerSpecs, Peers, Runner
 from ..llama import LlamaLayer, fuse_layers
 from ..reference.backend import ReferenceRunner
 from ..reference.recurrent import Mixing
@@ -17,16 +17,17 @@ from . import head as lm_head
 from .attention_probe import choose_attention
 from .experts import fuse_experts
 from .fused_layer import FusedLayer
-from .graph_capture import GraphCapture, Refused, decode_shapes, graph_bytes, prefill_shapes
+from .graph_capture import GraphCapture, Refused
 from .linear import CudaLinearMethod
 from .platform import CudaPlatform
 from .recurrent import has_mixer_kernels, kernel_mixing
 from .runner import GraphRunner, TritonRunner
 from .sampling import TritonSampling
+from .sizes import CudaSizes, decode_shapes, prefill_shapes
 from .timing import verify_layer_speed
 
 
-class CudaBackend(Backend):
+class CudaBackend(CudaSizes):
     name = "cuda"
     linear_method_type = CudaLinearMethod
     platform: CudaPlatform
@@ -63,14 +64,12 @@ class CudaBackend(Backend):
             return graphs
         return head
 
-    def head_bytes(self, model: MetaModel, batch_size: int) -> int:
-        return sum(lm_head.graph_sizes(batch_size)) * model.trace.vocab_size * model.dtype.itemsize
-
     def sampling_kernels(self) -> TritonSampling:
         return TritonSampling()
 
-    def graph_bytes(self, model: MetaModel, num_layers: int, batch_size: int, chunk_size: int) -> int:
-        return graph_bytes(model.layout.width, num_layers, batch_size, chunk_size)
+    def copies_states(self, runner: Runner) -> bool:
+        """Shards may yet have to run their mixers' own code."""
+        return not isinstance(runner, TritonRunner) or runner.mixing is Mixing or self.platform.num_shards > 1
 
     def bind_cache(
         self,

@@ -1,4 +1,4 @@
-"""Which shapes of step get a CUDA graph, and how the graphs are captured and verified, by one stage or by its shards.
+"""How the CUDA graphs of a stage's layers are captured and verified, by one stage or by its shards.
 
 A shard does alone whatever may fail, and then all vote. So they keep the same graphs, and none waits for an all-reduce
 that another will never start.
@@ -27,34 +27,9 @@ from .platform import CudaPlatform
 from .recurrent import kernel_mixing
 from .runner import GraphRunner, TritonRunner
 
-_DECODE_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
-# Padding is paid for in arithmetic here. A matmul works in tiles of up to 128 rows, so finer steps would save little.
-_PREFILL_ROWS = (*range(32, 256, 32), *range(256, 512, 64), *range(512, 2304, 128), *range(2304, 4097, 256))
 _ALWAYS_ROWS = 512  # larger steps get graphs only if the host would hold them up
 _HOST_MARGIN = 2  # the host also has to schedule and sample, and shards' all-reduces are not in the time that is taken
-_DRIVER_BYTES = 256 << 10  # an estimate of what CUDA keeps for one layer's kernels in one graph
 _NOISE_ROWS = 251  # a prime, so that sequences differ. Noise for every row would be slow to draw
-
-
-def decode_shapes(batch_size: int) -> list[StepShape]:
-    """Those that the decodes of so many sequences need."""
-    return [StepShape(rows, False) for rows in _reaching(batch_size, _DECODE_ROWS)]
-
-
-def prefill_shapes(batch_size: int, chunk_size: int) -> list[StepShape]:
-    """Up to the largest step, and no larger, since the KV cache leaves room for no more."""
-    most = batch_size + chunk_size
-    return [StepShape(min(rows, most), True) for rows in _reaching(most, _PREFILL_ROWS)] if chunk_size else []
-
-
-def graph_bytes(width: int, num_layers: int, batch_size: int, chunk_size: int) -> int:
-    """Outside the pool: the buffers for inputs and outputs, and the graphs themselves."""
-    shapes = decode_shapes(batch_size) + prefill_shapes(batch_size, chunk_size)
-    return 2 * max(shapes).num_rows * width * torch.float32.itemsize + len(shapes) * num_layers * _DRIVER_BYTES
-
-
-def _reaching(num_rows: int, sizes: Sequence[int]) -> Sequence[int]:
-    return sizes[: 1 + sum(size < num_rows for size in sizes)]
 
 
 class Refused(Exception):
@@ -93,7 +68,7 @@ class GraphCapture:
         with self._voting():
             launching, largest = (self._eager_seconds(runner, shape) for shape in (shapes[0], shapes[-1]))
         reach = max(_ALWAYS_ROWS, *self._peers.gather(int(_HOST_MARGIN * launching / largest * shapes[-1].num_rows)))
-        return shapes[: len(_reaching(reach, [shape.num_rows for shape in shapes]))]
+        return shapes[: 1 + sum(shape.num_rows < reach for shape in shapes)]
 
     def add(self, runner: GraphRunner, shapes: list[StepShape]) -> None:
         """All of them, or none. They have a pool of their own, whose memory a failure gives back."""

@@ -17,14 +17,9 @@ from towline.comm.frames import Span
 from towline.pipeline.backends.base import ALONE
 from towline.pipeline.backends.cuda import linear
 from towline.pipeline.backends.cuda.attention_metadata import TABLE_ROWS, MetadataWriter, StepShape, has_prefills
-from towline.pipeline.backends.cuda.graph_capture import (
-    GraphCapture,
-    _Probes,
-    decode_shapes,
-    graph_bytes,
-    prefill_shapes,
-)
+from towline.pipeline.backends.cuda.graph_capture import GraphCapture, _Probes
 from towline.pipeline.backends.cuda.runner import GraphRunner, TritonRunner
+from towline.pipeline.backends.cuda.sizes import decode_shapes, graph_bytes, prefill_shapes
 from towline.pipeline.errors import ShardLost
 from towline.pipeline.model.kv_cache import slots_of
 
