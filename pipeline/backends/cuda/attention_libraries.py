@@ -1,14 +1,16 @@
 """Paged attention by other projects' kernels, where installed. `attention_probe.py` decides whether they serve.
 
-A library has to take blocks of 16 tokens, and to read the lengths on the device, since a graph replays its launches.
-That rules out upstream FlashAttention 2 and torch's `varlen_attn`, which is built on it: their blocks are multiples of
-256. It also rules out FlashInfer's wrappers, which plan each step on the host.
+To serve in a graph, a library has to take blocks of 16 tokens, and to read the lengths on the device. That rules out
+FlashInfer's wrappers, which plan each step on the host, and leaves FlashAttention 2 to `attention_gathered.py`.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from importlib import import_module
 from importlib.util import find_spec
-from typing import ClassVar
+from pathlib import Path
+from types import ModuleType
+from typing import ClassVar, Literal
 
 import torch
 import triton
@@ -20,13 +22,16 @@ from ...model.hf_attention import AttentionInputs
 from ...model.kv_cache import KVCache
 from .attention import store_kv
 from .attention_metadata import AttentionMetadata
+from .hardware import SCRATCH_BYTES
 
 _TABLE_STEP = 256  # entries that are copied at a time. The last of them repeat the sequence's last block
 _NO_WINDOW = 1 << 30
-_DECODE_SPLITS = 16  # at most. Left to itself, FlashAttention 3 would size its sums for the longest possible sequence
+_MAX_SPLITS = 16
 _XQA_WORKSPACE = 64 << 20
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
+
+Steps = Literal["decodes", "steps with a prompt", "long chunks"]
 
 
 class Library(ABC):
@@ -35,7 +40,7 @@ class Library(ABC):
     name: ClassVar[str]
     module_name: ClassVar[str]
     generations: ClassVar[tuple[int, ...]]  # 8 for sm_86. On another GPU, a library may end the process
-    takes_prefills: ClassVar[bool] = True
+    steps: ClassVar[tuple[Steps, ...]] = ("decodes", "steps with a prompt")  # that it can take
 
     def __init__(self, device: torch.device) -> None:
         self._module = import_module(self.module_name)
@@ -49,28 +54,33 @@ class Library(ABC):
         is_half = call.value.dtype in (torch.float16, torch.bfloat16)
         return is_half and (call.window or BLOCK_SIZE) >= BLOCK_SIZE and cls._supports(call)
 
+    @classmethod
+    @abstractmethod
+    def _supports(cls, call: AttentionInputs) -> bool: ...
+
+    @abstractmethod
+    def __call__(self, inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor: ...
+
+
+class PagedLibrary(Library):
     def __call__(self, inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
         store_kv(inputs, cache, metadata)
         output = self._attend(inputs, inputs.query.to(cache.keys.dtype), cache, metadata)
         is_padding = torch.arange(len(output), device=output.device) >= metadata.num_rows
         return output.masked_fill_(is_padding[:, None, None], 0)
 
-    @staticmethod
-    @abstractmethod
-    def _supports(call: AttentionInputs) -> bool: ...
-
     @abstractmethod
     def _attend(self, inputs: AttentionInputs, query: Tensor, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
         """Rows that pad the step may be left unwritten."""
 
 
-class FlashAttention3(Library):
+class FlashAttention3(PagedLibrary):
     name = "FlashAttention 3"
     module_name = "flash_attn_interface"
     generations = (9,)
 
-    @staticmethod
-    def _supports(call: AttentionInputs) -> bool:
+    @classmethod
+    def _supports(cls, call: AttentionInputs) -> bool:
         return call.sinks is None and _fits_flash_attention_3(call)
 
     def _attend(self, inputs: AttentionInputs, query: Tensor, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
@@ -85,23 +95,26 @@ class FlashAttention3(Library):
             max_seqlen_q=metadata.max_span_rows,
             softmax_scale=inputs.scale,
             causal=True,
-            window_size=(-1, -1) if inputs.is_chunked else _window_size(inputs),
+            window_size=(-1, -1) if inputs.is_chunked else window_size(inputs),
             attention_chunk=inputs.window if inputs.is_chunked else 0,
             softcap=inputs.softcap or 0.0,
-            num_splits=1 if metadata.has_prefills else _DECODE_SPLITS,
+            num_splits=_num_splits(inputs, metadata),
         )
         return output
 
 
-class VllmFlashAttention2(Library):
+class VllmFlashAttention2(PagedLibrary):
     name = "vLLM's FlashAttention 2"
-    module_name = "vllm.vllm_flash_attn"
+    module_name = "vllm.vllm_flash_attn.flash_attn_interface"
     generations: ClassVar[tuple[int, ...]] = (8, 9, 10, 12)
     version: ClassVar[int] = 2
 
-    @staticmethod
-    def _supports(call: AttentionInputs) -> bool:
-        return call.sinks is None and not call.is_chunked and _has_plain_heads(call)
+    def __init__(self, device: torch.device) -> None:
+        self._module = _import_alone(self.module_name)
+
+    @classmethod
+    def _supports(cls, call: AttentionInputs) -> bool:
+        return call.sinks is None and not call.is_chunked and has_plain_heads(call)
 
     def _attend(self, inputs: AttentionInputs, query: Tensor, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
         (query, latent_query), tables = _split_query(inputs, query), _span_tables(inputs, cache, metadata)
@@ -115,10 +128,10 @@ class VllmFlashAttention2(Library):
             q_v=latent_query,
             softmax_scale=inputs.scale,
             causal=True,
-            window_size=_window_size(inputs),
+            window_size=window_size(inputs),
             softcap=inputs.softcap or 0.0,
             block_table=tables,
-            num_splits=0 if self.version == 2 else 1 if metadata.has_prefills else _DECODE_SPLITS,
+            num_splits=0 if self.version == 2 else _num_splits(inputs, metadata),
             fa_version=self.version,
             s_aux=inputs.sinks,
         )
@@ -130,27 +143,27 @@ class VllmFlashAttention3(VllmFlashAttention2):
     generations = (9,)
     version = 3
 
-    @staticmethod
-    def _supports(call: AttentionInputs) -> bool:
+    @classmethod
+    def _supports(cls, call: AttentionInputs) -> bool:
         takes_sinks = call.sinks is None or call.sinks.dtype == call.value.dtype == torch.bfloat16
         return takes_sinks and not call.is_chunked and _fits_flash_attention_3(call)
 
 
-class FlashInferXqa(Library):
+class FlashInferXqa(PagedLibrary):
     """FlashInfer's decode kernel that needs no plan. It is compiled by nvcc at its first use, and cached."""
 
     name = "FlashInfer's XQA"
     module_name = "flashinfer.decode"
     generations = (9, 10, 12)
-    takes_prefills = False
+    steps = ("decodes",)
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._workspace = torch.zeros(_XQA_WORKSPACE, dtype=torch.uint8, device=device)
 
-    @staticmethod
-    def _supports(call: AttentionInputs) -> bool:
-        fits = _has_plain_heads(call) and call.key.shape[2] in (64, 128, 256)
+    @classmethod
+    def _supports(cls, call: AttentionInputs) -> bool:
+        fits = has_plain_heads(call) and call.key.shape[2] in (64, 128, 256)
         return fits and call.query.shape[1] <= 32 * call.key.shape[1] and not (call.is_chunked or call.softcap)
 
     def _attend(self, inputs: AttentionInputs, query: Tensor, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
@@ -165,24 +178,38 @@ class FlashInferXqa(Library):
             ends,
             tables.shape[1] * BLOCK_SIZE,
             bmm1_scale=float(inputs.scale),
-            window_left=_window_size(inputs)[0],
+            window_left=window_size(inputs)[0],
             sinks=None if inputs.sinks is None else inputs.sinks.float(),
             kv_layout="NHD",
         )
         return output
 
 
-LIBRARIES: tuple[type[Library], ...] = (FlashAttention3, VllmFlashAttention3, VllmFlashAttention2, FlashInferXqa)
+def _import_alone(name: str) -> ModuleType:
+    """Without running the packages that it is in. vLLM's sets variables for torch and NCCL, and patches torch."""
+    top, *folders, last = name.split(".")
+    spec, package = find_spec(top), ModuleType(f"_{top}_kernels")
+    roots = spec and spec.submodule_search_locations
+    package.__path__ = [str(Path(root, *folders)) for root in roots or ()]
+    sys.modules.setdefault(package.__name__, package)
+    return import_module(f"{package.__name__}.{last}")
 
 
-def _has_plain_heads(call: AttentionInputs) -> bool:
+def _num_splits(inputs: AttentionInputs, metadata: AttentionMetadata) -> int:
+    """At most. Each takes a float32 copy of the output, and FlashAttention 3 would make as many as any length needs."""
+    rows, heads, _ = inputs.query.shape
+    fitting = SCRATCH_BYTES // (rows * heads * inputs.value.shape[2] * torch.float32.itemsize)
+    return 1 if metadata.has_prefills else max(1, min(fitting, _MAX_SPLITS))
+
+
+def has_plain_heads(call: AttentionInputs) -> bool:
     width = call.key.shape[2]
     return not call.is_latent and width == call.value.shape[2] and width % 8 == 0 and width <= 256
 
 
 def _fits_flash_attention_3(call: AttentionInputs) -> bool:
     widths = call.key.shape[2], call.value.shape[2]
-    return _has_plain_heads(call) or widths == ((64, 512) if call.is_latent else (192, 128))
+    return has_plain_heads(call) or widths == ((64, 512) if call.is_latent else (192, 128))
 
 
 def _split_query(inputs: AttentionInputs, query: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -195,7 +222,7 @@ def _pages(cache: KVCache) -> tuple[Tensor, Tensor]:
     return cache.keys.unflatten(0, (-1, BLOCK_SIZE)), cache.values.unflatten(0, (-1, BLOCK_SIZE))
 
 
-def _window_size(inputs: AttentionInputs) -> tuple[int, int]:
+def window_size(inputs: AttentionInputs) -> tuple[int, int]:
     return (inputs.window - 1, 0) if inputs.window else (-1, -1)
 
 

@@ -1,7 +1,7 @@
 """Chooses a stage's paged attention, by its numbers and its time on each kind of call that the layers make.
 
-The Triton kernel has to match the reference, and not be clearly slower. A library then takes its place for steps with
-prefills, or for those without, if it matches inside a graph and is clearly faster.
+The Triton kernel has to match the reference, and not be clearly slower. A library then takes its place in each kind of
+step for which it matches and is clearly faster. Long chunks are a kind of their own only where they run eagerly.
 """
 
 import os
@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import NamedTuple
 
 import torch
@@ -26,7 +26,15 @@ from ..reference import attention as reference
 from ..verify import KERNEL_LIMITS, noise, row_errors, trial_cache, verify
 from . import timing
 from .attention import paged_attention
-from .attention_libraries import LIBRARIES, Library
+from .attention_gathered import FlashAttention2, TorchFlashAttention, chunks_to_gather
+from .attention_libraries import (
+    FlashAttention3,
+    FlashInferXqa,
+    Library,
+    Steps,
+    VllmFlashAttention2,
+    VllmFlashAttention3,
+)
 from .attention_metadata import AttentionMetadata, MetadataWriter, StepShape, has_prefills
 from .hardware import capability
 from .platform import CudaPlatform, Work
@@ -34,12 +42,27 @@ from .platform import CudaPlatform, Work
 PagedAttention = Callable[[AttentionInputs, KVCache, AttentionMetadata], Tensor]
 Ranges = Sequence[tuple[int, int]]  # each span's start and end
 
+# The last two come last because they have to beat whatever serves other steps with a prompt.
+LIBRARIES: tuple[type[Library], ...] = (
+    *(FlashAttention3, VllmFlashAttention3, VllmFlashAttention2, FlashInferXqa),
+    *(TorchFlashAttention, FlashAttention2),
+)
+
 _PROBE_WINDOW = 41  # a real window would reach past the spans
 _PROBE_LENGTH = 320  # at which a decode is split, and the tile where its window starts has a block that it gave up
-# By whether the step has prefills. The long decode shows up an attention that does not split its keys.
+_PROBED: dict[Steps, Ranges] = {
+    "decodes": [(0, 1), (30, 33)],  # a first token, and a draft's three rows
+    "steps with a prompt": [(0, 1), (5, 75)],  # a chunk of two tiles
+    "long chunks": [(0, 20), (30, 33), (70, 330)],
+}
+# The long decode shows up an attention that does not split its keys.
 _TIMED_DECODES = [(4095, 4096), *[(511, 512)] * 7]
-_TIMED = {False: _TIMED_DECODES, True: [(512, 1016), *_TIMED_DECODES]}
-_DECODES_PER_PREFILL = 8  # in the mix of steps by which Triton and the reference are compared
+_TIMED: dict[Steps, Ranges] = {
+    "decodes": _TIMED_DECODES,
+    "steps with a prompt": [(512, 1016), *_TIMED_DECODES],
+    "long chunks": [(2048, 4096), *_TIMED_DECODES],
+}
+_MIX: dict[Steps, int] = {"steps with a prompt": 1, "decodes": 8}  # on which Triton and the reference are compared
 _EAGER_SECONDS = 5e-4  # of the host's time for a layer. The reference costs that too, since no graph can replay it
 
 
@@ -49,27 +72,37 @@ class _Choice(NamedTuple):
 
 
 _TRITON = _Choice("Triton", paged_attention)
+_Choices = dict[tuple[Hashable, Steps], _Choice]  # by the kind of call. It holds only those that a library has won
 
 
 def choose_attention(calls: list[AttentionInputs], platform: CudaPlatform, slow_paths: SlowPaths) -> PagedAttention:
     """The attention for a stage whose layers make these calls. Raises if only the reference's will do."""
     kinds = {_kind(call): call for call in calls}
     for call in kinds.values():
-        _Step.for_probe(call, True, platform).verify(paged_attention)
+        _Step.for_probe(call, "steps with a prompt", platform).verify(paged_attention)
     _verify_speed(calls, platform)
-    chosen = {(kind, prefills): _TRITON for kind in kinds for prefills in (False, True)}
+    chosen: _Choices = {}
     for library in _installed(platform.device):
         if supported := {kind: call for kind, call in kinds.items() if library.supports(call)}:
             with _optional(library.name, slow_paths):
-                chosen |= dict(_wins(library(platform.device), supported, chosen, platform))
+                chosen |= _wins(library(platform.device), supported, chosen, platform)
     if kinds:
-        names = [" and ".join(sorted({chosen[kind, prefills].name for kind in kinds})) for prefills in (True, False)]
-        logger.info("Attention: {} for steps with a prompt, {} for decodes", *names)
+        names = {steps: " and ".join(sorted({_best(chosen, kind, steps).name for kind in kinds})) for steps in _TIMED}
+        logger.info("Attention: {}", ", ".join(f"{name} for {steps}" for steps, name in names.items()))
 
     def attend(inputs: AttentionInputs, cache: KVCache, metadata: AttentionMetadata) -> Tensor:
-        return chosen.get((_kind(inputs), metadata.has_prefills), _TRITON).attend(inputs, cache, metadata)
+        kind = _kind(inputs)
+        steps: Steps = "steps with a prompt" if metadata.has_prefills else "decodes"
+        if (kind, "long chunks") in chosen and chunks_to_gather(inputs, metadata):
+            steps = "long chunks"
+        return _best(chosen, kind, steps).attend(inputs, cache, metadata)
 
-    return paged_attention if set(chosen.values()) <= {_TRITON} else attend
+    return attend if chosen else paged_attention
+
+
+def _best(chosen: _Choices, kind: Hashable, steps: Steps) -> _Choice:
+    otherwise = _best(chosen, kind, "steps with a prompt") if steps == "long chunks" else _TRITON
+    return chosen.get((kind, steps), otherwise)
 
 
 def _kind(call: AttentionInputs) -> Hashable:
@@ -80,10 +113,10 @@ def _verify_speed(calls: list[AttentionInputs], platform: CudaPlatform) -> None:
     """Over all the layers, since they keep or lose their graphs together."""
     ours = theirs = 0.0
     for kind, call in {_kind(call): call for call in calls}.items():
-        for prefills, ranges in _TIMED.items():
-            step = _Step(call, ranges, platform)
+        for steps, weight in _MIX.items():
+            step = _Step(call, steps, _TIMED[steps], platform)
             seconds = timing.device_seconds([step.bind(paged_attention), step.reference], platform.device)
-            count = sum(_kind(each) == kind for each in calls) * (1 if prefills else _DECODES_PER_PREFILL)
+            count = sum(_kind(each) == kind for each in calls) * weight
             ours, theirs = ours + count * seconds[0], theirs + count * (seconds[1] + _EAGER_SECONDS)
     timing.verify_seconds(ours, theirs)
 
@@ -105,27 +138,27 @@ def _optional(name: str, slow_paths: SlowPaths) -> Iterator[None]:
 
 
 def _wins(
-    library: Library,
-    calls: dict[Hashable, AttentionInputs],
-    chosen: dict[tuple[Hashable, bool], _Choice],
-    platform: CudaPlatform,
-) -> Iterator[tuple[tuple[Hashable, bool], _Choice]]:
-    for kind, call in calls.items():
-        for prefills in (False, True) if library.takes_prefills else (False,):
-            _Step.for_probe(call, prefills, platform).verify(library, platform.graph_recorder())
-            step, best = _Step(call, _TIMED[prefills], platform), chosen[kind, prefills]
-            its, best_seconds = timing.device_seconds([step.bind(library), step.bind(best.attend)], platform.device)
-            if timing.is_clearly_slower(best_seconds, its):
-                yield (kind, prefills), _Choice(library.name, library)
-            else:
-                steps = "steps with a prompt" if prefills else "decodes"
-                logger.info("{} is not clearly faster than {} in {}", library.name, best.name, steps)
+    library: Library, calls: dict[Hashable, AttentionInputs], chosen: _Choices, platform: CudaPlatform
+) -> _Choices:
+    wins: _Choices = {}
+    for (kind, call), steps in product(calls.items(), library.steps):
+        _Step.for_probe(call, steps, platform).verify(library, in_graph=True)
+        step, best = _Step(call, steps, _TIMED[steps], platform), _best(chosen, kind, steps)
+        its, best_seconds = timing.device_seconds([step.bind(library), step.bind(best.attend)], platform.device)
+        if timing.is_clearly_slower(best_seconds, its):
+            wins[kind, steps] = _Choice(library.name, library)
+        else:
+            logger.info("{} is not clearly faster than {} for {}", library.name, best.name, steps)
+    return wins
 
 
 class _Step:
-    """One call of attention, padded as a graph's is, with a cache of its own."""
+    """One call of attention, with a cache of its own. Unless it is of long chunks, it is padded as a graph's is."""
 
-    def __init__(self, like: AttentionInputs, ranges: Ranges, platform: CudaPlatform, is_probe: bool = False) -> None:
+    def __init__(
+        self, like: AttentionInputs, steps: Steps, ranges: Ranges, platform: CudaPlatform, is_probe: bool = False
+    ) -> None:
+        self._platform, self._is_eager = platform, steps == "long chunks"
         # Block 0, which unused entries of a table name, belongs to no span.
         num_blocks = 1 + sum(num_blocks_for(end) for _, end in ranges)
         blocks, self._spans = iter(range(num_blocks - 1, 0, -1)), []
@@ -135,7 +168,7 @@ class _Step:
             self._spans.append(Span(sequence, start, end, table, window_table=in_window))
         (self._cache,) = kv_caches(trial_cache([like.cache_spec], num_blocks, platform))
         self._batch = Batch(self._spans, platform.device).as_seen_by(self._cache)
-        self._shape = StepShape(self._batch.num_rows + is_probe, has_prefills(self._spans))
+        self._shape = StepShape(self._batch.num_rows + (is_probe and not self._is_eager), has_prefills(self._spans))
         # A probe needs some padding. A timed step has as much as when it serves, since a library pays for empty spans.
         max_spans = len(ranges) + 1 if is_probe else self._shape.num_rows
         self._writer = MetadataWriter(self._cache, max(end for _, end in ranges), max_spans)
@@ -147,33 +180,39 @@ class _Step:
         self._reference_metadata = reference.AttentionMetadata(self._batch)
 
     @classmethod
-    def for_probe(cls, like: AttentionInputs, prefills: bool, platform: CudaPlatform) -> "_Step":
-        """A long decode, a first token, and a chunk of two tiles or a draft's three rows."""
-        ranges = [(_PROBE_LENGTH - 1, _PROBE_LENGTH), (0, 1), (5, 75) if prefills else (30, 33)]
-        return cls(replace(like, window=like.window and _PROBE_WINDOW), ranges, platform, is_probe=True)
+    def for_probe(cls, like: AttentionInputs, steps: Steps, platform: CudaPlatform) -> "_Step":
+        ranges = [(_PROBE_LENGTH - 1, _PROBE_LENGTH), *_PROBED[steps]]
+        if steps == "steps with a prompt":  # a chunk whose keys are split
+            ranges.append((8 * _PROBE_LENGTH, 8 * _PROBE_LENGTH + 9))
+        return cls(replace(like, window=like.window and _PROBE_WINDOW), steps, ranges, platform, is_probe=True)
 
     def bind(self, attend: PagedAttention) -> Callable[[], Tensor]:
         """For timing, in which the keys may be anything."""
         self._cache.fill(0)
         self._writer.write(self._spans, self._shape)
-        return partial(attend, self._inputs, self._cache, self._writer.views(self._shape))
+        return self._work(attend)
 
     def reference(self) -> Tensor:
         call, rows = self._inputs, self._batch.num_rows
         call = replace(call, query=call.query[:rows], key=call.key[:rows], value=call.value[:rows])
         return reference.paged_attention(call, self._cache, self._reference_metadata)
 
-    def verify(self, attend: PagedAttention, record: Callable[[Work], Work] | None = None) -> None:
+    def verify(self, attend: PagedAttention, in_graph: bool = False) -> None:
         """A graph is recorded on padding alone, so it must take all else from the device."""
-        work: Work = partial(attend, self._inputs, self._cache, self._writer.views(self._shape))
-        work = record(work) if record else work
+        work = self._work(attend)
+        if in_graph and not self._is_eager:
+            work = self._platform.graph_recorder()(work)
         self._write_history()
         self._writer.write(self._spans, self._shape)
         actual = work()  # first, or the reference would store the keys for it
         self._write_history()
         expected = self.reference()
         verify(row_errors(actual[: len(expected)], expected).max(), KERNEL_LIMITS[expected.dtype])
-        verify(actual[len(expected) :].abs().max(), 0)
+        verify(actual[len(expected) :].abs().sum(), 0)
+
+    def _work(self, attend: PagedAttention) -> Work:
+        metadata = self._writer.build(self._spans) if self._is_eager else self._writer.views(self._shape)
+        return partial(attend, self._inputs, self._cache, metadata)
 
     def _write_history(self) -> None:
         """The keys and values before each span, in the blocks that it still holds. All else is NaN."""

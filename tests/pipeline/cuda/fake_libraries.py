@@ -1,10 +1,11 @@
 """Attention libraries with the real ones' signatures and limits, which compute in plain PyTorch.
 
-The limits are those of FlashAttention 3, vLLM 0.33 and FlashInfer 0.7. The arithmetic is one operator, so that the
-stand-in's graphs record it with the host's arguments frozen, as they would a kernel.
+The limits are those of FlashAttention 2 and 3, vLLM 0.36 and FlashInfer 0.7. The arithmetic is one operator, so that
+the stand-in's graphs record it with the host's arguments frozen, as they would a kernel.
 """
 
 import sys
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -112,16 +113,46 @@ def xqa_batch_decode_with_kv_cache(
     return _kernel(*step, 1, bmm1_scale, window_left, 0, 0.0, sinks, None)
 
 
+def unpaged_flash_attention(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, softmax_scale=None, causal=False,
+    window_size=(-1, -1), softcap=0.0,
+):  # fmt: skip
+    tables = cu_seqlens_k[:-1, None] + torch.arange(max_seqlen_k, dtype=torch.int32)  # of pages of one token
+    step = q, k[:, None], v[:, None], tables, cu_seqlens_q, cu_seqlens_k.diff()
+    _check(*step)
+    assert causal and window_size[1] <= 0 and k.shape == v.shape
+    return _kernel(*step, max_seqlen_q, softmax_scale, window_size[0], 0, softcap, None, None)
+
+
+def _torch_flash_attention(*arguments, scale=None, window_size_left=-1, window_size_right=-1):
+    *step, dropout, is_causal, _ = arguments
+    assert dropout == 0
+    window = window_size_left, window_size_right
+    output = unpaged_flash_attention(*step, softmax_scale=scale, causal=is_causal, window_size=window)
+    return output, *(torch.empty(0) for _ in range(4))
+
+
+@contextmanager
+def torch_flash_attention():
+    """Gives the real operator, which checks the arguments, a kernel for the CPU."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", _torch_flash_attention, "CPU")
+        yield
+
+
+# By the module that an adapter names: its function, and what shows that it is installed.
 FUNCTIONS = {
-    "flash_attn_interface": flash_attn_with_kvcache,
-    "vllm.vllm_flash_attn": flash_attn_varlen_func,
-    "flashinfer.decode": xqa_batch_decode_with_kv_cache,
+    "flash_attn_interface": ("flash_attn_with_kvcache", flash_attn_with_kvcache, "flash_attn_interface"),
+    "vllm.vllm_flash_attn.flash_attn_interface": ("flash_attn_varlen_func", flash_attn_varlen_func, "vllm"),
+    "flashinfer.decode": ("xqa_batch_decode_with_kv_cache", xqa_batch_decode_with_kv_cache, "flashinfer"),
+    "flash_attn": ("flash_attn_varlen_func", unpaged_flash_attention, "flash_attn_2_cuda"),
 }
 
 
 def install(monkeypatch, name, wrap=lambda function: function):
-    for each in (name.partition(".")[0], name):
+    attribute, function, marker = FUNCTIONS[name]
+    for each in (marker, name.replace("vllm.vllm_flash_attn", "_vllm_kernels")):
         module = ModuleType(each)
         module.__spec__ = ModuleSpec(each, None)
         monkeypatch.setitem(sys.modules, each, module)
-    setattr(module, FUNCTIONS[name].__name__, wrap(FUNCTIONS[name]))
+    setattr(module, attribute, wrap(function))
