@@ -130,14 +130,15 @@ class Ring:
             if isinstance(frame, Step):
                 frame = replace(frame, spans=self._sent_tables.encode(frame.spans))
             message = packet.encode(self._assignment.epoch, self._num_sent, frame, tensor, edge.channel, self._bits)
+            # The header goes first. NCCL's send spins on the GPU until the peer has it, and if another thread then
+            # loads a kernel, that waits for the GPU while it holds a lock which every CUDA call needs.
+            self._out_link.send(message)
+            self._num_sent += 1
             if tensor is not None and self._sender is not None:
                 try:
                     self._sender.send(tensor)
                 except (RuntimeError, RingError) as error:
                     self._fail(edge, summary(error))
-                    return
-            self._out_link.send(message)
-            self._num_sent += 1
 
     def close(self) -> bool:
         """Drops whatever has not been sent, and the neighbours see a broken ring.

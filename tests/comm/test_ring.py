@@ -257,6 +257,17 @@ def test_closing_does_not_wait_for_a_frozen_peer(auto_close):
     assert ranks[0].inbox.empty()
 
 
+def test_a_header_leaves_even_while_the_call_that_sends_its_tensor_is_held_up(auto_close):
+    ranks, announced = [auto_close(Rank()), auto_close(Rank())], threading.Event()
+    form(ranks, ["gloo"])
+    sender, receiver = ranks[0].ring._sender, ranks[1].ring._receiver
+    send, receive = sender.send, receiver.receive
+    sender.send = lambda tensor: announced.wait(TIMEOUT) and send(tensor)
+    receiver.receive = lambda meta: announced.set() or receive(meta)
+    ranks[0].send(step(0), activations(0, 1))
+    assert same(ranks[1].take().tensor, activations(0, 1))
+
+
 def test_closing_says_when_nccls_abort_hangs(auto_close, monkeypatch):
     monkeypatch.setattr(ring, "_CLOSE_SECONDS", 0.5)
     monkeypatch.setattr(ring, "_ABORT_SECONDS", 0.6)
