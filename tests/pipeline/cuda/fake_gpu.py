@@ -3,6 +3,7 @@
 from functools import partial
 from types import SimpleNamespace
 
+from tests.support.stand_in.repeats import run_or_repeat
 from towline.pipeline.backends.cpu.platform import CpuPlatform
 from towline.pipeline.backends.cuda import attention_probe, hardware, matmul
 from towline.pipeline.backends.cuda.platform import CudaPlatform
@@ -51,7 +52,8 @@ class RecordedGroup:
 
 
 def spare_the_interpreter(gpu, monkeypatch):
-    """Makes for few and large programs."""
+    """Makes for few and large programs, and runs no launch twice."""
+    monkeypatch.setattr(gpu.stand_in, "run_kernel", partial(run_or_repeat, gpu.stand_in.run_kernel))
     monkeypatch.setattr(hardware, "gpu_of", lambda device: hardware.Gpu(hardware.AMPERE, 1, 1 << 10))
     monkeypatch.setattr(matmul, "programs_to_fill", lambda device: 1)
     monkeypatch.setattr(matmul, "_FLOAT32_TILINGS", (matmul.Tiling(16, 512, 128, 4, 2),))

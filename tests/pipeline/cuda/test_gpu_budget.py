@@ -1,4 +1,4 @@
-"""The counts of `benchmarks.gpu_budget`, at full width and few layers."""
+"""The counts of `benchmarks.gpu_budget`, at full width, with few layers and a small vocabulary."""
 
 import pytest
 import torch
@@ -8,11 +8,14 @@ from benchmarks.gpu import LLAMA_3_8B, QWEN3_30B_A3B
 from benchmarks.gpu_budget import CHUNK, GOALS, NUM_DECODES, SM_86
 from tests.support.stand_in.serving import config_of, stand_in_worker
 from towline.pipeline.backends.cuda import graph_capture
+from towline.pipeline.backends.cuda.block_tables import BlockTables
 from towline.pipeline.backends.cuda.linear import CudaMatrix
 from towline.pipeline.backends.reference.linear import ReferenceMatrix
 from towline.pipeline.sampling.sampler import Sampler
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
+
+SMALL_VOCABULARY = {"vocab_size": 1 << 14}
 
 
 @pytest.fixture(autouse=True)
@@ -22,12 +25,12 @@ def few_graphs(monkeypatch):
 
 
 def llama(num_layers=1):
-    config = config_of("llama", LLAMA_3_8B | {"num_hidden_layers": num_layers})
+    config = config_of("llama", LLAMA_3_8B | SMALL_VOCABULARY | {"num_hidden_layers": num_layers})
     return stand_in_worker(config, batch_size=2 * NUM_DECODES, chunk_size=CHUNK, cache_tokens=4096)
 
 
 def mixture(num_layers=1):
-    config = config_of("qwen3_moe", QWEN3_30B_A3B | {"num_hidden_layers": num_layers})
+    config = config_of("qwen3_moe", QWEN3_30B_A3B | SMALL_VOCABULARY | {"num_hidden_layers": num_layers})
     return stand_in_worker(config, SM_86, batch_size=NUM_DECODES, chunk_size=CHUNK, cache_tokens=4096)
 
 
@@ -54,14 +57,25 @@ def test_sampling_keeps_to_its_budget_and_the_plain_sampler_would_not():
 
 
 def test_the_next_step_is_queued_before_the_host_waits_for_this_one():
-    with llama() as worker:
+    with llama(num_layers=4) as worker:
         steps = worker.serve(2 * NUM_DECODES, context=4, num_steps=4)
         assert [(len(step.waits), gpu_budget.is_queued_ahead(step)) for step in steps] == [(1, True)] * 4
         worker.stage.platform.is_async = False
-        assert not any(map(gpu_budget.is_queued_ahead, worker.serve(2, context=4, num_steps=2)))
+        in_turns = worker.serve(2 * NUM_DECODES, context=4, num_steps=4)
+    assert not any(map(gpu_budget.is_queued_ahead, in_turns))
+    # No clock runs, so the host's time is only what its calls are charged.
+    assert gpu_budget.gpu_waited_ms(steps) == 0 < gpu_budget.gpu_waited_ms(in_turns)
+    assert gpu_budget.host_slowdown(steps) > 1
+    assert gpu_budget.gpu_waited_ms(steps, gpu_budget.host_slowdown(steps) + 0.01) > gpu_budget.LEAST_WAIT_MS
 
 
 def test_a_stage_that_has_fallen_back_is_not_counted(monkeypatch):
     monkeypatch.setattr(CudaMatrix, "multiply_by_expert", ReferenceMatrix.multiply_by_expert)
     with mixture() as worker, pytest.raises(RuntimeError, match=r"fallen back.*waits for the GPU"):
         gpu_budget.syncs_per_step(worker)
+
+
+def test_a_wait_that_comes_only_with_a_new_block_is_counted(monkeypatch):
+    with mixture() as worker:
+        monkeypatch.setattr(BlockTables, "apply", lambda self, indices, blocks: blocks.tolist())
+        assert gpu_budget.syncs_per_step(worker)[0] == 2

@@ -1,10 +1,14 @@
 """The stand-in fails where a GPU would, or its other tests would prove nothing."""
 
+from functools import partial
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from tests.support.stand_in.device import StandIn
 from tests.support.stand_in.graphs import CaptureError
+from tests.support.stand_in.repeats import run_or_repeat
 from tests.support.stand_in.tensors import CUDA
 from tests.support.stand_in.timeline import gpu_waits
 from towline.pipeline.backends.cuda.fused_layer import rms_norm
@@ -93,6 +97,17 @@ def test_a_graph_does_not_keep_its_inputs_alive(gpu):
     inputs.clear()
     with pytest.raises(CaptureError, match="freed"):
         graph.replay()
+
+
+def test_a_launch_is_interpreted_again_only_if_its_arguments_or_what_it_read_have_changed(stand_in):
+    run = Mock(wraps=stand_in.run_kernel)
+    stand_in.run_kernel = partial(run_or_repeat, run)
+    rows, weight = torch.ones(1, 4), torch.full((4,), 14.0)
+    assert [rms_norm(rows.clone(), weight, 48.0).tolist() for _ in range(2)] == [[pytest.approx([2.0] * 4)]] * 2
+    assert run.call_count == 1
+    assert rms_norm(rows, weight, 3.0).tolist() == [[7.0] * 4]
+    weight[3] = 2
+    assert rms_norm(rows, weight, 3.0).tolist() == [[7.0, 7.0, 7.0, 1.0]]
 
 
 @own_memory

@@ -50,6 +50,7 @@ class StandIn:
         self.waits = []
         self.make_up = lambda shape, dtype: torch.zeros(shape, dtype=dtype)  # what the host reads in place of values
         self.sync_debug_mode = 0
+        self.run_kernel = _run_kernel
         self._clock, self._started_at, self._num_stops = None, 0.0, 0
         self._streams = weakref.WeakSet()
         self._thread = _Thread()
@@ -197,7 +198,7 @@ class StandIn:
                 raise ValueError(f"Pointer argument of {kernel.__name__} cannot be accessed from Triton (cpu tensor?)")
             if callable(grid):  # now, because a graph keeps the result
                 grid = grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
-            run = partial(_run_kernel, kernel, grid=grid, warmup=warmup)
+            run = partial(self.run_kernel, kernel, grid=grid, warmup=warmup)
             self._run_or_record("kernel", kernel.__name__, run, args, kwargs)
 
     def _run_or_record(self, kind, name, run, args, kwargs):
