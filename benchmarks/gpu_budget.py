@@ -7,6 +7,7 @@ network. It exits with 1 if a goal is missed. docs/performance.md explains each 
 import argparse
 import gc
 import json
+import os
 import sys
 import time
 from bisect import bisect
@@ -212,6 +213,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print one object, with the figures behind the four")
     as_json = parser.parse_args().json
     logger.disable("towline")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that nothing can reach a real GPU past the stand-in
     use_interpreter()
     figures = measure()
     values = {key: round(value, 2) for key, (value, _) in figures.items()}

@@ -21,6 +21,8 @@ def device():
 @pytest.fixture
 def stand_in(request):
     """Its tensors are the CPU's, unless a test gives it `cuda:0` as an indirect parameter."""
+    if torch.cuda.is_available():
+        pytest.skip("beside a real GPU the kernels are compiled, and the stand-in needs them interpreted")
     from tests.support.stand_in.device import StandIn  # it needs Triton
 
     with StandIn(torch.device(getattr(request, "param", "cpu"))).installed() as stand_in:

@@ -30,7 +30,6 @@ SAMPLING = Step(
 SCORING = Step(0, [Span(0, 0, ROWS, [0, 1, 2, 3, 4])], [new_sequence(0, range(ROWS), 0, score_prompt=True)])
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the next test uses the real one")
 @pytest.mark.parametrize("stand_in", ["cuda:0"], indirect=True)
 @pytest.mark.parametrize("step", [SAMPLING, SCORING])
 def test_a_step_makes_one_call_that_waits(stand_in, step):

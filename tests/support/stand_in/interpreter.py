@@ -16,6 +16,7 @@ def use_interpreter():
     """For the rest of this process. It must come before the import of any kernel."""
     os.environ["TRITON_INTERPRET"] = "1"
 
+    import triton.language as tl
     from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
     from triton.runtime.jit import JITFunction
@@ -30,6 +31,7 @@ def use_interpreter():
     def patch_for_good(function, patch_lang=interpreter._patch_lang):
         """The interpreter patches `triton.language` anew for each call in a kernel, in a quarter of its time."""
         patch_lang(function)
+        tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # Triton 3.6's fails with a recent numpy
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = patch_for_good

@@ -6,11 +6,11 @@ stores are copied. So a test that patches a function which a kernel calls must n
 
 from bisect import bisect
 from collections import defaultdict
+from ctypes import c_uint8
 from hashlib import sha1
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -33,7 +33,8 @@ def run_or_repeat(run, kernel, *args, **kwargs):
     if sum(each.nbytes() for each in storages.values()) > _MOST_BYTES:
         run(kernel, *args, **kwargs)
         return
-    memory = [torch.empty(0, dtype=torch.uint8).set_(each).numpy() for each in storages.values()]
+    # Not `Tensor.numpy`, after which a storage can never be resized.
+    memory = [np.frombuffer((c_uint8 * each.nbytes()).from_address(at), np.uint8) for at, each in storages.items()]
     digests = [sha1(each).digest() for each in memory]
     constants = [each for each in kernel.fn.__globals__.values() if isinstance(each, tl.constexpr)]
     known = _outcomes[kernel, _describe((args, *kwargs.items(), constants), list(storages)), *map(len, memory)]
