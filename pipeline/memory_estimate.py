@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ..comm.frames import BLOCK_SIZE
 from ..comm.messages import MAX_ALTERNATIVES, Profile
 from .backends.base import Backend, LayerSpecs
+from .backends.cuda.sizes import CudaSizes
 from .checkpoint.checkpoint import Checkpoint
 from .model.kv_cache import cost_of
 from .model.loader import WeightLoader
@@ -15,8 +16,8 @@ from .model.meta_model import MetaModel, build_meta_model
 from .model.sources import open_weights
 from .model.trace import trace_caches
 from .mtp_head import estimate_head
-from .sampling.fused_sampler import FusedSampler
-from .sampling.sampler import Sampler
+from .sampling.fused_sampler import fused_sampler_bytes
+from .sampling.sampler import plain_sampler_bytes
 from .scheduler.block_pool import num_blocks_for
 from .stage import StageOptions
 from .tensor_parallel.group import ShardGroup
@@ -34,6 +35,9 @@ _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts
 def estimate(checkpoint: Checkpoint, options: StageOptions, memories: list[int], num_shards: int = 1) -> list[Profile]:
     """For machines that need not exist, and are equally fast: a layer takes a second. It runs no layer."""
     backend = options.create_backend(checkpoint, num_shards)
+    if options.backend == "auto" and backend.name == "reference" and not backend.platform.uses_host_memory:
+        # This machine lacks Triton, which theirs will have.
+        backend = CudaSizes(backend.platform, backend.precision, backend.quantization, backend.slow_paths)
     model = shard_model(build_meta_model(checkpoint, backend.dtype), ShardGroup(0, backend.platform))
     estimator = MemoryEstimator(checkpoint, model, backend, options)
     return [estimator.profile(memory) for memory in memories]
@@ -90,11 +94,11 @@ class MemoryEstimator:
         model, with_margin, batch_size = self._model, backend.platform.step_memory, options.batch_size
         vocab_size, layers = model.trace.vocab_size, self._step(options.chunk_size + batch_size)
         graphs = backend.graph_bytes(model, len(model.layers), batch_size, options.chunk_size)
-        if not (kernels := backend.sampling_kernels()):
-            return with_margin(layers + Sampler().step_bytes(vocab_size)) + graphs, 0
-        sampler = FusedSampler(kernels, vocab_size, model.dtype, backend.platform.device, batch_size)
-        logits = with_margin(layers + sampler.step_bytes(vocab_size)) - with_margin(layers)
-        return with_margin(layers) + graphs, logits + sampler.kept_bytes + backend.head_bytes(model, batch_size)
+        if not backend.fuses_sampler:
+            return with_margin(layers + plain_sampler_bytes(vocab_size)) + graphs, 0
+        in_step, kept = fused_sampler_bytes(vocab_size, model.dtype, batch_size)
+        logits = with_margin(layers + in_step) - with_margin(layers)
+        return with_margin(layers) + graphs, logits + kept + backend.head_bytes(model, batch_size)
 
     def _step(self, num_rows: int) -> int:
         """An allowance for what a step's layers take while they run."""

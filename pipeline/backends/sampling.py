@@ -1,9 +1,11 @@
 """What a backend's sampling kernels are given: a step's settings, as tables that reach the device in one copy.
 
-A field that ends in `_start` or `_end` is a place in `SamplingTables.words`.
+A field that ends in `_start` or `_end` is a place in `SamplingTables.words`. The fields' types are spelled
+as both numpy and `struct` read them.
 """
 
-from typing import NamedTuple, Protocol
+from array import array
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,46 +16,48 @@ NONE = -1  # in a field that names a row or a place
 # For each row of logits.
 SETTINGS = np.dtype(
     [
-        ("key", "i8"),  # of its noise
-        ("temperature", "f4"),  # 0 if it is greedy
-        ("top_k", "i4"),  # 0 keeps all
-        ("top_p", "f4"),
-        ("min_p", "f4"),
-        ("processors", "i4"),  # its row in that table, or NONE
+        ("key", "q"),  # of its noise
+        ("temperature", "f"),  # 0 if it is greedy
+        ("top_k", "i"),  # 0 keeps all
+        ("top_p", "f"),
+        ("min_p", "f"),
+        ("processors", "i"),  # its row in that table, or NONE
     ]
 )
 # For each row whose logits are changed before it is sampled.
 PROCESSORS = np.dtype(
     [
-        ("row", "i4"),  # of the logits
-        ("slot", "i4"),  # its row of the token counts, or NONE if it has no penalty
-        ("repetition_penalty", "f4"),
-        ("frequency_penalty", "f8"),
-        ("presence_penalty", "f8"),
-        ("drafts_start", "i4"),  # ids that count as generated, for this row alone
-        ("drafts_end", "i4"),
-        ("bias_start", "i4"),  # pairs of a distinct id and the float32 to add to its logit
-        ("bias_end", "i4"),
-        ("mask_start", "i4"),  # a bit for each id, set if it is allowed; or NONE
+        ("row", "i"),  # of the logits
+        ("slot", "i"),  # its row of the token counts, or NONE if it has no penalty
+        ("repetition_penalty", "f"),
+        ("frequency_penalty", "d"),
+        ("presence_penalty", "d"),
+        ("drafts_start", "i"),  # ids that count as generated, for this row alone
+        ("drafts_end", "i"),
+        ("bias_start", "i"),  # pairs of a distinct id and the float32 to add to its logit
+        ("bias_end", "i"),
+        ("mask_start", "i"),  # a bit for each id, set if it is allowed; or NONE
     ]
 )
 # For each row of the token counts that lacks some ids.
 UPDATES = np.dtype(
     [
-        ("slot", "i4"),
-        ("is_new", "i4"),  # it held another sequence's counts
-        ("prompt_start", "i4"),
-        ("generated_start", "i4"),
-        ("generated_end", "i4"),
+        ("slot", "i"),
+        ("is_new", "i"),  # it held another sequence's counts
+        ("prompt_start", "i"),
+        ("generated_start", "i"),
+        ("generated_end", "i"),
     ]
 )
+
+Words: TypeAlias = "NDArray[np.int32] | array[int]"  # contiguous, of 32 bits each
 
 
 class SamplingTables(NamedTuple):
     settings: NDArray[np.void]
     processors: NDArray[np.void]
     updates: NDArray[np.void]
-    words: list[NDArray[np.int32]]  # to be joined
+    words: list[Words]  # to be joined
 
 
 class SamplingKernels(Protocol):

@@ -1,24 +1,31 @@
-"""The sampler on a backend's kernels: it writes a step's requests as their tables, and is verified at load."""
+"""The sampler on a backend's kernels: it writes a step's requests as their tables."""
 
 import struct
+from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..backends.sampling import NONE, PROCESSORS, SETTINGS, UPDATES, SamplingKernels, SamplingTables
-from .sampler import GREEDY_BELOW, LOGPROB_FLOOR, Sampler, SampleRequest, read_proposals
+from ..backends.sampling import NONE, PROCESSORS, SETTINGS, UPDATES, SamplingKernels, SamplingTables, Words
+from .sampler import LOGPROB_FLOOR, Sampler, SampleRequest, noise_keys, read_proposals
 
 # With more rows than these the head is bound by arithmetic on any GPU, so reading its weights again costs nothing.
 _MIN_ROWS = 512
 _MIN_SLOTS = 16
 _SUMMARY_SHARE = 0.1
+_NO_PENALTIES = (1, 0, 0)  # for repetition, frequency and presence
 
-_SETTINGS_ROW = struct.Struct("=qfiffi")  # as `SETTINGS`, and quicker than numpy at taking Python's numbers
+# Quicker than numpy at taking Python's numbers.
+_PACK_SETTINGS, _PACK_PROCESSORS, _PACK_UPDATE = (
+    struct.Struct("=" + "".join(table[name].char for name in table.names or ())).pack
+    for table in (SETTINGS, PROCESSORS, UPDATES)
+)
 
 _Bias = NDArray[np.int32]  # as `PROCESSORS` describes it
 
@@ -30,6 +37,12 @@ class _Counted:
     tokens: Sequence[int]  # held, so that no other takes its `id`
     slot: int
     length: int
+
+
+def fused_sampler_bytes(vocab_size: int, dtype: torch.dtype, batch_size: int) -> tuple[int, int]:
+    """An allowance for a step's logits and their float32 copies, and what the token counts take for good."""
+    slots = max(_MIN_SLOTS, batch_size) * vocab_size * torch.int32.itemsize
+    return max(_MIN_ROWS, batch_size) * vocab_size * dtype.itemsize + slots, slots
 
 
 class FusedSampler(Sampler):
@@ -46,10 +59,6 @@ class FusedSampler(Sampler):
         self._counted: OrderedDict[tuple[int, int, int], _Counted] = OrderedDict()  # least recently used first
         self._biases: OrderedDict[tuple[int, int], tuple[object, _Bias]] = OrderedDict()  # the same
 
-    @property
-    def kept_bytes(self) -> int:
-        return self._num_slots * self._vocab_size * torch.int32.itemsize
-
     def sample(self, logits: Tensor, requests: Sequence[SampleRequest], num_alternatives: int) -> Tensor:
         return self.score(logits, self._draw(logits, requests, False)[0], num_alternatives, False)
 
@@ -61,9 +70,6 @@ class FusedSampler(Sampler):
         if vocab_size < logits.shape[1]:
             logits[:, vocab_size:] = -torch.inf
         return read_proposals(*self._draw(logits, requests, True))
-
-    def step_bytes(self, vocab_size: int) -> int:
-        return vocab_size * (self.max_rows * self._dtype.itemsize + self._num_slots * torch.float32.itemsize)
 
     def try_largest(self, logits: Tensor) -> None:
         """Rows with processors are copied in float32. The kernels' summaries are a small share of the logits."""
@@ -83,33 +89,43 @@ class FusedSampler(Sampler):
     def _draw(self, logits: Tensor, requests: Sequence[SampleRequest], with_confidence: bool) -> tuple[Tensor, Tensor]:
         if len(logits) != len(requests):
             raise ValueError(f"{len(logits)} rows of logits need as many requests, not {len(requests)}")
-        processed = [row for row, request in enumerate(requests) if _has_processors(request)]
+        settings = _table(SETTINGS, [request.settings_row or _pack_settings(request) for request in requests])
+        processed = np.flatnonzero(settings["processors"] != NONE).tolist()
         if len(processed) > self._num_slots:
             cut = processed[self._num_slots]
             parts = [self._draw(logits[own], requests[own], with_confidence) for own in (slice(cut), slice(cut, None))]
             return torch.cat([ids for ids, _ in parts]), torch.cat([confidences for _, confidences in parts])
+        is_random = settings["temperature"] > 0
+        settings["key"][is_random] = noise_keys(list(compress(requests, is_random.tolist())))
         try:
-            return self._kernels.sample(logits, self._tables(requests, processed), self.allocate(), with_confidence)
+            tables = self._tables(requests, settings, processed)
+            return self._kernels.sample(logits, tables, self.allocate(), with_confidence)
         except BaseException:
             self._counted.clear()  # the device may lack what has been noted as counted
             raise
 
-    def _tables(self, requests: Sequence[SampleRequest], processed: list[int]) -> SamplingTables:
-        settings = np.frombuffer(bytearray().join(map(_pack_settings, requests)), SETTINGS)
-        settings["processors"][processed] = range(len(processed))
-        words, processors, updates = _Words(), [], list[tuple[int, ...]]()
-        for row in processed:
+    def _tables(self, requests: Sequence[SampleRequest], settings: NDArray[np.void], rows: list[int]) -> SamplingTables:
+        """`rows` are those that may have processors."""
+        words, processors, updates, places = _Words(), list[bytes](), list[bytes](), []
+        for row in rows:
             request = requests[row]
-            own, slot, drafts = request.sampling, NONE, (0, 0)
-            if _has_penalties(request):
-                slot, drafts = self._count(request, words, updates), words.add(request.drafts)
-            bias = words.add_once(self._bias(request)) if own.logit_bias or request.bans_stop_ids else (0, 0)
-            mask = NONE if request.allowed is None else words.add(request.allowed.numpy())[0]
+            own, slot, drafts, bias = request.sampling, NONE, (0, 0), (0, 0)
             penalties = own.repetition_penalty, own.frequency_penalty, own.presence_penalty
-            processors.append((row, slot, *penalties, *drafts, *bias, mask))
-        return SamplingTables(settings, np.array(processors, PROCESSORS), np.array(updates, UPDATES), words.parts)
+            if penalties != _NO_PENALTIES:
+                slot = self._count(request, words, updates)
+                drafts = words.add(array("i", request.drafts)) if request.drafts else drafts
+            if own.logit_bias or (own.min_tokens and request.bans_stop_ids):
+                bias = words.add_once(self._bias(request))
+            elif slot == NONE and request.allowed is None:  # it is past its `min_tokens`
+                places.append(NONE)
+                continue
+            mask = NONE if request.allowed is None else words.add(request.allowed.numpy())[0]
+            places.append(len(processors))
+            processors.append(_PACK_PROCESSORS(row, slot, *penalties, *drafts, *bias, mask))
+        settings["processors"][rows] = places
+        return SamplingTables(settings, _table(PROCESSORS, processors), _table(UPDATES, updates), words.parts)
 
-    def _count(self, request: SampleRequest, words: "_Words", updates: list[tuple[int, ...]]) -> int:
+    def _count(self, request: SampleRequest, words: "_Words", updates: list[bytes]) -> int:
         """The slot of its token counts. Adds the update that those need, if any."""
         tokens, prompt_length = request.tokens, request.prompt_length
         first = 0 if request.sampling.repetition_penalty != 1 else prompt_length  # the others ignore the prompt
@@ -122,8 +138,9 @@ class FusedSampler(Sampler):
             counted = self._counted[key] = _Counted(tokens, slot, first)
         self._counted.move_to_end(key)
         if is_new or counted.length < len(tokens):
-            start, end = words.add(tokens[counted.length :])
-            updates.append((counted.slot, is_new, start, start + max(0, prompt_length - counted.length), end))
+            start, end = words.add(array("i", tokens[counted.length :]))
+            generated_start = start + max(0, prompt_length - counted.length)
+            updates.append(_PACK_UPDATE(counted.slot, is_new, start, generated_start, end))
             counted.length = len(tokens)
         return counted.slot
 
@@ -144,36 +161,31 @@ class _Words:
     """The parts of `SamplingTables.words`. Adding one gives its start and its end."""
 
     def __init__(self) -> None:
-        self.parts: list[NDArray[np.int32]] = []
+        self.parts: list[Words] = []
         self._end = 0
         self._shared: dict[int, tuple[int, int]] = {}
 
-    def add(self, part: Sequence[int] | NDArray[np.int32]) -> tuple[int, int]:
+    def add(self, part: Words) -> tuple[int, int]:
         start = self._end
-        if len(part):
-            self.parts.append(np.asarray(part, np.int32))
-            self._end += len(part)
+        self.parts.append(part)
+        self._end += len(part)
         return start, self._end
 
-    def add_once(self, part: NDArray[np.int32]) -> tuple[int, int]:
+    def add_once(self, part: Words) -> tuple[int, int]:
         if id(part) not in self._shared:
             self._shared[id(part)] = self.add(part)
         return self._shared[id(part)]
 
 
+def _table(dtype: np.dtype[np.void], rows: list[bytes]) -> NDArray[np.void]:
+    return np.frombuffer(bytearray().join(rows), dtype)
+
+
 def _pack_settings(request: SampleRequest) -> bytes:
+    """All of its row that is the same at every step. Its `processors` say only whether it may have any."""
     own = request.sampling
-    if own.temperature < GREEDY_BELOW:
-        return _SETTINGS_ROW.pack(0, 0, 0, 1, 0, NONE)
-    return _SETTINGS_ROW.pack(request.noise_key, own.temperature, own.top_k, own.top_p, own.min_p, NONE)
-
-
-def _has_penalties(request: SampleRequest) -> bool:
-    own = request.sampling
-    return own.repetition_penalty != 1 or own.frequency_penalty != 0 or own.presence_penalty != 0
-
-
-def _has_processors(request: SampleRequest) -> bool:
-    own = request.sampling
-    is_biased = own.logit_bias or (own.min_tokens and request.bans_stop_ids)
-    return request.allowed is not None or _has_penalties(request) or bool(is_biased)
+    filters = (0, 0, 1, 0) if request.is_greedy else (own.temperature, own.top_k, own.top_p, own.min_p)
+    has_penalties = (own.repetition_penalty, own.frequency_penalty, own.presence_penalty) != _NO_PENALTIES
+    may_have_processors = has_penalties or own.logit_bias or own.min_tokens or request.allowed is not None
+    request.settings_row = _PACK_SETTINGS(0, *filters, 0 if may_have_processors else NONE)
+    return request.settings_row

@@ -1,7 +1,7 @@
 """The sampler: chooses a token for each row of logits, and packs its logprobs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 
 import numpy as np
@@ -14,8 +14,7 @@ from ..backends import ops
 from ..backends.ops import indices, to_device
 
 LOGPROB_FLOOR = -9999.0
-GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
-_KEY_HASH = blake2b(digest_size=8)
+_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 _LOGIT_COPIES = 4  # logits, logprobs, noise, and a sort for top_p
 
 
@@ -29,6 +28,9 @@ class SampleRequest:
     prompt_length: int
     allowed: Tensor | None = None  # a grammar's mask, as int32 words with a bit for each id
     drafts: Sequence[int] = ()  # assumed to follow `tokens`, which a sequence's requests share
+    # Kept by `noise_keys` and by the fused sampler, since most sequences use one request for every step.
+    seed_hash: blake2b | None = field(default=None, init=False, repr=False, compare=False)
+    settings_row: bytes = field(default=b"", init=False, repr=False, compare=False)
 
     @property
     def position(self) -> int:
@@ -36,17 +38,11 @@ class SampleRequest:
 
     @property
     def is_greedy(self) -> bool:
-        return self.sampling.temperature < GREEDY_BELOW
+        return self.sampling.temperature < _GREEDY_BELOW
 
     @property
     def bans_stop_ids(self) -> bool:
         return self.position - self.prompt_length < self.sampling.min_tokens
-
-    @property
-    def noise_key(self) -> int:
-        digest = _KEY_HASH.copy()  # quicker than a new one
-        digest.update(b"%d/%d/%d" % (self.sampling.seed, self.choice, len(self.tokens) + len(self.drafts)))
-        return int.from_bytes(digest.digest(), signed=True)
 
     def ids(self, start: int) -> NDArray[np.int64]:
         """From `start` on, the drafts included."""
@@ -85,10 +81,6 @@ class Sampler:
         # `sample` leaves the noisy logits in place. The winner's softmax over them says how clearly it won.
         return read_proposals(ids, logits.softmax(dim=-1).gather(1, ids[:, None])[:, 0].nan_to_num())
 
-    def step_bytes(self, vocab_size: int) -> int:
-        """An allowance for `max_rows` of logits, and for sampling them."""
-        return _LOGIT_COPIES * self.max_rows * vocab_size * torch.float32.itemsize
-
     def try_largest(self, logits: Tensor) -> None:
         """Takes as much memory as sampling these can, to have it measured."""
         costliest = SampleRequest(SamplingParams(seed=0, top_p=0.5), 0, [0], 1)
@@ -96,6 +88,11 @@ class Sampler:
 
     def release(self) -> None:
         """Frees what it keeps on the device, until it is next needed."""
+
+
+def plain_sampler_bytes(vocab_size: int) -> int:
+    """An allowance for `max_rows` of logits, and for sampling them."""
+    return _LOGIT_COPIES * Sampler.max_rows * vocab_size * torch.float32.itemsize
 
 
 def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
@@ -114,6 +111,18 @@ def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
         filtered = _apply_temperature_and_filters(logits.index_select(0, rows), chosen)
         logits.index_copy_(0, rows, filtered + _gumbel_noise(chosen, logits.shape[1], logits.device))
     return ops.argmax(logits)
+
+
+def noise_keys(requests: Sequence[SampleRequest]) -> NDArray[np.int64]:
+    """A hash of each one's seed, choice and position."""
+    digests = []
+    for request in requests:
+        if request.seed_hash is None:
+            request.seed_hash = blake2b(b"%d/%d/" % (request.sampling.seed, request.choice), digest_size=8)
+        key = request.seed_hash.copy()
+        key.update(b"%d" % (len(request.tokens) + len(request.drafts)))
+        digests.append(key.digest())
+    return np.frombuffer(b"".join(digests), ">i8").astype(np.int64)
 
 
 def read_proposals(ids: Tensor, confidences: Tensor) -> list[tuple[int, float]]:
@@ -208,8 +217,8 @@ def _apply_temperature_and_filters(logits: Tensor, requests: Sequence[SampleRequ
 
 def _gumbel_noise(requests: Sequence[SampleRequest], size: int, device: torch.device) -> Tensor:
     """SplitMix64 of each row's key and each token id. Integer arithmetic gives the same bits on every device."""
-    keys = [request.noise_key for request in requests]
-    bits = indices(keys, device)[:, None] + torch.arange(size, device=device) * (0x9E3779B97F4A7C15 - 2**64)
+    keys = to_device(torch.from_numpy(noise_keys(requests)), device)
+    bits = keys[:, None] + torch.arange(size, device=device) * (0x9E3779B97F4A7C15 - 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= (bits >> shift) & (2 ** (64 - shift) - 1)
         bits *= factor - 2**64

@@ -9,7 +9,8 @@ Top-p's is not needed: a winner stands if the tokens above it have less than the
 bound drops to just above the winner, and the next one is tried.
 """
 
-import numpy as np
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -21,7 +22,7 @@ from .logit_processors import NO_PLACE, load_64_bits, load_float, process, updat
 from .logprobs import GROUP, INT_MAX, LARGEST, aligned, finite, logprobs, tiling
 
 _DRAW_TILE, _CHOOSE_TILE = 16, 32  # groups that a program reads at once
-_ALIGNMENT = 4  # words, at which each table starts, so that Triton compiles one kernel for every step
+_ALIGNMENT = 16  # bytes, at which each table starts, so that Triton compiles one kernel for every step
 
 _SETTINGS_WORDS = tl.constexpr(SETTINGS.itemsize // 4)
 _KEY = word_of(SETTINGS, "key")
@@ -60,19 +61,23 @@ class TritonSampling:
                 GROUPS=groups,
                 TILE=min(_CHOOSE_TILE, groups),
                 num_warps=16,
+                # A multiply fused into a sum rounds differently in each thread. They could then disagree on
+                # whether to leave a loop, and wait at its barrier for ever.
+                enable_fp_fusion=False,
             )
         return ids, confidences
 
 
 def _upload(tables: SamplingTables, device: torch.device) -> list[Tensor]:
     """One copy. Each result starts with its table, and runs on to the end."""
-    padding, parts, starts = np.zeros(_ALIGNMENT, np.int32), [], [0]
+    parts: list[Any] = []
+    starts = [0]
     for table in (tables.settings, tables.processors, tables.updates):
-        words = table.view(np.int32)
-        parts += [words, padding[: -len(words) % _ALIGNMENT]]
-        starts.append(starts[-1] + len(words) + len(parts[-1]))
-    joined = to_device(torch.from_numpy(np.concatenate([*parts, *tables.words, padding])), device)
-    return [joined[start:] for start in starts]
+        parts.append(table.tobytes() + bytes(-table.nbytes % _ALIGNMENT))
+        starts.append(starts[-1] + len(parts[-1]) // 4)
+    joined = bytearray().join([*parts, *tables.words, bytes(_ALIGNMENT)])
+    words = to_device(torch.frombuffer(joined, dtype=torch.int32), device)
+    return [words[start:] for start in starts]
 
 
 @triton.jit
@@ -298,10 +303,10 @@ def _choose_kernel(
         winner, gap, score, noisy_mass = _find_winner(row, wanted, bound, key, is_random, VOCAB, GROUPS, TILE)
         is_open = has_top_p & (gap > 0)
         if is_open:
-            bound = gap - 1
+            bound = tl.minimum(bound, gap) - 1  # so the loop ends, whatever was found
             is_open = _measure(row, bound, VOCAB, GROUPS, TILE)[1] >= top_p * total
     tl.store(chosen + index, tl.where(top > -LARGEST, winner, 0))  # as on a CPU, if no token is left
     if with_confidence != 0:
         if bound == _NO_BOUND:
             noisy_mass = tl.sum(tl.load(summaries + _NOISY_MASS * GROUPS, mask=exists, other=0.0) * tl.exp(offsets), 0)
-        tl.store(confidences + index, tl.exp(score) / noisy_mass)
+        tl.store(confidences + index, tl.where(top > -LARGEST, tl.exp(score) / noisy_mass, 0.0))

@@ -3,6 +3,7 @@
 import os
 import random
 from array import array
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from towline.pipeline.backends.verify import noise
 from towline.pipeline.sampling import fused_sampler
 from towline.pipeline.sampling.fused_sampler import FusedSampler
 from towline.pipeline.sampling.prompt_logprobs import PromptLogprobs
-from towline.pipeline.sampling.sampler import Sampler, SampleRequest, _gumbel_noise
+from towline.pipeline.sampling.sampler import Sampler, SampleRequest, _gumbel_noise, noise_keys
 
 VOCAB = 1100  # more than a tile, with the last group cut short
 NUM_SEEDS = int(os.environ.get("SAMPLER_SEEDS", "1"))  # more for a longer search
@@ -34,7 +35,7 @@ SHAPES = {
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr(sampling, "_DRAW_TILE", 8)
-    monkeypatch.setattr(sampling, "_CHOOSE_TILE", 4)
+    monkeypatch.setattr(sampling, "_CHOOSE_TILE", 8)
     monkeypatch.setattr(logprobs, "_TILE", 8)
 
 
@@ -114,7 +115,7 @@ def write_noise(output, key, COUNT: tl.constexpr):
 
 def test_the_noise_is_the_cpu_s_even_where_it_is_largest(device):
     expected = _gumbel_noise([own := request(seed=3)], 1 << 17, torch.device("cpu"))[0]
-    actual, key = torch.empty_like(expected, device=device), torch.tensor([own.noise_key], device=device)
+    actual, key = torch.empty_like(expected, device=device), torch.from_numpy(noise_keys([own])).to(device)
     count = 1 << 17 if device.type == "cpu" else 1 << 12  # a GPU would take minutes to compile so large a program
     write_noise[(1,)](actual, key, COUNT=count)
     assert expected.max() > 11
@@ -139,6 +140,7 @@ def test_a_row_that_is_no_distribution_gives_nan_and_ids_within_the_vocabulary(d
     packed = fused(device).sample(logits.to(device), requests, 1).cpu()
     assert packed[:, 1].isnan().tolist() == [True] * 4 + [False] and packed[4, 0] == 0
     assert ((packed[:, ::2] >= 0) & (packed[:, ::2] < VOCAB)).all()
+    assert fused(device).propose(logits[3:4].to(device), requests[:1], VOCAB) == [(0, 0.0)]
 
 
 def test_alternatives_and_ranks_are_right_with_ties_and_with_few_possible_tokens(device):
@@ -169,6 +171,17 @@ def test_a_step_sends_only_new_tokens_and_sequences_take_turns_at_too_few_slots(
     assert [step(0, 1), step(1, 0)] == [[2, 1], [3, 3]]
     assert sum(map(len, sent[-1].words)) == 2
     assert step(2, 0, 1) == [1, 4, 4]
+
+
+def test_a_request_that_serves_every_step_gets_new_noise_and_outgrows_its_min_tokens(device):
+    logits, sampler = noise((2, 40)), fused(device, vocab_size=40)
+    requests = [request([0], min_tokens=1, stop_ids=list(range(39))), request([0], seed=1, logit_bias={3: -1.0})]
+    for is_banned in (True, False):
+        ids = sampler.sample(logits.to(device), requests, 0)[:, 0].tolist()
+        assert ids == Sampler().sample(logits.clone(), list(map(replace, requests)), 0)[:, 0].tolist()
+        assert (ids[0] == 39) == is_banned
+        for each in requests:
+            each.tokens.append(0)
 
 
 def test_a_long_bias_is_added_whole_and_a_proposer_keeps_to_the_served_vocabulary(device):
