@@ -218,6 +218,9 @@ class ManagedModel:
             progress("loading", "back from host memory")
             self._move(offloaded=False)
         if self._stage is not None and self._stage.layers == layers:
+            if layers[1] == self.metadata.num_layers and not self._platform.uses_host_memory:
+                # Each epoch keeps a hidden state for every token of the cache, and there is no room for two such.
+                self._platform.release_memory()
             return self._stage
         self.drop()  # the old weights must be gone before the new ones come
         profile, num_shards = self._profile, self._platform.num_shards
