@@ -90,23 +90,28 @@ class CacheSizer:
         return max(tokens, min(int(_HOST_SHARE * free_host_memory()) // _HOST_TOKEN_BYTES, _MAX_SLOTS))
 
     def _tokens_that_fit(self) -> int:
-        # The last stage keeps each token's output, for prompt logprobs.
-        output = self.model.has_head(self.layers) * self.model.trace.hidden_size * self.model.dtype.itemsize
-        copies = _STATE_COPIES * max((spec.cost.per_state for spec in self.specs), default=0)
-        cost = CacheCost.sum([cost_of(self.specs), self.mtp_cost, CacheCost(per_token=output, per_state=copies)])
-        num_layers = self.layers[1] - self.layers[0]
-        graphs = self.backend.graph_bytes(self.model, num_layers, self.batch_size, self.chunk_size)
+        num_layers, dtypes = self.layers[1] - self.layers[0], [self.model.dtype]
         try:
-            budget = self.backend.platform.cache_budget(num_layers / len(self.model.layers), self._run_largest_step)
-            return self.shape.tokens_within(max(0, budget - graphs), cost)
+            share = num_layers / len(self.model.layers)
+            budget = self.backend.platform.cache_budget(share, lambda: dtypes.append(self._run_largest_step()))
         except torch.OutOfMemoryError as error:
             raise ModelTooLarge(
                 f"A step of {self.max_step_rows} rows does not fit on {self.model.device} beside the weights "
                 f"({summary(error)}). Use a smaller --chunk-size, or more stages."
             ) from error
+        budget -= self.backend.graph_bytes(self.model, num_layers, self.batch_size, self.chunk_size)
+        return self.shape.tokens_within(max(0, budget), self._cost(dtypes[-1]))
+
+    def _cost(self, output_dtype: torch.dtype) -> CacheCost:
+        # The last stage keeps each token's output, for prompt logprobs.
+        output = self.model.has_head(self.layers) * self.model.trace.hidden_size * output_dtype.itemsize
+        num_copies = _STATE_COPIES if self.backend.copies_states(self.runner) else 0
+        copies = num_copies * max((spec.cost.per_state for spec in self.specs), default=0)
+        return CacheCost.sum([cost_of(self.specs), self.mtp_cost, CacheCost(per_token=output, per_state=copies)])
 
     @torch.inference_mode()
-    def _run_largest_step(self) -> None:
+    def _run_largest_step(self) -> torch.dtype:
+        """Returns its output's dtype: some 16-bit models keep their residual in float32."""
         rows, end = self.max_step_rows, min(self.model.context_limit, _TRIAL_CONTEXT)
         # Only memory matters, so one block stands for all.
         spans = [Span(0, end - min(end, rows - done), end, [0] * num_blocks_for(end)) for done in range(0, rows, end)]
@@ -115,3 +120,4 @@ class CacheSizer:
         if self.head:
             rows_to_sample = hidden[:1, : self.model.trace.hidden_size].repeat(self.sampler.max_rows, 1)
             self.sampler.try_largest(self.head(rows_to_sample))
+        return hidden.dtype
