@@ -7,7 +7,7 @@ from benchmarks import gpu_budget
 from benchmarks.gpu import LLAMA_3_8B, QWEN3_30B_A3B
 from benchmarks.gpu_budget import CHUNK, GOALS, NUM_DECODES, SM_86
 from tests.support.stand_in.serving import config_of, stand_in_worker
-from towline.pipeline.backends.cuda import graph_capture
+from towline.pipeline.backends.cuda import sizes
 from towline.pipeline.backends.cuda.block_tables import BlockTables
 from towline.pipeline.backends.cuda.linear import CudaMatrix
 from towline.pipeline.backends.reference.linear import ReferenceMatrix
@@ -20,8 +20,8 @@ SMALL_VOCABULARY = {"vocab_size": 1 << 14}
 
 @pytest.fixture(autouse=True)
 def few_graphs(monkeypatch):
-    monkeypatch.setattr(graph_capture, "_DECODE_ROWS", (NUM_DECODES, 2 * NUM_DECODES))
-    monkeypatch.setattr(graph_capture, "_PREFILL_ROWS", (2 * CHUNK,))
+    monkeypatch.setattr(sizes, "_DECODE_ROWS", (NUM_DECODES, 2 * NUM_DECODES))
+    monkeypatch.setattr(sizes, "_PREFILL_ROWS", (2 * CHUNK,))
 
 
 def llama(num_layers=1):
