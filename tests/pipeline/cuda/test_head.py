@@ -95,7 +95,8 @@ def test_the_cache_leaves_room_for_a_float32_output_and_only_for_copies_that_are
     assert output.dtype == torch.float32
     assert 5 * stage.cache_bytes + stage.num_blocks * BLOCK_SIZE * output.nbytes == pytest.approx(1 << 22, rel=0.01)
     monkeypatch.setattr(ReferenceBackend, "copies_states", lambda *_: False)
-    assert stage._sizer.count_blocks() > 1.2 * stage.num_blocks
+    cache = stage._sizer.allocate(num_blocks := stage._sizer.count_blocks())
+    assert cache[0].nbytes + num_blocks * BLOCK_SIZE * output.nbytes == pytest.approx(1 << 22, rel=0.01)
 
 
 def test_the_estimate_charges_the_last_stage_for_the_sampler_even_without_triton(model, gpu, monkeypatch):
