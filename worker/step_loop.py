@@ -144,15 +144,15 @@ class Rank:
     def _sample_alone(self, last: LastStage, computed: _Computed | None, scheduler: Scheduler) -> None:
         """The only stage samples this step, and then each that could run ahead of the one before."""
         while computed:
-            started = time.perf_counter()
             sampling = last.launch(computed.step, computed.hidden)
+            started = time.perf_counter()  # a launch overlaps its own step's layers in any case
             following = self._run_ahead(last, sampling, scheduler) if self._stage.platform.is_async else None
-            waiting = time.perf_counter()
+            waiting, is_hidden = time.perf_counter(), not sampling.mark.is_done
             samples = sampling.wait()
             waited = time.perf_counter() - waiting
             scheduler.complete(self._finish(last, computed, sampling, samples))
             if following:  # a host that never waits is the bottleneck, and running ahead then saves nothing
-                saved = min(time.perf_counter() - started - waited, waited)
+                saved = time.perf_counter() - started - waited if is_hidden else 0.0
                 scheduler.planner.hidden_host_time.add(len(following.step.spans), saved)
             computed = following
 

@@ -211,11 +211,12 @@ class Speculator:
     def needs_samples(self, spans: list[Span], scheduler: Scheduler) -> bool:
         """Whether the next step should wait for the samples of these spans, which a step with drafts must.
 
-        Its drafts cannot be known yet. But they are likely to pay if these spans' own would have.
+        Its drafts cannot be known yet. But they are likely to be what these spans' own would have been, less the first,
+        which is the token that is being sampled.
         """
         if len(spans) > _MAX_BATCH_SIZE or not scheduler.planner.measured or not scheduler.cache.can_draft:
             return False
-        return self._draft_model_pays(scheduler) or bool(self._plan_drafts(spans, scheduler))
+        return self._draft_model_pays(scheduler) or bool(self._plan_drafts(spans, scheduler, skip_first=True))
 
     def request_mtp(self, spans: list[Span], scheduler: Scheduler) -> list[MtpRequest]:
         """The chains that the MTP head is to send back with this step's samples. Under load there are none."""
@@ -261,7 +262,9 @@ class Speculator:
             self._chains[sequence.id] = _DraftChain(sequence, self._stats)
         return self._chains[sequence.id]
 
-    def _plan_drafts(self, spans: list[Span], scheduler: Scheduler) -> dict[Sequence, list[int]]:
+    def _plan_drafts(
+        self, spans: list[Span], scheduler: Scheduler, skip_first: bool = False
+    ) -> dict[Sequence, list[int]]:
         """Those that are worth adding to a step of these spans."""
         if not scheduler.planner.measured or len(spans) > _MAX_BATCH_SIZE:
             return {}
@@ -284,6 +287,8 @@ class Speculator:
             free_rows = min(budget, MAX_SPAN_ROWS - (span.end - span.start if span else 0))
             max_drafts = free_rows if spare_blocks > 0 else min(free_rows, free_slots)
             drafts, gain = self._choose_drafts(self._chain(sequence), max_drafts, min_acceptance, costs)
+            if drafts and skip_first:
+                drafts, gain = drafts[1:], gain - self._chain(sequence).unsent[0].acceptance
             if drafts:
                 chosen[sequence], total_gain = drafts, total_gain + gain
                 budget, spare_blocks = budget - len(drafts), spare_blocks - (len(drafts) > free_slots)

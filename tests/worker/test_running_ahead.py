@@ -34,6 +34,18 @@ ROOMY = Limits(num_blocks=100, max_num_sequences=64, chunk_size=64, num_stages=1
 LAYERS, HEAD = StepLatency(0.006, 0.00002), 0.001
 
 
+class TimedMark(Mark):
+    def __init__(self, gpu):
+        self._gpu, self._at = gpu, gpu.free
+
+    @property
+    def is_done(self):
+        return self._gpu.now >= self._at
+
+    def wait(self):
+        self._gpu.now = max(self._gpu.now, self._at)
+
+
 class Gpu(AsyncPlatform):
     """`now` is the host's time, and `free` the time at which the device will have done all that is queued."""
 
@@ -45,9 +57,7 @@ class Gpu(AsyncPlatform):
         self.free, self.worked = max(self.now, self.free) + seconds, self.worked + seconds
 
     def mark(self):
-        mark, at = Mark(), self.free
-        mark.wait = lambda: setattr(self, "now", max(self.now, at))
-        return mark
+        return TimedMark(self)
 
     def step_timer(self, record):
         timer = StepTimer(record)
@@ -244,6 +254,13 @@ def test_the_device_does_not_wait_for_the_host_unless_drafts_pay(count):
     ahead, plain = (Run(ROOMY, [adding(job)], Speculator(), is_async=each, host=0.004) for each in (True, False))
     assert plain.platform.worked / plain.platform.now < 0.75
     assert ahead.platform.worked / ahead.platform.now > 0.9
+    assert ahead.scheduler.planner.hidden_host_time.latency.seconds(count, 0) == pytest.approx(0.004)
+
+
+def test_speculation_costs_next_to_nothing_where_matches_are_short():
+    job = lease("a", count=4, max_tokens=60, temperature=3.0)
+    speculating, plain = (Run(ROOMY, [adding(job)], speculator) for speculator in (Speculator(), None))
+    assert speculating.platform.now < 1.03 * plain.platform.now
 
 
 @pytest.mark.parametrize("proposer", ["ngram", "model"])

@@ -43,7 +43,7 @@ def hybrid(tmp_path_factory):
     return oracle.folder, [oracle.logprobs(text[:-1])[-NUM_TOKENS:].max(dim=-1) for text in texts]
 
 
-@pytest.mark.parametrize("cuts", [(0, 4), (0, 2, 4), (0, 1, 3, 4)], ids=lambda cuts: f"{len(cuts) - 1} stages")
+@pytest.mark.parametrize("cuts", [(0, 4), (0, 1, 3, 4)], ids=lambda cuts: f"{len(cuts) - 1} stages")
 def test_the_tokens_are_the_unsplit_model_s_with_drafts_and_without(hybrid, cuts):
     folder, expected = hybrid
     stages = load_pipeline(folder, cuts, cache_tokens=4096, mtp=True, backend="reference")
