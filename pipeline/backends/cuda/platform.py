@@ -19,7 +19,7 @@ from ...model.linear import MatrixAsTensor
 from ...quantization.tensor import QuantizedTensor
 from ...slow_paths import NoFastPath
 from ..base import HostCopy, Mark, Offloader, Platform, StepTimer
-from .hardware import AMPERE, capability
+from .hardware import AMPERE, SCRATCH_BYTES, capability
 from .timing import time_with_events
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -128,7 +128,7 @@ class CudaPlatform(Platform):
         return torch.cuda.memory_reserved(self.device), torch.cuda.get_device_properties(self.device).total_memory
 
     def step_memory(self, estimate: int) -> int:
-        return _ESTIMATED_STEP_FACTOR * estimate + self._reserve
+        return _ESTIMATED_STEP_FACTOR * (estimate + SCRATCH_BYTES) + self._reserve
 
     def cache_budget(self, layer_share: float, run_largest_step: Callable[[], None]) -> int:
         peak, free = self.measure_memory(run_largest_step)
