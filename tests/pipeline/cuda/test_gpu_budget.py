@@ -1,5 +1,8 @@
 """The counts of `benchmarks.gpu_budget`, at full width, with few layers and a small vocabulary."""
 
+import sys
+from statistics import median
+
 import pytest
 import torch
 
@@ -67,6 +70,26 @@ def test_the_next_step_is_queued_before_the_host_waits_for_this_one():
     assert gpu_budget.gpu_waited_ms(steps) == 0 < gpu_budget.gpu_waited_ms(in_turns)
     assert gpu_budget.host_slowdown(steps) > 1
     assert gpu_budget.gpu_waited_ms(steps, gpu_budget.host_slowdown(steps) + 0.01) > gpu_budget.LEAST_WAIT_MS
+
+
+def test_a_further_stream_costs_the_host_few_calls_in_a_step():
+    """The host's clock counts calls here, which no load on the machine changes."""
+    num_calls = 0
+
+    def count(frame, event, argument):
+        nonlocal num_calls
+        num_calls += event in ("call", "c_call")
+
+    with llama() as worker:
+        worker.gpu.use_clock(lambda: num_calls)
+        before = sys.getprofile()
+        sys.setprofile(count)
+        try:
+            runs = [worker.serve(size, context=4, num_steps=3) for size in (44, 64)]  # too many to look for drafts
+        finally:
+            sys.setprofile(before)
+    few, many = (median(step.host_seconds for step in steps) for steps in runs)
+    assert 0 < (many - few) / 20 < 100
 
 
 def test_a_stage_that_has_fallen_back_is_not_counted(monkeypatch):
