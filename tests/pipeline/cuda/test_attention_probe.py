@@ -47,6 +47,7 @@ KINDS = {
     "float32": {"dtype": torch.float32},
     "tiny window": {"window": 8},
 }
+PROBE_LENGTH = attention_probe._PROBE_LENGTH
 STEPS = {"decodes": [(3, 4)], "steps with a prompt": [(0, 9)], "long chunks": [(0, 256)]}
 SUPPORTED = {
     FlashAttention3: ["plain", "window", "chunked", "softcap", "latent", "narrow values"],
@@ -70,7 +71,7 @@ def call(widths=(64, 64), dtype=torch.float16, heads=(2, 1), device="cpu", sinks
 def hopper(gpu, monkeypatch):
     """With no library installed, and keys stored without the interpreter, which would take a program for each row."""
     monkeypatch.setattr(hardware, "gpu_of", lambda device: hardware.Gpu(90, 1, 1 << 10))
-    monkeypatch.setattr(attention_probe, "_PROBE_LENGTH", 130)
+    monkeypatch.setattr(attention_probe, "_PROBE_LENGTH", 70)
     monkeypatch.setattr(attention_probe, "_TIMED", STEPS)
     monkeypatch.setattr(attention_gathered, "SCRATCH_BYTES", 1 << 20)
     for module in (attention, attention_libraries):
@@ -90,6 +91,8 @@ def store_kv(inputs, cache, metadata, output=None):
     positions = metadata.positions[rows]
     slots = metadata.block_tables[metadata.row_tables[rows], positions // 16] * 16 + positions % 16
     cache.keys[slots], cache.values[slots] = inputs.key[rows], inputs.value[rows]
+    if output is not None:
+        output.zero_()
 
 
 def invent_times(monkeypatch, triton=1.0, reference=10.0, libraries=lambda library, metadata: 0.5):
@@ -105,6 +108,19 @@ def invent_times(monkeypatch, triton=1.0, reference=10.0, libraries=lambda libra
 def unverified_triton(monkeypatch):
     verify = _Step.verify
     monkeypatch.setattr(_Step, "verify", lambda step, attend, in_graph=False: in_graph and verify(step, attend, True))
+
+
+@on_the_stand_in
+def test_the_probe_has_split_and_whole_tiles_of_both_kinds_and_triton_passes_it(hopper, monkeypatch):
+    monkeypatch.setattr(hardware, "gpu_of", lambda device: hardware.Gpu(90, 132, 1 << 10))
+    monkeypatch.setattr(attention_probe, "_PROBE_LENGTH", PROBE_LENGTH)
+    step = _Step.for_probe(call(), "steps with a prompt", hopper)
+    _, _, metadata = step.bind(paged_attention).args
+    for work in (metadata.prefills, metadata.decodes):
+        num_splits = work.tiles[work.tiles[:, 2] > 0, 5]
+        assert num_splits.min() == 1 < num_splits.max()
+    monkeypatch.setattr(hardware, "gpu_of", lambda device: hardware.Gpu(90, 1, 1 << 10))
+    _Step.for_probe(call(), "steps with a prompt", hopper).verify(paged_attention)
 
 
 @on_the_stand_in

@@ -63,6 +63,7 @@ def in_float32(dtype, name):
 LAUNCHES = [
     Launch(any_step, "128", sample=[90], num_kernels=5),
     Launch(prefill, "256", sample=[90]),
+    Launch(prefill, "128", sample=[86]),
     Launch(decode, "128", sample=[75]),
     *(Launch(any_step, name, num_kernels=5) for name in HEADS if name != "128"),
     *(Launch(every_option, name) for name in ("64", "256")),

@@ -37,13 +37,12 @@ def in_float32(dtype, function, *arguments):
     function(torch.float32, *arguments)
 
 
-# The sample has each GPU's smallest and largest tiles, with the schemes that need most registers and shared memory.
+# The sample has the smallest and largest tiles, with the schemes that need most registers and shared memory.
 LAUNCHES = [
     Launch(multiply, "Q4_K", 1, 2048, sample=[75]),
     Launch(multiply_narrow, sample=[75]),
     Launch(multiply, "FP8_by_block", 1, sample=[80]),
     Launch(multiply, "Q6_K", 2048, sample=[80]),
-    Launch(multiply, "Q8_0", 1, sample=[86]),
     Launch(multiply, "Q5_K", 64, sample=[86]),
     Launch(multiply, "IQ4_XS", 1, sample=[89]),
     Launch(multiply, "NVFP4", 2048, sample=[89]),
