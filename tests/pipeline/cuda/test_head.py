@@ -50,14 +50,15 @@ def test_the_head_is_a_replay_and_both_it_and_the_token_counts_come_back_from_an
     requests[0].tokens.append(int(expected[0].argmax()))
     wanted = Sampler().sample(expected[:1].clone(), requests, 0)
     assert isinstance(stage.sampler, FusedSampler) and wanted[0, 0] != requests[0].tokens[-1]
-    for _ in range(2):
+    for is_restored in (False, True):
+        if is_restored:
+            stage.offload()
+            stage.restore()
         kept, before = stage.logits(hidden), len(stand_in.launches)
         torch.testing.assert_close(stage.sampler.sample(stage.lm_head(hidden[:1]), requests, 0), wanted)
         assert len(stand_in.launches) - before <= 10
         stage.lm_head(-hidden)
         torch.testing.assert_close(kept, expected)
-        stage.offload()
-        stage.restore()
     torch.testing.assert_close(stage.logits(hidden.repeat(3, 1)), expected.repeat(3, 1))  # beyond the largest graph
 
 
