@@ -1,10 +1,10 @@
 """How a probe compares time: on the GPU's own clock, from a cold L2 cache, and with a margin for noise."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from triton import knobs
 
 from ....comm.frames import Span
 from ...model.kv_cache import Batch, CacheSpec
@@ -26,7 +26,8 @@ _HEAD_START_CYCLES = 3_000_000
 
 def device_seconds(works: Sequence[Timed], device: torch.device) -> list[float]:
     """The best time of each. Under Triton's interpreter time means nothing, so there they are not run, and all tie."""
-    return [0.0] * len(works) if knobs.runtime.interpret or device.type != "cuda" else time_with_events(works, device)
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # not asked of Triton, which a CPU's worker may lack
+    return [0.0] * len(works) if is_interpreted or device.type != "cuda" else time_with_events(works, device)
 
 
 def time_with_events(works: Sequence[Timed], device: torch.device) -> list[float]:
