@@ -70,13 +70,13 @@ class TritonSampling:
 
 def _upload(tables: SamplingTables, device: torch.device) -> list[Tensor]:
     """One copy. Each result starts with its table, and runs on to the end."""
-    parts: list[Any] = []
+    parts: list[Any] = []  # buffers
     starts = [0]
     for table in (tables.settings, tables.processors, tables.updates):
         parts.append(table.tobytes() + bytes(-table.nbytes % _ALIGNMENT))
         starts.append(starts[-1] + len(parts[-1]) // 4)
-    joined = bytearray().join([*parts, *tables.words, bytes(_ALIGNMENT)])
-    words = to_device(torch.frombuffer(joined, dtype=torch.int32), device)
+    parts += [*tables.words, bytes(_ALIGNMENT)]
+    words = to_device(torch.frombuffer(bytearray().join(parts), dtype=torch.int32), device)
     return [words[start:] for start in starts]
 
 
