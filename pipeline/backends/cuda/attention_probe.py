@@ -165,7 +165,8 @@ class _Step:
         for sequence, (start, end) in enumerate(ranges):
             table = list(islice(blocks, num_blocks_for(end)))
             in_window = table[max(0, start - like.window + 1) // BLOCK_SIZE :] if like.window else []
-            self._spans.append(Span(sequence, start, end, table, window_table=in_window))
+            others = [0] * len(table) if like.window else table  # the layers without a window have blocks of their own
+            self._spans.append(Span(sequence, start, end, others, window_table=in_window))
         (self._cache,) = kv_caches(trial_cache([like.cache_spec], num_blocks, platform))
         self._batch = Batch(self._spans, platform.device).as_seen_by(self._cache)
         self._shape = StepShape(self._batch.num_rows + (is_probe and not self._is_eager), has_prefills(self._spans))
@@ -217,7 +218,7 @@ class _Step:
     def _write_history(self) -> None:
         """The keys and values before each span, in the blocks that it still holds. All else is NaN."""
         slots = []
-        for span in self._spans:
+        for span in self._batch.spans:
             first = BLOCK_SIZE * (len(span.block_table) - len(span.window_table or span.block_table))
             slots += slots_of(Span(span.sequence, first, span.start, span.block_table))
         self._cache.fill(torch.nan)
