@@ -81,6 +81,7 @@ class PromptLogprobs:
         def read() -> None:
             rows[:] = self._packed[np.ix_(slots, columns)]
             rows[:, 0] = ids  # a later prompt of the step may have claimed a shared slot
+            rows[:, -1] *= sampling.rank_prompt  # or it would depend on which job had scored them first
 
         self._pending.append(read)
         return rows

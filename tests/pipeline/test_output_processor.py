@@ -72,6 +72,7 @@ def test_ranks_are_computed_only_on_request_and_are_then_cached_with_every_alter
     ]
     assert [[id for id, _ in token.top] for token in score(16, logprobs=20)] == [row[:20] for row in order]
     assert rows == [19, 19, 3]
+    assert {token.rank for token in score(16)} == {0}
 
 
 def test_a_scored_prompt_is_sampled_from_in_the_same_pass_of_the_lm_head():
