@@ -58,6 +58,7 @@ def spare_the_interpreter(gpu, monkeypatch):
     monkeypatch.setattr(matmul, "programs_to_fill", lambda device: 1)
     monkeypatch.setattr(matmul, "_FLOAT32_TILINGS", (matmul.Tiling(16, 512, 128, 4, 2),))
     monkeypatch.setattr(attention_probe, "_PROBE_LENGTH", 20)
+    monkeypatch.setitem(attention_probe._PROBED, "steps with a prompt", [(0, 1)])  # its own tests run the long chunk
     gpu.cache_budget = lambda *_: 1 << 24
 
 
