@@ -13,10 +13,10 @@ from towline.client.routes import Routes, follow
 
 def drift():
     """As 16-bit arithmetic may, when the batch or the device is another."""
-    from towline.pipeline.sampling import output_processor
+    from towline.pipeline.sampling import sampler
 
-    sample = output_processor.sample
-    mock.patch.object(output_processor, "sample", lambda *arguments: sample(*arguments) ^ 1).start()
+    sample = sampler.sample
+    mock.patch.object(sampler, "sample", lambda *arguments: sample(*arguments) ^ 1).start()
 
 
 def tokens(events):
