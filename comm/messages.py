@@ -192,7 +192,7 @@ class MtpCost(Struct, frozen=True):
 class Profile(Struct, frozen=True, kw_only=True):
     """What the model costs on one worker, in that worker's precision.
 
-    Times are for one typical step, of 32 decodes and 32 tokens of a prompt. `/cluster?detail=true` shows it, so
+    Times are for one typical step, of 16 decodes and 32 tokens of a prompt. `/cluster?detail=true` shows it, so
     its encoded names are fixed.
     """
 

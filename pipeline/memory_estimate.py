@@ -23,7 +23,9 @@ from .stage import StageOptions
 from .tensor_parallel.group import ShardGroup
 from .tensor_parallel.sharding import shard_model
 
-PROFILE_ROWS = 64  # in a typical step, half decodes and half a prompt's: on every device, so that times compare
+# A typical step, the same on every device so that times compare. Prompts are usually longer than their replies.
+TYPICAL_DECODES, TYPICAL_PROMPT_TOKENS = 16, 32
+TYPICAL_ROWS = TYPICAL_DECODES + TYPICAL_PROMPT_TOKENS
 
 _MIN_CACHE_TOKENS = 4096
 _FLOAT = 4
@@ -74,9 +76,9 @@ class MemoryEstimator:
             score_bytes=devices * (trace.hidden_size * model.dtype.itemsize + (3 + 2 * MAX_ALTERNATIVES) * _FLOAT + 1),
             min_cache_tokens=num_blocks_for(min_tokens) * BLOCK_SIZE,
             layer_seconds=1.0,
-            prefill_seconds=backend.platform.prefill_cost,
+            prefill_seconds=backend.platform.prefill_cost * TYPICAL_PROMPT_TOKENS / TYPICAL_DECODES,
             head_seconds=self._head_work() * devices / shards,  # on a CPU it has all the shards' threads
-            step_bytes=PROFILE_ROWS * model.layout.input_width(1) * model.dtype.itemsize,
+            step_bytes=TYPICAL_ROWS * model.layout.input_width(1) * model.dtype.itemsize,
             mtp=estimate_head(checkpoint, model, backend, size(embedding | head) - size(head)) if options.mtp else None,
         )
 

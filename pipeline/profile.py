@@ -22,7 +22,7 @@ from .backends.base import Backend, Platform, dtype_name
 from .backends.verify import noise, row_errors
 from .checkpoint.checkpoint import Checkpoint
 from .errors import ModelTooLarge, ShardLost, UnsupportedError, as_too_large, as_unsupported
-from .memory_estimate import PROFILE_ROWS, MemoryEstimator
+from .memory_estimate import TYPICAL_DECODES, TYPICAL_PROMPT_TOKENS, MemoryEstimator
 from .model.dummy_weights import quick_noise, with_head, without_outer_weights
 from .model.kv_cache import cost_of, kv_caches
 from .model.meta_model import MetaModel
@@ -34,7 +34,6 @@ from .tensor_parallel.executor import ShardedStage, ShardExecutor
 from .tensor_parallel.group import ShardGroup
 from .tensor_parallel.sharding import shard_model
 
-_DECODES = PROFILE_ROWS // 2
 _CONTEXT = 128  # of each decode
 _MAX_CHUNK = 512  # prompt tokens, which are enough for any GPU to be limited by arithmetic
 _CPU_SEQUENCES = 8  # that the decodes share, since their caches would outweigh the layers
@@ -114,7 +113,7 @@ def _measure(checkpoint: Checkpoint, backend: Backend, options: StageOptions, me
         layer_caches=[each.scaled(factor) for each in profile.layer_caches],
         fixed_seconds=fixed,
         layer_seconds=layer,
-        prefill_seconds=chunk * (PROFILE_ROWS - _DECODES) / run.chunk_size,
+        prefill_seconds=chunk * TYPICAL_PROMPT_TOKENS / run.chunk_size,
         head_seconds=head or layer * profile.head_seconds,
         hardware=f"{platform.hardware}, {kernels}" + f", {shards} shards" * (shards > 1),
         share=timed.share,
@@ -195,14 +194,14 @@ class _Run:
     ) -> None:
         self._checkpoint, self._model, self._platform = checkpoint, model, platform
         self.head_factors: dict[_Part, float] = {}  # from what was timed to the whole head, and to all the decodes
-        self.chunk_size = max(_DECODES, min(options.chunk_size, platform.chunk_size, _MAX_CHUNK))
+        self.chunk_size = max(TYPICAL_DECODES, min(options.chunk_size, platform.chunk_size, _MAX_CHUNK))
         self._with_head = with_head(model, head_share)
         if self._with_head is None:
             logger.warning("The LM head of {} cannot be timed in part, so placement goes by its size", model.name)
-        num_sequences = _CPU_SEQUENCES if platform.uses_host_memory else _DECODES
+        num_sequences = _CPU_SEQUENCES if platform.uses_host_memory else TYPICAL_DECODES
         end, longest = (min(each, model.context_limit) for each in (_CONTEXT, self.chunk_size))
         self._steps: dict[Literal["decode", "prefill"], list[Span]] = {
-            "decode": [_span(row % num_sequences, end - 1, end, end) for row in range(_DECODES)],
+            "decode": [_span(row % num_sequences, end - 1, end, end) for row in range(TYPICAL_DECODES)],
             "prefill": [
                 _span(number, 0, min(longest, self.chunk_size - done), longest)
                 for number, done in enumerate(range(0, self.chunk_size, longest))
@@ -213,7 +212,7 @@ class _Run:
         self._options = dataclasses.replace(
             options,
             cache_tokens=num_tokens,
-            batch_size=_DECODES,
+            batch_size=TYPICAL_DECODES,
             chunk_size=self.chunk_size,
             slides_windows=False,
             tokens_per_state=num_tokens // (1 + max(span.sequence for span in spans)),
@@ -269,15 +268,15 @@ class _Run:
             return {}
         model, device = self._model, self._platform.device
         vocab_size = model.trace.vocab_size
-        num_rows = _DECODES
+        num_rows = TYPICAL_DECODES
         if self._platform.uses_host_memory:
             num_rows = min(num_rows, 2 * max(1, _CPU_LOGITS // vocab_size // 2))
-        hidden = noise((_DECODES, model.trace.hidden_size)).to(device, model.dtype)
+        hidden = noise((TYPICAL_DECODES, model.trace.hidden_size)).to(device, model.dtype)
         logits = quick_noise((num_rows, vocab_size), 2.0, stage.lm_head(hidden).dtype).to(device)
         # Half are greedy. On a CPU, noise for every row can cost more than the head, and a greedy row next to nothing.
         requests = [SampleRequest(SamplingParams(seed=row, temperature=row % 2), 0, [0], 1) for row in range(num_rows)]
         self.head_factors["head", stage.layers] = vocab_size / stage.model.trace.vocab_size
-        self.head_factors["sampler", stage.layers] = _DECODES / num_rows
+        self.head_factors["sampler", stage.layers] = TYPICAL_DECODES / num_rows
         return {
             ("head", stage.layers): partial(stage.lm_head, hidden),
             ("sampler", stage.layers): torch.inference_mode()(

@@ -213,8 +213,10 @@ def speeds(nodes: Sequence[Node]) -> list[Speed]:
             mean = fmean([work[index] for index in group])
             for index in group:
                 seconds[index] = mean if negligible else mean / shares[index]
-                if negligible:  # the head's time is overhead too, so it counts by its size, for half of a step's rows
-                    heads[index] = min(heads[index], profiles[index].head_bytes / 2 / fmean(sizes))
+                if (
+                    negligible
+                ):  # the head's time is overhead too, so it counts by its size, for a third of a step's rows
+                    heads[index] = min(heads[index], profiles[index].head_bytes / 3 / fmean(sizes))
     found = {}
     for is_exact, span in ((False, _SAME_SPEED), (True, _SAME_GPU_SPEED)):
         alike = {index: each for index, each in enumerate(seconds) if profiles[index].has_own_clock == is_exact}

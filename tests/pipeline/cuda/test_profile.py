@@ -25,7 +25,7 @@ def test_the_profile_times_replays_of_graphs_at_two_depths(tmp_path, interpreted
 
     stages, num_replays, interpreted.is_async = [], [], True
     monkeypatch.setattr(profiles, "load_dummy_stage", load)
-    monkeypatch.setattr(profiles, "_DECODES", 1)
+    monkeypatch.setattr(profiles, "TYPICAL_DECODES", 1)
     monkeypatch.setattr(profile_timing, "_DEVICE_PASSES", 1)
     monkeypatch.setattr(timing, "_ROUNDS", 1)
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
@@ -49,12 +49,12 @@ def test_the_profile_predicts_the_times_of_a_real_stage(tmp_path, device):
     for cache in stage.cache:
         cache.fill(0)
     rows = torch.randn(512, 2048, device=device)
-    decodes = [Span(row, 127, 128, list(range(8 * row, 8 * row + 8))) for row in range(32)]
-    requests = [SampleRequest(SamplingParams(seed=row, temperature=row % 2), 0, [0], 1) for row in range(32)]
+    decodes = [Span(row, 127, 128, list(range(8 * row, 8 * row + 8))) for row in range(16)]
+    requests = [SampleRequest(SamplingParams(seed=row, temperature=row % 2), 0, [0], 1) for row in range(16)]
     works = [
-        partial(stage.forward, decodes, rows[:32]),
+        partial(stage.forward, decodes, rows[:16]),
         partial(stage.forward, [Span(0, 0, 512, list(range(32)))], rows),
-        lambda: stage.sampler.sample(stage.lm_head(rows[:32]), requests, 0),
+        lambda: stage.sampler.sample(stage.lm_head(rows[:16]), requests, 0),
     ]
     predicted = [
         profile.fixed_seconds + 9 * profile.layer_seconds,

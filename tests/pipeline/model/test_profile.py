@@ -115,11 +115,11 @@ def test_a_refusal_passes_through(tmp_path):
         measure(Checkpoint(str(save_tiny_model(tmp_path, "bloom"))), StageOptions(CPU), MEMORY)
 
 
-def test_the_head_costs_half_its_weight_over_the_experts_that_a_token_visits(tmp_path):
+def test_the_head_costs_a_third_of_its_weight_over_the_experts_that_a_token_visits(tmp_path):
     folder = save_tiny_model(tmp_path, "mixtral", num_local_experts=8)
     (profile,) = estimate(Checkpoint(str(folder)), StageOptions(CPU), [MEMORY])
     layer = 64 * (64 + 32 + 32 + 64 + 8) + 2 * 3 * 64 * 96
-    assert profile.head_seconds / profile.mixed_layer_seconds == pytest.approx(0.5 * 512 * 64 / layer, rel=0.01)
+    assert profile.head_seconds / profile.mixed_layer_seconds == pytest.approx(512 * 64 / 3 / layer, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_the_costs_of_a_device_are_recovered_though_its_cache_would_hold_a_few_l
     device.share = share
     profile = measure_on(device)
     assert profile.layer_bytes[0] == LAYER_BYTES
-    expected = [FIXED, READING, 32 * PER_ROW, HEAD + 16 * SAMPLING_A_ROW]
+    expected = [FIXED, READING, 32 * PER_ROW, HEAD + 8 * SAMPLING_A_ROW]
     assert times(profile) == pytest.approx([seconds / share for seconds in expected])
     assert (profile.share, profile.has_own_clock) == (pytest.approx(share), device.is_async)
     # A CPU holds only a part of the head.
@@ -129,8 +129,8 @@ def test_with_room_for_one_layer_and_not_the_head_the_profile_is_right_for_such_
     profile = measure_on(device, memory=LAYER_BYTES + 1)
     (stage,) = device.stages
     assert stage.layers == (6, 7) and stage.model.trace.vocab_size == 256
-    assert times(profile)[:2] == pytest.approx([0, FIXED + 32 * PER_ROW])
-    assert profile.head_seconds == pytest.approx(HEAD + 16 * SAMPLING_A_ROW)
+    assert times(profile)[:2] == pytest.approx([0, FIXED + 16 * PER_ROW])
+    assert profile.head_seconds == pytest.approx(HEAD + 8 * SAMPLING_A_ROW)
 
 
 def test_a_head_that_needs_its_whole_vocabulary_counts_by_its_size(measure_on, monkeypatch):
@@ -212,6 +212,7 @@ def test_random_weights_spread_a_steps_rows_over_the_experts(tmp_path, monkeypat
 
     visited, multiply = [], ReferenceMatrix.multiply_by_expert
     monkeypatch.setattr(ReferenceMatrix, "multiply_by_expert", record)
+    monkeypatch.setattr(profiles, "TYPICAL_DECODES", 32)
     monkeypatch.setattr(profile_timing, "time_work", lambda work: work() or Speed(1, 1))
     save_tiny_model(tmp_path, "qwen3_moe", num_experts=32, num_experts_per_tok=2, num_hidden_layers=2)
     measure(Checkpoint(str(tmp_path)), StageOptions(CPU, backend="reference", quantize=quantize), GB)

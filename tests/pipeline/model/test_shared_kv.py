@@ -9,7 +9,7 @@ from towline.pipeline.backends.cpu import backend as cpu_backend
 from towline.pipeline.backends.cpu.jit.target import host_target
 from towline.pipeline.checkpoint.checkpoint import Checkpoint
 from towline.pipeline.errors import ModelError
-from towline.pipeline.memory_estimate import PROFILE_ROWS
+from towline.pipeline.memory_estimate import TYPICAL_ROWS
 from towline.pipeline.model.linear import MatrixAsTensor
 from towline.pipeline.profile import measure
 from towline.pipeline.slow_paths import NoFastPath
@@ -48,7 +48,7 @@ def test_only_the_first_stage_holds_the_table_and_each_sends_on_the_inputs_of_la
     assert holders == [True, False, False]
     assert profile.embedding_bytes > 512 * 6 * 32 * 4
     assert [stage.input_width for stage in stages[1:]] == [64 + 5 * 32, 64 + 4 * 32]
-    assert profile.step_bytes == PROFILE_ROWS * stages[1].input_width * 4
+    assert profile.step_bytes == TYPICAL_ROWS * stages[1].input_width * 4
 
 
 def test_the_table_of_per_layer_inputs_stays_quantised(model):
