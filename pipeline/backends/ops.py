@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
+from ..model.kv_cache import Batch
+
 _TOP_K_GROUP = 128
 _CACHED_LOGITS = 1 << 16  # noise takes many passes over its rows, so a CPU works on as many as stay in its cache
 
@@ -34,6 +36,11 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def indices(values: list[int], device: torch.device) -> Tensor:
     return to_device(torch.from_numpy(np.array(values, dtype=np.int64)), device)  # quicker than `torch.tensor`
+
+
+def positions_of(batch: Batch) -> Tensor:
+    """`Batch.positions` would wait for a GPU."""
+    return to_device(Batch(batch.spans, torch.device("cpu")).positions, batch.device)
 
 
 def rows_per_pass(logits: Tensor) -> int:

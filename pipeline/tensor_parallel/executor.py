@@ -21,11 +21,10 @@ from ...comm.frames import Span
 from ...comm.messages import Layers
 from ...comm.table_deltas import TableDeltas
 from ..backends.base import Peers, Value, dtype_name
-from ..backends.ops import to_device
+from ..backends.ops import positions_of, to_device
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.fingerprint import identify
 from ..errors import ShardLost, summary
-from ..model.kv_cache import Batch
 from ..stage import LocalStage, Progress, StageOptions, download_mtp_head, downloaded
 from .fork_server import ForkedProcess, start_process
 from .group import ShardGroup
@@ -93,8 +92,7 @@ class ShardedStage:
         with torch.inference_mode():
             hidden = to_device(inputs, batch.device)
             if not hidden.is_floating_point():  # only shard 0 has the embedding
-                positions = to_device(Batch(spans, torch.device("cpu")).positions, batch.device)
-                hidden = self.local.model.fast_embed(hidden, positions)[:, : self.input_width]
+                hidden = self.local.model.fast_embed(hidden, positions_of(batch))[:, : self.input_width]
             hidden = hidden.float().contiguous()
         with self.executor.forward(spans, hidden):
             return self.local.run_layers(batch, hidden)

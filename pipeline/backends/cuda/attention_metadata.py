@@ -209,11 +209,6 @@ class MetadataWriter:
         return [*by_row, *prefills, *decodes, tables, ends, span_starts], counts
 
 
-def build_metadata(spans: Sequence[Span], cache: KVCache) -> AttentionMetadata:
-    """For a step on its own, such as a probe's."""
-    return MetadataWriter(cache, max_table_length(spans) * BLOCK_SIZE, len(spans)).build(spans)
-
-
 def has_prefills(spans: Sequence[Span]) -> bool:
     return any(span.end - span.start > _SHORT_SPAN for span in spans)
 

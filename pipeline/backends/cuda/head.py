@@ -9,16 +9,7 @@ from torch import Tensor
 from ...slow_paths import NoFastPath
 from ..verify import KERNEL_LIMITS, noise, row_errors, verify
 from .platform import Work
-
-# Each graph keeps its logits, so there are few. Padding is nearly free while the matmul waits for the weights.
-_GRAPH_SIZES = (1, 8, 16, 32, 64, 128, 192, 256)
-_DRAFT_ROWS = 8  # that one sequence may be sampled from in a step
-_MAX_DRAFT_ROWS = 32  # that a small batch has graphs for
-
-
-def graph_sizes(batch_size: int) -> tuple[int, ...]:
-    num_rows = max(batch_size, min(_DRAFT_ROWS * batch_size, _MAX_DRAFT_ROWS))
-    return _GRAPH_SIZES[: 1 + sum(size < num_rows for size in _GRAPH_SIZES)]
+from .sizes import head_sizes
 
 
 class GraphHead:
@@ -28,7 +19,7 @@ class GraphHead:
         """`hidden` has a row for each sequence. `capture` has its own pool, or it would spoil the layers' output."""
         self.num_replays = 0
         self._eager = eager
-        self._sizes = graph_sizes(len(hidden))
+        self._sizes = head_sizes(len(hidden))
         self._hidden = hidden.new_zeros(self._sizes[-1], hidden.shape[1])
         # The largest first, so that the others fit in the memory of its intermediate results.
         self._graphs = {size: capture(partial(eager, self._hidden[:size])) for size in reversed(self._sizes)}

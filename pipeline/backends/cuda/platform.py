@@ -19,7 +19,7 @@ from ...model.linear import MatrixAsTensor
 from ...quantization.tensor import QuantizedTensor
 from ...slow_paths import NoFastPath
 from ..base import HostCopy, Mark, Offloader, Platform, StepTimer
-from .hardware import AMPERE, SCRATCH_BYTES, capability
+from .hardware import AMPERE, SCRATCH_BYTES, capability, gpu_of
 from .timing import time_with_events
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -53,7 +53,7 @@ class CudaPlatform(Platform):
 
     @property
     def processor_cache_bytes(self) -> int:
-        return int(torch.cuda.get_device_properties(self.device).L2_cache_size)
+        return gpu_of(self.device).l2_bytes
 
     @property
     def gpu_id(self) -> str:

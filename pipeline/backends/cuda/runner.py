@@ -17,7 +17,7 @@ from ...model.hf_experts import uses_interface
 from ...model.hf_mixers import Mix
 from ...model.kv_cache import Batch, KVCache, LayerCache, kv_caches, kv_kinds
 from ...model.meta_model import MetaModel
-from ..ops import to_device
+from ..ops import positions_of
 from ..reference.backend import ReferenceRunner
 from .attention import paged_attention
 from .attention_metadata import TABLE_ROWS, AttentionMetadata, MetadataWriter, StepShape, has_prefills
@@ -56,7 +56,7 @@ class TritonRunner:
 
     def forward(self, inputs: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> Tensor:
         metadata = {kind: writer.build(batch.spans) for kind, writer in self.writers(cache).items()}
-        positions = next(iter(metadata.values())).positions if metadata else _positions(batch)
+        positions = next(iter(metadata.values())).positions if metadata else positions_of(batch)
         return self.forward_on_device(inputs, positions, metadata, cache, self.mixing(batch, cache))
 
     def forward_on_device(
@@ -109,7 +109,7 @@ class GraphRunner:
         self._inputs[:rows].copy_(inputs)
         self._num_rows.fill_(rows)
         if not self._writers:
-            self._positions[:rows].copy_(_positions(batch))
+            self._positions[:rows].copy_(positions_of(batch))
         self.num_replays += 1
         return self.graphs[shape]()[:rows]
 
@@ -141,11 +141,6 @@ class GraphRunner:
         for writer in self._writers.values():
             writer.write(batch.spans, shape)
         self._segments.write(batch)
-
-
-def _positions(batch: Batch) -> Tensor:
-    """`Batch.positions` would wait for the GPU."""
-    return to_device(Batch(batch.spans, torch.device("cpu")).positions, batch.device)
 
 
 @contextmanager

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
+from tests.pipeline.cuda.metadata import build_metadata
 from towline.comm.frames import BLOCK_SIZE, Span
 from towline.pipeline.backends.cuda import attention, attention_metadata
 from towline.pipeline.backends.cuda.attention import paged_attention
-from towline.pipeline.backends.cuda.attention_metadata import MetadataWriter, StepShape, build_metadata
+from towline.pipeline.backends.cuda.attention_metadata import MetadataWriter, StepShape
 from towline.pipeline.backends.reference import attention as reference
 from towline.pipeline.backends.registry import create_platform
 from towline.pipeline.model.hf_attention import AttentionInputs

@@ -1,9 +1,10 @@
 import torch
 
 from tests.pipeline.cuda.launches import Launch
+from tests.pipeline.cuda.metadata import build_metadata
 from towline.comm.frames import Span
 from towline.pipeline.backends.cuda.attention import paged_attention
-from towline.pipeline.backends.cuda.attention_metadata import MetadataWriter, StepShape, build_metadata
+from towline.pipeline.backends.cuda.attention_metadata import MetadataWriter, StepShape
 from towline.pipeline.model.hf_attention import AttentionInputs
 from towline.pipeline.model.kv_cache import uniform_size
 

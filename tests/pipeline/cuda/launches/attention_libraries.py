@@ -1,9 +1,9 @@
 import torch
 
 from tests.pipeline.cuda.launches import Launch
+from tests.pipeline.cuda.metadata import build_metadata
 from towline.comm.frames import Span
 from towline.pipeline.backends.cuda.attention_libraries import _copy_tables
-from towline.pipeline.backends.cuda.attention_metadata import build_metadata
 from towline.pipeline.model.hf_attention import AttentionInputs
 from towline.pipeline.model.kv_cache import KVCache
 
